@@ -1,0 +1,79 @@
+"""The errors and warnings that packlake raises, and the helpers that word them."""
+
+from __future__ import annotations
+
+import difflib
+import math
+import numbers
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+
+class PacklakeError(Exception):
+    """Every error that packlake raises."""
+
+
+class BadSample(PacklakeError):
+    """One sample's bytes or fields cannot be used; the others are not affected.
+
+    The message is the reason alone ("the file is empty"): whoever catches it knows the sample's name.
+    """
+
+
+class PacklakeWarning(UserWarning):
+    """Something that changes which data a run sees."""
+
+
+def warn(message: str) -> None:
+    """Warn, pointing at the first caller outside this package."""
+    package = str(Path(__file__).parent)
+    frame, level = sys._getframe(), 1
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, PacklakeWarning, stacklevel=level)
+
+
+def listed(names: Iterable[object], most: int = 12) -> str:
+    """Join names for a message, cutting a long list short."""
+    texts = [str(name) for name in names]
+    more = f" and {len(texts) - most:,} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more if texts else "none"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    """`1 row`, `2,000 rows`."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the closest known name, with a space in front; empty if none is close."""
+    by_lower = {other.lower(): other for other in known}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7)
+    return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
+
+
+def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
+    if value not in choices:
+        raise PacklakeError(f"{option}={value!r} is not known. Use one of: {listed(map(repr, choices))}.")
+
+
+def check_flag(option: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise PacklakeError(f"{option} must be True or False, not {value!r}.")
+    return value
+
+
+def check_whole(option: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise PacklakeError(f"{option} must be a whole number of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def check_number(option: str, value: object, least: float = 0, most: float = math.inf) -> float:
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and least <= number <= most):
+        span = f"from {least:g} to {most:g}" if math.isfinite(most) else f"of at least {least:g}"
+        raise PacklakeError(f"{option} must be a number {span}, not {value!r}.")
+    return number

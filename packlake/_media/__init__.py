@@ -1,0 +1,1 @@
+"""Probing and decoding of images, videos and tensors: bytes in, arrays out."""

@@ -1,0 +1,1 @@
+"""Buckets, crops, captions, clips, mixing and order: pure functions of metadata, with no I/O and no torch."""
