@@ -1,0 +1,80 @@
+"""From any Pillow mode and colour profile to 8-bit sRGB."""
+
+from __future__ import annotations
+
+import io
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image, ImageCms
+
+from packlake._media.resample import Pixels
+
+Colour = tuple[int, int, int]
+WHITE: Colour = (255, 255, 255)
+
+_PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
+
+
+def flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
+    """Opaque (H, W, 3) pixels, and the profile that is still to be applied to them."""
+    profile = image.info.get("icc_profile")
+    profile = profile if isinstance(profile, bytes) else b""
+    if image.mode.startswith("I") or image.mode == "F":
+        image = _to_eight_bits(image)
+    if image.mode == "CMYK":
+        transform = _transform(profile)
+        image = transform.apply(image) if transform and transform.input_mode == "CMYK" else image.convert("RGB")
+        return np.asarray(image), b""
+    if profile[16:20] == b"GRAY" and image.mode not in ("1", "L", "LA"):
+        profile = b""  # left over from an earlier version of the picture
+    if not image.has_transparency_data:
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB")), profile
+    # The background is an sRGB colour, so the profile has to go first.
+    image = image.convert("RGBA")
+    alpha = image.getchannel("A")
+    if _transform(profile):
+        image = Image.fromarray(to_srgb(np.asarray(image)[:, :, :3], profile))
+    canvas = Image.new("RGB", image.size, background)
+    canvas.paste(image, mask=alpha)
+    return np.asarray(canvas), b""
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips 16-bit grey to white instead of scaling it."""
+    values = np.asarray(image)
+    if image.mode == "F":
+        scaled = np.nan_to_num(values).clip(0, 255) * (255 if np.nanmax(values) <= 1 else 1) + 0.5
+    else:
+        scaled = (values.clip(0, 65535).astype(np.uint32) + 128) // 257
+    grey = Image.fromarray(scaled.astype(np.uint8))
+    if isinstance(clear := image.info.get("transparency"), int):
+        grey.putalpha(Image.fromarray(values != clear).convert("L"))
+    return grey
+
+
+def to_srgb(pixels: Pixels, profile: bytes) -> Pixels:
+    transform = _transform(profile)
+    if transform is None or transform.input_mode == "CMYK":
+        return pixels
+    source = pixels[:, :, 0] if transform.input_mode == "L" else pixels
+    return np.asarray(transform.apply(Image.fromarray(np.ascontiguousarray(source))))
+
+
+@lru_cache(maxsize=64)
+def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
+    """None for no profile, a damaged one (viewers ignore those too), or one of the many spellings of sRGB."""
+    mode = _PROFILE_MODES.get(profile[16:20])
+    if mode is None:
+        return None
+    try:
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
+    except (ImageCms.PyCMSError, OSError):
+        return None
+    if mode == "RGB":
+        levels = np.arange(0, 256, 17, dtype=np.uint8)
+        cube = np.stack(np.meshgrid(levels, levels, levels), axis=-1).reshape(64, 64, 3)
+        error = np.abs(np.asarray(transform.apply(Image.fromarray(cube))).astype(int) - cube)
+        if error.mean() < 0.5 and error.max() <= 4:
+            return None
+    return transform

@@ -1,0 +1,62 @@
+"""The fast path for ordinary JPEG files."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import simplejpeg
+
+from packlake._errors import BadSample
+from packlake._media.orientation import read_orientation
+from packlake._media.resample import Pixels
+
+_START_OF_SCAN, _EXIF, _PROFILE = 0xDA, 0xE1, 0xE2
+_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_END_OF_IMAGE = b"\xff\xd9"
+_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+
+
+class Header(NamedTuple):
+    width: int
+    height: int
+    orientation: int
+    profile: bytes
+
+
+def read_header(data: bytes) -> Header | None:
+    """None unless this is a well-formed JPEG of 8-bit grey or colour."""
+    at, frame, exif, profile = 2, b"", b"", []
+    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
+        marker, stop = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        if marker == 0xFF:  # a fill byte
+            stop = at + 1
+        elif marker in _FRAME_MARKERS:
+            frame = data[at + 4 : at + 10]
+        elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", at + 4):
+            exif = data[at + 4 : stop]
+        elif marker == _PROFILE and data.startswith(b"ICC_PROFILE\0", at + 4):
+            profile.append(data[at + 16 : stop])  # its number, the number of pieces, the piece
+        at = stop
+    if data[at : at + 2] != b"\xff\xda" or len(frame) < 6 or frame[0] != 8 or frame[5] not in (1, 3):
+        return None
+    icc = b"".join(piece[2:] for piece in sorted(profile))
+    if icc[16:20] == b"GRAY" and frame[5] != 1:
+        icc = b""
+    return Header(int.from_bytes(frame[3:5]), int.from_bytes(frame[1:3]), read_orientation(exif), icc)
+
+
+def decode(data: bytes, header: Header, shrink: int) -> Pixels | None:
+    """RGB at 1/`shrink` of the size (1, 2, 4 or 8), rounded up. None where Pillow should have a try."""
+    width, height = -(-header.width // shrink), -(-header.height // shrink)
+    limits = {"min_width": width, "min_height": height} if shrink > 1 else {}
+    try:
+        pixels = simplejpeg.decode_jpeg(data, "RGB", strict=True, **limits)
+    except ValueError as error:
+        complaint = str(error).lower()
+        if "end of jpeg file" in complaint and not data.endswith(_END_OF_IMAGE):
+            return decode(data + _END_OF_IMAGE, header, shrink)  # whole, if the closing marker was all that it lacked
+        if any(sign in complaint for sign in _DAMAGE):
+            # Pillow would fill the damaged part with grey and say nothing.
+            raise BadSample(f"the JPEG data is cut off or damaged ({error})") from None
+        return None
+    return pixels if pixels.shape[:2] == (height, width) else None

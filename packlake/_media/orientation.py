@@ -1,0 +1,65 @@
+"""EXIF orientation: reading it, and cropping a picture that is stored turned or mirrored."""
+
+from __future__ import annotations
+
+import struct
+
+from packlake._media.resample import Pixels, Span
+from packlake._plan.crop import Crop
+
+_ORIENTATION_TAG = 0x0112
+# To display: swap the axes, then reverse left to right, then reverse top to bottom.
+_STEPS = {
+    1: (False, False, False),
+    2: (False, True, False),
+    3: (False, True, True),
+    4: (False, False, True),
+    5: (True, False, False),
+    6: (True, True, False),
+    7: (True, True, True),
+    8: (True, False, True),
+}
+
+
+def read_orientation(exif: bytes) -> int:
+    """1 to 8; 1 where the tag is absent or damaged.
+
+    Pillow's reader costs a tenth of a small decode, and warns about damage in tags that do not matter here.
+    """
+    exif = exif.removeprefix(b"Exif\0\0")
+    order = "<" if exif.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(order + "I", exif, 4)
+        (entries,) = struct.unpack_from(order + "H", exif, directory)
+        for at in range(directory + 2, directory + 2 + 12 * entries, 12):
+            tag, kind = struct.unpack_from(order + "HH", exif, at)
+            if tag == _ORIENTATION_TAG:
+                (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, at + 8)
+                return value if value in _STEPS else 1
+    except struct.error:
+        pass
+    return 1
+
+
+def displayed_size(width: int, height: int, orientation: int) -> tuple[int, int]:
+    return (height, width) if _STEPS[orientation][0] else (width, height)
+
+
+def stored_spans(crop: Crop, width: float, height: float, orientation: int) -> tuple[Span, Span]:
+    """The crop, across and down, in the axes of a stored picture of this size."""
+    swap, mirror, upend = _STEPS[orientation]
+    if swap:
+        width, height = height, width
+    left = crop.resized_width - crop.left - crop.width if mirror else crop.left
+    top = crop.resized_height - crop.top - crop.height if upend else crop.top
+    across = Span(crop.resized_width / width, left, crop.width)
+    down = Span(crop.resized_height / height, top, crop.height)
+    return (down, across) if swap else (across, down)
+
+
+def display(pixels: Pixels, orientation: int, flipped: bool) -> Pixels:
+    """A view of stored (H, W, C) pixels as displayed, mirrored once more if `flipped`."""
+    swap, mirror, upend = _STEPS[orientation]
+    if swap:
+        pixels = pixels.transpose(1, 0, 2)
+    return pixels[:: -1 if upend else 1, :: -1 if mirror != flipped else 1]

@@ -1,0 +1,211 @@
+"""Output sizes, and which of them a picture gets."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError, check_choice, check_flag, check_number, check_whole
+
+Size = int | str
+Ints = NDArray[np.int64]
+
+MAX_SIDE = 16384
+_RULES = ("nearest", "musubi", "hunyuan")
+
+
+@dataclass(frozen=True, order=True)
+class Bucket:
+    """The shape that all samples of one batch share."""
+
+    width: int
+    height: int
+    frames: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}" + (f"x{self.frames}" if self.frames > 1 else "")
+
+
+def parse_size(size: object) -> tuple[int, int]:
+    """(width, height) of an int or a "WIDTHxHEIGHT" string."""
+    if isinstance(size, tuple | list) and len(size) == 2 and all(isinstance(n, numbers.Integral) for n in size):
+        raise PacklakeError(
+            f"The size {size!r} could mean width first or height first. "
+            f'Write it as "WIDTHxHEIGHT": "{size[0]}x{size[1]}" or "{size[1]}x{size[0]}".'
+        )
+    found = None
+    if isinstance(size, numbers.Integral | str):
+        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?", str(size))
+    if not found:
+        raise PacklakeError(f'{size!r} is not a size. Give a number such as 512, or "WIDTHxHEIGHT" such as "832x480".')
+    width, height = int(found[1]), int(found[2] or found[1])
+    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
+        raise PacklakeError(f"Each side of a size must be from 1 to {MAX_SIDE}, not {size!r}.")
+    return width, height
+
+
+@dataclass(frozen=True, init=False)
+class Buckets:
+    """Aspect buckets of about the area of `size`, or an explicit list of sizes.
+
+    Args:
+        size: an int (the side of a square), "WIDTHxHEIGHT", or a list of such sizes to use as they are.
+        step: sides are multiples of this. By default 64 from size 1024, 32 from 512, 16 from 256, else 8, halved
+            until it divides `size`; with "musubi" and "hunyuan", what those trainers use.
+        max_aspect: the longest side is at most this many times the shortest (default 4).
+        upscale: if False, a picture smaller than its bucket keeps its own size, rounded down to the step. With a
+            list of sizes it takes the nearest size that it fills, and is left out if there is none.
+        rule: "nearest" takes the nearest ratio in log space; "musubi" and "hunyuan" give those trainers' buckets.
+    """
+
+    size: str | tuple[str, ...]
+    step: int | None
+    max_aspect: float | None
+    upscale: bool
+    rule: str
+
+    def __init__(
+        self,
+        size: Size | Sequence[Size],
+        *,
+        step: int | None = None,
+        max_aspect: float | None = None,
+        upscale: bool = True,
+        rule: str = "nearest",
+    ) -> None:
+        check_choice("rule", rule, _RULES)
+        spelled: str | tuple[str, ...]
+        if isinstance(size, list) or (isinstance(size, tuple) and all(isinstance(one, str) for one in size)):
+            if not size or step is not None or max_aspect is not None or rule != "nearest":
+                raise PacklakeError("Buckets with a list needs at least one size, and no step, max_aspect or rule.")
+            spelled = tuple(dict.fromkeys(_spell(one) for one in size))
+        else:
+            spelled = _spell(size)
+            step = _default_step(*parse_size(size), rule) if step is None else check_whole("step", step)
+        vars(self).update(
+            size=spelled,
+            step=step,
+            max_aspect=None if max_aspect is None else check_number("max_aspect", max_aspect, least=1),
+            upscale=check_flag("upscale", upscale),
+            rule=rule,
+        )
+        if not len(shapes(self)):
+            raise PacklakeError(f"No bucket of size {size!r} fits step={step} and this max_aspect. Use a smaller step.")
+
+
+def _spell(size: object) -> str:
+    return "{}x{}".format(*parse_size(size))
+
+
+def _default_step(width: int, height: int, rule: str) -> int:
+    side = math.isqrt(width * height)
+    if rule != "nearest":
+        return 32 if rule == "hunyuan" and side >= 540 else 16
+    steps = [step for step in (64, 32, 16, 8) if step <= max(8, side // 16)]
+    return next((step for step in steps if width % step == height % step == 0), steps[0])
+
+
+@lru_cache(maxsize=64)
+def shapes(buckets: Buckets) -> Ints:
+    """(K, 2) widths and heights, in the order in which the rule breaks ties."""
+    if isinstance(buckets.size, tuple):
+        return np.array(sorted(map(parse_size, buckets.size), key=lambda size: (-size[0] * size[1], size)))
+    width, height = parse_size(buckets.size)
+    step = buckets.step or 1
+    limit = buckets.max_aspect or (math.inf if buckets.rule == "musubi" else 4)
+    found = {"nearest": _own_shapes, "musubi": _musubi_shapes, "hunyuan": _hunyuan_shapes}[buckets.rule](
+        width * height, step
+    )
+    kept = [size for size in found if 0 < max(size) <= min(limit * min(size), MAX_SIDE) and min(size) > 0]
+    return np.array(kept, dtype=np.int64).reshape(-1, 2)
+
+
+def _own_shapes(area: int, step: int) -> list[tuple[int, int]]:
+    """For each long side, the largest short side that stays within the area; both ways round."""
+    found = set()
+    for long in range(math.isqrt(area) // step * step or step, min(area // step, MAX_SIDE) + 1, step):
+        short = min(long, area // long // step * step)
+        found |= {(long, short), (short, long)}
+    return sorted(found)
+
+
+def _musubi_shapes(area: int, step: int) -> list[tuple[int, int]]:
+    side = math.isqrt(area)
+    found = set()
+    for width in range(max(step, side // 2 // step * step), side + step, step):
+        height = area // width // step * step
+        found |= {(width, height), (height, width)}
+    return sorted(found)
+
+
+def _hunyuan_shapes(area: int, step: int) -> list[tuple[int, int]]:
+    patches = round(area / step**2)
+    found = []
+    across, down = min(patches, MAX_SIDE // step), 1
+    while across > 0:
+        found.append((across * step, down * step))
+        if (down + 1) * across <= patches and down * step <= MAX_SIDE:
+            down += 1
+        else:
+            across -= 1
+    return found
+
+
+def assign(size: Buckets | tuple[int, int], widths: Ints, heights: Ints) -> tuple[Ints, Ints]:
+    """Each picture's output width and height; 0 where it fits no bucket."""
+    if isinstance(size, tuple):
+        return np.full(len(widths), size[0]), np.full(len(widths), size[1])
+    if isinstance(size.size, tuple):
+        return _assign_listed(size, widths, heights)
+    chosen = shapes(size)[_nearest(size, widths, heights)]
+    out_widths, out_heights = chosen[:, 0], chosen[:, 1]
+    if size.upscale:
+        return out_widths, out_heights
+    step = size.step or 1
+    own_widths, own_heights = (np.maximum(side // step * step, step) for side in (widths, heights))
+    if size.rule != "musubi":
+        out_widths, out_heights = np.minimum(out_widths, own_widths), np.minimum(out_heights, own_heights)
+    small = widths * heights <= math.prod(parse_size(size.size))
+    return np.where(small, own_widths, out_widths), np.where(small, own_heights, out_heights)
+
+
+def _ratio(rule: str, widths: Ints, heights: Ints) -> NDArray[np.float64]:
+    return heights / widths if rule == "hunyuan" else widths / heights
+
+
+def _nearest(buckets: Buckets, widths: Ints, heights: Ints) -> Ints:
+    ratios, first = np.unique(_ratio(buckets.rule, *shapes(buckets).T), return_index=True)
+    own = _ratio(buckets.rule, widths, heights)
+    above = np.searchsorted(ratios, own).clip(max=len(ratios) - 1)
+    below = (above - 1).clip(min=0)
+    if buckets.rule == "nearest":
+        # Quotients order as differences of logarithms do, and unlike log() they round alike on every machine.
+        to_below, to_above = own / ratios[below], ratios[above] / own
+    else:
+        to_below, to_above = np.abs(own - ratios[below]), np.abs(ratios[above] - own)
+    take_below = (to_below < to_above) | ((to_below == to_above) & (first[below] < first[above]))
+    return np.where(take_below, first[below], first[above])
+
+
+def _assign_listed(buckets: Buckets, widths: Ints, heights: Ints) -> tuple[Ints, Ints]:
+    """The nearest ratio; among sizes of that ratio the largest that the picture fills, else the smallest."""
+    own = widths / heights
+    best = np.full(len(widths), np.inf)
+    filled = np.zeros(len(widths), dtype=bool)
+    out_widths, out_heights = np.zeros_like(widths), np.zeros_like(heights)
+    for width, height in shapes(buckets).tolist():  # largest first
+        distance = np.maximum(own / (width / height), (width / height) / own)
+        fills = (widths >= width) & (heights >= height)
+        better = (distance < best) | ((distance == best) & ~filled)
+        if not buckets.upscale:
+            better &= fills
+        best[better], filled[better] = distance[better], fills[better]
+        out_widths[better], out_heights[better] = width, height
+    return out_widths, out_heights

@@ -1,0 +1,159 @@
+"""Which frames of a video become samples.
+
+Lengths and starts count the frames that remain after `fps` or `frame_step`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError, check_choice, check_number, check_whole
+from packlake._plan.buckets import Ints
+
+Floats = NDArray[np.float64]
+
+RANDOM_START = -1
+MAX_FRAMES = 65535
+_WINDOWS = ("head", "middle", "random", "chunk", "slide", "uniform", "full")
+# Matroska rounds timestamps to milliseconds, so a frame may be stamped a little after the moment it belongs to.
+_TIMESTAMP_SLACK_SECONDS = 0.0011
+
+
+@dataclass(frozen=True, init=False)
+class Clips:
+    """Which frames of each video to use. An image joins as one frame when `frames` holds 1.
+
+    Args:
+        frames: a clip length, or a list of them.
+        window: "head", "middle", "random" (fresh each epoch), "chunk" (back to back), "slide" (every `stride` frames),
+            "uniform" (`count` starts spread evenly), or "full" (the whole video, cut to at most the longest of
+            `frames` and to `multiple`·k + 1).
+        fps: pick frames by timestamp at this rate. Without it nothing is retimed.
+        frame_step: take every n-th frame instead.
+        frame_step_min_fps: apply `frame_step` only to videos of at least this rate.
+        lengths: "longest" uses the longest length that fits a video, "all" every length that does.
+        short: a video shorter than every length is left out ("skip"), or cut to `multiple`·k + 1 frames ("trim").
+    """
+
+    frames: tuple[int, ...]
+    window: str
+    stride: int | None
+    count: int | None
+    fps: float | None
+    frame_step: int
+    frame_step_min_fps: float
+    lengths: str
+    short: str
+    multiple: int
+
+    def __init__(
+        self,
+        frames: int | Sequence[int],
+        *,
+        window: str = "head",
+        stride: int | None = None,
+        count: int | None = None,
+        fps: float | None = None,
+        frame_step: int = 1,
+        frame_step_min_fps: float = 0,
+        lengths: str = "longest",
+        short: str = "skip",
+        multiple: int = 4,
+    ) -> None:
+        given = frames if isinstance(frames, list | tuple | range) else [frames]
+        checked = tuple(sorted({check_whole("A clip length in frames", length) for length in given}))
+        if not checked or checked[-1] > MAX_FRAMES:
+            raise PacklakeError(f"frames needs at least one length, each of at most {MAX_FRAMES}.")
+        check_choice("window", window, _WINDOWS)
+        check_choice("lengths", lengths, ("longest", "all"))
+        check_choice("short", short, ("skip", "trim"))
+        for option, value, owner in (("stride", stride, "slide"), ("count", count, "uniform")):
+            if (value is None) == (window == owner):
+                raise PacklakeError(f'window="{owner}" and {option}= go together: give both or neither.')
+        if fps is not None and frame_step != 1:
+            raise PacklakeError("fps and frame_step both choose frames: give one of them.")
+        if frame_step_min_fps and frame_step == 1:
+            raise PacklakeError("frame_step_min_fps has no effect without a frame_step above 1.")
+        vars(self).update(
+            frames=checked,
+            window=window,
+            stride=None if stride is None else check_whole("stride", stride),
+            count=None if count is None else check_whole("count", count),
+            fps=None if fps is None else check_number("fps", fps, least=0.001, most=1000),
+            frame_step=check_whole("frame_step", frame_step),
+            frame_step_min_fps=check_number("frame_step_min_fps", frame_step_min_fps),
+            lengths=lengths,
+            short=short,
+            multiple=check_whole("multiple", multiple),
+        )
+
+
+class Windows(NamedTuple):
+    """Per window: the video it belongs to, its first frame (or `RANDOM_START`) and its length."""
+
+    video: Ints
+    start: Ints
+    length: Ints
+
+
+def available(clips: Clips, frames: Ints, fps: Floats, duration: Floats) -> Ints:
+    """How many frames each video has after `fps` or `frame_step`."""
+    if clips.fps is not None:
+        return np.ceil((duration - _TIMESTAMP_SLACK_SECONDS) * clips.fps).astype(np.int64).clip(min=1)
+    return -(-frames // _steps(clips, fps))
+
+
+def _steps(clips: Clips, fps: Floats) -> Ints:
+    # A mean rate from rounded timestamps can read 49.998 for 50.
+    return np.where(fps >= clips.frame_step_min_fps - 0.01, clips.frame_step, 1)
+
+
+def plan_windows(clips: Clips, frames: Ints) -> Windows:
+    """All windows of videos with these `available` frames, by video, then length, then start."""
+    video, length = _lengths(clips, frames)
+    spare = frames[video] - length
+    if clips.window in ("head", "full"):
+        return Windows(video, np.zeros_like(spare), length)
+    if clips.window == "middle":
+        return Windows(video, spare // 2, length)
+    if clips.window == "random":
+        return Windows(video, np.full_like(spare, RANDOM_START), length)
+    stride = length if clips.stride is None else np.full_like(length, clips.stride)
+    # A video with fewer possible starts than `count` gives each once, rather than some twice.
+    counts = spare // stride + 1 if clips.count is None else np.minimum(clips.count, spare + 1)
+    owner = np.repeat(np.arange(len(video)), counts)
+    nth = np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts)
+    start = nth * stride[owner] if clips.count is None else nth * spare[owner] // np.maximum(counts - 1, 1)[owner]
+    return Windows(video[owner], start, length[owner])
+
+
+def _lengths(clips: Clips, frames: Ints) -> tuple[Ints, Ints]:
+    trimmed = (np.minimum(frames, clips.frames[-1]) - 1) // clips.multiple * clips.multiple + 1
+    if clips.window == "full":
+        return np.arange(len(frames)), trimmed
+    wanted = np.array(clips.frames)
+    fits = np.searchsorted(wanted, frames, side="right")[:, None]  # (videos, 1): how many lengths fit
+    nth = np.arange(1, len(wanted) + 1)
+    used = nth <= fits if clips.lengths == "all" else nth == fits  # (videos, lengths)
+    if clips.short == "trim":
+        used[:, 0] |= fits[:, 0] == 0
+    video, which = np.nonzero(used)
+    return video, np.where(fits[video, 0] == 0, trimmed[video], wanted[which])
+
+
+def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Floats) -> Ints:
+    """The numbers of a window's frames in the file. With `fps`, each is the frame on show at its moment."""
+    wanted = start + np.arange(length)
+    if clips.fps is None:
+        return wanted * _steps(clips, np.array(fps))
+    return np.searchsorted(seconds, wanted / clips.fps + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
+
+
+def clip_rate(clips: Clips, fps: float) -> float:
+    """Frames per second of the clip, for a video of this mean rate."""
+    return clips.fps or fps / int(_steps(clips, np.array(fps)))

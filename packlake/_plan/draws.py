@@ -1,0 +1,80 @@
+"""Randomness as a pure function of its coordinates.
+
+Checkpoints rely on these values: any change to them needs a new `ORDER_VERSION`.
+"""
+
+from __future__ import annotations
+
+import math
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+ORDER_VERSION = 1
+
+# Up to this size a permutation is a sort of hashes; a Feistel network mixes poorly on a small domain.
+_SORTED_UP_TO = 1024
+_FEISTEL_ROUNDS = 8
+
+
+def hash64(*coordinates: int | str) -> int:
+    """64 bits that depend on every coordinate and on their order."""
+    text = "\x1f".join(map(str, coordinates))
+    return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def uniform(*coordinates: int | str) -> float:
+    """A number in [0, 1)."""
+    return (hash64(*coordinates) >> 11) / (1 << 53)
+
+
+class Draws:
+    """The draws of one use of one sample. Each has a name, so that turning one option on leaves the others alone."""
+
+    def __init__(self, seed: int, epoch: int, sample_id: str, window: str = "", repeat: int = 0) -> None:
+        self._key = hash64(seed, epoch, sample_id, window, repeat)
+
+    def uniform(self, name: str, index: int = 0) -> float:
+        return uniform(self._key, name, index)
+
+    def chance(self, rate: float, name: str, index: int = 0) -> bool:
+        return rate > 0 and self.uniform(name, index) < rate
+
+    def below(self, count: int, name: str, index: int = 0) -> int:
+        return int(self.uniform(name, index) * count) if count > 1 else 0
+
+    def generator(self, name: str) -> np.random.Generator:
+        return np.random.Generator(np.random.PCG64(hash64(self._key, name)))
+
+
+def permute(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
+    """The values at `positions` of the permutation of range(size) that `key` names.
+
+    A large permutation is never built, so the cost follows the number of positions and not `size`.
+    """
+    if size <= _SORTED_UP_TO:
+        return np.argsort(_scramble(np.arange(size, dtype=np.uint64), key), kind="stable")[positions]
+    values = _feistel(positions.astype(np.uint64), size, key)
+    # The network permutes a rectangle slightly larger than `size`: follow each stray value until it is back inside.
+    while (outside := values >= size).any():
+        values[outside] = _feistel(values[outside], size, key)
+    return values.astype(np.int64)
+
+
+def _feistel(values: NDArray[np.uint64], size: int, key: int) -> NDArray[np.uint64]:
+    rows = math.isqrt(size - 1) + 1
+    columns = -(-size // rows)
+    row, column = np.divmod(values, np.uint64(columns))
+    for turn in range(0, _FEISTEL_ROUNDS, 2):
+        row = (row + (_scramble(column, hash64(key, turn)) >> 1)) % rows
+        column = (column + (_scramble(row, hash64(key, turn + 1)) >> 1)) % columns
+    return (row * columns + column).astype(np.uint64, copy=False)
+
+
+def _scramble(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+    """SplitMix64's output function, over a counter that starts at `key`."""
+    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
+    return (mixed ^ (mixed >> 31)).astype(np.uint64, copy=False)

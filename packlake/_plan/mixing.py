@@ -1,0 +1,102 @@
+"""Which entry sits in each slot of a bucket, given the parts of a mix and their repeats.
+
+An entry is a row, or one window of a video row. A pool holds the entries of one part that share a bucket and a repeat.
+Each pool has a fixed quota per epoch, so the length of an epoch never drifts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.draws import hash64, permute
+
+
+class Pool(NamedTuple):
+    """`size` entries from `start` in a part's list of entries, which ask for `demand` slots per epoch together."""
+
+    bucket: Bucket
+    part: int
+    start: int
+    size: int
+    demand: float
+
+
+class Pick(NamedTuple):
+    """A slot's content: an entry of a part, and how often this epoch has used that entry in earlier turns."""
+
+    part: int
+    entry: int
+    repeat: int
+
+
+def repeat_classes(repeats: NDArray[np.float64]) -> Ints:
+    """A label per positive repeat. Whole numbers stay apart; fractions within 2% of each other may share one."""
+    mantissa, exponent = np.frexp(repeats)
+    coarse = (exponent.clip(-60, 60) + 60) * 128 + (mantissa * 128).astype(np.int64)
+    return np.where(repeats == np.floor(repeats), 2 * repeats.astype(np.int64), 2 * coarse + 1)
+
+
+def apportion(total: int, demands: Sequence[float]) -> list[int]:
+    """Split `total` in proportion to `demands` by largest remainder, giving each at least 1."""
+    exact = np.array(demands, dtype=np.float64) * (total / sum(demands))
+    shares = np.maximum(np.floor(exact).astype(np.int64), 1)
+    spare = max(total, len(shares)) - int(shares.sum())
+    if spare > 0:
+        shares[np.argsort(shares - exact, kind="stable")[:spare]] += 1
+    for _ in range(-spare):
+        shares[np.argmax(np.where(shares > 1, shares - exact, -np.inf))] -= 1
+    return shares.tolist()
+
+
+def quotas(pools: Sequence[Pool], weights: Sequence[float] | None, epoch_size: int | None) -> list[int]:
+    """Slots per epoch for each pool. `pools` is sorted by part, and every part has one."""
+    demands = [[pool.demand for pool in group] for _, group in groupby(pools, key=lambda pool: pool.part)]
+    totals = [max(1, round(sum(part))) for part in demands]
+    if weights is not None or epoch_size is not None:
+        totals = apportion(epoch_size or sum(totals), weights or totals)
+    return [quota for total, part in zip(totals, demands, strict=True) for quota in apportion(total, part)]
+
+
+class Slots:
+    """One bucket's slots, over all epochs."""
+
+    def __init__(self, pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool) -> None:
+        self.bucket = pools[0].bucket
+        self.pools, self.quotas = list(pools), list(quotas)
+        self.size = sum(quotas)
+        self._firsts = np.cumsum([0, *quotas[:-1]])
+        self._seed, self._shuffle = seed, shuffle
+
+    def picks(self, epoch: int, slots: Ints) -> list[Pick]:
+        if self._shuffle:
+            slots = permute(slots, self.size, hash64(self._seed, "epoch", epoch, str(self.bucket)))
+        owners = np.searchsorted(self._firsts, slots, side="right") - 1
+        turns = slots - self._firsts[owners]
+        picks = np.empty((len(slots), 3), dtype=np.int64)
+        for owner in np.unique(owners).tolist():
+            pool, mine = self.pools[owner], owners == owner
+            picks[mine, 0] = pool.part
+            picks[mine, 1] = self.entries(owner, epoch, turns[mine])
+            picks[mine, 2] = turns[mine] // pool.size
+        return [Pick(*pick) for pick in picks.tolist()]
+
+    def entries(self, owner: int, epoch: int, turns: Ints) -> Ints:
+        """Epoch e takes positions e·q to (e+1)·q, cyclically, from one fixed permutation of the pool."""
+        pool, quota = self.pools[owner], self.quotas[owner]
+        positions = (epoch * quota % pool.size + turns) % pool.size
+        if self._shuffle and quota % pool.size:  # a quota of whole rounds takes every entry, in any order
+            positions = permute(positions, pool.size, hash64(self._seed, "pool", str(self.bucket), owner))
+        return pool.start + positions
+
+
+def bucket_slots(pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool) -> list[Slots]:
+    """The pools gathered by bucket, in the buckets' order."""
+    pairs = sorted(zip(pools, quotas, strict=True))
+    groups = [list(group) for _, group in groupby(pairs, key=lambda pair: pair[0].bucket)]
+    return [Slots([p for p, _ in group], [q for _, q in group], seed=seed, shuffle=shuffle) for group in groups]

@@ -1,0 +1,148 @@
+"""The order of an epoch: which slots of which bucket each rank takes at each step.
+
+A bucket with n rows in an epoch has slots 0 … n-1, and its cursor counts the slots already delivered. Which row sits
+in a slot is the business of `mixing`.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._plan.buckets import Bucket
+from packlake._plan.draws import uniform
+
+REMAINDERS = ("short", "pad", "drop")
+
+
+class Position(NamedTuple):
+    """All there is to know about how far a run has come; the same on every rank."""
+
+    epoch: int
+    cursors: tuple[int, ...]
+
+
+class Chunk(NamedTuple):
+    key: float
+    bucket: int
+    start: int
+    rows: int
+
+
+class Share(NamedTuple):
+    """One rank's batch: `rows` slots from `start`, `stride` apart. All but the first `fresh` are padding."""
+
+    epoch: int
+    bucket: int
+    start: int
+    stride: int
+    rows: int
+    fresh: int
+
+    def slots(self, bucket_size: int) -> NDArray[np.int64]:
+        return (self.start + self.stride * np.arange(self.rows, dtype=np.int64)) % bucket_size
+
+
+class Step(NamedTuple):
+    """What all ranks do together, and the position once it is delivered."""
+
+    chunks: list[Chunk]
+    after: Position
+    last: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    buckets: Sequence[Bucket]
+    sizes: Sequence[int]
+    batch_sizes: Sequence[int]
+    world_size: int = 1
+    same_bucket: bool = False
+    remainder: str = "short"
+    shuffle: bool = True
+    seed: int = 0
+
+    def start_of(self, epoch: int) -> Position:
+        return Position(epoch, (0,) * len(self.buckets))
+
+    def chunk_rows(self, bucket: int) -> int:
+        return self.batch_sizes[bucket] * (self.world_size if self.same_bucket else 1)
+
+    def dropped(self, bucket: int, cursor: int = 0) -> int:
+        """The slots at the bucket's end that no step takes."""
+        return (self.sizes[bucket] - cursor) % self.chunk_rows(bucket) if self.remainder == "drop" else 0
+
+    def steps_left(self, position: Position) -> int:
+        chunks = sum(len(self._starts(bucket, cursor)) for bucket, cursor in enumerate(position.cursors))
+        return -(-chunks // self._chunks_per_step)
+
+    def steps(self, position: Position) -> Iterator[Step]:
+        """The rest of the position's epoch.
+
+        Keys rise within a bucket, so merging the buckets sorts the chunks without ever holding them all.
+        """
+        epoch, cursors = position.epoch, list(position.cursors)
+        merged = heapq.merge(*(self._chunks(epoch, bucket, cursor) for bucket, cursor in enumerate(cursors)))
+        for left in range(self.steps_left(position), 0, -1):
+            chunks = list(islice(merged, self._chunks_per_step))
+            for chunk in chunks:
+                cursors[chunk.bucket] += chunk.rows
+            yield Step(chunks, Position(epoch, tuple(cursors)), left == 1)
+
+    def share(self, step: Step, rank: int) -> Share:
+        if self.same_bucket:
+            _, bucket, start, rows = step.chunks[0]
+            start, stride, fresh = start + rank, self.world_size, len(range(rank, rows, self.world_size))
+            rows = max(fresh, 1)
+        else:
+            _, bucket, start, rows = step.chunks[rank % len(step.chunks)]
+            stride, fresh = 1, rows if rank < len(step.chunks) else 0
+        if self.remainder == "pad":
+            rows = self.batch_sizes[bucket]
+        return Share(step.after.epoch, bucket, start, stride, rows, fresh)
+
+    def last_step(self, epoch: int) -> Step:
+        """The final step of an epoch that began at its start, found from the buckets' ends."""
+        start = self.start_of(epoch)
+        total = sum(len(self._starts(bucket, 0)) for bucket in range(len(self.buckets)))
+        count = (total - 1) % self._chunks_per_step + 1
+        ends = [
+            chunk
+            for bucket in range(len(self.buckets))
+            for first in self._starts(bucket, 0)[-count:][:1]
+            for chunk in self._chunks(epoch, bucket, first)
+        ]
+        after = start._replace(cursors=tuple(size - self.dropped(n) for n, size in enumerate(self.sizes)))
+        return Step(sorted(ends)[-count:], after, True)
+
+    def padding(self, epoch: int) -> int:
+        """How many rows of the epoch, over all ranks, are repeats that fill a batch or a step."""
+        rests = [size % self.chunk_rows(bucket) for bucket, size in enumerate(self.sizes)]
+        filling = 0
+        if self.remainder == "pad":
+            filling = sum(self.chunk_rows(bucket) - rest for bucket, rest in enumerate(rests) if rest)
+        if self.same_bucket:
+            idle = sum(max(0, self.world_size - rest) for rest in rests if rest)
+            return idle if self.remainder == "short" else filling
+        last = self.last_step(epoch)
+        return filling + sum(self.share(last, rank).rows for rank in range(len(last.chunks), self.world_size))
+
+    @property
+    def _chunks_per_step(self) -> int:
+        return 1 if self.same_bucket else self.world_size
+
+    def _starts(self, bucket: int, cursor: int) -> range:
+        return range(cursor, self.sizes[bucket] - self.dropped(bucket, cursor), self.chunk_rows(bucket))
+
+    def _chunks(self, epoch: int, bucket: int, cursor: int) -> Iterator[Chunk]:
+        size, name, full = self.sizes[bucket], str(self.buckets[bucket]), self.chunk_rows(bucket)
+        for start in self._starts(bucket, cursor):
+            rows = min(full, size - start)
+            jitter = uniform(self.seed, epoch, name, start) if self.shuffle else 0.0
+            yield Chunk((start + jitter * rows) / size, bucket, start, rows)
