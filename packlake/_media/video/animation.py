@@ -1,0 +1,116 @@
+"""Animated GIF, WebP and PNG as videos. Each frame is drawn over those before it, so a file is read whole."""
+
+from __future__ import annotations
+
+import io
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from itertools import accumulate
+
+import numpy as np
+from PIL import Image, UnidentifiedImageError
+
+from packlake._errors import BadSample
+from packlake._media.video.index import FrameIndex, build_index
+from packlake._media.video.info import VideoInfo, check_size
+from packlake._media.video.reading import Read, extent_columns, extent_of, read_extents, stored_extents
+from packlake._media.video.timing import Timing, constant_timing, standard_rate
+from packlake._plan.crop import Crop
+
+# Browsers show a frame with a delay of 10 ms or less for 100 ms, and animations are made to look right in browsers.
+_IGNORED_DELAY_MS, _DEFAULT_DELAY_MS = 10, 100
+_PILLOW_ERRORS = (OSError, EOFError, SyntaxError, ValueError, IndexError, struct.error, Image.DecompressionBombError)
+
+
+def animation_format(head: bytes) -> str | None:
+    if head.startswith((b"GIF87a", b"GIF89a")):
+        return "gif"
+    if head.startswith(b"\x89PNG\r\n\x1a\n"):
+        return "png"
+    return "webp" if head.startswith(b"RIFF") and head[8:12] == b"WEBP" else None
+
+
+def is_animated(data: bytes) -> bool:
+    """Whether these bytes are a GIF, WebP or PNG with several frames."""
+    kind = animation_format(data[:12])
+    if kind is None:
+        return False
+    try:
+        with _damage_reported(kind), _open(data, kind) as image:
+            return bool(getattr(image, "is_animated", False)) and (kind != "png" or len(_numbers(image)) > 1)
+    except BadSample:
+        return False
+
+
+def probe_animation(data: bytes) -> VideoInfo:
+    kind = animation_format(data[:12]) or ""
+    delays = []
+    with _damage_reported(kind), _open(data, kind) as image:
+        width, height = image.size
+        for number in _numbers(image):
+            image.seek(number)
+            check_size(*image.size)  # a GIF's frame may be larger than its screen
+            image.load()
+            delay = Fraction(image.info.get("duration") or 0).limit_denominator(65535)
+            delays.append((delay if delay > _IGNORED_DELAY_MS else Fraction(_DEFAULT_DELAY_MS)) / 1000)
+    timing = _timing(delays)
+    index = build_index(
+        {"kind": "animation", "codec": kind}, timing.seconds, extent_columns([extent_of(data, 0, len(data))])
+    )
+    return VideoInfo(kind, width, height, len(delays), timing.fps, timing.duration, kind, False, index)
+
+
+def animation_pictures(
+    read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
+) -> Iterator[np.ndarray]:
+    (data,) = read_extents(read, stored_extents(index, [0]))
+    kind = index.header["codec"]
+    with _damage_reported(kind), _open(bytes(data), kind) as image:
+        first = 1 if image.info.get("default_image") else 0
+        for number in wanted:
+            image.seek(first + number)
+            flat = Image.new("RGB", image.size, background)
+            drawn = image.convert("RGBA")
+            flat.paste(drawn, mask=drawn)
+            x, y = flat.width / crop.resized_width, flat.height / crop.resized_height
+            right, bottom = (
+                min((crop.left + crop.width) * x, flat.width),
+                min((crop.top + crop.height) * y, flat.height),
+            )
+            box = (crop.left * x, crop.top * y, right, bottom)
+            picture = np.array(flat.resize((crop.width, crop.height), Image.Resampling.BICUBIC, box))
+            yield (picture[:, ::-1] if crop.flipped else picture).transpose(2, 0, 1)
+
+
+def _open(data: bytes, kind: str) -> Image.Image:
+    # The size is checked first, since Pillow would warn about a huge one, or allocate it.
+    if kind == "gif":
+        check_size(*struct.unpack_from("<HH", data, 6))
+    elif kind == "png":
+        check_size(*struct.unpack_from(">II", data, 16))
+    elif data[12:16] == b"VP8X":
+        check_size(int.from_bytes(data[24:27], "little") + 1, int.from_bytes(data[27:30], "little") + 1)
+    return Image.open(io.BytesIO(data), formats=[kind.upper()])
+
+
+def _numbers(image: Image.Image) -> range:
+    """Pillow's numbers of the frames. A PNG may start with a still for viewers that cannot animate."""
+    return range(1 if image.info.get("default_image") else 0, getattr(image, "n_frames", 1))
+
+
+def _timing(delays: Sequence[Fraction]) -> Timing:
+    if len(set(delays)) == 1:
+        return constant_timing(len(delays), standard_rate(1 / delays[0]))
+    *starts, end = accumulate(delays, initial=Fraction(0))
+    return Timing(np.array(starts, np.float64), float(len(delays) / end), float(end))
+
+
+@contextmanager
+def _damage_reported(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except _PILLOW_ERRORS as error:
+        detail = "" if isinstance(error, UnidentifiedImageError) else f" ({error})"
+        raise BadSample(f"the {kind} animation is truncated or damaged{detail}") from error

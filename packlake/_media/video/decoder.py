@@ -1,0 +1,138 @@
+"""Decode frames straight from the packets that the frame index points to. No container is opened."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple, cast
+
+import av
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
+from av.video.codeccontext import VideoCodecContext
+
+from packlake._errors import BadSample
+from packlake._media.video.index import FrameIndex, PacketFlag
+from packlake._media.video.info import MAX_PIXELS
+from packlake._media.video.locate import read_packets
+from packlake._media.video.reading import Read
+
+# Settings of the decoder that the container supplies, stored under their FFmpeg names.
+PARAMETERS = (
+    "width",
+    "height",
+    "codec_tag",
+    "bits_per_coded_sample",
+    "reorder_depth",
+    "colorspace",
+    "color_range",
+    "color_trc",
+    "color_primaries",
+)
+_DECODERS = {"av1": "libdav1d"}  # the decoder that is called "av1" works with hardware only
+
+
+class Decoder:
+    """One decoder on the calling thread. Each frame carries the number of its packet as its `pts`."""
+
+    def __init__(self, header: Mapping[str, Any], first_packet: int) -> None:
+        self._extradata = {packet: bytes.fromhex(text) for packet, text in header["extradata"]}
+        changes = list(self._extradata)
+        decoder_name = _DECODERS.get(header["codec"], header["codec"])
+        try:
+            self._context = cast(VideoCodecContext, av.CodecContext.create(decoder_name, "r"))
+        except ValueError as error:
+            raise BadSample(f"this build of PyAV has no decoder for its codec, {header['codec']}") from error
+        for name in PARAMETERS:
+            setattr(self._context, name, header[name])
+        self._context.extradata = self._extradata.pop(changes[bisect_right(changes, first_packet) - 1]) or None
+        self._context.thread_count = 1
+        self._context.options = {"max_pixels": str(MAX_PIXELS)}
+
+    def send(self, number: int, payload: bytes | memoryview) -> list[av.VideoFrame]:
+        # Decoders read past a packet's end, so it needs the zeroed padding that only FFmpeg's own buffers have.
+        packet = av.Packet(len(payload))
+        packet.update(cast(bytes, payload))
+        packet.pts = number
+        if extradata := self._extradata.get(number):
+            side_data = cast(Any, PacketSideData)(packet_sidedata_type_from_literal("new_extradata"), len(extradata))
+            side_data.update(extradata)
+            packet.set_sidedata(side_data)
+        return self._context.decode(packet)
+
+    def drain(self) -> list[av.VideoFrame]:
+        return self._context.decode(None)
+
+
+class _Run(NamedTuple):
+    """Packets decoded without a jump, from a keyframe on."""
+
+    packets: list[int]
+    leading: set[int]
+    wanted: dict[int, int]  # packet → frame number, in presentation order
+
+
+def decode_frames(
+    read: Read, index: FrameIndex, wanted: Sequence[int]
+) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
+    """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any."""
+    runs = _plan_runs(index, wanted)
+    payloads = read_packets(read, index, [packet for run in runs for packet in run.packets])
+    for run in runs:
+        waiting = iter(run.wanted)
+        due = next(waiting, None)
+        for frame, alpha in _decode_run(index, run, islice(payloads, len(run.packets))):
+            if due is not None and frame.pts == due:
+                yield frame, alpha
+                due = next(waiting, None)
+        if due is not None:
+            raise BadSample(f"frame {run.wanted[due]} cannot be decoded")
+
+
+def _decode_run(
+    index: FrameIndex, run: _Run, payloads: Iterator[tuple[bytes | memoryview, memoryview]]
+) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
+    decoder = Decoder(index.header, run.packets[0])
+    alpha_decoder = Decoder(index.header, run.packets[0]) if index.header["alpha"] else None
+    for number, (payload, alpha_payload) in zip(run.packets, payloads, strict=True):
+        try:
+            frames = decoder.send(number, payload)
+            # Only VP8 and VP9 have a stream of transparency, and they give each frame without delay.
+            alphas = alpha_decoder.send(number, alpha_payload) if alpha_decoder and alpha_payload else []
+        except av.FFmpegError as error:
+            if number in run.leading:
+                continue
+            raise BadSample(f"its video is damaged at packet {number} ({error.strerror})") from error
+        while frames:
+            yield frames.pop(0), alphas[0] if alphas else None
+    try:
+        frames = decoder.drain()
+    except av.FFmpegError as error:
+        raise BadSample(f"its video is damaged at packet {run.packets[-1]} ({error.strerror})") from error
+    while frames:
+        yield frames.pop(0), None
+
+
+def _plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[_Run]:
+    spans: list[tuple[int, dict[int, int]]] = []
+    last = -1
+    for number, packet, start in zip(wanted, index.take("packet", wanted), index.take("start", wanted), strict=True):
+        if not spans or not spans[-1][0] <= start <= last + 1:
+            spans.append((start, {}))
+            last = packet
+        spans[-1][1][packet] = number
+        last = max(last, packet)
+    return [_plan_run(index, start, frames) for start, frames in spans]
+
+
+def _plan_run(index: FrameIndex, start: int, wanted: dict[int, int]) -> _Run:
+    last = max(wanted)
+    numbers = range(start, min(last + 2, index.header["packets"]))
+    packets, leading = [], set()
+    for number, flags in zip(numbers, index.take("flags", numbers), strict=True):
+        needed = flags & PacketFlag.HIDDEN if number > last else not flags & PacketFlag.DISPOSABLE
+        if needed or number in wanted or number == start:
+            packets.append(number)
+            if flags & PacketFlag.LEADING:
+                leading.add(number)
+    return _Run(packets, leading, wanted)

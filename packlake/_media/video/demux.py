@@ -1,0 +1,129 @@
+"""One pass over a container: every video packet's place and timestamps, and the first few frames."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.stream import VideoStream
+
+from packlake._errors import BadSample
+from packlake._media.video.bitstream import Inspector, Traits, starts_alpha
+from packlake._media.video.containers import DEMUXERS
+from packlake._media.video.decoder import PARAMETERS
+from packlake._media.video.info import MAX_PIXELS, check_size
+from packlake._media.video.locate import Locator
+
+_FIRST_FRAMES = 2
+_ALPHA_ID = (1).to_bytes(8)
+
+
+class Packet(NamedTuple):
+    pts: int | None
+    dts: int | None
+    duration: int
+    discarded: bool  # an edit list hides its frame
+    traits: Traits
+
+
+@dataclass
+class Demuxed:
+    header: dict[str, Any]
+    locator: Locator
+    tick_seconds: Fraction
+    stated_rates: list[Fraction | None]
+    pixel_aspect: Fraction
+    packets: list[Packet] = field(default_factory=list)
+    first_frames: list[av.VideoFrame] = field(default_factory=list)  # as a plain sequential decode gives them
+
+
+def demux(data: bytes, container: str) -> Demuxed:
+    try:
+        # BytesIO shares the memory of a bytes object. With no protocol allowed, nothing else can be opened.
+        with av.open(
+            io.BytesIO(data),
+            "r",
+            format=DEMUXERS[container],
+            container_options={"protocol_whitelist": "none"},
+            options={"max_pixels": str(MAX_PIXELS), "threads": "1"},
+            metadata_errors="replace",
+        ) as opened:
+            return _read_stream(data, container, opened, _choose_stream(opened))
+    except (av.FFmpegError, OverflowError) as error:
+        raise BadSample(f"its {container} container is damaged ({getattr(error, 'strerror', error)})") from error
+
+
+def _choose_stream(opened: InputContainer) -> VideoStream:
+    for stream in opened.streams.video:
+        if not stream.disposition & Disposition.attached_pic:
+            if stream.codec_context is None:
+                raise BadSample("its video codec is unknown")
+            check_size(stream.codec_context.width, stream.codec_context.height)
+            return stream
+    raise BadSample("it has sound but no video" if opened.streams.audio else "it has no video stream")
+
+
+def _read_stream(data: bytes, container: str, opened: InputContainer, stream: VideoStream) -> Demuxed:
+    context = stream.codec_context
+    context.thread_count = 1
+    context.options = {"max_pixels": str(MAX_PIXELS)}
+    codec, extradata = context.codec.canonical_name, context.extradata or b""
+    found = Demuxed(
+        header={
+            "kind": "stream",
+            "codec": codec,
+            "extradata": [[0, extradata.hex()]],
+            **{name: getattr(context, name) for name in PARAMETERS},
+        },
+        locator=Locator(data, container, stream.id),
+        tick_seconds=_fraction(stream.time_base) or Fraction(1, 1000),
+        stated_rates=[_fraction(rate) for rate in (stream.guessed_rate, stream.average_rate, stream.base_rate)],
+        pixel_aspect=_fraction(stream.sample_aspect_ratio) or Fraction(1),
+    )
+    inspector = Inspector(codec, extradata)
+    has_alpha = codec in ("vp8", "vp9") and "1" in (stream.metadata.get(key) for key in ("alpha_mode", "ALPHA_MODE"))
+    for packet in opened.demux(stream):
+        if not packet.size:
+            continue
+        # In MPEG-TS the flag only means a jump in the cells' counter, which joining two whole files causes too.
+        if packet.is_corrupt and container != "ts":
+            raise BadSample(f"the file is truncated or damaged at packet {len(found.packets)} of its video")
+        if packet.has_sidedata("encryption_info"):
+            raise BadSample("its video is encrypted")
+        if packet.has_sidedata("new_extradata"):
+            extradata = bytes(packet.get_sidedata("new_extradata"))
+            found.header["extradata"].append([len(found.packets), extradata.hex()])
+            inspector.configure(extradata)
+        payload = bytes(packet)
+        traits = inspector.inspect(payload, packet.is_keyframe)
+        addition = bytes(packet.get_sidedata("matroska_block_additional")) if has_alpha else b""
+        alpha = addition[len(_ALPHA_ID) :] if addition.startswith(_ALPHA_ID) else b""
+        if alpha and traits.key:
+            traits = traits._replace(key=starts_alpha(codec, alpha))
+        found.locator.add(payload, packet.pos, alpha)
+        found.packets.append(Packet(packet.pts, packet.dts, packet.duration or 0, packet.is_discard, traits))
+        if len(found.first_frames) < _FIRST_FRAMES:
+            found.first_frames += _decode(stream, packet)
+    if len(found.first_frames) < _FIRST_FRAMES and found.packets:
+        found.first_frames += _decode(stream, None)
+    if not found.first_frames:
+        raise BadSample(f"no frame of its {codec} video can be decoded")
+    del found.first_frames[_FIRST_FRAMES:]
+    found.header |= {"packets": len(found.packets), **found.locator.header()}
+    return found
+
+
+def _decode(stream: VideoStream, packet: av.Packet[VideoStream] | None) -> list[av.VideoFrame]:
+    try:
+        return stream.codec_context.decode(packet)
+    except av.FFmpegError:  # a recording may start between keyframes; other damage shows when the index is checked
+        return []
+
+
+def _fraction(value: Any) -> Fraction | None:
+    return Fraction(value.numerator, value.denominator) if value and value > 0 else None

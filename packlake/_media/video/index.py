@@ -1,0 +1,79 @@
+"""The frame index, a stored format: a JSON header and columns of numbers. docs/frame-index.md describes it."""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Mapping
+from enum import IntFlag
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from packlake._errors import BadSample, PacklakeError
+
+MAGIC = b"PLFI"
+VERSION = 1
+_PREAMBLE = struct.Struct("<4sII")  # magic, version, bytes of header
+_KINDS = ("stream", "animation", "frames")
+_DTYPES = ("|u1", "<u2", "<u4", "<u8", "<f8")
+
+
+class PacketFlag(IntFlag):
+    DISPOSABLE = 1  # no other frame is predicted from it
+    HIDDEN = 2  # gives no frame of its own, as the second field of a frame does
+    LEADING = 4  # follows a keyframe but is shown before it, so it may fail when decoding starts there
+
+
+class FrameIndex:
+    """A stored frame index, opened in constant time: its columns are read-only views of `blob`."""
+
+    def __init__(self, blob: bytes | memoryview) -> None:
+        try:
+            magic, version, header_bytes = _PREAMBLE.unpack_from(blob)
+            if magic != MAGIC:
+                raise ValueError("wrong magic")
+            if version > VERSION:
+                raise PacklakeError(
+                    f"This video's frame index has version {version}; this packlake reads up to {VERSION}. "
+                    "Upgrade packlake."
+                )
+            at = _PREAMBLE.size + header_bytes
+            self.header: dict[str, Any] = json.loads(bytes(blob[_PREAMBLE.size : at]))
+            self._columns: dict[str, np.ndarray] = {}
+            for name, dtype, count in self.header["columns"]:
+                if dtype not in _DTYPES:
+                    raise ValueError("unknown type")
+                at += -at % 8
+                self._columns[name] = np.frombuffer(blob, dtype, count, at)
+                at += self._columns[name].nbytes
+            self.kind: str = _KINDS[_KINDS.index(self.header["kind"])]
+            self.seconds: np.ndarray = self._columns["seconds"]
+        except (struct.error, ValueError, KeyError, TypeError) as error:
+            raise BadSample("its frame index is damaged") from error
+        self.frames = len(self.seconds)
+
+    def take(self, name: str, rows: ArrayLike) -> list[int]:
+        """Some rows of an integer column. A column that is not stored is all zeros."""
+        chosen = np.asarray(rows, np.intp)
+        return self._columns[name][chosen].tolist() if name in self._columns else [0] * len(chosen)
+
+    def literal(self, start: int, size: int) -> bytes:
+        """Bytes of a packet that the index holds itself, because the file does not hold them as they are."""
+        return self._columns["literals"][start : start + size].tobytes() if size else b""
+
+
+def build_index(header: Mapping[str, Any], seconds: np.ndarray, columns: Mapping[str, ArrayLike]) -> bytes:
+    """Write an index. Each integer column gets the narrowest type that holds it, and is left out if all zeros."""
+    arrays = {"seconds": np.asarray(seconds, "<f8")}
+    for name, values in columns.items():
+        array = np.asarray(values, np.uint64)
+        if array.any() or (name == "literals" and array.size):
+            arrays[name] = array.astype(np.min_scalar_type(int(array.max())).newbyteorder("<"))
+    layout = [[name, array.dtype.str, len(array)] for name, array in arrays.items()]
+    text = json.dumps({**header, "columns": layout}, separators=(",", ":"), sort_keys=True).encode()
+    blob = bytearray(_PREAMBLE.pack(MAGIC, VERSION, len(text)) + text)
+    for array in arrays.values():
+        blob += bytes(-len(blob) % 8) + array.tobytes()
+    return bytes(blob)

@@ -1,0 +1,119 @@
+"""Find where a demuxed packet's bytes lie in its file, and put the packet together again from there."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from packlake._errors import BadSample
+from packlake._media.video.containers import HEAD_BYTES
+from packlake._media.video.index import FrameIndex
+from packlake._media.video.reading import Extent, Read, extent_columns, extent_of, read_extents, stored_extents
+from packlake._media.video.transport import Layout, StreamMap, stream_bytes, transport_layout
+
+_MAX_LITERAL_BYTES = 4 << 20
+_MAX_STRIPPED_BYTES = 16
+_SEARCH_BYTES = 1 << 16
+_NOWHERE = Extent(0, 0, 0)
+
+
+class _Place(NamedTuple):
+    extent: Extent
+    alpha_extent: Extent = _NOWHERE
+    literal_start: int = 0
+    literal_size: int = 0
+    stream_skip: int = 0
+    stream_size: int = 0
+
+
+class Locator:
+    """Collects the places of one stream's packets, given in decoding order."""
+
+    def __init__(self, data: bytes, container: str, stream_id: int) -> None:
+        self._data = data
+        self._places: list[_Place] = []
+        self._literals: dict[bytes, int] = {}
+        self._literal_bytes = 0
+        self._end = 0
+        layout = transport_layout(data[:HEAD_BYTES]) if container == "ts" else None
+        self._transport = [*layout, stream_id] if layout else None
+        self._map = StreamMap(data, layout, stream_id) if layout else None
+
+    def add(self, payload: bytes, near: int | None, alpha: bytes) -> None:
+        """`near` is the demuxer's position: that of the packet, or of the block or chunk around it."""
+        place = self._in_cells(payload, near) if self._map else self._in_one_piece(payload, near)
+        place = place or _Place(_NOWHERE, _NOWHERE, self._keep(payload), len(payload))
+        if alpha:
+            offset = self._find(alpha, self._end if near is None else near, len(payload))
+            if offset < 0:
+                raise BadSample("its transparency is stored in a way that cannot be read in parts")
+            place = place._replace(alpha_extent=extent_of(self._data, offset, len(alpha)))
+        self._places.append(place)
+
+    def header(self) -> dict[str, Any]:
+        return {"transport": self._transport, "alpha": any(place.alpha_extent.size for place in self._places)}
+
+    def columns(self) -> dict[str, ArrayLike]:
+        return {
+            **extent_columns([place.extent for place in self._places]),
+            **extent_columns([place.alpha_extent for place in self._places], "alpha_"),
+            **{name: [getattr(place, name) for place in self._places] for name in _Place._fields[2:]},
+            "literals": np.frombuffer(b"".join(self._literals), np.uint8),
+        }
+
+    def _in_cells(self, payload: bytes, near: int | None) -> _Place | None:
+        found = self._map.find(payload, near) if self._map else None
+        if found is None:
+            return None
+        offset, size, skip = found
+        return _Place(extent_of(self._data, offset, size), stream_skip=skip, stream_size=len(payload))
+
+    def _in_one_piece(self, payload: bytes, near: int | None) -> _Place | None:
+        # Matroska may strip the first bytes, common to all packets, from each of them.
+        for stripped in range(min(len(payload), _MAX_STRIPPED_BYTES + 1)):
+            rest = payload[stripped:] if stripped else payload
+            offset = self._find(rest, self._end if near is None else near)
+            if offset >= 0:
+                self._end = offset + len(rest)
+                return _Place(
+                    extent_of(self._data, offset, len(rest)), _NOWHERE, self._keep(payload[:stripped]), stripped
+                )
+        return None
+
+    def _find(self, piece: bytes, start: int, further: int = 0) -> int:
+        # Compare first: a search spends time on preparing a long pattern, even if it matches at once.
+        for offset in range(start, start + 8):
+            if self._data.startswith(piece, offset):
+                return offset
+        return self._data.find(piece, start, start + further + len(piece) + _SEARCH_BYTES)
+
+    def _keep(self, literal: bytes) -> int:
+        if literal and literal not in self._literals:
+            self._literals[literal] = self._literal_bytes
+            self._literal_bytes += len(literal)
+            if self._literal_bytes > _MAX_LITERAL_BYTES:
+                raise BadSample(
+                    "its container compresses or scatters the video, so that it cannot be read in parts; "
+                    "copy the stream into a new file (ffmpeg -i IN -c copy OUT.mp4)"
+                )
+        return self._literals.get(literal, 0)
+
+
+def read_packets(
+    read: Read, index: FrameIndex, packets: Sequence[int]
+) -> Iterator[tuple[bytes | memoryview, memoryview]]:
+    """Yield each packet's verified bytes, with those of its transparency (empty if it has none)."""
+    pairs = zip(stored_extents(index, packets), stored_extents(index, packets, "alpha_"), strict=True)
+    pieces = read_extents(read, [extent for pair in pairs for extent in pair])
+    transport = index.header["transport"]
+    details = zip(*(index.take(name, packets) for name in _Place._fields[2:]), strict=True)
+    for literal_start, literal_size, skip, size in details:
+        payload: bytes | memoryview = next(pieces)
+        if transport and size:
+            payload = stream_bytes(payload, Layout(*transport[:2]), transport[2])[skip : skip + size]
+        if literal_size:
+            payload = index.literal(literal_start, literal_size) + payload
+        yield payload, next(pieces)

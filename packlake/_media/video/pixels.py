@@ -1,0 +1,138 @@
+"""Turn decoded frames into cropped, upright RGB, doing the least work that gives the right pixels."""
+
+from __future__ import annotations
+
+from typing import Protocol
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from packlake._errors import BadSample
+from packlake._media.video.geometry import Orientation, plan_spans, stored_crop
+from packlake._media.video.planes import (
+    CONVERTER_COLUMNS,
+    Planes,
+    Resizer,
+    blank,
+    colours_of,
+    padded_planes,
+    rgb_planes,
+    sized,
+    wrap,
+)
+from packlake._media.video.shrink import Shrinker
+from packlake._media.video.tonemap import is_hdr, tone_map
+from packlake._plan.crop import Crop
+
+_SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuva420p": "yuva420p"}
+_SIMD_CONVERTED |= {"yuv422p": "yuv422p", "yuvj422p": "yuv422p"}
+_IDENTITY_MATRIX, _UNSPECIFIED_MATRIX, _RESERVED_MATRIX = 0, 2, 3
+
+
+class _Route(Protocol):
+    def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
+        """The crop's R, G and B in the stored orientation. Only the low byte of each value counts."""
+
+
+class Painter:
+    """Paints the frames of one clip, one after another, into the same array."""
+
+    def __init__(self, crop: Crop, orientation: Orientation, background: tuple[int, int, int]) -> None:
+        self._crop = stored_crop(crop, orientation)
+        self._orientation = orientation._replace(mirror_x=orientation.mirror_x != crop.flipped)
+        self._background = background
+        self._picture = np.empty((3, crop.height, crop.width), np.uint8)
+        self._unturned = np.empty((self._crop.height, self._crop.width), np.uint8)
+        self._kind: tuple[object, ...] = ()
+        self._route: _Route
+
+    def paint(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> np.ndarray:
+        """The picture as (3, height, width). A frame whose size changes mid-stream is stretched like the first."""
+        if frame.colorspace in (_IDENTITY_MATRIX, _RESERVED_MATRIX) and not frame.format.is_rgb:
+            frame.colorspace = _UNSPECIFIED_MATRIX  # tags that say nothing about YUV, and that the scaler refuses
+        kind = (frame.width, frame.height, frame.format.name, is_hdr(frame), alpha is None)
+        if kind != self._kind:
+            self._kind, self._route = kind, self._choose_route(frame, alpha)
+        try:
+            planes = self._route(frame, alpha)
+        except av.FFmpegError as error:
+            raise BadSample(
+                f"its colours ({frame.format.name}, matrix {frame.colorspace}) cannot be converted to RGB"
+            ) from error
+        for plane, target in zip(planes, self._picture, strict=True):
+            self._turn(plane, target)
+        return self._picture
+
+    def _choose_route(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> _Route:
+        if is_hdr(frame):
+            return _ToneMapped(self._crop)
+        if alpha is None and Shrinker.suits(frame, self._crop):
+            return Shrinker(frame, self._crop)
+        return _ConvertedFirst(frame, self._crop, self._background)
+
+    def _turn(self, plane: np.ndarray, target: np.ndarray) -> None:
+        transposed, mirror_x, mirror_y = self._orientation
+        if mirror_y:
+            target = target[::-1]
+        if mirror_x and not transposed and target.shape[1] % 8 == 0:
+            # Swapping the bytes of 8-byte words is several times faster than copying bytes backwards.
+            np.copyto(self._unturned, plane, casting="unsafe")
+            target.view("<u8")[:] = self._unturned.view(">u8")[:, ::-1]
+        else:
+            plane = plane.T if transposed else plane
+            np.copyto(target, plane[:, ::-1] if mirror_x else plane, casting="unsafe")
+
+
+class _ConvertedFirst:
+    """Convert as a plain decode does, fill in the background, then scale."""
+
+    def __init__(self, frame: av.VideoFrame, crop: Crop, background: tuple[int, int, int]) -> None:
+        self._resizer = Resizer(*plan_spans(frame.width, frame.height, crop, step=1))
+        self._converter = VideoReformatter()
+        self._background = background
+        has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+        self._format = "gbrap" if has_alpha else "gbrp"
+
+    def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
+        height, width = frame.height, frame.width
+        planes = rgb_planes(self._converter.reformat(_whole_blocks(frame), format=self._format, threads=1))
+        if alpha is not None:
+            planes.append(sized(padded_planes(alpha)[0], height, width))
+        if len(planes) > 3:
+            opacity = planes[3][:height, :width].astype(np.uint16)
+            clear = 255 - opacity
+            filled = [blank(height, width) for _ in range(3)]
+            for target, plane, behind in zip(filled, planes, self._background, strict=False):
+                target[:] = (plane[:height, :width] * opacity + clear * behind + 127) // 255
+            planes = filled
+        return self._resizer.resize(planes)
+
+
+class _ToneMapped:
+    """Scale and convert the HDR signal with 12 bits, then map the crop to SDR."""
+
+    def __init__(self, crop: Crop) -> None:
+        self._crop = crop
+        self._scaler = VideoReformatter()
+
+    def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
+        resized_width, resized_height, left, top, width, height, _ = self._crop
+        scaled = self._scaler.reformat(
+            frame, resized_width, resized_height, "gbrp12le", interpolation=Interpolation.BICUBIC, threads=1
+        )
+        planes = [plane[top : top + height, left : left + width] for plane in rgb_planes(scaled)]
+        return tone_map(planes, frame.color_trc, frame.color_primaries)
+
+
+def _whole_blocks(frame: av.VideoFrame) -> av.VideoFrame:
+    """The frame, widened into its padding if the SIMD converter would otherwise miss its last columns."""
+    pixel_format = _SIMD_CONVERTED.get(frame.format.name)
+    if pixel_format is None or frame.width % CONVERTER_COLUMNS == 0 or frame.height % 2:
+        return frame
+    width = frame.width + -frame.width % CONVERTER_COLUMNS
+    planes = [
+        sized(plane, len(plane), width // 2 if number in (1, 2) else width)
+        for number, plane in enumerate(padded_planes(frame))
+    ]
+    return wrap(planes, pixel_format, colours_of(frame))

@@ -1,0 +1,64 @@
+"""Read many small byte ranges of a file in few requests, and verify each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import xxhash
+from numpy.typing import ArrayLike
+
+from packlake._errors import BadSample
+from packlake._media.video.index import FrameIndex
+
+Read = Callable[[int, int], bytes]
+
+# Reading through this much sound or unwanted video costs less than another request.
+MAX_GAP_BYTES = 256 << 10
+MAX_READ_BYTES = 16 << 20
+
+
+class Extent(NamedTuple):
+    offset: int
+    size: int
+    checksum: int
+
+
+def extent_of(data: bytes, offset: int, size: int) -> Extent:
+    return Extent(offset, size, xxhash.xxh3_64_intdigest(memoryview(data)[offset : offset + size]) if size else 0)
+
+
+def extent_columns(extents: Sequence[Extent], prefix: str = "") -> dict[str, ArrayLike]:
+    return {prefix + name: [extent[at] for extent in extents] for at, name in enumerate(Extent._fields)}
+
+
+def stored_extents(index: FrameIndex, rows: ArrayLike, prefix: str = "") -> list[Extent]:
+    return [Extent(*row) for row in zip(*(index.take(prefix + name, rows) for name in Extent._fields), strict=True)]
+
+
+def read_extents(read: Read, extents: Sequence[Extent]) -> Iterator[memoryview]:
+    """Yield the verified bytes of each extent, holding one merged read at a time."""
+    start, block = 0, memoryview(b"")
+    for at, (offset, size, checksum) in enumerate(extents):
+        if not size:
+            yield memoryview(b"")
+            continue
+        if not start <= offset <= start + len(block) - size:
+            start = offset
+            block = memoryview(read(start, _merged_end(extents, at) - start))
+        piece = block[offset - start : offset - start + size]
+        if len(piece) != size or xxhash.xxh3_64_intdigest(piece) != checksum:
+            raise BadSample(f"its bytes {offset:,} to {offset + size:,} do not match their checksum")
+        yield piece
+
+
+def _merged_end(extents: Sequence[Extent], first: int) -> int:
+    start = extents[first].offset
+    end = start + extents[first].size
+    for at in range(first + 1, len(extents)):
+        offset, size, _ = extents[at]
+        if size:
+            if not start <= offset <= end + MAX_GAP_BYTES or offset + size - start > MAX_READ_BYTES:
+                break
+            end = max(end, offset + size)
+    return end

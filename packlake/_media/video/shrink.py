@@ -1,0 +1,96 @@
+"""The common case, 4:2:0 video made smaller: scale in YUV, then convert only the crop."""
+
+from __future__ import annotations
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+
+from packlake._media.video.geometry import plan_spans
+from packlake._media.video.planes import (
+    CONVERTER_COLUMNS,
+    Colours,
+    Planes,
+    Resizer,
+    blank,
+    colours_of,
+    padded_planes,
+    rgb_planes,
+    sized,
+    wrap,
+)
+from packlake._plan.crop import Crop
+
+# From this much shrinking on, scaling before converting is the faster order and gives nearly the same pixels.
+_LEAST_SHRINK = 1.4
+_FORMATS = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv420p10le": "yuv420p10le"}
+# The mean squared error in RGB that sharing a colour between two pixels is estimated to cost, at most.
+_MAX_SHARING_ERROR = 2.5
+_SAMPLED_ROWS = 40
+
+
+class Shrinker:
+    """Neighbouring output pixels share their colour where a frame's colours are too soft for that to show.
+
+    That holds for most footage and saves a third of the work. Graphics and small outputs get a colour per pixel.
+    The choice depends on the frame and the crop alone, and both ways end in the same converter, so a frame has the
+    same pixels in every window, and a change of way does not shift the brightness.
+    """
+
+    @staticmethod
+    def suits(frame: av.VideoFrame, crop: Crop) -> bool:
+        shrink = min(frame.width / crop.resized_width, frame.height / crop.resized_height)
+        return frame.format.name in _FORMATS and frame.width % 2 == frame.height % 2 == 0 and shrink >= _LEAST_SHRINK
+
+    def __init__(self, frame: av.VideoFrame, crop: Crop) -> None:
+        self._format = _FORMATS[frame.format.name]
+        self._rows, self._columns = plan_spans(frame.width, frame.height, crop, step=2)
+        self._height, self._width = crop.height, crop.width
+        self._pixel_step = max(1, round(frame.width / crop.resized_width / 2))  # in chroma samples
+        self._shared = Resizer(self._rows, self._columns), VideoReformatter()
+        self._own = Resizer(self._rows, self._columns), VideoReformatter()
+        self._wide_luma = blank(_round_up(crop.height, 2), _round_up(crop.width, CONVERTER_COLUMNS // 2), np.uint16)
+
+    def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
+        rows, columns = self._rows.source, self._columns.source
+        luma, *chroma = padded_planes(frame)
+        chroma = [plane[rows.start // 2 : rows.stop // 2, columns.start // 2 : columns.stop // 2] for plane in chroma]
+        soft = self._sharing_error(chroma) <= _MAX_SHARING_ERROR
+        return (self._shared_colours if soft else self._own_colours)([luma[rows, columns], *chroma], colours_of(frame))
+
+    def _sharing_error(self, chroma: Planes) -> float:
+        squares = 0.0
+        for plane in chroma:
+            sample = plane[:: len(plane) // _SAMPLED_ROWS | 1].astype(np.int32)
+            steps = sample[:, self._pixel_step :] - sample[:, : -self._pixel_step]
+            if not steps.size:
+                return np.inf
+            squares += int(np.square(steps, out=steps).sum()) / steps.size
+        # Each of two pixels is off by half their step, and an error in U or V weighs about 1.25 in RGB.
+        return squares / 4 * 1.25 / (16 if self._format == "yuv420p10le" else 1)
+
+    def _shared_colours(self, source: Planes, colours: Colours) -> Planes:
+        resizer, converter = self._shared
+        luma, *chroma = resizer.scale(source, self._format, "yuv422p", Interpolation.BICUBLIN)
+        pair, odd = divmod(self._columns.keep.start, 2)
+        height, width = _round_up(self._height, 2), _round_up(odd + self._width, CONVERTER_COLUMNS)
+        top = self._rows.keep.start
+        planes = [sized(luma[top:, 2 * pair :], height, width)]
+        planes += [sized(plane[top:, pair:], height, width // 2) for plane in chroma]
+        rgb = converter.reformat(wrap(planes, "yuv422p", colours), format="gbrp", threads=1)
+        return [plane[: self._height, odd : odd + self._width] for plane in rgb_planes(rgb)]
+
+    def _own_colours(self, source: Planes, colours: Colours) -> Planes:
+        resizer, converter = self._own
+        scaled = resizer.scale(source, self._format, "yuv444p")
+        luma, *chroma = (plane[self._rows.keep.start :, self._columns.keep.start :] for plane in scaled)
+        # FFmpeg has SIMD code to convert 4:2:2 but not 4:4:4. Widening luma to 16 bits makes 4:2:2 of twice the
+        # width, whose even pixels, the low bytes of the result, are those of the 4:4:4 picture.
+        self._wide_luma[: self._height, : self._width] = luma[: self._height, : self._width]
+        planes = [self._wide_luma.view(np.uint8), *(sized(plane, *self._wide_luma.shape) for plane in chroma)]
+        rgb = converter.reformat(wrap(planes, "yuv422p", colours), format="gbrp", threads=1)
+        return [plane.view(np.uint16)[: self._height, : self._width] for plane in rgb_planes(rgb)]
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return number + -number % multiple
