@@ -1,3 +1,61 @@
-"""A lakehouse and PyTorch loader for training image and video models."""
+"""A lakehouse and PyTorch loader for training image and video models.
+
+Names are imported on first use, so that ingesting and querying never load torch.
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from packlake._errors import PacklakeError
+    from packlake._ingest.ingest import ingest
+    from packlake._lake.lake import Lake, open
+    from packlake._lake.selection import Selection, mix
+    from packlake._load.column import Column
+    from packlake._load.dataset import Dataset
+    from packlake._load.loader import Loader
+    from packlake._plan.buckets import Bucket, Buckets
+    from packlake._plan.captions import Captions
+
+_HOMES = {
+    "Bucket": "_plan.buckets",
+    "Buckets": "_plan.buckets",
+    "Captions": "_plan.captions",
+    "Column": "_load.column",
+    "Dataset": "_load.dataset",
+    "Lake": "_lake.lake",
+    "Loader": "_load.loader",
+    "PacklakeError": "_errors",
+    "Selection": "_lake.selection",
+    "ingest": "_ingest.ingest",
+    "mix": "_lake.selection",
+    "open": "_lake.lake",
+}
+__all__ = [
+    "Bucket",
+    "Buckets",
+    "Captions",
+    "Column",
+    "Dataset",
+    "Lake",
+    "Loader",
+    "PacklakeError",
+    "Selection",
+    "ingest",
+    "mix",
+    "open",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'packlake' has no attribute {name!r}")
+        return getattr(import_module(f"packlake.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -41,8 +41,6 @@ _SIGNATURES = {
     b"\0\0\0\x0cJXL ": "jxl",
 }
 _PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
-# libjpeg's scaled decode is a coarser filter than bicubic, so it must leave the resize at least this much to do.
-_LEAST_RESIZE_AFTER_SHRINK = 1.0
 
 
 class ImageInfo(NamedTuple):
@@ -124,7 +122,7 @@ def _jpeg_shrink(header: jpeg.Header, crop: Crop | None) -> int:
     width, height = displayed_size(header.width, header.height, header.orientation)
     room = min(width, height) / 8  # below eight pixels, different scales round to the same size
     if crop is not None:
-        room = min(room, min(width / crop.resized_width, height / crop.resized_height) / _LEAST_RESIZE_AFTER_SHRINK)
+        room = min(room, width / crop.resized_width, height / crop.resized_height)
     return next((shrink for shrink in (8, 4, 2) if shrink <= room), 1)
 
 

@@ -1,0 +1,3 @@
+from packlake._cli import main
+
+main()

@@ -1,0 +1,43 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.output import print_table, say, to_json
+from packlake._errors import counted
+
+
+@click.command(short_help="Show a lake's size, sources and columns.")
+@click.argument("lake")
+@click.option("--version", type=int, metavar="N", help="Read this version of the lake. [default: the latest]")
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+def info(lake: str, version: int | None, as_json: bool) -> None:
+    """Show what LAKE holds: its samples by source, and its columns.
+
+    \b
+    Example:
+      packlake info lake
+    """
+    from rich.filesize import decimal
+
+    import packlake
+    from packlake._lake.querying import summarise
+
+    summary = summarise(packlake.open(lake, version=version)._snapshot)
+    if as_json:
+        click.echo(to_json(summary, indent=2))
+        return
+    say(
+        f"{summary['lake']}, version {summary['version']}: {counted(summary['samples'], 'sample')}, "
+        f"{decimal(summary['bytes'])} of media in {counted(summary['packs'], 'pack')}\n"
+    )
+    print_table(
+        ["source", "kind", "samples", "size", "formats"],
+        (
+            (row["source"], row["kind"], row["samples"], decimal(row["bytes"]), ", ".join(row["formats"]))
+            for row in summary["sources"]
+        ),
+    )
+    say("")
+    own = [column for column in summary["columns"] if not column["built_in"]]
+    print_table(["column", "type", "filled"], ((column["name"], column["type"], column["filled"]) for column in own))
+    say("\nBuilt in: " + ", ".join(column["name"] for column in summary["columns"] if column["built_in"]))

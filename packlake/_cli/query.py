@@ -1,0 +1,76 @@
+from __future__ import annotations
+
+import csv
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import click
+
+from packlake._cli.output import pairs, print_table, to_json
+from packlake._errors import BadSample, PacklakeError
+
+_TABLE_ROWS = 200
+
+
+@click.command(short_help="Run SQL over the samples.")
+@click.argument("lake")
+@click.argument("sql")
+@click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True)
+@click.option("--table", "tables", metavar="NAME=FILE", multiple=True, help="A further table for the SQL.")
+@click.option("--version", type=int, metavar="N", help="Read this version of the lake. [default: the latest]")
+def query(lake: str, sql: str, form: str, tables: tuple[str, ...], version: int | None) -> None:
+    """Run a SELECT over the table `samples` of LAKE. SQL may also be a condition, or the path of a .sql file.
+
+    \b
+    Example:
+      packlake query lake "SELECT bucket(width, height, 512) AS b, count(*) FROM samples GROUP BY b"
+    """
+    import packlake
+    from packlake._lake.querying import stream_query
+    from packlake._lake.tables import named_tables
+
+    snapshot = packlake.open(lake, version=version)._snapshot
+    with stream_query(snapshot, _text_of(sql), named_tables(pairs("--table", tables))) as reader:
+        names = reader.schema.names
+        rows = (row for batch in reader for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))
+        {"table": _as_table, "csv": _as_csv, "json": _as_json}[form](names, rows)
+
+
+def _text_of(sql: str) -> str:
+    from packlake._media.text import decode_text
+
+    if not sql.lower().endswith(".sql"):
+        return sql
+    try:
+        return decode_text(Path(sql).read_bytes()).text
+    except (OSError, BadSample) as error:
+        raise PacklakeError(f"{sql} cannot be read: {getattr(error, 'strerror', error)}.") from None
+
+
+def _as_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
+    print_table(names, islice(rows, _TABLE_ROWS))
+    if next(rows, None) is not None:
+        click.echo(f"These are the first {_TABLE_ROWS} rows. --format csv or json prints them all.", err=True)
+
+
+def _as_csv(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
+    from packlake._lake.delimited import guard_formula
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):
+            return guard_formula(value)
+        return to_json(value) if isinstance(value, list | dict | bool) else value
+
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(map(cell, names))
+    writer.writerows(map(cell, row) for row in rows)
+
+
+def _as_json(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
+    sys.stdout.write("[")
+    for place, row in enumerate(rows):
+        sys.stdout.write((",\n" if place else "\n") + to_json(dict(zip(names, row, strict=True))))
+    sys.stdout.write("\n]\n")

@@ -1,0 +1,37 @@
+"""How many cores this process may really use."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+
+
+def usable_cores() -> int:
+    """The CPU affinity, cut to the container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, math.ceil(min(cores, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))))
+
+
+def cores_per_rank() -> int:
+    """This rank's share. Ranks that a launcher has pinned to cores of their own keep those."""
+    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or "1"
+    sharing = max(1, int(ranks)) if ranks.isdecimal() else 1
+    machine = min(os.cpu_count() or 1, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))
+    return max(1, min(usable_cores(), math.ceil(machine / sharing)))
+
+
+def _quota(mount: Path, membership: Path) -> float:
+    """The tightest limit of this process's cgroup and its parents, in cores."""
+    own = next((line[4:] for line in _words(membership) if line.startswith("0::/")), "")
+    limits = [_words(mount / group / "cpu.max") for group in (Path(own), *Path(own).parents)]
+    limits.append(_words(mount / "cpu/cpu.cfs_quota_us") + _words(mount / "cpu/cpu.cfs_period_us"))
+    cores = [int(words[0]) / int(words[1]) for words in limits if len(words) == 2 and words[0].isdecimal()]
+    return min(cores, default=math.inf)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

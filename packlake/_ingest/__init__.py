@@ -1,0 +1,1 @@
+"""Getting data in: one reader per layout, then probe, pack and commit."""

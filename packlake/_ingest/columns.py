@@ -1,0 +1,98 @@
+"""Fitting samples' values into the lake's columns, whose types may have to widen."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import pyarrow as pa
+
+from packlake._errors import BadSample
+from packlake._lake import schema as rules
+
+_SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
+_TEXTS = pa.list_(pa.string())
+
+
+class Columns:
+    """A column that this run created turns into text if it must. An older one keeps its kind: queries rely on it."""
+
+    def __init__(self, schema: pa.Schema, created: set[str]) -> None:
+        self.created = set(created)
+        self.notes: dict[str, str] = {}
+        self._schema = schema
+        self._types = {field.name: field.type for field in schema}
+        self._spellings = {name.lower(): name for name in schema.names}
+
+    @property
+    def schema(self) -> pa.Schema:
+        schema = self._schema
+        for name, kind in self._types.items():
+            if name not in schema.names or schema.field(name).type != kind:
+                schema = rules.with_column(schema, name, kind)
+        return schema
+
+    def admit(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
+        """The values under the lake's spelling of each column. A sample that does not fit changes nothing."""
+        spelled, types = {}, {}
+        for field, value in values.items():
+            column, kind = self._spellings.get(field.lower(), field), _type_of(value)
+            if column in self._types:
+                types[column] = self._widened(name, column, kind, value)
+            elif rules.is_unknown(kind):
+                continue
+            else:
+                types[column] = kind
+            spelled[column] = value
+        new = types.keys() - self._types.keys()
+        if len(self._types) + len(new) > rules.MAX_COLUMNS:
+            raise BadSample(f"its fields would take the lake past {rules.MAX_COLUMNS} columns; nest them in one field")
+        self.created |= new
+        self._types |= types
+        self._spellings |= {column.lower(): column for column in new}
+        return spelled
+
+    def table(self, rows: list[dict[str, Any]]) -> pa.Table:
+        schema = self.schema
+        arrays = [pa.array([_as(row.get(field.name), field.type) for row in rows], field.type) for field in schema]
+        return pa.table(arrays, schema=schema)
+
+    def _widened(self, name: str, column: str, kind: pa.DataType, value: Any) -> pa.DataType:
+        have = self._types[column]
+        if merged := rules.common_type(have, kind):
+            return merged
+        if have == _TEXTS and kind == pa.string():
+            return have
+        can_be_text = have == pa.string() or (column in self.created and not rules.is_list(have))
+        if not can_be_text or rules.is_locator(have) or rules.is_locator(kind):
+            raise BadSample(
+                f'its field "{column}" is {rules.describe(kind)}, and that column of the lake is {rules.describe(have)}; '
+                "mend the value, or store the field elsewhere with --rename"
+            )
+        self.notes.setdefault(
+            column,
+            f'"{column}" is stored as text, because it is {rules.describe(kind)} in {name} '
+            f"({_as(value, pa.string())[:40]}) and {rules.describe(have)} in other samples.",
+        )
+        return pa.string()
+
+
+def _type_of(value: Any) -> pa.DataType:
+    if isinstance(value, dict):
+        return rules.LOCATOR
+    if not isinstance(value, list):
+        return _SCALARS[type(value)]
+    kinds = {_type_of(entry) for entry in value if entry is not None}
+    return pa.list_(pa.float64() if len(kinds) > 1 else next(iter(kinds), pa.null()))
+
+
+def _as(value: Any, kind: pa.DataType) -> Any:
+    if isinstance(value, str):
+        return [value] if kind == _TEXTS else value
+    if value is None or isinstance(value, dict):
+        return value
+    if kind == pa.string():
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):
+        return [_as(entry, kind.value_type) for entry in value]
+    return float(value) if pa.types.is_floating(kind) else value

@@ -1,0 +1,214 @@
+"""Setting columns from a table. Only the index files that hold a changed sample are rewritten."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._errors import PacklakeError, counted, did_you_mean, listed
+from packlake._lake import schema
+from packlake._lake.delimited import typed
+from packlake._lake.engine import Connection, connect, quote
+from packlake._lake.index import Edit, Index, patch
+from packlake._lake.rows import BATCH_ROWS
+from packlake._lake.storage import Storage
+from packlake._lake.tables import UserTable, read_table
+
+# One row may speak for many samples only where that is the point of the column.
+_SHARED_ON_PURPOSE = ("hash", "source")
+
+
+@dataclass
+class AnnotateReport:
+    """What `annotate` did."""
+
+    matched: int = 0
+    """Samples that a row of the table belongs to."""
+    changed: int = 0
+    """Those of them that got a different value."""
+    unmatched: list[Any] = field(default_factory=list)
+    """The `on` value of each row that belongs to no sample."""
+    columns: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    version: int = 0
+
+
+def annotate(storage: Storage, table: Any, on: str, encoding: str | None) -> AnnotateReport:
+    index = Index(storage)
+    known = schema.visible(index.snapshot.schema)
+    column = schema.find_column(on.strip(), known) if isinstance(on, str) else None
+    if column is None:
+        raise PacklakeError(
+            f'Rows cannot be matched on "{on}", which is not in this lake.{did_you_mean(str(on), known)} '
+            f"Columns: {listed(known, 40)}."
+        )
+    given = read_table(table, header_has=column, encoding=encoding)
+    report = AnnotateReport()
+
+    def prepare(edit: Edit) -> None:
+        nonlocal report
+        report = AnnotateReport(notes=list(given.notes))
+        _prepare(edit, given, column, report)
+
+    index.transact("annotate", prepare)
+    report.version = index.snapshot.version
+    return report
+
+
+def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> None:
+    names = given.table.schema.names
+    own = schema.find_column(on, names)
+    if own is None:
+        raise PacklakeError(f'The table has no column "{on}". Its columns are {listed(names)}; on= names one of them.')
+    keys = _keys(given.table[own], on, edit.schema.field(on).type)
+    others = [name for name in names if name != own and not _repeats_the_lake(edit, given, name, keys, on)]
+    values = _values(edit, given, others, report.notes)
+    if not values:
+        raise PacklakeError(f'The table has no values besides "{on}". Add the columns to set.')
+    report.columns = list(values)
+    with connect(edit.snapshot, {"_given": pa.table({"_on": keys, **values})}, reveal=("_file", "_row")) as db:
+        _match(db, on, report)
+        differs = " OR ".join(
+            f"_given.{quote(name)} IS DISTINCT FROM "
+            + (f"samples.{quote(name)}" if name in edit.snapshot.schema.names else "NULL")
+            for name in values
+        )
+        changes = db.sql(
+            f"SELECT _file, _row, {', '.join(f'_given.{quote(name)}' for name in values)} "
+            f"FROM samples JOIN _given ON samples.{quote(on)} = _on WHERE {differs} ORDER BY _file"
+        ).to_arrow_reader(BATCH_ROWS)
+        for name, rows in _by_file(changes):
+            report.changed += len(pc.unique(rows["_row"]))
+            edit.replace(name, patch(edit.read(name), rows["_row"].to_numpy(), rows.select(list(values))))
+    edit.summary = {"columns": report.columns, "changed": report.changed}
+
+
+def _keys(values: pa.ChunkedArray, on: str, kind: pa.DataType) -> pa.ChunkedArray:
+    try:
+        keys = values.cast(kind)
+    except pa.ArrowException as error:
+        raise PacklakeError(f'"{on}" is {schema.describe(kind)} in the lake, and not in the table: {error}') from None
+    if on in ("id", "key", "source"):
+        return pc.replace_substring_regex(pc.replace_substring(pc.utf8_normalize(keys, "NFC"), "\\", "/"), r"^\./", "")
+    return keys
+
+
+def _repeats_the_lake(edit: Edit, given: UserTable, name: str, keys: pa.ChunkedArray, on: str) -> bool:
+    """True for a built-in column that came along from a query and says nothing new."""
+    column = schema.find_column(name, schema.BUILT_IN & set(schema.visible(edit.schema)))
+    if column is None:
+        return False
+    if column == "media":
+        return given.untyped or schema.is_locator(schema.storable(name, given.table[name].type))
+    with connect(edit.snapshot, {"_given": pa.table({"_on": keys, "_value": given.table[name]})}) as db:
+        return not db.execute(
+            f"SELECT 1 FROM samples JOIN _given ON {quote(on)} = _on "
+            f"WHERE {quote(column)}::VARCHAR IS DISTINCT FROM _value::VARCHAR LIMIT 1"
+        ).fetchall()
+
+
+def _values(edit: Edit, given: UserTable, names: list[str], notes: list[str]) -> dict[str, pa.ChunkedArray]:
+    """The table's columns under their names and types in the lake; the edit's schema gains what they need."""
+    values: dict[str, pa.ChunkedArray] = {}
+    for name in names:
+        column = schema.user_column(name)
+        if column.lower() != name.lower():
+            notes.append(f'"{name}" is a name of packlake\'s own, so that column is stored as "{column}".')
+        column = schema.find_column(column, edit.schema.names) or column
+        if column in values:
+            raise PacklakeError(f'Two columns of the table would both be stored as "{column}". Rename one.')
+        old = edit.schema.field(column) if column in edit.schema.names else None
+        cells = given.table[name]
+        if given.untyped and not (old and schema.is_text(old.type)):
+            cells = typed(name, cells, notes, expect_numbers=old is not None and schema.is_number(old.type))
+        elif old and schema.is_list(old.type) and schema.is_string(cells.type):
+            cells = _as_lists(cells)
+        if cells.null_count == len(cells):
+            cells = pa.chunked_array([pa.nulls(len(cells))])
+        kind = schema.storable(name, cells.type)
+        if schema.is_locator(kind) or (old and schema.is_locator(old.type)):
+            raise PacklakeError(f'"{column}" is a column of stored files, which annotate cannot set. Use ingest.')
+        if old is None and schema.is_unknown(kind):
+            notes.append(f'The column "{name}" has no values, so it was not added.')
+            continue
+        merged = kind if old is None else schema.common_type(old.type, kind)
+        if merged is None:
+            raise PacklakeError(
+                f'"{column}" is {schema.describe(edit.schema.field(column).type)} in the lake and '
+                f"{schema.describe(kind)} in the table. Convert it, or give the column another name."
+            )
+        try:
+            values[column] = cells.cast(merged)
+        except pa.ArrowException as error:
+            raise PacklakeError(f'The column "{name}" cannot be stored without changing a value: {error}') from None
+        edit.schema = schema.with_column(edit.schema, column, merged)
+    if len(edit.schema) > schema.MAX_COLUMNS:
+        raise PacklakeError(f"A lake holds at most {schema.MAX_COLUMNS} columns. Put many numbers in one list column.")
+    return values
+
+
+def _as_lists(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A cell is a JSON list of text, as `query --format csv` writes it, or else a single entry."""
+
+    def entries(cell: str) -> list[str]:
+        try:
+            value = json.loads(cell)
+        except (ValueError, RecursionError):
+            return [cell]
+        return value if isinstance(value, list) and all(isinstance(entry, str) for entry in value) else [cell]
+
+    return pa.chunked_array([[cell and entries(cell) for cell in cells.to_pylist()]], pa.list_(pa.string()))
+
+
+def _match(db: Connection, on: str, report: AnnotateReport) -> None:
+    def column(sql: str) -> list[Any]:
+        return db.sql(sql).to_arrow_table().column(0).to_pylist()
+
+    key = f"samples.{quote(on)}"
+    repeated = "SELECT _on FROM _given WHERE _on IS NOT NULL GROUP BY _on HAVING count(*) > 1"
+    if twice := column(
+        f"SELECT _on FROM (SELECT DISTINCT * FROM _given WHERE _on IN ({repeated})) "
+        "GROUP BY _on HAVING count(*) > 1 ORDER BY _on LIMIT 3"
+    ):
+        raise PacklakeError(
+            f'The table has several different rows for the same "{on}", such as {listed(twice)}. '
+            "Keep one row for each. Nothing was changed."
+        )
+    matching = f"FROM samples SEMI JOIN _given ON {key} = _on"
+    if on not in ("id", *_SHARED_ON_PURPOSE) and (
+        shared := column(f"SELECT {key} {matching} GROUP BY 1 HAVING count(*) > 1 ORDER BY 1 LIMIT 3")
+    ):
+        raise PacklakeError(
+            f'Several samples have the same "{on}", such as {listed(shared)}, so it is unclear which one is meant. '
+            'Match on "id" (source/key) instead. Nothing was changed.'
+        )
+    report.matched = column(f"SELECT count(*) {matching}")[0]
+    report.unmatched = column(f"SELECT _on FROM _given ANTI JOIN samples ON {key} = _on ORDER BY _on")
+    if report.unmatched and not report.matched:
+        ours = column(f"SELECT {key} FROM samples WHERE {key} IS NOT NULL ORDER BY 1 LIMIT 2")
+        raise PacklakeError(
+            f'None of the table\'s {counted(len(report.unmatched), "row")} matches a sample on "{on}". '
+            f"The table has values such as {listed(report.unmatched[:2])}, and the lake has {listed(ours)}."
+        )
+
+
+def _by_file(changes: pa.RecordBatchReader) -> Iterator[tuple[str, pa.Table]]:
+    """Gather a stream that is sorted by `_file`."""
+    current = ""
+    pieces: list[pa.RecordBatch] = []
+    for batch in changes:
+        start = 0
+        for run in pc.value_counts(batch["_file"]).to_pylist():
+            if pieces and run["values"] != current:
+                yield current, pa.Table.from_batches(pieces)
+                pieces = []
+            current = run["values"]
+            pieces.append(batch.slice(start, run["counts"]))
+            start += run["counts"]
+    if pieces:
+        yield current, pa.Table.from_batches(pieces)

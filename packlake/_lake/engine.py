@@ -1,0 +1,112 @@
+"""A throw-away DuckDB connection that sees one version of the index and nothing else."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from importlib import resources
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake import cache
+from packlake._lake.schema import visible
+from packlake._lake.snapshot import Snapshot
+from packlake._plan.buckets import Buckets, assign
+
+Connection = duckdb.DuckDBPyConnection
+
+_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "python_enable_replacements": False,
+}
+_UNKNOWN_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "?([^"\n]+?)"?(?: not found|\n|$)')
+
+
+def quote(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def guarded(sql: str) -> str:
+    """Users' SQL as a table. query() takes nothing but a SELECT, and DuckDB may write to every file it may read."""
+    return f"query({literal(sql)})"
+
+
+@contextmanager
+def connect(
+    snapshot: Snapshot, tables: Mapping[str, pa.Table] | None = None, *, reveal: Sequence[str] = ()
+) -> Iterator[Connection]:
+    """With the view `samples`, the macros and `tables`. DuckDB's errors leave as PacklakeError.
+
+    `reveal` adds reserved columns to `samples`; `_file` and `_row` say where in the index a sample lies.
+    """
+    tables = tables or {}
+    with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as spill, duckdb.connect(config=_SETTINGS) as db:
+        try:
+            db.execute(f"SET temp_directory = {literal(spill)}; SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            db.execute(f"SET allowed_paths = [{', '.join(map(literal, snapshot.paths))}]::VARCHAR[]")
+            _create_samples(db, snapshot, reveal)
+            db.create_function(
+                "_bucket", _bucket, ["BIGINT", "BIGINT", "VARCHAR"], "VARCHAR", type="arrow", null_handling="special"
+            )
+            db.execute(resources.files(__package__).joinpath("macros.sql").read_text())
+            for name, table in tables.items():
+                db.register(name, table)
+            db.execute("SET enable_external_access = false; SET lock_configuration = true")
+            yield db
+        except (duckdb.Error, OSError, pa.ArrowInvalid) as error:  # a failing stream raises the latter two
+            columns = visible(snapshot.schema) + [name for table in tables.values() for name in table.schema.names]
+            raise PacklakeError(_reword(str(error), list(dict.fromkeys(columns)))) from None
+
+
+def _create_samples(db: Connection, snapshot: Snapshot, reveal: Sequence[str]) -> None:
+    # The empty table supplies the columns that no file holds yet.
+    db.register("_schema", snapshot.schema.empty_table())
+    rows = "SELECT *, NULL::VARCHAR AS _file, NULL::BIGINT AS _row FROM _schema"
+    if snapshot.files:
+        rows += (
+            " UNION ALL BY NAME SELECT *, parse_filename(_path) AS _file, file_row_number AS _row FROM read_parquet("
+            f"[{', '.join(map(literal, snapshot.paths))}], union_by_name = true, hive_partitioning = false,"
+            " filename = '_path')"
+        )
+    columns = ", ".join(map(quote, [*visible(snapshot.schema), *reveal]))
+    db.execute(f"CREATE VIEW samples AS SELECT {columns} FROM ({rows}) WHERE _deleted IS NOT true")
+
+
+def _bucket(widths: pa.ChunkedArray, heights: pa.ChunkedArray, options: pa.ChunkedArray) -> pa.Array:
+    """The loader's own code, so that the two cannot disagree."""
+    sizes = [pc.fill_null(side, 0).to_numpy() for side in (widths, heights)]
+    chosen = np.zeros((2, len(widths)), dtype=np.int64)
+    for text in pc.unique(options).to_pylist():
+        rows = pc.equal(options, text).to_numpy(zero_copy_only=False) & (sizes[0] > 0) & (sizes[1] > 0)
+        chosen[:, rows] = assign(_buckets(text), sizes[0][rows], sizes[1][rows])
+    return pc.binary_join_element_wise(*(pa.array(side, mask=side == 0).cast(pa.string()) for side in chosen), "x")
+
+
+@lru_cache(maxsize=64)
+def _buckets(options: str) -> Buckets:
+    return Buckets(**json.loads(options))
+
+
+def _reword(message: str, columns: list[str]) -> str:
+    if (found := _UNKNOWN_COLUMN.search(message)) and found[1] not in columns:
+        name = found[1]
+        hint = did_you_mean(name, columns) or " Text goes in single quotes."
+        return f'Column "{name}" is not in this lake.{hint} Columns: {listed(columns, 40)}.'
+    if ours := re.search(r"PacklakeError: (.*)", message):
+        return ours[1]
+    if "Permission Error" in message:
+        return "SQL reads only `samples`. To use another file, pass it in tables= (on the command line, --table)."
+    return "The SQL failed. " + re.sub(r"\s*LINE \d+:.*", "", message, flags=re.DOTALL).strip()

@@ -1,0 +1,138 @@
+"""Writing packs: plain Parquet files in which every blob is one contiguous byte range."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from packlake._errors import PacklakeError
+from packlake._lake.blobs import Locator, checksum, read_range
+from packlake._lake.storage import Storage
+
+PACK_BYTES = 256 << 20
+# A Parquet page must stay under 2 GiB, and the writer holds a blob in memory about three times over.
+MAX_BLOB_BYTES = 1 << 30
+_ROW_GROUP_BYTES = 8 << 20
+_ROW_GROUP_ROWS = 4096
+_LENGTH_BYTES = 4
+
+PACK_SCHEMA = pa.schema(
+    [
+        pa.field("media", pa.binary(), nullable=False),
+        ("id", pa.string()),
+        ("column", pa.string()),
+        ("kind", pa.string()),
+        ("format", pa.string()),
+        ("width", pa.int64()),
+        ("height", pa.int64()),
+        ("frames", pa.int64()),
+        ("caption", pa.string()),
+        ("captions", pa.list_(pa.string())),
+        ("metadata", pa.string()),
+    ]
+)
+
+
+class Blob(NamedTuple):
+    data: bytes
+    checksum: int
+    digest: bytes
+    """SHA-256."""
+    kind: str
+    format: str
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+
+
+def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
+    return Locator(
+        pack=pack,
+        offset=offset,
+        size=len(blob.data),
+        checksum=blob.checksum,
+        kind=blob.kind,
+        format=blob.format,
+        width=blob.width,
+        height=blob.height,
+        frames=blob.frames,
+    )
+
+
+class PackWriter:
+    """One pack. Its locators get their offsets when `seal` has made it durable."""
+
+    def __init__(self, storage: Storage) -> None:
+        name = uuid.uuid4().hex
+        self.name = f"packs/{name[:2]}/{name}.parquet"
+        self.started_ms = int(time.time() * 1000)
+        self.size = 0
+        self._storage = storage
+        self._file = storage.create(self.name)
+        others = [name for name in PACK_SCHEMA.names[1:] if name != "captions"] + ["captions.list.element"]
+        with storage.writing():
+            self._writer = pq.ParquetWriter(
+                self._file,
+                PACK_SCHEMA,
+                use_dictionary=False,
+                compression={"media": "none"} | dict.fromkeys(others, "zstd"),
+                write_statistics=False,
+                data_page_size=2 * MAX_BLOB_BYTES - 1,  # one page per row group: no page header between two blobs
+                write_batch_size=_ROW_GROUP_ROWS,
+            )
+        self._groups: list[list[Locator]] = [[]]
+        self._rows: list[dict[str, Any]] = []
+        self._buffered = 0
+
+    def add(self, blob: Blob, **described: Any) -> Locator:
+        """`described` fills the pack's other columns: id, column, caption, captions and metadata."""
+        size = len(blob.data)
+        if self._buffered + size > _ROW_GROUP_BYTES or len(self._rows) == _ROW_GROUP_ROWS:
+            self._flush()
+        locator = locator_of(blob, self.name, -1)
+        self._rows.append({**locator, **described, "media": blob.data})
+        self._groups[-1].append(locator)
+        self._buffered += size
+        self.size += size
+        return locator
+
+    def seal(self) -> None:
+        self._flush()
+        with self._storage.writing():
+            self._writer.close()
+            self._file.close()
+        self._storage.sync(self.name)
+        with self._storage.open(self.name) as file:
+            footer = pq.read_metadata(file)
+        for number, locators in enumerate(self._groups[:-1]):
+            self._locate(footer.row_group(number).column(0), locators)
+
+    def discard(self) -> None:
+        for closable in (self._writer, self._file):
+            with suppress(OSError, ValueError):
+                closable.close()
+        self._storage.remove(self.name)
+
+    def _flush(self) -> None:
+        if self._rows:
+            with self._storage.writing():
+                self._writer.write_table(pa.Table.from_pylist(self._rows, PACK_SCHEMA))
+            self._groups.append([])
+            self._rows, self._buffered = [], 0
+
+    def _locate(self, chunk: pq.ColumnChunkMetaData, locators: list[Locator]) -> None:
+        """Each PLAIN value is a length and then the bytes, and the values end where the column chunk ends."""
+        at = chunk.data_page_offset + chunk.total_compressed_size
+        for locator in reversed(locators):
+            locator["offset"] = at - locator["size"]
+            at = locator["offset"] - _LENGTH_BYTES
+            if checksum(read_range(self._storage, locator, 0, locator["size"])) != locator["checksum"]:
+                raise PacklakeError(
+                    f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
+                    f"committed. Check the disk; if that is sound, report this with pyarrow's version ({pa.__version__})."
+                )

@@ -1,0 +1,52 @@
+"""Running users' queries, and the summary of a lake."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+
+from packlake._lake.engine import connect, guarded, quote
+from packlake._lake.rows import BATCH_ROWS
+from packlake._lake.schema import BUILT_IN, describe, visible
+from packlake._lake.snapshot import MIN_READER, Snapshot
+from packlake._lake.syntax import as_statement, parse
+
+
+@contextmanager
+def stream_query(snapshot: Snapshot, sql: str, tables: Mapping[str, pa.Table]) -> Iterator[pa.RecordBatchReader]:
+    with connect(snapshot, tables) as db:
+        sql = as_statement(db, sql)
+        parse(db, sql)
+        yield db.sql(f"FROM {guarded(sql)}").to_arrow_reader(BATCH_ROWS)
+
+
+def summarise(snapshot: Snapshot) -> dict[str, Any]:
+    names = visible(snapshot.schema)
+    with connect(snapshot) as db:
+
+        def rows(sql: str) -> list[dict[str, Any]]:
+            return db.sql(sql).to_arrow_table().to_pylist()
+
+        totals = rows(
+            "SELECT count(*) AS samples, coalesce(sum(bytes), 0)::BIGINT AS bytes, count(DISTINCT media.pack) AS packs"
+            " FROM samples"
+        )[0]
+        sources = rows(
+            "SELECT source, kind, count(*) AS samples, sum(bytes)::BIGINT AS bytes, list_sort(list(DISTINCT format))"
+            " AS formats FROM samples GROUP BY source, kind ORDER BY source, kind"
+        )
+        filled = rows(f"SELECT {', '.join(f'count({quote(name)}) AS {quote(name)}' for name in names)} FROM samples")[0]
+    columns = [
+        {
+            "name": name,
+            "type": describe(snapshot.schema.field(name).type),
+            "filled": filled[name],
+            "built_in": name in BUILT_IN,
+        }
+        for name in names
+    ]
+    head = {"lake": snapshot.storage.root, "version": snapshot.version, "format": int(snapshot.properties[MIN_READER])}
+    return head | totals | {"sources": sources, "columns": columns}

@@ -1,0 +1,171 @@
+"""The columns of stored format 1, and the rules for users' columns."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import pyarrow as pa
+
+from packlake._errors import PacklakeError
+
+FORMAT_VERSION = 1
+MAX_COLUMNS = 1000
+
+# Field metadata. A blob column holds a locator or a list of them; a computed one is emptied when the media changes.
+BLOB, COMPUTED = b"packlake.blob", b"packlake.computed"
+
+LOCATOR = pa.struct(
+    [
+        ("pack", pa.string()),
+        ("offset", pa.int64()),
+        ("size", pa.int64()),
+        ("checksum", pa.int64()),
+        ("kind", pa.string()),
+        ("format", pa.string()),
+        ("width", pa.int64()),
+        ("height", pa.int64()),
+        ("frames", pa.int64()),
+    ]
+)
+# One per video blob of the row: `video` is that blob's checksum, and `blob` locates its frame index.
+FRAME_INDEX = pa.struct([("video", pa.int64()), ("fps", pa.float64()), ("blob", LOCATOR)])
+
+SCHEMA = pa.schema(
+    [
+        pa.field("id", pa.string(), nullable=False),
+        ("source", pa.string()),
+        ("key", pa.string()),
+        ("kind", pa.string()),
+        ("format", pa.string()),
+        ("width", pa.int64()),
+        ("height", pa.int64()),
+        ("aspect", pa.float64()),
+        ("frames", pa.int64()),
+        ("fps", pa.float64()),
+        ("duration", pa.float64()),
+        ("bytes", pa.int64()),
+        ("hash", pa.string()),
+        pa.field("media", LOCATOR, metadata={BLOB: b"true"}),
+        ("caption", pa.string()),
+        ("captions", pa.list_(pa.string())),
+        ("_origin", pa.string()),
+        ("_input", pa.string()),
+        ("_stamp", pa.string()),
+        ("_deleted", pa.bool_()),
+        ("_frame_index", pa.list_(FRAME_INDEX)),
+    ]
+)
+CAPTION_COLUMNS = ("caption", "captions")
+BUILT_IN = frozenset(SCHEMA.names) - set(CAPTION_COLUMNS)
+"""The columns that only packlake may set."""
+
+
+def visible(schema: pa.Schema) -> list[str]:
+    return [name for name in schema.names if not name.startswith("_")]
+
+
+def is_locator(kind: pa.DataType) -> bool:
+    """True for a locator and for a list of them."""
+    return (kind.value_type if is_list(kind) else kind) == LOCATOR
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_string(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """True for what can serve as a caption."""
+    return is_string(kind.value_type if is_list(kind) else kind)
+
+
+def is_number(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def has_mark(field: pa.Field, mark: bytes) -> bool:
+    return mark in (field.metadata or {})
+
+
+def with_column(schema: pa.Schema, name: str, kind: pa.DataType) -> pa.Schema:
+    """The schema with this column added, or with its type changed."""
+    if name in schema.names:
+        return schema.set(schema.get_field_index(name), schema.field(name).with_type(kind))
+    return schema.append(pa.field(name, kind, metadata={BLOB: b"true"} if is_locator(kind) else None))
+
+
+def find_column(name: str, names: Iterable[str]) -> str | None:
+    """The existing spelling of a name. Delta and DuckDB both ignore letter case."""
+    return next((other for other in names if other.lower() == name.lower()), None)
+
+
+def clean_name(name: str) -> str:
+    """Without the backtick, which breaks Delta's own SQL, and without control characters or outer spaces."""
+    return re.sub(r"[`\x00-\x1f]", "_", unicodedata.normalize("NFC", name).strip())
+
+
+def user_column(name: str) -> str:
+    """The column that a user's field of this name goes to."""
+    if name.lower() in CAPTION_COLUMNS:
+        return name.lower()
+    taken = name.lower() in BUILT_IN or name.lower() == "file_row_number"  # DuckDB's name for a row's place
+    return f"meta_{name}" if taken or not name or name.startswith("_") else name
+
+
+def storable(name: str, kind: pa.DataType) -> pa.DataType:
+    """The type in which Delta can hold these values."""
+    types = pa.types
+    if types.is_dictionary(kind):
+        return storable(name, kind.value_type)
+    if is_list(kind):
+        return pa.list_(storable(name, kind.value_type))
+    if types.is_struct(kind) and kind.num_fields:
+        return pa.struct([(field.name, storable(name, field.type)) for field in kind])
+    for matches, stored in (
+        (is_string, pa.string()),
+        (types.is_integer, pa.int64()),
+        (types.is_float16, pa.float32()),
+        (types.is_decimal, pa.float64()),
+        (types.is_date, pa.date32()),
+        (types.is_timestamp, pa.timestamp("us", tz="UTC")),
+        (types.is_large_binary, pa.binary()),
+        (types.is_binary_view, pa.binary()),
+    ):
+        if matches(kind):
+            return stored
+    if kind in (pa.null(), pa.bool_(), pa.float32(), pa.float64(), pa.binary()):
+        return kind
+    raise PacklakeError(f'Column "{name}" has the type {kind}, which a lake cannot hold. Cast it to a number or text.')
+
+
+def is_unknown(kind: pa.DataType) -> bool:
+    """True for the type of nothing but nulls and empty lists."""
+    return is_unknown(kind.value_type) if is_list(kind) else pa.types.is_null(kind)
+
+
+def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
+    """A type that holds the values of both without changing their meaning."""
+    if first == second or pa.types.is_null(second):
+        return first
+    if pa.types.is_null(first):
+        return second
+    if is_number(first) and is_number(second):
+        return pa.float64()
+    if is_list(first) and is_list(second) and (inner := common_type(first.value_type, second.value_type)):
+        return pa.list_(inner)
+    return None
+
+
+def describe(kind: pa.DataType) -> str:
+    """A type in the words of a message."""
+    if is_list(kind):
+        return f"list of {describe(kind.value_type)}"
+    if kind == LOCATOR:
+        return "blob"
+    plain = {"int64": "integer", "double": "number", "float": "number", "bool": "true/false", "string": "text"}
+    return plain.get(str(kind), str(kind))

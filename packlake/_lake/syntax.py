@@ -1,0 +1,77 @@
+"""Users' SQL as DuckDB's own syntax tree: checked to only read, and changed without handling its text."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from packlake._errors import PacklakeError
+from packlake._lake.engine import Connection, guarded
+
+Node = dict[str, Any]
+
+# Some other table functions write (enable_logging) or run further SQL (query).
+_TABLE_FUNCTIONS = re.compile(r"range|generate_series|unnest|repeat|json_each|json_tree|duckdb_(columns|functions)")
+_STATEMENT = re.compile(r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+(select|with|from)\b", re.IGNORECASE | re.DOTALL)
+_READ_ONLY = "SQL here can only read: give one SELECT statement. To change a lake, use ingest or annotate."
+
+
+def parse(db: Connection, sql: str) -> Node:
+    answer = _serialise(db, sql)
+    if answer["error"] and answer.get("error_type") == "parser":
+        raise PacklakeError(f"The SQL does not parse: {answer['error_message']}")
+    if answer["error"] or len(answer["statements"]) != 1:
+        raise PacklakeError(_READ_ONLY)
+    tree = answer["statements"][0]["node"]
+    for node in walk(tree):
+        kind = node.get("type")
+        if kind == "TABLE_FUNCTION" and not _TABLE_FUNCTIONS.fullmatch(name := function_name(node["function"])):
+            raise PacklakeError(
+                f"SQL here cannot use {name}(). To read another file, pass it in tables= (on the command line, --table)."
+            )
+        if isinstance(kind, str) and re.fullmatch(r"(INSERT|UPDATE|DELETE|MERGE|COPY|STATEMENT)\w*_NODE", kind):
+            raise PacklakeError(_READ_ONLY)
+    return tree
+
+
+def as_statement(db: Connection, sql: str | None) -> str:
+    """A whole statement as it is, and a condition as the WHERE clause of one."""
+    if sql is not None and not isinstance(sql, str):
+        raise PacklakeError(f"SQL must be text, not {sql!r}.")
+    if sql is None or not sql.strip():
+        return "SELECT * FROM samples"
+    filtered = "SELECT * FROM samples WHERE " + re.sub(r"(?i)^\s*where\b", "", sql)
+    if _parses(db, filtered):
+        return filtered
+    return sql if _STATEMENT.match(sql) or _parses(db, sql) else filtered
+
+
+def _parses(db: Connection, sql: str) -> bool:
+    return _serialise(db, sql).get("error_type") != "parser"
+
+
+def _serialise(db: Connection, sql: str) -> Node:
+    return json.loads(db.execute("SELECT json_serialize_sql(?)", [sql]).fetchall()[0][0])
+
+
+def to_sql(db: Connection, tree: Node) -> str:
+    document = json.dumps({"error": False, "statements": [{"node": tree}]})
+    return db.execute("SELECT json_deserialize_sql(?)", [document]).fetchall()[0][0]
+
+
+def output_columns(db: Connection, tree: Node) -> list[str]:
+    return [row[0] for row in db.execute(f"DESCRIBE FROM {guarded(to_sql(db, tree))}").fetchall()]
+
+
+def walk(tree: object) -> Iterator[Node]:
+    if isinstance(tree, dict):
+        yield tree
+    if isinstance(tree, dict | list):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            yield from walk(child)
+
+
+def function_name(node: Node) -> str:
+    return str(node.get("function_name", "")).lower()

@@ -1,0 +1,134 @@
+"""Users' tables, from memory or from a file, as Arrow."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from packlake._errors import BadSample, PacklakeError
+from packlake._lake.schema import clean_name
+from packlake._lake.storage import locate
+from packlake._media.text import check_encoding, decode_text
+
+
+@dataclass
+class UserTable:
+    table: pa.Table
+    untyped: bool = False
+    """True for a delimited file, whose cells are all still text."""
+    notes: list[str] = field(default_factory=list)
+
+
+def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
+    """The `tables=` of a query. A plain list or set becomes a table with the one column `id`."""
+    from packlake._lake.delimited import typed
+
+    if tables is not None and not isinstance(tables, Mapping):
+        raise PacklakeError('tables must be a dict of names and tables, such as {"ignored": ["photos/1.jpg"]}.')
+    named = {}
+    for name, given in (tables or {}).items():
+        if not isinstance(name, str) or not re.fullmatch(r"[^\W\d_]\w*", name) or name.lower() == "samples":
+            raise PacklakeError(f'{name!r} cannot name a table. Use letters, digits and "_", and not "samples".')
+        if isinstance(given, list | tuple | set | frozenset) and not any(isinstance(one, Mapping) for one in given):
+            values = sorted(given, key=str) if isinstance(given, set | frozenset) else list(given)
+            given = {"id": values or pa.array([], pa.string())}
+        read = read_table(given)
+        columns = {
+            column: typed(column, read.table[column], [])
+            if read.untyped and column.lower() not in ("id", "key", "source", "hash")
+            else read.table[column]
+            for column in read.table.schema.names
+        }
+        named[name] = pa.table(columns)
+    return named
+
+
+def read_table(given: Any, *, header_has: str | None = None, encoding: str | None = None) -> UserTable:
+    """`header_has` names a column, which tells a delimited file's header from any title above it."""
+    check_encoding(encoding)
+    name = os.fspath(given) if isinstance(given, str | os.PathLike) else "The table"
+    try:
+        read = _read_file(name, header_has, encoding) if name != "The table" else UserTable(_from_memory(given))
+    except (BadSample, pa.ArrowException, OverflowError) as error:
+        raise PacklakeError(f"{name} cannot be read: {error}.") from None
+    names = [clean_name(column) for column in read.table.schema.names]
+    for column, count in Counter(column.lower() for column in names).items():
+        if count > 1:
+            raise PacklakeError(f'{name} has {count} columns named "{column}" (in any letter case). Rename one.')
+    read.table = read.table.rename_columns(names)
+    return read
+
+
+def _from_memory(given: Any) -> pa.Table:
+    if isinstance(given, list) and all(isinstance(row, Mapping) for row in given):
+        return _from_records(given)
+    if isinstance(given, Mapping):
+        return pa.table({str(name): _column(str(name), values) for name, values in given.items()})
+    if type(given).__module__.startswith("pandas"):
+        return pa.Table.from_pandas(given, preserve_index=False)
+    if hasattr(given, "to_arrow"):
+        given = given.to_arrow()
+    if not hasattr(given, "__arrow_c_stream__"):
+        raise BadSample(f"it is a {type(given).__name__}; give a data frame, a dict of lists, a list of dicts or a path")
+    return pa.table(given)
+
+
+def _from_records(records: list[Any]) -> pa.Table:
+    names = dict.fromkeys(name for record in records for name in record)
+    return pa.table({str(name): _column(str(name), [record.get(name) for record in records]) for name in names})
+
+
+def _column(name: str, values: Iterable[Any]) -> pa.Array:
+    try:
+        return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
+    except (pa.ArrowException, TypeError) as error:
+        raise BadSample(f'"{name}" must be a list of values of one type ({error})') from None
+
+
+def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserTable:
+    import pyarrow.parquet as pq
+
+    from packlake._lake.delimited import read_delimited
+
+    filesystem, path = locate(name)
+    try:
+        with filesystem.open(path, "rb", compression="gzip" if path.lower().endswith(".gz") else None) as file:
+            data = file.read()
+    except (OSError, EOFError) as error:
+        raise BadSample(getattr(error, "strerror", None) or str(error)) from None
+    if data.startswith(b"PAR1"):
+        return UserTable(pq.read_table(pa.BufferReader(data)))
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise BadSample("it is a spreadsheet or an archive; save the sheet as CSV")
+    text, guessed = decode_text(data, encoding)
+    del data
+    notes = [f"{name} is not UTF-8 and was read as {guessed}. If that is wrong, give --encoding."] if guessed else []
+    if re.search(r"(?i)\.(jsonl?|ndjson)(\.gz)?$", path) or re.match(r'\s*(\[\s*)?\{\s*"', text):
+        return UserTable(_from_json(text), notes=notes)
+    return UserTable(read_delimited(text, header_has), untyped=True, notes=notes)
+
+
+def _from_json(text: str) -> pa.Table:
+    """One array of objects, one object of arrays, or objects one after another."""
+    decoder, values, at = json.JSONDecoder(), [], 0
+    gap = re.compile(r"\s*")
+    try:
+        while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        raise BadSample(f"it is not valid JSON ({error})") from None
+    if len(values) == 1 and isinstance(values[0], list):
+        values = values[0]
+    elif len(values) == 1 and isinstance(values[0], dict) and all(isinstance(v, list) for v in values[0].values()):
+        return _from_memory(values[0])
+    if not all(isinstance(value, dict) for value in values):
+        raise BadSample('each row must be a JSON object, such as {"key": "1.jpg", "score": 5.5}')
+    return _from_records(values)

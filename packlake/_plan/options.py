@@ -1,0 +1,39 @@
+"""The settings that a dataset has and that each part of a mix may override."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from packlake._errors import PacklakeError, check_choice, check_flag, did_you_mean, listed
+from packlake._plan.buckets import Buckets, parse_size
+from packlake._plan.captions import Captions
+from packlake._plan.clips import Clips
+
+
+class Options(NamedTuple):
+    size: Buckets | tuple[int, int] | None
+    crop: str
+    flip: bool
+    captions: Captions | None
+    clips: Clips | None
+
+
+def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Any of the settings, in the form that `Options` holds."""
+    checked = dict(options)
+    for name, value in options.items():
+        if name == "size":
+            checked[name] = value if value is None or isinstance(value, Buckets) else parse_size(value)
+        elif name == "crop":
+            check_choice("crop", value, ("center", "random"))
+        elif name == "flip":
+            check_flag("flip", value)
+        elif name == "captions":
+            checked[name] = value if value is None or isinstance(value, Captions) else Captions(value)
+        elif name == "clips":
+            checked[name] = value if value is None or isinstance(value, Clips) else Clips(value)
+        else:
+            known = Options._fields
+            raise PacklakeError(f'"{name}" is not an option.{did_you_mean(name, known)} Options: {listed(known)}.')
+    return checked

@@ -1,0 +1,23 @@
+"""The progress bar of long commands."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(title: str, count: Callable[[], int], shown: bool | None) -> Iterator[Callable[[], None]]:
+    """Yields a function to call after each item. With `shown=None` there is a bar only on a terminal."""
+    if not (sys.stderr.isatty() if shown is None else shown):
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
+    columns = (title, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(elapsed_when_finished=True))
+    with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
+        task = bar.add_task(title, total=None)
+        bar.update(task, total=count())
+        yield lambda: bar.advance(task)
