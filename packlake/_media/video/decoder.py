@@ -49,11 +49,11 @@ class Decoder:
         self._context.thread_count = 1
         self._context.options = {"max_pixels": str(MAX_PIXELS)}
 
-    def send(self, number: int, payload: bytes | memoryview) -> list[av.VideoFrame]:
+    def send(self, number: int, payload: bytes | memoryview, flags: int) -> list[av.VideoFrame]:
         # Decoders read past a packet's end, so it needs the zeroed padding that only FFmpeg's own buffers have.
         packet = av.Packet(len(payload))
         packet.update(cast(bytes, payload))
-        packet.pts = number
+        packet.pts, packet.is_keyframe = number, bool(flags & PacketFlag.KEY)
         if extradata := self._extradata.get(number):
             side_data = cast(Any, PacketSideData)(packet_sidedata_type_from_literal("new_extradata"), len(extradata))
             side_data.update(extradata)
@@ -68,7 +68,7 @@ class _Run(NamedTuple):
     """Packets decoded without a jump, from a keyframe on."""
 
     packets: list[int]
-    leading: set[int]
+    flags: list[int]
     wanted: dict[int, int]  # packet → frame number, in presentation order
 
 
@@ -94,13 +94,13 @@ def _decode_run(
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     decoder = Decoder(index.header, run.packets[0])
     alpha_decoder = Decoder(index.header, run.packets[0]) if index.header["alpha"] else None
-    for number, (payload, alpha_payload) in zip(run.packets, payloads, strict=True):
+    for number, flags, (payload, alpha_payload) in zip(run.packets, run.flags, payloads, strict=True):
         try:
-            frames = decoder.send(number, payload)
+            frames = decoder.send(number, payload, flags)
             # Only VP8 and VP9 have a stream of transparency, and they give each frame without delay.
-            alphas = alpha_decoder.send(number, alpha_payload) if alpha_decoder and alpha_payload else []
+            alphas = alpha_decoder.send(number, alpha_payload, flags) if alpha_decoder and alpha_payload else []
         except av.FFmpegError as error:
-            if number in run.leading:
+            if flags & PacketFlag.LEADING:
                 continue
             raise BadSample(f"its video is damaged at packet {number} ({error.strerror})") from error
         while frames:
@@ -128,11 +128,10 @@ def _plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[_Run]:
 def _plan_run(index: FrameIndex, start: int, wanted: dict[int, int]) -> _Run:
     last = max(wanted)
     numbers = range(start, min(last + 2, index.header["packets"]))
-    packets, leading = [], set()
+    run = _Run([], [], wanted)
     for number, flags in zip(numbers, index.take("flags", numbers), strict=True):
         needed = flags & PacketFlag.HIDDEN if number > last else not flags & PacketFlag.DISPOSABLE
         if needed or number in wanted or number == start:
-            packets.append(number)
-            if flags & PacketFlag.LEADING:
-                leading.add(number)
-    return _Run(packets, leading, wanted)
+            run.packets.append(number)
+            run.flags.append(flags)
+    return run

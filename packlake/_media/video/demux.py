@@ -28,6 +28,7 @@ class Packet(NamedTuple):
     dts: int | None
     duration: int
     discarded: bool  # an edit list hides its frame
+    flagged_key: bool
     traits: Traits
 
 
@@ -89,6 +90,8 @@ def _read_stream(data: bytes, container: str, opened: InputContainer, stream: Vi
     has_alpha = codec in ("vp8", "vp9") and "1" in (stream.metadata.get(key) for key in ("alpha_mode", "ALPHA_MODE"))
     for packet in opened.demux(stream):
         if not packet.size:
+            if packet.dts is None and packet.pos is None:
+                break  # the end: past it PyAV raises IndexError if another stream began in mid-file
             continue
         # In MPEG-TS the flag only means a jump in the cells' counter, which joining two whole files causes too.
         if packet.is_corrupt and container != "ts":
@@ -106,11 +109,13 @@ def _read_stream(data: bytes, container: str, opened: InputContainer, stream: Vi
         if alpha and traits.key:
             traits = traits._replace(key=starts_alpha(codec, alpha))
         found.locator.add(payload, packet.pos, alpha)
-        found.packets.append(Packet(packet.pts, packet.dts, packet.duration or 0, packet.is_discard, traits))
+        found.packets.append(
+            Packet(packet.pts, packet.dts, packet.duration or 0, packet.is_discard, packet.is_keyframe, traits)
+        )
         if len(found.first_frames) < _FIRST_FRAMES:
-            found.first_frames += _decode(stream, packet)
+            found.first_frames += _decode(stream, packet, traits.key)
     if len(found.first_frames) < _FIRST_FRAMES and found.packets:
-        found.first_frames += _decode(stream, None)
+        found.first_frames += _decode(stream, None, key=False)
     if not found.first_frames:
         raise BadSample(f"no frame of its {codec} video can be decoded")
     del found.first_frames[_FIRST_FRAMES:]
@@ -118,11 +123,15 @@ def _read_stream(data: bytes, container: str, opened: InputContainer, stream: Vi
     return found
 
 
-def _decode(stream: VideoStream, packet: av.Packet[VideoStream] | None) -> list[av.VideoFrame]:
+def _decode(stream: VideoStream, packet: av.Packet[VideoStream] | None, key: bool) -> list[av.VideoFrame]:
     try:
         return stream.codec_context.decode(packet)
-    except av.FFmpegError:  # a recording may start between keyframes; other damage shows when the index is checked
-        return []
+    except av.FFmpegError as error:
+        if key:
+            raise BadSample(
+                f"its first frames are damaged, or larger than the limit of {MAX_PIXELS:,} pixels"
+            ) from error
+        return []  # a recording may start between keyframes; other damage shows when the index is checked
 
 
 def _fraction(value: Any) -> Fraction | None:

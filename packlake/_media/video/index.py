@@ -24,6 +24,7 @@ class PacketFlag(IntFlag):
     DISPOSABLE = 1  # no other frame is predicted from it
     HIDDEN = 2  # gives no frame of its own, as the second field of a frame does
     LEADING = 4  # follows a keyframe but is shown before it, so it may fail when decoding starts there
+    KEY = 8  # the container calls it a keyframe, which some decoders must be told
 
 
 class FrameIndex:

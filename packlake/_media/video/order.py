@@ -63,10 +63,12 @@ def decoded_order(read: Read, index: FrameIndex, *, strict: bool) -> dict[int, i
 def _all_frames(read: Read, index: FrameIndex) -> Iterator[av.VideoFrame]:
     decoder = Decoder(index.header, 0)
     count = 0
-    for number, (payload, _) in enumerate(read_packets(read, index, range(index.header["packets"]))):
+    numbers = range(index.header["packets"])
+    flags = index.take("flags", numbers)
+    for number, (payload, _) in enumerate(read_packets(read, index, numbers)):
         try:
-            frames = decoder.send(number, payload)
-            if number == index.header["packets"] - 1:
+            frames = decoder.send(number, payload, flags[number])
+            if number == numbers[-1]:
                 frames += decoder.drain()
         except av.FFmpegError as error:
             if count:
@@ -96,8 +98,10 @@ def frame_columns(packets: Sequence[Packet], order: Sequence[int], keys: Iterabl
         # In an open GOP the frames that are shown before a keyframe need the GOP before it.
         usable = (key for key in reversed(passed) if rank[key] <= rank.get(number, len(rank)))
         starts.append(next(usable, 0))
-        flag = PacketFlag(0) if number in rank else PacketFlag.HIDDEN
-        if number in rank and not packet.traits.referenced and packet.traits.layer == top_layer:
+        flag = PacketFlag.KEY if packet.flagged_key else PacketFlag(0)
+        if number not in rank:
+            flag |= PacketFlag.HIDDEN
+        elif not packet.traits.referenced and packet.traits.layer == top_layer:
             flag |= PacketFlag.DISPOSABLE
         if (passed and starts[-1] != passed[-1]) or (number not in rank and len(passed) <= 1):
             flag |= PacketFlag.LEADING

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Protocol
-
 import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
@@ -14,6 +12,7 @@ from packlake._media.video.planes import (
     CONVERTER_COLUMNS,
     Planes,
     Resizer,
+    Route,
     blank,
     colours_of,
     padded_planes,
@@ -25,14 +24,8 @@ from packlake._media.video.shrink import Shrinker
 from packlake._media.video.tonemap import is_hdr, tone_map
 from packlake._plan.crop import Crop
 
-_SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuva420p": "yuva420p"}
-_SIMD_CONVERTED |= {"yuv422p": "yuv422p", "yuvj422p": "yuv422p"}
+_SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv422p": "yuv422p", "yuvj422p": "yuv422p"}
 _IDENTITY_MATRIX, _UNSPECIFIED_MATRIX, _RESERVED_MATRIX = 0, 2, 3
-
-
-class _Route(Protocol):
-    def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
-        """The crop's R, G and B in the stored orientation. Only the low byte of each value counts."""
 
 
 class Painter:
@@ -45,7 +38,7 @@ class Painter:
         self._picture = np.empty((3, crop.height, crop.width), np.uint8)
         self._unturned = np.empty((self._crop.height, self._crop.width), np.uint8)
         self._kind: tuple[object, ...] = ()
-        self._route: _Route
+        self._route: Route
 
     def paint(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> np.ndarray:
         """The picture as (3, height, width). A frame whose size changes mid-stream is stretched like the first."""
@@ -64,12 +57,13 @@ class Painter:
             self._turn(plane, target)
         return self._picture
 
-    def _choose_route(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> _Route:
+    def _choose_route(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Route:
         if is_hdr(frame):
             return _ToneMapped(self._crop)
+        convert_first = _ConvertedFirst(frame, self._crop, self._background)
         if alpha is None and Shrinker.suits(frame, self._crop):
-            return Shrinker(frame, self._crop)
-        return _ConvertedFirst(frame, self._crop, self._background)
+            return Shrinker(frame, self._crop, convert_first)
+        return convert_first
 
     def _turn(self, plane: np.ndarray, target: np.ndarray) -> None:
         transposed, mirror_x, mirror_y = self._orientation
@@ -131,8 +125,6 @@ def _whole_blocks(frame: av.VideoFrame) -> av.VideoFrame:
     if pixel_format is None or frame.width % CONVERTER_COLUMNS == 0 or frame.height % 2:
         return frame
     width = frame.width + -frame.width % CONVERTER_COLUMNS
-    planes = [
-        sized(plane, len(plane), width // 2 if number in (1, 2) else width)
-        for number, plane in enumerate(padded_planes(frame))
-    ]
+    luma, *chroma = padded_planes(frame)
+    planes = [sized(luma, len(luma), width), *(sized(plane, len(plane), width // 2) for plane in chroma)]
     return wrap(planes, pixel_format, colours_of(frame))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import av
 import numpy as np
@@ -18,6 +18,11 @@ _FULL_RANGE = 2
 # FFmpeg's SIMD conversion from 4:2:0 and 4:2:2 to planar RGB leaves the last columns unwritten unless the width is
 # a multiple of this.
 CONVERTER_COLUMNS = 16
+
+
+class Route(Protocol):
+    def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
+        """The crop's R, G and B in the stored orientation. Only the low byte of each value counts."""
 
 
 class Colours(NamedTuple):

@@ -12,6 +12,7 @@ from packlake._media.video.planes import (
     Colours,
     Planes,
     Resizer,
+    Route,
     blank,
     colours_of,
     padded_planes,
@@ -26,6 +27,8 @@ _LEAST_SHRINK = 1.4
 _FORMATS = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv420p10le": "yuv420p10le"}
 # The mean squared error in RGB that sharing a colour between two pixels is estimated to cost, at most.
 _MAX_SHARING_ERROR = 2.5
+# Past this estimate colours are so harsh that a plain decode clips them, which scaling in YUV does not.
+_HARSH_ERROR = 200
 _SAMPLED_ROWS = 40
 
 
@@ -42,7 +45,8 @@ class Shrinker:
         shrink = min(frame.width / crop.resized_width, frame.height / crop.resized_height)
         return frame.format.name in _FORMATS and frame.width % 2 == frame.height % 2 == 0 and shrink >= _LEAST_SHRINK
 
-    def __init__(self, frame: av.VideoFrame, crop: Crop) -> None:
+    def __init__(self, frame: av.VideoFrame, crop: Crop, convert_first: Route) -> None:
+        self._convert_first = convert_first
         self._format = _FORMATS[frame.format.name]
         self._rows, self._columns = plan_spans(frame.width, frame.height, crop, step=2)
         self._height, self._width = crop.height, crop.width
@@ -55,8 +59,12 @@ class Shrinker:
         rows, columns = self._rows.source, self._columns.source
         luma, *chroma = padded_planes(frame)
         chroma = [plane[rows.start // 2 : rows.stop // 2, columns.start // 2 : columns.stop // 2] for plane in chroma]
-        soft = self._sharing_error(chroma) <= _MAX_SHARING_ERROR
-        return (self._shared_colours if soft else self._own_colours)([luma[rows, columns], *chroma], colours_of(frame))
+        error = self._sharing_error(chroma)
+        if error > _HARSH_ERROR:
+            return self._convert_first(frame, alpha)
+        return (self._shared_colours if error <= _MAX_SHARING_ERROR else self._own_colours)(
+            [luma[rows, columns], *chroma], colours_of(frame)
+        )
 
     def _sharing_error(self, chroma: Planes) -> float:
         squares = 0.0

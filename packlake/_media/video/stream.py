@@ -78,7 +78,8 @@ class _Indexer:
 
     def from_decoding(self, *, strict: bool) -> _Built:
         """The index of any stream: decode it all, then keep the keyframes from which the same frames come."""
-        unordered = FrameIndex(build_index(self._found.header, np.empty(0), self._places))
+        columns = frame_columns(self._found.packets, [], [])
+        unordered = FrameIndex(build_index(self._found.header, np.empty(0), {**columns, **self._places}))
         digests = decoded_order(self._read, unordered, strict=strict)
         index = FrameIndex(self._build(list(digests), self._keys).blob)
         built = self._build(list(digests), self._exact_keys(index, digests))
