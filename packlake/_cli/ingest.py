@@ -42,7 +42,9 @@ def ingest(
     """
     import packlake
 
-    report = packlake.ingest(lake, sources, attach=pairs("--attach", attach), rename=pairs("--rename", rename), **options)
+    report = packlake.ingest(
+        lake, sources, attach=pairs("--attach", attach), rename=pairs("--rename", rename), **options
+    )
     if as_json:
         click.echo(to_json(vars(report) | {"rejected": [one._asdict() for one in report.rejected]}, indent=2))
     else:
@@ -64,7 +66,9 @@ def _print(report: IngestReport) -> None:
         [f"{name}: {encoding}" for name, encoding in report.guessed_encodings.items()],
     )
     if report.ignored:
-        kinds = (f"{count:,} {'.' + ending if ending else 'without extension'}" for ending, count in report.ignored.items())
+        kinds = (
+            f"{count:,} {'.' + ending if ending else 'without extension'}" for ending, count in report.ignored.items()
+        )
         say(f"Other files, not read: {listed(kinds)}.")
     for note in report.notes:
         say(note)

@@ -72,13 +72,17 @@ def print_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         table = Table("", "", box=None, show_header=False, pad_edge=False)
         for row in rows:
             for name, value in zip(names, row, strict=True):
-                table.add_row(Text(harmless(name), "bold"), Text("NULL", "dim") if value is None else Text(_cell(value)))
+                table.add_row(
+                    Text(harmless(name), "bold"), Text("NULL", "dim") if value is None else Text(_cell(value))
+                )
             table.add_row()
     console.print(table)
 
 
 def _cell(value: Any) -> str:
-    text = f"{value:.6g}" if isinstance(value, float) else to_json(value) if isinstance(value, list | dict) else str(value)
+    text = (
+        f"{value:.6g}" if isinstance(value, float) else to_json(value) if isinstance(value, list | dict) else str(value)
+    )
     return harmless(text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…")
 
 

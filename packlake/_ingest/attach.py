@@ -34,7 +34,11 @@ class _Rule:
             raise PacklakeError(f"{column!r} cannot name an attached column. Choose a name that is not packlake's own.")
         text = str(where)
         folder, pattern = posixpath.split(text) if "{stem}" in text else (text, "{stem}")
-        if "{" in folder or pattern.count("{stem}") != 1 or re.search(r"[{}]", re.sub(r"\{(stem|n)\}", "", pattern, count=2)):
+        if (
+            "{" in folder
+            or pattern.count("{stem}") != 1
+            or re.search(r"[{}]", re.sub(r"\{(stem|n)\}", "", pattern, count=2))
+        ):
             raise PacklakeError(f'attach takes a folder, or a file name with {{stem}} and perhaps {{n}}, not "{text}".')
         self.column, self.is_list = column, "{n}" in pattern
         stem, extension = split_name(pattern)

@@ -66,7 +66,7 @@ class Columns:
         can_be_text = have == pa.string() or (column in self.created and not rules.is_list(have))
         if not can_be_text or rules.is_locator(have) or rules.is_locator(kind):
             raise BadSample(
-                f'its field "{column}" is {rules.describe(kind)}, and that column of the lake is {rules.describe(have)}; '
+                f'its field "{column}" is {rules.describe(kind)}, and in the lake it is {rules.describe(have)}; '
                 "mend the value, or store the field elsewhere with --rename"
             )
         self.notes.setdefault(

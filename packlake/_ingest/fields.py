@@ -82,7 +82,9 @@ def _place(name: str, value: Any, rename: Mapping[str, str], taken: dict[str, An
             return
         column = f"meta_{column}"
     if column.lower() != wanted.lower():
-        fields.notes.append(f'The field "{wanted}" is stored as "{column}", since its name is taken. --rename picks another.')
+        fields.notes.append(
+            f'The field "{wanted}" is stored as "{column}", since its name is taken. --rename picks another.'
+        )
     taken[column.lower()] = fields.values[column] = value
 
 

@@ -66,7 +66,9 @@ def ingest(
     threads = usable_cores() if threads is None else check_whole("threads", threads)
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     report = IngestReport()
-    inputs = open_inputs(paths, lake=storage, name=source, root=root, attach=attach or {}, encoding=encoding, report=report)
+    inputs = open_inputs(
+        paths, lake=storage, name=source, root=root, attach=attach or {}, encoding=encoding, report=report
+    )
     try:
         with (
             tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as scratch,
@@ -75,7 +77,9 @@ def ingest(
         ):
             _Run(Writer(storage, ledger, report), ledger, settings, threads, report, advance).take(inputs)
     except sqlite3.OperationalError as error:
-        raise PacklakeError(f"The cache folder cannot be used: {error}. Set PACKLAKE_CACHE to a disk with room.") from None
+        raise PacklakeError(
+            f"The cache folder cannot be used: {error}. Set PACKLAKE_CACHE to a disk with room."
+        ) from None
     if not (report.added or report.updated or report.unchanged or report.deleted or report.rejected or report.missing):
         others = listed(f"{count:,} .{extension}" for extension, count in report.ignored.items())
         raise PacklakeError(f"No media files were found in {listed(paths)}. Other files there: {others}.")
@@ -85,7 +89,9 @@ def ingest(
 def _checked_rename(rename: Mapping[str, str]) -> dict[str, str]:
     for field, column in rename.items():
         if not isinstance(column, str) or user_column(clean_name(column)) != column:
-            raise PacklakeError(f'"{field}" cannot be renamed to {column!r}. Choose a name that is not packlake\'s own.')
+            raise PacklakeError(
+                f'"{field}" cannot be renamed to {column!r}. Choose a name that is not packlake\'s own.'
+            )
     return dict(sorted(rename.items()))
 
 
@@ -109,7 +115,9 @@ class _Run:
         try:
             again = self._pack(self._wanted(item for one in inputs for item in one.reader.items()))
             if again and self._pack((item, None) for item in again):
-                raise PacklakeError("A vacuum keeps outrunning this ingest. Check this machine's clock and run it again.")
+                raise PacklakeError(
+                    "A vacuum keeps outrunning this ingest. Check this machine's clock and run it again."
+                )
         finally:
             self._writer.abandon()
         for one in inputs:

@@ -80,7 +80,9 @@ def _gather(paths: Sequence[PathLike]) -> dict[tuple[Any, str], set[str] | None]
         elif extension == "json":
             gathered[filesystem, path] = None
         else:
-            raise PacklakeError(f"{path} is not a folder, a media file or a COCO caption file. Give its folder instead.")
+            raise PacklakeError(
+                f"{path} is not a folder, a media file or a COCO caption file. Give its folder instead."
+            )
     return gathered
 
 

@@ -62,7 +62,9 @@ class Writer:
         described = {
             "id": item.id,
             "caption": values["caption"] if isinstance(values.get("caption"), str) else None,
-            "captions": [str(text) for text in values["captions"]] if isinstance(values.get("captions"), list) else None,
+            "captions": [str(text) for text in values["captions"]]
+            if isinstance(values.get("captions"), list)
+            else None,
             "metadata": json.dumps({k: v for k, v in values.items() if k not in CAPTION_COLUMNS}, ensure_ascii=False),
         }
         locators: dict[str, Any] = {}

@@ -58,7 +58,9 @@ def read_delimited(text: str, header_has: str | None) -> pa.Table:
     cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
     cells = [pc.replace_substring_regex(column, f"^'({_FORMULA})", r"\1") for column in cells]
     cells = [pc.if_else(pc.equal(column, ""), None, column) for column in cells]
-    kept = [(name, column) for name, column in zip(names, cells, strict=True) if name or column.null_count < len(column)]
+    kept = [
+        (name, column) for name, column in zip(names, cells, strict=True) if name or column.null_count < len(column)
+    ]
     table = pa.table([column for _, column in kept], [name or f"column_{n + 1}" for n, (name, _) in enumerate(kept)])
     blank = pa.repeat(True, len(table))
     for column in table.columns:
@@ -125,7 +127,9 @@ def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers
     odd = pc.invert(numbers if not pc.all(numbers).as_py() else pc.match_substring_regex(values, _DECIMAL_POINT))
     example = cells.filter(odd)[0].as_py()
     if expect_numbers:
-        raise PacklakeError(f'The column "{name}" holds numbers in the lake, and {example!r} is not one. Mend that cell.')
+        raise PacklakeError(
+            f'The column "{name}" holds numbers in the lake, and {example!r} is not one. Mend that cell.'
+        )
     if pc.mean(pc.match_substring_regex(values, r"^\W?[\d\s.,']+\W?$|" + _DECIMAL_POINT)).as_py() >= 0.5:
         notes.append(f'The column "{name}" was kept as text, because {example!r} is not a plain number.')
     return cells

@@ -14,6 +14,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from duckdb.func import FunctionNullHandling, PythonUDFType
 
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import cache
@@ -28,7 +29,9 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
 }
-_UNKNOWN_COLUMN = re.compile(r'(?:Referenced column|does not have a column named|Column) "?([^"\n]+?)"?(?: not found|\n|$)')
+_UNKNOWN_COLUMN = re.compile(
+    r'(?:Referenced column|does not have a column named|Column) "?([^"\n]+?)"?(?: not found|\n|$)'
+)
 
 
 def quote(name: str) -> str:
@@ -59,7 +62,12 @@ def connect(
             db.execute(f"SET allowed_paths = [{', '.join(map(literal, snapshot.paths))}]::VARCHAR[]")
             _create_samples(db, snapshot, reveal)
             db.create_function(
-                "_bucket", _bucket, ["BIGINT", "BIGINT", "VARCHAR"], "VARCHAR", type="arrow", null_handling="special"
+                "_bucket",
+                _bucket,
+                ["BIGINT", "BIGINT", "VARCHAR"],
+                "VARCHAR",
+                type=PythonUDFType.ARROW,
+                null_handling=FunctionNullHandling.SPECIAL,
             )
             db.execute(resources.files(__package__).joinpath("macros.sql").read_text())
             for name, table in tables.items():

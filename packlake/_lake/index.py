@@ -179,6 +179,7 @@ class Index:
         read_version = before.version
         new_fields = [field for field in edit.schema if field.name not in before.schema.names]
         schema = Schema.from_arrow(edit.schema)
+        actions: list[AddAction | RemoveAction]
         try:
             if edit.removed == set(before.files) and edit.schema != before.schema:
                 # Only an overwrite changes files and schema in one commit.

@@ -60,7 +60,9 @@ class Lake:
         from packlake._lake.engine import connect
 
         with connect(self._snapshot) as db:
-            found = db.execute("SELECT media FROM samples WHERE id = ?", [unicodedata.normalize("NFC", str(id))]).fetchall()
+            found = db.execute(
+                "SELECT media FROM samples WHERE id = ?", [unicodedata.normalize("NFC", str(id))]
+            ).fetchall()
         if not found:
             raise PacklakeError(f'The lake has no sample "{id}". An id is source/key, as in "photos/cats/1.jpg".')
         try:

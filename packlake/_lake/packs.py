@@ -134,5 +134,5 @@ class PackWriter:
             if checksum(read_range(self._storage, locator, 0, locator["size"])) != locator["checksum"]:
                 raise PacklakeError(
                     f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
-                    f"committed. Check the disk; if that is sound, report this with pyarrow's version ({pa.__version__})."
+                    f"committed. Check the disk; if it is sound, report this with pyarrow's version ({pa.__version__})."
                 )

@@ -39,7 +39,9 @@ def sort_by_id(db: Connection, tree: Node) -> None:
     columns = [name.lower() for name in output_columns(db, tree)]
     if "id" not in columns:
         raise PacklakeError("A selection needs the id column: start it with SELECT * or SELECT id.")
-    by_name, by_place = (parse(db, f"SELECT 1 ORDER BY {key}")["modifiers"][0] for key in ("id", columns.index("id") + 1))
+    by_name, by_place = (
+        parse(db, f"SELECT 1 ORDER BY {key}")["modifiers"][0] for key in ("id", columns.index("id") + 1)
+    )
     for node in list(walk(tree))[1:]:
         orders = None
         if node.get("class") == "WINDOW" and function_name(node) in _COUNTING_WINDOWS:

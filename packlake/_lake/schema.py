@@ -30,7 +30,7 @@ LOCATOR = pa.struct(
     ]
 )
 # One per video blob of the row: `video` is that blob's checksum, and `blob` locates its frame index.
-FRAME_INDEX = pa.struct([("video", pa.int64()), ("fps", pa.float64()), ("blob", LOCATOR)])
+FRAME_INDEX = pa.struct([("video", pa.int64()), ("blob", LOCATOR)])
 
 SCHEMA = pa.schema(
     [

@@ -74,7 +74,7 @@ class Selection:
         repeated._repeat_column = find_column(times, numeric)
         if repeated._repeat_column is None:
             raise PacklakeError(
-                f'"{times}" is not a column of numbers here.{did_you_mean(times, numeric)} Those are: {listed(numeric)}.'
+                f'"{times}" is no column of numbers.{did_you_mean(times, numeric)} Those are: {listed(numeric)}.'
             )
         return repeated
 

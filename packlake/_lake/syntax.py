@@ -29,7 +29,7 @@ def parse(db: Connection, sql: str) -> Node:
         kind = node.get("type")
         if kind == "TABLE_FUNCTION" and not _TABLE_FUNCTIONS.fullmatch(name := function_name(node["function"])):
             raise PacklakeError(
-                f"SQL here cannot use {name}(). To read another file, pass it in tables= (on the command line, --table)."
+                f"SQL here cannot use {name}(). To read a file, pass it in tables= (on the command line, --table)."
             )
         if isinstance(kind, str) and re.fullmatch(r"(INSERT|UPDATE|DELETE|MERGE|COPY|STATEMENT)\w*_NODE", kind):
             raise PacklakeError(_READ_ONLY)

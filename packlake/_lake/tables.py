@@ -76,7 +76,9 @@ def _from_memory(given: Any) -> pa.Table:
     if hasattr(given, "to_arrow"):
         given = given.to_arrow()
     if not hasattr(given, "__arrow_c_stream__"):
-        raise BadSample(f"it is a {type(given).__name__}; give a data frame, a dict of lists, a list of dicts or a path")
+        raise BadSample(
+            f"it is a {type(given).__name__}; give a data frame, a dict of lists, a list of dicts or a path"
+        )
     return pa.table(given)
 
 

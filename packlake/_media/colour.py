@@ -6,14 +6,27 @@ import io
 from functools import lru_cache
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageColor
 
+from packlake._errors import PacklakeError
 from packlake._media.resample import Pixels
 
 Colour = tuple[int, int, int]
 WHITE: Colour = (255, 255, 255)
 
 _PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
+
+
+def checked_colour(colour: object) -> Colour:
+    try:
+        levels = ImageColor.getrgb(colour) if isinstance(colour, str) else colour
+    except ValueError:
+        levels = None
+    if not (isinstance(levels, tuple | list) and len(levels) == 3 and all(level in range(256) for level in levels)):
+        raise PacklakeError(
+            f'{colour!r} is not a colour. Use a name such as "black", "#808080", or (r, g, b) up to 255.'
+        )
+    return int(levels[0]), int(levels[1]), int(levels[2])
 
 
 def flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:

@@ -29,7 +29,7 @@ def resample(pixels: Pixels, across: Span, down: Span) -> Pixels:
     if across.scale != 1 or down.scale != 1:
         import torch  # here, so that probing works without it
 
-        source = torch.from_numpy(np.require(pixels, requirements="CW"))[None].permute(0, 3, 1, 2)
+        source = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         # This is interpolate(mode="bicubic", antialias=True), which takes an output size or scales but not both.
         resized = torch.ops.aten._upsample_bicubic2d_aa.default(
             source, [height, width], False, down.scale, across.scale

@@ -157,3 +157,16 @@ def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Fl
 def clip_rate(clips: Clips, fps: float) -> float:
     """Frames per second of the clip, for a video of this mean rate."""
     return clips.fps or fps / int(_steps(clips, np.array(fps)))
+
+
+def follow_frames(numbers: Ints, target_seconds: Floats, seconds: Floats) -> Ints | None:
+    """The frames of a second video that go with these frames of its target; None if it ends too soon.
+
+    Videos of equally many frames go frame by frame, whatever their rates say. Others go by time.
+    """
+    if len(seconds) == len(target_seconds):
+        return numbers
+    moments = target_seconds[numbers] + _TIMESTAMP_SLACK_SECONDS
+    if len(seconds) > 1 and moments[-1] >= 2 * seconds[-1] - seconds[-2]:
+        return None
+    return np.searchsorted(seconds, moments, side="right") - 1

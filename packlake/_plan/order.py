@@ -54,7 +54,6 @@ class Step(NamedTuple):
 
     chunks: list[Chunk]
     after: Position
-    last: bool
 
 
 @dataclass(frozen=True)
@@ -89,11 +88,10 @@ class Schedule:
         """
         epoch, cursors = position.epoch, list(position.cursors)
         merged = heapq.merge(*(self._chunks(epoch, bucket, cursor) for bucket, cursor in enumerate(cursors)))
-        for left in range(self.steps_left(position), 0, -1):
-            chunks = list(islice(merged, self._chunks_per_step))
+        while chunks := list(islice(merged, self._chunks_per_step)):
             for chunk in chunks:
                 cursors[chunk.bucket] += chunk.rows
-            yield Step(chunks, Position(epoch, tuple(cursors)), left == 1)
+            yield Step(chunks, Position(epoch, tuple(cursors)))
 
     def share(self, step: Step, rank: int) -> Share:
         if self.same_bucket:
@@ -119,7 +117,7 @@ class Schedule:
             for chunk in self._chunks(epoch, bucket, first)
         ]
         after = start._replace(cursors=tuple(size - self.dropped(n) for n, size in enumerate(self.sizes)))
-        return Step(sorted(ends)[-count:], after, True)
+        return Step(sorted(ends)[-count:], after)
 
     def padding(self, epoch: int) -> int:
         """How many rows of the epoch, over all ranks, are repeats that fill a batch or a step."""

@@ -1,0 +1,1 @@
+"""From a selection to batches: Dataset, Loader, collation and the device stage."""

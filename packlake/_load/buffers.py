@@ -1,0 +1,38 @@
+"""Memory for batches. Faulting in fresh pages costs about as much as resizing the pictures that fill them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_SPARE_BLOCKS = 4
+
+
+class Buffers:
+    """A block is reused only after the last tensor or view over it is gone, so a batch that is kept stays as it is."""
+
+    def __init__(self) -> None:
+        self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BLOCKS)
+
+    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        size = math.prod(shape) * dtype.itemsize
+        block = self._spare_block(size)
+        if block is None:
+            block = np.empty(size + size // 8, dtype=np.uint8)  # with room for the other buckets
+        # Through a memoryview, so that views of the lease hold on to the lease and not to the block.
+        lease = np.frombuffer(block.data[:size], dtype=dtype)
+        weakref.finalize(lease, self._spare.append, block).atexit = False
+        return lease.reshape(shape)
+
+    def _spare_block(self, size: int) -> NDArray[np.uint8] | None:
+        for _ in range(len(self._spare)):
+            block = self._spare.popleft()
+            if size <= len(block) <= 2 * size:
+                return block
+            self._spare.append(block)
+        return None

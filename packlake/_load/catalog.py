@@ -1,0 +1,195 @@
+"""One part's entries, sorted into pools. Built once per machine from metadata, and mapped by every rank."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError
+from packlake._lake import cache
+from packlake._lake.rows import has_text
+from packlake._lake.schema import is_list
+from packlake._lake.selection import MAX_REPEAT, Selection
+from packlake._plan.buckets import Bucket, Ints, assign
+from packlake._plan.clips import Clips, available, plan_windows
+from packlake._plan.draws import ORDER_VERSION
+from packlake._plan.mixing import Pool, repeat_classes
+from packlake._plan.options import Options
+
+# Per entry: its row in the selection, and the first frame of its window.
+_ENTRY = np.dtype([("row", "<u4"), ("start", "<i4")])
+_ENTRIES_FILE = "entries.npy"
+
+
+class Catalog:
+    def __init__(self, selection: Selection, options: Options) -> None:
+        self.selection, self.options = selection, options
+        facts = self._fill()[1]
+        self.digest: str = facts["digest"]
+        self.left_out: dict[str, int] = facts["left_out"]
+        self.upscaled: int = facts["upscaled"]
+        self._pools = facts["pools"]
+        self.entries  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "entries"}
+
+    @cached_property
+    def entries(self) -> NDArray[Any]:
+        return np.asarray(np.load(self._fill()[0] / _ENTRIES_FILE, mmap_mode="r"))
+
+    def pools(self, part: int) -> list[Pool]:
+        times = self.selection._repeat
+        return [
+            Pool(Bucket(*pool["bucket"]), part, pool["start"], pool["size"], pool["repeats"] * times)
+            for pool in self._pools
+        ]
+
+    def cropped(self) -> list[float]:
+        """Per pool: the mean share of a picture that the crop cuts away."""
+        return [pool["cropped"] / pool["size"] for pool in self._pools]
+
+    def count_uncaptioned(self, columns: Sequence[str]) -> int:
+        return self._count(("uncaptioned", columns), lambda batch: len(batch) - has_text(batch, columns).sum())
+
+    def count_null(self, column: str) -> int:
+        return self._count(("null", column), lambda batch: batch[column].null_count)
+
+    def count_kind(self, column: str, kind: str) -> int:
+        """Of a locator column's blobs."""
+
+        def count(batch: pa.RecordBatch) -> int:
+            locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
+            return pc.sum(pc.equal(pc.struct_field(locators, "kind"), kind)).as_py() or 0
+
+        return self._count(("kind", column, kind), count)
+
+    def _count(self, key: object, count: Callable[[pa.RecordBatch], Any]) -> int:
+        entry = cache.entry(self.selection._entry.name, key)
+        return cache.fill(entry, lambda _: {"count": int(sum(map(count, self.selection._rows.batches())))})["count"]
+
+    def _fill(self) -> tuple[Path, dict[str, Any]]:
+        selection, options = self.selection, self.options
+        entry = cache.entry(selection._entry.name, ORDER_VERSION, options.size, options.clips, selection._repeat_column)
+        return entry, cache.fill(entry, lambda folder: _write(folder / _ENTRIES_FILE, selection, options))
+
+
+class _Found(NamedTuple):
+    """The entries of some rows."""
+
+    row: Ints
+    start: Ints
+    shape: Ints
+    """(entries, 3): width, height, frames."""
+    repeat: NDArray[np.float64]
+    cropped: NDArray[np.float64]
+    upscaled: int
+
+
+def _write(path: Path, selection: Selection, options: Options) -> dict[str, Any]:
+    left_out: Counter[str] = Counter()
+    labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, class of repeat) → label, in order of first sight
+    sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
+    pieces, piece_labels, first_row, upscaled = [np.empty(0, _ENTRY)], [np.empty(0, np.uint32)], 0, 0
+    for batch in selection._rows.batches():
+        found = _find_entries(batch, options, selection._repeat_column, left_out)
+        keys, local = _distinct(found.shape, repeat_classes(found.repeat))
+        totals = np.stack([np.bincount(local, weights) for weights in (None, found.repeat, found.cropped)], axis=1)
+        for key, total in zip(keys, totals, strict=True):
+            if labels.setdefault(key, len(labels)) == len(sums):
+                sums.append(np.zeros(3))
+            sums[labels[key]] += total
+        piece = np.empty(len(local), _ENTRY)
+        piece["row"], piece["start"] = first_row + found.row, found.start
+        pieces.append(piece)
+        piece_labels.append(np.array([labels[key] for key in keys], np.uint32)[local])
+        first_row += len(batch)
+        upscaled += found.upscaled
+    places = np.empty(len(labels), np.min_scalar_type(len(labels)))  # small integers sort in linear time
+    places[[labels[key] for key in sorted(labels)]] = np.arange(len(labels))
+    entries = np.concatenate(pieces)
+    del pieces
+    entries = entries[np.argsort(places[np.concatenate(piece_labels)], kind="stable")]
+    np.save(path, entries)
+    pools, start = [], 0
+    for key in sorted(labels):
+        size, repeats, cropped = sums[labels[key]].tolist()
+        pools.append({"bucket": key[:3], "start": start, "size": int(size), "repeats": repeats, "cropped": cropped})
+        start += int(size)
+    digest = xxhash.xxh3_128_hexdigest(entries.view(np.uint8).data)
+    return {"pools": pools, "left_out": dict(+left_out), "upscaled": upscaled, "digest": digest}
+
+
+def _distinct(shapes: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]:
+    """As np.unique over rows of (shape, class), which is many times slower."""
+    _, by_shape = np.unique(shapes @ [1 << 40, 1 << 20, 1], return_inverse=True)
+    _, first, inverse = np.unique(by_shape << 32 | classes, return_index=True, return_inverse=True)
+    return list(map(tuple, np.column_stack([shapes[first], classes[first]]).tolist())), inverse
+
+
+def _find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | None, left_out: Counter[str]) -> _Found:
+    assert options.size is not None
+    media = batch["media"]
+    is_image, is_video = (
+        pc.equal(media.field("kind"), kind).to_numpy(zero_copy_only=False) for kind in ("image", "video")
+    )
+    widths, heights, frames = (pc.fill_null(media.field(name), 1).to_numpy() for name in ("width", "height", "frames"))
+    repeats = _repeats(batch, repeat_column)
+    out_widths, out_heights = assign(options.size, widths, heights)
+    kept = np.ones(len(batch), dtype=bool)
+
+    def leave_out(rows: NDArray[np.bool_], reason: str) -> None:
+        left_out[reason] += int((rows & kept).sum())
+        kept[rows] = False
+
+    clips = options.clips
+    leave_out(repeats == 0, f'"{repeat_column}" is 0')
+    leave_out(~is_image & ~is_video, "no image or video")
+    leave_out(out_widths == 0, "smaller than every size, with upscale=False")
+    if clips is None:
+        leave_out(is_video, "a video, and clips= is not set")
+    elif 1 not in clips.frames:
+        leave_out(is_image, "an image, and the clips' frames do not hold 1")
+    row = np.flatnonzero(kept & is_image)
+    start, length = np.zeros_like(row), np.ones_like(row)
+    if clips is not None:
+        videos = np.flatnonzero(kept & is_video)
+        windows = _windows(batch, clips, videos, frames)
+        unused = kept & is_video
+        unused[windows[0]] = False
+        leave_out(unused, f"a video of fewer than {clips.frames[0]} frames")
+        joined = np.concatenate([np.stack([row, start, length]), np.stack(windows)], axis=1)
+        row, start, length = joined[:, np.argsort(joined[0], kind="stable")]
+    ratio = (widths[row] * out_heights[row]) / (heights[row] * out_widths[row])
+    upscaled = int((kept & ((out_widths > widths) | (out_heights > heights))).sum())
+    shape = np.column_stack([out_widths[row], out_heights[row], length])
+    return _Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled)
+
+
+def _windows(batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints) -> tuple[Ints, Ints, Ints]:
+    fps, duration = (
+        batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False)[videos] for name in ("fps", "duration")
+    )
+    windows = plan_windows(clips, available(clips, frames[videos], fps, duration))
+    return videos[windows.video], windows.start, windows.length
+
+
+def _repeats(batch: pa.RecordBatch, column: str | None) -> NDArray[np.float64]:
+    if column is None:
+        return np.ones(len(batch))
+    repeats = pc.fill_null(batch[column].cast(pa.float64(), safe=False), 1.0).to_numpy()
+    if len(wrong := np.flatnonzero(~((repeats >= 0) & (repeats <= MAX_REPEAT)))):
+        raise PacklakeError(
+            f'A repeat must be from 0 to {MAX_REPEAT:,}, and "{column}" is {repeats[wrong[0]]:g} for '
+            f"{batch['id'][int(wrong[0])]}. Mend the value, or filter the row out."
+        )
+    return repeats

@@ -1,0 +1,72 @@
+"""From one value per sample to the batch's entry."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from packlake._errors import PacklakeError, listed
+
+
+def collate(name: str, values: Sequence[Any], how: str | None) -> dict[str, Any]:
+    """`name`, and for "pad" also `name_mask`. With `how=None`, whatever is numeric is stacked."""
+    if how == "list":
+        return {name: list(values)}
+    if all(isinstance(value, dict) for value in values) and all(value.keys() == values[0].keys() for value in values):
+        fields = [collate(key, [value[key] for value in values], how) for key in values[0]]
+        return {name: {key: value for field in fields for key, value in field.items()}}
+    if all(isinstance(value, int | float | np.number | np.bool_) for value in values) and how != "pad":
+        return {name: as_tensor(values)}
+    if how is None and not all(isinstance(value, torch.Tensor | np.ndarray) for value in values):
+        return {name: list(values)}
+    tensors = [_tensor(name, value) for value in values]
+    if how == "pad":
+        return _pad(name, tensors)
+    if len({tensor.shape for tensor in tensors}) > 1:
+        raise PacklakeError(
+            f'"{name}" has the shapes {_shapes(tensors)} in one batch, so it cannot be stacked. '
+            'Use Column(…, collate="pad") or collate="list".'
+        )
+    return {name: torch.stack(tensors)}
+
+
+def as_tensor(value: Any) -> torch.Tensor:
+    """A copy. Python's floats and float64 arrays become float32, which every device has."""
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    array = np.array(value)
+    return torch.from_numpy(array.astype(np.float32) if array.dtype == np.float64 else array)
+
+
+def _tensor(name: str, value: Any) -> torch.Tensor:
+    try:
+        if isinstance(value, list) and value and isinstance(value[0], torch.Tensor):
+            return torch.stack(value)
+        return value if isinstance(value, torch.Tensor) else as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise PacklakeError(
+            f'"{name}" holds values that do not form a tensor. Use Column(…, collate="list").'
+        ) from None
+
+
+def _pad(name: str, tensors: list[torch.Tensor]) -> dict[str, Any]:
+    filled = [tensor for tensor in tensors if tensor.numel()] or tensors
+    if any(tensor.ndim == 0 for tensor in tensors) or len({tensor.shape[1:] for tensor in filled}) > 1:
+        raise PacklakeError(
+            f'"{name}" has the shapes {_shapes(tensors)} in one batch, and padding needs them to differ only along a '
+            'first axis. Use Column(…, collate="list").'
+        )
+    lengths = torch.tensor([len(tensor) for tensor in tensors])
+    longest = int(lengths.max())
+    padded = filled[0].new_zeros((len(tensors), longest, *filled[0].shape[1:]))
+    for place, tensor in enumerate(tensors):
+        if tensor.numel():
+            padded[place, : len(tensor)] = tensor
+    return {name: padded, f"{name}_mask": torch.arange(longest) < lengths[:, None]}
+
+
+def _shapes(tensors: list[torch.Tensor]) -> str:
+    return listed(sorted({tuple(tensor.shape) for tensor in tensors}), 3)

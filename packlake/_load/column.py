@@ -1,0 +1,166 @@
+"""How a further column enters the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+
+from packlake._errors import (
+    PacklakeError,
+    check_choice,
+    check_flag,
+    check_number,
+    counted,
+    did_you_mean,
+    listed,
+    warn,
+)
+from packlake._lake.schema import find_column, is_list, is_locator, is_number, visible
+from packlake._plan.buckets import Buckets, Size
+from packlake._plan.options import checked_options
+
+if TYPE_CHECKING:
+    from packlake._load.catalog import Catalog
+
+BATCH_KEYS = ("pixels", "caption", "id", "geometry", "padding", "failed", "part", "position")
+
+
+@dataclass(frozen=True, init=False, eq=False)
+class Column:
+    """A further column of the batch.
+
+    Args:
+        name: the lake's column. Without one, every row gets `default`.
+        default: for rows where the column is NULL: text, a number or an array. For a picture it is a grey level from 0
+            (black) to 1 (white).
+        align: whether a picture shares the sample's crop and flip. It does unless `size` is given.
+        size: a picture's own output size, to which it is scaled and centre-cropped. With `align=False` and no size it
+            stays as it is.
+        mode: "RGB" gives three channels, normalised like `pixels`; "L" gives one, from 0 to 1.
+        collate: "stack" makes one tensor; "pad" does so for tensors of different lengths, and adds `NAME_mask`; "list"
+            gives a list. By default numbers, tensors and pictures of a common size are stacked, and the rest is listed.
+    """
+
+    name: str | None
+    default: Any
+    align: bool
+    size: Buckets | tuple[int, int] | None
+    mode: str
+    collate: str | None
+
+    def __init__(
+        self,
+        name: str | None = None,
+        *,
+        default: Any = None,
+        align: bool | None = None,
+        size: Size | Buckets | None = None,
+        mode: str = "RGB",
+        collate: str | None = None,
+    ) -> None:
+        if not isinstance(name, str) and (name is not None or default is None):
+            raise PacklakeError("A Column needs the name of a column of the lake, or a default to use as a constant.")
+        if align and size is not None:
+            raise PacklakeError(f'Column "{name}" cannot both share the sample\'s crop (align) and have its own size.')
+        check_choice("mode", mode, ("RGB", "L"))
+        check_choice("collate", collate, (None, "stack", "pad", "list"))
+        vars(self).update(
+            name=name,
+            default=default,
+            align=size is None if align is None else check_flag("align", align),
+            size=checked_options({"size": size})["size"],
+            mode=mode,
+            collate=collate,
+        )
+
+
+class BoundColumn(NamedTuple):
+    """A Column, with what the selected rows turn out to hold."""
+
+    column: Column
+    name: str | None
+    holds: str
+    """One of: value, whole, real (also lists of those two), tensor, image, video (perhaps mixed with images)."""
+    is_list: bool
+    collate: str | None
+
+    @property
+    def is_picture(self) -> bool:
+        return self.holds in ("image", "video")
+
+
+def checked_columns(columns: Iterable[str | Column] | Mapping[str, str | Column] | None) -> dict[str, Column]:
+    """Output name → Column."""
+    if isinstance(columns, str | Column):
+        columns = [columns]
+    pairs = columns.items() if isinstance(columns, Mapping) else ((None, one) for one in columns or ())
+    checked = {}
+    for key, given in pairs:
+        column = given if isinstance(given, Column) else Column(given)
+        name = key or column.name
+        if not isinstance(name, str):
+            raise PacklakeError('A constant needs a name in the batch: columns={"negative": Column(default="…")}.')
+        if name in BATCH_KEYS:
+            raise PacklakeError(
+                f'The batch already has "{name}". Give it another name: columns={{"my_{name}": "{name}"}}.'
+            )
+        checked[name] = column
+    for name, column in checked.items():
+        if column.collate == "pad" and f"{name}_mask" in checked:
+            raise PacklakeError(
+                f'"{name}_mask" is the name of the mask that padding "{name}" adds. Rename one of them.'
+            )
+    return checked
+
+
+def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundColumn:
+    """Whatever could fail at some later batch for lack of a value fails here instead."""
+    schemas = [catalog.selection._rows.schema for catalog in catalogs]
+    spellings = [find_column(column.name, visible(schema)) if column.name else None for schema in schemas]
+    having = [(catalog, name) for catalog, name in zip(catalogs, spellings, strict=True) if name]
+    if not having:
+        known = list(dict.fromkeys(name for schema in schemas for name in visible(schema)))
+        hint = did_you_mean(column.name, known) if column.name else ""
+        if column.default is None:
+            raise PacklakeError(f'Column "{column.name}" is not in this lake.{hint} Columns: {listed(known, 40)}.')
+        if hint:
+            warn(f'Column "{column.name}" is not in this lake, so every row gets its default.{hint}')
+        return BoundColumn(column, None, "value", False, column.collate)
+    types = [catalog.selection._rows.schema.field(name).type for catalog, name in having]
+    holds = _holds(key, types, having)
+    listed_blobs = is_locator(types[0]) and is_list(types[0])
+    bound = BoundColumn(column, having[0][1], holds, listed_blobs, column.collate)
+    if bound.is_picture:
+        if column.default is not None:
+            check_number(f'The default of the picture column "{key}"', column.default, most=1)
+        if holds == "video" and not all(catalog.options.clips for catalog, _ in having):
+            raise PacklakeError(f'Column "{key}" holds videos, so the dataset needs clips=.')
+    elif column.size is not None or column.mode != "RGB":
+        raise PacklakeError(f'Column "{key}" holds no pictures, so it cannot have a size or a mode.')
+    if column.collate is None:
+        uneven = listed_blobs or (bound.is_picture and not column.align and not isinstance(column.size, tuple))
+        bound = bound._replace(collate="list" if uneven or (holds == "value" and column.default is None) else None)
+    if column.default is None and bound.collate != "list" and not all(map(pa.types.is_floating, types)):
+        lacking = sum(len(catalog.selection) for catalog, name in zip(catalogs, spellings, strict=True) if not name)
+        if lacking := lacking + sum(catalog.count_null(name) for catalog, name in having):
+            raise PacklakeError(
+                f'Column "{column.name}" is NULL in {counted(lacking, "selected row")}. Give it a default, as in '
+                f'Column("{column.name}", default=0), or select with "{column.name} IS NOT NULL".'
+            )
+    return bound
+
+
+def _holds(key: str, types: list[pa.DataType], having: list[tuple[Catalog, str]]) -> str:
+    if not any(map(is_locator, types)):
+        scalars = [kind.value_type if is_list(kind) else kind for kind in types]
+        if not all(is_number(kind) or pa.types.is_boolean(kind) for kind in scalars):
+            return "value"
+        return "real" if any(pa.types.is_floating(kind) or pa.types.is_decimal(kind) for kind in scalars) else "whole"
+    if len({(is_locator(kind), is_list(kind)) for kind in types}) == 1:
+        kinds = [kind for kind in ("tensor", "video", "image") if any(c.count_kind(name, kind) for c, name in having)]
+        if "tensor" not in kinds or len(kinds) == 1:
+            return next(iter(kinds), "image")
+    raise PacklakeError(f'Column "{key}" holds different kinds of thing in different rows. Select rows of one kind.')

@@ -1,0 +1,207 @@
+"""`packlake.Dataset`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+
+from packlake._errors import PacklakeError, check_choice, check_flag, check_whole, counted, warn
+from packlake._lake.selection import Mix, Selection
+from packlake._load import ranks, state
+from packlake._load.batch import Batch, Output, Transform
+from packlake._load.column import Column, checked_columns
+from packlake._load.epoch import SharedEpoch
+from packlake._load.explain import Explanation, count_uncaptioned, explain, left_out_warning
+from packlake._load.faults import Faults
+from packlake._load.pixels import Normalize, PixelFormat
+from packlake._load.plan import Plan, Recipe
+from packlake._load.stream import Stream, make_batch
+from packlake._media.colour import checked_colour
+from packlake._plan.buckets import Bucket, Buckets, Size
+from packlake._plan.captions import Captions
+from packlake._plan.clips import Clips
+from packlake._plan.options import Options, checked_options
+from packlake._plan.order import REMAINDERS, Position, Schedule
+
+
+class Dataset(IterableDataset[Batch]):
+    """Finished batches on the CPU, by itself or inside `DataLoader(dataset, batch_size=None, num_workers=n)`.
+
+    `Loader` gives the same batches faster. Without it, call `set_epoch` before each epoch.
+
+    Args:
+        selection: from `Lake.select` or `mix`.
+        batch_size: per rank: a number, or a function of the `Bucket`. None yields single rows for PyTorch to batch.
+        size: 512, "832x480" or `Buckets`. A picture is scaled to cover it and then cropped.
+        crop: "center" or "random".
+        flip: mirror half of the samples.
+        captions: by default an even choice between `caption` and `captions`, as they are.
+        clips: which frames of videos to use.
+        columns: further columns: a list of names, or a dict of output name → `Column`.
+        transform: `fn(sample, rng)`, called on each cropped uint8 sample; it draws from `rng` to stay repeatable.
+        dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels.
+        normalize: (mean, std), each one number or three; None gives values from 0 to 1.
+        background: the colour under transparent pixels: a name, "#rrggbb" or (r, g, b).
+        shuffle: False keeps the selection's order within each bucket.
+        seed: the same on every rank.
+        remainder: a bucket's last batch is "short", filled with marked repeats ("pad"), or dropped ("drop").
+        same_bucket: all ranks get the same bucket at each step.
+        rank: this process's data-parallel rank; by default torch.distributed's or torchrun's.
+        world_size: the number of data-parallel ranks.
+        max_failures: how many unreadable samples in a row are replaced before that is an error.
+    """
+
+    def __init__(
+        self,
+        selection: Selection | Mix,
+        *,
+        batch_size: int | Callable[[Bucket], int] | None = 1,
+        size: Size | Buckets | None = None,
+        crop: str = "center",
+        flip: bool = False,
+        captions: Captions | None = None,
+        clips: Clips | None = None,
+        columns: Iterable[str | Column] | Mapping[str, str | Column] | None = None,
+        transform: Transform | None = None,
+        dtype: torch.dtype = torch.float32,
+        normalize: Normalize = (0.5, 0.5),
+        background: str | tuple[int, int, int] = "white",
+        shuffle: bool = True,
+        seed: int = 0,
+        remainder: str = "short",
+        same_bucket: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        max_failures: int = 20,
+    ) -> None:
+        if not isinstance(selection, Selection | Mix):
+            raise PacklakeError(
+                f"A Dataset takes a selection or a mix, not a {type(selection).__name__}. "
+                "For a whole lake, use packlake.open(path).select()."
+            )
+        if transform is not None and not callable(transform):
+            raise PacklakeError(f"transform must be a function fn(sample, rng), not {transform!r}.")
+        check_choice("remainder", remainder, REMAINDERS)
+        self._remainder, self._same_bucket = remainder, check_flag("same_bucket", same_bucket)
+        self._batch_size = batch_size
+        self._given = ranks.checked_coordinates(rank, world_size)
+        self._parents = ranks.Coordinates(0, 1)
+        self._epoch = SharedEpoch()
+        self._compared, self._warned = False, False
+        self._output = Output(
+            PixelFormat.checked(dtype, normalize),
+            checked_colour(background),
+            transform,
+            Faults(check_whole("max_failures", max_failures, least=0)),
+            single_rows=batch_size is None,
+        )
+        options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
+        recipe = Recipe(
+            selection if isinstance(selection, Mix) else Mix((selection,)),
+            Options(**options),
+            checked_columns(columns),
+            check_whole("seed", seed, least=0),
+            check_flag("shuffle", shuffle),
+        )
+        self._batch_sizes: dict[Bucket, int] = {}
+        self._use(Plan(recipe))
+        self._schedule()
+        if lacking := count_uncaptioned(self._plan):
+            warn(f"There is no caption for {counted(lacking, 'selected row')}; they get the empty string.")
+
+    def __len__(self) -> int:
+        """Steps per epoch: the same on every rank and in every epoch."""
+        schedule = self._schedule()
+        return schedule.steps_left(schedule.start_of(0))
+
+    def __iter__(self) -> Iterator[Batch]:
+        worker = get_worker_info()
+        epoch = self._epoch.for_worker() if worker else self._epoch.value
+        self._begin(self._schedule().start_of(epoch))
+        return Stream(self, epoch, *((worker.id, worker.num_workers) if worker else (0, 1)))
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch of the next pass, also in persistent workers."""
+        self._epoch.set(check_whole("epoch", epoch, least=0))
+        self._begin(self._schedule().start_of(epoch))
+
+    def explain(self, *, epoch: int | None = None) -> Explanation:
+        """What an epoch (by default the current one) does with every selected row. It reads no media."""
+        chosen = self._epoch.value if epoch is None else check_whole("epoch", epoch, least=0)
+        return explain(self._plan, self._schedule(), chosen)
+
+    def batch_at(self, position: Mapping[str, Any]) -> Batch:
+        """The batch that had this `batch["position"]`, on whichever rank, with the captions that it had then."""
+        plan, share = state.find_share(self._plan, position)
+        return make_batch(plan, self._output, share)
+
+    def __getstate__(self) -> dict[str, Any]:
+        ranks.refuse_second_sharding(self._coordinates)
+        # A spawned worker has no process group, and a lambda cannot be pickled: both are resolved by now.
+        fixed = None if callable(self._batch_size) else self._batch_size
+        return vars(self) | {"_parents": self._coordinates, "_batch_size": fixed}
+
+    @property
+    def _coordinates(self) -> ranks.Coordinates:
+        """Looked up on each use: trainers often start the process group after the dataset is built."""
+        if self._given:
+            return self._given
+        return self._parents if get_worker_info() and self._parents.world_size > 1 else ranks.launcher_coordinates()
+
+    def _use(self, plan: Plan) -> None:
+        buckets = [slots.bucket for slots in plan.buckets]
+        sizes = [part.catalog.options.size for part in plan.parts]
+        if self._output.single_rows and (len(buckets) > 1 or any(isinstance(size, Buckets) for size in sizes)):
+            raise PacklakeError(
+                "With batch_size=None PyTorch does the batching, and it cannot keep buckets apart. "
+                "Give the Dataset a batch_size, and the DataLoader batch_size=None."
+            )
+        for bucket in set(buckets) - self._batch_sizes.keys():
+            wanted = self._batch_size(bucket) if callable(self._batch_size) else self._batch_size
+            what = f"The batch size of bucket {bucket}" if callable(self._batch_size) else "batch_size"
+            self._batch_sizes[bucket] = 1 if self._output.single_rows else check_whole(what, wanted)
+        self._plan = plan
+
+    def _schedule(self) -> Schedule:
+        plan = self._plan
+        buckets = [slots.bucket for slots in plan.buckets]
+        schedule = Schedule(
+            buckets,
+            [slots.size for slots in plan.buckets],
+            [self._batch_sizes[bucket] for bucket in buckets],
+            self._coordinates.world_size,
+            self._same_bucket,
+            self._remainder,
+            plan.recipe.shuffle,
+            plan.recipe.seed,
+        )
+        if self._remainder == "drop" and not schedule.steps_left(schedule.start_of(0)):
+            raise PacklakeError(
+                f'remainder="drop" leaves nothing: the fullest bucket has {counted(max(schedule.sizes), "row")}, which '
+                'fills no batch. Use a smaller batch size, fewer buckets, or remainder="pad".'
+            )
+        if not self._warned and (warning := left_out_warning(plan, schedule)):
+            self._warned = True
+            warn(warning)
+        return schedule
+
+    def _layout(self) -> dict[str, Any]:
+        """What decides how an epoch is cut into steps."""
+        sizes = self._schedule().batch_sizes
+        return {
+            "world_size": self._coordinates.world_size,
+            "batch_size": sizes[0] if len(set(sizes)) == 1 else list(sizes),
+            "remainder": self._remainder,
+            "same_bucket": self._same_bucket,
+        }
+
+    def _begin(self, position: Position) -> None:
+        """The checks before reading starts."""
+        ranks.refuse_second_sharding(self._coordinates)
+        self._plan.keep_cached()
+        if not self._compared and not get_worker_info() and self._coordinates.world_size > 1:
+            self._compared = True
+            ranks.check_agreement(self._coordinates, state.save(self._plan, position), self._layout())

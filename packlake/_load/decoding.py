@@ -1,0 +1,143 @@
+"""Reading and decoding one sample's media and further columns."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from packlake._errors import BadSample
+from packlake._lake.blobs import Locator, read_blob, read_range
+from packlake._lake.schema import find_column
+from packlake._load.collate import as_tensor
+from packlake._load.column import BoundColumn
+from packlake._load.plan import Sample
+from packlake._media.colour import Colour
+from packlake._media.image import decode_image
+from packlake._media.resample import Pixels
+from packlake._media.tensors import decode_tensors
+from packlake._plan.buckets import assign
+from packlake._plan.clips import follow_frames, source_frames
+from packlake._plan.crop import Crop, cover
+
+Emit = Callable[[int, Pixels], object]
+_LUMA = np.array([19595, 38470, 7471], dtype=np.uint32)  # Pillow's weights, in 16 bits
+
+
+class Window(NamedTuple):
+    """The frames that a sample shows, out of a file with frames at `seconds`."""
+
+    numbers: NDArray[np.int64]
+    seconds: NDArray[np.float64]
+
+
+_STILL = Window(np.zeros(1, dtype=np.int64), np.zeros(1))
+
+
+class Decoder(NamedTuple):
+    background: Colour
+    has_clips: bool
+
+    def media(self, sample: Sample, frames: int, emit: Emit) -> Window:
+        """Calls `emit(t, picture)` with each (3, H, W) frame, which is only valid during the call."""
+        locator = sample.row["media"]
+        if locator["kind"] != "video":
+            emit(0, self._image(sample, locator, sample.crop))
+            return _STILL
+        assert sample.clips is not None
+        choose = partial(source_frames, sample.clips, sample.start, frames, sample.row["fps"])
+        return self._video(sample, locator, sample.crop, choose, emit)
+
+    def column(self, sample: Sample, bound: BoundColumn, window: Window) -> Any:
+        """Pictures come as uint8 tensors."""
+        own = find_column(bound.name, sample.row) if bound.name else None
+        value, default = sample.row[own] if own else None, bound.column.default
+        if bound.holds == "tensor" and value is not None:
+            read = [decode_tensors(read_blob(sample.storage, one)) for one in (value if bound.is_list else [value])]
+            return read if bound.is_list else read[0]
+        if bound.is_picture and (value is not None or default is not None):
+            pictures = [
+                self._picture(sample, bound, one, window) for one in (value if value and bound.is_list else [value])
+            ]
+            return pictures if bound.is_list else pictures[0]
+        value = default if value is None else value
+        if bound.holds in ("real", "whole") and bound.collate != "list":
+            return _numbers(
+                value, real=bound.holds == "real" or np.asarray(0 if default is None else default).dtype.kind == "f"
+            )
+        if value is None and bound.is_list:
+            return []
+        return as_tensor(value) if isinstance(value, np.ndarray | torch.Tensor) else value
+
+    def _picture(self, sample: Sample, bound: BoundColumn, locator: Locator | None, window: Window) -> torch.Tensor:
+        crop = _crop_of(sample, bound, locator)
+        frames = len(window.numbers) if bound.holds == "video" else 1
+        out = np.empty((3 if bound.column.mode == "RGB" else 1, frames, crop.height, crop.width), dtype=np.uint8)
+
+        def emit(at: int | slice, picture: Pixels) -> None:
+            if bound.column.mode == "L":
+                picture = ((np.einsum("chw,c->hw", picture, _LUMA) + 0x8000) >> 16).astype(np.uint8)[None]
+            out[:, at] = picture if isinstance(at, int) else picture[:, None]
+
+        if locator is None:
+            out[:] = round(255 * bound.column.default)
+        elif locator["kind"] == "video":
+            self._video(sample, locator, crop, partial(_following, bound, window), emit)
+        else:
+            emit(slice(None), self._image(sample, locator, crop))
+        return torch.from_numpy(out if self.has_clips else out[:, 0])
+
+    def _image(self, sample: Sample, locator: Locator, crop: Crop) -> Pixels:
+        return decode_image(read_blob(sample.storage, locator), crop, background=self.background).transpose(2, 0, 1)
+
+    def _video(
+        self,
+        sample: Sample,
+        locator: Locator,
+        crop: Crop,
+        choose: Callable[[NDArray[np.float64]], NDArray[np.int64]],
+        emit: Emit,
+    ) -> Window:
+        from packlake._media.video import FrameIndex, decode_clip  # image runs need not load FFmpeg
+
+        stored = [one["blob"] for one in sample.row["_frame_index"] or () if one["video"] == locator["checksum"]]
+        if not stored:
+            raise BadSample("its video has no frame index")
+        index = FrameIndex(read_blob(sample.storage, stored[0]))
+        window = Window(choose(index.seconds), index.seconds)
+        read = partial(read_range, sample.storage, locator)
+        decode_clip(read, index, window.numbers.tolist(), crop, emit, background=self.background)
+        return window
+
+
+def _following(bound: BoundColumn, target: Window, seconds: NDArray[np.float64]) -> NDArray[np.int64]:
+    numbers = follow_frames(target.numbers, target.seconds, seconds)
+    if numbers is None:
+        raise BadSample(f'its "{bound.name}" video ends before the window does')
+    return numbers
+
+
+def _crop_of(sample: Sample, bound: BoundColumn, locator: Locator | None) -> Crop:
+    if bound.column.align:
+        return sample.crop
+    width, height = sample.crop.width, sample.crop.height
+    if locator is not None:
+        width, height = locator["width"] or 1, locator["height"] or 1
+    size = width, height
+    if bound.column.size is not None:
+        chosen = assign(bound.column.size, np.array([width]), np.array([height]))
+        size = int(chosen[0][0]) or width, int(chosen[1][0]) or height
+    return cover((width, height), *size)
+
+
+def _numbers(value: Any, *, real: bool) -> torch.Tensor:
+    if real:
+        return torch.from_numpy(np.array(math.nan if value is None else value, dtype=np.float32))
+    if isinstance(value, list) and None in value:
+        raise BadSample("one of its lists of whole numbers holds a NULL")
+    return torch.empty(0, dtype=torch.int64) if isinstance(value, list) and not value else as_tensor(value)
