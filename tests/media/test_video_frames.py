@@ -1,12 +1,16 @@
 """A window holds exactly the frames of a plain sequential decode, at their right times."""
 
+import io
+import re
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from functools import cache
 
+import av
 import numpy as np
 import pytest
+from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from hypothesis import given
 from hypothesis import strategies as st
 from video_fixtures import Video, copy_stream, encode_video, grey_frames, grey_number, moving_frames, plain_decode
@@ -52,7 +56,56 @@ def joined_without_repeats():
     return x264("", "ts") + later
 
 
+def packets_of(data):
+    with av.open(io.BytesIO(data)) as source:
+        return [packet for packet in source.demux(video=0) if packet.size]
+
+
+def remuxed(data, container, packets, **settings):
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", format=container) as output:
+        copy = output.add_stream_from_template(source.streams.video[0])
+        for name, value in settings.items():
+            setattr(copy.codec_context, name, value)
+        for packet in packets:
+            packet.stream = copy
+            output.mux(packet)
+    return file.getvalue()
+
+
+def two_configurations():
+    """An mp4 whose second half has its own sample description."""
+    first, second = x264(""), x264("cabac=0:ref=1")
+    later = packets_of(second)
+    for packet in later:
+        packet.pts, packet.dts = (stamp + 40 * later[0].duration for stamp in (packet.pts, packet.dts))
+    with av.open(io.BytesIO(second)) as source:
+        extradata = source.streams.video[0].codec_context.extradata
+    change = PacketSideData(packet_sidedata_type_from_literal("new_extradata"), len(extradata))
+    change.update(extradata)
+    later[0].set_sidedata(change)
+    return remuxed(first, "mp4", packets_of(first) + later)
+
+
+def packed_b_frames():
+    """As DivX writes AVI: a B-frame shares the packet before it, and an empty picture takes its place."""
+    data = encode_video(FRAMES, container="avi", codec="mpeg4", options={"bf": "1"})
+    payloads, picture = [], b"\0\0\1\xb6"
+    for payload in map(bytes, packets_of(data)):
+        if payload[payload.index(picture) + 4] >> 6 == 2:
+            payloads[-1:] = payloads[-1] + payload, picture + b"\x50\x4f"
+        else:
+            payloads.append(re.sub(rb"Lavc[\d.]+", b"DivX503b1393p", payload))
+    packets = [av.Packet(payload) for payload in payloads]
+    for number, (packet, payload) in enumerate(zip(packets, payloads, strict=True)):
+        packet.pts, packet.dts, packet.time_base = number, number, Fraction(1, 25)
+        packet.is_keyframe = payload[payload.index(picture) + 4] >> 6 == 0
+    return remuxed(data, "avi", packets, extradata=None)
+
+
 AWKWARD = {
+    "two configurations": two_configurations,
+    "packed B-frames": packed_b_frames,
     "open GOP": lambda: x264("open-gop=1", gop=10),
     "open GOP in ts": lambda: x264("open-gop=1", "ts", gop=10),
     "open GOP in avi": lambda: x264("open-gop=1", "avi", gop=10),

@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from video_fixtures import Video, encode_video, moving_frames, plain_crop, plain_decode, psnr
 
+from packlake._media.video.geometry import Orientation
+from packlake._media.video.pixels import Painter
 from packlake._plan.crop import Crop, cover
 
 LEAST_DB = 38
@@ -98,6 +100,23 @@ def test_a_frame_has_the_same_pixels_in_every_window():
     video = Video(encode_video(soft_colours(320, 180) + mild_bars(320, 180) + bars(320, 180) + soft_colours(320, 180)))
     crop = cover((320, 180), 96, 64)
     assert np.array_equal(video.clip(range(4), crop), [video.clip([number], crop)[0] for number in range(4)])
+
+
+@pytest.mark.parametrize("size", [(310, 174), (96, 64)])
+def test_frames_stored_bottom_row_first(size):
+    video, picture = source("not whole blocks")
+    graph = av.filter.Graph()
+    graph.link_nodes(
+        graph.add("buffer", "video_size=310x174:pix_fmt=yuv420p:time_base=1/25"),
+        graph.add("vflip"),
+        graph.add("buffersink"),
+    )
+    with av.open(io.BytesIO(video.data)) as opened:
+        graph.push(next(opened.decode(video=0)))
+    frame, crop = graph.pull(), cover((310, 174), *size)
+    assert frame.planes[0].line_size < 0
+    painted = Painter(crop, Orientation(), (0, 0, 0)).paint(frame, None)
+    assert psnr(painted.transpose(1, 2, 0), plain_crop(picture[::-1], crop)) >= LEAST_DB
 
 
 @pytest.mark.parametrize("container", ["mp4", "mkv"])

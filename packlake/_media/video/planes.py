@@ -37,7 +37,12 @@ def colours_of(frame: av.VideoFrame) -> Colours:
 
 
 def plane_rows(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:
-    return np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)
+    rows: np.ndarray = np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)
+    if plane.line_size > 0:
+        return rows
+    upright = blank(len(rows), rows.shape[1], dtype)  # some AVI codecs store the bottom row first
+    upright[:] = rows[::-1]
+    return upright
 
 
 def padded_planes(frame: av.VideoFrame) -> Planes:

@@ -29,15 +29,15 @@ _FORMATS = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv420p10le": "yuv420p
 _MAX_SHARING_ERROR = 2.5
 # Past this estimate colours are so harsh that a plain decode clips them, which scaling in YUV does not.
 _HARSH_ERROR = 200
-_SAMPLED_ROWS = 40
+_SAMPLED_ROWS = 24
 
 
 class Shrinker:
     """Neighbouring output pixels share their colour where a frame's colours are too soft for that to show.
 
-    That holds for most footage and saves a third of the work. Graphics and small outputs get a colour per pixel.
-    The choice depends on the frame and the crop alone, and both ways end in the same converter, so a frame has the
-    same pixels in every window, and a change of way does not shift the brightness.
+    That holds for most footage and saves a third of the work. Graphics get a colour for each pixel.
+    The choice depends on the frame and the crop alone, so a frame has the same pixels in every window; and both ways
+    end in the same converter, so a change between them does not shift the brightness.
     """
 
     @staticmethod
@@ -69,11 +69,11 @@ class Shrinker:
     def _sharing_error(self, chroma: Planes) -> float:
         squares = 0.0
         for plane in chroma:
-            sample = plane[:: len(plane) // _SAMPLED_ROWS | 1].astype(np.int32)
-            steps = sample[:, self._pixel_step :] - sample[:, : -self._pixel_step]
+            sample = plane[:: len(plane) // _SAMPLED_ROWS | 1]
+            steps = np.subtract(sample[:, self._pixel_step :], sample[:, : -self._pixel_step], dtype=np.float32)
             if not steps.size:
                 return np.inf
-            squares += int(np.square(steps, out=steps).sum()) / steps.size
+            squares += float(np.einsum("ij,ij->", steps, steps)) / steps.size
         # Each of two pixels is off by half their step, and an error in U or V weighs about 1.25 in RGB.
         return squares / 4 * 1.25 / (16 if self._format == "yuv420p10le" else 1)
 

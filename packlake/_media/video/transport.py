@@ -27,37 +27,43 @@ def transport_layout(head: bytes) -> Layout | None:
 def stream_bytes(data: bytes | memoryview, layout: Layout, stream_id: int) -> bytes:
     """The elementary stream within whole cells: their payloads without cell and PES headers."""
     cells = _cells(data, layout)
-    starts = _payload_starts(cells, stream_id)
-    return cells[np.arange(_CELL_BYTES, dtype=np.uint8) >= starts[:, None]].tobytes()
+    return _joined(cells, _payload_starts(cells, stream_id))
 
 
 class StreamMap:
     """Finds which cells of a file hold each packet of one stream. Packets must be asked for in order."""
 
     def __init__(self, data: bytes, layout: Layout, stream_id: int) -> None:
-        self._data, self._layout, self._stream_id = memoryview(data), layout, stream_id
-        self._sizes = _CELL_BYTES - _payload_starts(_cells(data, layout), stream_id)
-        self._ends = np.cumsum(self._sizes, dtype=np.int64)
+        self._cell_bytes = layout.cell_bytes
+        self._cells = _cells(data, layout)
+        self._starts = _payload_starts(self._cells, stream_id)
+        self._before = np.zeros(len(self._cells) + 1, np.int64)  # how many of the stream's bytes precede each cell
+        np.cumsum(_CELL_BYTES - self._starts, out=self._before[1:])
         self._cursor = 0
 
     def find(self, payload: bytes, near: int | None) -> tuple[int, int, int] | None:
         """The offset and size of the cells, and how many of their stream bytes precede the payload."""
         tries = [(self._cursor, 0), (self._cursor, _SEARCH_BYTES)]
-        if near is not None and (cell := near // self._layout.cell_bytes) < len(self._ends):
-            tries.append((int(self._ends[cell] - self._sizes[cell]), _SEARCH_BYTES))
+        if near is not None and (cell := near // self._cell_bytes) < len(self._cells):
+            tries.append((int(self._before[cell]), _SEARCH_BYTES))
         for start, slack in tries:
-            offset, size, skip = self._cover(start, len(payload) + slack)
-            found = stream_bytes(self._data[offset : offset + size], self._layout, self._stream_id).find(payload, skip)
+            rows, skip = self._cover(start, len(payload) + slack)
+            text = _joined(self._cells[rows], self._starts[rows])
+            found = skip if text.startswith(payload, skip) else text.find(payload, skip)
             if found >= 0:
-                self._cursor = start + found - skip + len(payload)
-                return self._cover(start + found - skip, len(payload))
+                start += found - skip
+                self._cursor = start + len(payload)
+                rows, skip = self._cover(start, len(payload))
+                return rows.start * self._cell_bytes, (rows.stop - rows.start) * self._cell_bytes, skip
         return None
 
-    def _cover(self, start: int, size: int) -> tuple[int, int, int]:
-        cells = np.searchsorted(self._ends, [start, start + size - 1], side="right")
-        first, last = np.minimum(cells, len(self._ends) - 1).tolist()
-        skip = start - int(self._ends[first] - self._sizes[first])
-        return first * self._layout.cell_bytes, (last + 1 - first) * self._layout.cell_bytes, skip
+    def _cover(self, start: int, size: int) -> tuple[slice, int]:
+        first = int(self._before.searchsorted(start, "right")) - 1
+        return slice(first, int(self._before.searchsorted(start + size))), start - int(self._before[first])
+
+
+def _joined(cells: np.ndarray, starts: np.ndarray) -> bytes:
+    return cells[np.arange(_CELL_BYTES, dtype=np.uint8) >= starts[:, None]].tobytes()
 
 
 def _cells(data: bytes | memoryview, layout: Layout) -> np.ndarray:
