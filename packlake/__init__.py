@@ -18,13 +18,16 @@ if TYPE_CHECKING:
     from packlake._load.column import Column
     from packlake._load.dataset import Dataset
     from packlake._load.loader import Loader
+    from packlake._load.preprocess import preprocess
     from packlake._plan.buckets import Bucket, Buckets
     from packlake._plan.captions import Captions
+    from packlake._plan.clips import Clips
 
 _HOMES = {
     "Bucket": "_plan.buckets",
     "Buckets": "_plan.buckets",
     "Captions": "_plan.captions",
+    "Clips": "_plan.clips",
     "Column": "_load.column",
     "Dataset": "_load.dataset",
     "Lake": "_lake.lake",
@@ -34,11 +37,13 @@ _HOMES = {
     "ingest": "_ingest.ingest",
     "mix": "_lake.selection",
     "open": "_lake.lake",
+    "preprocess": "_load.preprocess",
 }
 __all__ = [
     "Bucket",
     "Buckets",
     "Captions",
+    "Clips",
     "Column",
     "Dataset",
     "Lake",
@@ -48,6 +53,7 @@ __all__ = [
     "ingest",
     "mix",
     "open",
+    "preprocess",
 ]
 
 if not TYPE_CHECKING:

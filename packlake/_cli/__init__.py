@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
+import pkgutil
 from typing import Any
 
 import click
 
 from packlake import __version__
-from packlake._cli.annotate import annotate
-from packlake._cli.info import info
-from packlake._cli.ingest import ingest
+from packlake._cli import commands
 from packlake._cli.output import harmless
-from packlake._cli.query import query
 from packlake._errors import PacklakeError
 
 
@@ -23,12 +22,12 @@ class _Group(click.Group):
             raise click.ClickException(harmless(str(error))) from None
 
 
-@click.group(
-    "packlake",
-    cls=_Group,
-    commands=[ingest, annotate, query, info],
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+def _commands() -> list[click.Command]:
+    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
+    return [getattr(importlib.import_module(f"{commands.__name__}.{name}"), name) for name in names]
+
+
+@click.group("packlake", cls=_Group, commands=_commands(), context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, message="packlake %(version)s")
 def main() -> None:
     """Pack media and captions into a lake, and select from it with SQL.

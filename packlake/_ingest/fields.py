@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +27,8 @@ class Fields:
     guessed_encodings: dict[str, str] = field(default_factory=dict)
 
 
-def read_fields(item: Item, settings: Settings) -> Fields:
+def read_fields(item: Item, settings: Settings, reserved: Iterable[str]) -> Fields:
+    """`reserved` names further columns that ingest itself fills for this sample."""
     fields = Fields()
     supplied: list[tuple[str, Any]] = []
     for column, file in item.texts.items():
@@ -46,7 +47,7 @@ def read_fields(item: Item, settings: Settings) -> Fields:
     supplied += _flatten(item.fields)
     if len(supplied) > MAX_FIELDS:
         raise BadSample(f"it has {len(supplied):,} fields, and the limit is {MAX_FIELDS}; nest the others in one field")
-    taken: dict[str, Any] = {name.lower(): None for name in item.attached}
+    taken: dict[str, Any] = {name.lower(): None for name in (*item.attached, *reserved)}
     for name, value in supplied:
         _place(name, value, settings.rename, taken, fields)
     return fields

@@ -9,6 +9,7 @@ from typing import Any
 from packlake._ingest.attach import Attachments
 from packlake._ingest.items import (
     CAPTION_EXTENSIONS,
+    IMAGE_EXTENSIONS,
     MEDIA_EXTENSIONS,
     File,
     Item,
@@ -34,25 +35,29 @@ class Folder:
         *,
         only: Collection[str] | None,
         skip: Collection[str],
+        frame_folders: bool,
         attachments: Attachments,
         report: IngestReport,
     ) -> None:
         self._filesystem, self._root, self._source = filesystem, root.rstrip("/"), source
         self._only, self._attachments, self._report = only, attachments, report
+        self._frame_folders = frame_folders
         self._skip = {*skip, *attachments.folders}
 
     def count(self) -> int:
         if self._only is not None:
             return len(self._only)
         folders = self._walk(self._root, (), IngestReport())
-        return sum(split_name(name)[1] in MEDIA_EXTENSIONS for _, names in folders for name in names)
+        return sum(split_name(n)[1] in MEDIA_EXTENSIONS or n in clips for _, names, clips in folders for n in names)
 
     def items(self) -> Iterator[Item]:
-        for folder, names in self._walk(self._root, (), self._report):
-            yield from self._items_in(folder, names)
+        for listing in self._walk(self._root, (), self._report):
+            yield from self._items_in(*listing)
 
-    def _walk(self, folder: str, parents: tuple[str, ...], report: IngestReport) -> Iterator[tuple[str, list[str]]]:
-        """Each folder with its files. Links are followed, except back to a parent."""
+    def _walk(
+        self, folder: str, parents: tuple[str, ...], report: IngestReport
+    ) -> Iterator[tuple[str, list[str], set[str]]]:
+        """Each folder with its files and its folders of frames. Links are followed, except back to a parent."""
         real = origin_of(self._filesystem, folder)
         if real in parents or (parents and real in self._skip):
             return
@@ -62,14 +67,30 @@ class Folder:
             report._reject(folder, f"the folder cannot be listed ({error.strerror or error})")
             return
         subfolders = dict.fromkeys(name for name in names if self._filesystem.isdir(f"{folder}/{name}"))
-        yield folder, [name for name in names if name not in subfolders]
+        clips = {name for name in subfolders if self._frame_folders and self._frames_in(f"{folder}/{name}")}
+        yield folder, [name for name in names if name not in subfolders or name in clips], clips
         del names
         if self._only is None:
             for name in subfolders:
-                yield from self._walk(f"{folder}/{name}", (*parents, real), report)
+                if name not in clips:
+                    yield from self._walk(f"{folder}/{name}", (*parents, real), report)
 
-    def _items_in(self, folder: str, names: list[str]) -> Iterator[Item]:
-        media = [name for name in names if split_name(name)[1] in MEDIA_EXTENSIONS or name in (self._only or ())]
+    def _frames_in(self, folder: str) -> list[str]:
+        """In natural order (2.png before 10.png); none if the folder holds further folders or videos."""
+        try:
+            names = list_names(self._filesystem, folder)
+        except OSError:
+            return []
+        frames = [name for name in names if split_name(name)[1] in IMAGE_EXTENSIONS]
+        others = set(names).difference(frames)
+        if origin_of(self._filesystem, folder) in self._skip or any(
+            split_name(name)[1] in MEDIA_EXTENSIONS or self._filesystem.isdir(f"{folder}/{name}") for name in others
+        ):
+            return []
+        return sorted(frames, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+
+    def _items_in(self, folder: str, names: list[str], clips: set[str]) -> Iterator[Item]:
+        media = [name for name in names if split_name(name)[1] in MEDIA_EXTENSIONS or name in clips]
         claimed = self._attachments.claimed(folder, media)
         media = [name for name in media if name not in claimed]
         sidecars, unused = _match_sidecars(media, [name for name in names if name not in claimed])
@@ -79,8 +100,14 @@ class Folder:
         for name in media:
             if self._only is None or name in self._only:
                 item = Item(self._source, prefix + nfc(name), File.at(self._filesystem, f"{folder}/{name}"))
+                if name in clips:
+                    path = item.media.path
+                    frames = self._frames_in(path)
+                    item.frames = [File.at(self._filesystem, f"{path}/{frame}") for frame in frames]
+                    self._account_for(path, sorted(set(list_names(self._filesystem, path)).difference(frames)))
                 # Where both exist, "a.jpg.txt" is more surely meant for a.jpg than "a.txt" is.
-                for sidecar, suffix in sidecars.get(nfc(name), []) + sidecars.get(split_name(name)[0], []):
+                owners = dict.fromkeys([nfc(name), split_name(name)[0]])
+                for sidecar, suffix in (found for owner in owners for found in sidecars.get(owner, [])):
                     self._add_sidecar(item, File.at(self._filesystem, f"{folder}/{sidecar}"), suffix)
                 self._attachments.add_to(item)
                 yield item

@@ -10,9 +10,10 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from typing import Any
 
 from packlake._cores import usable_cores
-from packlake._errors import BadSample, PacklakeError, check_flag, check_whole, listed
+from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole, listed
 from packlake._ingest.items import Item, Settings
 from packlake._ingest.ledger import Ledger
 from packlake._ingest.report import IngestReport, printable
@@ -26,7 +27,7 @@ from packlake._lake.storage import PathLike, Storage
 from packlake._media.text import check_encoding
 from packlake._progress import progress_bar
 
-_READ_AHEAD_BYTES = 128 << 20
+_READ_AHEAD_BYTES_PER_THREAD = 64 << 20
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
 _FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0
 
@@ -41,6 +42,12 @@ def ingest(
     root: PathLike | None = None,
     encoding: str | None = None,
     caption_per_line: bool = False,
+    animations: bool = False,
+    frame_folders_fps: float | None = None,
+    decode_all: bool = False,
+    prune: bool = False,
+    undelete: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     threads: int | None = None,
     progress: bool | None = None,
 ) -> IngestReport:
@@ -56,26 +63,41 @@ def ingest(
         root: the folder of a COCO file's images, where it is not found by itself.
         encoding: of text files that are not Unicode; by default it is guessed, and the report says so.
         caption_per_line: each line of a caption file is a caption of its own; they go to `captions`.
+        animations: take animated GIF, WebP and PNG files as videos, and not as their first frame.
+        frame_folders_fps: take each innermost folder of images as one video of this rate.
+        decode_all: check a video by decoding every frame; by default all of it is demuxed and a little is decoded.
+        prune: remove the samples whose files are gone from their source.
+        undelete: take in samples again that were deleted from the lake.
+        storage_options: for a lake or sources in object storage.
         threads: by default one per core.
         progress: show a progress bar; by default only on a terminal.
     """
-    storage = Storage.at(lake)
+    storage = Storage.at(lake, storage_options)
     check_usable(storage)
     check_encoding(encoding)
-    settings = Settings(_checked_rename(rename or {}), encoding, check_flag("caption_per_line", caption_per_line))
+    settings = Settings(
+        _checked_rename(rename or {}),
+        encoding,
+        check_flag("caption_per_line", caption_per_line),
+        check_flag("animations", animations),
+        None if frame_folders_fps is None else check_number("frame_folders_fps", frame_folders_fps, 0.001, 1000),
+        check_flag("decode_all", decode_all),
+    )
     threads = usable_cores() if threads is None else check_whole("threads", threads)
     paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
     report = IngestReport()
     inputs = open_inputs(
-        paths, lake=storage, name=source, root=root, attach=attach or {}, encoding=encoding, report=report
+        paths, lake=storage, name=source, root=root, attach=attach or {}, settings=settings, report=report
     )
     try:
         with (
             tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as scratch,
-            closing(Ledger(f"{scratch}/ledger.sqlite", [one.source.name for one in inputs])) as ledger,
+            closing(
+                Ledger(f"{scratch}/ledger.sqlite", [one.source.name for one in inputs], undelete=undelete)
+            ) as ledger,
             progress_bar("Ingesting", lambda: sum(one.reader.count() for one in inputs), progress) as advance,
         ):
-            _Run(Writer(storage, ledger, report), ledger, settings, threads, report, advance).take(inputs)
+            _Run(Writer(storage, ledger, report), ledger, settings, threads, report, advance).take(inputs, prune=prune)
     except sqlite3.OperationalError as error:
         raise PacklakeError(
             f"The cache folder cannot be used: {error}. Set PACKLAKE_CACHE to a disk with room."
@@ -109,7 +131,7 @@ class _Run:
         self._threads, self._report, self._advance = threads, report, advance
         self._interval = _FIRST_COMMIT_SECONDS
 
-    def take(self, inputs: list[Input]) -> None:
+    def take(self, inputs: list[Input], *, prune: bool) -> None:
         for one in inputs:
             self._writer.check_name(one.source)
         try:
@@ -123,6 +145,8 @@ class _Run:
         for one in inputs:
             if one.source.whole:
                 self._report.missing += self._ledger.count_missing(one.source.name, one.source.origin)
+                if prune:
+                    self._writer.prune(one.source)
             self._report.notes += one.attachments.notes()
         self._report.without_caption = self._ledger.count_uncaptioned()
 
@@ -168,7 +192,9 @@ class _Run:
         held = 0
         for item, known_input in wanted:
             size = sum(file.size for file in item.files)
-            while waiting and (held + size > _READ_AHEAD_BYTES or len(waiting) >= 64 * self._threads):
+            while waiting and (
+                held + size > _READ_AHEAD_BYTES_PER_THREAD * self._threads or len(waiting) >= 64 * self._threads
+            ):
                 held -= waiting[0][2]
                 yield waiting.popleft()[:2]
             waiting.append((item, pool.submit(read_sample, item, self._settings, known_input), size))

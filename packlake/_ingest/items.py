@@ -16,7 +16,8 @@ IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
     | {"heic", "heif", "jxl"}  # so that they are rejected by name, not passed over
 )
-MEDIA_EXTENSIONS = IMAGE_EXTENSIONS
+VIDEO_EXTENSIONS = frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi", "ts", "mts", "m2ts"})
+MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
 TENSOR_EXTENSIONS = frozenset({"npy", "safetensors"})
 CAPTION_EXTENSIONS = ("txt", "caption")
 
@@ -67,6 +68,8 @@ class Item:
     """Column → the text file that fills it."""
     json: File | None = None
     attached: dict[str, File | list[File]] = field(default_factory=dict)
+    frames: list[File] = field(default_factory=list)
+    """In order, if `media` is a folder of frames."""
     fault: str | None = None
     """Why it has to be rejected, if the reader can already tell."""
 
@@ -77,7 +80,7 @@ class Item:
     @property
     def files(self) -> list[File]:
         attached = [file for one in self.attached.values() for file in (one if isinstance(one, list) else [one])]
-        return [self.media, *self.texts.values(), *([self.json] if self.json else []), *attached]
+        return [*(self.frames or [self.media]), *self.texts.values(), *([self.json] if self.json else []), *attached]
 
 
 @dataclass(frozen=True)
@@ -97,6 +100,9 @@ class Settings:
     rename: Mapping[str, str]
     encoding: str | None
     caption_per_line: bool
+    animations: bool
+    frame_folders_fps: float | None
+    decode_all: bool
 
 
 def nfc(text: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 from collections.abc import Collection, Iterator
-from itertools import repeat
+from itertools import groupby, repeat
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -27,6 +27,7 @@ CREATE TABLE origins (source, origin, file);
 CREATE TABLE blobs (checksum INTEGER PRIMARY KEY, pack, offset, size, file);
 CREATE TABLE seen (id TEXT PRIMARY KEY) WITHOUT ROWID;
 """
+_MISSING = "FROM samples WHERE source = ? AND origin = ? AND NOT deleted AND id NOT IN seen"
 
 
 class Known(NamedTuple):
@@ -38,7 +39,8 @@ class Known(NamedTuple):
 
 
 class Ledger:
-    def __init__(self, path: str, sources: Collection[str]) -> None:
+    def __init__(self, path: str, sources: Collection[str], *, undelete: bool = False) -> None:
+        self._undelete = undelete
         self._db = sqlite3.connect(path)
         self._db.executescript(_TABLES)
         self._sources = pa.array(sources, pa.string())
@@ -67,7 +69,12 @@ class Ledger:
 
     def known(self, sample_id: str) -> Known | None:
         found = self._one("SELECT input, stamp, deleted, file, row FROM samples WHERE id = ?", sample_id)
-        return Known._make(found) if found else None
+        known = Known._make(found) if found else None
+        return (
+            known._replace(input=None, stamp=None, deleted=False)
+            if known and known.deleted and self._undelete
+            else known
+        )
 
     def first_sight(self, sample_id: str) -> bool:
         return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (sample_id,)).rowcount == 1
@@ -83,8 +90,11 @@ class Ledger:
         return found[0] if found and found[0] != origin else None
 
     def count_missing(self, source: str, origin: str) -> int:
-        query = "SELECT count(*) FROM samples WHERE source = ? AND origin = ? AND NOT deleted AND id NOT IN seen"
-        return self._one(query, source, origin)[0]
+        return self._one(f"SELECT count(*) {_MISSING}", source, origin)[0]
+
+    def missing_rows(self, source: str, origin: str) -> Iterator[tuple[str, list[int]]]:
+        found = self._db.execute(f"SELECT file, row {_MISSING} ORDER BY file", (source, origin))
+        return ((name, [row for _, row in rows]) for name, rows in groupby(found, key=lambda pair: pair[0]))
 
     def count_uncaptioned(self) -> int:
         return self._one("SELECT count(*) FROM samples WHERE NOT captioned AND NOT deleted AND id IN seen")[0]

@@ -10,7 +10,16 @@ from packlake._errors import PacklakeError
 from packlake._ingest.attach import Attachments
 from packlake._ingest.coco import Coco
 from packlake._ingest.folder import Folder
-from packlake._ingest.items import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS, File, Source, nfc, origin_of, split_name
+from packlake._ingest.items import (
+    CAPTION_EXTENSIONS,
+    MEDIA_EXTENSIONS,
+    File,
+    Settings,
+    Source,
+    nfc,
+    origin_of,
+    split_name,
+)
 from packlake._ingest.report import IngestReport, printable
 from packlake._lake.snapshot import is_lake
 from packlake._lake.storage import PathLike, Storage, is_local, locate
@@ -29,7 +38,7 @@ def open_inputs(
     name: str | None,
     root: PathLike | None,
     attach: Mapping[str, PathLike],
-    encoding: str | None,
+    settings: Settings,
     report: IngestReport,
 ) -> list[Input]:
     """Everything that can be wrong with the arguments is found here, before anything is written."""
@@ -43,10 +52,21 @@ def open_inputs(
         if is_manifest:
             images = None if root is None else locate(root)
             manifest = File.at(filesystem, path)
-            reader = Coco(manifest, source, root=images, encoding=encoding, attachments=attachments, report=report)
+            reader = Coco(
+                manifest, source, root=images, encoding=settings.encoding, attachments=attachments, report=report
+            )
         else:
             skip = [origin_of(lake.filesystem, lake.root)]
-            reader = Folder(filesystem, path, source, only=only, skip=skip, attachments=attachments, report=report)
+            reader = Folder(
+                filesystem,
+                path,
+                source,
+                only=only,
+                skip=skip,
+                frame_folders=settings.frame_folders_fps is not None,
+                attachments=attachments,
+                report=report,
+            )
         inputs.append(Input(source, reader, attachments))
     origins: dict[str, str] = {}
     for source, _, _ in inputs:

@@ -7,6 +7,8 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.columns import Columns
 from packlake._ingest.items import Item, Source
@@ -16,7 +18,7 @@ from packlake._ingest.samples import Sample
 from packlake._lake.blobs import Locator, read_range
 from packlake._lake.index import Edit, Index, create_lake, patch
 from packlake._lake.packs import PACK_BYTES, Blob, PackWriter, locator_of
-from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark
+from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_locator
 from packlake._lake.snapshot import is_lake
 from packlake._lake.storage import Storage
 
@@ -72,7 +74,12 @@ class Writer:
             about = (described if column == "media" else {"id": item.id}) | {"column": column}
             placed = [self._place(blob, about) for blob in (blobs if isinstance(blobs, list) else [blobs])]
             locators[column] = placed if isinstance(blobs, list) else placed[0]
-        self._rows.append(_Row(item, sample.built_in | {"media": locators.pop("media")}, values | locators))
+        indexes = [
+            {"video": video, "blob": self._place(blob, {"id": item.id, "column": "_frame_index"})}
+            for video, blob in sample.frame_indexes.items()
+        ]
+        built_in = sample.built_in | {"media": locators.pop("media"), "_frame_index": indexes or None}
+        self._rows.append(_Row(item, built_in, values | locators))
         self._text_bytes += sum(len(str(text)) for text in described.values())
 
     def commit(self) -> list[Item]:
@@ -95,6 +102,22 @@ class Writer:
         self._may_be_committed = bool(outcome and self._record(outcome))
         self.abandon()
         return again
+
+    def prune(self, source: Source) -> None:
+        """Remove the samples whose files are gone. They leave no tombstone, so a file that returns is taken in."""
+
+        def prepare(edit: Edit) -> None:
+            self._ledger.follow(edit.snapshot)
+            gone = 0
+            for name, rows in self._ledger.missing_rows(source.name, source.origin):
+                table = edit.read(name)
+                edit.replace(name, table.take(np.delete(np.arange(len(table)), rows)))
+                gone += len(rows)
+            edit.summary = {"pruned": gone}
+
+        if self._index:
+            self._index.transact("ingest", prepare)
+            self._follow(self._index)
 
     def abandon(self) -> None:
         """Drop what has not been committed."""
@@ -123,6 +146,8 @@ class Writer:
 
     def _place(self, blob: Blob, described: dict[str, Any]) -> Locator:
         """Equal bytes are stored once. A stored copy is read and compared, so a damaged one is never reused."""
+        if blob.link:
+            return locator_of(blob, *blob.link)
         if blob.digest in self._packed:
             return self._packed[blob.digest]
         stored = self._ledger.stored(blob.checksum)
@@ -193,8 +218,13 @@ def _update(edit: Edit, name: str, rows: dict[int, dict[str, Any]], columns: Col
     """Set only what ingest supplied. What was computed from the old media goes with it."""
     table = edit.read(name)
     computed = dict.fromkeys(field.name for field in edit.schema if has_mark(field, COMPUTED))
-    merged = [
-        old | (computed if old["hash"] != new["hash"] else {}) | new
-        for old, new in zip(table.take(list(rows)).to_pylist(), rows.values(), strict=True)
-    ]
+    blob_columns = [field.name for field in edit.schema if is_locator(field.type)]
+    merged = []
+    for old, new in zip(table.take(list(rows)).to_pylist(), rows.values(), strict=True):
+        row = old | (computed if old["hash"] != new["hash"] else {}) | new
+        # A video that an earlier run attached stays, and so must its frame index.
+        held = [row[column] if isinstance(row[column], list) else [row[column]] for column in blob_columns]
+        videos = {locator["checksum"] for locators in held for locator in locators if locator}
+        indexes = {one["video"]: one for one in (*(old["_frame_index"] or ()), *(new["_frame_index"] or ()))}
+        merged.append(row | {"_frame_index": [one for video, one in indexes.items() if video in videos] or None})
     edit.replace(name, patch(table, list(rows), columns.table(merged)))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import TypedDict
 
 import xxhash
@@ -37,6 +39,20 @@ def read_blob(storage: Storage, locator: Locator) -> bytes:
     if checksum(data) != locator["checksum"]:
         raise BadSample(f"its bytes in {locator['pack']} do not match their checksum")
     return data
+
+
+def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
+    """Start fetching blobs that `read_blob` will soon be asked for, so that no decoder waits for the disk."""
+    if not hasattr(os, "posix_fadvise"):
+        return
+    for locator in locators:
+        if "://" not in locator["pack"]:
+            with suppress(OSError):  # the read itself reports it
+                descriptor = os.open(storage.path(locator["pack"]), os.O_RDONLY)
+                try:
+                    os.posix_fadvise(descriptor, locator["offset"], locator["size"], os.POSIX_FADV_WILLNEED)
+                finally:
+                    os.close(descriptor)
 
 
 def read_range(storage: Storage, locator: Locator, offset: int, size: int) -> bytes:

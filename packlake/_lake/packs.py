@@ -48,6 +48,8 @@ class Blob(NamedTuple):
     width: int | None = None
     height: int | None = None
     frames: int | None = None
+    link: tuple[str, int] | None = None
+    """The URI and offset at which the bytes already lie, if they are to stay there."""
 
 
 def locator_of(blob: Blob, pack: str, offset: int) -> Locator:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -15,7 +16,7 @@ from packlake._errors import PacklakeError
 PathLike = str | os.PathLike[str]
 
 
-def locate(path: object) -> tuple[Any, str]:
+def locate(path: object, storage_options: Mapping[str, Any] | None = None) -> tuple[Any, str]:
     """The filesystem and absolute path of a path or URL."""
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise PacklakeError(f"Expected a path, not {path!r}.")
@@ -23,7 +24,7 @@ def locate(path: object) -> tuple[Any, str]:
     if "://" not in text:
         return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
     try:
-        return fsspec.url_to_fs(text)
+        return fsspec.url_to_fs(text, **storage_options or {})
     except (ImportError, ValueError) as error:
         raise PacklakeError(f"{text} cannot be opened: {error}") from None
 
@@ -39,12 +40,12 @@ class Storage:
     root: str
 
     @classmethod
-    def at(cls, lake: PathLike) -> Storage:
+    def at(cls, lake: PathLike, storage_options: Mapping[str, Any] | None = None) -> Storage:
         if "://" in str(lake) and not str(lake).startswith("file://"):
             raise PacklakeError(f"{lake} is a URL, and a lake must be a folder on a local or mounted filesystem.")
         _, root = locate(lake)
-        if "\\" in root:
-            raise PacklakeError(f"Delta Lake cannot use a path with a backslash: {root}. Choose another folder.")
+        if found := re.search(r"\\|%[0-9a-fA-F]{2}", os.path.realpath(root).replace(os.sep, "/")):
+            raise PacklakeError(f'Delta Lake misreads the "{found[0]}" in the path {root}. Choose another folder.')
         return cls(root)
 
     @property

@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from packlake._errors import BadSample, PacklakeError
 from packlake._load.collate import collate
 from packlake._load.column import BATCH_KEYS
-from packlake._load.decoding import Decoder, Window
+from packlake._load.decoding import Decoder, Window, announce
 from packlake._load.faults import Faults, stand_ins
 from packlake._load.pixels import RAW, PixelFormat
 from packlake._load.plan import Plan, Sample
 from packlake._load.state import describe_share
 from packlake._media.colour import Colour
 from packlake._plan.clips import clip_rate
+from packlake._plan.crop import Crop
 from packlake._plan.order import Share
 
 Batch = dict[str, Any]
@@ -57,6 +58,7 @@ class Draft:
         slots = plan.buckets[share.bucket]
         self._shape = slots.bucket
         self._samples = plan.samples(share.epoch, share.bucket, share.slots(slots.size))
+        announce(self._samples, plan.columns.values())
         self._filled: dict[int, _Filled] = {}
         shape = (share.rows, 3, self._shape.frames, self._shape.height, self._shape.width)
         self._pixels = allocate(shape, self._format.storage)
@@ -83,7 +85,11 @@ class Draft:
             "pixels": pixels.view(self._format.dtype),
             "caption": [one.values["caption"] for one in filled],
             "id": [one.sample.row["id"] for one in filled],
-            "geometry": _geometry(filled, self._plan.has_clips),
+            "geometry": geometry_of(
+                [(one.sample.row["media"]["width"], one.sample.row["media"]["height"]) for one in filled],
+                [one.sample.crop for one in filled],
+                list(map(_timing, filled)) if self._plan.has_clips else None,
+            ),
             "padding": torch.from_numpy(np.arange(len(filled)) >= self._share.fresh),
             "failed": torch.tensor([bool(one.failures) for one in filled]),
             "part": torch.tensor([one.sample.part for one in filled]),
@@ -170,14 +176,20 @@ def _transformed(transform: Transform, sample: Sample, values: dict[str, Any], p
     return {key: value for key, value in result.items() if key != "id"}
 
 
-def _geometry(filled: list[_Filled], has_clips: bool) -> dict[str, torch.Tensor]:
-    samples = [one.sample for one in filled]
-    numbers = np.array([(s.row["media"]["width"], s.row["media"]["height"], *s.crop[:4]) for s in samples], np.int64)
+def geometry_of(
+    originals: list[tuple[int, int]], crops: list[Crop], timing: list[tuple[int, float]] | None
+) -> dict[str, torch.Tensor]:
+    """`timing` holds each clip's first frame and rate."""
+    numbers = np.array([(*original, *crop[:4]) for original, crop in zip(originals, crops, strict=True)], np.int64)
     names = ("original_width", "original_height", "resized_width", "resized_height", "left", "top")
     geometry = {name: torch.from_numpy(column.copy()) for name, column in zip(names, numbers.T, strict=True)}
-    geometry["flipped"] = torch.tensor([sample.crop.flipped for sample in samples])
-    if has_clips:
-        rates = [clip_rate(s.clips, s.row["fps"]) if s.clips and s.row["fps"] else 0.0 for s in samples]
-        geometry["start_frame"] = torch.tensor([int(one.window.numbers[0]) for one in filled])
-        geometry["fps"] = torch.tensor(rates, dtype=torch.float32)
+    geometry["flipped"] = torch.tensor([crop.flipped for crop in crops])
+    if timing is not None:
+        geometry["start_frame"] = torch.tensor([start for start, _ in timing])
+        geometry["fps"] = torch.tensor([rate for _, rate in timing], dtype=torch.float32)
     return geometry
+
+
+def _timing(filled: _Filled) -> tuple[int, float]:
+    clips, fps = filled.sample.clips, filled.sample.row["fps"]
+    return int(filled.window.numbers[0]), clip_rate(clips, fps) if clips and fps else 0.0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._lake.blobs import Locator, read_blob, read_range
+from packlake._lake.blobs import Locator, read_blob, read_range, will_read
 from packlake._lake.schema import find_column
+from packlake._lake.storage import Storage
 from packlake._load.collate import as_tensor
 from packlake._load.column import BoundColumn
 from packlake._load.plan import Sample
@@ -37,6 +38,22 @@ class Window(NamedTuple):
 
 
 _STILL = Window(np.zeros(1, dtype=np.int64), np.zeros(1))
+
+
+def announce(samples: Sequence[Sample], columns: Iterable[BoundColumn]) -> None:
+    """Start fetching all that these samples read whole. Of a video that is only its frame index."""
+    names = ["media", *(bound.name for bound in columns if bound.name and bound.holds in ("image", "video", "tensor"))]
+    by_part: dict[int, tuple[Storage, list[Locator]]] = {}
+    for sample in samples:
+        values = [sample.row[own] for name in names if (own := find_column(name, sample.row))]
+        locators = [one for value in values for one in (value if isinstance(value, list) else [value]) if one]
+        videos = {one["checksum"] for one in locators if one["kind"] == "video"}
+        locators += [one["blob"] for one in sample.row.get("_frame_index") or () if one["video"] in videos]
+        by_part.setdefault(sample.part, (sample.storage, []))[1].extend(
+            one for one in locators if one["kind"] != "video"
+        )
+    for storage, locators in by_part.values():
+        will_read(storage, locators)
 
 
 class Decoder(NamedTuple):

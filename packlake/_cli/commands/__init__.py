@@ -1,0 +1,1 @@
+"""One file per command, which defines a function of the same name."""

@@ -1,0 +1,73 @@
+import csv
+import io
+import json
+
+import pytest
+from fixtures import AWKWARD, column, lake_of, photo_folder, run_python, write
+
+from packlake._cli import main
+
+
+def test_exit_codes_of_ingest(cli, tmp_path):
+    output = cli("ingest", tmp_path / "lake", AWKWARD / "images").output
+    assert "truncated.jpg: the JPEG data is cut off" in output and "15 added" in output and "orphan.txt" in output
+    assert "--strict" in cli("ingest", tmp_path / "strict", AWKWARD / "images", "--strict", code=1).stderr
+    assert json.loads(cli("info", tmp_path / "strict", "--json").stdout)["samples"] == 15
+    assert (
+        "Nothing could be read"
+        in cli("ingest", tmp_path / "lake", write(tmp_path / "bad", {"a.jpg": ""}), code=1).stderr
+    )
+    assert "lake comes first" in cli("ingest", tmp_path / "bad", tmp_path / "lake", code=1).stderr
+
+
+def test_the_report_as_json(cli, tmp_path):
+    report = json.loads(cli("ingest", tmp_path / "lake", AWKWARD / "images", "--json").stdout)
+    assert report["added"] == 15 and report["rejected"][0].keys() == {"name", "reason"}
+
+
+def test_query_formats_keep_text_as_text(cli, tmp_path):
+    captions = ["=1+1", "[bold]x[/bold] \x1b[31m", 'a, "b"\nc', "'=quoted"]
+    files = {f"{n}.jpg": n for n in range(4)} | {f"{n}.json": {"caption": text} for n, text in enumerate(captions)}
+    lake, _ = lake_of(tmp_path, files)
+    query = ("query", tmp_path / "lake", "SELECT id, caption, -1 AS n, [1, 2] AS pair FROM samples ORDER BY id")
+    assert [row["caption"] for row in json.loads(cli(*query, "--format", "json").stdout)] == captions
+    assert "[bold]x[/bold] \\x1b[31m" in cli(*query).stdout
+    sheet = cli(*query, "--format", "csv", color=True).stdout
+    assert list(csv.reader(io.StringIO(sheet)))[1] == ["in/0.jpg", "'=1+1", "-1", "[1, 2]"]
+    cli("annotate", tmp_path / "lake", write(tmp_path, {"back.csv": sheet}) / "back.csv")
+    assert list(column(lake, "caption").values()) == captions
+
+
+def test_annotate_query_and_info(cli, tmp_path):
+    cli("ingest", tmp_path / "lake", photo_folder(tmp_path / "photos", 3))
+    write(
+        tmp_path,
+        {"s.csv": "key,aesthetic\n001.jpg,6.5\nnope.jpg,1\n", "q.sql": "\ufeffSELECT sum(n) AS s FROM samples;"},
+    )
+    output = cli("annotate", tmp_path / "lake", tmp_path / "s.csv", "--on", "key").stdout
+    assert "nope.jpg" in output and "1 sample matched" in output
+    assert "photos/001.jpg" in cli("query", tmp_path / "lake", "aesthetic > 6").stdout
+    assert json.loads(cli("query", tmp_path / "lake", tmp_path / "q.sql", "--format", "json").stdout) == [{"s": 3}]
+    assert 'Did you mean "aesthetic"' in cli("query", tmp_path / "lake", "asthetic > 6", code=1).stderr
+    assert "aesthetic" in cli("info", tmp_path / "lake").stdout
+    assert "aesthetic" not in cli("info", tmp_path / "lake", "--version", 1).stdout
+
+
+@pytest.mark.parametrize("name", sorted(main.commands))
+def test_help_has_an_example(cli, name):
+    assert f"packlake {name} " in cli(name, "--help").stdout.partition("Example")[2]
+
+
+def test_commands_that_need_no_tensor_do_not_import_torch(tmp_path):
+    script = """
+import sys
+from packlake._cli import main
+lake, *sources = sys.argv[1:]
+main(["--help"], standalone_mode=False)
+assert not {"numpy", "pyarrow", "duckdb"} & set(sys.modules)
+main(["ingest", lake, *sources], standalone_mode=False)
+main(["query", lake, "SELECT bucket(width, height, 512) FROM samples"], standalone_mode=False)
+main(["info", lake], standalone_mode=False)
+print("torch" in sys.modules)
+"""
+    assert run_python(script, tmp_path / "lake", AWKWARD / "images", AWKWARD / "videos").endswith("False\n")

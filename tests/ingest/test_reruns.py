@@ -1,0 +1,163 @@
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+from deltalake import DeltaTable
+from fixtures import column, counts, lake_of, photo_folder, write
+
+import packlake
+from packlake._ingest import ingest as ingest_module
+from packlake._ingest import writer
+from packlake._lake.index import Index
+from packlake._lake.packs import PackWriter
+from packlake._lake.storage import Storage
+
+
+def packs(tmp_path):
+    return sorted((tmp_path / "lake/packs").rglob("*.parquet"))
+
+
+def test_a_rerun_writes_nothing_and_keeps_annotations(tmp_path):
+    files = {"a.jpg": 1, "a.txt": "old"}
+    lake, _ = lake_of(tmp_path, files)
+    lake.annotate({"key": ["a.jpg"], "caption": ["edited"]}, on="key")
+    version = lake.version
+    _, report = lake_of(tmp_path, files)  # the same content with new file times
+    assert counts(report) == (0, 0, 1) and lake.version == version
+    assert column(lake, "caption") == {"a.jpg": "edited"}
+
+
+def test_a_rerun_does_not_open_untouched_files(tmp_path, monkeypatch):
+    lake_of(tmp_path, {"a.jpg": 1, "a.txt": "x"})
+    monkeypatch.setattr(ingest_module, "read_sample", None)
+    assert counts(packlake.ingest(tmp_path / "lake", tmp_path / "in")) == (0, 0, 1)
+
+
+def test_a_changed_caption_sets_only_what_ingest_supplies(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "old", "b.jpg": 2})
+    lake.annotate({"key": ["a.jpg"], "score": [7]}, on="key")
+    before = packs(tmp_path)
+    _, report = lake_of(tmp_path, {"a.txt": "new"})
+    assert counts(report) == (0, 1, 1) and packs(tmp_path) == before
+    assert lake.sql("SELECT caption, score FROM samples WHERE key = 'a.jpg'").rows() == [("new", 7)]
+
+
+def test_changed_media_empties_computed_columns_only(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2})
+    lake.annotate({"key": ["a.jpg", "b.jpg"], "own": [1, 2], "sharp": [3, 4]}, on="key")
+    DeltaTable(tmp_path / "lake/index").alter.set_column_metadata("sharp", {"packlake.computed": "true"})
+    lake_of(tmp_path, {"a.jpg": 3, "b.txt": "only a caption"})
+    assert lake.sql("SELECT own, sharp FROM samples ORDER BY key").rows() == [(1, None), (2, 4)]
+    assert lake.read("in/a.jpg") == (tmp_path / "in/a.jpg").read_bytes()
+
+
+def test_files_that_are_gone_are_counted_and_kept(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2})
+    (tmp_path / "in/a.jpg").unlink()
+    assert packlake.ingest(tmp_path / "lake", tmp_path / "in").missing == 1
+    assert len(lake.select()) == 2
+
+
+def test_a_tombstone_hides_a_sample_and_keeps_it_out(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2})
+    DeltaTable(tmp_path / "lake/index").update({"_deleted": "true"}, predicate="key = 'a.jpg'")
+    _, report = lake_of(tmp_path, {"a.jpg": 5})
+    assert report.deleted == 1 and list(column(lake, "id")) == ["b.jpg"]
+
+
+def test_equal_bytes_are_stored_once(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 1})
+    packlake.ingest(tmp_path / "lake", write(tmp_path / "more", {"c.jpg": 1}))
+    assert lake.sql("SELECT count(DISTINCT media), count(*) FROM samples").rows() == [(1, 3)]
+    assert len(packs(tmp_path)) == 1
+
+
+def test_a_killed_run_continues(tmp_path):
+    photo_folder(tmp_path / "in", 30)
+    script = (
+        "import os, sys, packlake; from packlake._ingest import writer; from packlake._lake.index import Index\n"
+        "writer._GROUP_ROWS = 8; real, calls = Index.transact, []\n"
+        "def transact(*a):\n"
+        "    calls.append(1)\n"
+        "    if len(calls) == 3: os.kill(os.getpid(), 9)\n"
+        "    real(*a)\n"
+        "Index.transact = transact; packlake.ingest(*sys.argv[1:])"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, tmp_path / "lake", tmp_path / "in"]).returncode == -signal.SIGKILL
+    )
+    done = len(packlake.open(tmp_path / "lake").select())
+    assert 0 < done < 30
+    assert counts(packlake.ingest(tmp_path / "lake", tmp_path / "in")) == (30 - done, 0, done)
+    assert sorted(column(packlake.open(tmp_path / "lake"), "n").values()) == list(range(30))
+
+
+def before_first_commit(monkeypatch, interfere):
+    """Run `interfere` after a writer has prepared its edit and before it commits."""
+    real = Index._try_commit
+
+    def commit(*arguments):
+        monkeypatch.setattr(Index, "_try_commit", real)
+        interfere()
+        return real(*arguments)
+
+    monkeypatch.setattr(Index, "_try_commit", commit)
+
+
+def test_a_writer_that_loses_the_race_matches_again(tmp_path, monkeypatch):
+    folder = photo_folder(tmp_path / "in", 6)
+    before_first_commit(
+        monkeypatch, lambda: packlake.ingest(tmp_path / "lake", [folder / "001.jpg", folder / "004.jpg"])
+    )
+    assert counts(packlake.ingest(tmp_path / "lake", folder)) == (4, 0, 2)
+    assert sorted(packlake.open(tmp_path / "lake").sql("SELECT n FROM samples")["n"]) == list(range(6))
+
+
+def test_packs_older_than_a_vacuum_cutoff_are_written_again(tmp_path, monkeypatch):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1})
+    kept = packs(tmp_path)
+
+    def vacuum():
+        (pack,) = set(packs(tmp_path)) - set(kept)
+        cutoff = {"packlake.vacuumCutoff": str(int(pack.stat().st_mtime * 1000) + 10)}
+        DeltaTable(tmp_path / "lake/index").alter.set_table_properties(cutoff, raise_if_not_exists=False)
+        pack.unlink()
+
+    before_first_commit(monkeypatch, vacuum)
+    assert counts(lake_of(tmp_path, {"b.jpg": 2})[1]) == (1, 0, 1)
+    assert lake.read("in/b.jpg") == (tmp_path / "in/b.jpg").read_bytes()
+
+
+def test_packs_and_index_files_are_synced_before_the_commit(tmp_path, monkeypatch):
+    order, real = [], Storage.sync
+    monkeypatch.setattr(Storage, "sync", lambda storage, name: (order.append(name), real(storage, name)))
+    lake_of(tmp_path, {"a.jpg": 1})
+    assert [name.split("/")[0] if "_delta_log" not in name else "log" for name in order] == [
+        "log",
+        "packs",
+        "index",
+        "log",
+    ]
+
+
+def test_a_full_disk_leaves_a_whole_lake(tmp_path, monkeypatch):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1})
+    kept = packs(tmp_path)
+
+    def full(descriptor):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(packlake.PacklakeError, match="No space left"):
+        patch.setattr(os, "fsync", full)
+        lake_of(tmp_path, {"b.jpg": 2})
+    assert packs(tmp_path) == kept and len(lake.select()) == 1
+
+
+def test_packs_are_cut_by_bytes(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "PACK_BYTES", 8000)
+    sealed, real = [], PackWriter.seal
+    monkeypatch.setattr(PackWriter, "seal", lambda pack: (sealed.append(pack.size), real(pack)))
+    packlake.ingest(tmp_path / "lake", photo_folder(tmp_path / "in", 20))
+    assert len(sealed) > 2 and max(sealed) < 8000 + 4000
