@@ -9,15 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from packlake._errors import PacklakeError, counted
+from packlake._ingest.files import File, list_names, origin_of
 from packlake._ingest.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
     TENSOR_EXTENSIONS,
-    File,
     Item,
-    list_names,
     nfc,
-    origin_of,
     split_name,
 )
 from packlake._lake.schema import clean_name, user_column
@@ -89,11 +87,13 @@ class Attachments:
 
     def add_to(self, item: Item) -> None:
         for rule in self._rules:
-            folder = posixpath.dirname(item.media.path)
+            is_loose = type(item.media) is File  # a sample in a shard or table goes by its key
+            folder, own_name = posixpath.split(item.media.path if is_loose else item.key)
             if rule.folder is not None:
                 depth = item.key.count("/")
                 folder = "/".join([rule.folder, *(folder.split("/")[-depth:] if depth else [])])
-            paths = [f"{folder}/{name}" for name in _names_for(rule, folder, item.media.name)]
+            names = _names_for(rule, folder, own_name) if is_loose or rule.folder else []
+            paths = [f"{folder}/{name}" for name in names]
             files = [File.at(rule.filesystem, path) for path in paths if path != item.media.path]
             blobs = [file for file in files if split_name(file.name)[1] not in CAPTION_EXTENSIONS]
             if len(blobs or files) > 1 and not (rule.is_list and blobs):

@@ -8,10 +8,16 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import BadSample
+from packlake._ingest.fields import Nested
 from packlake._lake import schema as rules
 
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _TEXTS = pa.list_(pa.string())
+# Fields that differ from sample to sample must not make columns without end. The rest share one column of JSON.
+OVERFLOW = "other_fields"
+_MOST_COLUMNS = 300
+_MOST_PER_OBJECT = 64
+_EXACT_IN_FLOAT = 2**53
 
 
 class Columns:
@@ -21,6 +27,8 @@ class Columns:
         self.created = set(created)
         self.notes: dict[str, str] = {}
         self._schema = schema
+        self._huge: set[str] = set()
+        self._full_objects: set[str] = set()
         self._types = {field.name: field.type for field in schema}
         self._spellings = {name.lower(): name for name in schema.names}
 
@@ -34,16 +42,27 @@ class Columns:
 
     def admit(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
         """The values under the lake's spelling of each column. A sample that does not fit changes nothing."""
-        spelled, types = {}, {}
+        spelled, types, left_over = {}, {}, {}
+        room = _MOST_COLUMNS - len(self._types)
         for field, value in values.items():
-            column, kind = self._spellings.get(field.lower(), field), _type_of(value)
+            column, kind = self._spellings.get(field.lower(), str(field)), _type_of(value)
+            if isinstance(value, int) and abs(value) > _EXACT_IN_FLOAT:
+                self._huge.add(column)
             if column in self._types:
                 types[column] = self._widened(name, column, kind, value)
             elif rules.is_unknown(kind):
                 continue
+            elif not rules.is_locator(kind) and (room <= 0 or self._is_crowded(field)):
+                left_over[column] = value
+                continue
             else:
                 types[column] = kind
+                room -= 1
             spelled[column] = value
+        if left_over:
+            own = {OVERFLOW: spelled[OVERFLOW]} if spelled.get(OVERFLOW) is not None else {}
+            spelled[OVERFLOW], types[OVERFLOW] = json.dumps(own | left_over, ensure_ascii=False), pa.string()
+            self.notes[OVERFLOW] = f'The fields vary too much for a column each. The rest are JSON in "{OVERFLOW}".'
         new = types.keys() - self._types.keys()
         if len(self._types) + len(new) > rules.MAX_COLUMNS:
             raise BadSample(f"its fields would take the lake past {rules.MAX_COLUMNS} columns; nest them in one field")
@@ -57,9 +76,19 @@ class Columns:
         arrays = [pa.array([_as(row.get(field.name), field.type) for row in rows], field.type) for field in schema]
         return pa.table(arrays, schema=schema)
 
+    def _is_crowded(self, field: str) -> bool:
+        if not isinstance(field, Nested):
+            return False
+        if field.parent not in self._full_objects:
+            if sum(name.startswith(f"{field.parent}_") for name in self._types) < _MOST_PER_OBJECT:
+                return False
+            self._full_objects.add(field.parent)
+        return True
+
     def _widened(self, name: str, column: str, kind: pa.DataType, value: Any) -> pa.DataType:
         have = self._types[column]
-        if merged := rules.common_type(have, kind):
+        merged = rules.common_type(have, kind)
+        if merged and not (merged == pa.float64() and column in self._huge):
             return merged
         if have == _TEXTS and kind == pa.string():
             return have

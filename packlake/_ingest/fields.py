@@ -2,22 +2,44 @@
 
 from __future__ import annotations
 
+import datetime
+import decimal
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from packlake._errors import BadSample
-from packlake._ingest.items import File, Item, Settings
-from packlake._lake.schema import clean_name, user_column
-from packlake._media.text import decode_text
+from packlake._ingest.files import File
+from packlake._ingest.items import Item, Settings, plain_name, split_name
+from packlake._lake.schema import BUILT_IN, clean_name, user_column
+from packlake._media.text import decode_text, parse_json
 
 MAX_SIDECAR_BYTES = 4 << 20
 MAX_FIELDS = 200
+# What layouts call the caption, best first.
+CAPTION_NAMES = ("caption", "text", "txt", "prompt", "input_prompt", "raw_caption_long_caption", "raw_caption")
+LABEL_EXTENSIONS = ("cls", "cls2", "class", "index", "inx", "id")
 # An object is spread over columns only while it looks like a record. Deeper or wider ones are kept as JSON text.
 _FLATTENED_LEVELS = 2
 _FLATTENED_KEYS = 32
+
+Pairs = list[tuple[str, Any]]
+
+
+class Nested(str):
+    """The name of a field that lay inside the object `parent`."""
+
+    parent: str
+
+    @classmethod
+    def of(cls, name: str, parent: str) -> Nested:
+        nested = cls(name)
+        nested.parent = parent
+        return nested
 
 
 @dataclass
@@ -27,39 +49,81 @@ class Fields:
     guessed_encodings: dict[str, str] = field(default_factory=dict)
 
 
-def read_fields(item: Item, settings: Settings, reserved: Iterable[str]) -> Fields:
+def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fields:
     """`reserved` names further columns that ingest itself fills for this sample."""
     fields = Fields()
-    supplied: list[tuple[str, Any]] = []
+    texts: Pairs = []
     for column, file in item.texts.items():
         text = _read_text(file, settings, fields).strip()
         if settings.caption_per_line:
             lines = [line.strip() for line in text.split("\n") if line.strip()]
-            supplied.append(("captions" if column == "caption" else column, lines))
-        else:
-            supplied.append((column, text))
-    if item.json and (text := _read_text(item.json, settings, fields).strip()):
-        try:
-            document = parse_json(text)
-        except BadSample as error:
-            raise BadSample(f"its sidecar {item.json.name} cannot be used: {error}") from None
-        supplied += _flatten(document if isinstance(document, dict) else {"json": document})
-    supplied += _flatten(item.fields)
-    if len(supplied) > MAX_FIELDS:
-        raise BadSample(f"it has {len(supplied):,} fields, and the limit is {MAX_FIELDS}; nest the others in one field")
-    taken: dict[str, Any] = {name.lower(): None for name in (*item.attached, *reserved)}
+            texts.append(("captions" if column == "caption" else column, lines))
+        elif not (item.exported and text == (item.fields.get(column) or "").strip()):
+            texts.append((column, text))
+    beside = [pair for name, file in item.jsons.items() for pair in flatten(read_json(name, file, settings, fields))]
+    row = [pair for pair in flatten(item.fields) if not (item.exported and pair[0] in (*BUILT_IN, *reserved))]
+    if not item.exported:
+        _name_the_caption(texts, beside, row, settings.rename, fields)
+    own = {name.lower() for name, _ in (*beside, *row)}
+    supplied = [*texts, *beside, *row, *(pair for pair in item.implied.items() if pair[0] not in own)]
+    if (count := sum(value is not None for _, value in supplied)) > MAX_FIELDS:
+        raise BadSample(f"it has {count:,} fields, and the limit is {MAX_FIELDS}; nest the others in one field")
+    taken: dict[str, Any] = {"key": item.key} | {name.lower(): None for name in (*item.attached, *reserved)}
+    if settings.rename:  # a column that was asked for is not to be taken by another field
+        supplied.sort(key=lambda pair: renamed(pair[0], settings.rename) is None)
     for name, value in supplied:
-        _place(name, value, settings.rename, taken, fields)
+        _place(name, _storable(name, value, fields), settings.rename, taken, fields)
     return fields
 
 
-def parse_json(text: str) -> Any:
+def read_json(name: str, file: File, settings: Settings, fields: Fields) -> dict[str, Any]:
+    """The fields of a JSON file, under `name` if it has one. A label such as .cls is a whole number or else text."""
+    text = _read_text(file, settings, fields).strip()
+    if split_name(file.name)[1] in LABEL_EXTENSIONS:
+        is_whole = len(text) < 19 and text.removeprefix("-").isdecimal() and str(int(text)) == text
+        return {name: int(text) if is_whole else text or None}
     try:
-        return json.loads(text, strict=False)
-    except RecursionError:
-        raise BadSample("it is nested too deeply") from None
-    except ValueError as error:
-        raise BadSample(f"it is not valid JSON ({error})") from None
+        document = parse_json(text) if text else {}
+    except BadSample as error:
+        raise BadSample(f"its sidecar {file.name} cannot be used: {error}") from None
+    return document if isinstance(document, dict) and not name else {name or "json": document}
+
+
+def renamed(name: str, rename: Mapping[str, str]) -> str | None:
+    return rename.get(name) or next((new for old, new in rename.items() if plain_name(old) == plain_name(name)), None)
+
+
+def flatten(record: Mapping[Any, Any], parent: str | None = None, level: int = 0) -> Iterator[tuple[str, Any]]:
+    for key, value in record.items():
+        name = str(key) if parent is None else Nested.of(f"{parent}_{key}", getattr(parent, "parent", parent))
+        is_record = isinstance(value, dict) and len(value) <= _FLATTENED_KEYS
+        if is_record and level < _FLATTENED_LEVELS and not any(str(inner).isdecimal() for inner in value):
+            yield from flatten(value, name, level + 1)
+        else:
+            yield name, value
+
+
+def _name_the_caption(texts: Pairs, beside: Pairs, row: Pairs, rename: Mapping[str, str], fields: Fields) -> None:
+    """A row's field is renamed. A sidecar's is copied, since the next sample may have a caption file as well."""
+    if "caption" in rename.values() or any(name in ("caption", "captions") for name, _ in texts):
+        return
+    found = {
+        plain_name(name): (pairs, place)
+        for pairs in (beside, row)
+        for place, (name, value) in enumerate(pairs)
+        if (plain_name(name) == "caption" or _could_be_caption(value)) and not renamed(name, rename)
+    }
+    best = next((name for name in CAPTION_NAMES if name in found), "caption")
+    if best != "caption":
+        pairs, place = found[best]
+        name, value = pairs.pop(place) if pairs is row else pairs[place]
+        texts.append(("caption", value))
+        fields.notes.append(f'The field "{name}" is the caption. --rename FIELD=caption picks another.')
+
+
+def _could_be_caption(value: Any) -> bool:
+    entries = value if isinstance(value, list) else [value]
+    return all(entry is None or isinstance(entry, str | int | float) for entry in entries)
 
 
 def _read_text(file: File, settings: Settings, fields: Fields) -> str:
@@ -74,49 +138,76 @@ def _read_text(file: File, settings: Settings, fields: Fields) -> str:
 
 def _place(name: str, value: Any, rename: Mapping[str, str], taken: dict[str, Any], fields: Fields) -> None:
     """Give the value a column that no other value of this sample has, unless it only repeats that one."""
-    wanted = rename.get(name) or clean_name(_whole_characters(name))
+    chosen = renamed(name, rename)
+    wanted = chosen or clean_name(whole_characters(name))
+    if wanted.lower() == "key" and value == taken["key"]:
+        return
     column = user_column(wanted)
     if column == "caption" and isinstance(value, list):
         wanted = column = "captions"
     while column.lower() in taken:
-        if taken[column.lower()] == (value.strip() if isinstance(value, str) else value):
+        if value is None or taken[column.lower()] == (value.strip() if isinstance(value, str) else value):
             return
+        if taken[column.lower()] is None and column in fields.values:
+            break
         column = f"meta_{column}"
     if column.lower() != wanted.lower():
         fields.notes.append(
             f'The field "{wanted}" is stored as "{column}", since its name is taken. --rename picks another.'
         )
+    if isinstance(name, Nested) and not chosen:
+        column = Nested.of(column, name.parent)
     taken[column.lower()] = fields.values[column] = value
 
 
-def _flatten(record: Mapping[str, Any], prefix: str = "", level: int = 0) -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        is_record = isinstance(value, dict) and len(value) <= _FLATTENED_KEYS and not any(map(str.isdecimal, value))
-        if is_record and level < _FLATTENED_LEVELS:
-            yield from _flatten(value, f"{prefix}{key}_", level + 1)
-        else:
-            yield prefix + key, _plain(value)
+def _storable(name: str, value: Any, fields: Fields) -> Any:
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | bytes):
+        form = "hexadecimal text" if isinstance(value, bytes) else "text"
+        fields.notes.append(f'The field "{name}" holds {type(value).__name__} values, and is stored as {form}.')
+    try:
+        value = _plain(value)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise BadSample(f'its field "{name}" cannot be stored ({error})') from None
+    if isinstance(value, str | list) and len(value) > MAX_SIDECAR_BYTES:
+        raise BadSample(f'its field "{name}" is longer than the limit of {MAX_SIDECAR_BYTES >> 20} MiB')
+    return value
 
 
 def _plain(value: Any) -> Any:
     """A scalar, a list of one kind of scalar, or else JSON text."""
+    if value is None or isinstance(value, bool):
+        return value
     if isinstance(value, str):
-        return _whole_characters(value)
-    if isinstance(value, float) and math.isnan(value):
-        return None  # how pandas writes a missing value; in SQL, NaN is greater than every number
-    if isinstance(value, int) and not -(2**63) <= value < 2**63:
-        return str(value)
-    if isinstance(value, list) and not any(isinstance(entry, list | dict) for entry in value):
+        return whole_characters(str(value))
+    if isinstance(value, float):  # NaN is how pandas writes a missing value; in SQL, it is greater than every number
+        return None if math.isnan(value) else float(value)
+    if isinstance(value, int):
+        return int(value) if -(2**63) <= value < 2**63 else str(value)
+    if not isinstance(value, list | tuple | dict):
+        return _plain(simplified(value))
+    if not isinstance(value, dict) and not any(isinstance(entry, list | tuple | dict) for entry in value):
         entries = [_plain(entry) for entry in value]
         kinds = {type(entry) for entry in entries if entry is not None}
-        if len(kinds) <= 1 or kinds == {int, float}:
+        if list not in kinds and (len(kinds) <= 1 or kinds == {int, float}):
             return entries
-    try:
-        return _whole_characters(json.dumps(value, ensure_ascii=False)) if isinstance(value, list | dict) else value
-    except RecursionError:
-        raise BadSample("its fields are nested too deeply") from None
+    return whole_characters(json.dumps(value, ensure_ascii=False, default=simplified))
 
 
-def _whole_characters(text: str) -> str:
+def simplified(value: Any) -> Any:
+    """What Parquet or Python can hold and JSON cannot."""
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if isinstance(value, decimal.Decimal):
+        return float(value) if decimal.Decimal(repr(float(value))) == value else str(value)
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat()
+    if type(value).__str__ is object.__str__:
+        raise TypeError(f"it is a {type(value).__name__}")
+    return str(value)
+
+
+def whole_characters(text: str) -> str:
     """JSON can spell half of a surrogate pair, as in a caption cut in the middle of an emoji. UTF-8 cannot."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

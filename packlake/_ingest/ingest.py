@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sqlite3
 import tempfile
 import time
@@ -10,15 +9,17 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
+from typing import Any, cast
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole, listed
+from packlake._ingest.files import Held
 from packlake._ingest.items import Item, Settings
 from packlake._ingest.ledger import Ledger
+from packlake._ingest.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.report import IngestReport, printable
 from packlake._ingest.samples import Sample, read_sample, stamp_of
-from packlake._ingest.sources import Input, open_inputs
+from packlake._ingest.sources import Input, Sources, are_paths, gathered
 from packlake._ingest.writer import Writer
 from packlake._lake import cache
 from packlake._lake.index import check_usable
@@ -30,16 +31,21 @@ from packlake._progress import progress_bar
 _READ_AHEAD_BYTES_PER_THREAD = 64 << 20
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
 _FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0
+_OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}"'
 
 
 def ingest(
     lake: PathLike,
-    sources: PathLike | Iterable[PathLike],
+    sources: PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]] | Any,
     *,
     source: str | None = None,
     attach: Mapping[str, PathLike] | None = None,
     rename: Mapping[str, str] | None = None,
+    media: str | None = None,
+    key: str | None = None,
     root: PathLike | None = None,
+    kohya: bool = True,
+    link: bool = False,
     encoding: str | None = None,
     caption_per_line: bool = False,
     animations: bool = False,
@@ -47,6 +53,7 @@ def ingest(
     decode_all: bool = False,
     prune: bool = False,
     undelete: bool = False,
+    dry_run: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     threads: int | None = None,
     progress: bool | None = None,
@@ -55,12 +62,17 @@ def ingest(
 
     Args:
         lake: the lake's folder.
-        sources: folders, media files or COCO caption files.
-        source: the first part of these samples' ids; by default the name of the folder or caption file.
+        sources: paths, URLs or globs of folders, media files, shards (tar, zip, Parquet) and manifests; or dicts, or
+            an Arrow, Polars or Hugging Face table.
+        source: the first part of these samples' ids; by default the name of the folder or manifest.
         attach: column → a folder whose files are named after the samples, or a pattern such as "{stem}_mask.png" or
             "refs/{stem}_{n}".
         rename: field or sidecar column → the column to store it in.
-        root: the folder of a COCO file's images, where it is not found by itself.
+        media: the field or shard member that holds the media or its path, where that is not found by itself.
+        key: the field that names each sample of a shard or manifest, or a pattern such as "{shard}/{key}".
+        root: the folder that a manifest's paths start from; by default its own.
+        kohya: read a folder name such as 10_dog as `repeats` and `class_tokens`.
+        link: leave loose files and uncompressed tars where they are, and only index them.
         encoding: of text files that are not Unicode; by default it is guessed, and the report says so.
         caption_per_line: each line of a caption file is a caption of its own; they go to `captions`.
         animations: take animated GIF, WebP and PNG files as videos, and not as their first frame.
@@ -68,6 +80,7 @@ def ingest(
         decode_all: check a video by decoding every frame; by default all of it is demuxed and a little is decoded.
         prune: remove the samples whose files are gone from their source.
         undelete: take in samples again that were deleted from the lake.
+        dry_run: write nothing; the report says what would be done, and has `columns` and the first `rows`.
         storage_options: for a lake or sources in object storage.
         threads: by default one per core.
         progress: show a progress bar; by default only on a terminal.
@@ -82,30 +95,46 @@ def ingest(
         check_flag("animations", animations),
         None if frame_folders_fps is None else check_number("frame_folders_fps", frame_folders_fps, 0.001, 1000),
         check_flag("decode_all", decode_all),
+        _checked_field("media", media),
+        _checked_field("key", key),
+        check_flag("kohya", kohya),
+        check_flag("link", link),
     )
     threads = usable_cores() if threads is None else check_whole("threads", threads)
-    paths = [sources] if isinstance(sources, str | os.PathLike) else list(sources)
+    given = Sources(gathered(sources), lake, source, root, attach or {}, settings, prune, storage_options)
     report = IngestReport()
-    inputs = open_inputs(
-        paths, lake=storage, name=source, root=root, attach=attach or {}, settings=settings, report=report
-    )
+    inputs = given.open(report)
+    names = [one.scan.source.name for one in inputs]
     try:
         with (
             tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as scratch,
-            closing(
-                Ledger(f"{scratch}/ledger.sqlite", [one.source.name for one in inputs], undelete=undelete)
-            ) as ledger,
-            progress_bar("Ingesting", lambda: sum(one.reader.count() for one in inputs), progress) as advance,
+            closing(Ledger(f"{scratch}/ledger.sqlite", names, undelete=undelete)) as ledger,
+            progress_bar("Ingesting", lambda: cast(int, _total(inputs)), progress) as advance,
         ):
-            _Run(Writer(storage, ledger, report), ledger, settings, threads, report, advance).take(inputs, prune=prune)
+            writer = (Preview if check_flag("dry_run", dry_run) else Writer)(storage, ledger, report)
+            _Run(writer, ledger, settings, threads, report, advance).take(inputs, given)
     except sqlite3.OperationalError as error:
         raise PacklakeError(
             f"The cache folder cannot be used: {error}. Set PACKLAKE_CACHE to a disk with room."
         ) from None
     if not (report.added or report.updated or report.unchanged or report.deleted or report.rejected or report.missing):
         others = listed(f"{count:,} .{extension}" for extension, count in report.ignored.items())
-        raise PacklakeError(f"No media files were found in {listed(paths)}. Other files there: {others}.")
+        where = listed(given.given) if are_paths(given.given) else "the table"
+        raise PacklakeError(
+            " ".join([f"No media files were found in {where}. Other files there: {others}.", *report.notes[:3]])
+        )
     return report
+
+
+def _total(inputs: list[Input]) -> int | None:
+    counts = [one.reader.count() for one in inputs]
+    return None if None in counts else sum(count or 0 for count in counts)
+
+
+def _checked_field(option: str, name: str | None) -> str | None:
+    if name is not None and not (isinstance(name, str) and name.strip()):
+        raise PacklakeError(f"{option} must be the name of a field, not {name!r}.")
+    return name
 
 
 def _checked_rename(rename: Mapping[str, str]) -> dict[str, str]:
@@ -120,7 +149,7 @@ def _checked_rename(rename: Mapping[str, str]) -> dict[str, str]:
 class _Run:
     def __init__(
         self,
-        writer: Writer,
+        writer: Writer | Preview,
         ledger: Ledger,
         settings: Settings,
         threads: int,
@@ -131,24 +160,42 @@ class _Run:
         self._threads, self._report, self._advance = threads, report, advance
         self._interval = _FIRST_COMMIT_SECONDS
 
-    def take(self, inputs: list[Input], *, prune: bool) -> None:
+    def take(self, inputs: list[Input], given: Sources) -> None:
         for one in inputs:
-            self._writer.check_name(one.source)
+            self._writer.check_name(one.scan.source)
         try:
-            again = self._pack(self._wanted(item for one in inputs for item in one.reader.items()))
-            if again and self._pack((item, None) for item in again):
+            again = self._pack(pair for one in inputs for pair in self._checked(self._wanted(one.reader.items())))
+            if again and self._pack((item, None) for item in _found_again(again, given)):
                 raise PacklakeError(
                     "A vacuum keeps outrunning this ingest. Check this machine's clock and run it again."
                 )
         finally:
             self._writer.abandon()
-        for one in inputs:
-            if one.source.whole:
-                self._report.missing += self._ledger.count_missing(one.source.name, one.source.origin)
-                if prune:
-                    self._writer.prune(one.source)
-            self._report.notes += one.attachments.notes()
+        for scan, _ in inputs:
+            self._report.notes += scan.attachments.notes()
+            if not scan.source.whole:
+                continue
+            missing = self._ledger.count_missing(scan.source.name, scan.source.origin)
+            self._report.missing += missing
+            if missing and given.prune and not scan.complete:
+                self._report._note(f'Nothing was pruned from "{scan.source.name}": a part of it could not be read.')
+            elif missing and given.prune:
+                self._writer.prune(scan.source)
+                self._report.pruned += missing
         self._report.without_caption = self._ledger.count_uncaptioned()
+        if isinstance(self._writer, Preview):
+            self._report.without_caption += self._writer.without_caption
+
+    def _checked(self, wanted: Iterator[tuple[Item, str | None]]) -> Iterator[tuple[Item, str | None]]:
+        """A dry run opens the first items of a source, and counts the others."""
+        for number, (item, known_input) in enumerate(wanted):
+            if number < CHECKED_INPUTS or not isinstance(self._writer, Preview):
+                yield item, known_input
+                continue
+            self._writer.count(item)
+            self._advance()
+            if number == CHECKED_INPUTS:
+                self._report._note(f"Only the first {CHECKED_INPUTS:,} new or touched inputs of a source were opened.")
 
     def _wanted(self, items: Iterable[Item]) -> Iterator[tuple[Item, str | None]]:
         """The items that have to be opened, each with the digest of what the lake has under its id."""
@@ -156,7 +203,7 @@ class _Run:
             if printable(item.key) != item.key:
                 self._report._reject(item.media.path, "its name is not valid text; rename the file")
             elif not self._ledger.first_sight(item.id):
-                self._report._reject(item.media.path, f'an earlier input already has the id "{item.id}"; rename one')
+                self._report._reject(item.media.path, f'an earlier input already has the id "{item.id}"; {_OTHER_KEYS}')
             elif item.fault:
                 self._report._reject(item.media.path, item.fault)
             elif (known := self._ledger.known(item.id)) and known.deleted:
@@ -175,6 +222,8 @@ class _Run:
         try:
             for item, future in self._read_ahead(pool, wanted):
                 self._accept(item, future)
+                for file in item.files:
+                    file.release()
                 self._advance()
                 if self._writer.is_full or time.monotonic() > due:
                     again += self._writer.commit()
@@ -191,7 +240,7 @@ class _Run:
         waiting: deque[tuple[Item, Future[Sample | None], int]] = deque()
         held = 0
         for item, known_input in wanted:
-            size = sum(file.size for file in item.files)
+            size = sum(max(file.size, 0) for file in item.files)
             while waiting and (
                 held + size > _READ_AHEAD_BYTES_PER_THREAD * self._threads or len(waiting) >= 64 * self._threads
             ):
@@ -215,3 +264,18 @@ class _Run:
         for note in sample.fields.notes:
             self._report._note(note)
         self._writer.add(item, sample)
+
+
+def _found_again(items: list[Item], given: Sources) -> Iterator[Item]:
+    """Bytes that came from a stream have been let go, so their sources are read once more."""
+    streamed = {item.id for item in items if any(isinstance(file, Held) for file in item.files)}
+    yield from (item for item in items if item.id not in streamed)
+    if streamed and not isinstance(given.given, Iterator):
+        for item in (item for one in given.open(IngestReport()) for item in one.reader.items()):
+            if item.id in streamed:
+                streamed.remove(item.id)
+                yield item
+    if streamed:
+        raise PacklakeError(
+            f"A vacuum ran during this ingest, and {listed(sorted(streamed), 3)} cannot be read again. Run it again."
+        )

@@ -2,59 +2,22 @@
 
 from __future__ import annotations
 
-import os
-import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-from packlake._errors import BadSample
-from packlake._lake.storage import is_local
+from packlake._ingest.files import File
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
-    | {"heic", "heif", "jxl"}  # so that they are rejected by name, not passed over
+    | {"heic", "heif", "jxl"}
 )
-VIDEO_EXTENSIONS = frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi", "ts", "mts", "m2ts"})
+VIDEO_EXTENSIONS = frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi", "ts", "mts", "m2ts", "frames"})
 MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
-TENSOR_EXTENSIONS = frozenset({"npy", "safetensors"})
+TENSOR_EXTENSIONS = frozenset({"npy", "npz", "pth", "pt", "safetensors"})
 CAPTION_EXTENSIONS = ("txt", "caption")
-
-
-class File(NamedTuple):
-    filesystem: Any
-    path: str
-    size: int
-    stamp: str
-    """Changes when the file does; empty where the filesystem cannot tell."""
-
-    @classmethod
-    def at(cls, filesystem: Any, path: str) -> File:
-        """A file that cannot be examined is found out when it is read."""
-        try:
-            info = filesystem.info(path)
-        except OSError:
-            return cls(filesystem, path, 0, "")
-        marks = [str(info[key]) for key in ("mtime", "created", "ETag", "LastModified") if info.get(key)]
-        size = (info["size"] or 0) if info["type"] == "file" else -1
-        return cls(filesystem, path, size, " ".join([str(size), *marks]) if marks else "")
-
-    @property
-    def name(self) -> str:
-        return self.path.rsplit("/", 1)[-1]
-
-    def read(self, limit: int) -> bytes:
-        if self.size > limit:
-            raise BadSample(f"it has {self.size / 2**20:,.1f} MiB, and the limit is {limit >> 20:,} MiB")
-        if self.size < 0:
-            raise BadSample("it is not a regular file")
-        try:
-            return self.filesystem.cat_file(self.path)
-        except FileNotFoundError:
-            raise BadSample("the file is not there") from None
-        except OSError as error:
-            raise BadSample(f"it cannot be read ({error.strerror or error})") from None
 
 
 @dataclass
@@ -63,15 +26,20 @@ class Item:
     key: str
     media: File
     fields: dict[str, Any] = field(default_factory=dict)
-    """From a manifest."""
+    """From a row of a manifest or table."""
+    implied: dict[str, Any] = field(default_factory=dict)
+    """From where it lies: split, shard, repeats. A field of its own with the same name comes first."""
     texts: dict[str, File] = field(default_factory=dict)
     """Column → the text file that fills it."""
-    json: File | None = None
+    jsons: dict[str, File] = field(default_factory=dict)
+    """Name → the JSON file that fills it. The fields of the one named "" are the sample's own."""
     attached: dict[str, File | list[File]] = field(default_factory=dict)
     frames: list[File] = field(default_factory=list)
     """In order, if `media` is a folder of frames."""
     fault: str | None = None
     """Why it has to be rejected, if the reader can already tell."""
+    exported: bool = False
+    """True if `fields` is a row that `export` wrote, with packlake's own columns."""
 
     @property
     def id(self) -> str:
@@ -80,7 +48,7 @@ class Item:
     @property
     def files(self) -> list[File]:
         attached = [file for one in self.attached.values() for file in (one if isinstance(one, list) else [one])]
-        return [*(self.frames or [self.media]), *self.texts.values(), *([self.json] if self.json else []), *attached]
+        return [*(self.frames or [self.media]), *self.texts.values(), *self.jsons.values(), *attached]
 
 
 @dataclass(frozen=True)
@@ -103,10 +71,18 @@ class Settings:
     animations: bool
     frame_folders_fps: float | None
     decode_all: bool
+    media: str | None
+    key: str | None
+    kohya: bool
+    link: bool
+
+    @cached_property
+    def text(self) -> str:
+        return ascii(self)
 
 
 def nfc(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
+    return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -115,13 +91,6 @@ def split_name(name: str) -> tuple[str, str]:
     return (stem, extension.lower()) if dot else (extension, "")
 
 
-def origin_of(filesystem: Any, path: str) -> str:
-    if is_local(filesystem):
-        return os.path.realpath(path).encode(errors="backslashreplace").decode()
-    return re.sub(r"(?<=://)[^/@]*@|\?.*", "", filesystem.unstrip_protocol(path))
-
-
-def list_names(filesystem: Any, folder: str) -> list[str]:
-    """Sorted, and without hidden files and the clutter of archivers and file servers."""
-    names = (path.rstrip("/").rsplit("/", 1)[-1] for path in filesystem.ls(folder, detail=False))
-    return sorted(name for name in names if not name.startswith(".") and name not in ("__MACOSX", "@eaDir"))
+def plain_name(name: str) -> str:
+    """A field's name without what people vary: "Image Path" is image_path."""
+    return name.strip().lower().replace(" ", "_").replace("-", "_")

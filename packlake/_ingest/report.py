@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+_MOST_NOTES = 100
 
 
 class Rejection(NamedTuple):
@@ -13,11 +15,14 @@ class Rejection(NamedTuple):
 
 @dataclass
 class IngestReport:
+    layouts: dict[str, list[str]] = field(default_factory=dict)
+    """Source → the layouts that were found in it."""
     added: int = 0
     updated: int = 0
     unchanged: int = 0
     missing: int = 0
-    """Samples of the lake whose file is no longer in its source. They stay in the lake."""
+    """Samples of the lake whose file is no longer in its source. They stay in the lake unless pruned."""
+    pruned: int = 0
     deleted: int = 0
     """Inputs that were passed over because their sample had been deleted from the lake."""
     rejected: list[Rejection] = field(default_factory=list)
@@ -31,15 +36,23 @@ class IngestReport:
     notes: list[str] = field(default_factory=list)
     version: int | None = None
     """The lake's version afterwards; None if there is no lake, because nothing could be read."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """Of a dry run: the columns that the samples would fill, with their types."""
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    """Of a dry run: the first rows."""
 
     def _reject(self, name: str, reason: object) -> None:
         self.rejected.append(Rejection(printable(name), printable(str(reason))))
 
     def _note(self, note: str) -> None:
-        if note not in self.notes:
-            self.notes.append(note)
+        if (note := printable(note)) not in self.notes and len(self.notes) <= _MOST_NOTES:
+            self.notes.append(note if len(self.notes) < _MOST_NOTES else "Further notes are left out.")
+
+    def _ignore(self, extension: str) -> None:
+        extension = printable(extension)
+        self.ignored[extension] = self.ignored.get(extension, 0) + 1
 
 
 def printable(text: str) -> str:
     """File names can hold bytes that are no text."""
-    return text.encode(errors="backslashreplace").decode()
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -13,7 +13,8 @@ import xxhash
 
 from packlake._errors import BadSample
 from packlake._ingest.fields import Fields, read_fields
-from packlake._ingest.items import VIDEO_EXTENSIONS, File, Item, Settings, split_name
+from packlake._ingest.files import File
+from packlake._ingest.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
 from packlake._ingest.report import printable
 from packlake._lake.blobs import checksum
 from packlake._lake.packs import MAX_BLOB_BYTES, Blob
@@ -21,6 +22,7 @@ from packlake._media.image import image_format, probe_image
 from packlake._media.tensors import is_tensor, to_safetensors
 
 _VIDEO_COLUMNS = ("codec", "hdr")
+_COPIED = "Some files were copied in spite of --link: converted tensors, folders of frames, or URLs with a secret."
 
 
 @dataclass
@@ -39,28 +41,35 @@ class _Content(NamedTuple):
     data: bytes
     digest: bytes
     kind: str
+    link: tuple[str, int] | None = None
+
+    @property
+    def identity(self) -> list[Any]:
+        """A linked file that has moved is a change, since its locator must follow it."""
+        return [self.kind, self.digest.hex(), *(self.link or ())]
 
 
 def stamp_of(item: Item, settings: Settings) -> str | None:
     """A digest of the files' names, sizes and times. While it is equal, a rerun need not open them."""
-    files = item.files
-    if not all(file.stamp for file in files):
+    seen = [(file.path if settings.link else file.name, file.stamp) for file in item.files]
+    if not all(stamp for _, stamp in seen):
         return None
-    seen = [(file.name, file.stamp) for file in files], item.fields, list(item.texts), list(item.attached), settings
-    return xxhash.xxh3_128_hexdigest(ascii(seen).encode())
+    roles = [*item.texts, *item.jsons, *item.attached]
+    return xxhash.xxh3_128_hexdigest((ascii((seen, item.fields, item.implied, roles)) + settings.text).encode())
 
 
 def read_sample(item: Item, settings: Settings, known_input: str | None) -> Sample | None:
     """None if the lake already has exactly this input."""
-    content = _read_frames(item, settings) if item.frames else _read(item.media, settings)
+    animations = item.fields["kind"] == "video" if item.exported else settings.animations
+    content = _read_frames(item, settings) if item.frames else _read(item.media, settings.link, animations)
     fields = read_fields(item, settings, reserved=_VIDEO_COLUMNS if content.kind == "video" else ())
     attached: dict[str, list[_Content]] = {}
     for column, files in item.attached.items():
         for file in files if isinstance(files, list) else [files]:
             with _blame(column, file.name):
-                attached.setdefault(column, []).append(_read(file, settings, tensors=True))
-    contents = {column: [(one.kind, one.digest.hex()) for one in found] for column, found in attached.items()}
-    supplied = json.dumps([content.kind, content.digest.hex(), fields.values, contents], sort_keys=True)
+                attached.setdefault(column, []).append(_read(file, settings.link, settings.animations))
+    contents = {column: [one.identity for one in found] for column, found in attached.items()}
+    supplied = json.dumps([*content.identity, fields.values, contents], sort_keys=True)
     digest = hashlib.sha256(supplied.encode()).hexdigest()[:32]
     if digest == known_input:
         return None
@@ -74,7 +83,9 @@ def read_sample(item: Item, settings: Settings, known_input: str | None) -> Samp
             with _blame(column, one.name):
                 blobs.append(_check(one, settings, sample)[0])
         sample.blobs[column] = blobs if isinstance(item.attached[column], list) else blobs[0]
-    assert media.width and media.height
+    stored = [blob for one in sample.blobs.values() for blob in (one if isinstance(one, list) else [one])]
+    if settings.link and not all(blob.link for blob in stored):
+        fields.notes.append(_COPIED)
     sample.built_in = {
         "id": item.id,
         "source": item.source.name,
@@ -83,7 +94,7 @@ def read_sample(item: Item, settings: Settings, known_input: str | None) -> Samp
         "format": media.format,
         "width": media.width,
         "height": media.height,
-        "aspect": media.width / media.height,
+        "aspect": media.width / media.height if media.width and media.height else None,
         "frames": media.frames,
         "fps": facts.get("fps"),
         "duration": facts.get("duration"),
@@ -97,22 +108,28 @@ def read_sample(item: Item, settings: Settings, known_input: str | None) -> Samp
     return sample
 
 
-def _read(file: File, settings: Settings, *, tensors: bool = False) -> _Content:
+def _read(file: File, link: bool, animations: bool) -> _Content:
     data = file.read(MAX_BLOB_BYTES)
-    kind = "tensor" if tensors and is_tensor(data) else "video" if _is_video(file, data, settings) else "image"
-    return _Content(file.name, data, hashlib.sha256(data).digest(), kind)
+    kind = kind_of(data, animations=animations)
+    if kind is None:  # the name decides which complaint the file gets
+        extension = split_name(file.name)[1]
+        kind = "video" if extension in VIDEO_EXTENSIONS else "tensor" if extension in TENSOR_EXTENSIONS else "image"
+    return _Content(file.name, data, hashlib.sha256(data).digest(), kind, file.link if link else None)
 
 
-def _is_video(file: File, data: bytes, settings: Settings) -> bool:
-    """By the bytes. Where they are neither, the name decides which complaint the file gets."""
+def kind_of(data: bytes, *, animations: bool = False) -> str | None:
+    """By the bytes."""
+    if is_tensor(data):
+        return "tensor"
     is_image = image_format(data) is not None
-    if is_image and not settings.animations:
-        return False
+    if is_image and not animations:
+        return "image"
     from packlake._media import video  # a run over images need not load FFmpeg
+    from packlake._media.video.folder import is_packed_frames
 
     if is_image:
-        return video.is_animated(data)
-    return video.is_video(data[:1024]) or split_name(file.name)[1] in VIDEO_EXTENSIONS
+        return "video" if video.is_animated(data) else "image"
+    return "video" if video.is_video(data[:1024]) or is_packed_frames(data[:1024]) else None
 
 
 def _read_frames(item: Item, settings: Settings) -> _Content:
@@ -131,15 +148,16 @@ def _read_frames(item: Item, settings: Settings) -> _Content:
 
 def _check(content: _Content, settings: Settings, sample: Sample) -> tuple[Blob, dict[str, Any]]:
     """The blob, and what else is known of a video, whose frame index goes to `sample`."""
-    _, data, digest, kind = content
+    _, data, digest, kind, link = content
     if kind == "tensor":
-        return _made(to_safetensors(data), kind, "safetensors"), {}
+        converted = to_safetensors(data)
+        return _made(converted, kind, "safetensors")._replace(link=link if converted is data else None), {}
     if kind == "image":
-        return Blob(data, checksum(data), digest, kind, *probe_image(data), 1), {}
+        return Blob(data, checksum(data), digest, kind, *probe_image(data), 1, link), {}
     from packlake._media.video import probe_video
 
     info = probe_video(data, decode_all=settings.decode_all)
-    blob = Blob(data, checksum(data), digest, kind, info.format, info.width, info.height, info.frames)
+    blob = Blob(data, checksum(data), digest, kind, info.format, info.width, info.height, info.frames, link)
     sample.frame_indexes[blob.checksum] = _made(info.frame_index, "frame_index", "packlake")
     return blob, {"fps": info.fps, "duration": info.duration, "codec": info.codec, "hdr": info.hdr}
 

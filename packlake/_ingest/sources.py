@@ -2,108 +2,179 @@
 
 from __future__ import annotations
 
+import os
 import posixpath
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
-from packlake._errors import PacklakeError
+from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.attach import Attachments
-from packlake._ingest.coco import Coco
-from packlake._ingest.folder import Folder
-from packlake._ingest.items import (
-    CAPTION_EXTENSIONS,
-    MEDIA_EXTENSIONS,
-    File,
-    Settings,
-    Source,
-    nfc,
-    origin_of,
-    split_name,
-)
+from packlake._ingest.files import File, is_hidden, list_folder, origin_of
+from packlake._ingest.items import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS, Settings, Source, nfc, split_name
+from packlake._ingest.layouts import arrow
+from packlake._ingest.layouts.folder import OWN_MANIFESTS, Folder
+from packlake._ingest.layouts.kohya import kohya_fields, names_in_keys
+from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS, open_manifest
+from packlake._ingest.layouts.memory import Memory, is_table
+from packlake._ingest.layouts.shards import shard_stem
 from packlake._ingest.report import IngestReport, printable
-from packlake._lake.snapshot import is_lake
-from packlake._lake.storage import PathLike, Storage, is_local, locate
+from packlake._ingest.scan import Place, Reader, Scan
+from packlake._lake.storage import PathLike, is_local, locate
+
+_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_KINDS = "a folder, media files, shards (tar, zip, Parquet) or a manifest (CSV, TSV, JSON, JSON Lines, Parquet)"
 
 
 class Input(NamedTuple):
-    source: Source
-    reader: Folder | Coco
-    attachments: Attachments
+    scan: Scan
+    reader: Reader
 
 
-def open_inputs(
-    paths: Sequence[PathLike],
-    *,
-    lake: Storage,
-    name: str | None,
-    root: PathLike | None,
-    attach: Mapping[str, PathLike],
-    settings: Settings,
-    report: IngestReport,
-) -> list[Input]:
-    """Everything that can be wrong with the arguments is found here, before anything is written."""
-    inputs = []
-    for (filesystem, path), only in _gather(paths).items():
-        is_manifest = only is None and filesystem.isfile(path)
-        default = split_name(posixpath.basename(path))[0] if is_manifest else posixpath.basename(path)
-        source = Source(_checked_name(name, default), origin_of(filesystem, path), name is None, whole=only is None)
-        attachments = Attachments(attach, filesystem, posixpath.dirname(path) if is_manifest else path)
-        reader: Folder | Coco
-        if is_manifest:
-            images = None if root is None else locate(root)
-            manifest = File.at(filesystem, path)
-            reader = Coco(
-                manifest, source, root=images, encoding=settings.encoding, attachments=attachments, report=report
-            )
-        else:
-            skip = [origin_of(lake.filesystem, lake.root)]
-            reader = Folder(
-                filesystem,
-                path,
-                source,
-                only=only,
-                skip=skip,
-                frame_folders=settings.frame_folders_fps is not None,
-                attachments=attachments,
-                report=report,
-            )
-        inputs.append(Input(source, reader, attachments))
-    origins: dict[str, str] = {}
-    for source, _, _ in inputs:
-        if name is None and origins.setdefault(source.name, source.origin) != source.origin:
-            raise PacklakeError(
-                f'{origins[source.name]} and {source.origin} would both be the source "{source.name}". '
-                "Ingest them one at a time, each with a --source of its own."
-            )
-    return inputs
+@dataclass(frozen=True)
+class Sources:
+    """What `ingest` was given."""
+
+    given: Any
+    lake: PathLike
+    name: str | None
+    root: PathLike | None
+    attach: Mapping[str, PathLike]
+    settings: Settings
+    prune: bool
+    storage_options: Mapping[str, Any] | None
+
+    def open(self, report: IngestReport) -> list[Input]:
+        """Everything that can be wrong with the arguments is found here, before anything is written."""
+        if not are_paths(self.given):
+            if self.name is None or self.settings.link:
+                raise PacklakeError('Samples from Python need a name for their ids (source="NAME"), and take no link.')
+            source = Source(_checked_name(self.name, ""), "python", False, whole=self.prune)
+            scan = self._scan(source, self._locate("."), report)
+            return [Input(scan, Memory(self.given, scan))]
+        inputs = [self._open(place, only, report) for place, only in self._gather().items()]
+        origins: dict[str, str] = {}
+        for source in (one.scan.source for one in inputs):
+            if self.name is None and origins.setdefault(source.name, source.origin) != source.origin:
+                raise PacklakeError(
+                    f'{origins[source.name]} and {source.origin} would both be the source "{source.name}". '
+                    "Give the folder above them, or ingest them one at a time, each with a --source of its own."
+                )
+        return inputs
+
+    def _locate(self, path: PathLike) -> Place:
+        """Options that are meant for a lake in one kind of store would confuse another kind."""
+        lake_protocol, is_url, _ = str(self.lake).partition("://")
+        suits = not is_url or lake_protocol in ("file", str(path).partition("://")[0])
+        return locate(path, self.storage_options if suits else None)
+
+    def _scan(self, source: Source, folder: Place, report: IngestReport) -> Scan:
+        root = None if self.root is None else self._locate(self.root)
+        if root and is_local(root[0]) and not root[0].isdir(root[1]):
+            raise PacklakeError(f"--root {self.root} is not a folder. Give the folder that the paths start from.")
+        return Scan(source, self.settings, Attachments(self.attach, *folder), report, root, self._locate)
+
+    def _open(self, place: Place, only: set[str] | File | None, report: IngestReport) -> Input:
+        filesystem, path = place
+        parent, default = posixpath.split(path)
+        origin = origin_of(filesystem, path)
+        if isinstance(only, File):
+            source = Source(_checked_name(self.name, split_name(default)[0]), origin, self.name is None)
+            scan = self._scan(source, (filesystem, parent), report)
+            return Input(scan, open_manifest(only, scan))
+        if self.settings.kohya and kohya_fields(default):
+            with suppress(OSError):
+                default = names_in_keys(list_folder(filesystem, parent)[1]).get(default, default)
+                origin = f"{origin_of(filesystem, parent)}/{printable(default)}"
+        source = Source(_checked_name(self.name, default), origin, self.name is None, whole=only is None)
+        scan = self._scan(source, place, report)
+        return Input(scan, Folder(filesystem, path, scan, only=only, skip=[origin_of(*self._locate(self.lake))]))
+
+    def _gather(self) -> dict[Place, set[str] | File | None]:
+        """Folder → None, or the names of its files that were given one by one; manifest → its file."""
+        gathered: dict[Place, set[str] | File | None] = {}
+        located = [place for path in self.given for place in _expanded(path, self._locate)]
+        stems = {split_name(path)[0] for _, path in located if split_name(path)[1] in MEDIA_EXTENSIONS}
+        stems |= {f"{stem}_stats" for _, path in located if (stem := shard_stem(path))}
+        with_media = {posixpath.dirname(stem) for stem in stems}
+        for filesystem, path in located:
+            folder, name = posixpath.split(path)
+            stem, extension = split_name(path.partition("?")[0] if "://" in path else path)
+            is_known = extension in (*MEDIA_EXTENSIONS, *MANIFEST_EXTENSIONS) or shard_stem(name) is not None
+            # A web server calls every address both a file and a folder.
+            if (is_local(filesystem) or not is_known) and filesystem.isdir(path):
+                if filesystem.isdir(f"{path}/index/_delta_log"):
+                    raise PacklakeError(
+                        f"The source {path} is a lake. The lake comes first: packlake ingest LAKE SOURCE"
+                    )
+                gathered[filesystem, path] = None
+            elif (file := File.find(filesystem, path)) is None:
+                raise PacklakeError(f"The source {path} does not exist. Give {_KINDS}.")
+            elif file.size < 0 and not is_local(filesystem):
+                gathered[filesystem, path] = None
+            elif extension in MEDIA_EXTENSIONS or self._is_shard(file):
+                if isinstance(only := gathered.setdefault((filesystem, folder), set()), set):
+                    only.add(name)
+            elif extension in (*CAPTION_EXTENSIONS, "json") and stems & {stem, split_name(stem)[0]}:
+                continue  # a sidecar that a shell's * brought along; its sample reads it
+            elif name.lower() in OWN_MANIFESTS and folder in with_media:
+                continue  # likewise
+            elif extension in MANIFEST_EXTENSIONS:
+                gathered[filesystem, path] = file
+            else:
+                raise PacklakeError(f"{path} is of no known kind. Give {_KINDS}.")
+        return gathered
+
+    def _is_shard(self, file: File) -> bool:
+        if split_name(file.name)[1] != "parquet":
+            return shard_stem(file.name) is not None
+        try:
+            schema = arrow.parquet_schema(file)
+        except BadSample:
+            return True  # to be rejected by name, like any damaged shard
+        return arrow.holds_media(schema, self.settings.media) or arrow.is_download_log(schema)
 
 
-def _gather(paths: Sequence[PathLike]) -> dict[tuple[Any, str], set[str] | None]:
-    """Folder or manifest → None; the folder of media files that were named one by one → their names."""
-    gathered: dict[tuple[Any, str], set[str] | None] = {}
-    located = [locate(path) for path in paths]
-    stems = {split_name(path)[0] for _, path in located if split_name(path)[1] in MEDIA_EXTENSIONS}
-    for filesystem, path in located:
-        folder, name = posixpath.split(path.rstrip("/"))
-        stem, extension = split_name(path)
-        if not filesystem.exists(path):
-            raise PacklakeError(f"The source {path} does not exist. Give a folder, media files or a COCO caption file.")
-        if filesystem.isdir(path):
-            if is_local(filesystem) and is_lake(Storage(path)):
-                raise PacklakeError(f"The source {path} is a lake. The lake comes first: packlake ingest LAKE SOURCE")
-            gathered[filesystem, path.rstrip("/")] = None
-        elif extension in MEDIA_EXTENSIONS:
-            if (only := gathered.setdefault((filesystem, folder), set())) is not None:
-                only.add(name)
-        elif extension in (*CAPTION_EXTENSIONS, "json") and stems & {stem, split_name(stem)[0]}:
-            continue  # a sidecar that a shell's * brought along; its sample reads it
-        elif extension == "json":
-            gathered[filesystem, path] = None
-        else:
-            raise PacklakeError(
-                f"{path} is not a folder, a media file or a COCO caption file. Give its folder instead."
-            )
-    return gathered
+def gathered(sources: Any) -> Any:
+    """A list of paths, or else samples in memory."""
+    if isinstance(sources, str | os.PathLike):
+        return [sources]
+    if is_table(sources):
+        return sources
+    if isinstance(sources, Mapping | bytes) or not isinstance(sources, Iterable):
+        raise PacklakeError(f"sources must be paths, dicts or a table, not a {type(sources).__name__}.")
+    entries = iter(sources)
+    for first in entries:
+        if isinstance(first, str | os.PathLike):
+            return [first, *entries]
+        return sources if isinstance(sources, Sequence) else chain([first], entries)
+    raise PacklakeError("sources is empty. Give paths, dicts or a table.")
+
+
+def are_paths(given: Any) -> bool:
+    return isinstance(given, list) and isinstance(given[0], str | os.PathLike)
+
+
+def _expanded(given: PathLike, locate: Callable[[Any], Place]) -> Iterator[Place]:
+    """What a shell would make of *, ?, [ab] and {000..099}, unless a file has this very name."""
+    filesystem, path = locate(given)
+    path = path.rstrip("/") or "/"
+    numbers = _RANGE.search(path)
+    is_glob = re.search(r"[*[]" if "://" in path else r"[*?[]", path)
+    if not (numbers or is_glob) or filesystem.exists(path):
+        yield filesystem, path
+    elif numbers:
+        for number in range(int(numbers[1]), int(numbers[2]) + 1):
+            yield from _expanded(_RANGE.sub(str(number).zfill(len(numbers[1])), os.fspath(given), 1), locate)
+    else:
+        fixed = path.rfind("/", 0, is_glob.start()) + 1 if is_glob else 0
+        found = [one for one in sorted(filesystem.glob(path)) if not any(map(is_hidden, one[fixed:].split("/")))]
+        if not found:
+            raise PacklakeError(f"The source {given} matches nothing. Give {_KINDS}.")
+        yield from ((filesystem, one.rstrip("/")) for one in found)
 
 
 def _checked_name(given: str | None, default: str) -> str:

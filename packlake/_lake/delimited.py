@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import re
+from collections.abc import Collection
 from itertools import islice
 from typing import Any
 
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
+from packlake._errors import BadSample, PacklakeError, listed
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN_ROWS = 30
@@ -26,12 +27,19 @@ _THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})?$"
 _FORMULA = r"'*[=+\-@\t\r]"
 
 
+class NoSuchColumn(BadSample):
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(f"its columns are {listed(names)}")
+        self.names = names
+
+
 def guard_formula(text: str) -> str:
     """An apostrophe in front keeps a spreadsheet from running the text. `read_delimited` takes it off again."""
     return "'" + text if re.match(_FORMULA, text) else text
 
 
-def read_delimited(text: str, header_has: str | None) -> pa.Table:
+def read_delimited(text: str, header_has: Collection[str] | None) -> pa.Table:
+    """The header is the first row that has one of the names `header_has`; what is above it is a title."""
     delimiter, names, header_lines = _find_header(text[: 1 << 20], header_has)
     parts = text.split("\n", header_lines)
     body = parts[-1].encode() if len(parts) > header_lines else b""
@@ -68,10 +76,11 @@ def read_delimited(text: str, header_has: str | None) -> pa.Table:
     return table.filter(pc.invert(blank))
 
 
-def _find_header(head: str, header_has: str | None) -> tuple[str, list[str], int]:
+def _find_header(head: str, header_has: Collection[str] | None) -> tuple[str, list[str], int]:
     """The delimiter, the column names, and the number of lines up to the end of the header."""
     found = []
     first: list[str] = []
+    wanted = {_plain(name) for name in header_has or ()}
     for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
         try:
@@ -80,7 +89,7 @@ def _find_header(head: str, header_has: str | None) -> tuple[str, list[str], int
                 if not any(names) or re.match("sep=", names[0]):
                     continue
                 first = max(first, names, key=len)
-                if header_has is None or header_has.lower() in (name.lower() for name in names):
+                if header_has is None or wanted.intersection(map(_plain, names)):
                     found.append((delimiter, names, reader.line_num))
                     if header_has is None or sum(map(bool, names)) > 1:
                         break
@@ -90,10 +99,11 @@ def _find_header(head: str, header_has: str | None) -> tuple[str, list[str], int
         return max(found, key=lambda header: sum(map(bool, header[1])))
     if header_has is None or not first:
         raise BadSample("it is empty")
-    raise BadSample(
-        f'it has no column "{header_has}".{did_you_mean(header_has, first)} Its columns are {listed(first)}; '
-        "--on names the one that identifies the samples"
-    )
+    raise NoSuchColumn(first)
+
+
+def _plain(name: str) -> str:
+    return re.sub("[ -]", "_", name.lower())
 
 
 def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers: bool = False) -> pa.ChunkedArray:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections import Counter
@@ -12,10 +11,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._errors import BadSample, PacklakeError
-from packlake._lake.schema import clean_name
+from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
+from packlake._lake.schema import MAX_COLUMNS, clean_name
 from packlake._lake.storage import locate
-from packlake._media.text import check_encoding, decode_text
+from packlake._media.text import check_encoding, decode_text, json_values
 
 
 @dataclass
@@ -56,14 +55,38 @@ def read_table(given: Any, *, header_has: str | None = None, encoding: str | Non
     name = os.fspath(given) if isinstance(given, str | os.PathLike) else "The table"
     try:
         read = _read_file(name, header_has, encoding) if name != "The table" else UserTable(_from_memory(given))
+        names = check_names(read.table.schema.names)
     except (BadSample, pa.ArrowException, OverflowError) as error:
         raise PacklakeError(f"{name} cannot be read: {error}.") from None
-    names = [clean_name(column) for column in read.table.schema.names]
-    for column, count in Counter(column.lower() for column in names).items():
-        if count > 1:
-            raise PacklakeError(f'{name} has {count} columns named "{column}" (in any letter case). Rename one.')
     read.table = read.table.rename_columns(names)
     return read
+
+
+def check_names(given: Iterable[str]) -> list[str]:
+    names = [clean_name(column) for column in given]
+    for column, count in Counter(column.lower() for column in names).items():
+        if count > 1:
+            raise BadSample(f'it has {count} columns named "{column}" (in any letter case); rename one')
+    return names
+
+
+def records_in(values: list[Any]) -> list[Any]:
+    """The rows of a JSON file: objects one after another, an array (perhaps wrapped), or an object of arrays."""
+    if len(values) != 1 or not isinstance(values[0], list | dict):
+        return values
+    if isinstance(document := values[0], list):
+        return document
+    arrays = [value for value in document.values() if isinstance(value, list)]
+    if len(arrays) == 1 and arrays[0] and all(isinstance(row, dict) for row in arrays[0]):
+        is_one_row = any(
+            isinstance(value, str) and re.search(r"\.[a-zA-Z]\w{1,3}$", value) for value in document.values()
+        )
+        return values if is_one_row else arrays[0]
+    if not arrays or len(arrays) < len(document):
+        return values
+    if len(set(map(len, arrays))) > 1:
+        raise BadSample("its arrays differ in length, so they are not the columns of one table")
+    return [dict(zip(document, row, strict=True)) for row in zip(*arrays, strict=True)]
 
 
 def _from_memory(given: Any) -> pa.Table:
@@ -84,20 +107,24 @@ def _from_memory(given: Any) -> pa.Table:
 
 def _from_records(records: list[Any]) -> pa.Table:
     names = dict.fromkeys(name for record in records for name in record)
+    if len(names) > MAX_COLUMNS:
+        raise BadSample(f"its rows have {len(names):,} different fields, and the limit is {MAX_COLUMNS:,}")
     return pa.table({str(name): _column(str(name), [record.get(name) for record in records]) for name in names})
 
 
 def _column(name: str, values: Iterable[Any]) -> pa.Array:
+    if isinstance(values, list) and {bool} < (kinds := set(map(type, values)) - {type(None)}) <= {bool, int, float}:
+        raise BadSample(f'"{name}" must be a list of values of one type (it has {listed(k.__name__ for k in kinds)})')
     try:
         return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
-    except (pa.ArrowException, TypeError) as error:
+    except (pa.ArrowException, TypeError, UnicodeError, OverflowError) as error:
         raise BadSample(f'"{name}" must be a list of values of one type ({error})') from None
 
 
 def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserTable:
     import pyarrow.parquet as pq
 
-    from packlake._lake.delimited import read_delimited
+    from packlake._lake.delimited import NoSuchColumn, read_delimited
 
     filesystem, path = locate(name)
     try:
@@ -114,23 +141,17 @@ def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserT
     notes = [f"{name} is not UTF-8 and was read as {guessed}. If that is wrong, give --encoding."] if guessed else []
     if re.search(r"(?i)\.(jsonl?|ndjson)(\.gz)?$", path) or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return UserTable(_from_json(text), notes=notes)
-    return UserTable(read_delimited(text, header_has), untyped=True, notes=notes)
+    try:
+        return UserTable(read_delimited(text, [header_has] if header_has else None), untyped=True, notes=notes)
+    except NoSuchColumn as error:
+        raise BadSample(
+            f'it has no column "{header_has}".{did_you_mean(str(header_has), error.names)} Its columns are '
+            f"{listed(error.names)}; --on names the one that identifies the samples"
+        ) from None
 
 
 def _from_json(text: str) -> pa.Table:
-    """One array of objects, one object of arrays, or objects one after another."""
-    decoder, values, at = json.JSONDecoder(), [], 0
-    gap = re.compile(r"\s*")
-    try:
-        while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            value, at = decoder.raw_decode(text, at)
-            values.append(value)
-    except (ValueError, RecursionError) as error:
-        raise BadSample(f"it is not valid JSON ({error})") from None
-    if len(values) == 1 and isinstance(values[0], list):
-        values = values[0]
-    elif len(values) == 1 and isinstance(values[0], dict) and all(isinstance(v, list) for v in values[0].values()):
-        return _from_memory(values[0])
+    values = records_in(list(json_values(text)))
     if not all(isinstance(value, dict) for value in values):
         raise BadSample('each row must be a JSON object, such as {"key": "1.jpg", "score": 5.5}')
     return _from_records(values)

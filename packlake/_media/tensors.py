@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
-from typing import TYPE_CHECKING
+import zipfile
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import safetensors
@@ -14,25 +16,80 @@ from packlake._errors import BadSample
 if TYPE_CHECKING:
     import torch
 
+MAX_TENSOR_BYTES = 1 << 30
+
 _NPY_SIGNATURE = b"\x93NUMPY"
+_ZIP_SIGNATURE = b"PK\x03\x04"  # both .npz and .pth are zip files
 _LONE_NAME = "value"
 
 
 def is_tensor(data: bytes) -> bool:
-    return data.startswith(_NPY_SIGNATURE) or (data[8:9] == b"{" and int.from_bytes(data[:8], "little") <= len(data))
+    is_safetensors = data[8:9] == b"{" and int.from_bytes(data[:8], "little") <= len(data)
+    is_zipped = data.startswith(_ZIP_SIGNATURE) and (b".npy" in data[30:300] or b"data.pkl" in data[30:300])
+    return is_safetensors or is_zipped or data.startswith(_NPY_SIGNATURE)
 
 
 def to_safetensors(data: bytes) -> bytes:
-    """A safetensors file as it is, or a .npy file converted."""
+    """A safetensors file as it is, or a .npy, .npz or .pth file converted."""
     try:
-        if not data.startswith(_NPY_SIGNATURE):
-            if not safetensors.deserialize(data):
-                raise ValueError("it holds no tensor")
-            return data
-        array = np.load(io.BytesIO(data), allow_pickle=False)
-        return safetensors.numpy.save({_LONE_NAME: array.astype(array.dtype.newbyteorder("<"), order="C")})
+        if data.startswith(_NPY_SIGNATURE):
+            return encode_tensors(np.load(io.BytesIO(data), allow_pickle=False))
+        if data.startswith(_ZIP_SIGNATURE):
+            return _from_zip(data)
+        if data[:1] == b"\x80" and not is_tensor(data):
+            raise ValueError("it is a plain pickle, which is never opened; save it again with a current torch.save")
+        if not safetensors.deserialize(data):
+            raise ValueError("it holds no tensor")
+        return data
     except Exception as error:
         raise BadSample(f"the tensor file cannot be read ({error})") from None
+
+
+def encode_tensors(value: Any) -> bytes:
+    """A NumPy array or a torch tensor, or dicts and lists of either."""
+    named = dict(_leaves(value, ""))
+    if not named:
+        raise ValueError("it holds no tensor")
+    if all(isinstance(one, np.ndarray) for one in named.values()):
+        return safetensors.numpy.save({k: v.astype(v.dtype.newbyteorder("<"), order="C") for k, v in named.items()})
+    import torch
+    from safetensors.torch import save
+
+    tensors = {name: torch.as_tensor(one).detach().cpu() for name, one in named.items()}
+    _check_size(sum(one.numel() * one.element_size() for one in tensors.values()))  # a view can be of any size
+    return save({name: one.clone(memory_format=torch.contiguous_format) for name, one in tensors.items()})
+
+
+def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping | list | tuple):
+        for key, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(entry, f"{name}.{key}" if name else str(key))
+    elif hasattr(value, "shape") or isinstance(value, int | float):
+        yield name or _LONE_NAME, value if hasattr(value, "shape") else np.asarray(value)
+    elif value is not None:
+        raise ValueError(f'its entry "{name or _LONE_NAME}" is a {type(value).__name__}, and not a tensor')
+
+
+def _from_zip(data: bytes) -> bytes:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = archive.infolist()
+    _check_size(sum(member.file_size for member in members))
+    if all(member.filename.endswith(".npy") for member in members):
+        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
+            return encode_tensors(dict(arrays))
+    import pickle
+
+    import torch
+
+    try:
+        return encode_tensors(torch.load(io.BytesIO(data), map_location="cpu", weights_only=True))
+    except pickle.UnpicklingError:
+        raise ValueError("it holds Python objects, which are never unpickled; save the tensors alone") from None
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_TENSOR_BYTES:
+        raise ValueError(f"its tensors have {size >> 20:,} MiB, and the limit is {MAX_TENSOR_BYTES >> 20:,} MiB")
 
 
 def decode_tensors(data: bytes) -> torch.Tensor | dict[str, torch.Tensor]:

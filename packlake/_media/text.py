@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
-from typing import NamedTuple
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from packlake._errors import BadSample, PacklakeError
+
+MAX_NESTING = 100
 
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -68,3 +73,54 @@ def _guess(data: bytes) -> str:
 
     best = charset_normalizer.from_bytes(data, cp_isolation=_LEGACY).best()
     return best.encoding if best else "cp1252"
+
+
+def parse_json(text: str) -> Any:
+    with _json_errors():
+        return _checked_nesting(_DECODER.decode(text), text, 0, len(text))
+
+
+def json_values(text: str) -> Iterator[Any]:
+    """One JSON value, or several one after another."""
+    at = 0
+    while found := _FILLED.search(text, at):
+        with _json_errors():
+            value, at = _DECODER.raw_decode(text, found.start())
+        yield _checked_nesting(value, text, found.start(), at)
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Python's own reader keeps the last of two values for one name, and says nothing."""
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for name, value in pairs:
+            if value is not found[name] and value != found[name]:
+                raise BadSample(f'it gives "{name}" twice, with different values; remove one')
+    return found
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+_FILLED = re.compile(r"[^\s\ufeff]")
+_TOO_DEEP = f"it is nested too deeply: the limit is {MAX_NESTING} levels"
+
+
+@contextmanager
+def _json_errors() -> Iterator[None]:
+    try:
+        yield
+    except RecursionError:
+        raise BadSample(_TOO_DEEP) from None
+    except ValueError as error:
+        raise BadSample(f"it is not valid JSON ({error})") from None
+
+
+def _checked_nesting(value: Any, text: str, start: int, stop: int) -> Any:
+    if text.count("[", start, stop) + text.count("{", start, stop) <= MAX_NESTING:
+        return value
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [one for one in level if isinstance(one, list | dict)]
+        if not level:
+            return value
+        level = [entry for one in level for entry in (one.values() if isinstance(one, dict) else one)]
+    raise BadSample(_TOO_DEEP)

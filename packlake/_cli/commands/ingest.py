@@ -1,10 +1,11 @@
 from __future__ import annotations
 
+import csv
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from packlake._cli.output import pairs, say, say_some, to_json
+from packlake._cli.output import pairs, print_table, say, say_some, to_json
 from packlake._errors import PacklakeError, counted, listed
 
 if TYPE_CHECKING:
@@ -17,7 +18,11 @@ if TYPE_CHECKING:
 @click.option("--source", metavar="NAME", help="The first part of the ids. [default: the folder's or file's name]")
 @click.option("--attach", metavar="COLUMN=WHERE", multiple=True, help="Further files: a folder, or {stem}_mask.png.")
 @click.option("--rename", metavar="FIELD=COLUMN", multiple=True, help="Store a field under another name.")
-@click.option("--root", metavar="FOLDER", help="Where a COCO file's images are, if they are not found.")
+@click.option("--media", metavar="FIELD", help="The field or member with the media or its path. [default: found]")
+@click.option("--key", metavar="FIELD", help="The field that names each sample, or a pattern: {shard}/{key}.")
+@click.option("--root", metavar="FOLDER", help="Where a manifest's paths start. [default: its own folder]")
+@click.option("--kohya/--no-kohya", default=True, help="Read a folder name such as 10_dog as repeats and class.")
+@click.option("--link", is_flag=True, help="Index loose files and uncompressed tars where they lie; copy nothing.")
 @click.option("--encoding", metavar="NAME", help="Of text files that are not Unicode. [default: guessed]")
 @click.option("--caption-per-line", is_flag=True, help="Each line of a caption file is a caption of its own.")
 @click.option("--animations", is_flag=True, help="Take animated GIF, WebP and PNG files as videos.")
@@ -25,6 +30,8 @@ if TYPE_CHECKING:
 @click.option("--decode-all", is_flag=True, help="Check videos by decoding every frame.")
 @click.option("--prune", is_flag=True, help="Remove the samples whose files are gone from their source.")
 @click.option("--undelete", is_flag=True, help="Take in samples again that were deleted from the lake.")
+@click.option("--dry-run", is_flag=True, help="Show the rows and columns that would be made, and write nothing.")
+@click.option("--rejected", type=click.Path(dir_okay=False), help="Write the rejected inputs to this CSV file.")
 @click.option("--threads", type=int, metavar="N", help="[default: one per core]")
 @click.option("--strict", is_flag=True, help="Exit with 1 if anything was rejected. The rest still goes in.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
@@ -33,17 +40,19 @@ def ingest(
     sources: tuple[str, ...],
     attach: tuple[str, ...],
     rename: tuple[str, ...],
+    rejected: str | None,
     strict: bool,
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Pack folders, media files or COCO caption files into LAKE, which is created if need be.
+    """Pack folders, media files, shards or manifests into LAKE, which is created if need be.
 
+    A SOURCE may be a URL or a glob, and its layout is recognised.
     Run it again to continue after an interruption, or to take in what has changed.
 
     \b
     Example:
-      packlake ingest lake photos/ annotations/captions_val2017.json
+      packlake ingest lake photos/ shards/*.tar clips.csv
     """
     import packlake
 
@@ -53,18 +62,33 @@ def ingest(
     if as_json:
         click.echo(to_json(vars(report) | {"rejected": [one._asdict() for one in report.rejected]}, indent=2))
     else:
-        _print(report)
+        _print(report, options["dry_run"])
+    if rejected:
+        _write_rejected(rejected, report)
     if not (report.added or report.updated or report.unchanged or report.deleted):
         raise PacklakeError("Nothing could be read.")
     if strict and report.rejected:
         raise PacklakeError(f"{counted(len(report.rejected), 'input')} rejected, and --strict was given.")
 
 
-def _print(report: IngestReport) -> None:
-    if report.rejected:
-        say(f"Rejected ({len(report.rejected):,}):")
-        for name, reason in report.rejected:
-            say(f"  {name}: {reason}")
+def _write_rejected(path: str, report: IngestReport) -> None:
+    from packlake._lake.delimited import guard_formula
+
+    try:
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            rows = [("name", "reason"), *report.rejected]
+            csv.writer(file, lineterminator="\n").writerows(map(guard_formula, row) for row in rows)
+    except OSError as error:
+        raise PacklakeError(f"The rejections cannot be written to {path}: {error.strerror}.") from None
+
+
+def _print(report: IngestReport, dry_run: bool) -> None:
+    for source, layouts in report.layouts.items():
+        say(f"Found in {source}: {listed(layouts)}.")
+    if report.rows:
+        print_table(list(report.columns), ([row.get(name) for name in report.columns] for row in report.rows))
+        say(f"Columns: {', '.join(f'{name} ({kind})' for name, kind in report.columns.items())}.")
+    say_some("Rejected", [f"{name}: {reason}" for name, reason in report.rejected])
     say_some("Captions without media", report.captions_without_media)
     say_some(
         "Not UTF-8, so the encoding was guessed; --encoding sets it",
@@ -80,10 +104,14 @@ def _print(report: IngestReport) -> None:
     counts = [f"{getattr(report, what):,} {what}" for what in ("added", "updated", "unchanged")]
     for count, what in (
         (len(report.rejected), "rejected"),
-        (report.missing, "missing from their source (kept)"),
+        (report.missing - report.pruned, "missing from their source (kept)"),
+        (report.pruned, "missing from their source (pruned)"),
         (report.deleted, "deleted earlier (left out)"),
         (report.without_caption, "without caption"),
     ):
         if count:
             counts.append(f"{count:,} {what}")
-    say(", ".join(counts) + "." + ("" if report.version is None else f" The lake is at version {report.version}."))
+    if dry_run:
+        say(f"Dry run, nothing was written. It would be: {', '.join(counts)}.")
+    else:
+        say(", ".join(counts) + "." + ("" if report.version is None else f" The lake is at version {report.version}."))

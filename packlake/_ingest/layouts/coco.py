@@ -7,53 +7,47 @@ from collections.abc import Iterator
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, listed
-from packlake._ingest.attach import Attachments
-from packlake._ingest.fields import parse_json
-from packlake._ingest.items import File, Item, Source, nfc, split_name
-from packlake._ingest.report import IngestReport
-from packlake._media.text import decode_text
+from packlake._ingest.files import File
+from packlake._ingest.items import Item, nfc, split_name
+from packlake._ingest.layouts.paths import find_file
+from packlake._ingest.scan import Scan
 
-MAX_MANIFEST_BYTES = 1 << 30
 _MEASURED = ("file_name", "width", "height")
 
 
+def is_coco(document: Any) -> bool:
+    return isinstance(document, dict) and isinstance(document.get("images"), list) and "annotations" in document
+
+
 class Coco:
-    def __init__(
-        self,
-        manifest: File,
-        source: Source,
-        *,
-        root: tuple[Any, str] | None,
-        encoding: str | None,
-        attachments: Attachments,
-        report: IngestReport,
-    ) -> None:
-        self._manifest, self._source, self._attachments, self._report = manifest, source, attachments, report
+    def __init__(self, manifest: File, document: Any, scan: Scan) -> None:
+        self._manifest, self._scan = manifest, scan
         try:
-            text, guessed = decode_text(manifest.read(MAX_MANIFEST_BYTES), encoding)
-            self._images, self._captions = _parse(parse_json(text))
+            self._images, self._captions = _parse(document)
         except BadSample as error:
             raise PacklakeError(f"{manifest.path} cannot be read as a COCO caption file: {error}.") from None
-        if guessed:
-            report.guessed_encodings[manifest.path] = guessed
-        self._filesystem, self._folder = root or (manifest.filesystem, self._find_folder())
+        self._filesystem, self._folder = scan.root or (manifest.filesystem, self._find_folder())
 
     def count(self) -> int:
         return len(self._images)
 
     def items(self) -> Iterator[Item]:
+        scan = self._scan
+        scan.found("COCO captions")
         for image in self._images:
             name = _file_name(image)
             if name.startswith("/") or name.split("/")[0] == "..":
-                self._report._reject(name, "the path leads out of the image folder; make it relative to --root")
+                scan.report._reject(name, "the path leads out of the image folder; make it relative to --root")
                 continue
             fields = {key: value for key, value in image.items() if key not in (*_MEASURED, "id")}
-            fields |= {"image_id": image["id"], "captions": self._captions.get(str(image["id"]))}
-            item = Item(self._source, nfc(name), File.at(self._filesystem, f"{self._folder}/{name}"), fields)
-            self._attachments.add_to(item)
+            fields |= {"image_id": image["id"], "captions": self._captions.get(_id(image["id"]))}
+            path = f"{self._folder}/{name}"
+            media = find_file(self._filesystem, path) or File.at(self._filesystem, path)
+            item = Item(scan.source, nfc(name), media, fields)
+            scan.attachments.add_to(item)
             yield item
-        strays = self._captions.keys() - {str(image["id"]) for image in self._images}
-        self._report.captions_without_media += [f"{self._manifest.path}: image_id {one}" for one in sorted(strays)]
+        strays = self._captions.keys() - {_id(image["id"]) for image in self._images}
+        scan.report.captions_without_media += [f"{self._manifest.path}: image_id {one}" for one in sorted(strays)]
 
     def _find_folder(self) -> str:
         """captions_val2017.json describes val2017/, which lies beside it or beside its folder."""
@@ -74,8 +68,13 @@ class Coco:
         return folders[found.index(max(found))]
 
 
+def _id(value: Any) -> str:
+    """7, 7.0 and "7" are one id."""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+
+
 def _file_name(image: dict[str, Any]) -> str:
-    return posixpath.normpath(image["file_name"].replace("\\", "/"))
+    return posixpath.normpath(image["file_name"].strip().replace("\\", "/"))
 
 
 def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
@@ -85,12 +84,12 @@ def _parse(document: Any) -> tuple[list[dict[str, Any]], dict[str, list[str]]]:
     for place, image in enumerate(document["images"]):
         if not (isinstance(image, dict) and "id" in image and isinstance(image.get("file_name"), str)):
             raise BadSample(f'entry {place} of "images" lacks "id" or "file_name"')
-        if str(image["id"]) in ids:
+        if _id(image["id"]) in ids:
             raise BadSample(f"two images have the id {image['id']}, so it is unclear whose captions are whose")
-        ids.add(str(image["id"]))
+        ids.add(_id(image["id"]))
     captions: dict[str, list[str]] = {}
     for place, note in enumerate(document["annotations"]):
         if not (isinstance(note, dict) and "image_id" in note and isinstance(note.get("caption"), str)):
             raise BadSample(f'entry {place} of "annotations" lacks "image_id" or "caption"; use captions_*.json')
-        captions.setdefault(str(note["image_id"]), []).append(note["caption"].strip())
+        captions.setdefault(_id(note["image_id"]), []).append(note["caption"].strip())
     return document["images"], captions

@@ -1,0 +1,197 @@
+"""Tables that hold the media itself: Parquet files, Hugging Face's saved datasets, and Arrow in memory."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from packlake._errors import BadSample
+from packlake._ingest.fields import MAX_SIDECAR_BYTES
+from packlake._ingest.files import File, reason_of
+from packlake._ingest.items import Item, split_name
+from packlake._ingest.layouts.records import Records, Row, download_failure, names_media
+from packlake._ingest.scan import Scan
+from packlake._lake.schema import is_list, is_number
+from packlake._media.tensors import encode_tensors
+from packlake._media.text import decode_text, parse_json
+
+_BATCH_BYTES = 4 << 20
+_BATCH_ROWS = 1024
+_HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}(-\w+)?\.parquet")
+_ARRAY_TYPE = re.compile(r"datasets\..*Array\dD|arrow\.fixed_shape_tensor")
+NOT_LINKED = "only loose files and uncompressed tars can be linked; ingest it without --link"
+
+
+def parquet_schema(file: File) -> pa.Schema:
+    try:
+        with file.filesystem.open(file.path, "rb") as stream:
+            return pq.read_schema(stream)
+    except (OSError, ValueError, pa.ArrowException) as error:
+        raise BadSample(f"it cannot be read as Parquet ({reason_of(error)})") from None
+
+
+def parquet_batches(file: File, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
+    """A page at a time, however large the row groups are."""
+    with file.filesystem.open(file.path, "rb") as stream:
+        parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            rows = min(_BATCH_ROWS, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+            yield from parquet.iter_batches(rows, [number], columns, use_threads=False)
+
+
+def blob_fields(schema: pa.Schema) -> list[str]:
+    return [field.name for field in schema if _holds_bytes(field.type)] + _tensor_fields(schema)
+
+
+def holds_media(schema: pa.Schema, wanted: str | None) -> bool:
+    """False for a manifest of paths, and for a table of scores."""
+    return bool(blob_fields(schema)) and (wanted is None or wanted.lower() in map(str.lower, blob_fields(schema)))
+
+
+def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
+    """Tensors come as safetensors files."""
+    for whole in batches:
+        if len(set(whole.schema.names)) < whole.num_columns:
+            raise BadSample("two of its columns have the same name; rename one")
+        tensors = _tensor_fields(whole.schema)
+        step = min(_BATCH_ROWS, max(1, _BATCH_BYTES * whole.num_rows // max(1, whole.nbytes)))
+        for start in range(0, whole.num_rows, step):
+            batch = whole.slice(start, step)
+            columns = [
+                [_tensor(batch[name], place) for place in range(batch.num_rows)]
+                if name in tensors
+                else _values(batch[name])
+                for name in batch.schema.names
+            ]
+            yield from (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
+
+
+def parquet_items(file: File, prefix: str, scan: Scan) -> Iterator[Item]:
+    implied = {"shard": prefix + file.name}
+    if named := _HUB_SHARD.fullmatch(file.name):
+        implied["split"] = named[1]
+    scan.found("Parquet with media")
+    records = Records(scan, (file.filesystem, posixpath.dirname(file.path)), prefix=prefix, implied=implied)
+    keys = (f"{split_name(file.name)[0]}/{number:06}" for number in count())
+    yield from _items(file, parquet_batches(file), records, keys, scan)
+
+
+def report_failed_downloads(file: File, scan: Scan) -> None:
+    """Beside each shard or folder, img2dataset and video2dataset keep a table that also lists what they did not get."""
+    scan.found("img2dataset or video2dataset output")
+    try:
+        for number, values in enumerate(rows_of(parquet_batches(file, ["status", "error_message"]))):
+            if failure := download_failure(values):
+                scan.report._reject(f"{file.path}, row {number + 1}", failure)
+    except (OSError, pa.ArrowException) as error:
+        scan.report._reject(file.path, f"it cannot be read ({reason_of(error)})")
+
+
+def is_download_log(schema: pa.Schema) -> bool:
+    return {"status", "error_message", "key"} <= set(schema.names) and not blob_fields(schema)
+
+
+def saved_dataset_items(state: File, prefix: str, in_dict: bool, scan: Scan) -> Iterator[Item]:
+    """A folder that `save_to_disk` wrote. `in_dict` says that it is one split of a DatasetDict."""
+    folder = posixpath.dirname(state.path)
+    try:
+        described = parse_json(decode_text(state.read(MAX_SIDECAR_BYTES)).text)
+        names = [posixpath.basename(one["filename"]) for one in described["_data_files"]]
+    except (BadSample, KeyError, TypeError) as error:
+        scan.fail(state.path, f"it does not list the dataset's files ({error}); save the dataset again")
+        return
+    scan.found("Hugging Face saved dataset")
+    implied = {"split": posixpath.basename(folder) if in_dict else described.get("_split")}
+    records = Records(scan, (state.filesystem, folder), prefix=prefix, implied=implied)
+    keys = (f"{number:06}" for number in count())
+    for name in names:
+        file, failures = File.at(state.filesystem, f"{folder}/{name}"), []
+        yield from _items(file, _stream_batches(file), records, keys, scan, failures)
+        if failures:  # the rows after it would get other rows' numbers
+            scan.report._note(f"The files of {folder} after {name} were left out.")
+            return
+
+
+def _items(
+    file: File,
+    batches: Iterator[pa.RecordBatch],
+    records: Records,
+    keys: Iterator[str],
+    scan: Scan,
+    failures: list[File] | None = None,
+) -> Iterator[Item]:
+    number = 0
+    try:
+        if scan.settings.link:
+            raise BadSample(NOT_LINKED)
+        for batch in batches:
+            blobs = blob_fields(batch.schema)
+            for values in rows_of([batch]):
+                number += 1
+                row = Row(f"{file.path}, row {number}", values, next(keys), file.stamp and f"{file.stamp} {number}")
+                if item := records.item(row, blobs):
+                    scan.attachments.add_to(item)
+                    yield item
+    except (BadSample, OSError, ValueError, OverflowError, pa.ArrowException) as error:
+        where = f" after row {number:,}" if number else ""
+        scan.fail(file.path, error if isinstance(error, BadSample) else f"it cannot be read{where} ({error})")
+        if failures is not None:
+            failures.append(file)
+
+
+def _stream_batches(file: File) -> Iterator[pa.RecordBatch]:
+    with file.filesystem.open(file.path, "rb") as stream:
+        yield from pa.ipc.open_stream(stream)
+
+
+def _holds_bytes(kind: pa.DataType) -> bool:
+    if is_list(kind) or pa.types.is_dictionary(kind):
+        return _holds_bytes(kind.value_type)
+    if pa.types.is_struct(kind):
+        return {field.name for field in kind} == {"bytes", "path"}
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind)
+
+
+def _tensor_fields(schema: pa.Schema) -> list[str]:
+    """Declared arrays, and lists of lists of numbers. Beside a picture, those with two levels are boxes or points."""
+    has_picture = any(_holds_bytes(field.type) for field in schema) or names_media(schema.names, None)
+    found = []
+    for field in schema:
+        declared = getattr(field.type, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name")
+        kind, levels = field.type, 0
+        while is_list(kind):
+            kind, levels = kind.value_type, levels + 1
+        is_numeric = is_number(kind) or pa.types.is_boolean(kind)
+        if _ARRAY_TYPE.search(str(declared)) or (is_numeric and levels >= (3 if has_picture else 2)):
+            found.append(field.name)
+    return found
+
+
+def _tensor(column: pa.Array, place: int) -> Any:
+    """Lists of unequal lengths are no tensor, and stay lists."""
+    values = column.slice(place, 1)
+    if values.null_count:
+        return None
+    if isinstance(values.type, pa.FixedShapeTensorType):
+        return encode_tensors(values.to_numpy_ndarray()[0])
+    values, shape = getattr(values, "storage", values), []
+    while is_list(values.type):
+        lengths = np.diff(values.offsets) if hasattr(values, "offsets") else np.array([values.type.list_size])
+        if values.null_count or len(set(lengths)) > 1:
+            return column[place].as_py()
+        values, shape = values.flatten(), [*shape, int(lengths[0]) if len(lengths) else 0]
+    return encode_tensors(values.to_numpy(zero_copy_only=False).reshape(shape))
+
+
+def _values(column: pa.Array) -> list[Any]:
+    if pa.types.is_timestamp(column.type) and column.type.unit == "ns":  # Python's times end at microseconds
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
+    return column.to_pylist(maps_as_pydicts="strict") if pa.types.is_map(column.type) else column.to_pylist()

@@ -1,0 +1,71 @@
+"""A dry run: stands in for the writer, and fills the report with what would be written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from packlake._errors import BadSample
+from packlake._ingest.columns import Columns
+from packlake._ingest.items import Item, Source
+from packlake._ingest.ledger import Ledger
+from packlake._ingest.report import IngestReport
+from packlake._ingest.samples import Sample
+from packlake._ingest.writer import Writer
+from packlake._lake import schema
+from packlake._lake.packs import Blob
+from packlake._lake.snapshot import is_lake, read_snapshot
+from packlake._lake.storage import Storage
+
+CHECKED_INPUTS = 1000
+_SHOWN_ROWS = 5
+_SHOWN_BUILT_IN = ("id", "kind", "format", "width", "height", "frames")
+
+
+class Preview:
+    is_full = False
+
+    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport) -> None:
+        self.check_name = Writer(storage, ledger, report).check_name  # which also brings the ledger up to date
+        self.without_caption = 0
+        self._ledger, self._report = ledger, report
+        self._columns = Columns(read_snapshot(storage).schema if is_lake(storage) else schema.SCHEMA, set())
+        self._filled = set(_SHOWN_BUILT_IN)
+
+    def add(self, item: Item, sample: Sample) -> None:
+        blobs = {column: blobs for column, blobs in sample.blobs.items() if column != "media"}
+        stand_ins = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
+        try:
+            row = self._columns.admit(item.media.path, sample.fields.values | stand_ins)
+        except BadSample as error:
+            self._report._reject(item.media.path, error)
+            return
+        is_new = self.count(item)
+        self._filled.update(name for name, value in row.items() if value is not None)
+        self.without_caption += is_new and not any(value for name, value in row.items() if name.startswith("caption"))
+        if len(self._report.rows) < _SHOWN_ROWS:
+            shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}
+            self._report.rows.append(shown | row | {column: _described(one) for column, one in blobs.items()})
+
+    def count(self, item: Item) -> bool:
+        """True if it is new."""
+        is_new = self._ledger.known(item.id) is None
+        self._report.added += is_new
+        self._report.updated += not is_new
+        return is_new
+
+    def commit(self) -> list[Item]:
+        fields = [field for field in self._columns.schema if field.name in self._filled]
+        self._report.columns = {field.name: schema.describe(field.type) for field in fields}
+        for note in self._columns.notes.values():
+            self._report._note(note)
+        return []
+
+    def prune(self, source: Source) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
+
+
+def _described(blobs: Blob | list[Blob]) -> Any:
+    return [_described(one) for one in blobs] if isinstance(blobs, list) else f"<{blobs.format}>"

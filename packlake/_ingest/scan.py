@@ -1,0 +1,43 @@
+"""What the readers of one source share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from packlake._ingest.attach import Attachments
+from packlake._ingest.items import Item, Settings, Source
+from packlake._ingest.report import IngestReport
+
+Place = tuple[Any, str]
+"""A filesystem and a path in it."""
+
+
+class Reader(Protocol):
+    def count(self) -> int | None:
+        """How many items there will be, if that is cheap to tell."""
+
+    def items(self) -> Iterator[Item]: ...
+
+
+@dataclass
+class Scan:
+    source: Source
+    settings: Settings
+    attachments: Attachments
+    report: IngestReport
+    root: Place | None
+    locate: Callable[[Any], Place]
+    complete: bool = True
+    """False once a part could not be listed: what the lake has from there is then not known to be gone."""
+
+    def found(self, layout: str) -> None:
+        layouts = self.report.layouts.setdefault(self.source.name, [])
+        if layout not in layouts:
+            layouts.append(layout)
+
+    def fail(self, name: str, reason: object) -> None:
+        """Reject something that holds samples whose ids are unknown."""
+        self.report._reject(name, reason)
+        self.complete = False
