@@ -19,6 +19,7 @@ from packlake._ingest.report import printable
 from packlake._lake.blobs import checksum
 from packlake._lake.packs import MAX_BLOB_BYTES, Blob
 from packlake._media.image import image_format, probe_image
+from packlake._media.plugins import MissingExtra
 from packlake._media.tensors import is_tensor, to_safetensors
 
 _VIDEO_COLUMNS = ("codec", "hdr")
@@ -153,7 +154,10 @@ def _check(content: _Content, settings: Settings, sample: Sample) -> tuple[Blob,
         converted = to_safetensors(data)
         return _made(converted, kind, "safetensors")._replace(link=link if converted is data else None), {}
     if kind == "image":
-        return Blob(data, checksum(data), digest, kind, *probe_image(data), 1, link), {}
+        try:
+            return Blob(data, checksum(data), digest, kind, *probe_image(data), 1, link), {}
+        except MissingExtra as error:
+            raise BadSample(str(error)) from None
     from packlake._media.video import probe_video
 
     info = probe_video(data, decode_all=settings.decode_all)

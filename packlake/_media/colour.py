@@ -15,6 +15,12 @@ Colour = tuple[int, int, int]
 WHITE: Colour = (255, 255, 255)
 
 _PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
+# The code points of ITU-T H.273, by which AVIF and HEIC name their colours when they have no profile.
+_HDR_TRANSFERS = (16, 18)
+_PRIMARIES_TO_SRGB = {
+    9: ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)),  # BT.2020
+    12: ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983)),  # Display P3
+}
 
 
 def checked_colour(colour: object) -> Colour:
@@ -51,6 +57,27 @@ def flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(image, mask=alpha)
     return np.asarray(canvas), b""
+
+
+def from_coded(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
+    """HDR is tone-mapped as in videos, and wide primaries are converted."""
+    if transfer not in _HDR_TRANSFERS and primaries not in _PRIMARIES_TO_SRGB:
+        return image
+    pixels = np.asarray(image.convert("RGB"))
+    if transfer in _HDR_TRANSFERS:
+        from packlake._media.video.tonemap import tone_map
+
+        planes = [pixels[:, :, channel].astype(np.uint16) << 4 for channel in range(3)]
+        pixels = np.stack(tone_map(planes, transfer, primaries), axis=-1)
+    else:
+        levels = np.arange(256, dtype=np.float32) / 255
+        linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
+        light = linear[pixels] @ np.array(_PRIMARIES_TO_SRGB[primaries], np.float32).T
+        pixels = np.searchsorted((linear[1:] + linear[:-1]) / 2, light).astype(np.uint8)
+    converted = Image.fromarray(pixels)
+    if image.has_transparency_data:
+        converted.putalpha(image.convert("RGBA").getchannel("A"))
+    return converted
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -23,8 +23,8 @@ class Header(NamedTuple):
     profile: bytes
 
 
-def read_header(data: bytes) -> Header | None:
-    """None unless this is a well-formed JPEG of 8-bit grey or colour."""
+def read_header(data: bytes, bits: int = 8) -> Header | None:
+    """None unless this is a well-formed JPEG of grey or colour, with so many bits."""
     at, frame, exif, profile = 2, b"", b"", []
     while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
         marker, stop = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
@@ -37,7 +37,7 @@ def read_header(data: bytes) -> Header | None:
         elif marker == _PROFILE and data.startswith(b"ICC_PROFILE\0", at + 4):
             profile.append(data[at + 16 : stop])  # its number, the number of pieces, the piece
         at = stop
-    if data[at : at + 2] != b"\xff\xda" or len(frame) < 6 or frame[0] != 8 or frame[5] not in (1, 3):
+    if data[at : at + 2] != b"\xff\xda" or len(frame) < 6 or frame[0] != bits or frame[5] not in (1, 3):
         return None
     icc = b"".join(piece[2:] for piece in sorted(profile))
     if icc[16:20] == b"GRAY" and frame[5] != 1:

@@ -14,12 +14,8 @@ from packlake._ingest.scan import Scan
 from packlake._lake.schema import clean_name, user_column
 
 # What layouts call the media, best first. A picture beside a video is its thumbnail or first frame.
-MEDIA_NAMES = tuple(
-    dict.fromkeys(
-        ["media", "video", *sorted(VIDEO_EXTENSIONS), "image", "img", "output_image", "jpg", "jpeg", "png"]
-        + sorted(IMAGE_EXTENSIONS)
-    )
-)
+_PICTURE_NAMES = ("image", "img", "output_image", "jpg", "jpeg", "png", *sorted(IMAGE_EXTENSIONS))
+MEDIA_NAMES = tuple(dict.fromkeys(("media", "video", *sorted(VIDEO_EXTENSIONS), *_PICTURE_NAMES)))
 _NEVER_MEDIA = re.compile(r"mask|control|condition|depth|thumbnail")
 
 

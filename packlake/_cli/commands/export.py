@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.output import say, to_json
+from packlake._errors import counted
+
+
+@click.command(short_help="Write samples out as a lake, Parquet, WebDataset or files.")
+@click.argument("lake")
+@click.argument("destination", metavar="DEST")
+@click.option("--to", required=True, type=click.Choice(["lake", "parquet", "webdataset", "folder"]), help="The layout.")
+@click.option("--where", metavar="SQL", help="A condition or a whole SELECT. [default: every sample]")
+@click.option("--version", type=int, metavar="N", help="Read this version of the lake. [default: the latest]")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export in DEST.")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def export(
+    lake: str, destination: str, to: str, where: str | None, version: int | None, overwrite: bool, as_json: bool
+) -> None:
+    """Write the original bytes of samples of LAKE, with their current captions and columns, to the folder DEST.
+
+    \b
+    Example:
+      packlake export lake best --where "aesthetic >= 6" --to webdataset
+    """
+    import packlake
+
+    selection = packlake.open(lake, version=version).select(where)
+    report = packlake.export(selection, destination, to=to, overwrite=overwrite)
+    if as_json:
+        click.echo(to_json(report._asdict(), indent=2))
+    else:
+        say(f"{counted(report.samples, 'sample')} ({report.bytes / 1e6:,.1f} MB) written to {destination}.")

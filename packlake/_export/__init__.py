@@ -1,0 +1,1 @@
+"""Writing a selection out again: one writer per layout."""

@@ -1,0 +1,79 @@
+"""A new lake that holds only these samples, with their ids, and needs neither the old one nor linked files."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from packlake._export.destination import Folder
+from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
+from packlake._lake import schema as rules
+from packlake._lake.blobs import Locator
+from packlake._lake.index import Edit, Index, create_lake
+from packlake._lake.packs import Blob, PackWriter
+from packlake._lake.storage import Storage
+
+
+def write_lake(samples: Samples, folder: Folder) -> None:
+    storage = Storage.at(folder.url, folder.storage_options)
+    schema = _schema(samples)
+    create_lake(storage)
+    index = Index(storage)
+    for shard in shards(samples.read()):
+        table = pa.Table.from_pylist(_Pack(samples, storage).fill(shard), samples.schema)
+
+        def prepare(edit: Edit, table: pa.Table = table) -> None:
+            edit.schema, edit.summary = schema, {"added": len(table)}
+            edit.append(table)
+
+        index.transact("export", prepare)
+
+
+def _schema(samples: Samples) -> pa.Schema:
+    """The old lake's, with the columns that the selection's SQL made or changed."""
+    schema = samples.snapshot.schema
+    for field in samples.plain:
+        if field.name not in rules.SCHEMA.names and not rules.is_unknown(field.type):
+            schema = rules.with_column(schema, field.name, rules.storable(field.name, field.type))
+    return schema
+
+
+class _Pack:
+    def __init__(self, samples: Samples, storage: Storage) -> None:
+        self._samples, self._writer = samples, PackWriter(storage)
+        self._packed: dict[bytes, Locator] = {}
+
+    def fill(self, shard: Iterator[Sample]) -> list[dict[str, Any]]:
+        """The rows, with their new locators."""
+        try:
+            rows = [self._row(sample) for sample in shard]
+            self._writer.seal()
+        except BaseException:
+            self._writer.discard()
+            raise
+        return rows
+
+    def _row(self, sample: Sample) -> dict[str, Any]:
+        row = sample.row
+        own = {k: v for k, v in self._samples.fields(sample).items() if k not in rules.SCHEMA.names and v is not None}
+        captions = {name: row[name] for name in rules.CAPTION_COLUMNS}
+        placed = {"media": self._add(sample.media, row, "media", **captions, metadata=to_json(own).decode())}
+        for column, blobs in sample.blobs.items():
+            locators = [self._add(one, row, column) for one in as_list(blobs)]
+            placed[column] = locators if isinstance(blobs, list) else locators[0]
+        indexes = [
+            entry | {"blob": self._add(self._samples.stored(entry["blob"], row["id"]), row, "_frame_index")}
+            for entry in as_list(row["_frame_index"])
+        ]
+        return row | placed | {"_frame_index": indexes or None}
+
+    def _add(self, stored: Stored, row: dict[str, Any], column: str, **described: Any) -> Any:
+        old, digest = stored.locator, hashlib.sha256(stored.data).digest() + stored.locator["kind"].encode()
+        if digest not in self._packed:
+            shape = old["width"], old["height"], old["frames"]
+            blob = Blob(stored.data, old["checksum"], digest[:32], old["kind"], old["format"], *shape)
+            self._packed[digest] = self._writer.add(blob, id=row["id"], column=column, **described)
+        return self._packed[digest]

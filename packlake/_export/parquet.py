@@ -1,0 +1,65 @@
+"""Parquet files as Hugging Face keeps images and videos: each blob is a struct of its bytes and a name."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from packlake._export.destination import Folder
+from packlake._export.names import safe_name, safe_path
+from packlake._export.samples import Sample, Samples, Stored, shards
+from packlake._lake.schema import find_column, is_list
+
+_FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+_FEATURES = {"image": {"_type": "Image"}, "video": {"_type": "Video"}}
+_ROW_GROUP_BYTES = 16 << 20
+_ROW_GROUP_ROWS = 1000
+
+
+def write_parquet(samples: Samples, folder: Folder) -> None:
+    media, schema = _schema(samples)
+    for source in samples.sources():
+        for number, shard in enumerate(shards(samples.read(source))):
+            with (
+                folder.create(f"{safe_name(source)}/{number:05}.parquet") as file,
+                pq.ParquetWriter(file, schema, use_dictionary=False, write_statistics=samples.plain.names) as writer,
+            ):
+                for rows in _row_groups(samples, shard, media):
+                    writer.write_table(pa.Table.from_pylist(rows, schema))
+
+
+def _schema(samples: Samples) -> tuple[str, pa.Schema]:
+    """The media's column is named after its kind, if there is only one and that name is free."""
+    kinds = {column: samples.distinct(column, "kind") for column in ("media", *samples.blob_columns)}
+    only = {column: next(iter(found)) for column, found in kinds.items() if len(found) == 1}
+    media = only["media"] if "media" in only and not find_column(only["media"], samples.schema.names) else "media"
+    fields, features = [], {}
+    for column in kinds:
+        name, many = media if column == "media" else column, is_list(samples.schema.field(column).type)
+        fields.append(pa.field(name, pa.list_(_FILE) if many else _FILE))
+        if feature := _FEATURES.get(only.get(column, "")):
+            features[name] = [feature] if many else feature
+    return media, pa.schema([*fields, *samples.plain], {"huggingface": json.dumps({"info": {"features": features}})})
+
+
+def _row_groups(samples: Samples, shard: Iterator[Sample], media: str) -> Iterator[list[dict[str, Any]]]:
+    rows: list[dict[str, Any]] = []
+    size = 0
+    for sample in shard:
+        if rows and (size + sample.size > _ROW_GROUP_BYTES or len(rows) == _ROW_GROUP_ROWS):
+            yield rows
+            rows, size = [], 0
+        files = {name: _file(blobs, sample) for name, blobs in ({media: sample.media} | sample.blobs).items()}
+        rows.append(samples.fields(sample) | files)
+        size += sample.size
+    yield rows
+
+
+def _file(blobs: Stored | list[Stored], sample: Sample) -> Any:
+    if isinstance(blobs, list):
+        return [_file(one, sample) for one in blobs]
+    return {"bytes": blobs.data, "path": ".".join(safe_path(sample.row["key"], blobs.locator["format"], dots=True))}

@@ -1,0 +1,138 @@
+"""The rows of a selection, each with its blobs."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._errors import BadSample, PacklakeError
+from packlake._lake.blobs import Locator, read_blob
+from packlake._lake.schema import is_list, is_locator, visible
+from packlake._lake.selection import Selection
+
+SHARD_BYTES = 256 << 20
+SHARD_ROWS = 10_000
+_THREADS = 8
+_READ_AHEAD_BYTES = 64 << 20
+_READ_AHEAD_ROWS = 256
+
+
+class Stored(NamedTuple):
+    locator: Locator
+    data: bytes
+
+
+class Sample(NamedTuple):
+    row: dict[str, Any]
+    media: Stored
+    blobs: dict[str, Stored | list[Stored]]
+    """The further ones, by column."""
+    size: int
+
+
+class Samples:
+    def __init__(self, selection: Selection, advance: Callable[[], None]) -> None:
+        self._rows, self._advance = selection._rows, advance
+        self.snapshot = selection._snapshot
+        self.schema = self._rows.schema
+        shown = [self.schema.field(name) for name in visible(self.schema)]
+        self.blob_columns = [field.name for field in shown if is_locator(field.type) and field.name != "media"]
+        self.plain = pa.schema([field.remove_metadata() for field in shown if not is_locator(field.type)])
+        self.bytes_read = 0
+
+    def sources(self) -> list[str]:
+        return sorted({name for batch in self._rows.batches() for name in pc.unique(batch["source"]).to_pylist()})
+
+    def distinct(self, column: str, field: str) -> set[str]:
+        """The values that this field of a column's locators has."""
+        found: set[str] = set()
+        for batch in self._rows.batches():
+            locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
+            found.update(pc.unique(locators.drop_null().field(field)).to_pylist())
+        return found
+
+    def places(self) -> Iterator[str]:
+        """The lake, and the linked files that these rows need."""
+        yield self.snapshot.storage.root
+        for column in ("media", *self.blob_columns):
+            yield from (pack for pack in self.distinct(column, "pack") if "://" in pack)
+
+    def read(self, source: str | None = None) -> Iterator[Sample]:
+        """In the selection's order, a little ahead of the writer."""
+        waiting: deque[tuple[Future[Sample], int]] = deque()
+        held = 0
+        with ThreadPoolExecutor(_THREADS, thread_name_prefix="packlake-export") as pool:
+            for row in self._rows_of(source):
+                size = sum(one["size"] for name in ("media", *self.blob_columns) for one in as_list(row[name]))
+                while waiting and (held + size > _READ_AHEAD_BYTES or len(waiting) >= _READ_AHEAD_ROWS):
+                    held -= waiting[0][1]
+                    yield self._counted(waiting.popleft()[0].result())
+                waiting.append((pool.submit(self._sample, row, size), size))
+                held += size
+            yield from (self._counted(future.result()) for future, _ in waiting)
+
+    def stored(self, locator: Locator, sample_id: str) -> Stored:
+        try:
+            return Stored(locator, read_blob(self.snapshot.storage, locator))
+        except BadSample as error:
+            raise PacklakeError(
+                f'The sample "{sample_id}" is damaged: {error}. Restore that file, or leave the sample out with SQL.'
+            ) from None
+
+    def fields(self, sample: Sample) -> dict[str, Any]:
+        return {name: sample.row[name] for name in self.plain.names}
+
+    def _rows_of(self, source: str | None) -> Iterator[dict[str, Any]]:
+        for batch in self._rows.batches():
+            rows = batch if source is None else batch.filter(pc.equal(batch["source"], source))
+            for start in range(0, len(rows), _READ_AHEAD_ROWS):
+                yield from rows.slice(start, _READ_AHEAD_ROWS).to_pylist()
+
+    def _sample(self, row: dict[str, Any], size: int) -> Sample:
+        blobs: dict[str, Stored | list[Stored]] = {}
+        for name in self.blob_columns:
+            if found := [self.stored(locator, row["id"]) for locator in as_list(row[name])]:
+                blobs[name] = found if isinstance(row[name], list) else found[0]
+        return Sample(row, self.stored(row["media"], row["id"]), blobs, size)
+
+    def _counted(self, sample: Sample) -> Sample:
+        self.bytes_read += sample.size
+        self._advance()
+        return sample
+
+
+def shards(samples: Iterator[Sample]) -> Iterator[Iterator[Sample]]:
+    """Use each up before asking for the next."""
+
+    def shard(first: Sample) -> Iterator[Sample]:
+        sample: Sample | None = first
+        size = count = 0
+        while sample:
+            yield sample
+            size, count = size + sample.size, count + 1
+            sample = next(samples, None) if size < SHARD_BYTES and count < SHARD_ROWS else None
+
+    return map(shard, samples)
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def to_json(fields: dict[str, Any]) -> bytes:
+    """NaN, which JSON lacks, is written as null."""
+    known = {name: None if isinstance(v, float) and math.isnan(v) else v for name, v in fields.items()}
+    return json.dumps(known, ensure_ascii=False, default=_as_text).encode()
+
+
+def _as_text(value: Any) -> Any:
+    if hasattr(value, "as_integer_ratio"):
+        return float(value)
+    return value.hex() if isinstance(value, bytes) else value.isoformat() if hasattr(value, "isoformat") else str(value)
