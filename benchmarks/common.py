@@ -1,0 +1,153 @@
+"""Inputs, timing and printing that the benchmarks share."""
+
+import argparse
+import os
+import platform
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+
+def arguments(description, **defaults):
+    """--data and --work, and one option per default."""
+    parser = argparse.ArgumentParser(description=description)
+    data = os.environ.get("PACKLAKE_TEST_DATA")
+    parser.add_argument("--data", type=Path, default=data, help="holds photos/coco, photos/camera and videos")
+    parser.add_argument("--work", type=Path, default=Path(tempfile.gettempdir()) / "packlake-benchmarks")
+    for name, default in defaults.items():
+        many = isinstance(default, list)
+        kind = type(default[0] if many else default)
+        parser.add_argument("--" + name.replace("_", "-"), type=kind, default=default, nargs="+" if many else None)
+    found = parser.parse_args()
+    found.work.mkdir(parents=True, exist_ok=True)
+    os.environ.setdefault("PACKLAKE_CACHE", str(found.work / "cache"))
+    print(hardware())
+    return found
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if "model name" in line] if info.exists() else []
+    processor = names[0].partition(":")[2].strip() if names else platform.processor()
+    return f"{processor}, {cores()} cores, Python {platform.python_version()}"
+
+
+def cores():
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+
+
+def real_photos(data, kind):
+    """ "web": the COCO photos. "camera": those of 2 megapixels and more. "mixed": the whole camera folder."""
+    from PIL import Image
+
+    if data is None:
+        sys.exit("Give --data, or set PACKLAKE_TEST_DATA.")
+    paths = sorted((data / "photos" / ("coco" if kind == "web" else "camera")).rglob("*.jpg"))
+    if kind == "camera":
+        paths = [path for path in paths if Image.open(path).width * Image.open(path).height >= 2_000_000]
+    return paths
+
+
+def photo_folder(folder, photos, count):
+    """`count` captioned copies of these files, each with unique bytes, 1,000 to a subfolder. Made once."""
+    if not (folder / ".done").exists():
+        contents = [(path.suffix, path.read_bytes()) for path in photos]
+        for n in range(count):
+            suffix, data = contents[n % len(contents)]
+            path = folder / f"{n // 1000:04}/{n:07}{suffix}"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data + f"copy {n}".encode())  # decoders ignore what follows the image
+            path.with_suffix(".txt").write_text(f"photo number {n} of the benchmark")
+        (folder / ".done").touch()
+    return folder
+
+
+def photo_lake(work, name, photos, count):
+    """The folder and the lake of `photo_folder`."""
+    import packlake
+
+    folder = photo_folder(work / f"{name}-{count}", photos, count)
+    packlake.ingest(work / f"{name}-{count}.lake", folder)
+    return folder, work / f"{name}-{count}.lake"
+
+
+def synthetic_lake(path, rows):
+    """An index of `rows` samples with 400 bytes of captions and a score, which share 64 small pictures. Made once.
+
+    The ids are in no order, and the captions compress about as well as prose does.
+    """
+    import duckdb
+    import numpy as np
+    import pyarrow as pa
+    from PIL import Image
+
+    import packlake
+    from packlake._lake.index import Index, conform
+    from packlake._lake.schema import with_column
+    from packlake._lake.storage import Storage
+
+    if not path.exists():
+        with tempfile.TemporaryDirectory() as folder:
+            for n in range(64):
+                levels = np.random.default_rng(n).integers(0, 256, (4, 4, 3), np.uint8)
+                Image.fromarray(levels).resize((48 + 8 * (n % 8), 48 + 8 * (n // 8))).save(f"{folder}/{n}.jpg")
+            packlake.ingest(path, folder, source="seed")
+    index = Index(Storage.at(path))
+    seed = packlake.open(path).sql(
+        "SELECT *, row_number() OVER (ORDER BY id) - 1 AS place FROM samples WHERE source = 'seed'"
+    )
+    random = np.random.default_rng(0)
+    words = ["".join(random.choice(list("etaoinshrdlucmfw"), random.integers(2, 9))) for _ in range(3000)]
+    phrases = [" ".join(random.choice(words, 40))[:99].ljust(100) for _ in range(5000)]
+
+    def add(edit):
+        edit.schema = with_column(with_column(edit.schema, "caption_long", pa.string()), "score", pa.float64())
+        with duckdb.connect() as db:
+            db.register("seed", seed.to_arrow())
+            db.register("phrases", pa.table({"p": [phrases]}))
+            for first in range(sum(edit.snapshot.files.values()), rows, 250_000):
+                table = db.sql(f"""
+                    SELECT seed.* REPLACE (
+                            'web/' || md5(n::VARCHAR) || '.jpg' AS id, 'web' AS source, md5(n::VARCHAR) || '.jpg' AS key,
+                            sha256(n::VARCHAR) AS hash, p[1 + (hash(n, 0) % 5000)::INT] AS caption),
+                        concat(p[1 + (hash(n, 1) % 5000)::INT], p[1 + (hash(n, 2) % 5000)::INT],
+                            p[1 + (hash(n, 3) % 5000)::INT]) AS caption_long,
+                        (hash(n, 4) % 1000) / 100 AS score, md5('input' || n) AS _input, false AS _deleted
+                    FROM range({first}, {min(first + 250_000, rows)}) AS numbers(n)
+                        JOIN seed ON place = n % 64, phrases""").to_arrow_table()
+                edit.append(conform(table, edit.schema))
+
+    index.transact("benchmark", add)
+    return path
+
+
+def interleaved(contenders, rounds):
+    """name → the median of what its function returns. They take turns, so that a slow minute hits all alike."""
+    results = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            results[name].append(run())
+    return {name: statistics.median(values) for name, values in results.items()}
+
+
+def memory_mb(field="RssAnon"):
+    """Of this process, on Linux. RssAnon is private memory, without mapped files; VmHWM is the peak of all."""
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) / 1024
+
+
+def print_table(header, rows):
+    """As Markdown, ready for the docs."""
+
+    def cell(value):
+        return (
+            f"{value:,.0f}"
+            if isinstance(value, float) and value >= 100
+            else f"{value:.2f}"
+            if isinstance(value, float)
+            else str(value)
+        )
+
+    for row in ([], header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(cell, row)) + " |" if row else "", flush=True)
