@@ -1,6 +1,7 @@
 """Inputs, timing and printing that the benchmarks share."""
 
 import argparse
+import hashlib
 import os
 import platform
 import statistics
@@ -77,13 +78,13 @@ def synthetic_lake(path, rows):
 
     The ids are in no order, and the captions compress about as well as prose does.
     """
-    import duckdb
     import numpy as np
     import pyarrow as pa
+    import pyarrow.compute as pc
     from PIL import Image
 
     import packlake
-    from packlake._lake.index import Index, conform
+    from packlake._lake.index import Index
     from packlake._lake.schema import with_column
     from packlake._lake.storage import Storage
 
@@ -94,29 +95,32 @@ def synthetic_lake(path, rows):
                 Image.fromarray(levels).resize((48 + 8 * (n % 8), 48 + 8 * (n // 8))).save(f"{folder}/{n}.jpg")
             packlake.ingest(path, folder, source="seed")
     index = Index(Storage.at(path))
-    seed = packlake.open(path).sql(
-        "SELECT *, row_number() OVER (ORDER BY id) - 1 AS place FROM samples WHERE source = 'seed'"
-    )
+    seed = packlake.open(path).select("source = 'seed'").to_polars().to_arrow()
     random = np.random.default_rng(0)
     words = ["".join(random.choice(list("etaoinshrdlucmfw"), random.integers(2, 9))) for _ in range(3000)]
-    phrases = [" ".join(random.choice(words, 40))[:99].ljust(100) for _ in range(5000)]
+    phrases = pa.array([" ".join(random.choice(words, 40))[:99].ljust(100) for _ in range(5000)])
+
+    def rows_from(first, count):
+        digests = pa.array([hashlib.sha256(b"%d" % n).hexdigest() for n in range(first, first + count)])
+        keys = pc.binary_join_element_wise(pc.utf8_slice_codeunits(digests, 0, 24), ".jpg", "")
+        short, *long = (phrases.take(random.integers(0, len(phrases), count)) for _ in range(4))
+        columns = {
+            "id": pc.binary_join_element_wise("web", keys, "/"),
+            "source": pa.repeat("web", count),
+            "key": keys,
+            "hash": digests,
+            "caption": short,
+            "caption_long": pc.binary_join_element_wise(*long, ""),
+            "score": pa.array(random.uniform(0, 10, count).round(2)),
+            "_input": pc.utf8_slice_codeunits(digests, 32),
+        }
+        pictures = seed.take(np.arange(first, first + count) % len(seed))
+        return pa.table({name: pictures[name] for name in seed.schema.names} | columns)
 
     def add(edit):
         edit.schema = with_column(with_column(edit.schema, "caption_long", pa.string()), "score", pa.float64())
-        with duckdb.connect() as db:
-            db.register("seed", seed.to_arrow())
-            db.register("phrases", pa.table({"p": [phrases]}))
-            for first in range(sum(edit.snapshot.files.values()), rows, 250_000):
-                table = db.sql(f"""
-                    SELECT seed.* REPLACE (
-                            'web/' || md5(n::VARCHAR) || '.jpg' AS id, 'web' AS source, md5(n::VARCHAR) || '.jpg' AS key,
-                            sha256(n::VARCHAR) AS hash, p[1 + (hash(n, 0) % 5000)::INT] AS caption),
-                        concat(p[1 + (hash(n, 1) % 5000)::INT], p[1 + (hash(n, 2) % 5000)::INT],
-                            p[1 + (hash(n, 3) % 5000)::INT]) AS caption_long,
-                        (hash(n, 4) % 1000) / 100 AS score, md5('input' || n) AS _input, false AS _deleted
-                    FROM range({first}, {min(first + 250_000, rows)}) AS numbers(n)
-                        JOIN seed ON place = n % 64, phrases""").to_arrow_table()
-                edit.append(conform(table, edit.schema))
+        for first in range(sum(edit.snapshot.files.values()), rows, 250_000):
+            edit.append(rows_from(first, min(250_000, rows - first)))
 
     index.transact("benchmark", add)
     return path
