@@ -143,7 +143,9 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
     if column.collate is None:
         uneven = listed_blobs or (bound.is_picture and not column.align and not isinstance(column.size, tuple))
         bound = bound._replace(collate="list" if uneven or (holds == "value" and column.default is None) else None)
-    if column.default is None and bound.collate != "list" and not all(map(pa.types.is_floating, types)):
+    # A list can be empty or hold None, and a real number can be NaN.
+    tolerant = bound.collate == "list" or listed_blobs or all(map(pa.types.is_floating, types))
+    if column.default is None and not tolerant:
         lacking = sum(len(catalog.selection) for catalog, name in zip(catalogs, spellings, strict=True) if not name)
         if lacking := lacking + sum(catalog.count_null(name) for catalog, name in having):
             raise PacklakeError(

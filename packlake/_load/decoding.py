@@ -87,6 +87,8 @@ class Decoder(NamedTuple):
             return _numbers(
                 value, real=bound.holds == "real" or np.asarray(0 if default is None else default).dtype.kind == "f"
             )
+        if value is None and bound.is_picture and bound.collate == "pad":
+            return self._picture(sample, bound, None, window)[None][:0]  # no pictures, of the right shape
         if value is None and bound.is_list:
             return []
         return as_tensor(value) if isinstance(value, np.ndarray | torch.Tensor) else value
@@ -102,7 +104,7 @@ class Decoder(NamedTuple):
             out[:, at] = picture if isinstance(at, int) else picture[:, None]
 
         if locator is None:
-            out[:] = round(255 * bound.column.default)
+            out[:] = round(255 * (bound.column.default or 0))
         elif locator["kind"] == "video":
             self._video(sample, locator, crop, partial(_following, bound, window), emit)
         else:

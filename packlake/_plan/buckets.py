@@ -176,13 +176,9 @@ def assign(size: Buckets | tuple[int, int], widths: Ints, heights: Ints) -> tupl
     return np.where(small, own_widths, out_widths), np.where(small, own_heights, out_heights)
 
 
-def _ratio(rule: str, widths: Ints, heights: Ints) -> NDArray[np.float64]:
-    return heights / widths if rule == "hunyuan" else widths / heights
-
-
 def _nearest(buckets: Buckets, widths: Ints, heights: Ints) -> Ints:
-    ratios, first = np.unique(_ratio(buckets.rule, *shapes(buckets).T), return_index=True)
-    own = _ratio(buckets.rule, widths, heights)
+    ratios, first = np.unique(np.divide(*shapes(buckets).T), return_index=True)
+    own = widths / heights
     above = np.searchsorted(ratios, own).clip(max=len(ratios) - 1)
     below = (above - 1).clip(min=0)
     if buckets.rule == "nearest":

@@ -1,0 +1,47 @@
+import shutil
+from collections import Counter
+
+import pytest
+from batches import ids, rows
+from fixtures import photo_lake
+
+from packlake import Buckets, Dataset, mix
+
+
+def test_the_account_matches_what_the_ranks_deliver(photos):
+    weighted = photos.select("SELECT *, n % 4 AS times FROM samples WHERE n < 24").repeat("times")
+    parts = mix([weighted, photos.select("n >= 24").repeat(0.5).options(size=52)])
+    with pytest.warns(UserWarning, match='"times" is 0.*remainder="drop"') as caught:
+        datasets = [
+            Dataset(parts, size=Buckets(32), batch_size=3, remainder="drop", rank=r, world_size=4) for r in range(4)
+        ]
+        for dataset in datasets:
+            dataset.set_epoch(1)
+        batches = [batch for dataset in datasets for batch in dataset]
+    assert len(caught) == 4
+    account, delivered = datasets[0].explain(), ids(batches)
+    real = [(batch, place) for batch, place in rows(batches) if not batch["padding"][place]]
+    assert account.selected == 40 == account.used + account.resting + sum(account.left_out.values())
+    assert (account.used, account.samples, account.resting) == (len(set(delivered)), len(delivered), 8)
+    assert (account.repeated, account.padding) == (len(delivered) - len(set(delivered)), len(rows(batches)) - len(real))
+    assert account.buckets == Counter("{1}x{0}".format(*batch["pixels"].shape[2:]) for batch, _ in real)
+    assert account.parts == [sum(batch["part"][place] == part for batch, place in real) for part in (0, 1)]
+    assert account.steps == len(batches) / 4
+    assert account.upscaled == len(photos.select("n >= 24 AND least(width, height) < 52"))
+    kept = [
+        b["pixels"][n, 0].numel() / (b["geometry"]["resized_width"][n] * b["geometry"]["resized_height"][n])
+        for b, n in real
+    ]
+    assert account.cropped == pytest.approx(1 - sum(kept).item() / len(kept), abs=0.02)
+    assert '6 left out: "times" is 0' in str(account)
+
+
+def test_buckets_that_would_never_be_seen_are_named(photos):
+    with pytest.warns(UserWarning, match="never be seen: 24x40"):
+        Dataset(photos.select("n % 5 = 0 OR n = 1"), size=Buckets(32), batch_size=4, remainder="drop")
+
+
+def test_it_reads_no_media(tmp_path):
+    lake = photo_lake(tmp_path, 5)
+    shutil.rmtree(tmp_path / "lake/packs")
+    assert Dataset(lake.select(), size=8, batch_size=2).explain().steps == 3

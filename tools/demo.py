@@ -1,0 +1,91 @@
+"""Ingest a folder (or a small drawn set), query it, stream batches, and save a contact sheet."""
+
+import argparse
+import hashlib
+import json
+import random
+import shlex
+import subprocess
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+COLOURS = {"red": "#d1495b", "gold": "#edae49", "teal": "#00798c", "navy": "#003d5b", "green": "#66a182"}
+GROUNDS = {"cream": "#f6efe0", "pale blue": "#dcebf5", "grey": "#d9d9d9"}
+CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 90}
+SIZES = [(640, 480), (480, 640), (512, 512), (768, 432)]
+
+
+def draw_set(folder, count=96):
+    """Shapes, each with a short caption, a long one and a made-up score."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draws = random.Random(0)
+    for number in range(count):
+        colour, ground, shape, size = (draws.choice(list(kinds)) for kinds in (COLOURS, GROUNDS, CORNERS, SIZES))
+        radius = draws.uniform(0.15, 0.4)
+        picture = Image.new("RGB", size, GROUNDS[ground])
+        circle = (size[0] * draws.uniform(0.4, 0.6), size[1] * draws.uniform(0.4, 0.6), radius * min(size))
+        ImageDraw.Draw(picture).regular_polygon(circle, CORNERS[shape], draws.uniform(0, 90), COLOURS[colour])
+        picture.save(folder / f"{number:03}.jpg", quality=92)
+        long = f"a {'large' if radius > 0.28 else 'small'} {colour} {shape} on a plain {ground} ground"
+        (folder / f"{number:03}.txt").write_text(f"a {colour} {shape}")
+        (folder / f"{number:03}.long.txt").write_text(long)
+        (folder / f"{number:03}.json").write_text(json.dumps({"aesthetic": round(draws.uniform(3, 9), 1)}))
+    return folder
+
+
+def command(*arguments):
+    print(f"\n$ packlake {shlex.join(map(str, arguments))}", flush=True)
+    if status := subprocess.run([sys.executable, "-m", "packlake", *arguments]).returncode:
+        sys.exit(status)
+
+
+def stream(path, sheet):
+    import torch
+
+    import packlake
+    from packlake._view.contact_sheet import contact_sheet
+
+    lake = packlake.open(path)
+    columns = lake.sql("FROM samples LIMIT 0").columns
+    weights = {name: 1 for name in ("caption", "captions", "caption_long") if name in columns}
+    dataset = packlake.Dataset(
+        lake.select(),
+        batch_size=4,
+        size=packlake.Buckets(256),
+        crop="random",
+        captions=packlake.Captions(weights, prefix_rate=0.3, prefix_max_words=6),
+        clips=packlake.Clips([1, 9]) if len(lake.select("kind = 'video'")) else None,
+        dtype=torch.uint8,
+    )
+    print(f"\n{dataset.explain()}")
+    started = time.perf_counter()
+    batches = list(islice(packlake.Loader(dataset), 24))
+    print(f"\nStreamed {len(batches)} batches in {time.perf_counter() - started:.2f} s")
+    contact_sheet(batches[:6]).save(sheet)
+    print(f"The first of them are in {sheet}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", nargs="?", type=Path, help="your own folder, in place of the drawn set")
+    parser.add_argument("--out", type=Path, default=Path("demo"))
+    options = parser.parse_args()
+    source, lake = options.source, options.out / "lake"
+    if source:  # a lake per folder, so that one demo does not show another's pictures
+        source = source.expanduser()
+        lake = options.out / f"lake-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
+    command("ingest", lake, source or draw_set(options.out / "shapes"))
+    command(
+        "query",
+        lake,
+        "SELECT bucket(width, height, 256) AS bucket, count(*) AS n FROM samples GROUP BY 1 ORDER BY 2 DESC, 1",
+    )
+    stream(lake, options.out / "contact_sheet.png")
+
+
+if __name__ == "__main__":
+    main()
