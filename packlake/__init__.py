@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from packlake._errors import PacklakeError
+    from packlake._export.export import export
     from packlake._ingest.ingest import ingest
     from packlake._lake.lake import Lake, open
     from packlake._lake.selection import Selection, mix
@@ -34,6 +35,7 @@ _HOMES = {
     "Loader": "_load.loader",
     "PacklakeError": "_errors",
     "Selection": "_lake.selection",
+    "export": "_export.export",
     "ingest": "_ingest.ingest",
     "mix": "_lake.selection",
     "open": "_lake.lake",
@@ -50,6 +52,7 @@ __all__ = [
     "Loader",
     "PacklakeError",
     "Selection",
+    "export",
     "ingest",
     "mix",
     "open",

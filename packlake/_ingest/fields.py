@@ -203,7 +203,7 @@ def simplified(value: Any) -> Any:
         return value.hex()
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if type(value).__str__ is object.__str__:
+    if str(value) == repr(value):  # it has no text of its own, as a path or a UUID has
         raise TypeError(f"it is a {type(value).__name__}")
     return str(value)
 

@@ -33,7 +33,7 @@ class Preview:
 
     def add(self, item: Item, sample: Sample) -> None:
         blobs = {column: blobs for column, blobs in sample.blobs.items() if column != "media"}
-        stand_ins = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
+        stand_ins: dict[str, Any] = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
         try:
             row = self._columns.admit(item.media.path, sample.fields.values | stand_ins)
         except BadSample as error:

@@ -23,7 +23,7 @@ def coded_colours(data: bytes) -> tuple[int, int] | None:
         for place in range(start, at, index_bytes) if item == main else ():
             number = int.from_bytes(links[place : place + index_bytes]) & ((1 << 8 * index_bytes - 1) - 1)
             kind, body = properties[number - 1] if 0 < number <= len(properties) else (b"", memoryview(b""))
-            if kind == b"colr" and body[:4] == b"nclx":
+            if kind == b"colr" and bytes(body[:4]) == b"nclx":
                 return int.from_bytes(body[4:6]), int.from_bytes(body[6:8])
     return None
 

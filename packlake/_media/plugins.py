@@ -6,6 +6,7 @@ import importlib
 import io
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from packlake._errors import BadSample, PacklakeError
@@ -30,6 +31,7 @@ _PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _FFMPEG_DECODERS = {"jpeg": "mjpeg", "tiff": "tiff"}
 _PILLOW_LACKS = ("-bit layers", "unknown pixel mode")
 _ORIENTATION_TAG, _PROFILE_TAG = 0x0112, 0x8773
+_STRIP_TAGS = (0x0111, 0x0117)
 
 
 class MissingExtra(PacklakeError):
@@ -85,9 +87,13 @@ def _with_ffmpeg(data: bytes, name: str) -> tuple[Image.Image, bytes]:
     else:
         tags = Image.Exif()
         tags.load(data)
-        orientation, profile = tags.get(_ORIENTATION_TAG, 1), tags.get(_PROFILE_TAG)
+        # FFmpeg's strict mode refuses every tag that it does not know, and its lax one fills in missing strips.
+        starts, sizes = (np.atleast_1d(tags[tag]) for tag in _STRIP_TAGS)
+        if (starts + sizes).max() > len(data):
+            raise BadSample("the TIFF data is cut off")
+        orientation, profile = tags.get(_ORIENTATION_TAG, 1), tags.get(_PROFILE_TAG, b"")
     decoder: Any = av.CodecContext.create(_FFMPEG_DECODERS[name], "r")
-    decoder.options = {"err_detect": "explode", "max_pixels": str(MAX_PIXELS)}
+    decoder.options = {"max_pixels": str(MAX_PIXELS)} | ({"err_detect": "explode"} if name == "jpeg" else {})
     decoder.thread_count = 1
     frame = (decoder.decode(av.Packet(data)) or decoder.decode(None))[0]
     image = Image.fromarray(frame.to_ndarray(format="rgba"))

@@ -107,11 +107,10 @@ class Archive:
                     self._add(info.name, *(target[1:] if target else (info.offset_data, -1)))
                 elif not info.isdir():
                     self._add(info.name, info.offset_data, info.size if info.isreg() and not info.issparse() else -1)
-            end = self._stream.seek(tar.offset)
+            self._stream.seek(tar.offset)
         if self._stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise tarfile.ReadError("it has no end mark")
         while block := self._stream.read(tarfile.BLOCKSIZE):
-            end += tarfile.BLOCKSIZE
             if any(block):
                 self._stream.seek(-len(block), io.SEEK_CUR)
                 return True

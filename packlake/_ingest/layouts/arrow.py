@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -113,21 +113,17 @@ def saved_dataset_items(state: File, prefix: str, in_dict: bool, scan: Scan) -> 
     records = Records(scan, (state.filesystem, folder), prefix=prefix, implied=implied)
     keys = (f"{number:06}" for number in count())
     for name in names:
-        file, failures = File.at(state.filesystem, f"{folder}/{name}"), []
-        yield from _items(file, _stream_batches(file), records, keys, scan, failures)
-        if failures:  # the rows after it would get other rows' numbers
+        file = File.at(state.filesystem, f"{folder}/{name}")
+        was_whole = yield from _items(file, _stream_batches(file), records, keys, scan)
+        if not was_whole:  # the rows after it would get other rows' numbers
             scan.report._note(f"The files of {folder} after {name} were left out.")
             return
 
 
 def _items(
-    file: File,
-    batches: Iterator[pa.RecordBatch],
-    records: Records,
-    keys: Iterator[str],
-    scan: Scan,
-    failures: list[File] | None = None,
-) -> Iterator[Item]:
+    file: File, batches: Iterator[pa.RecordBatch], records: Records, keys: Iterator[str], scan: Scan
+) -> Generator[Item, None, bool]:
+    """Returns whether the file could be read to its end."""
     number = 0
     try:
         if scan.settings.link:
@@ -143,8 +139,8 @@ def _items(
     except (BadSample, OSError, ValueError, OverflowError, pa.ArrowException) as error:
         where = f" after row {number:,}" if number else ""
         scan.fail(file.path, error if isinstance(error, BadSample) else f"it cannot be read{where} ({error})")
-        if failures is not None:
-            failures.append(file)
+        return False
+    return True
 
 
 def _stream_batches(file: File) -> Iterator[pa.RecordBatch]:
@@ -182,7 +178,8 @@ def _tensor(column: pa.Array, place: int) -> Any:
         return None
     if isinstance(values.type, pa.FixedShapeTensorType):
         return encode_tensors(values.to_numpy_ndarray()[0])
-    values, shape = getattr(values, "storage", values), []
+    values = getattr(values, "storage", values)
+    shape: list[int] = []
     while is_list(values.type):
         lengths = np.diff(values.offsets) if hasattr(values, "offsets") else np.array([values.type.list_size])
         if values.null_count or len(set(lengths)) > 1:

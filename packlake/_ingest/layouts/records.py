@@ -65,10 +65,8 @@ class Records:
         if path_field:
             key = self._take_paths(item, row, path_field, parts)
         else:
-            if item.exported:
-                media = next((p for name in ("media", row.values["kind"]) for p in parts if p.name == name), None)
-            else:
-                media = None
+            names = ("media", row.values["kind"]) if item.exported else ()
+            media = next((part for name in names for part in parts if part.name == name), None)
             media = media or self._roles.media_among(parts, [n for n in blob_fields if row.values.get(n) is None])
             assert isinstance(media.files, File)
             item.media = media.files

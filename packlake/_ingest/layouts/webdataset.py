@@ -135,7 +135,8 @@ def _add_sidecars(item: Item, files: list[tuple[str, File]]) -> None:
 
 def _parts(blobs: list[tuple[str, File]], exported: bool) -> list[Part]:
     """refs.0.png and refs.1.png are the list `refs`."""
-    parts, lists = [], {}
+    parts = []
+    lists: dict[str, list[tuple[int, File]]] = {}
     for suffix, file in blobs:
         label, extension = suffix.rpartition(".")[0], _extension(suffix)
         if numbered := re.fullmatch(r"(.+)\.(\d{1,9})", label):

@@ -1,0 +1,78 @@
+"""Shards and tables for the tests of ingest and export."""
+
+import io
+import json
+import tarfile
+import zipfile
+
+import numpy as np
+import pytest
+from fixtures import encoded, picture
+
+import packlake
+from packlake._lake.blobs import read_blob
+
+
+def jpeg(seed):
+    return encoded(picture(seed))
+
+
+def png(seed):
+    return encoded(picture(seed), "png")
+
+
+def npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return file.getvalue()
+
+
+def archive(members, kind="tar"):
+    """The bytes of a "tar", "tar.gz", … or "zip". Members are bytes, text or a dict, as a dict or a list of pairs."""
+    pairs = [
+        (name, json.dumps(data).encode() if isinstance(data, dict) else data.encode() if type(data) is str else data)
+        for name, data in (members.items() if isinstance(members, dict) else members)
+    ]
+    file = io.BytesIO()
+    if kind == "zip":
+        with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as zipped:
+            for name, data in pairs:
+                zipped.writestr(zipfile.ZipInfo(name), data)
+        return file.getvalue()
+    with tarfile.open(fileobj=file, mode="w:" + kind.replace("tgz", "tar.gz")[4:]) as tar:
+        for name, data in pairs:
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    return file.getvalue()
+
+
+def take(folder, sources, **options):
+    """The lake in `folder` after ingesting, and the report."""
+    report = packlake.ingest(folder / "lake", sources, **options)
+    return packlake.open(folder / "lake"), report
+
+
+def rows(lake, columns):
+    return lake.sql(f"SELECT {columns} FROM samples ORDER BY id").rows()
+
+
+def blob(lake, locator):
+    return read_blob(lake._storage, locator)
+
+
+def reasons(report):
+    return " | ".join(f"{name}: {reason}" for name, reason in report.rejected)
+
+
+@pytest.fixture(scope="session")
+def datasets(tmp_path_factory):
+    """Hugging Face's library, offline and with a cache of its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("huggingface")))
+        for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
+            patch.setenv(name, "1")
+        import datasets
+
+        datasets.disable_progress_bars()
+        yield datasets
