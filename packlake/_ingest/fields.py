@@ -58,7 +58,7 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fi
         if settings.caption_per_line:
             lines = [line.strip() for line in text.split("\n") if line.strip()]
             texts.append(("captions" if column == "caption" else column, lines))
-        elif not (item.exported and text == (item.fields.get(column) or "").strip()):
+        elif not (item.exported and text.split() == (item.fields.get(column) or "").split()):
             texts.append((column, text))
     beside = [pair for name, file in item.jsons.items() for pair in flatten(read_json(name, file, settings, fields))]
     row = [pair for pair in flatten(item.fields) if not (item.exported and pair[0] in (*BUILT_IN, *reserved))]

@@ -24,6 +24,7 @@ _INTEGER = rf"^{_WHOLE}$"
 _DECIMAL_POINT = rf"^({_WHOLE}(\.\d*)?|[+-]?\.\d+){_EXPONENT}$|^[+-]?(?i:inf)$"
 _DECIMAL_COMMA = rf"^{_WHOLE}(,\d+)?{_EXPONENT}$"
 _THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})?$"
+_POINT_THOUSANDS = r"^[+-]?(0|[1-9]\d{0,2}(\.\d{3})?)$"
 _FORMULA = r"'*[=+\-@\t\r]"
 
 
@@ -124,6 +125,8 @@ def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers
         except pa.ArrowInvalid:
             return cells  # too long for 64 bits: an identifier
     if all_match(_DECIMAL_POINT):
+        if all_match(_POINT_THOUSANDS) and not all_match(r"\."):
+            _question_points(name, values.filter(pc.match_substring(values, ".")), notes)
         return values.cast(pa.float64())
     if all_match(_DECIMAL_COMMA):
         if all_match(_THOUSANDS):
@@ -143,3 +146,14 @@ def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers
     if pc.mean(pc.match_substring_regex(values, r"^\W?[\d\s.,']+\W?$|" + _DECIMAL_POINT)).as_py() >= 0.5:
         notes.append(f'The column "{name}" was kept as text, because {example!r} is not a plain number.')
     return cells
+
+
+def _question_points(name: str, pointed: pa.ChunkedArray, notes: list[str]) -> None:
+    """Beside whole numbers, 1.234 may be a German 1234. 1.200 is no usual decimal there: it would be written 1.2."""
+    padded = pointed.filter(pc.ends_with(pointed, "0"))
+    if len(padded):
+        raise PacklakeError(
+            f'In the column "{name}", the point of {padded[0]} could mark decimals or thousands. '
+            "Save the numbers without thousands separators, or all with the same number of decimals."
+        )
+    notes.append(f'In the column "{name}", the point of {pointed[0]} was read as a decimal point.')

@@ -46,6 +46,8 @@ def decode_text(data: bytes, encoding: str | None = None) -> Text:
             return Text(_tidy(data.decode()), None)
         except UnicodeDecodeError:
             pass
+    elif certain is None and encoding is None and data.count(0, 0, _SNIFFED_BYTES) == 1 and len(data) > 16:
+        raise BadSample("it holds a NUL character; remove it, or name the file's encoding with --encoding")
     chosen = certain or encoding or _guess(data[:_SNIFFED_BYTES])
     try:
         text = data.decode(chosen)

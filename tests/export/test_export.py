@@ -33,6 +33,7 @@ def varied(tmp_path_factory):
     take(folder, write(folder / "tensors", {"0.tar": archive({"t.latent.npy": npy(np.arange(4))})}))
     lake, _ = take(folder, [{"key": key, "image": jpeg(n)} for n, key in enumerate(KEYS)], source="odd")
     lake.annotate({"id": ["in/a.png", "odd/a"], "caption": [" edited\r\nlater ", ""], "captions": [["p", "q"], None]})
+    lake.annotate({"id": ["in/v.mp4", "in/clip"], "caption": ["video", "frames"]})
     return lake
 
 
@@ -55,7 +56,8 @@ def test_an_export_ingests_back_equal(varied, tmp_path, monkeypatch, to):
     else:
         back, report = take(tmp_path, tmp_path / "deep/out/*")
         assert not (report.rejected or report.ignored or report.captions_without_media)
-    assert contents(back) == contents(varied)
+    for ours, theirs in zip(contents(back), contents(varied), strict=True):
+        assert ours == theirs
 
 
 def test_videos_load_from_an_exported_lake(varied, tmp_path):
@@ -74,7 +76,10 @@ def test_videos_load_from_an_exported_lake(varied, tmp_path):
 @pytest.mark.parametrize("to", LAYOUTS[1:])
 def test_hugging_face_reads_it(photos, tmp_path, datasets, to):  # noqa: F811
     packlake.export(photos.select("n < 6"), tmp_path / "out", to=to)
-    read = datasets.load_dataset(str(tmp_path / "out"), split="train", cache_dir=str(tmp_path / "cache"))
+    builder = to.replace("folder", "imagefolder")
+    read = datasets.load_dataset(
+        builder, data_dir=str(tmp_path / "out"), split="train", cache_dir=str(tmp_path / "cache")
+    )
     assert len(read) == 6
     for n, row in enumerate(read):
         fields, image = (row["json"], row["jpg"]) if to == "webdataset" else (row, row["image"])

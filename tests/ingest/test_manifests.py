@@ -16,6 +16,7 @@ from packlake._ingest.layouts import manifests
 VIDEO = (AWKWARD / "videos/bt709.mp4").read_bytes()
 PICTURES = {"pics/007.jpg": 1, unicodedata.normalize("NFD", "pics/café.jpg"): 2}
 SHEET = 'path,text,score\npics/007.jpg,"a, b",5.5\npics/café.jpg,the café,6.25\n'
+GERMAN_SHEET = "My list;;\n\n Path ;TEXT;score\n./pics/007.jpg;a, b;5,5\n;;\npics/café.jpg;the café;6,25"
 RECORDS = [
     {"path": "pics/007.jpg", "text": "a, b", "score": 5.5},
     {"path": "pics/café.jpg", "text": "the café", "score": 6.25},
@@ -31,7 +32,7 @@ def lines(records):
     [
         ("m.csv", SHEET),
         ("m.csv", SHEET.replace("\n", "\r\n").replace("/", "\\").encode("utf-16")),
-        ("m.csv", "My list;;\n\n Path ;TEXT;score\n./pics/007.jpg;a, b;5,5\n;;\npics/café.jpg;the café;6,25".encode("cp1252")),
+        ("m.csv", GERMAN_SHEET.encode("cp1252")),
         ("m.tsv", "\ufeffpath\ttext\tscore\npics/007.jpg\ta, b\t5.5\npics/café.jpg\tthe café\t6.25\n"),
         ("m.jsonl", "\ufeff" + lines(RECORDS).replace("\n", "\r\n\r\n")),
         ("m.jsonl", json.dumps(RECORDS, indent=2)),
@@ -40,7 +41,7 @@ def lines(records):
         ("m.parquet", None),
     ],
     ids=range(9),
-)  # fmt: skip
+)
 def test_every_way_to_save_a_manifest_gives_the_same_rows(tmp_path, name, content):
     write(tmp_path, PICTURES | ({name: content} if content else {}))
     if content is None:

@@ -54,9 +54,10 @@ def test_the_extras(save):
 
 def test_a_turned_heic_is_turned_once():
     image = picture(1)
-    exif = image.getexif()
+    exif, file = Image.Exif(), io.BytesIO()
     exif[0x0112] = 6
-    assert psnr(decoded(heic(image, exif=exif.tobytes())), np.rot90(image, -1)) > 40
+    pillow_heif.encode("RGB", image.size, image.tobytes(), file, exif=exif.tobytes(), quality=-1, chroma=444)
+    assert b"irot" in file.getvalue() and psnr(decoded(file.getvalue()), np.rot90(image, -1)) > 40
 
 
 @pytest.mark.parametrize(("name", "save"), [("heic", heic), ("jxl", jxl)])
@@ -97,7 +98,12 @@ def test_mangled_boxes_are_read_or_refused(at, noise):
 
 def test_pngsuite_against_ffmpeg(data_dir):
     paths = sorted((data_dir / "formats/pngsuite").glob("*.png"))
-    errors = {path.name: np.abs(decoded(path.read_bytes()).astype(int) - by_ffmpeg(path)).max() for path in paths}
+    errors = {}
+    for path in paths:  # FFmpeg's scaler refuses an interlaced frame, and each of those has a plain twin
+        twin = path.with_name(path.name[:3] + "n" + path.name[4:])
+        if path.name.startswith("bgai"):
+            twin = path.with_name("basn" + path.name[4:])
+        errors[path.name] = np.abs(decoded(path.read_bytes()).astype(int) - by_ffmpeg(twin)).max()
     assert len(errors) == 162 and {name: error for name, error in errors.items() if error > 2} == {}
 
 
@@ -105,9 +111,9 @@ def test_every_other_real_file(data_dir):
     """Against a plain Pillow decode with its orientation and profile applied, or else against FFmpeg."""
     found = {}
     for path in sorted((data_dir / "formats").glob("*/*.*")):
-        if path.parent.name == "pngsuite" or "pq" in path.stem:
+        if path.parent.name == "pngsuite" or "pq" in path.stem or path.name == "12bit.jpg":  # see the next test
             continue
-        if path.name in ("12bit.jpg", "hpredict_cmyk.tiff", "gray_16bit.tif"):
+        if path.name in ("hpredict_cmyk.tiff", "gray_16bit.tif"):
             reference = by_ffmpeg(path)
         else:
             opener = pillow_heif.HeifImageFile if path.parent.name == "heic" else Image.open
@@ -117,7 +123,7 @@ def test_every_other_real_file(data_dir):
                 image = ImageCms.profileToProfile(image, io.BytesIO(profile), srgb, outputMode="RGB")
             reference = on_white(image)
         found[path.name] = psnr(decoded(path.read_bytes()), reference)
-    assert len(found) == 56 and {name: value for name, value in found.items() if value < 40} == {}
+    assert len(found) == 55 and {name: value for name, value in found.items() if value < 40} == {}
 
 
 def test_real_files_that_need_more_than_pillow(data_dir):

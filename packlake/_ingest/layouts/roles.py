@@ -45,7 +45,7 @@ class Roles:
             return named[0]
         single = sorted((part for part in parts if not isinstance(part.files, list)), key=_preference)
         if not single:
-            raise BadSample("it has no image, video or tensor; --media names the field that holds one")
+            raise BadSample("it has no image, video or tensor, nor a path to one; --media names the field for it")
         best = single[0]
         is_named = rank(best.name) < len(MEDIA_NAMES)
         lacking = [name for name in empty if rank(name) < len(MEDIA_NAMES) or (not best.is_tensor and name < best.name)]
@@ -54,7 +54,7 @@ class Roles:
         if best.name in self._further or _NEVER_MEDIA.search(best.name.lower()):
             raise BadSample(f'it lacks its media, and has only "{best.name}"; if that is the media, give --media')
         self._further.update(part.name for part in single[1:])
-        if len(single) > 1 and single[1].is_tensor == best.is_tensor:
+        if len(single) > 1 and single[1].is_tensor == best.is_tensor and not _preference(single[1])[0]:
             self._scan.report._note(
                 f'"{best.name}" is the media, and "{single[1].name}" a further column. --media picks another.'
             )
