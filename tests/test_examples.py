@@ -8,6 +8,7 @@ import sys
 
 import pytest
 from fixtures import ROOT
+from torch.distributed import TCPStore
 
 from packlake import Buckets, Dataset, Loader
 
@@ -31,12 +32,13 @@ runpy.run_path(script, run_name="__main__")
 
 
 def run_ranks(script, lake, folder, die_at):
-    """With the variables that torchrun sets. Its own agent would listen on every interface."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    """As torchrun does it, whose own store would listen on every interface."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
     shared = {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test", "DIE_AT": die_at}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RESTART_COUNT": 0, "OMP_NUM_THREADS": 1}
     ranks = [
         subprocess.Popen(
             [sys.executable, "-c", DYING, script, lake, folder],
@@ -52,6 +54,7 @@ def run_ranks(script, lake, folder, die_at):
     finally:
         for rank in ranks:
             rank.kill()
+        del store
     assert {rank.returncode for rank in ranks} <= ({-signal.SIGKILL, 1} if die_at else {0}), outputs
     return [[line.split() for line in out.splitlines() if line.startswith("rank ")] for out, _ in outputs]
 

@@ -15,16 +15,17 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._load.collate import collate
 from packlake._load.column import BATCH_KEYS
 from packlake._load.decoding import Decoder, Window, announce
+from packlake._load.device import UnresizedBatch
 from packlake._load.faults import Faults, stand_ins
-from packlake._load.pixels import RAW, PixelFormat
+from packlake._load.pixels import RAW, Batch, Conversion, PixelFormat
 from packlake._load.plan import Plan, Sample
 from packlake._load.state import describe_share
+from packlake._load.stats import Work
 from packlake._media.colour import Colour
 from packlake._plan.clips import clip_rate
 from packlake._plan.crop import Crop
 from packlake._plan.order import Share
 
-Batch = dict[str, Any]
 Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any] | None]
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
@@ -39,6 +40,11 @@ class Output:
     faults: Faults
     single_rows: bool
 
+    def conversion(self, plan: Plan) -> Conversion:
+        formats = {"RGB": self.pixel_format, "L": PixelFormat(self.pixel_format.dtype)}
+        columns = {name: formats[bound.column.mode] for name, bound in plan.columns.items() if bound.is_picture}
+        return Conversion(self.pixel_format, columns, plan.has_clips)
+
 
 class _Filled(NamedTuple):
     sample: Sample
@@ -46,29 +52,37 @@ class _Filled(NamedTuple):
     values: dict[str, Any]
     """The caption, the columns, and whatever the transform added."""
     failures: list[str]
+    work: Work
 
 
 class Draft:
-    """With `raw`, pictures stay uint8 until `convert_pictures`."""
+    """`split` says how far the CPU takes the pixels.
 
-    def __init__(self, plan: Plan, output: Output, share: Share, allocate: Allocate, *, raw: bool = False) -> None:
-        self._plan, self._output, self._share, self._raw = plan, output, share, raw
-        self._format = RAW if raw else output.pixel_format
-        self._decoder = Decoder(output.background, plan.has_clips)
-        slots = plan.buckets[share.bucket]
-        self._shape = slots.bucket
-        self._samples = plan.samples(share.epoch, share.bucket, share.slots(slots.size))
-        announce(self._samples, plan.columns.values())
+    "converted" is all the way. "resized" leaves them uint8, "decoded" leaves the resize too, and "read" also the
+    decoding of plain JPEGs: a `DeviceStage` does the rest.
+    """
+
+    def __init__(self, plan: Plan, output: Output, share: Share, allocate: Allocate, split: str = "converted") -> None:
+        self._plan, self._output, self._share, self._split = plan, output, share, split
+        self._format = output.pixel_format if split == "converted" else RAW
         self._filled: dict[int, _Filled] = {}
-        shape = (share.rows, 3, self._shape.frames, self._shape.height, self._shape.width)
-        self._pixels = allocate(shape, self._format.storage)
+        self.work = Work()
+        with self.work.timing("plan"):
+            slots = plan.buckets[share.bucket]
+            self._samples = plan.samples(share.epoch, share.bucket, share.slots(slots.size))
+            announce(self._samples, plan.columns.values())
+            self._shape = (share.rows, 3, slots.bucket.frames, slots.bucket.height, slots.bucket.width)
+            self._pixels = allocate(self._shape, self._format.storage) if split in ("converted", "resized") else None
 
     def fill(self, place: int) -> None:
         planned, faults, failures = self._samples[place], self._output.faults, list[str]()
         others = stand_ins(self._plan, self._share.epoch, self._share.bucket, planned, faults.most_in_a_row)
+        work = Work()
         for sample in chain([planned], islice(others, faults.most_in_a_row)):
             try:
-                self._filled[place] = _Filled(sample, *self._load(sample, self._pixels[place]), failures)
+                with work.timing("decode"):
+                    self._filled[place] = _Filled(sample, *self._load(sample, place, work), failures, work)
+                work["decode"] -= work["read"] + work["transform"]
                 return
             except BadSample as error:
                 failures.append(f'"{sample.row["id"]}", because {error}')
@@ -80,9 +94,22 @@ class Draft:
         """`streak` holds the failures in a row so far, and is brought up to date."""
         filled = [self._filled[place] for place in range(self._share.rows)]
         self._output.faults.extend(streak, [one.failures for one in filled])
-        pixels = torch.from_numpy(self._pixels if self._plan.has_clips else self._pixels[:, :, 0])
+        for one in filled:
+            self.work.add(one.work)
+        self.work.add({"batches": 1, "samples": len(filled), "failed": sum(bool(one.failures) for one in filled)})
+        with self.work.timing("collate"):
+            batch = self._collate(filled)
+            return self._output.conversion(self._plan).apply(batch) if self._split == "converted" else batch
+
+    def _collate(self, filled: list[_Filled]) -> Batch:
+        pixels: torch.Tensor | UnresizedBatch
+        if self._pixels is None:
+            pixels = UnresizedBatch([one.values.pop("pixels") for one in filled], self._shape)
+        else:
+            pixels = torch.from_numpy(self._pixels if self._plan.has_clips else self._pixels[:, :, 0])
+            pixels = pixels.view(self._format.dtype)
         batch: Batch = {
-            "pixels": pixels.view(self._format.dtype),
+            "pixels": pixels,
             "caption": [one.values["caption"] for one in filled],
             "id": [one.sample.row["id"] for one in filled],
             "geometry": geometry_of(
@@ -98,38 +125,30 @@ class Draft:
         for name in dict.fromkeys(name for one in filled for name in one.values if name != "caption"):
             how = self._plan.columns[name].collate if name in self._plan.columns else None
             batch |= collate(name, [one.values.get(name) for one in filled], how)
-        return batch if self._raw else _convert_columns(self._plan, self._output, batch)
+        return batch
 
-    def _load(self, sample: Sample, out: NDArray[Any]) -> tuple[Window, dict[str, Any]]:
-        """Fills `out`, which is (3, T, H, W)."""
-        transform = self._output.transform
+    def _load(self, sample: Sample, place: int, work: Work) -> tuple[Window, dict[str, Any]]:
+        decoder, frames = Decoder(self._output.background, self._plan.has_clips, work), self._shape[2]
+
+        def values_for(window: Window) -> dict[str, Any]:
+            columns = {name: decoder.column(sample, bound, window) for name, bound in self._plan.columns.items()}
+            return columns | {"caption": sample.caption}
+
+        if self._pixels is None:
+            window, picture = decoder.unresized(sample, frames, keep_jpegs=self._split == "read")
+            return window, values_for(window) | {"pixels": picture}
+        out, transform = self._pixels[place], self._output.transform  # (3, T, H, W)
         levels, first_format = (np.empty(out.shape, np.uint8), RAW) if transform else (out, self._format)
-        window = self._decoder.media(
-            sample, self._shape.frames, lambda t, frame: first_format.write(frame, levels[:, t])
-        )
-        values = {name: self._decoder.column(sample, bound, window) for name, bound in self._plan.columns.items()}
-        values["caption"] = sample.caption
+        window = decoder.media(sample, frames, lambda t, frame: first_format.write(frame, levels[:, t]))
+        values = values_for(window)
         if transform:
-            pixels = torch.from_numpy(levels if self._plan.has_clips else levels[:, 0])
-            values = _transformed(transform, sample, values, pixels)
+            with work.timing("transform"):
+                pixels = torch.from_numpy(levels if self._plan.has_clips else levels[:, 0])
+                values = _transformed(transform, sample, values, pixels)
             changed = values.pop("pixels").numpy().reshape(out.shape)
-            for t in range(self._shape.frames):
+            for t in range(frames):
                 self._format.write(changed[:, t], out[:, t])
         return window, values
-
-
-def convert_pictures(plan: Plan, output: Output, batch: Batch) -> Batch:
-    """Finish a raw batch, on whichever device it is."""
-    pixels = output.pixel_format.convert(batch["pixels"], -4 if plan.has_clips else -3)
-    return _convert_columns(plan, output, batch | {"pixels": pixels})
-
-
-def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, dict):
-        return {key: map_tensors(entry, change) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [map_tensors(entry, change) for entry in value]
-    return change(value) if isinstance(value, torch.Tensor) else value
 
 
 def first_row(batch: Batch) -> Batch:
@@ -139,19 +158,6 @@ def first_row(batch: Batch) -> Batch:
         return {key: first(entry) for key, entry in value.items()} if isinstance(value, dict) else value[0]
 
     return {key: value if key == "position" else first(value) for key, value in batch.items()}
-
-
-def _convert_columns(plan: Plan, output: Output, batch: Batch) -> Batch:
-    axis = -4 if plan.has_clips else -3
-    for name, bound in plan.columns.items():
-        if bound.is_picture and name in batch:
-            form = output.pixel_format if bound.column.mode == "RGB" else PixelFormat(output.pixel_format.dtype)
-
-            def convert(levels: torch.Tensor, form: PixelFormat = form) -> torch.Tensor:
-                return form.convert(levels, axis) if levels.dtype == torch.uint8 else levels
-
-            batch[name] = map_tensors(batch[name], convert)
-    return batch
 
 
 def _transformed(transform: Transform, sample: Sample, values: dict[str, Any], pixels: torch.Tensor) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,15 @@ _SPARE_BLOCKS = 4
 class Buffers:
     """A block is reused only after the last tensor or view over it is gone, so a batch that is kept stays as it is."""
 
-    def __init__(self) -> None:
+    def __init__(self, new_block: Callable[[int], NDArray[np.uint8]] | None = None) -> None:
+        self._new_block = new_block or (lambda size: np.empty(size, dtype=np.uint8))
         self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BLOCKS)
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
         block = self._spare_block(size)
         if block is None:
-            block = np.empty(size + size // 8, dtype=np.uint8)  # with room for the other buckets
+            block = self._new_block(size + size // 8)  # with room for the other buckets
         # Through a memoryview, so that views of the lease hold on to the lease and not to the block.
         lease = np.frombuffer(block.data[:size], dtype=dtype)
         weakref.finalize(lease, self._spare.append, block).atexit = False

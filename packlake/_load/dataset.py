@@ -11,12 +11,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 from packlake._errors import PacklakeError, check_choice, check_flag, check_whole, counted, warn
 from packlake._lake.selection import Mix, Selection
 from packlake._load import ranks, state
-from packlake._load.batch import Batch, Output, Transform
+from packlake._load.batch import Output, Transform
 from packlake._load.column import Column, checked_columns
 from packlake._load.epoch import SharedEpoch
 from packlake._load.explain import Explanation, count_uncaptioned, explain, left_out_warning
 from packlake._load.faults import Faults
-from packlake._load.pixels import Normalize, PixelFormat
+from packlake._load.pixels import Batch, Normalize, PixelFormat
 from packlake._load.plan import Plan, Recipe
 from packlake._load.stream import Stream, make_batch
 from packlake._media.colour import checked_colour
@@ -45,6 +45,7 @@ class Dataset(IterableDataset[Batch]):
         dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels.
         normalize: (mean, std), each one number or three; None gives values from 0 to 1.
         background: the colour under transparent pixels: a name, "#rrggbb" or (r, g, b).
+        media: the column of smaller copies to read (see `packlake shrink`), wherever the copy is large enough.
         shuffle: False keeps the selection's order within each bucket.
         seed: the same on every rank.
         remainder: a bucket's last batch is "short", filled with marked repeats ("pad"), or dropped ("drop").
@@ -69,6 +70,7 @@ class Dataset(IterableDataset[Batch]):
         dtype: torch.dtype = torch.float32,
         normalize: Normalize = (0.5, 0.5),
         background: str | tuple[int, int, int] = "white",
+        media: str = "media",
         shuffle: bool = True,
         seed: int = 0,
         remainder: str = "short",
@@ -103,6 +105,7 @@ class Dataset(IterableDataset[Batch]):
             selection if isinstance(selection, Mix) else Mix((selection,)),
             Options(**options),
             checked_columns(columns),
+            media,
             check_whole("seed", seed, least=0),
             check_flag("shuffle", shuffle),
         )

@@ -18,10 +18,12 @@ from packlake._lake.storage import Storage
 from packlake._load.collate import as_tensor
 from packlake._load.column import BoundColumn
 from packlake._load.plan import Sample
+from packlake._load.stats import Work
 from packlake._media.colour import Colour
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
 from packlake._media.tensors import decode_tensors
+from packlake._media.unresized import Unresized, decoded_only, still_encoded, video_window
 from packlake._plan.buckets import assign
 from packlake._plan.clips import follow_frames, source_frames
 from packlake._plan.crop import Crop, cover
@@ -42,10 +44,10 @@ _STILL = Window(np.zeros(1, dtype=np.int64), np.zeros(1))
 
 def announce(samples: Sequence[Sample], columns: Iterable[BoundColumn]) -> None:
     """Start fetching all that these samples read whole. Of a video that is only its frame index."""
-    names = ["media", *(bound.name for bound in columns if bound.name and bound.holds in ("image", "video", "tensor"))]
+    names = [bound.name for bound in columns if bound.name and bound.holds in ("image", "video", "tensor")]
     by_part: dict[int, tuple[Storage, list[Locator]]] = {}
     for sample in samples:
-        values = [sample.row[own] for name in names if (own := find_column(name, sample.row))]
+        values = [sample.locator, *(sample.row[own] for name in names if (own := find_column(name, sample.row)))]
         locators = [one for value in values for one in (value if isinstance(value, list) else [value]) if one]
         videos = {one["checksum"] for one in locators if one["kind"] == "video"}
         locators += [one["blob"] for one in sample.row.get("_frame_index") or () if one["video"] in videos]
@@ -59,23 +61,38 @@ def announce(samples: Sequence[Sample], columns: Iterable[BoundColumn]) -> None:
 class Decoder(NamedTuple):
     background: Colour
     has_clips: bool
+    work: Work
 
     def media(self, sample: Sample, frames: int, emit: Emit) -> Window:
         """Calls `emit(t, picture)` with each (3, H, W) frame, which is only valid during the call."""
-        locator = sample.row["media"]
+        locator = sample.locator
         if locator["kind"] != "video":
             emit(0, self._image(sample, locator, sample.crop))
             return _STILL
-        assert sample.clips is not None
-        choose = partial(source_frames, sample.clips, sample.start, frames, sample.row["fps"])
-        return self._video(sample, locator, sample.crop, choose, emit)
+        return self._video(sample, locator, sample.crop, partial(_own_frames, sample, frames), emit)
+
+    def unresized(self, sample: Sample, frames: int, *, keep_jpegs: bool) -> tuple[Window, Unresized]:
+        """The media, for a device to finish."""
+        locator = sample.locator
+        if locator["kind"] != "video":
+            data = self._read(sample, locator)
+            encoded = still_encoded(data, sample.crop) if keep_jpegs else None
+            return _STILL, encoded or decoded_only(data, sample.crop, self.background)
+        part, across, down = video_window(sample.crop, sample.row["media"]["width"], sample.row["media"]["height"])
+        pixels = np.empty((frames, part.height, part.width, 3), np.uint8)
+
+        def keep(at: int, picture: Pixels) -> None:
+            pixels[at] = picture.transpose(1, 2, 0)
+
+        window = self._video(sample, locator, part, partial(_own_frames, sample, frames), keep)
+        return window, Unresized(pixels, across, down, 1, sample.crop.flipped)
 
     def column(self, sample: Sample, bound: BoundColumn, window: Window) -> Any:
         """Pictures come as uint8 tensors."""
         own = find_column(bound.name, sample.row) if bound.name else None
         value, default = sample.row[own] if own else None, bound.column.default
         if bound.holds == "tensor" and value is not None:
-            read = [decode_tensors(read_blob(sample.storage, one)) for one in (value if bound.is_list else [value])]
+            read = [decode_tensors(self._read(sample, one)) for one in (value if bound.is_list else [value])]
             return read if bound.is_list else read[0]
         if bound.is_picture and (value is not None or default is not None):
             pictures = [
@@ -111,8 +128,15 @@ class Decoder(NamedTuple):
             emit(slice(None), self._image(sample, locator, crop))
         return torch.from_numpy(out if self.has_clips else out[:, 0])
 
+    def _read(self, sample: Sample, locator: Locator, *part: int) -> bytes:
+        """The blob, or with an offset and a size a part of it."""
+        with self.work.timing("read"):
+            data = read_range(sample.storage, locator, *part) if part else read_blob(sample.storage, locator)
+        self.work["bytes_read"] += len(data)
+        return data
+
     def _image(self, sample: Sample, locator: Locator, crop: Crop) -> Pixels:
-        return decode_image(read_blob(sample.storage, locator), crop, background=self.background).transpose(2, 0, 1)
+        return decode_image(self._read(sample, locator), crop, background=self.background).transpose(2, 0, 1)
 
     def _video(
         self,
@@ -127,11 +151,16 @@ class Decoder(NamedTuple):
         stored = [one["blob"] for one in sample.row["_frame_index"] or () if one["video"] == locator["checksum"]]
         if not stored:
             raise BadSample("its video has no frame index")
-        index = FrameIndex(read_blob(sample.storage, stored[0]))
+        index = FrameIndex(self._read(sample, stored[0]))
         window = Window(choose(index.seconds), index.seconds)
-        read = partial(read_range, sample.storage, locator)
+        read = partial(self._read, sample, locator)
         decode_clip(read, index, window.numbers.tolist(), crop, emit, background=self.background)
         return window
+
+
+def _own_frames(sample: Sample, frames: int, seconds: NDArray[np.float64]) -> NDArray[np.int64]:
+    assert sample.clips is not None
+    return source_frames(sample.clips, sample.start, frames, sample.row["fps"], seconds)
 
 
 def _following(bound: BoundColumn, target: Window, seconds: NDArray[np.float64]) -> NDArray[np.int64]:

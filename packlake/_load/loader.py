@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from itertools import count
 from typing import Any
 
 import torch
@@ -12,12 +12,15 @@ import torch
 from packlake._cores import cores_per_rank
 from packlake._errors import PacklakeError, check_choice, check_whole
 from packlake._load import state
-from packlake._load.batch import Batch, Draft, convert_pictures, first_row
+from packlake._load.batch import first_row
 from packlake._load.buffers import Buffers
 from packlake._load.dataset import Dataset
-from packlake._load.device import Transfer, checked_device
-from packlake._load.prefetch import Order, Prefetcher
-from packlake._plan.order import Position, Share
+from packlake._load.device import DeviceStage, checked_device
+from packlake._load.pixels import Batch
+from packlake._load.prefetch import AHEAD_BYTES, Job, Source, Staged, Threads
+from packlake._load.processes import Processes
+from packlake._load.stats import Work, summary
+from packlake._plan.order import Position
 
 # Past this, threads mostly wait for the GIL.
 _MOST_THREADS = 16
@@ -35,7 +38,10 @@ class Loader:
     Args:
         dataset: what to load.
         device: where the batches' tensors go; by default the CPU.
-        threads: for decoding; by default this rank's share of the cores, at most 16.
+        resize: "gpu" leaves the resize, crop and flip to the device. It is the default with `decode="gpu"`.
+        decode: "gpu" decodes plain JPEGs on the device too; other images still go through the CPU.
+        threads: for decoding, in each process; by default this rank's share of the cores, at most 16 per process.
+        processes: run the threads in this many subprocesses, away from the training loop's GIL.
         epochs: per pass; None is endless.
         on_change: what `load_state_dict` does with a state that does not fit: "error", or "next_epoch".
     """
@@ -47,7 +53,10 @@ class Loader:
         dataset: Dataset,
         *,
         device: str | int | torch.device | None = None,
+        resize: str | None = None,
+        decode: str = "cpu",
         threads: int | None = None,
+        processes: int = 0,
         epochs: int | None = 1,
         on_change: str = "error",
     ) -> None:
@@ -55,7 +64,10 @@ class Loader:
             raise PacklakeError(f"A Loader takes a packlake.Dataset, not a {type(dataset).__name__}.")
         check_choice("on_change", on_change, state.ON_CHANGE)
         self.dataset = dataset
-        self._device = checked_device(device)
+        self._device = checked_device("cpu" if device is None else device)
+        self._split = _split(dataset, None if device is None else self._device, resize, decode)
+        self._processes = check_whole("processes", processes, least=0)
+        self._work = Work()
         self._threads = None if threads is None else check_whole("threads", threads)
         self._epochs = None if epochs is None else check_whole("epochs", epochs)
         self._on_change = on_change
@@ -74,16 +86,16 @@ class Loader:
         moved = True
         while moved:
             self._restored, moved = False, False
-            at, streak = self._position, list[str]()
-            end = self._end_of_pass()
-            transfer = None if self._device is None else Transfer(self._device)
-            with closing(self._prefetcher(at, end)) as prefetcher:
-                while not moved and (ready := prefetcher.next()):
-                    at, batch = ready[0].after, self._deliver(ready[1], transfer, streak)
-                    self._position = at
-                    del ready
-                    yield batch
-                    del batch  # or its memory could not serve the next one
+            at, end = self._position, self._end_of_pass()
+            phase, asked = "starting", time.perf_counter()
+            with closing(self._source(at, end)) as source:
+                while not moved and (made := source.next()):
+                    self._work.add({**made.work, phase: (given := time.perf_counter()) - asked})
+                    self._position = at = made.after
+                    yield first_row(made.batch) if self.dataset._output.single_rows else made.batch
+                    del made  # or its memory could not serve the next batch
+                    phase, asked = "waiting", time.perf_counter()
+                    self._work["training"] += asked - given
                     moved = self._position is not at  # by set_epoch, load_state_dict or another iterator
         assert end is not None
         self._position = self.dataset._schedule().start_of(end)
@@ -115,6 +127,10 @@ class Loader:
         self._plan, self._position, self._restored = plan, position, True
         self._first_epoch = min(int(saved.get("first_epoch", 0)), position.epoch)
 
+    def stats(self) -> dict[str, Any]:
+        """Whether the loop has waited for data so far (`waiting_share`), and on which stage (`waiting_on`)."""
+        return summary(self._work, self._threads_each() * max(1, self._processes), self._processes)
+
     def _start_epoch(self, epoch: int) -> None:
         self._plan, self._position = self.dataset._plan, self.dataset._schedule().start_of(epoch)
         self._first_epoch, self._restored = epoch, False
@@ -135,28 +151,32 @@ class Loader:
             return None
         return self._position.epoch + self._epochs - (self._position.epoch - self._first_epoch) % self._epochs
 
-    def _prefetcher(self, start: Position, end: int | None) -> Prefetcher:
-        plan, output, buffers, raw = self._plan, self.dataset._output, Buffers(), self._device is not None
-        if plan is not self.dataset._plan:
+    def _threads_each(self) -> int:
+        return self._threads or min(-(-cores_per_rank() // max(1, self._processes)), _MOST_THREADS)
+
+    def _source(self, start: Position, end: int | None) -> Source:
+        dataset = self.dataset
+        if self._plan is not dataset._plan:
             raise PacklakeError("Another Loader has moved this Dataset to an earlier lake version. Give each its own.")
-        schedule, rank = self.dataset._schedule(), self.dataset._coordinates.rank
-        sample_bytes = 3 * (1 if raw else output.pixel_format.storage.itemsize)
+        job = Job(self._plan, dataset._output, dataset._schedule(), dataset._coordinates.rank, start, end, self._split)
+        stage = None if self._split == "converted" else DeviceStage(self._device, job.output.conversion(job.plan))
+        buffers = Buffers(stage.new_block if stage else None)
+        if self._processes:
+            return Staged(Processes(job, buffers, self._processes, self._threads_each()), stage)
+        threads = Threads(job, job.orders(), buffers, self._threads_each(), AHEAD_BYTES)
+        return Staged(threads, stage) if stage else threads
 
-        def orders() -> Iterator[Order]:
-            for epoch in count(start.epoch) if end is None else range(start.epoch, end):
-                plan.keep_cached()
-                for step in schedule.steps(start if epoch == start.epoch else schedule.start_of(epoch)):
-                    share = schedule.share(step, rank)
-                    shape = schedule.buckets[share.bucket]
-                    yield Order(step, share, share.rows * sample_bytes * shape.width * shape.height * shape.frames)
 
-        def draft(share: Share) -> Draft:
-            return Draft(plan, output, share, buffers.take, raw=raw)
-
-        return Prefetcher(orders(), draft, self._threads or min(cores_per_rank(), _MOST_THREADS))
-
-    def _deliver(self, draft: Draft, transfer: Transfer | None, streak: list[str]) -> Batch:
-        batch, output = draft.finish(streak), self.dataset._output
-        if transfer:
-            batch = convert_pictures(self._plan, output, transfer.move(batch))
-        return first_row(batch) if output.single_rows else batch
+def _split(dataset: Dataset, device: torch.device | None, resize: str | None, decode: str) -> str:
+    """How far the CPU takes the pixels."""
+    check_choice("decode", decode, ("cpu", "gpu"))
+    check_choice("resize", resize := resize or decode, ("cpu", "gpu"))
+    if resize == "cpu":
+        if decode == "gpu":
+            raise PacklakeError('decode="gpu" leaves the pictures on the device, so it cannot go with resize="cpu".')
+        return "converted" if device is None or device.type == "cpu" else "resized"
+    if device is None:
+        raise PacklakeError('resize="gpu" and decode="gpu" need a device, such as device="cuda".')
+    if dataset._output.transform:
+        raise PacklakeError('A transform gets cropped pixels on the CPU, so it needs resize="cpu" and decode="cpu".')
+    return "read" if decode == "gpu" and device.type in ("cuda", "cpu") else "decoded"

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, check_choice
 
+Batch = dict[str, Any]
 Normalize = tuple[float | Sequence[float], float | Sequence[float]] | None
 
 # numpy has no bfloat16 and is slow at float16: those are written as their 16 bits.
@@ -88,3 +89,28 @@ class PixelFormat:
 
 
 RAW = PixelFormat(torch.uint8)
+
+
+class Conversion(NamedTuple):
+    """The formats of a batch's pictures."""
+
+    pixels: PixelFormat
+    columns: dict[str, PixelFormat]
+    has_clips: bool
+
+    def apply(self, batch: Batch) -> Batch:
+        """Convert those that are still uint8, on whichever device they are."""
+
+        def convert(form: PixelFormat, tensor: torch.Tensor) -> torch.Tensor:
+            return form.convert(tensor, -4 if self.has_clips else -3) if tensor.dtype == torch.uint8 else tensor
+
+        forms = self.columns | {"pixels": self.pixels}
+        return {key: map_tensors(v, partial(convert, forms[key])) if key in forms else v for key, v in batch.items()}
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_tensors(entry, change) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [map_tensors(entry, change) for entry in value]
+    return change(value) if isinstance(value, torch.Tensor) else value

@@ -12,7 +12,8 @@ import xxhash
 
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import cache
-from packlake._lake.schema import find_column, is_text, visible
+from packlake._lake.blobs import Locator
+from packlake._lake.schema import LOCATOR, find_column, is_text, visible
 from packlake._lake.selection import Mix
 from packlake._lake.storage import Storage
 from packlake._load.catalog import Catalog
@@ -33,6 +34,7 @@ class Recipe:
     mix: Mix
     options: Options
     columns: Mapping[str, Column]
+    media: str
     seed: int
     shuffle: bool
 
@@ -42,6 +44,7 @@ class Part(NamedTuple):
     captions: Captions
     caption_columns: dict[str, str]
     """The name in `captions` → the lake's spelling."""
+    media: str
     fetched: list[str]
 
 
@@ -49,6 +52,8 @@ class Sample(NamedTuple):
     """One use of one row."""
 
     row: dict[str, Any]
+    locator: Locator
+    """Of the original, or of a copy that is large enough."""
     storage: Storage
     part: int
     crop: Crop
@@ -66,6 +71,12 @@ class Plan:
         self.columns: dict[str, BoundColumn] = {
             name: bind_column(name, column, catalogs) for name, column in recipe.columns.items()
         }
+        blobs = list(dict.fromkeys(name for catalog in catalogs for name in _blob_columns(catalog)))
+        if not isinstance(recipe.media, str) or not find_column(recipe.media, blobs):
+            raise PacklakeError(
+                f"media={recipe.media!r} is not a column of pictures in this lake, which has {listed(blobs)}. "
+                "To make smaller copies: packlake shrink LAKE --size 512 --name small"
+            )
         self.parts = [self._part(catalog, catalogs) for catalog in catalogs]
         pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
         shares = quotas(pools, recipe.mix.weights, recipe.mix.epoch_size)
@@ -121,9 +132,9 @@ class Plan:
         names = catalog.selection._rows.schema.names
         further = [own for column in self.columns.values() if column.name and (own := find_column(column.name, names))]
         video = ["fps", "duration", "_frame_index"] if self.has_clips else []
-        return Part(
-            catalog, captions, spelled, list(dict.fromkeys(["id", "media", *spelled.values(), *further, *video]))
-        )
+        media = find_column(self.recipe.media, _blob_columns(catalog)) or "media"
+        fetched = list(dict.fromkeys(["id", "media", media, *spelled.values(), *further, *video]))
+        return Part(catalog, captions, spelled, media, fetched)
 
 
 def _catalog(recipe: Recipe, number: int) -> Catalog:
@@ -141,6 +152,10 @@ def _catalog(recipe: Recipe, number: int) -> Catalog:
     return catalog
 
 
+def _blob_columns(catalog: Catalog) -> list[str]:
+    return [field.name for field in catalog.selection._rows.schema if field.type == LOCATOR]
+
+
 def _text_columns(catalog: Catalog) -> list[str]:
     schema = catalog.selection._rows.schema
     return [name for name in visible(schema) if is_text(schema.field(name).type)]
@@ -156,4 +171,7 @@ def _sample(part: Part, number: int, row: dict[str, Any], shape: Bucket, start: 
         facts = (np.array(fact) for fact in (media["frames"], row["fps"], row["duration"]))
         start = draws.below(int(available(options.clips, *facts)) - shape.frames + 1, "window")
     storage = part.catalog.selection._snapshot.storage
-    return Sample(row, storage, number, crop, caption, options.clips, start, draws)
+    copy = row[part.media]
+    usable = copy and copy["kind"] == media["kind"] == "image"
+    usable = usable and copy["width"] >= crop.resized_width and copy["height"] >= crop.resized_height
+    return Sample(row, copy if usable else media, storage, number, crop, caption, options.clips, start, draws)

@@ -1,38 +1,93 @@
-"""Filling batches ahead of the training loop, on threads, and handing them over in order."""
+"""Making batches ahead of the training loop, on threads, and handing them over in order."""
 
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cache
+from itertools import count
+from typing import Any, NamedTuple, Protocol
 
-from packlake._load.batch import Draft
-from packlake._plan.order import Share, Step
+import torch
+
+from packlake._load.batch import Draft, Output
+from packlake._load.buffers import Buffers
+from packlake._load.device import DeviceStage
+from packlake._load.pixels import Batch
+from packlake._load.plan import Plan
+from packlake._load.stats import Work
+from packlake._plan.order import Position, Schedule, Share
 
 # One batch is always in the making. Further ones start only while their pixels fit into this.
-_AHEAD_BYTES = 1 << 30
+AHEAD_BYTES = 2 << 30
 _AHEAD_BATCHES = 3
 _AHEAD_SAMPLES_PER_THREAD = 4
+# Pictures that the device is to resize are larger than their output by an amount not known in advance.
+_UNRESIZED_GROWTH = 4
 
 
 class Order(NamedTuple):
-    step: Step
     share: Share
+    after: Position
     size_bytes: int
 
 
-class Prefetcher:
+class Made(NamedTuple):
+    batch: Batch
+    after: Position
+    work: Work
+
+
+@dataclass(frozen=True)
+class Job:
+    """One rank's pass, from `start` up to the epoch `end`."""
+
+    plan: Plan
+    output: Output
+    schedule: Schedule
+    rank: int
+    start: Position
+    end: int | None
+    split: str
+    """How far the CPU takes the pixels; see `Draft`."""
+
+    def orders(self) -> Iterator[Order]:
+        start, schedule = self.start, self.schedule
+        for epoch in count(start.epoch) if self.end is None else range(start.epoch, self.end):
+            self.plan.keep_cached()
+            for step in schedule.steps(start if epoch == start.epoch else schedule.start_of(epoch)):
+                share = schedule.share(step, self.rank)
+                yield Order(share, step.after, self.size_bytes(share.bucket, share.rows))
+
+    def size_bytes(self, bucket: int, rows: int) -> int:
+        shape = self.schedule.buckets[bucket]
+        each = {"converted": self.output.pixel_format.storage.itemsize, "resized": 1}.get(self.split, _UNRESIZED_GROWTH)
+        return rows * 3 * shape.frames * shape.height * shape.width * each
+
+
+class Source(Protocol):
+    def next(self) -> Made | None:
+        """None at the end of the pass."""
+
+    def close(self) -> None:
+        """May be called while another thread waits in `next`, which then raises."""
+
+
+class Threads:
     """Work is split by sample, so the first batch comes as soon as all threads together can make it."""
 
-    def __init__(self, orders: Iterator[Order], start: Callable[[Share], Draft], threads: int) -> None:
-        self._orders, self._start, self._threads = orders, start, threads
-        self._planner = ThreadPoolExecutor(1, thread_name_prefix="packlake-plan")
-        self._decoders = ThreadPoolExecutor(threads, thread_name_prefix="packlake-decode")
+    def __init__(self, job: Job, orders: Iterator[Order], buffers: Buffers, threads: int, ahead_bytes: int) -> None:
+        self._job, self._orders, self._buffers = job, orders, buffers
+        self._threads, self._ahead_bytes = threads, ahead_bytes
+        self._planner = ThreadPoolExecutor(1, "packlake-plan")
+        self._decoders = ThreadPoolExecutor(threads, "packlake-decode", initializer=work_alone)
         self._queue: deque[tuple[Order, Future[tuple[Draft, list[Future[None]]]]]] = deque()
         self._upcoming = next(orders, None)
+        self._streak: list[str] = []
 
-    def next(self) -> tuple[Step, Draft] | None:
+    def next(self) -> Made | None:
         self._top_up()
         if not self._queue:
             return None
@@ -44,12 +99,11 @@ class Prefetcher:
             sample.result()
         self._queue.popleft()
         self._top_up()
-        return order.step, draft
+        return Made(draft.finish(self._streak), order.after, draft.work)
 
     def close(self) -> None:
         self._planner.shutdown(cancel_futures=True)
         self._decoders.shutdown(cancel_futures=True)
-        self._queue.clear()
 
     def _top_up(self) -> None:
         while self._upcoming is not None and self._has_room(self._upcoming):
@@ -58,11 +112,52 @@ class Prefetcher:
 
     def _has_room(self, upcoming: Order) -> bool:
         orders = [order for order, _ in self._queue]
-        if orders and upcoming.size_bytes + sum(order.size_bytes for order in orders) > _AHEAD_BYTES:
+        if orders and upcoming.size_bytes + sum(order.size_bytes for order in orders) > self._ahead_bytes:
             return False
         samples = sum(order.share.rows for order in orders)
         return len(orders) < _AHEAD_BATCHES or samples < _AHEAD_SAMPLES_PER_THREAD * self._threads
 
     def _plan(self, share: Share) -> tuple[Draft, list[Future[None]]]:
-        draft = self._start(share)
+        draft = Draft(self._job.plan, self._job.output, share, self._buffers.take, self._job.split)
         return draft, [self._decoders.submit(draft.fill, place) for place in range(share.rows)]
+
+
+class Staged:
+    """Keeps one batch of another source ready, on the device if there is a stage."""
+
+    def __init__(self, source: Source, stage: DeviceStage | None) -> None:
+        self._source, self._stage = source, stage
+        self._thread = ThreadPoolExecutor(1, "packlake-stage", initializer=work_alone)
+        self._ready = self._thread.submit(self._prepare)
+
+    def next(self) -> Made | None:
+        made, done = self._ready.result()
+        if made is None:
+            return None
+        self._ready = self._thread.submit(self._prepare)
+        return made._replace(batch=self._stage.hand_over(made.batch, done)) if self._stage else made
+
+    def close(self) -> None:
+        self._source.close()
+        self._thread.shutdown(cancel_futures=True)
+
+    def _prepare(self) -> tuple[Made | None, torch.cuda.Event | None]:
+        made = self._source.next()
+        if made is None or self._stage is None:
+            return made, None
+        with made.work.timing("device"):
+            batch, done = self._stage.run(made.batch)
+        return made._replace(batch=batch), done
+
+
+def work_alone() -> None:
+    """Keep torch from starting a team of threads for this one thread. torch.set_num_threads would affect all."""
+    torch.get_num_threads()  # a thread's first call sets its count, and would undo the limit
+    _thread_pools().limit(limits=1, user_api="openmp")
+
+
+@cache
+def _thread_pools() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from packlake._errors import PacklakeError
 from packlake._load import state
-from packlake._load.batch import Batch, Draft, Output, first_row
+from packlake._load.batch import Draft, Output, first_row
 from packlake._load.buffers import Buffers
+from packlake._load.pixels import Batch
 from packlake._load.plan import Plan
 from packlake._plan.order import Position, Share, Step
 

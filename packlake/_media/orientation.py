@@ -9,7 +9,7 @@ from packlake._plan.crop import Crop
 
 _ORIENTATION_TAG = 0x0112
 # To display: swap the axes, then reverse left to right, then reverse top to bottom.
-_STEPS = {
+STEPS = {
     1: (False, False, False),
     2: (False, True, False),
     3: (False, True, True),
@@ -35,19 +35,19 @@ def read_orientation(exif: bytes) -> int:
             tag, kind = struct.unpack_from(order + "HH", exif, at)
             if tag == _ORIENTATION_TAG:
                 (value,) = struct.unpack_from(order + ("I" if kind == 4 else "H"), exif, at + 8)
-                return value if value in _STEPS else 1
+                return value if value in STEPS else 1
     except struct.error:
         pass
     return 1
 
 
 def displayed_size(width: int, height: int, orientation: int) -> tuple[int, int]:
-    return (height, width) if _STEPS[orientation][0] else (width, height)
+    return (height, width) if STEPS[orientation][0] else (width, height)
 
 
 def stored_spans(crop: Crop, width: float, height: float, orientation: int) -> tuple[Span, Span]:
     """The crop, across and down, in the axes of a stored picture of this size."""
-    swap, mirror, upend = _STEPS[orientation]
+    swap, mirror, upend = STEPS[orientation]
     if swap:
         width, height = height, width
     left = crop.resized_width - crop.left - crop.width if mirror else crop.left
@@ -59,7 +59,7 @@ def stored_spans(crop: Crop, width: float, height: float, orientation: int) -> t
 
 def display(pixels: Pixels, orientation: int, flipped: bool) -> Pixels:
     """A view of stored (H, W, C) pixels as displayed, mirrored once more if `flipped`."""
-    swap, mirror, upend = _STEPS[orientation]
+    swap, mirror, upend = STEPS[orientation]
     if swap:
         pixels = pixels.transpose(1, 0, 2)
     return pixels[:: -1 if upend else 1, :: -1 if mirror != flipped else 1]

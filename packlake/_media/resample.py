@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    import torch
 
 Pixels = NDArray[np.uint8]
 
@@ -22,31 +25,43 @@ class Span(NamedTuple):
     length: int
 
 
+class Cut(NamedTuple):
+    """One axis: take `source`, resize it by `scale` to `length`, and take `kept` of that."""
+
+    source: slice
+    scale: float
+    length: int
+    kept: slice
+
+
 def resample(pixels: Pixels, across: Span, down: Span) -> Pixels:
     """(H, W, C) → (down.length, across.length, C); the result may be a view."""
-    (columns, width, left), (rows, height, top) = _window(across, pixels.shape[1]), _window(down, pixels.shape[0])
-    pixels = pixels[rows, columns]
+    columns, rows = cut(across, pixels.shape[1]), cut(down, pixels.shape[0])
+    pixels = pixels[rows.source, columns.source]
     if across.scale != 1 or down.scale != 1:
         import torch  # here, so that probing works without it
 
-        source = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
-        # This is interpolate(mode="bicubic", antialias=True), which takes an output size or scales but not both.
-        resized = torch.ops.aten._upsample_bicubic2d_aa.default(
-            source, [height, width], False, down.scale, across.scale
-        )
-        pixels = resized.numpy()[0].transpose(1, 2, 0)
-    return pixels[top : top + down.length, left : left + across.length]
+        source = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None].transpose(0, 3, 1, 2))
+        pixels = resize_tensor(source, columns, rows).numpy()[0].transpose(1, 2, 0)
+    return pixels[rows.kept, columns.kept]
 
 
-def _window(span: Span, source_length: int) -> tuple[slice, int, int]:
-    """The source pixels to resize, the length to resize them to, and where the wanted pixels start in that.
+def resize_tensor(source: torch.Tensor, across: Cut, down: Cut) -> torch.Tensor:
+    """This is interpolate(mode="bicubic", antialias=True), which takes an output size or scales but not both."""
+    import torch
 
-    The kernel takes no offset. So the cut starts at a source pixel whose edge falls on the edge of an output pixel,
+    return torch.ops.aten._upsample_bicubic2d_aa.default(
+        source, [down.length, across.length], False, down.scale, across.scale
+    )
+
+
+def cut(span: Span, source_length: int) -> Cut:
+    """The kernel takes no offset. So the cut starts at a source pixel whose edge falls on the edge of an output pixel,
     where the output grid continues that of the whole picture.
     """
     scale, start, length = span
     if scale == 1:
-        return slice(start, start + length), length, 0
+        return Cut(slice(start, start + length), 1.0, length, slice(0, length))
     reach = 2 * max(1, 1 / scale)
     first = max(0, math.floor(start / scale - reach))
     while abs(math.remainder(first * scale, 1)) > _MAX_SHIFT:
@@ -55,4 +70,4 @@ def _window(span: Span, source_length: int) -> tuple[slice, int, int]:
     skip = start - round(first * scale)
     # The kernel leaves an axis alone when its two lengths are equal, whatever the scale.
     spare = int(skip + length == stop - first)
-    return slice(first, stop), skip + length + spare, skip
+    return Cut(slice(first, stop), scale, skip + length + spare, slice(skip, skip + length))

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.v2.functional import to_pil_image
 
-from packlake._load.batch import Batch
+from packlake._load.pixels import Batch
 
 _WIDTH, _GAP, _TILE_HEIGHT, _LINE, _LINES = 1400, 12, 180, 15, 3
 

@@ -1,0 +1,42 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.output import say, say_some, to_json
+from packlake._errors import PacklakeError, counted
+
+
+@click.command(short_help="Store training-size copies of large images.")
+@click.argument("lake")
+@click.option("--size", required=True, help="Each copy just covers this: 512, or 832x480.")
+@click.option("--name", default="small", show_default=True, help="The column of the copies.")
+@click.option("--quality", type=int, default=90, show_default=True, help="Of the JPEG copies.")
+@click.option("--threads", type=int, metavar="N", help="[default: one per core]")
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+def shrink(lake: str, size: str, name: str, quality: int, threads: int | None, as_json: bool) -> None:
+    """Store smaller copies beside LAKE's originals, for Dataset(media=NAME).
+
+    Run it again to continue after an interruption, or after a later ingest.
+
+    \b
+    Example:
+      packlake shrink lake --size 512 --name small
+    """
+    from rich.filesize import decimal
+
+    from packlake._derive.shrink import shrink as run
+    from packlake._lake.storage import Storage
+
+    report = run(Storage.at(lake), size=size, name=name, quality=quality, threads=threads)
+    if as_json:
+        click.echo(to_json(vars(report), indent=2))
+    else:
+        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        others = ("done_before", "not_smaller", "transparent", "not_images")
+        counts = "".join(
+            f", {getattr(report, what):,} {what.replace('_', ' ')}" for what in others if getattr(report, what)
+        )
+        sizes = f" ({decimal(report.original_bytes)} → {decimal(report.copy_bytes)})" if report.made else ""
+        say(f'{counted(report.made, "copy", "copies")} made{sizes}{counts}. Use them with Dataset(…, media="{name}").')
+    if report.failed:
+        raise PacklakeError(f"{counted(len(report.failed), 'sample')} could not be read. Run packlake verify.")

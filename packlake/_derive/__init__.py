@@ -1,0 +1,1 @@
+"""Data computed from a lake and stored in it."""

@@ -1,0 +1,74 @@
+"""Pictures that are only decoded, or not even that, together with the resize that a device still has to do."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from packlake._media import jpeg
+from packlake._media.colour import Colour, _transform
+from packlake._media.image import _decode, _known_format, decode_image
+from packlake._media.orientation import stored_spans
+from packlake._media.resample import Cut, Pixels, Span, cut
+from packlake._plan.crop import Crop
+
+
+class Unresized(NamedTuple):
+    """Resize by `across` and `down`, then turn by the EXIF `orientation`, then mirror if `flipped`."""
+
+    content: Pixels | bytearray
+    """(T, H, W, 3), of which the cuts' `source` has already been taken; or a whole JPEG file."""
+    across: Cut
+    down: Cut
+    orientation: int
+    flipped: bool
+
+
+def finished(frames: Pixels) -> Unresized:
+    """(T, H, W, 3) pixels that need nothing more."""
+    height, width = frames.shape[1:3]
+    return Unresized(np.require(frames, requirements=["C", "W"]), _whole(width), _whole(height), 1, False)
+
+
+def decoded_only(data: bytes, crop: Crop, background: Colour) -> Unresized:
+    stored = _decode(data, _known_format(data), crop, background)
+    if _transform(stored.profile):  # cheap only after the resize, and only on the CPU
+        return finished(decode_image(data, crop, background=background)[None])
+    spans = stored_spans(crop, stored.width / stored.shrink, stored.height / stored.shrink, stored.orientation)
+    across, down = cut(spans[0], stored.pixels.shape[1]), cut(spans[1], stored.pixels.shape[0])
+    pixels = np.require(stored.pixels[None, down.source, across.source], requirements=["C", "W"])
+    return Unresized(pixels, across, down, stored.orientation, crop.flipped)
+
+
+def still_encoded(data: bytes, crop: Crop) -> Unresized | None:
+    """None for all but baseline sRGB JPEGs: nvJPEG is slow at progressive ones, and knows no profiles or CMYK."""
+    header = jpeg.read_header(data) if data.startswith(b"\xff\xd8\xff") else None
+    plain = header and not _transform(header.profile) and _baseline_without_exif(data)
+    if not header or not plain:
+        return None
+    spans = stored_spans(crop, header.width, header.height, header.orientation)
+    return Unresized(plain, cut(spans[0], header.width), cut(spans[1], header.height), header.orientation, crop.flipped)
+
+
+def video_window(crop: Crop, width: int, height: int) -> tuple[Crop, Cut, Cut]:
+    """The part of a video's frames to decode, unscaled, and the resize that makes `crop` of it."""
+    spans = stored_spans(crop, width, height, 1)
+    across, down = cut(spans[0], width), cut(spans[1], height)
+    left, top = across.source.start, down.source.start
+    return Crop(width, height, left, top, across.source.stop - left, down.source.stop - top), across, down
+
+
+def _whole(length: int) -> Cut:
+    return cut(Span(1, 0, length), length)
+
+
+def _baseline_without_exif(data: bytes) -> bytearray | None:
+    """torchcodec applies the EXIF orientation and torchvision does not, so neither gets to see it."""
+    copy, at, baseline = bytearray(data), 2, False
+    while copy[at + 1] != 0xDA:  # read_header has found the start of the scan
+        baseline |= copy[at + 1] == 0xC0
+        if copy[at + 1] == 0xE1:
+            copy[at + 1] = 0xFE  # a comment
+        at += 1 if copy[at + 1] == 0xFF else 2 + int.from_bytes(copy[at + 2 : at + 4])
+    return copy if baseline else None

@@ -1,0 +1,107 @@
+import multiprocessing
+import os
+import threading
+import time
+from itertools import islice
+
+import pytest
+import torch
+from batches import plain
+from fixtures import run_python
+
+from packlake import Buckets, Dataset, Loader, PacklakeError, _cores
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
+
+
+@pytest.mark.parametrize(("processes", "options"), [(1, {}), (3, {}), (2, {"device": "cpu", "resize": "gpu"})])
+def test_processes_give_the_same_batches_and_resume(photos, processes, options):
+    columns = {"n": "n", "again": "media"}
+    dataset = Dataset(
+        photos.select(), batch_size=3, size=Buckets(96), crop="random", dtype=torch.bfloat16, columns=columns
+    )
+    loader = Loader(dataset, processes=processes, epochs=2, **options)
+    kept = [*islice(loader, 5), *loader]
+    assert plain(kept) == plain(list(Loader(dataset, epochs=2, **options)))
+    assert loader.stats()["samples"] == 80
+
+
+def test_spawned_processes(photos):
+    script = """
+import multiprocessing, sys, packlake
+multiprocessing.set_start_method("spawn")
+dataset = packlake.Dataset(packlake.open(sys.argv[1]).select(), size=64, batch_size=lambda bucket: 8)
+print(all(a["pixels"].equal(b["pixels"]) for a, b in zip(dataset, packlake.Loader(dataset, processes=1), strict=True)))
+"""
+    assert run_python(script, photos._storage.root) == "True\n"
+
+
+@pytest.mark.parametrize("how", ["break", "raise", "die"])
+def test_nothing_is_left_behind(photos, how):
+    def transform(sample, rng):
+        if sample["id"] == "photos/009.jpg" and how != "break":
+            os._exit(3) if how == "die" else [][0]
+
+    threads, children = set(threading.enumerate()), multiprocessing.active_children()
+    loader = Loader(Dataset(photos.select(), size=8, shuffle=False, transform=transform), processes=2)
+    error, message = {"break": (KeyError, None), "raise": (IndexError, "009"), "die": (PacklakeError, "code 3")}[how]
+    with pytest.raises(error, match=message):
+        for _ in loader:
+            if how == "break":
+                break
+        raise KeyError
+    assert set(threading.enumerate()) <= threads and multiprocessing.active_children() == children
+
+
+def test_processes_end_when_their_parent_is_killed(photos):
+    script = """
+import os, sys, packlake
+dataset = packlake.Dataset(packlake.open(sys.argv[1]).select(), size=8)
+if os.fork() == 0:
+    for batch in packlake.Loader(dataset, processes=2, epochs=None):
+        print("running", flush=True)
+        os.kill(os.getpid(), 9)
+"""
+    assert run_python(script, photos._storage.root) == "running\n"  # the output ends only when all its writers have
+
+
+def test_the_users_torch_threads_are_left_alone(photos):
+    seen, before = set(), torch.get_num_threads()
+    list(Loader(Dataset(photos.select(), size=8, transform=lambda sample, rng: seen.add(torch.get_num_threads()))))
+    later = []
+    thread = threading.Thread(target=lambda: later.append(torch.get_num_threads()))
+    thread.start()
+    thread.join()
+    assert seen == {1} and torch.get_num_threads() == before and later == [before]
+
+
+def test_stats_name_the_stage_that_is_waited_for(photos, monkeypatch):
+    now = threading.local()  # each thread's clock moves only when that thread is told to be slow
+
+    def spend(seconds):
+        now.value = getattr(now, "value", 0) + seconds
+
+    monkeypatch.setattr(time, "perf_counter", lambda: spend(0.001) or now.value)
+    selection = photos.select("n < 8")
+    dataset = Dataset(selection, size=8, batch_size=2, transform=lambda sample, rng: spend(1))
+    hungry, fed = Loader(dataset), Loader(dataset)
+    assert hungry.stats()["waiting_on"] is None
+    list(hungry)
+    for _ in fed:
+        spend(100)
+    assert (hungry.stats()["waiting_on"], fed.stats()["waiting_on"]) == ("transform", None)
+    assert (fed.stats()["batches"], fed.stats()["bytes_read"]) == (4, selection.to_polars()["bytes"].sum())
+
+
+def test_default_threads_follow_affinity_quota_and_local_ranks(tmp_path, monkeypatch):
+    (tmp_path / "jobs/one").mkdir(parents=True)
+    (tmp_path / "jobs/cpu.max").write_text("2400000 100000")
+    (tmp_path / "jobs/one/cpu.max").write_text("max 100000")
+    (tmp_path / "membership").write_text("0::/jobs/one\n")
+    assert _cores._quota(tmp_path, tmp_path / "membership") == 24
+    monkeypatch.setattr(_cores, "_quota", lambda *paths: 24)
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    for affinity, ranks, expected in ((64, 1, 24), (64, 8, 3), (2, 8, 2), (8, 1, 8)):
+        monkeypatch.setattr(os, "sched_getaffinity", lambda pid, affinity=affinity: range(affinity), raising=False)
+        monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+        assert _cores.cores_per_rank() == expected
