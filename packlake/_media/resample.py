@@ -41,7 +41,8 @@ def resample(pixels: Pixels, across: Span, down: Span) -> Pixels:
     if across.scale != 1 or down.scale != 1:
         import torch  # here, so that probing works without it
 
-        source = torch.from_numpy(np.require(pixels, requirements=["C", "W"])[None].transpose(0, 3, 1, 2))
+        # The batch axis is added in torch: numpy's has a stride of 0, which hides that the channels come last.
+        source = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
         pixels = resize_tensor(source, columns, rows).numpy()[0].transpose(1, 2, 0)
     return pixels[rows.kept, columns.kept]
 

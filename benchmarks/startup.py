@@ -1,0 +1,95 @@
+"""Time to the first batch and private memory of a rank, on indexes of 1 and 10 million rows."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from itertools import islice
+
+from common import arguments, memory_mb, print_table, synthetic_lake
+
+WHERE = "score >= 0"
+
+
+def rank(lake, how):
+    """One process's figures. Imports are done before the clock starts."""
+    import deltalake  # noqa: F401
+    import duckdb
+    import pyarrow as pa
+    import pyarrow.compute
+
+    import packlake
+
+    packlake.Loader, packlake.open  # noqa: B018
+    before, started = memory_mb(), time.perf_counter()
+    if how == "duckdb":
+        target = f"{os.environ['PACKLAKE_CACHE']}.arrow"
+        query = f"SELECT COLUMNS('^[^_]') FROM read_parquet('{lake}/index/*.parquet', union_by_name = true)"
+        with duckdb.connect() as db:
+            db.execute("SET enable_progress_bar = false")
+            reader = db.sql(f"{query} WHERE {WHERE} ORDER BY id").to_arrow_reader(65536)
+            with pa.ipc.new_file(target, reader.schema) as file:
+                for batch in reader:
+                    file.write_batch(batch)
+        seconds = time.perf_counter() - started
+        os.remove(target)
+        return {"seconds": seconds}
+    captions = packlake.Captions({"caption_long": 0.7, "caption": 0.3})
+    selection = packlake.open(lake).select(WHERE)
+    dataset = packlake.Dataset(
+        selection, batch_size=32, size=packlake.Buckets(64), captions=captions, rank=3, world_size=64
+    )
+    loader = packlake.Loader(dataset)
+    if how == "resume":
+        cursors = [slots.size * 9 // 10 for slots in dataset._plan.buckets]
+        loader.load_state_dict(loader.state_dict() | {"cursors": cursors})
+    batches = iter(loader)
+    next(batches)
+    found = {"seconds": time.perf_counter() - started}
+    for _ in islice(batches, 20):
+        pass
+    found["early"] = memory_mb() - before
+    if how == "epoch":
+        for _ in islice(batches, len(loader) - 22):
+            pass
+        found["late"] = memory_mb() - before
+    return found
+
+
+def main():
+    options = arguments(__doc__, rows=[1_000_000, 10_000_000])
+    cache = options.work / "startup-cache"
+    columns = []
+    for rows in options.rows:
+        lake = synthetic_lake(options.work / f"index-{rows}", rows)
+        shutil.rmtree(cache, ignore_errors=True)
+
+        def run(how, lake=lake):
+            command = [sys.executable, __file__, "rank", lake, how]
+            return json.loads(subprocess.check_output(command, env=os.environ | {"PACKLAKE_CACHE": str(cache)}))
+
+        duck, first, second, resume = (run(how) for how in ("duckdb", "first", "epoch", "resume"))
+        shutil.rmtree(cache)
+        per_row = 2**20 / rows
+        columns.append(
+            {
+                "DuckDB alone, s": duck["seconds"],
+                "first rank, s": first["seconds"],
+                "first rank ÷ DuckDB": first["seconds"] / duck["seconds"],
+                "second rank or restart, s": second["seconds"],
+                "second ÷ first": second["seconds"] / first["seconds"],
+                "resume at 90%, s": resume["seconds"],
+                "private bytes a row, first rank": first["early"] * per_row,
+                "private bytes a row, second rank": second["early"] * per_row,
+                "the same at the end of its epoch": second["late"] * per_row,
+            }
+        )
+    print_table(
+        ["rows", *(f"{rows:,}" for rows in options.rows)], ([name, *(c[name] for c in columns)] for name in columns[0])
+    )
+
+
+if __name__ == "__main__":
+    print(json.dumps(rank(*sys.argv[2:]))) if sys.argv[1:2] == ["rank"] else main()

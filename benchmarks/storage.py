@@ -1,0 +1,148 @@
+"""The lake's own costs: random reads, a scattered selection, ingest, and memory as the lake grows tenfold."""
+
+import hashlib
+import random
+import shutil
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from common import arguments, cores, interleaved, memory_mb, photo_folder, photo_lake, print_table, real_photos
+from environments import python_of
+
+import packlake
+
+
+def rate(count, work):
+    started = time.perf_counter()
+    work()
+    return count / (time.perf_counter() - started)
+
+
+def reads(folder, lake):
+    """Rows a second, 32 random ones at a time on one thread, from the row's number to its bytes."""
+    import lance
+    import pyarrow as pa
+
+    from packlake._lake.blobs import read_blob
+
+    opened = packlake.open(lake)
+    rows, files = opened.select()._rows, sorted(Path(folder).glob("*/*.jpg"))
+    table = pa.table({"image": pa.array((path.read_bytes() for path in files), pa.large_binary())})
+    theirs = lance.write_dataset(table, f"{folder}.lance", mode="overwrite")
+    batches = [random.sample(range(len(files)), 32) for _ in range(300)]
+
+    def ours():
+        for batch in batches:
+            [read_blob(opened._storage, row["media"]) for row in rows.take(batch, ["media"])]
+
+    def take():
+        for batch in batches:
+            theirs.take(batch, ["image"])
+
+    found = interleaved({"ours": partial(rate, 9600, ours), "lance": partial(rate, 9600, take)}, 5)
+    print(found["ours"], found["lance"])
+
+
+def peak(folder, lake):
+    """MB above the imports: the peak of an ingest, and the private memory after 300 images of training."""
+    shutil.rmtree(lake, ignore_errors=True)
+    packlake.ingest  # noqa: B018
+    before = memory_mb("VmHWM")
+    packlake.ingest(lake, folder)
+    ingesting = memory_mb("VmHWM") - before
+    packlake.Loader  # noqa: B018
+    before = memory_mb()
+    for step, _ in enumerate(packlake.Loader(packlake.Dataset(packlake.open(lake).select(), batch_size=32, size=256))):
+        if step == 9:
+            print(ingesting, memory_mb() - before)
+            break
+    shutil.rmtree(lake)
+
+
+def scattered(lake, rounds):
+    loaders = {
+        name: packlake.Loader(packlake.Dataset(packlake.open(lake).select(where), batch_size=16, size=256), epochs=None)
+        for name, where in (("all", None), ("tenth", "holdout(id, 0.1)"))
+    }
+
+    def run(loader):
+        return rate(24 * 16, lambda: [None for _ in zip(range(24), loader, strict=False)])
+
+    found = interleaved({name: partial(run, loader) for name, loader in loaders.items()}, rounds)
+    tenth = packlake.open(lake).select("holdout(id, 0.1)")
+    loader = packlake.Loader(packlake.Dataset(tenth, batch_size=16, size=256))
+    before = bytes_read()
+    for _ in loader:
+        pass
+    return found, (bytes_read() - before) / packlake.open(lake).sql("SELECT sum(bytes)::BIGINT FROM samples").item()
+
+
+def bytes_read():
+    """As the kernel counts them."""
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def ingest(folder, lake, rounds):
+    from packlake._media.image import probe_image
+
+    files = sorted(folder.glob("*/*.jpg"))
+
+    def check(path):
+        data = path.read_bytes()
+        return hashlib.sha256(data).digest(), probe_image(data)
+
+    def alone():
+        with ThreadPoolExecutor(cores()) as pool:
+            return rate(len(files), lambda: list(pool.map(check, files)))
+
+    def whole():
+        shutil.rmtree(lake, ignore_errors=True)
+        return rate(len(files), lambda: packlake.ingest(lake, folder))
+
+    found = interleaved({"alone": alone, "ingest": whole}, rounds)
+    sizes = [sum(path.stat().st_size for path in paths) for paths in ((lake / "packs").rglob("*.parquet"), files)]
+    return found, sizes[0] / sizes[1]
+
+
+def main():
+    options = arguments(__doc__, images=2000, rounds=3, parts=["reads", "scattered", "ingest", "memory"])
+    photos = real_photos(options.data, "web")
+    folder, lake = photo_lake(options.work, "web", photos, options.images)
+    scratch, rows = options.work / "scratch.lake", []
+
+    def elsewhere(python, *command):
+        return map(float, subprocess.check_output([python, __file__, *command]).split())
+
+    if "reads" in options.parts:
+        ours, lance = elsewhere(python_of(options.work, "lance"), "reads", folder, lake)
+        rows.append(["random reads, rows/s: packlake with checksums, Lance", ours, lance, ours / lance])
+    if "scattered" in options.parts:
+        found, share = scattered(lake, options.rounds)
+        rows.append(
+            ["img/s: a scattered tenth, the whole lake", found["tenth"], found["all"], found["tenth"] / found["all"]]
+        )
+        rows.append(["share of the media bytes that its epoch reads", "", "", f"{share:.3f}"])
+    if "ingest" in options.parts:
+        found, growth = ingest(folder, scratch, options.rounds)
+        ratio = found["ingest"] / found["alone"]
+        rows.append(
+            ["img/s: ingest, reading, hashing and check-decoding alone", found["ingest"], found["alone"], ratio]
+        )
+        rows.append(["size of the packs ÷ size of the media", "", "", f"{growth:.4f}"])
+    if "memory" in options.parts:
+        larger = photo_folder(options.work / f"web-{10 * options.images}", photos, 10 * options.images)
+        both = [list(elsewhere(sys.executable, "peak", source, scratch)) for source in (larger, folder)]
+        for what, large, small in zip(("ingest's peak", "a loader"), *both, strict=True):
+            rows.append(
+                [f"MB of {what}: {10 * options.images:,} images, {options.images:,}", large, small, large / small]
+            )
+    print_table(["", "first", "second", "ratio"], rows)
+
+
+if __name__ == "__main__":
+    part = {"reads": reads, "peak": peak}.get(sys.argv[1] if sys.argv[1:] else "")
+    part(*sys.argv[2:]) if part else main()
