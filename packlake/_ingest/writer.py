@@ -9,17 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from packlake._errors import BadSample, PacklakeError
+from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._ingest.columns import Columns
 from packlake._ingest.items import Item, Source
-from packlake._ingest.ledger import Ledger
+from packlake._ingest.ledger import Known, Ledger
 from packlake._ingest.report import IngestReport
 from packlake._ingest.samples import Sample
-from packlake._lake.blobs import Locator, read_range
+from packlake._lake.blobs import Locator, range_of
 from packlake._lake.index import Edit, Index, create_lake, patch
 from packlake._lake.packs import PACK_BYTES, Blob, PackWriter, locator_of
-from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_locator
-from packlake._lake.snapshot import is_lake
+from packlake._lake.ranges import fetch
+from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_locator, needed_frame_indexes
+from packlake._lake.snapshot import Snapshot, is_lake
 from packlake._lake.storage import Storage
 
 _GROUP_ROWS = 20_000
@@ -36,6 +37,8 @@ class _Outcome(NamedTuple):
     counts: Counter[str]
     rejected: list[tuple[str, BadSample]]
     columns: Columns
+    healed: list[str]
+    beyond_healing: list[str]
 
 
 class Writer:
@@ -43,7 +46,8 @@ class Writer:
         self._storage, self._ledger, self._report = storage, ledger, report
         self._index = Index(storage) if is_lake(storage) else None
         if self._index:
-            self._follow(self._index)
+            self._follow(self._index, find_damage=True)
+        self._healed, self._healed_note = 0, ""
         self._created_columns: set[str] = set()
         self._begin()
 
@@ -106,7 +110,10 @@ class Writer:
     def prune(self, source: Source) -> None:
         """Remove the samples whose files are gone. They leave no tombstone, so a file that returns is taken in."""
 
+        gone = 0
+
         def prepare(edit: Edit) -> None:
+            nonlocal gone
             self._ledger.follow(edit.snapshot)
             gone = 0
             for name, rows in self._ledger.missing_rows(source.name, source.origin):
@@ -118,6 +125,8 @@ class Writer:
         if self._index:
             self._index.transact("ingest", prepare)
             self._follow(self._index)
+        if gone:
+            self._report._note(f'Pruned {counted(gone, "sample")} of "{source.name}", whose files are gone.')
 
     def abandon(self) -> None:
         """Drop what has not been committed."""
@@ -131,6 +140,7 @@ class Writer:
         self._packed: dict[bytes, Locator] = {}
         self._borrowed: list[Locator] = []
         self._text_bytes = 0
+        self._begun_at: Snapshot | None = self._index.snapshot if self._index else None
         self._may_be_committed = False
 
     def _open(self) -> Index:
@@ -138,10 +148,21 @@ class Writer:
             if not is_lake(self._storage):
                 create_lake(self._storage)
             self._index = Index(self._storage)
+            self._begun_at = self._index.snapshot
+        self._index.check_commits()
         return self._index
 
-    def _follow(self, index: Index) -> None:
-        self._ledger.follow(index.snapshot)
+    def _follow(self, index: Index, *, find_damage: bool = False) -> None:
+        while True:
+            snapshot = index.snapshot
+            try:
+                self._ledger.follow(snapshot)
+                if find_damage:
+                    self._ledger.find_damage(snapshot)
+                break
+            except PacklakeError:
+                if not index.was_vacuumed(snapshot):
+                    raise
         self._report.version = index.snapshot.version
 
     def _place(self, blob: Blob, described: dict[str, Any]) -> Locator:
@@ -154,7 +175,7 @@ class Writer:
         if stored and stored[2] == len(blob.data):
             locator = locator_of(blob, *stored[:2])
             with suppress(PacklakeError):
-                if read_range(self._storage, locator, 0, len(blob.data)) == blob.data:
+                if fetch(self._storage, range_of(locator)) == blob.data:
                     self._borrowed.append(locator)
                     return locator
         if self._pack is None:
@@ -164,9 +185,10 @@ class Writer:
         return self._packed[blob.digest]
 
     def _blobs_are_safe(self, edit: Edit) -> bool:
-        if self._pack and self._pack.started_ms <= edit.snapshot.vacuum_cutoff_ms:
+        before = self._begun_at or edit.snapshot
+        if self._pack and not self._pack.is_safe(before, edit.snapshot):
             return False
-        return all(
+        return before.vacuum_cutoff_ms == edit.snapshot.vacuum_cutoff_ms or all(
             self._ledger.stored(locator["checksum"]) == (locator["pack"], locator["offset"], locator["size"])
             for locator in self._borrowed
         )
@@ -175,13 +197,18 @@ class Writer:
         """Match the rows against the version that the edit starts from: another writer may have been quicker."""
         for source in {row.item.source for row in self._rows}:
             self.check_name(source)
-        outcome = _Outcome(Counter(), [], Columns(edit.schema, self._created_columns))
+        outcome = _Outcome(Counter(), [], Columns(edit.schema, self._created_columns), [], [])
         new: list[dict[str, Any]] = []
         changed: dict[str, dict[int, dict[str, Any]]] = {}
         for item, built_in, own in self._rows:
             known = self._ledger.known(item.id)
             if known and (known.deleted or known.input == built_in["_input"]):
                 outcome.counts["deleted" if known.deleted else "unchanged"] += 1
+                continue
+            if known and known.damaged and (mended := _mended(edit, known, built_in | own, outcome)) is not None:
+                outcome.counts["updated" if mended else "unchanged"] += 1
+                if mended:
+                    changed.setdefault(known.file, {})[known.row] = mended
                 continue
             try:
                 row = built_in | outcome.columns.admit(item.media.path, own)
@@ -195,6 +222,7 @@ class Writer:
                 new.append(row)
         edit.schema = outcome.columns.schema
         edit.summary = {"added": outcome.counts["added"], "updated": outcome.counts["updated"]}
+        edit.summary["sources"] = sorted({row.item.source.name for row in self._rows})
         for name, rows in changed.items():
             _update(edit, name, rows, outcome.columns)
         if new:
@@ -210,8 +238,33 @@ class Writer:
         for column, note in outcome.columns.notes.items():
             if not any(other.startswith(f'"{column}" is stored as text') for other in self._report.notes):
                 self._report._note(note)
+        if outcome.healed:
+            self._healed += len(outcome.healed)
+            self._report.notes[:] = [note for note in self._report.notes if note != self._healed_note]
+            self._healed_note = f"Healed {counted(self._healed, 'damaged sample')}."
+            self._report._note(self._healed_note)
+        if outcome.beyond_healing:
+            self._report._note(
+                f"Still damaged, for this ingest does not supply them: {listed(outcome.beyond_healing)}."
+            )
         self._created_columns = outcome.columns.created
         return outcome.counts["added"] + outcome.counts["updated"]
+
+
+def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: _Outcome) -> dict[str, Any] | None:
+    """What to set for a damaged sample: just its damaged blobs, so that annotations stay. None if its files changed."""
+    supplied = {name.lower(): value for name, value in row.items()}
+    mended = {}
+    for column in known.damaged:
+        if column not in edit.schema.names:
+            continue
+        if supplied.get(column.lower()) is not None or has_mark(edit.schema.field(column), COMPUTED):
+            mended[column] = supplied.get(column.lower())
+        else:
+            outcome.beyond_healing.append(f"{column} of {row['id']}")
+    if mended:
+        outcome.healed.append(row["id"])
+    return mended if known.input_when_sound == row["_input"] else None
 
 
 def _update(edit: Edit, name: str, rows: dict[int, dict[str, Any]], columns: Columns) -> None:
@@ -221,10 +274,8 @@ def _update(edit: Edit, name: str, rows: dict[int, dict[str, Any]], columns: Col
     blob_columns = [field.name for field in edit.schema if is_locator(field.type)]
     merged = []
     for old, new in zip(table.take(list(rows)).to_pylist(), rows.values(), strict=True):
-        row = old | (computed if old["hash"] != new["hash"] else {}) | new
+        row = old | (computed if old["hash"] != new.get("hash", old["hash"]) else {}) | new
         # A video that an earlier run attached stays, and so must its frame index.
-        held = [row[column] if isinstance(row[column], list) else [row[column]] for column in blob_columns]
-        videos = {locator["checksum"] for locators in held for locator in locators if locator}
-        indexes = {one["video"]: one for one in (*(old["_frame_index"] or ()), *(new["_frame_index"] or ()))}
-        merged.append(row | {"_frame_index": [one for video, one in indexes.items() if video in videos] or None})
+        indexes = (*(old["_frame_index"] or ()), *(new.get("_frame_index") or ()))
+        merged.append(row | {"_frame_index": needed_frame_indexes(indexes, map(row.get, blob_columns))})
     edit.replace(name, patch(table, list(rows), columns.table(merged)))

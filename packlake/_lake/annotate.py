@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,21 +70,27 @@ def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> N
     values = _values(edit, given, others, report.notes)
     if not values:
         raise PacklakeError(f'The table has no values besides "{on}". Add the columns to set.')
-    report.columns = list(values)
-    with connect(edit.snapshot, {"_given": pa.table({"_on": keys, **values})}, reveal=("_file", "_row")) as db:
+    tables = {"_given": pa.table({"_on": keys, **values})}
+    with connect(edit.snapshot, tables, reveal=("_file", "_row"), frugal=True) as db:
         _match(db, on, report)
-        differs = " OR ".join(
-            f"_given.{quote(name)} IS DISTINCT FROM "
-            + (f"samples.{quote(name)}" if name in edit.snapshot.schema.names else "NULL")
-            for name in values
-        )
-        changes = db.sql(
-            f"SELECT _file, _row, {', '.join(f'_given.{quote(name)}' for name in values)} "
-            f"FROM samples JOIN _given ON samples.{quote(on)} = _on WHERE {differs} ORDER BY _file"
-        ).to_arrow_reader(BATCH_ROWS)
-        for name, rows in _by_file(changes):
-            report.changed += len(pc.unique(rows["_row"]))
-            edit.replace(name, patch(edit.read(name), rows["_row"].to_numpy(), rows.select(list(values))))
+        expressions = {name: f"_given.{quote(name)}" for name in values}
+        write_changes(edit, db, expressions, f"JOIN _given ON samples.{quote(on)} = _on", report)
+
+
+def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: str, report: AnnotateReport) -> None:
+    """`values` gives each column's new value, as SQL over `samples` and what `join` adds to it."""
+    old = {name: f"samples.{quote(name)}" if name in edit.snapshot.schema.names else "NULL" for name in values}
+    differs = " OR ".join(f"{value} IS DISTINCT FROM {old[name]}" for name, value in values.items())
+    listing = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
+    changes = db.sql(f"SELECT _file, _row, {listing} FROM samples {join} WHERE {differs} ORDER BY _file")
+    for name, rows in by_file(changes.to_arrow_reader(BATCH_ROWS)):
+        report.changed += len(pc.unique(rows["_row"]))
+        try:
+            table = patch(edit.read(name), rows["_row"].to_numpy(), rows.select(list(values)))
+        except pa.ArrowException as error:
+            raise PacklakeError(f"{listed(values)} cannot be stored without changing a value: {error}") from None
+        edit.replace(name, table)
+    report.columns = list(values)
     edit.summary = {"columns": report.columns, "changed": report.changed}
 
 
@@ -105,7 +111,7 @@ def _repeats_the_lake(edit: Edit, given: UserTable, name: str, keys: pa.ChunkedA
         return False
     if column == "media":
         return given.untyped or schema.is_locator(schema.storable(name, given.table[name].type))
-    with connect(edit.snapshot, {"_given": pa.table({"_on": keys, "_value": given.table[name]})}) as db:
+    with connect(edit.snapshot, {"_given": pa.table({"_on": keys, "_value": given.table[name]})}, frugal=True) as db:
         return not db.execute(
             f"SELECT 1 FROM samples JOIN _given ON {quote(on)} = _on "
             f"WHERE {quote(column)}::VARCHAR IS DISTINCT FROM _value::VARCHAR LIMIT 1"
@@ -116,12 +122,7 @@ def _values(edit: Edit, given: UserTable, names: list[str], notes: list[str]) ->
     """The table's columns under their names and types in the lake; the edit's schema gains what they need."""
     values: dict[str, pa.ChunkedArray] = {}
     for name in names:
-        column = schema.user_column(name)
-        if column.lower() != name.lower():
-            notes.append(f'"{name}" is a name of packlake\'s own, so that column is stored as "{column}".')
-        column = schema.find_column(column, edit.schema.names) or column
-        if column in values:
-            raise PacklakeError(f'Two columns of the table would both be stored as "{column}". Rename one.')
+        column = column_for(edit, name, values, notes)
         old = edit.schema.field(column) if column in edit.schema.names else None
         cells = given.table[name]
         if given.untyped and not (old and schema.is_text(old.type)):
@@ -130,26 +131,44 @@ def _values(edit: Edit, given: UserTable, names: list[str], notes: list[str]) ->
             cells = _as_lists(cells)
         if cells.null_count == len(cells):
             cells = pa.chunked_array([pa.nulls(len(cells))])
-        kind = schema.storable(name, cells.type)
-        if schema.is_locator(kind) or (old and schema.is_locator(old.type)):
-            raise PacklakeError(f'"{column}" is a column of stored files, which annotate cannot set. Use ingest.')
-        if old is None and schema.is_unknown(kind):
-            notes.append(f'The column "{name}" has no values, so it was not added.')
-            continue
-        merged = kind if old is None else schema.common_type(old.type, kind)
-        if merged is None:
-            raise PacklakeError(
-                f'"{column}" is {schema.describe(edit.schema.field(column).type)} in the lake and '
-                f"{schema.describe(kind)} in the table. Convert it, or give the column another name."
-            )
         try:
-            values[column] = cells.cast(merged)
+            if admit_column(edit, name, column, cells.type, notes):
+                values[column] = cells.cast(edit.schema.field(column).type)
         except pa.ArrowException as error:
             raise PacklakeError(f'The column "{name}" cannot be stored without changing a value: {error}') from None
-        edit.schema = schema.with_column(edit.schema, column, merged)
+    return values
+
+
+def column_for(edit: Edit, name: str, taken: Collection[str], notes: list[str]) -> str:
+    """The lake's name for a user's column."""
+    column = schema.user_column(name)
+    if column.lower() != name.lower():
+        notes.append(f'"{name}" is a name of packlake\'s own, so that column is stored as "{column}".')
+    column = schema.find_column(column, edit.schema.names) or column
+    if column in taken:
+        raise PacklakeError(f'Two columns of the table would both be stored as "{column}". Rename one.')
+    return column
+
+
+def admit_column(edit: Edit, name: str, column: str, given: pa.DataType, notes: list[str]) -> bool:
+    """Add or widen a column of the edit's schema for values of this type. False for a new one without values."""
+    old = edit.schema.field(column).type if column in edit.schema.names else None
+    kind = schema.storable(name, given)
+    if schema.is_locator(kind) or (old is not None and schema.is_locator(old)):
+        raise PacklakeError(f'"{column}" is a column of stored files, which annotate cannot set. Use ingest.')
+    if old is None and schema.is_unknown(kind):
+        notes.append(f'The column "{name}" has no values, so it was not added.')
+        return False
+    merged = kind if old is None else schema.common_type(old, kind)
+    if merged is None:
+        raise PacklakeError(
+            f'"{column}" is {schema.describe(old)} in the lake and '
+            f"{schema.describe(kind)} in the table. Convert it, or give the column another name."
+        )
+    edit.schema = schema.with_column(edit.schema, column, merged)
     if len(edit.schema) > schema.MAX_COLUMNS:
         raise PacklakeError(f"A lake holds at most {schema.MAX_COLUMNS} columns. Put many numbers in one list column.")
-    return values
+    return True
 
 
 def _as_lists(cells: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -197,7 +216,7 @@ def _match(db: Connection, on: str, report: AnnotateReport) -> None:
         )
 
 
-def _by_file(changes: pa.RecordBatchReader) -> Iterator[tuple[str, pa.Table]]:
+def by_file(changes: pa.RecordBatchReader) -> Iterator[tuple[str, pa.Table]]:
     """Gather a stream that is sorted by `_file`."""
     current = ""
     pieces: list[pa.RecordBatch] = []

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
-import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import TypedDict
 
 import xxhash
 
-from packlake._errors import BadSample, PacklakeError
-from packlake._lake.storage import Storage, locate
+from packlake._errors import BadSample
+from packlake._lake.ranges import Range, address, cut, fetch, is_linked, is_remote, merged
+from packlake._lake.remote.ahead import read_ahead
+from packlake._lake.remote.disk_cache import DiskCache
+from packlake._lake.storage import Storage
 
-_RETRY_PAUSES_SECONDS = (0.05, 0.5, 2.0)
+# With a disk cache, parts of a blob are fetched in blocks, so that the next epoch's window finds its bytes too.
+_BLOCK_BYTES = 8 << 20
 
 
 class Locator(TypedDict):
@@ -33,58 +37,87 @@ def checksum(data: bytes) -> int:
     return int.from_bytes(xxhash.xxh3_64_digest(data), signed=True)
 
 
+def range_of(locator: Locator) -> Range:
+    return Range(locator["pack"], locator["offset"], locator["size"])
+
+
+def mismatch(storage: Storage, pack: str) -> str:
+    if is_linked(pack):
+        return f"its linked file {storage.redact(pack)} has changed since it was ingested: a checksum does not match"
+    return f"its bytes in {pack} do not match their checksum"
+
+
 def read_blob(storage: Storage, locator: Locator) -> bytes:
     """Raises BadSample if the bytes are not those that were stored, and PacklakeError if they cannot be read."""
-    data = read_range(storage, locator, 0, locator["size"])
-    if checksum(data) != locator["checksum"]:
-        raise BadSample(f"its bytes in {locator['pack']} do not match their checksum")
-    return data
+    whole, expected = range_of(locator), locator["checksum"]
+    if remote := is_remote(storage, whole.pack):
+        key = _key(storage, whole, expected)
+        data = read_ahead().take(key)
+        if data is None and storage.cache_bytes:
+            data = DiskCache(storage.cache_bytes).get(key)
+        if data is not None and checksum(data) == expected:
+            return data
+    for _ in range(2 if remote else 1):  # the damage may have been done on the way
+        data = fetch(storage, whole)
+        if checksum(data) == expected:
+            if remote and storage.cache_bytes:
+                DiskCache(storage.cache_bytes).put(key, data)
+            return data
+    raise BadSample(mismatch(storage, whole.pack))
 
 
 def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
-    """Start fetching blobs that `read_blob` will soon be asked for, so that no decoder waits for the disk."""
-    if not hasattr(os, "posix_fadvise"):
-        return
+    """Start fetching blobs that `read_blob` will soon be asked for, so that no decoder waits for disk or network."""
+    wanted: dict[Range, int] = {}
     for locator in locators:
-        if "://" not in locator["pack"]:
+        if is_remote(storage, locator["pack"]):
+            wanted[range_of(locator)] = locator["checksum"]
+        elif hasattr(os, "posix_fadvise"):
             with suppress(OSError):  # the read itself reports it
-                descriptor = os.open(storage.path(locator["pack"]), os.O_RDONLY)
+                descriptor = os.open(address(storage, locator["pack"]).removeprefix("file://"), os.O_RDONLY)
                 try:
                     os.posix_fadvise(descriptor, locator["offset"], locator["size"], os.POSIX_FADV_WILLNEED)
                 finally:
                     os.close(descriptor)
+    if not wanted:
+        return
+    ahead, cached = read_ahead(), DiskCache(storage.cache_bytes) if storage.cache_bytes else ()
+    keys = {one: _key(storage, one, expected) for one, expected in wanted.items()}
+    places = {one: place for place, one in enumerate(keys) if keys[one] not in ahead and keys[one] not in cached}
+    for span, inside in sorted(merged(places), key=lambda pair: min(places[one] for one in pair[1])):
+        request = partial(_fetch_span, storage, span, {one: wanted[one] for one in inside})
+        ahead.expect([keys[one] for one in inside], span.size, request)
 
 
 def read_range(storage: Storage, locator: Locator, offset: int, size: int) -> bytes:
     """Part of a blob, unchecked."""
-    pack = locator["pack"]
-    path = pack if "://" in pack else storage.path(pack)
-    pauses = iter(_RETRY_PAUSES_SECONDS)
-    while True:
-        try:
-            data = _read(path, locator["offset"] + offset, size)
-        except FileNotFoundError:
-            raise PacklakeError(f"The pack {path} is missing. Restore it from a copy of the lake.") from None
-        except OSError as error:
-            if (pause := next(pauses, None)) is None:
-                raise PacklakeError(f"The pack {path} cannot be read: {error}. Check its disk or mount.") from error
-            time.sleep(pause)
-            continue
-        if len(data) != size:
-            raise PacklakeError(f"The pack {path} is shorter than the index says. Restore it from a copy of the lake.")
-        return data
+    pack, start = locator["pack"], locator["offset"]
+    if not (storage.cache_bytes >= 2 * min(_BLOCK_BYTES, locator["size"]) and is_remote(storage, pack)):
+        return fetch(storage, Range(pack, start + offset, size))
+    if locator["size"] <= _BLOCK_BYTES:
+        with suppress(BadSample):  # the part may be sound all the same
+            return read_blob(storage, locator)[offset : offset + size]
+        return fetch(storage, Range(pack, start + offset, size))
+    cached, pieces = DiskCache(storage.cache_bytes), []
+    for at in range(offset - offset % _BLOCK_BYTES, offset + size, _BLOCK_BYTES):
+        block = Range(pack, start + at, min(_BLOCK_BYTES, locator["size"] - at))
+        key = _key(storage, block, locator["checksum"])
+        if (data := cached.get(key)) is None:
+            cached.put(key, data := fetch(storage, block))
+        pieces.append(data[max(0, offset - at) : offset + size - at])
+    return b"".join(pieces)
 
 
-def _read(path: str, offset: int, size: int) -> bytes:
-    if "://" in path or not hasattr(os, "pread"):
-        filesystem, path = locate(path)
-        return filesystem.cat_file(path, offset, offset + size)
-    # Three system calls. fsspec's file object costs several times as much as the read itself.
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        data = os.pread(descriptor, size, offset)
-        while len(data) < size and (more := os.pread(descriptor, size - len(data), offset + len(data))):
-            data += more
-        return data
-    finally:
-        os.close(descriptor)
+def _key(storage: Storage, wanted: Range, expected: int) -> tuple[str, int, int, int]:
+    return address(storage, wanted.pack), wanted.offset, wanted.size, expected
+
+
+def _fetch_span(storage: Storage, span: Range, checksums: Mapping[Range, int]) -> list[bytes]:
+    data = fetch(storage, span)
+    blobs = [cut(data, span, one) for one in checksums]
+    if storage.cache_bytes:
+        cached = DiskCache(storage.cache_bytes)
+        for (one, expected), blob in zip(checksums.items(), blobs, strict=True):
+            if checksum(blob) == expected:
+                cached.put(_key(storage, one, expected), blob)
+    return blobs

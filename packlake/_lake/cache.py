@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,11 @@ _FACTS = "facts.json"
 def scratch_folder() -> Path:
     """For temporary files that may be large: the system's own is often held in memory."""
     return _folder("scratch")
+
+
+def media_folder() -> Path:
+    """For the disk cache of remote media, which keeps its own order."""
+    return _folder("media")
 
 
 def entry(*key: object) -> Path:
@@ -54,7 +59,7 @@ def touch(path: Path) -> None:
 
 
 def _write(path: Path, write: Callable[[Path], dict[str, Any]]) -> None:
-    _evict()
+    _evict(path.parent, int(time.time() // 3600))
     draft = path.with_suffix(".draft")
     for stale in (path, draft):
         shutil.rmtree(stale, ignore_errors=True)
@@ -70,8 +75,10 @@ def _write(path: Path, write: Callable[[Path], dict[str, Any]]) -> None:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _evict() -> None:
-    for path in (*_folder("entries").iterdir(), *scratch_folder().iterdir()):
+@lru_cache(maxsize=1)
+def _evict(folder: Path, hour: int) -> None:
+    """Once an hour, for a remote index can fill thousands of entries in a row."""
+    for path in (*folder.iterdir(), *scratch_folder().iterdir()):
         with suppress(OSError):
             if path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
                 shutil.rmtree(path) if path.is_dir() else path.unlink()

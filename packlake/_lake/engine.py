@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from duckdb.func import FunctionNullHandling, PythonUDFType
 
+from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import cache
 from packlake._lake.schema import visible
@@ -29,6 +30,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
 }
+_FRUGAL_MB, _FRUGAL_THREADS = 600, 4
 _UNKNOWN_COLUMN = re.compile(
     r'(?:Referenced column|does not have a column named|Column) "?([^"\n]+?)"?(?: not found|\n|$)'
 )
@@ -49,18 +51,28 @@ def guarded(sql: str) -> str:
 
 @contextmanager
 def connect(
-    snapshot: Snapshot, tables: Mapping[str, pa.Table] | None = None, *, reveal: Sequence[str] = ()
+    snapshot: Snapshot,
+    tables: Mapping[str, pa.Table] | None = None,
+    *,
+    reveal: Sequence[str] = (),
+    earlier: Snapshot | None = None,
+    frugal: bool = False,
 ) -> Iterator[Connection]:
     """With the view `samples`, the macros and `tables`. DuckDB's errors leave as PacklakeError.
 
     `reveal` adds reserved columns to `samples`; `_file` and `_row` say where in the index a sample lies.
+    `earlier` is a second version, seen as `earlier`. With `frugal`, large joins and sorts spill to disk early.
     """
     tables = tables or {}
     with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as spill, duckdb.connect(config=_SETTINGS) as db:
         try:
             db.execute(f"SET temp_directory = {literal(spill)}; SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            db.execute(f"SET allowed_paths = [{', '.join(map(literal, snapshot.paths))}]::VARCHAR[]")
-            _create_samples(db, snapshot, reveal)
+            if frugal:
+                threads = min(usable_cores(), _FRUGAL_THREADS)
+                db.execute(f"SET threads = {threads}; SET memory_limit = '{_FRUGAL_MB + 100 * threads}MB'")
+            paths = _create_view(db, "samples", snapshot, reveal)
+            paths += _create_view(db, "earlier", earlier, reveal) if earlier else []
+            db.execute(f"SET allowed_paths = [{', '.join(map(literal, paths))}]::VARCHAR[]")
             db.create_function(
                 "_bucket",
                 _bucket,
@@ -79,18 +91,20 @@ def connect(
             raise PacklakeError(_reword(str(error), list(dict.fromkeys(columns)))) from None
 
 
-def _create_samples(db: Connection, snapshot: Snapshot, reveal: Sequence[str]) -> None:
+def _create_view(db: Connection, view: str, snapshot: Snapshot, reveal: Sequence[str]) -> list[str]:
+    """Returns the files that it reads."""
     # The empty table supplies the columns that no file holds yet.
-    db.register("_schema", snapshot.schema.empty_table())
-    rows = "SELECT *, NULL::VARCHAR AS _file, NULL::BIGINT AS _row FROM _schema"
-    if snapshot.files:
+    db.register(f"_{view}_schema", snapshot.schema.empty_table())
+    rows = f"SELECT *, NULL::VARCHAR AS _file, NULL::BIGINT AS _row FROM _{view}_schema"
+    if paths := snapshot.paths:
         rows += (
             " UNION ALL BY NAME SELECT *, parse_filename(_path) AS _file, file_row_number AS _row FROM read_parquet("
-            f"[{', '.join(map(literal, snapshot.paths))}], union_by_name = true, hive_partitioning = false,"
+            f"[{', '.join(map(literal, paths))}], union_by_name = true, hive_partitioning = false,"
             " filename = '_path')"
         )
     columns = ", ".join(map(quote, [*visible(snapshot.schema), *reveal]))
-    db.execute(f"CREATE VIEW samples AS SELECT {columns} FROM ({rows}) WHERE _deleted IS NOT true")
+    db.execute(f"CREATE VIEW {view} AS SELECT {columns} FROM ({rows}) WHERE _deleted IS NOT true")
+    return paths
 
 
 def _bucket(widths: pa.ChunkedArray, heights: pa.ChunkedArray, options: pa.ChunkedArray) -> pa.Array:
@@ -115,6 +129,8 @@ def _reword(message: str, columns: list[str]) -> str:
         return f'Column "{name}" is not in this lake.{hint} Columns: {listed(columns, 40)}.'
     if ours := re.search(r"PacklakeError: (.*)", message):
         return ours[1]
+    if found := re.search(r"(?:No files found|Cannot open file).*?(part-\w+\.parquet)", message):
+        return f"The index file {found[1]} is missing. If a vacuum has just removed it, run this again."
     if "Permission Error" in message:
         return "SQL reads only `samples`. To use another file, pass it in tables= (on the command line, --table)."
     return "The SQL failed. " + re.sub(r"\s*LINE \d+:.*", "", message, flags=re.DOTALL).strip()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import random
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +20,7 @@ from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
 from packlake._errors import PacklakeError
+from packlake._lake.log import read_commit
 from packlake._lake.schema import FORMAT_VERSION, SCHEMA
 from packlake._lake.snapshot import (
     MIN_READER,
@@ -28,8 +32,9 @@ from packlake._lake.snapshot import (
     log_name,
     open_table,
     snapshot_of,
+    unreadable_index,
 )
-from packlake._lake.storage import Storage
+from packlake._lake.storage import PROBE_PREFIX, Storage, sync_path
 
 _ATTEMPTS = 100
 _ROW_GROUP_ROWS = 65536
@@ -38,10 +43,13 @@ _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 def check_usable(storage: Storage) -> None:
     """Refuse a path that is neither a lake nor free to become one."""
-    if storage.filesystem.isfile(storage.root):
+    if is_lake(storage):
+        return
+    if os.path.isfile(storage.root):
         raise PacklakeError(f"{storage.root} is a file, not a lake. The lake comes first: packlake ingest LAKE SOURCE")
     names = set(storage.names()) - _CLUTTER
-    unborn = names <= {"index"} and set(storage.names("index")) <= {"_delta_log"}
+    inside = [name for name in storage.names("index") if not f"index/{name}".startswith(PROBE_PREFIX)]
+    unborn = names <= {"index"} and set(inside) <= {"_delta_log"}
     if not unborn and not is_lake(storage):
         raise PacklakeError(
             f"{storage.root} is not a lake and is not empty, so it was left alone. "
@@ -56,13 +64,13 @@ def create_lake(storage: Storage) -> None:
         MIN_WRITER: str(FORMAT_VERSION),
         "delta.enableExpiredLogCleanup": "false",  # the clean-up would take old versions with it
     }
-    with storage.writing():
-        storage.filesystem.makedirs(storage.path("index"), exist_ok=True)
+    storage.check_commits()
     try:
         DeltaTable.create(
             storage.path("index"),
             SCHEMA,
             configuration=properties,
+            storage_options=storage.delta_options(),
             raise_if_key_not_exists=False,
             commit_properties=CommitProperties(max_commit_retries=0),
         )
@@ -71,15 +79,22 @@ def create_lake(storage: Storage) -> None:
         if not isinstance(error, DeltaError | OSError):
             raise
         if not is_lake(storage):  # else another writer was quicker
-            raise _cannot_commit(storage, error) from error
-    storage.sync(log_name(0))
+            raise _cannot_commit(storage, error) from None
+    _sync_commit(storage, 0)
+    if not storage.is_remote:
+        with suppress(OSError):  # the folder around the lake need not be ours to open
+            sync_path(os.path.dirname(storage.root))
 
 
 def read_index_file(snapshot: Snapshot, name: str, schema: pa.Schema) -> pa.Table:
     """The file's rows in `schema`, with nulls for the columns that are younger than the file."""
-    with snapshot.storage.open(f"index/{name}") as file:
-        parquet = pq.ParquetFile(file)
-        return conform(parquet.read([name for name in schema.names if name in parquet.schema_arrow.names]), schema)
+    try:
+        with pa.OSFile(snapshot.path_of(name)) as file:
+            parquet = pq.ParquetFile(file, page_checksum_verification=True)
+            table = parquet.read([column for column in schema.names if column in parquet.schema_arrow.names])
+    except (OSError, pa.ArrowInvalid) as error:
+        raise snapshot.unreadable(name, error) from None
+    return conform(table, schema)
 
 
 def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -110,6 +125,9 @@ class Edit:
         self.summary: dict[str, Any] = {}
         self.added: list[AddAction] = []
         self.removed: set[str] = set()
+        self.properties: dict[str, str] = {}
+        """Table properties to set. They are a commit of their own, so an edit has either these or files."""
+        self._written: list[str] = []
 
     def read(self, name: str) -> pa.Table:
         try:
@@ -118,29 +136,48 @@ class Edit:
             raise PacklakeError(f"A column cannot be widened without changing its values: {error}") from None
 
     def append(self, table: pa.Table) -> None:
+        if not len(table):
+            return
         storage, name = self.snapshot.storage, f"part-{uuid.uuid4().hex}.parquet"
-        action = AddAction(name, 0, {}, int(time.time() * 1000), True, json.dumps({"numRecords": len(table)}))
-        self.added.append(action)
+        self._written.append(name)
         with storage.writing(), storage.create(f"index/{name}") as file:
-            pq.write_table(conform(table, self.schema), file, compression="zstd", row_group_size=_ROW_GROUP_ROWS)
-            action.size = file.tell()
+            table = conform(table, self.schema)
+            pq.write_table(table, file, compression="zstd", row_group_size=_ROW_GROUP_ROWS, write_page_checksum=True)
+            size = file.tell()
         storage.sync(f"index/{name}")
+        self.include(name, len(table), size)
+
+    def include(self, name: str, rows: int, size: int) -> None:
+        """Add an index file that is already there."""
+        self.added.append(AddAction(name, size, {}, int(time.time() * 1000), True, json.dumps({"numRecords": rows})))
 
     def replace(self, name: str, table: pa.Table) -> None:
         self.append(table)
         self.removed.add(name)
 
+    def rewrite(self, names: Iterable[str]) -> None:
+        """Write these files again, in the edit's schema."""
+        for name in names:
+            self.replace(name, self.read(name))
+
     def discard(self) -> None:
-        for action in self.added:
-            self.snapshot.storage.remove(f"index/{action.path}")
+        for name in self._written:
+            self.snapshot.storage.remove(f"index/{name}")
+
+    @property
+    def is_empty(self) -> bool:
+        """New columns alone are not worth a version."""
+        keeps_columns = set(self.snapshot.schema.names) <= set(self.schema.names)
+        return keeps_columns and not (self.added or self.removed or self.properties)
 
 
 class Index:
     """A writer's handle."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+        self._storage, self._can_commit = storage, False
         try:
+            self._options = storage.delta_options()
             self._table = open_table(storage)
             self.snapshot = self._read()
         except BaseException as error:
@@ -148,9 +185,25 @@ class Index:
             raise
 
     def refresh(self) -> None:
-        self._table.update_incremental()
+        if (options := self._storage.delta_options()) != self._options:  # credentials have been renewed
+            self._options, self._table = options, open_table(self._storage)
+        try:
+            self._table.update_incremental()
+        except (DeltaError, OSError) as error:
+            raise unreadable_index(self._storage, error) from None
         if self._table.version() != self.snapshot.version:
             self.snapshot = self._read()
+
+    def check_commits(self) -> None:
+        """For a writer to call before it writes packs."""
+        if not self._can_commit:
+            self._storage.check_commits()
+            self._can_commit = True
+
+    def was_vacuumed(self, since: Snapshot) -> bool:
+        """Whether a vacuum since then can explain a missing file. Moves on to the latest version."""
+        self.refresh()
+        return self.snapshot.vacuum_cutoff_ms != since.vacuum_cutoff_ms
 
     def transact(self, command: str, prepare: Callable[[Edit], None]) -> None:
         """Commit what `prepare` writes. If another writer gets in first, `prepare` runs again on the new version."""
@@ -159,11 +212,16 @@ class Index:
             edit = Edit(self.snapshot)
             try:
                 prepare(edit)
-                _rewrite_if_retyped(edit)
-            except BaseException:
+                _rewrite_if_reshaped(edit)
+                if edit.is_empty:
+                    return
+                self.check_commits()
+            except BaseException as error:
                 edit.discard()
+                if isinstance(error, PacklakeError) and self.was_vacuumed(edit.snapshot):
+                    continue
                 raise
-            if not edit.added or self._try_commit(command, edit):
+            if self._try_commit(command, edit):
                 return
             edit.discard()
             time.sleep(random.SystemRandom().uniform(0, min(2.0, 0.02 * 2**attempt)))
@@ -175,56 +233,67 @@ class Index:
         return snapshot
 
     def _try_commit(self, command: str, edit: Edit) -> bool:
-        before = edit.snapshot
-        read_version = before.version
-        new_fields = [field for field in edit.schema if field.name not in before.schema.names]
-        schema = Schema.from_arrow(edit.schema)
-        actions: list[AddAction | RemoveAction]
-        try:
-            if edit.removed == set(before.files) and edit.schema != before.schema:
-                # Only an overwrite changes files and schema in one commit.
-                actions, mode = [*edit.added], "overwrite"
-            else:
-                if new_fields:
-                    names = {"columns": [field.name for field in new_fields]}
-                    fields = Schema.from_arrow(pa.schema(new_fields)).fields
-                    self._table.alter.add_columns(fields, commit_properties=_properties(command, names))
-                    read_version += 1
-                    self._storage.sync(log_name(read_version))
-                    if self._table.version() != read_version:
-                        return False
-                now = int(time.time() * 1000)
-                actions, mode = [*edit.added, *(RemoveAction(name, True, now) for name in edit.removed)], "append"
-            self._table.create_write_transaction(
-                actions, mode, schema, commit_properties=_properties(command, edit.summary)
-            )
-        except (DeltaError, OSError) as error:
-            if not self._storage.filesystem.isfile(self._storage.path(log_name(read_version + 1))):
-                raise _cannot_commit(self._storage, error) from error
-            # The error may have come after the commit itself, from writing a checkpoint.
-            with self._storage.open(log_name(read_version + 1)) as log:
-                if edit.added[0].path.encode() not in log.read():
+        before, table = edit.snapshot, self._table
+        version, summary = before.version + 1, {"command": command, **edit.summary}
+        schema, write = Schema.from_arrow(edit.schema), table.create_write_transaction
+        if edit.properties:
+            change = partial(table.alter.set_table_properties, edit.properties, raise_if_not_exists=False)
+        elif edit.removed == set(before.files) and edit.schema != before.schema:
+            # Only an overwrite changes files and schema in one commit.
+            change = partial(write, [*edit.added], "overwrite", schema)
+        else:
+            if new_fields := [field for field in edit.schema if field.name not in before.schema.names]:
+                add = partial(table.alter.add_columns, Schema.from_arrow(pa.schema(new_fields)).fields)
+                names = [field.name for field in new_fields]
+                if not self._commit(version, {"command": command, "new_columns": names}, add):
                     return False
-        self._storage.sync(log_name(read_version + 1))
+                if table.version() != version:  # it went through, but the handle has not learnt so
+                    return False
+                version += 1
+            now = int(time.time() * 1000)
+            removals = [RemoveAction(name, True, now, size=before.sizes[name]) for name in edit.removed]
+            change = partial(write, [*edit.added, *removals], "append", schema)
+        if not self._commit(version, summary, change):
+            return False
         self.refresh()
         return True
 
+    def _commit(self, version: int, summary: dict[str, Any], change: Callable[..., object]) -> bool:
+        """False if another writer has taken the version."""
+        token = uuid.uuid4().hex
+        metadata: dict[str, Any] = {"packlake": summary | {"token": token}}
+        try:
+            change(commit_properties=CommitProperties(max_commit_retries=0, custom_metadata=metadata))
+        except (DeltaError, OSError) as error:
+            if not self._storage.stat(log_name(version)):
+                raise _cannot_commit(self._storage, error) from None
+            # The error may have come after the commit itself: from a lost reply, or from writing a checkpoint.
+            if read_commit(self._storage, version).token != token:
+                return False
+        _sync_commit(self._storage, version)
+        return True
 
-def _rewrite_if_retyped(edit: Edit) -> None:
-    """Delta wants every file in the table's types, so widening a column rewrites them all."""
-    if edit.added and any(edit.schema.field(field.name).type != field.type for field in edit.snapshot.schema):
-        for name in edit.snapshot.files:
-            if name not in edit.removed:
-                edit.replace(name, edit.read(name))
+
+def _rewrite_if_reshaped(edit: Edit) -> None:
+    """Delta wants every file in the table's types, so widening or dropping a column rewrites them all."""
+    types = {field.name: field.type for field in edit.schema}
+    if not edit.is_empty and any(types.get(field.name) != field.type for field in edit.snapshot.schema):
+        edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed])
 
 
-def _properties(command: str, summary: Mapping[str, Any]) -> CommitProperties:
-    return CommitProperties(max_commit_retries=0, custom_metadata={"packlake": {"command": command, **summary}})
+def _sync_commit(storage: Storage, version: int) -> None:
+    """With the checkpoint that Delta writes now and then: an empty one after a power cut would hide the lake."""
+    if not storage.is_remote:
+        checkpoint = log_name(version).replace(".json", ".checkpoint.parquet")
+        for name in (checkpoint, "index/_delta_log/_last_checkpoint") if storage.stat(checkpoint) else ():
+            storage.sync(name)
+        storage.sync(log_name(version))
 
 
 def _cannot_commit(storage: Storage, error: BaseException) -> PacklakeError:
     return PacklakeError(
-        f"Cannot commit to the lake {storage.root}: {error}. It needs free space and a filesystem with hard links."
+        f"Cannot commit to the lake {storage.root}: {storage.redact(error)}. "
+        "What was committed is safe; mend the cause and run this again."
     )
 
 

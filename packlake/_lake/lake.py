@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from packlake._errors import BadSample, PacklakeError, check_whole
+from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole
 from packlake._lake.blobs import read_blob
+from packlake._lake.remote.disk_cache import checked_size
 from packlake._lake.selection import Selection
 from packlake._lake.snapshot import Snapshot, log_name, read_snapshot
 from packlake._lake.storage import PathLike, Storage
@@ -19,17 +21,35 @@ if TYPE_CHECKING:
     import polars as pl
 
     from packlake._lake.annotate import AnnotateReport
+    from packlake._lake.curation import DeleteReport
+    from packlake._lake.upkeep.compact import CompactReport
+    from packlake._lake.upkeep.vacuum import VacuumReport
+    from packlake._lake.upkeep.verify import VerifyReport
 
 
-def open(lake: PathLike, *, version: int | None = None) -> Lake:
-    """Open a lake: at `version` for good, or else following its latest version."""
-    return Lake(Storage.at(lake), None if version is None else check_whole("version", version, least=0))
+def open(
+    lake: PathLike,
+    *,
+    version: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_size: int | str | None = None,
+) -> Lake:
+    """Open a lake: at `version` for good, or else following its latest version.
+
+    Args:
+        lake: a folder, or a URL such as "s3://bucket/lake".
+        version: a number or a tag.
+        storage_options: endpoint and credentials; by default from the usual environment variables and files.
+        cache_size: keep up to this much remote media on this machine's disk, as in "200GB". By default none.
+    """
+    cache_bytes = 0 if cache_size is None else checked_size(cache_size)
+    return Lake(replace(Storage.at(lake, storage_options), cache_bytes=cache_bytes), version)
 
 
 class Lake:
     """Made by `packlake.open`. It holds no connection, so it can be pickled and can cross a fork."""
 
-    def __init__(self, storage: Storage, version: int | None) -> None:
+    def __init__(self, storage: Storage, version: int | str | None) -> None:
         self._storage, self._pinned = storage, version is not None
         self._seen = read_snapshot(storage, version)
 
@@ -68,28 +88,117 @@ class Lake:
         try:
             return read_blob(self._storage, found[0][0])
         except BadSample as error:
-            raise PacklakeError(f'The sample "{id}" is damaged: {error}. Restore that pack from a copy.') from None
+            raise PacklakeError(f'The sample "{id}" is damaged: {error}. Ingest its source again.') from None
 
-    def annotate(self, table: Any, *, on: str = "id", encoding: str | None = None) -> AnnotateReport:
-        """Add or change columns for the samples that the table's rows match. Media is not touched.
+    def annotate(
+        self,
+        table: Any = None,
+        *,
+        on: str = "id",
+        encoding: str | None = None,
+        set: Mapping[str, str] | None = None,
+        where: str | None = None,
+        tables: Mapping[str, Any] | None = None,
+        drop: str | Sequence[str] | None = None,
+    ) -> AnnotateReport:
+        """Set columns from a table or from SQL, or drop some. Media is not touched.
 
         Args:
             table: a Polars, Arrow or pandas table, a dict of lists, a list of dicts, or the path of a CSV, TSV, JSON,
                 JSON Lines or Parquet file.
             on: the column, in both the table and the lake, that says which sample a row belongs to.
             encoding: of a text file that is not Unicode; by default it is guessed, and the report says so.
+            set: column → a SQL expression, such as {"pixels": "width * height"}.
+            where: the samples that `set` applies to; by default all.
+            tables: further tables for `set` and `where`, as in `select`.
+            drop: columns to remove.
         """
+        from packlake._lake import curation
         from packlake._lake.annotate import annotate
 
-        if self._pinned:
-            raise PacklakeError(f"This lake was opened at version {self.version}. To change it, open it without one.")
-        return annotate(self._storage, table, on, encoding)
+        storage = self._writable()
+        if (table is not None) + (set is not None) + bool(drop) != 1:
+            raise PacklakeError("annotate takes one of three: a table, set= (--set) or drop= (--drop).")
+        if set is not None:
+            return curation.set_columns(storage, set, where, named_tables(tables))
+        if where is not None or tables:
+            raise PacklakeError("where= and tables= (--where, --table) go with set= (--set) only.")
+        return curation.drop_columns(storage, drop) if drop else annotate(storage, table, on, encoding)
+
+    def delete(self, where: str, *, tables: Mapping[str, Any] | None = None) -> DeleteReport:
+        """Delete the samples that a condition or a `SELECT id …` gives. Ingest leaves them out from then on.
+
+        Earlier versions still have them, and their bytes stay until `compact` and `vacuum`.
+        """
+        from packlake._lake.curation import delete
+
+        return delete(self._writable(), where, named_tables(tables))
+
+    def history(self, *, limit: int | None = None) -> pl.DataFrame:
+        """This version and those before it: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`."""
+        import polars as pl
+
+        from packlake._lake.versions import history
+
+        return pl.DataFrame(history(self._snapshot, None if limit is None else check_whole("limit", limit)))
+
+    def diff(self, since: int | str) -> pl.DataFrame:
+        """The samples that differ from an earlier version or tag: `id`, `change` and the changed `columns`."""
+        import polars as pl
+
+        from packlake._lake.versions import diff
+
+        return pl.DataFrame(diff(read_snapshot(self._storage, since), self._snapshot))
+
+    def tag(self, name: str, *, remove: bool = False) -> int:
+        """Name this version, so that it opens by that name and no vacuum removes it. Returns its number."""
+        from packlake._lake.versions import tag
+
+        return tag(self._storage, name, self.version, check_flag("remove", remove))
+
+    def restore(self, version: int | str) -> int:
+        """Make a new version with the samples and columns of an earlier one or a tag. Returns its number."""
+        from packlake._lake.versions import restore
+
+        return restore(self._writable(), version)
+
+    def compact(self, *, rewrite_all: bool = False) -> CompactReport:
+        """Merge small packs and index files, and rewrite the packs that hold bytes which no sample needs.
+
+        Args:
+            rewrite_all: rewrite every pack, so that none holds a caption or column that the index no longer has.
+        """
+        from packlake._lake.upkeep.compact import compact
+
+        return compact(self._writable(), check_flag("rewrite_all", rewrite_all))
+
+    def vacuum(self, *, keep_days: float = 30, dry_run: bool = False) -> VacuumReport:
+        """Remove, for good, the files that no kept version needs.
+
+        Args:
+            keep_days: keep every version that was current in this time, besides the latest and the tagged.
+            dry_run: only report what would be removed.
+        """
+        from packlake._lake.upkeep.vacuum import vacuum
+
+        return vacuum(self._writable(), check_number("keep_days", keep_days), check_flag("dry_run", dry_run))
+
+    def verify(self, *, progress: bool | None = None) -> VerifyReport:
+        """Read every blob and compare it with its checksum. The report's `damaged` names the samples that fail."""
+        from packlake._lake.upkeep.verify import verify
+
+        return verify(self._snapshot, progress)
 
     @property
     def _snapshot(self) -> Snapshot:
-        if not self._pinned and self._storage.filesystem.exists(self._storage.path(log_name(self._seen.version + 1))):
+        if not self._pinned and self._storage.stat(log_name(self._seen.version + 1)):
             self._seen = read_snapshot(self._storage)
         return self._seen
+
+    def _writable(self) -> Storage:
+        if self._pinned:
+            raise PacklakeError(f"This lake was opened at version {self.version}. To change it, open it without one.")
+        return self._storage
 
     def _query(self, sql: str, tables: Mapping[str, Any] | None = None) -> pa.Table:
         from packlake._lake.querying import stream_query

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+import os
 import uuid
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,8 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
-from packlake._lake.blobs import Locator, checksum, read_range
+from packlake._lake.blobs import Locator, checksum
+from packlake._lake.ranges import read_local
+from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
+from packlake._lake.upkeep.suspects import mark_sound
 
 PACK_BYTES = 256 << 20
 # A Parquet page must stay under 2 GiB, and the writer holds a blob in memory about three times over.
@@ -72,10 +75,11 @@ class PackWriter:
     def __init__(self, storage: Storage) -> None:
         name = uuid.uuid4().hex
         self.name = f"packs/{name[:2]}/{name}.parquet"
-        self.started_ms = int(time.time() * 1000)
         self.size = 0
         self._storage = storage
         self._file = storage.create(self.name)
+        # The earliest time at which a vacuum can see it, by the clock that a vacuum reads; 0 once one has taken it.
+        self.started_ms = os.fstat(self._file.fileno()).st_mtime_ns // 1_000_000
         others = [name for name in PACK_SCHEMA.names[1:] if name != "captions"] + ["captions.list.element"]
         with storage.writing():
             self._writer = pq.ParquetWriter(
@@ -108,17 +112,39 @@ class PackWriter:
         with self._storage.writing():
             self._writer.close()
             self._file.close()
-        self._storage.sync(self.name)
-        with self._storage.open(self.name) as file:
-            footer = pq.read_metadata(file)
-        for number, locators in enumerate(self._groups[:-1]):
-            self._locate(footer.row_group(number).column(0), locators)
+        try:
+            self._finish()
+        except PacklakeError as error:
+            if self._storage.is_remote or not isinstance(error.__cause__, FileNotFoundError):
+                raise
+            self.started_ms = 0
+        if self._storage.is_remote:
+            stored = self._storage.stat(self.name)
+            self.started_ms = stored.modified_ns // 1_000_000 if stored else 0
+
+    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
+        """Whether no vacuum can be removing it. `before` is a version that was read before the pack was begun.
+
+        A vacuum lists files before it commits its cutoff, so one that `before` knows of has not seen this pack.
+        """
+        cutoff = now.vacuum_cutoff_ms
+        return self.started_ms > cutoff or (self.started_ms > 0 and cutoff == before.vacuum_cutoff_ms)
 
     def discard(self) -> None:
         for closable in (self._writer, self._file):
             with suppress(OSError, ValueError):
                 closable.close()
         self._storage.remove(self.name)
+
+    def _finish(self) -> None:
+        draft = self._storage.draft(self.name)
+        with self._storage.writing():
+            with open(draft, "rb") as file:
+                footer = pq.read_metadata(file)
+            for number, locators in enumerate(self._groups[:-1]):
+                self._locate(draft, footer.row_group(number).column(0), locators)
+        mark_sound(self._storage, self.name)
+        self._storage.sync(self.name)
 
     def _flush(self) -> None:
         if self._rows:
@@ -127,13 +153,13 @@ class PackWriter:
             self._groups.append([])
             self._rows, self._buffered = [], 0
 
-    def _locate(self, chunk: pq.ColumnChunkMetaData, locators: list[Locator]) -> None:
+    def _locate(self, draft: str, chunk: pq.ColumnChunkMetaData, locators: list[Locator]) -> None:
         """Each PLAIN value is a length and then the bytes, and the values end where the column chunk ends."""
         at = chunk.data_page_offset + chunk.total_compressed_size
         for locator in reversed(locators):
             locator["offset"] = at - locator["size"]
             at = locator["offset"] - _LENGTH_BYTES
-            if checksum(read_range(self._storage, locator, 0, locator["size"])) != locator["checksum"]:
+            if checksum(read_local(draft, locator["offset"], locator["size"])) != locator["checksum"]:
                 raise PacklakeError(
                     f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
                     f"committed. Check the disk; if it is sound, report this with pyarrow's version ({pa.__version__})."

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import pyarrow as pa
 
@@ -169,3 +170,22 @@ def describe(kind: pa.DataType) -> str:
         return "blob"
     plain = {"int64": "integer", "double": "number", "float": "number", "bool": "true/false", "string": "text"}
     return plain.get(str(kind), str(kind))
+
+
+def blob_fields(schema: pa.Schema) -> list[pa.Field]:
+    """The columns that hold locators."""
+    return [field for field in schema if is_locator(field.type) or field.name == "_frame_index"]
+
+
+def locators_in(table: pa.Table) -> Iterator[pa.StructArray]:
+    """All that a table holds, in pieces."""
+    for field in blob_fields(table.schema):
+        for chunk in table[field.name].chunks:
+            values = chunk.flatten() if is_list(field.type) else chunk
+            yield (values.drop_null().field("blob") if field.name == "_frame_index" else values).drop_null()
+
+
+def needed_frame_indexes(indexes: Iterable[dict[str, Any]], held: Iterable[Any]) -> list[dict[str, Any]] | None:
+    """Those that belong to a video among the values of a row's locator columns; of two for one video, the later."""
+    videos = {one["checksum"] for value in held for one in (value if isinstance(value, list) else [value]) if one}
+    return list({one["video"]: one for one in indexes if one["video"] in videos}.values()) or None

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import json
 import os
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, check_whole, did_you_mean, listed
+from packlake._lake import cache
+from packlake._lake.ranges import Lost, Range, fetch
 from packlake._lake.schema import FORMAT_VERSION
 from packlake._lake.storage import Storage
 
@@ -19,7 +24,9 @@ if TYPE_CHECKING:
     from deltalake import DeltaTable
 
 MIN_READER, MIN_WRITER = "packlake.minReaderVersion", "packlake.minWriterVersion"
-VACUUM_CUTOFF = "packlake.vacuumCutoff"
+VACUUM_CUTOFF, OLDEST_VERSION, TAGS = "packlake.vacuumCutoff", "packlake.oldestVersion", "packlake.tags"
+
+_DOWNLOADS, _DOWNLOAD_BYTES = 8, 16 << 20
 
 _forked_after_delta = False
 
@@ -42,14 +49,76 @@ class Snapshot:
     files: dict[str, int]
     """Index file → its rows, tombstones included; oldest first."""
     properties: dict[str, str]
+    sizes: dict[str, int] = field(default_factory=dict)
+    """Index file → its bytes."""
 
     @property
     def paths(self) -> list[str]:
-        return [self.storage.path(f"index/{name}") for name in self.files]
+        """Of the index files, on this machine."""
+        if not self.storage.is_remote:
+            return list(map(self.path_of, self.files))
+        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+            return list(pool.map(self.path_of, self.files))
 
     @property
     def vacuum_cutoff_ms(self) -> int:
         return int(self.properties.get(VACUUM_CUTOFF, 0))
+
+    @property
+    def oldest_version(self) -> int:
+        """Of those before it, a vacuum has kept only the tagged."""
+        return int(self.properties.get(OLDEST_VERSION, 0))
+
+    @property
+    def tags(self) -> dict[str, int]:
+        return json.loads(self.properties.get(TAGS, "{}"))
+
+    def keeps(self, version: int) -> bool:
+        return version >= self.oldest_version or version in self.tags.values()
+
+    def resolve(self, version: object) -> int:
+        """The number of a version or tag that can still be read, going by this version, the latest."""
+        lake = f"The lake {self.storage.root}"
+        if isinstance(version, str) and not version.isdecimal():
+            if version not in self.tags:
+                hint = did_you_mean(version, self.tags)
+                raise PacklakeError(f'{lake} has no tag "{version}".{hint} Tags: {listed(self.tags)}.')
+            return self.tags[version]
+        number = check_whole("version", int(version) if isinstance(version, str) else version, least=0)
+        if number > self.version:
+            raise PacklakeError(f"{lake} has no version {number}. Its latest is {self.version}.")
+        if not self.keeps(number):
+            raise PacklakeError(
+                f"{lake} no longer has version {number}: a vacuum removed it. Use a tag, or a version from "
+                f"{self.oldest_version} on."
+            )
+        return number
+
+    def path_of(self, name: str) -> str:
+        """Index files never change, so a remote one is downloaded once per machine."""
+        if not self.storage.is_remote:
+            return self.storage.path(f"index/{name}")
+
+        def download(folder: Path) -> dict[str, Any]:
+            with (folder / "file").open("wb") as file:
+                for at in range(0, self.sizes[name], _DOWNLOAD_BYTES):
+                    wanted = Range(f"index/{name}", at, min(_DOWNLOAD_BYTES, self.sizes[name] - at))
+                    file.write(fetch(self.storage, wanted))
+            (folder / "file").rename(folder / name)
+            return {}
+
+        entry = cache.entry("index file", self.table_id, name)
+        try:
+            cache.fill(entry, download)
+        except Lost:
+            raise self.unreadable(name, "it is missing or cut off") from None
+        return str(entry / name)
+
+    def unreadable(self, name: str, reason: object) -> PacklakeError:
+        return PacklakeError(
+            f"The index file {self.storage.path(f'index/{name}')} of version {self.version} cannot be read: {reason}. "
+            "If a vacuum has just removed that version, run this again; else restore the file from a copy."
+        )
 
 
 def log_name(version: int) -> str:
@@ -57,17 +126,18 @@ def log_name(version: int) -> str:
 
 
 def is_lake(storage: Storage) -> bool:
-    return storage.filesystem.isfile(storage.path(log_name(0))) or storage.filesystem.isfile(
-        storage.path("index/_delta_log/_last_checkpoint")
-    )
+    return bool(storage.stat(log_name(0), first=True) or storage.stat("index/_delta_log/_last_checkpoint"))
 
 
-def read_snapshot(storage: Storage, version: int | None = None) -> Snapshot:
+def read_snapshot(storage: Storage, version: int | str | None = None) -> Snapshot:
+    """The latest version, or one by its number or tag."""
     if not is_lake(storage):
         raise PacklakeError(f"There is no lake at {storage.root}. Make one with: packlake ingest LAKE SOURCE")
     if not _forked_after_delta:
         try:
-            return snapshot_of(storage, open_table(storage, version))
+            latest = snapshot_of(storage, open_table(storage))
+            number = latest.version if version is None else latest.resolve(version)
+            return latest if number == latest.version else snapshot_of(storage, open_table(storage, number))
         except BaseException as error:
             if not is_panic(error):  # a panic: forked before packlake was imported
                 raise
@@ -82,24 +152,26 @@ def is_panic(error: BaseException) -> bool:
 def open_table(storage: Storage, version: int | None = None) -> DeltaTable:
     from deltalake import DeltaTable
 
-    if version is not None and not storage.filesystem.isfile(storage.path(log_name(version))):
-        latest = open_table(storage).version()
-        raise PacklakeError(f"The lake {storage.root} has no version {version}. Its latest is {latest}.")
     try:
-        return DeltaTable(storage.path("index"), version=version)
+        return DeltaTable(storage.path("index"), version=version, storage_options=storage.delta_options())
     except Exception as error:
-        raise PacklakeError(f"The index of the lake {storage.root} cannot be read: {error}") from error
+        raise unreadable_index(storage, error) from None
+
+
+def unreadable_index(storage: Storage, reason: object) -> PacklakeError:
+    return PacklakeError(f"The index of the lake {storage.root} cannot be read: {storage.redact(reason)}")
 
 
 def snapshot_of(storage: Storage, table: DeltaTable) -> Snapshot:
     metadata = table.metadata()
     properties = dict(metadata.configuration)
     check_format(storage, properties, MIN_READER)
-    added = pa.table(table.get_add_actions()).select(["modification_time", "path", "num_records"])
+    added = pa.table(table.get_add_actions()).select(["modification_time", "path", "num_records", "size_bytes"])
     files = sorted(zip(*(column.to_pylist() for column in added.columns), strict=True))
     schema = pa.schema(table.schema().to_arrow())
-    rows = {name: count or 0 for _, name, count in files}
-    return Snapshot(storage, str(metadata.id), table.version(), schema, rows, properties)
+    rows = {name: count or 0 for _, name, count, _ in files}
+    sizes = {name: size for _, name, _, size in files}
+    return Snapshot(storage, str(metadata.id), table.version(), schema, rows, properties, sizes)
 
 
 def check_format(storage: Storage, properties: dict[str, str], which: str) -> None:
@@ -113,7 +185,7 @@ def check_format(storage: Storage, properties: dict[str, str], which: str) -> No
         )
 
 
-def _read_in_subprocess(storage: Storage, version: int | None) -> Snapshot:
+def _read_in_subprocess(storage: Storage, version: int | str | None) -> Snapshot:
     script = f"from {__name__} import _answer_parent; _answer_parent()"
     done = subprocess.run(
         [sys.executable, "-P", "-c", script],
@@ -122,7 +194,7 @@ def _read_in_subprocess(storage: Storage, version: int | None) -> Snapshot:
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
     )
     if done.returncode:
-        raise PacklakeError(f"The index of the lake {storage.root} cannot be read: {done.stderr.decode()[-2000:]}")
+        raise unreadable_index(storage, done.stderr.decode()[-2000:])
     answer = pickle.loads(done.stdout)
     if isinstance(answer, PacklakeError):
         raise answer

@@ -15,7 +15,7 @@ Node = dict[str, Any]
 # Some other table functions write (enable_logging) or run further SQL (query).
 _TABLE_FUNCTIONS = re.compile(r"range|generate_series|unnest|repeat|json_each|json_tree|duckdb_(columns|functions)")
 _STATEMENT = re.compile(r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+(select|with|from)\b", re.IGNORECASE | re.DOTALL)
-_READ_ONLY = "SQL here can only read: give one SELECT statement. To change a lake, use ingest or annotate."
+_READ_ONLY = "SQL here can only read: give one SELECT statement. To change a lake, use ingest, annotate or delete."
 
 
 def parse(db: Connection, sql: str) -> Node:

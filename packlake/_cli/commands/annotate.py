@@ -1,31 +1,56 @@
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
-from packlake._cli.output import say, say_some, to_json
+from packlake._cli.options import json_option, tables_option
+from packlake._cli.output import pairs, say, say_some, to_json
 from packlake._errors import counted, listed
 
 
-@click.command(short_help="Add or change scores and captions from a table.")
+@click.command(short_help="Set columns from a table or SQL, or drop them.")
 @click.argument("lake")
-@click.argument("file")
+@click.argument("file", required=False)
 @click.option("--on", default="id", show_default=True, metavar="COLUMN", help="Says which sample a row belongs to.")
 @click.option("--encoding", metavar="NAME", help="Of a text file that is not Unicode. [default: guessed]")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
-def annotate(lake: str, file: str, on: str, encoding: str | None, as_json: bool) -> None:
-    """Set columns of LAKE from FILE (CSV, TSV, JSON, JSON Lines or Parquet), without touching media.
+@click.option("--set", "expressions", metavar="COLUMN=SQL", multiple=True, help="Compute a column, in place of FILE.")
+@click.option("--where", metavar="SQL", help="The samples that --set applies to. [default: all]")
+@tables_option
+@click.option("--drop", metavar="COLUMN", multiple=True, help="Remove a column, in place of FILE.")
+@json_option
+def annotate(
+    lake: str,
+    file: str | None,
+    expressions: tuple[str, ...],
+    tables: tuple[str, ...],
+    drop: tuple[str, ...],
+    as_json: bool,
+    **options: Any,
+) -> None:
+    """Set columns of LAKE from FILE (CSV, TSV, JSON, JSON Lines or Parquet) or from SQL, without touching media.
 
     \b
     Example:
       packlake annotate lake scores.csv --on key
+      packlake annotate lake --set "caption=trim(caption)" --where "source = 'web'"
+      packlake annotate lake --drop old_score
     """
     import packlake
 
-    report = packlake.open(lake).annotate(file, on=on, encoding=encoding)
+    report = packlake.open(lake).annotate(
+        file, set=pairs("--set", expressions) or None, tables=pairs("--table", tables), drop=drop, **options
+    )
     if as_json:
         click.echo(to_json(vars(report), indent=2))
         return
-    say_some(f'Rows whose "{on}" matches no sample', ["(empty)" if key is None else key for key in report.unmatched])
+    if drop:
+        say(f"Dropped {listed(report.columns)}. The lake is at version {report.version}.")
+        return
+    say_some(
+        f'Rows whose "{options["on"]}" matches no sample',
+        ["(empty)" if key is None else key for key in report.unmatched],
+    )
     for note in report.notes:
         say(note)
     say(

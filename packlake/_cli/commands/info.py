@@ -2,15 +2,16 @@ from __future__ import annotations
 
 import click
 
+from packlake._cli.options import version_option
 from packlake._cli.output import print_table, say, to_json
 from packlake._errors import counted
 
 
 @click.command(short_help="Show a lake's size, sources and columns.")
 @click.argument("lake")
-@click.option("--version", type=int, metavar="N", help="Read this version of the lake. [default: the latest]")
+@version_option
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
-def info(lake: str, version: int | None, as_json: bool) -> None:
+def info(lake: str, version: str | None, as_json: bool) -> None:
     """Show what LAKE holds: its samples by source, and its columns.
 
     \b

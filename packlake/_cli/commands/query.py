@@ -9,6 +9,7 @@ from typing import Any
 
 import click
 
+from packlake._cli.options import tables_option, version_option
 from packlake._cli.output import pairs, print_table, to_json
 from packlake._errors import BadSample, PacklakeError
 
@@ -19,9 +20,9 @@ _TABLE_ROWS = 200
 @click.argument("lake")
 @click.argument("sql")
 @click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True)
-@click.option("--table", "tables", metavar="NAME=FILE", multiple=True, help="A further table for the SQL.")
-@click.option("--version", type=int, metavar="N", help="Read this version of the lake. [default: the latest]")
-def query(lake: str, sql: str, form: str, tables: tuple[str, ...], version: int | None) -> None:
+@tables_option
+@version_option
+def query(lake: str, sql: str, form: str, tables: tuple[str, ...], version: str | None) -> None:
     """Run a SELECT over the table `samples` of LAKE. SQL may also be a condition, or the path of a .sql file.
 
     \b

@@ -1,0 +1,40 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.options import json_option
+from packlake._cli.output import say, to_json
+from packlake._errors import PacklakeError, counted, listed
+
+
+@click.command(short_help="Merge small files and drop dead bytes.")
+@click.argument("lake")
+@click.option("--rewrite-all", is_flag=True, help="Rewrite every pack, with the captions and columns of today.")
+@json_option
+def compact(lake: str, rewrite_all: bool, as_json: bool) -> None:
+    """Merge the small packs and index files of LAKE, and rewrite the packs that hold deleted samples.
+
+    The old files stay for earlier versions, until a vacuum.
+
+    \b
+    Example:
+      packlake compact lake
+    """
+    import packlake
+
+    report = packlake.open(lake).compact(rewrite_all=rewrite_all)
+    if as_json:
+        click.echo(to_json(vars(report), indent=2))
+    elif report.packs_written or report.index_files_written:
+        say(
+            f"{counted(report.packs_replaced, 'pack')} became {report.packs_written:,}, and "
+            f"{counted(report.index_files_replaced, 'small index file')} {report.index_files_written:,}. "
+            f"The lake is at version {report.version}. A vacuum frees the space."
+        )
+    else:
+        say("There is nothing to compact.")
+    if report.damaged:
+        raise PacklakeError(
+            f"Damaged samples keep their old packs in use: {listed(report.damaged)}. "
+            "Ingest their sources again or delete them, and then compact again."
+        )

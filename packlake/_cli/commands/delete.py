@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.options import confirm, json_option, tables_option, yes_option
+from packlake._cli.output import harmless, pairs, say, to_json
+from packlake._errors import counted, listed
+
+
+@click.command(short_help="Delete the samples that match a condition.")
+@click.argument("lake")
+@click.option("--where", required=True, metavar="SQL", help="A condition, or a whole SELECT of ids.")
+@tables_option
+@yes_option
+@json_option
+def delete(lake: str, where: str, tables: tuple[str, ...], yes: bool, as_json: bool) -> None:
+    """Delete samples from LAKE, after showing how many. Earlier versions keep them, and ingest leaves them out.
+
+    \b
+    Example:
+      packlake delete lake --where "width < 256"
+    """
+    import packlake
+    from packlake._lake.curation import matching_ids
+    from packlake._lake.tables import named_tables
+
+    opened = packlake.open(lake)
+    ids = matching_ids(opened._snapshot, where, named_tables(pairs("--table", tables)))
+    if len(ids) and not yes:
+        total = opened._query("SELECT count(*) AS n FROM samples")["n"][0].as_py()
+        examples = harmless(listed(ids["id"][:3].to_pylist()))
+        confirm(f"Delete {len(ids):,} of {counted(total, 'sample')}, such as {examples}?")
+    report = opened.delete("SELECT id FROM shown", tables={"shown": ids})  # not what matches by now
+    if as_json:
+        click.echo(to_json(vars(report), indent=2))
+    else:
+        say(f"{counted(report.deleted, 'sample')} deleted. The lake is at version {report.version}.")

@@ -1,0 +1,21 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.output import say
+
+
+@click.command(short_help="Go back to an earlier version.")
+@click.argument("lake")
+@click.argument("version")
+def restore(lake: str, version: str) -> None:
+    """Give LAKE the samples and columns of VERSION, a number or tag. That is a new version, so it can be undone.
+
+    \b
+    Example:
+      packlake restore lake before-cleanup
+    """
+    import packlake
+
+    number = packlake.open(lake).restore(version)
+    say(f"The lake is at version {number}, with the samples and columns of {version}.")

@@ -1,0 +1,37 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.options import json_option, version_option
+from packlake._cli.output import say, to_json
+from packlake._errors import PacklakeError, counted
+
+
+@click.command(short_help="Check every stored byte against its checksum.")
+@click.argument("lake")
+@version_option
+@json_option
+def verify(lake: str, version: str | None, as_json: bool) -> None:
+    """Read all media of LAKE and name the damaged samples; if there are any, exit with 1.
+
+    \b
+    Example:
+      packlake verify lake
+    """
+    from rich.filesize import decimal
+
+    import packlake
+
+    report = packlake.open(lake, version=version).verify()
+    if as_json:
+        click.echo(to_json(vars(report) | {"damaged": [one._asdict() for one in report.damaged]}, indent=2))
+    else:
+        for one in report.damaged:
+            say(f"{one.id}{'' if one.column == 'media' else f' ({one.column})'}: {one.reason}")
+        for note in report.notes:
+            say(note)
+        checked = f"{counted(report.samples, 'sample')} ({decimal(report.bytes)}) of version {report.version}"
+        say(f"Checked {checked}{'.' if report.damaged else ': all are sound.'}")
+    if report.damaged:
+        count = len({one.id for one in report.damaged})
+        raise PacklakeError(f"{counted(count, 'sample is', 'samples are')} damaged. To heal, ingest the sources again.")

@@ -1,0 +1,28 @@
+"""Options that mean the same in every command."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from packlake._errors import PacklakeError
+
+version_option = click.option(
+    "--version", metavar="N|TAG", help="Read this version of the lake, by number or tag. [default: the latest]"
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+tables_option = click.option(
+    "--table", "tables", metavar="NAME=FILE", multiple=True, help="A further table for the SQL."
+)
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+
+
+def confirm(question: str) -> None:
+    """Asked on standard error, so that it cannot end up in JSON."""
+    try:
+        agreed = click.confirm(question, err=True)
+    except click.Abort:
+        agreed = False
+    if not agreed:
+        raise PacklakeError("Nothing was changed." + ("" if sys.stdin.isatty() else " In a script, pass --yes."))

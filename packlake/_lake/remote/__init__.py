@@ -1,0 +1,1 @@
+"""Object storage: its options, retries, reading ahead and the disk cache."""

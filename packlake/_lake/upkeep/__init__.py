@@ -1,0 +1,1 @@
+"""Looking after packs and index files: compact, vacuum and verify."""

@@ -1,0 +1,223 @@
+"""Merging small packs and index files, and leaving behind the bytes that no sample needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from packlake._errors import PacklakeError
+from packlake._lake import packs
+from packlake._lake.engine import connect, quote
+from packlake._lake.index import Edit, Index, read_index_file
+from packlake._lake.packs import Blob, PackWriter
+from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, LOCATOR, blob_fields, is_locator, locators_in, visible
+from packlake._lake.snapshot import Snapshot
+from packlake._lake.storage import Storage
+from packlake._lake.upkeep.references import Row, map_locators, read_checked, references_sql, rows_by_pack
+from packlake._lake.upkeep.suspects import leave_note
+
+_INDEX_FILE_ROWS, _INDEX_FILE_BYTES = 250_000, 64 << 20
+# One commit moves this much. A kill loses no more, and each commit rewrites the index files that it touches.
+_ROUND_BYTES, _ROUND_BLOBS = 16 << 30, 400_000
+_ATTEMPTS = 10
+
+
+@dataclass
+class CompactReport:
+    """What `compact` did. The replaced files stay until a vacuum."""
+
+    packs_replaced: int = 0
+    packs_written: int = 0
+    index_files_replaced: int = 0
+    index_files_written: int = 0
+    damaged: list[str] = field(default_factory=list)
+    """Samples whose bytes could not be read, and so were left where they are."""
+    version: int = 0
+
+
+class _Pack(NamedTuple):
+    name: str
+    live_bytes: int
+    blobs: int
+
+
+def compact(storage: Storage, rewrite_all: bool) -> CompactReport:
+    index, report = Index(storage), CompactReport()
+    index.check_commits()
+    finished: set[str] = set()
+    for _ in range(_ATTEMPTS):
+        before = index.snapshot
+        try:
+            chosen = [pack for pack in _choose(before, rewrite_all) if pack.name not in finished]
+            if all(_move(index, names, report, finished) for names in _rounds(chosen)):
+                break
+        except PacklakeError:
+            if not index.was_vacuumed(before):
+                raise
+    else:
+        raise PacklakeError(f"A vacuum keeps outrunning the compaction of {storage.root}. Run this again after it.")
+    _merge_index_files(index, report)
+    report.damaged, report.version = sorted(set(report.damaged)), index.snapshot.version
+    return report
+
+
+def _choose(snapshot: Snapshot, rewrite_all: bool) -> list[_Pack]:
+    """The packs that hold something dead, and the small ones unless there is nothing to merge them with."""
+    dead, small = [], []
+    with connect(snapshot, reveal=["_frame_index"], frugal=True) as db:
+        reader = db.sql(
+            f'SELECT pack, "offset", size, id FROM ({references_sql(snapshot.schema)}) '
+            "WHERE starts_with(pack, 'packs/') ORDER BY pack"
+        ).to_arrow_reader(8192)
+        for name, rows in rows_by_pack(reader):
+            sizes = {row["offset"]: row["size"] for row in rows}
+            pack = _Pack(name, sum(sizes.values()), len(sizes))
+            described = [] if rewrite_all else _ids_in(snapshot.storage, name)
+            # A blob that is shared lives on, but its row in the pack may have the captions of a deleted sample.
+            if len(described) != pack.blobs or set(described) - {None} - {row["id"] for row in rows}:
+                dead.append(pack)
+            elif pack.live_bytes < packs.PACK_BYTES // 2 and pack.blobs < _ROUND_BLOBS // 4:
+                small.append(pack)
+    return dead + small if dead or len(small) > 1 else []
+
+
+def _ids_in(storage: Storage, pack: str) -> list[str | None]:
+    """None at all if the pack is no longer a Parquet file: its blobs may still be sound."""
+
+    def read() -> list[str | None]:
+        with storage.open(pack) as file:
+            try:
+                return pq.ParquetFile(file).read(["id"], use_threads=False)["id"].to_pylist()
+            except pa.ArrowException:
+                return []
+            except OSError as error:
+                if "thrift" in str(error).lower() or "zstd" in str(error).lower():
+                    return []
+                raise
+
+    try:
+        return storage.ask(read)
+    except FileNotFoundError:
+        return []
+
+
+def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
+    names, size, blobs = list[str](), 0, 0
+    for pack in chosen:
+        names, size, blobs = [*names, pack.name], size + pack.live_bytes, blobs + pack.blobs
+        if size >= _ROUND_BYTES or blobs >= _ROUND_BLOBS or pack is chosen[-1]:
+            yield names
+            names, size, blobs = [], 0, 0
+
+
+def _move(index: Index, names: list[str], report: CompactReport, finished: set[str]) -> bool:
+    """Copy the live blobs of these packs, and point the index at the copies. False if a vacuum got in between."""
+    before, written, safe, used = index.snapshot, list[PackWriter](), True, False
+    try:
+        moves, damaged = _copy(before, names, written)
+        if damaged and index.was_vacuumed(before):
+            return False
+
+        def prepare(edit: Edit) -> None:
+            nonlocal safe, used
+            safe = all(pack.is_safe(before, edit.snapshot) for pack in written)
+            if safe and len(moves):
+                _repoint(edit, moves)
+            used = not edit.is_empty
+            edit.summary = {"packs_replaced": len(names), "packs_written": len(written)}
+
+        index.transact("compact", prepare)
+    finally:
+        for pack in () if used else written:
+            pack.discard()
+    for pack_name in {row["pack"] for row in damaged}:
+        leave_note(before.storage, pack_name)
+    if safe:
+        finished.update(names, (pack.name for pack in written))
+        report.damaged += [row["id"] for row in damaged]
+    if used:
+        report.packs_replaced += len(set(names) - {row["pack"] for row in damaged})
+        report.packs_written += len(written)
+    return safe
+
+
+def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tuple[pa.Table, list[Row]]:
+    """Where each blob went, and the rows of those that are damaged. Captions and metadata come from the index."""
+    schema = snapshot.schema
+    own = [name for name in visible(schema) if name not in (*BUILT_IN, *CAPTION_COLUMNS)]
+    pairs = ", ".join(f"{quote(name)} := {quote(name)}" for name in own if not is_locator(schema.field(name).type))
+    metadata = f"json_merge_patch('{{}}', to_json(struct_pack({pairs})))::VARCHAR" if pairs else "'{}'"
+    sql = references_sql(schema, *CAPTION_COLUMNS, f"{metadata} AS metadata")
+    moved, damaged = [], []
+    with connect(snapshot, {"_packs": pa.table({"pack": names})}, reveal=["_frame_index"], frugal=True) as db:
+        reader = db.sql(f"FROM ({sql}) SEMI JOIN _packs USING (pack) ORDER BY pack, id").to_arrow_reader(8192)
+        for rows, data in read_checked(snapshot.storage, (row for batch in reader for row in batch.to_pylist())):
+            if isinstance(data, str):
+                damaged += rows
+                continue
+            if not written or written[-1].size >= packs.PACK_BYTES:
+                if written:
+                    written[-1].seal()
+                written.append(PackWriter(snapshot.storage))
+            row = min(rows, key=lambda row: row["column"] != "media")
+            about = ("id", "column", *((*CAPTION_COLUMNS, "metadata") if row["column"] == "media" else ()))
+            blob = Blob(
+                data, row["checksum"], b"", *(row[key] for key in ("kind", "format", "width", "height", "frames"))
+            )
+            moved.append((f"{row['pack']}:{row['offset']}", written[-1].add(blob, **{key: row[key] for key in about})))
+    if written:
+        written[-1].seal()
+    columns = {key: [locator[key] for _, locator in moved] for key in ("pack", "offset")}
+    return pa.table({"old": [old for old, _ in moved], **columns}), damaged
+
+
+def _repoint(edit: Edit, moves: pa.Table) -> None:
+    """On the version being edited, which may have further rows that share the moved blobs."""
+    blob_columns = pa.schema(blob_fields(edit.schema))
+    old_packs = pc.unique(pc.replace_substring_regex(moves["old"], r":\d+$", ""))
+    for name in edit.snapshot.files:
+        locators = locators_in(read_index_file(edit.snapshot, name, blob_columns))
+        if any(pc.any(pc.is_in(some.field("pack"), old_packs)).as_py() for some in locators):
+            table = edit.read(name)
+            for column in blob_columns:
+                chunks = [map_locators(chunk, partial(_moved, moves)) for chunk in table[column.name].chunks]
+                place = table.schema.get_field_index(column.name)
+                table = table.set_column(place, column, pa.chunked_array(chunks, column.type))
+            edit.replace(name, table)
+
+
+def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
+    fields = dict(zip(LOCATOR.names, locators.flatten(), strict=True))
+    old = pc.binary_join_element_wise(fields["pack"], fields["offset"].cast(pa.string()), ":")
+    new = moves.take(pc.index_in(old, moves["old"].combine_chunks()))
+    fields |= {key: pc.coalesce(new[key].combine_chunks(), fields[key]) for key in ("pack", "offset")}
+    return pa.StructArray.from_arrays(list(fields.values()), fields=list(LOCATOR), mask=locators.is_null())
+
+
+def _merge_index_files(index: Index, report: CompactReport) -> None:
+    def prepare(edit: Edit) -> None:
+        rows, sizes = edit.snapshot.files, edit.snapshot.sizes
+        groups: list[list[str]] = [[]]
+        for name in rows:
+            if rows[name] < _INDEX_FILE_ROWS // 2 and sizes[name] < _INDEX_FILE_BYTES // 2:
+                last = [*groups[-1], name]
+                if (
+                    sum(rows[one] for one in last) > _INDEX_FILE_ROWS
+                    or sum(sizes[one] for one in last) > _INDEX_FILE_BYTES
+                ):
+                    groups.append([])
+                groups[-1].append(name)
+        for group in groups:
+            if len(group) > 1:
+                edit.append(pa.concat_tables(map(edit.read, group)))
+                edit.removed.update(group)
+        report.index_files_replaced, report.index_files_written = len(edit.removed), len(edit.added)
+        edit.summary = {"index_files_replaced": len(edit.removed), "index_files_written": len(edit.added)}
+
+    index.transact("compact", prepare)

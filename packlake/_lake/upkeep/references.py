@@ -1,0 +1,88 @@
+"""Every place in the index that points to a blob."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._lake.blobs import checksum, mismatch
+from packlake._lake.engine import literal, quote
+from packlake._lake.ranges import Lost, Range, cut, fetch, merged
+from packlake._lake.schema import LOCATOR, blob_fields, is_list
+from packlake._lake.storage import Storage
+
+Row = dict[str, Any]
+_READERS = 8
+
+
+def references_sql(schema: pa.Schema, *further: str) -> str:
+    """A row per locator of a sample: `id`, `column`, the locator's fields, and `further` expressions."""
+    parts = []
+    for field in blob_fields(schema):
+        value = f"unnest({quote(field.name)})" if is_list(field.type) else quote(field.name)
+        value += ".blob" if field.name == "_frame_index" else ""
+        columns = ", ".join(["id", f'{literal(field.name)} AS "column"', *further, f"{value} AS _locator"])
+        parts.append(f"SELECT {columns} FROM samples")
+    return f"SELECT * EXCLUDE (_locator), _locator.* FROM ({' UNION ALL '.join(parts)}) WHERE _locator.pack IS NOT NULL"
+
+
+def rows_by_pack(reader: pa.RecordBatchReader) -> Iterator[tuple[str, list[Row]]]:
+    """Gather a stream that is sorted by `pack`."""
+    rows = (row for batch in reader for row in batch.to_pylist())
+    return ((pack, list(own)) for pack, own in groupby(rows, key=lambda row: row["pack"]))
+
+
+def range_in(row: Row) -> Range:
+    return Range(row["pack"], row["offset"], row["size"])
+
+
+def read_checked(storage: Storage, rows: Iterable[Row]) -> Iterator[tuple[list[Row], bytes | str]]:
+    """Each blob once, with the rows that point to it: its bytes, or what is wrong with them. No cache is asked."""
+
+    def read(span: Range, inside: list[list[Row]]) -> list[tuple[list[Row], bytes | str]]:
+        try:
+            data = fetch(storage, span)
+        except Lost as error:
+            if len(inside) == 1 or error.reason.endswith("is missing"):
+                return [(own, error.reason) for own in inside]
+            return [result for own in inside for result in read(range_in(own[0]), [own])]
+        blobs = [cut(data, span, range_in(own[0])) for own in inside]
+        return [
+            (own, blob if checksum(blob) == own[0]["checksum"] else mismatch(storage, span.pack))
+            for own, blob in zip(inside, blobs, strict=True)
+        ]
+
+    waiting: deque[Future[list[tuple[list[Row], bytes | str]]]] = deque()
+    with ThreadPoolExecutor(_READERS) as pool:
+        for _, of_pack in groupby(rows, key=lambda row: row["pack"]):
+            sharing: dict[Range, dict[int, list[Row]]] = {}
+            for row in of_pack:
+                sharing.setdefault(range_in(row), {}).setdefault(row["checksum"], []).append(row)
+            for span, inside in merged(sharing):
+                waiting.append(pool.submit(read, span, [own for one in inside for own in sharing[one].values()]))
+                if len(waiting) > _READERS:
+                    yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()
+
+
+def map_locators(array: pa.Array, change: Callable[[pa.StructArray], pa.StructArray]) -> pa.Array:
+    """The same values, with `change` applied to the locators at whatever depth they lie."""
+    if array.type == LOCATOR:
+        return change(array)
+    if is_list(array.type):
+        lengths = pc.fill_null(pc.list_value_length(array), 0)
+        offsets = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(lengths)])
+        return pa.ListArray.from_arrays(
+            offsets, map_locators(array.flatten(), change), array.type, mask=array.is_null()
+        )
+    if pa.types.is_struct(array.type):
+        children = [map_locators(child, change) for child in array.flatten()]
+        return pa.StructArray.from_arrays(children, fields=list(array.type), mask=array.is_null())
+    return array

@@ -1,0 +1,78 @@
+"""Reading every blob of a version, and comparing it with its checksum."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from packlake._lake.engine import connect
+from packlake._lake.index import read_index_file
+from packlake._lake.snapshot import Snapshot
+from packlake._lake.upkeep.references import read_checked, references_sql
+from packlake._lake.upkeep.suspects import leave_note
+from packlake._progress import progress_bar
+
+
+class Damage(NamedTuple):
+    id: str
+    column: str
+    reason: str
+    pack: str | None = None
+
+
+@dataclass
+class VerifyReport:
+    """What `verify` found."""
+
+    version: int
+    samples: int = 0
+    blobs: int = 0
+    bytes: int = 0
+    damaged: list[Damage] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
+    for name in snapshot.files:
+        if snapshot.storage.is_remote and not snapshot.storage.stat(f"index/{name}"):  # this machine may have a copy
+            raise snapshot.unreadable(name, "it is missing")
+        read_index_file(snapshot, name, snapshot.schema)
+    with connect(snapshot, reveal=["_frame_index"], frugal=True) as db:
+        samples, blobs = db.execute(
+            f"SELECT (SELECT count(*) FROM samples), count(*) FROM ({references_sql(snapshot.schema)})"
+        ).fetchall()[0]
+        flaws = db.execute(
+            "SELECT id, 'id', 'several rows have this id' FROM samples GROUP BY id HAVING count(*) > 1 UNION ALL "
+            "SELECT id, 'media', 'it has no locator' FROM samples WHERE media.pack IS NULL"
+        ).fetchall()
+    with progress_bar("Verifying", lambda: blobs, progress) as advance:
+        report = check_blobs(snapshot, advance=advance)
+    report.samples = samples
+    report.damaged = sorted([*report.damaged, *(Damage(*flaw) for flaw in flaws)], key=lambda one: one[:3])
+    if not all(leave_note(snapshot.storage, pack) for pack in {one.pack for one in report.damaged if one.pack}):
+        report.notes.append("The lake could not be written to. Before healing it, verify it again with that right.")
+    return report
+
+
+def check_blobs(
+    snapshot: Snapshot, packs: Collection[str] | None = None, *, advance: Callable[[], None] = lambda: None
+) -> VerifyReport:
+    """Those in `packs`, or all."""
+    report = VerifyReport(snapshot.version)
+    tables = {"_packs": pa.table({"pack": pa.array(packs or (), pa.string())})}
+    with connect(snapshot, tables, reveal=["_frame_index"], frugal=True) as db:
+        reader = db.sql(
+            f'SELECT id, "column", pack, "offset", size, checksum FROM ({references_sql(snapshot.schema)}) '
+            f"{'' if packs is None else 'SEMI JOIN _packs USING (pack)'} ORDER BY pack"
+        ).to_arrow_reader(8192)
+        for rows, found in read_checked(snapshot.storage, (row for batch in reader for row in batch.to_pylist())):
+            report.blobs += 1
+            report.bytes += rows[0]["size"]
+            for row in rows:
+                advance()
+                if isinstance(found, str):
+                    report.damaged.append(Damage(row["id"], row["column"], found, row["pack"]))
+    return report

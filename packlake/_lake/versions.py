@@ -1,0 +1,133 @@
+"""History, tags, going back to a version, and what differs between two."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from packlake._errors import PacklakeError, listed
+from packlake._lake.engine import connect, literal, quote
+from packlake._lake.index import Edit, Index
+from packlake._lake.log import commits_back_from
+from packlake._lake.schema import common_type, is_list, is_locator, visible
+from packlake._lake.snapshot import TAGS, Snapshot, read_snapshot
+from packlake._lake.storage import Storage
+
+_HISTORY = pa.schema(
+    [
+        ("version", pa.int64()),
+        ("time", pa.timestamp("ms", tz="UTC")),
+        ("command", pa.string()),
+        ("changes", pa.string()),
+        ("tags", pa.list_(pa.string())),
+        ("kept", pa.bool_()),
+    ]
+)
+
+
+def history(snapshot: Snapshot, limit: int | None) -> pa.Table:
+    latest = read_snapshot(snapshot.storage)
+    rows = [
+        {
+            "version": commit.version,
+            "time": datetime.fromtimestamp(commit.time_ms / 1000, UTC),
+            "command": commit.command,
+            "changes": "; ".join(_in_words(*item) for item in sorted(commit.summary.items())),
+            "tags": sorted(name for name, version in latest.tags.items() if version == commit.version),
+            "kept": latest.keeps(commit.version),
+        }
+        for commit in islice(commits_back_from(snapshot.storage, snapshot.version), limit)
+    ]
+    return pa.Table.from_pylist(rows, _HISTORY)
+
+
+def _in_words(name: str, value: Any) -> str:
+    shown = listed(value) if isinstance(value, list) else f"{value:,}" if isinstance(value, int) else value
+    return f"{name.replace('_', ' ')}: {shown}"
+
+
+def tag(storage: Storage, name: str, version: int | str, remove: bool) -> int:
+    """Returns the version that the tag names, or named."""
+    if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name.isdecimal():
+        raise PacklakeError(f'{name!r} cannot name a tag. Use letters, digits and . _ + -, and not a number: "v1".')
+    number = 0
+
+    def prepare(edit: Edit) -> None:
+        nonlocal number
+        tags = edit.snapshot.tags
+        number = edit.snapshot.resolve(name if remove else version)
+        if remove:
+            del tags[name]
+        elif tags.setdefault(name, number) != number:
+            raise PacklakeError(
+                f'The tag "{name}" already names version {tags[name]}. To move it, remove it first (--remove).'
+            )
+        if tags != edit.snapshot.tags:
+            edit.properties = {TAGS: json.dumps(tags, sort_keys=True)}
+            edit.summary = {"removed" if remove else "tagged": f"{name} (version {number})"}
+
+    Index(storage).transact("tag", prepare)
+    return number
+
+
+def restore(storage: Storage, version: int | str) -> int:
+    """Commit the rows and columns of a version again. Delta's own restore would roll back tags and the cutoff too."""
+
+    def prepare(edit: Edit) -> None:
+        now = edit.snapshot
+        old = read_snapshot(storage, now.resolve(version))
+        if gone := [name for name in old.files if name not in now.files and not storage.stat(f"index/{name}")]:
+            raise old.unreadable(gone[0], "it is missing")
+        edit.schema = old.schema
+        edit.removed = now.files.keys() - old.files.keys()
+        for name in old.files:
+            if name not in now.files:
+                edit.include(name, old.files[name], old.sizes[name])
+            elif old.schema != now.schema:  # a change of columns replaces all files, and cannot bring one back
+                edit.rewrite([name])
+        edit.summary = {"to_version": old.version}
+
+    index = Index(storage)
+    index.transact("restore", prepare)
+    return index.snapshot.version
+
+
+def diff(old: Snapshot, new: Snapshot) -> pa.Table:
+    """Only the index files that the two do not share are read."""
+
+    def without_shared(one: Snapshot, other: Snapshot) -> Snapshot:
+        return replace(one, files={name: rows for name, rows in one.files.items() if name not in other.files})
+
+    tests = []
+    for name in dict.fromkeys([*visible(new.schema), *visible(old.schema)]):
+        types = [side.schema.field(name).type if name in side.schema.names else None for side in (old, new)]
+        values = [_comparable(view, name, kind) for view, kind in zip(("earlier", "samples"), types, strict=True)]
+        if None not in types and common_type(*types) is None:
+            differs = f"{values[0]} IS NOT NULL OR {values[1]} IS NOT NULL"
+        else:
+            differs = " IS DISTINCT FROM ".join(values)
+        tests.append(f"CASE WHEN {differs} THEN {literal(name)} END")
+    with connect(without_shared(new, old), earlier=without_shared(old, new)) as db:
+        return db.sql(
+            "FROM (SELECT id, "
+            "CASE WHEN earlier.id IS NULL THEN 'added' WHEN samples.id IS NULL THEN 'removed' ELSE 'changed' END AS change,"
+            f" CASE WHEN earlier.id = samples.id THEN [name FOR name IN [{', '.join(tests)}] IF name IS NOT NULL] "
+            "ELSE [] END AS columns FROM samples FULL JOIN earlier USING (id)) "
+            "WHERE change != 'changed' OR len(columns) > 0 ORDER BY id"
+        ).to_arrow_table()
+
+
+def _comparable(view: str, name: str, kind: pa.DataType | None) -> str:
+    """A blob that has only moved is the same blob."""
+    column = f"{view}.{quote(name)}"
+    if kind is None:
+        return "NULL"
+    if is_locator(kind):
+        return f"[one.checksum FOR one IN {column}]" if is_list(kind) else f"{column}.checksum"
+    return column
