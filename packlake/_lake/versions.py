@@ -116,7 +116,8 @@ def diff(old: Snapshot, new: Snapshot) -> pa.Table:
     with connect(without_shared(new, old), earlier=without_shared(old, new)) as db:
         return db.sql(
             "FROM (SELECT id, "
-            "CASE WHEN earlier.id IS NULL THEN 'added' WHEN samples.id IS NULL THEN 'removed' ELSE 'changed' END AS change,"
+            "CASE WHEN earlier.id IS NULL THEN 'added' "
+            "WHEN samples.id IS NULL THEN 'removed' ELSE 'changed' END AS change,"
             f" CASE WHEN earlier.id = samples.id THEN [name FOR name IN [{', '.join(tests)}] IF name IS NOT NULL] "
             "ELSE [] END AS columns FROM samples FULL JOIN earlier USING (id)) "
             "WHERE change != 'changed' OR len(columns) > 0 ORDER BY id"

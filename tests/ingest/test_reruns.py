@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from deltalake import DeltaTable
-from fixtures import column, counts, lake_of, photo_folder, write
+from fixtures import AWKWARD, column, counts, damage, lake_of, photo_folder, write
 
 import packlake
 from packlake._ingest import ingest as ingest_module
@@ -13,6 +13,7 @@ from packlake._ingest import writer
 from packlake._lake.index import Index
 from packlake._lake.packs import PackWriter
 from packlake._lake.storage import Storage
+from packlake._lake.upkeep import references
 
 
 def packs(tmp_path):
@@ -161,3 +162,63 @@ def test_packs_are_cut_by_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(PackWriter, "seal", lambda pack: (sealed.append(pack.size), real(pack)))
     packlake.ingest(tmp_path / "lake", photo_folder(tmp_path / "in", 20))
     assert len(sealed) > 2 and max(sealed) < 8000 + 4000
+
+
+def test_prune_removes_what_is_gone_and_lets_it_return(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2})
+    packlake.ingest(tmp_path / "lake", write(tmp_path / "more", {"c.jpg": 3}))
+    before = packs(tmp_path)
+    (tmp_path / "in/a.jpg").unlink()
+    assert packlake.ingest(tmp_path / "lake", tmp_path / "in/b.jpg", prune=True).missing == 0
+    assert packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True).missing == 1
+    assert sorted(column(lake, "id")) == ["b.jpg", "c.jpg"] and packs(tmp_path) == before
+    assert counts(lake_of(tmp_path, {"a.jpg": 1})[1]) == (1, 0, 1)
+
+
+def test_prune_spares_what_another_writer_adds_meanwhile(tmp_path, monkeypatch):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2})
+    (tmp_path / "in/a.jpg").unlink()
+    before_first_commit(monkeypatch, lambda: lake_of(tmp_path, {"new.jpg": 3}))
+    packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True)
+    assert sorted(column(lake, "id")) == ["b.jpg", "new.jpg"]
+
+
+def test_undelete(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "back", "b.jpg": 2})
+    lake.delete("key = 'a.jpg'")
+    lake.compact()
+    lake.vacuum(keep_days=0)
+    assert counts(packlake.ingest(tmp_path / "lake", tmp_path / "in", undelete=True)) == (0, 1, 1)
+    assert column(lake, "caption")["a.jpg"] == "back" and lake.read("in/a.jpg") == (tmp_path / "in/a.jpg").read_bytes()
+
+
+@pytest.mark.parametrize("harm", ["flipped", "cut off", "missing"])
+def test_a_rerun_heals_and_keeps_annotations(tmp_path, harm):
+    video = (AWKWARD / "videos/bt709.mp4").read_bytes()
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "old", "v.mp4": video})
+    lake.annotate(set={"caption": "'edited'", "score": "7"})
+    for pack in packs(tmp_path) if harm != "flipped" else ():
+        pack.unlink() if harm == "missing" else os.truncate(pack, 100)
+    if harm == "flipped":
+        damage(tmp_path / "lake", "in/a.jpg")
+    report = packlake.ingest(tmp_path / "lake", tmp_path / "in")
+    assert counts(report) == ((0, 1, 1) if harm == "flipped" else (0, 2, 0)) and not lake.verify().damaged
+    assert lake.sql("SELECT DISTINCT caption, score FROM samples").rows() == [("edited", 7)]
+
+
+def test_damage_that_a_rerun_cannot_heal_is_reported(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1}, attach={"mask": write(tmp_path / "masks", {"a.png": 2})})
+    packs(tmp_path)[0].unlink()
+    assert "mask of in/a.jpg" in packlake.ingest(tmp_path / "lake", tmp_path / "in").notes[-1]
+    packlake.ingest(tmp_path / "lake", tmp_path / "in", attach={"mask": tmp_path / "masks"})
+    assert not lake.verify().damaged
+
+
+def test_a_rerun_reads_the_packs_of_a_copy_once_and_then_no_more(tmp_path, monkeypatch):
+    lake_of(tmp_path, {"a.jpg": 1})
+    reads, real = [], references.fetch
+    monkeypatch.setattr(references, "fetch", lambda *arguments: (reads.append(1), real(*arguments))[1])
+    lake_of(tmp_path, {})
+    assert not reads
+    os.utime(packs(tmp_path)[0], ns=(0, 123_456_700))
+    assert [counts(lake_of(tmp_path, {})[1]) for _ in range(2)] == [(0, 0, 1)] * 2 and len(reads) == 1

@@ -1,6 +1,6 @@
 """Telling, without reading them, which packs may be damaged, so that every ingest can look and still be quick.
 
-A pack is suspect if it is missing or too short, if `verify` has left a note about it, or if something has written to it.
+A pack is suspect if it is missing or too short, if `verify` has left a note about it, or if it has been written to.
 """
 
 from __future__ import annotations
