@@ -35,18 +35,20 @@ def measure(title, command, lake, *rest):
 
 
 def main():
-    options = arguments(__doc__, rows=10_000_000)
-    original = synthetic_lake(options.work / f"synthetic-{options.rows}.lake", options.rows)
+    options = arguments(__doc__, rows=10_000_000, cases=["ingest", "table", "sql"])
+    original = synthetic_lake(options.work / f"index-{options.rows}", options.rows)
     photos = photo_folder(options.work / "web-1000", real_photos(options.data, "web"), 1000)
     with tempfile.TemporaryDirectory(dir=options.work) as folder:
         lake = shutil.copytree(original, Path(folder, "lake").absolute(), copy_function=os.link)
         scores = lake.with_name("scores.parquet")
-        packlake.open(lake).sql("SELECT id, 10 - score AS aesthetic FROM samples").reverse().write_parquet(scores)
-        rows = [
-            measure("add 1,000 photos as a new source", "ingest", lake, photos.absolute()),
-            measure("annotate every row from a table", "annotate", lake, scores),
-            measure("annotate every row from SQL", "annotate", lake, "--set", "words=len(split(caption_long, ' '))"),
-        ]
+        if "table" in options.cases:
+            packlake.open(lake).sql("SELECT id, 10 - score AS aesthetic FROM samples").reverse().write_parquet(scores)
+        cases = {
+            "ingest": ("add 1,000 photos as a new source", "ingest", lake, photos.absolute()),
+            "table": ("annotate every row from a table", "annotate", lake, scores),
+            "sql": ("annotate every row from SQL", "annotate", lake, "--set", "caption=upper(caption)"),
+        }
+        rows = [measure(*cases[name]) for name in options.cases]
     print_table([f"{options.rows:,} rows", "Peak memory, MB", "Index files rewritten", "Seconds"], rows)
 
 

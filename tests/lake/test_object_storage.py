@@ -99,10 +99,9 @@ def test_neighbours_are_fetched_together(stored, proxy, options):
 @pytest.mark.parametrize("fault", [*servers.FAULTS, "garbled"])
 def test_failing_requests_change_no_batch(stored, proxy, options, fault):
     lake, turns = packlake.open(stored[0], storage_options=options), itertools.count()
-    proxy.fault = lambda method, path: fault if "/packs/" in path and next(turns) < 3 else None
-    assert epoch(lake, batch_size=8)[:1] and next(turns) > 3
-    turns = itertools.count(0 if fault != "garbled" else 2)
-    assert epoch(lake) == epoch(stored[1])
+    failing = 1 if fault == "garbled" else 3  # a blob that is wrong time after time counts as damaged
+    proxy.fault = lambda method, path: fault if "/packs/" in path and next(turns) < failing else None
+    assert epoch(lake) == epoch(stored[1]) and next(turns) > failing
 
 
 def test_an_outage_is_an_error_and_no_stand_in(stored, proxy, options, monkeypatch):
@@ -136,7 +135,7 @@ def test_a_server_without_conditional_writes_is_refused(url, proxy, options, tmp
 
 
 def test_missing_short_and_overwritten_packs_are_healed(url, options, tmp_path):
-    storage, sources = Storage.at(url, options), [write(tmp_path / f"s{n}", {"a.jpg": n}) for n in range(3)]
+    storage, sources = Storage.at(url, options), [write(tmp_path / f"s{n}", {"a.jpg": n, "a.txt": "x"}) for n in range(3)]
     for source in sources:
         packlake.ingest(url, source, storage_options=options)
     lake = packlake.open(url, storage_options=options, cache_size="1MB")
@@ -166,7 +165,7 @@ def test_a_cache_smaller_than_a_pack(stored, options, tmp_path):
 @pytest.mark.parametrize(("cache_size", "block"), [(None, 1 << 20), ("1MB", 1 << 20), ("1MB", 1000)])
 def test_video(url, proxy, options, tmp_path, monkeypatch, cache_size, block):
     monkeypatch.setattr(blobs, "_BLOCK_BYTES", block)
-    (tmp_path / "in").mkdir()
+    write(tmp_path / "in", {"exactly_89_frames.txt": "clip"})
     shutil.copy(AWKWARD / "videos/exactly_89_frames.mp4", tmp_path / "in")
     for lake in (url, tmp_path / "lake"):
         packlake.ingest(lake, tmp_path / "in", storage_options=options)
