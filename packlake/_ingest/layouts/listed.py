@@ -46,8 +46,10 @@ class Listed:
         return self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?)", values).rowcount == 1
 
     def pop(self, path: str) -> Item | None:
-        found = self._db and self._db.execute("DELETE FROM rows WHERE path = ? RETURNING row", [_path(path)]).fetchall()
-        return self._item(found[0][0]) if found else None
+        if self._db and (found := self._db.execute("SELECT row FROM rows WHERE path = ?", [_path(path)]).fetchone()):
+            self._db.execute("DELETE FROM rows WHERE path = ?", [_path(path)])
+            return self._item(found[0])
+        return None
 
     def is_claimed(self, path: str) -> bool:
         return bool(self._db and self._db.execute("SELECT 1 FROM claimed WHERE path = ?", [_path(path)]).fetchone())

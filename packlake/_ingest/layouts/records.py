@@ -137,7 +137,7 @@ class Records:
             )
         found = [texts[name] for name in PATH_NAMES if name in texts]
         if item.exported:
-            return None if parts else texts.get("file_name")
+            return None if parts or not found else found[0]
         if not found or any(not part.is_tensor and rank(part.name) < len(MEDIA_NAMES) for part in parts):
             return None
         found.sort(key=lambda pair: split_name(pair[1])[1] not in MEDIA_EXTENSIONS)
