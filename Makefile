@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo test benchmark
 
 demo: .venv/installed
 	$(BIN)/python tools/demo.py $(if $(SOURCE),"$(SOURCE)")
@@ -11,6 +11,9 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2
+
+benchmark: .venv/installed
+	$(BIN)/python benchmarks/images.py --chart docs/images.png
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -23,6 +23,7 @@ def rank(lake, how):
     import packlake
 
     packlake.Loader, packlake.open  # noqa: B018
+    pa.array([])  # pyarrow imports pandas at this point, if that is installed
     before, started = memory_mb(), time.perf_counter()
     if how == "duckdb":
         target = f"{os.environ['PACKLAKE_CACHE']}.arrow"

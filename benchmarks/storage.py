@@ -109,7 +109,9 @@ def ingest(folder, lake, rounds):
 
 
 def main():
-    options = arguments(__doc__, images=2000, rounds=3, parts=["reads", "scattered", "ingest", "memory"])
+    options = arguments(
+        __doc__, images=2000, few_images=1000, rounds=3, parts=["reads", "scattered", "ingest", "memory"]
+    )
     photos = real_photos(options.data, "web")
     folder, lake = photo_lake(options.work, "web", photos, options.images)
     scratch, rows = options.work / "scratch.lake", []
@@ -134,12 +136,11 @@ def main():
         )
         rows.append(["size of the packs ÷ size of the media", "", "", f"{growth:.4f}"])
     if "memory" in options.parts:
-        larger = photo_folder(options.work / f"web-{10 * options.images}", photos, 10 * options.images)
-        both = [list(elsewhere(sys.executable, "peak", source, scratch)) for source in (larger, folder)]
+        counts = 10 * options.few_images, options.few_images
+        folders = [photo_folder(options.work / f"web-{count}", photos, count) for count in counts]
+        both = [list(elsewhere(sys.executable, "peak", source, scratch)) for source in folders]
         for what, large, small in zip(("ingest's peak", "a loader"), *both, strict=True):
-            rows.append(
-                [f"MB of {what}: {10 * options.images:,} images, {options.images:,}", large, small, large / small]
-            )
+            rows.append([f"MB of {what}: {counts[0]:,} images, {counts[1]:,}", large, small, large / small])
     print_table(["", "first", "second", "ratio"], rows)
 
 

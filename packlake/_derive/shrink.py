@@ -20,6 +20,7 @@ from packlake._lake.blobs import checksum, read_blob, will_read
 from packlake._lake.copies import checked_column, originals, set_copies
 from packlake._lake.index import Edit, Index
 from packlake._lake.packs import PACK_BYTES, Blob, PackWriter
+from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
 from packlake._load.prefetch import work_alone
 from packlake._media.image import decode_image
@@ -51,6 +52,7 @@ def shrink(storage: Storage, *, size: Size, name: str, quality: int, threads: in
     index, report = Index(storage), ShrinkReport()
     run = _Run(index, checked_column(index.snapshot, name), parse_size(size), quality, report)
     check_number("--quality", quality, 1, 100)
+    index.check_commits()
     threads = usable_cores() if threads is None else check_whole("--threads", threads)
     with (
         progress_bar("Shrinking", lambda: sum(index.snapshot.files.values()), None) as advance,
@@ -85,7 +87,8 @@ class _Run:
 
     def one_pack(self, pool: ThreadPoolExecutor, wanted: Iterator[Row], at_once: int) -> bool:
         """False when nothing is left."""
-        storage, due = self.index.snapshot.storage, time.monotonic() + _COMMIT_SECONDS
+        before, due = self.index.snapshot, time.monotonic() + _COMMIT_SECONDS
+        storage = before.storage
         pack, copies, more = PackWriter(storage), [], True
         try:
             while more and pack.size < PACK_BYTES and time.monotonic() < due:
@@ -103,17 +106,17 @@ class _Run:
             pack.discard()
             raise
         if copies:
-            self._commit(pack, copies)
+            self._commit(before, pack, copies)
         else:
             pack.discard()
         return more
 
-    def _commit(self, pack: PackWriter, copies: list[Row]) -> None:
+    def _commit(self, before: Snapshot, pack: PackWriter, copies: list[Row]) -> None:
         stored = 0
 
         def prepare(edit: Edit) -> None:
             nonlocal stored
-            if pack.started_ms <= edit.snapshot.vacuum_cutoff_ms:
+            if not pack.is_safe(before, edit.snapshot):
                 raise PacklakeError(
                     "A vacuum may have removed the newest copies. Run shrink again; it goes on from here."
                 )

@@ -74,8 +74,12 @@ class Catalog:
         return self._count(("kind", column, kind), count)
 
     def _count(self, key: object, count: Callable[[pa.RecordBatch], Any]) -> int:
-        entry = cache.entry(self.selection._entry.name, key)
-        return cache.fill(entry, lambda _: {"count": int(sum(map(count, self.selection._rows.batches())))})["count"]
+        def write(_: Path) -> dict[str, Any]:
+            total = int(sum(map(count, self.selection._rows.batches())))
+            pa.default_memory_pool().release_unused()
+            return {"count": total}
+
+        return cache.fill(cache.entry(self.selection._entry.name, key), write)["count"]
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
         selection, options = self.selection, self.options

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing
 from typing import Any
 
 import torch
@@ -71,7 +71,8 @@ class Loader:
         self._threads = None if threads is None else check_whole("threads", threads)
         self._epochs = None if epochs is None else check_whole("epochs", epochs)
         self._on_change = on_change
-        self._start_epoch(dataset._epoch.value)
+        self._datasets_epoch = dataset._epoch.value
+        self._start_epoch(self._datasets_epoch)
 
     def __len__(self) -> int:
         """The steps of a whole pass."""
@@ -81,14 +82,18 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Nothing happens until the first batch is asked for: trainers call iter() before they restore or set_epoch."""
+        if self._datasets_epoch != self.dataset._epoch.value:  # a loop written for DataLoader tells the dataset
+            self._datasets_epoch = self.dataset._epoch.value
+            self.set_epoch(self._datasets_epoch)
         self._leave_finished_epoch()
         self.dataset._begin(self._position)
-        moved = True
+        moved, is_finalizing = True, sys.is_finalizing
         while moved:
             self._restored, moved = False, False
             at, end = self._position, self._end_of_pass()
             phase, asked = "starting", time.perf_counter()
-            with closing(self._source(at, end)) as source:
+            source = self._source(at, end)
+            try:
                 while not moved and (made := source.next()):
                     self._work.add({**made.work, phase: (given := time.perf_counter()) - asked})
                     self._position = at = made.after
@@ -97,6 +102,9 @@ class Loader:
                     phase, asked = "waiting", time.perf_counter()
                     self._work["training"] += asked - given
                     moved = self._position is not at  # by set_epoch, load_state_dict or another iterator
+            finally:
+                if not is_finalizing():  # by then Python has ended the threads, and taken their modules apart
+                    source.close()
         assert end is not None
         self._position = self.dataset._schedule().start_of(end)
 

@@ -65,6 +65,19 @@ if os.fork() == 0:
     assert run_python(script, photos._storage.root) == "running\n"  # the output ends only when all its writers have
 
 
+@pytest.mark.parametrize("processes", [0, 1])
+def test_a_script_may_end_with_a_live_iterator(photos, processes):
+    script = """
+import os, sys, packlake
+os.dup2(1, 2)
+dataset = packlake.Dataset(packlake.open(sys.argv[1]).select(), size=8)
+batches = iter(packlake.Loader(dataset, processes=int(sys.argv[2])))
+def keeps_the_globals_alive_to_the_end(): pass
+next(batches)
+"""
+    assert run_python(script, photos._storage.root, processes) == ""
+
+
 def test_the_users_torch_threads_are_left_alone(photos):
     seen, before = set(), torch.get_num_threads()
     list(Loader(Dataset(photos.select(), size=8, transform=lambda sample, rng: seen.add(torch.get_num_threads()))))

@@ -97,6 +97,8 @@ def test_passes_go_on_from_each_other(photos):
     assert take(1) == stream[2 * steps :][:1]
     loader.sampler.set_epoch(1)
     assert take() == stream[steps : 2 * steps]
+    loader.dataset.set_epoch(3)
+    assert take() == stream[3 * steps : 4 * steps]
     running = iter(loader)
     next(running)
     loader.reset()

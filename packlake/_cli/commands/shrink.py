@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from packlake._cli.options import json_option
 from packlake._cli.output import say, say_some, to_json
 from packlake._errors import PacklakeError, counted
 
@@ -12,7 +13,7 @@ from packlake._errors import PacklakeError, counted
 @click.option("--name", default="small", show_default=True, help="The column of the copies.")
 @click.option("--quality", type=int, default=90, show_default=True, help="Of the JPEG copies.")
 @click.option("--threads", type=int, metavar="N", help="[default: one per core]")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@json_option
 def shrink(lake: str, size: str, name: str, quality: int, threads: int | None, as_json: bool) -> None:
     """Store smaller copies beside LAKE's originals, for Dataset(media=NAME).
 
