@@ -100,9 +100,8 @@ def test_pngsuite_against_ffmpeg(data_dir):
     paths = sorted((data_dir / "formats/pngsuite").glob("*.png"))
     errors = {}
     for path in paths:  # FFmpeg's scaler refuses an interlaced frame, and each of those has a plain twin
-        twin = path.with_name(path.name[:3] + "n" + path.name[4:])
-        if path.name.startswith("bgai"):
-            twin = path.with_name("basn" + path.name[4:])
+        is_interlaced = path.read_bytes()[28]
+        twin = path.with_name(path.name[:3].replace("bga", "bas") + "n" + path.name[4:]) if is_interlaced else path
         errors[path.name] = np.abs(decoded(path.read_bytes()).astype(int) - by_ffmpeg(twin)).max()
     assert len(errors) == 162 and {name: error for name, error in errors.items() if error > 2} == {}
 
