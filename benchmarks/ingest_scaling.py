@@ -44,7 +44,7 @@ def run(lake, source):
 
 
 def main():
-    given = arguments(__doc__, counts=[2000, 20_000], layouts=["folder", "webdataset", "parquet"])
+    given = arguments(__doc__, counts=[1000, 10_000], layouts=["folder", "webdataset", "parquet"])
     rows = []
     for layout in given.layouts:
         for count in given.counts:
