@@ -68,6 +68,7 @@ class Loader:
         self._split = _split(dataset, None if device is None else self._device, resize, decode)
         self._processes = check_whole("processes", processes, least=0)
         self._work = Work()
+        self._buffers: Buffers | None = None
         self._threads = None if threads is None else check_whole("threads", threads)
         self._epochs = None if epochs is None else check_whole("epochs", epochs)
         self._on_change = on_change
@@ -107,6 +108,9 @@ class Loader:
                     source.close()
         assert end is not None
         self._position = self.dataset._schedule().start_of(end)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_buffers": None}
 
     @property
     def sampler(self) -> Loader:
@@ -168,7 +172,7 @@ class Loader:
             raise PacklakeError("Another Loader has moved this Dataset to an earlier lake version. Give each its own.")
         job = Job(self._plan, dataset._output, dataset._schedule(), dataset._coordinates.rank, start, end, self._split)
         stage = None if self._split == "converted" else DeviceStage(self._device, job.output.conversion(job.plan))
-        buffers = Buffers(stage.new_block if stage else None)
+        buffers = self._buffers = self._buffers or Buffers(stage.new_block if stage else None)
         if self._processes:
             return Staged(Processes(job, buffers, self._processes, self._threads_each()), stage)
         threads = Threads(job, job.orders(), buffers, self._threads_each(), AHEAD_BYTES)
