@@ -77,7 +77,7 @@ def floor(task):
     """Read, check and decode at the smallest JPEG scale that covers the output. No resize, no batch."""
     import packlake
     from packlake._lake.blobs import read_blob
-    from packlake._media.image import _decode
+    from packlake._media.image import decode_stored
     from packlake._plan.crop import cover
 
     lake = packlake.open(task.lake)
@@ -87,12 +87,8 @@ def floor(task):
     )
 
     def decode(media):
-        _decode(
-            read_blob(lake._storage, media),
-            media["format"],
-            cover((media["width"], media["height"]), task.side, task.side),
-            (0, 0, 0),
-        )
+        crop = cover((media["width"], media["height"]), task.side, task.side)
+        decode_stored(read_blob(lake._storage, media), crop)
         return {"caption": [""]}
 
     return lambda: pool.map(decode, locators)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def progress_bar(title: str, count: Callable[[], int], shown: bool | None) -> Iterator[Callable[[], None]]:
+def progress_bar(title: str, count: Callable[[], int | None], shown: bool | None) -> Iterator[Callable[[], None]]:
     """Yields a function to call after each item. With `shown=None` there is a bar only on a terminal."""
     if not (sys.stderr.isatty() if shown is None else shown):
         yield lambda: None

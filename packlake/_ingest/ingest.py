@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import Any, cast
+from typing import Any
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole, listed
@@ -109,7 +109,7 @@ def ingest(
         with (
             tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as scratch,
             closing(Ledger(f"{scratch}/ledger.sqlite", names, undelete=undelete)) as ledger,
-            progress_bar("Ingesting", lambda: cast(int, _total(inputs)), progress) as advance,
+            progress_bar("Ingesting", lambda: _total(inputs), progress) as advance,
         ):
             writer = (Preview if check_flag("dry_run", dry_run) else Writer)(storage, ledger, report)
             _Run(writer, ledger, settings, threads, report, advance).take(inputs, given)

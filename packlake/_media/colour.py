@@ -52,7 +52,7 @@ def flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
     # The background is an sRGB colour, so the profile has to go first.
     image = image.convert("RGBA")
     alpha = image.getchannel("A")
-    if _transform(profile):
+    if needs_conversion(profile):
         image = Image.fromarray(to_srgb(np.asarray(image)[:, :, :3], profile))
     canvas = Image.new("RGB", image.size, background)
     canvas.paste(image, mask=alpha)
@@ -91,6 +91,10 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     if isinstance(clear := image.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(values != clear).convert("L"))
     return grey
+
+
+def needs_conversion(profile: bytes) -> bool:
+    return _transform(profile) is not None
 
 
 def to_srgb(pixels: Pixels, profile: bytes) -> Pixels:

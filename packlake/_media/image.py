@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._media import jpeg
+from packlake._media import jpeg, png
 from packlake._media.boxes import coded_colours
 from packlake._media.colour import WHITE, Colour, flatten, from_coded, to_srgb
 from packlake._media.orientation import display, displayed_size, read_orientation, stored_spans
@@ -34,7 +34,7 @@ class ImageInfo(NamedTuple):
     height: int
 
 
-class _Stored(NamedTuple):
+class Stored(NamedTuple):
     """Pixels as they lie in the file, at 1/`shrink` of its `width` and `height`."""
 
     pixels: Pixels
@@ -58,13 +58,13 @@ def image_format(data: bytes) -> str | None:
 def probe_image(data: bytes) -> ImageInfo:
     """The format and displayed size, after decoding to check that the file is whole."""
     name = _known_format(data)
-    stored = _decode(data, name, None, WHITE)
+    stored = decode_stored(data, None)
     return ImageInfo(name, *displayed_size(stored.width, stored.height, stored.orientation))
 
 
 def decode_image(data: bytes, crop: Crop, *, background: Colour = WHITE) -> Pixels:
     """The crop's (H, W, 3) sRGB pixels, of the first frame if there are several. The result may be a view."""
-    stored = _decode(data, _known_format(data), crop, background)
+    stored = decode_stored(data, crop, background)
     spans = stored_spans(crop, stored.width / stored.shrink, stored.height / stored.shrink, stored.orientation)
     pixels = resample(stored.pixels, *spans)
     return display(to_srgb(pixels, stored.profile), stored.orientation, crop.flipped)
@@ -82,19 +82,22 @@ def _known_format(data: bytes) -> str:
     raise BadSample(f"this is not an image in a known format ({', '.join(FORMATS)})")
 
 
-def _decode(data: bytes, name: str, crop: Crop | None, background: Colour) -> _Stored:
+def decode_stored(data: bytes, crop: Crop | None, background: Colour = WHITE) -> Stored:
     """As small as `crop` allows; without one, as small as possible."""
+    name = _known_format(data)
+    if name == "png" and crop is not None and (pixels := png.decode(data)) is not None:
+        return Stored(pixels, pixels.shape[1], pixels.shape[0], 1, b"")
     if name == "jpeg" and (header := jpeg.read_header(data)):
         check_size(header.width, header.height)
         shrink = _jpeg_shrink(header, crop)
         if (pixels := jpeg.decode(data, header, shrink)) is not None:
-            return _Stored(pixels, *header, shrink)
+            return Stored(pixels, *header, shrink)
     try:
         image, exif = open_image(data, name)
         if name in ("avif", "heic") and not image.info.get("icc_profile") and (coded := coded_colours(data)):
             image = from_coded(image, *coded)
         pixels, profile = flatten(image, background)
-        return _Stored(pixels, *image.size, read_orientation(exif), profile)
+        return Stored(pixels, *image.size, read_orientation(exif), profile)
     except (PacklakeError, MemoryError):
         raise
     except Exception as error:  # Pillow's plugins raise nearly every kind

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import simplejpeg
-
 from packlake._errors import BadSample
 from packlake._media.orientation import read_orientation
 from packlake._media.resample import Pixels
+
+try:
+    import simplejpeg
+except ImportError:  # on a bare GPU machine, where Pillow does it
+    simplejpeg = None
 
 _START_OF_SCAN, _EXIF, _PROFILE = 0xDA, 0xE1, 0xE2
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
@@ -47,6 +50,8 @@ def read_header(data: bytes, bits: int = 8) -> Header | None:
 
 def decode(data: bytes, header: Header, shrink: int) -> Pixels | None:
     """RGB at 1/`shrink` of the size (1, 2, 4 or 8), rounded up. None where Pillow should have a try."""
+    if simplejpeg is None:
+        return None
     width, height = -(-header.width // shrink), -(-header.height // shrink)
     limits = {"min_width": width, "min_height": height} if shrink > 1 else {}
     try:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 from packlake._media.resample import Pixels
 
 # Any other chunk may change the pixels (tRNS, iCCP, eXIf, acTL), or is rare enough to leave to Pillow.
@@ -28,4 +30,4 @@ def decode(data: bytes) -> Pixels | None:
         frames = decoder.decode(av.Packet(data))
     except av.FFmpegError:
         return None
-    return frames[0].to_ndarray() if frames and frames[0].format.name == "rgb24" else None
+    return cast(Pixels, frames[0].to_ndarray()) if frames and frames[0].format.name == "rgb24" else None

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from packlake._media import jpeg
-from packlake._media.colour import Colour, _transform
-from packlake._media.image import _decode, _known_format, decode_image
+from packlake._media.colour import Colour, needs_conversion
+from packlake._media.image import decode_image, decode_stored
 from packlake._media.orientation import stored_spans
 from packlake._media.resample import Cut, Pixels, Span, cut
 from packlake._plan.crop import Crop
@@ -32,8 +32,8 @@ def finished(frames: Pixels) -> Unresized:
 
 
 def decoded_only(data: bytes, crop: Crop, background: Colour) -> Unresized:
-    stored = _decode(data, _known_format(data), crop, background)
-    if _transform(stored.profile):  # cheap only after the resize, and only on the CPU
+    stored = decode_stored(data, crop, background)
+    if needs_conversion(stored.profile):  # cheap only after the resize, and only on the CPU
         return finished(decode_image(data, crop, background=background)[None])
     spans = stored_spans(crop, stored.width / stored.shrink, stored.height / stored.shrink, stored.orientation)
     across, down = cut(spans[0], stored.pixels.shape[1]), cut(spans[1], stored.pixels.shape[0])
@@ -44,7 +44,7 @@ def decoded_only(data: bytes, crop: Crop, background: Colour) -> Unresized:
 def still_encoded(data: bytes, crop: Crop) -> Unresized | None:
     """None for all but baseline sRGB JPEGs: nvJPEG is slow at progressive ones, and knows no profiles or CMYK."""
     header = jpeg.read_header(data) if data.startswith(b"\xff\xd8\xff") else None
-    plain = header and not _transform(header.profile) and _baseline_without_exif(data)
+    plain = header and not needs_conversion(header.profile) and _baseline_without_exif(data)
     if not header or not plain:
         return None
     spans = stored_spans(crop, header.width, header.height, header.orientation)

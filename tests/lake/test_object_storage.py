@@ -135,7 +135,10 @@ def test_a_server_without_conditional_writes_is_refused(url, proxy, options, tmp
 
 
 def test_missing_short_and_overwritten_packs_are_healed(url, options, tmp_path):
-    storage, sources = Storage.at(url, options), [write(tmp_path / f"s{n}", {"a.jpg": n, "a.txt": "x"}) for n in range(3)]
+    storage, sources = (
+        Storage.at(url, options),
+        [write(tmp_path / f"s{n}", {"a.jpg": n, "a.txt": "x"}) for n in range(3)],
+    )
     for source in sources:
         packlake.ingest(url, source, storage_options=options)
     lake = packlake.open(url, storage_options=options, cache_size="1MB")

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
 from packlake._errors import BadSample
+from packlake._media import png
 from packlake._media.image import decode_image, probe_image
 from packlake._plan.crop import cover
 
@@ -111,6 +112,13 @@ def test_a_colour_profile_is_applied(kind):
     image = Image.new("RGB", (16, 16), (200, 90, 20))
     for profile, expected in ((swapped, (20, 90, 200)), (srgb, (200, 90, 20)), (srgb[:150], (200, 90, 20))):
         assert np.abs(whole(encoded(image, kind, icc_profile=profile)) - np.array(expected)).max() <= 2
+
+
+def test_plain_pngs_take_a_faster_decoder_to_the_same_bits():
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (37, 53, 3), np.uint8))
+    data = encoded(noise, "png")
+    assert (png.decode(data) == np.asarray(noise)).all() and (whole(data) == np.asarray(noise)).all()
+    assert png.decode(encoded(noise, "png", transparency=(0, 0, 0))) is None and png.decode(data[:-20]) is None
 
 
 def test_a_png_with_a_large_text_chunk():
