@@ -110,10 +110,7 @@ class Writer:
     def prune(self, source: Source) -> None:
         """Remove the samples whose files are gone. They leave no tombstone, so a file that returns is taken in."""
 
-        gone = 0
-
         def prepare(edit: Edit) -> None:
-            nonlocal gone
             self._ledger.follow(edit.snapshot)
             gone = 0
             for name, rows in self._ledger.missing_rows(source.name, source.origin):
@@ -125,8 +122,6 @@ class Writer:
         if self._index:
             self._index.transact("ingest", prepare)
             self._follow(self._index)
-        if gone:
-            self._report._note(f'Pruned {counted(gone, "sample")} of "{source.name}", whose files are gone.')
 
     def abandon(self) -> None:
         """Drop what has not been committed."""

@@ -70,6 +70,7 @@ def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> N
     values = _values(edit, given, others, report.notes)
     if not values:
         raise PacklakeError(f'The table has no values besides "{on}". Add the columns to set.')
+    pa.default_memory_pool().release_unused()
     tables = {"_given": pa.table({"_on": keys, **values})}
     with connect(edit.snapshot, tables, reveal=("_file", "_row"), frugal=True) as db:
         _match(db, on, report)
@@ -90,6 +91,8 @@ def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: s
         except pa.ArrowException as error:
             raise PacklakeError(f"{listed(values)} cannot be stored without changing a value: {error}") from None
         edit.replace(name, table)
+        del table
+        pa.default_memory_pool().release_unused()
     report.columns = list(values)
     edit.summary = {"columns": report.columns, "changed": report.changed}
 
@@ -100,8 +103,14 @@ def _keys(values: pa.ChunkedArray, on: str, kind: pa.DataType) -> pa.ChunkedArra
     except pa.ArrowException as error:
         raise PacklakeError(f'"{on}" is {schema.describe(kind)} in the lake, and not in the table: {error}') from None
     if on in ("id", "key", "source"):
-        return pc.replace_substring_regex(pc.replace_substring(pc.utf8_normalize(keys, "NFC"), "\\", "/"), r"^\./", "")
+        return pa.chunked_array(map(_as_stored, keys.chunks), kind)
     return keys
+
+
+def _as_stored(names: pa.Array) -> pa.Array:
+    """Most need no change, and a copy of millions of them would count."""
+    plain = pc.replace_substring_regex(pc.replace_substring(pc.utf8_normalize(names, "NFC"), "\\", "/"), r"^\./", "")
+    return names if plain.equals(names) else plain
 
 
 def _repeats_the_lake(edit: Edit, given: UserTable, name: str, keys: pa.ChunkedArray, on: str) -> bool:

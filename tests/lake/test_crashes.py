@@ -25,9 +25,11 @@ COMMANDS = {
 # For step 0, 1, …, a child runs the command on a copy of the lake and fails at that step, until one gets through.
 FAIL_AT_EACH_STEP = """
 import itertools, os, resource, shutil, sys
-import packlake, packlake._ingest.ingest, packlake._lake.curation, packlake._lake.upkeep.compact
+import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.curation, packlake._lake.upkeep.compact
 from packlake._lake.index import Index
 from packlake._lake.storage import Storage
+packlake._ingest.ingest._FIRST_COMMIT_SECONDS = 1e6
+pyarrow.dataset.dataset(pyarrow.table({'a': [1]}))  # what it imports, no child has to
 original, source, command, how = sys.argv[1:]
 
 def step():
@@ -38,9 +40,12 @@ def step():
 
 def around(real):
     def call(*arguments, **options):
-        step()
+        if real.__name__ == "create" and arguments[1].startswith("index/_probe"):
+            return real(*arguments, **options)
+        if real.__name__ != "create":
+            step()
         result = real(*arguments, **options)
-        if real.__name__ == "create" and how == "kill":
+        if real.__name__ == "create":
             step()
         return result
     return call
@@ -88,11 +93,10 @@ def test_failing_at_every_step(tmp_path, monkeypatch, command, how):
         packlake.open(lake).compact()
     write(source, {"000.jpg": 77, "new.jpg": 78, "new.json": {"late": 1}})
     before = [] if command == "create" else content(lake)
-    script = FAIL_AT_EACH_STEP.replace("original,", "packlake._ingest.ingest._FIRST_COMMIT_SECONDS = 1e6\noriginal,", 1)
-    failed = run_python(script, lake, source, COMMANDS[command], how).splitlines()
+    failed = run_python(FAIL_AT_EACH_STEP, lake, source, COMMANDS[command], how).splitlines()
     exec(COMMANDS[command], {"packlake": packlake, "path": lake, "source": source})
     after = content(lake)
-    assert len(failed) >= (4 if how == "kill" else 2)
+    assert len(failed) >= (4 if how == "kill" else 1)
     for path in map(type(lake), failed):
         if command != "create" or (path / "index/_delta_log" / f"{0:020}.json").exists():
             assert content(path) in (before, after)

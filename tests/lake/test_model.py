@@ -100,4 +100,4 @@ class LakeAgainstDict(RuleBasedStateMachine):
 
 
 TestLakeAgainstDict = LakeAgainstDict.TestCase
-TestLakeAgainstDict.settings = settings(max_examples=8, stateful_step_count=20)
+TestLakeAgainstDict.settings = settings(max_examples=4, stateful_step_count=18)

@@ -135,7 +135,10 @@ def test_a_server_without_conditional_writes_is_refused(url, proxy, options, tmp
 
 
 def test_missing_short_and_overwritten_packs_are_healed(url, options, tmp_path):
-    storage, sources = Storage.at(url, options), [write(tmp_path / f"s{n}", {"a.jpg": n, "a.txt": "x"}) for n in range(3)]
+    storage, sources = (
+        Storage.at(url, options),
+        [write(tmp_path / f"s{n}", {"a.jpg": n, "a.txt": "x"}) for n in range(3)],
+    )
     for source in sources:
         packlake.ingest(url, source, storage_options=options)
     lake = packlake.open(url, storage_options=options, cache_size="1MB")
@@ -228,6 +231,11 @@ def test_secrets_stay_out_of_everything(url, proxy, options, tmp_path, caplog):
     assert not [text for text in (*texts, caplog.text) if servers.SECRET in text or servers.KEY in text]
     proxy.fault = lambda method, path: None
     assert pickle.loads(pickle.dumps(uncached)).read("in/000.jpg") == (tmp_path / "in/000.jpg").read_bytes()
+
+
+def test_credentials_that_a_server_quotes_are_cut_out():
+    reply = "GET https://me:pw@host/a?X-Amz-Signature=abc failed: <Code>Expired</Code><Token-0>from a role</Token-0>"
+    assert Storage("s3://bucket").redact(reply) == "GET https://host/a failed: <Code>Expired</Code>"
 
 
 def test_either_spelling_of_the_options(stored, options):

@@ -31,6 +31,9 @@ _S3_SYNONYMS = {
 }
 _SECRET_NAME = re.compile(r"(?i)key|secret|token|password|credential|connection_string|authorization")
 _IN_A_URL = re.compile(r"(?<=://)[^/@\s]*@|(?<=[^\s?])\?[^\s=]*=\S*")
+_IN_A_REPLY = re.compile(
+    r"(?s)<(Token-\d+|AWSAccessKeyId|CanonicalRequest\w*|StringToSign\w*|SignatureProvided)>.*?</\1>"
+)
 
 # By process, because an asynchronous filesystem does not survive a fork.
 _filesystems: dict[tuple[int, str, str], Any] = {}
@@ -88,7 +91,7 @@ def redact(text: str, options: Options) -> str:
     surroundings = {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "AZURE_"))}
     for secret in sorted({*_secrets(options), *_secrets(surroundings)}, key=len, reverse=True):
         text = text.replace(secret, "***")
-    return _IN_A_URL.sub("", text)
+    return _IN_A_URL.sub("", _IN_A_REPLY.sub("", text))
 
 
 def _secrets(options: Options) -> Iterator[str]:
