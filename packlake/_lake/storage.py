@@ -214,11 +214,18 @@ class Storage:
         return None
 
     def _overwrites(self, name: str) -> str | None:
-        for _ in range(3):  # a vacuum may take the first for a leftover
+        def create() -> bool:
             try:
-                self.ask(partial(self.filesystem.pipe_file, self.path(name), b"probe", mode="create"))
-            except FileExistsError:
-                return None
+                self.filesystem.pipe_file(self.path(name), b"probe", mode="create")
+            except OSError as error:
+                # s3fs knows the refusal only where the server names the condition, which SeaweedFS does not.
+                if isinstance(error, FileExistsError) or "PreconditionFailed" in str(error.__cause__):
+                    return False
+                raise
+            return True
+
+        if not all(self.ask(create) for _ in range(3)):  # a vacuum may take the first for a leftover
+            return None
         return "its server ignores conditional writes (If-None-Match)"
 
     def _upload(self, name: str) -> None:

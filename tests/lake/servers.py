@@ -101,6 +101,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.connection.close()
             self.close_connection = True
             return None
+        if answer.status == 412:  # as servers other than Amazon's word it
+            data = b"<Error><Code>PreconditionFailed</Code><Message>It did not hold</Message></Error>"
         if answer.status == 206 and fault == "short":
             data = data[: len(data) // 2]
         if answer.status == 206 and fault == "garbled":

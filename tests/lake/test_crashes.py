@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 from fixtures import column, lake_of, photo_folder, run_python, write
 
@@ -27,6 +28,7 @@ FAIL_AT_EACH_STEP = """
 import itertools, os, resource, shutil, sys
 import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.curation, packlake._lake.upkeep.compact
 from packlake._lake.index import Index
+from packlake._lake.packs import PackWriter
 from packlake._lake.storage import Storage
 packlake._ingest.ingest._FIRST_COMMIT_SECONDS = 1e6
 pyarrow.dataset.dataset(pyarrow.table({'a': [1]}))  # what it imports, no child has to
@@ -38,21 +40,18 @@ def step():
             os.kill(os.getpid(), 9)
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))  # from now on, files cannot grow
 
-def around(real):
-    def call(*arguments, **options):
-        if real.__name__ == "create" and arguments[1].startswith("index/_probe"):
-            return real(*arguments, **options)
-        if real.__name__ != "create":
-            step()
-        result = real(*arguments, **options)
-        if real.__name__ == "create":
-            step()
-        return result
-    return call
+def create(storage, name, real=Storage.create):
+    file = real(storage, name)
+    if "_probe" not in name:
+        step()
+    return file
 
-for name in ("create", "sync", "delete") if how == "kill" else ("create",):
-    setattr(Storage, name, around(getattr(Storage, name)))
-Index._commit = around(Index._commit)
+def after_a_step(real):
+    return lambda *arguments: (step(), real(*arguments))[1]
+
+Storage.create, Index._commit = create, after_a_step(Index._commit)
+if how == "kill":
+    Storage.delete, PackWriter._finish = after_a_step(Storage.delete), after_a_step(PackWriter._finish)
 for fatal in itertools.count():
     path, steps = f"{original}-{fatal}", itertools.count()
     shutil.copytree(original, path)
@@ -72,17 +71,17 @@ for fatal in itertools.count():
 
 def content(path):
     """The samples, without where they lie and without empty values."""
-    lake = packlake.open(path)
-    rows = lake._query("FROM samples ORDER BY id").to_pylist()
+    stored = (row for file in packlake.open(path)._snapshot.paths for row in pq.read_table(file).to_pylist())
+    rows = sorted((row for row in stored if not row["_deleted"]), key=lambda row: row["id"])
     for row in rows:
         media = row.pop("media")
         row["media"] = (path / media["pack"]).read_bytes()[media["offset"] :][: media["size"]]
-    return [{name: value for name, value in row.items() if value is not None} for row in rows]
+    return [{name: value for name, value in row.items() if value is not None and name[0] != "_"} for row in rows]
 
 
 @pytest.mark.parametrize("how", ["kill", "full disk"])
 @pytest.mark.parametrize("command", COMMANDS)
-def test_failing_at_every_step(tmp_path, monkeypatch, command, how):
+def test_failing_at_every_step(tmp_path, command, how):
     lake, source = tmp_path / "lake", tmp_path / "in"
     lake.mkdir()
     if command != "create":
@@ -96,7 +95,7 @@ def test_failing_at_every_step(tmp_path, monkeypatch, command, how):
     failed = run_python(FAIL_AT_EACH_STEP, lake, source, COMMANDS[command], how).splitlines()
     exec(COMMANDS[command], {"packlake": packlake, "path": lake, "source": source})
     after = content(lake)
-    assert len(failed) >= (4 if how == "kill" else 1)
+    assert len(failed) >= (3 if how == "kill" else 1)
     for path in map(type(lake), failed):
         if command != "create" or (path / "index/_delta_log" / f"{0:020}.json").exists():
             assert content(path) in (before, after)
