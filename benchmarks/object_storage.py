@@ -80,6 +80,7 @@ def measure(options, port, orders):
                 digest.update(repr((batch["id"], batch["caption"], batch["failed"].tolist())).encode())
                 digest.update(batch["pixels"].contiguous().numpy())
         rate = count / (time.perf_counter() - start)
+        print(f"delay {delay} s, failing {failing}, cache {cache_size}: {rate:.1f} img/s", file=sys.stderr)
         orders.send((0, 0))
         return rate, *orders.recv()
 
@@ -102,7 +103,7 @@ def measure(options, port, orders):
 
 
 def main():
-    options = arguments(__doc__, photos=480, rounds=3, weed="")
+    options = arguments(__doc__, photos=256, rounds=2, weed="")
     for name, value in servers.quiet_environment().items():
         os.environ.pop(name) if value is None else os.environ.update({name: value})
     server = seaweed(options.weed, options.work) if options.weed else servers.moto()
