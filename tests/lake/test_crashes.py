@@ -56,6 +56,7 @@ for fatal in itertools.count():
     path, steps = f"{original}-{fatal}", itertools.count()
     shutil.copytree(original, path)
     if not (child := os.fork()):
+        packlake._lake.snapshot._forked_after_delta = False  # the parent has only imported it
         try:
             exec(command)
         except packlake.PacklakeError:
