@@ -233,6 +233,11 @@ def test_secrets_stay_out_of_everything(url, proxy, options, tmp_path, caplog):
     assert pickle.loads(pickle.dumps(uncached)).read("in/000.jpg") == (tmp_path / "in/000.jpg").read_bytes()
 
 
+def test_credentials_that_a_server_quotes_are_cut_out():
+    reply = "GET https://me:pw@host/a?X-Amz-Signature=abc failed: <Code>Expired</Code><Token-0>from a role</Token-0>"
+    assert Storage("s3://bucket").redact(reply) == "GET https://host/a failed: <Code>Expired</Code>"
+
+
 def test_either_spelling_of_the_options(stored, options):
     endpoint = options["endpoint_url"]
     for spelled in (
