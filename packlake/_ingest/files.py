@@ -90,7 +90,8 @@ class Stretch(File):
         return (whole[0], self.offset) if (whole := self.container.link) else None
 
     def _fetch(self) -> bytes:
-        data = self.filesystem.cat_file(self.container.path, self.offset, self.offset + self.size) if self.size else b""
+        end = self.offset + self.size
+        data = self.filesystem.cat_file(self.container.path, start=self.offset, end=end) if self.size else b""
         if len(data) != self.size:
             raise BadSample("its archive is cut off, or its server cannot send parts of a file")
         return data

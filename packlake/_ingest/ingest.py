@@ -31,6 +31,7 @@ from packlake._progress import progress_bar
 _READ_AHEAD_BYTES_PER_THREAD = 64 << 20
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
 _FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0
+_REPACKS = 5
 _OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}"'
 
 
@@ -165,7 +166,9 @@ class _Run:
             self._writer.check_name(one.scan.source)
         try:
             again = self._pack(pair for one in inputs for pair in self._checked(self._wanted(one.reader.items())))
-            if again and self._pack((item, None) for item in _found_again(again, given)):
+            for _ in range(_REPACKS):
+                again = again and self._pack((item, None) for item in _found_again(again, given))
+            if again:
                 raise PacklakeError(
                     "A vacuum keeps outrunning this ingest. Check this machine's clock and run it again."
                 )

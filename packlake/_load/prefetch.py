@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from packlake._lake.remote.ahead import read_ahead
 from packlake._load.batch import Draft, Output
 from packlake._load.buffers import Buffers
 from packlake._load.device import DeviceStage
@@ -104,6 +105,7 @@ class Threads:
     def close(self) -> None:
         self._planner.shutdown(cancel_futures=True)
         self._decoders.shutdown(cancel_futures=True)
+        read_ahead().release()
 
     def _top_up(self) -> None:
         while self._upcoming is not None and self._has_room(self._upcoming):

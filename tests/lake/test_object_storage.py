@@ -4,8 +4,10 @@ import logging
 import os
 import pickle
 import shutil
+import threading
 import traceback
 import uuid
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from lake import servers
 
 import packlake
 from packlake import PacklakeError
+from packlake._derive.shrink import shrink
 from packlake._lake import blobs
 from packlake._lake.remote import retry
 from packlake._lake.storage import Storage, locate
@@ -88,6 +91,28 @@ def test_every_command_with_the_usual_variables(cli, url, options, tmp_path, mon
     assert len(Storage.at(url).files("packs")) == 2 and "all are sound" in cli("verify", url).stdout
     assert "vacuum" in cli("history", url).stdout and "5 samples" in cli("info", url, "--version", "all").stdout
     assert packlake.open(url).read("a/001.jpg") == (tmp_path / "a/001.jpg").read_bytes()
+
+
+def test_linked_shards_copies_and_exports_in_a_bucket(url, options, tmp_path):
+    local = packlake.ingest(tmp_path / "lake", photo_folder(tmp_path / "in", 4, sizes=[(400, 300)]))
+    packlake.export(packlake.open(tmp_path / "lake"), f"{url}-shards", to="webdataset", storage_options=options)
+    report = packlake.ingest(url, f"{url}-shards/in", link=True, storage_options=options)
+    lake = packlake.open(url, storage_options=options)
+    assert (report.added, report.rejected) == (local.added, []) and not lake._storage.files("packs")
+    assert sorted(map(lake.read, column(lake, "id").values())) == sorted(
+        map(Path.read_bytes, tmp_path.glob("in/*.jpg"))
+    )
+    assert shrink(lake._storage, size=64, name="small", quality=90, threads=1).made == 4
+    assert [failed for _, _, failed, _ in epoch(lake, media="small")] == [[False] * 4]
+
+
+def test_a_break_ends_the_fetching_threads(stored, options):
+    for _ in loader(packlake.open(stored[0], storage_options=options)):
+        fetching = [thread for thread in threading.enumerate() if thread.name.startswith("packlake-fetch")]
+        break
+    for thread in fetching:
+        thread.join(60)
+    assert fetching and not any(thread.is_alive() for thread in fetching)
 
 
 def test_neighbours_are_fetched_together(stored, proxy, options):

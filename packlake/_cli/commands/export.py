@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+from packlake._cli.options import json_option, version_option
 from packlake._cli.output import say, to_json
 from packlake._errors import counted
 
@@ -11,11 +12,11 @@ from packlake._errors import counted
 @click.argument("destination", metavar="DEST")
 @click.option("--to", required=True, type=click.Choice(["lake", "parquet", "webdataset", "folder"]), help="The layout.")
 @click.option("--where", metavar="SQL", help="A condition or a whole SELECT. [default: every sample]")
-@click.option("--version", type=int, metavar="N", help="Read this version of the lake. [default: the latest]")
+@version_option
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in DEST.")
-@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@json_option
 def export(
-    lake: str, destination: str, to: str, where: str | None, version: int | None, overwrite: bool, as_json: bool
+    lake: str, destination: str, to: str, where: str | None, version: str | None, overwrite: bool, as_json: bool
 ) -> None:
     """Write the original bytes of samples of LAKE, with their current captions and columns, to the folder DEST.
 

@@ -132,13 +132,13 @@ class Manifest:
 
     def _all_lines(self) -> Iterator[str]:
         file = self._file
-        head = file.filesystem.cat_file(file.path, 0, 1 << 16) if file.size > _STREAMED_FROM_BYTES else b""
+        head = file.filesystem.cat_file(file.path, start=0, end=1 << 16) if file.size > _STREAMED_FROM_BYTES else b""
         if b"\n" not in head or b"\0" in head:
             yield from self._text(file).split("\n")
             return
         start = 0
         while start < file.size:  # no file stays open between two lines
-            block = file.filesystem.cat_file(file.path, start, min(file.size, start + 2 * MAX_SIDECAR_BYTES))
+            block = file.filesystem.cat_file(file.path, start=start, end=min(file.size, start + 2 * MAX_SIDECAR_BYTES))
             end = len(block) if start + len(block) >= file.size else block.rfind(b"\n") + 1
             if not end:
                 raise BadSample(f"it has a line longer than the limit of {MAX_SIDECAR_BYTES >> 20} MiB")

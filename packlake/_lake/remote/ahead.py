@@ -32,7 +32,7 @@ class ReadAhead:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._pool = ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="packlake-fetch")
+        self._pool = _new_pool()
         self._where: dict[Hashable, tuple[_Request, int]] = {}
         # Sets that keep their order.
         self._waiting: dict[_Request, None] = {}
@@ -70,6 +70,14 @@ class ReadAhead:
         except CancelledError:
             return None
 
+    def release(self) -> None:
+        """Drop what is unread and let the threads end. A reader that is still running then fetches by itself."""
+        with self._lock:
+            for request in [*self._waiting, *self._started]:
+                self._forget(request)
+            idle, self._pool = self._pool, _new_pool()
+        idle.shutdown(wait=False)  # a request may be in the middle of its retries
+
     def _make_way_for(self, request: _Request) -> None:
         """Drop the oldest, which would have been read by now if anyone still wanted them."""
         for old in list(self._started):
@@ -105,6 +113,10 @@ class ReadAhead:
         for key in request.keys:
             if self._where.get(key, (None,))[0] is request:
                 del self._where[key]
+
+
+def _new_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="packlake-fetch")
 
 
 _by_process: dict[int, ReadAhead] = {}
