@@ -13,10 +13,8 @@ def usable_cores() -> int:
     return max(1, math.ceil(min(cores, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))))
 
 
-def cores_per_rank() -> int:
-    """This rank's share. Ranks that a launcher has pinned to cores of their own keep those."""
-    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or "1"
-    sharing = max(1, int(ranks)) if ranks.isdecimal() else 1
+def cores_per_rank(sharing: int) -> int:
+    """The share of one of `sharing` ranks. Ranks that a launcher has pinned to cores of their own keep those."""
     machine = min(os.cpu_count() or 1, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))
     return max(1, min(usable_cores(), math.ceil(machine / sharing)))
 

@@ -6,6 +6,7 @@ tensor code on the CPU. It exits with 1 if a check fails.
 
 import argparse
 import io
+import logging
 import os
 import sys
 import time
@@ -204,9 +205,11 @@ def main():
     parser.add_argument("--threads", type=int, default=min(os.cpu_count(), 16))
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(message)s")  # names each file that nvJPEG refuses
     device = checked_device(options.device)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
-    print(f"{name}, torch {torch.__version__}, {options.threads} threads, JPEGs by {jpeg_decoder().__name__}")
+    decoder = jpeg_decoder(device if device.type == "cuda" else torch.device("cpu")).__name__
+    print(f"{name}, torch {torch.__version__}, {options.threads} threads, JPEGs by {decoder}")
 
     def samples_of(files):
         sizes = (probe_image(file)[1:] for file in files)

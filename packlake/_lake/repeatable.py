@@ -15,6 +15,7 @@ _CLOCKS = _CLOCK_WORDS | {
     *("current_localtime", "current_localtimestamp"),
 }
 _RANDOM_RECIPE = "For a share of the rows use holdout(id, 0.1), and for a number of them ORDER BY md5(id) LIMIT 1000."
+_ARBITRARY = {"any_value", "arbitrary", "first", "last"}
 # The windows whose result depends on how ties are ordered.
 _COUNTING_WINDOWS = {"row_number", "ntile"}
 
@@ -28,6 +29,11 @@ def check_repeatable(tree: Node) -> None:
             _refuse(f"{name}()", _RANDOM_RECIPE)
         if name in _CLOCKS or word in _CLOCK_WORDS or (name == "age" and len(arguments) == 1):
             _refuse(f"The clock ({name or word})", "Write the moment out, as in TIMESTAMP '2026-01-31'.")
+        if name in _ARBITRARY and node.get("class") == "FUNCTION" and not node.get("order_bys", {}).get("orders"):
+            _refuse(f"{name}()", f"Use min(), or give it an order, as in {name}(id ORDER BY id).")
+        distinct = _modifier(node, "DISTINCT")
+        if node is not tree and distinct and distinct.get("distinct_on_targets") and not _modifier(node, "ORDER"):
+            _refuse("DISTINCT ON without ORDER BY", "Add ORDER BY id.")
         if node.get("sample"):
             _refuse("Sampling", _RANDOM_RECIPE)
         if _modifier(node, "LIMIT") and not _modifier(node, "ORDER"):
@@ -45,7 +51,8 @@ def sort_by_id(db: Connection, tree: Node) -> None:
     for node in list(walk(tree))[1:]:
         orders = None
         if node.get("class") == "WINDOW" and function_name(node) in _COUNTING_WINDOWS:
-            orders = node.setdefault("orders", [])
+            # A bare OVER () counts rows in the order that its input has.
+            orders = node.setdefault("orders", []) if node.get("orders") or node.get("partitions") else None
         elif (own := _modifier(node, "ORDER")) and (_modifier(node, "LIMIT") or _modifier(node, "DISTINCT")):
             orders = own["orders"]
         if orders is not None:

@@ -22,7 +22,7 @@ from packlake._lake.selection import MAX_REPEAT, Selection
 from packlake._plan.buckets import Bucket, Ints, assign
 from packlake._plan.clips import Clips, available, plan_windows
 from packlake._plan.draws import ORDER_VERSION
-from packlake._plan.mixing import Pool, repeat_classes
+from packlake._plan.mixing import FIRST_FRACTION_CLASS, Pool, repeat_classes
 from packlake._plan.options import Options
 
 # Per entry: its row in the selection, and the first frame of its window.
@@ -124,13 +124,22 @@ def _write(path: Path, selection: Selection, options: Options) -> dict[str, Any]
     del pieces
     entries = entries[np.argsort(places[np.concatenate(piece_labels)], kind="stable")]
     np.save(path, entries)
-    pools, start = [], 0
-    for key in sorted(labels):
-        size, repeats, cropped = sums[labels[key]].tolist()
-        pools.append({"bucket": key[:3], "start": start, "size": int(size), "repeats": repeats, "cropped": cropped})
-        start += int(size)
+    pools = _pools({key: sums[label] for key, label in labels.items()})
     digest = xxhash.xxh3_128_hexdigest(entries.view(np.uint8).data)
     return {"pools": pools, "left_out": dict(+left_out), "upscaled": upscaled, "digest": digest}
+
+
+def _pools(sums: dict[tuple[int, ...], NDArray[np.float64]]) -> list[dict[str, Any]]:
+    """A pool gets at least one slot, so neighbouring fractions share one until together they ask for that much."""
+    pools: list[dict[str, Any]] = []
+    start, after_fraction = 0, False
+    for key, (size, repeats, cropped) in sorted((key, total.tolist()) for key, total in sums.items()):
+        if not (after_fraction and pools[-1]["bucket"] == key[:3] and pools[-1]["repeats"] < 1):
+            pools.append({"bucket": key[:3], "start": start, "size": 0, "repeats": 0.0, "cropped": 0.0})
+        for name, amount in (("size", int(size)), ("repeats", repeats), ("cropped", cropped)):
+            pools[-1][name] += amount
+        start, after_fraction = start + int(size), key[3] >= FIRST_FRACTION_CLASS
+    return pools
 
 
 def _distinct(shapes: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]:

@@ -128,7 +128,10 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
             raise PacklakeError(f'Column "{column.name}" is not in this lake.{hint} Columns: {listed(known, 40)}.')
         if hint:
             warn(f'Column "{column.name}" is not in this lake, so every row gets its default.{hint}')
-        return BoundColumn(column, None, "value", False, column.collate)
+        if column.mode == "RGB" and column.size is None:
+            return BoundColumn(column, None, "value", False, column.collate)
+        check_number(f'The default of the picture column "{key}"', column.default, most=1)
+        return BoundColumn(column, None, "image", False, column.collate)
     types = [catalog.selection._rows.schema.field(name).type for catalog, name in having]
     holds = _holds(key, types, having)
     listed_blobs = is_locator(types[0]) and is_list(types[0])

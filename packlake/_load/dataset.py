@@ -92,7 +92,8 @@ class Dataset(IterableDataset[Batch]):
         self._given = ranks.checked_coordinates(rank, world_size)
         self._parents = ranks.Coordinates(0, 1)
         self._epoch = SharedEpoch()
-        self._compared, self._warned = False, False
+        self._compared_by: set[str] = set()
+        self._warned = False
         self._output = Output(
             PixelFormat.checked(dtype, normalize),
             checked_colour(background),
@@ -201,10 +202,10 @@ class Dataset(IterableDataset[Batch]):
             "same_bucket": self._same_bucket,
         }
 
-    def _begin(self, position: Position) -> None:
-        """The checks before reading starts."""
+    def _begin(self, position: Position, reader: str = "dataset") -> None:
+        """The checks before reading starts. A Loader has a position of its own to compare."""
         ranks.refuse_second_sharding(self._coordinates)
         self._plan.keep_cached()
-        if not self._compared and not get_worker_info() and self._coordinates.world_size > 1:
-            self._compared = True
+        if reader not in self._compared_by and not get_worker_info() and self._coordinates.world_size > 1:
+            self._compared_by.add(reader)
             ranks.check_agreement(self._coordinates, state.save(self._plan, position), self._layout())

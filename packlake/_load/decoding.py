@@ -23,7 +23,7 @@ from packlake._media.colour import Colour
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
 from packlake._media.tensors import decode_tensors
-from packlake._media.unresized import Unresized, decoded_only, still_encoded, video_window
+from packlake._media.unresized import MOST_CLIP_GROWTH, Unresized, decoded_only, finished, still_encoded, video_window
 from packlake._plan.buckets import assign
 from packlake._plan.clips import follow_frames, source_frames
 from packlake._plan.crop import Crop, cover
@@ -79,18 +79,22 @@ class Decoder(NamedTuple):
             encoded = still_encoded(data, sample.crop) if keep_jpegs else None
             return _STILL, encoded or decoded_only(data, sample.crop, self.background)
         part, across, down = video_window(sample.crop, sample.row["media"]["width"], sample.row["media"]["height"])
+        too_large = part.width * part.height > MOST_CLIP_GROWTH * sample.crop.width * sample.crop.height
+        part = sample.crop if too_large else part
         pixels = np.empty((frames, part.height, part.width, 3), np.uint8)
 
         def keep(at: int, picture: Pixels) -> None:
             pixels[at] = picture.transpose(1, 2, 0)
 
         window = self._video(sample, locator, part, partial(_own_frames, sample, frames), keep)
-        return window, Unresized(pixels, across, down, 1, sample.crop.flipped)
+        return window, finished(pixels) if too_large else Unresized(pixels, across, down, 1, sample.crop.flipped)
 
     def column(self, sample: Sample, bound: BoundColumn, window: Window) -> Any:
         """Pictures come as uint8 tensors."""
         own = find_column(bound.name, sample.row) if bound.name else None
         value, default = sample.row[own] if own else None, bound.column.default
+        if bound.is_list and not value:
+            value = None
         if bound.holds == "tensor" and value is not None:
             read = [decode_tensors(self._read(sample, one)) for one in (value if bound.is_list else [value])]
             return read if bound.is_list else read[0]

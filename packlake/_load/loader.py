@@ -11,7 +11,7 @@ import torch
 
 from packlake._cores import cores_per_rank
 from packlake._errors import PacklakeError, check_choice, check_whole
-from packlake._load import state
+from packlake._load import ranks, state
 from packlake._load.batch import first_row
 from packlake._load.buffers import Buffers
 from packlake._load.dataset import Dataset
@@ -87,7 +87,7 @@ class Loader:
             self._datasets_epoch = self.dataset._epoch.value
             self.set_epoch(self._datasets_epoch)
         self._leave_finished_epoch()
-        self.dataset._begin(self._position)
+        self.dataset._begin(self._position, "loader")
         moved, is_finalizing = True, sys.is_finalizing
         while moved:
             self._restored, moved = False, False
@@ -119,7 +119,6 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. With the current epoch it keeps the position, so it is safe after a resume."""
-        self._leave_finished_epoch()
         if check_whole("epoch", epoch, least=0) != self._position.epoch:
             self._start_epoch(int(epoch))
 
@@ -136,6 +135,8 @@ class Loader:
         check_choice("on_change", on_change or self._on_change, state.ON_CHANGE)
         plan, position = state.restore(self.dataset._plan, saved, on_change or self._on_change)
         self.dataset._use(plan)
+        if position.epoch > saved["epoch"] and self._epochs != 1:  # the epoch that is given up may end the pass
+            position = Position(position.epoch - 1, tuple(slots.size for slots in plan.buckets))
         self._plan, self._position, self._restored = plan, position, True
         self._first_epoch = min(int(saved.get("first_epoch", 0)), position.epoch)
 
@@ -164,7 +165,9 @@ class Loader:
         return self._position.epoch + self._epochs - (self._position.epoch - self._first_epoch) % self._epochs
 
     def _threads_each(self) -> int:
-        return self._threads or min(-(-cores_per_rank() // max(1, self._processes)), _MOST_THREADS)
+        return self._threads or min(
+            -(-cores_per_rank(ranks.on_this_machine()) // max(1, self._processes)), _MOST_THREADS
+        )
 
     def _source(self, start: Position, end: int | None) -> Source:
         dataset = self.dataset

@@ -75,7 +75,11 @@ class PixelFormat:
             if len(set(factors)) == 1:  # a number needs no copy to the device
                 apply(factors[0])
             else:
-                apply(torch.tensor(factors).view(shape).to(levels.device, non_blocking=levels.is_cuda))
+                apply(
+                    torch.tensor(factors, dtype=torch.float32)
+                    .view(shape)
+                    .to(levels.device, non_blocking=levels.is_cuda)
+                )
         return values.to(self.dtype)
 
     @cached_property

@@ -13,7 +13,7 @@ import xxhash
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import cache
 from packlake._lake.blobs import Locator
-from packlake._lake.schema import LOCATOR, find_column, is_text, visible
+from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_text, visible
 from packlake._lake.selection import Mix
 from packlake._lake.storage import Storage
 from packlake._load.catalog import Catalog
@@ -71,11 +71,11 @@ class Plan:
         self.columns: dict[str, BoundColumn] = {
             name: bind_column(name, column, catalogs) for name, column in recipe.columns.items()
         }
-        blobs = list(dict.fromkeys(name for catalog in catalogs for name in _blob_columns(catalog)))
+        blobs = list(dict.fromkeys(name for catalog in catalogs for name in _media_columns(catalog)))
         if not isinstance(recipe.media, str) or not find_column(recipe.media, blobs):
             raise PacklakeError(
-                f"media={recipe.media!r} is not a column of pictures in this lake, which has {listed(blobs)}. "
-                "To make smaller copies: packlake shrink LAKE --size 512 --name small"
+                f"media={recipe.media!r} names no copies of the media; this lake has {listed(blobs)}. "
+                "To make smaller copies: packlake shrink LAKE --size 512 --name small. Attached pictures go in columns=."
             )
         self.parts = [self._part(catalog, catalogs) for catalog in catalogs]
         pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
@@ -132,7 +132,7 @@ class Plan:
         names = catalog.selection._rows.schema.names
         further = [own for column in self.columns.values() if column.name and (own := find_column(column.name, names))]
         video = ["fps", "duration", "_frame_index"] if self.has_clips else []
-        media = find_column(self.recipe.media, _blob_columns(catalog)) or "media"
+        media = find_column(self.recipe.media, _media_columns(catalog)) or "media"
         fetched = list(dict.fromkeys(["id", "media", media, *spelled.values(), *further, *video]))
         return Part(catalog, captions, spelled, media, fetched)
 
@@ -152,8 +152,10 @@ def _catalog(recipe: Recipe, number: int) -> Catalog:
     return catalog
 
 
-def _blob_columns(catalog: Catalog) -> list[str]:
-    return [field.name for field in catalog.selection._rows.schema if field.type == LOCATOR]
+def _media_columns(catalog: Catalog) -> list[str]:
+    """Only a copy shows the same picture, so that the original can stand in for it."""
+    schema = catalog.selection._snapshot.schema
+    return ["media", *(field.name for field in schema if field.type == LOCATOR and has_mark(field, COMPUTED))]
 
 
 def _text_columns(catalog: Catalog) -> list[str]:

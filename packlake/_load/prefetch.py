@@ -19,14 +19,13 @@ from packlake._load.device import DeviceStage
 from packlake._load.pixels import Batch
 from packlake._load.plan import Plan
 from packlake._load.stats import Work
+from packlake._media.unresized import MOST_CLIP_GROWTH
 from packlake._plan.order import Position, Schedule, Share
 
 # One batch is always in the making. Further ones start only while their pixels fit into this.
 AHEAD_BYTES = 2 << 30
 _AHEAD_BATCHES = 3
 _AHEAD_SAMPLES_PER_THREAD = 4
-# Pictures that the device is to resize are larger than their output by an amount not known in advance.
-_UNRESIZED_GROWTH = 4
 
 
 class Order(NamedTuple):
@@ -64,8 +63,9 @@ class Job:
 
     def size_bytes(self, bucket: int, rows: int) -> int:
         shape = self.schedule.buckets[bucket]
-        each = {"converted": self.output.pixel_format.storage.itemsize, "resized": 1}.get(self.split, _UNRESIZED_GROWTH)
-        return rows * 3 * shape.frames * shape.height * shape.width * each
+        each = {"converted": self.output.pixel_format.storage.itemsize, "resized": 1}.get(self.split, MOST_CLIP_GROWTH)
+        pictures = 1 + len(self.output.conversion(self.plan).columns)
+        return rows * pictures * 3 * shape.frames * shape.height * shape.width * each
 
 
 class Source(Protocol):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import multiprocessing
+import os
 import pickle
 import signal
 import threading
@@ -46,9 +47,7 @@ class Processes:
         try:
             for number in range(processes):
                 # Unlinked as soon as it is mapped, so that no way of ending leaves it behind.
-                shared = multiprocessing.RawArray(
-                    "B", largest * (1 + len(job.output.conversion(job.plan).columns)) + 4096
-                )
+                shared = multiprocessing.RawArray("B", largest + 4096)
                 ours, theirs = multiprocessing.Pipe()
                 arguments = job, number, processes, threads, theirs, shared
                 process = multiprocessing.Process(target=_work, args=arguments, name="packlake-loader", daemon=True)
@@ -104,8 +103,7 @@ def _start(process: BaseProcess) -> None:
 def _work(job: Job, number: int, processes: int, threads: int, pipe: Connection, shared: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
     torch.set_num_threads(1)
-    parent = multiprocessing.parent_process()
-    assert parent is not None
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     orders = islice(job.orders(), number, None, processes)
     with closing(Threads(job, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
         in_use = False
@@ -115,16 +113,23 @@ def _work(job: Job, number: int, processes: int, threads: int, pipe: Connection,
                 pickled, arrays = _pickle(answer := source.next(), len(shared))
             except Exception as error:
                 pickled, arrays = _pickle(answer := _portable(error), 0)
-            if in_use and (parent.sentinel in wait([pipe, parent.sentinel]) or not pipe.recv_bytes()):
-                return
+            if in_use:
+                pipe.recv_bytes()
             spans = _lay_out(arrays)
             for array, (start, stop) in zip(arrays, spans, strict=True):
                 np.copyto(np.frombuffer(shared, _BYTE)[start:stop], array)
             pipe.send((pickled, spans))
             in_use = True
             if not isinstance(answer, Made):
-                wait([parent.sentinel])
-                return
+                threading.Event().wait()  # the parent still has to answer, and then ends this process
+
+
+def _end_with_parent() -> None:
+    """Forked siblings hold the parent's ends of the pipes open, so its death is no error on them."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(0)
 
 
 def _portable(error: Exception) -> Exception:

@@ -10,6 +10,7 @@ from itertools import count
 from types import FrameType
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from packlake._errors import PacklakeError, check_whole
@@ -44,6 +45,15 @@ def launcher_coordinates() -> Coordinates:
     if rank.isdecimal() and world_size.isdecimal() and int(rank) < int(world_size):
         return Coordinates(int(rank), int(world_size))
     return Coordinates(0, 1)
+
+
+def on_this_machine() -> int:
+    """Where the launcher does not say (Lightning's own, mp.spawn), one rank per GPU is assumed."""
+    stated = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ""
+    if stated.isdecimal():
+        return max(1, int(stated))
+    world_size = launcher_coordinates().world_size
+    return min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
 
 
 def check_agreement(own: Coordinates, state: State, settings: dict[str, Any]) -> None:

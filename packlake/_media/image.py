@@ -64,7 +64,10 @@ def probe_image(data: bytes) -> ImageInfo:
 
 def decode_image(data: bytes, crop: Crop, *, background: Colour = WHITE) -> Pixels:
     """The crop's (H, W, 3) sRGB pixels, of the first frame if there are several. The result may be a view."""
-    stored = decode_stored(data, crop, background)
+    return cropped(decode_stored(data, crop, background), crop)
+
+
+def cropped(stored: Stored, crop: Crop) -> Pixels:
     spans = stored_spans(crop, stored.width / stored.shrink, stored.height / stored.shrink, stored.orientation)
     pixels = resample(stored.pixels, *spans)
     return display(to_srgb(pixels, stored.profile), stored.orientation, crop.flipped)

@@ -8,10 +8,15 @@ import numpy as np
 
 from packlake._media import jpeg
 from packlake._media.colour import Colour, needs_conversion
-from packlake._media.image import decode_image, decode_stored
+from packlake._media.image import cropped, decode_stored
 from packlake._media.orientation import stored_spans
 from packlake._media.resample import Cut, Pixels, Span, cut
 from packlake._plan.crop import Crop
+
+# A clip that has more than this many times its output's pixels is scaled on the CPU: that bounds what waits in memory.
+MOST_CLIP_GROWTH = 4
+# CUDA's antialiased resize runs out of shared memory at about twice this reduction.
+_LEAST_SCALE = 1 / 24
 
 
 class Unresized(NamedTuple):
@@ -33,9 +38,10 @@ def finished(frames: Pixels) -> Unresized:
 
 def decoded_only(data: bytes, crop: Crop, background: Colour) -> Unresized:
     stored = decode_stored(data, crop, background)
-    if needs_conversion(stored.profile):  # cheap only after the resize, and only on the CPU
-        return finished(decode_image(data, crop, background=background)[None])
     spans = stored_spans(crop, stored.width / stored.shrink, stored.height / stored.shrink, stored.orientation)
+    # A profile is cheap to apply only after the resize, and only on the CPU.
+    if needs_conversion(stored.profile) or _too_steep(spans):
+        return finished(cropped(stored, crop)[None])
     across, down = cut(spans[0], stored.pixels.shape[1]), cut(spans[1], stored.pixels.shape[0])
     pixels = np.require(stored.pixels[None, down.source, across.source], requirements=["C", "W"])
     return Unresized(pixels, across, down, stored.orientation, crop.flipped)
@@ -48,6 +54,8 @@ def still_encoded(data: bytes, crop: Crop) -> Unresized | None:
     if not header or not plain:
         return None
     spans = stored_spans(crop, header.width, header.height, header.orientation)
+    if _too_steep(spans):
+        return None
     return Unresized(plain, cut(spans[0], header.width), cut(spans[1], header.height), header.orientation, crop.flipped)
 
 
@@ -57,6 +65,10 @@ def video_window(crop: Crop, width: int, height: int) -> tuple[Crop, Cut, Cut]:
     across, down = cut(spans[0], width), cut(spans[1], height)
     left, top = across.source.start, down.source.start
     return Crop(width, height, left, top, across.source.stop - left, down.source.stop - top), across, down
+
+
+def _too_steep(spans: tuple[Span, Span]) -> bool:
+    return min(span.scale for span in spans) < _LEAST_SCALE
 
 
 def _whole(length: int) -> Cut:
@@ -71,4 +83,5 @@ def _baseline_without_exif(data: bytes) -> bytearray | None:
         if copy[at + 1] == 0xE1:
             copy[at + 1] = 0xFE  # a comment
         at += 1 if copy[at + 1] == 0xFF else 2 + int.from_bytes(copy[at + 2 : at + 4])
+    copy += b"\xff\xd9"  # some files lack their closing marker, and a second one is ignored
     return copy if baseline else None

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 from packlake._plan.buckets import Bucket, Ints
 from packlake._plan.draws import hash64, permute
 
+FIRST_FRACTION_CLASS = 1 << 24
+
 
 class Pool(NamedTuple):
     """`size` entries from `start` in a part's list of entries, which ask for `demand` slots per epoch together."""
@@ -36,10 +38,13 @@ class Pick(NamedTuple):
 
 
 def repeat_classes(repeats: NDArray[np.float64]) -> Ints:
-    """A label per positive repeat. Whole numbers stay apart; fractions within 2% of each other may share one."""
+    """A label per positive repeat. Whole numbers stay apart; fractions within 2% of each other may share one.
+
+    The labels of fractions start at `FIRST_FRACTION_CLASS`, and rise with their value.
+    """
     mantissa, exponent = np.frexp(repeats)
     coarse = (exponent.clip(-60, 60) + 60) * 128 + (mantissa * 128).astype(np.int64)
-    return np.where(repeats == np.floor(repeats), 2 * repeats.astype(np.int64), 2 * coarse + 1)
+    return np.where(repeats == np.floor(repeats), repeats.astype(np.int64), FIRST_FRACTION_CLASS + coarse)
 
 
 def apportion(total: int, demands: Sequence[float]) -> list[int]:
@@ -58,8 +63,11 @@ def quotas(pools: Sequence[Pool], weights: Sequence[float] | None, epoch_size: i
     """Slots per epoch for each pool. `pools` is sorted by part, and every part has one."""
     demands = [[pool.demand for pool in group] for _, group in groupby(pools, key=lambda pool: pool.part)]
     totals = [max(1, round(sum(part))) for part in demands]
-    if weights is not None or epoch_size is not None:
-        totals = apportion(epoch_size or sum(totals), weights or totals)
+    if weights is None and epoch_size is None:
+        # Rounding the running sum keeps whole repeats exact, and no pool pays for another's minimum of 1.
+        sums = [np.floor(np.cumsum([0, *part]) + 0.5 + 1e-9) for part in demands]
+        return [max(1, int(quota)) for part in sums for quota in np.diff(part)]
+    totals = apportion(epoch_size or sum(totals), weights or totals)
     return [quota for total, part in zip(totals, demands, strict=True) for quota in apportion(total, part)]
 
 

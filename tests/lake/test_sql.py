@@ -42,6 +42,10 @@ def test_id_settles_ties_at_every_level(photos):
     assert numbers(photos.select("SELECT id FROM samples WHERE n > 37 UNION SELECT 'photos/001.jpg'")) == [1, 38, 39]
 
 
+def test_a_bare_row_number_keeps_the_order_of_its_input(photos):
+    assert numbers(photos.select("FROM (FROM samples ORDER BY n DESC) QUALIFY row_number() OVER () <= 2")) == [38, 39]
+
+
 def test_a_narrow_select_shows_its_columns_and_still_loads(photos):
     selection = photos.select("SELECT upper(caption) AS loud, ID FROM samples WHERE n < 3 ORDER BY n DESC")
     assert selection.to_polars().rows() == [(f"SHORT {n}", f"photos/00{n}.jpg") for n in (2, 1, 0)]
@@ -58,6 +62,8 @@ def test_a_narrow_select_shows_its_columns_and_still_loads(photos):
         ("SELECT * FROM samples TABLESAMPLE 10%", "holdout"),
         ("SELECT * FROM samples LIMIT 3", "ORDER BY id"),
         ("id IN (SELECT id FROM samples LIMIT 3)", "ORDER BY id"),
+        ("id IN (SELECT any_value(id) FROM samples GROUP BY hash)", "min"),
+        ("id IN (SELECT DISTINCT ON (score) id FROM samples)", "ORDER BY id"),
         ("year(now()) > n", "clock"),
         ("year(current_date) > n", "clock"),
     ],

@@ -60,6 +60,14 @@ def test_a_mask_runs_from_0_to_1_whatever_the_pixels_do(lake):
     assert batch["mask"].dtype == torch.float16 and (batch["mask"][0] == 0).all() and (batch["rgb"][0] == -1).all()
 
 
+def test_a_lake_without_the_mask_column_and_empty_lists(lake):
+    assert batch_of(lake, [Column("weights", mode="L", default=1)])["weights"].equal(torch.ones(3, 1, 32, 32))
+    (batch,) = Dataset(lake.select("SELECT id, views[2:] AS rest FROM samples"), batch_size=3, size=8, columns=["rest"])
+    assert sorted(map(len, batch["rest"])) == [0, 0, 1]
+    with pytest.raises(PacklakeError, match="columns="):
+        Dataset(lake.select(), size=8, media="control")
+
+
 def test_references_keep_a_size_of_their_own(lake):
     columns = {"fixed": Column("reference", size="8x12"), "whole": Column("reference", align=False), "views": "views"}
     batch = batch_of(lake, columns | {"padded": Column("views", size=8, collate="pad")}, flip=True, dtype=torch.uint8)

@@ -29,12 +29,15 @@ def lake(tmp_path_factory):
     swapped = srgb.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
     files |= {
         "progressive.jpg": encoded(picture(9), progressive=True),
+        "unclosed.jpg": encoded(picture(14))[:-2],
+        "huge.png": encoded(picture(15, 1400, 1400), "png"),
         "grey.jpg": encoded(picture(10).convert("L")),
         "cmyk.jpg": encoded(picture(11).convert("CMYK")),
         "profile.jpg": encoded(picture(12), icc_profile=swapped),
         "exact.jpg": encoded(picture(13, 48, 48)),
         "alpha.png": (AWKWARD / "images/hidden_red.png").read_bytes(),
-        "clip.mp4": encode_video(moving_frames(24, 160, 96)),
+        "clip.mp4": encode_video(moving_frames(24, 128, 72)),
+        "large.mp4": encode_video(moving_frames(12, 320, 192)),
         "turned.mp4": encode_video(moving_frames(12, 160, 96), rotation=90),
     }
     return lake_of(tmp_path_factory.mktemp("device"), files)[0]
@@ -65,7 +68,7 @@ def test_every_split_gives_the_cpus_plan_and_nearly_its_pixels(lake, device, spl
 
 
 def test_only_plain_jpegs_reach_the_device_decoder_and_each_can_fall_back(lake, monkeypatch):
-    real, decoded = device_resize.jpeg_decoder(), []
+    real, decoded = device_resize.jpeg_decoder(torch.device("cpu")), []
 
     def picky(files, device):
         images = real(files, device)
@@ -74,10 +77,21 @@ def test_only_plain_jpegs_reach_the_device_decoder_and_each_can_fall_back(lake, 
         decoded.extend(images)
         return images
 
-    monkeypatch.setattr(device_resize, "jpeg_decoder", lambda: picky)
-    dataset = Dataset(lake.select("kind = 'image'"), batch_size=16, size=40)
+    monkeypatch.setattr(device_resize, "jpeg_decoder", lambda device: picky)
+    dataset = Dataset(lake.select("kind = 'image'"), batch_size=18, size=40)
     assert_alike(Loader(dataset, device="cpu", decode="gpu"), dataset)
-    assert sorted(image.shape for image in decoded) == [(3, 48, 64), *[(3, 93, 171)] * 8]
+    assert sorted(image.shape for image in decoded) == [(3, 48, 64), (3, 48, 64), *[(3, 93, 171)] * 8]
+
+
+def test_a_decoder_that_works_for_no_file_is_an_error(lake, monkeypatch):
+    def broken(files, device):
+        raise RuntimeError("not compiled with nvJPEG support")
+
+    monkeypatch.setattr(device_resize, "jpeg_decoder", device_resize.jpeg_decoder.__wrapped__)
+    for name in ("torchcodec", "torchvision"):
+        monkeypatch.setattr(device_resize, name, broken)
+    with pytest.raises(PacklakeError, match="nvJPEG support"):
+        list(Loader(Dataset(lake.select("format = 'jpeg'"), size=8), device="cpu", decode="gpu"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.uint8])

@@ -66,6 +66,14 @@ def test_repeat_by_column(tmp_path):
         Dataset(lake.select("SELECT *, n - 1 AS r FROM samples").repeat("r"), size=8)
 
 
+def test_many_small_fractions_take_nothing_from_whole_repeats(photos):
+    weighted = photos.select("SELECT *, if(n < 10, 1, n / 200) AS w FROM samples").repeat("w")
+    uses = Counter(name for batches in epochs(weighted, 20) for name in ids(batches))
+    counts = [uses[name] for name in all_ids(photos.select())]
+    assert counts[:10] == [20] * 10 and 1 <= min(counts[10:]) <= max(counts[10:]) <= 7
+    assert sum(counts[10:]) == pytest.approx(20 * sum(range(10, 40)) / 200, rel=0.15)
+
+
 @pytest.mark.parametrize(
     "make",
     [

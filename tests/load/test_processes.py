@@ -10,6 +10,7 @@ from batches import plain
 from fixtures import run_python
 
 from packlake import Buckets, Dataset, Loader, PacklakeError, _cores
+from packlake._load.ranks import on_this_machine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
@@ -56,7 +57,8 @@ def test_nothing_is_left_behind(photos, how):
 def test_processes_end_when_their_parent_is_killed(photos):
     script = """
 import os, sys, packlake
-dataset = packlake.Dataset(packlake.open(sys.argv[1]).select(), size=8)
+fills_the_pipe = {"big": packlake.Column(default="x" * 10**6)}
+dataset = packlake.Dataset(packlake.open(sys.argv[1]).select(), size=8, columns=fills_the_pipe)
 if os.fork() == 0:
     for batch in packlake.Loader(dataset, processes=2, epochs=None):
         print("running", flush=True)
@@ -117,4 +119,4 @@ def test_default_threads_follow_affinity_quota_and_local_ranks(tmp_path, monkeyp
     for affinity, ranks, expected in ((64, 1, 24), (64, 8, 3), (2, 8, 2), (8, 1, 8)):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid, affinity=affinity: range(affinity), raising=False)
         monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-        assert _cores.cores_per_rank() == expected
+        assert _cores.cores_per_rank(on_this_machine()) == expected

@@ -67,6 +67,7 @@ def run(rank):
         return packlake.Dataset(lake.select(sql), size=8, **{"batch_size": 4} | options)
     def resumed_on_one_rank():
         loader = packlake.Loader(dataset())
+        loader.dataset.set_epoch(0)
         loader.set_epoch(rank)
         return loader
     def prepared(dispatch):

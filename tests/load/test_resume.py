@@ -139,6 +139,18 @@ def test_a_mismatch_is_named_or_starts_the_next_epoch(photos, sql, options, mess
     assert plain(list(loader)) == plain(list(changed))
 
 
+def test_giving_up_the_last_epoch_of_a_pass_ends_the_pass(photos):
+    first = Loader(dataset(photos.select("n < 6")), epochs=2)
+    _, state = saved_after(first, len(first) - 1)
+    with pytest.warns(UserWarning, match="seed"):
+        assert not list(resumed(dataset(photos.select("n < 6"), seed=1), state, epochs=2, on_change="next_epoch"))
+
+
+def test_setting_the_current_epoch_never_moves(photos):
+    loader = Loader(dataset(photos.select("n < 6")), epochs=2)
+    assert len([loader.set_epoch(batch["position"]["epoch"]) for batch in islice(loader, 50)]) == len(loader)
+
+
 def test_what_is_no_state_is_refused(photos):
     loader = Loader(dataset(photos.select()))
     good = loader.state_dict()
