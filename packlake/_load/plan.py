@@ -75,7 +75,8 @@ class Plan:
         if not isinstance(recipe.media, str) or not find_column(recipe.media, blobs):
             raise PacklakeError(
                 f"media={recipe.media!r} names no copies of the media; this lake has {listed(blobs)}. "
-                "To make smaller copies: packlake shrink LAKE --size 512 --name small. Attached pictures go in columns=."
+                "To make smaller copies: packlake shrink LAKE --size 512 --name small. "
+                "Attached pictures go in columns=."
             )
         self.parts = [self._part(catalog, catalogs) for catalog in catalogs]
         pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]

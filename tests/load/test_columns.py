@@ -61,7 +61,7 @@ def test_a_mask_runs_from_0_to_1_whatever_the_pixels_do(lake):
 
 
 def test_a_lake_without_the_mask_column_and_empty_lists(lake):
-    assert batch_of(lake, [Column("weights", mode="L", default=1)])["weights"].equal(torch.ones(3, 1, 32, 32))
+    assert batch_of(lake, [Column("alpha", mode="L", default=1)])["alpha"].equal(torch.ones(3, 1, 32, 32))
     (batch,) = Dataset(lake.select("SELECT id, views[2:] AS rest FROM samples"), batch_size=3, size=8, columns=["rest"])
     assert sorted(map(len, batch["rest"])) == [0, 0, 1]
     with pytest.raises(PacklakeError, match="columns="):
