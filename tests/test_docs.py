@@ -22,7 +22,7 @@ def test_examples(page, tmp_path, monkeypatch):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     for block in blocks:
         exec(block.replace('"cuda"', '"cpu"'), names)
-    assert blocks and sum(steps) == (20 if page == "README.md" else 0)
+    assert blocks and sum(steps) == (30 if page == "README.md" else 0)  # three rows score 5.5, for ten epochs
 
 
 def test_links_lead_somewhere():
