@@ -110,7 +110,7 @@ def ingest(folder, lake, rounds):
 
 def main():
     options = arguments(
-        __doc__, images=2000, few_images=1000, rounds=3, parts=["reads", "scattered", "ingest", "memory"]
+        __doc__, images=1000, few_images=1000, rounds=3, parts=["reads", "scattered", "ingest", "memory"]
     )
     photos = real_photos(options.data, "web")
     folder, lake = photo_lake(options.work, "web", photos, options.images)
