@@ -17,5 +17,5 @@ benchmark: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --editable ".[dev,heic,jxl,s3]"
+	$(BIN)/pip install --editable ".[dev,heic,jxl,ray,s3]"
 	touch $@

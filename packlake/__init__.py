@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from packlake._derive.derive import derive
     from packlake._errors import PacklakeError
     from packlake._export.export import export
     from packlake._ingest.ingest import ingest
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from packlake._load.dataset import Dataset
     from packlake._load.loader import Loader
     from packlake._load.preprocess import preprocess
+    from packlake._load.sequences import pad, patchify, unpatchify
     from packlake._plan.buckets import Bucket, Buckets
     from packlake._plan.captions import Captions
     from packlake._plan.clips import Clips
@@ -35,11 +37,15 @@ _HOMES = {
     "Loader": "_load.loader",
     "PacklakeError": "_errors",
     "Selection": "_lake.selection",
+    "derive": "_derive.derive",
     "export": "_export.export",
     "ingest": "_ingest.ingest",
     "mix": "_lake.selection",
     "open": "_lake.lake",
+    "pad": "_load.sequences",
+    "patchify": "_load.sequences",
     "preprocess": "_load.preprocess",
+    "unpatchify": "_load.sequences",
 }
 __all__ = [
     "Bucket",
@@ -52,11 +58,15 @@ __all__ = [
     "Loader",
     "PacklakeError",
     "Selection",
+    "derive",
     "export",
     "ingest",
     "mix",
     "open",
+    "pad",
+    "patchify",
     "preprocess",
+    "unpatchify",
 ]
 
 if not TYPE_CHECKING:

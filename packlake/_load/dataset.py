@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from packlake._errors import PacklakeError, check_choice, check_flag, check_whole, counted, warn
 from packlake._lake.selection import Mix, Selection
+from packlake._lake.storage import PathLike
 from packlake._load import ranks, state
 from packlake._load.batch import Output, Transform
 from packlake._load.column import Column, checked_columns
@@ -115,6 +116,14 @@ class Dataset(IterableDataset[Batch]):
         self._schedule()
         if lacking := count_uncaptioned(self._plan):
             warn(f"There is no caption for {counted(lacking, 'selected row')}; they get the empty string.")
+
+    @classmethod
+    def from_config(cls, path: PathLike, **settings: Any) -> Dataset:
+        """The dataset that a TOML recipe describes. `settings` add to the recipe's, or replace them."""
+        from packlake._load.config.read import read_config
+
+        selection, settings = read_config(path, settings)
+        return cls(selection, **settings)
 
     def __len__(self) -> int:
         """Steps per epoch: the same on every rank and in every epoch."""
