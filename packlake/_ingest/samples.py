@@ -16,7 +16,6 @@ from packlake._ingest.fields import Fields, read_fields
 from packlake._ingest.files import File
 from packlake._ingest.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
 from packlake._ingest.report import printable
-from packlake._lake.blobs import checksum
 from packlake._lake.packs import MAX_BLOB_BYTES, Blob
 from packlake._media.image import image_format, probe_image
 from packlake._media.plugins import MissingExtra
@@ -152,22 +151,20 @@ def _check(content: _Content, settings: Settings, sample: Sample) -> tuple[Blob,
     _, data, digest, kind, link = content
     if kind == "tensor":
         converted = to_safetensors(data)
-        return _made(converted, kind, "safetensors")._replace(link=link if converted is data else None), {}
+        if converted is not data:
+            return Blob.of(converted, kind, "safetensors"), {}
+        return Blob.of(data, kind, "safetensors", digest=digest, link=link), {}
     if kind == "image":
         try:
-            return Blob(data, checksum(data), digest, kind, *probe_image(data), 1, link), {}
+            return Blob.of(data, kind, *probe_image(data), 1, digest=digest, link=link), {}
         except MissingExtra as error:
             raise BadSample(str(error)) from None
     from packlake._media.video import probe_video
 
     info = probe_video(data, decode_all=settings.decode_all)
-    blob = Blob(data, checksum(data), digest, kind, info.format, info.width, info.height, info.frames, link)
-    sample.frame_indexes[blob.checksum] = _made(info.frame_index, "frame_index", "packlake")
+    blob = Blob.of(data, kind, info.format, info.width, info.height, info.frames, digest=digest, link=link)
+    sample.frame_indexes[blob.checksum] = Blob.of(info.frame_index, "frame_index", "packlake")
     return blob, {"fps": info.fps, "duration": info.duration, "codec": info.codec, "hdr": info.hdr}
-
-
-def _made(data: bytes, kind: str, form: str) -> Blob:
-    return Blob(data, checksum(data), hashlib.sha256(data).digest(), kind, form)
 
 
 @contextmanager

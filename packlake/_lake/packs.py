@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import uuid
 from contextlib import suppress
@@ -53,6 +54,23 @@ class Blob(NamedTuple):
     frames: int | None = None
     link: tuple[str, int] | None = None
     """The URI and offset at which the bytes already lie, if they are to stay there."""
+
+    @classmethod
+    def of(
+        cls,
+        data: bytes,
+        kind: str,
+        format: str,
+        width: int | None = None,
+        height: int | None = None,
+        frames: int | None = None,
+        *,
+        digest: bytes | None = None,
+        link: tuple[str, int] | None = None,
+    ) -> Blob:
+        """`digest` is for a caller that has it already."""
+        digest = digest or hashlib.sha256(data).digest()
+        return cls(data, checksum(data), digest, kind, format, width, height, frames, link)
 
 
 def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
