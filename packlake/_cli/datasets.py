@@ -1,0 +1,103 @@
+"""The dataset that a command works on: a recipe, or a bare lake, with a few flags."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from packlake._cli.options import tables_option, version_option
+from packlake._cli.output import pairs
+from packlake._errors import PacklakeError
+
+if TYPE_CHECKING:
+    from packlake._load.dataset import Dataset
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+_OPTIONS = (
+    click.argument("source", metavar="RECIPE|LAKE"),
+    click.option("--where", metavar="SQL", help="A condition or a whole SELECT. [default: every sample]"),
+    tables_option,
+    version_option,
+    click.option("--size", metavar="SIZE", help="One size for all: 512, or 832x480."),
+    click.option("--buckets", metavar="SIZE", help="Aspect buckets of about this size's area."),
+    click.option("--frames", metavar="N,...", help="Clip lengths, as in 1,33,81. Images join when 1 is among them."),
+    click.option("--fps", type=float, metavar="FPS", help="With --frames: pick frames at this rate."),
+    click.option("--captions", metavar="COLUMN[=WEIGHT],...", help="As in long=0.7,caption=0.3."),
+    click.option("--batch-size", type=click.IntRange(1), metavar="N", help="Per rank."),
+)
+
+
+def dataset_options(command: _Command) -> _Command:
+    """The command takes `source` and `**flags`, and hands both to `make_dataset`."""
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+def is_recipe(source: str) -> bool:
+    return source.lower().endswith(".toml") or os.path.isfile(source)
+
+
+def make_dataset(
+    source: str, flags: Mapping[str, Any], *, defaults: Mapping[str, Any] | None = None, **settings: Any
+) -> Dataset:
+    """Flags replace a recipe's keys, and `settings` replace both. `defaults` are the recipe of a bare lake."""
+    given = _settings(flags) | settings  # before torch is imported, so that a slip in a flag is told at once
+    from packlake._load.config.read import from_table
+    from packlake._load.config.toml import Table, read_toml
+    from packlake._load.dataset import Dataset
+
+    if is_recipe(source):
+        recipe = read_toml(source)
+    else:
+        recipe = Table({"lake": source, **(defaults or {})})
+        sized = {"size", "buckets"} & {*recipe.values, *given}
+        if not sized and (recipe.values | given).get("media", "media"):
+            raise PacklakeError("A bare lake needs a size: give --size or --buckets, or a recipe in its place.")
+    selection, arguments = from_table(recipe, given)
+    with recipe.at():
+        return Dataset(selection, **arguments)
+
+
+def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    from packlake._plan.buckets import Buckets
+    from packlake._plan.captions import Captions
+    from packlake._plan.clips import Clips
+
+    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    if "size" in given and "buckets" in given:
+        raise click.UsageError("--size and --buckets both set the size: give one of them.")
+    if "fps" in given and "frames" not in given:
+        raise click.UsageError("--fps goes with --frames.")
+    settings: dict[str, Any] = {name: given[name] for name in ("version", "size", "batch_size") if name in given}
+    if "where" in given:
+        settings["sql"] = given["where"]
+    if "tables" in given:
+        settings["tables"] = pairs("--table", given["tables"])
+    if "buckets" in given:
+        settings["size"] = Buckets(given["buckets"])
+    if "frames" in given:
+        settings["clips"] = Clips(_lengths(given["frames"]), fps=given.get("fps"))
+    if "captions" in given:
+        settings["captions"] = Captions(_weights(given["captions"]))
+    return settings
+
+
+def _lengths(text: str) -> list[int]:
+    try:
+        return [int(length) for length in text.split(",")]
+    except ValueError:
+        raise click.UsageError(f'--frames takes whole numbers, as in 1,33,81; "{text}" does not fit.') from None
+
+
+def _weights(text: str) -> dict[str, float]:
+    try:
+        named = (one.partition("=") for one in text.split(","))
+        return {name.strip(): float(weight) if equals else 1.0 for name, equals, weight in named}
+    except ValueError:
+        raise click.UsageError(
+            f'--captions takes columns, as in long=0.7,caption=0.3; "{text}" does not fit.'
+        ) from None

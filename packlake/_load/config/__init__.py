@@ -1,0 +1,1 @@
+"""Recipes: a dataset described by a TOML file."""
