@@ -4,34 +4,38 @@ from __future__ import annotations
 
 import hashlib
 import io
-import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
-from packlake._cores import usable_cores
+from packlake._derive.threads import on_threads
 from packlake._errors import BadSample, PacklakeError, check_number, check_whole
-from packlake._lake.blobs import checksum, read_blob, will_read
-from packlake._lake.copies import checked_column, originals, set_copies
-from packlake._lake.index import Edit, Index
+from packlake._lake.blobs import Locator, checksum, read_blob
+from packlake._lake.computed import checked_column, unfinished
+from packlake._lake.index import Index
 from packlake._lake.packs import PACK_BYTES, Blob, PackWriter
+from packlake._lake.results import Results, SealedPack
+from packlake._lake.schema import LOCATOR
 from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
-from packlake._load.prefetch import work_alone
 from packlake._media.image import decode_image
 from packlake._plan.buckets import Size, parse_size
 from packlake._plan.crop import Crop, cover
 from packlake._progress import progress_bar
+from packlake._spread import Cluster, spread
 
 Row = dict[str, Any]
 
-_COMMIT_SECONDS = 60.0
-_ROWS_PER_THREAD = 32
+# A task becomes one pack. On a cluster tasks are smaller, so that a modest lake keeps every worker busy.
+_TASK_ROWS, _CLUSTER_TASK_ROWS, _TASK_ORIGINAL_BYTES = 4096, 512, 4 << 30
+_PIXELS_PER_BYTE = 4
+_REMEDY = "Choose another --name."
 
 
 @dataclass
@@ -47,100 +51,112 @@ class ShrinkReport:
     copy_bytes: int = 0
 
 
-def shrink(storage: Storage, *, size: Size, name: str, quality: int, threads: int | None) -> ShrinkReport:
+class _Made(NamedTuple):
+    rows: list[Row]
+    """Those that got a `copy`."""
+    pack: SealedPack | None
+    left_alone: Counter[str]
+    failed: dict[str, str]
+
+
+def shrink(
+    storage: Storage, *, size: Size, name: str, quality: int, threads: int | None, cluster: Cluster | None = None
+) -> ShrinkReport:
     """Each copy is the whole picture, upright and in sRGB, scaled to just cover `size`, as a JPEG."""
     index, report = Index(storage), ShrinkReport()
-    run = _Run(index, checked_column(index.snapshot, name), parse_size(size), quality, report)
+    snapshot = index.snapshot
+    column = checked_column(snapshot.schema, name, name, _REMEDY)
+    if column in snapshot.schema.names and snapshot.schema.field(column).type != LOCATOR:
+        raise PacklakeError(f'The column "{column}" holds other values than copies. {_REMEDY}')
     check_number("--quality", quality, 1, 100)
-    index.check_commits()
-    threads = usable_cores() if threads is None else check_whole("--threads", threads)
+    copier = _Copier(storage, column, parse_size(size), quality)
+    threads = None if threads is None else check_whole("--threads", threads)
     with (
-        progress_bar("Shrinking", lambda: sum(index.snapshot.files.values()), None) as advance,
-        ThreadPoolExecutor(threads, "packlake-shrink", initializer=work_alone) as pool,
+        progress_bar("Shrinking", lambda: sum(snapshot.files.values()), None) as advance,
+        Results(index, "shrink", column, None, _REMEDY) as results,
     ):
-        wanted = run.wanted(advance)
-        while run.one_pack(pool, wanted, threads * _ROWS_PER_THREAD):
-            pass
+        tasks = _tasks(copier.wanted(snapshot, report, advance), _CLUSTER_TASK_ROWS if cluster else _TASK_ROWS)
+        for made in spread(partial(copier.start, threads, None if cluster else advance), tasks, cluster):
+            for _ in range(len(made.rows) + made.left_alone.total() + len(made.failed) if cluster else 0):
+                advance()
+            for what, count in made.left_alone.items():
+                setattr(report, what, getattr(report, what) + count)
+            report.failed |= made.failed
+            report.original_bytes += sum(row["media"]["size"] for row in made.rows)
+            report.copy_bytes += sum(row["copy"]["size"] for row in made.rows)
+            samples = pa.table({key: [row[key] for row in made.rows] for key in ("id", "hash", "_file")})
+            results.add(samples, {column: pa.array([row["copy"] for row in made.rows], LOCATOR)}, made.pack)
+    report.made = results.stored
     return report
 
 
-@dataclass
-class _Run:
-    index: Index
+def _tasks(rows: Iterator[Row], most: int) -> Iterator[list[Row]]:
+    task, original_bytes, pixels = list[Row](), 0, 0
+    for row in rows:
+        task.append(row)
+        original_bytes, pixels = original_bytes + row["media"]["size"], pixels + row["crop"].width * row["crop"].height
+        if len(task) == most or original_bytes >= _TASK_ORIGINAL_BYTES or pixels >= PACK_BYTES * _PIXELS_PER_BYTE:
+            yield task
+            task, original_bytes, pixels = [], 0, 0
+    if task:
+        yield task
+
+
+@dataclass(frozen=True)
+class _Copier:
+    storage: Storage
     column: str
     size: tuple[int, int]
     quality: int
-    report: ShrinkReport
 
-    def wanted(self, advance: Callable[[], None]) -> Iterator[Row]:
-        for row in originals(self.index.snapshot, self.column):
-            advance()
-            media, copy = row["media"], row["copy"]
-            if media["kind"] != "image":
-                self.report.not_images += 1
-            elif (crop := self._whole(row)).width >= media["width"]:
-                self.report.not_smaller += 1
-            elif copy and (copy["width"], copy["height"]) == (crop.width, crop.height):
-                self.report.done_before += 1
-            else:
-                yield row
+    def wanted(self, snapshot: Snapshot, report: ShrinkReport, advance: Callable[[], None]) -> Iterator[Row]:
+        for table, _ in unfinished(snapshot, self.column, None, ["media", pa.field(self.column, LOCATOR)]):
+            for row in (row for batch in table.to_batches(4096) for row in batch.to_pylist()):
+                copy, media = row.pop(self.column), row["media"]
+                if media["kind"] != "image":
+                    report.not_images += 1
+                elif (crop := self._whole(media)).width >= media["width"]:
+                    report.not_smaller += 1
+                elif copy and (copy["width"], copy["height"]) == (crop.width, crop.height):
+                    report.done_before += 1
+                else:
+                    yield row | {"crop": crop}
+                    continue
+                advance()
 
-    def one_pack(self, pool: ThreadPoolExecutor, wanted: Iterator[Row], at_once: int) -> bool:
-        """False when nothing is left."""
-        before, due = self.index.snapshot, time.monotonic() + _COMMIT_SECONDS
-        storage = before.storage
-        pack, copies, more = PackWriter(storage), [], True
+    def start(self, threads: int | None, advance: Callable[[], None] | None) -> Callable[[list[Row]], _Made]:
+        return partial(self._one_pack, threads, advance or (lambda: None))
+
+    def _one_pack(self, threads: int | None, advance: Callable[[], None], rows: list[Row]) -> _Made:
+        pack, made = PackWriter(self.storage), _Made([], None, Counter(), {})
         try:
-            while more and pack.size < PACK_BYTES and time.monotonic() < due:
-                more = bool(rows := list(islice(wanted, at_once)))
-                will_read(storage, [row["media"] for row in rows])
-                for row, made in zip(rows, pool.map(self._copy, rows), strict=True):
-                    if isinstance(made, Blob):
-                        copies.append(row | {"copy": pack.add(made, id=row["id"], column=self.column)})
-                    elif isinstance(made, BadSample):
-                        self.report.failed[row["id"]] = str(made)
-                    else:
-                        setattr(self.report, made, getattr(self.report, made) + 1)
-            pack.seal()
+            for row, copy in on_threads(self._copy, rows, self.storage, threads):
+                advance()
+                if isinstance(copy, Blob):
+                    made.rows.append(row | {"copy": pack.add(copy, id=row["id"], column=self.column)})
+                elif isinstance(copy, BadSample):
+                    made.failed[row["id"]] = str(copy)
+                else:
+                    made.left_alone[copy] += 1
+            if made.rows:
+                pack.seal()
+                return made._replace(pack=SealedPack(pack.started_ms))
         except BaseException:
             pack.discard()
             raise
-        if copies:
-            self._commit(before, pack, copies)
-        else:
-            pack.discard()
-        return more
+        pack.discard()
+        return made
 
-    def _commit(self, before: Snapshot, pack: PackWriter, copies: list[Row]) -> None:
-        stored = 0
-
-        def prepare(edit: Edit) -> None:
-            nonlocal stored
-            if not pack.is_safe(before, edit.snapshot):
-                raise PacklakeError(
-                    "A vacuum may have removed the newest copies. Run shrink again; it goes on from here."
-                )
-            stored = set_copies(edit, self.column, copies)
-
-        self.index.transact("shrink", prepare)
-        self.report.made += stored
-        self.report.original_bytes += sum(row["media"]["size"] for row in copies)
-        self.report.copy_bytes += pack.size
-
-    def _whole(self, row: Row) -> Crop:
-        width, height = cover((row["media"]["width"], row["media"]["height"]), *self.size)[:2]
+    def _whole(self, media: Locator) -> Crop:
+        width, height = cover((media["width"] or 0, media["height"] or 0), *self.size)[:2]
         return Crop(width, height, 0, 0, width, height)
 
-    def _copy(self, row: Row) -> Blob | BadSample | str:
-        """The copy, or why there is none: an error, or the name of the count that it belongs to."""
-        crop = self._whole(row)
-        try:
-            data = read_blob(self.index.snapshot.storage, row["media"])
-            pixels = decode_image(data, crop)
-            if row["media"]["format"] != "jpeg" and (pixels != decode_image(data, crop, background=(0, 0, 0))).any():
-                return "transparent"
-        except BadSample as error:
-            return error
+    def _copy(self, row: Row) -> Blob | str:
+        """The copy, or the name of the count that the sample belongs to."""
+        crop, data = row["crop"], read_blob(self.storage, row["media"])
+        pixels = decode_image(data, crop)
+        if row["media"]["format"] != "jpeg" and (pixels != decode_image(data, crop, background=(0, 0, 0))).any():
+            return "transparent"
         file = io.BytesIO()
         # From quality 95 the colour keeps its full resolution too.
         subsampling = "4:4:4" if self.quality >= 95 else "4:2:0"

@@ -16,6 +16,8 @@ MAX_COLUMNS = 1000
 
 # Field metadata. A blob column holds a locator or a list of them; a computed one is emptied when the media changes.
 BLOB, COMPUTED = b"packlake.blob", b"packlake.computed"
+COMPUTED_BY = b"packlake.computedBy"
+"""The name of the computation that owns a computed column; without it, the column's own name."""
 
 LOCATOR = pa.struct(
     [

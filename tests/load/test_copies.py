@@ -8,6 +8,7 @@ from PIL import Image
 
 from packlake import Buckets, Dataset, Loader, PacklakeError
 from packlake._derive import shrink
+from packlake._lake.results import Results
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 
@@ -65,27 +66,26 @@ def test_a_copy_cannot_outlive_its_original(lake, run, tmp_path, monkeypatch):
     run("--size", 200)
     lake_of(tmp_path, {"wide.jpg": encoded(picture(9, 900, 600))})
     assert sizes(lake)["wide.jpg"] is None
-    real = shrink._Run._commit
+    real = Results.commit
 
     def edited_meanwhile(*arguments):
         lake_of(tmp_path, {"wide.jpg": encoded(picture(10, 900, 600))})
         real(*arguments)
 
-    monkeypatch.setattr(shrink._Run, "_commit", edited_meanwhile)
+    monkeypatch.setattr(Results, "commit", edited_meanwhile)
     assert run("--size", 200)["made"] == 0 and sizes(lake)["wide.jpg"] is None
 
 
 def test_an_interrupted_run_continues(lake, run, monkeypatch):
-    real = shrink._Run._commit
+    real = Results.add
 
     def then_stop(*arguments):
         real(*arguments)
         raise PacklakeError("stopped")
 
     with monkeypatch.context() as patch, pytest.raises(PacklakeError, match="stopped"):
-        patch.setattr(shrink, "PACK_BYTES", 1)
-        patch.setattr(shrink, "_ROWS_PER_THREAD", 1)
-        patch.setattr(shrink._Run, "_commit", then_stop)
+        patch.setattr(Results, "add", then_stop)
+        patch.setattr(shrink, "_tasks", lambda rows, most: ([row] for row in rows if row["id"] != "in/clear.png"))
         shrink.shrink(lake._storage, size=200, name="small", quality=90, threads=1)
     report = run("--size", 200)
     assert (report["done_before"], report["made"]) == (1, 2)

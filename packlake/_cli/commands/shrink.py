@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from packlake._cli.options import json_option
+from packlake._cli.options import json_option, ray_option, threads_option
 from packlake._cli.output import say, say_some, to_json
 from packlake._errors import PacklakeError, counted
 
@@ -12,9 +12,10 @@ from packlake._errors import PacklakeError, counted
 @click.option("--size", required=True, help="Each copy just covers this: 512, or 832x480.")
 @click.option("--name", default="small", show_default=True, help="The column of the copies.")
 @click.option("--quality", type=int, default=90, show_default=True, help="Of the JPEG copies.")
-@click.option("--threads", type=int, metavar="N", help="[default: one per core]")
+@threads_option
+@ray_option
 @json_option
-def shrink(lake: str, size: str, name: str, quality: int, threads: int | None, as_json: bool) -> None:
+def shrink(lake: str, size: str, name: str, quality: int, threads: int | None, ray: str | None, as_json: bool) -> None:
     """Store smaller copies beside LAKE's originals, for Dataset(media=NAME).
 
     Run it again to continue after an interruption, or after a later ingest.
@@ -27,8 +28,10 @@ def shrink(lake: str, size: str, name: str, quality: int, threads: int | None, a
 
     from packlake._derive.shrink import shrink as run
     from packlake._lake.storage import Storage
+    from packlake._spread import Cluster
 
-    report = run(Storage.at(lake), size=size, name=name, quality=quality, threads=threads)
+    cluster = None if ray is None else Cluster(ray)
+    report = run(Storage.at(lake), size=size, name=name, quality=quality, threads=threads, cluster=cluster)
     if as_json:
         click.echo(to_json(vars(report), indent=2))
     else:

@@ -1,0 +1,138 @@
+"""Computed columns: each value is made from a sample's media, and emptied when that media changes.
+
+A computation has a `name`, and owns the columns that it adds. With a `revision` it also leaves a receipt in each row,
+so that a NULL that it gave counts as done. To run one:
+
+    index = Index(storage)
+    todo = unfinished_rows(selection._rows, index.snapshot, "aesthetic", "v2")  # or unfinished(…), for a whole lake
+    with Results(index, "derive", "aesthetic", "v2") as results:                # in results.py
+        for ...:
+            results.add(pa.table({"id": ids, "hash": hashes}), {"aesthetic": pa.array(scores)})
+    results.stored, results.passed_over, results.columns
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError
+from packlake._lake import schema
+from packlake._lake.engine import connect
+from packlake._lake.index import read_index_file
+from packlake._lake.rows import Rows
+from packlake._lake.snapshot import Snapshot
+
+
+def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "Choose another name.") -> str:
+    """The lake's spelling of a column that is new, or already belongs to the computation `name`."""
+    if not isinstance(column, str) or schema.user_column(schema.clean_name(column)) != column:
+        raise PacklakeError(f"{column!r} is packlake's own name, or not allowed as that of a column. {remedy}")
+    spelling = schema.find_column(column, known.names)
+    if spelling is None:
+        return column
+    owner = owner_of(known.field(spelling))
+    if owner is None or owner.lower() != name.lower():
+        whose = "holds values that were not computed here" if owner is None else f'belongs to "{owner}"'
+        raise PacklakeError(f'The column "{spelling}" {whose}, so it was left alone. {remedy}')
+    return spelling
+
+
+def owner_of(field: pa.Field) -> str | None:
+    """The name of the computation that fills a column."""
+    if not schema.has_mark(field, schema.COMPUTED):
+        return None
+    return field.metadata.get(schema.COMPUTED_BY, field.name.encode()).decode()
+
+
+def columns_of(known: pa.Schema, name: str) -> list[str]:
+    """The visible columns of a computation."""
+    return [column for column in schema.visible(known) if (owner_of(known.field(column)) or "").lower() == name.lower()]
+
+
+def computed_field(column: str, kind: pa.DataType, name: str) -> pa.Field:
+    marks = {schema.COMPUTED: b"true", schema.COMPUTED_BY: name.encode()}
+    return pa.field(column, kind, metadata=marks | ({schema.BLOB: b"true"} if schema.is_locator(kind) else {}))
+
+
+def receipt_column(name: str) -> str:
+    return f"_computed_{name.lower()}"
+
+
+def receipts(revision: str, values: Mapping[str, pa.Array], rows: int) -> pa.Array:
+    """Per row, a JSON list: the revision, and then the columns that got a value."""
+    listings = [pc.if_else(cells.is_valid(), "," + json.dumps(column), "") for column, cells in sorted(values.items())]
+    return pc.binary_join_element_wise(pa.repeat("[" + json.dumps(revision), rows), *listings, "]", "")
+
+
+def unfinished(
+    snapshot: Snapshot, name: str, revision: str | None, columns: Sequence[pa.Field | str] = ()
+) -> Iterator[tuple[pa.Table, int]]:
+    """For each index file: the samples that are still to be computed, and how many others are done.
+
+    The tables have `id`, `hash`, `_file` and `columns`. Hand them to `Results.add` as they are, in slices: `_file`
+    spares it a search. Without a revision, no sample counts as done.
+    """
+    layout = pa.schema(snapshot.schema.field(one) if isinstance(one, str) else one for one in ("id", "hash", *columns))
+    for file in snapshot.files:
+        live, done = _state(snapshot, file, name, revision)
+        wanted = live & ~done
+        table = read_index_file(snapshot, file, layout).filter(wanted) if wanted.any() else layout.empty_table()
+        yield table.append_column("_file", pa.repeat(file, len(table))), int(done.sum())
+
+
+def unfinished_rows(rows: Rows, snapshot: Snapshot, name: str, revision: str) -> NDArray[np.bool_]:
+    """For each of a selection's rows: whether it is still to be computed.
+
+    `snapshot` should be the latest, not the selection's own, which knows nothing of what was computed since. Ranks
+    may each see another, so they must divide the rows among them first, and apply this afterwards.
+    """
+    wanted = np.ones(len(rows), dtype=bool)
+    if receipt_column(name) not in snapshot.schema.names or not len(rows):
+        return wanted
+    keys = pa.schema([("id", pa.string()), ("hash", pa.string())])
+
+    def done() -> Iterator[pa.RecordBatch]:
+        for file in snapshot.files:
+            if (mask := _state(snapshot, file, name, revision)[1]).any():
+                yield from read_index_file(snapshot, file, keys).filter(mask).to_batches()
+
+    def selected() -> Iterator[pa.RecordBatch]:
+        start = 0
+        for batch in rows.batches():
+            places = pa.array(np.arange(start, start := start + len(batch)))
+            yield batch.select(keys.names).cast(keys).append_column("_place", places)
+
+    tables = {
+        "_done": pa.RecordBatchReader.from_batches(keys, done()),
+        "_selected": pa.RecordBatchReader.from_batches(keys.append(pa.field("_place", pa.int64())), selected()),
+    }
+    with connect(snapshot, tables, frugal=True) as db:
+        for batch in db.sql("SELECT _place FROM _selected SEMI JOIN _done USING (id, hash)").to_arrow_reader():
+            wanted[batch["_place"].to_numpy()] = False
+    return wanted
+
+
+def _state(
+    snapshot: Snapshot, file: str, name: str, revision: str | None
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Which rows are samples, and which are done: a value that has since been emptied or dropped voids its receipt."""
+    receipt = receipt_column(name)
+    table = read_index_file(snapshot, file, pa.schema([("_deleted", pa.bool_()), (receipt, pa.string())]))
+    live, done = ~pc.fill_null(table["_deleted"], False).to_numpy(), np.zeros(len(table), dtype=bool)
+    texts = pc.unique(table[receipt]).drop_null().to_pylist()
+    current = {text: listed[1:] for text in texts if (listed := json.loads(text))[0] == revision}
+    if current:
+        own = columns_of(snapshot.schema, name)
+        values = read_index_file(snapshot, file, pa.schema(map(snapshot.schema.field, own)))
+        filled = {column.lower(): values[column].is_valid().to_numpy() for column in own}
+        which = pc.fill_null(pc.index_in(table[receipt], pa.array(list(current))), -1).to_numpy()
+        for number, columns in enumerate(current.values()):
+            done |= reduce(np.logical_and, (filled.get(column.lower(), False) for column in columns), which == number)
+    return live, done & live

@@ -1,0 +1,271 @@
+"""Gathering the values of computed columns, and committing them every so often. See computed.py for an example."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from types import TracebackType
+from typing import NamedTuple, Protocol, Self, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from filelock import FileLock
+
+from packlake._errors import PacklakeError
+from packlake._lake import cache, schema
+from packlake._lake.annotate import by_file
+from packlake._lake.computed import checked_column, columns_of, computed_field, receipt_column, receipts
+from packlake._lake.engine import connect
+from packlake._lake.index import Edit, Index, conform, patch
+from packlake._lake.packs import PackWriter
+from packlake._lake.rows import BATCH_ROWS
+from packlake._lake.snapshot import Snapshot
+
+COMMIT_SECONDS = 60.0
+# A commit rewrites each index file that it touches. Where that takes long, commits become rarer.
+_WORK_PER_COMMIT = 20
+_PIECE_BYTES, _PIECE_TABLES = 32 << 20, 1024
+
+
+class Pack(Protocol):
+    def is_safe(self, before: Snapshot, now: Snapshot) -> bool: ...
+
+
+class SealedPack(NamedTuple):
+    """What a worker sends back in place of its PackWriter, which cannot be pickled."""
+
+    started_ms: int
+
+    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
+        return PackWriter.is_safe(cast(PackWriter, self), before, now)
+
+
+class Results:
+    """One process's results of the computation `name`. Any number of ranks may each have one at the same time.
+
+    Leaving the `with` block commits the rest, also after an error. Samples that have changed or gone meanwhile are
+    passed over. What waits for a commit lies on disk, so memory stays flat.
+
+    Args:
+        command: for the lake's history.
+        revision: what `unfinished` and `unfinished_rows` will count as done. None leaves no receipts.
+        remedy: ends the message about a column that is taken.
+    """
+
+    def __init__(
+        self, index: Index, command: str, name: str, revision: str | None, remedy: str = "Choose another name."
+    ) -> None:
+        checked_column(pa.schema([]), name, name, remedy)
+        index.check_commits()
+        self.stored = self.passed_over = 0
+        self._index, self._command, self._name, self._revision, self._remedy = index, command, name, revision, remedy
+        self._before = index.snapshot
+        self._types: dict[str, pa.DataType] = {}
+        self._renamed: dict[str, str] = {}
+        """An index file as `unfinished` named it → the one that has replaced it."""
+        self._due = time.monotonic() + COMMIT_SECONDS
+        self._scratch = ExitStack()
+        self._begin()
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that the lake has of this computation."""
+        return columns_of(self._index.snapshot.schema, self._name)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
+        with self._scratch:
+            try:
+                self.commit()
+            except PacklakeError as second:
+                if error is None:
+                    raise
+                error.add_note(f"The newest results could not be committed either: {second}")
+
+    def add(self, samples: pa.Table, values: Mapping[str, pa.Array], pack: Pack | None = None) -> None:
+        """Commits when it is time. Values that cannot be stored raise PacklakeError here, and the earlier ones stay.
+
+        Args:
+            samples: `id` and `hash` as they were when the media was read, and perhaps `_file`. Of two rows for one
+                sample, the later counts.
+            values: column → one value per sample, of any type that `schema.storable` takes, or locators. The
+                computation's other columns become NULL for these samples.
+            pack: the sealed pack that those locators point into, begun after this object was made.
+        """
+        if len(samples):
+            cells = self._admit(values, len(samples))
+            if self._revision is not None:
+                cells[receipt_column(self._name)] = receipts(self._revision, cells, len(samples))
+            self._loose.append(pa.table({"id": samples["id"], "hash": samples["hash"], **cells}))
+            self._loose_bytes += self._loose[-1].nbytes
+            self._packs += [pack] if pack else []
+            if "_file" in samples.schema.names:
+                self._hints.update(pc.unique(samples["_file"]).to_pylist())
+            if self._loose_bytes >= _PIECE_BYTES or len(self._loose) >= _PIECE_TABLES:
+                self._set_aside()
+        # A column of nothing but empty lists has no type yet.
+        if time.monotonic() >= self._due and not any(map(schema.is_unknown, self._types.values())):
+            self.commit()
+
+    def commit(self) -> None:
+        """Store all that was added."""
+        pieces, started, stored, renamed = [*self._pieces, *self._joined()], time.monotonic(), 0, dict[str, str]()
+        if not pieces:
+            return
+
+        def prepare(edit: Edit) -> None:
+            nonlocal stored, renamed
+            if not all(pack.is_safe(self._before, edit.snapshot) for pack in self._packs):
+                raise PacklakeError(
+                    f"A vacuum may have removed the newest results. Run {self._command} again; it goes on from here."
+                )
+            stored, renamed = self._write(edit, pieces)
+
+        try:
+            # Ranks that end together would each redo their commit as often as another wins.
+            with FileLock(cache.entry("commit", self._before.table_id).with_suffix(".lock")):
+                self._index.transact(self._command, prepare)
+        except Exception:
+            self._begin()
+            raise
+        self._renamed = renamed | {first: renamed.get(last, last) for first, last in self._renamed.items()}
+        self.stored += stored
+        self.passed_over += sum(map(len, pieces)) - stored
+        self._begin()
+        now = time.monotonic()
+        self._due = now + max(COMMIT_SECONDS, _WORK_PER_COMMIT * (now - started)) if COMMIT_SECONDS else now
+
+    def _begin(self) -> None:
+        self._pieces: list[pa.Table] = []
+        self._loose: list[pa.Table] = []
+        self._loose_bytes = 0
+        self._packs: list[Pack] = []
+        self._hints: set[str] = set()
+        self._scratch.close()
+
+    def _admit(self, values: Mapping[str, pa.Array], rows: int) -> dict[str, pa.Array]:
+        """The values under their names and types in the lake."""
+        known, types, admitted = self._index.snapshot.schema, dict(self._types), dict[str, pa.Array]()
+        for given, cells in values.items():
+            column = checked_column(known, given, self._name, self._remedy)
+            column = schema.find_column(column, types) or column
+            if column in admitted:
+                raise PacklakeError(f'Two results would both be stored as "{column}". Rename one.')
+            if len(cells) != rows:
+                raise PacklakeError(f'"{column}" has {len(cells):,} values for {rows:,} samples.')
+            if pa.types.is_null(cells.type):
+                continue
+            kind = _merged(column, types.get(column, pa.null()), schema.storable(column, cells.type))
+            types[column] = _merged(column, known.field(column).type, kind) if column in known.names else kind
+            if _has_gap(types[column]) and not schema.is_unknown(types[column]):
+                raise PacklakeError(f'"{column}" has a field without any value, whose type is unknown: {cells.type}.')
+            try:
+                admitted[column] = cells.cast(types[column])
+                for earlier in (*self._pieces, *self._loose) if types[column] != self._types.get(column) else ():
+                    if column in earlier.schema.names:
+                        earlier[column].cast(types[column])
+            except pa.ArrowException as error:
+                raise PacklakeError(f'"{column}" cannot be stored without changing a value: {error}') from None
+        if len({*known.names, *types}) >= schema.MAX_COLUMNS:
+            raise PacklakeError(f"A lake holds at most {schema.MAX_COLUMNS} columns. Put many numbers in one list.")
+        self._types = types
+        return admitted
+
+    def _joined(self) -> list[pa.Table]:
+        texts = ["id", "hash", *([] if self._revision is None else [receipt_column(self._name)])]
+        layout = pa.schema(dict.fromkeys(texts, pa.string()) | self._types)
+        tables = [table if table.schema == layout else conform(table, layout) for table in self._loose]
+        return [pa.concat_tables(tables).combine_chunks()] if tables else []
+
+    def _set_aside(self) -> None:
+        (piece,) = self._joined()
+        try:
+            folder = self._scratch.enter_context(
+                tempfile.TemporaryDirectory(dir=cache.scratch_folder(), ignore_cleanup_errors=True)
+            )
+            with pa.ipc.new_file(f"{folder}/piece", piece.schema) as writer:
+                writer.write_table(piece)
+        except OSError:
+            self.commit()
+            return
+        with pa.memory_map(f"{folder}/piece") as file:
+            self._pieces.append(pa.ipc.open_file(file).read_all())
+        self._loose, self._loose_bytes = [], 0
+
+    def _write(self, edit: Edit, pieces: list[pa.Table]) -> tuple[int, dict[str, str]]:
+        """Returns how many rows were stored, and the new names of the index files."""
+        spellings = self._extend(edit)
+        shown = columns_of(edit.schema, self._name)
+        receipt = [name for name in [receipt_column(self._name)] if name in edit.schema.names]
+        layout = pa.schema(map(edit.schema.field, shown + receipt))
+        pieces = [piece.rename_columns([spellings.get(name, name) for name in piece.schema.names]) for piece in pieces]
+        stored, renamed = 0, {}
+        for file, found in self._find(edit.snapshot, pieces):
+            stored += len(found)
+            numbers, places = found["_piece"].to_numpy(), found["_place"].to_numpy()
+            starts = np.flatnonzero(np.diff(numbers, prepend=-1))
+            parts = zip(numbers[starts], np.split(places, starts[1:]), strict=True)
+            values = pa.concat_tables(conform(pieces[number].take(own), layout) for number, own in parts)
+            old = edit.read(file)
+            new = patch(old, found["_row"].to_numpy(), values)
+            if edit.schema != edit.snapshot.schema or not new.select(layout.names).equals(old.select(layout.names)):
+                edit.replace(file, new)
+                renamed[file] = edit.added[-1].path
+        edit.summary = {"columns": shown, "changed": stored}
+        return stored, renamed
+
+    def _extend(self, edit: Edit) -> dict[str, str]:
+        """Add or widen the columns, as another writer may just have done. Returns the lake's spellings."""
+        spellings = {}
+        receipt = {} if self._revision is None else {receipt_column(self._name): pa.string()}
+        for given, kind in (self._types | receipt).items():
+            column = given if given in receipt else checked_column(edit.schema, given, self._name, self._remedy)
+            if column in edit.schema.names:
+                merged = _merged(column, edit.schema.field(column).type, kind)
+                edit.schema = schema.with_column(edit.schema, column, merged)
+            else:
+                edit.schema = edit.schema.append(computed_field(column, _settled(kind), self._name))
+            spellings[given] = column
+        return spellings
+
+    def _find(self, snapshot: Snapshot, pieces: list[pa.Table]) -> Iterator[tuple[str, pa.Table]]:
+        """Each index file that holds some of the unchanged samples, with their `_row`, `_piece` and `_place`."""
+        given = pa.concat_tables(
+            piece.select(["id", "hash"])
+            .append_column("_piece", pa.repeat(pa.scalar(number, pa.int32()), len(piece)))
+            .append_column("_place", pa.array(np.arange(len(piece), dtype=np.int32)))
+            for number, piece in enumerate(pieces)
+        )
+        hinted = {self._renamed.get(file, file) for file in self._hints}
+        if hinted and hinted <= snapshot.files.keys():  # else someone has rewritten one, and all are searched
+            snapshot = replace(snapshot, files={file: rows for file, rows in snapshot.files.items() if file in hinted})
+        with connect(snapshot, {"_given": given}, reveal=("_file", "_row"), frugal=True) as db:
+            found = db.sql(
+                "SELECT _file, _row, _piece, _place FROM samples JOIN _given USING (id, hash) "
+                "ORDER BY _file, _piece, _place"
+            )
+            yield from by_file(found.to_arrow_reader(BATCH_ROWS))
+
+
+def _merged(column: str, old: pa.DataType, new: pa.DataType) -> pa.DataType:
+    if (merged := schema.common_type(old, new)) is None:
+        raise PacklakeError(
+            f'"{column}" holds {schema.describe(old)}, and the new values are {schema.describe(new)}. '
+            f"Choose another name, or first drop the column: packlake annotate LAKE --drop {column}"
+        )
+    return merged
+
+
+def _has_gap(kind: pa.DataType) -> bool:
+    return pa.types.is_null(kind) or any(_has_gap(kind.field(number).type) for number in range(kind.num_fields))
+
+
+def _settled(kind: pa.DataType) -> pa.DataType:
+    """Lists that were all empty become lists of text."""
+    return pa.list_(_settled(kind.value_type)) if schema.is_list(kind) else pa.string() if kind == pa.null() else kind
