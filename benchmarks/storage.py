@@ -6,8 +6,10 @@ import shutil
 import subprocess
 import sys
 import time
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from common import arguments, cores, interleaved, memory_mb, photo_folder, photo_lake, print_table, real_photos
@@ -35,32 +37,33 @@ def reads(folder, lake):
     theirs = lance.write_dataset(table, f"{folder}.lance", mode="overwrite")
     batches = [random.sample(range(len(files)), 32) for _ in range(300)]
 
-    def ours():
+    def ours(keep):
         for batch in batches:
-            [read_blob(opened._storage, row["media"]) for row in rows.take(batch, ["media"])]
+            deque((read_blob(opened._storage, row["media"]) for row in rows.take(batch, ["media"])), keep)
 
     def take():
         for batch in batches:
             theirs.take(batch, ["image"])
 
-    found = interleaved({"ours": partial(rate, 9600, ours), "lance": partial(rate, 9600, take)}, 5)
-    print(found["ours"], found["lance"])
+    runs = {"one by one": partial(ours, 0), "all kept": partial(ours, None), "lance": take}
+    print(*interleaved({name: partial(rate, 9600, run) for name, run in runs.items()}, 5).values())
 
 
-def peak(folder, lake):
-    """MB above the imports: the peak of an ingest, and the private memory after 300 images of training."""
+def ingest_peak(folder, lake):
+    """MB above the imports."""
     shutil.rmtree(lake, ignore_errors=True)
     packlake.ingest  # noqa: B018
     before = memory_mb("VmHWM")
     packlake.ingest(lake, folder)
-    ingesting = memory_mb("VmHWM") - before
+    print(memory_mb("VmHWM") - before)
+
+
+def loader_peak(lake):
+    """Private MB above the imports: the most after any batch of the first 960 images."""
     packlake.Loader  # noqa: B018
     before = memory_mb()
-    for step, _ in enumerate(packlake.Loader(packlake.Dataset(packlake.open(lake).select(), batch_size=32, size=256))):
-        if step == 9:
-            print(ingesting, memory_mb() - before)
-            break
-    shutil.rmtree(lake)
+    loader = packlake.Loader(packlake.Dataset(packlake.open(lake).select(), batch_size=32, size=256), epochs=None)
+    print(max(memory_mb() for _ in islice(loader, 30)) - before)
 
 
 def scattered(lake, rounds):
@@ -120,8 +123,9 @@ def main():
         return map(float, subprocess.check_output([python, __file__, *command]).split())
 
     if "reads" in options.parts:
-        ours, lance = elsewhere(python_of(options.work, "lance"), "reads", folder, lake)
-        rows.append(["random reads, rows/s: packlake with checksums, Lance", ours, lance, ours / lance])
+        singly, kept, lance = elsewhere(python_of(options.work, "lance"), "reads", folder, lake)
+        rows.append(["random reads, rows/s: packlake with checksums, Lance", singly, lance, singly / lance])
+        rows.append(["the same, holding all 32 blobs at once", kept, lance, kept / lance])
     if "scattered" in options.parts:
         found, share = scattered(lake, options.rounds)
         rows.append(
@@ -138,12 +142,18 @@ def main():
     if "memory" in options.parts:
         counts = 10 * options.few_images, options.few_images
         folders = [photo_folder(options.work / f"web-{count}", photos, count) for count in counts]
-        both = [list(elsewhere(sys.executable, "peak", source, scratch)) for source in folders]
+        both = [
+            [
+                *elsewhere(sys.executable, "ingest_peak", source, scratch),
+                *elsewhere(sys.executable, "loader_peak", scratch),
+            ]
+            for source in folders
+        ]
         for what, large, small in zip(("ingest's peak", "a loader"), *both, strict=True):
             rows.append([f"MB of {what}: {counts[0]:,} images, {counts[1]:,}", large, small, large / small])
     print_table(["", "first", "second", "ratio"], rows)
 
 
 if __name__ == "__main__":
-    part = {"reads": reads, "peak": peak}.get(sys.argv[1] if sys.argv[1:] else "")
+    part = {one.__name__: one for one in (reads, ingest_peak, loader_peak)}.get(sys.argv[1] if sys.argv[1:] else "")
     part(*sys.argv[2:]) if part else main()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from packlake._errors import PacklakeError
 from packlake._lake.schema import is_list
 
 BATCH_ROWS = 65536
+_WORTH_A_TAKE = 8
 
 
 def write_rows(path: Path, reader: pa.RecordBatchReader) -> dict[str, Any]:
@@ -71,11 +73,15 @@ class Rows:
 
     def take(self, numbers: Sequence[int], columns: Sequence[str]) -> list[dict[str, Any]]:
         """Table.take would first copy each whole column into one piece."""
-        slices = []
-        for number in numbers:
-            which = bisect_right(self._starts, number) - 1
-            slices.append(self._batch(which).select(columns).slice(number - self._starts[which], 1))
-        return pa.concat_batches(slices).to_pylist()
+        places: dict[int, list[int]] = {}
+        for place, number in enumerate(numbers):
+            places.setdefault(bisect_right(self._starts, number) - 1, []).append(place)
+        pieces = []
+        for which, inside in places.items():
+            batch, rows = self._batch(which).select(columns), [numbers[at] - self._starts[which] for at in inside]
+            pieces += [batch.take(rows)] if len(rows) >= _WORTH_A_TAKE else [batch.slice(row, 1) for row in rows]
+        found = dict(zip(chain(*places.values()), pa.concat_batches(pieces).to_pylist(), strict=True))
+        return [found[place] for place in range(len(numbers))]
 
     def _batch(self, number: int) -> pa.RecordBatch:
         if number not in self._batches:

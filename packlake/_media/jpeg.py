@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from packlake._errors import BadSample
@@ -13,7 +14,7 @@ try:
 except ImportError:  # on a bare GPU machine, where Pillow does it
     simplejpeg = None
 
-_START_OF_SCAN, _EXIF, _PROFILE = 0xDA, 0xE1, 0xE2
+_BASELINE, _START_OF_SCAN, _EXIF, _PROFILE, _COMMENT, _FILL = 0xC0, 0xDA, 0xE1, 0xE2, 0xFE, 0xFF
 _FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _END_OF_IMAGE = b"\xff\xd9"
 _DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
@@ -26,26 +27,46 @@ class Header(NamedTuple):
     profile: bytes
 
 
+def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
+    """Each marker with where its segment starts and stops, up to the start of the first scan."""
+    at = 2
+    while at + 4 <= len(data) and data[at] == 0xFF:
+        marker = data[at + 1]
+        stop = at + 1 if marker == _FILL else at + 2 + int.from_bytes(data[at + 2 : at + 4])
+        yield marker, at, stop
+        if marker == _START_OF_SCAN:
+            return
+        at = stop
+
+
 def read_header(data: bytes, bits: int = 8) -> Header | None:
     """None unless this is a well-formed JPEG of grey or colour, with so many bits."""
-    at, frame, exif, profile = 2, b"", b"", []
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
-        marker, stop = data[at + 1], at + 2 + int.from_bytes(data[at + 2 : at + 4])
-        if marker == 0xFF:  # a fill byte
-            stop = at + 1
-        elif marker in _FRAME_MARKERS:
+    marker, frame, exif, profile = 0, b"", b"", []
+    for marker, at, stop in segments(data):
+        if marker in _FRAME_MARKERS:
             frame = data[at + 4 : at + 10]
         elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", at + 4):
             exif = data[at + 4 : stop]
         elif marker == _PROFILE and data.startswith(b"ICC_PROFILE\0", at + 4):
             profile.append(data[at + 16 : stop])  # its number, the number of pieces, the piece
-        at = stop
-    if data[at : at + 2] != b"\xff\xda" or len(frame) < 6 or frame[0] != bits or frame[5] not in (1, 3):
+    if marker != _START_OF_SCAN or len(frame) < 6 or frame[0] != bits or frame[5] not in (1, 3):
         return None
     icc = b"".join(piece[2:] for piece in sorted(profile))
     if icc[16:20] == b"GRAY" and frame[5] != 1:
         icc = b""
     return Header(int.from_bytes(frame[3:5]), int.from_bytes(frame[1:3]), read_orientation(exif), icc)
+
+
+def baseline_without_exif(data: bytes) -> bytearray | None:
+    """For a GPU. torchcodec applies the EXIF orientation and torchvision does not, so neither gets to see it."""
+    found = list(segments(data))
+    if all(marker != _BASELINE for marker, _, _ in found):
+        return None
+    copy = bytearray(data + _END_OF_IMAGE)  # some files lack their closing marker, and a second one is ignored
+    for marker, at, _ in found:
+        if marker == _EXIF:
+            copy[at + 1] = _COMMENT
+    return copy
 
 
 def decode(data: bytes, header: Header, shrink: int) -> Pixels | None:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from packlake._errors import BadSample, PacklakeError
+from packlake._media import png
 from packlake._media.boxes import jxl_size
 
 MAX_PIXELS = 250_000_000
@@ -27,7 +28,6 @@ FORMATS = {
     "jxl": ("pillow_jxl.JpegXLImagePlugin", "JXLImageFile"),
 }
 _EXTRAS = {"heic": "HEIC", "jxl": "JPEG XL"}
-_PNG_TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _FFMPEG_DECODERS = {"jpeg": "mjpeg", "tiff": "tiff"}
 _PILLOW_LACKS = ("-bit layers", "unknown pixel mode")
 _ORIENTATION_TAG, _PROFILE_TAG = 0x0112, 0x8773
@@ -49,7 +49,7 @@ def open_image(data: bytes, name: str) -> tuple[Image.Image, bytes]:
     if name == "jxl":  # its plugin decodes on opening
         check_size(*jxl_size(data))
     try:
-        image = opener(io.BytesIO(_without_text(data) if name == "png" else data))
+        image = opener(io.BytesIO(png.without_text(data) if name == "png" else data))
     except SyntaxError as error:
         if name in _FFMPEG_DECODERS and any(lack in str(error) for lack in _PILLOW_LACKS):
             return _with_ffmpeg(data, name)
@@ -101,17 +101,3 @@ def _with_ffmpeg(data: bytes, name: str) -> tuple[Image.Image, bytes]:
     exif = Image.Exif()
     exif[_ORIENTATION_TAG] = orientation
     return image, exif.tobytes()
-
-
-def _without_text(png: bytes) -> bytes:
-    """Pillow refuses a PNG with over 1 MB of text, and image generators embed whole workflows as text."""
-    kept, keep_from, at = [], 0, 8
-    while at + 8 <= len(png):
-        stop = at + 12 + int.from_bytes(png[at : at + 4])
-        if png[at + 4 : at + 8] in _PNG_TEXT_CHUNKS:
-            kept.append(png[keep_from:at])
-            keep_from = stop
-        elif stop == at + 12 and png[at + 4 : at + 8] != b"IDAT":  # the end, or a run of zeros
-            break
-        at = stop
-    return b"".join([*kept, png[keep_from:]]) if kept else png

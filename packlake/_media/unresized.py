@@ -50,7 +50,7 @@ def decoded_only(data: bytes, crop: Crop, background: Colour) -> Unresized:
 def still_encoded(data: bytes, crop: Crop) -> Unresized | None:
     """None for all but baseline sRGB JPEGs: nvJPEG is slow at progressive ones, and knows no profiles or CMYK."""
     header = jpeg.read_header(data) if data.startswith(b"\xff\xd8\xff") else None
-    plain = header and not needs_conversion(header.profile) and _baseline_without_exif(data)
+    plain = header and not needs_conversion(header.profile) and jpeg.baseline_without_exif(data)
     if not header or not plain:
         return None
     spans = stored_spans(crop, header.width, header.height, header.orientation)
@@ -73,15 +73,3 @@ def _too_steep(spans: tuple[Span, Span]) -> bool:
 
 def _whole(length: int) -> Cut:
     return cut(Span(1, 0, length), length)
-
-
-def _baseline_without_exif(data: bytes) -> bytearray | None:
-    """torchcodec applies the EXIF orientation and torchvision does not, so neither gets to see it."""
-    copy, at, baseline = bytearray(data), 2, False
-    while copy[at + 1] != 0xDA:  # read_header has found the start of the scan
-        baseline |= copy[at + 1] == 0xC0
-        if copy[at + 1] == 0xE1:
-            copy[at + 1] = 0xFE  # a comment
-        at += 1 if copy[at + 1] == 0xFF else 2 + int.from_bytes(copy[at + 2 : at + 4])
-    copy += b"\xff\xd9"  # some files lack their closing marker, and a second one is ignored
-    return copy if baseline else None
