@@ -1,6 +1,7 @@
 """The lake's own costs: random reads, a scattered selection, ingest, and memory as the lake grows tenfold."""
 
 import hashlib
+import os
 import random
 import shutil
 import subprocess
@@ -29,7 +30,7 @@ def reads(folder, lake):
     import lance
     import pyarrow as pa
 
-    from packlake._lake.blobs import read_blob
+    from packlake._lake.blobs import checksum, read_blob
 
     opened = packlake.open(lake)
     rows, files = opened.select()._rows, sorted(Path(folder).glob("*/*.jpg"))
@@ -45,7 +46,16 @@ def reads(folder, lake):
         for batch in batches:
             theirs.take(batch, ["image"])
 
-    runs = {"one by one": partial(ours, 0), "all kept": partial(ours, None), "lance": take}
+    located = [[row["media"] for row in rows.take(batch, ["media"])] for batch in batches]
+    packs = {media["pack"]: None for batch in located for media in batch}
+    packs = {pack: os.open(Path(lake, pack), os.O_RDONLY) for pack in packs}
+
+    def alone():
+        for batch in located:
+            for media in batch:
+                checksum(os.pread(packs[media["pack"]], media["size"], media["offset"]))
+
+    runs = {"one by one": partial(ours, 0), "all kept": partial(ours, None), "alone": alone, "lance": take}
     print(*interleaved({name: partial(rate, 9600, run) for name, run in runs.items()}, 5).values())
 
 
@@ -123,9 +133,10 @@ def main():
         return map(float, subprocess.check_output([python, __file__, *command]).split())
 
     if "reads" in options.parts:
-        singly, kept, lance = elsewhere(python_of(options.work, "lance"), "reads", folder, lake)
+        singly, kept, alone, lance = elsewhere(python_of(options.work, "lance"), "reads", folder, lake)
         rows.append(["random reads, rows/s: packlake with checksums, Lance", singly, lance, singly / lance])
         rows.append(["the same, holding all 32 blobs at once", kept, lance, kept / lance])
+        rows.append(["their floor: pread and checksum alone, Lance", alone, lance, alone / lance])
     if "scattered" in options.parts:
         found, share = scattered(lake, options.rounds)
         rows.append(

@@ -2,7 +2,7 @@
 
 import torch
 from accelerate import Accelerator
-from model import arguments, log, loss_of, make_dataset, make_model
+from common import arguments, log, loss_of, make_dataset, make_model
 
 import packlake
 

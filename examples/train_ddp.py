@@ -4,7 +4,7 @@ import os
 
 import torch
 import torch.distributed as dist
-from model import arguments, log, loss_of, make_dataset, make_model
+from common import arguments, log, loss_of, make_dataset, make_model
 
 import packlake
 

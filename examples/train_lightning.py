@@ -4,8 +4,8 @@ import os
 
 import lightning
 import torch
+from common import arguments, log, loss_of, make_dataset, make_model
 from lightning.pytorch.callbacks import ModelCheckpoint
-from model import arguments, log, loss_of, make_dataset, make_model
 
 import packlake
 

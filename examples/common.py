@@ -1,4 +1,4 @@
-"""What the examples share: their arguments, a dataset, and a model small enough for a CPU."""
+"""What the train_ examples share: their arguments, a dataset, and a model small enough for a CPU."""
 
 import argparse
 import os
