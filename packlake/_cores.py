@@ -6,11 +6,19 @@ import math
 import os
 from pathlib import Path
 
+_share = math.inf
+
+
+def keep_to(cores: int) -> None:
+    """For a worker process, whose scheduler counts cores but does not enforce them."""
+    global _share
+    _share = cores
+
 
 def usable_cores() -> int:
     """The CPU affinity, cut to the container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))))
+    return max(1, math.ceil(min(cores, _share, _quota(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")))))
 
 
 def cores_per_rank(sharing: int) -> int:

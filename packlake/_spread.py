@@ -3,7 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from packlake._errors import PacklakeError
+
+if TYPE_CHECKING:
+    from packlake._lake.storage import Storage
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -16,11 +23,35 @@ class Cluster(NamedTuple):
 
 
 def spread(
-    start: Callable[[], Callable[[Task], Result]], tasks: Iterable[Task], cluster: Cluster | None
+    start: Callable[[], Callable[[Task], Result]],
+    tasks: Iterable[Task],
+    cluster: Cluster | None,
+    lake: Storage | None = None,
 ) -> Iterator[Result]:
-    """The tasks' results, in the tasks' order.
+    """The tasks' results, in the tasks' order. Close the iterator to give the cluster back early.
 
     Each worker calls `start` once, and gives its tasks to the function that this returns. A worker may write packs, but
-    only the caller commits. On a cluster all of these are pickled, and a task whose worker dies is run again.
+    only the caller commits. On a cluster all of these are pickled, and a task whose worker dies is run again. There,
+    `usable_cores` is the worker's share, and no task starts unless every worker sees the same `lake` as the caller.
     """
-    yield from map(start(), tasks)
+    with workers(start, cluster, lake) as run:
+        yield from run(tasks)
+
+
+@contextmanager
+def workers(
+    start: Callable[[], Callable[[Task], Result]], cluster: Cluster | None, lake: Storage | None = None
+) -> Iterator[Callable[[Iterable[Task]], Iterator[Result]]]:
+    """`spread` for several streams of tasks, which share the workers. One may feed on another's results."""
+    if cluster is None:
+        yield partial(map, start())
+        return
+    try:
+        import ray  # noqa: F401
+    except ImportError:
+        raise PacklakeError("Running on a Ray cluster needs an extra: pip install 'packlake[ray]'") from None
+    from packlake._ray.connection import connected
+    from packlake._ray.pool import Pool
+
+    with connected(cluster.address), Pool(start, cluster.gpus, lake) as pool:
+        yield pool.map

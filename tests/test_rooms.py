@@ -9,6 +9,7 @@ ROOMS = {
     "_plan": set(),
     "_media": {"_plan"},
     "_lake": {"_plan", "_media"},
+    "_ray": {"_lake"},
     "_ingest": {"_plan", "_media", "_lake"},
     "_export": {"_plan", "_media", "_lake"},
     "_load": {"_plan", "_media", "_lake"},
@@ -16,7 +17,7 @@ ROOMS = {
     "_view": {"_plan", "_media", "_lake", "_load"},
     "_cli": {"_plan", "_media", "_lake", "_ingest", "_export", "_load", "_derive", "_view"},
 }
-ONLY_IN = {"duckdb": {"_lake"}, "deltalake": {"_lake"}, "click": {"_cli"}}
+ONLY_IN = {"duckdb": {"_lake"}, "deltalake": {"_lake"}, "click": {"_cli"}, "ray": {"_ray"}}
 NOT_IN_PLAN = {"torch", "pyarrow", "fsspec", "PIL", "os", "io", "pathlib", "random"}
 
 

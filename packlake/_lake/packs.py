@@ -87,6 +87,22 @@ def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
     )
 
 
+class SealedPack(NamedTuple):
+    """A durable pack that is not yet committed, as a worker hands it to the process that commits."""
+
+    name: str
+    size: int
+    started_ms: int
+
+    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
+        """Whether no vacuum can be removing it. `before` is a version that was read before the pack was begun."""
+        return self.outlives(before.vacuum_cutoff_ms, now.vacuum_cutoff_ms)
+
+    def outlives(self, cutoff_before_ms: int, cutoff_ms: int) -> bool:
+        """A vacuum lists files before it commits its cutoff, so one that was known before has not seen this pack."""
+        return self.started_ms > cutoff_ms or (self.started_ms > 0 and cutoff_ms == cutoff_before_ms)
+
+
 class PackWriter:
     """One pack. Its locators get their offsets when `seal` has made it durable."""
 
@@ -140,13 +156,13 @@ class PackWriter:
             stored = self._storage.stat(self.name)
             self.started_ms = stored.modified_ns // 1_000_000 if stored else 0
 
-    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
-        """Whether no vacuum can be removing it. `before` is a version that was read before the pack was begun.
+    @property
+    def sealed(self) -> SealedPack:
+        """After `seal`."""
+        return SealedPack(self.name, self.size, self.started_ms)
 
-        A vacuum lists files before it commits its cutoff, so one that `before` knows of has not seen this pack.
-        """
-        cutoff = now.vacuum_cutoff_ms
-        return self.started_ms > cutoff or (self.started_ms > 0 and cutoff == before.vacuum_cutoff_ms)
+    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
+        return SealedPack("", 0, self.started_ms).is_safe(before, now)
 
     def discard(self) -> None:
         for closable in (self._writer, self._file):

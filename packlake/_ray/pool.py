@@ -1,0 +1,223 @@
+"""Actors that fill a cluster, and tasks that go through them in order.
+
+Ray restarts an actor that dies and runs its tasks again. Each is tied to its machine: with the cluster full, one that
+had lost its machine would otherwise wait for a place for ever. Tied, it fails, and the others take its tasks.
+"""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from packlake import __version__
+from packlake._errors import PacklakeError, check_number, counted
+from packlake._lake.storage import PROBE_PREFIX, Storage
+from packlake._ray.modules import own_modules
+from packlake._ray.worker import Job, Reply, Worker, pickled
+
+# Threads of one process share the GIL, so a large machine gets several workers.
+_CPUS_PER_WORKER = 4
+_UNFINISHED_PER_WORKER = 2
+# Results wait for earlier ones, so this many tasks per worker bound the memory when one task is slow.
+_UNDELIVERED_PER_WORKER = 4
+_RETRIES = 3
+_MOVES = 2
+_FIRST_WORKER_SECONDS, _NEXT_WORKER_SECONDS = 120.0, 15.0
+
+
+class Place(NamedTuple):
+    node: str
+    host: str
+    cpus: int
+
+
+@dataclass(eq=False)
+class _Actor:
+    handle: Any
+    place: Place
+    unfinished: int = 0
+
+
+@dataclass(eq=False)
+class _Call:
+    task: bytes
+    moves: int = 0
+    outcome: Reply | PacklakeError | None = None
+
+
+def places(nodes: Iterable[Mapping[str, Any]], gpus: float) -> list[Place]:
+    """One for each worker. With GPUs, a machine's workers share its CPUs evenly."""
+    gpus = check_number("gpus", gpus)
+    if 0 < gpus < 0.01 or (gpus > 1 and not gpus.is_integer()):
+        raise PacklakeError(f"A worker cannot have {gpus:g} GPUs. Give a whole number, or a fraction such as 0.5.")
+    found, most = [], 0
+    for node in (node for node in nodes if node["Alive"]):
+        cpus, cards = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+        most = max(most, cards)
+        if not gpus:
+            count = math.ceil(cpus / _CPUS_PER_WORKER)
+        else:
+            count = cards * int(1 / gpus) if gpus < 1 else cards // int(gpus)
+        found += [Place(node["NodeID"], node["NodeManagerAddress"], (cpus + n) // count) for n in range(count)]
+    if not found and gpus:
+        raise PacklakeError(
+            f"Each worker is to have {gpus:g} GPU{'s' * (gpus > 1)}, but the Ray cluster's best machine has "
+            f"{counted(most, 'GPU')}. Ask for fewer, or add a machine that has them."
+        )
+    if not found:
+        raise PacklakeError("The Ray cluster has no CPUs to work with. Add a machine with `ray start --address`.")
+    return found
+
+
+class Pool:
+    """The actors are made at the first task."""
+
+    def __init__(self, start: Callable[[], Any], gpus: float, lake: Storage | None) -> None:
+        self._places, self._gpus, self._lake = places(ray.nodes(), gpus), gpus, lake
+        self._start = pickled(start, "The work")
+        self._job: Any = None
+        self._actors: list[_Actor] = []
+        self._running: dict[Any, tuple[_Call, _Actor]] = {}
+
+    def __enter__(self) -> Pool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for actor in self._actors.copy():
+            self._drop(actor)
+
+    def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        """As in one process, an error comes after the results of the tasks before it."""
+        waiting: deque[_Call] = deque()
+        rest: Iterator[Any] | None = iter(tasks)
+        fault: Exception | None = None
+        while rest or waiting:
+            self._collect(0)
+            if waiting and (outcome := waiting[0].outcome):
+                waiting.popleft()
+                if isinstance(outcome, PacklakeError):
+                    raise outcome
+                yield outcome.unpacked()
+            elif rest and (not waiting or self._has_room(len(waiting))):
+                try:
+                    call = _Call(pickled(next(rest), "A task"))
+                except Exception as error:
+                    rest, fault = None, None if isinstance(error, StopIteration) else error
+                    continue
+                if self._job is None:
+                    self._open()
+                self._submit(call)
+                waiting.append(call)
+            else:
+                self._collect(None)
+        if fault:
+            raise fault
+
+    def _has_room(self, undelivered: int) -> bool:
+        is_free = any(actor.unfinished < _UNFINISHED_PER_WORKER for actor in self._actors)
+        return is_free and undelivered < _UNDELIVERED_PER_WORKER * len(self._actors)
+
+    def _submit(self, call: _Call, reason: str = "its machines are gone") -> None:
+        if not self._actors or call.moves > _MOVES:
+            call.outcome = PacklakeError(
+                f"Ray's workers keep dying ({reason}). Most often they are out of memory; Ray's logs tell. "
+                "What was committed is safe; mend the cause and run this again."
+            )
+            return
+        actor = min(self._actors, key=lambda actor: actor.unfinished)
+        actor.unfinished += 1
+        self._running[actor.handle.run.remote(call.task, [self._job])] = call, actor
+
+    def _collect(self, timeout: float | None) -> None:
+        """Take the replies that are there, or with no timeout wait for one."""
+        references = list(self._running)
+        wanted = 1 if timeout is None else len(references)
+        for reference in ray.wait(references, num_returns=wanted, timeout=timeout)[0] if references else ():
+            call, actor = self._running.pop(reference)
+            actor.unfinished -= 1
+            try:
+                call.outcome, call.task = ray.get(reference), b""
+            except RayError as error:
+                self._drop(actor)
+                call.moves += 1
+                self._submit(call, f"the last on {actor.place.host}: {_gist(error)}")
+
+    def _drop(self, actor: _Actor) -> None:
+        if actor in self._actors:
+            self._actors.remove(actor)
+            if ray.is_initialized():
+                ray.kill(actor.handle)
+
+    def _open(self) -> None:
+        """Goes on without the workers whose place another job holds."""
+        self._job = ray.put(Job(self._start, own_modules()))
+        remote: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(Worker)
+        for place in self._places:
+            tied = NodeAffinitySchedulingStrategy(place.node, soft=False)
+            options = remote.options(num_cpus=place.cpus, num_gpus=self._gpus, scheduling_strategy=tied)
+            self._actors.append(_Actor(options.remote(max(1, place.cpus)), place))
+        starting = {actor.handle.version.remote(): actor for actor in self._actors}
+        patience = _FIRST_WORKER_SECONDS
+        while starting and (ready := ray.wait(list(starting), timeout=patience)[0]):
+            actor, patience = starting.pop(ready[0]), _NEXT_WORKER_SECONDS
+            if (version := _answer(ready[0], actor)) != __version__:
+                raise PacklakeError(
+                    f"The Ray worker on {actor.place.host} has packlake {version}, and this machine {__version__}. "
+                    "Install the same version on every machine of the cluster."
+                )
+        for actor in starting.values():
+            self._drop(actor)
+        if not self._actors:
+            raise PacklakeError(
+                f"Ray has found no room for a worker in {_FIRST_WORKER_SECONDS:g} seconds: other jobs hold the "
+                f"cluster's {'GPUs or ' if self._gpus else ''}CPUs. `ray status` shows them."
+            )
+        if self._lake:
+            self._check_shared(self._lake)
+
+    def _check_shared(self, lake: Storage) -> None:
+        """By a file that is new: packs that went to a copy of the lake at the same path would be lost."""
+        name = PROBE_PREFIX + uuid.uuid4().hex
+        try:
+            lake.create(name).close()
+            if lake.is_remote:
+                lake.sync(name)
+            asked = {actor: actor.handle.misses.remote(lake, name) for actor in self._actors}
+            reasons = {actor.place.host: why for actor, answer in asked.items() if (why := _answer(answer, actor))}
+            was_vacuumed = bool(reasons) and not lake.stat(name)
+        finally:
+            lake.remove(name)
+        if was_vacuumed:
+            return self._check_shared(lake)
+        for host, reason in reasons.items():
+            remedy = (
+                "Give every machine the same endpoint and credentials."
+                if lake.is_remote
+                else "Keep the lake in object storage, or on a filesystem that every machine has at this path."
+            )
+            raise PacklakeError(f"The Ray worker on {host} cannot see the lake {lake.root}: {reason}. {remedy}")
+        return None
+
+
+def _answer(reference: Any, actor: _Actor) -> Any:
+    try:
+        return ray.get(reference)
+    except RayError as error:
+        raise PacklakeError(
+            f"The Ray worker on {actor.place.host} cannot start ({_gist(error)}). "
+            f"Every machine of the cluster needs packlake {__version__}."
+        ) from None
+
+
+def _gist(error: Exception) -> str:
+    """Ray's messages run to many lines. A traceback has its point at the end."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    return lines[-1 if "Traceback" in str(error) else 0][:200].rstrip(".")
