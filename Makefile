@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/images.py --chart docs/images.png

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import pkgutil
+import warnings
 from typing import Any
 
 import click
@@ -11,15 +13,48 @@ import click
 from packlake import __version__
 from packlake._cli import commands
 from packlake._cli.output import harmless
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, PacklakeWarning
+
+_SECTIONS = {
+    "Bring data in and out": ("ingest", "convert", "export"),
+    "Look at it": ("info", "query", "view", "explain", "preview"),
+    "Add to it": ("annotate", "measure", "dedupe", "shrink", "derive"),
+    "Keep it": ("history", "diff", "tag", "restore", "delete", "drop", "compact", "vacuum", "verify"),
+}
 
 
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        """Errors and warnings are sentences here."""
+        show_others = warnings.showwarning
+
+        def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+            if issubclass(category, PacklakeWarning):
+                click.echo(f"Warning: {harmless(str(message))}", err=True)
+            else:
+                show_others(message, category, *where)
+
+        warnings.showwarning = show  # type: ignore[assignment]
         try:
             return super().invoke(ctx)
         except PacklakeError as error:
             raise click.ClickException(harmless(str(error))) from None
+        except MemoryError:
+            raise click.ClickException("The memory ran out. What was committed is safe.") from None
+        except OSError as error:
+            if error.errno == errno.EPIPE:  # as after `| head`, which click ends quietly
+                raise
+            place = f"{error.filename}: " if error.filename else ""
+            raise click.ClickException(harmless(f"{place}{error.strerror or error}.")) from None
+        finally:
+            warnings.showwarning = show_others
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, self.commands))
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                found = [name for name in names if name in self.commands]
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(100)) for name in found])
 
 
 def _commands() -> list[click.Command]:

@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import click
 
-from packlake._cli.options import json_option, version_option
-from packlake._cli.output import say, to_json
+from packlake._cli.options import json_option, tables_option, version_option
+from packlake._cli.output import pairs, say, to_json
 from packlake._errors import counted
 
 
@@ -12,11 +12,19 @@ from packlake._errors import counted
 @click.argument("destination", metavar="DEST")
 @click.option("--to", required=True, type=click.Choice(["lake", "parquet", "webdataset", "folder"]), help="The layout.")
 @click.option("--where", metavar="SQL", help="A condition or a whole SELECT. [default: every sample]")
+@tables_option
 @version_option
 @click.option("--overwrite", is_flag=True, help="Replace an earlier export in DEST.")
 @json_option
 def export(
-    lake: str, destination: str, to: str, where: str | None, version: str | None, overwrite: bool, as_json: bool
+    lake: str,
+    destination: str,
+    to: str,
+    where: str | None,
+    tables: tuple[str, ...],
+    version: str | None,
+    overwrite: bool,
+    as_json: bool,
 ) -> None:
     """Write the original bytes of samples of LAKE, with their current captions and columns, to the folder DEST.
 
@@ -26,7 +34,7 @@ def export(
     """
     import packlake
 
-    selection = packlake.open(lake, version=version).select(where)
+    selection = packlake.open(lake, version=version).select(where, tables=pairs("--table", tables))
     report = packlake.export(selection, destination, to=to, overwrite=overwrite)
     if as_json:
         click.echo(to_json(report._asdict(), indent=2))
