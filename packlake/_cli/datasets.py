@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from packlake._cli.options import tables_option, version_option
-from packlake._cli.output import pairs
-from packlake._errors import PacklakeError
+from packlake._cli.output import harmless, pairs
+from packlake._errors import PacklakeError, PacklakeWarning
 
 if TYPE_CHECKING:
     from packlake._load.dataset import Dataset
+
+# What a first look at a bare lake assumes.
+FIRST_LOOK = {"buckets": 512, "clips": [1, 33], "batch_size": 4}
+epoch_option = click.option("--epoch", type=click.IntRange(0), default=0, metavar="N", help="[default: 0]")
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _OPTIONS = (
@@ -37,20 +42,24 @@ def dataset_options(command: _Command) -> _Command:
     return command
 
 
-def is_recipe(source: str) -> bool:
-    return source.lower().endswith(".toml") or os.path.isfile(source)
-
-
 def make_dataset(
-    source: str, flags: Mapping[str, Any], *, defaults: Mapping[str, Any] | None = None, **settings: Any
+    source: str,
+    flags: Mapping[str, Any],
+    *,
+    defaults: Mapping[str, Any] | None = None,
+    quiet: bool = False,
+    **settings: Any,
 ) -> Dataset:
-    """Flags replace a recipe's keys, and `settings` replace both. `defaults` are the recipe of a bare lake."""
+    """Flags replace a recipe's keys, and `settings` replace both. `defaults` are the recipe of a bare lake.
+
+    `quiet` holds back the warnings about rows that are left out or have no caption.
+    """
     given = _settings(flags) | settings  # before torch is imported, so that a slip in a flag is told at once
     from packlake._load.config.read import from_table
     from packlake._load.config.toml import Table, read_toml
     from packlake._load.dataset import Dataset
 
-    if is_recipe(source):
+    if source.lower().endswith(".toml") or os.path.isfile(source):
         recipe = read_toml(source)
     else:
         recipe = Table({"lake": source, **(defaults or {})})
@@ -58,8 +67,15 @@ def make_dataset(
         if not sized and (recipe.values | given).get("media", "media"):
             raise PacklakeError("A bare lake needs a size: give --size or --buckets, or a recipe in its place.")
     selection, arguments = from_table(recipe, given)
-    with recipe.at():
-        return Dataset(selection, **arguments)
+    with recipe.at(), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", PacklakeWarning)
+        if quiet:
+            warnings.filterwarnings("ignore", "Each epoch leaves out|There is no caption")
+        dataset = Dataset(selection, **arguments)
+    for warning in caught:
+        text = str(warning.message).replace("dataset.explain()", "packlake explain")
+        click.echo(harmless(f"Warning: {text}"), err=True)
+    return dataset
 
 
 def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import csv
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import click
+
+from packlake._errors import PacklakeError
 
 _SHOWN = 20
 _CELL_CHARACTERS = 300
@@ -31,6 +35,23 @@ def say_some(title: str, lines: Sequence[object]) -> None:
             say(f"  {line}")
         if len(lines) > _SHOWN:
             say(f"  and {len(lines) - _SHOWN:,} more; --json lists them all")
+
+
+@contextmanager
+def csv_file(path: str | None, header: Sequence[str]) -> Iterator[Callable[[Iterable[Sequence[str]]], None]]:
+    """Yields a function that writes rows of text. Without a path it does nothing."""
+    if path is None:
+        yield lambda rows: None
+        return
+    from packlake._lake.delimited import guard_formula
+
+    try:
+        with open(path, "w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(header)
+            yield lambda rows: writer.writerows(map(guard_formula, row) for row in rows)
+    except OSError as error:
+        raise PacklakeError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from packlake._errors import counted, listed
-from packlake._load.plan import Plan
+from packlake._lake.rows import has_text
+from packlake._load.plan import Part, Plan
 from packlake._plan.order import Schedule
 
-_DROPPED = 'in a last, short batch, with remainder="drop"'
+DROPPED = 'in a last, short batch, with remainder="drop"'
 _BLOCK = 1 << 20
 _BAR = 30
 
@@ -41,30 +44,45 @@ class Explanation:
     upscaled: int
     """Rows that are smaller than their output."""
     without_caption: int
+    captions: dict[str, float]
+    """Column → the expected share of samples with its text; also "(dropout)", "(none)" and "(trigger only)"."""
     padding: int
     steps: int
     world_size: int
 
+    _by_bucket: dict[str, tuple[int, float]]
+    """Bucket → its batch size and the share that the crop cuts away."""
+
     def __repr__(self) -> str:
+        return self._text({})
+
+    def _text(self, examples: Mapping[str, Sequence[str]]) -> str:
+        """`examples` has some ids for each reason."""
         lines = [
             f"Epoch {self.epoch}: {counted(self.steps, 'step')} on {counted(self.world_size, 'rank')}, "
             f"{counted(self.samples, 'sample')} ({self.repeated:,} of them repeats), {self.padding:,} of padding",
-            f"Of {counted(self.selected, 'selected row')}, {self.used:,} used"
-            + (f", {self.resting:,} waiting for their turn in another epoch" if self.resting else ""),
-            *(f"  {rows:,} left out: {reason}" for reason, rows in self.left_out.items()),
             f"{self.cropped:.1%} of the pixels cropped away, {counted(self.upscaled, 'row')} upscaled, "
             f"{self.without_caption:,} without caption",
+            "Captions: " + ", ".join(f"{share:.1%} {name}" for name, share in self.captions.items()),
         ]
         if len(self.parts) > 1:
             lines.append("Samples by part: " + ", ".join(f"{samples:,}" for samples in self.parts))
+        lines += ["", f"{'bucket':>14} {'batch':>6} {'cropped':>8} {'samples':>11}"]
         most = max(1, *self.buckets.values())
-        lines += [f"  {name:>14} {n:>11,} {'█' * -(-_BAR * n // most)}" for name, n in self.buckets.items()]
+        for name, samples in self.buckets.items():
+            batch_size, cropped = self._by_bucket[name]
+            bar = "█" * -(-_BAR * samples // most)
+            lines.append(f"{name:>14} {batch_size:>6,} {cropped:>8.1%} {samples:>11,} {bar}")
+        resting = f", {self.resting:,} waiting for their turn in another epoch" if self.resting else ""
+        lines += ["", f"Of {counted(self.selected, 'selected row')}, {self.used:,} used{resting}"]
+        for reason, rows in self.left_out.items():
+            lines += [f"  {rows:,} left out: {reason}", *(f"    {name}" for name in examples.get(reason, ()))]
         return "\n".join(lines)
 
 
-def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
-    catalogs = [part.catalog for part in plan.parts]
-    planned = [np.zeros(len(catalog.entries), dtype=np.int32) for catalog in catalogs]  # uses per entry
+def entry_uses(plan: Plan, schedule: Schedule, epoch: int) -> tuple[list[NDArray[np.int32]], list[NDArray[np.int32]]]:
+    """Per part and entry: how often the epoch plans to use it, and how often it does without the dropped batches."""
+    planned = [np.zeros(len(part.catalog.entries), dtype=np.int32) for part in plan.parts]
     for slots in plan.buckets:
         for owner, (pool, quota) in enumerate(zip(slots.pools, slots.quotas, strict=True)):
             rounds, rest = divmod(quota, pool.size)
@@ -75,40 +93,70 @@ def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
     for number, slots in enumerate(plan.buckets):
         for pick in slots.picks(epoch, np.arange(slots.size - schedule.dropped(number), slots.size)):
             delivered[pick.part][pick.entry] -= 1
+    return planned, delivered
 
-    def rows(uses_by_part: list[np.ndarray]) -> int:
-        total = 0
-        for catalog, uses in zip(catalogs, uses_by_part, strict=True):
-            hit = np.zeros(len(catalog.selection), dtype=bool)
-            hit[catalog.entries["row"][uses > 0]] = True
-            total += int(hit.sum())
-        return total
+
+def row_uses(part: Part, uses: NDArray[np.int32]) -> NDArray[np.float64]:
+    """From uses per entry to uses per row of the selection."""
+    return np.bincount(part.catalog.entries["row"], uses, len(part.catalog.selection)).astype(np.float64, copy=False)
+
+
+def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
+    catalogs = [part.catalog for part in plan.parts]
+    planned, delivered = entry_uses(plan, schedule, epoch)
+
+    def rows(uses_by_part: list[NDArray[np.int32]]) -> int:
+        return sum(int(np.count_nonzero(row_uses(*pair))) for pair in zip(plan.parts, uses_by_part, strict=True))
 
     selected, due, used = sum(len(catalog.selection) for catalog in catalogs), rows(planned), rows(delivered)
     never = _never_used(plan)
     parts = [int(uses.sum(dtype=np.int64)) for uses in delivered]
-    cropped = sum(
-        share * int(delivered[number][pool.start : pool.start + pool.size].sum(dtype=np.int64))
-        for number, catalog in enumerate(catalogs)
-        for pool, share in zip(catalog.pools(number), catalog.cropped(), strict=True)
-    )
+    cropped: dict[str, float] = defaultdict(float)  # per bucket, summed over its samples
+    for number, catalog in enumerate(catalogs):
+        for pool, share in zip(catalog.pools(number), catalog.cropped(), strict=True):
+            cropped[str(pool.bucket)] += share * int(delivered[number][pool.start :][: pool.size].sum(dtype=np.int64))
+    buckets = {str(slots.bucket): slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
     return Explanation(
         epoch=epoch,
         selected=selected,
         used=used,
         resting=selected - never.total() - due,
-        left_out=dict(never + Counter({_DROPPED: due - used})),
+        left_out=dict(never + Counter({DROPPED: due - used})),
         samples=sum(parts),
         repeated=sum(parts) - sum(int(np.count_nonzero(uses)) for uses in delivered),
-        buckets={str(slots.bucket): slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)},
+        buckets=buckets,
         parts=parts,
-        cropped=cropped / max(1, sum(parts)),
+        cropped=sum(cropped.values()) / max(1, sum(parts)),
         upscaled=sum(catalog.upscaled for catalog in catalogs),
         without_caption=count_uncaptioned(plan),
+        captions=_caption_shares(plan, delivered),
         padding=schedule.padding(epoch),
         steps=schedule.steps_left(schedule.start_of(epoch)),
         world_size=schedule.world_size,
+        _by_bucket={
+            name: (batch_size, cropped[name] / max(1, samples))
+            for (name, samples), batch_size in zip(buckets.items(), schedule.batch_sizes, strict=True)
+        },
     )
+
+
+def _caption_shares(plan: Plan, delivered: list[NDArray[np.int32]]) -> dict[str, float]:
+    samples: dict[str, float] = defaultdict(float)
+    for part, uses in zip(plan.parts, delivered, strict=True):
+        by_row, first, kept = row_uses(part, uses), 0, 1 - part.captions.dropout
+        samples["(dropout)"] += part.captions.dropout * by_row.sum()
+        for batch in part.catalog.selection._rows.batches():
+            own, first = by_row[first : first + len(batch)] * kept, first + len(batch)
+            weights = {
+                name: part.captions.weights[name] * has_text(batch, [column])
+                for name, column in part.caption_columns.items()
+            }
+            total = sum(weights.values(), np.zeros(len(batch)))
+            samples["(trigger only)" if part.captions.trigger else "(none)"] += own[total == 0].sum()
+            for name, weight in weights.items():
+                samples[name] += (own * weight / np.where(total, total, 1)).sum()
+    whole = sum(samples.values())
+    return {name: float(count / whole) for name, count in sorted(samples.items(), key=lambda pair: -pair[1]) if count}
 
 
 def count_uncaptioned(plan: Plan) -> int:
@@ -122,7 +170,7 @@ def count_uncaptioned(plan: Plan) -> int:
 
 
 def left_out_warning(plan: Plan, schedule: Schedule) -> str | None:
-    reasons = _never_used(plan) + Counter({_DROPPED: sum(map(schedule.dropped, range(len(plan.buckets))))})
+    reasons = _never_used(plan) + Counter({DROPPED: sum(map(schedule.dropped, range(len(plan.buckets))))})
     if not reasons:
         return None
     lost = [slots.bucket for number, slots in enumerate(plan.buckets) if schedule.dropped(number) == slots.size]

@@ -2,44 +2,160 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import unicodedata
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from itertools import islice
+from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.v2.functional import to_pil_image
 
+from packlake._load.dataset import Dataset
 from packlake._load.pixels import Batch
+from packlake._load.stream import make_batch
 
-_WIDTH, _GAP, _TILE_HEIGHT, _LINE, _LINES = 1400, 12, 180, 15, 3
+_Font = ImageFont.ImageFont | ImageFont.FreeTypeFont
+
+_WIDTH, _GAP, _SEAM, _LINE, _LINES = 1600, 12, 3, 15, 6
+_PICTURE_HEIGHT, _FRAME_HEIGHT, _LEAST_WIDTH, _FRAMES = 200, 130, 150, 5
+_SAMPLES, _SAMPLES_OF_A_BATCH = 32, 8
+# Pillow's own font is Latin only. These come with Linux, macOS and Windows.
+_EAST_ASIAN_FONTS = ("NotoSansCJK-Regular.ttc", "wqy-zenhei.ttc", "Arial Unicode.ttf", "msyh.ttc")
+_OTHER_FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "arial.ttf")
+
+
+class _Tile(NamedTuple):
+    title: str
+    """Of its batch, on the first tile of each."""
+    picture: Image.Image
+    lines: list[tuple[str, str]]
+    """Text and colour."""
+
+    @property
+    def width(self) -> int:
+        return max(self.picture.width, _LEAST_WIDTH)
+
+    @property
+    def height(self) -> int:
+        return _LINE + 2 * _SEAM + self.picture.height + _SEAM + _LINE * len(self.lines)
+
+
+def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Image:
+    """An epoch's first batches, from a uint8 dataset. Of a large batch only the first samples are decoded."""
+    plan, schedule = dataset._plan, dataset._schedule()
+    output = replace(dataset._output, single_rows=False)
+    columns = [name for name, bound in plan.columns.items() if bound.is_picture]
+    tiles: list[_Tile] = []
+    for number, step in enumerate(islice(schedule.steps(schedule.start_of(epoch)), count)):
+        share = schedule.share(step, 0)
+        rows = min(share.rows, _SAMPLES_OF_A_BATCH)
+        batch = make_batch(plan, output, share._replace(rows=rows, fresh=min(share.fresh, rows)))
+        title = _title(number, batch) + (f", {rows} of {share.rows}" if rows < share.rows else "")
+        tiles += _tiles(batch, title, columns)
+        if count is None and len(tiles) >= _SAMPLES:
+            break
+    return _page(tiles)
 
 
 def contact_sheet(batches: Iterable[Batch]) -> Image.Image:
-    """From uint8 batches. Of a clip it shows the middle frame."""
-    tiles = []
-    for batch in batches:
-        for pixels, caption in zip(batch["pixels"], batch["caption"], strict=True):
-            picture = to_pil_image(pixels[:, pixels.shape[1] // 2] if pixels.ndim == 4 else pixels)
-            picture.thumbnail((_WIDTH - 2 * _GAP, _TILE_HEIGHT))
-            tiles.append((picture, caption))
-    row_height = _TILE_HEIGHT + _LINES * _LINE + 2 * _GAP
-    places, x, y = [], _GAP, _GAP
-    for picture, _ in tiles:
-        if x + picture.width + _GAP > _WIDTH:
-            x, y = _GAP, y + row_height
+    """From uint8 batches."""
+    return _page([tile for number, batch in enumerate(batches) for tile in _tiles(batch, _title(number, batch), ())])
+
+
+def _title(number: int, batch: Batch) -> str:
+    *frames, height, width = batch["pixels"].shape[2:]
+    return f"Batch {number}: {width}x{height}" + "".join(f"x{count}" for count in frames if count > 1)
+
+
+def _tiles(batch: Batch, title: str, columns: Sequence[str]) -> Iterator[_Tile]:
+    for place, (pixels, caption) in enumerate(zip(batch["pixels"], batch["caption"], strict=True)):
+        is_clip = pixels.ndim == 4 and pixels.shape[1] > 1
+        further = [one for name in columns for one in _pictures(batch[name][place], pixels.ndim)]
+        height = _FRAME_HEIGHT if is_clip else _PICTURE_HEIGHT
+        picture = _joined([_strip(one, height) for one in (pixels, *further)], across=not is_clip)
+        picture.thumbnail((_WIDTH - 2 * _GAP, picture.height))
+        width = max(picture.width, _LEAST_WIDTH)
+        lines = [(line, "black") for line in _wrapped(caption, width, _LINES)] or [("(empty caption)", "grey")]
+        lines += [(line, "grey") for line in _wrapped(batch["id"][place], width, 2)]
+        for key, remark in (("padding", "padding"), ("failed", "replaces a damaged one")):
+            if batch[key][place]:
+                lines.append((remark, "red"))
+        yield _Tile(title if place == 0 else "", picture, lines)
+
+
+def _pictures(value: Any, axes: int) -> list[torch.Tensor]:
+    """A column may hold none, one or several."""
+    if value is None:
+        return []
+    return [value] if isinstance(value, torch.Tensor) and value.ndim == axes else list(value)
+
+
+def _strip(pixels: torch.Tensor, height: int) -> Image.Image:
+    """A picture, or frames from a clip's first to its last."""
+    frames = pixels if pixels.ndim == 4 else pixels[:, None]
+    chosen = np.linspace(0, frames.shape[1] - 1, min(_FRAMES, frames.shape[1])).round().astype(int)
+    size = min(_WIDTH, max(1, round(height * frames.shape[3] / frames.shape[2]))), height
+    return _joined([to_pil_image(frames[:, number]).resize(size) for number in chosen], across=True)
+
+
+def _joined(pictures: Sequence[Image.Image], *, across: bool) -> Image.Image:
+    starts = np.cumsum([0, *((one.width if across else one.height) + _SEAM for one in pictures)]).tolist()
+    length, breadth = starts[-1] - _SEAM, max(one.height if across else one.width for one in pictures)
+    joined = Image.new("RGB", (length, breadth) if across else (breadth, length), "white")
+    for picture, start in zip(pictures, starts, strict=False):
+        joined.paste(picture, (start, 0) if across else (0, start))
+    return joined
+
+
+def _page(tiles: Sequence[_Tile]) -> Image.Image:
+    places, x, y, bottom = [], _GAP, _GAP, 0
+    for tile in tiles:
+        if x + tile.width + _GAP > _WIDTH:
+            x, y = _GAP, bottom + _GAP
         places.append((x, y))
-        x += picture.width + _GAP
-    sheet = Image.new("RGB", (_WIDTH, y + row_height), "white")
-    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-    for (picture, caption), (x, y) in zip(tiles, places, strict=True):
-        sheet.paste(picture, (x, y))
-        for number, line in enumerate(_wrapped(caption or "(no caption)", font, picture.width)):
-            draw.text((x, y + picture.height + 4 + number * _LINE), line, "black" if caption else "grey", font)
+        x, bottom = x + tile.width + _GAP, max(bottom, y + tile.height)
+    sheet = Image.new("RGB", (_WIDTH, bottom + _GAP), "white")
+    draw = ImageDraw.Draw(sheet)
+    for tile, (x, y) in zip(tiles, places, strict=True):
+        draw.text((x, y), tile.title, "black", _font(""))
+        # One rule runs over the tiles of a batch.
+        draw.line((x if tile.title else x - _GAP, y + _LINE + 1, x + tile.width, y + _LINE + 1), "steelblue", 2)
+        top = y + _LINE + 2 * _SEAM
+        sheet.paste(tile.picture, (x, top))
+        for number, (line, colour) in enumerate(tile.lines):
+            draw.text((x, top + tile.picture.height + _SEAM + number * _LINE), line, colour, _font(line))
     return sheet
 
 
-def _wrapped(text: str, font: ImageFont.ImageFont | ImageFont.FreeTypeFont, width: int) -> list[str]:
-    text, lines = " ".join(text[:500].split()), list[str]()
-    while text and len(lines) < _LINES:
-        fits = next((n for n in range(2, len(text) + 1) if font.getlength(text[:n]) > width), len(text) + 1) - 1
+def _font(text: str) -> _Font:
+    if text.isascii():
+        return _first_font(())
+    is_east_asian = any(unicodedata.east_asian_width(letter) == "W" for letter in text)
+    return _first_font(_EAST_ASIAN_FONTS + _OTHER_FONTS if is_east_asian else _OTHER_FONTS)
+
+
+@cache
+def _first_font(names: tuple[str, ...]) -> _Font:
+    for name in names:
+        with suppress(OSError):
+            return ImageFont.truetype(name, 12)
+    return ImageFont.load_default(12)
+
+
+def _length(text: str) -> int:
+    return round(_font(text).getlength(text))
+
+
+def _wrapped(text: str, width: int, most: int) -> list[str]:
+    text, lines = " ".join(text[:4000].split()), list[str]()
+    while text and len(lines) < most:
+        fits = max(1, bisect_right(range(1, len(text) + 1), width, key=lambda n: _length(text[:n])))
         cut = text.rfind(" ", 0, fits + 1) if fits < len(text) else fits
         cut = cut if cut > 0 else fits
         lines.append(text[:cut])

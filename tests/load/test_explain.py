@@ -1,11 +1,12 @@
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 from batches import ids, rows
 from fixtures import photo_lake
 
-from packlake import Buckets, Dataset, mix
+from packlake import Buckets, Captions, Dataset, mix
 
 
 def test_the_account_matches_what_the_ranks_deliver(photos):
@@ -45,3 +46,14 @@ def test_it_reads_no_media(tmp_path):
     lake = photo_lake(tmp_path, 5)
     shutil.rmtree(tmp_path / "lake/packs")
     assert Dataset(lake.select(), size=8, batch_size=2).explain().steps == 3
+
+
+def test_caption_shares_match_the_captions_drawn(photos):
+    sql = "SELECT *, CASE WHEN n < 10 THEN 'a' END AS a, CASE WHEN n < 30 THEN 'b' END AS b FROM samples"
+    parts = mix([photos.select(sql).repeat(60), photos.select(sql).repeat(20).options(captions="b")])
+    with pytest.warns(UserWarning, match="no caption"):
+        dataset = Dataset(parts, size=8, captions=Captions({"a": 3, "b": 1}, dropout=0.2))
+    shares = dataset.explain().captions
+    assert shares == pytest.approx({"a": 0.1125, "b": 0.525, "(dropout)": 0.15, "(none)": 0.2125})
+    drawn = Counter(sample.caption for sample in dataset._plan.samples(0, 0, np.arange(3200)))
+    assert [drawn[text] / 3200 for text in "ab"] == pytest.approx([shares["a"], shares["b"]], abs=0.03)
