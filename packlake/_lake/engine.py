@@ -57,11 +57,13 @@ def connect(
     reveal: Sequence[str] = (),
     earlier: Snapshot | None = None,
     frugal: bool = False,
+    settings: Mapping[str, str] | None = None,
 ) -> Iterator[Connection]:
     """With the view `samples`, the macros and `tables`. DuckDB's errors leave as PacklakeError.
 
     `reveal` adds reserved columns to `samples`; `_file` and `_row` say where in the index a sample lies.
     `earlier` is a second version, seen as `earlier`. With `frugal`, large joins and sorts spill to disk early.
+    `settings` are DuckDB's own, and replace ours.
     """
     tables = tables or {}
     with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as spill, duckdb.connect(config=_SETTINGS) as db:
@@ -70,6 +72,8 @@ def connect(
             if frugal:
                 threads = min(usable_cores(), _FRUGAL_THREADS)
                 db.execute(f"SET threads = {threads}; SET memory_limit = '{_FRUGAL_MB + 100 * threads}MB'")
+            for name, value in (settings or {}).items():
+                db.execute(f"SET {name} = {literal(value)}")
             paths = _create_view(db, "samples", snapshot, reveal)
             paths += _create_view(db, "earlier", earlier, reveal) if earlier else []
             db.execute(f"SET allowed_paths = [{', '.join(map(literal, paths))}]::VARCHAR[]")

@@ -56,6 +56,11 @@ class Lake:
     def __repr__(self) -> str:
         return f"<Lake {self._storage.root} at version {self.version}>"
 
+    def _repr_html_(self) -> str:
+        from packlake._lake.notebook import lake_html
+
+        return lake_html(self._snapshot)
+
     @property
     def version(self) -> int:
         return self._snapshot.version

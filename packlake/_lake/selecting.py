@@ -39,12 +39,12 @@ def write_selection(path: Path, snapshot: Snapshot, sql: str | None, tables: Map
             query += f"{result} AS chosen"
         facts = write_rows(path, db.sql(query).to_arrow_reader(BATCH_ROWS))
         if not is_plain_filter(tree):
-            _check_unique(db, Rows(path, facts["starts"]))
+            check_unique(db, Rows(path, facts["starts"]).table())
     return facts | {"columns": [name for name in spelled if name not in _FOR_THE_LOADER]}
 
 
-def _check_unique(db: Connection, rows: Rows) -> None:
-    db.register("_selected", rows.table().select(["id"]))
+def check_unique(db: Connection, rows: pa.Table) -> None:
+    db.register("_selected", rows.select(["id"]))
     twice = db.execute("SELECT id FROM _selected GROUP BY id HAVING count(*) > 1 ORDER BY id LIMIT 3").fetchall()
     if twice:
         raise PacklakeError(

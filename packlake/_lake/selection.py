@@ -50,6 +50,11 @@ class Selection:
         lake = f"{self._snapshot.storage.root} at version {self._snapshot.version}"
         return f"<Selection of {counted(len(self), 'sample')} from {lake}>"
 
+    def _repr_html_(self) -> str:
+        from packlake._lake.notebook import selection_html
+
+        return selection_html(self._snapshot, self._sql, self._rows, self._facts["columns"])
+
     def to_polars(self) -> pl.DataFrame:
         """The selected rows and columns, in order."""
         import polars as pl

@@ -42,13 +42,17 @@ def as_statement(db: Connection, sql: str | None) -> str:
         raise PacklakeError(f"SQL must be text, not {sql!r}.")
     if sql is None or not sql.strip():
         return "SELECT * FROM samples"
-    filtered = "SELECT * FROM samples WHERE " + re.sub(r"(?i)^\s*where\b", "", sql)
-    if _parses(db, filtered):
+    filtered = "SELECT * FROM samples WHERE " + without_where(sql)
+    if parses(db, filtered):
         return filtered
-    return sql if _STATEMENT.match(sql) or _parses(db, sql) else filtered
+    return sql if _STATEMENT.match(sql) or parses(db, sql) else filtered
 
 
-def _parses(db: Connection, sql: str) -> bool:
+def without_where(condition: str) -> str:
+    return re.sub(r"(?i)^\s*where\b", "", condition)
+
+
+def parses(db: Connection, sql: str) -> bool:
     return _serialise(db, sql).get("error_type") != "parser"
 
 

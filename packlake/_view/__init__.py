@@ -1,1 +1,1 @@
-"""Looking at data: contact sheets."""
+"""Looking at data: contact sheets, and the web page of `packlake view`."""

@@ -1,0 +1,157 @@
+"""Running SQL in processes that are ended when they take too long or grow too large.
+
+DuckDB's own limits are not enough: it counts only some of its memory, and cannot be interrupted inside one expression.
+"""
+
+from __future__ import annotations
+
+import mmap
+import multiprocessing
+import os
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection as Pipe
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from packlake._cores import usable_cores
+from packlake._errors import PacklakeError
+from packlake._lake.engine import connect
+from packlake._lake.snapshot import Snapshot
+
+T = TypeVar("T")
+
+_PROCESSES, _THREADS = 2, 4
+_LOOK_EVERY_SECONDS = 0.02
+# A new process costs about this much, so a query that nobody waits for is let run for as long.
+_RESTART_SECONDS = 1.0
+_SPILL_LIMIT = "8GB"
+_REMEDY = "Narrow it, or run it with `packlake query`, which has no limit."
+
+
+class Limits(NamedTuple):
+    seconds: float = 30
+    megabytes: int = 2000
+
+
+class Runner:
+    """Safe to call from many threads."""
+
+    def __init__(self, folder: Path, limits: Limits) -> None:
+        self._folder, self._limits = folder, limits
+        self._turns = threading.Semaphore(_PROCESSES)
+        self._workers: set[_Worker] = set()
+        self._idle = [self._start()]
+
+    def run(self, snapshot: Snapshot, job: Callable[..., T], *arguments: Any, unwanted: Callable[[], bool]) -> T:
+        """`job(db, *arguments)`, on a connection to this version. It is given up once it is `unwanted`."""
+        snapshot.paths  # noqa: B018 (a remote index is downloaded before the clock starts)
+        with self._turns:
+            if unwanted():
+                raise ConnectionAbortedError
+            worker = self._take()
+            try:
+                answer = worker.ask((snapshot, job, arguments), unwanted)
+            except BaseException:
+                self._workers.discard(worker)
+                worker.end()
+                raise
+            self._idle.append(worker)
+        if isinstance(answer, PacklakeError):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().end()
+
+    def _take(self) -> _Worker:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return self._start()
+
+    def _start(self) -> _Worker:
+        worker = _Worker(self._folder / os.urandom(8).hex(), self._limits)
+        self._workers.add(worker)
+        return worker
+
+
+class _Worker:
+    def __init__(self, spill: Path, limits: Limits) -> None:
+        self._spill, self._limits, self._ready = spill, limits, False
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_work, args=(theirs, spill, limits), daemon=True)
+        self._process.start()
+        theirs.close()
+
+    def ask(self, request: object, unwanted: Callable[[], bool]) -> Any:
+        try:
+            self._ready = self._ready or self._pipe.recv()
+            self._pipe.send(request)
+            started = time.monotonic()
+            while not self._pipe.poll(_LOOK_EVERY_SECONDS):
+                seconds = time.monotonic() - started
+                if seconds > self._limits.seconds:
+                    raise PacklakeError(f"The query was stopped after {self._limits.seconds:g} seconds. {_REMEDY}")
+                if self._megabytes() > self._limits.megabytes:
+                    raise _too_large(self._limits)
+                if seconds > _RESTART_SECONDS and unwanted():
+                    break
+            else:
+                return self._pipe.recv()
+        except (EOFError, OSError):
+            raise PacklakeError(f"The process that ran the query has died. {_REMEDY}") from None
+        raise ConnectionAbortedError
+
+    def end(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+        shutil.rmtree(self._spill, ignore_errors=True)
+
+    def _megabytes(self) -> float:
+        """Without mapped files. Only Linux tells; elsewhere DuckDB's own limit is all there is."""
+        try:
+            _, resident, shared, *_ = Path(f"/proc/{self._process.pid}/statm").read_text().split()
+        except OSError:
+            return 0
+        return (int(resident) - int(shared)) * mmap.PAGESIZE / 1e6
+
+
+def _too_large(limits: Limits) -> PacklakeError:
+    return PacklakeError(f"The query was stopped because it needs more than {limits.megabytes:,} MB. {_REMEDY}")
+
+
+def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    settings = {
+        "memory_limit": f"{limits.megabytes // 2}MB",  # from here on, sorts and joins spill to disk
+        "temp_directory": str(spill),
+        "max_temp_directory_size": _SPILL_LIMIT,
+        "threads": str(min(usable_cores(), _THREADS)),
+    }
+    with suppress(EOFError, ConnectionError):
+        pipe.send(True)
+        while True:
+            snapshot, job, arguments = pipe.recv()
+            try:
+                with connect(snapshot, settings=settings) as db:
+                    answer = job(db, *arguments)
+            except PacklakeError as error:
+                answer = _too_large(limits) if "Out of Memory Error" in str(error) else error
+            except RecursionError:
+                answer = PacklakeError("The SQL is nested too deeply. Simplify it.")
+            pipe.send(answer)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,142 @@
+"""Histograms of a query's rows. Each leaves its own filter out, so that a range can be widened again.
+
+A bar is counted with the same comparisons that a click on it filters by.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from decimal import ROUND_FLOOR, Decimal
+from itertools import pairwise
+from typing import Any
+
+from packlake._lake.browse.query import Query, Source, is_numeric
+from packlake._lake.engine import Connection, guarded
+from packlake._lake.schema import BUILT_IN
+
+_BARS, _CHOICES, _CHOICE_CHARACTERS = 24, 12, 60
+_NUMBER_COLUMNS, _TEXT_COLUMNS = 10, 8
+_SHAPES = ("aspect", "duration", "frames", "width", "height")
+_LABELS = ("kind", "source", "format")
+_TEXT_KINDS = ("VARCHAR", "VARCHAR[]", "BOOLEAN")
+# Square, 4:3, 3:2, 16:9 and their reverses each lie well inside a bar.
+_ASPECT_EDGES = "0.01 0.2 0.3 0.4 0.47 0.53 0.61 0.7 0.78 0.86 0.95 1.05 1.16 1.28 1.42 1.63 1.9 2.15 2.5 3.3 5 100"
+_LARGEST = 10**15
+
+Histogram = dict[str, Any]
+
+
+def histograms(db: Connection, query: Query) -> list[Histogram]:
+    """Each has `column`, `counts` and `missing`; and `values`, or `edges` (one more than counts) and their `unit`."""
+    source = Source(db, query.sql)
+    if not source.has_ids:
+        return []
+    filtered = [source.find(one.column) for one in query.filters]
+    columns = _columns(source, filtered)
+    values = [f"({source.condition(one)}) AS kept{n}" for n, one in enumerate(query.filters)]
+    for n, column in enumerate(columns):
+        name, kind = source.name(column), source.types[column]
+        if kind != "BOOLEAN":
+            finite = f"isfinite({name})" if kind in ("FLOAT", "DOUBLE") else "true"
+            values.append(f"CASE WHEN {finite} THEN {source.measure(column)} END AS number{n}")
+        if kind in ("BOOLEAN", "VARCHAR"):
+            short = "true" if kind == "BOOLEAN" or column in _LABELS else f"strlen({name}) <= {_CHOICE_CHARACTERS}"
+            values.append(f"CASE WHEN {short} THEN {name} END AS label{n}")
+    rows = f"SELECT {', '.join(values)} FROM {source.table([*columns, *filtered])}"
+    db.execute(f"CREATE TEMP TABLE _values AS FROM {guarded(rows)}")
+    found = []
+    for n, column in enumerate(columns):
+        others = " AND ".join(["true", *(f"kept{at}" for at, other in enumerate(filtered) if other != column)])
+        kind = source.types[column]
+        if kind == "BOOLEAN" or column in _LABELS or (kind == "VARCHAR" and _has_few_values(db, n)):
+            counted = _count_values(db, f"label{n}", others)
+        else:
+            unit = "characters" if kind == "VARCHAR" else "entries" if kind.endswith("[]") else ""
+            counted = _count_ranges(db, f"number{n}", others, column) | {"unit": unit}
+        if counted.pop("varies") or column in filtered:
+            found.append({"column": column, **counted})
+    return sorted(found, key=lambda one: "values" in one)
+
+
+def _columns(source: Source, filtered: Sequence[str]) -> list[str]:
+    """Scores first, and among those the ones that the SQL computes."""
+    theirs = sorted((name for name in source.types if name.lower() not in BUILT_IN), key=source.lake.__contains__)
+    usable = [name for name, kind in source.types.items() if is_numeric(kind) or kind in _TEXT_KINDS]
+    numbers = [name for name in theirs if is_numeric(source.types[name])][:_NUMBER_COLUMNS]
+    texts = [name for name in theirs if source.types[name] in _TEXT_KINDS][:_TEXT_COLUMNS]
+    return [name for name in dict.fromkeys([*numbers, *_SHAPES, *_LABELS, *texts, *filtered]) if name in usable]
+
+
+def _has_few_values(db: Connection, n: int) -> bool:
+    filled, short = db.execute(f"SELECT count(number{n}), count(label{n}) FROM _values").fetchall()[0]
+    if not filled or short < filled:
+        return False
+    distinct = db.execute(f"SELECT DISTINCT label{n} FROM _values LIMIT {_CHOICES + 1}").fetchall()
+    return len(distinct) <= min(_CHOICES, filled / 2)
+
+
+def _count_values(db: Connection, value: str, others: str) -> Histogram:
+    rows = db.execute(
+        f"SELECT {value}, count(*) FILTER ({others}) FROM _values GROUP BY 1 "
+        f"ORDER BY {value} IS NULL DESC, count(*) DESC, 1 LIMIT {_CHOICES + 2}"
+    ).fetchall()
+    counts = dict(rows)
+    missing, shown = counts.pop(None, 0), list(counts)[:_CHOICES]
+    return {
+        "values": shown,
+        "counts": [counts[one] for one in shown],
+        "missing": missing,
+        "more": len(counts) > _CHOICES,
+        "varies": len(rows) > 1,
+    }
+
+
+def _count_ranges(db: Connection, value: str, others: str, column: str) -> Histogram:
+    # As text, the ends are the decimals that a 32-bit column compares equal to.
+    least, most, mean, whole, gaps = db.execute(
+        f"SELECT min({value})::VARCHAR, max({value})::VARCHAR, avg(least(greatest({value}::DOUBLE, 0), {_LARGEST})"
+        f") FILTER ({value} IS NOT NULL), bool_and({value} = round({value})), count(*) > count({value}) FROM _values"
+    ).fetchall()[0]
+    edges = [] if least is None else _edges(Decimal(least), Decimal(most), mean, whole, column)
+    bar = _bar_of(value, edges, 0, len(edges) - 1) if edges else "0"
+    counts = dict(
+        db.execute(
+            f"SELECT CASE WHEN {value} IS NOT NULL THEN {bar} END, count(*) FROM _values WHERE {others} GROUP BY 1"
+        ).fetchall()
+    )
+    return {
+        "edges": edges,
+        "counts": [counts.get(n, 0) for n in range(len(edges) - 1)],
+        "missing": counts.get(None, 0),
+        "whole": whole and column != "aspect",
+        "varies": bool(edges) and (least != most or (gaps and column not in _SHAPES)),
+    }
+
+
+def _edges(least: Decimal, most: Decimal, mean: float, whole: bool, column: str) -> list[float]:
+    """Round numbers, from at most `least` to above `most`. None for numbers so large that they are names."""
+    if max(-least, most) >= _LARGEST:
+        return []
+    aspects = list(map(Decimal, _ASPECT_EDGES.split()))
+    if column == "aspect" and aspects[0] < least <= most < aspects[-1]:
+        edges = aspects
+    elif least >= 0 and most > 20 * mean > 0 and most > _BARS:  # a long tail, as counts and durations have
+        first = 0 if whole else most.adjusted() - 5
+        edges = [Decimal(0), *(Decimal(step).scaleb(power) for power in range(first, 16) for step in (1, 2, 5))]
+    else:
+        wanted = max((most - least) / _BARS, abs(most) / 10**5 if not whole else Decimal(1), Decimal("1e-30"))
+        step = next(one for digit in (1, 2, 5, 10) if (one := Decimal(digit).scaleb(wanted.adjusted())) >= wanted)
+        start = (least / step).to_integral_value(ROUND_FLOOR) * step
+        edges = [start + step * n for n in range(math.floor((most - start) / step) + 2)]
+    kept = [pair for pair in pairwise(edges) if pair[1] > least and pair[0] <= most]
+    return [int(edge) if edge == int(edge) else float(edge) for edge in (kept[0][0], *(high for _, high in kept))]
+
+
+def _bar_of(value: str, edges: Sequence[float], first: int, stop: int) -> str:
+    """A binary search."""
+    if stop - first == 1:
+        return str(first)
+    middle = (first + stop) // 2
+    below, above = _bar_of(value, edges, first, middle), _bar_of(value, edges, middle, stop)
+    return f"CASE WHEN {value} < {edges[middle]!r} THEN {below} ELSE {above} END"

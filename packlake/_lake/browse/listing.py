@@ -1,0 +1,90 @@
+"""The answer to a query: the ids that `Lake.select` would give, in its order, or else a table of text.
+
+No locator is ever part of it, since SQL can make up any.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from packlake._errors import PacklakeError, listed
+from packlake._lake.browse.query import Query, Source, is_numeric
+from packlake._lake.engine import Connection, guarded, quote
+from packlake._lake.repeatable import check_repeatable, is_plain_filter, sort_by_id
+from packlake._lake.rows import BATCH_ROWS
+from packlake._lake.schema import find_column
+from packlake._lake.selecting import check_unique
+from packlake._lake.syntax import as_statement, parse, to_sql, walk
+
+TABLE_ROWS = 500
+_CELL_CHARACTERS, _COMPUTED_COLUMNS = 1000, 16
+
+
+class Table(NamedTuple):
+    sql: str
+    columns: list[str]
+    numeric: list[bool]
+    rows: list[tuple[str | None, ...]]
+    """One more than `TABLE_ROWS` if there are more."""
+
+
+def write_listing(db: Connection, query: Query, path: Path) -> str | Table:
+    """Write `id` and, as text, the columns that the SQL computes. Returns the selection's SQL.
+
+    SQL that gives no `id` writes nothing, and its first rows are returned.
+    """
+    source = Source(db, query.sql)
+    if not source.has_ids:
+        return _table(db, source, query.sql.strip())
+    sql = source.narrowed(query)
+    tree = parse(db, as_statement(db, sql))
+    check_repeatable(tree)
+    sort_by_id(db, tree)
+    columns = ", ".join(["id::VARCHAR AS id", *map(_as_text, _computed(source))])
+    # More rows than the lake has are repeats or strays, and one of those is enough for the error.
+    most = db.execute("SELECT count(*) + 1 FROM samples").fetchall()[0][0]
+    reader = db.sql(f"SELECT {columns} FROM {guarded(to_sql(db, tree))}").to_arrow_reader(BATCH_ROWS)
+    with pa.ipc.new_file(str(path), reader.schema) as writer:
+        for batch in reader:
+            writer.write_batch(batch)
+            if (most := most - batch.num_rows) <= 0:
+                break
+    if not is_plain_filter(source.tree):
+        _check_ids(db, read_listing(path))
+    return sql
+
+
+def read_listing(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path)).read_buffer()).read_all()
+
+
+def _computed(source: Source) -> list[str]:
+    """The columns that are not simply the lake's."""
+    given = set()
+    for node in walk(source.tree):
+        given |= {node.get("alias"), *(one.get("key") for one in node.get("replace_list") or ())}
+    aliases = [name for name in given if isinstance(name, str)]
+    return [
+        name
+        for name in source.own
+        if name.lower() not in ("id", "media") and (find_column(name, aliases) or not find_column(name, source.lake))
+    ][:_COMPUTED_COLUMNS]
+
+
+def _check_ids(db: Connection, rows: pa.Table) -> None:
+    check_unique(db, rows)
+    if strays := db.execute("SELECT id FROM _selected ANTI JOIN samples USING (id) ORDER BY id LIMIT 3").fetchall():
+        raise PacklakeError(f"Some of these ids are no samples of this lake: {listed(row[0] for row in strays)}.")
+
+
+def _table(db: Connection, source: Source, sql: str) -> Table:
+    cells = ", ".join(map(_as_text, source.own))
+    rows = db.execute(f"SELECT {cells} FROM {guarded(as_statement(db, sql))} LIMIT {TABLE_ROWS + 1}").fetchall()
+    return Table(sql, list(source.own), list(map(is_numeric, source.own.values())), rows)
+
+
+def _as_text(column: str) -> str:
+    return f"left({quote(column)}::VARCHAR, {_CELL_CHARACTERS}) AS {quote(column)}"

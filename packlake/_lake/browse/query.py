@@ -1,0 +1,137 @@
+"""The SQL box, the histograms' filters and the sort order, as one statement that `Lake.select` takes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from packlake._errors import PacklakeError, did_you_mean
+from packlake._lake.engine import Connection, guarded, literal, quote
+from packlake._lake.repeatable import sort_by_id
+from packlake._lake.schema import find_column
+from packlake._lake.syntax import as_statement, parse, parses, to_sql, without_where
+
+SHUFFLED = "_shuffled"
+"""As a sort column. No lake has a visible column whose name starts so."""
+
+_NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)")
+_RESERVED = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category != 'unreserved'"
+
+
+class Filter(NamedTuple):
+    """With `low` and `high` a range, which for text is one of its length. Else one `value`; None is "missing"."""
+
+    column: str
+    low: float | None = None
+    high: float | None = None
+    value: str | bool | None = None
+
+
+class Query(NamedTuple):
+    sql: str = ""
+    filters: tuple[Filter, ...] = ()
+    sort: str | None = None
+    descending: bool = False
+
+
+def is_numeric(kind: str) -> bool:
+    return bool(_NUMBER.fullmatch(kind))
+
+
+class Source:
+    """The rows of the SQL box. Each also has the lake's columns that the SQL leaves out."""
+
+    def __init__(self, db: Connection, sql: str) -> None:
+        self._db, self._sql = db, sql.strip()
+        self._statement = as_statement(db, self._sql)
+        self.tree = parse(db, self._statement)
+        self.own = self._describe(guarded(self._statement))
+        self.lake = self._describe("samples")
+        self.types = self.own | {name: kind for name, kind in self.lake.items() if not find_column(name, self.own)}
+        """Column → DuckDB's name of its type."""
+        self._keywords = {row[0] for row in db.execute(_RESERVED).fetchall()}
+
+    @property
+    def has_ids(self) -> bool:
+        return find_column("id", self.own) is not None
+
+    def name(self, column: str) -> str:
+        """As people would write it."""
+        plain = re.fullmatch(r"[a-z_][a-z0-9_]*", column) and column not in self._keywords
+        return column if plain else quote(column)
+
+    def measure(self, column: str) -> str:
+        """The number that a histogram shows for this column."""
+        kind = self.types[column]
+        if is_numeric(kind):
+            return self.name(column)
+        if kind == "VARCHAR" or kind.endswith("[]"):
+            return f"length({self.name(column)})"
+        raise PacklakeError(f'Column "{column}" holds no numbers or text, so it has no range. Remove that filter.')
+
+    def condition(self, one: Filter) -> str:
+        column = self.find(one.column)
+        name = self.name(column)
+        if one.low is not None and one.high is not None:
+            return f"{self.measure(column)} >= {one.low!r} AND {self.measure(column)} < {one.high!r}"
+        if one.value is None:
+            real = self.types[column] in ("FLOAT", "DOUBLE")
+            return f"isfinite({name}) IS NOT true" if real else f"{name} IS NULL"
+        return f"{name} = {literal(one.value) if isinstance(one.value, str) else str(one.value).lower()}"
+
+    def find(self, column: str) -> str:
+        if found := find_column(column, self.types):
+            return found
+        raise PacklakeError(
+            f'There is no column "{column}" to filter or sort by.{did_you_mean(column, self.types)} '
+            "Remove that filter or order."
+        )
+
+    def table(self, needed: Iterable[str], statement: str | None = None) -> str:
+        """What follows FROM, with at least these columns."""
+        statement = statement or self._statement
+        if not parses(self._db, f"FROM {_bracketed(statement)}"):  # a closing semicolon
+            statement = to_sql(self._db, self.tree)
+        lacking = [self.name(name) for name in dict.fromkeys(needed) if name not in self.own]
+        joined = f"\nJOIN (SELECT id, {', '.join(lacking)} FROM samples) USING (id)" if lacking else ""
+        return _bracketed(statement) + joined
+
+    def narrowed(self, query: Query) -> str:
+        """The user's own text stays as it is wherever it can."""
+        conditions = [self.condition(one) for one in query.filters]
+        needed = [self.find(one.column) for one in query.filters]
+        order = ""
+        if query.sort == SHUFFLED:
+            order = "\nORDER BY md5(id)"
+        elif query.sort is not None:
+            needed.append(self.find(query.sort))
+            order = f"\nORDER BY {self.name(needed[-1])}{' DESC' if query.descending else ''}"
+        if not conditions and not order:
+            return self._sql
+        start = "SELECT * FROM samples"
+        if self._is_condition():
+            conditions[:0] = [_bracketed(without_where(self._sql).strip())] if self._sql else []
+            if not order:
+                return " AND ".join(conditions)
+        elif order or not any(one["type"].startswith("ORDER") for one in self.tree.get("modifiers", ())):
+            start = f"SELECT * FROM {self.table(needed)}"
+        else:  # a selection is sorted by id unless its outermost query says otherwise
+            tree = parse(self._db, self._statement)
+            sort_by_id(self._db, tree)
+            numbered = f"SELECT *, row_number() OVER () AS _place FROM ({to_sql(self._db, tree)})"
+            start, order = f"SELECT * EXCLUDE (_place) FROM {self.table(needed, numbered)}", "\nORDER BY _place"
+        return start + ("\nWHERE " + " AND ".join(conditions) if conditions else "") + order
+
+    def _is_condition(self) -> bool:
+        if not self._sql:
+            return True
+        alone = f"FROM samples WHERE {_bracketed(without_where(self._sql))}"
+        return self._statement != self._sql and parses(self._db, alone)
+
+    def _describe(self, table: str) -> dict[str, str]:
+        return {row[0]: row[1] for row in self._db.execute(f"DESCRIBE FROM {table}").fetchall()}
+
+
+def _bracketed(sql: str) -> str:
+    return f"({sql}\n)" if "--" in sql else f"({sql})"

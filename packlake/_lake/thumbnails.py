@@ -1,0 +1,108 @@
+"""A stored image or video frame for people to look at, through the loader's own decoders."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from packlake._errors import BadSample
+from packlake._lake.blobs import Locator, read_blob, read_range
+from packlake._lake.schema import CAPTION_COLUMNS, is_text, visible
+from packlake._lake.storage import Storage
+from packlake._media.colour import WHITE, Colour
+from packlake._media.image import cropped, decode_stored
+from packlake._media.orientation import displayed_size
+from packlake._plan.crop import Crop
+
+if TYPE_CHECKING:
+    from packlake._media.video import FrameIndex
+
+_POSTER_FRAMES = 12
+
+
+def whole(locator: Locator, box: tuple[int, int]) -> Crop:
+    """All of a picture, made to fit in this width and height but never enlarged."""
+    width, height = locator["width"] or 1, locator["height"] or 1
+    scale = min(1, box[0] / width, box[1] / height)
+    width, height = max(1, round(width * scale)), max(1, round(height * scale))
+    return Crop(width, height, 0, 0, width, height)
+
+
+def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) -> Image.Image:
+    """Pillow does the resizing here, which spares the seconds that importing torch takes."""
+    crop = whole(locator, box)
+    stored = decode_stored(read_blob(storage, locator), crop)
+    width, height = displayed_size(crop.width, crop.height, stored.orientation)
+    small = Image.fromarray(stored.pixels).resize((width, height), Image.Resampling.BICUBIC, reducing_gap=2)
+    return Image.fromarray(
+        cropped(stored._replace(pixels=np.asarray(small), width=width, height=height, shrink=1), crop)
+    )
+
+
+def frame_index_of(row: Mapping[str, Any], video: Locator) -> Locator:
+    indexes: Iterable[Mapping[str, Any]] = row["_frame_index"] or ()
+    for one in indexes:
+        if one["video"] == video["checksum"]:
+            return one["blob"]
+    raise BadSample("its video has no frame index")
+
+
+def video_frame(
+    storage: Storage, locator: Locator, index: FrameIndex, number: int, crop: Crop, background: Colour = WHITE
+) -> Image.Image:
+    from packlake._media.video import decode_clip
+
+    found: list[Image.Image] = []
+
+    def keep(_: int, planes: np.ndarray) -> None:
+        found.append(Image.fromarray(planes.transpose(1, 2, 0).copy()))
+
+    decode_clip(partial(read_range, storage, locator), index, [number], crop, keep, background=background)
+    return found[0]
+
+
+def poster_frame(index: FrameIndex) -> int:
+    """Many videos fade in from black. A keyframe near the middle, or else an early frame, is quick to reach."""
+    middle = index.frames // 2
+    if index.kind != "stream":
+        return min(middle, _POSTER_FRAMES)
+    since_key = index.take("packet", [middle])[0] - index.take("start", [middle])[0]
+    return middle if since_key <= _POSTER_FRAMES else max(middle - since_key + _POSTER_FRAMES // 2, 0)
+
+
+def thumbnail(storage: Storage, row: Mapping[str, Any], locator: Locator, box: tuple[int, int]) -> Image.Image:
+    """Of one of a row's blobs."""
+    if locator["kind"] == "image":
+        return image_thumbnail(storage, locator, box)
+    if locator["kind"] != "video":
+        raise BadSample(f"it is a {locator['kind']}, and no picture")
+    from packlake._media.video import FrameIndex  # a lake of images need not load FFmpeg
+
+    index = FrameIndex(read_blob(storage, frame_index_of(row, locator)))
+    return video_frame(storage, locator, index, poster_frame(index), whole(locator, box))
+
+
+def as_jpeg(picture: Image.Image, quality: int = 85) -> bytes:
+    file = io.BytesIO()
+    picture.save(file, "jpeg", quality=quality, subsampling="4:4:4")
+    return file.getvalue()
+
+
+def caption_columns(schema: pa.Schema) -> list[str]:
+    """The columns that look like captions by their names, the usual two first."""
+    texts = [name for name in visible(schema) if is_text(schema.field(name).type)]
+    named = [name for name in texts if re.search(r"(?i)caption|prompt|description|^(text|txt|tags)$", name)]
+    return sorted(named, key=lambda name: name not in CAPTION_COLUMNS)
+
+
+def first_caption(row: Mapping[str, Any], columns: Iterable[str]) -> str:
+    """The first text in these columns of text, or of lists of text."""
+    texts = (text for name in columns for text in (row[name] if isinstance(row[name], list) else [row[name]]))
+    return next((text for text in texts if text and text.strip()), "")

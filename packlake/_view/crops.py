@@ -1,0 +1,148 @@
+"""What a recipe's dataset does with given samples: the plan itself is asked, so the two cannot disagree."""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+from PIL import Image
+
+from packlake._errors import PacklakeError, listed
+from packlake._lake.blobs import read_blob
+from packlake._lake.snapshot import Snapshot
+from packlake._lake.thumbnails import video_frame
+from packlake._load.catalog import _find_entries
+from packlake._load.dataset import Dataset
+from packlake._load.plan import Sample
+from packlake._media.image import decode_image
+from packlake._plan.buckets import Bucket
+from packlake._plan.clips import clip_rate, source_frames
+from packlake._plan.mixing import Pool, Slots
+from packlake._view.media import Blob
+
+MOST_USES = 12
+
+
+class Use(NamedTuple):
+    sample: Sample
+    bucket: Bucket
+
+    def described(self) -> dict[str, Any]:
+        sample = self.sample
+        found = {**sample.crop._asdict(), "caption": sample.caption, "frames": self.bucket.frames}
+        if sample.clips and sample.row["media"]["kind"] == "video":
+            rate = clip_rate(sample.clips, sample.row["fps"])
+            found |= {"start_frame": sample.start, "start_seconds": sample.start / rate, "fps": rate}
+        return found
+
+
+class Fate(NamedTuple):
+    """Of one sample in one epoch."""
+
+    uses: list[Use]
+    """The first `MOST_USES`, over its windows, repeats and the parts of a mix."""
+    times: int
+    reason: str
+    """Why it has no use."""
+
+    def described(self, most: int | None) -> dict[str, Any]:
+        uses = [use.described() for use in self.uses[:most]]
+        return {"uses": uses, "count": self.times, "reason": "" if uses else self.reason}
+
+
+class Crops:
+    def __init__(self, dataset: Dataset, lake: Snapshot) -> None:
+        self._plan, self._schedule = dataset._plan, dataset._schedule()
+        self._background = dataset._output.background
+        snapshots = [part.catalog.selection._snapshot for part in self._plan.parts]
+        self._parts = [number for number, snapshot in enumerate(snapshots) if snapshot.table_id == lake.table_id]
+        if not self._parts:
+            others = listed(dict.fromkeys(snapshot.storage.root for snapshot in snapshots))
+            raise PacklakeError(f"The recipe reads {others}, and not {lake.storage.root}. View that lake instead.")
+        self.version = snapshots[self._parts[0]].version
+        self._turns = lru_cache(maxsize=64)(self._count_turns)
+
+    def fates(self, rows: Sequence[Mapping[str, Any]], epoch: int) -> list[Fate]:
+        """For rows with `id` and `media`, of any version."""
+        fates = {row["id"]: Fate([], 0, "the recipe does not select it") for row in rows}
+        checksums = {row["id"]: row["media"]["checksum"] for row in rows}
+        for number in self._parts:
+            catalog = self._plan.parts[number].catalog
+            table = catalog.selection._rows.table()
+            chosen = pc.is_in(table["id"], pa.array(list(fates), table["id"].type))
+            places = np.flatnonzero(chosen.to_numpy())
+            entries = np.flatnonzero(np.isin(catalog.entries["row"], places))
+            owners = catalog.entries["row"][entries]
+            for place in places.tolist():
+                (row,) = table.slice(place, 1).combine_chunks().to_batches()
+                sample_id = row["id"][0].as_py()
+                if row["media"][0]["checksum"].as_py() != checksums[sample_id]:
+                    fate = Fate([], 0, f"the recipe reads version {self.version}, where its media is another")
+                elif len(own := entries[owners == place]):
+                    fate = self._fate(number, own.tolist(), epoch)
+                else:
+                    reasons: Counter[str] = Counter()
+                    _find_entries(row, catalog.options, catalog.selection._repeat_column, reasons)
+                    fate = Fate([], 0, ", ".join(+reasons))
+                before = fates[sample_id]
+                fates[sample_id] = Fate((before.uses + fate.uses)[:MOST_USES], before.times + fate.times, fate.reason)
+        return [fates[row["id"]] for row in rows]
+
+    def picture(self, blob: Blob, epoch: int, use: int) -> Image.Image:
+        """The pixels of one use of a sample's media; of a clip, its first frame."""
+        uses = self.fates([blob.row], epoch)[0].uses
+        if use >= len(uses) or blob.locator != blob.row["media"]:
+            raise PacklakeError(f"Epoch {epoch} of the recipe has no such use of this sample.")
+        sample = uses[use].sample
+        if blob.locator["kind"] != "video":
+            pixels = decode_image(read_blob(blob.storage, blob.locator), sample.crop, background=self._background)
+            return Image.fromarray(np.ascontiguousarray(pixels))
+        assert sample.clips is not None
+        index = blob.frame_index()
+        (first,) = source_frames(sample.clips, sample.start, 1, sample.row["fps"], index.seconds).tolist()
+        return video_frame(blob.storage, blob.locator, index, first, sample.crop, self._background)
+
+    def _fate(self, part: int, entries: list[int], epoch: int) -> Fate:
+        uses: list[Use] = []
+        count, reason = 0, "its turn comes in another epoch"
+        for entry in entries:
+            bucket, owner = next(
+                (bucket, owner)
+                for bucket, slots in enumerate(self._plan.buckets)
+                for owner, pool in enumerate(slots.pools)
+                if pool.part == part and pool.start <= entry < pool.start + pool.size
+            )
+            slots = self._plan.buckets[bucket]
+            pool, (extra, dropped) = slots.pools[owner], self._turns(bucket, owner, epoch)
+            planned = slots.quotas[owner] // pool.size + int(extra[entry - pool.start])
+            lost = {repeat for other, repeat in dropped if other == entry}
+            if lost:
+                reason = 'it is in a last, short batch of this epoch, with remainder="drop"'
+            count += planned - len(lost)
+            repeats = [repeat for repeat in range(min(planned, MOST_USES + len(lost))) if repeat not in lost]
+            uses += self._uses(pool._replace(start=entry, size=1), repeats[: MOST_USES - len(uses)], epoch)
+        return Fate(uses, count, reason)
+
+    def _count_turns(self, bucket: int, owner: int, epoch: int) -> tuple[NDArray[np.bool_], set[tuple[int, int]]]:
+        """Which of a pool's entries get a turn beyond its whole rounds; and the (entry, repeat) that are dropped."""
+        slots = self._plan.buckets[bucket]
+        pool = slots.pools[owner]
+        extra = np.zeros(pool.size, dtype=bool)
+        extra[slots.entries(owner, epoch, np.arange(slots.quotas[owner] % pool.size)) - pool.start] = True
+        last = slots.picks(epoch, np.arange(slots.size - self._schedule.dropped(bucket), slots.size))
+        return extra, {(pick.entry, pick.repeat) for pick in last if pick.part == pool.part}
+
+    def _uses(self, alone: Pool, repeats: list[int], epoch: int) -> list[Use]:
+        """A plan whose only bucket holds this one entry has its n-th repeat in slot n."""
+        if not repeats:
+            return []
+        plan = copy.copy(self._plan)
+        plan.buckets = [Slots([alone], [repeats[-1] + 1], seed=0, shuffle=False)]
+        return [Use(sample, alone.bucket) for sample in plan.samples(epoch, 0, np.array(repeats))]

@@ -1,0 +1,125 @@
+// The header and the bar above the grid: SQL, version, order, pages, and "copy as Python".
+
+import { byId, fill, make, number } from "./dom.js";
+import { go, narrow, readState } from "./state.js";
+
+const SHUFFLED = "_shuffled";
+const sql = byId("sql");
+let current = null;
+let shownSql = null;
+
+const on = (id, event, listener) => byId(id).addEventListener(event, listener);
+const run = () => narrow({ sql: sql.value.trim() });
+
+function fitSql() {
+  sql.style.height = "auto";
+  if (sql.value) sql.style.height = `${sql.scrollHeight}px`;
+}
+
+on("sql", "input", fitSql);
+addEventListener("resize", fitSql);
+on("sql", "keydown", (event) => {
+  if (event.key === "Escape") byId("results").focus();
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  run();
+});
+on("run", "click", run);
+on("copy", "click", copyAsPython);
+on("version", "change", ({ target }) => narrow({ version: target.value }));
+on("sort", "change", ({ target }) => {
+  narrow({ sort: target.value, descending: target.selectedOptions[0].hasAttribute("data-numeric") && 1 });
+});
+on("direction", "click", () => narrow({ descending: !readState().descending && 1 }));
+on("epoch", "change", ({ target }) => target.reportValidity() && go({ epoch: target.valueAsNumber || null }));
+on("page", "change", ({ target }) => turnTo(Math.round(target.valueAsNumber) || 1));
+on("previous-page", "click", () => turnPage(-1));
+on("next-page", "click", () => turnPage(1));
+on("show-keys", "click", () => byId("keys").showModal());
+on("show-side", "click", ({ target }) => (target.ariaExpanded = byId("side").classList.toggle("open")));
+on("theme", "click", () => {
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  const theme = (document.documentElement.dataset.theme || system) === "dark" ? "light" : "dark";
+  localStorage.theme = document.documentElement.dataset.theme = theme === system ? "" : theme;
+});
+document.documentElement.dataset.theme = localStorage.theme ?? "";
+
+for (const dialog of document.querySelectorAll("dialog")) {
+  dialog.querySelector(".close").addEventListener("click", () => dialog.close());
+  dialog.addEventListener("pointerdown", ({ target }) => target === dialog && dialog.close());
+}
+
+function turnTo(wanted) {
+  const page = Math.min(Math.max(wanted, 1), current?.pages ?? 1);
+  go({ page: page > 1 ? page : null });
+}
+
+export const turnPage = (step) => turnTo(Math.min(Number(readState().page) || 1, current?.pages ?? 1) + step);
+
+export async function copyAsPython() {
+  if (!current) return;
+  const dialog = byId("python");
+  const code = fill(dialog.querySelector("pre"), current.python);
+  const copied = await navigator.clipboard?.writeText(current.python).then(() => true, () => false);
+  byId("python-title").textContent = copied ? "Copied" : "Copy this";
+  dialog.showModal();
+  if (!copied) getSelection().selectAllChildren(code);
+}
+
+/** What has been typed but not run stays, unless the address brings other SQL. */
+export function showSql(state) {
+  if ((state.sql ?? "") === shownSql) return;
+  shownSql = sql.value = state.sql ?? "";
+  fitSql();
+}
+
+export function showLake({ root, version, versions, columns, recipe }) {
+  const name = root.split("/").at(-1);
+  document.title = `${name} · packlake`;
+  byId("lake-name").textContent = name;
+  byId("lake-root").textContent = recipe ? `${root} · with ${recipe}` : root;
+  const option = ({ version: value, tags, command, changes, time }) => {
+    const when = time && new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+    return make("option", { value, title: changes }, [`Version ${value}`, ...tags, command, when].filter(Boolean).join(" · "));
+  };
+  fill(byId("version"), versions.map(option)).value = version;
+  byId("epoch-control").hidden = !recipe;
+  const column = ({ name: text, type }) => {
+    const written = /^[a-z_][a-z0-9_]*$/.test(text) ? text : `"${text.replaceAll('"', '""')}"`;
+    const onclick = () => {
+      sql.setRangeText(written, sql.selectionStart, sql.selectionEnd, "end");
+      sql.focus();
+    };
+    return make("button", { title: "Put it in the SQL", onclick }, make("span", {}, text), make("span.faint", {}, type));
+  };
+  fill(byId("columns").lastChild, columns.map(column));
+}
+
+/** `answer` is null after an error. */
+export function showControls(state, { columns }, answer) {
+  current = answer;
+  byId("copy").disabled = !answer;
+  byId("controls").hidden = Boolean(answer?.rows);
+  const sortable = columns.filter(({ name, numeric }) => numeric || name === state.sort);
+  if (state.sort && state.sort !== SHUFFLED && !sortable.some(({ name }) => name === state.sort)) {
+    sortable.push({ name: state.sort });
+  }
+  fill(
+    byId("sort"),
+    make("option", { value: "" }, /\border\s+by\b/i.test(state.sql ?? "") ? "In the SQL's order" : "By id"),
+    make("option", { value: SHUFFLED }, "Shuffled"),
+    sortable.map(({ name, numeric }) => make("option", { value: name, "data-numeric": numeric ? "" : null }, `By ${name}`)),
+  ).value = state.sort ?? "";
+  const direction = byId("direction");
+  direction.hidden = !state.sort || state.sort === SHUFFLED;
+  direction.textContent = state.descending ? "↓" : "↑";
+  direction.ariaLabel = direction.title = state.descending ? "Highest first" : "Lowest first";
+  byId("epoch").value = state.epoch ?? 0;
+  const { page = 1, pages = 1 } = answer ?? {};
+  byId("pager").hidden = pages < 2;
+  byId("page").value = page;
+  byId("page").style.setProperty("--digits", String(pages).length);
+  byId("pages").textContent = `of ${number(pages)}`;
+  byId("previous-page").disabled = page === 1;
+  byId("next-page").disabled = page === pages;
+}

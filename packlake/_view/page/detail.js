@@ -1,0 +1,119 @@
+// One sample: its blobs, all its captions and columns, and what a recipe makes of it.
+
+import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
+import { focusSample } from "./grid.js";
+import { blobAddress, broken, shapeOf, thumbnail } from "./pictures.js";
+import { clearStage, showBlob } from "./stage.js";
+import { address, channel, go, readState } from "./state.js";
+
+const dialog = byId("detail");
+const askSample = channel();
+let shown = {};
+
+dialog.addEventListener("close", () => dialog.open || (readState().id !== undefined && go({ id: null })));
+byId("previous-sample").addEventListener("click", () => stepSample(-1));
+byId("next-sample").addEventListener("click", () => stepSample(1));
+
+/** `page` is the grid's answer, if there is one. */
+export async function showDetail({ id, epoch }, version, page) {
+  if (id === undefined) {
+    if (dialog.open) dialog.close();
+    clearStage();
+    if (shown.id !== undefined) focusSample(shown.id);
+    shown = {};
+    return;
+  }
+  const url = address("/sample", { version, id, epoch });
+  const at = page?.samples?.findIndex((one) => one.id === id) ?? -1;
+  const same = shown.url === url && dialog.open;
+  shown = { url, id, page, at };
+  byId("detail-id").textContent = byId("detail-id").title = id;
+  byId("detail-place").textContent = at < 0 ? "" : `${number(page.first + at + 1)} of ${number(page.count)}`;
+  byId("previous-sample").disabled = at < 0 || page.first + at === 0;
+  byId("next-sample").disabled = at < 0 || page.first + at + 1 === page.count;
+  if (same) return;
+  if (!dialog.open) {
+    empty();
+    dialog.showModal();
+  }
+  const sample = await askSample(url).catch((error) => error);
+  if (shown.url !== url) return;
+  empty();
+  if (sample instanceof Error) fill(byId("stage"), broken(sample.message));
+  else render(sample, { version, id }, epoch ?? 0, page?.samples?.[at]?.computed ?? []);
+}
+
+/** Past either end of the page it turns the page; `edge` then says which of its samples to open. */
+export function stepSample(step) {
+  const { page, at } = shown;
+  if (!(at >= 0)) return;
+  const next = page.samples[at + step];
+  if (next) go({ id: next.id }, { replace: true });
+  else if (page.page + step >= 1 && page.page + step <= page.pages) {
+    go({ page: page.page + step, edge: step > 0 ? "first" : "last" }, { replace: true });
+  }
+}
+
+function empty() {
+  clearStage();
+  fill(byId("facts"));
+  fill(byId("blobs")).hidden = true;
+}
+
+function render({ blobs, captions, columns, recipe }, place, epoch, computed) {
+  const media = blobs.find((blob) => blob.column === "media");
+  let use = recipe?.uses[0];
+  const select = (blob) => {
+    blobButtons.forEach((button, at) => (button.ariaPressed = blobs[at] === blob));
+    useButtons.forEach((button, at) => (button.ariaPressed = blob === media && recipe.uses[at] === use));
+    showBlob(place, blob, media, use);
+  };
+  const blobButtons = blobs.map((blob) => {
+    const name = blob.at === null ? blob.column : `${blob.column} ${blob.at + 1}`;
+    const frame = make("div.frame", {}, blobs.length > 1 && thumbnail(place, blob));
+    return make("button", { title: name, onclick: () => select(blob) }, frame, name);
+  });
+  const useButtons = (recipe?.uses ?? []).map((one, at) => {
+    const result = !media.error && make("img", { alt: "", src: blobAddress("/picture", place, media, { epoch, use: at }) });
+    const onclick = () => {
+      use = one;
+      select(media);
+    };
+    return make("button.use", { onclick }, result, describeUse(one));
+  });
+  fill(byId("blobs"), blobButtons).hidden = blobs.length < 2;
+  const texts = ([name, entries]) => [heading(name), entries.map((text) => make("p", { dir: "auto" }, valueOrNull(text)))];
+  fill(
+    byId("facts"),
+    captions.length ? captions.map(texts) : [heading("caption"), make("p.faint", {}, "None")],
+    recipe && [heading(`In epoch ${epoch} of the recipe`), useButtons, fate(recipe)],
+    list("From the SQL", computed),
+    list("Columns", columns.filter(([, , builtIn]) => !builtIn)),
+    list("Built in", columns.filter(([, value, builtIn]) => builtIn && value !== null)),
+  );
+  select(media);
+}
+
+const heading = (text) => make("h3", {}, text);
+
+function list(title, pairs) {
+  const pair = ([name, value]) => [make("dt", {}, name), make("dd", {}, valueOrNull(value))];
+  return pairs.length > 0 && [heading(title), make("dl", {}, pairs.map(pair))];
+}
+
+function describeUse(use) {
+  const where = `at ${use.left}, ${use.top} of ${use.resized_width}×${use.resized_height}${use.flipped ? ", flipped" : ""}`;
+  const when = use.fps && `from ${clock(use.start_seconds)}, at ${+use.fps.toFixed(2)} fps`;
+  return make(
+    "span",
+    {},
+    make("b", {}, shapeOf(use)),
+    [where, when].map((text) => text && make("span.faint", {}, text)),
+    use.caption ? make("span", { dir: "auto" }, use.caption) : make("span.faint", {}, "(empty caption)"),
+  );
+}
+
+function fate({ uses, count, reason }) {
+  if (reason) return make("p.reason", {}, `Left out: ${reason}.`);
+  return count > uses.length && make("p.faint", {}, `and ${counted(count - uses.length, "more use")}`);
+}

@@ -1,0 +1,104 @@
+// A page of thumbnails, or the table that SQL without an id gives.
+
+import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
+import { cropOver, shapeOf, stopLoading, thumbnail } from "./pictures.js";
+import { addressWith, go, narrow, readState } from "./state.js";
+
+const results = byId("results");
+
+export function showResults(answer, version) {
+  stopLoading(results);
+  if (answer.rows) {
+    fill(byId("count"), (answer.more ? "The first " : "") + counted(answer.rows.length, "row"), faint(TABLE_NOTE));
+    fill(results, table(answer));
+  } else {
+    const part = answer.count < answer.total;
+    fill(byId("count"), part ? [number(answer.count), faint(` of ${counted(answer.total, "sample")}`)] : counted(answer.count, "sample"));
+    fill(results, answer.count ? grid(answer, version) : nothing(answer));
+  }
+  results.scrollTo(0, 0);
+}
+
+export function showFailure() {
+  if (results.querySelector(".tile, table")) return;
+  fill(byId("count"));
+  fill(results, empty("Nothing to show", "The message above says why.", make("a", { href: "/" }, "Start over")));
+}
+
+const TABLE_NOTE = " · select id too, to see samples";
+const faint = (text) => make("span.faint", {}, text);
+const empty = (title, text, action) => make("div.empty", {}, make("h2", {}, title), make("p", {}, text), action);
+
+function nothing({ total }) {
+  if (!total) return empty("This version has no samples", "Pick another version, or add some with packlake ingest.");
+  const hint = "A comparison with a missing value is never true; IS NULL finds those.";
+  const clear = make("button", { onclick: () => narrow({ sql: null, filters: null }) }, "Show all samples");
+  return empty("No sample matches", hint, clear);
+}
+
+function table({ columns, numeric, rows }) {
+  const row = (tag, cells) =>
+    make("tr", {}, cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, valueOrNull(cell))));
+  return make("table.result", {}, make("thead", {}, row("th", columns)), make("tbody", {}, rows.map((one) => row("td", one))));
+}
+
+function grid({ samples, page, pages }, version) {
+  const tiles = samples.map((sample) => tile(sample, version));
+  tiles[0].tabIndex = 0;
+  const next = page < pages && make("button.more", { onclick: () => go({ page: page + 1 }) }, "Next page");
+  return [make("div.grid", {}, tiles), next];
+}
+
+function tile(sample, version) {
+  const { id, width, height, recipe } = sample;
+  const use = recipe?.uses[0];
+  const { sort } = readState();
+  const frame = make(
+    "div.frame",
+    {},
+    thumbnail({ version, id }, sample),
+    use && cropOver(sample, use),
+    sample.kind === "video" && make("span.badge", {}, `▶ ${clock(sample.duration ?? 0)}`),
+    width && make("span.badge.size", {}, `${width}×${height}`, use && ` → ${shapeOf(use)}`),
+    sample.sorted_by !== null && make("span.badge.upper", { title: sort }, sample.sorted_by),
+    recipe?.reason && make("span.badge.fate", {}, "left out"),
+  );
+  const text = recipe?.reason ? `Left out: ${recipe.reason}` : sample.caption;
+  const onclick = (event) => {
+    if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go({ id });
+  };
+  const aspect = Math.min(Math.max(width / height || 1, 0.5), 2.6);
+  return make(
+    recipe?.reason ? "a.tile.left-out" : "a.tile",
+    { href: addressWith({ id }), title: id, "data-id": id, tabindex: -1, "--aspect": aspect, onclick },
+    frame,
+    make(text && !recipe?.reason ? "p" : "p.faint", { dir: "auto" }, text || id),
+  );
+}
+
+const allTiles = () => [...results.querySelectorAll(".tile")];
+
+/** Only one tile is a stop for Tab; the arrows lead to the others. */
+function focus(target) {
+  if (!target) return;
+  for (const one of allTiles()) one.tabIndex = one === target ? 0 : -1;
+  target.focus({ preventScroll: true });
+  target.scrollIntoView({ block: "nearest" });
+}
+
+export const focusSample = (id) => focus(allTiles().find((one) => one.dataset.id === id));
+
+export function moveFocus(key) {
+  const tiles = allTiles();
+  const at = tiles.indexOf(document.activeElement);
+  if (at < 0) return focus(tiles.find((one) => one.tabIndex === 0));
+  const step = key === "ArrowLeft" || key === "ArrowUp" ? -1 : 1;
+  if (key === "ArrowLeft" || key === "ArrowRight") return focus(tiles[at + step]);
+  const here = tiles[at];
+  const beyond = tiles.filter((one) => (one.offsetTop - here.offsetTop) * step > 0);
+  const row = beyond.filter((one) => one.offsetTop === beyond.at(step > 0 ? 0 : -1).offsetTop);
+  const distance = (one) => Math.abs(2 * (one.offsetLeft - here.offsetLeft) + one.offsetWidth - here.offsetWidth);
+  focus(row.sort((first, second) => distance(first) - distance(second))[0]);
+}

@@ -1,0 +1,90 @@
+// Draws the page from its address whenever that changes, and routes the keys.
+
+import { copyAsPython, showControls, showLake, showSql, turnPage } from "./controls.js";
+import { showDetail, stepSample } from "./detail.js";
+import { byId } from "./dom.js";
+import { moveFocus, showFailure, showResults } from "./grid.js";
+import { showChips, showHistograms } from "./histograms.js";
+import { address, channel, go, readState } from "./state.js";
+
+const [askLake, askPage, askHistograms] = [channel(), channel(), channel()];
+const drawn = {};
+let turns = 0;
+
+/** Whether this answer is not yet on the page. It counts as drawn from now on. */
+const isNew = (part, answer) => drawn[part] !== answer && (drawn[part] = answer);
+
+async function draw() {
+  const turn = ++turns;
+  const state = readState();
+  const { sql, filters, sort, descending, epoch } = state;
+  document.body.classList.add("busy");
+  showSql(state);
+  let lake, page, failure;
+  try {
+    lake = await askLake(address("/lake", { version: state.version }));
+    if (turn !== turns) return;
+    if (isNew("lake", lake)) showLake(lake);
+    showChips(state, lake.columns);
+    const version = lake.version;
+    page = await askPage(address("/page", { version, sql, filters, sort, descending, page: state.page, epoch }));
+  } catch (error) {
+    failure = error.message;
+  }
+  if (turn !== turns) return;
+  if (state.edge && page?.samples?.length) {
+    go({ edge: null, id: page.samples.at(state.edge === "last" ? -1 : 0).id }, { replace: true });
+    return;
+  }
+  document.body.classList.remove("busy");
+  showError(failure);
+  if (failure) showFailure();
+  else if (isNew("page", page)) showResults(page, lake.version);
+  if (!lake) return;
+  showControls(state, lake, page ?? null);
+  showDetail(state, lake.version, page);
+  if (page) drawHistograms(address("/histograms", { version: lake.version, sql, filters }), state, turn);
+}
+
+/** After the samples, which are what people wait for. */
+async function drawHistograms(url, state, turn) {
+  const panel = byId("histograms");
+  panel.classList.add("stale");
+  const answer = await askHistograms(url).catch((error) => error);
+  if (turn !== turns) return;
+  panel.classList.remove("stale");
+  if (!isNew("histograms", answer)) return;
+  if (answer instanceof Error) panel.textContent = `There are no histograms. ${answer.message}`;
+  else showHistograms(answer.histograms, state);
+}
+
+function showError(message) {
+  byId("error").textContent = message ?? "";
+  byId("error").hidden = !message;
+  document.body.classList.toggle("failed", Boolean(message) && Boolean(drawn.page?.count || drawn.page?.rows));
+}
+
+function actionFor({ key, target }) {
+  if (target.matches("textarea, select, video, input:not([type=checkbox])")) return null;
+  if (byId("detail").open) return { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }[key];
+  if (document.querySelector("dialog[open]")) return null;
+  if (key.startsWith("Arrow")) return !target.closest("aside") && document.querySelector(".tile") && (() => moveFocus(key));
+  return {
+    "/": () => byId("sql").focus(),
+    "?": () => byId("keys").showModal(),
+    "[": () => turnPage(-1),
+    "]": () => turnPage(1),
+    c: copyAsPython,
+  }[key];
+}
+
+addEventListener("keydown", (event) => {
+  // Some keyboards have their brackets behind AltGr or Option.
+  const held = event.metaKey || (event.ctrlKey && !event.altKey) || (event.altKey && !"[]".includes(event.key));
+  const action = !held && actionFor(event);
+  if (!action) return;
+  event.preventDefault();
+  action();
+});
+addEventListener("popstate", draw);
+draw();

@@ -1,0 +1,62 @@
+// All that the page shows follows from its address, so that Back, reloading and bookmarks work.
+
+export function readState() {
+  const state = Object.fromEntries(new URLSearchParams(location.search));
+  let filters = [];
+  try {
+    filters = JSON.parse(state.filters).filter((filter) => typeof filter?.column === "string");
+  } catch {
+    // There are none, or none that can be read.
+  }
+  return { ...state, filters };
+}
+
+/** Empty values are left out. */
+export function address(path, fields) {
+  const search = new URLSearchParams();
+  for (const [name, value] of Object.entries(fields)) {
+    if (value === null || value === undefined || value === false || value.length === 0) continue;
+    search.set(name, Array.isArray(value) ? JSON.stringify(value) : value);
+  }
+  return search.size ? `${path}?${search}` : path;
+}
+
+export const addressWith = (changes) => address("/", { ...readState(), ...changes });
+
+export function go(changes, { replace = false } = {}) {
+  const next = addressWith(changes);
+  const same = next === location.pathname + location.search;
+  history[replace || same ? "replaceState" : "pushState"](null, "", next);
+  dispatchEvent(new PopStateEvent("popstate"));
+}
+
+/** A change that gives other rows, and so starts at their first page. */
+export const narrow = (changes) => go({ page: null, id: null, ...changes });
+
+export async function ask(url, signal) {
+  let reply;
+  try {
+    reply = await fetch(url, { signal });
+  } catch (error) {
+    if (signal?.aborted) throw error;
+    throw new Error("The viewer does not answer. Is `packlake view` still running?");
+  }
+  if (reply.status === 414) throw new Error("The SQL is too long for this page. Use `packlake query` for it.");
+  const answer = await reply.json();
+  if (!reply.ok) throw new Error(answer.error);
+  return answer;
+}
+
+/** One kind of request. Asking again for the same address gives the same answer; for another, it drops the first. */
+export function channel() {
+  let last = {};
+  return (url) => {
+    if (last.url !== url) {
+      last.stopper?.abort();
+      const stopper = new AbortController();
+      const current = (last = { url, stopper, answer: ask(url, stopper.signal) });
+      current.answer.catch(() => (current.url = null));
+    }
+    return last.answer;
+  };
+}

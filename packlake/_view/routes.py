@@ -1,0 +1,135 @@
+"""The addresses that the page uses. They are its own, and may change with it."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import threading
+from collections.abc import Callable, Mapping
+from importlib import resources
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from packlake._cores import usable_cores
+from packlake._errors import PacklakeError
+from packlake._lake.browse.query import Filter, Query
+from packlake._lake.thumbnails import as_jpeg
+from packlake._media.plugins import FORMATS
+from packlake._view.media import VIDEO_TYPES, Blob
+from packlake._view.viewer import Viewer
+
+_PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_BOXES = {"small": (640, 256), "sharp": (1280, 512), "large": (2048, 2048)}
+_FOR_GOOD = {"Cache-Control": "private, max-age=86400, immutable"}
+_ENDINGS = {*FORMATS, *VIDEO_TYPES, "avi", "ts", "safetensors"}
+_MOST_FILTERS = 32
+_ICON = (
+    b'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 16 16"><rect width="16" height="16" rx="4" fill="#0b7a8a"/>'
+    b'<path d="M3 6.5q2.5-3 5 0t5 0M3 10.5q2.5-3 5 0t5 0" fill="none" stroke="#fff" stroke-width="1.5"/></svg>'
+)
+
+# A large picture takes hundreds of megabytes to decode, so not every connection may do that at once.
+_decoders = threading.Semaphore(usable_cores() + 1)
+
+
+class Request(NamedTuple):
+    path: str
+    fields: Mapping[str, str]
+    unwanted: Callable[[], bool]
+
+    def number(self, name: str, default: int | None = None) -> int:
+        text = self.fields.get(name, str(default))
+        if not re.fullmatch(r"[0-9]{1,12}", text):
+            raise PacklakeError(f'"{name}" in the address must be a whole number.')
+        return int(text)
+
+
+class Reply(NamedTuple):
+    type: str
+    size: int
+    read: Callable[[int, int], bytes]
+    """From an offset and a size."""
+    headers: Mapping[str, str]
+
+    @classmethod
+    def of(cls, kind: str, data: bytes, headers: Mapping[str, str] | None = None) -> Reply:
+        return cls(kind, len(data), lambda offset, size: data[offset : offset + size], headers or {})
+
+
+def answer(viewer: Viewer, request: Request) -> Reply | None:
+    fields, number = request.fields, request.number
+    match request.path:
+        case "/lake":
+            return _json(viewer.lake(fields.get("version")))
+        case "/page":
+            page, epoch = number("page", 1), number("epoch", 0)
+            return _json(viewer.page(number("version"), _query(fields), page, epoch, request.unwanted))
+        case "/histograms":
+            return _json(viewer.histograms(number("version"), _query(fields), request.unwanted))
+        case "/sample":
+            return _json(viewer.sample(number("version"), fields.get("id", ""), number("epoch", 0)))
+        case "/picture" | "/blob":
+            blob = viewer.blob(number("version"), fields.get("id", ""), fields.get("column", "media"), number("at", 0))
+            return _picture(viewer, blob, request) if request.path == "/picture" else _blob(blob, request)
+        case "/icon.svg":
+            return Reply.of("image/svg+xml", _ICON, _FOR_GOOD)
+    return _page_file("/index.html" if request.path == "/" else request.path)
+
+
+def _page_file(path: str) -> Reply | None:
+    found = re.fullmatch(r"/([a-z]{1,20}\.(html|css|js))", path)
+    if not found or not (file := resources.files(__package__) / "page" / found[1]).is_file():
+        return None
+    return Reply.of(f"{_PAGE_TYPES[found[2]]}; charset=utf-8", file.read_bytes())
+
+
+def _json(value: object) -> Reply:
+    return Reply.of("application/json", json.dumps(value, allow_nan=False).encode())
+
+
+def _picture(viewer: Viewer, blob: Blob, request: Request) -> Reply:
+    """Always encoded here, whatever was stored."""
+    size = request.fields.get("size", "small")
+    with _decoders:
+        if request.unwanted():
+            raise ConnectionAbortedError
+        if "use" in request.fields:
+            if viewer.recipe is None:
+                raise PacklakeError("This viewer has no recipe. Start it with --recipe.")
+            picture = viewer.recipe[1].picture(blob, request.number("epoch", 0), request.number("use"))
+            return Reply.of("image/jpeg", as_jpeg(picture, 95))
+        frame = request.number("frame") if "frame" in request.fields else None
+        picture = blob.picture(_BOXES.get(size, _BOXES["small"]), frame)
+        return Reply.of("image/jpeg", as_jpeg(picture, 92 if size == "large" else 82), _FOR_GOOD)
+
+
+def _blob(blob: Blob, request: Request) -> Reply:
+    """Stored bytes are a video to play or a file to save, and never anything that a browser would open."""
+    if "part" in request.fields:
+        with _decoders:
+            return Reply.of("video/webm", blob.preview(request.number("part")))
+    locator = blob.locator
+    kind = VIDEO_TYPES.get(locator["format"]) if locator["kind"] == "video" else None
+    # The ending is the format that was read from the bytes, so the saved file cannot pose as a page either.
+    stem = re.sub(r"\.\w{1,5}$", "", blob.row["id"].rpartition("/")[2])
+    ending = locator["format"] if locator["format"] in _ENDINGS else "bin"
+    headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{stem}.{ending}', safe='')}"}
+    return Reply(kind or "application/octet-stream", locator["size"], blob.read, headers)
+
+
+def _query(fields: Mapping[str, str]) -> Query:
+    try:
+        filters = tuple(Filter(**one) for one in json.loads(fields.get("filters", "[]")))
+        sound = len(filters) <= _MOST_FILTERS and all(map(_is_sound, filters))
+    except (ValueError, TypeError, RecursionError, OverflowError):
+        sound = False
+    if not sound:
+        raise PacklakeError("The filters in the address are damaged. Start over.")
+    return Query(fields.get("sql", "").strip(), filters, fields.get("sort"), "descending" in fields)
+
+
+def _is_sound(one: Filter) -> bool:
+    ends: list[Any] = [one.low, one.high]
+    ranged = all(type(end) in (int, float) and math.isfinite(end) for end in ends)
+    return isinstance(one.column, str) and (ranged or ends == [None, None]) and isinstance(one.value, str | bool | None)

@@ -1,0 +1,177 @@
+"""The viewer's HTTP server: read-only, on loopback, and answering only its own page."""
+
+from __future__ import annotations
+
+import json
+import re
+import select
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from socketserver import TCPServer
+from typing import Any
+from urllib.parse import parse_qsl, urlsplit
+
+from packlake._errors import PacklakeError
+from packlake._lake.browse.bounded import Limits
+from packlake._lake.snapshot import read_snapshot
+from packlake._lake.storage import PathLike, Storage
+from packlake._view.routes import Request, answer
+from packlake._view.viewer import Viewer, sentence
+
+_ADDRESS, _USUAL_PORT = "127.0.0.1", 8642
+# Any port, since SSH may forward from another. A name that merely resolves to loopback is some site's, and is refused.
+_OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; media-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+)
+_DATA_POLICY = "default-src 'none'; frame-ancestors 'none'; sandbox"
+_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_CHUNK_BYTES = 4 << 20
+
+
+@contextmanager
+def serving(
+    lake: PathLike,
+    *,
+    port: int | None = None,
+    recipe: PathLike | None = None,
+    linked: bool = False,
+    limits: Limits = Limits(),  # noqa: B008
+) -> Iterator[Server]:
+    """A server that listens, and answers once `serve_forever` runs."""
+    snapshot = read_snapshot(Storage.at(lake))
+    viewer = Viewer(snapshot.storage, limits, linked=linked)
+    try:
+        with _listen(viewer, port) as server:
+            if recipe is not None:  # only this needs torch
+                from packlake._load.dataset import Dataset
+                from packlake._view.crops import Crops
+
+                viewer.recipe = Path(recipe).name, Crops(Dataset.from_config(recipe), snapshot)
+            yield server
+    finally:
+        viewer.close()
+
+
+def _listen(viewer: Viewer, port: int | None) -> Server:
+    try:
+        return Server(viewer, _USUAL_PORT if port is None else port)
+    except OSError as error:
+        if port is None:
+            return Server(viewer, 0)
+        raise PacklakeError(f"Port {port} cannot be used: {error.strerror}. Choose another --port.") from None
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+    def __init__(self, viewer: Viewer, port: int) -> None:
+        self.viewer = viewer
+        super().__init__((_ADDRESS, port), _Handler)
+
+    @property
+    def url(self) -> str:
+        return f"http://{_ADDRESS}:{self.server_address[1]}/"
+
+    def server_bind(self) -> None:
+        TCPServer.server_bind(self)  # HTTPServer's own also asks DNS for this machine's name
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):  # browsers hang up on what they no longer need
+            super().handle_error(request, client_address)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    error_content_type, error_message_format = "text/plain; charset=utf-8", "%(code)d %(explain)s\n"
+
+    def do_GET(self) -> None:
+        address = urlsplit(self.path)
+        hosts = self.headers.get_all("Host") or ()
+        foreign = self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
+        if len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0]):
+            self._fail(HTTPStatus.FORBIDDEN, f"This viewer answers only as localhost. Open {self.server.url}")
+        elif foreign and (address.path != "/" or self.headers.get("Sec-Fetch-Dest") != "document"):
+            self._fail(HTTPStatus.FORBIDDEN, "This viewer answers only its own page.")
+        else:
+            self._answer(Request(address.path, dict(parse_qsl(address.query)), self._hung_up))
+
+    def log_message(self, format: str, *arguments: Any) -> None:
+        pass
+
+    def _answer(self, request: Request) -> None:
+        try:
+            reply = answer(self.server.viewer, request)
+            if reply is None:
+                self._fail(HTTPStatus.NOT_FOUND, "There is nothing at this address.")
+                return
+            wanted = _wanted_range(self.headers.get("Range"), reply.size)
+            start, stop = wanted or (0, reply.size)
+            first = reply.read(start, min(stop - start, _CHUNK_BYTES)) if start < stop else b""
+        except PacklakeError as error:
+            self._fail(HTTPStatus.BAD_REQUEST, sentence(error))
+            return
+        except ConnectionError:
+            raise
+        except Exception as error:
+            self._fail(HTTPStatus.INTERNAL_SERVER_ERROR, f"The viewer failed ({error!r}). Its terminal has more.")
+            raise
+        headers = {"Accept-Ranges": "bytes", **reply.headers}
+        if wanted is None:
+            self._begin(HTTPStatus.OK, reply.type, stop, headers)
+        elif start < stop:
+            headers["Content-Range"] = f"bytes {start}-{stop - 1}/{reply.size}"
+            self._begin(HTTPStatus.PARTIAL_CONTENT, reply.type, stop - start, headers)
+        else:
+            self._begin(
+                HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE, reply.type, 0, {"Content-Range": f"bytes */{reply.size}"}
+            )
+        self.wfile.write(first)
+        try:
+            for at in range(start + len(first), stop, _CHUNK_BYTES):
+                self.wfile.write(reply.read(at, min(stop - at, _CHUNK_BYTES)))
+        except PacklakeError:
+            self.close_connection = True  # the reply ends short, which is all that can still be said
+
+    def _fail(self, status: HTTPStatus, message: str) -> None:
+        body = json.dumps({"error": message}).encode()
+        self._begin(status, "application/json", len(body), {})
+        self.wfile.write(body)
+
+    def _begin(self, status: HTTPStatus, kind: str, size: int, headers: dict[str, str]) -> None:
+        self.send_response(status)
+        policy = _PAGE_POLICY if kind.startswith("text/html") else _DATA_POLICY
+        own = {"Content-Type": kind, "Content-Length": str(size), "Content-Security-Policy": policy}
+        for name, value in (_HEADERS | own | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _hung_up(self) -> bool:
+        try:
+            return bool(select.select([self.connection], [], [], 0)[0]) and not self.connection.recv(1, socket.MSG_PEEK)
+        except OSError:
+            return True
+
+
+def _wanted_range(header: str | None, size: int) -> tuple[int, int] | None:
+    """Start and stop. Anything but a single range asks for the whole, as HTTP allows."""
+    found = re.fullmatch(r"bytes=(\d{0,20})-(\d{0,20})", header or "")
+    if not found or not (found[1] or found[2]):
+        return None
+    if not found[1]:
+        return max(0, size - int(found[2])), size
+    return int(found[1]), min(size, int(found[2]) + 1) if found[2] else size
