@@ -29,12 +29,13 @@ _SLIPS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise BadSample(f"it is larger than {MAX_BYTES >> 20} MiB")
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            data = b"" if size > limit else file.read(size or MAX_BYTES + 1)
+        if size > limit or (not size and len(data) > MAX_BYTES):
+            raise BadSample(f"it is larger than {(limit if size else MAX_BYTES) >> 20:,} MiB")
         return decode_text(data).text
     except (OSError, BadSample) as error:
         reason = str(getattr(error, "strerror", error))
