@@ -47,7 +47,9 @@ def until(driver, expression, seconds=60):
     """The value of a JavaScript expression, once it is true."""
     from selenium.webdriver.support.wait import WebDriverWait
 
-    return WebDriverWait(driver, seconds, 0.02).until(lambda _: driver.execute_script(f"return {expression}"), expression)
+    return WebDriverWait(driver, seconds, 0.02).until(
+        lambda _: driver.execute_script(f"return {expression}"), expression
+    )
 
 
 def settle(driver, histograms=True):

@@ -2,8 +2,6 @@
 
 import argparse
 import hashlib
-import json
-import random
 import shlex
 import subprocess
 import sys
@@ -11,30 +9,7 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from PIL import Image, ImageDraw
-
-COLOURS = {"red": "#d1495b", "gold": "#edae49", "teal": "#00798c", "navy": "#003d5b", "green": "#66a182"}
-GROUNDS = {"cream": "#f6efe0", "pale blue": "#dcebf5", "grey": "#d9d9d9"}
-CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 90}
-SIZES = [(640, 480), (480, 640), (512, 512), (768, 432)]
-
-
-def draw_set(folder, count=96):
-    """Shapes, each with a short caption, a long one and a made-up score."""
-    folder.mkdir(parents=True, exist_ok=True)
-    draws = random.Random(0)
-    for number in range(count):
-        colour, ground, shape, size = (draws.choice(list(kinds)) for kinds in (COLOURS, GROUNDS, CORNERS, SIZES))
-        radius = draws.uniform(0.15, 0.4)
-        picture = Image.new("RGB", size, GROUNDS[ground])
-        circle = (size[0] * draws.uniform(0.4, 0.6), size[1] * draws.uniform(0.4, 0.6), radius * min(size))
-        ImageDraw.Draw(picture).regular_polygon(circle, CORNERS[shape], draws.uniform(0, 90), COLOURS[colour])
-        picture.save(folder / f"{number:03}.jpg", quality=92)
-        long = f"a {'large' if radius > 0.28 else 'small'} {colour} {shape} on a plain {ground} ground"
-        (folder / f"{number:03}.txt").write_text(f"a {colour} {shape}")
-        (folder / f"{number:03}.long.txt").write_text(long)
-        (folder / f"{number:03}.json").write_text(json.dumps({"aesthetic": round(draws.uniform(3, 9), 1)}))
-    return folder
+from landscapes import draw_set
 
 
 def command(*arguments):
@@ -78,7 +53,7 @@ def main():
     if source:  # a lake per folder, so that one demo does not show another's pictures
         source = source.expanduser()
         lake = options.out / f"lake-{hashlib.sha256(bytes(source.resolve())).hexdigest()[:8]}"
-    command("ingest", lake, source or draw_set(options.out / "shapes"))
+    command("ingest", lake, source or draw_set(options.out / "landscapes"))
     command(
         "query",
         lake,

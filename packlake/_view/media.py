@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 from collections.abc import Mapping
-from fractions import Fraction
-from functools import lru_cache, partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from PIL import Image
 
-from packlake._errors import BadSample, PacklakeError
+from packlake._errors import BadSample
 from packlake._lake.blobs import Locator, read_blob, read_range
 from packlake._lake.ranges import is_linked
 from packlake._lake.storage import Storage
@@ -23,8 +19,6 @@ from packlake._lake.thumbnails import frame_index_of, thumbnail, video_frame, wh
 if TYPE_CHECKING:
     from packlake._media.video import FrameIndex
 
-PART_SECONDS = 10
-_PREVIEW_BOX, _PREVIEW_FPS = (720, 540), 30
 _TENSOR_HEADER_BYTES = 1 << 20
 # Containers that browsers may play. None of these types is ever run or rendered as a page.
 VIDEO_TYPES = {"mp4": "video/mp4", "mov": "video/mp4", "webm": "video/webm", "mkv": "video/webm"}
@@ -38,6 +32,12 @@ class Blob:
         _check_inside(storage, locator, linked)
         if locator["kind"] == "video":
             _check_inside(storage, frame_index_of(row, locator), linked)
+
+    def __hash__(self) -> int:
+        return hash((self.storage, *self.locator.values()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blob) and (self.storage, self.locator) == (other.storage, other.locator)
 
     def read(self, offset: int, size: int) -> bytes:
         """All of a blob is compared with its checksum."""
@@ -67,13 +67,6 @@ class Blob:
         except (ValueError, KeyError, TypeError, AttributeError):
             raise BadSample("its list of tensors is damaged or too long") from None
 
-    def preview(self, part: int) -> bytes:
-        """Some seconds of a video that browsers cannot play, as WebM."""
-        if self.locator["kind"] != "video":
-            raise PacklakeError("Only a video has a preview.")
-        frozen = (tuple(one.items()) for one in (self.locator, frame_index_of(self.row, self.locator)))
-        return _encode_preview(self.storage, *frozen, part)
-
 
 def _check_inside(storage: Storage, locator: Locator, linked: bool) -> None:
     """The index may come from anyone, and so may the symbolic links in a lake's folder."""
@@ -89,37 +82,3 @@ def _check_inside(storage: Storage, locator: Locator, linked: bool) -> None:
             outside = not Path(os.path.realpath(storage.path(pack))).is_relative_to(os.path.realpath(storage.root))
     if outside and not linked:
         raise BadSample("it is a linked file, outside the lake; to see those, start the viewer with --linked")
-
-
-@lru_cache(maxsize=8)  # a player asks for one file in several ranges
-def _encode_preview(storage: Storage, video: Any, frame_index: Any, part: int) -> bytes:
-    import av
-
-    from packlake._media.video import FrameIndex, decode_clip
-
-    locator: Any = dict(video)
-    stored: Any = dict(frame_index)
-    index = FrameIndex(read_blob(storage, stored))
-    seconds = index.seconds - part * PART_SECONDS
-    if seconds[-1] < 0:
-        raise PacklakeError(f"The video ends before part {part + 1}.")
-    # The frames on show at each tick, so that a faster video costs no more and a slower one repeats none.
-    ticks = np.arange(PART_SECONDS * _PREVIEW_FPS) / _PREVIEW_FPS
-    numbers = np.unique((np.searchsorted(seconds, ticks + 1e-4, side="right") - 1).clip(min=0))
-    stamps = np.round(seconds[numbers].clip(min=0) * 1000).astype(int)
-    stamps = np.maximum.accumulate(stamps - np.arange(len(stamps))) + np.arange(len(stamps))  # strictly rising
-    crop, file = whole(locator, _PREVIEW_BOX), io.BytesIO()
-    with av.open(file, "w", format="webm") as container:
-        options = {"deadline": "realtime", "cpu-used": "8", "crf": "10", "b": "3M", "g": "30"}
-        stream: Any = container.add_stream("libvpx", rate=_PREVIEW_FPS, options=options)
-        stream.width, stream.height, stream.pix_fmt = crop.width, crop.height, "yuv420p"
-        stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
-
-        def encode(at: int, planes: np.ndarray) -> None:
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(planes.transpose(1, 2, 0)), "rgb24")
-            frame.pts, frame.time_base = int(stamps[at]), stream.codec_context.time_base
-            container.mux(stream.encode(frame))
-
-        decode_clip(partial(read_range, storage, locator), index, numbers.tolist(), crop, encode)
-        container.mux(stream.encode())
-    return file.getvalue()

@@ -16,6 +16,7 @@ from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Filter, Query
 from packlake._lake.thumbnails import as_jpeg
 from packlake._media.plugins import FORMATS
+from packlake._view.converted import converted
 from packlake._view.media import VIDEO_TYPES, Blob
 from packlake._view.viewer import Viewer
 
@@ -108,7 +109,7 @@ def _blob(blob: Blob, request: Request) -> Reply:
     """Stored bytes are a video to play or a file to save, and never anything that a browser would open."""
     if "part" in request.fields:
         with _decoders:
-            return Reply.of("video/webm", blob.preview(request.number("part")))
+            return Reply.of(*converted(blob, request.number("part"), "h264" in request.fields))
     locator = blob.locator
     kind = VIDEO_TYPES.get(locator["format"]) if locator["kind"] == "video" else None
     # The ending is the format that was read from the bytes, so the saved file cannot pose as a page either.

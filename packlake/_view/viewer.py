@@ -28,7 +28,8 @@ from packlake._lake.snapshot import read_snapshot
 from packlake._lake.storage import Storage
 from packlake._lake.thumbnails import caption_columns, first_caption
 from packlake._lake.versions import history
-from packlake._view.media import PART_SECONDS, VIDEO_TYPES, Blob
+from packlake._view.converted import PART_SECONDS
+from packlake._view.media import VIDEO_TYPES, Blob
 from packlake._view.text import as_python, as_text
 
 if TYPE_CHECKING:
@@ -155,7 +156,8 @@ class Viewer:
         (row,) = samples.take([sample_id], schema.names)
         captions = caption_columns(schema)
         blobs = [name for name in visible(schema) if is_locator(schema.field(name).type)]
-        others = sorted((name for name in visible(schema) if name not in captions + blobs), key=BUILT_IN.__contains__)
+        others = [name for name in visible(schema) if name not in captions + blobs]
+        others.sort(key=lambda name: row[name] is None)
         answer = {
             "id": sample_id,
             "captions": [

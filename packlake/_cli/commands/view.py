@@ -1,6 +1,9 @@
 from __future__ import annotations
 
+import os
 import signal
+import sys
+import threading
 from contextlib import suppress
 
 import click
@@ -13,7 +16,8 @@ from packlake._cli.output import say
 @click.option("--recipe", metavar="FILE", help="Draw this recipe's crop on each sample.")
 @click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 8642, or any that is free]")
 @click.option("--linked", is_flag=True, help="Also read the files outside the lake that it links to (ingest --link).")
-def view(lake: str, recipe: str | None, port: int | None, linked: bool) -> None:
+@click.option("--no-browser", is_flag=True, help="Only print the address.")
+def view(lake: str, recipe: str | None, port: int | None, linked: bool, no_browser: bool) -> None:
     """Serve a read-only page, to this machine only, with the samples of LAKE: thumbnails, SQL and histograms.
 
     \b
@@ -25,4 +29,12 @@ def view(lake: str, recipe: str | None, port: int | None, linked: bool) -> None:
     with suppress(KeyboardInterrupt), serving(lake, port=port, recipe=recipe, linked=linked) as server:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed then too
         say(f"Open {server.url} to see {lake}. Ctrl-C stops this.")
+        if not no_browser and _has_desktop():
+            threading.Thread(target=click.launch, args=[server.url], daemon=True).start()
         server.serve_forever()
+
+
+def _has_desktop() -> bool:
+    """Over SSH a browser would open on the wrong screen, or take over the terminal."""
+    screen = sys.platform in ("darwin", "win32") or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    return bool(screen) and sys.stdout.isatty() and "SSH_CONNECTION" not in os.environ

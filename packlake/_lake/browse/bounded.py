@@ -18,6 +18,8 @@ from multiprocessing.connection import Connection as Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import pyarrow as pa
+
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.engine import connect
@@ -137,6 +139,7 @@ def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
         "max_temp_directory_size": _SPILL_LIMIT,
         "threads": str(min(usable_cores(), _THREADS)),
     }
+    pa.array([])  # here pyarrow imports pandas, if that is installed, which is no part of a query's time
     with suppress(EOFError, ConnectionError):
         pipe.send(True)
         while True:

@@ -15,7 +15,7 @@ from packlake._lake.browse.query import Query, Source, is_numeric
 from packlake._lake.engine import Connection, guarded
 from packlake._lake.schema import BUILT_IN
 
-_BARS, _CHOICES, _CHOICE_CHARACTERS = 24, 12, 60
+_BARS, _CHOICES, _CHOICE_CHARACTERS = 32, 12, 60
 _NUMBER_COLUMNS, _TEXT_COLUMNS = 10, 8
 _SHAPES = ("aspect", "duration", "frames", "width", "height")
 _LABELS = ("kind", "source", "format")
@@ -60,10 +60,11 @@ def histograms(db: Connection, query: Query) -> list[Histogram]:
 
 
 def _columns(source: Source, filtered: Sequence[str]) -> list[str]:
-    """Scores first, and among those the ones that the SQL computes."""
-    theirs = sorted((name for name in source.types if name.lower() not in BUILT_IN), key=source.lake.__contains__)
+    """First what the SQL computes, then fractions, which are mostly scores."""
+    theirs = [name for name in source.types if name.lower() not in BUILT_IN]
     usable = [name for name, kind in source.types.items() if is_numeric(kind) or kind in _TEXT_KINDS]
-    numbers = [name for name in theirs if is_numeric(source.types[name])][:_NUMBER_COLUMNS]
+    numbers = [name for name in theirs if is_numeric(source.types[name]) and not name.lower().endswith("_id")]
+    numbers = sorted(numbers, key=lambda name: (name in source.lake, "INT" in source.types[name]))[:_NUMBER_COLUMNS]
     texts = [name for name in theirs if source.types[name] in _TEXT_KINDS][:_TEXT_COLUMNS]
     return [name for name in dict.fromkeys([*numbers, *_SHAPES, *_LABELS, *texts, *filtered]) if name in usable]
 
@@ -120,7 +121,7 @@ def _edges(least: Decimal, most: Decimal, mean: float, whole: bool, column: str)
         return []
     aspects = list(map(Decimal, _ASPECT_EDGES.split()))
     if column == "aspect" and aspects[0] < least <= most < aspects[-1]:
-        edges = aspects
+        edges = [*aspects[:-1], max(aspects[-2], most.to_integral_value(ROUND_FLOOR)) + 1]
     elif least >= 0 and most > 20 * mean > 0 and most > _BARS:  # a long tail, as counts and durations have
         first = 0 if whole else most.adjusted() - 5
         edges = [Decimal(0), *(Decimal(step).scaleb(power) for power in range(first, 16) for step in (1, 2, 5))]

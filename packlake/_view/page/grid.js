@@ -74,7 +74,7 @@ function tile(sample, version) {
     recipe?.reason ? "a.tile.left-out" : "a.tile",
     { href: addressWith({ id }), title: id, "data-id": id, tabindex: -1, "--aspect": aspect, onclick },
     frame,
-    make(text && !recipe?.reason ? "p" : "p.faint", { dir: "auto" }, text || id),
+    make(text ? `p${recipe?.reason ? ".faint" : ""}` : "p.faint.name", { dir: "auto" }, text || id),
   );
 }
 

@@ -121,9 +121,11 @@ function ranges({ column, edges, counts, missing, whole }, filter, readout) {
     },
   });
   const gaps = { "aria-pressed": isMissing(filter), "data-key": JSON.stringify([column, null]) };
+  const squareAt = column === "aspect" ? (edges.findLastIndex((edge) => edge <= 1) + 0.5) / counts.length : 0;
   const axis = make(
     "div.axis",
     {},
+    !missing && squareAt > 0.15 && squareAt < 0.85 && make("span.mark", { "--at": `${100 * squareAt}%` }, "1:1"),
     edges.length > 0 && make("span", {}, number(edges[0])),
     (missing > 0 || isMissing(filter)) &&
       make("button", { ...gaps, onclick: () => toggle(column, { value: null }) }, `${number(missing)} missing`),

@@ -5,6 +5,7 @@ import { THUMBNAIL, blank, blobAddress, broken, cropOver, picture, stopLoading }
 
 const stage = byId("stage");
 const tools = byId("stage-tools");
+const PLAYS_H264 = make("video").canPlayType('video/mp4; codecs="avc1.42c01f"') !== "";
 
 export function clearStage() {
   stopLoading(stage);
@@ -76,7 +77,7 @@ function showVideo({ place, blob, use, crop }) {
     parts.value = part;
     parts.hidden = blob.parts < 2;
     note.textContent = "Converted for this browser, without sound";
-    play(blobAddress("/blob", place, blob, { part }), seconds);
+    play(blobAddress("/blob", place, blob, { part, h264: PLAYS_H264 && 1 }), seconds);
   }
   async function fallBack() {
     if (!video.getAttribute("src")) return;

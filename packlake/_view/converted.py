@@ -1,0 +1,68 @@
+"""Video that a browser cannot play, converted a few seconds at a time from the frames that the loader decodes."""
+
+from __future__ import annotations
+
+import io
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError
+from packlake._lake.thumbnails import whole
+from packlake._plan.crop import Crop
+from packlake._view.media import Blob
+
+PART_SECONDS = 10
+_BOX, _MOST_FPS = (720, 540), 30
+_TICK = Fraction(1, 1000)
+# H.264 is several times quicker to make. VP8 is for the browsers and FFmpeg builds that lack it.
+_ENCODERS = {
+    "mp4": ("libx264", {"preset": "ultrafast", "crf": "19"}),
+    "webm": ("libvpx", {"deadline": "realtime", "cpu-used": "-12", "b": "3M"}),
+}
+_BT601 = {"colorspace": "smpte170m", "color_primaries": "bt709", "color_trc": "iec61966-2-1", "color_range": "tv"}
+
+
+@lru_cache(maxsize=8)  # a player asks for one file in several ranges
+def converted(blob: Blob, part: int, plays_h264: bool) -> tuple[str, bytes]:
+    """The media type and the file. Parts count from 0."""
+    import av
+
+    from packlake._media.video import decode_clip
+
+    if blob.locator["kind"] != "video":
+        raise PacklakeError("Only a video can be played.")
+    index = blob.frame_index()
+    if index.seconds[-1] < part * PART_SECONDS:
+        raise PacklakeError("The video ends before this part.")
+    numbers, stamps = _frames_on_show(index.seconds - part * PART_SECONDS)
+    fitted = whole(blob.locator, _BOX)
+    width, height = (side + side % 2 for side in (fitted.width, fitted.height))
+    file, container_name = io.BytesIO(), "mp4" if plays_h264 and "libx264" in av.codecs_available else "webm"
+    codec, options = _ENCODERS[container_name]
+    with av.open(file, "w", format=container_name) as container:
+        stream: Any = container.add_stream(codec, _MOST_FPS, options | _BT601 | {"g": str(_MOST_FPS), "threads": "1"})
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        stream.time_base = stream.codec_context.time_base = _TICK
+
+        def encode(at: int, planes: NDArray[np.uint8]) -> None:
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(planes.transpose(1, 2, 0)), "rgb24")
+            frame.pts, frame.time_base = stamps[at], _TICK
+            container.mux(stream.encode(frame))
+
+        decode_clip(blob.read, index, numbers, Crop(width, height, 0, 0, width, height), encode)
+        container.mux(stream.encode())
+    return f"video/{container_name}", file.getvalue()
+
+
+def _frames_on_show(seconds: NDArray[np.float64]) -> tuple[list[int], list[int]]:
+    """Their numbers and their rising times in ticks. A fast video skips some, and a slow one repeats none."""
+    moments = np.arange(PART_SECONDS * _MOST_FPS) / _MOST_FPS
+    shown = np.searchsorted(seconds, moments + 1e-4, side="right") - 1
+    numbers = np.unique(shown.clip(min=0))
+    stamps = np.round(seconds[numbers].clip(min=0) / float(_TICK)).astype(int)
+    steps = np.arange(len(stamps))
+    return numbers.tolist(), (np.maximum.accumulate(stamps - steps) + steps).tolist()
