@@ -52,12 +52,12 @@ def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
 def read_table(given: Any, *, header_has: str | None = None, encoding: str | None = None) -> UserTable:
     """`header_has` names a column, which tells a delimited file's header from any title above it."""
     check_encoding(encoding)
-    name = os.fspath(given) if isinstance(given, str | os.PathLike) else "The table"
+    path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     try:
-        read = _read_file(name, header_has, encoding) if name != "The table" else UserTable(_from_memory(given))
+        read = UserTable(_from_memory(given)) if path is None else _read_file(path, header_has, encoding)
         names = check_names(read.table.schema.names)
     except (BadSample, pa.ArrowException, OverflowError) as error:
-        raise PacklakeError(f"{name} cannot be read: {error}.") from None
+        raise PacklakeError(f"{path or 'The table'} cannot be read: {error}.") from None
     read.table = read.table.rename_columns(names)
     return read
 
