@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 import io
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from packlake._derive.threads import on_threads
+from packlake._derive.threads import Row, on_threads
 from packlake._errors import BadSample, PacklakeError, check_number, check_whole
-from packlake._lake.blobs import Locator, checksum, read_blob
+from packlake._lake.blobs import Locator, read_blob
 from packlake._lake.computed import checked_column, unfinished
 from packlake._lake.index import Index
-from packlake._lake.packs import PACK_BYTES, Blob, PackWriter
-from packlake._lake.results import Results, SealedPack
+from packlake._lake.packs import PACK_BYTES, Blob, PackWriter, SealedPack
+from packlake._lake.results import Results
 from packlake._lake.schema import LOCATOR
 from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
@@ -28,9 +27,7 @@ from packlake._media.image import decode_image
 from packlake._plan.buckets import Size, parse_size
 from packlake._plan.crop import Crop, cover
 from packlake._progress import progress_bar
-from packlake._spread import Cluster, spread
-
-Row = dict[str, Any]
+from packlake._spread import Cluster, workers
 
 # A task becomes one pack. On a cluster tasks are smaller, so that a modest lake keeps every worker busy.
 _TASK_ROWS, _CLUSTER_TASK_ROWS, _TASK_ORIGINAL_BYTES = 4096, 512, 4 << 30
@@ -74,9 +71,10 @@ def shrink(
     with (
         progress_bar("Shrinking", lambda: sum(snapshot.files.values()), None) as advance,
         Results(index, "shrink", column, None, _REMEDY) as results,
+        workers(partial(copier.start, threads, None if cluster else advance), cluster, storage) as run,
     ):
         tasks = _tasks(copier.wanted(snapshot, report, advance), _CLUSTER_TASK_ROWS if cluster else _TASK_ROWS)
-        for made in spread(partial(copier.start, threads, None if cluster else advance), tasks, cluster):
+        for made in run(tasks):
             for _ in range(len(made.rows) + made.left_alone.total() + len(made.failed) if cluster else 0):
                 advance()
             for what, count in made.left_alone.items():
@@ -140,7 +138,7 @@ class _Copier:
                     made.left_alone[copy] += 1
             if made.rows:
                 pack.seal()
-                return made._replace(pack=SealedPack(pack.started_ms))
+                return made._replace(pack=pack.sealed)
         except BaseException:
             pack.discard()
             raise
@@ -164,4 +162,4 @@ class _Copier:
         copy = file.getvalue()
         if len(copy) >= len(data):
             return "not_smaller"
-        return Blob(copy, checksum(copy), hashlib.sha256(copy).digest(), "image", "jpeg", crop.width, crop.height, 1)
+        return Blob.of(copy, "image", "jpeg", crop.width, crop.height, 1)

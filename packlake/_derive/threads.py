@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from packlake._cores import usable_cores
 from packlake._errors import BadSample
 from packlake._lake.blobs import will_read
+from packlake._lake.ranges import Lost
 from packlake._lake.storage import Storage
 from packlake._load.prefetch import work_alone
 
@@ -29,6 +30,8 @@ def on_threads(
             return row, function(row)
         except BadSample as error:
             return row, error
+        except Lost as error:
+            return row, BadSample(error.reason or str(error))
 
     threads = threads or usable_cores()
     at_once, waiting = threads * _ROWS_PER_THREAD, deque[Future[tuple[Row, Result | BadSample]]]()

@@ -32,6 +32,8 @@ from packlake._lake.snapshot import Snapshot
 
 def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "Choose another name.") -> str:
     """The lake's spelling of a column that is new, or already belongs to the computation `name`."""
+    if column == private_column(name):
+        return private_column(name)
     if not isinstance(column, str) or schema.user_column(schema.clean_name(column)) != column:
         raise PacklakeError(f"{column!r} is packlake's own name, or not allowed as that of a column. {remedy}")
     spelling = schema.find_column(column, known.names)
@@ -53,7 +55,12 @@ def owner_of(field: pa.Field) -> str | None:
 
 def columns_of(known: pa.Schema, name: str) -> list[str]:
     """The visible columns of a computation."""
-    return [column for column in schema.visible(known) if (owner_of(known.field(column)) or "").lower() == name.lower()]
+    return [column for column in owned_by(known, name) if not column.startswith("_")]
+
+
+def owned_by(known: pa.Schema, name: str) -> list[str]:
+    """With the hidden ones."""
+    return [field.name for field in known if (owner_of(field) or "").lower() == name.lower()]
 
 
 def computed_field(column: str, kind: pa.DataType, name: str) -> pa.Field:
@@ -63,6 +70,11 @@ def computed_field(column: str, kind: pa.DataType, name: str) -> pa.Field:
 
 def receipt_column(name: str) -> str:
     return f"_computed_{name.lower()}"
+
+
+def private_column(name: str) -> str:
+    """The one hidden column that a computation may fill for its own use."""
+    return f"_private_{name.lower()}"
 
 
 def receipts(revision: str, values: Mapping[str, pa.Array], rows: int) -> pa.Array:
@@ -129,7 +141,7 @@ def _state(
     texts = pc.unique(table[receipt]).drop_null().to_pylist()
     current = {text: listed[1:] for text in texts if (listed := json.loads(text))[0] == revision}
     if current:
-        own = columns_of(snapshot.schema, name)
+        own = [column for column in owned_by(snapshot.schema, name) if column != receipt]
         values = read_index_file(snapshot, file, pa.schema(map(snapshot.schema.field, own)))
         filled = {column.lower(): values[column].is_valid().to_numpy() for column in own}
         which = pc.fill_null(pc.index_in(table[receipt], pa.array(list(current))), -1).to_numpy()

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from types import TracebackType
-from typing import NamedTuple, Protocol, Self, cast
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -18,10 +18,10 @@ from filelock import FileLock
 from packlake._errors import PacklakeError
 from packlake._lake import cache, schema
 from packlake._lake.annotate import by_file
-from packlake._lake.computed import checked_column, columns_of, computed_field, receipt_column, receipts
+from packlake._lake.computed import checked_column, columns_of, computed_field, owned_by, receipt_column, receipts
 from packlake._lake.engine import connect
 from packlake._lake.index import Edit, Index, conform, patch
-from packlake._lake.packs import PackWriter
+from packlake._lake.packs import SealedPack
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.snapshot import Snapshot
 
@@ -29,19 +29,6 @@ COMMIT_SECONDS = 60.0
 # A commit rewrites each index file that it touches. Where that takes long, commits become rarer.
 _WORK_PER_COMMIT = 20
 _PIECE_BYTES, _PIECE_TABLES = 32 << 20, 1024
-
-
-class Pack(Protocol):
-    def is_safe(self, before: Snapshot, now: Snapshot) -> bool: ...
-
-
-class SealedPack(NamedTuple):
-    """What a worker sends back in place of its PackWriter, which cannot be pickled."""
-
-    started_ms: int
-
-    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
-        return PackWriter.is_safe(cast(PackWriter, self), before, now)
 
 
 class Results:
@@ -59,7 +46,7 @@ class Results:
     def __init__(
         self, index: Index, command: str, name: str, revision: str | None, remedy: str = "Choose another name."
     ) -> None:
-        checked_column(pa.schema([]), name, name, remedy)
+        checked_column(pa.schema([]), name, str(name), remedy)
         index.check_commits()
         self.stored = self.passed_over = 0
         self._index, self._command, self._name, self._revision, self._remedy = index, command, name, revision, remedy
@@ -88,7 +75,7 @@ class Results:
                     raise
                 error.add_note(f"The newest results could not be committed either: {second}")
 
-    def add(self, samples: pa.Table, values: Mapping[str, pa.Array], pack: Pack | None = None) -> None:
+    def add(self, samples: pa.Table, values: Mapping[str, pa.Array], pack: SealedPack | None = None) -> None:
         """Commits when it is time. Values that cannot be stored raise PacklakeError here, and the earlier ones stay.
 
         Args:
@@ -96,7 +83,7 @@ class Results:
                 sample, the later counts.
             values: column → one value per sample, of any type that `schema.storable` takes, or locators. The
                 computation's other columns become NULL for these samples.
-            pack: the sealed pack that those locators point into, begun after this object was made.
+            pack: `PackWriter.sealed` of the pack that those locators point into, begun after this object was made.
         """
         if len(samples):
             cells = self._admit(values, len(samples))
@@ -145,7 +132,7 @@ class Results:
         self._pieces: list[pa.Table] = []
         self._loose: list[pa.Table] = []
         self._loose_bytes = 0
-        self._packs: list[Pack] = []
+        self._packs: list[SealedPack] = []
         self._hints: set[str] = set()
         self._scratch.close()
 
@@ -201,9 +188,7 @@ class Results:
     def _write(self, edit: Edit, pieces: list[pa.Table]) -> tuple[int, dict[str, str]]:
         """Returns how many rows were stored, and the new names of the index files."""
         spellings = self._extend(edit)
-        shown = columns_of(edit.schema, self._name)
-        receipt = [name for name in [receipt_column(self._name)] if name in edit.schema.names]
-        layout = pa.schema(map(edit.schema.field, shown + receipt))
+        layout = pa.schema(map(edit.schema.field, owned_by(edit.schema, self._name)))
         pieces = [piece.rename_columns([spellings.get(name, name) for name in piece.schema.names]) for piece in pieces]
         stored, renamed = 0, {}
         for file, found in self._find(edit.snapshot, pieces):
@@ -217,7 +202,7 @@ class Results:
             if edit.schema != edit.snapshot.schema or not new.select(layout.names).equals(old.select(layout.names)):
                 edit.replace(file, new)
                 renamed[file] = edit.added[-1].path
-        edit.summary = {"columns": shown, "changed": stored}
+        edit.summary = {"columns": columns_of(edit.schema, self._name), "changed": stored}
         return stored, renamed
 
     def _extend(self, edit: Edit) -> dict[str, str]:

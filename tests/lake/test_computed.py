@@ -8,7 +8,8 @@ from packlake import PacklakeError
 from packlake._lake import results as results_module
 from packlake._lake.computed import unfinished, unfinished_rows
 from packlake._lake.index import Index
-from packlake._lake.results import Results, SealedPack
+from packlake._lake.packs import SealedPack
+from packlake._lake.results import Results
 
 KEYS = [f"{n}.jpg" for n in range(6)]
 
@@ -93,7 +94,7 @@ def test_an_error_loses_nothing_finished_and_changed_samples_are_passed_over(lak
 
 def test_a_pack_that_a_vacuum_took_is_not_committed(lake):
     with pytest.raises(PacklakeError, match="vacuum"), job(lake) as results:
-        results.add(todo(lake), {"score": pa.array(range(6))}, SealedPack(0))
+        results.add(todo(lake), {"score": pa.array(range(6))}, SealedPack("packs/gone", 1, 0))
     assert len(left(lake)) == 6
 
 

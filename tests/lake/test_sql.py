@@ -172,6 +172,16 @@ def test_the_result_is_written_once_and_survives_pickling(photos, monkeypatch):
     assert numbers(photos.select("n < 7")) == numbers(pickle.loads(pickle.dumps(first))) == list(range(7))
 
 
+# Those that tests/derive/test_dedupe.py runs.
+MEASURED_RECIPES = {
+    "sharp_and_well_lit",
+    "moving_videos",
+    "near_duplicates",
+    "without_near_duplicates",
+    "split_by_group",
+}
+
+
 def test_every_recipe(tmp_path):
     files = {}
     for n in range(40):
@@ -197,6 +207,7 @@ def test_every_recipe(tmp_path):
         "caption_length": lambda r: 3 <= len(r["caption"].split()) <= 60,
     }
     recipes = {path.stem: path.read_text() for path in (ROOT / "sql").glob("*.sql")}
+    recipes = {name: sql for name, sql in recipes.items() if name not in MEASURED_RECIPES}
     groups = lake.sql(recipes.pop("duplicates"))
     assert Counter(map(tuple, groups["ids"])) == Counter((f"in/{n:02}.jpg", f"in/{n + 30}.jpg") for n in range(10))
     assert recipes.keys() == models.keys()

@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.commands.measure import prefix_option, refuse_failures
+from packlake._cli.options import json_option, threads_option
+from packlake._cli.output import say, say_some, to_json
+from packlake._errors import counted
+
+
+@click.command(short_help="Mark groups of near-duplicates, and the best of each.")
+@click.argument("lake")
+@prefix_option
+@threads_option
+@json_option
+def dedupe(lake: str, prefix: str, threads: int | None, as_json: bool) -> None:
+    """Fill LAKE's columns duplicate_group and duplicate_best. Nothing is deleted.
+
+    Resized and recompressed copies form a group, whose best has the most pixels. Samples that have not been measured
+    are measured first. Run it again after an ingest or a delete.
+
+    \b
+    Example:
+      packlake dedupe lake
+      packlake query lake "SELECT id, duplicate_group FROM samples WHERE NOT duplicate_best"
+    """
+    from packlake._derive.dedupe import dedupe as run
+    from packlake._lake.storage import Storage
+
+    report = run(Storage.at(lake), prefix=prefix, threads=threads)
+    if as_json:
+        click.echo(to_json(vars(report), indent=2))
+    else:
+        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        first = f"{counted(report.measured, 'sample')} measured. " if report.measured else ""
+        found = f"{counted(report.duplicates, 'duplicate')} in {counted(report.groups, 'group')}"
+        hint = f' To leave them out, select "{report.columns[1]}".' if report.duplicates else ""
+        say(f"{first}{found}, among {counted(report.samples, 'sample')}.{hint}")
+    refuse_failures(report.failed)

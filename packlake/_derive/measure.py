@@ -1,0 +1,114 @@
+"""Filling the columns of the built-in measures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._derive.threads import Row, on_threads
+from packlake._errors import BadSample, check_whole
+from packlake._lake.blobs import read_blob, read_range
+from packlake._lake.computed import checked_column, private_column, unfinished
+from packlake._lake.index import Index
+from packlake._lake.results import Results
+from packlake._lake.snapshot import Snapshot
+from packlake._lake.storage import Storage
+from packlake._media.measures import REVISION, Measures, measure_image, measure_video
+from packlake._media.video.index import FrameIndex
+from packlake._progress import progress_bar
+from packlake._spread import Cluster, workers
+
+PREFIX_REMEDY = "Give the new columns other names with --prefix, such as --prefix my_."
+_TYPES = {"sharpness": pa.float64(), "brightness": pa.float64(), "motion": pa.float64(), "phash": pa.string()}
+_TASK_IMAGES, _IMAGES_PER_VIDEO = 1024, 8
+
+
+@dataclass
+class MeasureReport:
+    measured: int = 0
+    done_before: int = 0
+    tensors: int = 0
+    """Left alone, for they have no pixels."""
+    failed: dict[str, str] = field(default_factory=dict)
+    columns: list[str] = field(default_factory=list)
+
+
+def sketch_column(prefix: str) -> str:
+    return private_column(f"{prefix}measure")
+
+
+def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Cluster | None = None) -> MeasureReport:
+    index, name = Index(storage), f"{prefix}measure"
+    snapshot = index.snapshot
+    columns = {what: checked_column(snapshot.schema, prefix + what, name, PREFIX_REMEDY) for what in _TYPES}
+    report = MeasureReport(columns=list(columns.values()))
+    threads = None if threads is None else check_whole("--threads", threads)
+    with (
+        progress_bar("Measuring", lambda: sum(snapshot.files.values()), None) as advance,
+        Results(index, "measure", name, REVISION, PREFIX_REMEDY) as results,
+        workers(partial(_start, storage, threads, None if cluster else advance), cluster, storage) as run,
+    ):
+        for outcomes in run(_tasks(snapshot, name, report, advance)):
+            _skip(advance, len(outcomes) if cluster else 0)
+            report.failed |= {row["id"]: reason for row, reason in outcomes if isinstance(reason, str)}
+            good = [(row, found) for row, found in outcomes if isinstance(found, Measures)]
+            values = {
+                column: pa.array([getattr(found, what) for _, found in good], _TYPES[what])
+                for what, column in columns.items()
+            }
+            values[sketch_column(prefix)] = pa.array([found.sketch for _, found in good], pa.binary())
+            results.add(pa.Table.from_pylist([row for row, _ in good]), values)
+    report.measured = results.stored
+    return report
+
+
+def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Callable[[], None]) -> Iterator[list[Row]]:
+    task, weight = list[Row](), 0
+    for table, done in unfinished(snapshot, name, REVISION, ["kind", "media", "_frame_index"]):
+        pictures = table.filter(pc.not_equal(table["kind"], "tensor"))
+        report.done_before += done
+        report.tensors += len(table) - len(pictures)
+        _skip(advance, done + len(table) - len(pictures))
+        for row in (row for batch in pictures.to_batches(4096) for row in batch.to_pylist()):
+            task.append(row)
+            weight += _IMAGES_PER_VIDEO if row["kind"] == "video" else 1
+            if weight >= _TASK_IMAGES:
+                yield task
+                task, weight = [], 0
+    if task:
+        yield task
+
+
+def _skip(advance: Callable[[], None], count: int) -> None:
+    for _ in range(count):
+        advance()
+
+
+def _start(
+    storage: Storage, threads: int | None, advance: Callable[[], None] | None
+) -> Callable[[list[Row]], list[tuple[Row, Measures | str]]]:
+    def run(rows: list[Row]) -> list[tuple[Row, Measures | str]]:
+        outcomes: list[tuple[Row, Measures | str]] = []
+        for row, found in on_threads(partial(_measure, storage), rows, storage, threads):
+            names = {key: row[key] for key in ("id", "hash", "_file")}
+            outcomes.append((names, str(found) if isinstance(found, BadSample) else found))
+            if advance:
+                advance()
+        return outcomes
+
+    return run
+
+
+def _measure(storage: Storage, row: Row) -> Measures:
+    media = row["media"]
+    if row["kind"] == "image":
+        return measure_image(read_blob(storage, media), media["width"], media["height"])
+    stored = [one["blob"] for one in row["_frame_index"] or () if one["video"] == media["checksum"]]
+    if not stored:
+        raise BadSample("its video has no frame index")
+    index = FrameIndex(read_blob(storage, stored[0]))
+    return measure_video(partial(read_range, storage, media), index, media["width"], media["height"])

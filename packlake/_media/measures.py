@@ -1,0 +1,148 @@
+"""Sharpness, brightness, motion and a perceptual fingerprint, from pixels alone. Lakes store these: see REVISION."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from packlake._media.image import decode_image
+from packlake._media.resample import Pixels
+from packlake._media.video.index import FrameIndex
+from packlake._media.video.reading import Read
+from packlake._plan.crop import Crop
+
+REVISION = "1"
+"""Raise it with any change to a value, so that old and new ones are never compared."""
+
+HASH_BYTES = 32
+SKETCH_GREYS, SKETCH_BYTES = 64, 96
+"""A picture's sketch is its mean grey in 8 × 8 cells, and then Cb and Cr in 4 × 4 cells."""
+VIDEO_FRAMES = 8
+
+_SIDE, _MOST_ASPECT = 256, 16
+_SMALL_SIDE = 64
+_COSINES = math.sqrt(2 / _SMALL_SIDE) * np.cos(
+    np.outer(np.arange(16), np.arange(_SMALL_SIDE) + 0.5) * np.pi / _SMALL_SIDE
+)
+_COSINES[0] /= math.sqrt(2)
+_BLANK_CONTRAST, _BACKGROUND_NOISE, _NEARLY_BLANK_SHARE = 1.5, 16, 0.06
+# Smooth or symmetric pictures have many coefficients of zero, whose signs would be those of the noise.
+_DEAD_ZONE = 0.1
+_MOTION_SECONDS = 0.2
+_ROUNDING_SECONDS = 0.002  # Matroska keeps whole milliseconds
+
+
+class Measures(NamedTuple):
+    sharpness: float
+    brightness: float
+    motion: float | None
+    phash: str | None
+    sketch: bytes
+
+
+class _Frame(NamedTuple):
+    sharpness: float
+    grey: NDArray[np.int16]
+    small: NDArray[np.float64]
+    """Grey, 64 × 64."""
+    sketch: bytes
+
+
+def measure_image(data: bytes, width: int, height: int) -> Measures:
+    return _summary([_frame(decode_image(data, _whole(width, height)))], None)
+
+
+def measure_video(read: Read, index: FrameIndex, width: int, height: int) -> Measures:
+    """From evenly spread frames, each with a partner for motion. They are chosen by time, whatever the frame rate."""
+    from packlake._media.video import decode_clip
+
+    seconds = index.seconds - index.seconds[0]
+    duration = seconds[-1] * len(seconds) / max(1, len(seconds) - 1)
+    times = (np.arange(VIDEO_FRAMES) + 0.5) / VIDEO_FRAMES * duration
+    chosen = (np.searchsorted(seconds, times + _ROUNDING_SECONDS, "right") - 1).tolist()
+    pairs = [(number, _partner(seconds, number)) for number in chosen]
+    numbers, frames = sorted({number for pair in pairs for number in pair}), dict[int, _Frame]()
+
+    def keep(position: int, picture: Pixels) -> None:
+        frames[numbers[position]] = _frame(picture.transpose(1, 2, 0))
+
+    decode_clip(read, index, numbers, _whole(width, height), keep)
+    changes = [
+        np.abs(frames[one].small - frames[other].small).mean() * _MOTION_SECONDS / apart
+        if (apart := abs(seconds[one] - seconds[other]))
+        else 0.0
+        for one, other in pairs
+    ]
+    return _summary([frames[number] for number in chosen], round(float(np.mean(changes)), 3))
+
+
+def _partner(seconds: NDArray[np.float64], number: int) -> int:
+    """Another frame, as nearly _MOTION_SECONDS away as there is one; a later one if it fits."""
+    apart = seconds - seconds[number]
+    misfit = np.abs(np.abs(apart) - _MOTION_SECONDS) + _ROUNDING_SECONDS * (apart < 0)
+    return int(np.argmin(np.where(apart == 0, np.inf, misfit)))
+
+
+def _whole(width: int, height: int) -> Crop:
+    """Every picture is looked at with the same number of pixels."""
+    stretch = math.sqrt(min(max(width / height, 1 / _MOST_ASPECT), _MOST_ASPECT))
+    width, height = 4 * round(_SIDE * stretch / 4), 4 * round(_SIDE / stretch / 4)
+    return Crop(width, height, 0, 0, width, height)
+
+
+def _frame(pixels: Pixels) -> _Frame:
+    image = Image.fromarray(np.ascontiguousarray(pixels))
+    luma = image.convert("L")
+    grey = np.asarray(luma).astype(np.int16)
+    edges = grey[:-2, 1:-1] + grey[2:, 1:-1] + grey[1:-1, :-2] + grey[1:-1, 2:] - 4 * grey[1:-1, 1:-1]
+    small = luma.resize((_SMALL_SIDE, _SMALL_SIDE), Image.Resampling.BILINEAR)
+    colours = np.asarray(image.reduce((image.width // 4, image.height // 4)).convert("YCbCr"))[..., 1:]
+    sketch = small.reduce(_SMALL_SIDE // 8).tobytes() + colours.tobytes()
+    sharpness = math.sqrt(np.einsum("ij,ij", edges, edges, dtype=np.int64) / edges.size)
+    return _Frame(sharpness, grey, np.asarray(small, np.float64), sketch)
+
+
+def _summary(frames: Sequence[_Frame], motion: float | None) -> Measures:
+    small = np.mean([frame.small for frame in frames], axis=0)
+    return Measures(
+        sharpness=round(statistics.median(frame.sharpness for frame in frames), 3),
+        brightness=round(float(small.mean()) / 255, 4),
+        motion=motion,
+        phash=_hash(_content(small, frames)),
+        sketch=b"".join(frame.sketch for frame in frames),
+    )
+
+
+def _content(small: NDArray[np.float64], frames: Sequence[_Frame]) -> NDArray[np.float64]:
+    """The whole picture, or where it is nearly blank a closer look: from afar, all small marks have one hash.
+
+    The window follows from moments and not from a threshold, so that a copy gets nearly the same.
+    """
+    background = np.sort(small, axis=None)[small.size * 2 // 5 : small.size * 3 // 5].mean()
+    weights = np.maximum(np.abs(small - background) - _BACKGROUND_NOISE, 0)
+    marked = np.count_nonzero(weights) / weights.size
+    if not 0 < marked < 2 * _NEARLY_BLANK_SHARE:
+        return small
+    closeness = min(1, 2 - marked / _NEARLY_BLANK_SHARE)
+    places, spans = (np.arange(_SMALL_SIDE) + 0.5) / _SMALL_SIDE, []
+    for profile in (weights.sum(0), weights.sum(1)):
+        centre = profile @ places / profile.sum()
+        reach = 3 * math.sqrt(profile @ (places - centre) ** 2 / profile.sum()) + 1 / _SMALL_SIDE
+        spans.append((closeness * max(0, centre - reach), 1 - closeness * max(0, 1 - centre - reach)))
+    grey = Image.fromarray(np.mean([frame.grey for frame in frames], axis=0, dtype=np.float32))
+    (left, right), (top, bottom) = spans
+    box = (left * grey.width, top * grey.height, right * grey.width, bottom * grey.height)
+    return np.asarray(grey.resize((_SMALL_SIDE, _SMALL_SIDE), Image.Resampling.BILINEAR, box), np.float64)
+
+
+def _hash(small: NDArray[np.float64]) -> str | None:
+    """A bit for each of the 16 × 16 lowest frequencies."""
+    if (contrast := small.std()) < _BLANK_CONTRAST:
+        return None
+    return np.packbits(_COSINES @ (small - small.mean()) @ _COSINES.T > _DEAD_ZONE * contrast).tobytes().hex()

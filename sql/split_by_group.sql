@@ -1,0 +1,3 @@
+-- After `packlake dedupe`: about 10% for validation, with every group of near-duplicates on one side.
+-- For the training set, put NOT before holdout. A group may change sides when a better copy joins it.
+SELECT * FROM samples WHERE holdout(coalesce(duplicate_group, id), 0.1)
