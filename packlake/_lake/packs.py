@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import os
+import struct
 import uuid
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -21,8 +23,9 @@ from packlake._lake.upkeep.suspects import mark_sound
 PACK_BYTES = 256 << 20
 # A Parquet page must stay under 2 GiB, and the writer holds a blob in memory about three times over.
 MAX_BLOB_BYTES = 1 << 30
-_ROW_GROUP_BYTES = 8 << 20
+_ROW_GROUP_BYTES = 4 << 20
 _ROW_GROUP_ROWS = 4096
+_COPIED_BLOB_BYTES = 32 << 10
 _LENGTH_BYTES = 4
 
 PACK_SCHEMA = pa.schema(
@@ -128,12 +131,15 @@ class PackWriter:
         self._groups: list[list[Locator]] = [[]]
         self._rows: list[dict[str, Any]] = []
         self._buffered = 0
+        self._syncer = ThreadPoolExecutor(1, "packlake-sync")
+        self._syncing: Future[None] | None = None
 
     def add(self, blob: Blob, **described: Any) -> Locator:
         """`described` fills the pack's other columns: id, column, caption, captions and metadata."""
         size = len(blob.data)
         if self._buffered + size > _ROW_GROUP_BYTES or len(self._rows) == _ROW_GROUP_ROWS:
             self._flush()
+            self._sync_early()
         locator = locator_of(blob, self.name, -1)
         self._rows.append({**locator, **described, "media": blob.data})
         self._groups[-1].append(locator)
@@ -143,7 +149,10 @@ class PackWriter:
 
     def seal(self) -> None:
         self._flush()
+        self._syncer.shutdown()
         with self._storage.writing():
+            if self._syncing:
+                self._syncing.result()
             self._writer.close()
             self._file.close()
         try:
@@ -165,6 +174,7 @@ class PackWriter:
         return SealedPack("", 0, self.started_ms).is_safe(before, now)
 
     def discard(self) -> None:
+        self._syncer.shutdown()
         for closable in (self._writer, self._file):
             with suppress(OSError, ValueError):
                 closable.close()
@@ -183,9 +193,18 @@ class PackWriter:
     def _flush(self) -> None:
         if self._rows:
             with self._storage.writing():
-                self._writer.write_table(pa.Table.from_pylist(self._rows, PACK_SCHEMA))
+                self._writer.write_table(_table(self._rows))
             self._groups.append([])
             self._rows, self._buffered = [], 0
+
+    def _sync_early(self) -> None:
+        """So that `seal` has little to wait for. The system tells of a failed write only once, so none is dropped."""
+        if self._storage.is_remote or (self._syncing and not self._syncing.done()):
+            return
+        with self._storage.writing():
+            if self._syncing:
+                self._syncing.result()
+        self._syncing = self._syncer.submit(os.fsync, self._file.fileno())
 
     def _locate(self, draft: str, chunk: pq.ColumnChunkMetaData, locators: list[Locator]) -> None:
         """Each PLAIN value is a length and then the bytes, and the values end where the column chunk ends."""
@@ -198,3 +217,15 @@ class PackWriter:
                     f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
                     f"committed. Check the disk; if it is sound, report this with pyarrow's version ({pa.__version__})."
                 )
+
+
+def _table(rows: list[dict[str, Any]]) -> pa.Table:
+    """Large blobs are not copied: each is an array of its own over the bytes that it came in."""
+    blobs = [row["media"] for row in rows]
+    if len(blobs) > _ROW_GROUP_BYTES // _COPIED_BLOB_BYTES:
+        media = pa.array(blobs, pa.binary())
+    else:
+        buffers = ([None, pa.py_buffer(struct.pack("=ii", 0, len(blob))), pa.py_buffer(blob)] for blob in blobs)
+        media = pa.chunked_array([pa.Array.from_buffers(pa.binary(), 1, three) for three in buffers])
+    others = [pa.array([row.get(field.name) for row in rows], field.type) for field in list(PACK_SCHEMA)[1:]]
+    return pa.table([media, *others], schema=PACK_SCHEMA)
