@@ -52,6 +52,15 @@ class File:
         is_plain = is_local(self.filesystem) or uri == origin_of(self.filesystem, self.path)
         return (uri, 0) if is_plain and "::" not in uri and uri == uri.encode(errors="replace").decode() else None
 
+    def is_as_found(self) -> bool:
+        """On another machine. Mounts of one filesystem agree on a file's size and time to the second, but no more."""
+        if not self.stamp:
+            return self.size <= 0 or File.find(self.filesystem, self.path) is not None
+        now = File.find(self.filesystem, self.path)
+        if now is None or now.size != self.size:
+            return False
+        return not is_local(self.filesystem) or now.stamp.split()[1][:-9] == self.stamp.split()[1][:-9]
+
     def read(self, limit: int) -> bytes:
         if self.size > limit:
             raise BadSample(f"it has {self.size / 2**20:,.1f} MiB, and the limit is {limit >> 20:,} MiB")
@@ -70,7 +79,17 @@ class File:
         """The bytes will not be asked for again."""
 
     def _fetch(self) -> bytes:
-        return self.filesystem.cat_file(self.path)
+        if not is_local(self.filesystem):
+            return self.filesystem.cat_file(self.path)
+        # fsspec's own call, and Python's, give the GIL away three times as often.
+        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+        try:
+            if len(data := os.read(descriptor, self.size + 1)) == self.size:
+                return data
+            with open(descriptor, "rb", closefd=False) as file:  # it has changed, or the system gave only a part
+                return data + file.read()
+        finally:
+            os.close(descriptor)
 
 
 @dataclass(slots=True)

@@ -5,20 +5,23 @@ from __future__ import annotations
 import sqlite3
 import tempfile
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from packlake._cores import usable_cores
-from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole, listed
+from packlake._errors import PacklakeError, check_flag, check_number, check_whole, listed
+from packlake._ingest.checking import Wanted, accept, checked
+from packlake._ingest.cluster import Driver, Worker
 from packlake._ingest.files import Held
 from packlake._ingest.items import Item, Settings
+from packlake._ingest.layouts.shards import unpacked
 from packlake._ingest.ledger import Ledger
 from packlake._ingest.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.report import IngestReport, printable
-from packlake._ingest.samples import Sample, read_sample, stamp_of
+from packlake._ingest.samples import stamp_of
 from packlake._ingest.sources import Input, Sources, are_paths, gathered
 from packlake._ingest.writer import Writer
 from packlake._lake import cache
@@ -27,8 +30,8 @@ from packlake._lake.schema import clean_name, user_column
 from packlake._lake.storage import PathLike, Storage
 from packlake._media.text import check_encoding
 from packlake._progress import progress_bar
+from packlake._spread import Cluster, workers
 
-_READ_AHEAD_BYTES_PER_THREAD = 64 << 20
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
 _FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0
 _REPACKS = 5
@@ -57,6 +60,7 @@ def ingest(
     dry_run: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     threads: int | None = None,
+    ray: str | None = None,
     progress: bool | None = None,
 ) -> IngestReport:
     """Pack media and captions into a lake, which is created if need be. Run it again to take in what has changed.
@@ -83,7 +87,8 @@ def ingest(
         undelete: take in samples again that were deleted from the lake.
         dry_run: write nothing; the report says what would be done, and has `columns` and the first `rows`.
         storage_options: for a lake or sources in object storage.
-        threads: by default one per core.
+        threads: by default one per core; on a cluster, of each worker.
+        ray: the address of a Ray cluster, such as "auto", whose workers read, check and pack. A dry run stays here.
         progress: show a progress bar; by default only on a terminal.
     """
     storage = Storage.at(lake, storage_options)
@@ -101,7 +106,8 @@ def ingest(
         check_flag("kohya", kohya),
         check_flag("link", link),
     )
-    threads = usable_cores() if threads is None else check_whole("threads", threads)
+    threads = None if threads is None else check_whole("threads", threads)
+    cluster = None if check_flag("dry_run", dry_run) or ray is None else Cluster(ray)
     given = Sources(gathered(sources), lake, source, root, attach or {}, settings, prune, storage_options)
     report = IngestReport()
     inputs = given.open(report)
@@ -110,10 +116,12 @@ def ingest(
         with (
             tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as scratch,
             closing(Ledger(f"{scratch}/ledger.sqlite", names, undelete=undelete)) as ledger,
+            workers(partial(Worker, storage, settings, threads), cluster, storage) if cluster else nullcontext() as run,
             progress_bar("Ingesting", lambda: _total(inputs), progress) as advance,
         ):
-            writer = (Preview if check_flag("dry_run", dry_run) else Writer)(storage, ledger, report)
-            _Run(writer, ledger, settings, threads, report, advance).take(inputs, given)
+            writer = (Preview if dry_run else Writer)(storage, ledger, report)
+            driver = Driver(run, report) if run else None
+            _Run(writer, ledger, settings, threads or usable_cores(), driver, report, advance).take(inputs, given)
     except sqlite3.OperationalError as error:
         raise PacklakeError(
             f"The cache folder cannot be used: {error}. Set PACKLAKE_CACHE to a disk with room."
@@ -147,25 +155,22 @@ def _checked_rename(rename: Mapping[str, str]) -> dict[str, str]:
     return dict(sorted(rename.items()))
 
 
+@dataclass
 class _Run:
-    def __init__(
-        self,
-        writer: Writer | Preview,
-        ledger: Ledger,
-        settings: Settings,
-        threads: int,
-        report: IngestReport,
-        advance: Callable[[], None],
-    ) -> None:
-        self._writer, self._ledger, self._settings = writer, ledger, settings
-        self._threads, self._report, self._advance = threads, report, advance
-        self._interval = _FIRST_COMMIT_SECONDS
+    _writer: Writer | Preview
+    _ledger: Ledger
+    _settings: Settings
+    _threads: int
+    _driver: Driver | None
+    _report: IngestReport
+    _advance: Callable[[], None]
+    _interval: float = _FIRST_COMMIT_SECONDS
 
     def take(self, inputs: list[Input], given: Sources) -> None:
         for one in inputs:
             self._writer.check_name(one.scan.source)
         try:
-            again = self._pack(pair for one in inputs for pair in self._checked(self._wanted(one.reader.items())))
+            again = self._pack(self._all_wanted(inputs))
             for _ in range(_REPACKS):
                 again = again and self._pack((item, None) for item in _found_again(again, given))
             if again:
@@ -189,7 +194,12 @@ class _Run:
         if isinstance(self._writer, Preview):
             self._report.without_caption += self._writer.without_caption
 
-    def _checked(self, wanted: Iterator[tuple[Item, str | None]]) -> Iterator[tuple[Item, str | None]]:
+    def _all_wanted(self, inputs: list[Input]) -> Iterator[Wanted]:
+        if self._driver:
+            return self._wanted(self._driver.items(found for one in inputs for found in one.reader.items()))
+        return (pair for one in inputs for pair in self._opened(self._wanted(unpacked(one.reader.items()))))
+
+    def _opened(self, wanted: Iterator[Wanted]) -> Iterator[Wanted]:
         """A dry run opens the first items of a source, and counts the others."""
         for number, (item, known_input) in enumerate(wanted):
             if number < CHECKED_INPUTS or not isinstance(self._writer, Preview):
@@ -200,8 +210,7 @@ class _Run:
             if number == CHECKED_INPUTS:
                 self._report._note(f"Only the first {CHECKED_INPUTS:,} new or touched inputs of a source were opened.")
 
-    def _wanted(self, items: Iterable[Item]) -> Iterator[tuple[Item, str | None]]:
-        """The items that have to be opened, each with the digest of what the lake has under its id."""
+    def _wanted(self, items: Iterable[Item]) -> Iterator[Wanted]:
         for item in items:
             if printable(item.key) != item.key:
                 self._report._reject(item.media.path, "its name is not valid text; rename the file")
@@ -218,55 +227,32 @@ class _Run:
                 continue
             self._advance()
 
-    def _pack(self, wanted: Iterable[tuple[Item, str | None]]) -> list[Item]:
+    def _pack(self, wanted: Iterable[Wanted]) -> list[Item]:
         again: list[Item] = []
         due = time.monotonic() + self._interval
-        pool = ThreadPoolExecutor(self._threads, thread_name_prefix="packlake-ingest")
-        try:
-            for item, future in self._read_ahead(pool, wanted):
-                self._accept(item, future)
-                for file in item.files:
-                    file.release()
-                self._advance()
+        with closing(self._steps(wanted)) as steps:
+            for _ in steps:
                 if self._writer.is_full or time.monotonic() > due:
                     again += self._writer.commit()
                     self._interval = min(2 * self._interval, _LONGEST_COMMIT_SECONDS)
                     due = time.monotonic() + self._interval
-        finally:
-            pool.shutdown(cancel_futures=True)
         return again + self._writer.commit()
 
-    def _read_ahead(
-        self, pool: ThreadPoolExecutor, wanted: Iterable[tuple[Item, str | None]]
-    ) -> Iterator[tuple[Item, Future[Sample | None]]]:
-        """In order, with a bounded number of items and bytes in flight."""
-        waiting: deque[tuple[Item, Future[Sample | None], int]] = deque()
-        held = 0
-        for item, known_input in wanted:
-            size = sum(max(file.size, 0) for file in item.files)
-            while waiting and (
-                held + size > _READ_AHEAD_BYTES_PER_THREAD * self._threads or len(waiting) >= 64 * self._threads
-            ):
-                held -= waiting[0][2]
-                yield waiting.popleft()[:2]
-            waiting.append((item, pool.submit(read_sample, item, self._settings, known_input), size))
-            held += size
-        while waiting:
-            yield waiting.popleft()[:2]
-
-    def _accept(self, item: Item, future: Future[Sample | None]) -> None:
-        try:
-            sample = future.result()
-        except BadSample as error:
-            self._report._reject(item.media.path, error)
+    def _steps(self, wanted: Iterable[Wanted]) -> Generator[None]:
+        """Hands samples to the writer, and yields wherever it may commit."""
+        if self._driver and isinstance(self._writer, Writer):
+            for done in self._driver.packed(wanted, self._writer.open):
+                for part in done.packed:
+                    self._writer.adopt(part)
+                for _ in range(done.count):
+                    self._advance()
+                yield
             return
-        if sample is None:
-            self._report.unchanged += 1
-            return
-        self._report.guessed_encodings |= sample.fields.guessed_encodings
-        for note in sample.fields.notes:
-            self._report._note(note)
-        self._writer.add(item, sample)
+        with closing(checked(wanted, self._settings, self._threads)) as outcomes:
+            for item, outcome in outcomes:
+                accept(item, outcome, self._report, self._writer.add)
+                self._advance()
+                yield
 
 
 def _found_again(items: list[Item], given: Sources) -> Iterator[Item]:
@@ -274,7 +260,7 @@ def _found_again(items: list[Item], given: Sources) -> Iterator[Item]:
     streamed = {item.id for item in items if any(isinstance(file, Held) for file in item.files)}
     yield from (item for item in items if item.id not in streamed)
     if streamed and not isinstance(given.given, Iterator):
-        for item in (item for one in given.open(IngestReport()) for item in one.reader.items()):
+        for item in unpacked(found for one in given.open(IngestReport()) for found in one.reader.items()):
             if item.id in streamed:
                 streamed.remove(item.id)
                 yield item

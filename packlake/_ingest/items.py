@@ -6,9 +6,12 @@ import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packlake._ingest.files import File
+
+if TYPE_CHECKING:
+    from packlake._ingest.scan import Shard
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
@@ -40,6 +43,8 @@ class Item:
     """Why it has to be rejected, if the reader can already tell."""
     exported: bool = False
     """True if `fields` is a row that `export` wrote, with packlake's own columns."""
+    place: tuple[Shard, int] | None = None
+    """On a cluster, if its bytes were left behind: its shard, and its number there."""
 
     @property
     def id(self) -> str:
@@ -49,6 +54,10 @@ class Item:
     def files(self) -> list[File]:
         attached = [file for one in self.attached.values() for file in (one if isinstance(one, list) else [one])]
         return [*(self.frames or [self.media]), *self.texts.values(), *self.jsons.values(), *attached]
+
+    @property
+    def size(self) -> int:
+        return sum(max(file.size, 0) for file in self.files)
 
 
 @dataclass(frozen=True)

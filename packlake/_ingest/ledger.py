@@ -143,6 +143,8 @@ class Ledger:
         def read(*names: str) -> pa.Table:
             return read_index_file(snapshot, name, pa.schema([snapshot.schema.field(one) for one in names]))
 
+        if not len(self._sources):
+            return
         ours = pc.indices_nonzero(pc.is_in(read("source")["source"], self._sources))
         if not len(ours):
             return

@@ -48,9 +48,22 @@ class IngestReport:
         if (note := printable(note)) not in self.notes and len(self.notes) <= _MOST_NOTES:
             self.notes.append(note if len(self.notes) < _MOST_NOTES else "Further notes are left out.")
 
-    def _ignore(self, extension: str) -> None:
+    def _ignore(self, extension: str, count: int = 1) -> None:
         extension = printable(extension)
-        self.ignored[extension] = self.ignored.get(extension, 0) + 1
+        self.ignored[extension] = self.ignored.get(extension, 0) + count
+
+    def _absorb(self, part: IngestReport) -> None:
+        """What a worker found."""
+        for source, layouts in part.layouts.items():
+            self.layouts[source] = list(dict.fromkeys([*self.layouts.get(source, ()), *layouts]))
+        self.unchanged += part.unchanged
+        self.rejected += part.rejected
+        self.captions_without_media += part.captions_without_media
+        self.guessed_encodings |= part.guessed_encodings
+        for extension, count in part.ignored.items():
+            self._ignore(extension, count)
+        for note in part.notes:
+            self._note(note)
 
 
 def printable(text: str) -> str:

@@ -49,6 +49,16 @@ class _Content(NamedTuple):
         return [self.kind, self.digest.hex(), *(self.link or ())]
 
 
+class Unchecked(NamedTuple):
+    """An item's files as they were read."""
+
+    content: _Content
+    attached: dict[str, list[_Content]]
+    fields: Fields
+    digest: str
+    stamp: str | None
+
+
 def stamp_of(item: Item, settings: Settings) -> str | None:
     """A digest of the files' names, sizes and times. While it is equal, a rerun need not open them."""
     seen = [(file.path if settings.link else file.name, file.stamp) for file in item.files]
@@ -58,7 +68,7 @@ def stamp_of(item: Item, settings: Settings) -> str | None:
     return xxhash.xxh3_128_hexdigest((ascii((seen, item.fields, item.implied, roles)) + settings.text).encode())
 
 
-def read_sample(item: Item, settings: Settings, known_input: str | None) -> Sample | None:
+def read_sample(item: Item, settings: Settings, known_input: str | None) -> Unchecked | None:
     """None if the lake already has exactly this input."""
     animations = item.fields["kind"] == "video" if item.exported else settings.animations
     content = _read_frames(item, settings) if item.frames else _read(item.media, settings.link, animations)
@@ -71,8 +81,11 @@ def read_sample(item: Item, settings: Settings, known_input: str | None) -> Samp
     contents = {column: [one.identity for one in found] for column, found in attached.items()}
     supplied = json.dumps([*content.identity, fields.values, contents], sort_keys=True)
     digest = hashlib.sha256(supplied.encode()).hexdigest()[:32]
-    if digest == known_input:
-        return None
+    return None if digest == known_input else Unchecked(content, attached, fields, digest, stamp_of(item, settings))
+
+
+def check_sample(item: Item, settings: Settings, unchecked: Unchecked) -> Sample:
+    content, attached, fields, digest, stamp = unchecked
     sample = Sample({}, fields, {}, {})
     media, facts = _check(content, settings, sample)
     sample.blobs["media"] = media
@@ -102,7 +115,7 @@ def read_sample(item: Item, settings: Settings, known_input: str | None) -> Samp
         "hash": media.digest.hex(),
         "_origin": item.source.origin,
         "_input": digest,
-        "_stamp": stamp_of(item, settings),
+        "_stamp": stamp,
         "_deleted": False,
     }
     return sample

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from packlake._ingest.attach import Attachments
+from packlake._ingest.files import File
 from packlake._ingest.items import Item, Settings, Source
 from packlake._ingest.report import IngestReport
 
@@ -14,11 +15,19 @@ Place = tuple[Any, str]
 """A filesystem and a path in it."""
 
 
+class Shard(NamedTuple):
+    """A file of many samples that has not been opened, so that a worker can."""
+
+    file: File
+    prefix: str
+    scan: Scan
+
+
 class Reader(Protocol):
     def count(self) -> int | None:
         """How many items there will be, if that is cheap to tell."""
 
-    def items(self) -> Iterator[Item]: ...
+    def items(self) -> Iterator[Item | Shard]: ...
 
 
 @dataclass

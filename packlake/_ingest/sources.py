@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -75,7 +75,8 @@ class Sources:
         root = None if self.root is None else self._locate(self.root)
         if root and is_local(root[0]) and not root[0].isdir(root[1]):
             raise PacklakeError(f"--root {self.root} is not a folder. Give the folder that the paths start from.")
-        return Scan(source, self.settings, Attachments(self.attach, *folder), report, root, self._locate)
+        locate_alone = replace(self, given=None)._locate  # it goes to a cluster with each shard
+        return Scan(source, self.settings, Attachments(self.attach, *folder), report, root, locate_alone)
 
     def _open(self, place: Place, only: set[str] | File | None, report: IngestReport) -> Input:
         filesystem, path = place

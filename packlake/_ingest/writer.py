@@ -1,10 +1,10 @@
-"""Gathering checked samples into a pack, and committing their rows once it is durable."""
+"""Committing the rows of checked samples, once their packs are durable."""
 
 from __future__ import annotations
 
-import json
+import hashlib
 from collections import Counter
-from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,24 +13,18 @@ from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._ingest.columns import Columns
 from packlake._ingest.items import Item, Source
 from packlake._ingest.ledger import Known, Ledger
+from packlake._ingest.packer import Packed, Packer, Row
 from packlake._ingest.report import IngestReport
 from packlake._ingest.samples import Sample
-from packlake._lake.blobs import Locator, range_of
+from packlake._lake.blobs import Locator
 from packlake._lake.index import Edit, Index, create_lake, patch
-from packlake._lake.packs import PACK_BYTES, Blob, PackWriter, locator_of
-from packlake._lake.ranges import fetch
-from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_locator, needed_frame_indexes
-from packlake._lake.snapshot import Snapshot, is_lake
+from packlake._lake.packs import PACK_BYTES
+from packlake._lake.schema import COMPUTED, has_mark, is_locator, needed_frame_indexes
+from packlake._lake.snapshot import is_lake
 from packlake._lake.storage import Storage
 
 _GROUP_ROWS = 20_000
 _GROUP_TEXT_BYTES = 32 << 20
-
-
-class _Row(NamedTuple):
-    item: Item
-    built_in: dict[str, Any]
-    own: dict[str, Any]
 
 
 class _Outcome(NamedTuple):
@@ -53,8 +47,10 @@ class Writer:
 
     @property
     def is_full(self) -> bool:
-        packed = self._pack.size if self._pack else 0
-        return packed >= PACK_BYTES or len(self._rows) >= _GROUP_ROWS or self._text_bytes >= _GROUP_TEXT_BYTES
+        return self._packer.size >= PACK_BYTES or (
+            sum(len(part.rows) for part in self._parts) >= _GROUP_ROWS
+            or sum(part.text_bytes for part in self._parts) >= _GROUP_TEXT_BYTES
+        )
 
     def check_name(self, source: Source) -> None:
         if source.named_by_default and (other := self._ledger.other_origin(source.name, source.origin)):
@@ -64,45 +60,38 @@ class Writer:
             )
 
     def add(self, item: Item, sample: Sample) -> None:
-        values = sample.fields.values
-        described = {
-            "id": item.id,
-            "caption": values["caption"] if isinstance(values.get("caption"), str) else None,
-            "captions": [str(text) for text in values["captions"]]
-            if isinstance(values.get("captions"), list)
-            else None,
-            "metadata": json.dumps({k: v for k, v in values.items() if k not in CAPTION_COLUMNS}, ensure_ascii=False),
-        }
-        locators: dict[str, Any] = {}
-        for column, blobs in sample.blobs.items():
-            about = (described if column == "media" else {"id": item.id}) | {"column": column}
-            placed = [self._place(blob, about) for blob in (blobs if isinstance(blobs, list) else [blobs])]
-            locators[column] = placed if isinstance(blobs, list) else placed[0]
-        indexes = [
-            {"video": video, "blob": self._place(blob, {"id": item.id, "column": "_frame_index"})}
-            for video, blob in sample.frame_indexes.items()
-        ]
-        built_in = sample.built_in | {"media": locators.pop("media"), "_frame_index": indexes or None}
-        self._rows.append(_Row(item, built_in, values | locators))
-        self._text_bytes += sum(len(str(text)) for text in described.values())
+        self._packer.add(item, sample)
+
+    def adopt(self, part: Packed) -> None:
+        """Take what a worker has packed. It could not know of equal bytes that others were packing meanwhile."""
+        is_needed = False
+        for digest, locator in part.placed.items():
+            if first := self._adopted.get(digest):
+                locator["pack"], locator["offset"] = first["pack"], first["offset"]
+            elif not self._packer.borrow(locator, partial(_has_digest, digest)):
+                self._adopted[digest], is_needed = locator, True
+        if part.pack and not is_needed:
+            self._storage.remove(part.pack.name)
+            part.pack = None
+        self._parts.append(part)
 
     def commit(self) -> list[Item]:
         """Returns the items that must be packed again, because a vacuum may have removed their bytes."""
-        if not self._rows:
+        rows = [row for part in self._parts for row in part.rows]
+        if not rows:
             return []
-        index, outcome = self._open(), None
+        index, outcome = self.open(), None
 
         def prepare(edit: Edit) -> None:
             nonlocal outcome
             self._ledger.follow(edit.snapshot)
-            outcome = self._write_rows(edit) if self._blobs_are_safe(edit) else None
+            outcome = self._write_rows(edit, rows) if all(self._is_safe(part, edit) for part in self._parts) else None
 
-        if self._pack:
-            self._pack.seal()
+        self._packer.seal()
         self._may_be_committed = True
         index.transact("ingest", prepare)
         self._follow(index)
-        again = [] if outcome else [row.item for row in self._rows]
+        again = [] if outcome else [row.item for row in rows]
         self._may_be_committed = bool(outcome and self._record(outcome))
         self.abandon()
         return again
@@ -125,27 +114,29 @@ class Writer:
 
     def abandon(self) -> None:
         """Drop what has not been committed."""
-        if self._pack and not self._may_be_committed:
-            self._pack.discard()
+        if not self._may_be_committed:
+            self._packer.discard()
+            for part in self._parts[1:]:
+                if part.pack:
+                    self._storage.remove(part.pack.name)
         self._begin()
 
-    def _begin(self) -> None:
-        self._pack: PackWriter | None = None
-        self._rows: list[_Row] = []
-        self._packed: dict[bytes, Locator] = {}
-        self._borrowed: list[Locator] = []
-        self._text_bytes = 0
-        self._begun_at: Snapshot | None = self._index.snapshot if self._index else None
-        self._may_be_committed = False
-
-    def _open(self) -> Index:
+    def open(self) -> Index:
+        """Packs may be written from now on."""
         if self._index is None:
             if not is_lake(self._storage):
                 create_lake(self._storage)
             self._index = Index(self._storage)
-            self._begun_at = self._index.snapshot
+            self._packer.packed.cutoff_ms = self._index.snapshot.vacuum_cutoff_ms
         self._index.check_commits()
         return self._index
+
+    def _begin(self) -> None:
+        cutoff_ms = self._index.snapshot.vacuum_cutoff_ms if self._index else 0
+        self._packer = Packer(self._storage, self._ledger, cutoff_ms, self.open)
+        self._parts = [self._packer.packed]
+        self._adopted: dict[bytes, Locator] = {}
+        self._may_be_committed = False
 
     def _follow(self, index: Index, *, find_damage: bool = False) -> None:
         while True:
@@ -160,42 +151,23 @@ class Writer:
                     raise
         self._report.version = index.snapshot.version
 
-    def _place(self, blob: Blob, described: dict[str, Any]) -> Locator:
-        """Equal bytes are stored once. A stored copy is read and compared, so a damaged one is never reused."""
-        if blob.link:
-            return locator_of(blob, *blob.link)
-        if blob.digest in self._packed:
-            return self._packed[blob.digest]
-        stored = self._ledger.stored(blob.checksum)
-        if stored and stored[2] == len(blob.data):
-            locator = locator_of(blob, *stored[:2])
-            with suppress(PacklakeError):
-                if fetch(self._storage, range_of(locator)) == blob.data:
-                    self._borrowed.append(locator)
-                    return locator
-        if self._pack is None:
-            self._open()
-            self._pack = PackWriter(self._storage)
-        self._packed[blob.digest] = self._pack.add(blob, **described)
-        return self._packed[blob.digest]
-
-    def _blobs_are_safe(self, edit: Edit) -> bool:
-        before = self._begun_at or edit.snapshot
-        if self._pack and not self._pack.is_safe(before, edit.snapshot):
+    def _is_safe(self, part: Packed, edit: Edit) -> bool:
+        cutoff_ms = edit.snapshot.vacuum_cutoff_ms
+        if part.pack and not part.pack.outlives(part.cutoff_ms, cutoff_ms):
             return False
-        return before.vacuum_cutoff_ms == edit.snapshot.vacuum_cutoff_ms or all(
+        return part.cutoff_ms == cutoff_ms or all(
             self._ledger.stored(locator["checksum"]) == (locator["pack"], locator["offset"], locator["size"])
-            for locator in self._borrowed
+            for locator in part.borrowed
         )
 
-    def _write_rows(self, edit: Edit) -> _Outcome:
+    def _write_rows(self, edit: Edit, rows: list[Row]) -> _Outcome:
         """Match the rows against the version that the edit starts from: another writer may have been quicker."""
-        for source in {row.item.source for row in self._rows}:
+        for source in {row.item.source for row in rows}:
             self.check_name(source)
         outcome = _Outcome(Counter(), [], Columns(edit.schema, self._created_columns), [], [])
         new: list[dict[str, Any]] = []
         changed: dict[str, dict[int, dict[str, Any]]] = {}
-        for item, built_in, own in self._rows:
+        for item, built_in, own in rows:
             known = self._ledger.known(item.id)
             if known and (known.deleted or known.input == built_in["_input"]):
                 outcome.counts["deleted" if known.deleted else "unchanged"] += 1
@@ -217,9 +189,9 @@ class Writer:
                 new.append(row)
         edit.schema = outcome.columns.schema
         edit.summary = {"added": outcome.counts["added"], "updated": outcome.counts["updated"]}
-        edit.summary["sources"] = sorted({row.item.source.name for row in self._rows})
-        for name, rows in changed.items():
-            _update(edit, name, rows, outcome.columns)
+        edit.summary["sources"] = sorted({row.item.source.name for row in rows})
+        for name, updates in changed.items():
+            _update(edit, name, updates, outcome.columns)
         if new:
             edit.append(outcome.columns.table(new))
         return outcome
@@ -244,6 +216,10 @@ class Writer:
             )
         self._created_columns = outcome.columns.created
         return outcome.counts["added"] + outcome.counts["updated"]
+
+
+def _has_digest(digest: bytes, data: bytes) -> bool:
+    return hashlib.sha256(data).digest() == digest
 
 
 def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: _Outcome) -> dict[str, Any] | None:

@@ -99,14 +99,12 @@ class Pool:
         waiting: deque[_Call] = deque()
         rest: Iterator[Any] | None = iter(tasks)
         fault: Exception | None = None
+        submitted = 0
         while rest or waiting:
             self._collect(0)
-            if waiting and (outcome := waiting[0].outcome):
-                waiting.popleft()
-                if isinstance(outcome, PacklakeError):
-                    raise outcome
-                yield outcome.unpacked()
-            elif rest and (not waiting or self._has_room(len(waiting))):
+            outcome = waiting[0].outcome if waiting else None
+            # Workers get more before the caller gets a result, but tasks that are slow to come do not hold it back.
+            if rest and (not waiting or (self._has_room(len(waiting)) and (not outcome or submitted < 2))):
                 try:
                     call = _Call(pickled(next(rest), "A task"))
                 except Exception as error:
@@ -116,6 +114,13 @@ class Pool:
                     self._open()
                 self._submit(call)
                 waiting.append(call)
+                submitted += 1
+            elif isinstance(outcome, PacklakeError):
+                raise outcome
+            elif outcome:
+                waiting.popleft()
+                submitted = 0
+                yield outcome.unpacked()
             else:
                 self._collect(None)
         if fault:

@@ -8,8 +8,7 @@ from deltalake import DeltaTable
 from fixtures import AWKWARD, column, counts, damage, lake_of, photo_folder, write
 
 import packlake
-from packlake._ingest import ingest as ingest_module
-from packlake._ingest import writer
+from packlake._ingest import checking, writer
 from packlake._lake.index import Index
 from packlake._lake.packs import PackWriter
 from packlake._lake.storage import Storage
@@ -32,7 +31,7 @@ def test_a_rerun_writes_nothing_and_keeps_annotations(tmp_path):
 
 def test_a_rerun_does_not_open_untouched_files(tmp_path, monkeypatch):
     lake_of(tmp_path, {"a.jpg": 1, "a.txt": "x"})
-    monkeypatch.setattr(ingest_module, "read_sample", None)
+    monkeypatch.setattr(checking, "read_sample", None)
     assert counts(packlake.ingest(tmp_path / "lake", tmp_path / "in")) == (0, 0, 1)
 
 
@@ -153,6 +152,21 @@ def test_a_full_disk_leaves_a_whole_lake(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(packlake.PacklakeError, match="No space left"):
         patch.setattr(os, "fsync", full)
         lake_of(tmp_path, {"b.jpg": 2})
+    assert packs(tmp_path) == kept and len(lake.select()) == 1
+
+
+def test_a_failed_write_that_only_an_early_sync_hears_of_is_not_committed(tmp_path, monkeypatch):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1})
+    kept, real = packs(tmp_path), os.fsync
+
+    def fails_once(descriptor):
+        monkeypatch.setattr(os, "fsync", real)
+        raise OSError(5, "Input/output error")
+
+    monkeypatch.setattr("packlake._lake.packs._ROW_GROUP_ROWS", 1)
+    monkeypatch.setattr(os, "fsync", fails_once)
+    with pytest.raises(packlake.PacklakeError, match="Input/output error"):
+        lake_of(tmp_path, {"b.jpg": 2, "c.jpg": 3})
     assert packs(tmp_path) == kept and len(lake.select()) == 1
 
 

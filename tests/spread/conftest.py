@@ -1,3 +1,5 @@
+import os
+import signal
 from importlib.util import find_spec
 
 import pytest
@@ -28,3 +30,29 @@ def cluster(loopback_only):
 @pytest.fixture
 def address(cluster):
     return cluster.address
+
+
+@pytest.fixture
+def kill_at_task(monkeypatch):
+    """Kills the worker that has just been given the task of this number. Returns a list that gets its process id."""
+    import ray
+
+    from packlake._ray.pool import Pool
+
+    def arrange(number):
+        real, given, killed = Pool._submit, [], []
+
+        def submit(pool, call, *reason):
+            given.append(call)
+            if len(given) == number:
+                asked = [actor.handle.__ray_call__.remote(lambda _: os.getpid()) for actor in pool._actors]
+                ids = dict(zip(pool._actors, ray.get(asked), strict=True))
+            real(pool, call, *reason)
+            if len(given) == number:
+                killed.extend(ids[actor] for one, actor in pool._running.values() if one is call)
+                os.kill(killed[0], signal.SIGKILL)
+
+        monkeypatch.setattr(Pool, "_submit", submit)
+        return killed
+
+    return arrange

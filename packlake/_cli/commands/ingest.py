@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from packlake._cli.options import ray_option, threads_option
 from packlake._cli.output import pairs, print_table, say, say_some, to_json
 from packlake._errors import PacklakeError, counted, listed
 
@@ -32,7 +33,8 @@ if TYPE_CHECKING:
 @click.option("--undelete", is_flag=True, help="Take in samples again that were deleted from the lake.")
 @click.option("--dry-run", is_flag=True, help="Show the rows and columns that would be made, and write nothing.")
 @click.option("--rejected", type=click.Path(dir_okay=False), help="Write the rejected inputs to this CSV file.")
-@click.option("--threads", type=int, metavar="N", help="[default: one per core]")
+@threads_option
+@ray_option
 @click.option("--strict", is_flag=True, help="Exit with 1 if anything was rejected. The rest still goes in.")
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def ingest(

@@ -14,10 +14,10 @@ from packlake._ingest.layouts.arrow import saved_dataset_items
 from packlake._ingest.layouts.kohya import kohya_fields, names_in_keys
 from packlake._ingest.layouts.listed import Listed
 from packlake._ingest.layouts.manifests import Manifest, NoManifest
-from packlake._ingest.layouts.shards import pass_over, shard_items, shard_stem
+from packlake._ingest.layouts.shards import pass_over, shard_stem
 from packlake._ingest.layouts.sidecars import match_sidecars
 from packlake._ingest.report import printable
-from packlake._ingest.scan import Scan
+from packlake._ingest.scan import Scan, Shard
 
 OWN_MANIFESTS = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "captions.json")
 """These describe the folder that they lie in."""
@@ -57,7 +57,7 @@ class Folder:
             total += media
         return total
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[Item | Shard]:
         with closing(Listed(self._filesystem, self._scan.source)) as listed:
             for listing in self._listings(quiet=False):
                 yield from self._items_in(listing, listed)
@@ -115,7 +115,7 @@ class Folder:
             return []
         return sorted(frames, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
-    def _items_in(self, listing: _Listing, listed: Listed) -> Iterator[Item]:
+    def _items_in(self, listing: _Listing, listed: Listed) -> Iterator[Item | Shard]:
         folder, prefix, _, names, _, clips, in_dataset_dict = listing
         scan = self._scan
         if "state.json" in names and any(name.endswith(".arrow") for name in names):
@@ -150,7 +150,7 @@ class Folder:
             elif self._only is None and not name.endswith(".parquet") and (media or stem in listing.folders):
                 pass_over(f"{folder}/{name}", scan)  # most likely these same files, packed
             else:
-                yield from shard_items(self._file(folder, name), prefix, scan)
+                yield Shard(self._file(folder, name), prefix, scan)
 
     def _take_manifest(self, listing: _Listing, name: str, listed: Listed) -> Iterator[Item]:
         """Yields the rows that need no file of the walk."""

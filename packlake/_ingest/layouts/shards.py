@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from packlake._errors import BadSample
 from packlake._ingest.files import File
@@ -10,13 +10,18 @@ from packlake._ingest.items import Item, split_name
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.archives import archive_stem
 from packlake._ingest.layouts.webdataset import archive_items
-from packlake._ingest.scan import Scan
+from packlake._ingest.scan import Scan, Shard
 
 
 def shard_stem(name: str) -> str | None:
     """None if the name is not a shard's."""
     stem, extension = split_name(name)
     return stem if extension == "parquet" else archive_stem(name)
+
+
+def unpacked(found: Iterable[Item | Shard]) -> Iterator[Item]:
+    for one in found:
+        yield from shard_items(*one) if isinstance(one, Shard) else (one,)
 
 
 def shard_items(file: File, prefix: str, scan: Scan) -> Iterator[Item]:

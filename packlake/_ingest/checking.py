@@ -1,0 +1,85 @@
+"""Reading and checking items on threads, in order, with a bounded number of items and bytes in flight."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from packlake._errors import BadSample
+from packlake._ingest.items import Item, Settings
+from packlake._ingest.report import IngestReport
+from packlake._ingest.samples import Sample, Unchecked, check_sample, read_sample
+
+T = TypeVar("T")
+Wanted = tuple[Item, str | None]
+"""An item that has to be opened, with the digest of what the lake has under its id."""
+Outcome = Sample | BadSample | None
+
+_AHEAD_BYTES_PER_THREAD = 64 << 20
+_AHEAD_ITEMS_PER_THREAD = 128  # enough to keep a thread busy during a commit
+# Handing a small file to a thread by itself costs a good part of checking it.
+_HANDFUL_BYTES, _HANDFUL_ITEMS = 2 << 20, 16
+
+
+def checked(wanted: Iterable[Wanted], settings: Settings, threads: int) -> Generator[tuple[Item, Outcome]]:
+    waiting: deque[tuple[Future[list[tuple[Item, Outcome]]], int, int]] = deque()
+    held_bytes = held_items = 0
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="packlake-ingest")
+    try:
+        for handful, size in _handfuls(wanted):
+            while waiting and (
+                held_bytes + size > _AHEAD_BYTES_PER_THREAD * threads or held_items >= _AHEAD_ITEMS_PER_THREAD * threads
+            ):
+                held_bytes, held_items = held_bytes - waiting[0][1], held_items - waiting[0][2]
+                yield from waiting.popleft()[0].result()
+            waiting.append((pool.submit(_check, handful, settings), size, len(handful)))
+            held_bytes, held_items = held_bytes + size, held_items + len(handful)
+        while waiting:
+            yield from waiting.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[Item, Sample], None]) -> None:
+    if isinstance(outcome, BadSample):
+        report._reject(item.media.path, outcome)
+    elif outcome is None:
+        report.unchanged += 1
+    else:
+        report.guessed_encodings |= outcome.fields.guessed_encodings
+        for note in outcome.fields.notes:
+            report._note(note)
+        add(item, outcome)
+    for file in item.files:
+        file.release()
+
+
+def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
+    handful: list[Wanted] = []
+    size = 0
+    for pair in wanted:
+        handful.append(pair)
+        size += pair[0].size
+        if size >= _HANDFUL_BYTES or len(handful) == _HANDFUL_ITEMS:
+            yield handful, size
+            handful, size = [], 0
+    if handful:
+        yield handful, size
+
+
+def _check(handful: list[Wanted], settings: Settings) -> list[tuple[Item, Outcome]]:
+    """All are read before any is decoded: a decoder sweeps the interpreter's code out of the processor's caches."""
+    read = [(item, _tried(read_sample, item, settings, known_input)) for item, known_input in handful]
+    return [
+        (item, _tried(check_sample, item, settings, found) if isinstance(found, Unchecked) else found)
+        for item, found in read
+    ]
+
+
+def _tried(step: Callable[..., T], *arguments: object) -> T | BadSample:
+    try:
+        return step(*arguments)
+    except BadSample as error:
+        return BadSample(str(error))  # its traceback would keep the file's bytes

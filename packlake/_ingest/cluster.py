@@ -1,0 +1,202 @@
+"""Ingest on a cluster. The driver decides what is to be read, and commits; workers read, check and write packs.
+
+A shard goes to the workers twice: to be listed, and, once the driver has chosen from the list, to be packed. So its
+media never passes through the driver.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import groupby, tee
+from typing import Any, NamedTuple, cast
+
+from packlake._cores import usable_cores
+from packlake._errors import BadSample, PacklakeError
+from packlake._ingest.attach import Attachments
+from packlake._ingest.checking import Wanted, accept, checked
+from packlake._ingest.files import File, Held, Stretch, origin_of
+from packlake._ingest.items import Item, Settings
+from packlake._ingest.layouts.shards import shard_items
+from packlake._ingest.ledger import DEDUPLICATED_ROWS, Ledger
+from packlake._ingest.packer import Packed, Packer
+from packlake._ingest.report import IngestReport, printable
+from packlake._ingest.scan import Shard
+from packlake._lake.index import Index
+from packlake._lake.packs import PACK_BYTES
+from packlake._lake.storage import Storage, is_local
+
+# A task makes a pack. The first are small, so that a small job is spread too, and they grow with the work done.
+_FIRST_TASK_BYTES, _TASK_SHARE = 8 << 20, 32
+_LEAST_ITEM_BYTES = 64 << 10
+_SENT_BYTES = 64 << 20
+# Every piece of a compressed shard or a table reads it from its start, so there are few.
+_PIECE_BYTES, _MOST_PIECES = 1 << 30, 8
+_CHANGED = "its shard changed during the ingest; run it again"
+
+
+@dataclass
+class Done:
+    report: IngestReport = field(default_factory=IngestReport)
+    unseen: list[File] = field(default_factory=list)
+    """Files that the worker does not find as the driver found them."""
+    items: list[Item] = field(default_factory=list)
+    """Of a shard that was listed."""
+    complete: bool = True
+    packed: list[Packed] = field(default_factory=list)
+    count: int = 0
+    """How many items were opened."""
+
+
+class Driver(NamedTuple):
+    run: Callable[[Iterable[Any]], Iterator[Done]]
+    report: IngestReport
+
+    def items(self, found: Iterable[Item | Shard]) -> Iterator[Item]:
+        for kind, group in groupby(found, type):
+            if kind is Item:
+                yield from cast(Iterator[Item], group)
+                continue
+            shards, sent = tee(cast(Iterator[Shard], group))
+            for shard, done in zip(shards, self.run(map(_detached, sent)), strict=True):
+                shard.scan.complete &= self._taken(done).complete
+                for item in done.items:
+                    shard.scan.attachments.add_to(item)
+                    yield item
+
+    def packed(self, wanted: Iterable[Wanted], before_writing: Callable[[], object]) -> Iterator[Done]:
+        def tasks() -> Iterator[list[Wanted]]:
+            for number, task in enumerate(_tasks(wanted)):
+                if not number:
+                    before_writing()
+                yield task
+
+        return map(self._taken, self.run(tasks()))
+
+    def _taken(self, done: Done) -> Done:
+        for file in done.unseen:
+            if (now := File.find(file.filesystem, file.path)) and now.stamp == file.stamp:  # else it has just changed
+                raise PacklakeError(
+                    f"A Ray worker does not find {printable(origin_of(file.filesystem, file.path))} as this machine "
+                    "does. Keep the sources in object storage, or on a filesystem that every machine has at this path."
+                )
+        self.report._absorb(done.report)
+        return done
+
+
+def _detached(shard: Shard) -> Shard:
+    """Without what stays on the driver."""
+    scan = replace(shard.scan, attachments=Attachments({}, None, ""), report=IngestReport(), complete=True)
+    return shard._replace(scan=scan)
+
+
+def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
+    task: list[Wanted] = []
+    size = sent = total = 0
+    for item, known_input in wanted:
+        limit = min(PACK_BYTES, max(_FIRST_TASK_BYTES, total // _TASK_SHARE))
+        if item.place and task and (last := task[-1][0].place) and last[0] is item.place[0]:
+            limit = max(_PIECE_BYTES, item.place[0].file.size // _MOST_PIECES)
+        if size >= limit or sent >= _SENT_BYTES:
+            yield task
+            task, size, sent, total = [], 0, 0, total + size
+        task.append((item, known_input))
+        size += max(item.size, _LEAST_ITEM_BYTES)
+        sent += 0 if item.place else sum(file.size for file in _held(item))
+    if task:
+        yield task
+
+
+class Worker:
+    def __init__(self, storage: Storage, settings: Settings, threads: int | None) -> None:
+        self._storage, self._settings, self._threads = storage, settings, threads or usable_cores()
+        self._index: Index | None = None
+        self._ledger: Ledger | None = None
+        self._rows_at_first = 0
+
+    def __call__(self, task: Shard | list[Wanted]) -> Done:
+        return self._list(task) if isinstance(task, Shard) else self._pack(task)
+
+    def _list(self, shard: Shard) -> Done:
+        done, afresh = Done(shard.scan.report, _unseen([shard.file])), _detached(shard)
+        for number, item in enumerate(shard_items(*shard)):
+            for file in _held(item):
+                file.release()
+                item.place = afresh, number
+            done.items.append(item)
+        done.complete = shard.scan.complete
+        return done
+
+    def _pack(self, task: list[Wanted]) -> Done:
+        done, packer = Done(count=len(task)), self._packer()
+        files = [file for item, _ in task for file in item.files if file.filesystem and is_local(file.filesystem)]
+        files += [item.place[0].file for item, _ in task if item.place]
+        try:
+            with closing(checked(_refilled(task), self._settings, self._threads)) as outcomes:
+                for item, outcome in outcomes:
+                    if isinstance(outcome, BadSample):  # a look at each remote file would double the requests
+                        files += item.files
+                    accept(item, outcome, done.report, packer.add)
+                    if packer.size >= PACK_BYTES:
+                        done.packed.append(packer.seal())
+                        packer = self._packer()
+            done.packed.append(packer.seal())
+        except BaseException:
+            packer.discard()
+            raise
+        done.unseen = _unseen(files)
+        return done
+
+    def _packer(self) -> Packer:
+        """It knows the blobs that have been committed by now, among the newest rows."""
+        self._index = self._index or Index(self._storage)
+        self._index.refresh()
+        snapshot = self._index.snapshot
+        rows = sum(snapshot.files.values())
+        if self._ledger is None or rows > self._rows_at_first + DEDUPLICATED_ROWS:
+            if self._ledger:
+                self._ledger.close()
+            self._ledger, self._rows_at_first = Ledger("", ()), rows  # a temporary file, which no kill leaves behind
+        try:
+            self._ledger.follow(snapshot)
+        except PacklakeError:
+            if not self._index.was_vacuumed(snapshot):
+                raise
+            return self._packer()
+        return Packer(self._storage, self._ledger, snapshot.vacuum_cutoff_ms)
+
+
+def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
+    """With the bytes that were let go when their shard was listed."""
+    shard: Shard | None = None
+    again: Iterator[tuple[int, Item]] = iter(())
+    for item, known_input in task:
+        if item.place:
+            if item.place[0] is not shard:
+                shard = item.place[0]
+                again = enumerate(shard_items(*shard) if shard.file.is_as_found() else ())
+            fresh = next((one for number, one in again if number == item.place[1]), None)
+            found = _named(fresh) if fresh and fresh.key == item.key else {}
+            for name, file in _named(item).items():
+                is_same = name in found and found[name].size == file.size
+                file.data = found[name].data if is_same else BadSample(_CHANGED)
+            item.place = None
+        yield item, known_input
+
+
+def _held(item: Item) -> list[Held]:
+    return [file for file in item.files if isinstance(file, Held)]
+
+
+def _named(item: Item) -> dict[tuple[str, int], Held]:
+    """The entries of a list share a path."""
+    named: dict[tuple[str, int], Held] = {}
+    for path, files in groupby(sorted(_held(item), key=lambda file: file.path), lambda file: file.path):
+        named |= {(path, number): file for number, file in enumerate(files)}
+    return named
+
+
+def _unseen(files: Iterable[File]) -> list[File]:
+    whole = (file.container if isinstance(file, Stretch) else file for file in files if not isinstance(file, Held))
+    return [file for file in {file.path: file for file in whole}.values() if not file.is_as_found()]

@@ -1,0 +1,112 @@
+"""Putting checked samples' bytes into a pack. It commits nothing, so it runs on a cluster's workers too."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from packlake._errors import PacklakeError
+from packlake._ingest.items import Item
+from packlake._ingest.ledger import Ledger
+from packlake._ingest.samples import Sample
+from packlake._lake.blobs import Locator, range_of
+from packlake._lake.packs import Blob, PackWriter, SealedPack, locator_of
+from packlake._lake.ranges import fetch
+from packlake._lake.schema import CAPTION_COLUMNS
+from packlake._lake.storage import Storage
+
+
+class Row(NamedTuple):
+    item: Item
+    built_in: dict[str, Any]
+    own: dict[str, Any]
+
+
+@dataclass
+class Packed:
+    """Rows, and where their bytes are. The locators here are the very objects that the rows hold."""
+
+    cutoff_ms: int
+    """The vacuum cutoff of a version that was read before any of the bytes were placed."""
+    rows: list[Row] = field(default_factory=list)
+    pack: SealedPack | None = None
+    placed: dict[bytes, Locator] = field(default_factory=dict)
+    """The blobs of the pack, by their digest."""
+    borrowed: list[Locator] = field(default_factory=list)
+    """Blobs that the lake had already."""
+    text_bytes: int = 0
+
+
+class Packer:
+    def __init__(
+        self, storage: Storage, ledger: Ledger, cutoff_ms: int, before_writing: Callable[[], object] = lambda: None
+    ) -> None:
+        self.packed = Packed(cutoff_ms)
+        self._storage, self._ledger, self._before_writing = storage, ledger, before_writing
+        self._pack: PackWriter | None = None
+
+    @property
+    def size(self) -> int:
+        return self._pack.size if self._pack else 0
+
+    def add(self, item: Item, sample: Sample) -> None:
+        values = sample.fields.values
+        described = {
+            "id": item.id,
+            "caption": values["caption"] if isinstance(values.get("caption"), str) else None,
+            "captions": [str(text) for text in values["captions"]]
+            if isinstance(values.get("captions"), list)
+            else None,
+            "metadata": json.dumps({k: v for k, v in values.items() if k not in CAPTION_COLUMNS}, ensure_ascii=False),
+        }
+        locators: dict[str, Any] = {}
+        for column, blobs in sample.blobs.items():
+            about = (described if column == "media" else {"id": item.id}) | {"column": column}
+            placed = [self._place(blob, about) for blob in (blobs if isinstance(blobs, list) else [blobs])]
+            locators[column] = placed if isinstance(blobs, list) else placed[0]
+        indexes = [
+            {"video": video, "blob": self._place(blob, {"id": item.id, "column": "_frame_index"})}
+            for video, blob in sample.frame_indexes.items()
+        ]
+        built_in = sample.built_in | {"media": locators.pop("media"), "_frame_index": indexes or None}
+        self.packed.rows.append(Row(item, built_in, values | locators))
+        self.packed.text_bytes += sum(len(str(text)) for text in described.values())
+
+    def seal(self) -> Packed:
+        if self._pack:
+            self._pack.seal()
+            self.packed.pack = self._pack.sealed
+        return self.packed
+
+    def discard(self) -> None:
+        if self._pack:
+            self._pack.discard()
+
+    def borrow(self, locator: Locator, is_same: Callable[[bytes], bool]) -> bool:
+        """Point it at the lake's copy, if there is one. That is read and compared, so a damaged one is never reused."""
+        stored = self._ledger.stored(locator["checksum"])
+        if stored and stored[2] == locator["size"]:
+            copy: Locator = {**locator, "pack": stored[0], "offset": stored[1]}
+            with suppress(PacklakeError):
+                if is_same(fetch(self._storage, range_of(copy))):
+                    locator.update(copy)
+                    self.packed.borrowed.append(locator)
+                    return True
+        return False
+
+    def _place(self, blob: Blob, described: dict[str, Any]) -> Locator:
+        """Equal bytes are stored once."""
+        if blob.link:
+            return locator_of(blob, *blob.link)
+        placed = self.packed.placed
+        if blob.digest not in placed:
+            if self.borrow(locator := locator_of(blob, "", -1), lambda data: data == blob.data):
+                return locator
+            if self._pack is None:
+                self._before_writing()
+                self._pack = PackWriter(self._storage)
+            placed[blob.digest] = self._pack.add(blob, **described)
+        return placed[blob.digest]
