@@ -43,11 +43,11 @@ def resize(driver, width, height):
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
 
 
-def until(driver, expression, seconds=60):
+def until(driver, expression, seconds=40):
     """The value of a JavaScript expression, once it is true."""
     from selenium.webdriver.support.wait import WebDriverWait
 
-    return WebDriverWait(driver, seconds, 0.02).until(
+    return WebDriverWait(driver, seconds, 0.05).until(
         lambda _: driver.execute_script(f"return {expression}"), expression
     )
 
@@ -55,5 +55,8 @@ def until(driver, expression, seconds=60):
 def settle(driver, histograms=True):
     """Wait for the page's answers, and for the pictures that are in view."""
     waiting = "body.busy, #detail[open] #stage:empty" + (", #histograms.stale" if histograms else "")
-    loaded = "[...document.images].every(one => one.complete || one.getBoundingClientRect().top >= innerHeight)"
+    loaded = (
+        "[...document.images].every(image => { const { top, bottom } = image.getBoundingClientRect();"
+        " return image.complete || top >= innerHeight || bottom <= 0 })"
+    )
     until(driver, f"!document.querySelector('{waiting}') && {loaded}")

@@ -40,10 +40,11 @@ def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) ->
     crop = whole(locator, box)
     stored = decode_stored(read_blob(storage, locator), crop)
     width, height = displayed_size(crop.width, crop.height, stored.orientation)
-    small = Image.fromarray(stored.pixels).resize((width, height), Image.Resampling.BICUBIC, reducing_gap=2)
-    return Image.fromarray(
-        cropped(stored._replace(pixels=np.asarray(small), width=width, height=height, shrink=1), crop)
-    )
+    # A JPEG that is decoded smaller may end in part of a pixel.
+    area = (0, 0, stored.width / stored.shrink, stored.height / stored.shrink)
+    small = Image.fromarray(stored.pixels).resize((width, height), Image.Resampling.BICUBIC, area, reducing_gap=3)
+    stored = stored._replace(pixels=np.asarray(small), width=width, height=height, shrink=1)
+    return Image.fromarray(cropped(stored, crop))
 
 
 def frame_index_of(row: Mapping[str, Any], video: Locator) -> Locator:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import tempfile
 import threading
-from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -22,8 +21,8 @@ from packlake._lake.browse.bounded import Limits, Runner
 from packlake._lake.browse.histograms import histograms
 from packlake._lake.browse.listing import TABLE_ROWS, Table, read_listing, write_listing
 from packlake._lake.browse.query import Query
+from packlake._lake.browse.samples import Samples
 from packlake._lake.schema import BUILT_IN, describe, find_column, is_list, is_locator, is_number, visible
-from packlake._lake.selection import Selection
 from packlake._lake.snapshot import read_snapshot
 from packlake._lake.storage import Storage
 from packlake._lake.thumbnails import caption_columns, first_caption
@@ -39,24 +38,8 @@ Answer = dict[str, Any]
 Unwanted = Callable[[], bool]
 
 PAGE_SAMPLES = 100
-_KEPT_ANSWERS, _KEPT_VERSIONS, _LISTED_VERSIONS = 24, 4, 200
+_KEPT_ANSWERS, _KEPT_VERSIONS, _LISTED_VERSIONS = 12, 4, 200
 _CARD_CHARACTERS, _MOST_BLOBS = 400, 200
-
-
-class _Version:
-    """All samples of one version, mapped and sorted by id. It is the same file that `lake.select()` uses."""
-
-    def __init__(self, storage: Storage, number: int) -> None:
-        self.snapshot = read_snapshot(storage, number)
-        self.rows = Selection(self.snapshot, None, {})._rows
-        self.ids = self.rows.table()["id"]
-
-    def take(self, ids: Sequence[str], columns: Sequence[str]) -> list[dict[str, Any]]:
-        places = [bisect_left(self.ids, one, key=lambda scalar: scalar.as_py()) for one in ids]
-        for one, place in zip(ids, places, strict=True):
-            if place == len(self.ids) or self.ids[place].as_py() != one:
-                raise PacklakeError(f'Version {self.snapshot.version} of the lake has no sample "{one}".')
-        return self.rows.take(places, list(dict.fromkeys(columns))) if places else []
 
 
 class _Listing(NamedTuple):
@@ -72,8 +55,8 @@ class Viewer:
         self.recipe: tuple[str, Crops] | None = None
         self._scratch = tempfile.TemporaryDirectory(dir=cache.scratch_folder(), ignore_cleanup_errors=True)
         self._runner = Runner(Path(self._scratch.name), limits)
-        self._versions = lru_cache(_KEPT_VERSIONS)(lambda number: _Version(storage, number))
         self._snapshots = lru_cache(_KEPT_VERSIONS)(lambda number: read_snapshot(storage, number))
+        self._versions = lru_cache(_KEPT_VERSIONS)(lambda number: Samples(self._snapshots(number)))
         self._answers: OrderedDict[object, Any] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -83,6 +66,7 @@ class Viewer:
 
     def lake(self, version: str | None) -> Answer:
         """The versions to pick from, and the columns of one: by default the latest."""
+        self._runner.prepare()
         latest = read_snapshot(self._storage)
         snapshot = latest if version is None else self._snapshots(latest.resolve(version))
         versions = {row["version"]: row for row in history(latest, _LISTED_VERSIONS).to_pylist() if row["kept"]}

@@ -47,7 +47,12 @@ class Runner:
         self._folder, self._limits = folder, limits
         self._turns = threading.Semaphore(_PROCESSES)
         self._workers: set[_Worker] = set()
-        self._idle = [self._start()]
+        self._idle: list[_Worker] = []
+
+    def prepare(self) -> None:
+        """Start a process ahead of the first query."""
+        if not self._workers:
+            self._idle.append(self._start())
 
     def run(self, snapshot: Snapshot, job: Callable[..., T], *arguments: Any, unwanted: Callable[[], bool]) -> T:
         """`job(db, *arguments)`, on a connection to this version. It is given up once it is `unwanted`."""

@@ -47,7 +47,7 @@ def write_listing(db: Connection, query: Query, path: Path) -> str | Table:
     # More rows than the lake has are repeats or strays, and one of those is enough for the error.
     most = db.execute("SELECT count(*) + 1 FROM samples").fetchall()[0][0]
     reader = db.sql(f"SELECT {columns} FROM {guarded(to_sql(db, tree))}").to_arrow_reader(BATCH_ROWS)
-    with pa.ipc.new_file(str(path), reader.schema) as writer:
+    with reader, pa.ipc.new_file(str(path), reader.schema) as writer:
         for batch in reader:
             writer.write_batch(batch)
             if (most := most - batch.num_rows) <= 0:

@@ -1,0 +1,37 @@
+"""Looking samples up by id, in a time that hardly grows with the lake."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any
+
+from packlake._errors import PacklakeError
+from packlake._lake.selection import Selection
+from packlake._lake.snapshot import Snapshot
+
+
+class Samples:
+    """All samples of one version, mapped and sorted by id. It is the same file that `lake.select()` uses."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._version = snapshot.version
+        self.rows = Selection(snapshot, None, {})._rows
+        self.ids = self.rows.table()["id"]
+
+    def take(self, ids: Sequence[str], columns: Sequence[str]) -> list[dict[str, Any]]:
+        places: list[int] = []
+        for one in ids:
+            places.append(self._place(one, places[-1] + 1 if places else 0))
+        return self.rows.take(places, list(dict.fromkeys(columns))) if places else []
+
+    def _place(self, sample_id: str, guess: int) -> int:
+        if self._holds(guess, sample_id):
+            return guess
+        place = bisect_left(self.ids, sample_id, key=lambda scalar: scalar.as_py())
+        if not self._holds(place, sample_id):
+            raise PacklakeError(f'Version {self._version} of the lake has no sample "{sample_id}".')
+        return place
+
+    def _holds(self, place: int, sample_id: str) -> bool:
+        return place < len(self.ids) and self.ids[place].as_py() == sample_id

@@ -1,0 +1,197 @@
+"""The page in real Chromium."""
+
+import runpy
+from types import SimpleNamespace
+from urllib.parse import urlencode
+
+import pytest
+from fixtures import ROOT
+from selenium.webdriver import ActionChains, Keys
+from view.client import HOSTILE, HOSTILE_COLUMN, HOSTILE_NAME, TOGETHER, run_copied
+
+tools = SimpleNamespace(**runpy.run_path(str(ROOT / "tools/chromium.py")))
+pytestmark = [TOGETHER, pytest.mark.skipif(not tools.find(), reason="chromium and chromedriver are not on PATH")]
+
+
+class Page:
+    def __init__(self, driver, client):
+        self.driver, self.client = driver, client
+
+    def open(self, **state):
+        self.driver.get(f"{self.client.url}?{urlencode(state)}")
+        tools.settle(self.driver)
+
+    def one(self, selector):
+        return self.driver.find_element("css selector", selector)
+
+    def each(self, selector, what="textContent"):
+        return self.driver.execute_script(
+            f"return [...document.querySelectorAll(arguments[0])].map(e => e.{what})", selector
+        )
+
+    def ids(self):
+        return self.each(".tile", "dataset.id")
+
+    def click(self, selector):
+        self.one(selector).click()
+        tools.settle(self.driver)
+
+    def press(self, *keys):
+        ActionChains(self.driver).send_keys(*keys).perform()
+        tools.settle(self.driver)
+
+    def until(self, expression):
+        return tools.until(self.driver, expression)
+
+
+@pytest.fixture(scope="module")
+def driver():
+    with tools.chromium(1000, 640) as driver:
+        yield driver
+
+
+@pytest.fixture
+def page(driver, client):
+    yield Page(driver, client)
+    # A script's error or a breach of the content policy. Replies of 400 are how the page is told what is wrong.
+    assert [entry for entry in driver.get_log("browser") if "status of 400" not in entry["message"]] == []
+
+
+def test_sql_filters_and_order_end_in_python_that_selects_the_same(page, lake):
+    page.open(sql="n < 8")
+    page.press("/", Keys.END, "0", Keys.ENTER)
+    assert page.one("#count").text == "80 of 119 samples"
+    bars = page.driver.find_elements("css selector", "[data-column=score] .bars button")
+    ActionChains(page.driver).drag_and_drop(bars[2], bars[6]).perform()
+    page.until("document.querySelector('[data-column=score].filtered')")
+    page.click("[data-column=aspect] .bars button")
+    page.click("#sort option[value=n]")
+    expected = lake.sql(
+        "SELECT id FROM samples WHERE n < 80 AND score BETWEEN 1.5 AND 3.5 AND aspect < 0.78 ORDER BY n DESC"
+    )
+    page.driver.execute_cdp_cmd(
+        "Browser.grantPermissions", {"permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"]}
+    )
+    page.click("#copy")
+    page.until("document.querySelector('#python[open]')")
+    copied = run_copied(page.driver.execute_script("return navigator.clipboard.readText()"))
+    assert page.ids() == copied["id"].to_list() == expected["id"].to_list() != []
+
+    page.driver.refresh()
+    tools.settle(page.driver)
+    assert page.ids() == expected["id"].to_list() and page.each("#sql", "value") == ["n < 80"]
+    page.click("#chips button")
+    assert len(page.ids()) == 16
+    page.driver.back()
+    page.until(f"document.querySelectorAll('.tile').length === {len(expected)}")
+
+
+def test_keys_lead_through_pages_and_samples(page):
+    page.open(version="photos")
+    page.press(Keys.RIGHT, Keys.DOWN, Keys.UP, Keys.RIGHT, Keys.ENTER)
+    assert page.one("#detail-id").text == "photos/001.jpg"
+    assert page.each("#facts p") == ["short 1", ("long 1 " + "word " * 40).strip()]
+    page.press(Keys.ESCAPE)
+    page.until("!location.search.includes('id=')")
+    page.press("]")
+    assert page.ids() == [f"photos/{n}.jpg" for n in range(100, 110)]
+    page.press(Keys.RIGHT, Keys.ENTER)
+    page.press(Keys.LEFT)
+    assert (page.one("#detail-id").text, page.one("#detail-place").text) == ("photos/099.jpg", "100 of 110")
+    page.click("#detail .close")
+    page.until("document.activeElement.dataset.id === 'photos/099.jpg'")
+    page.click("#version option[value='0']")
+    assert page.one(".empty h2").text == "This version has no samples"
+
+
+def test_text_stays_text(page):
+    id = f"odd/{HOSTILE_NAME}.jpg"
+    page.open(sql="source = 'odd'", id=id)
+    assert HOSTILE in page.each(".tile p") and page.each("#facts p") == [HOSTILE]
+    assert HOSTILE_COLUMN in page.each("#facts dt") and HOSTILE_COLUMN in page.each(".histogram h3 span")
+    assert page.one("#detail-id").text == id and page.each("#stage img", "naturalWidth") == [64]
+    page.click("#detail .close")
+    for sql, where in (("SELECT max(caption) FROM samples WHERE source = 'odd'", "td"), ("caption::INT = 1", "#error")):
+        page.one("#sql").clear()
+        page.one("#sql").send_keys(sql.replace("caption::", "source = 'odd' AND caption::"), Keys.ENTER)
+        tools.settle(page.driver)
+        assert HOSTILE[:60] in page.each(where)[0]
+        assert not page.each("#injected, body script, img[src=x]") and page.driver.title == "lake · packlake"
+
+
+def test_broken_samples_tensors_and_masks(page):
+    page.open(sql="source != 'photos'", id="odd/turned.jpg")
+    page.until("document.querySelector('[data-id=\"odd/damaged.jpg\"] .broken')?.title.includes('checksum')")
+    page.click("#blobs button[title=mask]")
+    page.click("#stage-tools input")
+    assert page.each("#stage img", "naturalWidth") == [600, 60]
+    page.press(Keys.RIGHT, Keys.RIGHT)
+    page.until("document.querySelector('#stage td')")
+    assert page.each("#stage td") == ["value", "F32", "[4,6]"]
+
+
+@pytest.mark.parametrize(
+    ("name", "converted", "frame"),
+    [("plays.mp4", False, 75), ("converted.ts", True, 24), ("unknown_codec.mp4", True, 12), ("animated.gif", True, 5)],
+)
+def test_video_plays_and_seeks(page, name, converted, frame):
+    page.open(sql="false", id=f"odd/{name}")
+    video = "document.querySelector('video')"
+    page.until(f"{video}.currentTime > 0 && {video}.videoWidth")
+    assert ("Converted" in page.one("#stage-tools").text) == converted
+    seconds = (frame + 0.5) / (8 if name == "converted.ts" else 25)
+    page.driver.execute_script(f"{video}.pause(); {video}.currentTime = {seconds}")
+    grey = (
+        "(source => { const pen = new OffscreenCanvas(1, 1).getContext('2d'); pen.drawImage(source, 0, 0, 1, 1);"
+        " return pen.getImageData(0, 0, 1, 1).data[1] })"
+    )
+    page.until(f"!{video}.seeking && Math.abs({grey}({video}) - {10 + 2 * frame}) <= 2")
+    page.one(".frames input").send_keys(Keys.RIGHT * 3)
+    page.until(f"!{video} && {grey}(document.querySelector('#stage img')) === 16")
+
+
+def test_errors_and_no_matches(page):
+    page.open(sql="scoer > 1")
+    assert 'Did you mean "score"?' in page.one("#error").text and not page.one("#copy").is_enabled()
+    page.open(version="gone")
+    assert 'no tag "gone"' in page.one("#error").text
+    page.open(sql="n > 1000")
+    assert not page.one("#error").is_displayed()
+    page.click(".empty button")
+    assert page.one("#count").text == "119 samples"
+
+
+def test_the_crop_is_drawn_where_it_lies(page, recipe_client):
+    page.client = recipe_client
+    page.open(sql="key IN ('turned.jpg', 'plays.mp4')", id="odd/turned.jpg", epoch=1)
+    assert page.each(".left-out p") == ["Left out: a video, and clips= is not set"]
+    for number, use in enumerate(recipe_client.json("/sample", id="odd/turned.jpg", epoch=1)["recipe"]["uses"]):
+        page.click(f".use:nth-of-type({number + 1})")
+        box = "getBoundingClientRect().toJSON()"
+        (stage,), (drawn,) = page.each("#stage", box), page.each("#stage rect", box)
+        scale = stage["height"] / use["resized_height"]  # an upright picture fills the height
+        left = stage["x"] + (stage["width"] - scale * use["resized_width"]) / 2
+        expected = [
+            left + scale * use["left"],
+            stage["y"] + scale * use["top"],
+            scale * use["width"],
+            scale * use["height"],
+        ]
+        assert [drawn[name] for name in ("x", "y", "width", "height")] == pytest.approx(expected, abs=4)
+    assert page.each(".use img", "naturalWidth") == [use["width"]] * 2
+
+
+def test_a_narrow_window_and_the_dark_theme(page):
+    tools.resize(page.driver, 360, 640)
+    try:
+        page.open(sql="n < 12")
+        assert page.each("html", "scrollWidth") == [360] and not page.one("#side").is_displayed()
+        page.click("#show-side")
+        assert page.one(".histogram").is_displayed()
+        grounds = set()
+        for _ in range(2):
+            page.click("#theme")
+            grounds.add(page.one("body").value_of_css_property("background-color"))
+        assert len(grounds) == 2
+    finally:
+        tools.resize(page.driver, 1000, 640)

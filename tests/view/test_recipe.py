@@ -1,0 +1,51 @@
+from collections import defaultdict
+
+import pytest
+import torch
+from fixtures import psnr
+from view.client import TOGETHER
+
+import packlake
+from packlake._view.crops import Crops
+
+pytestmark = [TOGETHER, pytest.mark.filterwarnings("ignore:Each epoch leaves out", "ignore:There is no caption")]
+GEOMETRY = ("resized_width", "resized_height", "left", "top", "flipped")
+
+
+@pytest.mark.parametrize("epoch", [0, 3])
+def test_the_uses_shown_are_those_of_the_batches(recipe_client, recipe, epoch):
+    dataset = packlake.Dataset.from_config(recipe, dtype=torch.uint8)
+    dataset.set_epoch(epoch)
+    made = defaultdict(dict)
+    for batch in dataset:
+        for at, id in enumerate(batch["id"]):
+            numbers = [batch["geometry"][name][at].item() for name in (*GEOMETRY, "start_frame")]
+            pixels = batch["pixels"][at, :, 0].permute(1, 2, 0).numpy()
+            made[id].setdefault((*numbers, *pixels.shape[:2], batch["caption"][at]), []).append(pixels)
+    assert {len(uses) for uses in made.values()} >= {1, 2, 4}
+    for card in recipe_client.samples(epoch=epoch):
+        id = card["id"]
+        uses = recipe_client.json("/sample", id=id, epoch=epoch)["recipe"]["uses"]
+        shown = [
+            (*(use[name] for name in GEOMETRY), use.get("start_frame", 0), use["height"], use["width"], use["caption"])
+            for use in uses
+        ]
+        assert sorted(shown) == sorted(key for key, times in made[id].items() for _ in times), id
+        assert (card["recipe"]["uses"], card["recipe"]["count"]) == (uses[:1], len(uses))
+        assert bool(card["recipe"]["reason"]) != bool(uses)
+        for number, key in enumerate(shown if id.startswith(("odd", "photos/00")) else ()):
+            assert psnr(recipe_client.picture(id, use=number, epoch=epoch), made[id][key][0]) > 35
+
+
+def test_rows_that_are_left_out_say_why(recipe_client):
+    reasons = {card["id"]: card["recipe"]["reason"] for card in recipe_client.samples()}
+    assert reasons["photos/100.jpg"] == "the recipe does not select it"
+    assert reasons["odd/plays.mp4"] == "a video, and clips= is not set"
+    assert "its turn comes in another epoch" in reasons.values()
+    assert any('remainder="drop"' in reason for reason in reasons.values())
+    assert "no such use" in recipe_client.error("/picture", id="photos/100.jpg", use=0)
+
+
+def test_a_recipe_of_another_lake_is_refused(recipe, photos):
+    with pytest.raises(packlake.PacklakeError, match="View that lake instead"):
+        Crops(packlake.Dataset.from_config(recipe), photos._snapshot)
