@@ -8,6 +8,7 @@ from contextlib import contextmanager
 FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server", "--hide-scrollbars"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-dev-shm-usage"),
+    "--force-prefers-reduced-motion",  # without a GPU, animations keep a core busy
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 

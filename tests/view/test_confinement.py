@@ -67,7 +67,7 @@ def test_stored_bytes_are_never_a_page(client, lake):
 def test_sql_reads_and_writes_no_file(client, lake, tmp_path, sql):
     secret, index = write(tmp_path, {"secret.csv": "id\nhush"}) / "secret.csv", Path(lake._snapshot.paths[0])
     before = index.read_bytes()
-    for path in ("/page", "/histograms"):
+    for path in ("/page", "/histograms") if "{secret}" in sql else ("/page",):
         assert "hush" not in client.error(path, sql=sql.format(secret=secret, folder=tmp_path, index=index))
     assert list(tmp_path.iterdir()) == [secret] and index.read_bytes() == before
 

@@ -80,6 +80,11 @@ def test_converted_parts_hold_every_frame_on_time(client, h264, kind):
     assert "ends before" in client.error("/blob", id="odd/converted.ts", part=2)
 
 
+def test_an_animation_of_odd_size_is_converted(client):
+    with av.open(io.BytesIO(client.get("/blob", id="odd/animated.gif", part=0, h264=1).body)) as file:
+        assert [grey_number(frame.to_ndarray(format="rgb24")) for frame in file.decode()] == list(range(10))
+
+
 def test_a_sample_lists_its_blobs(client):
     media, mask = client.json("/sample", id="odd/turned.jpg")["blobs"]
     assert (media["width"], mask["column"], mask["width"]) == (600, "mask", 60)

@@ -132,7 +132,7 @@ def test_broken_samples_tensors_and_masks(page):
 
 @pytest.mark.parametrize(
     ("name", "converted", "frame"),
-    [("plays.mp4", False, 75), ("converted.ts", True, 24), ("unknown_codec.mp4", True, 12), ("animated.gif", True, 5)],
+    [("plays.mp4", False, 75), ("converted.ts", True, 24), ("unknown_codec.mp4", True, 12)],
 )
 def test_video_plays_and_seeks(page, name, converted, frame):
     page.open(sql="false", id=f"odd/{name}")
@@ -155,7 +155,7 @@ def test_errors_and_no_matches(page):
     assert 'Did you mean "score"?' in page.one("#error").text and not page.one("#copy").is_enabled()
     page.open(version="gone")
     assert 'no tag "gone"' in page.one("#error").text
-    page.open(sql="n > 1000")
+    page.open(sql="n > 1000", page=2)
     assert not page.one("#error").is_displayed()
     page.click(".empty button")
     assert page.one("#count").text == "119 samples"
@@ -163,9 +163,9 @@ def test_errors_and_no_matches(page):
 
 def test_the_crop_is_drawn_where_it_lies(page, recipe_client):
     page.client = recipe_client
-    page.open(sql="key IN ('turned.jpg', 'plays.mp4')", id="odd/turned.jpg", epoch=1)
+    page.open(sql="key IN ('turned.jpg', 'plays.mp4')", id="odd/turned.jpg", epoch=2)
     assert page.each(".left-out p") == ["Left out: a video, and clips= is not set"]
-    for number, use in enumerate(recipe_client.json("/sample", id="odd/turned.jpg", epoch=1)["recipe"]["uses"]):
+    for number, use in enumerate(recipe_client.json("/sample", id="odd/turned.jpg", epoch=2)["recipe"]["uses"]):
         page.click(f".use:nth-of-type({number + 1})")
         box = "getBoundingClientRect().toJSON()"
         (stage,), (drawn,) = page.each("#stage", box), page.each("#stage rect", box)
@@ -178,7 +178,7 @@ def test_the_crop_is_drawn_where_it_lies(page, recipe_client):
             scale * use["height"],
         ]
         assert [drawn[name] for name in ("x", "y", "width", "height")] == pytest.approx(expected, abs=4)
-    assert page.each(".use img", "naturalWidth") == [use["width"]] * 2
+    assert page.each(".use img", "naturalWidth") == [use["width"]] * (number + 1)
 
 
 def test_a_narrow_window_and_the_dark_theme(page):

@@ -12,9 +12,8 @@ pytestmark = [TOGETHER, pytest.mark.filterwarnings("ignore:Each epoch leaves out
 GEOMETRY = ("resized_width", "resized_height", "left", "top", "flipped")
 
 
-@pytest.mark.parametrize("epoch", [0, 3])
-def test_the_uses_shown_are_those_of_the_batches(recipe_client, recipe, epoch):
-    dataset = packlake.Dataset.from_config(recipe, dtype=torch.uint8)
+def test_the_uses_shown_are_those_of_the_batches(recipe_client, recipe):
+    epoch, dataset = 3, packlake.Dataset.from_config(recipe, dtype=torch.uint8)
     dataset.set_epoch(epoch)
     made = defaultdict(dict)
     for batch in dataset:

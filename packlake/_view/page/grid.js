@@ -4,6 +4,7 @@ import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js"
 import { cropOver, shapeOf, stopLoading, thumbnail } from "./pictures.js";
 import { addressWith, go, narrow, readState } from "./state.js";
 
+const TABLE_NOTE = " · to see samples, select their id";
 const results = byId("results");
 
 export function showResults(answer, version) {
@@ -12,8 +13,8 @@ export function showResults(answer, version) {
     fill(byId("count"), (answer.more ? "The first " : "") + counted(answer.rows.length, "row"), faint(TABLE_NOTE));
     fill(results, table(answer));
   } else {
-    const part = answer.count < answer.total;
-    fill(byId("count"), part ? [number(answer.count), faint(` of ${counted(answer.total, "sample")}`)] : counted(answer.count, "sample"));
+    const all = counted(answer.total, "sample");
+    fill(byId("count"), answer.count < answer.total ? [number(answer.count), faint(` of ${all}`)] : all);
     fill(results, answer.count ? grid(answer, version) : nothing(answer));
   }
   results.scrollTo(0, 0);
@@ -25,7 +26,6 @@ export function showFailure() {
   fill(results, empty("Nothing to show", "The message above says why.", make("a", { href: "/" }, "Start over")));
 }
 
-const TABLE_NOTE = " · select id too, to see samples";
 const faint = (text) => make("span.faint", {}, text);
 const empty = (title, text, action) => make("div.empty", {}, make("h2", {}, title), make("p", {}, text), action);
 
@@ -37,9 +37,10 @@ function nothing({ total }) {
 }
 
 function table({ columns, numeric, rows }) {
-  const row = (tag, cells) =>
-    make("tr", {}, cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, valueOrNull(cell))));
-  return make("table.result", {}, make("thead", {}, row("th", columns)), make("tbody", {}, rows.map((one) => row("td", one))));
+  const row = (tag, cells) => make("tr", {}, cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, cell)));
+  const rounded = (cell, at) => (numeric[at] && /^-?\d{1,7}\.\d{8,}$/.test(cell) ? +Number(cell).toPrecision(7) : cell);
+  const body = rows.map((cells) => row("td", cells.map(rounded).map(valueOrNull)));
+  return make("table.result", {}, make("thead", {}, row("th", columns)), make("tbody", {}, body));
 }
 
 function grid({ samples, page, pages }, version) {

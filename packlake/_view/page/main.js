@@ -41,6 +41,7 @@ async function draw() {
   if (failure) showFailure();
   else if (isNew("page", page)) showResults(page, lake.version);
   if (!lake) return;
+  if (page?.rows) showChips({ filters: [] }); // they filter samples only
   showControls(state, lake, page ?? null);
   showDetail(state, lake.version, page);
   if (page) drawHistograms(address("/histograms", { version: lake.version, sql, filters }), state, turn);
@@ -56,6 +57,7 @@ async function drawHistograms(url, state, turn) {
   if (!isNew("histograms", answer)) return;
   if (answer instanceof Error) panel.textContent = `There are no histograms. ${answer.message}`;
   else showHistograms(answer.histograms, state);
+  if (!answer.histograms?.length) byId("columns").open = true;
 }
 
 function showError(message) {
