@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from packlake._derive.grouping import Fingerprints, Numbers, leaders
 from packlake._derive.measure import PREFIX_REMEDY, measure, sketch_column
-from packlake._lake.computed import checked_column, unfinished
-from packlake._lake.index import Index
+from packlake._lake.computed import checked_column, open_index, unfinished
 from packlake._lake.results import Results
 from packlake._lake.schema import find_column
 from packlake._lake.snapshot import Snapshot
@@ -35,7 +34,7 @@ class DedupeReport:
 
 def dedupe(storage: Storage, *, prefix: str, threads: int | None) -> DedupeReport:
     """Measures first what has not been measured."""
-    index, name = Index(storage), f"{prefix}dedupe"
+    index, name = open_index(storage), f"{prefix}dedupe"
     group, best = (
         checked_column(index.snapshot.schema, f"{prefix}duplicate_{what}", name, PREFIX_REMEDY)
         for what in ("group", "best")

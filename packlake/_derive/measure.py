@@ -12,8 +12,7 @@ import pyarrow.compute as pc
 from packlake._derive.threads import Row, on_threads
 from packlake._errors import BadSample, check_whole
 from packlake._lake.blobs import read_blob, read_range
-from packlake._lake.computed import checked_column, private_column, unfinished
-from packlake._lake.index import Index
+from packlake._lake.computed import checked_column, open_index, private_column, unfinished
 from packlake._lake.results import Results
 from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
@@ -42,7 +41,7 @@ def sketch_column(prefix: str) -> str:
 
 
 def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Cluster | None = None) -> MeasureReport:
-    index, name = Index(storage), f"{prefix}measure"
+    index, name = open_index(storage), f"{prefix}measure"
     snapshot = index.snapshot
     columns = {what: checked_column(snapshot.schema, prefix + what, name, PREFIX_REMEDY) for what in _TYPES}
     report = MeasureReport(columns=list(columns.values()))

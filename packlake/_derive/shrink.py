@@ -16,8 +16,7 @@ from PIL import Image
 from packlake._derive.threads import Row, on_threads
 from packlake._errors import BadSample, PacklakeError, check_number, check_whole
 from packlake._lake.blobs import Locator, read_blob
-from packlake._lake.computed import checked_column, unfinished
-from packlake._lake.index import Index
+from packlake._lake.computed import checked_column, open_index, unfinished
 from packlake._lake.packs import PACK_BYTES, Blob, PackWriter, SealedPack
 from packlake._lake.results import Results
 from packlake._lake.schema import LOCATOR
@@ -60,7 +59,7 @@ def shrink(
     storage: Storage, *, size: Size, name: str, quality: int, threads: int | None, cluster: Cluster | None = None
 ) -> ShrinkReport:
     """Each copy is the whole picture, upright and in sRGB, scaled to just cover `size`, as a JPEG."""
-    index, report = Index(storage), ShrinkReport()
+    index, report = open_index(storage), ShrinkReport()
     snapshot = index.snapshot
     column = checked_column(snapshot.schema, name, name, _REMEDY)
     if column in snapshot.schema.names and snapshot.schema.field(column).type != LOCATOR:

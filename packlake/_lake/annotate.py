@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
 from packlake._lake import schema
+from packlake._lake.computed import owner_of
 from packlake._lake.delimited import typed
 from packlake._lake.engine import Connection, connect, quote
 from packlake._lake.index import Edit, Index, patch
@@ -165,6 +166,8 @@ def admit_column(edit: Edit, name: str, column: str, given: pa.DataType, notes: 
     kind = schema.storable(name, given)
     if schema.is_locator(kind) or (old is not None and schema.is_locator(old)):
         raise PacklakeError(f'"{column}" is a column of stored files, which annotate cannot set. Use ingest.')
+    if old is not None and (owner := owner_of(edit.schema.field(column))):
+        notes.append(f'"{column}" is computed by "{owner}", which may replace these values when it runs again.')
     if old is None and schema.is_unknown(kind):
         notes.append(f'The column "{name}" has no values, so it was not added.')
         return False

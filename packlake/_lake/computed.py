@@ -25,9 +25,16 @@ from numpy.typing import NDArray
 from packlake._errors import PacklakeError
 from packlake._lake import schema
 from packlake._lake.engine import connect
-from packlake._lake.index import read_index_file
+from packlake._lake.index import Index, read_index_file
 from packlake._lake.rows import Rows
-from packlake._lake.snapshot import Snapshot
+from packlake._lake.snapshot import Snapshot, is_lake, read_snapshot
+from packlake._lake.storage import Storage
+
+
+def open_index(storage: Storage) -> Index:
+    if not is_lake(storage):
+        read_snapshot(storage)  # says how to make one
+    return Index(storage)
 
 
 def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "Choose another name.") -> str:

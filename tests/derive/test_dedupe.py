@@ -125,7 +125,9 @@ def test_reruns_and_recipes(tmp_path, cli):
     assert groups(lake) == {"1-rough.jpg": ["1-small.jpg"], "twin.jpg": ["2-small.jpg"]}
 
 
-def test_an_empty_lake(tmp_path, cli):
+def test_no_lake_and_an_empty_one(tmp_path, cli):
+    for command in (["dedupe"], ["measure"], ["shrink", "--size", 8]):
+        assert "There is no lake" in cli(*command, tmp_path / "lake", code=1).stderr
     lake_of(tmp_path, {"0.jpg": 0})[0].delete("true")
     assert "among 0 samples" in cli("dedupe", tmp_path / "lake").stdout
 

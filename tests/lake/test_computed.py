@@ -45,7 +45,7 @@ def test_null_counts_as_done_until_the_media_the_revision_or_the_value_changes(l
     assert (results.stored, results.columns, left(lake)) == (5, ["score"], [5])
     assert len(left(lake, "v2")) == 6
     lake_of(tmp_path, {"1.jpg": encoded(picture(9))})
-    lake.annotate(set={"score": "NULL"}, where="key = '2.jpg'")
+    assert 'computed by "job"' in lake.annotate(set={"score": "NULL"}, where="key = '2.jpg'").notes[0]
     lake.compact()
     assert left(lake) == [1, 2, 5]
     lake.annotate(drop="score")
