@@ -15,7 +15,7 @@ from urllib.parse import urlencode
 
 from common import arguments, memory_mb, print_table, synthetic_lake
 
-TURNS = 20
+TURNS = 11
 # What the page asks for, and the same rows in plain SQL.
 QUERIES = {
     "all rows": ({}, "ORDER BY id"),

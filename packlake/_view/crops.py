@@ -66,7 +66,9 @@ class Crops:
         if not self._parts:
             others = listed(dict.fromkeys(snapshot.storage.root for snapshot in snapshots))
             raise PacklakeError(f"The recipe reads {others}, and not {lake.storage.root}. View that lake instead.")
-        self.version = snapshots[self._parts[0]].version
+        if any(part.catalog.options.size is None for part in self._plan.parts):
+            raise PacklakeError("The recipe has no size, so there is no crop to draw. Leave --recipe out.")
+        self._version = snapshots[self._parts[0]].version
         self._turns = lru_cache(maxsize=64)(self._count_turns)
 
     def fates(self, rows: Sequence[Mapping[str, Any]], epoch: int) -> list[Fate]:
@@ -84,7 +86,7 @@ class Crops:
                 (row,) = table.slice(place, 1).combine_chunks().to_batches()
                 sample_id = row["id"][0].as_py()
                 if row["media"][0]["checksum"].as_py() != checksums[sample_id]:
-                    fate = Fate([], 0, f"the recipe reads version {self.version}, where its media is another")
+                    fate = Fate([], 0, f"the recipe reads version {self._version}, where its media is another")
                 elif len(own := entries[owners == place]):
                     fate = self._fate(number, own.tolist(), epoch)
                 else:

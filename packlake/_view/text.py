@@ -18,7 +18,7 @@ def as_text(value: Any, most: int = _MOST_CHARACTERS) -> str | None:
     elif isinstance(value, list | dict | bool):
         text = json.dumps(value, ensure_ascii=False, default=str)
     else:
-        text = f"{value:.7g}" if isinstance(value, float) and not value.is_integer() else str(value)
+        text = f"{value:.7g}" if isinstance(value, float) and abs(value) < 10_000 else str(value)
     return text if len(text) <= most else text[: most - 1] + "…"
 
 

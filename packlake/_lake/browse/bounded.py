@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import shutil
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -17,8 +18,6 @@ from contextlib import suppress
 from multiprocessing.connection import Connection as Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
-
-import pyarrow as pa
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
@@ -144,7 +143,7 @@ def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
         "max_temp_directory_size": _SPILL_LIMIT,
         "threads": str(min(usable_cores(), _THREADS)),
     }
-    pa.array([])  # here pyarrow imports pandas, if that is installed, which is no part of a query's time
+    sys.meta_path.insert(0, _NoPandas())
     with suppress(EOFError, ConnectionError):
         pipe.send(True)
         while True:
@@ -157,6 +156,14 @@ def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
             except RecursionError:
                 answer = PacklakeError("The SQL is nested too deeply. Simplify it.")
             pipe.send(answer)
+
+
+class _NoPandas:
+    """Where pandas is installed, pyarrow imports it for nothing, which doubles the time to the first answer."""
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
 
 
 def _end_with_parent() -> None:

@@ -9,6 +9,7 @@ let current = null;
 let shownSql = null;
 
 const on = (id, event, listener) => byId(id).addEventListener(event, listener);
+const isColumn = (sort) => Boolean(sort) && sort !== SHUFFLED;
 const run = () => narrow({ sql: sql.value.trim() });
 
 function fitSql() {
@@ -27,9 +28,7 @@ on("sql", "keydown", (event) => {
 on("run", "click", run);
 on("copy", "click", copyAsPython);
 on("version", "change", ({ target }) => narrow({ version: target.value }));
-on("sort", "change", ({ target }) => {
-  narrow({ sort: target.value, descending: target.selectedOptions[0].hasAttribute("data-numeric") && 1 });
-});
+on("sort", "change", ({ target: { value } }) => narrow({ sort: value, descending: isColumn(value) && 1 }));
 on("direction", "click", () => narrow({ descending: !readState().descending && 1 }));
 on("epoch", "change", ({ target }) => target.reportValidity() && go({ epoch: target.valueAsNumber || null }));
 on("page", "change", ({ target }) => turnTo(Math.round(target.valueAsNumber) || 1));
@@ -80,7 +79,8 @@ export function showLake({ root, version, versions, columns, recipe }) {
   byId("lake-root").textContent = recipe ? `${root} · with ${recipe}` : root;
   const option = ({ version: value, tags, command, changes, time }) => {
     const when = time && new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-    return make("option", { value, title: changes }, [`Version ${value}`, ...tags, command, when].filter(Boolean).join(" · "));
+    const words = [`Version ${value}`, ...tags, command, when];
+    return make("option", { value, title: changes }, words.filter(Boolean).join(" · "));
   };
   fill(byId("version"), versions.map(option)).value = version;
   byId("epoch-control").hidden = !recipe;
@@ -90,7 +90,8 @@ export function showLake({ root, version, versions, columns, recipe }) {
       sql.setRangeText(written, sql.selectionStart, sql.selectionEnd, "end");
       sql.focus();
     };
-    return make("button", { title: "Put it in the SQL", onclick }, make("span", {}, text), make("span.faint", {}, type));
+    const words = [make("span", {}, text), make("span.faint", {}, type)];
+    return make("button", { title: "Put it in the SQL", onclick }, words);
   };
   fill(byId("columns").lastChild, columns.map(column));
 }
@@ -100,18 +101,16 @@ export function showControls(state, { columns }, answer) {
   current = answer;
   byId("copy").disabled = !answer;
   byId("controls").hidden = Boolean(answer?.rows);
-  const sortable = columns.filter(({ name, numeric }) => numeric || name === state.sort);
-  if (state.sort && state.sort !== SHUFFLED && !sortable.some(({ name }) => name === state.sort)) {
-    sortable.push({ name: state.sort });
-  }
+  const sortable = new Set(columns.filter(({ numeric }) => numeric).map(({ name }) => name));
+  if (isColumn(state.sort)) sortable.add(state.sort);
   fill(
     byId("sort"),
     make("option", { value: "" }, /\border\s+by\b/i.test(state.sql ?? "") ? "In the SQL's order" : "By id"),
     make("option", { value: SHUFFLED }, "Shuffled"),
-    sortable.map(({ name, numeric }) => make("option", { value: name, "data-numeric": numeric ? "" : null }, `By ${name}`)),
+    [...sortable].map((name) => make("option", { value: name }, `By ${name}`)),
   ).value = state.sort ?? "";
   const direction = byId("direction");
-  direction.hidden = !state.sort || state.sort === SHUFFLED;
+  direction.hidden = !isColumn(state.sort);
   direction.textContent = state.descending ? "↓" : "↑";
   direction.ariaLabel = direction.title = state.descending ? "Highest first" : "Lowest first";
   byId("epoch").value = state.epoch ?? 0;

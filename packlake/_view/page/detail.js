@@ -32,6 +32,7 @@ export async function showDetail({ id, epoch }, version, page) {
   byId("previous-sample").disabled = at < 0 || page.first + at === 0;
   byId("next-sample").disabled = at < 0 || page.first + at + 1 === page.count;
   if (same) return;
+  clearStage(); // the last sample's picture must not stand under this one's name
   if (!dialog.open) {
     empty();
     dialog.showModal();
@@ -74,7 +75,8 @@ function render({ blobs, captions, columns, recipe }, place, epoch, computed) {
     return make("button", { title: name, onclick: () => select(blob) }, frame, name);
   });
   const useButtons = (recipe?.uses ?? []).map((one, at) => {
-    const result = !media.error && make("img", { alt: "", src: blobAddress("/picture", place, media, { epoch, use: at }) });
+    const src = blobAddress("/picture", place, media, { epoch, use: at });
+    const result = !media.error && make("img", { alt: "", src });
     const onclick = () => {
       use = one;
       select(media);
@@ -82,7 +84,8 @@ function render({ blobs, captions, columns, recipe }, place, epoch, computed) {
     return make("button.use", { onclick }, result, describeUse(one));
   });
   fill(byId("blobs"), blobButtons).hidden = blobs.length < 2;
-  const texts = ([name, entries]) => [heading(name), entries.map((text) => make("p", { dir: "auto" }, valueOrNull(text)))];
+  const paragraph = (text) => make("p", { dir: "auto" }, valueOrNull(text));
+  const texts = ([name, entries]) => [heading(name), entries.map(paragraph)];
   fill(
     byId("facts"),
     captions.length ? captions.map(texts) : [heading("caption"), make("p.faint", {}, "None")],
@@ -102,7 +105,8 @@ function list(title, pairs) {
 }
 
 function describeUse(use) {
-  const where = `at ${use.left}, ${use.top} of ${use.resized_width}×${use.resized_height}${use.flipped ? ", flipped" : ""}`;
+  const resized = `${use.resized_width}×${use.resized_height}`;
+  const where = `at ${use.left}, ${use.top} of ${resized}${use.flipped ? ", flipped" : ""}`;
   const when = use.fps && `from ${clock(use.start_seconds)}, at ${+use.fps.toFixed(2)} fps`;
   return make(
     "span",
@@ -114,6 +118,6 @@ function describeUse(use) {
 }
 
 function fate({ uses, count, reason }) {
-  if (reason) return make("p.reason", {}, `Left out: ${reason}.`);
+  if (reason) return make("p", {}, `Left out: ${reason}.`);
   return count > uses.length && make("p.faint", {}, `and ${counted(count - uses.length, "more use")}`);
 }

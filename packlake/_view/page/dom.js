@@ -2,7 +2,7 @@
 
 export const byId = (id) => document.getElementById(id);
 
-/** `kind` is a tag with classes, as in "p.faint". Keys "on…" are listeners, "--…" CSS variables, others attributes. */
+/** `kind` is a tag with classes, as in "p.faint". Among the attributes, "on…" are listeners and "--…" styles. */
 export function make(kind, attributes = {}, ...children) {
   const [tag, ...classes] = kind.split(".");
   const drawn = ["svg", "path", "rect"].includes(tag);

@@ -37,7 +37,8 @@ function nothing({ total }) {
 }
 
 function table({ columns, numeric, rows }) {
-  const row = (tag, cells) => make("tr", {}, cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, cell)));
+  const row = (tag, cells) =>
+    make("tr", {}, cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, cell)));
   const rounded = (cell, at) => (numeric[at] && /^-?\d{1,7}\.\d{8,}$/.test(cell) ? +Number(cell).toPrecision(7) : cell);
   const body = rows.map((cells) => row("td", cells.map(rounded).map(valueOrNull)));
   return make("table.result", {}, make("thead", {}, row("th", columns)), make("tbody", {}, body));

@@ -21,7 +21,8 @@ const label = (value) => (value === "" ? "(empty)" : String(value));
 export function showChips({ filters }, columns) {
   const chip = (filter) => {
     const { column, low, high, value } = filter;
-    const measured = /^(text|list)/.test(columns.find((one) => one.name === column)?.type) ? `length(${column})` : column;
+    const type = columns.find((one) => one.name === column)?.type;
+    const measured = /^(text|list)/.test(type) ? `length(${column})` : column;
     const set = isMissing(filter) ? `${column} is missing` : `${column} = ${label(value)}`;
     const text = isRange(filter) ? `${number(low)} ≤ ${measured} < ${number(high)}` : set;
     const onclick = () => narrow({ filters: filters.filter((other) => other !== filter) });

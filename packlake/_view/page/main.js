@@ -70,7 +70,8 @@ function actionFor({ key, target }) {
   if (target.matches("textarea, select, video, input:not([type=checkbox])")) return null;
   if (byId("detail").open) return { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }[key];
   if (document.querySelector("dialog[open]")) return null;
-  if (key.startsWith("Arrow")) return !target.closest("aside") && document.querySelector(".tile") && (() => moveFocus(key));
+  const amongTiles = !target.closest("aside") && document.querySelector(".tile");
+  if (key.startsWith("Arrow")) return amongTiles && (() => moveFocus(key));
   return {
     "/": () => byId("sql").focus(),
     "?": () => byId("keys").showModal(),
