@@ -23,10 +23,12 @@ from packlake._errors import PacklakeError
 from packlake._lake.log import read_commit
 from packlake._lake.schema import FORMAT_VERSION, SCHEMA
 from packlake._lake.snapshot import (
+    INDEX,
     MIN_READER,
     MIN_WRITER,
     Snapshot,
     check_format,
+    has_table,
     is_lake,
     is_panic,
     log_name,
@@ -59,6 +61,13 @@ def check_usable(storage: Storage) -> None:
 
 def create_lake(storage: Storage) -> None:
     check_usable(storage)
+    create_table(storage, INDEX, SCHEMA)
+    if not storage.is_remote:
+        with suppress(OSError):  # the folder around the lake need not be ours to open
+            sync_path(os.path.dirname(storage.root))
+
+
+def create_table(storage: Storage, folder: str, schema: pa.Schema) -> None:
     properties = {
         MIN_READER: str(FORMAT_VERSION),
         MIN_WRITER: str(FORMAT_VERSION),
@@ -67,8 +76,8 @@ def create_lake(storage: Storage) -> None:
     storage.check_commits()
     try:
         DeltaTable.create(
-            storage.path("index"),
-            SCHEMA,
+            storage.path(folder),
+            schema,
             configuration=properties,
             storage_options=storage.delta_options(),
             raise_if_key_not_exists=False,
@@ -78,12 +87,9 @@ def create_lake(storage: Storage) -> None:
         _explain_panic(error)
         if not isinstance(error, DeltaError | OSError):
             raise
-        if not is_lake(storage):  # else another writer was quicker
+        if not has_table(storage, folder):  # else another writer was quicker
             raise _cannot_commit(storage, error) from None
-    _sync_commit(storage, 0)
-    if not storage.is_remote:
-        with suppress(OSError):  # the folder around the lake need not be ours to open
-            sync_path(os.path.dirname(storage.root))
+    _sync_commit(storage, folder, 0)
 
 
 def read_index_file(snapshot: Snapshot, name: str, schema: pa.Schema) -> pa.Table:
@@ -140,11 +146,12 @@ class Edit:
             return
         storage, name = self.snapshot.storage, f"part-{uuid.uuid4().hex}.parquet"
         self._written.append(name)
-        with storage.writing(), storage.create(f"index/{name}") as file:
+        path = f"{self.snapshot.folder}/{name}"
+        with storage.writing(), storage.create(path) as file:
             table = conform(table, self.schema)
             pq.write_table(table, file, compression="zstd", row_group_size=_ROW_GROUP_ROWS, write_page_checksum=True)
             size = file.tell()
-        storage.sync(f"index/{name}")
+        storage.sync(path)
         self.include(name, len(table), size)
 
     def include(self, name: str, rows: int, size: int) -> None:
@@ -162,7 +169,7 @@ class Edit:
 
     def discard(self) -> None:
         for name in self._written:
-            self.snapshot.storage.remove(f"index/{name}")
+            self.snapshot.storage.remove(f"{self.snapshot.folder}/{name}")
 
     @property
     def is_empty(self) -> bool:
@@ -174,11 +181,11 @@ class Edit:
 class Index:
     """A writer's handle."""
 
-    def __init__(self, storage: Storage) -> None:
-        self._storage, self._can_commit = storage, False
+    def __init__(self, storage: Storage, folder: str = INDEX) -> None:
+        self._storage, self._folder, self._can_commit = storage, folder, False
         try:
             self._options = storage.delta_options()
-            self._table = open_table(storage)
+            self._table = open_table(storage, None, folder)
             self.snapshot = self._read()
         except BaseException as error:
             _explain_panic(error)
@@ -186,11 +193,11 @@ class Index:
 
     def refresh(self) -> None:
         if (options := self._storage.delta_options()) != self._options:  # credentials have been renewed
-            self._options, self._table = options, open_table(self._storage)
+            self._options, self._table = options, open_table(self._storage, None, self._folder)
         try:
             self._table.update_incremental()
         except (DeltaError, OSError) as error:
-            raise unreadable_index(self._storage, error) from None
+            raise unreadable_index(self._storage, error, self._folder) from None
         if self._table.version() != self.snapshot.version:
             self.snapshot = self._read()
 
@@ -228,7 +235,7 @@ class Index:
         raise PacklakeError(f"Other writers kept changing the lake {self._storage.root}. Run this again.")
 
     def _read(self) -> Snapshot:
-        snapshot = snapshot_of(self._storage, self._table)
+        snapshot = snapshot_of(self._storage, self._table, self._folder)
         check_format(self._storage, snapshot.properties, MIN_WRITER)
         return snapshot
 
@@ -265,12 +272,12 @@ class Index:
         try:
             change(commit_properties=CommitProperties(max_commit_retries=0, custom_metadata=metadata))
         except (DeltaError, OSError) as error:
-            if not self._storage.stat(log_name(version)):
+            if not self._storage.stat(log_name(version, self._folder)):
                 raise _cannot_commit(self._storage, error) from None
             # The error may have come after the commit itself: from a lost reply, or from writing a checkpoint.
-            if read_commit(self._storage, version).token != token:
+            if read_commit(self._storage, version, self._folder).token != token:
                 return False
-        _sync_commit(self._storage, version)
+        _sync_commit(self._storage, self._folder, version)
         return True
 
 
@@ -281,13 +288,13 @@ def _rewrite_if_reshaped(edit: Edit) -> None:
         edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed])
 
 
-def _sync_commit(storage: Storage, version: int) -> None:
+def _sync_commit(storage: Storage, folder: str, version: int) -> None:
     """With the checkpoint that Delta writes now and then: an empty one after a power cut would hide the lake."""
     if not storage.is_remote:
-        checkpoint = log_name(version).replace(".json", ".checkpoint.parquet")
-        for name in (checkpoint, "index/_delta_log/_last_checkpoint") if storage.stat(checkpoint) else ():
+        checkpoint = log_name(version, folder).replace(".json", ".checkpoint.parquet")
+        for name in (checkpoint, f"{folder}/_delta_log/_last_checkpoint") if storage.stat(checkpoint) else ():
             storage.sync(name)
-        storage.sync(log_name(version))
+        storage.sync(log_name(version, folder))
 
 
 def _cannot_commit(storage: Storage, error: BaseException) -> PacklakeError:

@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 MIN_READER, MIN_WRITER = "packlake.minReaderVersion", "packlake.minWriterVersion"
 VACUUM_CUTOFF, OLDEST_VERSION, TAGS = "packlake.vacuumCutoff", "packlake.oldestVersion", "packlake.tags"
 
+INDEX = "index"
+"""The folder of the samples' table. Each cache of tensors is a table of the same make in another."""
+
 _DOWNLOADS, _DOWNLOAD_BYTES = 8, 16 << 20
 
 _forked_after_delta = False
@@ -51,6 +54,7 @@ class Snapshot:
     properties: dict[str, str]
     sizes: dict[str, int] = field(default_factory=dict)
     """Index file → its bytes."""
+    folder: str = INDEX
 
     @property
     def paths(self) -> list[str]:
@@ -97,12 +101,12 @@ class Snapshot:
     def path_of(self, name: str) -> str:
         """Index files never change, so a remote one is downloaded once per machine."""
         if not self.storage.is_remote:
-            return self.storage.path(f"index/{name}")
+            return self.storage.path(f"{self.folder}/{name}")
 
         def download(folder: Path) -> dict[str, Any]:
             with (folder / "file").open("wb") as file:
                 for at in range(0, self.sizes[name], _DOWNLOAD_BYTES):
-                    wanted = Range(f"index/{name}", at, min(_DOWNLOAD_BYTES, self.sizes[name] - at))
+                    wanted = Range(f"{self.folder}/{name}", at, min(_DOWNLOAD_BYTES, self.sizes[name] - at))
                     file.write(fetch(self.storage, wanted))
             (folder / "file").rename(folder / name)
             return {}
@@ -115,33 +119,40 @@ class Snapshot:
         return str(entry / name)
 
     def unreadable(self, name: str, reason: object) -> PacklakeError:
+        path = self.storage.path(f"{self.folder}/{name}")
         return PacklakeError(
-            f"The index file {self.storage.path(f'index/{name}')} of version {self.version} cannot be read: {reason}. "
+            f"The index file {path} of version {self.version} cannot be read: {reason}. "
             "If a vacuum has just removed that version, run this again; else restore the file from a copy."
         )
 
 
-def log_name(version: int) -> str:
-    return f"index/_delta_log/{version:020d}.json"
+def log_name(version: int, folder: str = INDEX) -> str:
+    return f"{folder}/_delta_log/{version:020d}.json"
 
 
 def is_lake(storage: Storage) -> bool:
-    return bool(storage.stat(log_name(0), first=True) or storage.stat("index/_delta_log/_last_checkpoint"))
+    return has_table(storage, INDEX)
 
 
-def read_snapshot(storage: Storage, version: int | str | None = None) -> Snapshot:
+def has_table(storage: Storage, folder: str) -> bool:
+    return bool(storage.stat(log_name(0, folder), first=True) or storage.stat(f"{folder}/_delta_log/_last_checkpoint"))
+
+
+def read_snapshot(storage: Storage, version: int | str | None = None, folder: str = INDEX) -> Snapshot:
     """The latest version, or one by its number or tag."""
-    if not is_lake(storage):
+    if folder == INDEX and not is_lake(storage):
         raise PacklakeError(f"There is no lake at {storage.root}. Make one with: packlake ingest LAKE SOURCE")
     if not _forked_after_delta:
         try:
-            latest = snapshot_of(storage, open_table(storage))
+            latest = snapshot_of(storage, open_table(storage, None, folder), folder)
             number = latest.version if version is None else latest.resolve(version)
-            return latest if number == latest.version else snapshot_of(storage, open_table(storage, number))
+            if number == latest.version:
+                return latest
+            return snapshot_of(storage, open_table(storage, number, folder), folder)
         except BaseException as error:
             if not is_panic(error):  # a panic: forked before packlake was imported
                 raise
-    return _read_in_subprocess(storage, version)
+    return _read_in_subprocess(storage, version, folder)
 
 
 def is_panic(error: BaseException) -> bool:
@@ -149,20 +160,21 @@ def is_panic(error: BaseException) -> bool:
     return type(error).__name__ == "PanicException"
 
 
-def open_table(storage: Storage, version: int | None = None) -> DeltaTable:
+def open_table(storage: Storage, version: int | None = None, folder: str = INDEX) -> DeltaTable:
     from deltalake import DeltaTable
 
     try:
-        return DeltaTable(storage.path("index"), version=version, storage_options=storage.delta_options())
+        return DeltaTable(storage.path(folder), version=version, storage_options=storage.delta_options())
     except Exception as error:
-        raise unreadable_index(storage, error) from None
+        raise unreadable_index(storage, error, folder) from None
 
 
-def unreadable_index(storage: Storage, reason: object) -> PacklakeError:
-    return PacklakeError(f"The index of the lake {storage.root} cannot be read: {storage.redact(reason)}")
+def unreadable_index(storage: Storage, reason: object, folder: str = INDEX) -> PacklakeError:
+    what = "index" if folder == INDEX else f"table {folder}"
+    return PacklakeError(f"The {what} of the lake {storage.root} cannot be read: {storage.redact(reason)}")
 
 
-def snapshot_of(storage: Storage, table: DeltaTable) -> Snapshot:
+def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Snapshot:
     metadata = table.metadata()
     properties = dict(metadata.configuration)
     check_format(storage, properties, MIN_READER)
@@ -171,7 +183,7 @@ def snapshot_of(storage: Storage, table: DeltaTable) -> Snapshot:
     schema = pa.schema(table.schema().to_arrow())
     rows = {name: count or 0 for _, name, count, _ in files}
     sizes = {name: size for _, name, _, size in files}
-    return Snapshot(storage, str(metadata.id), table.version(), schema, rows, properties, sizes)
+    return Snapshot(storage, str(metadata.id), table.version(), schema, rows, properties, sizes, folder)
 
 
 def check_format(storage: Storage, properties: dict[str, str], which: str) -> None:
@@ -185,16 +197,16 @@ def check_format(storage: Storage, properties: dict[str, str], which: str) -> No
         )
 
 
-def _read_in_subprocess(storage: Storage, version: int | str | None) -> Snapshot:
+def _read_in_subprocess(storage: Storage, version: int | str | None, folder: str) -> Snapshot:
     script = f"from {__name__} import _answer_parent; _answer_parent()"
     done = subprocess.run(
         [sys.executable, "-P", "-c", script],
-        input=pickle.dumps((storage, version)),
+        input=pickle.dumps((storage, version, folder)),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
     )
     if done.returncode:
-        raise unreadable_index(storage, done.stderr.decode()[-2000:])
+        raise unreadable_index(storage, done.stderr.decode()[-2000:], folder)
     answer = pickle.loads(done.stdout)
     if isinstance(answer, PacklakeError):
         raise answer

@@ -13,13 +13,15 @@ import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
 from packlake._lake import packs
-from packlake._lake.engine import connect, quote
+from packlake._lake.derived.table import cache_folders
+from packlake._lake.engine import quote
 from packlake._lake.index import Edit, Index, read_index_file
 from packlake._lake.packs import Blob, PackWriter
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, LOCATOR, blob_fields, is_locator, locators_in, visible
-from packlake._lake.snapshot import Snapshot
+from packlake._lake.snapshot import INDEX, Snapshot
 from packlake._lake.storage import Storage
-from packlake._lake.upkeep.references import Row, map_locators, read_checked, references_sql, rows_by_pack
+from packlake._lake.upkeep.prune import prune
+from packlake._lake.upkeep.references import Row, connect_table, map_locators, read_checked, references_sql, rows_by_pack
 from packlake._lake.upkeep.suspects import leave_note
 
 _INDEX_FILE_ROWS, _INDEX_FILE_BYTES = 250_000, 64 << 20
@@ -36,6 +38,8 @@ class CompactReport:
     packs_written: int = 0
     index_files_replaced: int = 0
     index_files_written: int = 0
+    cache_entries_dropped: int = 0
+    """Made from media that the lake no longer has, or made twice."""
     damaged: list[str] = field(default_factory=list)
     """Samples whose bytes could not be read, and so were left where they are."""
     version: int = 0
@@ -49,7 +53,18 @@ class _Pack(NamedTuple):
 
 def compact(storage: Storage, rewrite_all: bool) -> CompactReport:
     index, report = Index(storage), CompactReport()
+    _compact_table(index, rewrite_all, report)
+    for folder in cache_folders(storage):
+        cache = Index(storage, folder)
+        report.cache_entries_dropped += prune(cache)
+        _compact_table(cache, False, report)  # its packs hold no captions or columns
+    report.damaged, report.version = sorted(set(report.damaged)), index.snapshot.version
+    return report
+
+
+def _compact_table(index: Index, rewrite_all: bool, report: CompactReport) -> None:
     index.check_commits()
+    storage = index.snapshot.storage
     finished: set[str] = set()
     for _ in range(_ATTEMPTS):
         before = index.snapshot
@@ -63,14 +78,12 @@ def compact(storage: Storage, rewrite_all: bool) -> CompactReport:
     else:
         raise PacklakeError(f"A vacuum keeps outrunning the compaction of {storage.root}. Run this again after it.")
     _merge_index_files(index, report)
-    report.damaged, report.version = sorted(set(report.damaged)), index.snapshot.version
-    return report
 
 
 def _choose(snapshot: Snapshot, rewrite_all: bool) -> list[_Pack]:
     """The packs that hold something dead, and the small ones unless there is nothing to merge them with."""
     dead, small = [], []
-    with connect(snapshot, reveal=["_frame_index"], frugal=True) as db:
+    with connect_table(snapshot) as db:
         reader = db.sql(
             f'SELECT pack, "offset", size, id FROM ({references_sql(snapshot.schema)}) '
             "WHERE starts_with(pack, 'packs/') ORDER BY pack"
@@ -153,9 +166,9 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
     own = [name for name in visible(schema) if name not in (*BUILT_IN, *CAPTION_COLUMNS)]
     pairs = ", ".join(f"{quote(name)} := {quote(name)}" for name in own if not is_locator(schema.field(name).type))
     metadata = f"json_merge_patch('{{}}', to_json(struct_pack({pairs})))::VARCHAR" if pairs else "'{}'"
-    sql = references_sql(schema, *CAPTION_COLUMNS, f"{metadata} AS metadata")
+    sql = references_sql(schema, *((*CAPTION_COLUMNS, f"{metadata} AS metadata") if snapshot.folder == INDEX else ()))
     moved, damaged = [], []
-    with connect(snapshot, {"_packs": pa.table({"pack": names})}, reveal=["_frame_index"], frugal=True) as db:
+    with connect_table(snapshot, {"_packs": pa.table({"pack": names})}) as db:
         reader = db.sql(f"FROM ({sql}) SEMI JOIN _packs USING (pack) ORDER BY pack, id").to_arrow_reader(8192)
         for rows, data in read_checked(snapshot.storage, (row for batch in reader for row in batch.to_pylist())):
             if isinstance(data, str):
@@ -201,6 +214,8 @@ def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
 
 
 def _merge_index_files(index: Index, report: CompactReport) -> None:
+    replaced, written = report.index_files_replaced, report.index_files_written
+
     def prepare(edit: Edit) -> None:
         rows, sizes = edit.snapshot.files, edit.snapshot.sizes
         groups: list[list[str]] = [[]]
@@ -217,7 +232,7 @@ def _merge_index_files(index: Index, report: CompactReport) -> None:
             if len(group) > 1:
                 edit.append(pa.concat_tables(map(edit.read, group)))
                 edit.removed.update(group)
-        report.index_files_replaced, report.index_files_written = len(edit.removed), len(edit.added)
+        report.index_files_replaced, report.index_files_written = replaced + len(edit.removed), written + len(edit.added)
         edit.summary = {"index_files_replaced": len(edit.removed), "index_files_written": len(edit.added)}
 
     index.transact("compact", prepare)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -12,13 +14,30 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._lake.blobs import checksum, mismatch
-from packlake._lake.engine import literal, quote
+from packlake._lake.engine import Connection, connect, literal, quote
 from packlake._lake.ranges import Lost, Range, cut, fetch, merged
-from packlake._lake.schema import LOCATOR, blob_fields, is_list
+from packlake._lake.schema import LOCATOR, SCHEMA, blob_fields, is_list
+from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
 
 Row = dict[str, Any]
 _READERS = 8
+
+
+def connect_table(
+    snapshot: Snapshot,
+    tables: Mapping[str, pa.Table] | None = None,
+    *,
+    reveal: Sequence[str] = ("_frame_index",),
+    earlier: Snapshot | None = None,
+) -> AbstractContextManager[Connection]:
+    """A frugal connection in which `samples` holds the rows of the index, or those of a cache."""
+
+    def as_samples(table: Snapshot) -> Snapshot:
+        lacking = [SCHEMA.field(name) for name in ("_deleted", "_frame_index") if name not in table.schema.names]
+        return replace(table, schema=pa.schema([*table.schema, *lacking]))
+
+    return connect(as_samples(snapshot), tables, reveal=reveal, earlier=earlier and as_samples(earlier), frugal=True)
 
 
 def references_sql(schema: pa.Schema, *further: str) -> str:

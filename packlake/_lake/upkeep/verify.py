@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from packlake._lake.engine import connect
+from packlake._lake.derived.table import cache_folders
 from packlake._lake.index import read_index_file
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.upkeep.references import read_checked, references_sql
+from packlake._lake.snapshot import Snapshot, read_snapshot
+from packlake._lake.upkeep.references import connect_table, read_checked, references_sql
 from packlake._lake.upkeep.suspects import leave_note
 from packlake._progress import progress_bar
 
@@ -19,6 +19,7 @@ from packlake._progress import progress_bar
 class Damage(NamedTuple):
     id: str
     column: str
+    """Or derived/NAME, for an entry of a cache."""
     reason: str
     pack: str | None = None
 
@@ -29,6 +30,7 @@ class VerifyReport:
 
     version: int
     samples: int = 0
+    cache_entries: int = 0
     blobs: int = 0
     bytes: int = 0
     damaged: list[Damage] = field(default_factory=list)
@@ -36,11 +38,16 @@ class VerifyReport:
 
 
 def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
-    for name in snapshot.files:
-        if snapshot.storage.is_remote and not snapshot.storage.stat(f"index/{name}"):  # this machine may have a copy
-            raise snapshot.unreadable(name, "it is missing")
-        read_index_file(snapshot, name, snapshot.schema)
-    with connect(snapshot, reveal=["_frame_index"], frugal=True) as db:
+    """Caches have no part in the lake's versions, so it is their latest that is read."""
+    storage = snapshot.storage
+    caches = [read_snapshot(storage, None, folder) for folder in cache_folders(storage)]
+    for table in (snapshot, *caches):
+        for name in table.files:
+            if storage.is_remote and not storage.stat(f"{table.folder}/{name}"):  # this machine may have a copy
+                raise table.unreadable(name, "it is missing")
+            read_index_file(table, name, table.schema)
+    entries = sum(rows for cache in caches for rows in cache.files.values())
+    with connect_table(snapshot) as db:
         samples, blobs = db.execute(
             f"SELECT (SELECT count(*) FROM samples), count(*) FROM ({references_sql(snapshot.schema)})"
         ).fetchall()[0]
@@ -48,9 +55,13 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
             "SELECT id, 'id', 'several rows have this id' FROM samples GROUP BY id HAVING count(*) > 1 UNION ALL "
             "SELECT id, 'media', 'it has no locator' FROM samples WHERE media.pack IS NULL"
         ).fetchall()
-    with progress_bar("Verifying", lambda: blobs, progress) as advance:
+    with progress_bar("Verifying", lambda: blobs + entries, progress) as advance:
         report = check_blobs(snapshot, advance=advance)
-    report.samples = samples
+        for cache in caches:
+            found = check_blobs(cache, advance=advance)
+            report.blobs, report.bytes = report.blobs + found.blobs, report.bytes + found.bytes
+            report.damaged += [one._replace(column=cache.folder) for one in found.damaged]
+    report.samples, report.cache_entries = samples, entries
     report.damaged = sorted([*report.damaged, *(Damage(*flaw) for flaw in flaws)], key=lambda one: one[:3])
     if not all(leave_note(snapshot.storage, pack) for pack in {one.pack for one in report.damaged if one.pack}):
         report.notes.append("The lake could not be written to. Before healing it, verify it again with that right.")
@@ -63,7 +74,7 @@ def check_blobs(
     """Those in `packs`, or all."""
     report = VerifyReport(snapshot.version)
     tables = {"_packs": pa.table({"pack": pa.array(packs or (), pa.string())})}
-    with connect(snapshot, tables, reveal=["_frame_index"], frugal=True) as db:
+    with connect_table(snapshot, tables) as db:
         reader = db.sql(
             f'SELECT id, "column", pack, "offset", size, checksum FROM ({references_sql(snapshot.schema)}) '
             f"{'' if packs is None else 'SEMI JOIN _packs USING (pack)'} ORDER BY pack"

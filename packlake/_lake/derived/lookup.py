@@ -1,0 +1,122 @@
+"""From a key to the blob of a cache's entry: sorted arrays, written once per machine and mapped by every rank."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from packlake._lake import cache
+from packlake._lake.blobs import Locator
+from packlake._lake.derived.table import Revision
+from packlake._lake.rows import BATCH_ROWS
+from packlake._lake.snapshot import Snapshot
+
+# A key has 128 bits. Its high halves lie in a file of their own, so that a search touches few pages.
+_HIGH = np.dtype("<u8")
+_REST = np.dtype([("low", "<u8"), ("offset", "<i8"), ("checksum", "<i8"), ("size", "<u4"), ("pack", "<u4")])
+
+
+def mapped(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An empty file cannot be mapped."""
+    return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
+
+
+class Lookup:
+    """One revision, in one version of its cache."""
+
+    def __init__(self, snapshot: Snapshot, revision: str) -> None:
+        self.snapshot, self.revision = snapshot, revision
+        self.key = ("lookup", snapshot.table_id, sorted(snapshot.files), revision)
+        self._entry, facts = self._fill()
+        self._packs: list[str] = facts["packs"]
+        self.largest_bytes: int = facts["largest"]
+        self.revisions: dict[str, Revision] = {name: Revision(*about) for name, *about in facts["revisions"]}
+        """All of the cache's."""
+        self._arrays  # noqa: B018 (mapped now, so that emptying the cache folder cannot hurt this process)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_arrays"}
+
+    def keep_cached(self) -> None:
+        cache.touch(self._entry)
+
+    def has(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        order = np.argsort(high)  # so that the search walks through the file once
+        found = np.empty(len(high), dtype=bool)
+        found[order] = self._places(high[order], low[order]) >= 0
+        return found
+
+    def locators(self, keys: list[bytes]) -> list[Locator | None]:
+        places = self._places(*np.frombuffer(b"".join(keys), ">u8").astype(_HIGH).reshape(-1, 2).T)
+        rows = iter(self._arrays[1][places[places >= 0]].tolist())
+        return [self._locator(*next(rows)[1:]) if place >= 0 else None for place in places.tolist()]
+
+    def _locator(self, offset: int, checksum: int, size: int, pack: int) -> Locator:
+        return {
+            "pack": self._packs[pack],
+            "offset": offset,
+            "size": size,
+            "checksum": checksum,
+            "kind": "tensor",
+            "format": "safetensors",
+            "width": None,
+            "height": None,
+            "frames": None,
+        }
+
+    def _places(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.int64]:
+        """-1 for a key that is not there."""
+        highs, rest = self._arrays
+        found = np.full(len(high), -1)
+        asked, at = np.arange(len(high)), np.searchsorted(highs, high)
+        while len(asked):  # once, unless two keys share their high half
+            near = at < len(highs)
+            near[near] = highs[at[near]] == high[asked[near]]
+            asked, at = asked[near], at[near]
+            equal = rest["low"][at] == low[asked]
+            found[asked[equal]] = at[equal]
+            asked, at = asked[~equal], at[~equal] + 1
+        return found
+
+    @cached_property
+    def _arrays(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
+        self._entry = self._fill()[0]  # after unpickling, this may be another machine
+        return mapped(self._entry / "high", _HIGH), mapped(self._entry / "rest", _REST)
+
+    def _fill(self) -> tuple[Path, dict[str, Any]]:
+        entry = cache.entry(*self.key)
+        return entry, cache.fill(entry, self._write)
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        from packlake._lake.engine import literal  # a rank that finds the files needs no DuckDB
+        from packlake._lake.upkeep.references import connect_table
+
+        own = f"FROM samples WHERE revision = {literal(self.revision)}"
+        with (
+            connect_table(self.snapshot) as db,
+            (folder / "high").open("wb") as highs,
+            (folder / "rest").open("wb") as rests,
+        ):
+            revisions = db.sql("SELECT revision, min(inputs), min(fields) FROM samples GROUP BY ALL").fetchall()
+            packs = db.sql(f"SELECT tensors.pack, max(tensors.size) {own} GROUP BY ALL ORDER BY ALL").fetchall()
+            names = pa.array([name for name, _ in packs], pa.string())
+            # Two writers may have made the same entry. Its checksum decides, which a compaction does not change.
+            entries = db.sql(
+                "SELECT ('0x' || key[1:16])::UBIGINT AS high, ('0x' || key[17:32])::UBIGINT AS low, "
+                f'tensors.checksum, tensors."offset", tensors.size, tensors.pack {own} ORDER BY high, low, checksum'
+            )
+            for batch in entries.to_arrow_reader(BATCH_ROWS):
+                rest = np.empty(len(batch), _REST)
+                for name in ("low", "offset", "checksum", "size"):
+                    rest[name] = batch[name].to_numpy()
+                rest["pack"] = pc.index_in(batch["pack"], names).to_numpy()
+                highs.write(batch["high"].to_numpy().astype(_HIGH).tobytes())
+                rests.write(rest.tobytes())
+        largest = max((size for _, size in packs), default=0)
+        return {"packs": names.to_pylist(), "largest": largest, "revisions": sorted(revisions)}

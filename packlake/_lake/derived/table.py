@@ -1,0 +1,147 @@
+"""The table of a cache: finding, listing and dropping it. It has a row for each entry."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake.index import Edit, Index, read_index_file
+from packlake._lake.log import commits_back_from
+from packlake._lake.schema import BLOB, LOCATOR
+from packlake._lake.snapshot import Snapshot, has_table, read_snapshot
+from packlake._lake.storage import Storage
+
+DERIVED = "derived"
+SCHEMA = pa.schema(
+    [
+        pa.field("revision", pa.string(), nullable=False),
+        pa.field("key", pa.string(), nullable=False),
+        ("id", pa.string()),
+        ("hash", pa.string()),
+        ("inputs", pa.string()),
+        ("fields", pa.string()),
+        pa.field("tensors", LOCATOR, metadata={BLOB: b"true"}),
+    ]
+)
+# In the summary of a commit that drops the entries of media which this version of the lake no longer has.
+PRUNED_FOR = "lake_version"
+
+
+class Revision(NamedTuple):
+    """What all entries of a revision have in common, each as JSON."""
+
+    inputs: str
+    """The settings that shaped what the function saw, and that no key holds."""
+    fields: str
+    """Name → dtype."""
+
+
+def folder_of(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII):
+        raise PacklakeError(f'{name!r} cannot name a cache. Start with a letter, and use digits, _ and -: "vae".')
+    return f"{DERIVED}/{name}"
+
+
+def name_of(cache: Snapshot) -> str:
+    return cache.folder.removeprefix(f"{DERIVED}/")
+
+
+def cache_folders(storage: Storage) -> list[str]:
+    folders = (f"{DERIVED}/{name}" for name in sorted(storage.names(DERIVED)))
+    return [folder for folder in folders if has_table(storage, folder)]
+
+
+def read_cache(storage: Storage, name: str) -> Snapshot | None:
+    """Its latest version. Keys say what an entry was made from, so that one serves every version of the lake."""
+    folder = folder_of(name)
+    return read_snapshot(storage, None, folder) if has_table(storage, folder) else None
+
+
+def before_pruning(cache: Snapshot, lake_version: int) -> Iterator[Snapshot]:
+    """The kept versions of a cache that hold entries which only this, an earlier, version of the lake still needs."""
+    for commit in commits_back_from(cache.storage, cache.version, cache.folder):
+        if commit.version <= cache.oldest_version or commit.summary.get(PRUNED_FOR, lake_version + 1) <= lake_version:
+            return
+        if PRUNED_FOR in commit.summary:
+            yield read_snapshot(cache.storage, commit.version - 1, cache.folder)
+
+
+def revisions_in(cache: Snapshot, file: str) -> dict[str, Revision]:
+    names = ["revision", *Revision._fields]
+    table = read_index_file(cache, file, pa.schema(map(SCHEMA.field, names)))
+    distinct = table.group_by(names, use_threads=False).aggregate([])
+    return {row.pop("revision"): Revision(**row) for row in distinct.to_pylist()}
+
+
+def list_caches(storage: Storage) -> list[dict[str, Any]]:
+    """A row for each revision of each cache."""
+    from packlake._lake.upkeep.references import connect_table
+
+    found = []
+    for folder in cache_folders(storage):
+        cache = read_snapshot(storage, None, folder)
+        with connect_table(cache) as db:
+            rows = db.sql(
+                "SELECT revision, min(inputs), min(fields), count(*), sum(tensors.size)::BIGINT FROM samples "
+                "GROUP BY revision ORDER BY revision"
+            ).fetchall()
+        found += [
+            {
+                "name": name_of(cache),
+                "revision": revision,
+                "on": json.loads(inputs)["on"],
+                "fields": json.loads(fields),
+                "entries": entries,
+                "bytes": size,
+            }
+            for revision, inputs, fields, entries, size in rows
+        ]
+    return found
+
+
+def revisions_named(storage: Storage, name: str, revision: str | None) -> list[dict[str, Any]]:
+    """The rows of `list_caches` for one revision of a cache, or for all."""
+    every = list_caches(storage)
+    own = [row for row in every if row["name"] == name]
+    if not own:
+        names = list(dict.fromkeys(row["name"] for row in every))
+        raise PacklakeError(f'This lake has no cache "{name}".{did_you_mean(name, names)} Caches: {listed(names)}.')
+    if chosen := [row for row in own if revision in (None, row["revision"])]:
+        return chosen
+    revisions = listed(row["revision"] for row in own)
+    raise PacklakeError(f'The cache "{name}" has no revision "{revision}". Revisions: {revisions}.')
+
+
+def drop_cache(storage: Storage, name: str, revision: str | None = None) -> int:
+    """Returns the number of entries. Running jobs can read them until a vacuum."""
+    revisions_named(storage, name, revision)
+    dropped = 0
+
+    def prepare(edit: Edit) -> None:
+        nonlocal dropped
+        if revision is None:
+            edit.removed, dropped = set(edit.snapshot.files), sum(edit.snapshot.files.values())
+        else:
+            dropped = remove_entries(edit, lambda _, table: pc.equal(table["revision"], revision))
+        edit.summary = {"dropped": dropped}
+
+    Index(storage, folder_of(name)).transact("drop", prepare)
+    return dropped
+
+
+def remove_entries(edit: Edit, choose: Callable[[str, pa.Table], Any]) -> int:
+    """`choose` gets each file's name and rows, and returns a mask. Returns how many it chose."""
+    removed = 0
+    for file in edit.snapshot.files:
+        table = edit.read(file)
+        kept = table.filter(pc.invert(choose(file, table)))
+        if len(kept) < len(table):
+            edit.replace(file, kept)
+            removed += len(table) - len(kept)
+    return removed

@@ -1,0 +1,114 @@
+"""Adding entries to a cache."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._errors import PacklakeError
+from packlake._lake.derived.table import SCHEMA, Revision, folder_of, name_of, remove_entries, revisions_in
+from packlake._lake.index import Edit, Index, create_table
+from packlake._lake.packs import PackWriter
+from packlake._lake.snapshot import Snapshot, has_table
+from packlake._lake.storage import Storage
+from packlake._lake.upkeep.references import connect_table, read_checked
+from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
+
+
+class Packed(NamedTuple):
+    """Entries in a pack that is durable, and that no commit names yet."""
+
+    pack: PackWriter
+    rows: pa.Table
+    """key, id, hash and tensors."""
+    fields: str
+
+
+class CacheWriter:
+    """Make it before the packs that it is to commit: by the version that it reads now, it tells if they are safe."""
+
+    def __init__(self, storage: Storage, name: str, revision: str, inputs: str) -> None:
+        if not has_table(storage, folder_of(name)):
+            create_table(storage, folder_of(name), SCHEMA)
+        self._index = Index(storage, folder_of(name))
+        self._revision, self._inputs = revision, inputs
+        self._revisions: dict[str, dict[str, Revision]] = {}  # by file
+        self._index.check_commits()
+        self._check(self._index.snapshot, None)
+        self._drop_damaged()
+        self._before = self._index.snapshot
+
+    @property
+    def snapshot(self) -> Snapshot:
+        return self._index.snapshot
+
+    def commit(self, packs: Sequence[Packed]) -> int:
+        """Returns the entries that were stored. The others lie in packs that a vacuum may have taken."""
+        safe: list[Packed] = []
+
+        def prepare(edit: Edit) -> None:
+            safe[:] = [one for one in packs if one.pack.is_safe(self._before, edit.snapshot)]
+            if safe:
+                fields = safe[0].fields
+                self._check(edit.snapshot, fields)
+                for one in safe:
+                    self._compare(Revision(self._inputs, fields), one.fields)
+                rows = pa.concat_tables(one.rows for one in safe)
+                for column, text in (("revision", self._revision), ("inputs", self._inputs), ("fields", fields)):
+                    rows = rows.append_column(column, pa.repeat(text, len(rows)))
+                edit.append(rows)
+                edit.summary = {"revision": self._revision, "added": len(rows)}
+
+        self._index.transact("derive", prepare)
+        return sum(len(one.rows) for one in safe)
+
+    def _check(self, cache: Snapshot, fields: str | None) -> None:
+        for file in reversed(cache.files):
+            if file not in self._revisions:
+                self._revisions[file] = revisions_in(cache, file)
+            if stored := self._revisions[file].get(self._revision):
+                self._compare(stored, fields)
+                return
+
+    def _compare(self, stored: Revision, fields: str | None) -> None:
+        """One revision must not hold the results of different treatments."""
+        before = json.loads(stored.inputs) | {"fields": json.loads(stored.fields)}
+        now = json.loads(self._inputs) | {"fields": json.loads(fields or stored.fields)}
+        if before != now:
+            which = next(key for key in (*sorted(now, key=lambda key: key != "on"), *before) if before.get(key) != now.get(key))
+            name, was, wanted = name_of(self.snapshot), json.dumps(before.get(which)), json.dumps(now.get(which))
+            raise PacklakeError(
+                f'Revision "{self._revision}" of the cache "{name}" was made with {which}={was}, and this run has '
+                f"{which}={wanted}. Go back to that, choose another revision, or drop this one (packlake drop)."
+            )
+
+    def _drop_damaged(self) -> None:
+        """From the packs that give reason to look, which as a rule is none. Those entries are then made again."""
+        cache = self.snapshot
+        with connect_table(cache) as db:
+            ends = db.sql('SELECT tensors.pack, max(tensors."offset" + tensors.size) FROM samples GROUP BY ALL')
+            packs = sorted(suspects(cache.storage, dict(ends.fetchall())))
+        if not packs:
+            return
+        with connect_table(cache, {"_packs": pa.table({"pack": packs})}) as db:
+            reader = db.sql("FROM (SELECT tensors.* FROM samples) SEMI JOIN _packs USING (pack) ORDER BY pack")
+            rows = (row for batch in reader.to_arrow_reader(8192) for row in batch.to_pylist())
+            damaged = [own[0] for own, found in read_checked(cache.storage, rows) if isinstance(found, str)]
+        places = pa.array([f"{row['pack']}:{row['offset']}" for row in damaged], pa.string())
+
+        def is_damaged(_: str, table: pa.Table) -> pa.ChunkedArray:
+            pack, offset = (pc.struct_field(table["tensors"], name).cast(pa.string()) for name in ("pack", "offset"))
+            return pc.is_in(pc.binary_join_element_wise(pack, offset, ":"), places)
+
+        def prepare(edit: Edit) -> None:
+            edit.summary = {"damaged": remove_entries(edit, is_damaged)}
+
+        if damaged:
+            self._index.transact("derive", prepare)
+        for pack in packs:
+            mark_sound(cache.storage, pack)
+            cache.storage.remove(note_name(pack))
