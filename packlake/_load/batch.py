@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from packlake._errors import BadSample, PacklakeError
 from packlake._load.collate import collate
 from packlake._load.column import BATCH_KEYS
 from packlake._load.decoding import Decoder, Window, announce
 from packlake._load.device import UnresizedBatch
+from packlake._load.entries import Allocate, collate_entries
 from packlake._load.faults import Faults, stand_ins
 from packlake._load.pixels import RAW, Batch, Conversion, PixelFormat
 from packlake._load.plan import Plan, Sample
@@ -27,7 +28,6 @@ from packlake._plan.crop import Crop
 from packlake._plan.order import Share
 
 Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any] | None]
-Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Output:
         return Conversion(self.pixel_format, columns, plan.has_clips)
 
 
-class _Filled(NamedTuple):
+class Filled(NamedTuple):
     sample: Sample
     window: Window
     values: dict[str, Any]
-    """The caption, the columns, and whatever the transform added."""
+    """The caption, the columns, whatever the transform added, and the bytes of each cache's entry."""
     failures: list[str]
     work: Work
 
@@ -63,16 +63,24 @@ class Draft:
     """
 
     def __init__(self, plan: Plan, output: Output, share: Share, allocate: Allocate, split: str = "converted") -> None:
-        self._plan, self._output, self._share, self._split = plan, output, share, split
+        self._plan, self._output, self._share, self._split, self._allocate = plan, output, share, split, allocate
         self._format = output.pixel_format if split == "converted" else RAW
-        self._filled: dict[int, _Filled] = {}
+        self._filled: dict[int, Filled] = {}
+        self._stacked: Batch | None = None
         self.work = Work()
         with self.work.timing("plan"):
-            slots = plan.buckets[share.bucket]
-            self._samples = plan.samples(share.epoch, share.bucket, share.slots(slots.size))
-            announce(self._samples, plan.columns.values())
-            self._shape = (share.rows, 3, slots.bucket.frames, slots.bucket.height, slots.bucket.width)
-            self._pixels = allocate(self._shape, self._format.storage) if split in ("converted", "resized") else None
+            bucket = plan.buckets[share.bucket].bucket
+            self._samples = self._plan_samples()
+            announce(self._samples, plan.columns.values(), media=plan.reads_pixels)
+            self._shape = (share.rows, 3, bucket.frames, bucket.height, bucket.width)
+            on_cpu = plan.reads_pixels and split in ("converted", "resized")
+            self._pixels = allocate(self._shape, self._format.storage) if on_cpu else None
+
+    def pieces(self) -> list[Callable[[], None]]:
+        """The work before `finish`. With nothing to decode, handing single samples to threads would be most of it."""
+        if self._plan.reads_pixels or any(bound.is_picture for bound in self._plan.columns.values()):
+            return [partial(self.fill, place) for place in range(self._share.rows)]
+        return [self._fill_all]
 
     def fill(self, place: int) -> None:
         planned, faults, failures = self._samples[place], self._output.faults, list[str]()
@@ -81,7 +89,7 @@ class Draft:
         for sample in chain([planned], islice(others, faults.most_in_a_row)):
             try:
                 with work.timing("decode"):
-                    self._filled[place] = _Filled(sample, *self._load(sample, place, work), failures, work)
+                    self._filled[place] = Filled(sample, *self._load(sample, place, work), failures, work)
                 work["decode"] -= work["read"] + work["transform"]
                 return
             except BadSample as error:
@@ -92,7 +100,7 @@ class Draft:
 
     def finish(self, streak: list[str]) -> Batch:
         """`streak` holds the failures in a row so far, and is brought up to date."""
-        filled = [self._filled[place] for place in range(self._share.rows)]
+        filled = self._in_order()
         self._output.faults.extend(streak, [one.failures for one in filled])
         for one in filled:
             self.work.add(one.work)
@@ -101,43 +109,86 @@ class Draft:
             batch = self._collate(filled)
             return self._output.conversion(self._plan).apply(batch) if self._split == "converted" else batch
 
-    def _collate(self, filled: list[_Filled]) -> Batch:
-        pixels: torch.Tensor | UnresizedBatch
-        if self._pixels is None:
-            pixels = UnresizedBatch([one.values.pop("pixels") for one in filled], self._shape)
-        else:
+    def _plan_samples(self) -> list[Sample]:
+        share = self._share
+        return self._plan.samples(share.epoch, share.bucket, share.slots(self._plan.buckets[share.bucket].size))
+
+    def _in_order(self) -> list[Filled]:
+        return [self._filled[place] for place in sorted(self._filled)]
+
+    def _fill_all(self) -> None:
+        for place in range(self._share.rows):
+            self.fill(place)
+        if filled := self._in_order():
+            with filled[0].work.timing("decode"):
+                self._stacked = self._stack_entries(filled)
+
+    def _stack_entries(self, filled: list[Filled]) -> Batch:
+        stacked: Batch = {}
+        for bound in self._plan.caches:
+            entries = [one.values.pop(bound.name) for one in filled]
+            stacked |= collate_entries(bound.name, entries, self._allocate, of_text=bound.on == "caption")
+        return stacked
+
+    def _collate(self, filled: list[Filled]) -> Batch:
+        batch: Batch = {}
+        if self._pixels is not None:
             pixels = torch.from_numpy(self._pixels if self._plan.has_clips else self._pixels[:, :, 0])
-            pixels = pixels.view(self._format.dtype)
-        batch: Batch = {
-            "pixels": pixels,
-            "caption": [one.values["caption"] for one in filled],
-            "id": [one.sample.row["id"] for one in filled],
-            "geometry": geometry_of(
+            batch["pixels"] = pixels.view(self._format.dtype)
+        elif self._plan.reads_pixels:
+            batch["pixels"] = UnresizedBatch([one.values.pop("pixels") for one in filled], self._shape)
+        batch |= {"caption": [one.values["caption"] for one in filled], "id": [one.sample.row["id"] for one in filled]}
+        if not self._plan.by_shape:
+            batch["geometry"] = geometry_of(
                 [(one.sample.row["media"]["width"], one.sample.row["media"]["height"]) for one in filled],
                 [one.sample.crop for one in filled],
                 list(map(_timing, filled)) if self._plan.has_clips else None,
-            ),
+            )
+        batch |= {
             "padding": torch.from_numpy(np.arange(len(filled)) >= self._share.fresh),
             "failed": torch.tensor([bool(one.failures) for one in filled]),
             "part": torch.tensor([one.sample.part for one in filled]),
             "position": describe_share(self._plan, self._share),
         }
+        batch |= self._stack_entries(filled) if self._stacked is None else self._stacked
         for name in dict.fromkeys(name for one in filled for name in one.values if name != "caption"):
             how = self._plan.columns[name].collate if name in self._plan.columns else None
             batch |= collate(name, [one.values.get(name) for one in filled], how)
         return batch
 
     def _load(self, sample: Sample, place: int, work: Work) -> tuple[Window, dict[str, Any]]:
-        decoder, frames = Decoder(self._output.background, self._plan.has_clips, work), self._shape[2]
+        decoder = Decoder(self._output.background, self._plan.has_clips, work)
+        window, values = self._decode(decoder, sample, place)
+        if sample.cached:
+            for bound, entry in zip(self._plan.caches, decoder.entries(sample), strict=True):
+                if bound.name in values:
+                    raise PacklakeError(f'The transform added "{bound.name}", which names a cache. Choose another key.')
+                if bound.on == "caption" and values["caption"] != sample.caption:
+                    raise PacklakeError(
+                        f'The transform changed the caption of "{sample.row["id"]}", so its entry in the cache '
+                        f'"{bound.name}" would not belong to it. Change captions with Captions, or in SQL.'
+                    )
+                values[bound.name] = entry
+        return window, values
+
+    def _decode(self, decoder: Decoder, sample: Sample, place: int) -> tuple[Window, dict[str, Any]]:
+        frames, transform, work = self._shape[2], self._output.transform, decoder.work
 
         def values_for(window: Window) -> dict[str, Any]:
             columns = {name: decoder.column(sample, bound, window) for name, bound in self._plan.columns.items()}
             return columns | {"caption": sample.caption}
 
+        if not self._plan.reads_pixels:
+            followed = any(bound.holds == "video" for bound in self._plan.columns.values())
+            values = values_for(window := decoder.window(sample, frames, followed=followed))
+            if transform:
+                with work.timing("transform"):
+                    values = _transformed(transform, sample, values, None)
+            return window, values
         if self._pixels is None:
             window, picture = decoder.unresized(sample, frames, keep_jpegs=self._split == "read")
             return window, values_for(window) | {"pixels": picture}
-        out, transform = self._pixels[place], self._output.transform  # (3, T, H, W)
+        out = self._pixels[place]  # (3, T, H, W)
         levels, first_format = (np.empty(out.shape, np.uint8), RAW) if transform else (out, self._format)
         window = decoder.media(sample, frames, lambda t, frame: first_format.write(frame, levels[:, t]))
         values = values_for(window)
@@ -160,9 +211,11 @@ def first_row(batch: Batch) -> Batch:
     return {key: value if key == "position" else first(value) for key, value in batch.items()}
 
 
-def _transformed(transform: Transform, sample: Sample, values: dict[str, Any], pixels: torch.Tensor) -> dict[str, Any]:
-    sample_id, shape = sample.row["id"], pixels.shape
-    given = {"pixels": pixels, "id": sample_id, **values}
+def _transformed(
+    transform: Transform, sample: Sample, values: dict[str, Any], pixels: torch.Tensor | None
+) -> dict[str, Any]:
+    sample_id, shape = sample.row["id"], None if pixels is None else pixels.shape
+    given = ({} if pixels is None else {"pixels": pixels}) | {"id": sample_id, **values}
     try:
         returned = transform(given, sample.draws.generator("transform"))
     except Exception as error:
@@ -172,12 +225,13 @@ def _transformed(transform: Transform, sample: Sample, values: dict[str, Any], p
     if not isinstance(result, dict) or not isinstance(result.get("caption"), str):
         raise PacklakeError('The transform must return the sample: a dict with "pixels" and the text "caption".')
     changed = result.get("pixels")
-    if not isinstance(changed, torch.Tensor) or changed.dtype != torch.uint8 or changed.shape != shape:
+    if shape and (not isinstance(changed, torch.Tensor) or changed.dtype != torch.uint8 or changed.shape != shape):
         raise PacklakeError(
             f'The transform must leave "pixels" a uint8 tensor of shape {tuple(shape)}. '
             "Use size=, dtype= and normalize= for those changes, or add a new key to the sample."
         )
-    if clashes := [key for key in result if key in BATCH_KEYS and key not in ("pixels", "caption", "id")]:
+    own = ("caption", "id", "pixels") if shape else ("caption", "id")
+    if clashes := [key for key in result if key in BATCH_KEYS and key not in own]:
         raise PacklakeError(f'The transform added "{clashes[0]}", which the batch already has. Choose another key.')
     return {key: value for key, value in result.items() if key != "id"}
 
@@ -196,6 +250,6 @@ def geometry_of(
     return geometry
 
 
-def _timing(filled: _Filled) -> tuple[int, float]:
+def _timing(filled: Filled) -> tuple[int, float]:
     clips, fps = filled.sample.clips, filled.sample.row["fps"]
     return int(filled.window.numbers[0]), clip_rate(clips, fps) if clips and fps else 0.0

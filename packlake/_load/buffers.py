@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -20,10 +21,12 @@ class Buffers:
     def __init__(self, new_block: Callable[[int], NDArray[np.uint8]] | None = None) -> None:
         self._new_block = new_block or (lambda size: np.empty(size, dtype=np.uint8))
         self._spare: deque[NDArray[np.uint8]] = deque(maxlen=_SPARE_BLOCKS)
+        self._taking = threading.Lock()
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
-        block = self._spare_block(size)
+        with self._taking:
+            block = self._spare_block(size)
         if block is None:
             block = self._new_block(size + size // 8)  # with room for the other buckets
         # Through a memoryview, so that views of the lease hold on to the lease and not to the block.

@@ -31,9 +31,13 @@ _ENTRIES_FILE = "entries.npy"
 
 
 class Catalog:
+    largest_bytes = 0
+    """Of a row's tensors, where those decide its bucket."""
+
     def __init__(self, selection: Selection, options: Options) -> None:
         self.selection, self.options = selection, options
-        facts = self._fill()[1]
+        entry, facts = self._fill()
+        self.key, self._facts = entry.name, facts
         self.digest: str = facts["digest"]
         self.left_out: dict[str, int] = facts["left_out"]
         self.upscaled: int = facts["upscaled"]
@@ -50,7 +54,7 @@ class Catalog:
     def pools(self, part: int) -> list[Pool]:
         times = self.selection._repeat
         return [
-            Pool(Bucket(*pool["bucket"]), part, pool["start"], pool["size"], pool["repeats"] * times)
+            Pool(self._bucket(pool["bucket"]), part, pool["start"], pool["size"], pool["repeats"] * times)
             for pool in self._pools
         ]
 
@@ -59,35 +63,46 @@ class Catalog:
         return [pool["cropped"] / pool["size"] for pool in self._pools]
 
     def count_uncaptioned(self, columns: Sequence[str]) -> int:
-        return self._count(("uncaptioned", columns), lambda batch: len(batch) - has_text(batch, columns).sum())
+        return _count(
+            self.selection, ("uncaptioned", columns), lambda batch: len(batch) - has_text(batch, columns).sum()
+        )
 
     def count_null(self, column: str) -> int:
-        return self._count(("null", column), lambda batch: batch[column].null_count)
+        return _count(self.selection, ("null", column), lambda batch: batch[column].null_count)
 
-    def count_kind(self, column: str, kind: str) -> int:
-        """Of a locator column's blobs."""
-
-        def count(batch: pa.RecordBatch) -> int:
-            locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
-            return pc.sum(pc.equal(pc.struct_field(locators, "kind"), kind)).as_py() or 0
-
-        return self._count(("kind", column, kind), count)
-
-    def _count(self, key: object, count: Callable[[pa.RecordBatch], Any]) -> int:
-        def write(_: Path) -> dict[str, Any]:
-            total = int(sum(map(count, self.selection._rows.batches())))
-            pa.default_memory_pool().release_unused()
-            return {"count": total}
-
-        return cache.fill(cache.entry(self.selection._entry.name, key), write)["count"]
+    def _bucket(self, key: list[int]) -> Bucket:
+        return Bucket(*key)
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
         selection, options = self.selection, self.options
         entry = cache.entry(selection._entry.name, ORDER_VERSION, options.size, options.clips, selection._repeat_column)
-        return entry, cache.fill(entry, lambda folder: _write(folder / _ENTRIES_FILE, selection, options))
+
+        def find(batch: pa.RecordBatch, left_out: Counter[str]) -> Found:
+            return _find_entries(batch, options, selection._repeat_column, left_out)
+
+        return entry, cache.fill(entry, lambda folder: write_entries(folder, selection, find))
 
 
-class _Found(NamedTuple):
+def count_kind(selection: Selection, column: str, kind: str) -> int:
+    """Of a locator column's blobs."""
+
+    def count(batch: pa.RecordBatch) -> int:
+        locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
+        return pc.sum(pc.equal(pc.struct_field(locators, "kind"), kind)).as_py() or 0
+
+    return _count(selection, ("kind", column, kind), count)
+
+
+def _count(selection: Selection, key: object, count: Callable[[pa.RecordBatch], Any]) -> int:
+    def write(_: Path) -> dict[str, Any]:
+        total = int(sum(map(count, selection._rows.batches())))
+        pa.default_memory_pool().release_unused()
+        return {"count": total}
+
+    return cache.fill(cache.entry(selection._entry.name, key), write)["count"]
+
+
+class Found(NamedTuple):
     """The entries of some rows."""
 
     row: Ints
@@ -99,13 +114,15 @@ class _Found(NamedTuple):
     upscaled: int
 
 
-def _write(path: Path, selection: Selection, options: Options) -> dict[str, Any]:
+def write_entries(
+    folder: Path, selection: Selection, find: Callable[[pa.RecordBatch, Counter[str]], Found]
+) -> dict[str, Any]:
     left_out: Counter[str] = Counter()
     labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, class of repeat) → label, in order of first sight
     sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
     pieces, piece_labels, first_row, upscaled = [np.empty(0, _ENTRY)], [np.empty(0, np.uint32)], 0, 0
     for batch in selection._rows.batches():
-        found = _find_entries(batch, options, selection._repeat_column, left_out)
+        found = find(batch, left_out)
         keys, local = _distinct(found.shape, repeat_classes(found.repeat))
         totals = np.stack([np.bincount(local, weights) for weights in (None, found.repeat, found.cropped)], axis=1)
         for key, total in zip(keys, totals, strict=True):
@@ -123,7 +140,7 @@ def _write(path: Path, selection: Selection, options: Options) -> dict[str, Any]
     entries = np.concatenate(pieces)
     del pieces
     entries = entries[np.argsort(places[np.concatenate(piece_labels)], kind="stable")]
-    np.save(path, entries)
+    np.save(folder / _ENTRIES_FILE, entries)
     pools = _pools({key: sums[label] for key, label in labels.items()})
     digest = xxhash.xxh3_128_hexdigest(entries.view(np.uint8).data)
     return {"pools": pools, "left_out": dict(+left_out), "upscaled": upscaled, "digest": digest}
@@ -149,14 +166,14 @@ def _distinct(shapes: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]
     return list(map(tuple, np.column_stack([shapes[first], classes[first]]).tolist())), inverse
 
 
-def _find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | None, left_out: Counter[str]) -> _Found:
+def _find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | None, left_out: Counter[str]) -> Found:
     assert options.size is not None
     media = batch["media"]
     is_image, is_video = (
         pc.equal(media.field("kind"), kind).to_numpy(zero_copy_only=False) for kind in ("image", "video")
     )
     widths, heights, frames = (pc.fill_null(media.field(name), 1).to_numpy() for name in ("width", "height", "frames"))
-    repeats = _repeats(batch, repeat_column)
+    repeats = repeats_of(batch, repeat_column)
     out_widths, out_heights = assign(options.size, widths, heights)
     kept = np.ones(len(batch), dtype=bool)
 
@@ -166,7 +183,7 @@ def _find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | 
 
     clips = options.clips
     leave_out(repeats == 0, f'"{repeat_column}" is 0')
-    leave_out(~is_image & ~is_video, "no image or video")
+    leave_out(~is_image & ~is_video, "a tensor, and size= is set")
     leave_out(out_widths == 0, "smaller than every size, with upscale=False")
     if clips is None:
         leave_out(is_video, "a video, and clips= is not set")
@@ -185,7 +202,7 @@ def _find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | 
     ratio = (widths[row] * out_heights[row]) / (heights[row] * out_widths[row])
     upscaled = int((kept & ((out_widths > widths) | (out_heights > heights))).sum())
     shape = np.column_stack([out_widths[row], out_heights[row], length])
-    return _Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled)
+    return Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled)
 
 
 def _windows(batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints) -> tuple[Ints, Ints, Ints]:
@@ -196,7 +213,7 @@ def _windows(batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints) ->
     return videos[windows.video], windows.start, windows.length
 
 
-def _repeats(batch: pa.RecordBatch, column: str | None) -> NDArray[np.float64]:
+def repeats_of(batch: pa.RecordBatch, column: str | None) -> NDArray[np.float64]:
     if column is None:
         return np.ones(len(batch))
     repeats = pc.fill_null(batch[column].cast(pa.float64(), safe=False), 1.0).to_numpy()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -19,11 +19,9 @@ from packlake._errors import (
     warn,
 )
 from packlake._lake.schema import find_column, is_list, is_locator, is_number, visible
+from packlake._load.catalog import Catalog, count_kind
 from packlake._plan.buckets import Buckets, Size
 from packlake._plan.options import checked_options
-
-if TYPE_CHECKING:
-    from packlake._load.catalog import Catalog
 
 BATCH_KEYS = ("pixels", "caption", "id", "geometry", "padding", "failed", "part", "position")
 
@@ -165,7 +163,11 @@ def _holds(key: str, types: list[pa.DataType], having: list[tuple[Catalog, str]]
             return "value"
         return "real" if any(pa.types.is_floating(kind) or pa.types.is_decimal(kind) for kind in scalars) else "whole"
     if len({(is_locator(kind), is_list(kind)) for kind in types}) == 1:
-        kinds = [kind for kind in ("tensor", "video", "image") if any(c.count_kind(name, kind) for c, name in having)]
+        kinds = [
+            kind
+            for kind in ("tensor", "video", "image")
+            if any(count_kind(c.selection, name, kind) for c, name in having)
+        ]
         if "tensor" not in kinds or len(kinds) == 1:
             return next(iter(kinds), "image")
     raise PacklakeError(f'Column "{key}" holds different kinds of thing in different rows. Select rows of one kind.')

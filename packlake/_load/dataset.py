@@ -14,6 +14,7 @@ from packlake._lake.storage import PathLike
 from packlake._load import ranks, state
 from packlake._load.batch import Output, Transform
 from packlake._load.column import Column, checked_columns
+from packlake._load.derived import checked_derived
 from packlake._load.epoch import SharedEpoch
 from packlake._load.explain import Explanation, count_uncaptioned, explain, left_out_warning
 from packlake._load.faults import Faults
@@ -26,6 +27,7 @@ from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
 from packlake._plan.options import Options, checked_options
 from packlake._plan.order import REMAINDERS, Position, Schedule
+from packlake._plan.variants import checked_variants
 
 
 class Dataset(IterableDataset[Batch]):
@@ -36,7 +38,8 @@ class Dataset(IterableDataset[Batch]):
     Args:
         selection: from `Lake.select` or `mix`.
         batch_size: per rank: a number, or a function of the `Bucket`. None yields single rows for PyTorch to batch.
-        size: 512, "832x480" or `Buckets`. A picture is scaled to cover it and then cropped.
+        size: 512, "832x480" or `Buckets`. A picture is scaled to cover it and then cropped. Samples that are tensors
+            take no size, and are batched by their shapes.
         crop: "center" or "random".
         flip: mirror half of the samples.
         captions: by default an even choice between `caption` and `captions`, as they are.
@@ -46,7 +49,10 @@ class Dataset(IterableDataset[Batch]):
         dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels.
         normalize: (mean, std), each one number or three; None gives values from 0 to 1.
         background: the colour under transparent pixels: a name, "#rrggbb" or (r, g, b).
-        media: the column of smaller copies to read (see `packlake shrink`), wherever the copy is large enough.
+        media: the column of smaller copies to read (see `packlake shrink`), wherever the copy is large enough. None
+            reads no media, and the batch has no `pixels`.
+        derived: caches to read, each with its revision, as in {"vae": "v1"}; see `derive`.
+        variants: limit each row's random crops, flips, windows and caption augmentations to this many fixed draws.
         shuffle: False keeps the selection's order within each bucket.
         seed: the same on every rank.
         remainder: a bucket's last batch is "short", filled with marked repeats ("pad"), or dropped ("drop").
@@ -71,7 +77,9 @@ class Dataset(IterableDataset[Batch]):
         dtype: torch.dtype = torch.float32,
         normalize: Normalize = (0.5, 0.5),
         background: str | tuple[int, int, int] = "white",
-        media: str = "media",
+        media: str | None = "media",
+        derived: Mapping[str, str] | None = None,
+        variants: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
         remainder: str = "short",
@@ -103,13 +111,17 @@ class Dataset(IterableDataset[Batch]):
             single_rows=batch_size is None,
         )
         options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
+        further = checked_columns(columns)
         recipe = Recipe(
             selection if isinstance(selection, Mix) else Mix((selection,)),
             Options(**options),
-            checked_columns(columns),
+            further,
             media,
             check_whole("seed", seed, least=0),
             check_flag("shuffle", shuffle),
+            self._output.background,
+            checked_variants(variants),
+            checked_derived(derived, further),
         )
         self._batch_sizes: dict[Bucket, int] = {}
         self._use(Plan(recipe))

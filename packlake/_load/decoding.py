@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +25,11 @@ from packlake._media.resample import Pixels
 from packlake._media.tensors import decode_tensors
 from packlake._media.unresized import MOST_CLIP_GROWTH, Unresized, decoded_only, finished, still_encoded, video_window
 from packlake._plan.buckets import assign
-from packlake._plan.clips import follow_frames, source_frames
+from packlake._plan.clips import first_frame, follow_frames, source_frames
 from packlake._plan.crop import Crop, cover
+
+if TYPE_CHECKING:
+    from packlake._media.video import FrameIndex
 
 Emit = Callable[[int, Pixels], object]
 _LUMA = np.array([19595, 38470, 7471], dtype=np.uint32)  # Pillow's weights, in 16 bits
@@ -42,12 +45,13 @@ class Window(NamedTuple):
 _STILL = Window(np.zeros(1, dtype=np.int64), np.zeros(1))
 
 
-def announce(samples: Sequence[Sample], columns: Iterable[BoundColumn]) -> None:
+def announce(samples: Sequence[Sample], columns: Iterable[BoundColumn], *, media: bool = True) -> None:
     """Start fetching all that these samples read whole. Of a video that is only its frame index."""
     names = [bound.name for bound in columns if bound.name and bound.holds in ("image", "video", "tensor")]
     by_part: dict[int, tuple[Storage, list[Locator]]] = {}
     for sample in samples:
-        values = [sample.locator, *(sample.row[own] for name in names if (own := find_column(name, sample.row)))]
+        values = [sample.locator if media else None, *sample.cached]
+        values += [sample.row[own] for name in names if (own := find_column(name, sample.row))]
         locators = [one for value in values for one in (value if isinstance(value, list) else [value]) if one]
         videos = {one["checksum"] for one in locators if one["kind"] == "video"}
         locators += [one["blob"] for one in sample.row.get("_frame_index") or () if one["video"] in videos]
@@ -70,6 +74,19 @@ class Decoder(NamedTuple):
             emit(0, self._image(sample, locator, sample.crop))
             return _STILL
         return self._video(sample, locator, sample.crop, partial(_own_frames, sample, frames), emit)
+
+    def window(self, sample: Sample, frames: int, *, followed: bool) -> Window:
+        """Of media that is not read. Only if another video is to follow it does this take more than metadata."""
+        if sample.locator["kind"] != "video" or sample.clips is None:
+            return _STILL
+        if not followed:
+            return Window(np.array([first_frame(sample.clips, sample.start, sample.row["fps"])]), _STILL.seconds)
+        seconds = self._frame_index(sample, sample.locator).seconds
+        return Window(_own_frames(sample, frames, seconds), seconds)
+
+    def entries(self, sample: Sample) -> list[bytes]:
+        """From each of the plan's caches."""
+        return [self._read(sample, locator) for locator in sample.cached]
 
     def unresized(self, sample: Sample, frames: int, *, keep_jpegs: bool) -> tuple[Window, Unresized]:
         """The media, for a device to finish."""
@@ -150,16 +167,21 @@ class Decoder(NamedTuple):
         choose: Callable[[NDArray[np.float64]], NDArray[np.int64]],
         emit: Emit,
     ) -> Window:
-        from packlake._media.video import FrameIndex, decode_clip  # image runs need not load FFmpeg
+        from packlake._media.video import decode_clip  # image runs need not load FFmpeg
 
-        stored = [one["blob"] for one in sample.row["_frame_index"] or () if one["video"] == locator["checksum"]]
-        if not stored:
-            raise BadSample("its video has no frame index")
-        index = FrameIndex(self._read(sample, stored[0]))
+        index = self._frame_index(sample, locator)
         window = Window(choose(index.seconds), index.seconds)
         read = partial(self._read, sample, locator)
         decode_clip(read, index, window.numbers.tolist(), crop, emit, background=self.background)
         return window
+
+    def _frame_index(self, sample: Sample, locator: Locator) -> FrameIndex:
+        from packlake._media.video import FrameIndex
+
+        stored = [one["blob"] for one in sample.row["_frame_index"] or () if one["video"] == locator["checksum"]]
+        if not stored:
+            raise BadSample("its video has no frame index")
+        return FrameIndex(self._read(sample, stored[0]))
 
 
 def _own_frames(sample: Sample, frames: int, seconds: NDArray[np.float64]) -> NDArray[np.int64]:

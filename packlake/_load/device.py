@@ -63,7 +63,7 @@ class DeviceStage:
     def run(self, batch: Batch) -> tuple[Batch, torch.cuda.Event | None]:
         with self._on_device(), torch.cuda.stream(self._stream) if self._stream else nullcontext():
             moved = map_tensors(batch, self._upload)
-            if isinstance(pending := batch["pixels"], UnresizedBatch):
+            if isinstance(pending := batch.get("pixels"), UnresizedBatch):
                 pixels = resize_batch(pending.pictures, pending.shape, self._device, self._upload)
                 moved["pixels"] = pixels if self._conversion.has_clips else pixels[:, :, 0]
             moved = self._conversion.apply(moved)

@@ -19,6 +19,8 @@ def stand_ins(plan: Plan, epoch: int, bucket: int, failed: Sample, most: int) ->
     """Other rows of the bucket, the same ones on every run. If it has none, rows of other buckets, cut to its shape."""
     shape = plan.buckets[bucket].bucket
     others = [n for n, slots in enumerate(plan.buckets) if n != bucket and slots.bucket.frames >= shape.frames]
+    if plan.by_shape or any(bound.on == "pixels" for bound in plan.caches):  # a tensor cannot be cut to another shape
+        others = []
     others.sort(
         key=lambda n: abs(
             np.log(plan.buckets[n].bucket.width * shape.height / plan.buckets[n].bucket.height / shape.width)

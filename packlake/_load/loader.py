@@ -165,9 +165,7 @@ class Loader:
         return self._position.epoch + self._epochs - (self._position.epoch - self._first_epoch) % self._epochs
 
     def _threads_each(self) -> int:
-        return self._threads or min(
-            -(-cores_per_rank(ranks.on_this_machine()) // max(1, self._processes)), _MOST_THREADS
-        )
+        return self._threads or default_threads(self._processes)
 
     def _source(self, start: Position, end: int | None) -> Source:
         dataset = self.dataset
@@ -182,6 +180,11 @@ class Loader:
         return Staged(threads, stage) if stage else threads
 
 
+def default_threads(processes: int = 0) -> int:
+    """For each process."""
+    return min(-(-cores_per_rank(ranks.on_this_machine()) // max(1, processes)), _MOST_THREADS)
+
+
 def _split(dataset: Dataset, device: torch.device | None, resize: str | None, decode: str) -> str:
     """How far the CPU takes the pixels."""
     check_choice("decode", decode, ("cpu", "gpu"))
@@ -192,6 +195,8 @@ def _split(dataset: Dataset, device: torch.device | None, resize: str | None, de
         return "converted" if device is None or device.type == "cpu" else "resized"
     if device is None:
         raise PacklakeError('resize="gpu" and decode="gpu" need a device, such as device="cuda".')
+    if not dataset._plan.reads_pixels:
+        return "resized"
     if dataset._output.transform:
         raise PacklakeError('A transform gets cropped pixels on the CPU, so it needs resize="cpu" and decode="cpu".')
     return "read" if decode == "gpu" and device.type in ("cuda", "cpu") else "decoded"

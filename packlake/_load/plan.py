@@ -4,27 +4,33 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import cache
 from packlake._lake.blobs import Locator
 from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_text, visible
-from packlake._lake.selection import Mix
+from packlake._lake.selection import Mix, Selection
 from packlake._lake.storage import Storage
-from packlake._load.catalog import Catalog
+from packlake._load.catalog import Catalog, count_kind
 from packlake._load.column import BoundColumn, Column, bind_column
+from packlake._load.derived import BoundCache
+from packlake._load.shapes import ShapeCatalog
+from packlake._media.colour import Colour
 from packlake._plan.buckets import Bucket, Ints
 from packlake._plan.captions import Captions, draw_caption
-from packlake._plan.clips import RANDOM_START, Clips, available
-from packlake._plan.crop import Crop, cover
+from packlake._plan.clips import Clips
+from packlake._plan.crop import Crop
 from packlake._plan.draws import Draws
 from packlake._plan.mixing import bucket_slots, quotas
 from packlake._plan.options import Options
+from packlake._plan.variants import draw_view, fixed_captions, fixed_view, variant
+
+_NO_CROP = Crop(0, 0, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -34,9 +40,13 @@ class Recipe:
     mix: Mix
     options: Options
     columns: Mapping[str, Column]
-    media: str
+    media: str | None
     seed: int
     shuffle: bool
+    background: Colour
+    variants: int | None = None
+    derived: Mapping[str, str] = field(default_factory=dict)
+    """Cache → revision."""
 
 
 class Part(NamedTuple):
@@ -46,6 +56,9 @@ class Part(NamedTuple):
     """The name in `captions` → the lake's spelling."""
     media: str
     fetched: list[str]
+
+    def texts(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: row[own] for name, own in self.caption_columns.items()}
 
 
 class Sample(NamedTuple):
@@ -61,18 +74,32 @@ class Sample(NamedTuple):
     clips: Clips | None
     start: int
     draws: Draws
+    cached: tuple[Locator, ...] = ()
+    """Its entry in each of the plan's caches."""
 
 
 class Plan:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        catalogs = [_catalog(recipe, number) for number in range(len(recipe.mix.parts))]
+        self.by_shape = _lacks_pictures(recipe)
+        self.reads_pixels = recipe.media is not None and not self.by_shape
+        columns = dict(recipe.columns)
+        if self.by_shape and recipe.media and not any((one.name or "").lower() == "media" for one in columns.values()):
+            columns.setdefault("tensor", Column("media"))
+        catalogs = [_catalog(recipe, n, columns if self.by_shape else None) for n in range(len(recipe.mix.parts))]
         self.has_clips = any(catalog.options.clips for catalog in catalogs)
         self.columns: dict[str, BoundColumn] = {
-            name: bind_column(name, column, catalogs) for name, column in recipe.columns.items()
+            name: bind_column(name, column, catalogs) for name, column in columns.items()
         }
+        if self.by_shape and (
+            aligned := [key for key, one in self.columns.items() if one.is_picture and one.column.align]
+        ):
+            raise PacklakeError(
+                f'Column "{aligned[0]}" holds pictures, and without size= there is no crop for it to share. '
+                "Give the dataset or the Column a size."
+            )
         blobs = list(dict.fromkeys(name for catalog in catalogs for name in _media_columns(catalog)))
-        if not isinstance(recipe.media, str) or not find_column(recipe.media, blobs):
+        if recipe.media is not None and not (isinstance(recipe.media, str) and find_column(recipe.media, blobs)):
             raise PacklakeError(
                 f"media={recipe.media!r} names no copies of the media; this lake has {listed(blobs)}. "
                 "To make smaller copies: packlake shrink LAKE --size 512 --name small. "
@@ -85,6 +112,10 @@ class Plan:
         layout = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
         text = json.dumps([layout, [catalog.digest for catalog in catalogs]])
         self.buckets_digest = xxhash.xxh3_64_hexdigest(text.encode())
+        self.caches = [BoundCache(self, name, revision) for name, revision in recipe.derived.items()]
+        for bound in (bound for bound in self.caches if bound.on == "pixels"):
+            for number, part in enumerate(self.parts):
+                part.fetched[:] = dict.fromkeys([*part.fetched, *bound.keys[number].fetched])
 
     def at_versions(self, versions: Sequence[int]) -> Plan:
         mix = self.recipe.mix
@@ -98,6 +129,24 @@ class Plan:
     def keep_cached(self) -> None:
         for part in self.recipe.mix.parts:
             cache.touch(part._entry)
+        for bound in self.caches:
+            for lookup in bound.lookups.values():
+                lookup.keep_cached()
+
+    @property
+    def tensor_bytes(self) -> int:
+        """The most that a sample's cached or ready-made tensors take."""
+        cached = sum(max(lookup.largest_bytes for lookup in bound.lookups.values()) for bound in self.caches)
+        return cached + max(part.catalog.largest_bytes for part in self.parts)
+
+    def storage(self, part: int) -> Storage:
+        return self.recipe.mix.parts[part]._snapshot.storage
+
+    def parts_by_lake(self) -> list[list[int]]:
+        lakes: dict[Storage, list[int]] = {}
+        for number in range(len(self.parts)):
+            lakes.setdefault(self.storage(number), []).append(number)
+        return list(lakes.values())
 
     def samples(self, epoch: int, bucket: int, slots: Ints, shape: Bucket | None = None) -> list[Sample]:
         """What sits in these slots of a bucket; cropped to `shape` instead, if that is given."""
@@ -112,8 +161,54 @@ class Plan:
             for place, row, start in zip(places, rows, entries["start"].tolist(), strict=True):
                 window = f"{start}+{shape.frames}" if row["media"]["kind"] == "video" else ""
                 draws = Draws(self.recipe.seed, epoch, row["id"], window, picks[place].repeat)
-                samples[place] = _sample(part, number, row, shape, start, draws)
+                samples[place] = self._drawn(number, row, shape, start, draws)
+            if self.caches:
+                own = [samples[place] for place in places]
+                found = zip(*(bound.locators(own, shape.frames) for bound in self.caches), strict=True)
+                samples |= {n: one._replace(cached=cached) for n, one, cached in zip(places, own, found, strict=True)}
         return [samples[place] for place in range(len(picks))]
+
+    def fixed_samples(self, needs: NDArray[Any]) -> list[Sample]:
+        """The views that these needs of one bucket name, each with the row's first caption."""
+        samples, variants, shape = [], self.recipe.variants, self.buckets[needs["bucket"][0]].bucket
+        for (number, choice), (row, start) in zip(needs[["part", "choice"]].tolist(), self.rows_of(needs), strict=True):
+            part, options = self.parts[number], self.parts[number].catalog.options
+            crop, start = (_NO_CROP, 0) if self.by_shape else fixed_view(options, variants, row, shape, start, choice)
+            caption = fixed_captions(part.captions, 1, row["id"], part.texts(row))[0]
+            sample = self._sample(number, row, crop, caption, start, variant(row["id"], choice))
+            samples.append(
+                sample._replace(cached=tuple(one.locators([sample], shape.frames)[0] for one in self.caches))
+            )
+        return samples
+
+    def rows_of(self, needs: NDArray[Any]) -> list[tuple[dict[str, Any], int]]:
+        """The row of each, with its hash, and the start of its entry's window."""
+        found: dict[int, tuple[dict[str, Any], int]] = {}
+        for number in set(needs["part"].tolist()):
+            part, places = self.parts[number], (needs["part"] == number).nonzero()[0]
+            entries = part.catalog.entries[needs["entry"][places]]
+            rows = part.catalog.selection._rows.take(entries["row"].tolist(), list({*part.fetched, "hash"}))
+            found |= zip(places.tolist(), zip(rows, entries["start"].tolist(), strict=True), strict=True)
+        return [found[place] for place in range(len(needs))]
+
+    def _drawn(self, number: int, row: dict[str, Any], shape: Bucket, start: int, draws: Draws) -> Sample:
+        part, of_view, of_caption = self.parts[number], draws, None
+        if variants := self.recipe.variants:
+            of_view = variant(row["id"], draws.below(variants, "variant"))
+            of_caption = variant(row["id"], draws.below(variants, "caption variant"))
+        crop, start = (_NO_CROP, 0) if self.by_shape else draw_view(part.catalog.options, row, shape, start, of_view)
+        return self._sample(
+            number, row, crop, draw_caption(part.captions, part.texts(row), draws, of_caption), start, draws
+        )
+
+    def _sample(self, number: int, row: dict[str, Any], crop: Crop, caption: str, start: int, draws: Draws) -> Sample:
+        catalog, media, copy = self.parts[number].catalog, row["media"], row[self.parts[number].media]
+        usable = copy and copy["kind"] == media["kind"] == "image"
+        usable = usable and copy["width"] >= crop.resized_width and copy["height"] >= crop.resized_height
+        storage = catalog.selection._snapshot.storage
+        return Sample(
+            row, copy if usable else media, storage, number, crop, caption, catalog.options.clips, start, draws
+        )
 
     def _part(self, catalog: Catalog, catalogs: list[Catalog]) -> Part:
         captions = catalog.options.captions or Captions()
@@ -133,20 +228,44 @@ class Plan:
         names = catalog.selection._rows.schema.names
         further = [own for column in self.columns.values() if column.name and (own := find_column(column.name, names))]
         video = ["fps", "duration", "_frame_index"] if self.has_clips else []
-        media = find_column(self.recipe.media, _media_columns(catalog)) or "media"
+        media = find_column(self.recipe.media or "media", _media_columns(catalog)) or "media"
         fetched = list(dict.fromkeys(["id", "media", media, *spelled.values(), *further, *video]))
         return Part(catalog, captions, spelled, media, fetched)
 
 
-def _catalog(recipe: Recipe, number: int) -> Catalog:
+def _lacks_pictures(recipe: Recipe) -> bool:
+    """Without a size, rows are batched by the shapes of their tensors: if they are tensors, or no media is read."""
+    parts = recipe.mix.parts
+    if any(options.size or options.clips for options in (recipe.options._replace(**part._options) for part in parts)):
+        return False
+    return recipe.media is None or all(count_kind(part, "media", "tensor") == len(part) for part in parts)
+
+
+def _shaped(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[str, str, bool]]:
+    schema = selection._rows.schema
+    blobs = [field.name for field in schema if field.type == LOCATOR]
+    return [
+        (key, own, column.collate == "pad")
+        for key, column in columns.items()
+        if column.collate != "list" and (own := find_column(column.name or "", blobs))
+    ]
+
+
+def _catalog(recipe: Recipe, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
     selection = recipe.mix.parts[number]
     options = recipe.options._replace(**selection._options)
     what = "The selection" if len(recipe.mix.parts) == 1 else f"Part {number} of the mix"
-    if options.size is None:
-        raise PacklakeError(f'{what} has no size. Give one, such as size=512, "832x480" or packlake.Buckets(512).')
+    if options.size is None and by_shapes_of is None:
+        tensors = " Tensors need none, and a Dataset of their own." if count_kind(selection, "media", "tensor") else ""
+        raise PacklakeError(
+            f'{what} has no size. Give one, such as size=512, "832x480" or packlake.Buckets(512).{tensors}'
+        )
     if not len(selection):
         raise PacklakeError(f"{what} is empty. {selection._why_empty()}")
-    catalog = Catalog(selection, options)
+    if by_shapes_of is None:
+        catalog = Catalog(selection, options)
+    else:
+        catalog = ShapeCatalog(selection, options, _shaped(selection, by_shapes_of))
     if not len(catalog.entries):
         reasons = "; ".join(f"{count:,}: {reason}" for reason, count in catalog.left_out.items())
         raise PacklakeError(f"{what} gives no samples, because every row is left out ({reasons}).")
@@ -162,19 +281,3 @@ def _media_columns(catalog: Catalog) -> list[str]:
 def _text_columns(catalog: Catalog) -> list[str]:
     schema = catalog.selection._rows.schema
     return [name for name in visible(schema) if is_text(schema.field(name).type)]
-
-
-def _sample(part: Part, number: int, row: dict[str, Any], shape: Bucket, start: int, draws: Draws) -> Sample:
-    options, media = part.catalog.options, row["media"]
-    x, y = (draws.uniform("crop x"), draws.uniform("crop y")) if options.crop == "random" else (0.5, 0.5)
-    flipped = options.flip and draws.chance(0.5, "flip")
-    crop = cover((media["width"], media["height"]), shape.width, shape.height, x=x, y=y, flipped=flipped)
-    caption = draw_caption(part.captions, {name: row[own] for name, own in part.caption_columns.items()}, draws)
-    if start == RANDOM_START and options.clips:
-        facts = (np.array(fact) for fact in (media["frames"], row["fps"], row["duration"]))
-        start = draws.below(int(available(options.clips, *facts)) - shape.frames + 1, "window")
-    storage = part.catalog.selection._snapshot.storage
-    copy = row[part.media]
-    usable = copy and copy["kind"] == media["kind"] == "image"
-    usable = usable and copy["width"] >= crop.resized_width and copy["height"] >= crop.resized_height
-    return Sample(row, copy if usable else media, storage, number, crop, caption, options.clips, start, draws)

@@ -16,6 +16,7 @@ from packlake._lake.remote.ahead import read_ahead
 from packlake._load.batch import Draft, Output
 from packlake._load.buffers import Buffers
 from packlake._load.device import DeviceStage
+from packlake._load.entries import Allocate
 from packlake._load.pixels import Batch
 from packlake._load.plan import Plan
 from packlake._load.stats import Work
@@ -64,8 +65,11 @@ class Job:
     def size_bytes(self, bucket: int, rows: int) -> int:
         shape = self.schedule.buckets[bucket]
         each = {"converted": self.output.pixel_format.storage.itemsize, "resized": 1}.get(self.split, MOST_CLIP_GROWTH)
-        pictures = 1 + len(self.output.conversion(self.plan).columns)
-        return rows * pictures * 3 * shape.frames * shape.height * shape.width * each
+        pictures = self.plan.reads_pixels + len(self.output.conversion(self.plan).columns)
+        return rows * (pictures * 3 * shape.frames * shape.height * shape.width * each + self.plan.tensor_bytes)
+
+    def draft(self, share: Share, allocate: Allocate) -> Draft:
+        return Draft(self.plan, self.output, share, allocate, self.split)
 
 
 class Source(Protocol):
@@ -120,8 +124,8 @@ class Threads:
         return len(orders) < _AHEAD_BATCHES or samples < _AHEAD_SAMPLES_PER_THREAD * self._threads
 
     def _plan(self, share: Share) -> tuple[Draft, list[Future[None]]]:
-        draft = Draft(self._job.plan, self._job.output, share, self._buffers.take, self._job.split)
-        return draft, [self._decoders.submit(draft.fill, place) for place in range(share.rows)]
+        draft = self._job.draft(share, self._buffers.take)
+        return draft, list(map(self._decoders.submit, draft.pieces()))
 
 
 class Staged:

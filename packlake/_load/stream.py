@@ -22,8 +22,8 @@ def make_batch(
     plan: Plan, output: Output, share: Share, buffers: Buffers | None = None, streak: list[str] | None = None
 ) -> Batch:
     draft = Draft(plan, output, share, (buffers or Buffers()).take)
-    for place in range(share.rows):
-        draft.fill(place)
+    for piece in draft.pieces():
+        piece()
     batch = draft.finish([] if streak is None else streak)
     return first_row(batch) if output.single_rows else batch
 

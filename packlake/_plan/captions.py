@@ -131,11 +131,14 @@ def _per_column(option: str, value: Any, columns: Mapping[str, float], others: A
     return {name: value.get(name, others) for name in columns}
 
 
-def draw_caption(captions: Captions, row: Mapping[str, Any], draws: Draws) -> str:
-    """The final caption for one use of one row."""
+def draw_caption(captions: Captions, row: Mapping[str, Any], draws: Draws, variant: Draws | None = None) -> str:
+    """The final caption for one use of one row. `variant` decides what is done to the chosen text."""
     if draws.chance(captions.dropout, "caption dropout"):
         return ""
-    column, text = _choose(captions, row, draws)
+    return augment(captions, *_choose(captions, row, draws), variant or draws)
+
+
+def augment(captions: Captions, column: str, text: str, draws: Draws) -> str:
     if captions.wildcards:
         text = _fill_wildcards(text, draws)
     if captions.shuffle_tags or captions.tag_dropout or captions.keep_separator:
@@ -149,13 +152,19 @@ def draw_caption(captions: Captions, row: Mapping[str, Any], draws: Draws) -> st
     return text
 
 
-def _choose(captions: Captions, row: Mapping[str, Any], draws: Draws) -> tuple[str, str]:
+def offered(captions: Captions, row: Mapping[str, Any]) -> list[tuple[str, float, list[str]]]:
+    """The columns that can be chosen, each with its weight and texts."""
     offers = []
     for column, weight in captions.weights.items():
         value = row.get(column)
         texts = [text for text in (value if isinstance(value, list) else [value]) if text and not text.isspace()]
         if texts and weight:
             offers.append((column, weight, texts))
+    return offers
+
+
+def _choose(captions: Captions, row: Mapping[str, Any], draws: Draws) -> tuple[str, str]:
+    offers = offered(captions, row)
     if not offers:
         return "", ""
     point = draws.uniform("caption column") * sum(weight for _, weight, _ in offers) if len(offers) > 1 else 0

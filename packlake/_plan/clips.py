@@ -113,6 +113,10 @@ def _steps(clips: Clips, fps: Floats) -> Ints:
     return np.where(fps >= clips.frame_step_min_fps - 0.01, clips.frame_step, 1)
 
 
+def frame_step(clips: Clips, fps: float) -> int:
+    return int(_steps(clips, np.array(fps)))
+
+
 def plan_windows(clips: Clips, frames: Ints) -> Windows:
     """All windows of videos with these `available` frames, by video, then length, then start."""
     video, length = _lengths(clips, frames)
@@ -154,9 +158,14 @@ def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Fl
     return np.searchsorted(seconds, wanted / clips.fps + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
 
 
+def first_frame(clips: Clips, start: int, fps: float) -> int:
+    """As `source_frames` gives it if the video's rate is steady."""
+    return int((start / clips.fps + _TIMESTAMP_SLACK_SECONDS) * fps) if clips.fps else start * frame_step(clips, fps)
+
+
 def clip_rate(clips: Clips, fps: float) -> float:
     """Frames per second of the clip, for a video of this mean rate."""
-    return clips.fps or fps / int(_steps(clips, np.array(fps)))
+    return clips.fps or fps / frame_step(clips, fps)
 
 
 def follow_frames(numbers: Ints, target_seconds: Floats, seconds: Floats) -> Ints | None:

@@ -14,7 +14,7 @@ from packlake._errors import PacklakeError, counted, listed
 def compact(lake: str, rewrite_all: bool, as_json: bool) -> None:
     """Merge the small packs and index files of LAKE, and rewrite the packs that hold deleted samples.
 
-    The old files stay for earlier versions, until a vacuum.
+    Caches lose the entries of media that is gone. The old files stay for earlier versions, until a vacuum.
 
     \b
     Example:
@@ -25,7 +25,11 @@ def compact(lake: str, rewrite_all: bool, as_json: bool) -> None:
     report = packlake.open(lake).compact(rewrite_all=rewrite_all)
     if as_json:
         click.echo(to_json(vars(report), indent=2))
-    elif report.packs_written or report.index_files_written:
+    elif report.packs_written or report.index_files_written or report.cache_entries_dropped:
+        if report.cache_entries_dropped:
+            say(
+                f"Dropped {counted(report.cache_entries_dropped, 'cache entry', 'cache entries')} that no sample needs."
+            )
         say(
             f"{counted(report.packs_replaced, 'pack')} became {report.packs_written:,}, and "
             f"{counted(report.index_files_replaced, 'small index file')} {report.index_files_written:,}. "
@@ -36,5 +40,5 @@ def compact(lake: str, rewrite_all: bool, as_json: bool) -> None:
     if report.damaged:
         raise PacklakeError(
             f"Damaged samples keep their old packs in use: {listed(report.damaged)}. "
-            "Ingest their sources again or delete them, and then compact again."
+            "Ingest their sources (or run derive) again or delete them, and then compact again."
         )

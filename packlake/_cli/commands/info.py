@@ -7,12 +7,12 @@ from packlake._cli.output import print_table, say, to_json
 from packlake._errors import counted
 
 
-@click.command(short_help="Show a lake's size, sources and columns.")
+@click.command(short_help="Show a lake's size, sources, columns and caches.")
 @click.argument("lake")
 @version_option
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def info(lake: str, version: str | None, as_json: bool) -> None:
-    """Show what LAKE holds: its samples by source, and its columns.
+    """Show what LAKE holds: its samples by source, its columns, and its caches of tensors.
 
     \b
     Example:
@@ -21,9 +21,12 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
     from rich.filesize import decimal
 
     import packlake
+    from packlake._lake.derived.table import list_caches
     from packlake._lake.querying import summarise
 
-    summary = summarise(packlake.open(lake, version=version)._snapshot)
+    snapshot = packlake.open(lake, version=version)._snapshot
+    summary = summarise(snapshot)
+    summary["caches"] = list_caches(snapshot.storage)
     if as_json:
         click.echo(to_json(summary, indent=2))
         return
@@ -42,3 +45,17 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
     own = [column for column in summary["columns"] if not column["built_in"]]
     print_table(["column", "type", "filled"], ((column["name"], column["type"], column["filled"]) for column in own))
     say("\nBuilt in: " + ", ".join(column["name"] for column in summary["columns"] if column["built_in"]))
+    if summary["caches"]:
+        say("")
+        print_table(
+            ["cache", "revision", "on", "entries", "size", "fields"],
+            (
+                (row["name"], row["revision"], row["on"], row["entries"], decimal(row["bytes"]), _fields(row["fields"]))
+                for row in summary["caches"]
+            ),
+        )
+
+
+def _fields(dtypes: dict[str, str]) -> str:
+    """The one field of a function that returned no dict has no name of the user's."""
+    return ", ".join(dtype if name.startswith("_") else f"{name} ({dtype})" for name, dtype in dtypes.items())

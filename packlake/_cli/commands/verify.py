@@ -12,7 +12,7 @@ from packlake._errors import PacklakeError, counted
 @version_option
 @json_option
 def verify(lake: str, version: str | None, as_json: bool) -> None:
-    """Read all media of LAKE and name the damaged samples; if there are any, exit with 1.
+    """Read all media and cached tensors of LAKE and name the damaged samples; if there are any, exit with 1.
 
     \b
     Example:
@@ -30,8 +30,12 @@ def verify(lake: str, version: str | None, as_json: bool) -> None:
             say(f"{one.id}{'' if one.column == 'media' else f' ({one.column})'}: {one.reason}")
         for note in report.notes:
             say(note)
-        checked = f"{counted(report.samples, 'sample')} ({decimal(report.bytes)}) of version {report.version}"
+        cached = f" and {counted(report.cache_entries, 'cache entry', 'cache entries')}" if report.cache_entries else ""
+        checked = f"{counted(report.samples, 'sample')}{cached} ({decimal(report.bytes)}) of version {report.version}"
         say(f"Checked {checked}{'.' if report.damaged else ': all are sound.'}")
     if report.damaged:
         count = len({one.id for one in report.damaged})
-        raise PacklakeError(f"{counted(count, 'sample is', 'samples are')} damaged. To heal, ingest the sources again.")
+        cures = {"run derive" if one.column.startswith("derived/") else "ingest the sources" for one in report.damaged}
+        raise PacklakeError(
+            f"{counted(count, 'sample is', 'samples are')} damaged. To heal, {' and '.join(sorted(cures))} again."
+        )

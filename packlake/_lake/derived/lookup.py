@@ -109,7 +109,7 @@ class Lookup:
             # Two writers may have made the same entry. Its checksum decides, which a compaction does not change.
             entries = db.sql(
                 "SELECT ('0x' || key[1:16])::UBIGINT AS high, ('0x' || key[17:32])::UBIGINT AS low, "
-                f'tensors.checksum, tensors."offset", tensors.size, tensors.pack {own} ORDER BY high, low, checksum'
+                f"tensors.* {own} ORDER BY high, low, tensors.checksum"
             )
             for batch in entries.to_arrow_reader(BATCH_ROWS):
                 rest = np.empty(len(batch), _REST)

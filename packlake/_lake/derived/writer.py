@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import SCHEMA, Revision, folder_of, name_of, remove_entries, revisions_in
-from packlake._lake.index import Edit, Index, create_table
-from packlake._lake.packs import PackWriter
+from packlake._lake.index import Edit, Index, create_table, read_index_file
+from packlake._lake.results import SealedPack
 from packlake._lake.snapshot import Snapshot, has_table
 from packlake._lake.storage import Storage
 from packlake._lake.upkeep.references import connect_table, read_checked
@@ -22,7 +22,7 @@ from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
 class Packed(NamedTuple):
     """Entries in a pack that is durable, and that no commit names yet."""
 
-    pack: PackWriter
+    pack: SealedPack
     rows: pa.Table
     """key, id, hash and tensors."""
     fields: str
@@ -79,7 +79,9 @@ class CacheWriter:
         before = json.loads(stored.inputs) | {"fields": json.loads(stored.fields)}
         now = json.loads(self._inputs) | {"fields": json.loads(fields or stored.fields)}
         if before != now:
-            which = next(key for key in (*sorted(now, key=lambda key: key != "on"), *before) if before.get(key) != now.get(key))
+            which = next(
+                key for key in (*sorted(now, key=lambda key: key != "on"), *before) if before.get(key) != now.get(key)
+            )
             name, was, wanted = name_of(self.snapshot), json.dumps(before.get(which)), json.dumps(now.get(which))
             raise PacklakeError(
                 f'Revision "{self._revision}" of the cache "{name}" was made with {which}={was}, and this run has '
@@ -88,11 +90,15 @@ class CacheWriter:
 
     def _drop_damaged(self) -> None:
         """From the packs that give reason to look, which as a rule is none. Those entries are then made again."""
-        cache = self.snapshot
-        with connect_table(cache) as db:
-            ends = db.sql('SELECT tensors.pack, max(tensors."offset" + tensors.size) FROM samples GROUP BY ALL')
-            packs = sorted(suspects(cache.storage, dict(ends.fetchall())))
-        if not packs:
+        cache, ends = self.snapshot, dict[str, int]()
+        for file in cache.files:
+            blobs = read_index_file(cache, file, pa.schema([SCHEMA.field("tensors")])).flatten()
+            spans = pa.table(
+                {"pack": blobs["tensors.pack"], "end": pc.add(blobs["tensors.offset"], blobs["tensors.size"])}
+            )
+            for row in spans.group_by("pack").aggregate([("end", "max")]).to_pylist():
+                ends[row["pack"]] = max(row["end_max"], ends.get(row["pack"], 0))
+        if not (packs := sorted(suspects(cache.storage, ends))):
             return
         with connect_table(cache, {"_packs": pa.table({"pack": packs})}) as db:
             reader = db.sql("FROM (SELECT tensors.* FROM samples) SEMI JOIN _packs USING (pack) ORDER BY pack")

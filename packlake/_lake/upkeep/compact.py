@@ -21,7 +21,14 @@ from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, LOCATOR, blob_field
 from packlake._lake.snapshot import INDEX, Snapshot
 from packlake._lake.storage import Storage
 from packlake._lake.upkeep.prune import prune
-from packlake._lake.upkeep.references import Row, connect_table, map_locators, read_checked, references_sql, rows_by_pack
+from packlake._lake.upkeep.references import (
+    Row,
+    connect_table,
+    map_locators,
+    read_checked,
+    references_sql,
+    rows_by_pack,
+)
 from packlake._lake.upkeep.suspects import leave_note
 
 _INDEX_FILE_ROWS, _INDEX_FILE_BYTES = 250_000, 64 << 20
@@ -232,7 +239,10 @@ def _merge_index_files(index: Index, report: CompactReport) -> None:
             if len(group) > 1:
                 edit.append(pa.concat_tables(map(edit.read, group)))
                 edit.removed.update(group)
-        report.index_files_replaced, report.index_files_written = replaced + len(edit.removed), written + len(edit.added)
+        report.index_files_replaced, report.index_files_written = (
+            replaced + len(edit.removed),
+            written + len(edit.added),
+        )
         edit.summary = {"index_files_replaced": len(edit.removed), "index_files_written": len(edit.added)}
 
     index.transact("compact", prepare)

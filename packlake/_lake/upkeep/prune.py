@@ -38,7 +38,9 @@ def prune(cache: Index) -> int:
                 for batch in reader
                 for file, rows in zip(*batch.columns, strict=True)
             }
-        dropped = remove_entries(edit, lambda file, table: np.isin(np.arange(len(table)), dead.get(file, []))) if dead else 0
+        dropped = (
+            remove_entries(edit, lambda file, table: np.isin(np.arange(len(table)), dead.get(file, []))) if dead else 0
+        )
         edit.summary = {"dropped": dropped, PRUNED_FOR: lake.version}
 
     cache.transact("compact", prepare)

@@ -23,7 +23,9 @@ from packlake._lake.snapshot import INDEX, OLDEST_VERSION, VACUUM_CUTOFF, Snapsh
 from packlake._lake.storage import PROBE_PREFIX, Storage
 from packlake._lake.upkeep.suspects import NOTES, note_name
 
-_OURS = re.compile(rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|({INDEX}|{DERIVED}/[^/]+)/part-[^/]+\.parquet|{PROBE_PREFIX}[^/]+")
+_OURS = re.compile(
+    rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|({INDEX}|{DERIVED}/[^/]+)/part-[^/]+\.parquet|{PROBE_PREFIX}[^/]+"
+)
 _CLOCK_SKEW_MS = 15 * 60_000
 _DELETERS = 16
 

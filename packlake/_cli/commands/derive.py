@@ -1,0 +1,123 @@
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import traceback
+import warnings
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import click
+
+from packlake._cli.datasets import dataset_options, make_dataset
+from packlake._cli.options import json_option, ray_option
+from packlake._cli.output import harmless, say, say_some, to_json
+from packlake._errors import PacklakeError, counted, listed
+
+
+@click.command(short_help="Compute columns, or cache latents and embeddings, with your function.")
+@dataset_options
+@click.argument("function", metavar="MODULE:FUNCTION")
+@click.option("--name", required=True, help="Of the cache, or of the computation that owns the columns.")
+@click.option("--revision", required=True, help="Stands for the function and its weights: change it with them.")
+@click.option(
+    "--on",
+    type=click.Choice(["sample", "pixels", "caption"]),
+    default="sample",
+    show_default=True,
+    help="Store columns for each sample, or cache tensors for each crop or each caption.",
+)
+@click.option("--variants", type=int, metavar="K", help="Fixed draws of each row's random crops and captions.")
+@click.option("--device", help="Where the batches go, such as cuda. Under torchrun each rank takes its own GPU.")
+@ray_option
+@click.option("--gpus", type=float, default=0, metavar="N", help="With --ray: for each worker.")
+@json_option
+def derive(
+    source: str,
+    function: str,
+    name: str,
+    revision: str,
+    on: str,
+    variants: int | None,
+    device: str | None,
+    ray: str | None,
+    gpus: float,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Run a function over the batches of a RECIPE or a LAKE, and store what it returns. What is done is skipped.
+
+    The function takes a batch and returns a dict of fields, each with one value per sample. A class is instantiated
+    once in each worker. Of a recipe, derived and media = false are passed over, so that the one for training serves.
+
+    \b
+    Example:
+      packlake derive lake models:score --name aesthetic --revision v1 --size 224 --batch-size 64
+      packlake derive train.toml models:Vae --name vae --revision wan2.1 --on pixels --device cuda
+    """
+    module, _, attribute = function.rpartition(":")
+    if not module or not attribute:
+        raise click.UsageError(f'The function is MODULE:FUNCTION, as in models:score; "{function}" does not fit.')
+    settings: dict[str, Any] = {"derived": None} | ({} if variants is None else {"variants": variants})
+    defaults = {"media": False} if on == "caption" and not (flags["size"] or flags["buckets"]) else None
+    dataset = make_dataset(source, flags, defaults=defaults, **settings)
+    if on != "caption" and not (dataset._plan.reads_pixels or dataset._plan.by_shape):
+        dataset = make_dataset(source, flags, quiet=True, media="media", **settings)
+    import torch
+
+    import packlake
+
+    if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdecimal() and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".* could not be read and got no result")
+            found = _imported(module, attribute)
+            report = packlake.derive(
+                dataset, found, name=name, revision=revision, on=on, device=device, ray=ray, gpus=gpus
+            )
+    except PacklakeError as error:
+        _show_own_code(error)
+        raise
+    if as_json:
+        click.echo(to_json(vars(report), indent=2))
+    else:
+        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        noun = ("sample",) if on == "sample" else ("entry", "entries")
+        use = f"Use them with Dataset(…, derived={to_json({name: revision})})."
+        use = f"Columns: {listed(report.columns)}." if on == "sample" else use
+        say(f"{counted(report.computed, *noun)} computed, {report.done_before:,} done before. {use}")
+    if report.failed:
+        raise PacklakeError(f"{counted(len(report.failed), 'sample')} could not be read. Run packlake verify.")
+
+
+def _imported(module: str, attribute: str) -> Any:
+    """`module` is a name, looked for in the working folder first, or the path of a file."""
+    folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
+    sys.path.insert(0, str(folder.absolute()))
+    try:
+        found = importlib.import_module(name)
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            raise PacklakeError(f'There is no module "{module}" here or on the PYTHONPATH.') from None
+        raise PacklakeError(f'Importing "{module}" raised {error!r}.') from error
+    try:
+        return reduce(getattr, attribute.split("."), found)
+    except AttributeError:
+        own = [key for key, value in vars(found).items() if getattr(value, "__module__", None) == name]
+        raise PacklakeError(f'The module {found.__file__} has no "{attribute}". It defines: {listed(own)}.') from None
+
+
+def _show_own_code(error: PacklakeError) -> None:
+    """A fault in the user's function cannot be found without its traceback."""
+    package = str(Path(__file__).parents[2])
+    frames = traceback.extract_tb(error.__cause__.__traceback__) if error.__cause__ else []
+    own = [
+        frame
+        for frame in frames
+        if not frame.filename.startswith((package, "<frozen")) and "importlib" not in frame.filename
+    ]
+    if text := "".join([*traceback.format_list(own), *getattr(error, "__notes__", ())]):
+        click.echo(harmless(text.rstrip()), err=True)

@@ -1,0 +1,205 @@
+"""`packlake.derive`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from packlake._derive.feed import Feed, Origin, Wanted
+from packlake._derive.meeting import together
+from packlake._derive.targets import CacheTarget, ColumnTarget, Target
+from packlake._derive.worker import Computation, Done, Function, Worker
+from packlake._errors import PacklakeError, check_choice, check_flag, check_number, counted, warn
+from packlake._lake import packs
+from packlake._lake.storage import Storage
+from packlake._load.dataset import Dataset
+from packlake._load.derived import checked_cache_name, checked_revision
+from packlake._load.device import checked_device
+from packlake._load.needs import NEED
+from packlake._load.plan import Plan
+from packlake._load.ranks import Coordinates
+from packlake._progress import progress_bar
+from packlake._spread import Cluster, workers
+
+# A kill loses the task in hand. The first ones are short, so that the time of the next can be told.
+_TASK_SECONDS, _FIRST_BATCHES, _GROWTH = 30.0, 4, 32
+_TASK_ROWS, _COLUMN_BYTES = 32768, 32 << 20
+_ATTEMPTS = 10
+
+
+@dataclass
+class DeriveReport:
+    """What `derive` did on this rank. It counts samples for columns, and entries for a cache."""
+
+    computed: int = 0
+    done_before: int = 0
+    failed: dict[str, str] = field(default_factory=dict)
+    """The samples that could not be read, and why."""
+    columns: list[str] = field(default_factory=list)
+
+
+def derive(
+    dataset: Dataset,
+    function: Function | type[Any],
+    *,
+    name: str,
+    revision: str,
+    on: str = "sample",
+    device: str | int | torch.device | None = None,
+    progress: bool | None = None,
+    ray: str | None = None,
+    gpus: float = 0,
+) -> DeriveReport:
+    """Run a function over a dataset's batches, and store what it returns. What is already there is skipped.
+
+    Under torchrun, call it on every rank: each computes a share, and returns when all are done.
+
+    Args:
+        dataset: the rows, sizes, clips, captions, `variants` and batch size. Its order and seed play no part.
+        function: `fn(batch)`, which returns a dict of fields, each a tensor or a list with one value per sample. A
+            class is instantiated once in each worker, and the instance is called.
+        name: of the cache, or of the computation that owns the columns.
+        revision: stands for the function and its weights. Change it whenever they change.
+        on: "sample" stores each field as a column. "pixels" and "caption" fill a cache of tensors for
+            `Dataset(derived=…)`, with an entry for each crop and window, or each caption, that training can draw.
+        device: where the batches' tensors go; by default the CPU.
+        progress: show a bar; by default on a terminal, on rank 0.
+        ray: the address of a Ray cluster to spread the work over, such as "auto".
+        gpus: for each worker on that cluster.
+    """
+    check_choice("on", on, ("sample", "pixels", "caption"))
+    checked_revision(revision)
+    if on != "sample":
+        checked_cache_name(name)
+    if not callable(function):
+        raise PacklakeError(f"derive takes a function fn(batch), or a class whose instances are one; not {function!r}.")
+    if check_number("gpus", gpus) and ray is None:
+        raise PacklakeError('gpus= (--gpus) goes with ray= (--ray). On this machine, use device="cuda".')
+    computation = Computation(_origin(dataset, on), function, name, "cpu" if device is None else device)
+    own = dataset._coordinates
+    shown = (False if own.rank else None) if progress is None else check_flag("progress", progress)
+    run = _Run(computation, own, None if ray is None else Cluster(ray, gpus), shown)
+    with together(own, f"{name}/{revision}"):
+        for parts in computation.origin.plan.parts_by_lake():
+            run.fill(parts, revision)
+    report = run.report
+    if report.failed:
+        sample, reason = next(iter(report.failed.items()))
+        warn(
+            f'{counted(len(report.failed), "sample")} could not be read and got no result, such as "{sample}": '
+            f"{reason}. The report's `failed` names them all."
+        )
+    return report
+
+
+def _origin(dataset: Dataset, on: str) -> Origin:
+    if not isinstance(dataset, Dataset):
+        raise PacklakeError(f"derive takes a packlake.Dataset, not a {type(dataset).__name__}.")
+    plan = dataset._plan
+    if on == "pixels" and not plan.reads_pixels:
+        raise PacklakeError('on="pixels" needs a dataset that has pixels: one with a size, and without media=None.')
+    if on == "pixels" and dataset._output.transform:
+        raise PacklakeError(
+            "A cache cannot tell what a transform did to the pixels. Do that in the function, which the revision "
+            "stands for, and leave transform= out here."
+        )
+    if on != "sample" and plan.caches:  # what the function reads must be in the key
+        plan = Plan(replace(plan.recipe, derived={}))
+    return Origin(plan, dataset._output, dataset._schedule(), on)
+
+
+class _Run:
+    def __init__(self, computation: Computation, own: Coordinates, cluster: Cluster | None, shown: bool | None) -> None:
+        self.report = DeriveReport()
+        self._computation, self._own, self._cluster, self._shown = computation, own, cluster, shown
+        self._device = None if cluster else checked_device(computation.device)
+        self._instance = cache(computation.instance)  # for this process: one for all lakes, and none if all is done
+
+    def fill(self, parts: list[int], revision: str) -> None:
+        """The parts are of one lake."""
+        origin, name, report = self._computation.origin, self._computation.name, self.report
+        for attempt in range(_ATTEMPTS):
+            with ExitStack() as stack:
+                target = (ColumnTarget if origin.on == "sample" else CacheTarget)(origin, parts, name, revision, stack)
+                total = self._count(target.lacking())
+                report.done_before += 0 if attempt else self._count(target.needs.blocks()) - total
+                if total:
+                    with progress_bar(f"Deriving {name}", partial(int, total), self._shown) as tick:
+                        self._compute(target, origin.plan.storage(parts[0]), partial(_repeat, tick))
+            report.computed += target.stored
+            report.columns = sorted({*report.columns, *target.columns})
+            if not target.lost:
+                return
+        raise PacklakeError("A vacuum keeps removing the newest results. Run derive again after it.")
+
+    def _count(self, blocks: Iterator[Wanted]) -> int:
+        return sum(len(_share(block, self._own)) for block in blocks)
+
+    def _compute(self, target: Target, lake: Storage, advance: Callable[[int], None]) -> None:
+        computation, pace = self._computation, _Pace(self._computation)
+        batches = partial(_batches, computation.origin, target, self._own)
+        with ExitStack() as stack:
+            start = partial(Worker, computation, computation.instance)
+            if self._device:
+                feed = stack.enter_context(closing(Feed(computation.origin, batches(), self._device)))
+                start = partial(Worker, computation, self._instance, feed, advance)
+            for done in stack.enter_context(workers(start, self._cluster, lake))(pace.tasks(batches())):
+                target.add(done)
+                self.report.failed |= done.failed
+                if done.error:
+                    raise done.error
+                pace.learn(done)
+                advance(done.rows if self._cluster else 0)
+
+
+def _repeat(tick: Callable[[], None], times: int) -> None:
+    for _ in range(times):
+        tick()
+
+
+def _share(needs: Wanted, own: Coordinates) -> Wanted:
+    """By key, so ranks agree on their shares whatever each has seen of the others' commits."""
+    return needs[needs["high"] % own.world_size == own.rank]
+
+
+def _batches(origin: Origin, target: Target, own: Coordinates) -> Iterator[Wanted]:
+    """Only the last of a bucket is short."""
+    sizes, rest = origin.schedule.batch_sizes, np.empty(0, NEED)
+    for block in target.lacking():
+        needs = np.concatenate([rest, _share(block, own)])
+        for same in np.split(needs, np.flatnonzero(np.diff(needs["bucket"])) + 1) if len(needs) else ():
+            size = max(sizes) if origin.on == "caption" else sizes[same["bucket"][0]]
+            ends_block = same["bucket"][0] == needs["bucket"][-1]
+            stop = len(same) - len(same) % size if ends_block else len(same)
+            yield from (same[first : first + size] for first in range(0, stop, size))
+            rest = same[stop:]
+    if len(rest):
+        yield rest
+
+
+class _Pace:
+    """Cuts batches into tasks that take about half a minute, or fill a pack."""
+
+    def __init__(self, computation: Computation) -> None:
+        self._computation, self._cost = computation, 0.0
+
+    def learn(self, done: Done) -> None:
+        room = _COLUMN_BYTES if done.columns else 0.95 * packs.PACK_BYTES
+        self._cost = done.cost * min(_GROWTH, _TASK_SECONDS / (done.seconds or 1e-9), room / (done.size_bytes or 1))
+
+    def tasks(self, batches: Iterator[Wanted]) -> Iterator[list[Wanted]]:
+        task, cost, rows = list[Wanted](), 0, 0
+        for needs in batches:
+            task.append(needs)
+            cost, rows = cost + self._computation.cost(needs), rows + len(needs)
+            if rows >= _TASK_ROWS or (cost >= self._cost if self._cost else len(task) >= _FIRST_BATCHES):
+                yield task
+                task, cost, rows = [], 0, 0
+        if task:
+            yield task

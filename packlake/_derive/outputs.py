@@ -1,0 +1,107 @@
+"""From what a function returns to what is stored. A ValueError here says what is wrong with it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from packlake._errors import counted
+from packlake._lake.packs import MAX_BLOB_BYTES
+from packlake._load.collate import as_tensor
+from packlake._load.entries import DTYPES, LONE_FIELD, encode_entry
+
+
+def as_columns(returned: object, rows: int, name: str) -> dict[str, pa.Array]:
+    columns = {}
+    for field, values in _fields(returned, rows, name).items():
+        try:
+            columns[field] = _column(values)
+        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f'returned values for "{field}" that do not form a column ({error})') from None
+    return columns
+
+
+def as_entries(returned: object, rows: int) -> tuple[list[bytes], str]:
+    """A safetensors file for each row, and the fields' names and dtypes as JSON."""
+    fields = _fields(returned, rows, LONE_FIELD)
+    listed = [field for field, values in fields.items() if isinstance(values, list | tuple)]
+    tensors, dtypes = {}, {}
+    for field, values in fields.items():
+        tensors[field] = [_tensor(field, one) for one in values] if field in listed else _tensor(field, values).unbind()
+        found = {tensor.dtype for tensor in tensors[field]}
+        if len(found) > 1 or not found <= set(DTYPES.values()):
+            names = " and ".join(sorted(map(str, found)))
+            raise ValueError(f"returned {names}{_as(field)}, and a field has one dtype that safetensors can hold")
+        dtypes[field] = str(found.pop()).removeprefix("torch.")
+    each = [dict(zip(tensors, own, strict=True)) for own in zip(*tensors.values(), strict=True)]
+    if (size := max(sum(tensor.nbytes for tensor in own.values()) for own in each)) > MAX_BLOB_BYTES - (1 << 20):
+        raise ValueError(f"returned {size >> 20:,} MiB for one sample, and the limit is {(MAX_BLOB_BYTES >> 20) - 1:,}")
+    return [encode_entry(own, listed) for own in each], json.dumps(dtypes, sort_keys=True)
+
+
+def _fields(returned: object, rows: int, lone: str) -> dict[str, Any]:
+    if isinstance(returned, tuple):  # with as many members as the batch has rows, it would pass for one value each
+        raise ValueError('returned a tuple. Name its members in a dict, as in {"embeds": …, "mask": …}')
+    fields: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {lone: returned}
+    if not fields:
+        raise ValueError("returned an empty dict")
+    for field, values in fields.items():
+        if not isinstance(field, str) or not field or (field.startswith("_") and isinstance(returned, Mapping)):
+            raise ValueError(f"returned the field {field!r}. A field's name is text that does not start with _")
+        what = _as(field) if isinstance(returned, Mapping) else ""
+        if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
+            got = "a single number" if hasattr(values, "ndim") else "None" if values is None else type(values).__name__
+            raise ValueError(f"returned {got}{what}, in place of a tensor or list with one value for each sample")
+        if len(values) != rows:
+            raise ValueError(f"returned {counted(len(values), 'value')}{what}, in place of {rows:,}")
+    return fields
+
+
+def _as(field: str) -> str:
+    return "" if field == LONE_FIELD else f' as "{field}"'
+
+
+def _tensor(field: str, value: object) -> torch.Tensor:
+    try:
+        if isinstance(value, np.ndarray):
+            return torch.from_numpy(value.copy())
+        return value.detach().cpu() if isinstance(value, torch.Tensor) else as_tensor(value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f'returned something that is no tensor{_as(field)}. Text and the like go in columns, with on="sample"'
+        ) from None
+
+
+def _column(values: Any) -> pa.Array:
+    if isinstance(values, list | tuple):
+        return pa.array([_cell(one) for one in values])
+    array = _array(values)
+    column = pa.array(array.reshape(-1))
+    for length in reversed(array.shape[1:]):
+        column = pa.FixedSizeListArray.from_arrays(column, length)
+    return column
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _cell(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_cell, value))
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        return value
+    array = _array(value)
+    return array[()] if array.ndim < 2 else list(map(_cell, array))
+
+
+def _array(value: Any) -> np.ndarray:
+    """A copy. No column is narrower than float32, which holds every bfloat16."""
+    if isinstance(value, torch.Tensor):
+        narrow = value.is_floating_point() and value.element_size() < 4
+        value = (value.float() if narrow else value).detach().cpu().numpy()
+    array = np.array(value)
+    return array.astype(np.float32) if array.dtype == np.float16 else array

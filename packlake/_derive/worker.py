@@ -1,0 +1,175 @@
+"""Doing one task of `derive`: read, compute, write a pack. It commits nothing, so it can run on any machine."""
+
+from __future__ import annotations
+
+import json
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from packlake._derive.feed import About, Feed, Origin, Wanted
+from packlake._derive.outputs import as_columns, as_entries
+from packlake._errors import PacklakeError, listed
+from packlake._lake import packs
+from packlake._lake.blobs import checksum
+from packlake._lake.derived.table import SCHEMA
+from packlake._lake.derived.writer import Packed
+from packlake._lake.packs import Blob, PackWriter
+from packlake._lake.results import SealedPack
+from packlake._lake.storage import Storage
+from packlake._load.device import checked_device
+from packlake._load.pixels import Batch
+
+Function = Callable[[Batch], object]
+_ENTRIES = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors")))
+
+
+@dataclass
+class Done:
+    """All that a task finished, also if it then met an error."""
+
+    packs: list[Packed] = field(default_factory=list)
+    columns: list[tuple[pa.Table, dict[str, pa.Array]]] = field(default_factory=list)
+    failed: dict[str, str] = field(default_factory=dict)
+    error: BaseException | None = None
+    rows: int = 0
+    cost: int = 0
+    seconds: float = 0.0
+    size_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Computation:
+    origin: Origin
+    function: Function | type[Any]
+    name: str
+    device: str | int | torch.device
+
+    def instance(self) -> Function:
+        if not isinstance(self.function, type):
+            return self.function
+        try:
+            return self.function()
+        except Exception as error:
+            raise PacklakeError(f"{self.function.__name__}() raised {_spelled(error)}") from error
+
+    def cost(self, needs: Wanted) -> int:
+        """What time and output roughly grow with."""
+        shape = self.origin.schedule.buckets[needs["bucket"][0]]
+        return len(needs) * (1 if self.origin.on == "caption" else max(1, shape.width * shape.height * shape.frames))
+
+
+class Worker:
+    """With a `feed` that runs through the batches of all tasks, decoding goes on between them."""
+
+    def __init__(
+        self,
+        computation: Computation,
+        instance: Callable[[], Function],
+        feed: Feed | None = None,
+        advance: Callable[[int], None] | None = None,
+    ) -> None:
+        self._computation, self._feed, self._advance = computation, feed, advance
+        self._device = checked_device(computation.device)
+        self._fields: str | None = None
+        self._function = instance()
+
+    def __call__(self, task: list[Wanted]) -> Done:
+        done, started, origin = Done(), time.monotonic(), self._computation.origin
+        packer = _Packer(origin.plan.storage(task[0]["part"][0]), self._computation.name, done)
+        try:
+            with ExitStack() as stack:
+                feed = self._feed or stack.enter_context(closing(Feed(origin, iter(task), self._device)))
+                for needs in task:
+                    self._compute(*feed.next(), done, packer)
+                    done.rows, done.cost = done.rows + len(needs), done.cost + self._computation.cost(needs)
+                    if self._advance:
+                        self._advance(len(needs))
+        except (Exception, KeyboardInterrupt) as error:
+            done.error = error if self._feed else _portable(error)
+        try:
+            packer.seal(self._fields)
+        except PacklakeError as error:
+            done.error = done.error or error
+        done.seconds = time.monotonic() - started
+        return done
+
+    def _compute(self, batch: Batch, about: About, done: Done, packer: _Packer) -> None:
+        done.failed |= about.failed
+        if not about.ids:
+            return
+        on, rows = self._computation.origin.on, len(about.ids)
+        try:
+            with torch.no_grad():
+                returned = self._function(batch)
+        except Exception as error:
+            hidden = isinstance(error, KeyError) and on != "sample" and error.args[:1] in (("caption",), ("pixels",))
+            hint = f' With on="{on}" the batch has no {error}, since that is no part of the key.' if hidden else ""
+            raise failure(about.ids, on, f"raised {_spelled(error)}", hint) from error
+        try:
+            if on == "sample":
+                columns = as_columns(returned, rows, self._computation.name)
+                done.columns.append((pa.table({"id": about.ids, "hash": about.hashes}), columns))
+                done.size_bytes += sum(column.nbytes for column in columns.values())
+                return
+            entries, fields = as_entries(returned, rows)
+            if fields != (self._fields or fields):
+                raise ValueError(f"returned the fields {fields}, and before that {self._fields}")
+        except ValueError as error:
+            raise failure(about.ids, on, str(error)) from None
+        self._fields = fields
+        if packer.add(entries, about) >= packs.PACK_BYTES:
+            packer.seal(fields)
+
+
+class _Packer:
+    def __init__(self, storage: Storage, name: str, done: Done) -> None:
+        self._storage, self._name, self._done = storage, name, done
+        self._pack: PackWriter | None = None
+        self._rows: list[dict[str, Any]] = []
+
+    def add(self, entries: list[bytes], about: About) -> int:
+        """Returns the size of the pack."""
+        pack = self._pack = self._pack or PackWriter(self._storage)
+        keys = about.needs[["high", "low"]].tolist()
+        for entry, (high, low), sample_id, digest in zip(entries, keys, about.ids, about.hashes, strict=True):
+            blob = Blob(entry, checksum(entry), b"", "tensor", "safetensors")
+            locator = pack.add(blob, id=sample_id, column=self._name)
+            self._rows.append({"key": f"{high:016x}{low:016x}", "id": sample_id, "hash": digest, "tensors": locator})
+            self._done.size_bytes += len(entry)
+        return pack.size
+
+    def seal(self, fields: str | None) -> None:
+        pack, rows, self._pack, self._rows = self._pack, self._rows, None, []
+        if pack and fields:
+            try:
+                pack.seal()
+            except BaseException:
+                pack.discard()
+                raise
+            self._done.packs.append(Packed(SealedPack(pack.started_ms), pa.Table.from_pylist(rows, _ENTRIES), fields))
+
+
+def failure(ids: list[str], on: str, what: str, hint: str = "") -> PacklakeError:
+    names = listed(json.dumps(name, ensure_ascii=False) for name in dict.fromkeys(ids))
+    return PacklakeError(
+        f"For {'captions of ' if on == 'caption' else ''}{names}, the function {what.rstrip('.')}.{hint} "
+        "What was finished is kept, and the next run goes on from here."
+    )
+
+
+def _spelled(error: Exception) -> str:
+    return traceback.format_exception_only(error)[0].strip()
+
+
+def _portable(error: BaseException) -> PacklakeError:
+    """Tracebacks and causes do not survive pickling."""
+    portable = PacklakeError(str(error) if isinstance(error, PacklakeError) else f"A worker raised {error!r}.")
+    portable.add_note("In the worker:\n" + "".join(traceback.format_exception(error.__cause__ or error)))
+    return portable

@@ -1,0 +1,87 @@
+"""The entries of a cache, each a safetensors file: writing one, and putting many into a batch."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError, listed
+from packlake._load.layout import Field, layout_of
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+LONE_FIELD = "_value"
+"""Of a function that returns no dict."""
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_LISTED = "listed"
+_BYTE = np.dtype(np.uint8)
+# Smaller tensors get memory of their own, so that they do not push the large blocks out of reuse.
+_REUSED_FROM_BYTES = 64 << 10
+
+
+def encode_entry(tensors: Mapping[str, torch.Tensor], listed_fields: Collection[str]) -> bytes:
+    """The tensors are on the CPU. `listed_fields` came in a list, and so may differ in length from entry to entry."""
+    from safetensors.torch import save
+
+    own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return save(own, {_LISTED: json.dumps(sorted(listed_fields))} if listed_fields else None)
+
+
+def collate_entries(name: str, entries: Sequence[bytes], allocate: Allocate, *, of_text: bool) -> dict[str, Any]:
+    """Whether a field has a mask does not depend on the batch, so a batch of equal lengths has the same keys."""
+    layouts = [layout_of(entry) for entry in entries]
+    first, stacked = layouts[0], dict[str, torch.Tensor]()
+    ragged = {key for text in {layout.metadata.get(_LISTED) for layout in layouts} if text for key in json.loads(text)}
+    for key, field in first.fields.items():
+        fields = [layout.fields[key] for layout in layouts]
+        shapes = {one.shape for one in fields}
+        pads = all(shapes) and (of_text or key in ragged)
+        if len({shape[pads:] for shape in shapes}) > 1:
+            raise PacklakeError(
+                f'{"" if key == LONE_FIELD else f"{key!r} of "}the cache "{name}" has the shapes '
+                f"{listed(sorted(shapes), 3)} in one batch. Only a first axis is padded, and only if the function "
+                "returned a list of tensors. Derive a new revision that does."
+            )
+        stacked[key] = _stack(entries, fields, max(shapes), allocate)
+        if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in first.fields:
+            lengths = np.array([one.shape[0] for one in fields])
+            stacked[f"{key}_mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+    if LONE_FIELD in stacked:
+        return {name + key.removeprefix(LONE_FIELD): tensor for key, tensor in stacked.items()}
+    return {name: stacked}
+
+
+def _stack(entries: Sequence[bytes], fields: list[Field], shape: tuple[int, ...], allocate: Allocate) -> torch.Tensor:
+    dtype = DTYPES[fields[0].dtype]
+    each = math.prod(shape) * dtype.itemsize
+    if not each:
+        return torch.empty((len(entries), *shape), dtype=dtype)
+    out = (allocate if each * len(entries) >= _REUSED_FROM_BYTES else np.empty)((len(entries), each), _BYTE)
+    for row, entry, field in zip(out, entries, fields, strict=True):
+        row[: field.size] = np.frombuffer(entry, _BYTE, field.size, field.start)
+        if field.size < each:
+            row[field.size :] = 0
+    return torch.from_numpy(out).view(dtype).view(len(entries), *shape)
