@@ -28,6 +28,8 @@ from packlake._plan.crop import Crop
 from packlake._plan.order import Share
 
 Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any] | None]
+_NO_WORK = Work()
+_LIGHT_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -67,18 +69,25 @@ class Draft:
         self._format = output.pixel_format if split == "converted" else RAW
         self._filled: dict[int, Filled] = {}
         self._stacked: Batch | None = None
+        self._by_sample = plan.reads_pixels or any(bound.is_picture for bound in plan.columns.values())
+        self._scatters = bool(plan.caches) and not self._by_sample and plan.can_scatter
         self.work = Work()
         with self.work.timing("plan"):
             bucket = plan.buckets[share.bucket].bucket
             self._samples = self._plan_samples()
-            announce(self._samples, plan.columns.values(), media=plan.reads_pixels)
+            announce(self._samples, plan.columns.values(), media=plan.reads_pixels, cached=not self._scatters)
             self._shape = (share.rows, 3, bucket.frames, bucket.height, bucket.width)
             on_cpu = plan.reads_pixels and split in ("converted", "resized")
             self._pixels = allocate(self._shape, self._format.storage) if on_cpu else None
 
+    @property
+    def is_light(self) -> bool:
+        """Whether its reads are so short that a further thread would only fight over the GIL."""
+        return self._scatters and not self._plan.columns and self._plan.tensor_bytes < _LIGHT_BYTES
+
     def pieces(self) -> list[Callable[[], None]]:
         """The work before `finish`. With nothing to decode, handing single samples to threads would be most of it."""
-        if self._plan.reads_pixels or any(bound.is_picture for bound in self._plan.columns.values()):
+        if self._by_sample:
             return [partial(self.fill, place) for place in range(self._share.rows)]
         return [self._fill_all]
 
@@ -103,7 +112,8 @@ class Draft:
         filled = self._in_order()
         self._output.faults.extend(streak, [one.failures for one in filled])
         for one in filled:
-            self.work.add(one.work)
+            if one.work:
+                self.work.add(one.work)
         self.work.add({"batches": 1, "samples": len(filled), "failed": sum(bool(one.failures) for one in filled)})
         with self.work.timing("collate"):
             batch = self._collate(filled)
@@ -117,11 +127,30 @@ class Draft:
         return [self._filled[place] for place in sorted(self._filled)]
 
     def _fill_all(self) -> None:
-        for place in range(self._share.rows):
-            self.fill(place)
+        if self._plan.columns or self._output.transform or not self._scatters:
+            for place in range(self._share.rows):
+                self.fill(place)
+        else:  # nothing but the entries can fail
+            decoder, frames = Decoder(self._output.background, self._plan.has_clips, _NO_WORK), self._shape[2]
+            for place, sample in enumerate(self._samples):
+                window = decoder.window(sample, frames, followed=False)
+                self._filled[place] = Filled(sample, window, {"caption": sample.caption}, [], _NO_WORK)
         if filled := self._in_order():
-            with filled[0].work.timing("decode"):
-                self._stacked = self._stack_entries(filled)
+            with self.work.timing("read" if self._scatters else "decode"):
+                self._stacked = self._scatter_entries(filled) if self._scatters else self._stack_entries(filled)
+            if self._stacked is None:
+                self._scatters, self._filled = False, {}
+                self._fill_all()
+
+    def _scatter_entries(self, filled: list[Filled]) -> Batch | None:
+        stacked: Batch = {}
+        for number, bound in enumerate(self._plan.caches):
+            entries = [(one.sample.storage, one.sample.cached[number]) for one in filled]
+            if (read := bound.scatter.read(entries, self._share.bucket, self._allocate)) is None:
+                return None
+            stacked |= read
+            self.work["bytes_read"] += sum(locator["size"] for _, locator in entries)
+        return stacked
 
     def _stack_entries(self, filled: list[Filled]) -> Batch:
         stacked: Batch = {}
@@ -146,8 +175,8 @@ class Draft:
             )
         batch |= {
             "padding": torch.from_numpy(np.arange(len(filled)) >= self._share.fresh),
-            "failed": torch.tensor([bool(one.failures) for one in filled]),
-            "part": torch.tensor([one.sample.part for one in filled]),
+            "failed": torch.from_numpy(np.array([bool(one.failures) for one in filled])),
+            "part": torch.from_numpy(np.array([one.sample.part for one in filled], np.int64)),
             "position": describe_share(self._plan, self._share),
         }
         batch |= self._stack_entries(filled) if self._stacked is None else self._stacked
@@ -160,7 +189,7 @@ class Draft:
         decoder = Decoder(self._output.background, self._plan.has_clips, work)
         window, values = self._decode(decoder, sample, place)
         if sample.cached:
-            for bound, entry in zip(self._plan.caches, decoder.entries(sample), strict=True):
+            for bound, locator in zip(self._plan.caches, sample.cached, strict=True):
                 if bound.name in values:
                     raise PacklakeError(f'The transform added "{bound.name}", which names a cache. Choose another key.')
                 if bound.on == "caption" and values["caption"] != sample.caption:
@@ -168,7 +197,8 @@ class Draft:
                         f'The transform changed the caption of "{sample.row["id"]}", so its entry in the cache '
                         f'"{bound.name}" would not belong to it. Change captions with Captions, or in SQL.'
                     )
-                values[bound.name] = entry
+                if not self._scatters:
+                    values[bound.name] = decoder.entry(sample, locator)
         return window, values
 
     def _decode(self, decoder: Decoder, sample: Sample, place: int) -> tuple[Window, dict[str, Any]]:
@@ -240,10 +270,11 @@ def geometry_of(
     originals: list[tuple[int, int]], crops: list[Crop], timing: list[tuple[int, float]] | None
 ) -> dict[str, torch.Tensor]:
     """`timing` holds each clip's first frame and rate."""
-    numbers = np.array([(*original, *crop[:4]) for original, crop in zip(originals, crops, strict=True)], np.int64)
+    rows = chain.from_iterable((*original, *crop[:4]) for original, crop in zip(originals, crops, strict=True))
+    numbers = np.fromiter(rows, np.int64).reshape(-1, 6)
     names = ("original_width", "original_height", "resized_width", "resized_height", "left", "top")
     geometry = {name: torch.from_numpy(column.copy()) for name, column in zip(names, numbers.T, strict=True)}
-    geometry["flipped"] = torch.tensor([crop.flipped for crop in crops])
+    geometry["flipped"] = torch.from_numpy(np.array([crop.flipped for crop in crops], bool))
     if timing is not None:
         geometry["start_frame"] = torch.tensor([start for start, _ in timing])
         geometry["fps"] = torch.tensor([rate for _, rate in timing], dtype=torch.float32)

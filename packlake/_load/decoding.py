@@ -45,12 +45,14 @@ class Window(NamedTuple):
 _STILL = Window(np.zeros(1, dtype=np.int64), np.zeros(1))
 
 
-def announce(samples: Sequence[Sample], columns: Iterable[BoundColumn], *, media: bool = True) -> None:
+def announce(samples: Sequence[Sample], columns: Iterable[BoundColumn], *, media: bool, cached: bool) -> None:
     """Start fetching all that these samples read whole. Of a video that is only its frame index."""
     names = [bound.name for bound in columns if bound.name and bound.holds in ("image", "video", "tensor")]
+    if not (names or media or cached):
+        return
     by_part: dict[int, tuple[Storage, list[Locator]]] = {}
     for sample in samples:
-        values = [sample.locator if media else None, *sample.cached]
+        values = [sample.locator if media else None, *(sample.cached if cached else ())]
         values += [sample.row[own] for name in names if (own := find_column(name, sample.row))]
         locators = [one for value in values for one in (value if isinstance(value, list) else [value]) if one]
         videos = {one["checksum"] for one in locators if one["kind"] == "video"}
@@ -84,9 +86,9 @@ class Decoder(NamedTuple):
         seconds = self._frame_index(sample, sample.locator).seconds
         return Window(_own_frames(sample, frames, seconds), seconds)
 
-    def entries(self, sample: Sample) -> list[bytes]:
-        """From each of the plan's caches."""
-        return [self._read(sample, locator) for locator in sample.cached]
+    def entry(self, sample: Sample, locator: Locator) -> bytes:
+        """Of a cache."""
+        return self._read(sample, locator)
 
     def unresized(self, sample: Sample, frames: int, *, keep_jpegs: bool) -> tuple[Window, Unresized]:
         """The media, for a device to finish."""

@@ -16,6 +16,7 @@ from packlake._lake.derived.table import before_pruning, folder_of, list_caches,
 from packlake._load.column import BATCH_KEYS
 from packlake._load.keys import PixelKeys, digest_of, text_key
 from packlake._load.needs import Needs
+from packlake._load.scatter import Scatter
 from packlake._plan.buckets import Buckets
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class BoundCache:
         lookups = [Lookup(cache, revision) if cache else None for cache in caches]
         inputs = self._inputs(plan, lookups)
         self.on: str = inputs["on"]
+        self.scatter = Scatter(name, of_text=self.on == "caption")
         if self.on == "pixels" and plan.by_shape:
             raise PacklakeError(f'The cache "{name}" holds what was made from crops: give the size that derive had.')
         lacking, wanted, ids = 0, 0, list[str]()

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, listed
-from packlake._load.layout import Field, layout_of
+from packlake._load.layout import Field, Layout, layout_of
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
@@ -51,37 +51,53 @@ def encode_entry(tensors: Mapping[str, torch.Tensor], listed_fields: Collection[
 
 
 def collate_entries(name: str, entries: Sequence[bytes], allocate: Allocate, *, of_text: bool) -> dict[str, Any]:
-    """Whether a field has a mask does not depend on the batch, so a batch of equal lengths has the same keys."""
     layouts = [layout_of(entry) for entry in entries]
-    first, stacked = layouts[0], dict[str, torch.Tensor]()
-    ragged = {key for text in {layout.metadata.get(_LISTED) for layout in layouts} if text for key in json.loads(text)}
-    for key, field in first.fields.items():
-        fields = [layout.fields[key] for layout in layouts]
-        shapes = {one.shape for one in fields}
+    stacked, targets = blank_entries(name, layouts, allocate, of_text=of_text)
+    for entry, layout, parts in zip(entries, layouts, targets, strict=True):
+        for key, part in zip(layout.order, parts, strict=True):
+            part[:] = np.frombuffer(entry, _BYTE, len(part), layout.fields[key].start)
+    return stacked
+
+
+def blank_entries(
+    name: str, layouts: Sequence[Layout], allocate: Allocate, *, of_text: bool
+) -> tuple[dict[str, Any], list[list[NDArray[np.uint8]]]]:
+    """What the batch gets, with only the padding filled in; and for each entry, where the bytes of its fields go.
+
+    Whether a field has a mask does not depend on the batch, so a batch of equal lengths has the same keys.
+    """
+    distinct = list({layout.header: layout for layout in layouts}.values())
+    ragged = {key for text in {layout.metadata.get(_LISTED) for layout in distinct} if text for key in json.loads(text)}
+    stacked, rows = dict[str, torch.Tensor](), dict[str, list[NDArray[np.uint8]]]()
+    for key, field in layouts[0].fields.items():
+        shapes = {layout.fields[key].shape for layout in distinct}
         pads = all(shapes) and (of_text or key in ragged)
         if len({shape[pads:] for shape in shapes}) > 1:
             raise PacklakeError(
-                f'{"" if key == LONE_FIELD else f"{key!r} of "}the cache "{name}" has the shapes '
+                f'{"The" if key == LONE_FIELD else f"The field {key!r} of the"} cache "{name}" has the shapes '
                 f"{listed(sorted(shapes), 3)} in one batch. Only a first axis is padded, and only if the function "
                 "returned a list of tensors. Derive a new revision that does."
             )
-        stacked[key] = _stack(entries, fields, max(shapes), allocate)
-        if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in first.fields:
-            lengths = np.array([one.shape[0] for one in fields])
+        stacked[key], rows[key] = _blank([layout.fields[key] for layout in layouts], max(shapes), allocate)
+        if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in layouts[0].fields:
+            lengths = np.array([layout.fields[key].shape[0] for layout in layouts])
             stacked[f"{key}_mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+    targets = [[rows[key][place] for key in layout.order] for place, layout in enumerate(layouts)]
     if LONE_FIELD in stacked:
-        return {name + key.removeprefix(LONE_FIELD): tensor for key, tensor in stacked.items()}
-    return {name: stacked}
+        return {name + key.removeprefix(LONE_FIELD): tensor for key, tensor in stacked.items()}, targets
+    return {name: stacked}, targets
 
 
-def _stack(entries: Sequence[bytes], fields: list[Field], shape: tuple[int, ...], allocate: Allocate) -> torch.Tensor:
-    dtype = DTYPES[fields[0].dtype]
+def _blank(
+    fields: list[Field], shape: tuple[int, ...], allocate: Allocate
+) -> tuple[torch.Tensor, list[NDArray[np.uint8]]]:
+    dtype, count = DTYPES[fields[0].dtype], len(fields)
     each = math.prod(shape) * dtype.itemsize
-    if not each:
-        return torch.empty((len(entries), *shape), dtype=dtype)
-    out = (allocate if each * len(entries) >= _REUSED_FROM_BYTES else np.empty)((len(entries), each), _BYTE)
-    for row, entry, field in zip(out, entries, fields, strict=True):
-        row[: field.size] = np.frombuffer(entry, _BYTE, field.size, field.start)
+    out = (allocate if each * count >= _REUSED_FROM_BYTES else np.empty)((count, each), _BYTE)
+    rows = list(out)
+    for place, field in enumerate(fields):
         if field.size < each:
-            row[field.size :] = 0
-    return torch.from_numpy(out).view(dtype).view(len(entries), *shape)
+            rows[place], padding = rows[place][: field.size], rows[place][field.size :]
+            padding.fill(0)
+    tensor = torch.from_numpy(out).view(dtype).view(count, *shape) if each else torch.empty(count, *shape, dtype=dtype)
+    return tensor, rows

@@ -23,12 +23,17 @@ class Field(NamedTuple):
 
 class Layout(NamedTuple):
     fields: dict[str, Field]
+    """By name."""
     metadata: dict[str, str]
+    header: bytes
+    """All that precedes the tensors."""
+    order: list[str]
+    """Of the fields in the file."""
 
 
 def layout_of(data: bytes) -> Layout:
     """`data` holds at least the header."""
-    return _parsed(data[_LENGTH_BYTES : _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")])
+    return _parsed(data[: _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")])
 
 
 def read_layout(read: Callable[[int, int], bytes], size: int) -> Layout:
@@ -41,12 +46,12 @@ def read_layout(read: Callable[[int, int], bytes], size: int) -> Layout:
 @lru_cache(maxsize=4096)
 def _parsed(header: bytes) -> Layout:
     try:
-        described = json.loads(header)
-        metadata, first = described.pop("__metadata__", None) or {}, _LENGTH_BYTES + len(header)
+        described = json.loads(header[_LENGTH_BYTES:])
+        metadata, first = described.pop("__metadata__", None) or {}, len(header)
         fields = {}
         for name, about in sorted(described.items()):
             start, stop = about["data_offsets"]
             fields[name] = Field(about["dtype"], tuple(about["shape"]), first + start, stop - start)
     except (ValueError, KeyError, TypeError, AttributeError):
         raise BadSample("the header of its stored tensor cannot be read") from None
-    return Layout(fields, metadata)
+    return Layout(fields, metadata, header, sorted(fields, key=lambda name: fields[name].start))

@@ -19,6 +19,7 @@ from packlake._lake.storage import Storage
 from packlake._load.catalog import Catalog, count_kind
 from packlake._load.column import BoundColumn, Column, bind_column
 from packlake._load.derived import BoundCache
+from packlake._load.scatter import can_scatter
 from packlake._load.shapes import ShapeCatalog
 from packlake._media.colour import Colour
 from packlake._plan.buckets import Bucket, Ints
@@ -74,7 +75,7 @@ class Sample(NamedTuple):
     clips: Clips | None
     start: int
     draws: Draws
-    cached: tuple[Locator, ...] = ()
+    cached: list[Locator]
     """Its entry in each of the plan's caches."""
 
 
@@ -113,6 +114,7 @@ class Plan:
         text = json.dumps([layout, [catalog.digest for catalog in catalogs]])
         self.buckets_digest = xxhash.xxh3_64_hexdigest(text.encode())
         self.caches = [BoundCache(self, name, revision) for name, revision in recipe.derived.items()]
+        self.can_scatter = all(can_scatter(self.storage(number)) for number in range(len(self.parts)))
         for bound in (bound for bound in self.caches if bound.on == "pixels"):
             for number, part in enumerate(self.parts):
                 part.fetched[:] = dict.fromkeys([*part.fetched, *bound.keys[number].fetched])
@@ -162,10 +164,7 @@ class Plan:
                 window = f"{start}+{shape.frames}" if row["media"]["kind"] == "video" else ""
                 draws = Draws(self.recipe.seed, epoch, row["id"], window, picks[place].repeat)
                 samples[place] = self._drawn(number, row, shape, start, draws)
-            if self.caches:
-                own = [samples[place] for place in places]
-                found = zip(*(bound.locators(own, shape.frames) for bound in self.caches), strict=True)
-                samples |= {n: one._replace(cached=cached) for n, one, cached in zip(places, own, found, strict=True)}
+            self._look_up([samples[place] for place in places], shape)
         return [samples[place] for place in range(len(picks))]
 
     def fixed_samples(self, needs: NDArray[Any]) -> list[Sample]:
@@ -175,10 +174,8 @@ class Plan:
             part, options = self.parts[number], self.parts[number].catalog.options
             crop, start = (_NO_CROP, 0) if self.by_shape else fixed_view(options, variants, row, shape, start, choice)
             caption = fixed_captions(part.captions, 1, row["id"], part.texts(row))[0]
-            sample = self._sample(number, row, crop, caption, start, variant(row["id"], choice))
-            samples.append(
-                sample._replace(cached=tuple(one.locators([sample], shape.frames)[0] for one in self.caches))
-            )
+            samples.append(self._sample(number, row, crop, caption, start, variant(row["id"], choice)))
+            self._look_up(samples[-1:], shape)
         return samples
 
     def rows_of(self, needs: NDArray[Any]) -> list[tuple[dict[str, Any], int]]:
@@ -190,6 +187,12 @@ class Plan:
             rows = part.catalog.selection._rows.take(entries["row"].tolist(), list({*part.fetched, "hash"}))
             found |= zip(places.tolist(), zip(rows, entries["start"].tolist(), strict=True), strict=True)
         return [found[place] for place in range(len(needs))]
+
+    def _look_up(self, samples: list[Sample], shape: Bucket) -> None:
+        """They are of one part."""
+        for bound in self.caches:
+            for sample, locator in zip(samples, bound.locators(samples, shape.frames), strict=True):
+                sample.cached.append(locator)
 
     def _drawn(self, number: int, row: dict[str, Any], shape: Bucket, start: int, draws: Draws) -> Sample:
         part, of_view, of_caption = self.parts[number], draws, None
@@ -207,7 +210,7 @@ class Plan:
         usable = usable and copy["width"] >= crop.resized_width and copy["height"] >= crop.resized_height
         storage = catalog.selection._snapshot.storage
         return Sample(
-            row, copy if usable else media, storage, number, crop, caption, catalog.options.clips, start, draws
+            row, copy if usable else media, storage, number, crop, caption, catalog.options.clips, start, draws, []
         )
 
     def _part(self, catalog: Catalog, catalogs: list[Catalog]) -> Part:

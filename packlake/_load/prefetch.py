@@ -125,6 +125,10 @@ class Threads:
 
     def _plan(self, share: Share) -> tuple[Draft, list[Future[None]]]:
         draft = self._job.draft(share, self._buffers.take)
+        if draft.is_light:
+            for piece in draft.pieces():
+                piece()
+            return draft, []
         return draft, list(map(self._decoders.submit, draft.pieces()))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import xxhash
 
@@ -15,6 +16,7 @@ from packlake._plan.order import Position, Share
 
 State = dict[str, Any]
 ON_CHANGE = ("error", "next_epoch")
+_digests: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
 
 
 def identity(plan: Plan) -> State:
@@ -113,6 +115,12 @@ def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
 
 
 def _order_digest(plan: Plan) -> str:
+    if plan not in _digests:
+        _digests[plan] = _digest(plan)
+    return _digests[plan]
+
+
+def _digest(plan: Plan) -> str:
     own = identity(plan)
     return xxhash.xxh3_64_hexdigest(json.dumps(own | {"parts": [part["ids"] for part in own["parts"]]}).encode())
 

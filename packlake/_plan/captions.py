@@ -157,8 +157,13 @@ def offered(captions: Captions, row: Mapping[str, Any]) -> list[tuple[str, float
     offers = []
     for column, weight in captions.weights.items():
         value = row.get(column)
-        texts = [text for text in (value if isinstance(value, list) else [value]) if text and not text.isspace()]
-        if texts and weight:
+        if not (value and weight):
+            continue
+        if isinstance(value, str):
+            texts = [] if value.isspace() else [value]
+        else:
+            texts = [text for text in value if text and not text.isspace()]
+        if texts:
             offers.append((column, weight, texts))
     return offers
 

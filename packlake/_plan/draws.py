@@ -33,10 +33,11 @@ class Draws:
     """The draws of one use of one sample. Each has a name, so that turning one option on leaves the others alone."""
 
     def __init__(self, seed: int, epoch: int, sample_id: str, window: str = "", repeat: int = 0) -> None:
-        self._key = hash64(seed, epoch, sample_id, window, repeat)
+        self._coordinates = seed, epoch, sample_id, window, repeat
+        self._key: int | None = None  # many samples draw nothing
 
     def uniform(self, name: str, index: int = 0) -> float:
-        return uniform(self._key, name, index)
+        return (self._hash(f"{name}\x1f{index}") >> 11) / (1 << 53)
 
     def chance(self, rate: float, name: str, index: int = 0) -> bool:
         return rate > 0 and self.uniform(name, index) < rate
@@ -45,7 +46,13 @@ class Draws:
         return int(self.uniform(name, index) * count) if count > 1 else 0
 
     def generator(self, name: str) -> np.random.Generator:
-        return np.random.Generator(np.random.PCG64(hash64(self._key, name)))
+        return np.random.Generator(np.random.PCG64(self._hash(name)))
+
+    def _hash(self, text: str) -> int:
+        """As `hash64` of the key and then the text."""
+        if self._key is None:
+            self._key = hash64(*self._coordinates)
+        return int.from_bytes(blake2b(f"{self._key}\x1f{text}".encode(), digest_size=8).digest(), "little")
 
 
 def permute(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:

@@ -54,10 +54,10 @@ class Lookup:
 
     def locators(self, keys: list[bytes]) -> list[Locator | None]:
         places = self._places(*np.frombuffer(b"".join(keys), ">u8").astype(_HIGH).reshape(-1, 2).T)
-        rows = iter(self._arrays[1][places[places >= 0]].tolist())
-        return [self._locator(*next(rows)[1:]) if place >= 0 else None for place in places.tolist()]
+        rows = iter(self._arrays[1].take(places[places >= 0]).tolist())
+        return [self._locator(*next(rows)) if place >= 0 else None for place in places.tolist()]
 
-    def _locator(self, offset: int, checksum: int, size: int, pack: int) -> Locator:
+    def _locator(self, _: int, offset: int, checksum: int, size: int, pack: int) -> Locator:
         return {
             "pack": self._packs[pack],
             "offset": offset,
@@ -73,8 +73,11 @@ class Lookup:
     def _places(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.int64]:
         """-1 for a key that is not there."""
         highs, rest = self._arrays
+        at = highs.searchsorted(high)
+        if len(highs) and (highs.take(at, mode="clip") == high).all() and (rest.take(at)["low"] == low).all():
+            return at
         found = np.full(len(high), -1)
-        asked, at = np.arange(len(high)), np.searchsorted(highs, high)
+        asked = np.arange(len(high))
         while len(asked):  # once, unless two keys share their high half
             near = at < len(highs)
             near[near] = highs[at[near]] == high[asked[near]]
