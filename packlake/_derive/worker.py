@@ -21,7 +21,6 @@ from packlake._lake.blobs import checksum
 from packlake._lake.derived.table import SCHEMA
 from packlake._lake.derived.writer import Packed
 from packlake._lake.packs import Blob, PackWriter
-from packlake._lake.results import SealedPack
 from packlake._lake.storage import Storage
 from packlake._load.device import checked_device
 from packlake._load.pixels import Batch
@@ -153,7 +152,7 @@ class _Packer:
             except BaseException:
                 pack.discard()
                 raise
-            self._done.packs.append(Packed(SealedPack(pack.started_ms), pa.Table.from_pylist(rows, _ENTRIES), fields))
+            self._done.packs.append(Packed(pack.sealed, pa.Table.from_pylist(rows, _ENTRIES), fields))
 
 
 def failure(ids: list[str], on: str, what: str, hint: str = "") -> PacklakeError:

@@ -55,20 +55,20 @@ def collate_entries(name: str, entries: Sequence[bytes], allocate: Allocate, *, 
     stacked, targets = blank_entries(name, layouts, allocate, of_text=of_text)
     for entry, layout, parts in zip(entries, layouts, targets, strict=True):
         for key, part in zip(layout.order, parts, strict=True):
-            part[:] = np.frombuffer(entry, _BYTE, len(part), layout.fields[key].start)
+            part[:] = memoryview(entry)[layout.fields[key].start :][: len(part)]
     return stacked
 
 
 def blank_entries(
     name: str, layouts: Sequence[Layout], allocate: Allocate, *, of_text: bool
-) -> tuple[dict[str, Any], list[list[NDArray[np.uint8]]]]:
+) -> tuple[dict[str, Any], list[list[memoryview]]]:
     """What the batch gets, with only the padding filled in; and for each entry, where the bytes of its fields go.
 
     Whether a field has a mask does not depend on the batch, so a batch of equal lengths has the same keys.
     """
     distinct = list({layout.header: layout for layout in layouts}.values())
     ragged = {key for text in {layout.metadata.get(_LISTED) for layout in distinct} if text for key in json.loads(text)}
-    stacked, rows = dict[str, torch.Tensor](), dict[str, list[NDArray[np.uint8]]]()
+    stacked, rows = dict[str, torch.Tensor](), dict[str, list[memoryview]]()
     for key, field in layouts[0].fields.items():
         shapes = {layout.fields[key].shape for layout in distinct}
         pads = all(shapes) and (of_text or key in ragged)
@@ -88,16 +88,14 @@ def blank_entries(
     return {name: stacked}, targets
 
 
-def _blank(
-    fields: list[Field], shape: tuple[int, ...], allocate: Allocate
-) -> tuple[torch.Tensor, list[NDArray[np.uint8]]]:
+def _blank(fields: list[Field], shape: tuple[int, ...], allocate: Allocate) -> tuple[torch.Tensor, list[memoryview]]:
     dtype, count = DTYPES[fields[0].dtype], len(fields)
     each = math.prod(shape) * dtype.itemsize
     out = (allocate if each * count >= _REUSED_FROM_BYTES else np.empty)((count, each), _BYTE)
-    rows = list(out)
+    memory = out.reshape(-1).data
+    rows = [memory[place * each : place * each + field.size] for place, field in enumerate(fields)]
     for place, field in enumerate(fields):
         if field.size < each:
-            rows[place], padding = rows[place][: field.size], rows[place][field.size :]
-            padding.fill(0)
+            out[place, field.size :] = 0
     tensor = torch.from_numpy(out).view(dtype).view(count, *shape) if each else torch.empty(count, *shape, dtype=dtype)
     return tensor, rows

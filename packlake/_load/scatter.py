@@ -48,7 +48,7 @@ class Scatter:
         advised = False
         for place, ((descriptor, locator), layout, parts) in enumerate(zip(entries, layouts, targets, strict=True)):
             header = bytearray(len(layout.header))
-            buffers, size = [header, *parts], 0
+            buffers, size = [memoryview(header), *parts], 0
             if not advised:
                 try:
                     size = os.preadv(descriptor, buffers, locator["offset"], os.RWF_NOWAIT)
