@@ -20,6 +20,7 @@ export function showResults(answer, version) {
   results.scrollTo(0, 0);
 }
 
+/** The last results stay, dimmed. */
 export function showFailure() {
   if (results.querySelector(".tile, table")) return;
   fill(byId("count"));

@@ -38,8 +38,8 @@ async function draw() {
   }
   document.body.classList.remove("busy");
   showError(failure);
-  if (failure) showFailure();
-  else if (isNew("page", page)) showResults(page, lake.version);
+  if (isNew("page", page)) showResults(page, lake.version);
+  else if (failure) showFailure();
   if (!lake) return;
   if (page?.rows) showChips({ filters: [] }); // they filter samples only
   showControls(state, lake, page ?? null);
@@ -63,7 +63,7 @@ async function drawHistograms(url, state, turn) {
 function showError(message) {
   byId("error").textContent = message ?? "";
   byId("error").hidden = !message;
-  document.body.classList.toggle("failed", Boolean(message) && Boolean(drawn.page?.count || drawn.page?.rows));
+  document.body.classList.toggle("failed", Boolean(message));
 }
 
 function actionFor({ key, target }) {
