@@ -56,6 +56,7 @@ def recipe(lake, tmp_path_factory):
         crop = "random"
         flip = true
         seed = 3
+        variants = 5
         batch_size = 7
         remainder = "drop"
         captions = {{ weights = {{ caption = 1, caption_long = 1 }}, dropout = 0.2 }}

@@ -48,3 +48,8 @@ def test_rows_that_are_left_out_say_why(recipe_client):
 def test_a_recipe_of_another_lake_is_refused(recipe, photos):
     with pytest.raises(packlake.PacklakeError, match="View that lake instead"):
         Crops(packlake.Dataset.from_config(recipe), photos._snapshot)
+
+
+def test_a_recipe_without_a_size_is_refused(lake):
+    with pytest.raises(packlake.PacklakeError, match="no crop to draw"):
+        Crops(packlake.Dataset(lake.select("kind = 'tensor'")), lake._snapshot)
