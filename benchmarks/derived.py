@@ -24,9 +24,9 @@ import packlake
 
 # Name → items, batch size, the shape of the latents, and the width of the text states (20 to 120 tokens).
 CASES = {
-    "256 px latents": (6000, 64, (4, 32, 32), None),
-    "512 px latents and text": (2000, 32, (16, 64, 64), 768),
-    "480p video latents and text": (160, 2, (16, 9, 60, 104), 4096),
+    "256 px latents": (3000, 64, (4, 32, 32), None),
+    "512 px latents and text": (800, 32, (16, 64, 64), 768),
+    "480p video latents and text": (80, 2, (16, 9, 60, 104), 4096),
 }
 
 
@@ -50,7 +50,7 @@ def collate(items):
     return batch
 
 
-def rate(batches, items, seconds=1.0):
+def rate(batches, items, seconds=0.7):
     started, passes = time.perf_counter(), 0
     while time.perf_counter() < started + seconds:
         passes += 1
@@ -135,7 +135,7 @@ def peak_memory(path, rows):
 
 
 def main():
-    given = arguments(__doc__, rounds=3, photos=3000, rows=[20_000, 60_000], only=["reading", "deriving", "memory"])
+    given = arguments(__doc__, rounds=2, photos=2000, rows=[5_000, 25_000], only=["reading", "deriving", "memory"])
     warnings.filterwarnings("ignore", "This DataLoader will create")
     if "reading" in given.only:
         header = ["Items", "Size", "Batch", "Files, items/s", "Best workers", "packlake, items/s", "Ratio"]
