@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from packlake._cli.options import tables_option, version_option
-from packlake._cli.output import harmless, pairs
-from packlake._errors import PacklakeError, PacklakeWarning
+from packlake._cli.output import pairs
+from packlake._errors import PacklakeError
 
 if TYPE_CHECKING:
     from packlake._load.dataset import Dataset
@@ -67,15 +67,10 @@ def make_dataset(
         if not sized and (recipe.values | given).get("media", "media"):
             raise PacklakeError("A bare lake needs a size: give --size or --buckets, or a recipe in its place.")
     selection, arguments = from_table(recipe, given)
-    with recipe.at(), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", PacklakeWarning)
+    with recipe.at(), warnings.catch_warnings():
         if quiet:
             warnings.filterwarnings("ignore", "Each epoch leaves out|There is no caption")
-        dataset = Dataset(selection, **arguments)
-    for warning in caught:
-        text = str(warning.message).replace("dataset.explain()", "packlake explain")
-        click.echo(harmless(f"Warning: {text}"), err=True)
-    return dataset
+        return Dataset(selection, **arguments)
 
 
 def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:

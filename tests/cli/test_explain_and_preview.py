@@ -130,6 +130,7 @@ def test_attached_pictures_stand_beside_their_sample(cli, tmp_path):
         assert [sheet.getpixel((x, 100)) for x in (100, 300)] == [(255, 0, 0), (0, 0, 255)]
 
 
+@pytest.mark.filterwarnings("ignore:Each epoch leaves out", "ignore:There is no caption")
 def test_a_clip_is_a_strip_from_its_first_frame_to_its_last(cli, folder, tmp_path, tiles):
     cli("preview", folder / "lake", "--size", 130, "--frames", 33, "--out", tmp_path / "p.png")
     clip = packlake.preprocess(folder / "=in/clip.mp4", size=130, clips=packlake.Clips(33), dtype=torch.uint8)["pixels"]

@@ -1,9 +1,10 @@
 import codecs
+import re
 
 import pytest
 import torch
 from batches import ids, plain
-from fixtures import photo_lake, write
+from fixtures import AWKWARD, ROOT, photo_lake, write
 
 import packlake
 from packlake import Buckets, Captions, Clips, Column, Dataset, PacklakeError, mix
@@ -200,3 +201,13 @@ def test_what_is_no_recipe(tmp_path):
     for name, expected in (("gone", "No such file"), ("big", "larger than 4 MiB"), ("photo", "UTF-8")):
         with pytest.raises(PacklakeError, match=f"{name}.toml cannot be read: .*{expected}"):
             Dataset.from_config(tmp_path / f"{name}.toml")
+
+
+@pytest.mark.filterwarnings("ignore:Each epoch leaves out")
+def test_the_recipes_of_the_manual(tmp_path):
+    lake = photo_lake(tmp_path, 8)
+    packlake.ingest(tmp_path / "lake", [{"video": AWKWARD / "videos/exactly_89_frames.mp4", "caption": "v"}], source="v")
+    lake.annotate(set={"aesthetic": "score"})
+    texts = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    samples = [Dataset.from_config(write(tmp_path, {"r.toml": text}) / "r.toml").explain().samples for text in texts]
+    assert samples == [3, 1000, 9]
