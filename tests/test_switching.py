@@ -5,6 +5,7 @@ import json
 import tarfile
 from collections import Counter
 from itertools import islice
+from pathlib import Path
 
 import fsspec
 import numpy as np
@@ -68,6 +69,17 @@ def shards(tmp_path_factory):
     return take(folder, str(folder / "shards/{00000..00002}.tar"), link=True)[0]
 
 
+@pytest.fixture(scope="module")
+def tensors(tmp_path_factory):
+    npz = io.BytesIO()
+    np.savez(npz, a=np.ones(2), b=np.zeros(3))
+    members = {"0.neg_emb.npy": npy(np.full(3, 7, np.float32))}
+    for n in range(2):
+        members |= {f"{n}.latent.pth": pth(torch.full((2, 4), n)), f"{n}.txt_emb.pth": pth(torch.ones(3))}
+        members |= {f"{n}.more.npz": npz.getvalue(), f"{n}.txt": "text", f"{n}.json": {"n": n}}
+    return lake_of(tmp_path_factory.mktemp("tensors"), {"0.tar": archive(members)})[0].select()
+
+
 class TestPackedParquet:
     def test_folders_with_a_repeat_each(self, tmp_path):
         members = {"x.output_image": jpeg(3), "x.input_prompt": "from a tar"}
@@ -105,7 +117,9 @@ class TestPackedParquet:
         left = int(batch["geometry"]["left"])
         resized = Image.open(io.BytesIO(photos.read("photos/000.jpg"))).resize((48, 36), Image.Resampling.BICUBIC)
         assert psnr(levels(batch["pixels"][0]), resized.crop((left, 0, left + 36, 36))) > 38
-        assert (left == 6) == (crop == "center") and torch.allclose(batch["pixels"] / 2 + 0.5, unit["pixels"], atol=1e-6)
+        assert (left == 6) == (crop == "center") and torch.allclose(
+            batch["pixels"] / 2 + 0.5, unit["pixels"], atol=1e-6
+        )
 
     def test_listed_ratios_without_end(self, photos):
         dataset = Dataset(photos.select("n < 4"), size=Buckets(["32x16", "16x16", "12x16"]))
@@ -134,7 +148,9 @@ class TestMusubi:
         found = [int(batch["geometry"][name]) for name in ("resized_width", "resized_height", "left", "top")]
         assert found == [128, 96, 0, 32]
 
-    @pytest.mark.parametrize("case", [c for c in PARITY["windows"] if c["video_frames"] == 40], ids=lambda c: c["window"])
+    @pytest.mark.parametrize(
+        "case", [c for c in PARITY["windows"] if c["video_frames"] == 40], ids=lambda c: c["window"]
+    )
     def test_windows(self, videos, case):
         clips = Clips(case["frames"], lengths="all", **{k: case[k] for k in ("window", "stride", "count") if k in case})
         expected = sorted(list(range(start, start + length)) for start, length in case["start_and_length"])
@@ -156,7 +172,11 @@ class TestMusubi:
         parts = mix([photos.select("n < 8").options(size=8), videos.select().options(clips=Clips([5, 13]))])
         dataset = Dataset(parts, size=16, batch_size=8, seed=1)
         first, second = (list(Loader(dataset, epochs=2))[start : start + 3] for start in (0, 3))
-        assert {tuple(batch["pixels"].shape) for batch in first} == {(8, 3, 1, 8, 8), (2, 3, 5, 16, 16), (2, 3, 13, 16, 16)}
+        assert {tuple(batch["pixels"].shape) for batch in first} == {
+            (8, 3, 1, 8, 8),
+            (2, 3, 5, 16, 16),
+            (2, 3, 13, 16, 16),
+        }
         assert ids(first) != ids(second) and sorted(ids(first)) == sorted(ids(second))
         assert "16x16x13" in str(dataset.explain())
 
@@ -186,12 +206,18 @@ class TestHunyuan:
     def test_a_list_of_json_files_over_ranks(self, videos):
         shares = [list(Dataset(videos.select(), size=8, clips=Clips(1), rank=r, world_size=3)) for r in range(3)]
         assert sorted(len(ids(share)) for share in shares) == [1, 1, 2]
-        assert {batch["caption"][0] for share in shares for batch in share} == {"12.mp4", "40.mp4", "50.mp4", "moving.mp4"}
+        assert {batch["caption"][0] for share in shares for batch in share} == {
+            "12.mp4",
+            "40.mp4",
+            "50.mp4",
+            "moving.mp4",
+        }
 
     def test_buckets(self, videos):
         dataset = Dataset(videos.select(), size=Buckets(720, rule="hunyuan"), clips=Clips(1))
-        assert dataset.explain().buckets == {"960x480": 3, "1248x416": 1}
-        assert dataset.explain().buckets.keys() <= set(PARITY["hunyuan_buckets"][2]["buckets"])
+        theirs = {name: np.divide(*map(int, name.split("x"))) for name in PARITY["hunyuan_buckets"][2]["buckets"]}
+        nearest = [min(theirs, key=lambda name: abs(theirs[name] - aspect)) for aspect in (2, 2, 2, 3)]
+        assert dataset.explain().buckets == Counter(nearest)
 
     def test_first_frames(self, videos):
         both = videos.select("frames IN (40, 50)")
@@ -215,16 +241,6 @@ class TestHunyuan:
 
 
 class TestFastGen:
-    @pytest.fixture(scope="class")
-    def tensors(self, tmp_path_factory):
-        npz = io.BytesIO()
-        np.savez(npz, a=np.ones(2), b=np.zeros(3))
-        members = {"0.neg_emb.npy": npy(np.full(3, 7, np.float32))}
-        for n in range(2):
-            members |= {f"{n}.latent.pth": pth(torch.full((2, 4), n)), f"{n}.txt_emb.pth": pth(torch.ones(3))}
-            members |= {f"{n}.more.npz": npz.getvalue(), f"{n}.txt": "text", f"{n}.json": {"n": n}}
-        return lake_of(tmp_path_factory.mktemp("tensors"), {"0.tar": archive(members)})[0].select()
-
     def test_members_under_other_names(self, tensors):
         columns = {"real": "latent", "condition": "txt_emb", "more": "more", "number": "n"}
         (batch,) = Dataset(tensors, media=None, batch_size=2, columns=columns)
@@ -242,7 +258,8 @@ class TestFastGen:
         ]
 
     def test_filters(self, shards):
-        sql = "coalesce(score >= 5, true) AND caption <> '' AND key NOT IN (FROM ignored) AND shard BETWEEN '00000' AND '00001'"
+        sql = "coalesce(score >= 5, true) AND caption <> '' AND key NOT IN (FROM ignored)"
+        sql += " AND shard BETWEEN '00000.tar' AND '00001.tar'"
         assert all_ids(shards.select(sql, tables={"ignored": ["06"]})) == ["shards/05"]
 
     def test_mean_and_std(self, photos):
@@ -302,7 +319,7 @@ class TestOpenSora:
 @pytest.mark.filterwarnings("ignore:There is no caption")
 class TestWebDataset:
     def test_shards(self, shards, tmp_path):
-        assert shards.read("shards/11") == jpeg(11) and not list(shards._storage.fs.glob(f"{shards._storage.root}/packs/*/*"))
+        assert shards.read("shards/11") == jpeg(11) and not list(Path(shards._storage.root).glob("packs/*/*"))
         files = {f"{n}.tar": archive({"k.jpg": jpeg(n)}) for n in range(2)}
         assert all_ids(lake_of(tmp_path, files, key="{shard}/{key}")[0].select()) == ["in/0/k", "in/1/k"]
 
@@ -333,6 +350,6 @@ class TestWebDataset:
 
     def test_writing(self, cli, shards, tmp_path):
         cli("export", shards._storage.root, tmp_path / "out", "--to", "webdataset")
-        with tarfile.open(next((tmp_path / "out").glob("*.tar"))) as tar:
+        with tarfile.open(next((tmp_path / "out").glob("*/*.tar"))) as tar:
             pictures = [tar.extractfile(member).read() for member in tar if member.name.endswith(".jpg")]
         assert pictures == [jpeg(n) for n in range(12)]

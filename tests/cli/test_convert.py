@@ -229,6 +229,12 @@ SIMPLE = "[[datasets]]\nresolution = 16\nimage_directory = 'i'"
 ONE = {"i/a.jpg": 1, "i/a.txt": "a"}
 
 
+def test_datasets_that_share_a_bucket_are_told(convert):
+    both = SIMPLE + "\nbatch_size = 2\n" + SIMPLE
+    assert "share a bucket" in convert(both, ONE)
+    assert "Differs" not in convert(both.replace("16", "32", 1), {}, "--overwrite")
+
+
 def test_nothing_is_overwritten_unasked(convert, tmp_path):
     assert "recipe.toml exists" in convert(SIMPLE, ONE | {"recipe.toml": "mine"}, code=1)
     assert "trainer's own file" in convert(SIMPLE, {}, "--out", "dataset.toml", "--overwrite", code=1)

@@ -204,10 +204,16 @@ def test_what_is_no_recipe(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:Each epoch leaves out")
-def test_the_recipes_of_the_manual(tmp_path):
+def test_the_recipes_of_the_manual(tmp_path, monkeypatch):
     lake = photo_lake(tmp_path, 8)
-    packlake.ingest(tmp_path / "lake", [{"video": AWKWARD / "videos/exactly_89_frames.mp4", "caption": "v"}], source="v")
+    packlake.ingest(
+        tmp_path / "lake", [{"video": AWKWARD / "videos/exactly_89_frames.mp4", "caption": "v"}], source="v"
+    )
     lake.annotate(set={"aesthetic": "score"})
-    texts = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/recipes.md").read_text()
+    texts, (python,) = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("toml", "python"))
     samples = [Dataset.from_config(write(tmp_path, {"r.toml": text}) / "r.toml").explain().samples for text in texts]
     assert samples == [3, 1000, 9]
+    monkeypatch.chdir(write(tmp_path, {"recipe.toml": texts[0]}))
+    exec(python, names := {"packlake": packlake})
+    assert len(ids(names["dataset"])) == 3

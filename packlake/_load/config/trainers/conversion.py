@@ -62,14 +62,20 @@ class Conversion:
         for number in {part.dataset for part in self._parts}:
             sizes = [(part, len(found[id(part)])) for part in self._parts if part.dataset == number]
             sd_scripts.balance_regularisation([pair for pair in sizes if pair[1]])
-        parts = [one for part in self._parts if part.repeat and found[id(part)] for one in part.fitted(found[id(part)])]
+        parts, fillers = [], dict[tuple[int, ...], list[Part]]()  # bucket → the parts that fill it
+        for whole in self._parts:
+            for part in whole.fitted(found[id(whole)]) if whole.repeat and found[id(whole)] else ():
+                parts.append(part)
+                for bucket in part.buckets(found[id(whole)]):
+                    fillers.setdefault(bucket, []).append(part)
         if not parts:
             raise PacklakeError(" ".join([f"{self.config} gives no samples.", *self.differences]))
         if any("clips" in part.options for part in parts):  # images then come as clips of one frame
             for part in parts:
                 part.options.setdefault("clips", 1)
-        if len({part.dataset for part in parts}) > 1 and any(part.options["batch_size"] > 1 for part in parts):
-            self._shared.append("Where datasets share a bucket they share its batches, at the smallest batch size.")
+        shared = [sharing for sharing in fillers.values() if len({part.dataset for part in sharing}) > 1]
+        if any(part.options["batch_size"] > 1 for sharing in shared for part in sharing):
+            self._shared.append("Some datasets share a bucket, and so its batches, at the smallest batch size.")
         return self._text({"lake": lake_path}, parts, self._columns(lake, parts))
 
     def _named(self, source: Source) -> Source:
@@ -92,7 +98,7 @@ class Conversion:
                 f"It also gets {counted(len(others), 'sample')} that the lake had in this source, such as {others[0]}."
             )
         if not rows:
-            part.differences.append("It is left out: it has no usable file.")
+            part.differences.append(f"It is left out: {part.source.origin} has no file that it can use.")
         return rows
 
     def _columns(self, lake: Lake, parts: list[Part]) -> dict[str, Any]:

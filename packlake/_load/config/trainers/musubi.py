@@ -43,7 +43,7 @@ class _Part(Part):
         if clips.fps:
             self.differences.append(
                 f"Frames are picked at {clips.fps:g} fps by their timestamps. musubi-tuner counts them as if "
-                f"every video had {self.source_fps:g} fps, and may pick a neighbouring frame."
+                f"every video had {self.source_fps:g} fps, so its frames may be others."
             )
         # Videos of one length have the same windows.
         pairs = list(zip(ours.tolist(), theirs.tolist(), strict=True))

@@ -6,7 +6,11 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from packlake._load.config.trainers.sources import Source
+from packlake._plan.buckets import Buckets, assign, parse_size
+from packlake._plan.clips import Clips
 
 Row = dict[str, Any]
 """Of the lake: id, width, height, frames, fps, duration and captions."""
@@ -36,6 +40,14 @@ class Part(ABC):
     def sql(self) -> str:
         projection = self.projection + (", true AS is_reg" if self.is_reg else "")
         return self.where if projection == "*" else f"SELECT {projection} FROM samples WHERE {self.where}"
+
+    def buckets(self, rows: list[Row]) -> set[tuple[int, ...]]:
+        """The (width, height, frames) that it may give these rows."""
+        size = Buckets(**self.options["buckets"]) if "buckets" in self.options else parse_size(self.options["size"])
+        sides = assign(size, *(np.array([row[name] for row in rows]) for name in ("width", "height")))
+        clips = Clips(**self.options.get("clips", {"frames": 1}))
+        lengths = range(1, clips.frames[-1] + 1, clips.multiple) if clips.window == "full" else clips.frames
+        return {(*pair, length) for pair in set(zip(*sides, strict=True)) for length in lengths}
 
     @abstractmethod
     def fitted(self, rows: list[Row]) -> list[Part]:
