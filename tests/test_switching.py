@@ -321,7 +321,7 @@ class TestWebDataset:
     def test_shards(self, shards, tmp_path):
         assert shards.read("shards/11") == jpeg(11) and not list(Path(shards._storage.root).glob("packs/*/*"))
         files = {f"{n}.tar": archive({"k.jpg": jpeg(n)}) for n in range(2)}
-        assert all_ids(lake_of(tmp_path, files, key="{shard}/{key}")[0].select()) == ["in/0/k", "in/1/k"]
+        assert all_ids(lake_of(tmp_path, files, key="{shard}/{key}")[0].select()) == ["in/0.tar/k", "in/1.tar/k"]
 
     def test_members(self, shards):
         (batch,) = Dataset(shards.select("cls = 3"), size="64x48", columns=["cls", "key", "score"])

@@ -11,7 +11,6 @@ import click
 
 from packlake._cli.options import tables_option, version_option
 from packlake._cli.output import pairs
-from packlake._errors import PacklakeError
 
 if TYPE_CHECKING:
     from packlake._load.dataset import Dataset
@@ -63,9 +62,6 @@ def make_dataset(
         recipe = read_toml(source)
     else:
         recipe = Table({"lake": source, **(defaults or {})})
-        sized = {"size", "buckets"} & {*recipe.values, *given}
-        if not sized and (recipe.values | given).get("media", "media"):
-            raise PacklakeError("A bare lake needs a size: give --size or --buckets, or a recipe in its place.")
     selection, arguments = from_table(recipe, given)
     with recipe.at(), warnings.catch_warnings():
         if quiet:

@@ -67,12 +67,13 @@ class Explanation:
         ]
         if len(self.parts) > 1:
             lines.append("Samples by part: " + ", ".join(f"{samples:,}" for samples in self.parts))
-        lines += ["", f"{'bucket':>14} {'batch':>6} {'cropped':>8} {'samples':>11}"]
+        wide = max(14, *map(len, self.buckets))
+        lines += ["", f"{'bucket':>{wide}} {'batch':>6} {'cropped':>8} {'samples':>11}"]
         most = max(1, *self.buckets.values())
         for name, samples in self.buckets.items():
             batch_size, cropped = self._by_bucket[name]
             bar = "█" * -(-_BAR * samples // most)
-            lines.append(f"{name:>14} {batch_size:>6,} {cropped:>8.1%} {samples:>11,} {bar}")
+            lines.append(f"{name:>{wide}} {batch_size:>6,} {cropped:>8.1%} {samples:>11,} {bar}")
         resting = f", {self.resting:,} waiting for their turn in another epoch" if self.resting else ""
         lines += ["", f"Of {counted(self.selected, 'selected row')}, {self.used:,} used{resting}"]
         for reason, rows in self.left_out.items():

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 
 from packlake._lake.querying import stream_query
 from packlake._lake.selection import Selection
-from packlake._load.catalog import Catalog, _find_entries
+from packlake._load.catalog import Catalog, _find_entries, repeats_of
 from packlake._load.explain import DROPPED, entry_uses, row_uses
 from packlake._load.plan import Plan
+from packlake._load.shapes import ShapeCatalog
 from packlake._plan.order import Schedule
 
 UNSELECTED = "not selected by the SQL"
@@ -52,6 +53,11 @@ def left_out(plan: Plan, schedule: Schedule, epoch: int) -> Iterator[LeftOut]:
 def _by_reason(catalog: Catalog, rows: pa.RecordBatch) -> dict[str, pa.Array]:
     """The catalog only counts reasons, so rows are halved until each run has one. Sorting makes the runs long."""
     repeat = catalog.selection._repeat_column
+    if len(catalog.left_out) == 1:
+        return dict.fromkeys(catalog.left_out, rows["id"])
+    if isinstance(catalog, ShapeCatalog):  # it has two reasons, of which a repeat of 0 is the one that names a column
+        idle = repeats_of(rows, repeat) == 0
+        return {reason: rows["id"].filter(idle == (f'"{repeat}"' in reason)) for reason in catalog.left_out}
     keys = {"idle": pc.fill_null(pc.equal(rows[repeat], 0), False)} if repeat else {}
     keys |= {name: rows["media"].field(name) for name in ("kind", "width", "height", "frames")}
     rows = rows.take(pc.sort_indices(pa.table(keys), [(name, "ascending") for name in keys]))

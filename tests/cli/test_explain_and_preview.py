@@ -148,3 +148,30 @@ def test_a_preview_replaces_only_a_preview(cli, photos, tmp_path, tiles):
     assert "no earlier preview" in cli(*arguments, tmp_path / "mine.png", code=1).stderr
     assert (tmp_path / "mine.png").read_bytes() == before
     assert "cannot be written" in cli(*arguments, tmp_path / "no/p.png", code=1).stderr
+
+
+def test_a_recipe_that_trains_from_a_cache(cli, tmp_path, tiles):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "a"})
+    text = "lake = 'lake'\nsize = 8\nflip = true\nvariants = 2\nmedia = false\nderived = {vae = 'v1'}"
+    recipe = write(tmp_path, {"r.toml": text}) / "r.toml"
+    cli("preview", recipe, "--out", tmp_path / "p.png")  # before there is a cache
+    source = Dataset(lake.select(), size=8, flip=True, variants=2)
+    packlake.derive(source, lambda batch: {"latents": batch["pixels"]}, name="vae", revision="v1", on="pixels")
+    (batch,) = Dataset.from_config(recipe)
+    assert len(tiles) == 1 and "pixels" not in batch and batch["vae"]["latents"].shape == (1, 3, 8, 8)
+    assert "1 used" in cli("explain", recipe).stdout
+
+
+def test_a_recipe_of_tensors(cli, tmp_path):
+    rows = [{"key": n, "latent": np.full(2 + n % 2, n), "times": int(n > 0), "caption": "x"} for n in range(7)]
+    packlake.ingest(tmp_path / "lake", rows, source="s")
+    (media,) = packlake.open(tmp_path / "lake").sql("SELECT media FROM samples WHERE key = '6'")["media"]
+    with open(tmp_path / "lake" / media["pack"], "r+b") as pack:
+        pack.seek(media["offset"] + 8)
+        pack.write(b"!")
+    parts = "[{sql = 'key::INT % 2 = 0', repeat = 'times', batch_size = 1}, {sql = 'key::INT % 2 = 1', batch_size = 3}]"
+    recipe = write(tmp_path, {"r.toml": f"lake = 'lake'\nmix = {parts}"}) / "r.toml"
+    output = cli("explain", recipe).stdout
+    assert "3 steps" in output and '"times" is 0\n    s/0\n' in output and "cannot be read\n    s/6\n" in output
+    write(tmp_path, {"r.toml": "lake = 'lake'\nsql = \"key = '1'\""})
+    assert "no pictures to show" in cli("preview", recipe, "--out", tmp_path / "p.png", code=1).stderr

@@ -159,7 +159,7 @@ def test_a_batch_size_per_part(recipe):
         ("size = 8\nbuckets = 8", "buckets: This replaces size"),
         ("size = [832, 480]", 'size: .*"832x480"'),
         ("size = {step = 8}", "size: Aspect buckets"),
-        ("", "size: A dataset needs a size"),
+        ("", "size: Pictures need a size"),
         ("[[datasets]]", "packlake convert"),
         ("size = 832x480", "line 2.*Text goes in quotes"),
         ("flip = True", "true and false"),

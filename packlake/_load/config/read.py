@@ -15,6 +15,7 @@ from packlake._lake.lake import open as open_lake
 from packlake._lake.selection import Mix, Selection, mix
 from packlake._lake.storage import PathLike
 from packlake._lake.tables import named_tables
+from packlake._load.catalog import count_kind
 from packlake._load.config.toml import Table, read_text, read_toml
 from packlake._load.config.values import arguments, dataset_settings, keys
 from packlake._load.dataset import Dataset
@@ -50,10 +51,13 @@ def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | 
     recipe, *parts = (_without(table, settings) for table in (recipe, *parts))
     found = dataset_settings(recipe) | {name: settings[name] for name in arguments(Dataset) if name in settings}
     own = [dataset_settings(part) for part in parts]
-    if found.get("size") is None and found.get("media", "") is not None and not own:
-        raise recipe.error("size", "A dataset needs a size, as in size = 512, or buckets = 512.")
     selector = _Selector(recipe, settings)
     selections = [selector.select(part) for part in parts or [recipe]]
+    unsized = not parts and found.get("size") is None and found.get("media", "media") is not None
+    if unsized and len(selections[0]) and not count_kind(selections[0], "media", "tensor"):
+        if recipe.file is None:
+            raise PacklakeError("A bare lake needs a size: give --size or --buckets, or a recipe in its place.")
+        raise recipe.error("size", "Pictures need a size, as in size = 512, or buckets = 512.")
     sizes = [options.pop("batch_size", None) for options in own]
     for number, options in enumerate(own):
         selections[number] = selections[number].options(**options)
@@ -141,7 +145,10 @@ def _batch_size_by_part(
 ) -> Callable[[Bucket], int]:
     """Batches are made by bucket, so one that several parts fill gets the smallest of their sizes."""
     wanted = [size or settings.get("batch_size") or 1 for size in sizes]
-    shaping = {name: settings[name] for name in ("size", "clips") if name in settings}
+    sized = settings.get("size") or any(selection._options.get("size") for selection in selections)
+    shaping = {
+        name: settings[name] for name in (("size", "clips") if sized else ("media", "columns")) if name in settings
+    }
     filled = []
     for part, selection in zip(parts, selections, strict=True):
         with part.at(), warnings.catch_warnings():
