@@ -73,7 +73,11 @@ class Columns:
 
     def table(self, rows: list[dict[str, Any]]) -> pa.Table:
         schema = self.schema
-        arrays = [pa.array([_as(row.get(field.name), field.type) for row in rows], field.type) for field in schema]
+        arrays = []
+        for name, kind in zip(schema.names, schema.types, strict=True):
+            values = [row.get(name) for row in rows]
+            fits = name in rules.SCHEMA.names and name not in rules.CAPTION_COLUMNS and not pa.types.is_floating(kind)
+            arrays.append(pa.array(values if fits else [_as(value, kind) for value in values], kind))
         return pa.table(arrays, schema=schema)
 
     def _is_crowded(self, field: str) -> bool:

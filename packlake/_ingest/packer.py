@@ -18,6 +18,8 @@ from packlake._lake.ranges import fetch
 from packlake._lake.schema import CAPTION_COLUMNS
 from packlake._lake.storage import Storage
 
+_to_json = json.JSONEncoder(ensure_ascii=False).encode
+
 
 class Row(NamedTuple):
     item: Item
@@ -60,7 +62,7 @@ class Packer:
             "captions": [str(text) for text in values["captions"]]
             if isinstance(values.get("captions"), list)
             else None,
-            "metadata": json.dumps({k: v for k, v in values.items() if k not in CAPTION_COLUMNS}, ensure_ascii=False),
+            "metadata": _to_json({k: v for k, v in values.items() if k not in CAPTION_COLUMNS}),
         }
         locators: dict[str, Any] = {}
         for column, blobs in sample.blobs.items():

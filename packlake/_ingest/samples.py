@@ -21,6 +21,7 @@ from packlake._media.image import image_format, probe_image
 from packlake._media.plugins import MissingExtra
 from packlake._media.tensors import is_tensor, to_safetensors
 
+_to_json = json.JSONEncoder(sort_keys=True).encode
 _VIDEO_COLUMNS = ("codec", "hdr")
 _COPIED = "Some files were copied in spite of --link: converted tensors, folders of frames, or URLs with a secret."
 
@@ -79,7 +80,7 @@ def read_sample(item: Item, settings: Settings, known_input: str | None) -> Unch
             with _blame(column, file.name):
                 attached.setdefault(column, []).append(_read(file, settings.link, settings.animations))
     contents = {column: [one.identity for one in found] for column, found in attached.items()}
-    supplied = json.dumps([*content.identity, fields.values, contents], sort_keys=True)
+    supplied = _to_json([*content.identity, fields.values, contents])
     digest = hashlib.sha256(supplied.encode()).hexdigest()[:32]
     return None if digest == known_input else Unchecked(content, attached, fields, digest, stamp_of(item, settings))
 

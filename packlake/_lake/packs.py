@@ -8,14 +8,13 @@ import struct
 import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
 from packlake._lake.blobs import Locator, checksum
-from packlake._lake.ranges import read_local
 from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
 from packlake._lake.upkeep.suspects import mark_sound
@@ -171,7 +170,7 @@ class PackWriter:
         return SealedPack(self.name, self.size, self.started_ms)
 
     def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
-        return SealedPack("", 0, self.started_ms).is_safe(before, now)
+        return self.sealed.is_safe(before, now)
 
     def discard(self) -> None:
         self._syncer.shutdown()
@@ -182,11 +181,10 @@ class PackWriter:
 
     def _finish(self) -> None:
         draft = self._storage.draft(self.name)
-        with self._storage.writing():
-            with open(draft, "rb") as file:
-                footer = pq.read_metadata(file)
+        with self._storage.writing(), open(draft, "rb") as file:
+            footer = pq.read_metadata(file)
             for number, locators in enumerate(self._groups[:-1]):
-                self._locate(draft, footer.row_group(number).column(0), locators)
+                self._locate(file, footer.row_group(number).column(0), locators)
         mark_sound(self._storage, self.name)
         self._storage.sync(self.name)
 
@@ -206,13 +204,14 @@ class PackWriter:
                 self._syncing.result()
         self._syncing = self._syncer.submit(os.fsync, self._file.fileno())
 
-    def _locate(self, draft: str, chunk: pq.ColumnChunkMetaData, locators: list[Locator]) -> None:
+    def _locate(self, file: BinaryIO, chunk: pq.ColumnChunkMetaData, locators: list[Locator]) -> None:
         """Each PLAIN value is a length and then the bytes, and the values end where the column chunk ends."""
         at = chunk.data_page_offset + chunk.total_compressed_size
         for locator in reversed(locators):
             locator["offset"] = at - locator["size"]
             at = locator["offset"] - _LENGTH_BYTES
-            if checksum(read_local(draft, locator["offset"], locator["size"])) != locator["checksum"]:
+            file.seek(locator["offset"])
+            if checksum(file.read(locator["size"])) != locator["checksum"]:
                 raise PacklakeError(
                     f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
                     f"committed. Check the disk; if it is sound, report this with pyarrow's version ({pa.__version__})."
