@@ -7,10 +7,11 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import ray
-from ray._private import services
+from ray._private import services, worker
 
 from packlake._errors import PacklakeError
 
@@ -24,22 +25,36 @@ _REMEDY = "Give the address that `ray start --head` printed, or auto on one of t
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """A connection that the user's program has made is used, and left open."""
-    if not isinstance(address, str) or not (address == "auto" or _ADDRESS.fullmatch(address)):
-        raise PacklakeError(f"{address!r} is not the address of a Ray cluster, such as 10.0.0.1:6379. {_REMEDY}")
+    if address != "auto":
+        _parts(address)
     if ray.is_initialized():
         yield
         return
     address = _find() if address == "auto" else address
     _check_answers(address)
-    try:
-        ray.init(address, logging_level=logging.ERROR)
-    except Exception as error:
-        ray.shutdown()
-        raise PacklakeError(f"The Ray cluster at {address} cannot be joined: {' '.join(str(error).split())}") from None
+    with _printing_to_stderr(), ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, logging_level=logging.ERROR)
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise PacklakeError(f"The Ray cluster at {address} cannot be joined: {reason}") from None
+        yield
+
+
+@contextmanager
+def _printing_to_stderr() -> Iterator[None]:
+    """Ray tells of a dead worker on standard output, in the middle of a command's JSON, and has no option for that."""
+    own = worker.print_to_stdstream
+
+    def to_stderr(data: dict[str, Any], ignore_prefix: bool) -> None:
+        own(data | {"is_err": True}, ignore_prefix)
+
+    worker.print_to_stdstream = to_stderr
     try:
         yield
     finally:
-        ray.shutdown()
+        worker.print_to_stdstream = own
 
 
 def _find() -> str:
@@ -49,10 +64,15 @@ def _find() -> str:
         raise PacklakeError("No Ray cluster runs on this machine. Start one with `ray start --head`.") from None
 
 
-def _check_answers(address: str) -> None:
-    parts = _ADDRESS.fullmatch(address)
+def _parts(address: str) -> re.Match[str]:
+    parts = _ADDRESS.fullmatch(address) if isinstance(address, str) else None
     if not parts or int(parts["port"]) > 65535:
         raise PacklakeError(f"{address!r} is not the address of a Ray cluster, such as 10.0.0.1:6379. {_REMEDY}")
+    return parts
+
+
+def _check_answers(address: str) -> None:
+    parts = _parts(address)
     try:
         with socket.create_connection((parts["host"], int(parts["port"])), _PATIENCE_SECONDS) as connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true"):

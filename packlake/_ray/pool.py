@@ -21,7 +21,8 @@ from packlake import __version__
 from packlake._errors import PacklakeError, check_number, counted
 from packlake._lake.storage import PROBE_PREFIX, Storage
 from packlake._ray.modules import own_modules
-from packlake._ray.worker import Job, Reply, Worker, pickled
+from packlake._ray.pickling import pickled
+from packlake._ray.worker import Job, Reply, Worker
 
 # Threads of one process share the GIL, so a large machine gets several workers.
 _CPUS_PER_WORKER = 4

@@ -1,5 +1,6 @@
 import importlib
 import os
+import pickle
 import signal
 import socket
 import sys
@@ -151,6 +152,15 @@ def test_workers_fill_each_machine(machines, gpus, cpus):
     for wrong in (1.5, -1, "1"):
         with pytest.raises(PacklakeError, match=r"(?i)gpus"):
             places(nodes, wrong)
+
+
+def test_an_error_that_cannot_be_pickled_arrives_as_its_words():
+    from packlake._ray.pickling import pickled
+
+    error = ValueError("it holds a lock")
+    error.lock = threading.Lock()
+    (arrived,) = pickle.loads(pickled([error], "A result"))
+    assert isinstance(arrived, PacklakeError) and str(arrived) == "ValueError: it holds a lock"
 
 
 def test_a_wrong_address_fails_in_a_sentence():

@@ -1,0 +1,112 @@
+"""shrink, measure and derive on a cluster, each with a worker killed, against the same in one process."""
+
+import json
+import shutil
+import sys
+
+import pytest
+import torch
+from fixtures import AWKWARD, damage, photo_folder, write
+from layout_fixtures import blob
+
+import packlake
+from packlake._derive import measure, shrink
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+MODELS = """
+import os, uuid
+import torch
+
+class Unfit(Exception):
+    pass
+
+class Encoder:
+    def __init__(self):
+        with open(LOADS, "a") as file:
+            print(os.getpid(), os.environ.get("CUDA_VISIBLE_DEVICES"), file=file)
+
+    def __call__(self, batch):
+        if os.path.exists(LOADS + ".stop") and "in/039.jpg" in batch["id"]:
+            raise Unfit("not this one")
+        return {"latents": batch["pixels"][:, :, ::4, ::4].to(torch.bfloat16)}
+"""
+
+
+@pytest.fixture
+def lakes(tmp_path):
+    """Two equal lakes."""
+    folder = photo_folder(tmp_path / "in", 40)
+    shutil.copy(AWKWARD / "videos/bt709.mp4", folder)
+    packlake.ingest(tmp_path / "here", folder)
+    shutil.copytree(tmp_path / "here", tmp_path / "there")
+    return tmp_path / "here", tmp_path / "there"
+
+
+def reports(cli, command, lakes, address, *options):
+    """One sample is damaged, so the command fails after it has done the others."""
+    for lake in lakes:
+        damage(lake, "in/007.jpg")
+    printed = (
+        cli(command, lake, *options, "--json", *ray, code=1).stdout.replace(str(lake), "LAKE")
+        for lake, ray in zip(lakes, ((), ("--ray", address)), strict=True)
+    )
+    return map(json.loads, printed)
+
+
+def test_shrink(lakes, address, cli, kill_at_task, monkeypatch):
+    monkeypatch.setattr(shrink, "_CLUSTER_TASK_ROWS", 4)
+    killed = kill_at_task(6)
+    here, there = reports(cli, "shrink", lakes, address, "--size", 16, "--name", "small")
+    assert killed and here == there and here["made"] == 39 and list(here["failed"]) == ["in/007.jpg"]
+    here, there = (
+        [copy and blob(lake, copy) for copy in lake.sql("SELECT small FROM samples ORDER BY id")["small"]]
+        for lake in map(packlake.open, lakes)
+    )
+    assert here == there
+
+
+def test_measure(lakes, address, cli, kill_at_task, monkeypatch):
+    monkeypatch.setattr(measure, "_TASK_IMAGES", 4)
+    killed = kill_at_task(2)
+    here, there = reports(cli, "measure", lakes, address)
+    assert killed and here == there and here["measured"] == 40
+    here, there = (packlake.open(lake).sql("SELECT * FROM samples ORDER BY id").to_dicts() for lake in lakes)
+    assert here == there
+
+
+def test_derive_loads_once_per_worker_and_keeps_what_it_did_before_an_error(
+    lakes, address, tmp_path, cli, kill_at_task, monkeypatch
+):
+    loads = tmp_path / "loads"
+    monkeypatch.chdir(write(tmp_path / "code", {"ray_models.py": f"LOADS = {str(loads)!r}\n{MODELS}"}))
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr("packlake._derive.derive._GROWTH", 1)
+    monkeypatch.setattr("packlake._derive.derive._FIRST_BATCHES", 2)
+    settings = {"batch_size": 2, "size": 16, "shuffle": False}
+    selections = [packlake.open(lake).select("kind = 'image'") for lake in lakes]
+    command = ("ray_models:Encoder", "--name", "vae", "--revision", "1", "--on", "pixels", "--json")
+    command += ("--where", "kind = 'image'", "--size", 16, "--batch-size", 2)
+    assert json.loads(cli("derive", lakes[0], *command).stdout)["computed"] == 40
+    models = sys.modules.pop("ray_models")
+    monkeypatch.setitem(sys.modules, "ray_models", models)
+
+    loads.unlink()
+    (stop := tmp_path / "loads.stop").touch()
+    killed = kill_at_task(5)
+    with pytest.raises(packlake.PacklakeError, match=r"in/039\.jpg.* not this one"):
+        dataset = packlake.Dataset(selections[1], **settings)
+        packlake.derive(dataset, models.Encoder, name="vae", revision="1", on="pixels", ray=address, gpus=1)
+    loaded = [line.split() for line in loads.read_text().splitlines()]
+    assert len(loaded) == len({pid for pid, _ in loaded}) == 3 and {gpu for _, gpu in loaded} == {"0"}
+    assert [str(killed[0]), "0"] in loaded
+
+    stop.unlink()
+    assert json.loads(cli("derive", lakes[1], *command).stdout)["done_before"] >= 20
+    here, there = (
+        torch.cat(
+            [batch["vae"]["latents"] for batch in packlake.Dataset(one, media=None, derived={"vae": "1"}, **settings)]
+        )
+        for one in selections
+    )
+    assert len(here) == 40 and torch.equal(here, there)
