@@ -1,7 +1,7 @@
 """Cache the T5 embedding of every caption that training can draw, and load batches that carry them.
 
-    pip install transformers
-    python examples/cache_text.py LAKE
+pip install transformers
+python examples/cache_text.py LAKE
 """
 
 import sys

@@ -49,6 +49,7 @@ def pretrained(kind, name):
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:There is no caption")
 def test_image_embeddings_are_the_models_own(example, tmp_path):
     model, first = pretrained("AutoModel", "facebook/dinov2-small"), picture(0, 224, 224)
     files = {"a.png": encoded(first, "png"), "b.png": 1, "c.jpg": encoded(first.resize((300, 300)))}
@@ -69,10 +70,14 @@ def test_cached_text_embeddings_are_those_of_the_drawn_caption(example, tmp_path
     lake = photo_lake(tmp_path, 5)
     assert "embeds" in example("cache_text.py", tmp_path / "lake")[-1]
     captions = packlake.Captions(prefix_rate=0.5, dropout=0.3)
-    dataset = packlake.Dataset(lake.select(), batch_size=5, media=None, captions=captions, variants=2, derived={"t5": name})
+    dataset = packlake.Dataset(
+        lake.select(), batch_size=5, media=None, captions=captions, variants=2, derived={"t5": name}
+    )
     seen = set()
     for batch in packlake.Loader(dataset, epochs=3):
-        for caption, embeds, mask in zip(batch["caption"], batch["t5"]["embeds"], batch["t5"]["embeds_mask"], strict=True):
+        for caption, embeds, mask in zip(
+            batch["caption"], batch["t5"]["embeds"], batch["t5"]["embeds_mask"], strict=True
+        ):
             alone = model(**tokenizer([caption], return_tensors="pt")).last_hidden_state[0]
             torch.testing.assert_close(embeds[mask], alone.bfloat16(), atol=0.01, rtol=0.02)
             seen.add(caption)
