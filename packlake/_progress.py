@@ -5,13 +5,21 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Protocol
+
+
+class Advance(Protocol):
+    def __call__(self, done: int = 1) -> None: ...
 
 
 @contextmanager
-def progress_bar(title: str, count: Callable[[], int | None], shown: bool | None) -> Iterator[Callable[[], None]]:
-    """Yields a function to call after each item. With `shown=None` there is a bar only on a terminal."""
+def progress_bar(title: str, count: Callable[[], int | None], shown: bool | None) -> Iterator[Advance]:
+    """Yields a function to call after each item, or with a number after several.
+
+    With `shown=None` there is a bar only on a terminal.
+    """
     if not (sys.stderr.isatty() if shown is None else shown):
-        yield lambda: None
+        yield lambda done=1: None
         return
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
@@ -20,4 +28,4 @@ def progress_bar(title: str, count: Callable[[], int | None], shown: bool | None
     with Progress(*columns, console=Console(stderr=True), refresh_per_second=4) as bar:
         task = bar.add_task(title, total=None)
         bar.update(task, total=count())
-        yield lambda: bar.advance(task)
+        yield lambda done=1: bar.advance(task, done)

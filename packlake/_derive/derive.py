@@ -110,7 +110,7 @@ def _origin(dataset: Dataset, on: str) -> Origin:
             "stands for, and leave transform= out here."
         )
     if on != "sample" and plan.caches:  # what the function reads must be in the key
-        plan = Plan(replace(plan.recipe, derived={}))
+        plan = Plan(replace(plan.settings, derived={}))
     return Origin(plan, dataset._output, dataset._schedule(), on)
 
 
@@ -130,8 +130,8 @@ class _Run:
                 total = self._count(target.lacking())
                 report.done_before += 0 if attempt else self._count(target.needs.blocks()) - total
                 if total:
-                    with progress_bar(f"Deriving {name}", partial(int, total), self._shown) as tick:
-                        self._compute(target, origin.plan.storage(parts[0]), partial(_repeat, tick))
+                    with progress_bar(f"Deriving {name}", partial(int, total), self._shown) as advance:
+                        self._compute(target, origin.plan.storage(parts[0]), advance)
             report.computed += target.stored
             report.columns = sorted({*report.columns, *target.columns})
             if not target.lost:
@@ -156,11 +156,6 @@ class _Run:
                     raise done.error
                 pace.learn(done)
                 advance(done.rows if self._cluster else 0)
-
-
-def _repeat(tick: Callable[[], None], times: int) -> None:
-    for _ in range(times):
-        tick()
 
 
 def _share(needs: Wanted, own: Coordinates) -> Wanted:

@@ -78,7 +78,7 @@ class Feed:
         plan, texts, ids = self._origin.plan, [], []
         for (number, choice), (row, _) in zip(needs[["part", "choice"]].tolist(), plan.rows_of(needs), strict=True):
             part = plan.parts[number]
-            own = fixed_captions(part.captions, plan.recipe.variants, row["id"], part.texts(row))
+            own = fixed_captions(part.captions, plan.settings.variants, row["id"], part.texts(row))
             texts.append("" if choice == EMPTY_CAPTION else own[choice])
             ids.append(row["id"])
         return {"caption": texts, "id": ids.copy()}, About(needs, ids, [None] * len(ids), {})

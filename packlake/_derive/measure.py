@@ -11,14 +11,14 @@ import pyarrow.compute as pc
 
 from packlake._derive.threads import Row, on_threads
 from packlake._errors import BadSample, check_whole
-from packlake._lake.blobs import read_blob, read_range
+from packlake._lake.blobs import frame_index_of, read_blob, read_range
 from packlake._lake.computed import checked_column, open_index, private_column, unfinished
 from packlake._lake.results import Results
 from packlake._lake.snapshot import Snapshot
 from packlake._lake.storage import Storage
 from packlake._media.measures import REVISION, Measures, measure_image, measure_video
 from packlake._media.video.index import FrameIndex
-from packlake._progress import progress_bar
+from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers
 
 PREFIX_REMEDY = "Give the new columns other names with --prefix, such as --prefix my_."
@@ -52,7 +52,7 @@ def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Clus
         workers(partial(_start, storage, threads, None if cluster else advance), cluster, storage) as run,
     ):
         for outcomes in run(_tasks(snapshot, name, report, advance)):
-            _skip(advance, len(outcomes) if cluster else 0)
+            advance(len(outcomes) if cluster else 0)
             report.failed |= {row["id"]: reason for row, reason in outcomes if isinstance(reason, str)}
             good = [(row, found) for row, found in outcomes if isinstance(found, Measures)]
             values = {
@@ -65,13 +65,13 @@ def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Clus
     return report
 
 
-def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Callable[[], None]) -> Iterator[list[Row]]:
+def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advance) -> Iterator[list[Row]]:
     task, weight = list[Row](), 0
     for table, done in unfinished(snapshot, name, REVISION, ["kind", "media", "_frame_index"]):
         pictures = table.filter(pc.not_equal(table["kind"], "tensor"))
         report.done_before += done
         report.tensors += len(table) - len(pictures)
-        _skip(advance, done + len(table) - len(pictures))
+        advance(done + len(table) - len(pictures))
         for row in (row for batch in pictures.to_batches(4096) for row in batch.to_pylist()):
             task.append(row)
             weight += _IMAGES_PER_VIDEO if row["kind"] == "video" else 1
@@ -82,13 +82,8 @@ def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Callab
         yield task
 
 
-def _skip(advance: Callable[[], None], count: int) -> None:
-    for _ in range(count):
-        advance()
-
-
 def _start(
-    storage: Storage, threads: int | None, advance: Callable[[], None] | None
+    storage: Storage, threads: int | None, advance: Advance | None
 ) -> Callable[[list[Row]], list[tuple[Row, Measures | str]]]:
     def run(rows: list[Row]) -> list[tuple[Row, Measures | str]]:
         outcomes: list[tuple[Row, Measures | str]] = []
@@ -106,8 +101,5 @@ def _measure(storage: Storage, row: Row) -> Measures:
     media = row["media"]
     if row["kind"] == "image":
         return measure_image(read_blob(storage, media), media["width"], media["height"])
-    stored = [one["blob"] for one in row["_frame_index"] or () if one["video"] == media["checksum"]]
-    if not stored:
-        raise BadSample("its video has no frame index")
-    index = FrameIndex(read_blob(storage, stored[0]))
+    index = FrameIndex(read_blob(storage, frame_index_of(row, media)))
     return measure_video(partial(read_range, storage, media), index, media["width"], media["height"])

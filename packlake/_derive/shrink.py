@@ -74,8 +74,7 @@ def shrink(
     ):
         tasks = _tasks(copier.wanted(snapshot, report, advance), _CLUSTER_TASK_ROWS if cluster else _TASK_ROWS)
         for made in run(tasks):
-            for _ in range(len(made.rows) + made.left_alone.total() + len(made.failed) if cluster else 0):
-                advance()
+            advance(len(made.rows) + made.left_alone.total() + len(made.failed) if cluster else 0)
             for what, count in made.left_alone.items():
                 setattr(report, what, getattr(report, what) + count)
             report.failed |= made.failed

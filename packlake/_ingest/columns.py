@@ -31,6 +31,7 @@ class Columns:
         self._full_objects: set[str] = set()
         self._types = {field.name: field.type for field in schema}
         self._spellings = {name.lower(): name for name in schema.names}
+        self._computed = {field.name.lower() for field in schema if rules.has_mark(field, rules.COMPUTED)}
 
     @property
     def schema(self) -> pa.Schema:
@@ -45,6 +46,11 @@ class Columns:
         spelled, types, left_over = {}, {}, {}
         room = _MOST_COLUMNS - len(self._types)
         for field, value in values.items():
+            if (given := field).lower() in self._computed:  # the next computation would overwrite it
+                field = f"meta_{field}"
+                while field.lower() in self._computed | {other.lower() for other in values}:
+                    field = f"meta_{field}"
+                self.notes[given] = f'"{given}" is a computed column, so that field is stored as "{field}".'
             column, kind = self._spellings.get(field.lower(), str(field)), _type_of(value)
             if isinstance(value, int) and abs(value) > _EXACT_IN_FLOAT:
                 self._huge.add(column)

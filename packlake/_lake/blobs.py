@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import xxhash
 
@@ -64,6 +64,14 @@ def read_blob(storage: Storage, locator: Locator) -> bytes:
                 DiskCache(storage.cache_bytes).put(key, data)
             return data
     raise BadSample(mismatch(storage, whole.pack))
+
+
+def frame_index_of(row: Mapping[str, Any], video: Locator) -> Locator:
+    """Where the frame index of one of a row's videos lies."""
+    for one in row["_frame_index"] or ():
+        if one["video"] == video["checksum"]:
+            return one["blob"]
+    raise BadSample("its video has no frame index")
 
 
 def will_read(storage: Storage, locators: Iterable[Locator]) -> None:

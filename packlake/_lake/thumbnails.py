@@ -13,7 +13,7 @@ import pyarrow as pa
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._lake.blobs import Locator, read_blob, read_range
+from packlake._lake.blobs import Locator, frame_index_of, read_blob, read_range
 from packlake._lake.schema import CAPTION_COLUMNS, is_text, visible
 from packlake._lake.storage import Storage
 from packlake._media.colour import WHITE, Colour
@@ -45,14 +45,6 @@ def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) ->
     small = Image.fromarray(stored.pixels).resize((width, height), Image.Resampling.BICUBIC, area, reducing_gap=3)
     stored = stored._replace(pixels=np.asarray(small), width=width, height=height, shrink=1)
     return Image.fromarray(cropped(stored, crop))
-
-
-def frame_index_of(row: Mapping[str, Any], video: Locator) -> Locator:
-    indexes: Iterable[Mapping[str, Any]] = row["_frame_index"] or ()
-    for one in indexes:
-        if one["video"] == video["checksum"]:
-            return one["blob"]
-    raise BadSample("its video has no frame index")
 
 
 def video_frame(

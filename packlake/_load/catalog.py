@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,13 +14,12 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from packlake._errors import PacklakeError
 from packlake._lake import cache
 from packlake._lake.rows import has_text
 from packlake._lake.schema import is_list
-from packlake._lake.selection import MAX_REPEAT, Selection
-from packlake._plan.buckets import Bucket, Ints, assign
-from packlake._plan.clips import Clips, available, plan_windows
+from packlake._lake.selection import Selection
+from packlake._load.finding import Found, find_entries
+from packlake._plan.buckets import Bucket, Ints
 from packlake._plan.draws import ORDER_VERSION
 from packlake._plan.mixing import FIRST_FRACTION_CLASS, Pool, repeat_classes
 from packlake._plan.options import Options
@@ -51,6 +50,9 @@ class Catalog:
     def entries(self) -> NDArray[Any]:
         return np.asarray(np.load(self._fill()[0] / _ENTRIES_FILE, mmap_mode="r"))
 
+    def find(self, batch: pa.RecordBatch) -> Found:
+        return find_entries(batch, self.options, self.selection._repeat_column)
+
     def pools(self, part: int) -> list[Pool]:
         times = self.selection._repeat
         return [
@@ -76,11 +78,7 @@ class Catalog:
     def _fill(self) -> tuple[Path, dict[str, Any]]:
         selection, options = self.selection, self.options
         entry = cache.entry(selection._entry.name, ORDER_VERSION, options.size, options.clips, selection._repeat_column)
-
-        def find(batch: pa.RecordBatch, left_out: Counter[str]) -> Found:
-            return _find_entries(batch, options, selection._repeat_column, left_out)
-
-        return entry, cache.fill(entry, lambda folder: write_entries(folder, selection, find))
+        return entry, cache.fill(entry, lambda folder: write_entries(folder, selection, self.find))
 
 
 def count_kind(selection: Selection, column: str, kind: str) -> int:
@@ -102,27 +100,14 @@ def _count(selection: Selection, key: object, count: Callable[[pa.RecordBatch], 
     return cache.fill(cache.entry(selection._entry.name, key), write)["count"]
 
 
-class Found(NamedTuple):
-    """The entries of some rows."""
-
-    row: Ints
-    start: Ints
-    shape: Ints
-    """(entries, 3): width, height, frames."""
-    repeat: NDArray[np.float64]
-    cropped: NDArray[np.float64]
-    upscaled: int
-
-
-def write_entries(
-    folder: Path, selection: Selection, find: Callable[[pa.RecordBatch, Counter[str]], Found]
-) -> dict[str, Any]:
+def write_entries(folder: Path, selection: Selection, find: Callable[[pa.RecordBatch], Found]) -> dict[str, Any]:
     left_out: Counter[str] = Counter()
     labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, class of repeat) → label, in order of first sight
     sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
     pieces, piece_labels, first_row, upscaled = [np.empty(0, _ENTRY)], [np.empty(0, np.uint32)], 0, 0
     for batch in selection._rows.batches():
-        found = find(batch, left_out)
+        found = find(batch)
+        left_out.update({reason: len(rows) for reason, rows in found.left_out.items()})
         keys, local = _distinct(found.shape, repeat_classes(found.repeat))
         totals = np.stack([np.bincount(local, weights) for weights in (None, found.repeat, found.cropped)], axis=1)
         for key, total in zip(keys, totals, strict=True):
@@ -143,7 +128,7 @@ def write_entries(
     np.save(folder / _ENTRIES_FILE, entries)
     pools = _pools({key: sums[label] for key, label in labels.items()})
     digest = xxhash.xxh3_128_hexdigest(entries.view(np.uint8).data)
-    return {"pools": pools, "left_out": dict(+left_out), "upscaled": upscaled, "digest": digest}
+    return {"pools": pools, "left_out": dict(left_out), "upscaled": upscaled, "digest": digest}
 
 
 def _pools(sums: dict[tuple[int, ...], NDArray[np.float64]]) -> list[dict[str, Any]]:
@@ -164,62 +149,3 @@ def _distinct(shapes: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]
     _, by_shape = np.unique(shapes @ [1 << 40, 1 << 20, 1], return_inverse=True)
     _, first, inverse = np.unique(by_shape << 32 | classes, return_index=True, return_inverse=True)
     return list(map(tuple, np.column_stack([shapes[first], classes[first]]).tolist())), inverse
-
-
-def _find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | None, left_out: Counter[str]) -> Found:
-    assert options.size is not None
-    media = batch["media"]
-    is_image, is_video = (
-        pc.equal(media.field("kind"), kind).to_numpy(zero_copy_only=False) for kind in ("image", "video")
-    )
-    widths, heights, frames = (pc.fill_null(media.field(name), 1).to_numpy() for name in ("width", "height", "frames"))
-    repeats = repeats_of(batch, repeat_column)
-    out_widths, out_heights = assign(options.size, widths, heights)
-    kept = np.ones(len(batch), dtype=bool)
-
-    def leave_out(rows: NDArray[np.bool_], reason: str) -> None:
-        left_out[reason] += int((rows & kept).sum())
-        kept[rows] = False
-
-    clips = options.clips
-    leave_out(repeats == 0, f'"{repeat_column}" is 0')
-    leave_out(~is_image & ~is_video, "a tensor, and size= is set")
-    leave_out(out_widths == 0, "smaller than every size, with upscale=False")
-    if clips is None:
-        leave_out(is_video, "a video, and clips= is not set")
-    elif 1 not in clips.frames:
-        leave_out(is_image, "an image, and the clips' frames do not hold 1")
-    row = np.flatnonzero(kept & is_image)
-    start, length = np.zeros_like(row), np.ones_like(row)
-    if clips is not None:
-        videos = np.flatnonzero(kept & is_video)
-        windows = _windows(batch, clips, videos, frames)
-        unused = kept & is_video
-        unused[windows[0]] = False
-        leave_out(unused, f"a video of fewer than {clips.frames[0]} frames")
-        joined = np.concatenate([np.stack([row, start, length]), np.stack(windows)], axis=1)
-        row, start, length = joined[:, np.argsort(joined[0], kind="stable")]
-    ratio = (widths[row] * out_heights[row]) / (heights[row] * out_widths[row])
-    upscaled = int((kept & ((out_widths > widths) | (out_heights > heights))).sum())
-    shape = np.column_stack([out_widths[row], out_heights[row], length])
-    return Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled)
-
-
-def _windows(batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints) -> tuple[Ints, Ints, Ints]:
-    fps, duration = (
-        batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False)[videos] for name in ("fps", "duration")
-    )
-    windows = plan_windows(clips, available(clips, frames[videos], fps, duration))
-    return videos[windows.video], windows.start, windows.length
-
-
-def repeats_of(batch: pa.RecordBatch, column: str | None) -> NDArray[np.float64]:
-    if column is None:
-        return np.ones(len(batch))
-    repeats = pc.fill_null(batch[column].cast(pa.float64(), safe=False), 1.0).to_numpy()
-    if len(wrong := np.flatnonzero(~((repeats >= 0) & (repeats <= MAX_REPEAT)))):
-        raise PacklakeError(
-            f'A repeat must be from 0 to {MAX_REPEAT:,}, and "{column}" is {repeats[wrong[0]]:g} for '
-            f"{batch['id'][int(wrong[0])]}. Mend the value, or filter the row out."
-        )
-    return repeats

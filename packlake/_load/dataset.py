@@ -19,7 +19,7 @@ from packlake._load.epoch import SharedEpoch
 from packlake._load.explain import Explanation, count_uncaptioned, explain, left_out_warning
 from packlake._load.faults import Faults
 from packlake._load.pixels import Batch, Normalize, PixelFormat
-from packlake._load.plan import Plan, Recipe
+from packlake._load.plan import Plan, Settings
 from packlake._load.stream import Stream, make_batch
 from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets, Size
@@ -112,7 +112,7 @@ class Dataset(IterableDataset[Batch]):
         )
         options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
         further = checked_columns(columns)
-        recipe = Recipe(
+        settings = Settings(
             selection if isinstance(selection, Mix) else Mix((selection,)),
             Options(**options),
             further,
@@ -124,7 +124,7 @@ class Dataset(IterableDataset[Batch]):
             checked_derived(derived, further),
         )
         self._batch_sizes: dict[Bucket, int] = {}
-        self._use(Plan(recipe))
+        self._use(Plan(settings))
         self._schedule()
         if lacking := count_uncaptioned(self._plan):
             warn(f"There is no caption for {counted(lacking, 'selected row')}; they get the empty string.")
@@ -132,10 +132,13 @@ class Dataset(IterableDataset[Batch]):
     @classmethod
     def from_config(cls, path: PathLike, **settings: Any) -> Dataset:
         """The dataset that a TOML recipe describes. `settings` add to the recipe's, or replace them."""
-        from packlake._load.config.read import read_config
+        from packlake._load.config.read import from_table
+        from packlake._load.config.toml import read_toml
 
-        selection, settings = read_config(path, settings)
-        return cls(selection, **settings)
+        recipe = read_toml(path)
+        selection, settings = from_table(recipe, settings)
+        with recipe.at():
+            return cls(selection, **settings)
 
     def __len__(self) -> int:
         """Steps per epoch: the same on every rank and in every epoch."""
@@ -200,8 +203,8 @@ class Dataset(IterableDataset[Batch]):
             self._coordinates.world_size,
             self._same_bucket,
             self._remainder,
-            plan.recipe.shuffle,
-            plan.recipe.seed,
+            plan.settings.shuffle,
+            plan.settings.seed,
         )
         if self._remainder == "drop" and not schedule.steps_left(schedule.start_of(0)):
             raise PacklakeError(

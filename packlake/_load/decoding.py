@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._lake.blobs import Locator, read_blob, read_range, will_read
+from packlake._lake.blobs import Locator, frame_index_of, read_blob, read_range, will_read
 from packlake._lake.schema import find_column
 from packlake._lake.storage import Storage
 from packlake._load.collate import as_tensor
@@ -180,10 +180,7 @@ class Decoder(NamedTuple):
     def _frame_index(self, sample: Sample, locator: Locator) -> FrameIndex:
         from packlake._media.video import FrameIndex
 
-        stored = [one["blob"] for one in sample.row["_frame_index"] or () if one["video"] == locator["checksum"]]
-        if not stored:
-            raise BadSample("its video has no frame index")
-        return FrameIndex(self._read(sample, stored[0]))
+        return FrameIndex(self._read(sample, frame_index_of(sample.row, locator)))
 
 
 def _own_frames(sample: Sample, frames: int, seconds: NDArray[np.float64]) -> NDArray[np.int64]:

@@ -144,9 +144,9 @@ def inputs_of(plan: Plan, output: Output, on: str) -> dict[str, Any]:
             "mode": column.mode,
             "collate": column.collate,
         }
-        for key, column in plan.recipe.columns.items()
+        for key, column in plan.settings.columns.items()
     }
-    dtype, media = str(form.dtype).removeprefix("torch."), (plan.recipe.media or "").lower()
+    dtype, media = str(form.dtype).removeprefix("torch."), (plan.settings.media or "").lower()
     return {"on": on, "dtype": dtype, "normalize": normalize, "media": media, "columns": columns}
 
 

@@ -46,7 +46,7 @@ class Needs:
             for part in [plan.parts[number]]
         ]
         buckets = [str(slots.bucket) for slots in plan.buckets]
-        self._entry = cache.entry("needs", on, plan.recipe.variants, buckets, settings)
+        self._entry = cache.entry("needs", on, plan.settings.variants, buckets, settings)
         self.count: int = cache.fill(self._entry, self._write)["count"]
 
     def blocks(self, lacking_in: Lookup | None = None) -> Iterator[NDArray[Any]]:
@@ -72,7 +72,7 @@ class Needs:
     def _refuse_endless(self) -> None:
         for part in (self._plan.parts[number] for number in self.parts):
             causes = {"pixels": endless_views(part.catalog.options), "caption": endless_captions(part.captions)}
-            if (cause := causes.get(self._on)) and not self._plan.recipe.variants:
+            if (cause := causes.get(self._on)) and not self._plan.settings.variants:
                 raise PacklakeError(
                     f"{cause} draws afresh in every epoch, and no cache can hold all of that. Give each row a few "
                     "fixed draws with Dataset(…, variants=4), both for derive and for training."
@@ -88,7 +88,7 @@ class Needs:
         return {"count": _mark_repeats(folder / "needs")}
 
     def _each(self) -> Iterator[tuple[bytes, int, int, int, int]]:
-        plan, variants = self._plan, self._plan.recipe.variants
+        plan, variants = self._plan, self._plan.settings.variants
         if self._on == "caption":
             yield text_key(""), 0, self.parts[0], 0, EMPTY_CAPTION
         for bucket, number, entry, start, row in self._entries():
@@ -125,7 +125,7 @@ class Needs:
 def _pixel_keys(plan: Plan, number: int, columns: Sequence[str]) -> PixelKeys:
     catalog = plan.parts[number].catalog
     spelled = [find_column(name, catalog.selection._rows.schema.names) for name in columns]
-    return PixelKeys(catalog.options.clips, plan.has_clips, plan.recipe.background, spelled)
+    return PixelKeys(catalog.options.clips, plan.has_clips, plan.settings.background, spelled)
 
 
 def _blocks(path: Path) -> Iterator[NDArray[Any]]:

@@ -35,7 +35,7 @@ _NO_CROP = Crop(0, 0, 0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Settings:
     """What a plan is made from."""
 
     mix: Mix
@@ -80,14 +80,18 @@ class Sample(NamedTuple):
 
 
 class Plan:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.by_shape = _lacks_pictures(recipe)
-        self.reads_pixels = recipe.media is not None and not self.by_shape
-        columns = dict(recipe.columns)
-        if self.by_shape and recipe.media and not any((one.name or "").lower() == "media" for one in columns.values()):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.by_shape = _lacks_pictures(settings)
+        self.reads_pixels = settings.media is not None and not self.by_shape
+        columns = dict(settings.columns)
+        if (
+            self.by_shape
+            and settings.media
+            and not any((one.name or "").lower() == "media" for one in columns.values())
+        ):
             columns.setdefault("tensor", Column("media"))
-        catalogs = [_catalog(recipe, n, columns if self.by_shape else None) for n in range(len(recipe.mix.parts))]
+        catalogs = [_catalog(settings, n, columns if self.by_shape else None) for n in range(len(settings.mix.parts))]
         self.has_clips = any(catalog.options.clips for catalog in catalogs)
         self.columns: dict[str, BoundColumn] = {
             name: bind_column(name, column, catalogs) for name, column in columns.items()
@@ -100,36 +104,36 @@ class Plan:
                 "Give the dataset or the Column a size."
             )
         blobs = list(dict.fromkeys(name for catalog in catalogs for name in _media_columns(catalog)))
-        if recipe.media is not None and not (isinstance(recipe.media, str) and find_column(recipe.media, blobs)):
+        if settings.media is not None and not (isinstance(settings.media, str) and find_column(settings.media, blobs)):
             raise PacklakeError(
-                f"media={recipe.media!r} names no copies of the media; this lake has {listed(blobs)}. "
+                f"media={settings.media!r} names no copies of the media; this lake has {listed(blobs)}. "
                 "To make smaller copies: packlake shrink LAKE --size 512 --name small. "
                 "Attached pictures go in columns=."
             )
         self.parts = [self._part(catalog, catalogs) for catalog in catalogs]
         pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
-        shares = quotas(pools, recipe.mix.weights, recipe.mix.epoch_size)
-        self.buckets = bucket_slots(pools, shares, seed=recipe.seed, shuffle=recipe.shuffle)
+        shares = quotas(pools, settings.mix.weights, settings.mix.epoch_size)
+        self.buckets = bucket_slots(pools, shares, seed=settings.seed, shuffle=settings.shuffle)
         layout = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
         text = json.dumps([layout, [catalog.digest for catalog in catalogs]])
         self.buckets_digest = xxhash.xxh3_64_hexdigest(text.encode())
-        self.caches = [BoundCache(self, name, revision) for name, revision in recipe.derived.items()]
+        self.caches = [BoundCache(self, name, revision) for name, revision in settings.derived.items()]
         self.can_scatter = all(can_scatter(self.storage(number)) for number in range(len(self.parts)))
         for bound in (bound for bound in self.caches if bound.on == "pixels"):
             for number, part in enumerate(self.parts):
                 part.fetched[:] = dict.fromkeys([*part.fetched, *bound.keys[number].fetched])
 
     def at_versions(self, versions: Sequence[int]) -> Plan:
-        mix = self.recipe.mix
+        mix = self.settings.mix
         parts = tuple(part._at_version(version) for part, version in zip(mix.parts, versions, strict=True))
-        return Plan(replace(self.recipe, mix=replace(mix, parts=parts)))
+        return Plan(replace(self.settings, mix=replace(mix, parts=parts)))
 
     @property
     def versions(self) -> list[int]:
-        return [part._snapshot.version for part in self.recipe.mix.parts]
+        return [part._snapshot.version for part in self.settings.mix.parts]
 
     def keep_cached(self) -> None:
-        for part in self.recipe.mix.parts:
+        for part in self.settings.mix.parts:
             cache.touch(part._entry)
         for bound in self.caches:
             for lookup in bound.lookups.values():
@@ -142,7 +146,7 @@ class Plan:
         return cached + max(part.catalog.largest_bytes for part in self.parts)
 
     def storage(self, part: int) -> Storage:
-        return self.recipe.mix.parts[part]._snapshot.storage
+        return self.settings.mix.parts[part]._snapshot.storage
 
     def parts_by_lake(self) -> list[list[int]]:
         lakes: dict[Storage, list[int]] = {}
@@ -162,14 +166,14 @@ class Plan:
             rows = part.catalog.selection._rows.take(entries["row"].tolist(), part.fetched)
             for place, row, start in zip(places, rows, entries["start"].tolist(), strict=True):
                 window = f"{start}+{shape.frames}" if row["media"]["kind"] == "video" else ""
-                draws = Draws(self.recipe.seed, epoch, row["id"], window, picks[place].repeat)
+                draws = Draws(self.settings.seed, epoch, row["id"], window, picks[place].repeat)
                 samples[place] = self._drawn(number, row, shape, start, draws)
             self._look_up([samples[place] for place in places], shape)
         return [samples[place] for place in range(len(picks))]
 
     def fixed_samples(self, needs: NDArray[Any]) -> list[Sample]:
         """The views that these needs of one bucket name, each with the row's first caption."""
-        samples, variants, shape = [], self.recipe.variants, self.buckets[needs["bucket"][0]].bucket
+        samples, variants, shape = [], self.settings.variants, self.buckets[needs["bucket"][0]].bucket
         for (number, choice), (row, start) in zip(needs[["part", "choice"]].tolist(), self.rows_of(needs), strict=True):
             part, options = self.parts[number], self.parts[number].catalog.options
             crop, start = (_NO_CROP, 0) if self.by_shape else fixed_view(options, variants, row, shape, start, choice)
@@ -196,7 +200,7 @@ class Plan:
 
     def _drawn(self, number: int, row: dict[str, Any], shape: Bucket, start: int, draws: Draws) -> Sample:
         part, of_view, of_caption = self.parts[number], draws, None
-        if variants := self.recipe.variants:
+        if variants := self.settings.variants:
             of_view = variant(row["id"], draws.below(variants, "variant"))
             of_caption = variant(row["id"], draws.below(variants, "caption variant"))
         crop, start = (_NO_CROP, 0) if self.by_shape else draw_view(part.catalog.options, row, shape, start, of_view)
@@ -231,17 +235,17 @@ class Plan:
         names = catalog.selection._rows.schema.names
         further = [own for column in self.columns.values() if column.name and (own := find_column(column.name, names))]
         video = ["fps", "duration", "_frame_index"] if self.has_clips else []
-        media = find_column(self.recipe.media or "media", _media_columns(catalog)) or "media"
+        media = find_column(self.settings.media or "media", _media_columns(catalog)) or "media"
         fetched = list(dict.fromkeys(["id", "media", media, *spelled.values(), *further, *video]))
         return Part(catalog, captions, spelled, media, fetched)
 
 
-def _lacks_pictures(recipe: Recipe) -> bool:
+def _lacks_pictures(settings: Settings) -> bool:
     """Without a size, rows are batched by the shapes of their tensors: if they are tensors, or no media is read."""
-    parts = recipe.mix.parts
-    if any(options.size or options.clips for options in (recipe.options._replace(**part._options) for part in parts)):
+    parts = settings.mix.parts
+    if any(options.size or options.clips for options in (settings.options._replace(**part._options) for part in parts)):
         return False
-    return recipe.media is None or all(count_kind(part, "media", "tensor") == len(part) for part in parts)
+    return settings.media is None or all(count_kind(part, "media", "tensor") == len(part) for part in parts)
 
 
 def _shaped(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[str, str, bool]]:
@@ -254,10 +258,10 @@ def _shaped(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[s
     ]
 
 
-def _catalog(recipe: Recipe, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
-    selection = recipe.mix.parts[number]
-    options = recipe.options._replace(**selection._options)
-    what = "The selection" if len(recipe.mix.parts) == 1 else f"Part {number} of the mix"
+def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
+    selection = settings.mix.parts[number]
+    options = settings.options._replace(**selection._options)
+    what = "The selection" if len(settings.mix.parts) == 1 else f"Part {number} of the mix"
     if options.size is None and by_shapes_of is None:
         tensors = " Tensors need none, and a Dataset of their own." if count_kind(selection, "media", "tensor") else ""
         raise PacklakeError(

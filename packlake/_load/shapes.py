@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +17,8 @@ from packlake._lake import cache
 from packlake._lake.blobs import Locator, read_range
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.selection import Selection
-from packlake._load.catalog import Catalog, Found, repeats_of, write_entries
+from packlake._load.catalog import Catalog, write_entries
+from packlake._load.finding import Found, repeats_of
 from packlake._load.layout import read_layout
 from packlake._plan.buckets import Bucket
 from packlake._plan.draws import ORDER_VERSION
@@ -43,8 +43,24 @@ class ShapeCatalog(Catalog):
 
     def __init__(self, selection: Selection, options: Options, columns: Sequence[tuple[str, str, bool]]) -> None:
         self._columns = list(columns)
+        self._numbers: dict[TensorBucket, int] = {}
         super().__init__(selection, options)
         self.largest_bytes = self._facts["largest"]
+
+    def find(self, batch: pa.RecordBatch) -> Found:
+        """In place of a shape, an entry has the number of its bucket, in order of first sight."""
+        column = self.selection._repeat_column
+        repeats, labels = repeats_of(batch, column), np.full(len(batch), -1)
+        for place, (bucket, size) in enumerate(self._buckets(batch)):
+            if repeats[place] and bucket is not None:
+                labels[place] = self._numbers.setdefault(bucket, len(self._numbers))
+                self.largest_bytes = max(self.largest_bytes, size)
+        reasons = {f'"{column}" is 0': repeats == 0, "a tensor that cannot be read": (labels < 0) & (repeats > 0)}
+        left_out = {reason: np.flatnonzero(rows) for reason, rows in reasons.items() if rows.any()}
+        row = np.flatnonzero(labels >= 0)
+        none = np.zeros_like(row)
+        shape = np.column_stack([none, none, labels[row]])
+        return Found(row, none, shape, repeats[row], np.zeros(len(row)), 0, left_out)
 
     def _bucket(self, key: list[int]) -> Bucket:
         return TensorBucket(*self._facts["buckets"][key[2]])
@@ -54,23 +70,8 @@ class ShapeCatalog(Catalog):
         return entry, cache.fill(entry, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        numbers: dict[TensorBucket, int] = {}
-        largest, repeat_column = 0, self.selection._repeat_column
-
-        def find(batch: pa.RecordBatch, left_out: Counter[str]) -> Found:
-            nonlocal largest
-            repeats, labels = repeats_of(batch, repeat_column), np.full(len(batch), -1)
-            for place, (bucket, size) in enumerate(self._buckets(batch)):
-                if not repeats[place] or bucket is None:
-                    left_out["a tensor that cannot be read" if repeats[place] else f'"{repeat_column}" is 0'] += 1
-                else:
-                    labels[place], largest = numbers.setdefault(bucket, len(numbers)), max(largest, size)
-            row = np.flatnonzero(labels >= 0)
-            none = np.zeros_like(row)
-            return Found(row, none, np.column_stack([none, none, labels[row]]), repeats[row], np.zeros(len(row)), 0)
-
-        facts = write_entries(folder, self.selection, find)
-        return facts | {"largest": largest, "buckets": [list(vars(bucket).values()) for bucket in numbers]}
+        facts = write_entries(folder, self.selection, self.find)
+        return facts | {"largest": self.largest_bytes, "buckets": [list(vars(one).values()) for one in self._numbers]}
 
     def _buckets(self, batch: pa.RecordBatch) -> Iterator[tuple[TensorBucket | None, int]]:
         """Of each row, with the bytes of its tensors."""

@@ -23,12 +23,12 @@ def identity(plan: Plan) -> State:
     """What decides the order, and the versions it came from."""
     parts = [
         {"version": part._snapshot.version, "rows": len(part), "ids": part._facts["digest"]}
-        for part in plan.recipe.mix.parts
+        for part in plan.settings.mix.parts
     ]
     return {
         "order": ORDER_VERSION,
-        "seed": plan.recipe.seed,
-        "shuffle": plan.recipe.shuffle,
+        "seed": plan.settings.seed,
+        "shuffle": plan.settings.shuffle,
         "parts": parts,
         "buckets": plan.buckets_digest,
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,7 +17,6 @@ from packlake._errors import PacklakeError, listed
 from packlake._lake.blobs import read_blob
 from packlake._lake.snapshot import Snapshot
 from packlake._lake.thumbnails import video_frame
-from packlake._load.catalog import _find_entries
 from packlake._load.dataset import Dataset
 from packlake._load.plan import Sample
 from packlake._media.image import decode_image
@@ -90,9 +88,7 @@ class Crops:
                 elif len(own := entries[owners == place]):
                     fate = self._fate(number, own.tolist(), epoch)
                 else:
-                    reasons: Counter[str] = Counter()
-                    _find_entries(row, catalog.options, catalog.selection._repeat_column, reasons)
-                    fate = Fate([], 0, ", ".join(+reasons))
+                    fate = Fate([], 0, ", ".join(catalog.find(row).left_out))
                 before = fates[sample_id]
                 fates[sample_id] = Fate((before.uses + fate.uses)[:MOST_USES], before.times + fate.times, fate.reason)
         return [fates[row["id"]] for row in rows]

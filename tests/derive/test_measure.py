@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from fixtures import column, damage, encoded, lake_of
+from fixtures import column, damage, encoded, lake_of, write
 from PIL import Image, ImageFilter
 from video_fixtures import encode_video, moving_frames
 
@@ -108,6 +108,15 @@ def test_users_columns_are_left_alone(tmp_path, run, cli):
     assert run("--prefix", "My ")["columns"][0] == "My sharpness"
     assert "1 duplicate in 1 group" in cli("dedupe", tmp_path / "lake", "--prefix", "my ").stdout
     assert column(lake, "Motion")["0.jpg"] == "pan left" and column(lake, "my duplicate_group")["1.jpg"] == "in/0.jpg"
+
+
+def test_a_later_field_named_like_a_measure_is_kept_beside_it(tmp_path, run):
+    lake, _ = lake_of(tmp_path, {"0.jpg": 0})
+    run()
+    report = packlake.ingest(tmp_path / "lake", write(tmp_path / "in", {"1.jpg": 1, "1.json": {"phash": "mine"}}))
+    run()
+    assert "meta_phash" in " ".join(report.notes)
+    assert column(lake, "meta_phash")["1.jpg"] == "mine" and len(column(lake, "phash")["1.jpg"]) == 64
 
 
 @pytest.mark.parametrize(("module", "options"), [(measure, []), (shrink, ["--size", 16])])

@@ -13,10 +13,9 @@ from packlake._errors import PacklakeError, PacklakeWarning, check_number, did_y
 from packlake._lake.lake import Lake
 from packlake._lake.lake import open as open_lake
 from packlake._lake.selection import Mix, Selection, mix
-from packlake._lake.storage import PathLike
 from packlake._lake.tables import named_tables
 from packlake._load.catalog import count_kind
-from packlake._load.config.toml import Table, read_text, read_toml
+from packlake._load.config.toml import Table, read_text
 from packlake._load.config.values import arguments, dataset_settings, keys
 from packlake._load.dataset import Dataset
 from packlake._plan.buckets import Bucket
@@ -28,12 +27,8 @@ _SELECTING = (*_OPENING, *_ROWS)
 _PART = (*_SELECTING, "weight", *Options._fields, "buckets", "batch_size")
 
 
-def read_config(path: PathLike, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
-    """`settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too."""
-    return from_table(read_toml(path), settings)
-
-
 def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
+    """`settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too."""
     known = [*_SELECTING, "epoch_size", *arguments(Dataset)]
     for name in settings:
         if name not in known:

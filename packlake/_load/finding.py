@@ -1,0 +1,90 @@
+"""Which entries some rows give, and why the others give none. An entry is a row with one window, in one bucket."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError
+from packlake._lake.selection import MAX_REPEAT
+from packlake._plan.buckets import Ints, assign
+from packlake._plan.clips import Clips, available, plan_windows
+from packlake._plan.options import Options
+
+
+class Found(NamedTuple):
+    """The entries of some rows."""
+
+    row: Ints
+    start: Ints
+    shape: Ints
+    """(entries, 3): width, height, frames."""
+    repeat: NDArray[np.float64]
+    cropped: NDArray[np.float64]
+    upscaled: int
+    left_out: dict[str, Ints]
+    """Reason → the rows that have no entry because of it."""
+
+
+def find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | None) -> Found:
+    assert options.size is not None
+    media = batch["media"]
+    is_image, is_video = (
+        pc.equal(media.field("kind"), kind).to_numpy(zero_copy_only=False) for kind in ("image", "video")
+    )
+    widths, heights, frames = (pc.fill_null(media.field(name), 1).to_numpy() for name in ("width", "height", "frames"))
+    repeats = repeats_of(batch, repeat_column)
+    out_widths, out_heights = assign(options.size, widths, heights)
+    kept, left_out = np.ones(len(batch), dtype=bool), dict[str, Ints]()
+
+    def leave_out(rows: NDArray[np.bool_], reason: str) -> None:
+        if len(new := np.flatnonzero(rows & kept)):
+            left_out[reason] = new
+        kept[rows] = False
+
+    clips = options.clips
+    leave_out(repeats == 0, f'"{repeat_column}" is 0')
+    leave_out(~is_image & ~is_video, "a tensor, and size= is set")
+    leave_out(out_widths == 0, "smaller than every size, with upscale=False")
+    if clips is None:
+        leave_out(is_video, "a video, and clips= is not set")
+    elif 1 not in clips.frames:
+        leave_out(is_image, "an image, and the clips' frames do not hold 1")
+    row = np.flatnonzero(kept & is_image)
+    start, length = np.zeros_like(row), np.ones_like(row)
+    if clips is not None:
+        videos = np.flatnonzero(kept & is_video)
+        windows = _windows(batch, clips, videos, frames)
+        unused = kept & is_video
+        unused[windows[0]] = False
+        leave_out(unused, f"a video of fewer than {clips.frames[0]} frames")
+        joined = np.concatenate([np.stack([row, start, length]), np.stack(windows)], axis=1)
+        row, start, length = joined[:, np.argsort(joined[0], kind="stable")]
+    ratio = (widths[row] * out_heights[row]) / (heights[row] * out_widths[row])
+    upscaled = int((kept & ((out_widths > widths) | (out_heights > heights))).sum())
+    shape = np.column_stack([out_widths[row], out_heights[row], length])
+    return Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled, left_out)
+
+
+def _windows(batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints) -> tuple[Ints, Ints, Ints]:
+    fps, duration = (
+        batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False)[videos] for name in ("fps", "duration")
+    )
+    windows = plan_windows(clips, available(clips, frames[videos], fps, duration))
+    return videos[windows.video], windows.start, windows.length
+
+
+def repeats_of(batch: pa.RecordBatch, column: str | None) -> NDArray[np.float64]:
+    if column is None:
+        return np.ones(len(batch))
+    repeats = pc.fill_null(batch[column].cast(pa.float64(), safe=False), 1.0).to_numpy()
+    if len(wrong := np.flatnonzero(~((repeats >= 0) & (repeats <= MAX_REPEAT)))):
+        raise PacklakeError(
+            f'A repeat must be from 0 to {MAX_REPEAT:,}, and "{column}" is {repeats[wrong[0]]:g} for '
+            f"{batch['id'][int(wrong[0])]}. Mend the value, or filter the row out."
+        )
+    return repeats
