@@ -91,7 +91,7 @@ class Worker:
                     if self._advance:
                         self._advance(len(needs))
         except (Exception, KeyboardInterrupt) as error:
-            done.error = error if self._feed else _portable(error)
+            done.error = error
         try:
             packer.seal(self._fields)
         except PacklakeError as error:
@@ -165,10 +165,3 @@ def failure(ids: list[str], on: str, what: str, hint: str = "") -> PacklakeError
 
 def _spelled(error: Exception) -> str:
     return traceback.format_exception_only(error)[0].strip()
-
-
-def _portable(error: BaseException) -> PacklakeError:
-    """Tracebacks and causes do not survive pickling."""
-    portable = PacklakeError(str(error) if isinstance(error, PacklakeError) else f"A worker raised {error!r}.")
-    portable.add_note("In the worker:\n" + "".join(traceback.format_exception(error.__cause__ or error)))
-    return portable

@@ -94,9 +94,11 @@ def test_derive_loads_once_per_worker_and_keeps_what_it_did_before_an_error(
     loads.unlink()
     (stop := tmp_path / "loads.stop").touch()
     killed = kill_at_task(5)
-    with pytest.raises(packlake.PacklakeError, match=r"in/039\.jpg.* not this one"):
+    with pytest.raises(packlake.PacklakeError, match=r"in/039\.jpg.* not this one") as raised:
         dataset = packlake.Dataset(selections[1], **settings)
         packlake.derive(dataset, models.Encoder, name="vae", revision="1", on="pixels", ray=address, gpus=1)
+    assert type(raised.value.__cause__) is models.Unfit
+    assert "ray_models.py" in raised.value.__cause__.__notes__[0]
     loaded = [line.split() for line in loads.read_text().splitlines()]
     assert len(loaded) == len({pid for pid, _ in loaded}) == 3 and {gpu for _, gpu in loaded} == {"0"}
     assert [str(killed[0]), "0"] in loaded

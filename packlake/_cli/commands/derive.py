@@ -119,5 +119,8 @@ def _show_own_code(error: PacklakeError) -> None:
         for frame in frames
         if not frame.filename.startswith((package, "<frozen")) and "importlib" not in frame.filename
     ]
-    if text := "".join([*traceback.format_list(own), *getattr(error, "__notes__", ())]):
+    notes = [
+        note for one in (error.__cause__, error) for note in getattr(one, "__notes__", ())
+    ]  # as from Ray's workers
+    if text := "".join([*traceback.format_list(own), *notes]):
         click.echo(harmless(text.rstrip()), err=True)
