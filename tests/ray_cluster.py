@@ -9,7 +9,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,6 +64,8 @@ def main():
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
+    psutil = import_module("psutil")  # Ray brings its own, which is on the path by now
+
     class Quiet(Node):
         def start_api_server(self, **_):
             pass
@@ -84,18 +87,26 @@ def main():
         )
         return Quiet(parameters, head="gcs_address" not in options)
 
+    def kill(node):
+        """With the raylet's agents and workers, which can outlive it."""
+        below = psutil.Process(node.all_processes["raylet"][0].process.pid).children(recursive=True)
+        node.kill_all_processes(check_alive=False, wait=True)
+        for process in below:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+
     quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "enable_worker_prestart": False}
     head = start(_system_config=quick)
     second = start(gcs_address=head.gcs_address)
     print(head.gcs_address, flush=True)
     for order in sys.stdin:
         if order.strip() == "lose a node":
-            second.kill_all_processes(check_alive=False, wait=True)
+            kill(second)
         elif order.strip() == "add a node":
             second = start(gcs_address=head.gcs_address)
         print("done", flush=True)
     for node in (second, head):
-        node.kill_all_processes(check_alive=False, wait=True)
+        kill(node)
 
 
 if __name__ == "__main__":
