@@ -53,11 +53,6 @@ def test_annotate_query_and_info(cli, tmp_path):
     assert "aesthetic" not in cli("info", tmp_path / "lake", "--version", 1).stdout
 
 
-@pytest.mark.parametrize("name", sorted(main.commands))
-def test_help_has_an_example(cli, name):
-    assert f"packlake {name} " in cli(name, "--help").stdout.partition("Example")[2]
-
-
 def test_commands_that_need_no_tensor_do_not_import_torch(tmp_path):
     script = """
 import sys

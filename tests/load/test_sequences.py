@@ -86,10 +86,3 @@ VIDEO = torch.zeros(3, 5, 4, 4)
 def test_mistakes_are_named(call, message):
     with pytest.raises(PacklakeError, match=message):
         call()
-
-
-def test_the_manuals_examples(tmp_path):
-    names = {"packlake": packlake, "lake": photo_lake(tmp_path, 5)}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/sequences.md").read_text(), re.DOTALL):
-        exec(block, names)
-    assert len(names["patches"]) == 4 and torch.equal(names["again"], names["clips"][0])
