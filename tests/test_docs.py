@@ -23,13 +23,13 @@ STAND_INS = {
     r"s3://bucket/": "",
     r" --ray \S+| --gpus \S+|torchrun .* -m ": "",
     r"00099": "00001",
-    r"256\"": '50"',  # the photos here are small
+    r"\b(256|512)\b": "50",  # the photos here are small
 }
 MODELS = """
 import torch
 def score(batch): return {"light": batch["pixels"].flatten(1).mean(1)}
 class Vae:
-    def __call__(self, batch): return {"latents": batch["pixels"][..., ::8, ::8]}
+    def __call__(self, batch): return {"latents": batch["pixels"][..., ::8, ::8].bfloat16()}
 class T5:
     def __call__(self, batch): return {"embeds": [torch.ones(1 + len(text), 2) for text in batch["caption"]]}
 """
@@ -39,8 +39,7 @@ class T5:
 def project(tmp_path_factory):
     """A folder with all the files that the examples name."""
     folder = tmp_path_factory.mktemp("project")
-    packlake.ingest(folder / "lake", photo_folder(folder / "photos", 8))
-    packlake.open(folder / "lake").annotate(set={"aesthetic": "score", "old_score": "score"})
+    photo_folder(folder / "photos", 8)
     video = (AWKWARD / "videos/exactly_89_frames.mp4").read_bytes()
     files = {f"shards/{n:05}.tar": archive({f"{n}.jpg": jpeg(n), f"{n}.txt": b"in a shard"}) for n in range(2)}
     files |= {"clip.mp4": video, "clips/a.mp4": video, "data/a.jpg": 0, "clips.csv": "path,caption\nclip.mp4,a clip\n"}
@@ -65,7 +64,8 @@ def parse(name, *arguments):
 def test_examples(page, project, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "project"))
     monkeypatch.syspath_prepend(tmp_path / "project")
-    packlake.ingest("lake", "photos", source="photos")  # the same data in a new place
+    packlake.ingest("lake", "photos")
+    packlake.open("lake").annotate(set={"aesthetic": "score", "old_score": "score"})
     if page.name == "switching.md":
         (tmp_path / "project/recipe.toml").unlink()
     steps = []

@@ -2,10 +2,7 @@ import csv
 import io
 import json
 
-import pytest
 from fixtures import AWKWARD, column, lake_of, photo_folder, run_python, write
-
-from packlake._cli import main
 
 
 def test_exit_codes_of_ingest(cli, tmp_path):

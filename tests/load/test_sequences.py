@@ -1,12 +1,10 @@
-import re
 
 import pytest
 import torch
-from fixtures import PARITY, ROOT, photo_lake
+from fixtures import PARITY
 from hypothesis import given
 from hypothesis import strategies as st
 
-import packlake
 from packlake import PacklakeError, pad, patchify, unpatchify
 
 
