@@ -42,7 +42,8 @@ class PixelKeys(NamedTuple):
         if self.clips and media["kind"] == "video":
             rate = f"@{self.clips.fps!r}" if self.clips.fps else f"/{frame_step(self.clips, row['fps'])}"
             when = f"{start}+{frames}{rate}"
-        under = "" if media["format"] == "jpeg" else bytes(self.background).hex()
+        opaque = media["format"] == "jpeg" and not self.columns  # a control image may be transparent too
+        under = "" if opaque else bytes(self.background).hex()
         text = (
             f"{row['hash']} {media['checksum']} {crop.resized_width}x{crop.resized_height} {crop.left},{crop.top} "
             f"{crop.width}x{crop.height} {crop.flipped:d} {when} {under}"

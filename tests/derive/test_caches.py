@@ -159,7 +159,7 @@ def test_a_revision_holds_one_treatment(lake):
 def test_the_background_and_the_columns_that_the_function_saw_are_in_the_key(tmp_path):
     clear = picture(1).convert("RGBA")
     clear.putalpha(100)
-    masks = write(tmp_path / "masks", {"a.png": 5, "b.png": 6})
+    masks = write(tmp_path / "masks", {"a.png": 5, "b.png": encoded(clear, "png")})
     lake, _ = lake_of(tmp_path, {"a.png": encoded(clear, "png"), "b.jpg": 2}, attach={"mask": masks})
     source = {"size": 16, "columns": {"control": Column("mask")}}
 
@@ -167,8 +167,11 @@ def test_the_background_and_the_columns_that_the_function_saw_are_in_the_key(tmp
         return {"both": batch["pixels"] + batch["control"]}
 
     fill(Dataset(lake.select(), **source), function=encode_both)
-    with pytest.raises(PacklakeError, match=r'lacks 1 of the 2 .*"in/a\.png"'):
+    with pytest.raises(PacklakeError, match="lacks 2 of the 2"):  # under the JPEG's control image too
         cached(lake.select(), size=16, background="black")
+    fill(Dataset(lake.select(), size=16), revision="alone")
+    with pytest.raises(PacklakeError, match=r'lacks 1 of the 2 .*"in/a\.png"'):
+        cached(lake.select(), size=16, background="black", derived={"vae": "alone"})
     packlake.ingest(tmp_path / "lake", tmp_path / "in", attach={"mask": write(masks, {"b.png": 7})})
     lake.compact()
     with pytest.raises(PacklakeError, match=r'lacks 1 of the 2 .*"in/b\.jpg"'):
