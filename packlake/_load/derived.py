@@ -157,6 +157,6 @@ def key_columns(inputs: Mapping[str, Any]) -> list[str]:
 
 def _unpruned(latest: Lookup, needs: Needs, lake_version: int) -> Lookup | None:
     """So that a compaction does not keep a run from resuming on the version of the lake that it began with."""
-    older = (Lookup(cache, latest.revision) for cache in before_pruning(latest.snapshot, lake_version))
+    older = (Lookup(cache, latest.revision) for cache in before_pruning(latest.snapshot, latest.revision, lake_version))
     same = latest.revisions.get(latest.revision)
     return next((one for one in older if one.revisions.get(one.revision) == same and not needs.lacking(one)[0]), None)

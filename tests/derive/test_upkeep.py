@@ -73,6 +73,20 @@ def test_a_run_resumes_on_its_own_version_after_a_compaction_and_a_tag_outlasts_
     check_cached(packlake.open(lake._storage.root, version="kept").select(), **SMALL)
 
 
+@pytest.mark.parametrize("revision", ["v1", None])
+def test_dropped_entries_do_not_come_back_for_an_older_version(lake, revision):
+    before = lake.select()
+    lake.delete("n = 3")
+    lake.compact()
+    fill(Dataset(lake.select("n = 0"), **SMALL), revision="other")
+    drop_cache(lake._storage, "vae", "other")
+    cached(before, **SMALL)
+    drop_cache(lake._storage, "vae", revision)
+    fill(Dataset(lake.select(), **SMALL), function=lambda batch: {"latents": -encode(batch)["latents"]})
+    with pytest.raises(PacklakeError, match="lacks 1 of the 12"):
+        cached(before, **SMALL)
+
+
 def test_entries_that_two_writers_made_are_merged(lake):
     def racing(batch):
         if not raced:

@@ -63,11 +63,13 @@ def read_cache(storage: Storage, name: str) -> Snapshot | None:
     return read_snapshot(storage, None, folder) if has_table(storage, folder) else None
 
 
-def before_pruning(cache: Snapshot, lake_version: int) -> Iterator[Snapshot]:
+def before_pruning(cache: Snapshot, revision: str, lake_version: int) -> Iterator[Snapshot]:
     """The kept versions of a cache that hold entries which only this, an earlier, version of the lake still needs."""
     for commit in commits_back_from(cache.storage, cache.version, cache.folder):
         if commit.version <= cache.oldest_version or commit.summary.get(PRUNED_FOR, lake_version + 1) <= lake_version:
             return
+        if commit.command == "drop" and commit.summary.get("revision", revision) == revision:
+            return  # before that, the revision's name may have stood for another function
         if PRUNED_FOR in commit.summary:
             yield read_snapshot(cache.storage, commit.version - 1, cache.folder)
 
@@ -129,7 +131,7 @@ def drop_cache(storage: Storage, name: str, revision: str | None = None) -> int:
             edit.removed, dropped = set(edit.snapshot.files), sum(edit.snapshot.files.values())
         else:
             dropped = remove_entries(edit, lambda _, table: pc.equal(table["revision"], revision))
-        edit.summary = {"dropped": dropped}
+        edit.summary = {"dropped": dropped} | ({} if revision is None else {"revision": revision})
 
     Index(storage, folder_of(name)).transact("drop", prepare)
     return dropped
