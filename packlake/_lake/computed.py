@@ -53,6 +53,13 @@ def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "C
     return spelling
 
 
+def check_command(known: pa.Schema, name: str, command: str, remedy: str) -> None:
+    """A computation empties those of its columns that it gives no value, so two commands must not share its name."""
+    for column in columns_of(known, name):
+        if (other := known.field(column).metadata.get(schema.COMPUTED_WITH, b"").decode()) not in ("", command):
+            raise PacklakeError(f'The name "{name}" is taken: under it, {other} fills the column "{column}". {remedy}')
+
+
 def owner_of(field: pa.Field) -> str | None:
     """The name of the computation that fills a column."""
     if not schema.has_mark(field, schema.COMPUTED):
@@ -70,8 +77,8 @@ def owned_by(known: pa.Schema, name: str) -> list[str]:
     return [field.name for field in known if (owner_of(field) or "").lower() == name.lower()]
 
 
-def computed_field(column: str, kind: pa.DataType, name: str) -> pa.Field:
-    marks = {schema.COMPUTED: b"true", schema.COMPUTED_BY: name.encode()}
+def computed_field(column: str, kind: pa.DataType, name: str, command: str) -> pa.Field:
+    marks = {schema.COMPUTED: b"true", schema.COMPUTED_BY: name.encode(), schema.COMPUTED_WITH: command.encode()}
     return pa.field(column, kind, metadata=marks | ({schema.BLOB: b"true"} if schema.is_locator(kind) else {}))
 
 

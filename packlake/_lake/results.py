@@ -18,7 +18,15 @@ from filelock import FileLock
 from packlake._errors import PacklakeError
 from packlake._lake import cache, schema
 from packlake._lake.annotate import by_file
-from packlake._lake.computed import checked_column, columns_of, computed_field, owned_by, receipt_column, receipts
+from packlake._lake.computed import (
+    check_command,
+    checked_column,
+    columns_of,
+    computed_field,
+    owned_by,
+    receipt_column,
+    receipts,
+)
 from packlake._lake.engine import connect
 from packlake._lake.index import Edit, Index, conform, patch
 from packlake._lake.packs import SealedPack
@@ -38,7 +46,7 @@ class Results:
     passed over. What waits for a commit lies on disk, so memory stays flat.
 
     Args:
-        command: for the lake's history.
+        command: for the lake's history. No other command may use this `name`.
         revision: what `unfinished` and `unfinished_rows` will count as done. None leaves no receipts.
         remedy: ends the message about a column that is taken.
     """
@@ -47,6 +55,7 @@ class Results:
         self, index: Index, command: str, name: str, revision: str | None, remedy: str = "Choose another name."
     ) -> None:
         checked_column(pa.schema([]), name, str(name), remedy)
+        check_command(index.snapshot.schema, name, command, remedy)
         index.check_commits()
         self.stored = self.passed_over = 0
         self._index, self._command, self._name, self._revision, self._remedy = index, command, name, revision, remedy
@@ -215,7 +224,7 @@ class Results:
                 merged = _merged(column, edit.schema.field(column).type, kind)
                 edit.schema = schema.with_column(edit.schema, column, merged)
             else:
-                edit.schema = edit.schema.append(computed_field(column, _settled(kind), self._name))
+                edit.schema = edit.schema.append(computed_field(column, _settled(kind), self._name, self._command))
             spellings[given] = column
         return spellings
 

@@ -18,6 +18,8 @@ MAX_COLUMNS = 1000
 BLOB, COMPUTED = b"packlake.blob", b"packlake.computed"
 COMPUTED_BY = b"packlake.computedBy"
 """The name of the computation that owns a computed column; without it, the column's own name."""
+COMPUTED_WITH = b"packlake.computedWith"
+"""The command that runs that computation."""
 
 LOCATOR = pa.struct(
     [

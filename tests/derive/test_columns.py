@@ -71,3 +71,13 @@ def test_a_score_can_be_computed_from_a_cache_and_by_several_ranks(lake):
     for rank in range(3):
         derive(cached(lake.select(), size=8, batch_size=8, rank=rank, world_size=3), counting, name="m", revision="1")
     assert len(counting.ids) == lake.sql("SELECT count(m) FROM samples").item() == 40
+
+
+def test_commands_do_not_empty_each_others_columns_by_sharing_a_name(tmp_path, cli):
+    lake = photo_lake(tmp_path, 2, sizes=[(200, 150)])
+    cli("shrink", tmp_path / "lake", "--size", 32, "--name", "small")
+    with pytest.raises(PacklakeError, match='"Small" is taken: under it, shrink fills the column "small"'):
+        derive(Dataset(lake.select(), size=8), lambda batch: {"tiny": [True]}, name="Small", revision="1")
+    derive(Dataset(lake.select(), size=8), lambda batch: {"mine": [1]}, name="measure", revision="1")
+    assert 'derive fills the column "mine"' in cli("measure", tmp_path / "lake", code=1).stderr
+    assert lake.sql("SELECT count(small), count(mine) FROM samples").rows() == [(2, 2)]
