@@ -134,6 +134,11 @@ class _Run:
                         self._compute(target, origin.plan.storage(parts[0]), advance)
             report.computed += target.stored
             report.columns = sorted({*report.columns, *target.columns})
+            if target.passed_over:
+                warn(
+                    f"Nothing was stored for {counted(target.passed_over, 'sample')} that changed or went after the "
+                    "selection was made. Select again, and run derive again."
+                )
             if not target.lost:
                 return
         raise PacklakeError("A vacuum keeps removing the newest results. Run derive again after it.")

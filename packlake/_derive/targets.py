@@ -35,6 +35,10 @@ class Target(Protocol):
     def stored(self) -> int: ...
 
     @property
+    def passed_over(self) -> int:
+        """Results of samples that the lake no longer has with that media."""
+
+    @property
     def columns(self) -> Sequence[str]: ...
 
     def lacking(self) -> Iterator[Wanted]:
@@ -44,7 +48,7 @@ class Target(Protocol):
 
 
 class CacheTarget:
-    columns = ()
+    columns, passed_over = (), 0
 
     def __init__(self, origin: Origin, parts: list[int], name: str, revision: str, stack: ExitStack) -> None:
         inputs = inputs_of(origin.plan, origin.output, origin.on)
@@ -88,6 +92,10 @@ class ColumnTarget:
     @property
     def stored(self) -> int:
         return self._results.stored
+
+    @property
+    def passed_over(self) -> int:
+        return self._results.passed_over
 
     @property
     def columns(self) -> list[str]:

@@ -122,6 +122,8 @@ class Worker:
                 raise ValueError(f"returned the fields {fields}, and before that {self._fields}")
         except ValueError as error:
             raise failure(about.ids, on, str(error)) from None
+        except RuntimeError as error:  # such as a sparse tensor, or a device's fault, which shows only at the copy
+            raise failure(about.ids, on, f"returned something that cannot be stored: {_spelled(error)}") from error
         self._fields = fields
         if packer.add(entries, about) >= packs.PACK_BYTES:
             packer.seal(fields)

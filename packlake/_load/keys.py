@@ -6,6 +6,7 @@ All that decides what a function was given is either in an entry's key or in the
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -67,6 +68,7 @@ def _content(value: Any) -> Any:
 def digest_of(value: Any) -> Any:
     """A column's default, as JSON. An array's repr would leave most of it out."""
     if not hasattr(value, "shape"):
-        return value if isinstance(value, str | int | float | None) else repr(value)
+        is_json = math.isfinite(value) if isinstance(value, float) else isinstance(value, str | int | None)
+        return value if is_json else repr(value)
     array = np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
     return xxhash.xxh3_64_hexdigest(repr(array.shape).encode() + array.tobytes())

@@ -1,6 +1,7 @@
 import os
 import socket
 
+import polars as pl
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -301,3 +302,16 @@ def test_ranks_leave_together_with_and_without_a_process_group(lake):
     output = run_python(RANKS, lake._storage.root, env=os.environ | launcher, cwd=ROOT / "tests")
     assert sum(int(line.split()[1]) for line in output.splitlines() if line.startswith("computed")) == 10
     assert "rank 1: derive failed on rank 0" in output and "rank 0: For " in output and "no sign of rank 1" in output
+
+
+@pytest.mark.parametrize("on", ["pixels", "sample"])
+def test_a_tensor_that_cannot_be_copied_names_its_samples(lake, on):
+    dataset = Dataset(lake.select("n = 1"), size=8)
+    with pytest.raises(PacklakeError, match=r'"photos/001.jpg", the function returned something that cannot be stored'):
+        packlake.derive(dataset, lambda batch: batch["pixels"].to("meta"), name="x", revision="1", on=on)
+
+
+def test_a_default_of_nan_leaves_the_inputs_valid_json(lake):
+    fill(Dataset(lake.select("n = 1"), size=8, columns=[Column("score", default=float("nan"))]))
+    inputs = pl.read_delta(f"{lake._storage.root}/derived/vae")["inputs"]
+    assert inputs.str.json_path_match("$.columns.score.default").to_list() == ["nan"]

@@ -81,3 +81,12 @@ def test_commands_do_not_empty_each_others_columns_by_sharing_a_name(tmp_path, c
     derive(Dataset(lake.select(), size=8), lambda batch: {"mine": [1]}, name="measure", revision="1")
     assert 'derive fills the column "mine"' in cli("measure", tmp_path / "lake", code=1).stderr
     assert lake.sql("SELECT count(small), count(mine) FROM samples").rows() == [(2, 2)]
+
+
+def test_a_sample_that_changed_meanwhile_gets_no_value_and_a_warning(tmp_path):
+    lake = photo_lake(tmp_path, 2)
+    dataset = Dataset(lake.select(), size=8)
+    packlake.ingest(tmp_path / "lake", write(tmp_path / "photos", {"001.jpg": 99}))
+    with pytest.warns(UserWarning, match="Nothing was stored for 1 sample that changed"):
+        assert derive(dataset, brightness, name="bright", revision="1").computed == 1
+    assert column(lake, "bright")["001.jpg"] is None
