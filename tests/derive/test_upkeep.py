@@ -179,7 +179,7 @@ def test_the_command(lake, cli, tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     shutil.rmtree("lake/derived")
     recipe = 'lake = "lake"\nsize = 16\ncrop = "random"\nvariants = 2\nmedia = false\nderived = {vae = "v1"}\n'
-    write(tmp_path, {"cli_models.py": MODELS, "train.toml": recipe})
+    write(tmp_path, {"cli_models.py": MODELS, "json.py": MODELS, "train.toml": recipe})
     options = ("--revision", "v1", "--name")
     output = cli("derive", "lake", "cli_models:bright", *options, "bright", "--size", 8, "--where", "n < 5").stdout
     assert "5 samples computed" in output and sum(value is not None for value in column(lake, "bright").values()) == 5
@@ -191,5 +191,8 @@ def test_the_command(lake, cli, tmp_path, monkeypatch):
         ("cli_models:broken", "return 1 / 0"),
         ("cli_models:x", "bright, Vae"),
         ("no:x", "no mod"),
+        ("sys:x", 'has no "x"'),
+        ("elsewhere/cli_models.py:bright", "There is no file"),
+        ("json.py:loads", "Give json.py another name"),
     ):
         assert message in cli("derive", "lake", function, *options, "x", "--size", 8, code=1).stderr

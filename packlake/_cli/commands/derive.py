@@ -96,6 +96,9 @@ def derive(
 def _imported(module: str, attribute: str) -> Any:
     """`module` is a name, looked for in the working folder first, or the path of a file."""
     folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
+    file = folder / f"{name}.py"
+    if module.endswith(".py") and not file.is_file():
+        raise PacklakeError(f"There is no file {module}.")
     sys.path.insert(0, str(folder.absolute()))
     try:
         found = importlib.import_module(name)
@@ -103,11 +106,14 @@ def _imported(module: str, attribute: str) -> Any:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise PacklakeError(f'There is no module "{module}" here or on the PYTHONPATH.') from None
         raise PacklakeError(f'Importing "{module}" raised {error!r}.') from error
+    origin = getattr(found, "__file__", None) or "built in"
+    if file.is_file() and file.resolve() != Path(origin).resolve():
+        raise PacklakeError(f'Python already has another module "{name}" ({origin}). Give {file} another name.')
     try:
         return reduce(getattr, attribute.split("."), found)
     except AttributeError:
         own = [key for key, value in vars(found).items() if getattr(value, "__module__", None) == name]
-        raise PacklakeError(f'The module {found.__file__} has no "{attribute}". It defines: {listed(own)}.') from None
+        raise PacklakeError(f'The module {name} ({origin}) has no "{attribute}". It defines: {listed(own)}.') from None
 
 
 def _show_own_code(error: PacklakeError) -> None:
@@ -119,8 +125,7 @@ def _show_own_code(error: PacklakeError) -> None:
         for frame in frames
         if not frame.filename.startswith((package, "<frozen")) and "importlib" not in frame.filename
     ]
-    notes = [
-        note for one in (error.__cause__, error) for note in getattr(one, "__notes__", ())
-    ]  # as from Ray's workers
+    # A traceback from one of Ray's workers comes as a note.
+    notes = [note for one in (error.__cause__, error) for note in getattr(one, "__notes__", ())]
     if text := "".join([*traceback.format_list(own), *notes]):
         click.echo(harmless(text.rstrip()), err=True)
