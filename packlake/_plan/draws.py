@@ -6,6 +6,7 @@ Checkpoints rely on these values: any change to them needs a new `ORDER_VERSION`
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 from hashlib import blake2b
 
 import numpy as np
@@ -16,6 +17,8 @@ ORDER_VERSION = 1
 # Up to this size a permutation is a sort of hashes; a Feistel network mixes poorly on a small domain.
 _SORTED_UP_TO = 1024
 _FEISTEL_ROUNDS = 8
+# Permutations whose tables are kept. One of a million rows has 32 KB.
+_REMEMBERED = 256
 
 
 def hash64(*coordinates: int | str) -> int:
@@ -61,22 +64,39 @@ def permute(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.int
     A large permutation is never built, so the cost follows the number of positions and not `size`.
     """
     if size <= _SORTED_UP_TO:
-        return np.argsort(_scramble(np.arange(size, dtype=np.uint64), key), kind="stable")[positions]
-    values = _feistel(positions.astype(np.uint64), size, key)
+        return _small_permutation(size, key)[positions]
+    rounds = _round_tables(size, key)
+    values = _feistel(positions.astype(np.int64), rounds)
     # The network permutes a rectangle slightly larger than `size`: follow each stray value until it is back inside.
     while (outside := values >= size).any():
-        values[outside] = _feistel(values[outside], size, key)
-    return values.astype(np.int64)
+        values[outside] = _feistel(values[outside], rounds)
+    return values
 
 
-def _feistel(values: NDArray[np.uint64], size: int, key: int) -> NDArray[np.uint64]:
+@lru_cache(maxsize=_REMEMBERED)
+def _small_permutation(size: int, key: int) -> NDArray[np.int64]:
+    return np.argsort(_scramble(np.arange(size, dtype=np.uint64), key), kind="stable")
+
+
+@lru_cache(maxsize=_REMEMBERED)
+def _round_tables(size: int, key: int) -> list[NDArray[np.int32]]:
+    """In turn: what each column adds to the row, and what each row adds to the column."""
     rows = math.isqrt(size - 1) + 1
-    columns = -(-size // rows)
-    row, column = np.divmod(values, np.uint64(columns))
-    for turn in range(0, _FEISTEL_ROUNDS, 2):
-        row = (row + (_scramble(column, hash64(key, turn)) >> 1)) % rows
-        column = (column + (_scramble(row, hash64(key, turn + 1)) >> 1)) % columns
-    return (row * columns + column).astype(np.uint64, copy=False)
+    sides = -(-size // rows), rows
+    tables = []
+    for turn in range(_FEISTEL_ROUNDS):
+        scrambled = _scramble(np.arange(sides[turn % 2], dtype=np.uint64), hash64(key, turn))
+        tables.append(((scrambled >> 1) % sides[1 - turn % 2]).astype(np.int32))
+    return tables
+
+
+def _feistel(values: NDArray[np.int64], rounds: list[NDArray[np.int32]]) -> NDArray[np.int64]:
+    columns, rows = len(rounds[0]), len(rounds[1])
+    row, column = np.divmod(values, columns)
+    for to_row, to_column in zip(rounds[::2], rounds[1::2], strict=True):
+        row = (row + to_row[column]) % rows
+        column = (column + to_column[row]) % columns
+    return row * columns + column
 
 
 def _scramble(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
