@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from itertools import count
+from itertools import count, islice
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -20,6 +20,7 @@ from packlake._load.entries import Allocate
 from packlake._load.pixels import Batch
 from packlake._load.plan import Plan
 from packlake._load.stats import Work
+from packlake._load.together import Together
 from packlake._media.unresized import MOST_CLIP_GROWTH
 from packlake._plan.order import Position, Schedule, Share
 
@@ -27,12 +28,14 @@ from packlake._plan.order import Position, Schedule, Share
 AHEAD_BYTES = 2 << 30
 _AHEAD_BATCHES = 3
 _AHEAD_SAMPLES_PER_THREAD = 4
+_PLANNED_TOGETHER_ROWS = 256
 
 
 class Order(NamedTuple):
     share: Share
     after: Position
     size_bytes: int
+    together: Together | None = None
 
 
 class Made(NamedTuple):
@@ -54,7 +57,19 @@ class Job:
     split: str
     """How far the CPU takes the pixels; see `Draft`."""
 
-    def orders(self) -> Iterator[Order]:
+    def orders(self, first: int = 0, every: int = 1) -> Iterator[Order]:
+        """Of several processes, each takes its own `first` and then `every` n-th."""
+        orders = islice(self._all_orders(), first, None, every)
+        if self.plan.reads_pixels:
+            yield from orders
+        while some := list(islice(orders, max(1, _PLANNED_TOGETHER_ROWS // max(self.schedule.batch_sizes)))):
+            groups = defaultdict[tuple[int, int], Together](lambda: Together(self.plan, self.output, self.split))
+            for at, order in enumerate(some):
+                some[at] = order._replace(together=(together := groups[order.share.epoch, order.share.bucket]))
+                together.shares.append(order.share)
+            yield from some
+
+    def _all_orders(self) -> Iterator[Order]:
         start, schedule = self.start, self.schedule
         for epoch in count(start.epoch) if self.end is None else range(start.epoch, self.end):
             self.plan.keep_cached()
@@ -113,7 +128,7 @@ class Threads:
 
     def _top_up(self) -> None:
         while self._upcoming is not None and self._has_room(self._upcoming):
-            self._queue.append((self._upcoming, self._planner.submit(self._plan, self._upcoming.share)))
+            self._queue.append((self._upcoming, self._planner.submit(self._plan, self._upcoming)))
             self._upcoming = next(self._orders, None)
 
     def _has_room(self, upcoming: Order) -> bool:
@@ -123,8 +138,8 @@ class Threads:
         samples = sum(order.share.rows for order in orders)
         return len(orders) < _AHEAD_BATCHES or samples < _AHEAD_SAMPLES_PER_THREAD * self._threads
 
-    def _plan(self, share: Share) -> tuple[Draft, list[Future[None]]]:
-        draft = self._job.draft(share, self._buffers.take)
+    def _plan(self, order: Order) -> tuple[Draft, list[Future[None]]]:
+        draft = (order.together or self._job).draft(order.share, self._buffers.take)
         if draft.is_light:
             for piece in draft.pieces():
                 piece()

@@ -13,7 +13,7 @@ import signal
 import threading
 import traceback
 from contextlib import closing
-from itertools import cycle, islice
+from itertools import cycle
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
@@ -104,7 +104,7 @@ def _work(job: Job, number: int, processes: int, threads: int, pipe: Connection,
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
     torch.set_num_threads(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    orders = islice(job.orders(), number, None, processes)
+    orders = job.orders(number, processes)
     with closing(Threads(job, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
         in_use = False
         while True:
