@@ -59,7 +59,8 @@ def serving(
                 from packlake._load.dataset import Dataset
                 from packlake._view.crops import Crops
 
-                viewer.recipe = Path(recipe).name, Crops(Dataset.from_config(recipe), snapshot)
+                # People look at the crops before they fill a cache with them.
+                viewer.recipe = Path(recipe).name, Crops(Dataset.from_config(recipe, derived=None), snapshot)
             yield server
     finally:
         viewer.close()

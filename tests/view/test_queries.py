@@ -107,6 +107,12 @@ def test_a_histogram_heeds_every_filter_but_its_own(client):
     assert client.json("/histograms", sql="false")["histograms"] == []
 
 
+def test_many_columns_of_text_crowd_out_no_flag_and_nothing_computed(client):
+    texts = ", ".join(f"key || {n} AS text{n}" for n in range(8))
+    found = client.json("/histograms", sql=f"SELECT *, {texts} FROM samples")["histograms"]
+    assert {"even", "text0", "text7"} <= {one["column"] for one in found}
+
+
 def test_versions_are_listed_with_their_tags(client, lake):
     answer = client.json("/lake", version="photos")
     assert [one["version"] for one in answer["versions"]] == list(range(lake.version, -1, -1))

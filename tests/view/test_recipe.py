@@ -2,8 +2,8 @@ from collections import defaultdict
 
 import pytest
 import torch
-from fixtures import psnr
-from view.client import TOGETHER
+from fixtures import psnr, write
+from view.client import TOGETHER, viewing
 
 import packlake
 from packlake._view.crops import Crops
@@ -53,3 +53,13 @@ def test_a_recipe_of_another_lake_is_refused(recipe, photos):
 def test_a_recipe_without_a_size_is_refused(lake):
     with pytest.raises(packlake.PacklakeError, match="no crop to draw"):
         Crops(packlake.Dataset(lake.select("kind = 'tensor'")), lake._snapshot)
+
+
+def test_a_recipe_is_shown_before_its_cache_is_filled(photos, tmp_path):
+    text = f"lake = '{photos._storage.root}'\nsize = 8\nmedia = false\nderived = {{vae = 'v1'}}"
+    with viewing(photos, recipe=write(tmp_path, {"r.toml": text}) / "r.toml") as client:
+        assert client.picture("photos/000.jpg", use=0).shape == (8, 8, 3)
+
+
+def test_a_recipe_in_place_of_the_lake_gets_the_command(cli):
+    assert "packlake view LAKE --recipe r.toml" in cli("view", "r.toml", code=2).stderr

@@ -24,6 +24,8 @@ def view(lake: str, recipe: str | None, port: int | None, linked: bool, no_brows
     Example:
       packlake view lake --recipe recipe.toml
     """
+    if lake.lower().endswith(".toml") and not os.path.isdir(lake):  # explain and preview take one here
+        raise click.UsageError(f"Give the lake, and the recipe as an option: packlake view LAKE --recipe {lake}")
     from packlake._view.server import serving
 
     with suppress(KeyboardInterrupt), serving(lake, port=port, recipe=recipe, linked=linked) as server:

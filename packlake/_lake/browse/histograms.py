@@ -16,10 +16,10 @@ from packlake._lake.engine import Connection, guarded
 from packlake._lake.schema import BUILT_IN
 
 _BARS, _CHOICES, _CHOICE_CHARACTERS = 32, 12, 60
-_NUMBER_COLUMNS, _TEXT_COLUMNS = 10, 8
+_NUMBER_COLUMNS, _TEXT_COLUMNS, _FLAG_COLUMNS = 10, 8, 8
 _SHAPES = ("aspect", "duration", "frames", "width", "height")
 _LABELS = ("kind", "source", "format")
-_TEXT_KINDS = ("VARCHAR", "VARCHAR[]", "BOOLEAN")
+_TEXT_KINDS = ("VARCHAR", "VARCHAR[]")
 # Square, 4:3, 3:2, 16:9 and their reverses each lie well inside a bar.
 _ASPECT_EDGES = "0.01 0.2 0.3 0.4 0.47 0.53 0.61 0.7 0.78 0.86 0.95 1.05 1.16 1.28 1.42 1.63 1.9 2.15 2.5 3.3 5 100"
 _LARGEST = 10**15
@@ -62,11 +62,13 @@ def histograms(db: Connection, query: Query) -> list[Histogram]:
 def _columns(source: Source, filtered: Sequence[str]) -> list[str]:
     """First what the SQL computes, then fractions, which are mostly scores."""
     theirs = [name for name in source.types if name.lower() not in BUILT_IN]
-    usable = [name for name, kind in source.types.items() if is_numeric(kind) or kind in _TEXT_KINDS]
+    usable = [name for name, kind in source.types.items() if is_numeric(kind) or kind in (*_TEXT_KINDS, "BOOLEAN")]
     numbers = [name for name in theirs if is_numeric(source.types[name]) and not name.lower().endswith("_id")]
     numbers = sorted(numbers, key=lambda name: (name in source.lake, "INT" in source.types[name]))[:_NUMBER_COLUMNS]
+    theirs.sort(key=lambda name: name in source.lake)
+    flags = [name for name in theirs if source.types[name] == "BOOLEAN"][:_FLAG_COLUMNS]
     texts = [name for name in theirs if source.types[name] in _TEXT_KINDS][:_TEXT_COLUMNS]
-    return [name for name in dict.fromkeys([*numbers, *_SHAPES, *_LABELS, *texts, *filtered]) if name in usable]
+    return [name for name in dict.fromkeys([*numbers, *_SHAPES, *flags, *_LABELS, *texts, *filtered]) if name in usable]
 
 
 def _has_few_values(db: Connection, n: int) -> bool:
