@@ -132,6 +132,16 @@ def test_musubi_numbered_controls(convert):
     assert "For 2 samples a control of another shape is stretched" in convert(config, {}, "--overwrite")
 
 
+def test_sd_scripts_adds_the_dot_of_a_caption_extension(convert):
+    subset = "{image_dir = 'i', caption_extension = 'txt', class_tokens = 'not this'}"
+    convert(f"[[datasets]]\nresolution = 16\nsubsets = [{subset}]", {"i/a.jpg": 1, "i/a.txt": "its own"})
+    assert list(uses()) == [("i/a.jpg", "its own", "16x16")]
+
+
+def test_the_file_before_the_lake_is_told(cli):
+    assert "packlake convert lake d.toml" in cli("convert", "d.toml", "lake", code=2).stderr
+
+
 def test_sd_scripts_inheritance_class_tokens_and_regularisation(convert):
     files = {"10_x/a.jpg": 1, "10_x/a.txt": "a, b, c\nignored", "10_x/b.jpg": 2, "more/10_x/c.jpg": 3}
     files |= {"reg/1.jpg": 4, "reg/2.jpg": 5, "off/d.jpg": 6}

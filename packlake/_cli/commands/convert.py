@@ -35,6 +35,8 @@ def convert(
     Example:
       packlake convert lake dataset.toml --out recipe.toml
     """
+    if lake.lower().endswith(".toml") and not os.path.isdir(lake):
+        raise click.UsageError(f"The lake comes first: packlake convert {config} {lake}")
     import packlake
     from packlake._load.config.trainers.conversion import Conversion
     from packlake._load.config.trainers.sources import MEDIA_FIELD

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from packlake._lake.engine import literal
 from packlake._load.config.trainers.sources import Source
 from packlake._plan.buckets import Buckets, assign, parse_size
 from packlake._plan.clips import Clips
@@ -52,10 +53,6 @@ class Part(ABC):
     @abstractmethod
     def fitted(self, rows: list[Row]) -> list[Part]:
         """The recipe's parts that give these rows what the trainer gives them; the rest goes to `differences`."""
-
-
-def literal(text: str) -> str:
-    return "'" + text.replace("'", "''") + "'"
 
 
 def spelled(size: tuple[int, int]) -> str:

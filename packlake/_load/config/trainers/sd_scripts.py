@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packlake._errors import PacklakeError, counted
+from packlake._lake.engine import literal
 from packlake._lake.packs import MAX_BLOB_BYTES
 from packlake._load.config.toml import read_text
 from packlake._load.config.trainers import sources
 from packlake._load.config.trainers.keys import Keys
-from packlake._load.config.trainers.parts import Part, Row, literal, spelled
+from packlake._load.config.trainers.parts import Part, Row, spelled
 from packlake._load.config.trainers.sd_buckets import Bucketing, fit
 from packlake._load.config.trainers.sources import IMAGES, Source
 from packlake._plan.buckets import MAX_SIDE
@@ -141,6 +142,8 @@ def _folder(keys: Keys, differences: list[str]) -> Source:
         raise keys.error("", "A subset needs image_dir or metadata_file.")
     source = Source(keys.path("image_dir", folder=True))
     files, extension = sources.files_in(source.origin, IMAGES), keys.text("caption_extension", ".caption")
+    if extension and not extension.startswith("."):  # sd-scripts adds the dot; musubi-tuner does not
+        extension = f".{extension}"
     endings = {file.suffix for file in sources.files_in(source.origin)}
     if not keys.has("caption_extension") and ".txt" in endings and ".caption" not in endings:
         extension = ".txt"
