@@ -13,6 +13,7 @@ from packlake._cli.options import tables_option, version_option
 from packlake._cli.output import pairs
 
 if TYPE_CHECKING:
+    from packlake._lake.selection import Mix, Selection
     from packlake._load.dataset import Dataset
 
 # What a first look at a bare lake assumes.
@@ -63,10 +64,19 @@ def make_dataset(
     else:
         recipe = Table({"lake": source, **(defaults or {})})
     selection, arguments = from_table(recipe, given)
+    if defaults and recipe.file is None and _only_tensors(selection):  # they take no size and no clips
+        arguments = {name: one for name, one in arguments.items() if name in given or name not in ("size", "clips")}
     with recipe.at(), warnings.catch_warnings():
         if quiet:
             warnings.filterwarnings("ignore", "Each epoch leaves out|There is no caption")
         return Dataset(selection, **arguments)
+
+
+def _only_tensors(selection: Selection | Mix) -> bool:
+    from packlake._lake.selection import Selection
+    from packlake._load.catalog import count_kind
+
+    return isinstance(selection, Selection) and count_kind(selection, "media", "tensor") == len(selection) > 0
 
 
 def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:

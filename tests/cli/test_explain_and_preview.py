@@ -55,6 +55,14 @@ def test_every_row_is_delivered_or_listed_with_its_reason(cli, folder, tmp_path)
     assert "50x50      2" in result.stdout and "█" in result.stdout and not result.stderr
 
 
+def test_a_listing_replaces_only_a_listing(cli, folder, tmp_path):
+    for _ in range(2):
+        cli("explain", folder / "r.toml", "--left-out", tmp_path / "out.csv")
+    scores = write(tmp_path, {"scores.csv": "id,score\na,1"}) / "scores.csv"
+    assert "no earlier listing" in cli("explain", folder / "r.toml", "--left-out", scores, code=1).stderr
+    assert scores.read_text() == "id,score\na,1"
+
+
 def test_a_bare_lake_with_flags(cli, photos, tmp_path):
     write(tmp_path, {"bad.csv": "id\nphotos/000.jpg"})
     flags = [
@@ -150,6 +158,15 @@ def test_a_preview_replaces_only_a_preview(cli, photos, tmp_path, tiles):
     assert "cannot be written" in cli(*arguments, tmp_path / "no/p.png", code=1).stderr
 
 
+def test_a_preview_reads_the_copies_that_the_recipe_names(cli, tmp_path, tiles):
+    lake_of(tmp_path, {"a.png": encoded(Image.effect_noise((600, 600), 90), "png"), "a.txt": "a"})
+    cli("shrink", tmp_path / "lake", "--size", 200, "--name", "small", "--quality", 20)
+    recipe = write(tmp_path, {"r.toml": "lake = 'lake'\nsize = 200\nmedia = 'small'"}) / "r.toml"
+    cli("preview", recipe, "--out", tmp_path / "p.png")
+    (batch,) = Dataset.from_config(recipe, dtype=torch.uint8)
+    assert np.array_equal(tiles[0].picture, batch["pixels"][0].permute(1, 2, 0))
+
+
 def test_a_recipe_that_trains_from_a_cache(cli, tmp_path, tiles):
     lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "a"})
     text = "lake = 'lake'\nsize = 8\nflip = true\nvariants = 2\nmedia = false\nderived = {vae = 'v1'}"
@@ -175,3 +192,4 @@ def test_a_recipe_of_tensors(cli, tmp_path):
     assert "3 steps" in output and '"times" is 0\n    s/0\n' in output and "cannot be read\n    s/6\n" in output
     write(tmp_path, {"r.toml": "lake = 'lake'\nsql = \"key = '1'\""})
     assert "no pictures to show" in cli("preview", recipe, "--out", tmp_path / "p.png", code=1).stderr
+    assert "2 steps" in cli("explain", tmp_path / "lake").stdout

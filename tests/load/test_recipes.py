@@ -133,6 +133,7 @@ def test_a_batch_size_per_part(recipe):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
+        ("size = 8\nwhere = 'true'", "where: .*called sql"),
         ("size = 8\nbatchsize = 2", 'batchsize: .*Did you mean "batch_size"'),
         ("size = 8\n[captions]\ndropuot = 0.1", 'captions.dropuot: .*Did you mean "dropout"'),
         ("size = 8\n[captions]\nbatch_size = 1", "captions.batch_size: .*belongs at the top"),

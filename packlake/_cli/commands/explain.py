@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import os
 from collections import Counter
 from typing import Any
 
@@ -8,9 +9,10 @@ import click
 from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, make_dataset
 from packlake._cli.options import json_option
 from packlake._cli.output import csv_file, say, to_json
-from packlake._errors import counted
+from packlake._errors import PacklakeError, counted
 
 _SHOWN = 3
+_HEADER = ("id", "reason", "part")
 
 
 @click.command(short_help="Show what an epoch does with every row.")
@@ -31,13 +33,15 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
       packlake explain recipe.toml --world-size 8
       packlake explain lake --where "aesthetic >= 5" --buckets 1024
     """
+    if listing:
+        _check_free(listing)
     ranks = {"rank": 0, "world_size": world_size} if world_size else {}
     dataset = make_dataset(source, flags, defaults=FIRST_LOOK, quiet=True, **ranks)
     from packlake._load.left_out import UNSELECTED, left_out
 
     explanation = dataset.explain(epoch=epoch)
     counts, examples = Counter[str](), dict[str, list[str]]()
-    with csv_file(listing, ("id", "reason", "part")) as write:
+    with csv_file(listing, _HEADER) as write:
         for reason, part, ids in left_out(dataset._plan, dataset._schedule(), epoch):
             counts[reason] += len(ids)
             examples[reason] = [*examples.get(reason, ()), *ids[:_SHOWN].to_pylist()][:_SHOWN]
@@ -53,3 +57,11 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
         say(f"{counted(counts.total(), 'row')} listed in {listing}.")
     elif any(count > _SHOWN for count in counts.values()):
         say("--left-out FILE.csv lists them all.")
+
+
+def _check_free(listing: str) -> None:
+    """An earlier listing may have been through a spreadsheet, which adds a byte order mark."""
+    if os.path.isfile(listing):
+        with open(listing, encoding="utf-8-sig", errors="replace") as file:
+            if file.readline(100) not in ("", ",".join(_HEADER) + "\n"):
+                raise PacklakeError(f"{listing} exists and is no earlier listing. Give --left-out another name.")

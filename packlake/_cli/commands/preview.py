@@ -34,9 +34,10 @@ def preview(source: str, out: str, batches: int | None, epoch: int, **flags: Any
 
     from packlake._view.contact_sheet import preview_sheet
 
-    # Also a recipe that trains from cached tensors alone has pictures to show.
-    settings: dict[str, Any] = {"dtype": torch.uint8, "media": "media", "derived": None, "rank": 0, "world_size": 1}
+    settings: dict[str, Any] = {"dtype": torch.uint8, "derived": None, "rank": 0, "world_size": 1}
     dataset = make_dataset(source, flags, defaults=FIRST_LOOK, **settings)
+    if dataset._plan.settings.media is None:  # also a recipe that trains from a cache alone has pictures to show
+        dataset = make_dataset(source, flags, quiet=True, media="media", **settings)
     if not dataset._plan.reads_pixels:
         raise PacklakeError(f"{source} holds tensors, and no pictures to show. packlake explain describes it.")
     sheet, info = preview_sheet(dataset, epoch, batches), PngInfo()

@@ -36,8 +36,11 @@ def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | 
     top = [*_SELECTING, "mix", "epoch_size", *keys(Dataset)]
     if "datasets" in recipe.values:
         raise recipe.error("", "This is a trainer's dataset file, not a recipe. packlake convert makes one from it.")
-    recipe.only(top)
     parts = recipe.tables("mix")
+    for table in (recipe, *parts):
+        if "where" in table.values:  # the flag's name
+            raise table.error("where", "In a recipe this key is called sql.")
+    recipe.only(top)
     for part in parts:
         part.only(_PART, at_the_top=top)
     for name in ("sql", "repeat"):
