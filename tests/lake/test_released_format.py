@@ -1,10 +1,11 @@
-"""The lake and checkpoint in tests/data/format1 are never made again: every later release must open them."""
+"""The lakes and the checkpoint in tests/data/format1 are never made again: every later release must open them."""
 
 import hashlib
 import json
 import shutil
 
 import pytest
+import torch
 from fixtures import ROOT, write
 
 import packlake
@@ -48,3 +49,24 @@ def test_the_checkpoint_resumes(path):
     )
     loader.load_state_dict(json.loads((FORMAT_1 / "checkpoint.json").read_text()))
     assert [batch["id"] for batch in loader] == EXPECTED["batches after the checkpoint"]
+
+
+def test_derived_data_trains_and_counts_as_done(tmp_path, cli):
+    """Its caches hold every fourth pixel of each crop, and each caption's bytes."""
+    path = shutil.copytree(FORMAT_1 / "derived", tmp_path / "lake")
+    lake = packlake.open(path)
+    captions = packlake.Captions(["caption", "caption_long"], prefix_rate=0.5, dropout=0.2)
+    settings = {"batch_size": 3, "size": 16, "crop": "random", "flip": True, "captions": captions, "variants": 2}
+    dataset = packlake.Dataset(lake.select(), dtype=torch.uint8, derived={"vae": "1", "text": "1"}, **settings)
+    for batch in packlake.Loader(dataset, epochs=5):
+        assert (batch["vae"]["latents"].int() - batch["pixels"][..., ::4, ::4]).abs().max() <= 3
+        texts = [
+            bytes(own[real].tolist()).decode() for own, real in zip(batch["text"], batch["text_mask"], strict=True)
+        ]
+        assert texts == batch["caption"]
+    source = packlake.Dataset(lake.select(), dtype=torch.uint8, **settings)
+    for name, on in (("vae", "pixels"), ("text", "caption"), ("red", "sample")):
+        assert packlake.derive(source, pytest.fail, name=name, revision="1", on=on).computed == 0
+    assert json.loads(cli("dedupe", path, "--json").stdout)["measured"] == 0
+    assert lake.sql("SELECT count(red), count(small), count(phash) FROM samples").rows() == [(3, 3, 3)]
+    assert not lake.verify().damaged
