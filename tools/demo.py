@@ -22,7 +22,7 @@ def stream(path, sheet):
     import torch
 
     import packlake
-    from packlake._view.contact_sheet import contact_sheet
+    from packlake._view.contact_sheet import preview_sheet
 
     lake = packlake.open(path)
     columns = lake.sql("FROM samples LIMIT 0").columns
@@ -40,8 +40,8 @@ def stream(path, sheet):
     started = time.perf_counter()
     batches = list(islice(packlake.Loader(dataset), 24))
     print(f"\nStreamed {len(batches)} batches in {time.perf_counter() - started:.2f} s")
-    contact_sheet(batches[:6]).save(sheet)
-    print(f"The first of them are in {sheet}")
+    preview_sheet(dataset, 0, 6).save(sheet)
+    print(f"The first of them are in {sheet}. To browse the lake: .venv/bin/packlake view {path}")
 
 
 def main():

@@ -53,8 +53,7 @@ class _Group(click.Group):
         width = max(map(len, self.commands))
         for title, names in _SECTIONS.items():
             with formatter.section(title):
-                found = [name for name in names if name in self.commands]
-                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(100)) for name in found])
+                formatter.write_dl([(name.ljust(width), self.commands[name].get_short_help_str(100)) for name in names])
 
 
 def _commands() -> list[click.Command]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sqlite3
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -29,7 +29,7 @@ from packlake._lake.index import check_usable
 from packlake._lake.schema import clean_name, user_column
 from packlake._lake.storage import PathLike, Storage
 from packlake._media.text import check_encoding
-from packlake._progress import progress_bar
+from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers
 
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
@@ -163,7 +163,7 @@ class _Run:
     _threads: int
     _driver: Driver | None
     _report: IngestReport
-    _advance: Callable[[], None]
+    _advance: Advance
     _interval: float = _FIRST_COMMIT_SECONDS
 
     def take(self, inputs: list[Input], given: Sources) -> None:
@@ -244,8 +244,7 @@ class _Run:
             for done in self._driver.packed(wanted, self._writer.open):
                 for part in done.packed:
                     self._writer.adopt(part)
-                for _ in range(done.count):
-                    self._advance()
+                self._advance(done.count)
                 yield
             return
         with closing(checked(wanted, self._settings, self._threads)) as outcomes:

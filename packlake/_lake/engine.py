@@ -129,12 +129,12 @@ def _buckets(options: str) -> Buckets:
 def _reword(message: str, columns: list[str]) -> str:
     if (found := _UNKNOWN_COLUMN.search(message)) and found[1] not in columns:
         name = found[1]
-        hint = did_you_mean(name, columns) or " Text goes in single quotes."
+        hint = did_you_mean(name, columns) or " If it is text, put it in single quotes."
         return f'Column "{name}" is not in this lake.{hint} Columns: {listed(columns, 40)}.'
     if ours := re.search(r"PacklakeError: (.*)", message):
         return ours[1]
     if found := re.search(r"(?:No files found|Cannot open file).*?(part-\w+\.parquet)", message):
         return f"The index file {found[1]} is missing. If a vacuum has just removed it, run this again."
     if "Permission Error" in message:
-        return "SQL reads only `samples`. To use another file, pass it in tables= (on the command line, --table)."
+        return "SQL reads only `samples`. To use another file, pass it in tables= (for packlake query, --table)."
     return "The SQL failed. " + re.sub(r"\s*LINE \d+:.*", "", message, flags=re.DOTALL).strip()

@@ -23,13 +23,15 @@ def parse(db: Connection, sql: str) -> Node:
     if answer["error"] and answer.get("error_type") == "parser":
         raise PacklakeError(f"The SQL does not parse: {answer['error_message']}")
     if answer["error"] or len(answer["statements"]) != 1:
+        if re.search(r"(?i)\bpivot\b", sql):  # DuckDB makes two statements of it, of which one writes a type
+            raise PacklakeError("PIVOT needs its values listed here, as in ON kind IN ('image', 'video').")
         raise PacklakeError(_READ_ONLY)
     tree = answer["statements"][0]["node"]
     for node in walk(tree):
         kind = node.get("type")
         if kind == "TABLE_FUNCTION" and not _TABLE_FUNCTIONS.fullmatch(name := function_name(node["function"])):
             raise PacklakeError(
-                f"SQL here cannot use {name}(). To read a file, pass it in tables= (on the command line, --table)."
+                f"SQL here cannot use {name}(). To read a file, pass it in tables= (for packlake query, --table)."
             )
         if isinstance(kind, str) and re.fullmatch(r"(INSERT|UPDATE|DELETE|MERGE|COPY|STATEMENT)\w*_NODE", kind):
             raise PacklakeError(_READ_ONLY)

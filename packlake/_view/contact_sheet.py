@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import unicodedata
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -61,11 +61,6 @@ def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Imag
         if count is None and len(tiles) >= _SAMPLES:
             break
     return _page(tiles)
-
-
-def contact_sheet(batches: Iterable[Batch]) -> Image.Image:
-    """From uint8 batches."""
-    return _page([tile for number, batch in enumerate(batches) for tile in _tiles(batch, _title(number, batch), ())])
 
 
 def _title(number: int, batch: Batch) -> str:

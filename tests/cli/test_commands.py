@@ -63,3 +63,12 @@ main(["info", lake], standalone_mode=False)
 print("torch" in sys.modules)
 """
     assert run_python(script, tmp_path / "lake", AWKWARD / "images", AWKWARD / "videos").endswith("False\n")
+
+
+def test_slips_and_faults_of_the_system_are_sentences(cli, tmp_path):
+    lake_of(tmp_path, {"a.jpg": 0, "a.json": {"score": 1}})
+    assert "--drop score" in cli("drop", tmp_path / "lake", "score", code=1).stderr
+    assert "ON kind IN" in cli("query", tmp_path / "lake", "SELECT * FROM (PIVOT samples ON kind)", code=1).stderr
+    assert (
+        "x.csv" in cli("ingest", tmp_path / "lake", tmp_path / "in", "--rejected", tmp_path / "no/x.csv", code=1).stderr
+    )

@@ -20,7 +20,9 @@ from packlake._errors import PacklakeError, counted, listed
 @click.command(short_help="Compute columns, or cache latents and embeddings, with your function.")
 @dataset_options
 @click.argument("function", metavar="MODULE:FUNCTION")
-@click.option("--name", required=True, help="Of the cache, or of the computation that owns the columns.")
+@click.option(
+    "--name", metavar="NAME", required=True, help="Of the cache, or of the computation that owns the columns."
+)
 @click.option("--revision", required=True, help="Stands for the function and its weights: change it with them.")
 @click.option(
     "--on",
@@ -30,7 +32,9 @@ from packlake._errors import PacklakeError, counted, listed
     help="Store columns for each sample, or cache tensors for each crop or each caption.",
 )
 @click.option("--variants", type=int, metavar="K", help="Fixed draws of each row's random crops and captions.")
-@click.option("--device", help="Where the batches go, such as cuda. Under torchrun each rank takes its own GPU.")
+@click.option(
+    "--device", metavar="DEVICE", help="Where the batches go, such as cuda. Under torchrun each rank takes its own GPU."
+)
 @ray_option
 @click.option("--gpus", type=float, default=0, metavar="N", help="With --ray: for each worker.")
 @json_option

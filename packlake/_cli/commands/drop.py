@@ -4,7 +4,7 @@ import click
 
 from packlake._cli.options import confirm, yes_option
 from packlake._cli.output import say
-from packlake._errors import counted, listed
+from packlake._errors import PacklakeError, counted, listed
 
 
 @click.command(short_help="Drop a cache of tensors, or one revision of it.")
@@ -22,9 +22,12 @@ def drop(lake: str, cache: str, revision: str | None, yes: bool) -> None:
     from rich.filesize import decimal
 
     import packlake
-    from packlake._lake.derived.table import drop_cache, revisions_named
+    from packlake._lake.derived.table import drop_cache, list_caches, revisions_named
 
-    storage = packlake.open(lake)._storage
+    opened = packlake.open(lake)
+    storage = opened._storage
+    if cache in opened._snapshot.schema.names and not any(row["name"] == cache for row in list_caches(storage)):
+        raise PacklakeError(f'"{cache}" is a column, not a cache. To remove it: packlake annotate LAKE --drop {cache}')
     chosen = revisions_named(storage, cache, revision)
     if not yes:
         entries, size = (sum(row[key] for row in chosen) for key in ("entries", "bytes"))

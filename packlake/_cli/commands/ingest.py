@@ -1,12 +1,11 @@
 from __future__ import annotations
 
-import csv
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from packlake._cli.options import ray_option, threads_option
-from packlake._cli.output import pairs, print_table, say, say_some, to_json
+from packlake._cli.output import csv_file, pairs, print_table, say, say_some, to_json
 from packlake._errors import PacklakeError, counted, listed
 
 if TYPE_CHECKING:
@@ -65,23 +64,12 @@ def ingest(
         click.echo(to_json(vars(report) | {"rejected": [one._asdict() for one in report.rejected]}, indent=2))
     else:
         _print(report, options["dry_run"])
-    if rejected:
-        _write_rejected(rejected, report)
+    with csv_file(rejected, ("name", "reason")) as write:
+        write(report.rejected)
     if not (report.added or report.updated or report.unchanged or report.deleted):
         raise PacklakeError("Nothing could be read.")
     if strict and report.rejected:
         raise PacklakeError(f"{counted(len(report.rejected), 'input')} rejected, and --strict was given.")
-
-
-def _write_rejected(path: str, report: IngestReport) -> None:
-    from packlake._lake.delimited import guard_formula
-
-    try:
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            rows = [("name", "reason"), *report.rejected]
-            csv.writer(file, lineterminator="\n").writerows(map(guard_formula, row) for row in rows)
-    except OSError as error:
-        raise PacklakeError(f"The rejections cannot be written to {path}: {error.strerror}.") from None
 
 
 def _print(report: IngestReport, dry_run: bool) -> None:

@@ -9,9 +9,9 @@ from packlake._errors import PacklakeError, counted
 
 @click.command(short_help="Store training-size copies of large images.")
 @click.argument("lake")
-@click.option("--size", required=True, help="Each copy just covers this: 512, or 832x480.")
-@click.option("--name", default="small", show_default=True, help="The column of the copies.")
-@click.option("--quality", type=int, default=90, show_default=True, help="Of the JPEG copies.")
+@click.option("--size", metavar="SIZE", required=True, help="Each copy just covers this: 512, or 832x480.")
+@click.option("--name", metavar="COLUMN", default="small", show_default=True, help="The column of the copies.")
+@click.option("--quality", type=int, metavar="1-100", default=90, show_default=True, help="Of the JPEG copies.")
 @threads_option
 @ray_option
 @json_option
