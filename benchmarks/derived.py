@@ -135,7 +135,7 @@ def peak_memory(path, rows):
 
 
 def main():
-    given = arguments(__doc__, rounds=2, photos=2000, rows=[5_000, 25_000], only=["reading", "deriving", "memory"])
+    given = arguments(__doc__, rounds=3, photos=2000, rows=[25_000, 125_000], only=["reading", "deriving", "memory"])
     warnings.filterwarnings("ignore", "This DataLoader will create")
     if "reading" in given.only:
         header = ["Items", "Size", "Batch", "Files, items/s", "Best workers", "packlake, items/s", "Ratio"]

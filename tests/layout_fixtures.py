@@ -65,14 +65,15 @@ def reasons(report):
     return " | ".join(f"{name}: {reason}" for name, reason in report.rejected)
 
 
-@pytest.fixture(scope="session")
-def datasets(tmp_path_factory):
-    """Hugging Face's library, offline and with a cache of its own."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_HOME", str(tmp_path_factory.mktemp("huggingface")))
-        for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"):
-            patch.setenv(name, "1")
-        import datasets
+@pytest.fixture
+def datasets(tmp_path, monkeypatch):
+    """Hugging Face's library, offline and with a cache of its own. Other tests of this process download models."""
+    import datasets
+    from huggingface_hub import constants
 
-        datasets.disable_progress_bars()
-        yield datasets
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    for name in ("HF_DATASETS_CACHE", "DOWNLOADED_DATASETS_PATH", "EXTRACTED_DATASETS_PATH"):
+        monkeypatch.setattr(datasets.config, name, tmp_path / "huggingface" / name)
+    datasets.disable_progress_bars()
+    return datasets

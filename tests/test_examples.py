@@ -9,6 +9,8 @@ from torchvision.transforms.v2 import functional as F
 
 import packlake
 
+pytestmark = pytest.mark.xdist_group("examples")  # one process imports transformers
+
 
 @pytest.fixture
 def example(monkeypatch, capsys):

@@ -13,7 +13,6 @@ import sysconfig
 import tomllib
 import urllib.request
 import venv
-from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -27,7 +26,8 @@ loader = packlake.Loader(packlake.Dataset(selection, batch_size=2, size=packlake
 print(sorted(name for batch in loader for name in batch["id"]))
 """
 # Used where they are installed, and never required.
-OPTIONAL = {"torchcodec", "botocore", "aiobotocore"}
+OPTIONAL = {"torchcodec", "botocore"}
+PROVIDERS = {"PIL": "pillow"}
 
 
 def run(*command, cwd):
@@ -100,6 +100,5 @@ def test_every_imported_library_is_declared():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 imported |= {name.partition(".")[0] for name in names}
-    providers = packages_distributions()
-    for name in imported - sys.stdlib_module_names - OPTIONAL - {"packlake"}:
-        assert {one.lower().replace("_", "-") for one in providers.get(name, [name])} & declared, name
+    needed = imported - sys.stdlib_module_names - OPTIONAL - {"packlake"}
+    assert {PROVIDERS.get(name, name.replace("_", "-")) for name in needed} <= declared

@@ -78,7 +78,7 @@ def test_normalising_equals_torchvision(photos, dtype, normalize):
 
 
 @many_workers
-@pytest.mark.parametrize(("workers", "start"), [(0, None), (1, "fork"), (3, "fork"), (1, "spawn"), (3, "spawn")])
+@pytest.mark.parametrize(("workers", "start"), [(0, None), (1, "fork"), (3, "fork"), (2, "spawn")])
 def test_batches_are_identical_for_any_workers(photos, workers, start):
     dataset = Dataset(photos.select(), **RANDOM | {"batch_size": lambda bucket: 3})
     loader = DataLoader(

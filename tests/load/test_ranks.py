@@ -102,15 +102,18 @@ def outcomes(photos, tmp_path_factory):
     return found
 
 
+@pytest.mark.xdist_group("ranks")
 def test_ranks_that_agree_or_read_alone_go_on(outcomes):
     assert [(found["alone"], found["equal"]) for found in outcomes] == [(40, 20)] * 2
 
 
+@pytest.mark.xdist_group("ranks")
 def test_ranks_that_differ_all_fail_with_the_difference(outcomes):
     for found in outcomes:
         assert "30 rows" in found["rows"] and "31 rows" in found["rows"]
         assert "seed is" in found["seed"] and "batch_size is" in found["batch"] and "of epoch 1" in found["position"]
 
 
+@pytest.mark.xdist_group("ranks")
 def test_accelerate_cannot_shard_a_second_time(outcomes):
     assert all("accelerator.prepare()" in found[how] for found in outcomes for how in ("dispatched", "sharded"))
