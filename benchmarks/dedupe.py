@@ -65,7 +65,7 @@ def measured_lake(path, rows):
         for first in range(0, rows, FILE_ROWS):
             table, values = index_file(first)
             if not first:
-                fields = [computed_field(name, cells.type, "measure") for name, cells in values.items()]
+                fields = [computed_field(name, cells.type, "measure", "measure") for name, cells in values.items()]
                 edit.schema = pa.schema([*edit.schema, *fields, ("original", pa.int64()), ("changed", pa.int64())])
             edit.append(table)
 

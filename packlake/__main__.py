@@ -1,3 +1,3 @@
-from packlake._cli import main
+from packlake._cli import run
 
-main()
+run()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import importlib
 import pkgutil
+import sys
 import warnings
 from typing import Any
 
@@ -14,6 +15,7 @@ from packlake import __version__
 from packlake._cli import commands
 from packlake._cli.output import harmless
 from packlake._errors import PacklakeError, PacklakeWarning
+from packlake._pandas import go_without_pandas
 
 _SECTIONS = {
     "Bring data in and out": ("ingest", "convert", "export"),
@@ -21,6 +23,7 @@ _SECTIONS = {
     "Add to it": ("annotate", "measure", "dedupe", "shrink", "derive"),
     "Keep it": ("history", "diff", "tag", "restore", "delete", "drop", "compact", "vacuum", "verify"),
 }
+_WITHOUT_TORCH = {"info", "query", "annotate", "export", *_SECTIONS["Keep it"]}
 
 
 class _Group(click.Group):
@@ -71,3 +74,10 @@ def main() -> None:
       packlake ingest lake photos/
       packlake query lake "SELECT count(*) FROM samples WHERE width >= 1024"
     """
+
+
+def run() -> None:
+    """As a program, which has its process to itself."""
+    if sys.argv[1:] and sys.argv[1] in _WITHOUT_TORCH:
+        go_without_pandas()
+    main()

@@ -65,6 +65,24 @@ print("torch" in sys.modules)
     assert run_python(script, tmp_path / "lake", AWKWARD / "images", AWKWARD / "videos").endswith("False\n")
 
 
+def test_short_commands_go_without_pandas(tmp_path):
+    lake_of(tmp_path, {"a.jpg": 0, "b.jpg": 1})
+    script = """
+import os, sys
+from packlake._cli import run
+os.chdir(sys.argv[1])
+for line in ("annotate lake s.csv --on key", "query lake true", "info lake", "history lake", "diff lake 1", "verify lake",
+             "export lake out --to parquet", "delete lake --where n=1 -y", "compact lake", "vacuum lake -y"):
+    sys.argv[1:] = line.split()
+    try:
+        run()
+    except SystemExit as stop:
+        assert not stop.code, line
+print("pandas" in sys.modules)
+"""
+    assert run_python(script, write(tmp_path, {"s.csv": "key,n\na.jpg,1\n"})).endswith("False\n")
+
+
 def test_slips_and_faults_of_the_system_are_sentences(cli, tmp_path):
     lake_of(tmp_path, {"a.jpg": 0, "a.json": {"score": 1}})
     assert "--drop score" in cli("drop", tmp_path / "lake", "score", code=1).stderr

@@ -10,7 +10,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.engine import connect
 from packlake._lake.snapshot import Snapshot
+from packlake._pandas import go_without_pandas
 
 T = TypeVar("T")
 
@@ -143,7 +143,7 @@ def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
         "max_temp_directory_size": _SPILL_LIMIT,
         "threads": str(min(usable_cores(), _THREADS)),
     }
-    sys.meta_path.insert(0, _NoPandas())
+    go_without_pandas()
     with suppress(EOFError, ConnectionError):
         pipe.send(True)
         while True:
@@ -156,14 +156,6 @@ def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
             except RecursionError:
                 answer = PacklakeError("The SQL is nested too deeply. Simplify it.")
             pipe.send(answer)
-
-
-class _NoPandas:
-    """Where pandas is installed, pyarrow imports it for nothing, which doubles the time to the first answer."""
-
-    def find_spec(self, name: str, *_: object) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError(name=name)
 
 
 def _end_with_parent() -> None:
