@@ -71,8 +71,9 @@ def test_short_commands_go_without_pandas(tmp_path):
 import os, sys
 from packlake._cli import run
 os.chdir(sys.argv[1])
-for line in ("annotate lake s.csv --on key", "query lake true", "info lake", "history lake", "diff lake 1", "verify lake",
-             "export lake out --to parquet", "delete lake --where n=1 -y", "compact lake", "vacuum lake -y"):
+for line in ("annotate lake s.csv --on key", "query lake true", "info lake", "history lake", "diff lake 1",
+             "verify lake", "export lake out --to parquet", "delete lake --where n=1 -y",
+             "compact lake", "vacuum lake -y"):
     sys.argv[1:] = line.split()
     try:
         run()
