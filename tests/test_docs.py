@@ -4,6 +4,7 @@ import glob
 import re
 import shlex
 import shutil
+import sys
 
 import polars
 import pytest
@@ -48,6 +49,13 @@ def project(tmp_path_factory):
     files["dataset.toml"] = "[[datasets]]\nimage_directory = 'mine'\ncaption_extension = '.txt'\nresolution = 64\n"
     shutil.copytree(ROOT / "sql", folder / "sql")
     return write(folder, files | {"mine/a.jpg": 1, "mine/a.txt": "mine"})
+
+
+@pytest.fixture(autouse=True)
+def without_an_earlier_pages_models():
+    sys.modules.pop("models", None)
+    yield
+    sys.modules.pop("models", None)
 
 
 def commands_in(text):
