@@ -4,7 +4,7 @@ A computation has a `name`, and owns the columns that it adds. With a `revision`
 so that a NULL that it gave counts as done. To run one:
 
     index = Index(storage)
-    todo = unfinished_rows(selection._rows, index.snapshot, "aesthetic", "v2")  # or unfinished(…), for a whole lake
+    wanted = unfinished_rows(selection._rows, index.snapshot, "aesthetic", "v2")  # or unfinished(…), for a whole lake
     with Results(index, "derive", "aesthetic", "v2") as results:                # in results.py
         for ...:
             results.add(pa.table({"id": ids, "hash": hashes}), {"aesthetic": pa.array(scores)})

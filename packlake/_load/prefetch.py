@@ -60,14 +60,16 @@ class Job:
     def orders(self, first: int = 0, every: int = 1) -> Iterator[Order]:
         """Of several processes, each takes its own `first` and then `every` n-th."""
         orders = islice(self._all_orders(), first, None, every)
-        if self.plan.reads_pixels:
-            yield from orders
-        while some := list(islice(orders, max(1, _PLANNED_TOGETHER_ROWS // max(self.schedule.batch_sizes)))):
+        return orders if self.plan.reads_pixels else self._planned_together(orders)
+
+    def _planned_together(self, orders: Iterator[Order]) -> Iterator[Order]:
+        at_once = max(1, _PLANNED_TOGETHER_ROWS // max(self.schedule.batch_sizes))
+        while some := list(islice(orders, at_once)):
             groups = defaultdict[tuple[int, int], Together](lambda: Together(self.plan, self.output, self.split))
-            for at, order in enumerate(some):
-                some[at] = order._replace(together=(together := groups[order.share.epoch, order.share.bucket]))
-                together.shares.append(order.share)
-            yield from some
+            for share, *_ in some:
+                groups[share.epoch, share.bucket].shares.append(share)
+            for order in some:
+                yield order._replace(together=groups[order.share.epoch, order.share.bucket])
 
     def _all_orders(self) -> Iterator[Order]:
         start, schedule = self.start, self.schedule

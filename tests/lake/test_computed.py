@@ -22,7 +22,7 @@ def lake(tmp_path):
     return made
 
 
-def todo(lake, revision="v1"):
+def not_done(lake, revision="v1"):
     """Both ways of asking must agree."""
     snapshot, selection = Index(lake._storage).snapshot, lake.select()
     table = pa.concat_tables(table for table, _ in unfinished(snapshot, "job", revision)).sort_by("id")
@@ -32,7 +32,7 @@ def todo(lake, revision="v1"):
 
 
 def left(lake, revision="v1"):
-    return [int(name[3]) for name in todo(lake, revision)["id"].to_pylist()]
+    return [int(name[3]) for name in not_done(lake, revision)["id"].to_pylist()]
 
 
 def job(lake, revision="v1", name="job"):
@@ -41,7 +41,7 @@ def job(lake, revision="v1", name="job"):
 
 def test_null_counts_as_done_until_the_media_the_revision_or_the_value_changes(lake, tmp_path):
     with job(lake) as results:
-        results.add(todo(lake)[:5], {"score": pa.array([0, None, 2, 3, 4]), "never": pa.nulls(5)})
+        results.add(not_done(lake)[:5], {"score": pa.array([0, None, 2, 3, 4]), "never": pa.nulls(5)})
     assert (results.stored, results.columns, left(lake)) == (5, ["score"], [5])
     assert len(left(lake, "v2")) == 6
     lake_of(tmp_path, {"1.jpg": encoded(picture(9))})
@@ -50,14 +50,14 @@ def test_null_counts_as_done_until_the_media_the_revision_or_the_value_changes(l
     assert left(lake) == [1, 2, 5]
     lake.annotate(drop="score")
     with job(lake) as results:
-        results.add(todo(lake)[:1], {"score": pa.array(["text now"])})
+        results.add(not_done(lake)[:1], {"score": pa.array(["text now"])})
     assert left(lake) == [1, 2, 3, 4, 5]
 
 
 def test_types_settle_and_widen_and_a_new_revision_leaves_nothing_of_the_old(lake, monkeypatch):
     monkeypatch.setattr(results_module, "COMMIT_SECONDS", 0)
     monkeypatch.setattr(results_module, "_PIECE_TABLES", 1)
-    rows = todo(lake)
+    rows = not_done(lake)
     with job(lake) as results:
         results.add(rows[:1], {"a": pa.array([1], pa.uint8()), "boxes": pa.array([[]])})
         results.add(rows[1:3], {"A": pa.array([2, 3]), "boxes": pa.array([[1], []])})
@@ -67,7 +67,7 @@ def test_types_settle_and_widen_and_a_new_revision_leaves_nothing_of_the_old(lak
     assert [column(lake, "a")[key] for key in KEYS] == [1, 2, 3, 0.5, None, 2]
     assert [column(lake, "boxes")[key] for key in KEYS] == [[], [1], [], None, None, None]
     with job(lake, "v2") as results:
-        results.add(todo(lake, "v2")[1:2], {"a": pa.array([7])})
+        results.add(not_done(lake, "v2")[1:2], {"a": pa.array([7])})
     assert (column(lake, "a")["1.jpg"], column(lake, "boxes")["1.jpg"], left(lake)) == (7, None, [1])
 
 
@@ -75,16 +75,16 @@ def test_types_settle_and_widen_and_a_new_revision_leaves_nothing_of_the_old(lak
 def test_no_other_column_is_overwritten(lake, name):
     lake.annotate(set={"mine": "1"})
     with job(lake, name="other") as results:
-        results.add(todo(lake), {"theirs": pa.array([1] * 6)})
+        results.add(not_done(lake), {"theirs": pa.array([1] * 6)})
     version = lake.version
     with pytest.raises(PacklakeError, match="another name"), job(lake) as results:
-        results.add(todo(lake), {name: pa.array([2] * 6)})
+        results.add(not_done(lake), {name: pa.array([2] * 6)})
     assert lake.version == version
 
 
 def test_an_error_loses_nothing_finished_and_changed_samples_are_passed_over(lake, tmp_path):
     with pytest.raises(ZeroDivisionError), job(lake) as results:
-        results.add(todo(lake)[:5], {"score": pa.array(range(5))})
+        results.add(not_done(lake)[:5], {"score": pa.array(range(5))})
         lake_of(tmp_path, {"1.jpg": encoded(picture(9))})
         lake.delete("key = '2.jpg'")
         raise ZeroDivisionError
@@ -94,14 +94,14 @@ def test_an_error_loses_nothing_finished_and_changed_samples_are_passed_over(lak
 
 def test_a_pack_that_a_vacuum_took_is_not_committed(lake):
     with pytest.raises(PacklakeError, match="vacuum"), job(lake) as results:
-        results.add(todo(lake), {"score": pa.array(range(6))}, SealedPack("packs/gone", 1, 0))
+        results.add(not_done(lake), {"score": pa.array(range(6))}, SealedPack("packs/gone", 1, 0))
     assert len(left(lake)) == 6
 
 
 def test_ranks_on_different_machines_commit_at_once(lake, monkeypatch):
     monkeypatch.setattr(results_module, "COMMIT_SECONDS", 0)
     monkeypatch.setattr(results_module, "FileLock", lambda path: pa.BufferOutputStream())
-    rows = todo(lake)
+    rows = not_done(lake)
 
     def rank(number):
         with job(lake) as results:
@@ -116,7 +116,7 @@ def test_ranks_on_different_machines_commit_at_once(lake, monkeypatch):
 
 def test_a_commit_opens_only_the_files_of_its_samples(lake, monkeypatch):
     monkeypatch.setattr(results_module, "COMMIT_SECONDS", 0)
-    rows, seen, real = todo(lake), [], results_module.connect
+    rows, seen, real = not_done(lake), [], results_module.connect
 
     def connect(snapshot, *arguments, **options):
         seen.append(len(snapshot.files))
