@@ -84,9 +84,9 @@ def synthetic_lake(path, rows):
     from PIL import Image
 
     import packlake
-    from packlake._lake.index import Index
+    from packlake._lake.index.commits import Index
     from packlake._lake.schema import with_column
-    from packlake._lake.storage import Storage
+    from packlake._lake.store.storage import Storage
 
     if not path.exists():
         with tempfile.TemporaryDirectory() as folder:

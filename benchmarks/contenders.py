@@ -76,7 +76,7 @@ def ours(task, **options):
 def floor(task):
     """Read, check and decode at the smallest JPEG scale that covers the output. No resize, no batch."""
     import packlake
-    from packlake._lake.blobs import read_blob
+    from packlake._lake.store.blobs import read_blob
     from packlake._media.image import decode_stored
     from packlake._plan.crop import cover
 

@@ -17,9 +17,9 @@ from PIL import Image, ImageOps
 import packlake
 from packlake._derive.dedupe import dedupe
 from packlake._derive.measure import measure, sketch_column
-from packlake._lake.computed import computed_field, receipt_column, receipts
-from packlake._lake.index import Index, create_lake
-from packlake._lake.storage import Storage
+from packlake._lake.edit.computed import computed_field, receipt_column, receipts
+from packlake._lake.index.commits import Index, create_lake
+from packlake._lake.store.storage import Storage
 from packlake._media.measures import REVISION, SKETCH_BYTES
 
 FILE_ROWS = 50_000

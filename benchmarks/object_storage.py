@@ -58,7 +58,7 @@ def run_proxy(upstream, orders):
 
 def measure(options, port, orders):
     import packlake
-    from packlake._lake.storage import locate
+    from packlake._lake.store.storage import locate
 
     direct, proxied = servers.options_for(port), servers.options_for(orders.recv())
     locate(LAKE, direct)[0].mkdir("benchmark")

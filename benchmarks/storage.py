@@ -30,7 +30,7 @@ def reads(folder, lake):
     import lance
     import pyarrow as pa
 
-    from packlake._lake.blobs import checksum, read_blob
+    from packlake._lake.store.blobs import checksum, read_blob
 
     opened = packlake.open(lake)
     rows, files = opened.select()._rows, sorted(Path(folder).glob("*/*.jpg"))

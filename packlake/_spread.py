@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from packlake._errors import PacklakeError
 
 if TYPE_CHECKING:
-    from packlake._lake.storage import Storage
+    from packlake._lake.store.storage import Storage
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")

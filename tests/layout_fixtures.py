@@ -10,7 +10,7 @@ import pytest
 from fixtures import encoded, picture
 
 import packlake
-from packlake._lake.blobs import read_blob
+from packlake._lake.store.blobs import read_blob
 
 
 def jpeg(seed):

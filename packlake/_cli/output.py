@@ -43,7 +43,7 @@ def csv_file(path: str | None, header: Sequence[str]) -> Iterator[Callable[[Iter
     if path is None:
         yield lambda rows: None
         return
-    from packlake._lake.delimited import guard_formula
+    from packlake._lake.edit.delimited import guard_formula
 
     try:
         with open(path, "w", encoding="utf-8", newline="") as file:

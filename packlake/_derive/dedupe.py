@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from packlake._derive.grouping import Fingerprints, Numbers, leaders
 from packlake._derive.measure import PREFIX_REMEDY, measure, sketch_column
-from packlake._lake.computed import checked_column, open_index, unfinished
-from packlake._lake.results import Results
+from packlake._lake.edit.computed import checked_column, open_index, unfinished
+from packlake._lake.edit.results import Results
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import find_column
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
 
 

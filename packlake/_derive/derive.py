@@ -16,8 +16,8 @@ from packlake._derive.meeting import together
 from packlake._derive.targets import CacheTarget, ColumnTarget, Target
 from packlake._derive.worker import Computation, Done, Function, Worker
 from packlake._errors import PacklakeError, check_choice, check_flag, check_number, counted, warn
-from packlake._lake import packs
-from packlake._lake.storage import Storage
+from packlake._lake.store import packs
+from packlake._lake.store.storage import Storage
 from packlake._load.dataset import Dataset
 from packlake._load.derived import checked_cache_name, checked_revision
 from packlake._load.device import checked_device

@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 
 from packlake._derive.threads import Row, on_threads
 from packlake._errors import BadSample, check_whole
-from packlake._lake.blobs import frame_index_of, read_blob, read_range
-from packlake._lake.computed import checked_column, open_index, private_column, unfinished
-from packlake._lake.results import Results
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.edit.computed import checked_column, open_index, private_column, unfinished
+from packlake._lake.edit.results import Results
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.store.blobs import frame_index_of, read_blob, read_range
+from packlake._lake.store.storage import Storage
 from packlake._media.measures import REVISION, Measures, measure_image, measure_video
 from packlake._media.video.index import FrameIndex
 from packlake._progress import Advance, progress_bar

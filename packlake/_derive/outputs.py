@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 
 from packlake._errors import counted
-from packlake._lake.packs import MAX_BLOB_BYTES
+from packlake._lake.store.packs import MAX_BLOB_BYTES
 from packlake._load.collate import as_tensor
 from packlake._load.entries import DTYPES, LONE_FIELD, encode_entry
 

@@ -15,13 +15,13 @@ from PIL import Image
 
 from packlake._derive.threads import Row, on_threads
 from packlake._errors import BadSample, PacklakeError, check_number, check_whole
-from packlake._lake.blobs import Locator, read_blob
-from packlake._lake.computed import checked_column, open_index, unfinished
-from packlake._lake.packs import PACK_BYTES, Blob, PackWriter, SealedPack
-from packlake._lake.results import Results
+from packlake._lake.edit.computed import checked_column, open_index, unfinished
+from packlake._lake.edit.results import Results
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import LOCATOR
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.store.blobs import Locator, read_blob
+from packlake._lake.store.packs import PACK_BYTES, Blob, PackWriter, SealedPack
+from packlake._lake.store.storage import Storage
 from packlake._media.image import decode_image
 from packlake._plan.buckets import Size, parse_size
 from packlake._plan.crop import Crop, cover

@@ -13,11 +13,11 @@ import numpy as np
 from packlake._derive.feed import Origin, Wanted
 from packlake._derive.worker import Done, failure
 from packlake._errors import PacklakeError
-from packlake._lake.computed import unfinished_rows
 from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.writer import CacheWriter, Packed
-from packlake._lake.index import Index
-from packlake._lake.results import Results
+from packlake._lake.edit.computed import unfinished_rows
+from packlake._lake.edit.results import Results
+from packlake._lake.index.commits import Index
 from packlake._load.derived import inputs_of, key_columns
 from packlake._load.needs import Needs
 

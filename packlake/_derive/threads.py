@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample
-from packlake._lake.blobs import will_read
-from packlake._lake.ranges import Lost
-from packlake._lake.storage import Storage
+from packlake._lake.store.blobs import will_read
+from packlake._lake.store.ranges import Lost
+from packlake._lake.store.storage import Storage
 from packlake._load.prefetch import work_alone
 
 Row = dict[str, Any]

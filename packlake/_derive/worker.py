@@ -16,12 +16,12 @@ import torch
 from packlake._derive.feed import About, Feed, Origin, Wanted
 from packlake._derive.outputs import as_columns, as_entries
 from packlake._errors import PacklakeError, listed
-from packlake._lake import packs
-from packlake._lake.blobs import checksum
 from packlake._lake.derived.table import SCHEMA
 from packlake._lake.derived.writer import Packed
-from packlake._lake.packs import Blob, PackWriter
-from packlake._lake.storage import Storage
+from packlake._lake.store import packs
+from packlake._lake.store.blobs import checksum
+from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.storage import Storage
 from packlake._load.device import checked_device
 from packlake._load.pixels import Batch
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 from packlake._errors import PacklakeError
-from packlake._lake.storage import PathLike, is_local, locate
+from packlake._lake.store.storage import PathLike, is_local, locate
 
 _MARK = ".packlake-export"
 _UNFINISHED = ".unfinished"

@@ -14,7 +14,7 @@ from packlake._export.samples import Samples
 from packlake._export.webdataset import write_webdataset
 from packlake._lake.lake import Lake
 from packlake._lake.selection import Selection
-from packlake._lake.storage import PathLike
+from packlake._lake.store.storage import PathLike
 from packlake._progress import progress_bar
 
 _WRITERS = {"lake": write_lake, "parquet": write_parquet, "webdataset": write_webdataset, "folder": write_folder}

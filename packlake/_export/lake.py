@@ -11,10 +11,10 @@ import pyarrow as pa
 from packlake._export.destination import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
 from packlake._lake import schema as rules
-from packlake._lake.blobs import Locator
-from packlake._lake.index import Edit, Index, create_lake
-from packlake._lake.packs import Blob, PackWriter
-from packlake._lake.storage import Storage
+from packlake._lake.index.commits import Edit, Index, create_lake
+from packlake._lake.store.blobs import Locator
+from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.storage import Storage
 
 
 def write_lake(samples: Samples, folder: Folder) -> None:

@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake.blobs import Locator, read_blob
 from packlake._lake.schema import is_list, is_locator, visible
 from packlake._lake.selection import Selection
+from packlake._lake.store.blobs import Locator, read_blob
 
 SHARD_BYTES = 256 << 20
 SHARD_ROWS = 10_000

@@ -19,7 +19,7 @@ from packlake._ingest.items import (
     split_name,
 )
 from packlake._lake.schema import clean_name, user_column
-from packlake._lake.storage import PathLike, locate
+from packlake._lake.store.storage import PathLike, locate
 
 _EXTENSIONS = MEDIA_EXTENSIONS | TENSOR_EXTENSIONS | set(CAPTION_EXTENSIONS)
 

@@ -23,9 +23,9 @@ from packlake._ingest.ledger import DEDUPLICATED_ROWS, Ledger
 from packlake._ingest.packer import Packed, Packer
 from packlake._ingest.report import IngestReport, printable
 from packlake._ingest.scan import Shard
-from packlake._lake.index import Index
-from packlake._lake.packs import PACK_BYTES
-from packlake._lake.storage import Storage, is_local
+from packlake._lake.index.commits import Index
+from packlake._lake.store.packs import PACK_BYTES
+from packlake._lake.store.storage import Storage, is_local
 
 # A task makes a pack. The first are small, so that a small job is spread too, and they grow with the work done.
 _FIRST_TASK_BYTES, _TASK_SHARE = 8 << 20, 32

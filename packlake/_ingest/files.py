@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from packlake._errors import BadSample
-from packlake._lake.storage import is_local
+from packlake._lake.store.storage import is_local
 
 _CLUTTER = ("__MACOSX", "@eaDir")
 

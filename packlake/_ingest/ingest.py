@@ -24,10 +24,10 @@ from packlake._ingest.report import IngestReport, printable
 from packlake._ingest.samples import stamp_of
 from packlake._ingest.sources import Input, Sources, are_paths, gathered
 from packlake._ingest.writer import Writer
-from packlake._lake import cache
-from packlake._lake.index import check_usable
+from packlake._lake.index.commits import check_usable
 from packlake._lake.schema import clean_name, user_column
-from packlake._lake.storage import PathLike, Storage
+from packlake._lake.store import cache
+from packlake._lake.store.storage import PathLike, Storage
 from packlake._media.text import check_encoding
 from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers

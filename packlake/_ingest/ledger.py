@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
-from packlake._lake.index import read_index_file
+from packlake._lake.index.commits import read_index_file
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import has_text
 from packlake._lake.schema import blob_fields, is_text, locators_in
-from packlake._lake.snapshot import Snapshot
 from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
 
 # Equal bytes are looked for among this many of the newest samples: a small ingest into a large lake stays quick.

@@ -12,11 +12,11 @@ from packlake._errors import PacklakeError
 from packlake._ingest.items import Item
 from packlake._ingest.ledger import Ledger
 from packlake._ingest.samples import Sample
-from packlake._lake.blobs import Locator, range_of
-from packlake._lake.packs import Blob, PackWriter, SealedPack, locator_of
-from packlake._lake.ranges import fetch
 from packlake._lake.schema import CAPTION_COLUMNS
-from packlake._lake.storage import Storage
+from packlake._lake.store.blobs import Locator, range_of
+from packlake._lake.store.packs import Blob, PackWriter, SealedPack, locator_of
+from packlake._lake.store.ranges import fetch
+from packlake._lake.store.storage import Storage
 
 _to_json = json.JSONEncoder(ensure_ascii=False).encode
 

@@ -12,9 +12,9 @@ from packlake._ingest.report import IngestReport
 from packlake._ingest.samples import Sample
 from packlake._ingest.writer import Writer
 from packlake._lake import schema
-from packlake._lake.packs import Blob
-from packlake._lake.snapshot import is_lake, read_snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.index.snapshot import is_lake, read_snapshot
+from packlake._lake.store.packs import Blob
+from packlake._lake.store.storage import Storage
 
 CHECKED_INPUTS = 1000
 _SHOWN_ROWS = 5

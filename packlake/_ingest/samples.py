@@ -16,7 +16,7 @@ from packlake._ingest.fields import Fields, read_fields
 from packlake._ingest.files import File
 from packlake._ingest.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
 from packlake._ingest.report import printable
-from packlake._lake.packs import MAX_BLOB_BYTES, Blob
+from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
 from packlake._media.image import image_format, probe_image
 from packlake._media.plugins import MissingExtra
 from packlake._media.tensors import is_tensor, to_safetensors

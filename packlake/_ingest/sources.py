@@ -23,7 +23,7 @@ from packlake._ingest.layouts.memory import Memory, is_table
 from packlake._ingest.layouts.shards import shard_stem
 from packlake._ingest.report import IngestReport, printable
 from packlake._ingest.scan import Place, Reader, Scan
-from packlake._lake.storage import PathLike, is_local, locate
+from packlake._lake.store.storage import PathLike, is_local, locate
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 _KINDS = "a folder, media files, shards (tar, zip, Parquet) or a manifest (CSV, TSV, JSON, JSON Lines, Parquet)"

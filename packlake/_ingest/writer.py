@@ -16,12 +16,12 @@ from packlake._ingest.ledger import Known, Ledger
 from packlake._ingest.packer import Packed, Packer, Row
 from packlake._ingest.report import IngestReport
 from packlake._ingest.samples import Sample
-from packlake._lake.blobs import Locator
-from packlake._lake.index import Edit, Index, create_lake, patch
-from packlake._lake.packs import PACK_BYTES
+from packlake._lake.index.commits import Edit, Index, create_lake, patch
+from packlake._lake.index.snapshot import is_lake
 from packlake._lake.schema import COMPUTED, has_mark, is_locator, needed_frame_indexes
-from packlake._lake.snapshot import is_lake
-from packlake._lake.storage import Storage
+from packlake._lake.store.blobs import Locator
+from packlake._lake.store.packs import PACK_BYTES
+from packlake._lake.store.storage import Storage
 
 _GROUP_ROWS = 20_000
 _GROUP_TEXT_BYTES = 32 << 20

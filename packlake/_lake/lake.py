@@ -10,18 +10,18 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole
-from packlake._lake.blobs import read_blob
+from packlake._lake.edit.tables import named_tables
+from packlake._lake.index.snapshot import Snapshot, log_name, read_snapshot
 from packlake._lake.remote.disk_cache import checked_size
 from packlake._lake.selection import Selection
-from packlake._lake.snapshot import Snapshot, log_name, read_snapshot
-from packlake._lake.storage import PathLike, Storage
-from packlake._lake.tables import named_tables
+from packlake._lake.store.blobs import read_blob
+from packlake._lake.store.storage import PathLike, Storage
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from packlake._lake.annotate import AnnotateReport
-    from packlake._lake.curation import DeleteReport
+    from packlake._lake.edit.annotate import AnnotateReport
+    from packlake._lake.edit.curation import DeleteReport
     from packlake._lake.upkeep.compact import CompactReport
     from packlake._lake.upkeep.vacuum import VacuumReport
     from packlake._lake.upkeep.verify import VerifyReport
@@ -57,7 +57,7 @@ class Lake:
         return f"<Lake {self._storage.root} at version {self.version}>"
 
     def _repr_html_(self) -> str:
-        from packlake._lake.notebook import lake_html
+        from packlake._lake.show.notebook import lake_html
 
         return lake_html(self._snapshot)
 
@@ -82,7 +82,7 @@ class Lake:
 
     def read(self, id: str) -> bytes:
         """A sample's media, exactly as it was ingested."""
-        from packlake._lake.engine import connect
+        from packlake._lake.sql.engine import connect
 
         with connect(self._snapshot) as db:
             found = db.execute(
@@ -118,8 +118,8 @@ class Lake:
             tables: further tables for `set` and `where`, as in `select`.
             drop: columns to remove.
         """
-        from packlake._lake import curation
-        from packlake._lake.annotate import annotate
+        from packlake._lake.edit import curation
+        from packlake._lake.edit.annotate import annotate
 
         storage = self._writable()
         if (table is not None) + (set is not None) + bool(drop) != 1:
@@ -135,7 +135,7 @@ class Lake:
 
         Earlier versions still have them, and their bytes stay until `compact` and `vacuum`.
         """
-        from packlake._lake.curation import delete
+        from packlake._lake.edit.curation import delete
 
         return delete(self._writable(), where, named_tables(tables))
 
@@ -143,7 +143,7 @@ class Lake:
         """This version and those before it: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`."""
         import polars as pl
 
-        from packlake._lake.versions import history
+        from packlake._lake.index.versions import history
 
         return pl.DataFrame(history(self._snapshot, None if limit is None else check_whole("limit", limit)))
 
@@ -151,19 +151,19 @@ class Lake:
         """The samples that differ from an earlier version or tag: `id`, `change` and the changed `columns`."""
         import polars as pl
 
-        from packlake._lake.versions import diff
+        from packlake._lake.index.versions import diff
 
         return pl.DataFrame(diff(read_snapshot(self._storage, since), self._snapshot))
 
     def tag(self, name: str, *, remove: bool = False) -> int:
         """Name this version, so that it opens by that name and no vacuum removes it. Returns its number."""
-        from packlake._lake.versions import tag
+        from packlake._lake.index.versions import tag
 
         return tag(self._storage, name, self.version, check_flag("remove", remove))
 
     def restore(self, version: int | str) -> int:
         """Make a new version with the samples and columns of an earlier one or a tag. Returns its number."""
-        from packlake._lake.versions import restore
+        from packlake._lake.index.versions import restore
 
         return restore(self._writable(), version)
 
@@ -206,7 +206,7 @@ class Lake:
         return self._storage
 
     def _query(self, sql: str, tables: Mapping[str, Any] | None = None) -> pa.Table:
-        from packlake._lake.querying import stream_query
+        from packlake._lake.sql.querying import stream_query
 
         with stream_query(self._snapshot, sql, named_tables(tables)) as reader:
             return reader.read_all()

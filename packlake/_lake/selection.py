@@ -13,10 +13,10 @@ import pyarrow as pa
 import xxhash
 
 from packlake._errors import PacklakeError, check_number, check_whole, counted, did_you_mean, listed
-from packlake._lake import cache
+from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.rows import Rows
 from packlake._lake.schema import find_column, is_number, visible
-from packlake._lake.snapshot import Snapshot, read_snapshot
+from packlake._lake.store import cache
 from packlake._plan.options import checked_options
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ class Selection:
         return f"<Selection of {counted(len(self), 'sample')} from {lake}>"
 
     def _repr_html_(self) -> str:
-        from packlake._lake.notebook import selection_html
+        from packlake._lake.show.notebook import selection_html
 
         return selection_html(self._snapshot, self._sql, self._rows, self._facts["columns"])
 
@@ -99,7 +99,7 @@ class Selection:
         return Rows(self._entry / _ROWS_FILE, self._facts["starts"])
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        from packlake._lake.selecting import write_selection  # a rank that finds the file needs no DuckDB
+        from packlake._lake.sql.selecting import write_selection  # a rank that finds the file needs no DuckDB
 
         return write_selection(folder / _ROWS_FILE, self._snapshot, self._sql, self._tables)
 
@@ -111,7 +111,7 @@ class Selection:
         return other
 
     def _why_empty(self) -> str:
-        from packlake._lake.selecting import explain_empty
+        from packlake._lake.sql.selecting import explain_empty
 
         return explain_empty(self._snapshot, self._sql, self._tables)
 

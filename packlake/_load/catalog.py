@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from packlake._lake import cache
 from packlake._lake.rows import has_text
 from packlake._lake.schema import is_list
 from packlake._lake.selection import Selection
+from packlake._lake.store import cache
 from packlake._load.finding import Found, find_entries
 from packlake._plan.buckets import Bucket, Ints
 from packlake._plan.draws import ORDER_VERSION

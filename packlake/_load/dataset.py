@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from packlake._errors import PacklakeError, check_choice, check_flag, check_whole, counted, warn
 from packlake._lake.selection import Mix, Selection
-from packlake._lake.storage import PathLike
+from packlake._lake.store.storage import PathLike
 from packlake._load import ranks, state
 from packlake._load.batch import Output, Transform
 from packlake._load.column import Column, checked_columns

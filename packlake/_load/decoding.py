@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._lake.blobs import Locator, frame_index_of, read_blob, read_range, will_read
 from packlake._lake.schema import find_column
-from packlake._lake.storage import Storage
+from packlake._lake.store.blobs import Locator, frame_index_of, read_blob, read_range, will_read
+from packlake._lake.store.storage import Storage
 from packlake._load.collate import as_tensor
 from packlake._load.column import BoundColumn
 from packlake._load.plan import Sample

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
-from packlake._lake.blobs import Locator
 from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.table import before_pruning, folder_of, list_caches, read_cache
+from packlake._lake.store.blobs import Locator
 from packlake._load.column import BATCH_KEYS
 from packlake._load.keys import PixelKeys, digest_of, text_key
 from packlake._load.needs import Needs

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packlake._lake.querying import stream_query
 from packlake._lake.selection import Selection
+from packlake._lake.sql.querying import stream_query
 from packlake._load.explain import DROPPED, entry_uses, row_uses
 from packlake._load.plan import Plan
 from packlake._plan.order import Schedule

@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
-from packlake._lake import cache
 from packlake._lake.derived.lookup import Lookup, mapped
 from packlake._lake.schema import find_column
+from packlake._lake.store import cache
 from packlake._load.keys import PixelKeys, text_key
 from packlake._plan.variants import count_views, endless_captions, endless_views, fixed_captions, fixed_view
 from packlake._progress import progress_bar

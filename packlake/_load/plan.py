@@ -11,11 +11,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake import cache
-from packlake._lake.blobs import Locator
 from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_text, visible
 from packlake._lake.selection import Mix, Selection
-from packlake._lake.storage import Storage
+from packlake._lake.store import cache
+from packlake._lake.store.blobs import Locator
+from packlake._lake.store.storage import Storage
 from packlake._load.catalog import Catalog, count_kind
 from packlake._load.column import BoundColumn, Column, bind_column
 from packlake._load.derived import BoundCache

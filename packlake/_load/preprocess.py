@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake.storage import PathLike, locate
+from packlake._lake.store.storage import PathLike, locate
 from packlake._load.batch import geometry_of
 from packlake._load.pixels import Normalize, PixelFormat
 from packlake._media.colour import Colour, checked_colour

@@ -9,8 +9,8 @@ from typing import Any
 import xxhash
 
 from packlake._errors import BadSample
-from packlake._lake.blobs import Locator
-from packlake._lake.storage import Storage
+from packlake._lake.store.blobs import Locator
+from packlake._lake.store.storage import Storage
 from packlake._load.entries import Allocate, blank_entries
 from packlake._load.layout import Layout, layout_of
 

@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from packlake._errors import BadSample
-from packlake._lake import cache
-from packlake._lake.blobs import Locator, read_range
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.selection import Selection
+from packlake._lake.store import cache
+from packlake._lake.store.blobs import Locator, read_range
 from packlake._load.catalog import Catalog, write_entries
 from packlake._load.finding import Found, repeats_of
 from packlake._load.layout import read_layout

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from packlake._lake import cache
+from packlake._lake.store import cache
 
 _LARGEST_NEIGHBOUR_BYTES = 1 << 20
 

@@ -19,7 +19,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from packlake import __version__
 from packlake._errors import PacklakeError, check_number, counted
-from packlake._lake.storage import PROBE_PREFIX, Storage
+from packlake._lake.store.storage import PROBE_PREFIX, Storage
 from packlake._ray.modules import own_modules
 from packlake._ray.pickling import pickled
 from packlake._ray.worker import Job, Reply, Worker

@@ -11,7 +11,7 @@ import ray
 from packlake import __version__
 from packlake._cores import keep_to
 from packlake._errors import PacklakeError
-from packlake._lake.storage import Storage
+from packlake._lake.store.storage import Storage
 from packlake._ray.modules import Modules, make_importable
 from packlake._ray.pickling import pickled
 

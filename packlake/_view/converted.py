@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
-from packlake._lake.thumbnails import whole
+from packlake._lake.show.thumbnails import whole
 from packlake._plan.crop import Crop
 from packlake._view.media import Blob
 

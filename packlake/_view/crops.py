@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from packlake._errors import PacklakeError, listed
-from packlake._lake.blobs import read_blob
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.thumbnails import video_frame
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.show.thumbnails import video_frame
+from packlake._lake.store.blobs import read_blob
 from packlake._load.dataset import Dataset
 from packlake._load.plan import Sample
 from packlake._media.image import decode_image

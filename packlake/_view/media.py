@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._lake.blobs import Locator, frame_index_of, read_blob, read_range
-from packlake._lake.ranges import is_linked
-from packlake._lake.storage import Storage
-from packlake._lake.thumbnails import thumbnail, video_frame, whole
+from packlake._lake.show.thumbnails import thumbnail, video_frame, whole
+from packlake._lake.store.blobs import Locator, frame_index_of, read_blob, read_range
+from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.storage import Storage
 
 if TYPE_CHECKING:
     from packlake._media.video import FrameIndex

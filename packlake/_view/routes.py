@@ -14,7 +14,7 @@ from urllib.parse import quote
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Filter, Query
-from packlake._lake.thumbnails import as_jpeg
+from packlake._lake.show.thumbnails import as_jpeg
 from packlake._media.plugins import FORMATS
 from packlake._view.converted import converted
 from packlake._view.media import VIDEO_TYPES, Blob

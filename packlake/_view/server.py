@@ -18,8 +18,8 @@ from urllib.parse import parse_qsl, urlsplit
 
 from packlake._errors import PacklakeError
 from packlake._lake.browse.bounded import Limits
-from packlake._lake.snapshot import read_snapshot
-from packlake._lake.storage import PathLike, Storage
+from packlake._lake.index.snapshot import read_snapshot
+from packlake._lake.store.storage import PathLike, Storage
 from packlake._view.routes import Request, answer
 from packlake._view.viewer import Viewer, sentence
 

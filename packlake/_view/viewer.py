@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake import cache
-from packlake._lake.blobs import Locator
 from packlake._lake.browse.bounded import Limits, Runner
 from packlake._lake.browse.histograms import histograms
 from packlake._lake.browse.listing import TABLE_ROWS, Table, read_listing, write_listing
 from packlake._lake.browse.query import Query
 from packlake._lake.browse.samples import Samples
+from packlake._lake.index.snapshot import read_snapshot
+from packlake._lake.index.versions import history
 from packlake._lake.schema import BUILT_IN, describe, find_column, is_list, is_locator, is_number, visible
-from packlake._lake.snapshot import read_snapshot
-from packlake._lake.storage import Storage
-from packlake._lake.thumbnails import caption_columns, first_caption
-from packlake._lake.versions import history
+from packlake._lake.show.thumbnails import caption_columns, first_caption
+from packlake._lake.store import cache
+from packlake._lake.store.blobs import Locator
+from packlake._lake.store.storage import Storage
 from packlake._view.converted import PART_SECONDS
 from packlake._view.media import VIDEO_TYPES, Blob
 from packlake._view.text import as_python, as_text

@@ -14,8 +14,8 @@ from torch.distributed import TCPStore
 import packlake
 from packlake import Buckets, Captions, Column, Dataset, PacklakeError
 from packlake._derive import derive as driver
-from packlake._lake import packs
 from packlake._lake.derived.table import list_caches, read_cache
+from packlake._lake.store import packs
 from packlake._load import needs
 
 SMALL = {"size": Buckets(32), "batch_size": 3}

@@ -11,7 +11,7 @@ from video_fixtures import encode_video, moving_frames
 import packlake
 from packlake import PacklakeError
 from packlake._derive import measure, shrink
-from packlake._lake.results import Results
+from packlake._lake.edit.results import Results
 
 
 @pytest.fixture

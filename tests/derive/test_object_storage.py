@@ -3,7 +3,7 @@ from fixtures import photo_folder
 from lake import servers
 
 import packlake
-from packlake._lake.storage import locate
+from packlake._lake.store.storage import locate
 
 
 def test_caches_in_a_bucket(tmp_path, monkeypatch):

@@ -9,9 +9,9 @@ from fixtures import AWKWARD, column, counts, damage, lake_of, photo_folder, wri
 
 import packlake
 from packlake._ingest import checking, writer
-from packlake._lake.index import Index
-from packlake._lake.packs import PackWriter
-from packlake._lake.storage import Storage
+from packlake._lake.index.commits import Index
+from packlake._lake.store.packs import PackWriter
+from packlake._lake.store.storage import Storage
 from packlake._lake.upkeep import references
 
 
@@ -77,7 +77,7 @@ def test_equal_bytes_are_stored_once(tmp_path):
 def test_a_killed_run_continues(tmp_path):
     photo_folder(tmp_path / "in", 30)
     script = (
-        "import os, sys, packlake; from packlake._ingest import writer; from packlake._lake.index import Index\n"
+        "import os, sys, packlake; from packlake._ingest import writer; from packlake._lake.index.commits import Index\n"
         "writer._GROUP_ROWS = 8; real, calls = Index.transact, []\n"
         "def transact(*a):\n"
         "    calls.append(1)\n"
@@ -163,7 +163,7 @@ def test_a_failed_write_that_only_an_early_sync_hears_of_is_not_committed(tmp_pa
         monkeypatch.setattr(os, "fsync", real)
         raise OSError(5, "Input/output error")
 
-    monkeypatch.setattr("packlake._lake.packs._ROW_GROUP_ROWS", 1)
+    monkeypatch.setattr("packlake._lake.store.packs._ROW_GROUP_ROWS", 1)
     monkeypatch.setattr(os, "fsync", fails_once)
     with pytest.raises(packlake.PacklakeError, match="Input/output error"):
         lake_of(tmp_path, {"b.jpg": 2, "c.jpg": 3})

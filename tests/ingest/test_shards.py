@@ -18,7 +18,7 @@ import packlake
 from packlake._errors import BadSample
 from packlake._ingest.files import File
 from packlake._ingest.layouts.archives import open_archive
-from packlake._lake.index import Index
+from packlake._lake.index.commits import Index
 from packlake._media.tensors import decode_tensors, to_safetensors
 
 PAIRS = {f"{n:03}.{ending}": jpeg(n) if ending == "jpg" else f"cat {n}" for n in range(3) for ending in ("jpg", "txt")}

@@ -6,10 +6,10 @@ from fixtures import column, encoded, lake_of, picture
 
 from packlake import PacklakeError
 from packlake._lake import results as results_module
-from packlake._lake.computed import unfinished, unfinished_rows
-from packlake._lake.index import Index
-from packlake._lake.packs import SealedPack
-from packlake._lake.results import Results
+from packlake._lake.edit.computed import unfinished, unfinished_rows
+from packlake._lake.edit.results import Results
+from packlake._lake.index.commits import Index
+from packlake._lake.store.packs import SealedPack
 
 KEYS = [f"{n}.jpg" for n in range(6)]
 

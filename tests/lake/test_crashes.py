@@ -12,8 +12,8 @@ from fixtures import column, lake_of, photo_folder, run_python, write
 
 import packlake
 from packlake import PacklakeError
-from packlake._lake.index import Index
-from packlake._lake.packs import PackWriter
+from packlake._lake.index.commits import Index
+from packlake._lake.store.packs import PackWriter
 
 COMMANDS = {
     "create": "packlake.ingest(path, source)",
@@ -26,10 +26,10 @@ COMMANDS = {
 # For step 0, 1, …, a child runs the command on a copy of the lake and fails at that step, until one gets through.
 FAIL_AT_EACH_STEP = """
 import itertools, os, resource, shutil, sys
-import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.curation, packlake._lake.upkeep.compact
-from packlake._lake.index import Index
-from packlake._lake.packs import PackWriter
-from packlake._lake.storage import Storage
+import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.edit.curation, packlake._lake.upkeep.compact
+from packlake._lake.index.commits import Index
+from packlake._lake.store.packs import PackWriter
+from packlake._lake.store.storage import Storage
 packlake._ingest.ingest._FIRST_COMMIT_SECONDS = 1e6
 pyarrow.dataset.dataset(pyarrow.table({'a': [1]}))  # what it imports, no child has to
 original, source, command, how = sys.argv[1:]
@@ -56,7 +56,7 @@ for fatal in itertools.count():
     path, steps = f"{original}-{fatal}", itertools.count()
     shutil.copytree(original, path)
     if not (child := os.fork()):
-        packlake._lake.snapshot._forked_after_delta = False  # the parent has only imported it
+        packlake._lake.index.snapshot._forked_after_delta = False  # the parent has only imported it
         try:
             exec(command)
         except packlake.PacklakeError:

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 import packlake
 from packlake import PacklakeError
-from packlake._lake import packs
-from packlake._lake.blobs import checksum
-from packlake._lake.storage import Storage
+from packlake._lake.store import packs
+from packlake._lake.store.blobs import checksum
+from packlake._lake.store.storage import Storage
 
 
 def test_other_engines_read_the_packs_and_the_index(tmp_path):

@@ -17,9 +17,9 @@ from lake import servers
 import packlake
 from packlake import PacklakeError
 from packlake._derive.shrink import shrink
-from packlake._lake import blobs
 from packlake._lake.remote import retry
-from packlake._lake.storage import Storage, locate
+from packlake._lake.store import blobs
+from packlake._lake.store.storage import Storage, locate
 
 
 @pytest.fixture(scope="module")
@@ -209,7 +209,7 @@ def test_video(url, proxy, options, tmp_path, monkeypatch, cache_size, block):
 def test_forked_and_spawned_workers(stored, options, tmp_path):
     script = """
 import json, multiprocessing, sys, packlake
-from packlake._lake.blobs import read_blob, will_read
+from packlake._lake.store.blobs import read_blob, will_read
 
 def read(lake, locators):
     will_read(lake._storage, locators)

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packlake import PacklakeError
-from packlake._lake import ranges
-from packlake._lake.ranges import Range
 from packlake._lake.remote import ahead
 from packlake._lake.remote.disk_cache import DiskCache, checked_size
+from packlake._lake.store import ranges
+from packlake._lake.store.ranges import Range
 
 
 @given(st.lists(st.builds(Range, st.sampled_from("ab"), st.integers(0, 20 << 20), st.integers(0, 9 << 20))))

@@ -11,7 +11,7 @@ from fixtures import ROOT, SIZES, encoded, lake_of, picture
 
 import packlake
 from packlake import Buckets, PacklakeError
-from packlake._lake import selecting
+from packlake._lake.sql import selecting
 from packlake._plan.buckets import assign
 
 

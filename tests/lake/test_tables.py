@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake.delimited import guard_formula, read_delimited, typed
-from packlake._lake.tables import read_table
+from packlake._lake.edit.delimited import guard_formula, read_delimited, typed
+from packlake._lake.edit.tables import read_table
 from packlake._media.text import decode_text, json_values, parse_json
 
 ROWS = [{"key": "007", "x": 1}, {"key": "8", "x": 2}]

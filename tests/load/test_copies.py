@@ -8,7 +8,7 @@ from PIL import Image
 
 from packlake import Buckets, Dataset, Loader, PacklakeError
 from packlake._derive import shrink
-from packlake._lake.results import Results
+from packlake._lake.edit.results import Results
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 

@@ -8,7 +8,7 @@ from batches import plain, rows
 from fixtures import damage, photo_lake
 
 from packlake import Buckets, Dataset, Loader, PacklakeError
-from packlake._lake import ranges
+from packlake._lake.store import ranges
 
 
 def test_a_corrupt_sample_is_replaced_marked_and_logged_once(tmp_path, caplog):

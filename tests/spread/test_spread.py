@@ -11,7 +11,7 @@ import pytest
 from fixtures import write
 
 from packlake import PacklakeError
-from packlake._lake.storage import Storage
+from packlake._lake.store.storage import Storage
 from packlake._spread import Cluster, spread, workers
 
 pytestmark = pytest.mark.xdist_group("ray")

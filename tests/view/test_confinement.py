@@ -11,9 +11,9 @@ from fixtures import encoded, photo_folder, picture, write
 from view.client import HOSTILE_NAME, TOGETHER, viewing
 
 import packlake
-from packlake._lake.blobs import checksum
 from packlake._lake.browse.bounded import Limits
-from packlake._lake.index import Index, patch
+from packlake._lake.index.commits import Index, patch
+from packlake._lake.store.blobs import checksum
 
 pytestmark = TOGETHER
 ENDLESS = "SELECT sum(hash(range)) FROM range(1_000_000_000_000_000)"

@@ -33,7 +33,7 @@ def test_pictures_are_what_the_loader_sees(client, lake, id, size, shape):
 
 
 def test_real_photos_look_as_the_loader_sees_them(data_dir, tmp_path):
-    from packlake._lake.thumbnails import image_thumbnail
+    from packlake._lake.show.thumbnails import image_thumbnail
 
     packlake.ingest(tmp_path, [data_dir / "formats" / name for name in ("exif_orientation", "jpeg", "heic")])
     lake = packlake.open(tmp_path)

@@ -49,7 +49,7 @@ def test_nothing_to_show(lake):
 
 
 def test_a_huge_lake_is_not_counted(lake, monkeypatch):
-    monkeypatch.setattr("packlake._lake.notebook._COUNTED_ROWS", 50)
+    monkeypatch.setattr("packlake._lake.show.notebook._COUNTED_ROWS", 50)
     for thing, count in ((lake, "119 rows in its index"), (lake.select("n < 60"), "60 samples")):
         shown = Shown(thing)
         assert count in shown.text and "Sources" not in shown.text and shown.sizes

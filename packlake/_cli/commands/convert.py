@@ -72,8 +72,8 @@ def convert(
 
 def _check_free(lake: str, out: Path, conversion: Conversion, overwrite: bool) -> None:
     import packlake
-    from packlake._lake.snapshot import log_name
-    from packlake._lake.storage import Storage
+    from packlake._lake.index.snapshot import log_name
+    from packlake._lake.store.storage import Storage
 
     if out.is_dir() or not out.parent.is_dir():
         raise PacklakeError(f"{out} cannot be written. Give --out the name of a file, in a folder that exists.")

@@ -25,7 +25,7 @@ def dedupe(lake: str, prefix: str, threads: int | None, as_json: bool) -> None:
       packlake query lake "SELECT id, duplicate_group FROM samples WHERE NOT duplicate_best"
     """
     from packlake._derive.dedupe import dedupe as run
-    from packlake._lake.storage import Storage
+    from packlake._lake.store.storage import Storage
 
     report = run(Storage.at(lake), prefix=prefix, threads=threads)
     if as_json:

@@ -21,8 +21,8 @@ def delete(lake: str, where: str, tables: tuple[str, ...], yes: bool, as_json: b
       packlake delete lake --where "width < 256"
     """
     import packlake
-    from packlake._lake.curation import matching_ids
-    from packlake._lake.tables import named_tables
+    from packlake._lake.edit.curation import matching_ids
+    from packlake._lake.edit.tables import named_tables
 
     opened = packlake.open(lake)
     ids = matching_ids(opened._snapshot, where, named_tables(pairs("--table", tables)))

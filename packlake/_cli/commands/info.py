@@ -22,7 +22,7 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
 
     import packlake
     from packlake._lake.derived.table import list_caches
-    from packlake._lake.querying import summarise
+    from packlake._lake.sql.querying import summarise
 
     snapshot = packlake.open(lake, version=version)._snapshot
     summary = summarise(snapshot)

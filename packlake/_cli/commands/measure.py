@@ -33,7 +33,7 @@ def measure(lake: str, prefix: str, threads: int | None, ray: str | None, as_jso
       packlake query lake "sharpness < 8 OR brightness < 0.1"
     """
     from packlake._derive.measure import measure as run
-    from packlake._lake.storage import Storage
+    from packlake._lake.store.storage import Storage
     from packlake._spread import Cluster
 
     report = run(Storage.at(lake), prefix=prefix, threads=threads, cluster=None if ray is None else Cluster(ray))

@@ -30,8 +30,8 @@ def query(lake: str, sql: str, form: str, tables: tuple[str, ...], version: str 
       packlake query lake "SELECT bucket(width, height, 512) AS b, count(*) FROM samples GROUP BY b"
     """
     import packlake
-    from packlake._lake.querying import stream_query
-    from packlake._lake.tables import named_tables
+    from packlake._lake.edit.tables import named_tables
+    from packlake._lake.sql.querying import stream_query
 
     snapshot = packlake.open(lake, version=version)._snapshot
     with stream_query(snapshot, _text_of(sql), named_tables(pairs("--table", tables))) as reader:
@@ -58,7 +58,7 @@ def _as_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
 
 
 def _as_csv(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
-    from packlake._lake.delimited import guard_formula
+    from packlake._lake.edit.delimited import guard_formula
 
     def cell(value: Any) -> Any:
         if isinstance(value, str):

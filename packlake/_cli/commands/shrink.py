@@ -27,7 +27,7 @@ def shrink(lake: str, size: str, name: str, quality: int, threads: int | None, r
     from rich.filesize import decimal
 
     from packlake._derive.shrink import shrink as run
-    from packlake._lake.storage import Storage
+    from packlake._lake.store.storage import Storage
     from packlake._spread import Cluster
 
     cluster = None if ray is None else Cluster(ray)

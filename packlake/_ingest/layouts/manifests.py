@@ -18,8 +18,8 @@ from packlake._ingest.layouts.coco import Coco, is_coco
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, names_media
 from packlake._ingest.scan import Reader, Scan
-from packlake._lake.delimited import NoSuchColumn, read_delimited, typed
-from packlake._lake.tables import check_names, records_in
+from packlake._lake.edit.delimited import NoSuchColumn, read_delimited, typed
+from packlake._lake.edit.tables import check_names, records_in
 from packlake._media.text import decode_text, json_values, parse_json
 
 MAX_MANIFEST_BYTES = 1 << 30

@@ -16,7 +16,7 @@ from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, Roles, is_exported, key_from, key_text, rank
 from packlake._ingest.samples import kind_of
 from packlake._ingest.scan import Place, Scan
-from packlake._lake.packs import MAX_BLOB_BYTES
+from packlake._lake.store.packs import MAX_BLOB_BYTES
 
 # What manifests call the path of the media, best first.
 _GENERAL_PATH_NAMES = ("path", "file_path", "filepath", "file", "filename")

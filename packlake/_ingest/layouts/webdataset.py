@@ -16,7 +16,7 @@ from packlake._ingest.layouts.arrow import NOT_LINKED
 from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, Roles, is_exported, key_from
 from packlake._ingest.report import printable
 from packlake._ingest.scan import Scan
-from packlake._lake.packs import MAX_BLOB_BYTES
+from packlake._lake.store.packs import MAX_BLOB_BYTES
 
 EXPORT_COMMENT = "packlake export"
 MAX_MEMBERS = 1000

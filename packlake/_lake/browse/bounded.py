@@ -20,8 +20,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
-from packlake._lake.engine import connect
-from packlake._lake.snapshot import Snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.sql.engine import connect
 from packlake._pandas import go_without_pandas
 
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from itertools import pairwise
 from typing import Any
 
 from packlake._lake.browse.query import Query, Source, is_numeric
-from packlake._lake.engine import Connection, guarded
 from packlake._lake.schema import BUILT_IN
+from packlake._lake.sql.engine import Connection, guarded
 
 _BARS, _CHOICES, _CHOICE_CHARACTERS = 32, 12, 60
 _NUMBER_COLUMNS, _TEXT_COLUMNS, _FLAG_COLUMNS = 10, 8, 8

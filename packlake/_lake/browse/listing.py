@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from packlake._errors import PacklakeError, listed
 from packlake._lake.browse.query import Query, Source, is_numeric
-from packlake._lake.engine import Connection, guarded, quote
-from packlake._lake.repeatable import check_repeatable, is_plain_filter, sort_by_id
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import find_column
-from packlake._lake.selecting import check_unique
-from packlake._lake.syntax import as_statement, parse, to_sql, walk
+from packlake._lake.sql.engine import Connection, guarded, quote
+from packlake._lake.sql.repeatable import check_repeatable, is_plain_filter, sort_by_id
+from packlake._lake.sql.selecting import check_unique
+from packlake._lake.sql.syntax import as_statement, parse, to_sql, walk
 
 TABLE_ROWS = 500
 _CELL_CHARACTERS, _COMPUTED_COLUMNS = 1000, 16

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from packlake._errors import PacklakeError, did_you_mean
-from packlake._lake.engine import Connection, guarded, literal, quote
-from packlake._lake.repeatable import sort_by_id
 from packlake._lake.schema import find_column
-from packlake._lake.syntax import as_statement, parse, parses, to_sql, without_where
+from packlake._lake.sql.engine import Connection, guarded, literal, quote
+from packlake._lake.sql.repeatable import sort_by_id
+from packlake._lake.sql.syntax import as_statement, parse, parses, to_sql, without_where
 
 SHUFFLED = "_shuffled"
 """As a sort column. No lake has a visible column whose name starts so."""

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from packlake._errors import PacklakeError
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.selection import Selection
-from packlake._lake.snapshot import Snapshot
 
 
 class Samples:

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from packlake._lake import cache
-from packlake._lake.blobs import Locator
 from packlake._lake.derived.table import Revision
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.snapshot import Snapshot
+from packlake._lake.store import cache
+from packlake._lake.store.blobs import Locator
 
 # A key has 128 bits. Its high halves lie in a file of their own, so that a search touches few pages.
 _HIGH = np.dtype("<u8")
@@ -97,7 +97,7 @@ class Lookup:
         return entry, cache.fill(entry, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        from packlake._lake.engine import literal  # a rank that finds the files needs no DuckDB
+        from packlake._lake.sql.engine import literal  # a rank that finds the files needs no DuckDB
         from packlake._lake.upkeep.references import connect_table
 
         own = f"FROM samples WHERE revision = {literal(self.revision)}"

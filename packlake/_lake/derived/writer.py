@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import SCHEMA, Revision, folder_of, name_of, remove_entries, revisions_in
-from packlake._lake.index import Edit, Index, create_table, read_index_file
-from packlake._lake.packs import SealedPack
-from packlake._lake.snapshot import Snapshot, has_table
-from packlake._lake.storage import Storage
+from packlake._lake.index.commits import Edit, Index, create_table, read_index_file
+from packlake._lake.index.snapshot import Snapshot, has_table
+from packlake._lake.store.packs import SealedPack
+from packlake._lake.store.storage import Storage
 from packlake._lake.upkeep.references import connect_table, read_checked
 from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
 

@@ -19,7 +19,7 @@ import xxhash
 from filelock import FileLock
 
 from packlake._errors import PacklakeError
-from packlake._lake import cache
+from packlake._lake.store import cache
 
 _OWN_FILE = re.compile(r"[0-9a-f]{32}\.range")
 _TALLY = struct.Struct("<qd")  # bytes in use, and when they were last counted

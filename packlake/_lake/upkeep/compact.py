@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
-from packlake._lake import packs
 from packlake._lake.derived.table import cache_folders
-from packlake._lake.engine import quote
-from packlake._lake.index import Edit, Index, read_index_file
-from packlake._lake.packs import Blob, PackWriter
+from packlake._lake.index.commits import Edit, Index, read_index_file
+from packlake._lake.index.snapshot import INDEX, Snapshot
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, LOCATOR, blob_fields, is_locator, locators_in, visible
-from packlake._lake.snapshot import INDEX, Snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.sql.engine import quote
+from packlake._lake.store import packs
+from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.storage import Storage
 from packlake._lake.upkeep.prune import prune
 from packlake._lake.upkeep.references import (
     Row,

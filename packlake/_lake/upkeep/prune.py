@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from packlake._lake.derived.table import PRUNED_FOR, remove_entries
-from packlake._lake.index import Edit, Index
-from packlake._lake.snapshot import read_snapshot
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.snapshot import read_snapshot
 from packlake._lake.upkeep.references import connect_table
 
 

@@ -13,12 +13,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._lake.blobs import checksum, mismatch
-from packlake._lake.engine import Connection, connect, literal, quote
-from packlake._lake.ranges import Lost, Range, cut, fetch, merged
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import LOCATOR, SCHEMA, blob_fields, is_list
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.sql.engine import Connection, connect, literal, quote
+from packlake._lake.store.blobs import checksum, mismatch
+from packlake._lake.store.ranges import Lost, Range, cut, fetch, merged
+from packlake._lake.store.storage import Storage
 
 Row = dict[str, Any]
 _READERS = 8

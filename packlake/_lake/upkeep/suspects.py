@@ -12,8 +12,8 @@ from contextlib import suppress
 import xxhash
 
 from packlake._errors import PacklakeError
-from packlake._lake.ranges import is_linked
-from packlake._lake.storage import Storage
+from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.storage import Storage
 
 NOTES = "damaged"
 _MILLISECOND_NS = 1_000_000

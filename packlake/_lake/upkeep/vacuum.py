@@ -16,11 +16,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packlake._lake.derived.table import DERIVED, cache_folders
-from packlake._lake.index import Edit, Index
-from packlake._lake.log import commits_back_from
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.log import commits_back_from
+from packlake._lake.index.snapshot import INDEX, OLDEST_VERSION, VACUUM_CUTOFF, Snapshot, read_snapshot
 from packlake._lake.schema import blob_fields, locators_in
-from packlake._lake.snapshot import INDEX, OLDEST_VERSION, VACUUM_CUTOFF, Snapshot, read_snapshot
-from packlake._lake.storage import PROBE_PREFIX, Storage
+from packlake._lake.store.storage import PROBE_PREFIX, Storage
 from packlake._lake.upkeep.suspects import NOTES, note_name
 
 _OURS = re.compile(

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from packlake._lake.derived.table import cache_folders
-from packlake._lake.index import read_index_file
-from packlake._lake.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.commits import read_index_file
+from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.upkeep.references import connect_table, read_checked, references_sql
 from packlake._lake.upkeep.suspects import leave_note
 from packlake._progress import progress_bar

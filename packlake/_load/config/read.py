@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from packlake._errors import PacklakeError, PacklakeWarning, check_number, did_you_mean, listed
+from packlake._lake.edit.tables import named_tables
 from packlake._lake.lake import Lake
 from packlake._lake.lake import open as open_lake
 from packlake._lake.selection import Mix, Selection, mix
-from packlake._lake.tables import named_tables
 from packlake._load.catalog import count_kind
 from packlake._load.config.toml import Table, read_text
 from packlake._load.config.values import arguments, dataset_settings, keys

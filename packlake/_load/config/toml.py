@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
-from packlake._lake.storage import PathLike
+from packlake._lake.store.storage import PathLike
 from packlake._media.text import decode_text
 
 MAX_BYTES = 4 << 20

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from packlake._lake.engine import literal
+from packlake._lake.sql.engine import literal
 from packlake._load.config.trainers.sources import Source
 from packlake._plan.buckets import Buckets, assign, parse_size
 from packlake._plan.clips import Clips

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packlake._errors import PacklakeError, counted
-from packlake._lake.engine import literal
-from packlake._lake.packs import MAX_BLOB_BYTES
+from packlake._lake.sql.engine import literal
+from packlake._lake.store.packs import MAX_BLOB_BYTES
 from packlake._load.config.toml import read_text
 from packlake._load.config.trainers import sources
 from packlake._load.config.trainers.keys import Keys

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
-from packlake._lake.snapshot import INDEX, log_name, unreadable_index
-from packlake._lake.storage import Storage
+from packlake._lake.index.snapshot import INDEX, log_name, unreadable_index
+from packlake._lake.store.storage import Storage
 
 _AT_ONCE = 32
 

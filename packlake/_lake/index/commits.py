@@ -20,9 +20,8 @@ from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
 from packlake._errors import PacklakeError
-from packlake._lake.log import read_commit
-from packlake._lake.schema import FORMAT_VERSION, SCHEMA
-from packlake._lake.snapshot import (
+from packlake._lake.index.log import read_commit
+from packlake._lake.index.snapshot import (
     INDEX,
     MIN_READER,
     MIN_WRITER,
@@ -36,7 +35,8 @@ from packlake._lake.snapshot import (
     snapshot_of,
     unreadable_index,
 )
-from packlake._lake.storage import PROBE_PREFIX, Storage, sync_path
+from packlake._lake.schema import FORMAT_VERSION, SCHEMA
+from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
 
 _ATTEMPTS = 100
 _ROW_GROUP_ROWS = 65536

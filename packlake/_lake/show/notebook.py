@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from packlake._errors import PacklakeError, counted, listed
-from packlake._lake.engine import connect, quote
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import Rows
 from packlake._lake.schema import BUILT_IN, describe, visible
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.storage import Storage
-from packlake._lake.thumbnails import as_jpeg, caption_columns, first_caption, thumbnail
+from packlake._lake.show.thumbnails import as_jpeg, caption_columns, first_caption, thumbnail
+from packlake._lake.sql.engine import connect, quote
+from packlake._lake.store.storage import Storage
 
 _THUMBNAILS, _BOX, _CAPTION_CHARACTERS = 12, (256, 128), 200
 # Past these a summary would keep the notebook waiting.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from packlake._errors import PacklakeError
 from packlake._lake.remote.options import protocol_of
 from packlake._lake.remote.retry import retrying
-from packlake._lake.storage import Storage, locate
+from packlake._lake.store.storage import Storage, locate
 
 _RETRY_PAUSES_SECONDS = (0.05, 0.5, 2.0)
 # Reading through a gap of this size costs less than another request.

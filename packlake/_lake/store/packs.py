@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
-from packlake._lake.blobs import Locator, checksum
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.store.blobs import Locator, checksum
+from packlake._lake.store.storage import Storage
 from packlake._lake.upkeep.suspects import mark_sound
 
 PACK_BYTES = 256 << 20

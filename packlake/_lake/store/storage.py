@@ -15,9 +15,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import fsspec
 
 from packlake._errors import PacklakeError
-from packlake._lake import cache
 from packlake._lake.remote.options import STORES, Options, filesystem_for, for_delta, protocol_of, redact
 from packlake._lake.remote.retry import retrying
+from packlake._lake.store import cache
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")

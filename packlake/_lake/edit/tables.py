@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
 from packlake._lake.schema import MAX_COLUMNS, clean_name
-from packlake._lake.storage import locate
+from packlake._lake.store.storage import locate
 from packlake._media.text import check_encoding, decode_text, json_values
 
 
@@ -27,7 +27,7 @@ class UserTable:
 
 def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
     """The `tables=` of a query. A plain list or set becomes a table with the one column `id`."""
-    from packlake._lake.delimited import typed
+    from packlake._lake.edit.delimited import typed
 
     if tables is not None and not isinstance(tables, Mapping):
         raise PacklakeError('tables must be a dict of names and tables, such as {"ignored": ["photos/1.jpg"]}.')
@@ -124,7 +124,7 @@ def _column(name: str, values: Iterable[Any]) -> pa.Array:
 def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserTable:
     import pyarrow.parquet as pq
 
-    from packlake._lake.delimited import NoSuchColumn, read_delimited
+    from packlake._lake.edit.delimited import NoSuchColumn, read_delimited
 
     filesystem, path = locate(name)
     try:

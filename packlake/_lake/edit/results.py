@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from filelock import FileLock
 
 from packlake._errors import PacklakeError
-from packlake._lake import cache, schema
-from packlake._lake.annotate import by_file
-from packlake._lake.computed import (
+from packlake._lake import schema
+from packlake._lake.edit.annotate import by_file
+from packlake._lake.edit.computed import (
     check_command,
     checked_column,
     columns_of,
@@ -27,11 +27,12 @@ from packlake._lake.computed import (
     receipt_column,
     receipts,
 )
-from packlake._lake.engine import connect
-from packlake._lake.index import Edit, Index, conform, patch
-from packlake._lake.packs import SealedPack
+from packlake._lake.index.commits import Edit, Index, conform, patch
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.snapshot import Snapshot
+from packlake._lake.sql.engine import connect
+from packlake._lake.store import cache
+from packlake._lake.store.packs import SealedPack
 
 COMMIT_SECONDS = 60.0
 # A commit rewrites each index file that it touches. Where that takes long, commits become rarer.

@@ -8,11 +8,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._lake.engine import connect, guarded, quote
+from packlake._lake.index.snapshot import MIN_READER, Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import BUILT_IN, describe, visible
-from packlake._lake.snapshot import MIN_READER, Snapshot
-from packlake._lake.syntax import as_statement, parse
+from packlake._lake.sql.engine import connect, guarded, quote
+from packlake._lake.sql.syntax import as_statement, parse
 
 
 @contextmanager

@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, check_whole, did_you_mean, listed
-from packlake._lake import cache
-from packlake._lake.ranges import Lost, Range, fetch
 from packlake._lake.schema import FORMAT_VERSION
-from packlake._lake.storage import Storage
+from packlake._lake.store import cache
+from packlake._lake.store.ranges import Lost, Range, fetch
+from packlake._lake.store.storage import Storage
 
 if TYPE_CHECKING:
     from deltalake import DeltaTable

@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import schema
-from packlake._lake.annotate import AnnotateReport, admit_column, by_file, column_for, write_changes
-from packlake._lake.engine import Connection, connect, guarded, quote
-from packlake._lake.index import Edit, Index, patch
+from packlake._lake.edit.annotate import AnnotateReport, admit_column, by_file, column_for, write_changes
+from packlake._lake.index.commits import Edit, Index, patch
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.storage import Storage
-from packlake._lake.syntax import as_statement, output_columns, parse
+from packlake._lake.sql.engine import Connection, connect, guarded, quote
+from packlake._lake.sql.syntax import as_statement, output_columns, parse
+from packlake._lake.store.storage import Storage
 
 Tables = Mapping[str, pa.Table]
 

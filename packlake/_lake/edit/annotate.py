@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
 from packlake._lake import schema
-from packlake._lake.computed import owner_of
-from packlake._lake.delimited import typed
-from packlake._lake.engine import Connection, connect, quote
-from packlake._lake.index import Edit, Index, patch
+from packlake._lake.edit.computed import owner_of
+from packlake._lake.edit.delimited import typed
+from packlake._lake.edit.tables import UserTable, read_table
+from packlake._lake.index.commits import Edit, Index, patch
 from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.storage import Storage
-from packlake._lake.tables import UserTable, read_table
+from packlake._lake.sql.engine import Connection, connect, quote
+from packlake._lake.store.storage import Storage
 
 # One row may speak for many samples only where that is the point of the column.
 _SHARED_ON_PURPOSE = ("hash", "source")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import duckdb
 
 from packlake._errors import PacklakeError
-from packlake._lake.engine import Connection
-from packlake._lake.syntax import Node, function_name, output_columns, parse, walk
+from packlake._lake.sql.engine import Connection
+from packlake._lake.sql.syntax import Node, function_name, output_columns, parse, walk
 
 _RANDOM = {"random", "setseed", "uuid", "uuidv4", "uuidv7", "gen_random_uuid", "nextval", "currval", "txid_current"}
 _CLOCK_WORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}

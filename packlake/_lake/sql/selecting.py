@@ -9,12 +9,12 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, counted, listed
-from packlake._lake.engine import Connection, connect, guarded, quote
-from packlake._lake.repeatable import check_repeatable, is_plain_filter, sort_by_id
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS, Rows, write_rows
 from packlake._lake.schema import find_column, visible
-from packlake._lake.snapshot import Snapshot
-from packlake._lake.syntax import Node, as_statement, output_columns, parse, to_sql
+from packlake._lake.sql.engine import Connection, connect, guarded, quote
+from packlake._lake.sql.repeatable import check_repeatable, is_plain_filter, sort_by_id
+from packlake._lake.sql.syntax import Node, as_statement, output_columns, parse, to_sql
 
 _FOR_THE_LOADER = ("_frame_index",)
 

@@ -12,12 +12,12 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, listed
-from packlake._lake.engine import connect, literal, quote
-from packlake._lake.index import Edit, Index
-from packlake._lake.log import commits_back_from
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.log import commits_back_from
+from packlake._lake.index.snapshot import TAGS, Snapshot, read_snapshot
 from packlake._lake.schema import common_type, is_list, is_locator, visible
-from packlake._lake.snapshot import TAGS, Snapshot, read_snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.sql.engine import connect, literal, quote
+from packlake._lake.store.storage import Storage
 
 _HISTORY = pa.schema(
     [

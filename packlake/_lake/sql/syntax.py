@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from packlake._errors import PacklakeError
-from packlake._lake.engine import Connection, guarded
+from packlake._lake.sql.engine import Connection, guarded
 
 Node = dict[str, Any]
 

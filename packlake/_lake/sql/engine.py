@@ -18,9 +18,9 @@ from duckdb.func import FunctionNullHandling, PythonUDFType
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake import cache
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import visible
-from packlake._lake.snapshot import Snapshot
+from packlake._lake.store import cache
 from packlake._plan.buckets import Buckets, assign
 
 Connection = duckdb.DuckDBPyConnection

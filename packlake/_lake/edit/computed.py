@@ -24,11 +24,11 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake import schema
-from packlake._lake.engine import connect
-from packlake._lake.index import Index, read_index_file
+from packlake._lake.index.commits import Index, read_index_file
+from packlake._lake.index.snapshot import Snapshot, is_lake, read_snapshot
 from packlake._lake.rows import Rows
-from packlake._lake.snapshot import Snapshot, is_lake, read_snapshot
-from packlake._lake.storage import Storage
+from packlake._lake.sql.engine import connect
+from packlake._lake.store.storage import Storage
 
 
 def open_index(storage: Storage) -> Index:

@@ -11,10 +11,10 @@ from typing import Any, TypedDict
 import xxhash
 
 from packlake._errors import BadSample
-from packlake._lake.ranges import Range, address, cut, fetch, is_linked, is_remote, merged
 from packlake._lake.remote.ahead import read_ahead
 from packlake._lake.remote.disk_cache import DiskCache
-from packlake._lake.storage import Storage
+from packlake._lake.store.ranges import Range, address, cut, fetch, is_linked, is_remote, merged
+from packlake._lake.store.storage import Storage
 
 # With a disk cache, parts of a blob are fetched in blocks, so that the next epoch's window finds its bytes too.
 _BLOCK_BYTES = 8 << 20

@@ -13,9 +13,9 @@ import pyarrow as pa
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._lake.blobs import Locator, frame_index_of, read_blob, read_range
 from packlake._lake.schema import CAPTION_COLUMNS, is_text, visible
-from packlake._lake.storage import Storage
+from packlake._lake.store.blobs import Locator, frame_index_of, read_blob, read_range
+from packlake._lake.store.storage import Storage
 from packlake._media.colour import WHITE, Colour
 from packlake._media.image import cropped, decode_stored
 from packlake._media.orientation import displayed_size

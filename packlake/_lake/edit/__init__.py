@@ -1,0 +1,1 @@
+"""Changing the index's columns and rows. No pack is touched."""

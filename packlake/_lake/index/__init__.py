@@ -1,0 +1,1 @@
+"""The Delta table of samples: reading one version, its log and history, and committing changes."""

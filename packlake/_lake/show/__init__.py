@@ -1,0 +1,1 @@
+"""Summaries and thumbnails of a lake, for people to look at."""

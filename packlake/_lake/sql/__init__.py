@@ -1,0 +1,1 @@
+"""Running users' SQL on one version of the index, with DuckDB."""
