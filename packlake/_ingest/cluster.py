@@ -14,15 +14,15 @@ from typing import Any, NamedTuple, cast
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.attach import Attachments
-from packlake._ingest.checking import Wanted, accept, checked
-from packlake._ingest.files import File, Held, Stretch, origin_of
-from packlake._ingest.items import Item, Settings
+from packlake._ingest.check.checking import Wanted, accept, checked
+from packlake._ingest.commit.ledger import DEDUPLICATED_ROWS, Ledger
+from packlake._ingest.commit.packer import Packed, Packer
+from packlake._ingest.find.attach import Attachments
+from packlake._ingest.find.files import File, Held, Stretch, origin_of
+from packlake._ingest.find.items import Item, Settings
+from packlake._ingest.find.scan import Shard
 from packlake._ingest.layouts.shards import shard_items
-from packlake._ingest.ledger import DEDUPLICATED_ROWS, Ledger
-from packlake._ingest.packer import Packed, Packer
 from packlake._ingest.report import IngestReport, printable
-from packlake._ingest.scan import Shard
 from packlake._lake.index.commits import Index
 from packlake._lake.store.packs import PACK_BYTES
 from packlake._lake.store.storage import Storage, is_local

@@ -13,17 +13,17 @@ from typing import Any
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, check_flag, check_number, check_whole, listed
-from packlake._ingest.checking import Wanted, accept, checked
+from packlake._ingest.check.checking import Wanted, accept, checked
+from packlake._ingest.check.samples import stamp_of
 from packlake._ingest.cluster import Driver, Worker
-from packlake._ingest.files import Held
-from packlake._ingest.items import Item, Settings
+from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
+from packlake._ingest.commit.writer import Writer
+from packlake._ingest.find.files import Held
+from packlake._ingest.find.items import Item, Settings
+from packlake._ingest.find.sources import Input, Sources, are_paths, gathered
 from packlake._ingest.layouts.shards import unpacked
-from packlake._ingest.ledger import Ledger
-from packlake._ingest.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.report import IngestReport, printable
-from packlake._ingest.samples import stamp_of
-from packlake._ingest.sources import Input, Sources, are_paths, gathered
-from packlake._ingest.writer import Writer
 from packlake._lake.index.commits import check_usable
 from packlake._lake.schema import clean_name, user_column
 from packlake._lake.store import cache

@@ -8,7 +8,8 @@ from deltalake import DeltaTable
 from fixtures import AWKWARD, column, counts, damage, lake_of, photo_folder, write
 
 import packlake
-from packlake._ingest import checking, writer
+from packlake._ingest.check import checking
+from packlake._ingest.commit import writer
 from packlake._lake.index.commits import Index
 from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage

@@ -16,7 +16,7 @@ from layout_fixtures import archive, blob, jpeg, npy, png, reasons, rows, take
 
 import packlake
 from packlake._errors import BadSample
-from packlake._ingest.files import File
+from packlake._ingest.find.files import File
 from packlake._ingest.layouts.archives import open_archive
 from packlake._lake.index.commits import Index
 from packlake._media.tensors import decode_tensors, to_safetensors

@@ -10,7 +10,7 @@ from fixtures import column, counts, picture, write
 from layout_fixtures import blob, datasets, jpeg, png, reasons, rows, take  # noqa: F401
 
 import packlake
-from packlake._ingest.files import File
+from packlake._ingest.find.files import File
 from packlake._ingest.layouts.arrow import parquet_batches
 from packlake._lake.store.storage import locate
 from packlake._media.tensors import decode_tensors

@@ -108,7 +108,7 @@ def test_failing_at_every_step(tmp_path, command, how):
 
 WORKER = """
 import json, os, sys, packlake
-from packlake._ingest import writer
+from packlake._ingest.commit import writer
 writer._GROUP_ROWS = 4
 path, job, done = sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]
 print(flush=True), input()

@@ -15,7 +15,7 @@ from layout_fixtures import archive, blob, jpeg, npy, png
 import packlake
 from packlake._ingest import cluster as ingest_cluster
 from packlake._ingest import ingest as ingest_module
-from packlake._ingest.writer import Writer
+from packlake._ingest.commit.writer import Writer
 
 pytestmark = pytest.mark.xdist_group("ray")
 

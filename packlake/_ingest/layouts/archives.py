@@ -16,8 +16,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 from packlake._errors import BadSample
-from packlake._ingest.files import File, Held, Stretch, is_hidden, reason_of
-from packlake._ingest.items import nfc
+from packlake._ingest.find.files import File, Held, Stretch, is_hidden, reason_of
+from packlake._ingest.find.items import nfc
 
 _ARCHIVE_NAME = re.compile(r"(?i)(.*?)\.(tar(\.(gz|bz2|xz))?|tgz|zip)")
 _DECOMPRESSORS: dict[bytes, Any] = {b"\x1f\x8b\x08": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ\0": lzma.open}

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._errors import BadSample
-from packlake._ingest.fields import MAX_SIDECAR_BYTES
-from packlake._ingest.files import File, reason_of
-from packlake._ingest.items import Item, split_name
+from packlake._ingest.check.fields import MAX_SIDECAR_BYTES
+from packlake._ingest.find.files import File, reason_of
+from packlake._ingest.find.items import Item, split_name
+from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.records import Records, Row, download_failure, names_media
-from packlake._ingest.scan import Scan
 from packlake._lake.schema import is_list, is_number
 from packlake._media.tensors import encode_tensors
 from packlake._media.text import decode_text, parse_json

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, listed
-from packlake._ingest.files import File
-from packlake._ingest.items import Item, nfc, split_name
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import Item, nfc, split_name
+from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.paths import find_file
-from packlake._ingest.scan import Scan
 
 _MEASURED = ("file_name", "width", "height")
 

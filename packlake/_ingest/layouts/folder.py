@@ -8,8 +8,9 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample
-from packlake._ingest.files import File, list_folder, origin_of, reason_of
-from packlake._ingest.items import CAPTION_EXTENSIONS, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, Item, nfc, split_name
+from packlake._ingest.find.files import File, list_folder, origin_of, reason_of
+from packlake._ingest.find.items import CAPTION_EXTENSIONS, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, Item, nfc, split_name
+from packlake._ingest.find.scan import Scan, Shard
 from packlake._ingest.layouts.arrow import saved_dataset_items
 from packlake._ingest.layouts.kohya import kohya_fields, names_in_keys
 from packlake._ingest.layouts.listed import Listed
@@ -17,7 +18,6 @@ from packlake._ingest.layouts.manifests import Manifest, NoManifest
 from packlake._ingest.layouts.shards import pass_over, shard_stem
 from packlake._ingest.layouts.sidecars import match_sidecars
 from packlake._ingest.report import printable
-from packlake._ingest.scan import Scan, Shard
 
 OWN_MANIFESTS = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "captions.json")
 """These describe the folder that they lie in."""

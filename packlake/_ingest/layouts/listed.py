@@ -7,9 +7,9 @@ import sqlite3
 from collections.abc import Iterator
 from typing import Any
 
-from packlake._ingest.fields import simplified
-from packlake._ingest.files import File
-from packlake._ingest.items import Item, Source, nfc
+from packlake._ingest.check.fields import simplified
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import Item, Source, nfc
 
 
 class Listed:

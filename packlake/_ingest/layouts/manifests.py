@@ -10,14 +10,14 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, listed
-from packlake._ingest.fields import CAPTION_NAMES, MAX_SIDECAR_BYTES, flatten
-from packlake._ingest.files import File, reason_of
-from packlake._ingest.items import MEDIA_EXTENSIONS, Item, plain_name, split_name
+from packlake._ingest.check.fields import CAPTION_NAMES, MAX_SIDECAR_BYTES, flatten
+from packlake._ingest.find.files import File, reason_of
+from packlake._ingest.find.items import MEDIA_EXTENSIONS, Item, plain_name, split_name
+from packlake._ingest.find.scan import Reader, Scan
 from packlake._ingest.layouts.arrow import parquet_batches, rows_of
 from packlake._ingest.layouts.coco import Coco, is_coco
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, names_media
-from packlake._ingest.scan import Reader, Scan
 from packlake._lake.edit.delimited import NoSuchColumn, read_delimited, typed
 from packlake._lake.edit.tables import check_names, records_in
 from packlake._media.text import decode_text, json_values, parse_json

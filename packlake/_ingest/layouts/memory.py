@@ -10,11 +10,11 @@ import pyarrow as pa
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._ingest.items import Item
+from packlake._ingest.find.items import Item
+from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.arrow import blob_fields, rows_of
 from packlake._ingest.layouts.records import Records, Row
 from packlake._ingest.layouts.roles import MEDIA_NAMES
-from packlake._ingest.scan import Scan
 from packlake._media.tensors import encode_tensors
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")

@@ -9,9 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.files import File, list_folder, origin_of
-from packlake._ingest.items import MEDIA_EXTENSIONS, nfc, split_name
-from packlake._ingest.scan import Place, Scan
+from packlake._ingest.find.files import File, list_folder, origin_of
+from packlake._ingest.find.items import MEDIA_EXTENSIONS, nfc, split_name
+from packlake._ingest.find.scan import Place, Scan
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 

@@ -9,13 +9,13 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample
-from packlake._ingest.fields import CAPTION_NAMES, flatten
-from packlake._ingest.files import File, Held
-from packlake._ingest.items import MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, Item, plain_name, split_name
+from packlake._ingest.check.fields import CAPTION_NAMES, flatten
+from packlake._ingest.check.samples import kind_of
+from packlake._ingest.find.files import File, Held
+from packlake._ingest.find.items import MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, Item, plain_name, split_name
+from packlake._ingest.find.scan import Place, Scan
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, Roles, is_exported, key_from, key_text, rank
-from packlake._ingest.samples import kind_of
-from packlake._ingest.scan import Place, Scan
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 
 # What manifests call the path of the media, best first.

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample, listed
-from packlake._ingest.fields import flatten, renamed, whole_characters
-from packlake._ingest.files import File
-from packlake._ingest.items import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, nfc, plain_name, split_name
-from packlake._ingest.scan import Scan
+from packlake._ingest.check.fields import flatten, renamed, whole_characters
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, nfc, plain_name, split_name
+from packlake._ingest.find.scan import Scan
 from packlake._lake.schema import clean_name, user_column
 
 # What layouts call the media, best first. A picture beside a video is its thumbnail or first frame.

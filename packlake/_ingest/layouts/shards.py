@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from packlake._errors import BadSample
-from packlake._ingest.files import File
-from packlake._ingest.items import Item, split_name
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import Item, split_name
+from packlake._ingest.find.scan import Scan, Shard
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.archives import archive_stem
 from packlake._ingest.layouts.webdataset import archive_items
-from packlake._ingest.scan import Scan, Shard
 
 
 def shard_stem(name: str) -> str | None:

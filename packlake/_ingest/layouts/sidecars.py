@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from packlake._ingest.items import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS, nfc, split_name
+from packlake._ingest.find.items import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS, nfc, split_name
 
 _SIDECAR_EXTENSIONS = (*CAPTION_EXTENSIONS, "json")
 

@@ -8,14 +8,14 @@ from collections import Counter
 from collections.abc import Iterator
 
 from packlake._errors import BadSample
-from packlake._ingest.fields import CAPTION_NAMES, LABEL_EXTENSIONS, MAX_SIDECAR_BYTES, Fields, read_json
-from packlake._ingest.files import File
-from packlake._ingest.items import MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, Item
+from packlake._ingest.check.fields import CAPTION_NAMES, LABEL_EXTENSIONS, MAX_SIDECAR_BYTES, Fields, read_json
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, Item
+from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.archives import Archive, Member, open_archive
 from packlake._ingest.layouts.arrow import NOT_LINKED
 from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, Roles, is_exported, key_from
 from packlake._ingest.report import printable
-from packlake._ingest.scan import Scan
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 
 EXPORT_COMMENT = "packlake export"

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import BadSample
-from packlake._ingest.fields import Nested
+from packlake._ingest.check.fields import Nested
 from packlake._lake import schema as rules
 
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}

@@ -12,9 +12,10 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.attach import Attachments
-from packlake._ingest.files import File, is_hidden, list_folder, origin_of
-from packlake._ingest.items import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS, Settings, Source, nfc, split_name
+from packlake._ingest.find.attach import Attachments
+from packlake._ingest.find.files import File, is_hidden, list_folder, origin_of
+from packlake._ingest.find.items import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS, Settings, Source, nfc, split_name
+from packlake._ingest.find.scan import Place, Reader, Scan
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.folder import OWN_MANIFESTS, Folder
 from packlake._ingest.layouts.kohya import kohya_fields, names_in_keys
@@ -22,7 +23,6 @@ from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS, open_manifes
 from packlake._ingest.layouts.memory import Memory, is_table
 from packlake._ingest.layouts.shards import shard_stem
 from packlake._ingest.report import IngestReport, printable
-from packlake._ingest.scan import Place, Reader, Scan
 from packlake._lake.store.storage import PathLike, is_local, locate
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")

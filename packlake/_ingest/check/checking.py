@@ -8,9 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from packlake._errors import BadSample
-from packlake._ingest.items import Item, Settings
+from packlake._ingest.check.samples import Sample, Unchecked, check_sample, read_sample
+from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.report import IngestReport
-from packlake._ingest.samples import Sample, Unchecked, check_sample, read_sample
 
 T = TypeVar("T")
 Wanted = tuple[Item, str | None]

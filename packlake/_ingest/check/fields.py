@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._ingest.files import File
-from packlake._ingest.items import Item, Settings, plain_name, split_name
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import Item, Settings, plain_name, split_name
 from packlake._lake.schema import BUILT_IN, clean_name, user_column
 from packlake._media.text import decode_text, parse_json
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from packlake._ingest.files import File
+from packlake._ingest.find.files import File
 
 if TYPE_CHECKING:
-    from packlake._ingest.scan import Shard
+    from packlake._ingest.find.scan import Shard
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}

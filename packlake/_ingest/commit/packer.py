@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from packlake._errors import PacklakeError
-from packlake._ingest.items import Item
-from packlake._ingest.ledger import Ledger
-from packlake._ingest.samples import Sample
+from packlake._ingest.check.samples import Sample
+from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.find.items import Item
 from packlake._lake.schema import CAPTION_COLUMNS
 from packlake._lake.store.blobs import Locator, range_of
 from packlake._lake.store.packs import Blob, PackWriter, SealedPack, locator_of

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from packlake._errors import PacklakeError, counted
-from packlake._ingest.files import File, list_names, origin_of
-from packlake._ingest.items import (
+from packlake._ingest.find.files import File, list_names, origin_of
+from packlake._ingest.find.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
     TENSOR_EXTENSIONS,

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from packlake._errors import BadSample
-from packlake._ingest.columns import Columns
-from packlake._ingest.items import Item, Source
-from packlake._ingest.ledger import Ledger
+from packlake._ingest.check.samples import Sample
+from packlake._ingest.commit.columns import Columns
+from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.writer import Writer
+from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
-from packlake._ingest.samples import Sample
-from packlake._ingest.writer import Writer
 from packlake._lake import schema
 from packlake._lake.index.snapshot import is_lake, read_snapshot
 from packlake._lake.store.packs import Blob

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from packlake._errors import BadSample
-from packlake._ingest.fields import Fields, read_fields
-from packlake._ingest.files import File
-from packlake._ingest.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
+from packlake._ingest.check.fields import Fields, read_fields
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
 from packlake._ingest.report import printable
 from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
 from packlake._media.image import image_format, probe_image

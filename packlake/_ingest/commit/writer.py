@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from packlake._errors import BadSample, PacklakeError, counted, listed
-from packlake._ingest.columns import Columns
-from packlake._ingest.items import Item, Source
-from packlake._ingest.ledger import Known, Ledger
-from packlake._ingest.packer import Packed, Packer, Row
+from packlake._ingest.check.samples import Sample
+from packlake._ingest.commit.columns import Columns
+from packlake._ingest.commit.ledger import Known, Ledger
+from packlake._ingest.commit.packer import Packed, Packer, Row
+from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
-from packlake._ingest.samples import Sample
 from packlake._lake.index.commits import Edit, Index, create_lake, patch
 from packlake._lake.index.snapshot import is_lake
 from packlake._lake.schema import COMPUTED, has_mark, is_locator, needed_frame_indexes

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from packlake._ingest.attach import Attachments
-from packlake._ingest.files import File
-from packlake._ingest.items import Item, Settings, Source
+from packlake._ingest.find.attach import Attachments
+from packlake._ingest.find.files import File
+from packlake._ingest.find.items import Item, Settings, Source
 from packlake._ingest.report import IngestReport
 
 Place = tuple[Any, str]

@@ -1,0 +1,1 @@
+"""Reading each item, and checking its media and fields."""

@@ -1,0 +1,1 @@
+"""Packing checked samples, and committing their rows."""

@@ -1,0 +1,1 @@
+"""Telling what each source is, and the files and items that its reader finds."""
