@@ -65,7 +65,7 @@ def from_coded(image: Image.Image, primaries: int, transfer: int) -> Image.Image
         return image
     pixels = np.asarray(image.convert("RGB"))
     if transfer in _HDR_TRANSFERS:
-        from packlake._media.video.tonemap import tone_map
+        from packlake._media.video.decode.tonemap import tone_map
 
         planes = [pixels[:, :, channel].astype(np.uint16) << 4 for channel in range(3)]
         pixels = np.stack(tone_map(planes, transfer, primaries), axis=-1)

@@ -13,8 +13,8 @@ from PIL import Image
 
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
+from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex
-from packlake._media.video.reading import Read
 from packlake._plan.crop import Crop
 
 REVISION = "1"

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from video_fixtures import Video, copy_stream, encode_video, grey_frames, grey_number, moving_frames, plain_decode
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._media.video import stream
+from packlake._media.video.probe import stream
 
 FRAMES = moving_frames(40)
 COMBINATIONS = [

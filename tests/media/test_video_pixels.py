@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from video_fixtures import Video, encode_video, moving_frames, plain_crop, plain_decode, psnr
 
-from packlake._media.video.geometry import Orientation
-from packlake._media.video.pixels import Painter
+from packlake._media.video.decode.geometry import Orientation
+from packlake._media.video.decode.pixels import Painter
 from packlake._plan.crop import Crop, cover
 
 LEAST_DB = 38

@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from video_fixtures import Video, encode_animation, encode_sound, encode_video, grey_frames, moving_frames
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._media.video import FrameIndex, decode_clip, info, is_video, probe_video, reading
+from packlake._media.video import FrameIndex, decode_clip, info, is_video, probe_video
+from packlake._media.video.decode import reading
 
 FRAMES = moving_frames(36)
 FILES = {

@@ -1,12 +1,12 @@
 """Probe a video once, then decode any of its windows from the bytes that window needs."""
 
 from packlake._media.video.animation import is_animated
-from packlake._media.video.clip import decode_clip
-from packlake._media.video.containers import is_video
+from packlake._media.video.decode.clip import decode_clip
 from packlake._media.video.folder import pack_frames
 from packlake._media.video.index import FrameIndex
 from packlake._media.video.info import MAX_PIXELS, VideoInfo
-from packlake._media.video.probe import probe_video
+from packlake._media.video.probe.containers import is_video
+from packlake._media.video.probe.file import probe_video
 
 __all__ = [
     "MAX_PIXELS",

@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from packlake._errors import BadSample
+from packlake._media.video.decode.reading import Read, extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex, build_index
 from packlake._media.video.info import VideoInfo, check_size
-from packlake._media.video.reading import Read, extent_columns, extent_of, read_extents, stored_extents
-from packlake._media.video.timing import Timing, constant_timing, standard_rate
+from packlake._media.video.probe.timing import Timing, constant_timing, standard_rate
 from packlake._plan.crop import Crop
 
 # Browsers show a frame with a delay of 10 ms or less for 100 ms, and animations are made to look right in browsers.

@@ -13,10 +13,10 @@ import numpy as np
 
 from packlake._errors import BadSample, PacklakeError, check_number
 from packlake._media.image import decode_image, probe_image
+from packlake._media.video.decode.reading import Read, extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex, build_index
 from packlake._media.video.info import VideoInfo, check_size
-from packlake._media.video.reading import Read, extent_columns, extent_of, read_extents, stored_extents
-from packlake._media.video.timing import constant_timing
+from packlake._media.video.probe.timing import constant_timing
 from packlake._plan.crop import Crop
 
 _COMMENT = "packlake frames, fps="

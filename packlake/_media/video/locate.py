@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample
-from packlake._media.video.containers import HEAD_BYTES
+from packlake._media.video.decode.reading import Extent, Read, extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex
-from packlake._media.video.reading import Extent, Read, extent_columns, extent_of, read_extents, stored_extents
+from packlake._media.video.probe.containers import HEAD_BYTES
 from packlake._media.video.transport import Layout, StreamMap, stream_bytes, transport_layout
 
 _MAX_LITERAL_BYTES = 4 << 20

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from packlake._errors import BadSample
 from packlake._media.video.animation import animation_format, probe_animation
-from packlake._media.video.containers import HEAD_BYTES, container_format
 from packlake._media.video.folder import is_packed_frames, probe_frames
 from packlake._media.video.info import VideoInfo
-from packlake._media.video.stream import probe_stream
+from packlake._media.video.probe.containers import HEAD_BYTES, container_format
+from packlake._media.video.probe.stream import probe_stream
 
 
 def probe_video(data: bytes, *, decode_all: bool = False) -> VideoInfo:

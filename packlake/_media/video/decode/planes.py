@@ -10,7 +10,7 @@ import numpy as np
 from av.video.plane import VideoPlane
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from packlake._media.video.geometry import Span
+from packlake._media.video.decode.geometry import Span
 
 Planes = list[np.ndarray]
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from packlake._errors import BadSample, PacklakeError, counted
 from packlake._media.video.animation import animation_pictures
-from packlake._media.video.decoder import decode_frames
+from packlake._media.video.decode.decoder import decode_frames
+from packlake._media.video.decode.geometry import Orientation
+from packlake._media.video.decode.pixels import Painter
+from packlake._media.video.decode.reading import Read
 from packlake._media.video.folder import folder_pictures
-from packlake._media.video.geometry import Orientation
 from packlake._media.video.index import FrameIndex
-from packlake._media.video.pixels import Painter
-from packlake._media.video.reading import Read
 from packlake._plan.crop import Crop
 
 

@@ -12,10 +12,10 @@ from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.video.codeccontext import VideoCodecContext
 
 from packlake._errors import BadSample
+from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex, PacketFlag
 from packlake._media.video.info import MAX_PIXELS
 from packlake._media.video.locate import read_packets
-from packlake._media.video.reading import Read
 
 # Settings of the decoder that the container supplies, stored under their FFmpeg names.
 PARAMETERS = (

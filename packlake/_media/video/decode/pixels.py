@@ -7,8 +7,8 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from packlake._errors import BadSample
-from packlake._media.video.geometry import Orientation, plan_spans, stored_crop
-from packlake._media.video.planes import (
+from packlake._media.video.decode.geometry import Orientation, plan_spans, stored_crop
+from packlake._media.video.decode.planes import (
     CONVERTER_COLUMNS,
     Planes,
     Resizer,
@@ -20,8 +20,8 @@ from packlake._media.video.planes import (
     sized,
     wrap,
 )
-from packlake._media.video.shrink import Shrinker
-from packlake._media.video.tonemap import is_hdr, tone_map
+from packlake._media.video.decode.shrink import Shrinker
+from packlake._media.video.decode.tonemap import is_hdr, tone_map
 from packlake._plan.crop import Crop
 
 _SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv422p": "yuv422p", "yuvj422p": "yuv422p"}

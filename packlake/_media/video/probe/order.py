@@ -10,12 +10,12 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample
-from packlake._media.video.decoder import Decoder
-from packlake._media.video.demux import Demuxed, Packet
+from packlake._media.video.decode.decoder import Decoder
+from packlake._media.video.decode.planes import plane_rows
+from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex, PacketFlag
 from packlake._media.video.locate import read_packets
-from packlake._media.video.planes import plane_rows
-from packlake._media.video.reading import Read
+from packlake._media.video.probe.demux import Demuxed, Packet
 
 
 def predicted_order(found: Demuxed, container: str) -> list[int] | None:

@@ -10,16 +10,16 @@ import av
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._media.video.containers import check_whole
-from packlake._media.video.decoder import decode_frames
-from packlake._media.video.demux import Demuxed, demux
-from packlake._media.video.geometry import Orientation, orientation_of
+from packlake._media.video.decode.decoder import decode_frames
+from packlake._media.video.decode.geometry import Orientation, orientation_of
+from packlake._media.video.decode.pixels import Painter
+from packlake._media.video.decode.tonemap import is_hdr
 from packlake._media.video.index import FrameIndex, build_index
 from packlake._media.video.info import VideoInfo, check_size
-from packlake._media.video.order import clock_jumps_back, decoded_order, digest, frame_columns, predicted_order
-from packlake._media.video.pixels import Painter
-from packlake._media.video.timing import Timing, measure_timing
-from packlake._media.video.tonemap import is_hdr
+from packlake._media.video.probe.containers import check_whole
+from packlake._media.video.probe.demux import Demuxed, demux
+from packlake._media.video.probe.order import clock_jumps_back, decoded_order, digest, frame_columns, predicted_order
+from packlake._media.video.probe.timing import Timing, measure_timing
 from packlake._plan.crop import Crop
 
 _FRAMES_CHECKED_PER_KEYFRAME = 3

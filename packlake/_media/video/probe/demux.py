@@ -13,11 +13,11 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from packlake._errors import BadSample
-from packlake._media.video.bitstream import Inspector, Traits, starts_alpha
-from packlake._media.video.containers import DEMUXERS
-from packlake._media.video.decoder import PARAMETERS
+from packlake._media.video.decode.decoder import PARAMETERS
 from packlake._media.video.info import MAX_PIXELS, check_size
 from packlake._media.video.locate import Locator
+from packlake._media.video.probe.bitstream import Inspector, Traits, starts_alpha
+from packlake._media.video.probe.containers import DEMUXERS
 
 _FIRST_FRAMES = 2
 _ALPHA_ID = (1).to_bytes(8)

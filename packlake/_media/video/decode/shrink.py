@@ -6,8 +6,8 @@ import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from packlake._media.video.geometry import plan_spans
-from packlake._media.video.planes import (
+from packlake._media.video.decode.geometry import plan_spans
+from packlake._media.video.decode.planes import (
     CONVERTER_COLUMNS,
     Colours,
     Planes,

@@ -1,0 +1,1 @@
+"""Decoding chosen frames of a probed video to cropped RGB."""

@@ -1,0 +1,1 @@
+"""Probing a video once, at ingest, and building its frame index."""
