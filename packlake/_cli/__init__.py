@@ -60,8 +60,10 @@ class _Group(click.Group):
 
 
 def _commands() -> list[click.Command]:
-    names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    return [getattr(importlib.import_module(f"{commands.__name__}.{name}"), name) for name in names]
+    found = pkgutil.walk_packages(commands.__path__, f"{commands.__name__}.")
+    return [
+        getattr(importlib.import_module(name), name.rpartition(".")[2]) for _, name, is_folder in found if not is_folder
+    ]
 
 
 @click.group("packlake", cls=_Group, commands=_commands(), context_settings={"help_option_names": ["-h", "--help"]})

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from packlake._cli.commands.measure import prefix_option, refuse_failures
+from packlake._cli.commands.compute.measure import prefix_option, refuse_failures
 from packlake._cli.options import json_option, threads_option
 from packlake._cli.output import say, say_some, to_json
 from packlake._errors import counted

@@ -122,7 +122,7 @@ def _imported(module: str, attribute: str) -> Any:
 
 def _show_own_code(error: PacklakeError) -> None:
     """A fault in the user's function cannot be found without its traceback."""
-    package = str(Path(__file__).parents[2])
+    package = str(Path(__file__).parents[3])
     frames = traceback.extract_tb(error.__cause__.__traceback__) if error.__cause__ else []
     own = [
         frame

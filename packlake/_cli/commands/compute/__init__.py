@@ -1,0 +1,1 @@
+"""Commands that add columns, copies and caches."""
