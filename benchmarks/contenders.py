@@ -143,7 +143,7 @@ def webdataset(task, our_decoder=False):
 
 
 def our_pixels(data, side):
-    from packlake._load.pixels import PixelFormat
+    from packlake._load.stages.pixels import PixelFormat
     from packlake._media.image import decode_image
     from packlake._plan.crop import cover
 

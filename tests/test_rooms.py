@@ -13,9 +13,10 @@ ROOMS = {
     "_ingest": {"_plan", "_media", "_lake"},
     "_export": {"_plan", "_media", "_lake"},
     "_load": {"_plan", "_media", "_lake"},
+    "_convert": {"_plan", "_media", "_lake", "_load"},
     "_derive": {"_plan", "_media", "_lake", "_load"},
     "_view": {"_plan", "_media", "_lake", "_load"},
-    "_cli": {"_plan", "_media", "_lake", "_ingest", "_export", "_load", "_derive", "_view"},
+    "_cli": {"_plan", "_media", "_lake", "_ingest", "_export", "_load", "_convert", "_derive", "_view"},
 }
 ONLY_IN = {"duckdb": {"_lake"}, "deltalake": {"_lake"}, "click": {"_cli"}, "ray": {"_ray"}}
 NOT_IN_PLAN = {"torch", "pyarrow", "fsspec", "PIL", "os", "io", "pathlib", "random"}

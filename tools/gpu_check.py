@@ -21,10 +21,10 @@ from torchvision import transforms
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
-from packlake._load.buffers import Buffers
-from packlake._load.device import DeviceStage, UnresizedBatch, checked_device
-from packlake._load.device_resize import jpeg_decoder
-from packlake._load.pixels import Conversion, PixelFormat
+from packlake._load.decoders.device_resize import jpeg_decoder
+from packlake._load.stages.buffers import Buffers
+from packlake._load.stages.device import DeviceStage, UnresizedBatch, checked_device
+from packlake._load.stages.pixels import Conversion, PixelFormat
 from packlake._media.colour import WHITE
 from packlake._media.image import decode_image, probe_image
 from packlake._media.orientation import stored_spans

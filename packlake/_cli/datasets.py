@@ -55,9 +55,9 @@ def make_dataset(
     `quiet` holds back the warnings about rows that are left out or have no caption.
     """
     given = _settings(flags) | settings  # before torch is imported, so that a slip in a flag is told at once
-    from packlake._load.config.read import from_table
-    from packlake._load.config.toml import Table, read_toml
     from packlake._load.dataset import Dataset
+    from packlake._load.recipes.read import from_table
+    from packlake._load.recipes.toml import Table, read_toml
 
     if source.lower().endswith(".toml") or os.path.isfile(source):
         recipe = read_toml(source)
@@ -74,7 +74,7 @@ def make_dataset(
 
 def _only_tensors(selection: Selection | Mix) -> bool:
     from packlake._lake.selection import Selection
-    from packlake._load.catalog import count_kind
+    from packlake._load.plan.catalog import count_kind
 
     return isinstance(selection, Selection) and count_kind(selection, "media", "tensor") == len(selection) > 0
 

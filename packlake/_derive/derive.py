@@ -18,12 +18,12 @@ from packlake._derive.worker import Computation, Done, Function, Worker
 from packlake._errors import PacklakeError, check_choice, check_flag, check_number, counted, warn
 from packlake._lake.store import packs
 from packlake._lake.store.storage import Storage
+from packlake._load.caches.derived import checked_cache_name, checked_revision
+from packlake._load.caches.needs import NEED
 from packlake._load.dataset import Dataset
-from packlake._load.derived import checked_cache_name, checked_revision
-from packlake._load.device import checked_device
-from packlake._load.needs import NEED
-from packlake._load.plan import Plan
-from packlake._load.ranks import Coordinates
+from packlake._load.plan.plan import Plan
+from packlake._load.plan.ranks import Coordinates
+from packlake._load.stages.device import checked_device
 from packlake._progress import progress_bar
 from packlake._spread import Cluster, workers
 

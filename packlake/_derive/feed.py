@@ -10,16 +10,16 @@ import torch
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._load.batch import Draft, Filled, Output
-from packlake._load.buffers import Buffers
-from packlake._load.device import DeviceStage
-from packlake._load.entries import Allocate
+from packlake._load.caches.entries import Allocate
+from packlake._load.caches.needs import EMPTY_CAPTION
 from packlake._load.loader import default_threads
-from packlake._load.needs import EMPTY_CAPTION
-from packlake._load.pixels import Batch
-from packlake._load.plan import Plan, Sample
-from packlake._load.prefetch import AHEAD_BYTES, Job, Order, Source, Staged, Threads
-from packlake._load.stats import Work
+from packlake._load.plan.plan import Plan, Sample
+from packlake._load.run.prefetch import AHEAD_BYTES, Job, Order, Source, Staged, Threads
+from packlake._load.run.stats import Work
+from packlake._load.stages.batch import Draft, Filled, Output
+from packlake._load.stages.buffers import Buffers
+from packlake._load.stages.device import DeviceStage
+from packlake._load.stages.pixels import Batch
 from packlake._plan.order import Schedule, Share
 from packlake._plan.variants import fixed_captions
 

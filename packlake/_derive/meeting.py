@@ -16,7 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from packlake._errors import PacklakeError, listed, warn
-from packlake._load.ranks import Coordinates, launcher_coordinates
+from packlake._load.plan.ranks import Coordinates, launcher_coordinates
 
 _BEAT_SECONDS, _PATIENCE_SECONDS = 2.0, 120.0
 _meetings = Counter[str]()

@@ -12,8 +12,8 @@ import torch
 
 from packlake._errors import counted
 from packlake._lake.store.packs import MAX_BLOB_BYTES
-from packlake._load.collate import as_tensor
-from packlake._load.entries import DTYPES, LONE_FIELD, encode_entry
+from packlake._load.caches.entries import DTYPES, LONE_FIELD, encode_entry
+from packlake._load.stages.collate import as_tensor
 
 
 def as_columns(returned: object, rows: int, name: str) -> dict[str, pa.Array]:

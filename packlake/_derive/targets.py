@@ -18,8 +18,8 @@ from packlake._lake.derived.writer import CacheWriter, Packed
 from packlake._lake.edit.computed import unfinished_rows
 from packlake._lake.edit.results import Results
 from packlake._lake.index.commits import Index
-from packlake._load.derived import inputs_of, key_columns
-from packlake._load.needs import Needs
+from packlake._load.caches.derived import inputs_of, key_columns
+from packlake._load.caches.needs import Needs
 
 _WORK_PER_COMMIT = 10
 

@@ -12,7 +12,7 @@ from packlake._errors import BadSample
 from packlake._lake.store.blobs import will_read
 from packlake._lake.store.ranges import Lost
 from packlake._lake.store.storage import Storage
-from packlake._load.prefetch import work_alone
+from packlake._load.run.prefetch import work_alone
 
 Row = dict[str, Any]
 Result = TypeVar("Result")

@@ -19,7 +19,7 @@ from packlake._errors import (
     warn,
 )
 from packlake._lake.schema import find_column, is_list, is_locator, is_number, visible
-from packlake._load.catalog import Catalog, count_kind
+from packlake._load.plan.catalog import Catalog, count_kind
 from packlake._plan.buckets import Buckets, Size
 from packlake._plan.options import checked_options
 

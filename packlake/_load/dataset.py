@@ -11,16 +11,16 @@ from torch.utils.data import IterableDataset, get_worker_info
 from packlake._errors import PacklakeError, check_choice, check_flag, check_whole, counted, warn
 from packlake._lake.selection import Mix, Selection
 from packlake._lake.store.storage import PathLike
-from packlake._load import ranks, state
-from packlake._load.batch import Output, Transform
+from packlake._load.caches.derived import checked_derived
 from packlake._load.column import Column, checked_columns
-from packlake._load.derived import checked_derived
-from packlake._load.epoch import SharedEpoch
-from packlake._load.explain import Explanation, count_uncaptioned, explain, left_out_warning
-from packlake._load.faults import Faults
-from packlake._load.pixels import Batch, Normalize, PixelFormat
-from packlake._load.plan import Plan, Settings
-from packlake._load.stream import Stream, make_batch
+from packlake._load.plan import ranks, state
+from packlake._load.plan.explain import Explanation, count_uncaptioned, explain, left_out_warning
+from packlake._load.plan.plan import Plan, Settings
+from packlake._load.run.epoch import SharedEpoch
+from packlake._load.run.stream import Stream, make_batch
+from packlake._load.stages.batch import Output, Transform
+from packlake._load.stages.faults import Faults
+from packlake._load.stages.pixels import Batch, Normalize, PixelFormat
 from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets, Size
 from packlake._plan.captions import Captions
@@ -132,8 +132,8 @@ class Dataset(IterableDataset[Batch]):
     @classmethod
     def from_config(cls, path: PathLike, **settings: Any) -> Dataset:
         """The dataset that a TOML recipe describes. `settings` add to the recipe's, or replace them."""
-        from packlake._load.config.read import from_table
-        from packlake._load.config.toml import read_toml
+        from packlake._load.recipes.read import from_table
+        from packlake._load.recipes.toml import read_toml
 
         recipe = read_toml(path)
         selection, settings = from_table(recipe, settings)

@@ -11,15 +11,15 @@ import torch
 
 from packlake._cores import cores_per_rank
 from packlake._errors import PacklakeError, check_choice, check_whole
-from packlake._load import ranks, state
-from packlake._load.batch import first_row
-from packlake._load.buffers import Buffers
 from packlake._load.dataset import Dataset
-from packlake._load.device import DeviceStage, checked_device
-from packlake._load.pixels import Batch
-from packlake._load.prefetch import AHEAD_BYTES, Job, Source, Staged, Threads
-from packlake._load.processes import Processes
-from packlake._load.stats import Work, summary
+from packlake._load.plan import ranks, state
+from packlake._load.run.prefetch import AHEAD_BYTES, Job, Source, Staged, Threads
+from packlake._load.run.processes import Processes
+from packlake._load.run.stats import Work, summary
+from packlake._load.stages.batch import first_row
+from packlake._load.stages.buffers import Buffers
+from packlake._load.stages.device import DeviceStage, checked_device
+from packlake._load.stages.pixels import Batch
 from packlake._plan.order import Position
 
 # Past this, threads mostly wait for the GIL.

@@ -9,8 +9,8 @@ import torch
 
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.store.storage import PathLike, locate
-from packlake._load.batch import geometry_of
-from packlake._load.pixels import Normalize, PixelFormat
+from packlake._load.stages.batch import geometry_of
+from packlake._load.stages.pixels import Normalize, PixelFormat
 from packlake._media.colour import Colour, checked_colour
 from packlake._media.image import decode_image, image_format, probe_image
 from packlake._plan.buckets import Buckets, Size, assign

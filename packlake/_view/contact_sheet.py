@@ -17,8 +17,8 @@ from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.v2.functional import to_pil_image
 
 from packlake._load.dataset import Dataset
-from packlake._load.pixels import Batch
-from packlake._load.stream import make_batch
+from packlake._load.run.stream import make_batch
+from packlake._load.stages.pixels import Batch
 
 _Font = ImageFont.ImageFont | ImageFont.FreeTypeFont
 

@@ -18,7 +18,7 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.show.thumbnails import video_frame
 from packlake._lake.store.blobs import read_blob
 from packlake._load.dataset import Dataset
-from packlake._load.plan import Sample
+from packlake._load.plan.plan import Sample
 from packlake._media.image import decode_image
 from packlake._plan.buckets import Bucket
 from packlake._plan.clips import clip_rate, source_frames

@@ -10,8 +10,8 @@ from video_fixtures import encode_video, grey_frames, grey_number
 
 import packlake
 from packlake import Dataset
-from packlake._load.config.trainers import sd_scripts
-from packlake._load.config.trainers.sd_buckets import Bucketing
+from packlake._convert import sd_scripts
+from packlake._convert.sd_buckets import Bucketing
 
 
 @pytest.fixture

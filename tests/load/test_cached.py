@@ -18,7 +18,7 @@ from packlake import Buckets, Captions, Clips, Dataset, Loader, PacklakeError
 from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.table import SCHEMA
 from packlake._lake.index.commits import Index, create_table
-from packlake._load.keys import PixelKeys, text_key
+from packlake._load.caches.keys import PixelKeys, text_key
 from packlake._plan.captions import draw_caption
 from packlake._plan.crop import Crop
 from packlake._plan.draws import Draws

@@ -9,9 +9,9 @@ from PIL import Image, ImageCms
 from video_fixtures import encode_video, moving_frames
 
 from packlake import Buckets, Clips, Column, Dataset, Loader, PacklakeError
-from packlake._load import device_resize
-from packlake._load.device import DeviceStage
-from packlake._load.pixels import map_tensors
+from packlake._load.decoders import device_resize
+from packlake._load.stages.device import DeviceStage
+from packlake._load.stages.pixels import map_tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption", "ignore::DeprecationWarning:torchvision")
 DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]

@@ -10,7 +10,7 @@ from batches import plain
 from fixtures import run_python
 
 from packlake import Buckets, Dataset, Loader, PacklakeError, _cores
-from packlake._load.ranks import on_this_machine
+from packlake._load.plan.ranks import on_this_machine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 

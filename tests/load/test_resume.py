@@ -8,7 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import packlake
 from packlake import Buckets, Captions, Dataset, Loader, PacklakeError, mix
-from packlake._load import decoding
+from packlake._load.decoders import decoding
 
 RANDOM = {
     "size": Buckets(32),

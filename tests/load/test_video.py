@@ -16,7 +16,7 @@ from video_fixtures import (
 
 import packlake
 from packlake import Buckets, Clips, Column, Dataset, Loader, PacklakeError
-from packlake._load import decoding
+from packlake._load.decoders import decoding
 from packlake._plan.crop import Crop
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")

@@ -12,7 +12,7 @@ from packlake._cli.output import say
 from packlake._errors import PacklakeError, counted, listed
 
 if TYPE_CHECKING:
-    from packlake._load.config.trainers.conversion import Conversion
+    from packlake._convert.conversion import Conversion
 
 
 @click.command(short_help="Turn a musubi-tuner or sd-scripts dataset into a lake and a recipe.")
@@ -38,8 +38,8 @@ def convert(
     if lake.lower().endswith(".toml") and not os.path.isdir(lake):
         raise click.UsageError(f"The lake comes first: packlake convert {config} {lake}")
     import packlake
-    from packlake._load.config.trainers.conversion import Conversion
-    from packlake._load.config.trainers.sources import MEDIA_FIELD
+    from packlake._convert.conversion import Conversion
+    from packlake._convert.sources import MEDIA_FIELD
 
     conversion = Conversion(config, root, fps)
     _check_free(lake, out, conversion, overwrite)

@@ -37,7 +37,7 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
         _check_free(listing)
     ranks = {"rank": 0, "world_size": world_size} if world_size else {}
     dataset = make_dataset(source, flags, defaults=FIRST_LOOK, quiet=True, **ranks)
-    from packlake._load.left_out import UNSELECTED, left_out
+    from packlake._load.plan.left_out import UNSELECTED, left_out
 
     explanation = dataset.explain(epoch=epoch)
     counts, examples = Counter[str](), dict[str, list[str]]()

@@ -1,0 +1,1 @@
+"""Cached tensors: their keys, and finding the entries that a dataset needs."""

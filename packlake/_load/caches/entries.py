@@ -1,0 +1,101 @@
+"""The entries of a cache, each a safetensors file: writing one, and putting many into a batch."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError, listed
+from packlake._load.caches.layout import Field, Layout, layout_of
+
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+LONE_FIELD = "_value"
+"""Of a function that returns no dict."""
+DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+    "C64": torch.complex64,
+}
+_LISTED = "listed"
+_BYTE = np.dtype(np.uint8)
+# Smaller tensors get memory of their own, so that they do not push the large blocks out of reuse.
+_REUSED_FROM_BYTES = 64 << 10
+
+
+def encode_entry(tensors: Mapping[str, torch.Tensor], listed_fields: Collection[str]) -> bytes:
+    """The tensors are on the CPU. `listed_fields` came in a list, and so may differ in length from entry to entry."""
+    from safetensors.torch import save
+
+    own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return save(own, {_LISTED: json.dumps(sorted(listed_fields))} if listed_fields else None)
+
+
+def collate_entries(name: str, entries: Sequence[bytes], allocate: Allocate, *, of_text: bool) -> dict[str, Any]:
+    layouts = [layout_of(entry) for entry in entries]
+    stacked, targets = blank_entries(name, layouts, allocate, of_text=of_text)
+    for entry, layout, parts in zip(entries, layouts, targets, strict=True):
+        for key, part in zip(layout.order, parts, strict=True):
+            part[:] = memoryview(entry)[layout.fields[key].start :][: len(part)]
+    return stacked
+
+
+def blank_entries(
+    name: str, layouts: Sequence[Layout], allocate: Allocate, *, of_text: bool
+) -> tuple[dict[str, Any], list[list[memoryview]]]:
+    """What the batch gets, with only the padding filled in; and for each entry, where the bytes of its fields go.
+
+    Whether a field has a mask does not depend on the batch, so a batch of equal lengths has the same keys.
+    """
+    distinct = list({layout.header: layout for layout in layouts}.values())
+    ragged = {key for text in {layout.metadata.get(_LISTED) for layout in distinct} if text for key in json.loads(text)}
+    stacked, rows = dict[str, torch.Tensor](), dict[str, list[memoryview]]()
+    for key, field in layouts[0].fields.items():
+        shapes = {layout.fields[key].shape for layout in distinct}
+        pads = all(shapes) and (of_text or key in ragged)
+        if len({shape[pads:] for shape in shapes}) > 1:
+            raise PacklakeError(
+                f'{"The" if key == LONE_FIELD else f"The field {key!r} of the"} cache "{name}" has the shapes '
+                f"{listed(sorted(shapes), 3)} in one batch. Only a first axis is padded, and only if the function "
+                "returned a list of tensors. Derive a new revision that does."
+            )
+        stacked[key], rows[key] = _blank([layout.fields[key] for layout in layouts], max(shapes), allocate)
+        if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in layouts[0].fields:
+            lengths = np.array([layout.fields[key].shape[0] for layout in layouts])
+            stacked[f"{key}_mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+    targets = [[rows[key][place] for key in layout.order] for place, layout in enumerate(layouts)]
+    if LONE_FIELD in stacked:
+        return {name + key.removeprefix(LONE_FIELD): tensor for key, tensor in stacked.items()}, targets
+    return {name: stacked}, targets
+
+
+def _blank(fields: list[Field], shape: tuple[int, ...], allocate: Allocate) -> tuple[torch.Tensor, list[memoryview]]:
+    dtype, count = DTYPES[fields[0].dtype], len(fields)
+    each = math.prod(shape) * dtype.itemsize
+    out = (allocate if each * count >= _REUSED_FROM_BYTES else np.empty)((count, each), _BYTE)
+    memory = out.reshape(-1).data
+    rows = [memory[place * each : place * each + field.size] for place, field in enumerate(fields)]
+    for place, field in enumerate(fields):
+        if field.size < each:
+            out[place, field.size :] = 0
+    tensor = torch.from_numpy(out).view(dtype).view(count, *shape) if each else torch.empty(count, *shape, dtype=dtype)
+    return tensor, rows

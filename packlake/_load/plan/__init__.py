@@ -1,0 +1,1 @@
+"""All that is decided from metadata, before a pixel is read."""

@@ -1,0 +1,151 @@
+"""One part's entries, sorted into pools. Built once per machine from metadata, and mapped by every rank."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from packlake._lake.rows import has_text
+from packlake._lake.schema import is_list
+from packlake._lake.selection import Selection
+from packlake._lake.store import cache
+from packlake._load.plan.finding import Found, find_entries
+from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.draws import ORDER_VERSION
+from packlake._plan.mixing import FIRST_FRACTION_CLASS, Pool, repeat_classes
+from packlake._plan.options import Options
+
+# Per entry: its row in the selection, and the first frame of its window.
+_ENTRY = np.dtype([("row", "<u4"), ("start", "<i4")])
+_ENTRIES_FILE = "entries.npy"
+
+
+class Catalog:
+    largest_bytes = 0
+    """Of a row's tensors, where those decide its bucket."""
+
+    def __init__(self, selection: Selection, options: Options) -> None:
+        self.selection, self.options = selection, options
+        entry, facts = self._fill()
+        self.key, self._facts = entry.name, facts
+        self.digest: str = facts["digest"]
+        self.left_out: dict[str, int] = facts["left_out"]
+        self.upscaled: int = facts["upscaled"]
+        self._pools = facts["pools"]
+        self.entries  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "entries"}
+
+    @cached_property
+    def entries(self) -> NDArray[Any]:
+        return np.asarray(np.load(self._fill()[0] / _ENTRIES_FILE, mmap_mode="r"))
+
+    def find(self, batch: pa.RecordBatch) -> Found:
+        return find_entries(batch, self.options, self.selection._repeat_column)
+
+    def pools(self, part: int) -> list[Pool]:
+        times = self.selection._repeat
+        return [
+            Pool(self._bucket(pool["bucket"]), part, pool["start"], pool["size"], pool["repeats"] * times)
+            for pool in self._pools
+        ]
+
+    def cropped(self) -> list[float]:
+        """Per pool: the mean share of a picture that the crop cuts away."""
+        return [pool["cropped"] / pool["size"] for pool in self._pools]
+
+    def count_uncaptioned(self, columns: Sequence[str]) -> int:
+        return _count(
+            self.selection, ("uncaptioned", columns), lambda batch: len(batch) - has_text(batch, columns).sum()
+        )
+
+    def count_null(self, column: str) -> int:
+        return _count(self.selection, ("null", column), lambda batch: batch[column].null_count)
+
+    def _bucket(self, key: list[int]) -> Bucket:
+        return Bucket(*key)
+
+    def _fill(self) -> tuple[Path, dict[str, Any]]:
+        selection, options = self.selection, self.options
+        entry = cache.entry(selection._entry.name, ORDER_VERSION, options.size, options.clips, selection._repeat_column)
+        return entry, cache.fill(entry, lambda folder: write_entries(folder, selection, self.find))
+
+
+def count_kind(selection: Selection, column: str, kind: str) -> int:
+    """Of a locator column's blobs."""
+
+    def count(batch: pa.RecordBatch) -> int:
+        locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
+        return pc.sum(pc.equal(pc.struct_field(locators, "kind"), kind)).as_py() or 0
+
+    return _count(selection, ("kind", column, kind), count)
+
+
+def _count(selection: Selection, key: object, count: Callable[[pa.RecordBatch], Any]) -> int:
+    def write(_: Path) -> dict[str, Any]:
+        total = int(sum(map(count, selection._rows.batches())))
+        pa.default_memory_pool().release_unused()
+        return {"count": total}
+
+    return cache.fill(cache.entry(selection._entry.name, key), write)["count"]
+
+
+def write_entries(folder: Path, selection: Selection, find: Callable[[pa.RecordBatch], Found]) -> dict[str, Any]:
+    left_out: Counter[str] = Counter()
+    labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, class of repeat) → label, in order of first sight
+    sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
+    pieces, piece_labels, first_row, upscaled = [np.empty(0, _ENTRY)], [np.empty(0, np.uint32)], 0, 0
+    for batch in selection._rows.batches():
+        found = find(batch)
+        left_out.update({reason: len(rows) for reason, rows in found.left_out.items()})
+        keys, local = _distinct(found.shape, repeat_classes(found.repeat))
+        totals = np.stack([np.bincount(local, weights) for weights in (None, found.repeat, found.cropped)], axis=1)
+        for key, total in zip(keys, totals, strict=True):
+            if labels.setdefault(key, len(labels)) == len(sums):
+                sums.append(np.zeros(3))
+            sums[labels[key]] += total
+        piece = np.empty(len(local), _ENTRY)
+        piece["row"], piece["start"] = first_row + found.row, found.start
+        pieces.append(piece)
+        piece_labels.append(np.array([labels[key] for key in keys], np.uint32)[local])
+        first_row += len(batch)
+        upscaled += found.upscaled
+    places = np.empty(len(labels), np.min_scalar_type(len(labels)))  # small integers sort in linear time
+    places[[labels[key] for key in sorted(labels)]] = np.arange(len(labels))
+    entries = np.concatenate(pieces)
+    del pieces
+    entries = entries[np.argsort(places[np.concatenate(piece_labels)], kind="stable")]
+    np.save(folder / _ENTRIES_FILE, entries)
+    pools = _pools({key: sums[label] for key, label in labels.items()})
+    digest = xxhash.xxh3_128_hexdigest(entries.view(np.uint8).data)
+    return {"pools": pools, "left_out": dict(left_out), "upscaled": upscaled, "digest": digest}
+
+
+def _pools(sums: dict[tuple[int, ...], NDArray[np.float64]]) -> list[dict[str, Any]]:
+    """A pool gets at least one slot, so neighbouring fractions share one until together they ask for that much."""
+    pools: list[dict[str, Any]] = []
+    start, after_fraction = 0, False
+    for key, (size, repeats, cropped) in sorted((key, total.tolist()) for key, total in sums.items()):
+        if not (after_fraction and pools[-1]["bucket"] == key[:3] and pools[-1]["repeats"] < 1):
+            pools.append({"bucket": key[:3], "start": start, "size": 0, "repeats": 0.0, "cropped": 0.0})
+        for name, amount in (("size", int(size)), ("repeats", repeats), ("cropped", cropped)):
+            pools[-1][name] += amount
+        start, after_fraction = start + int(size), key[3] >= FIRST_FRACTION_CLASS
+    return pools
+
+
+def _distinct(shapes: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]:
+    """As np.unique over rows of (shape, class), which is many times slower."""
+    _, by_shape = np.unique(shapes @ [1 << 40, 1 << 20, 1], return_inverse=True)
+    _, first, inverse = np.unique(by_shape << 32 | classes, return_index=True, return_inverse=True)
+    return list(map(tuple, np.column_stack([shapes[first], classes[first]]).tolist())), inverse

@@ -1,0 +1,187 @@
+"""Accounting for every selected row, from metadata alone."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._errors import counted, listed
+from packlake._lake.rows import has_text
+from packlake._load.plan.plan import Part, Plan
+from packlake._plan.order import Schedule
+
+DROPPED = 'in a last, short batch, with remainder="drop"'
+_BLOCK = 1 << 20
+_BAR = 30
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """One epoch over all ranks. `selected` = `used` + `resting` + the sum of `left_out`."""
+
+    epoch: int
+    selected: int
+    used: int
+    """Rows that the epoch holds at least once."""
+    resting: int
+    """Rows whose turn comes in another epoch, because of a mix weight or a repeat below 1."""
+    left_out: dict[str, int]
+    """Reason → rows."""
+    samples: int
+    """What the batches hold, without padding: each window and each repeat counts."""
+    repeated: int
+    """Samples beyond the first of a row (or of a window), as `repeat` or a mix weight asks."""
+    buckets: dict[str, int]
+    """Bucket → samples."""
+    parts: list[int]
+    """Samples from each part of the mix."""
+    cropped: float
+    """The mean share of a picture that the crop cuts away."""
+    upscaled: int
+    """Rows that are smaller than their output."""
+    without_caption: int
+    captions: dict[str, float]
+    """Column → the expected share of samples with its text; also "(dropout)", "(none)" and "(trigger only)"."""
+    padding: int
+    steps: int
+    world_size: int
+
+    _by_bucket: dict[str, tuple[int, float]]
+    """Bucket → its batch size and the share that the crop cuts away."""
+
+    def __repr__(self) -> str:
+        return self._text({})
+
+    def _text(self, examples: Mapping[str, Sequence[str]]) -> str:
+        """`examples` has some ids for each reason."""
+        lines = [
+            f"Epoch {self.epoch}: {counted(self.steps, 'step')} on {counted(self.world_size, 'rank')}, "
+            f"{counted(self.samples, 'sample')} ({self.repeated:,} of them repeats), {self.padding:,} of padding",
+            f"{self.cropped:.1%} of the pixels cropped away, {counted(self.upscaled, 'row')} upscaled, "
+            f"{self.without_caption:,} without caption",
+            "Captions: " + ", ".join(f"{share:.1%} {name}" for name, share in self.captions.items()),
+        ]
+        if len(self.parts) > 1:
+            lines.append("Samples by part: " + ", ".join(f"{samples:,}" for samples in self.parts))
+        wide = max(14, *map(len, self.buckets))
+        lines += ["", f"{'bucket':>{wide}} {'batch':>6} {'cropped':>8} {'samples':>11}"]
+        most = max(1, *self.buckets.values())
+        for name, samples in self.buckets.items():
+            batch_size, cropped = self._by_bucket[name]
+            bar = "█" * -(-_BAR * samples // most)
+            lines.append(f"{name:>{wide}} {batch_size:>6,} {cropped:>8.1%} {samples:>11,} {bar}")
+        resting = f", {self.resting:,} waiting for their turn in another epoch" if self.resting else ""
+        lines += ["", f"Of {counted(self.selected, 'selected row')}, {self.used:,} used{resting}"]
+        for reason, rows in self.left_out.items():
+            lines += [f"  {rows:,} left out: {reason}", *(f"    {name}" for name in examples.get(reason, ()))]
+        return "\n".join(lines)
+
+
+def entry_uses(plan: Plan, schedule: Schedule, epoch: int) -> tuple[list[NDArray[np.int32]], list[NDArray[np.int32]]]:
+    """Per part and entry: how often the epoch plans to use it, and how often it does without the dropped batches."""
+    planned = [np.zeros(len(part.catalog.entries), dtype=np.int32) for part in plan.parts]
+    for slots in plan.buckets:
+        for owner, (pool, quota) in enumerate(zip(slots.pools, slots.quotas, strict=True)):
+            rounds, rest = divmod(quota, pool.size)
+            planned[pool.part][pool.start : pool.start + pool.size] = rounds
+            for first in range(0, rest, _BLOCK):
+                planned[pool.part][slots.entries(owner, epoch, np.arange(first, min(first + _BLOCK, rest)))] += 1
+    delivered = [uses.copy() for uses in planned]
+    for number, slots in enumerate(plan.buckets):
+        for pick in slots.picks(epoch, np.arange(slots.size - schedule.dropped(number), slots.size)):
+            delivered[pick.part][pick.entry] -= 1
+    return planned, delivered
+
+
+def row_uses(part: Part, uses: NDArray[np.int32]) -> NDArray[np.float64]:
+    """From uses per entry to uses per row of the selection."""
+    return np.bincount(part.catalog.entries["row"], uses, len(part.catalog.selection)).astype(np.float64, copy=False)
+
+
+def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
+    catalogs = [part.catalog for part in plan.parts]
+    planned, delivered = entry_uses(plan, schedule, epoch)
+
+    def rows(uses_by_part: list[NDArray[np.int32]]) -> int:
+        return sum(int(np.count_nonzero(row_uses(*pair))) for pair in zip(plan.parts, uses_by_part, strict=True))
+
+    selected, due, used = sum(len(catalog.selection) for catalog in catalogs), rows(planned), rows(delivered)
+    never = _never_used(plan)
+    parts = [int(uses.sum(dtype=np.int64)) for uses in delivered]
+    cropped: dict[str, float] = defaultdict(float)  # per bucket, summed over its samples
+    for number, catalog in enumerate(catalogs):
+        for pool, share in zip(catalog.pools(number), catalog.cropped(), strict=True):
+            cropped[str(pool.bucket)] += share * int(delivered[number][pool.start :][: pool.size].sum(dtype=np.int64))
+    buckets = {str(slots.bucket): slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
+    return Explanation(
+        epoch=epoch,
+        selected=selected,
+        used=used,
+        resting=selected - never.total() - due,
+        left_out=dict(never + Counter({DROPPED: due - used})),
+        samples=sum(parts),
+        repeated=sum(parts) - sum(int(np.count_nonzero(uses)) for uses in delivered),
+        buckets=buckets,
+        parts=parts,
+        cropped=sum(cropped.values()) / max(1, sum(parts)),
+        upscaled=sum(catalog.upscaled for catalog in catalogs),
+        without_caption=count_uncaptioned(plan),
+        captions=_caption_shares(plan, delivered),
+        padding=schedule.padding(epoch),
+        steps=schedule.steps_left(schedule.start_of(epoch)),
+        world_size=schedule.world_size,
+        _by_bucket={
+            name: (batch_size, cropped[name] / max(1, samples))
+            for (name, samples), batch_size in zip(buckets.items(), schedule.batch_sizes, strict=True)
+        },
+    )
+
+
+def _caption_shares(plan: Plan, delivered: list[NDArray[np.int32]]) -> dict[str, float]:
+    samples: dict[str, float] = defaultdict(float)
+    for part, uses in zip(plan.parts, delivered, strict=True):
+        by_row, first, kept = row_uses(part, uses), 0, 1 - part.captions.dropout
+        samples["(dropout)"] += part.captions.dropout * by_row.sum()
+        for batch in part.catalog.selection._rows.batches():
+            own, first = by_row[first : first + len(batch)] * kept, first + len(batch)
+            weights = {
+                name: part.captions.weights[name] * has_text(batch, [column])
+                for name, column in part.caption_columns.items()
+            }
+            total = sum(weights.values(), np.zeros(len(batch)))
+            samples["(trigger only)" if part.captions.trigger else "(none)"] += own[total == 0].sum()
+            for name, weight in weights.items():
+                samples[name] += (own * weight / np.where(total, total, 1)).sum()
+    whole = sum(samples.values())
+    return {name: float(count / whole) for name, count in sorted(samples.items(), key=lambda pair: -pair[1]) if count}
+
+
+def count_uncaptioned(plan: Plan) -> int:
+    return sum(
+        part.catalog.count_uncaptioned(
+            [own for name, own in part.caption_columns.items() if part.captions.weights[name]]
+        )
+        for part in plan.parts
+        if not part.captions.trigger
+    )
+
+
+def left_out_warning(plan: Plan, schedule: Schedule) -> str | None:
+    reasons = _never_used(plan) + Counter({DROPPED: sum(map(schedule.dropped, range(len(plan.buckets))))})
+    if not reasons:
+        return None
+    lost = [slots.bucket for number, slots in enumerate(plan.buckets) if schedule.dropped(number) == slots.size]
+    return (
+        f"Each epoch leaves out {counted(reasons.total(), 'selected row')} "
+        f"({'; '.join(f'{rows:,}: {reason}' for reason, rows in reasons.items())})."
+        + (f" These buckets cannot fill one batch and will never be seen: {listed(lost)}." if lost else "")
+        + " dataset.explain() accounts for every row."
+    )
+
+
+def _never_used(plan: Plan) -> Counter[str]:
+    return sum((Counter(part.catalog.left_out) for part in plan.parts), Counter[str]())

@@ -1,0 +1,57 @@
+"""The ids behind an explanation's counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from packlake._lake.selection import Selection
+from packlake._lake.sql.querying import stream_query
+from packlake._load.plan.explain import DROPPED, entry_uses, row_uses
+from packlake._load.plan.plan import Plan
+from packlake._plan.order import Schedule
+
+UNSELECTED = "not selected by the SQL"
+
+
+class LeftOut(NamedTuple):
+    """Some rows with one reason. The same reason may come again."""
+
+    reason: str
+    part: int | None
+    ids: pa.Array
+
+
+def left_out(plan: Plan, schedule: Schedule, epoch: int) -> Iterator[LeftOut]:
+    """Every row that the epoch leaves out, except those that only wait for their turn."""
+    for number, (part, *uses) in enumerate(zip(plan.parts, *entry_uses(plan, schedule, epoch), strict=True)):
+        planned, delivered = (row_uses(part, one) > 0 for one in uses)
+        usable = np.zeros_like(planned)
+        usable[part.catalog.entries["row"]] = True
+        first = 0
+        for batch in part.catalog.selection._rows.batches():
+            own, first = slice(first, first + len(batch)), first + len(batch)
+            if not usable[own].all():
+                unusable = batch.filter(~usable[own])
+                for reason, rows in part.catalog.find(unusable).left_out.items():
+                    yield LeftOut(reason, number, unusable["id"].take(rows))
+            if (dropped := planned[own] & ~delivered[own]).any():
+                yield LeftOut(DROPPED, number, batch["id"].filter(dropped))
+    by_lake: dict[tuple[str, int], list[Selection]] = {}
+    for selection in plan.settings.mix.parts:
+        by_lake.setdefault((selection._snapshot.storage.root, selection._snapshot.version), []).append(selection)
+    for selections in by_lake.values():
+        yield from _unselected(selections)
+
+
+def _unselected(selections: list[Selection]) -> Iterator[LeftOut]:
+    """Of one version of one lake."""
+    if any(selection._sql is None for selection in selections):
+        return
+    chosen = pa.concat_tables(selection._rows.table().select(["id"]) for selection in selections)
+    sql = "SELECT id FROM samples ANTI JOIN chosen USING (id) ORDER BY id"
+    with stream_query(selections[0]._snapshot, sql, {"chosen": chosen}) as reader:
+        yield from (LeftOut(UNSELECTED, None, batch["id"]) for batch in reader if len(batch))

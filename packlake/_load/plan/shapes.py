@@ -1,0 +1,101 @@
+"""The catalog of a part without pictures: rows share a bucket if their tensors can share a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from packlake._errors import BadSample
+from packlake._lake.remote.options import CONNECTIONS
+from packlake._lake.selection import Selection
+from packlake._lake.store import cache
+from packlake._lake.store.blobs import Locator, read_range
+from packlake._load.caches.layout import read_layout
+from packlake._load.plan.catalog import Catalog, write_entries
+from packlake._load.plan.finding import Found, repeats_of
+from packlake._plan.buckets import Bucket
+from packlake._plan.draws import ORDER_VERSION
+from packlake._plan.options import Options
+
+_AT_ONCE = 4096
+
+
+@dataclass(frozen=True, order=True)
+class TensorBucket(Bucket):
+    """Width, height and frames are those of its first tensor, taken as (H, W), (C, H, W) or (C, T, H, W)."""
+
+    shapes: str = ""
+
+    def __str__(self) -> str:
+        return self.shapes or "any"
+
+
+class ShapeCatalog(Catalog):
+    """`columns` holds (the name in the batch, the lake's column, whether it is padded). Shapes are in no index, so
+    this reads the header of each of their blobs."""
+
+    def __init__(self, selection: Selection, options: Options, columns: Sequence[tuple[str, str, bool]]) -> None:
+        self._columns = list(columns)
+        self._numbers: dict[TensorBucket, int] = {}
+        super().__init__(selection, options)
+        self.largest_bytes = self._facts["largest"]
+
+    def find(self, batch: pa.RecordBatch) -> Found:
+        """In place of a shape, an entry has the number of its bucket, in order of first sight."""
+        column = self.selection._repeat_column
+        repeats, labels = repeats_of(batch, column), np.full(len(batch), -1)
+        for place, (bucket, size) in enumerate(self._buckets(batch)):
+            if repeats[place] and bucket is not None:
+                labels[place] = self._numbers.setdefault(bucket, len(self._numbers))
+                self.largest_bytes = max(self.largest_bytes, size)
+        reasons = {f'"{column}" is 0': repeats == 0, "a tensor that cannot be read": (labels < 0) & (repeats > 0)}
+        left_out = {reason: np.flatnonzero(rows) for reason, rows in reasons.items() if rows.any()}
+        row = np.flatnonzero(labels >= 0)
+        none = np.zeros_like(row)
+        shape = np.column_stack([none, none, labels[row]])
+        return Found(row, none, shape, repeats[row], np.zeros(len(row)), 0, left_out)
+
+    def _bucket(self, key: list[int]) -> Bucket:
+        return TensorBucket(*self._facts["buckets"][key[2]])
+
+    def _fill(self) -> tuple[Path, dict[str, Any]]:
+        entry = cache.entry(self.selection._entry.name, ORDER_VERSION, self._columns, self.selection._repeat_column)
+        return entry, cache.fill(entry, self._write)
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        facts = write_entries(folder, self.selection, self.find)
+        return facts | {"largest": self.largest_bytes, "buckets": [list(vars(one).values()) for one in self._numbers]}
+
+    def _buckets(self, batch: pa.RecordBatch) -> Iterator[tuple[TensorBucket | None, int]]:
+        """Of each row, with the bytes of its tensors."""
+        with ThreadPoolExecutor(CONNECTIONS, "packlake-fetch") as pool:
+            run = pool.map if self.selection._snapshot.storage.is_remote else map
+            for first in range(0, len(batch), _AT_ONCE):
+                some = batch.slice(first, _AT_ONCE)
+                columns = [some[name].to_pylist() for _, name, _ in self._columns]
+                yield from run(self._bucket_of, zip(*columns, strict=True) if columns else [()] * len(some))
+
+    def _bucket_of(self, locators: Sequence[Locator | None]) -> tuple[TensorBucket | None, int]:
+        storage, words, shapes, size = self.selection._snapshot.storage, [], [], 0
+        for (key, _, padded), locator in zip(self._columns, locators, strict=True):
+            if locator is None or locator["kind"] != "tensor":
+                continue
+            try:
+                fields = read_layout(partial(read_range, storage, locator), locator["size"]).fields
+            except BadSample:
+                return None, 0
+            size += locator["size"]
+            for name, field in fields.items():
+                shapes.append(field.shape[padded:])
+                spelled = "x".join(["N"] * padded + list(map(str, shapes[-1]))) or "1"
+                words.append(f"{key}{f'.{name}' if len(fields) > 1 else ''} {spelled} {field.dtype}")
+        first = shapes[0] if shapes else ()
+        frames, height, width = (1, 1, 1, *first)[-3:]
+        return TensorBucket(width, height, frames if len(first) > 3 else 1, ", ".join(words)), size

@@ -1,0 +1,138 @@
+"""Checkpoints and batch positions: a few JSON values that say where a run is, and in which order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import xxhash
+
+from packlake._errors import PacklakeError, warn
+from packlake._load.plan.plan import Plan
+from packlake._plan.draws import ORDER_VERSION
+from packlake._plan.order import Position, Share
+
+State = dict[str, Any]
+ON_CHANGE = ("error", "next_epoch")
+_digests: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
+
+
+def identity(plan: Plan) -> State:
+    """What decides the order, and the versions it came from."""
+    parts = [
+        {"version": part._snapshot.version, "rows": len(part), "ids": part._facts["digest"]}
+        for part in plan.settings.mix.parts
+    ]
+    return {
+        "order": ORDER_VERSION,
+        "seed": plan.settings.seed,
+        "shuffle": plan.settings.shuffle,
+        "parts": parts,
+        "buckets": plan.buckets_digest,
+    }
+
+
+def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) -> list[str]:
+    """Why two identities give different orders, in words. Versions alone do not."""
+    found = [
+        f"{name} is {ours[key]!r} here and {theirs[key]!r} {there}"
+        for key, name in (("order", "packlake's order version"), ("seed", "seed"), ("shuffle", "shuffle"))
+        if ours[key] != theirs[key]
+    ]
+    if len(ours["parts"]) != len(theirs["parts"]):
+        return [*found, f"the mix has {len(ours['parts'])} parts here and {len(theirs['parts'])} {there}"]
+    other_rows = []
+    for number, (own, other) in enumerate(zip(ours["parts"], theirs["parts"], strict=True)):
+        if own["ids"] != other["ids"]:
+            what = f"part {number}" if len(ours["parts"]) > 1 else "the selection"
+            alike = " other ids, or another order:" if own["rows"] == other["rows"] else ""
+            other_rows.append(
+                f"{what} has{alike} {own['rows']:,} rows of lake version {own['version']} here and "
+                f"{other['rows']:,} rows of version {other['version']} {there}"
+            )
+    if not other_rows and ours["buckets"] != theirs["buckets"]:
+        found.append(f"the same rows have other buckets, windows, repeats or mix weights {there}")
+    return found + other_rows
+
+
+def save(plan: Plan, position: Position) -> State:
+    return identity(plan) | {"epoch": position.epoch, "cursors": list(position.cursors)}
+
+
+def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan, Position]:
+    """The plan to go on with, and the position in it."""
+    try:
+        if state["order"] > ORDER_VERSION:
+            raise PacklakeError("This state was saved by a newer packlake, with another order. Upgrade packlake.")
+        changes = differences(identity(plan), state, "in the saved state")
+        position = Position(int(state["epoch"]), tuple(int(cursor) for cursor in state["cursors"]))
+        versions = [int(part["version"]) for part in state["parts"]]
+    except (KeyError, TypeError, ValueError):
+        raise PacklakeError("This is not a packlake state. Pass what state_dict() returned, unchanged.") from None
+    if changes and (saved := _at_versions(plan, versions)):
+        changes = differences(identity(saved), state, "in the saved state")
+        if not changes:
+            warn(
+                f"The lake has changed since this state was saved, so the run continues on {_spell(versions)}. To use "
+                f"the new data instead, do not load the state, and call set_epoch({position.epoch + 1})."
+            )
+            plan = saved
+    if not changes:
+        sizes = [slots.size for slots in plan.buckets]
+        if len(sizes) != len(position.cursors) or not all(
+            0 <= c <= n for c, n in zip(position.cursors, sizes, strict=True)
+        ):
+            raise PacklakeError("The cursors of this state do not fit its buckets. Pass what state_dict() returned.")
+        return plan, position
+    if on_change == "error":
+        raise PacklakeError(
+            f"The saved state does not fit this dataset: {'; '.join(changes)}. Restore those settings, or pass "
+            'on_change="next_epoch" to give up the rest of the saved epoch and start the next.'
+        )
+    epoch = position.epoch + any(position.cursors)
+    warn(f"The saved state does not fit this dataset, so the run starts epoch {epoch} afresh: {'; '.join(changes)}.")
+    return plan, Position(epoch, (0,) * len(plan.buckets))
+
+
+def describe_share(plan: Plan, share: Share) -> State:
+    """It names slots and not a step, so it means the same for any rank, world size or batch size."""
+    return share._asdict() | {"versions": plan.versions, "digest": _order_digest(plan)}
+
+
+def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
+    """On the versions that the batch came from, so that its captions are the same too."""
+    try:
+        share = Share(*(int(position[name]) for name in Share._fields))
+        versions, digest = [int(version) for version in position["versions"]], position["digest"]
+    except (KeyError, TypeError, ValueError):
+        raise PacklakeError('This is not a position. Pass batch["position"], unchanged.') from None
+    for candidate in (_at_versions(plan, versions), plan):
+        if candidate and _order_digest(candidate) == digest and 0 <= share.bucket < len(candidate.buckets):
+            return candidate, share
+    raise PacklakeError("This position is from a dataset with other rows, buckets or seed. Build it as that run did.")
+
+
+def _order_digest(plan: Plan) -> str:
+    if plan not in _digests:
+        _digests[plan] = _digest(plan)
+    return _digests[plan]
+
+
+def _digest(plan: Plan) -> str:
+    own = identity(plan)
+    return xxhash.xxh3_64_hexdigest(json.dumps(own | {"parts": [part["ids"] for part in own["parts"]]}).encode())
+
+
+def _at_versions(plan: Plan, versions: list[int]) -> Plan | None:
+    if versions == plan.versions or len(versions) != len(plan.versions):
+        return None
+    try:
+        return plan.at_versions(versions)
+    except PacklakeError:  # no such version, or the SQL needs a column that it lacks
+        return None
+
+
+def _spell(versions: list[int]) -> str:
+    return f"version {versions[0]}" if len(set(versions)) == 1 else f"the versions {versions}"

@@ -1,0 +1,161 @@
+"""From a recipe to a selection or a mix, and a Dataset's arguments."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from packlake._errors import PacklakeError, PacklakeWarning, check_number, did_you_mean, listed
+from packlake._lake.edit.tables import named_tables
+from packlake._lake.lake import Lake
+from packlake._lake.lake import open as open_lake
+from packlake._lake.selection import Mix, Selection, mix
+from packlake._load.dataset import Dataset
+from packlake._load.plan.catalog import count_kind
+from packlake._load.recipes.toml import Table, read_text
+from packlake._load.recipes.values import arguments, dataset_settings, keys
+from packlake._plan.buckets import Bucket
+from packlake._plan.options import Options
+
+_OPENING = tuple(arguments(open_lake))
+_ROWS = ("sql", "tables", "repeat")
+_SELECTING = (*_OPENING, *_ROWS)
+_PART = (*_SELECTING, "weight", *Options._fields, "buckets", "batch_size")
+
+
+def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
+    """`settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too."""
+    known = [*_SELECTING, "epoch_size", *arguments(Dataset)]
+    for name in settings:
+        if name not in known:
+            raise PacklakeError(f'"{name}" is not a setting.{did_you_mean(name, known)} Settings: {listed(known, 40)}.')
+    top = [*_SELECTING, "mix", "epoch_size", *keys(Dataset)]
+    if "datasets" in recipe.values:
+        raise recipe.error("", "This is a trainer's dataset file, not a recipe. packlake convert makes one from it.")
+    parts = recipe.tables("mix")
+    for table in (recipe, *parts):
+        if "where" in table.values:  # the flag's name
+            raise table.error("where", "In a recipe this key is called sql.")
+    recipe.only(top)
+    for part in parts:
+        part.only(_PART, at_the_top=top)
+    for name in ("sql", "repeat"):
+        if parts and (name in recipe.values or name in settings):
+            raise recipe.error(name, f"In a mix each part has its own {name}: write it under that part's [[mix]].")
+    recipe, *parts = (_without(table, settings) for table in (recipe, *parts))
+    found = dataset_settings(recipe) | {name: settings[name] for name in arguments(Dataset) if name in settings}
+    own = [dataset_settings(part) for part in parts]
+    selector = _Selector(recipe, settings)
+    selections = [selector.select(part) for part in parts or [recipe]]
+    unsized = not parts and found.get("size") is None and found.get("media", "media") is not None
+    if unsized and len(selections[0]) and not count_kind(selections[0], "media", "tensor"):
+        if recipe.file is None:
+            raise PacklakeError("A bare lake needs a size: give --size or --buckets, or a recipe in its place.")
+        raise recipe.error("size", "Pictures need a size, as in size = 512, or buckets = 512.")
+    sizes = [options.pop("batch_size", None) for options in own]
+    for number, options in enumerate(own):
+        selections[number] = selections[number].options(**options)
+    if any(sizes):
+        found["batch_size"] = _batch_size_by_part(parts, selections, sizes, found)
+    epoch_size = settings.get("epoch_size", recipe.values.get("epoch_size"))
+    if not parts and epoch_size is None:
+        return selections[0], found
+    weighted = _weighted(parts, selections)
+    with recipe.at("epoch_size"):
+        return mix(weighted or selections, epoch_size=epoch_size), found
+
+
+def _without(table: Table, settings: Mapping[str, Any]) -> Table:
+    replaced = {*settings, *(["buckets"] if "size" in settings else [])}
+    return replace(table, values={key: value for key, value in table.values.items() if key not in replaced})
+
+
+class _Selector:
+    """Opens each lake once. A part that names no lake has the recipe's, at the recipe's version."""
+
+    def __init__(self, recipe: Table, settings: Mapping[str, Any]) -> None:
+        self._recipe, self._settings = recipe, settings
+        self._lakes: dict[str, Lake] = {}
+
+    def select(self, part: Table) -> Selection:
+        lake = self._lake(part)
+        tables = self._shared_tables | (_tables(part) if part is not self._recipe else {})
+        with part.at("sql"):
+            sql = self._settings.get("sql", part.values.get("sql"))
+            if isinstance(sql, str) and sql.lower().endswith(".sql"):
+                sql = read_text(Path(sql if "sql" in self._settings else part.path("sql")))
+            selection = lake.select(sql, tables=tables)
+        with part.at("repeat"):
+            repeat = self._settings.get("repeat", part.values.get("repeat"))
+            return selection if repeat is None else selection.repeat(repeat)
+
+    @cached_property
+    def _shared_tables(self) -> dict[str, Any]:
+        return _tables(self._recipe) | named_tables(self._settings.get("tables"))
+
+    def _lake(self, part: Table) -> Lake:
+        given: dict[str, Any] = {}
+        for table in (self._recipe, part):
+            if "lake" in table.values:
+                given.pop("version", None)
+                given["lake"], owner = table.path("lake"), table
+            given |= {name: table.values[name] for name in _OPENING[1:] if name in table.values}
+            table.table("storage_options")
+        given |= {name: self._settings[name] for name in _OPENING if name in self._settings}
+        if "lake" not in given:
+            raise part.error("lake", 'This key is needed, as in lake = "path/of/the/lake".')
+        if (key := repr(sorted(given.items()))) not in self._lakes:
+            with (self._recipe if "lake" in self._settings else owner).at("lake"):
+                self._lakes[key] = open_lake(**{name: one for name, one in given.items() if name != "version"})
+            if given.get("version") is not None:
+                with (part if "version" in part.values else self._recipe).at("version"):
+                    self._lakes[key] = open_lake(**given)
+        return self._lakes[key]
+
+
+def _tables(table: Table) -> dict[str, Any]:
+    tables = table.table("tables")
+    found: dict[str, Any] = {}
+    for name, value in tables.values.items():
+        with tables.at(name):
+            found |= named_tables({name: tables.path(name) if isinstance(value, str) else value})
+    return found
+
+
+def _weighted(parts: list[Table], selections: list[Selection]) -> list[tuple[Selection, float]]:
+    if not any("weight" in part.values for part in parts):
+        return []
+    weights = []
+    for part in parts:
+        with part.at("weight"):
+            if not part.values.get("weight"):
+                raise PacklakeError("Give every part a weight above 0, or give none a weight.")
+            weights.append(check_number("A weight", part.values["weight"]))
+    return list(zip(selections, weights, strict=True))
+
+
+def _batch_size_by_part(
+    parts: list[Table], selections: list[Selection], sizes: list[Any], settings: Mapping[str, Any]
+) -> Callable[[Bucket], int]:
+    """Batches are made by bucket, so one that several parts fill gets the smallest of their sizes."""
+    wanted = [size or settings.get("batch_size") or 1 for size in sizes]
+    sized = settings.get("size") or any(selection._options.get("size") for selection in selections)
+    shaping = {
+        name: settings[name] for name in (("size", "clips") if sized else ("media", "columns")) if name in settings
+    }
+    filled = []
+    for part, selection in zip(parts, selections, strict=True):
+        with part.at(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", PacklakeWarning)  # the whole dataset gives them again
+            filled.append({slots.bucket for slots in Dataset(selection, **shaping)._plan.buckets})
+
+    def batch_size(bucket: Bucket) -> int:
+        # A run that resumes on an earlier version of a lake may meet a bucket that no part fills today.
+        owners = [size for size, buckets in zip(wanted, filled, strict=True) if bucket in buckets] or wanted
+        return int(min(size(bucket) if callable(size) else size for size in owners))
+
+    return batch_size

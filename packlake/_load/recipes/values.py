@@ -1,0 +1,150 @@
+"""A recipe's values as Python's. The keys of each table are the arguments of the class that it stands for."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from packlake._errors import PacklakeError, check_choice, check_flag, check_whole
+from packlake._load.column import Column, checked_columns
+from packlake._load.dataset import Dataset
+from packlake._load.recipes.toml import Table
+from packlake._load.stages.pixels import PixelFormat
+from packlake._media.colour import checked_colour
+from packlake._plan.buckets import Bucket, Buckets
+from packlake._plan.captions import Captions
+from packlake._plan.clips import Clips
+from packlake._plan.options import Options, checked_options
+from packlake._plan.order import REMAINDERS
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
+_BUCKET = re.compile(r"(\d{1,9}|\*)x(\d{1,9}|\*)(?:x(\d{1,9}|\*))?")
+
+
+def arguments(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    return {name: one for name, one in inspect.signature(function).parameters.items() if name != "selection"}
+
+
+def keys(function: Callable[..., Any]) -> list[str]:
+    """Wherever a size may be `Buckets`, a table of that name can stand in its place."""
+    names = arguments(function)
+    return [*names, "buckets"] if "size" in names and "Buckets" in names["size"].annotation else list(names)
+
+
+def dataset_settings(table: Table) -> dict[str, Any]:
+    """Those of a table's keys that are a Dataset's arguments."""
+    settings = _plain(table, Dataset)
+    for name, value in settings.items():
+        with table.at(name):
+            settings[name] = _setting(table, name, value)
+    return settings
+
+
+def _setting(table: Table, name: str, value: Any) -> Any:
+    if name == "transform":
+        raise PacklakeError("A function cannot be written in TOML. Pass it: Dataset.from_config(path, transform=fn).")
+    if name in ("captions", "clips") and isinstance(value, dict):
+        return _made(Captions if name == "captions" else Clips, table.table(name))
+    if name == "batch_size" and value is not None:
+        return _batch_sizes(table.table(name)) if isinstance(value, dict) else check_whole(name, value)
+    if name == "columns":
+        return _columns(table, value)
+    if name == "dtype":
+        check_choice(name, value, list(_DTYPES))
+        return _DTYPES[value]
+    if name in Options._fields:
+        checked_options({name: value})
+    elif name == "normalize":
+        PixelFormat.checked(torch.float32, value)
+    elif name == "background":
+        checked_colour(value)
+    elif name == "remainder":
+        check_choice(name, value, REMAINDERS)
+    return value
+
+
+def _plain(table: Table, function: Callable[..., Any]) -> dict[str, Any]:
+    """The arguments of `function` that a table gives. TOML has no None, so false stands for it."""
+    found = {}
+    for name, parameter in arguments(function).items():
+        if name in table.values:
+            value, kind = table.values[name], parameter.annotation
+            if value is False and ("None" in kind or kind == "Normalize") and "bool" not in kind:
+                value = None
+            elif isinstance(value, dict) and "Mapping[str, int | None]" in kind:
+                value = {key: None if entry is False else entry for key, entry in value.items()}
+            elif kind in ("int", "bool"):
+                with table.at(name):
+                    value = check_whole(name, value, least=0) if kind == "int" else check_flag(name, value)
+            found[name] = value
+    if "buckets" in keys(function) and isinstance(found.get("size"), dict):
+        raise table.error("size", "Aspect buckets have a key of their own, as in buckets = {size = 512, step = 64}.")
+    if table.values.get("buckets") is not None:
+        if "size" in found:
+            raise table.error("buckets", "This replaces size. Give the size inside it, as in buckets = {size = 512}.")
+        given = table.values["buckets"]
+        with table.at("buckets"):
+            found["size"] = _made(Buckets, table.table("buckets")) if isinstance(given, dict) else Buckets(given)
+    return found
+
+
+def _made(kind: Callable[..., Any], table: Table) -> Any:
+    table.only(keys(kind), at_the_top=["lake", "version", "sql", "repeat", "epoch_size", *keys(Dataset)])
+    for name, parameter in arguments(kind).items():
+        if parameter.default is parameter.empty and name not in table.values:
+            raise table.error(name, "This key is needed.")
+    given = _plain(table, kind)
+    with table.at():
+        try:
+            return kind(**given)
+        except TypeError as error:  # a number where a list belongs, or a table in a list of names
+            raise PacklakeError(f"A value is of the wrong kind ({error}).") from None
+
+
+def _columns(table: Table, value: Any) -> dict[str, Column]:
+    if isinstance(value, dict):
+        columns = table.table("columns")
+        value = {
+            name: _made(Column, columns.table(name)) if isinstance(one, dict) else one for name, one in value.items()
+        }
+    elif not isinstance(value, str | list | None):
+        raise PacklakeError(f"Give a list of column names, or a table of them, not {value!r}.")
+    return checked_columns(value)
+
+
+def _batch_sizes(table: Table) -> Callable[[Bucket], int]:
+    """The first bucket pattern that fits; else as many as hold `pixels`; else `default`."""
+    sizes: dict[str, int] = {}
+    for key, value in table.values.items():
+        if not _BUCKET.fullmatch(key):
+            Table({key: value}, table.file, table.place).only(
+                ["default", "pixels", "WIDTHxHEIGHT", "WIDTHxHEIGHTxFRAMES"], at_the_top=keys(Dataset)
+            )
+        with table.at(key):
+            sizes[key] = check_whole("This", value)
+    if "default" in sizes and "pixels" in sizes:
+        raise table.error("default", "pixels already gives every other bucket its batch size. Keep one of the two.")
+
+    def batch_size(bucket: Bucket) -> int:
+        if (size := _matching(sizes, bucket)) is not None:
+            return size
+        if "pixels" in sizes:
+            return max(1, sizes["pixels"] // (bucket.width * bucket.height * bucket.frames))
+        if "default" not in sizes:
+            raise table.error("", f"No key fits the bucket {bucket}. Add one, or a default.")
+        return sizes["default"]
+
+    return batch_size
+
+
+def _matching(sizes: Mapping[str, int], bucket: Bucket) -> int | None:
+    own = (bucket.width, bucket.height, bucket.frames)
+    for key, size in sizes.items():
+        found = _BUCKET.fullmatch(key)
+        if found and all(want in (None, "*") or int(want) == n for want, n in zip(found.groups(), own, strict=True)):
+            return size
+    return None

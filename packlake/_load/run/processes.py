@@ -1,0 +1,181 @@
+"""Running the decoding threads in subprocesses, where they do not share the training loop's GIL.
+
+Process p of n makes steps p, p + n, …. Each hands its large arrays over through one shared buffer that it reuses.
+"""
+
+from __future__ import annotations
+
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import traceback
+from contextlib import closing
+from itertools import cycle
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from packlake._errors import PacklakeError
+from packlake._load.run.prefetch import AHEAD_BYTES, Job, Made, Threads
+from packlake._load.stages.buffers import Buffers
+
+# Smaller arrays go through the pipe, so that keeping one of them does not keep a whole batch's memory.
+_SHARED_FROM_BYTES = 32 << 10
+_ALIGNMENT = 64
+_BYTE = np.dtype(np.uint8)
+
+
+class _Worker(NamedTuple):
+    process: BaseProcess
+    pipe: Connection
+    shared: Any
+
+
+class Processes:
+    def __init__(self, job: Job, buffers: Buffers, processes: int, threads: int) -> None:
+        self._buffers = buffers
+        self._workers: list[_Worker] = []
+        self._receiving = threading.Lock()
+        largest = max(job.size_bytes(bucket, rows) for bucket, rows in enumerate(job.schedule.batch_sizes))
+        try:
+            for number in range(processes):
+                # Unlinked as soon as it is mapped, so that no way of ending leaves it behind.
+                shared = multiprocessing.RawArray("B", largest + 4096)
+                ours, theirs = multiprocessing.Pipe()
+                arguments = job, number, processes, threads, theirs, shared
+                process = multiprocessing.Process(target=_work, args=arguments, name="packlake-loader", daemon=True)
+                with closing(theirs):
+                    _start(process)
+                self._workers.append(_Worker(process, ours, shared))
+        except BaseException:
+            self.close()
+            raise
+        self._turns = cycle(range(processes))
+
+    def next(self) -> Made | None:
+        with self._receiving:
+            worker = self._workers[next(self._turns)]
+            try:
+                if worker.pipe not in wait([worker.pipe, worker.process.sentinel]):
+                    raise EOFError
+                pickled, spans = worker.pipe.recv()
+                size = max((stop for _, stop in spans), default=0)
+                own = self._buffers.take((size,), _BYTE)
+                np.copyto(own, np.frombuffer(worker.shared, _BYTE, size))
+                worker.pipe.send_bytes(b"free")
+            except (EOFError, OSError):
+                worker.process.join(5)
+                raise PacklakeError(
+                    f"A loader process ended with code {worker.process.exitcode}. "
+                    "If the system killed it for lack of memory, use fewer processes or a smaller batch."
+                ) from None
+        answer = pickle.loads(pickled, buffers=[own[start:stop] for start, stop in spans])
+        if isinstance(answer, BaseException):
+            raise answer
+        return answer
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.process.kill()  # they hold nothing that needs to be put away
+        with self._receiving:
+            for worker in self._workers:
+                worker.process.join()
+                worker.pipe.close()
+            self._workers = []
+
+
+def _start(process: BaseProcess) -> None:
+    try:
+        process.start()
+    except (pickle.PicklingError, AttributeError) as error:
+        raise PacklakeError(
+            f"The dataset cannot be sent to a loader process ({error}). Define its transform at the top of a module."
+        ) from error
+
+
+def _work(job: Job, number: int, processes: int, threads: int, pipe: Connection, shared: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
+    torch.set_num_threads(1)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    orders = job.orders(number, processes)
+    with closing(Threads(job, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
+        in_use = False
+        while True:
+            answer: Made | BaseException | None
+            try:
+                pickled, arrays = _pickle(answer := source.next(), len(shared))
+            except Exception as error:
+                pickled, arrays = _pickle(answer := _portable(error), 0)
+            if in_use:
+                pipe.recv_bytes()
+            spans = _lay_out(arrays)
+            for array, (start, stop) in zip(arrays, spans, strict=True):
+                np.copyto(np.frombuffer(shared, _BYTE)[start:stop], array)
+            pipe.send((pickled, spans))
+            in_use = True
+            if not isinstance(answer, Made):
+                threading.Event().wait()  # the parent still has to answer, and then ends this process
+
+
+def _end_with_parent() -> None:
+    """Forked siblings hold the parent's ends of the pipes open, so its death is no error on them."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(0)
+
+
+def _portable(error: Exception) -> Exception:
+    """Tracebacks, and some exceptions, do not survive pickling."""
+    where = "In the loader process:\n" + "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = PacklakeError(f"A loader process raised {error!r}.")
+    error.add_note(where)
+    return error
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """torch pickles a copy of its bytes, where numpy can leave them out of the pickle."""
+        if not isinstance(value, torch.Tensor) or not value.numel():
+            return NotImplemented
+        return _tensor, (value.detach().contiguous().flatten().view(torch.uint8).numpy(), value.dtype, value.shape)
+
+
+def _tensor(content: NDArray[np.uint8], dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
+    return torch.from_numpy(content).view(dtype).view(shape)
+
+
+def _pickle(answer: object, room: int) -> tuple[bytes, list[NDArray[np.uint8]]]:
+    """The pickle, and the arrays that it leaves out. What does not fit into `room` stays in."""
+    arrays: list[NDArray[np.uint8]] = []
+
+    def stays_in(buffer: pickle.PickleBuffer) -> bool:
+        nonlocal room
+        content = np.frombuffer(buffer.raw(), _BYTE)
+        if not _SHARED_FROM_BYTES <= len(content) <= room - _ALIGNMENT:
+            return True
+        arrays.append(content)
+        room -= len(content) + _ALIGNMENT
+        return False
+
+    file = io.BytesIO()
+    _Pickler(file, protocol=5, buffer_callback=stays_in).dump(answer)
+    return file.getvalue(), arrays
+
+
+def _lay_out(arrays: list[NDArray[np.uint8]]) -> list[tuple[int, int]]:
+    spans, start = [], 0
+    for array in arrays:
+        spans.append((start, start + len(array)))
+        start += -(-len(array) // _ALIGNMENT) * _ALIGNMENT
+    return spans
