@@ -78,7 +78,8 @@ def test_equal_bytes_are_stored_once(tmp_path):
 def test_a_killed_run_continues(tmp_path):
     photo_folder(tmp_path / "in", 30)
     script = (
-        "import os, sys, packlake; from packlake._ingest import writer; from packlake._lake.index.commits import Index\n"
+        "import os, sys, packlake; from packlake._ingest.commit import writer\n"
+        "from packlake._lake.index.commits import Index\n"
         "writer._GROUP_ROWS = 8; real, calls = Index.transact, []\n"
         "def transact(*a):\n"
         "    calls.append(1)\n"

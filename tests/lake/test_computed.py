@@ -5,7 +5,7 @@ import pytest
 from fixtures import column, encoded, lake_of, picture
 
 from packlake import PacklakeError
-from packlake._lake import results as results_module
+from packlake._lake.edit import results as results_module
 from packlake._lake.edit.computed import unfinished, unfinished_rows
 from packlake._lake.edit.results import Results
 from packlake._lake.index.commits import Index

@@ -1,4 +1,4 @@
-"""Saved runs and cache keys rest on every draw. These epochs were stored by the first release, and are never made again."""
+"""Saved runs and cache keys rest on every draw. The first release stored these epochs; they are never made again."""
 
 import gzip
 import json
