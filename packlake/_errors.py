@@ -22,6 +22,14 @@ class BadSample(PacklakeError):
     """
 
 
+class StorageFailure(PacklakeError):
+    """A store, the network or a disk failed, or refused our credentials, and trying again did not help.
+
+    This says nothing about any one file, so it ends the work: no sample is rejected, replaced, pruned or called damaged
+    because of it. It is no `OSError`, so that code which handles a missing or damaged file lets it pass.
+    """
+
+
 class PacklakeWarning(UserWarning):
     """Something that changes which data a run sees."""
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.remote.options import protocol_of
 from packlake._lake.remote.retry import retrying
 from packlake._lake.store.storage import Storage, locate
@@ -84,7 +84,7 @@ def fetch(storage: Storage, wanted: Range) -> bytes:
         raise
     except Exception as error:
         check = "the connection and credentials" if remote else "its disk or mount"
-        raise PacklakeError(storage.redact(f"The pack {path} cannot be read: {error}. Check {check}.")) from None
+        raise StorageFailure(storage.redact(f"The pack {path} cannot be read: {error}. Check {check}.")) from None
     if data is None or len(data) != wanted.size:
         raise _lost(storage, wanted.pack, "is shorter than the index says")
     return data

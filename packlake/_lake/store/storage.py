@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import fsspec
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.remote.options import STORES, Options, filesystem_for, for_delta, protocol_of, redact
 from packlake._lake.remote.retry import retrying
 from packlake._lake.store import cache
@@ -105,7 +105,7 @@ class Storage:
             if not self.is_remote and not isinstance(error, OSError):
                 raise
             check = "the endpoint, region and credentials" if self.is_remote else "its disk and permissions"
-            raise PacklakeError(self.redact(f"The lake {self.root} cannot be used: {error}. Check {check}.")) from None
+            raise StorageFailure(self.redact(f"The lake {self.root} cannot be used: {error}. Check {check}.")) from None
 
     def stat(self, name: str, *, first: bool = False) -> Stat | None:
         """None if there is no such file. Unlike fsspec's `isfile`, it does not take a failed request for that."""
@@ -181,7 +181,7 @@ class Storage:
         try:
             yield
         except OSError as error:
-            raise PacklakeError(
+            raise StorageFailure(
                 f"Cannot write to the lake {self.root}: {self.redact(error.strerror or error)}. "
                 "What was committed is safe; mend the cause and run this again."
             ) from (None if self.is_remote else error)
