@@ -2,7 +2,7 @@ from fixtures import ROOT, run_python
 
 BARE = """
 import runpy, sys
-absent = "duckdb deltalake polars av simplejpeg xxhash safetensors threadpoolctl click rich charset_normalizer"
+absent = "duckdb deltalake polars av simplejpeg xxhash safetensors threadpoolctl click rich"
 sys.modules.update(dict.fromkeys(absent.split()))
 sys.argv = sys.argv[1:]
 runpy.run_path(sys.argv[0], run_name="__main__")

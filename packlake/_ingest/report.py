@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 _MOST_NOTES = 100
 
 
-class Rejection(NamedTuple):
+class Finding(NamedTuple):
+    """An input, and what the report says about it."""
+
     name: str
     reason: str
 
@@ -25,12 +27,16 @@ class IngestReport:
     pruned: int = 0
     deleted: int = 0
     """Inputs that were passed over because their sample had been deleted from the lake."""
-    rejected: list[Rejection] = field(default_factory=list)
+    rejected: list[Finding] = field(default_factory=list)
     without_caption: int = 0
     """Of the added, updated and unchanged samples, those with an empty caption or none."""
     captions_without_media: list[str] = field(default_factory=list)
-    guessed_encodings: dict[str, str] = field(default_factory=dict)
-    """Text file → the encoding it was read in, where that had to be guessed."""
+    remarks: list[Finding] = field(default_factory=list)
+    """What is odd about samples that were taken in. It is said by the run that adds or updates them."""
+    skipped: list[Finding] = field(default_factory=list)
+    """The files and folders that are no part of any sample, other than the captions without media."""
+    hidden: int = 0
+    """How many of the skipped are hidden."""
     ignored: dict[str, int] = field(default_factory=dict)
     """Files that are neither media nor a sidecar, counted by extension."""
     notes: list[str] = field(default_factory=list)
@@ -42,7 +48,13 @@ class IngestReport:
     """Of a dry run: the first rows."""
 
     def _reject(self, name: str, reason: object) -> None:
-        self.rejected.append(Rejection(printable(name), printable(str(reason))))
+        self.rejected.append(Finding(printable(name), printable(str(reason))))
+
+    def _remark(self, name: str, remark: str) -> None:
+        self.remarks.append(Finding(printable(name), printable(remark)))
+
+    def _skip(self, name: str, reason: str) -> None:
+        self.skipped.append(Finding(printable(name), printable(reason)))
 
     def _note(self, note: str) -> None:
         if (note := printable(note)) not in self.notes and len(self.notes) <= _MOST_NOTES:
@@ -59,7 +71,9 @@ class IngestReport:
         self.unchanged += part.unchanged
         self.rejected += part.rejected
         self.captions_without_media += part.captions_without_media
-        self.guessed_encodings |= part.guessed_encodings
+        self.remarks += part.remarks
+        self.skipped += part.skipped
+        self.hidden += part.hidden
         for extension, count in part.ignored.items():
             self._ignore(extension, count)
         for note in part.notes:

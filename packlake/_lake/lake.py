@@ -112,7 +112,7 @@ class Lake:
             table: a Polars, Arrow or pandas table, a dict of lists, a list of dicts, or the path of a CSV, TSV, JSON,
                 JSON Lines or Parquet file.
             on: the column, in both the table and the lake, that says which sample a row belongs to.
-            encoding: of a text file that is not Unicode; by default it is guessed, and the report says so.
+            encoding: of a text file without a byte-order mark; by default UTF-8.
             set: column → a SQL expression, such as {"pixels": "width * height"}.
             where: the samples that `set` applies to; by default all.
             tables: further tables for `set` and `where`, as in `select`.

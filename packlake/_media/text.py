@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import IO, Any
 
 from packlake._errors import BadSample, PacklakeError
 
 MAX_NESTING = 100
+MAX_LINE_CHARACTERS = 64 << 20
+LINE_TOO_LONG = f"is longer than the limit of {MAX_LINE_CHARACTERS >> 20} MiB"
 
 _MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF32_LE, "UTF-32"),
+    (codecs.BOM_UTF32_BE, "UTF-32"),
+    (codecs.BOM_UTF8, "UTF-8"),
+    (codecs.BOM_UTF16_LE, "UTF-16"),
+    (codecs.BOM_UTF16_BE, "UTF-16"),
 )
-_LEGACY = ["cp1252", "cp1250", "cp1251", "cp932", "gb18030", "cp949", "big5"]
-_SNIFFED_BYTES = 1 << 20
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
-
-
-class Text(NamedTuple):
-    text: str
-    guessed: str | None
-    """The encoding, if it had to be guessed."""
+_NAME_THE_ENCODING = "save it as UTF-8, or name its encoding with --encoding"
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -38,43 +35,40 @@ def check_encoding(encoding: str | None) -> None:
         raise PacklakeError(f'"{encoding}" is not a text encoding. Use a name such as cp1252 or shift_jis.') from None
 
 
-def decode_text(data: bytes, encoding: str | None = None) -> Text:
-    """A byte-order mark or valid UTF-8 speaks for itself. Other files are read as `encoding`, or by a guess."""
-    certain = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if certain is None and b"\0" not in data[:_SNIFFED_BYTES]:
-        try:
-            return Text(_tidy(data.decode()), None)
-        except UnicodeDecodeError:
-            pass
-    elif certain is None and encoding is None and data.count(0, 0, _SNIFFED_BYTES) == 1 and len(data) > 16:
-        raise BadSample("it holds a NUL character; remove it, or name the file's encoding with --encoding")
-    chosen = certain or encoding or _guess(data[:_SNIFFED_BYTES])
+def decode_text(data: bytes, encoding: str | None = None) -> str:
+    """Return the text, with one kind of line end. It is in what a byte-order mark says, else `encoding`, else UTF-8."""
+    encoding = _encoding_of(data, encoding)
     try:
-        text = data.decode(chosen)
+        text = data.decode(encoding)
     except UnicodeError:
-        raise BadSample(f"it is not valid {chosen}; save it as UTF-8, or name its encoding with --encoding") from None
-    if _CONTROL.search(text, 0, _SNIFFED_BYTES):
-        raise BadSample("it is not a text file; save it as plain text in UTF-8")
-    return Text(_tidy(text), None if certain or encoding else chosen)
-
-
-def _tidy(text: str) -> str:
-    """One kind of line end, no second byte-order mark, and no DOS end-of-file mark."""
+        raise BadSample(f"it is not valid {encoding}; {_NAME_THE_ENCODING}") from None
+    if "\0" in text:
+        raise BadSample(f"it holds a NUL character; {_NAME_THE_ENCODING}")
     return text.replace("\r\n", "\n").replace("\r", "\n").lstrip("\ufeff").rstrip("\x1a")
 
 
-def _guess(data: bytes) -> str:
-    if b"\0" in data:
-        return "utf-16-be" if data[::2].count(0) > data[1::2].count(0) else "utf-16-le"
-    # Detectors guess wildly on a short caption. Western text has its few accents singly; other scripts come in runs.
-    runs = re.findall(rb"[\x80-\xff]+", data)
-    singles = sum(len(run) <= 2 for run in runs)
-    if singles >= 0.9 * len(runs) and sum(map(len, runs)) * 3 <= len(data) + 3:
-        return "cp1252"
-    import charset_normalizer
+def text_lines(stream: IO[bytes], encoding: str | None = None) -> Iterator[str | None]:
+    """Yield the lines of what `decode_text` would return, without their ends. None stands for an overlong line."""
+    encoding = _encoding_of(stream.read(4), encoding)
+    stream.seek(0)
+    # Bad bytes are let through to be found line by line, so that the message can name their line.
+    with io.TextIOWrapper(stream, encoding, errors="surrogateescape") as text:
+        try:
+            for number, line in enumerate(iter(partial(text.readline, MAX_LINE_CHARACTERS), ""), 1):
+                if "\0" in line:
+                    raise BadSample(f"its line {number:,} holds a NUL character; {_NAME_THE_ENCODING}")
+                if not line.isascii() and _UNDECODED.search(line):
+                    raise BadSample(f"its line {number:,} is not valid {encoding}; {_NAME_THE_ENCODING}")
+                is_whole = len(line) < MAX_LINE_CHARACTERS
+                yield line.rstrip("\n\x1a").lstrip("\ufeff") if is_whole else None
+                while not is_whole and line and not line.endswith("\n"):
+                    line = text.readline(MAX_LINE_CHARACTERS)
+        except UnicodeError:
+            raise BadSample(f"it is not valid {encoding}; {_NAME_THE_ENCODING}") from None
 
-    best = charset_normalizer.from_bytes(data, cp_isolation=_LEGACY).best()
-    return best.encoding if best else "cp1252"
+
+def _encoding_of(head: bytes, encoding: str | None) -> str:
+    return next((name for mark, name in _MARKS if head.startswith(mark)), encoding or "UTF-8")
 
 
 def parse_json(text: str) -> Any:
@@ -103,6 +97,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 _FILLED = re.compile(r"[^\s\ufeff]")
+# What may stand where JSON stops being valid, and the remedy.
+_SLIPS = (
+    ("```", "; remove the Markdown fence (```) around it"),
+    (("//", "/*", "#"), "; remove the comment, which JSON does not allow"),
+    (("}", "]", ","), "; look for a comma too many"),
+    (("'", "“", "”", "‘"), "; put names and text in straight double quotes"),
+)
 _TOO_DEEP = f"it is nested too deeply: the limit is {MAX_NESTING} levels"
 
 
@@ -112,6 +113,11 @@ def _json_errors() -> Iterator[None]:
         yield
     except RecursionError:
         raise BadSample(_TOO_DEEP) from None
+    except json.JSONDecodeError as error:
+        at_error = error.doc[error.pos : error.pos + 3]
+        slip = next((advice for start, advice in _SLIPS if at_error.startswith(start)), "")
+        place = f"line {error.lineno}, column {error.colno}" if "\n" in error.doc else f"column {error.colno}"
+        raise BadSample(f"it is not valid JSON ({error.msg.removesuffix(' at')} at {place}){slip}") from None
     except ValueError as error:
         raise BadSample(f"it is not valid JSON ({error})") from None
 

@@ -16,7 +16,6 @@ def test_awkward_images_give_the_expected_results(tmp_path):
     expected = {
         "bom.jpg": "café at dusk",
         "utf16.jpg": "夕方の猫",
-        "cp1252.jpg": "the dog’s café",
         "UPPER.JPG": "upper case",
         "kohya.jpg": "from a caption file",
         "shot.v1.jpg": "first take",
@@ -31,21 +30,20 @@ def test_awkward_images_give_the_expected_results(tmp_path):
     }
     assert column(lake, "format")["really_png.jpg"] == "png"
     reasons = {os.path.basename(name): reason for name, reason in report.rejected}
-    assert reasons.keys() == {"truncated.jpg", "zero_bytes.jpg", "error_page.jpg"}
+    assert reasons.keys() == {"truncated.jpg", "zero_bytes.jpg", "error_page.jpg", "cp1252.jpg"}
     assert "cut off" in reasons["truncated.jpg"] and "empty" in reasons["zero_bytes.jpg"]
     assert "web page" in reasons["error_page.jpg"]
     assert report.without_caption == 2
     assert [os.path.basename(name) for name in report.captions_without_media] == ["orphan.txt"]
-    assert report.guessed_encodings == {str(AWKWARD / "images/cp1252.txt"): "cp1252"}
+    assert "cp1252.txt" in reasons["cp1252.jpg"] and "--encoding" in reasons["cp1252.jpg"]
 
 
 def test_options_set_the_encoding_and_split_lines(tmp_path):
-    report = packlake.ingest(tmp_path / "lake", AWKWARD / "images", encoding="cp1251", caption_per_line=True)
+    packlake.ingest(tmp_path / "lake", AWKWARD / "images", encoding="cp1251", caption_per_line=True)
     captions = column(packlake.open(tmp_path / "lake"), "captions")
     assert captions["two_lines.jpg"] == ["line one", "line two"]
     assert captions["cp1252.jpg"] == ["the dog’s cafй"]
     assert captions["bom.jpg"] == ["café at dusk"]
-    assert not report.guessed_encodings
 
 
 @pytest.mark.parametrize(
@@ -54,14 +52,21 @@ def test_options_set_the_encoding_and_split_lines(tmp_path):
         ("naïve façade", "cp1252"),
         ("a cat", "utf-16-le"),
         ("a cat", "utf-16-be"),
-        ("猫", "utf-32"),
+        ("雪山", "gbk"),  # its bytes are valid UTF-8 too
         ("夕方の公園で猫が静かに眠っています。", "shift_jis"),
         ("Кошка спит на тёплом подоконнике вечером", "cp1251"),
     ],
 )
 def test_captions_in_other_encodings(tmp_path, text, encoding):
-    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": (text + "\r\n").encode(encoding)})
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": (text + "\r\n").encode(encoding)}, encoding=encoding)
     assert column(lake, "caption") == {"a.jpg": text}
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_no_encoding_is_guessed_and_the_sample_stays_in_the_lake(tmp_path, encoding):
+    lake_of(tmp_path, {"a.jpg": 1, "a.txt": "café".encode(encoding), "b.jpg": 2}, encoding=encoding)
+    lake, report = lake_of(tmp_path, {}, prune=True)
+    assert "--encoding" in report.rejected[0].reason and column(lake, "caption") == {"a.jpg": "café", "b.jpg": None}
 
 
 def test_sidecars_become_columns_and_bytes_are_kept(tmp_path):

@@ -32,7 +32,7 @@ def lines(records):
     [
         ("m.csv", SHEET),
         ("m.csv", SHEET.replace("\n", "\r\n").replace("/", "\\").encode("utf-16")),
-        ("m.csv", GERMAN_SHEET.encode("cp1252")),
+        ("m.csv", GERMAN_SHEET.encode("utf-8-sig")),
         ("m.tsv", "\ufeffpath\ttext\tscore\npics/007.jpg\ta, b\t5.5\npics/café.jpg\tthe café\t6.25\n"),
         ("m.jsonl", "\ufeff" + lines(RECORDS).replace("\n", "\r\n\r\n")),
         ("m.jsonl", json.dumps(RECORDS, indent=2)),

@@ -39,7 +39,7 @@ def test_tables_in_memory_leave_media_alone(lake, tmp_path, table):
     [
         'key,score,caption\n001.jpg,5.5,"a, b"\nsub/café.jpg,6,é\n',
         '\ufeffKey , Score,CAPTION\r\n./001.jpg, 5.5,"a, b"\r\n\r\n,,\r\nsub\\café.jpg,6,é'.encode(),
-        "sep=;\nScores of May\n\nkey;score;caption;\n001.jpg;5,5;a, b;\nsub/café.jpg;6;é;\n".encode("cp1252"),
+        "sep=;\nScores of May\n\nkey;score;caption;\n001.jpg;5,5;a, b;\nsub/café.jpg;6;é;\n".encode("utf-8-sig"),
         ("key\tscore\tcaption\n001.jpg\t5.5\ta, b\n" + unicodedata.normalize("NFD", "sub/café.jpg") + "\t6\té").encode(
             "utf-16"
         ),

@@ -52,14 +52,14 @@ def test_a_point_that_may_mark_thousands():
 def test_what_the_csv_module_writes_reads_back(rows, delimiter, encoding):
     sheet = io.StringIO()
     csv.writer(sheet, delimiter=delimiter).writerows([["Title"], ["Key", "x"], *(map(guard_formula, r) for r in rows)])
-    table = read_delimited(decode_text(sheet.getvalue().encode(encoding)).text, ["key"])
+    table = read_delimited(decode_text(sheet.getvalue().encode(encoding)), ["key"])
     assert [tuple(row.values()) for row in table.to_pylist()] == rows
 
 
 @given(st.text(st.sampled_from('key,;"\n{}[]:1 \0\ufeff'), max_size=30).map(str.encode) | st.binary(max_size=30))
 def test_any_bytes_are_read_or_refused(data):
     with suppress(BadSample):
-        text = decode_text(data).text
+        text = decode_text(data)
         with suppress(BadSample):
             assert read_delimited(text, None).num_columns
         assert [parse_json(text)] == list(json_values(text))

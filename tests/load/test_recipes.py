@@ -190,7 +190,7 @@ def test_a_wrong_lake(recipe, lake, expected):
         Dataset.from_config(recipe("\nsize = 8", lake))
 
 
-@pytest.mark.parametrize(("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (b"", "utf-16"), (b"", "cp1252")])
+@pytest.mark.parametrize(("mark", "encoding"), [(codecs.BOM_UTF8, "utf-8"), (b"", "utf-16")])
 def test_files_as_editors_save_them(recipe, mark, encoding):
     path = recipe("size = 8\nsql = 'n = 1'\ncaptions.trigger = 'café'\n")
     path.write_bytes(mark + path.read_text().replace("\n", "\r\n").encode(encoding))

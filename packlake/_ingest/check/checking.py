@@ -48,7 +48,8 @@ def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[It
     elif outcome is None:
         report.unchanged += 1
     else:
-        report.guessed_encodings |= outcome.fields.guessed_encodings
+        for remark in (*item.remarks, *outcome.fields.remarks):
+            report._remark(item.media.path, remark)
         for note in outcome.fields.notes:
             report._note(note)
         add(item, outcome)

@@ -46,7 +46,9 @@ class Nested(str):
 class Fields:
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    guessed_encodings: dict[str, str] = field(default_factory=dict)
+    """Sentences for the report that hold for many samples. Each is said once."""
+    remarks: list[str] = field(default_factory=list)
+    """What is odd about this sample, worded like a rejection's reason. The report puts the file's name in front."""
 
 
 def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fields:
@@ -54,13 +56,13 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fi
     fields = Fields()
     texts: Pairs = []
     for column, file in item.texts.items():
-        text = _read_text(file, settings, fields).strip()
+        text = _read_text(file, settings).strip()
         if settings.caption_per_line:
             lines = [line.strip() for line in text.split("\n") if line.strip()]
             texts.append(("captions" if column == "caption" else column, lines))
         elif not (item.exported and text.split() == (item.fields.get(column) or "").split()):
             texts.append((column, text))
-    beside = [pair for name, file in item.jsons.items() for pair in flatten(read_json(name, file, settings, fields))]
+    beside = [pair for name, file in item.jsons.items() for pair in flatten(read_json(name, file, settings))]
     row = [pair for pair in flatten(item.fields) if not (item.exported and pair[0] in (*BUILT_IN, *reserved))]
     if not item.exported:
         _name_the_caption(texts, beside, row, settings.rename, fields)
@@ -76,9 +78,9 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fi
     return fields
 
 
-def read_json(name: str, file: File, settings: Settings, fields: Fields) -> dict[str, Any]:
+def read_json(name: str, file: File, settings: Settings) -> dict[str, Any]:
     """The fields of a JSON file, under `name` if it has one. A label such as .cls is a whole number or else text."""
-    text = _read_text(file, settings, fields).strip()
+    text = _read_text(file, settings).strip()
     if split_name(file.name)[1] in LABEL_EXTENSIONS:
         is_whole = len(text) < 19 and text.removeprefix("-").isdecimal() and str(int(text)) == text
         return {name: int(text) if is_whole else text or None}
@@ -126,14 +128,11 @@ def _could_be_caption(value: Any) -> bool:
     return all(entry is None or isinstance(entry, str | int | float) for entry in entries)
 
 
-def _read_text(file: File, settings: Settings, fields: Fields) -> str:
+def _read_text(file: File, settings: Settings) -> str:
     try:
-        text, guessed = decode_text(file.read(MAX_SIDECAR_BYTES), settings.encoding)
+        return decode_text(file.read(MAX_SIDECAR_BYTES), settings.encoding)
     except BadSample as error:
         raise BadSample(f"its sidecar {file.name} cannot be used: {error}") from None
-    if guessed:
-        fields.guessed_encodings[file.path] = guessed
-    return text
 
 
 def _place(name: str, value: Any, rename: Mapping[str, str], taken: dict[str, Any], fields: Fields) -> None:

@@ -41,6 +41,8 @@ class Item:
     """In order, if `media` is a folder of frames."""
     fault: str | None = None
     """Why it has to be rejected, if the reader can already tell."""
+    remarks: list[str] = field(default_factory=list)
+    """For the report, if it is taken in."""
     exported: bool = False
     """True if `fields` is a row that `export` wrote, with packlake's own columns."""
     place: tuple[Shard, int] | None = None

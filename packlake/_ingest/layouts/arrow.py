@@ -103,7 +103,7 @@ def saved_dataset_items(state: File, prefix: str, in_dict: bool, scan: Scan) -> 
     """A folder that `save_to_disk` wrote. `in_dict` says that it is one split of a DatasetDict."""
     folder = posixpath.dirname(state.path)
     try:
-        described = parse_json(decode_text(state.read(MAX_SIDECAR_BYTES)).text)
+        described = parse_json(decode_text(state.read(MAX_SIDECAR_BYTES)))
         names = [posixpath.basename(one["filename"]) for one in described["_data_files"]]
     except (BadSample, KeyError, TypeError) as error:
         scan.fail(state.path, f"it does not list the dataset's files ({error}); save the dataset again")

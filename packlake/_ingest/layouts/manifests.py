@@ -119,10 +119,7 @@ class Manifest:
         return self._decoded(file.read(limit), file)
 
     def _decoded(self, data: bytes, file: File) -> str:
-        text, guessed = decode_text(data, self._scan.settings.encoding)
-        if guessed:
-            self._scan.report.guessed_encodings[file.path] = guessed
-        return text
+        return decode_text(data, self._scan.settings.encoding)
 
     def _lines(self) -> Iterator[tuple[str, str]]:
         """The lines that are not blank, with their names. A large file in UTF-8 is streamed."""

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from packlake._errors import BadSample
-from packlake._ingest.check.fields import CAPTION_NAMES, LABEL_EXTENSIONS, MAX_SIDECAR_BYTES, Fields, read_json
+from packlake._ingest.check.fields import CAPTION_NAMES, LABEL_EXTENSIONS, MAX_SIDECAR_BYTES, read_json
 from packlake._ingest.find.files import File
 from packlake._ingest.find.items import MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, Item
 from packlake._ingest.find.scan import Scan
@@ -110,7 +110,7 @@ class _Shard:
         item.implied = {"shard": printable(self._prefix + shard)}
         _add_sidecars(item, files)
         if self._exported or scan.settings.key:
-            record = read_json("", item.jsons[""], scan.settings, Fields()) if "" in item.jsons else {}
+            record = read_json("", item.jsons[""], scan.settings) if "" in item.jsons else {}
             if is_exported(record):
                 item.key, item.fields, item.exported = record["key"], record, True
                 item.jsons, item.implied = {}, {}

@@ -136,13 +136,12 @@ def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserT
         return UserTable(pq.read_table(pa.BufferReader(data)))
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise BadSample("it is a spreadsheet or an archive; save the sheet as CSV")
-    text, guessed = decode_text(data, encoding)
+    text = decode_text(data, encoding)
     del data
-    notes = [f"{name} is not UTF-8 and was read as {guessed}. If that is wrong, give --encoding."] if guessed else []
     if re.search(r"(?i)\.(jsonl?|ndjson)(\.gz)?$", path) or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return UserTable(_from_json(text), notes=notes)
+        return UserTable(_from_json(text))
     try:
-        return UserTable(read_delimited(text, [header_has] if header_has else None), untyped=True, notes=notes)
+        return UserTable(read_delimited(text, [header_has] if header_has else None), untyped=True)
     except NoSuchColumn as error:
         raise BadSample(
             f'it has no column "{header_has}".{did_you_mean(str(header_has), error.names)} Its columns are '

@@ -36,7 +36,7 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
             data = b"" if size > limit else file.read(size or MAX_BYTES + 1)
         if size > limit or (not size and len(data) > MAX_BYTES):
             raise BadSample(f"it is larger than {(limit if size else MAX_BYTES) >> 20:,} MiB")
-        return decode_text(data).text
+        return decode_text(data)
     except (OSError, BadSample) as error:
         reason = str(getattr(error, "strerror", error))
         raise PacklakeError(f"{path} cannot be read: {re.sub(r',? or name [^;]*--encoding', '', reason)}.") from None

@@ -11,6 +11,8 @@ from packlake._errors import PacklakeError, counted, listed
 if TYPE_CHECKING:
     from packlake._ingest.report import IngestReport
 
+_FINDINGS = ("rejected", "remarks", "skipped")
+
 
 @click.command(short_help="Pack media and captions into a lake.")
 @click.argument("lake")
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 @click.option("--root", metavar="FOLDER", help="Where a manifest's paths start. [default: its own folder]")
 @click.option("--kohya/--no-kohya", default=True, help="Read a folder name such as 10_dog as repeats and class.")
 @click.option("--link", is_flag=True, help="Index loose files and uncompressed tars where they lie; copy nothing.")
-@click.option("--encoding", metavar="NAME", help="Of text files that are not Unicode. [default: guessed]")
+@click.option("--encoding", metavar="NAME", help="Of text files without a byte-order mark. [default: UTF-8]")
 @click.option("--caption-per-line", is_flag=True, help="Each line of a caption file is a caption of its own.")
 @click.option("--animations", is_flag=True, help="Take animated GIF, WebP and PNG files as videos.")
 @click.option("--frame-folders-fps", type=float, metavar="FPS", help="Take each innermost folder of images as a video.")
@@ -61,7 +63,8 @@ def ingest(
         lake, sources, attach=pairs("--attach", attach), rename=pairs("--rename", rename), **options
     )
     if as_json:
-        click.echo(to_json(vars(report) | {"rejected": [one._asdict() for one in report.rejected]}, indent=2))
+        findings = {name: [found._asdict() for found in getattr(report, name)] for name in _FINDINGS}
+        click.echo(to_json(vars(report) | findings, indent=2))
     else:
         _print(report, options["dry_run"])
     with csv_file(rejected, ("name", "reason")) as write:
@@ -80,10 +83,7 @@ def _print(report: IngestReport, dry_run: bool) -> None:
         say(f"Columns: {', '.join(f'{name} ({kind})' for name, kind in report.columns.items())}.")
     say_some("Rejected", [f"{name}: {reason}" for name, reason in report.rejected])
     say_some("Captions without media", report.captions_without_media)
-    say_some(
-        "Not UTF-8, so the encoding was guessed; --encoding sets it",
-        [f"{name}: {encoding}" for name, encoding in report.guessed_encodings.items()],
-    )
+    say_some("Taken in, with a remark", [f"{name}: {remark}" for name, remark in report.remarks])
     if report.ignored:
         kinds = (
             f"{count:,} {'.' + ending if ending else 'without extension'}" for ending, count in report.ignored.items()

@@ -46,7 +46,7 @@ def _text_of(sql: str) -> str:
     if not sql.lower().endswith(".sql"):
         return sql
     try:
-        return decode_text(Path(sql).read_bytes()).text
+        return decode_text(Path(sql).read_bytes())
     except (OSError, BadSample) as error:
         raise PacklakeError(f"{sql} cannot be read: {getattr(error, 'strerror', error)}.") from None
 
