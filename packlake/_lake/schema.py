@@ -63,6 +63,8 @@ SCHEMA = pa.schema(
     ]
 )
 CAPTION_COLUMNS = ("caption", "captions")
+VIDEO_FLAGS = ("hdr",)
+"""The true/false columns that ingest fills for videos. SQL sees them as false for every other sample."""
 BUILT_IN = frozenset(SCHEMA.names) - set(CAPTION_COLUMNS)
 """The columns that only packlake may set."""
 
@@ -72,8 +74,9 @@ def visible(schema: pa.Schema) -> list[str]:
 
 
 def is_locator(kind: pa.DataType) -> bool:
-    """True for a locator and for a list of them."""
-    return (kind.value_type if is_list(kind) else kind) == LOCATOR
+    """True for a locator and for a list of them, in whichever of Arrow's equivalent types an engine has stored it."""
+    item = kind.value_type if is_list(kind) else kind
+    return pa.types.is_struct(item) and {field.name for field in item} == set(LOCATOR.names)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -91,6 +94,13 @@ def is_text(kind: pa.DataType) -> bool:
 
 def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def holds_floats(kind: pa.DataType) -> bool:
+    """True for a floating-point type, and for lists and structs of stored types that have one inside."""
+    if pa.types.is_list(kind) or pa.types.is_struct(kind):
+        return any(holds_floats(kind.field(number).type) for number in range(kind.num_fields))
+    return pa.types.is_floating(kind)
 
 
 def has_mark(field: pa.Field, mark: bytes) -> bool:

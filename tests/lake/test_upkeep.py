@@ -10,7 +10,8 @@ from fixtures import AWKWARD, column, counts, damage, lake_of, photo_folder, wri
 
 import packlake
 from packlake import PacklakeError
-from packlake._lake.index.commits import Index, patch
+from packlake._lake.index.arrays import patch
+from packlake._lake.index.commits import Index
 from packlake._lake.store import packs
 from packlake._lake.upkeep import compact
 

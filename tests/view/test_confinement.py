@@ -12,7 +12,8 @@ from view.client import HOSTILE_NAME, TOGETHER, viewing
 
 import packlake
 from packlake._lake.browse.bounded import Limits
-from packlake._lake.index.commits import Index, patch
+from packlake._lake.index.arrays import patch
+from packlake._lake.index.commits import Index
 from packlake._lake.store.blobs import checksum
 
 pytestmark = TOGETHER

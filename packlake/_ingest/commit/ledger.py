@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
-from packlake._lake.index.commits import read_index_file
+from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import has_text
 from packlake._lake.schema import blob_fields, is_text, locators_in

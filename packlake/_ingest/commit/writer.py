@@ -16,7 +16,8 @@ from packlake._ingest.commit.ledger import Known, Ledger
 from packlake._ingest.commit.packer import Packed, Packer, Row
 from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
-from packlake._lake.index.commits import Edit, Index, create_lake, patch
+from packlake._lake.index.arrays import patch
+from packlake._lake.index.commits import Edit, Index, create_lake
 from packlake._lake.index.snapshot import is_lake
 from packlake._lake.schema import COMPUTED, has_mark, is_locator, needed_frame_indexes
 from packlake._lake.store.blobs import Locator

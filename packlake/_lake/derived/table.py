@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake.index.commits import Edit, Index, read_index_file
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import Snapshot, has_table, read_snapshot
 from packlake._lake.schema import BLOB, LOCATOR

@@ -15,7 +15,8 @@ from packlake._lake import schema
 from packlake._lake.edit.computed import owner_of
 from packlake._lake.edit.delimited import typed
 from packlake._lake.edit.tables import UserTable, read_table
-from packlake._lake.index.commits import Edit, Index, patch
+from packlake._lake.index.arrays import patch
+from packlake._lake.index.commits import Edit, Index
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, quote
 from packlake._lake.store.storage import Storage

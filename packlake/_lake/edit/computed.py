@@ -24,7 +24,8 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake import schema
-from packlake._lake.index.commits import Index, read_index_file
+from packlake._lake.index.commits import Index
+from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot, is_lake, read_snapshot
 from packlake._lake.rows import Rows
 from packlake._lake.sql.engine import connect

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import schema
 from packlake._lake.edit.annotate import AnnotateReport, admit_column, by_file, column_for, write_changes
-from packlake._lake.index.commits import Edit, Index, patch
+from packlake._lake.index.arrays import patch
+from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, guarded, quote

@@ -27,7 +27,8 @@ from packlake._lake.edit.computed import (
     receipt_column,
     receipts,
 )
-from packlake._lake.index.commits import Edit, Index, conform, patch
+from packlake._lake.index.arrays import conform, patch, take_rows, without_nan
+from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import connect
@@ -163,7 +164,7 @@ class Results:
             if _has_gap(types[column]) and not schema.is_unknown(types[column]):
                 raise PacklakeError(f'"{column}" has a field without any value, whose type is unknown: {cells.type}.')
             try:
-                admitted[column] = cells.cast(types[column])
+                admitted[column] = without_nan(cells.cast(types[column]))
                 for earlier in (*self._pieces, *self._loose) if types[column] != self._types.get(column) else ():
                     if column in earlier.schema.names:
                         earlier[column].cast(types[column])
@@ -206,7 +207,7 @@ class Results:
             numbers, places = found["_piece"].to_numpy(), found["_place"].to_numpy()
             starts = np.flatnonzero(np.diff(numbers, prepend=-1))
             parts = zip(numbers[starts], np.split(places, starts[1:]), strict=True)
-            values = pa.concat_tables(conform(pieces[number].take(own), layout) for number, own in parts)
+            values = pa.concat_tables(conform(take_rows(pieces[number], own), layout) for number, own in parts)
             old = edit.read(file)
             new = patch(old, found["_row"].to_numpy(), values)
             if edit.schema != edit.snapshot.schema or not new.select(layout.names).equals(old.select(layout.names)):

@@ -7,19 +7,20 @@ import os
 import random
 import time
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from deltalake import CommitProperties, DeltaTable, Schema
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
 from packlake._errors import PacklakeError
+from packlake._lake.index.arrays import conform
+from packlake._lake.index.checksums import new_name
+from packlake._lake.index.files import encode, read_index_file
 from packlake._lake.index.log import read_commit
 from packlake._lake.index.snapshot import (
     INDEX,
@@ -39,7 +40,6 @@ from packlake._lake.schema import FORMAT_VERSION, SCHEMA
 from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
 
 _ATTEMPTS = 100
-_ROW_GROUP_ROWS = 65536
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
@@ -92,36 +92,6 @@ def create_table(storage: Storage, folder: str, schema: pa.Schema) -> None:
     _sync_commit(storage, folder, 0)
 
 
-def read_index_file(snapshot: Snapshot, name: str, schema: pa.Schema) -> pa.Table:
-    """The file's rows in `schema`, with nulls for the columns that are younger than the file."""
-    try:
-        with pa.OSFile(snapshot.path_of(name)) as file:
-            parquet = pq.ParquetFile(file, page_checksum_verification=True)
-            table = parquet.read([column for column in schema.names if column in parquet.schema_arrow.names])
-    except (OSError, pa.ArrowInvalid) as error:
-        raise snapshot.unreadable(name, error) from None
-    return conform(table, schema)
-
-
-def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    columns = [
-        table[field.name].cast(field.type) if field.name in table.schema.names else pa.nulls(len(table), field.type)
-        for field in schema
-    ]
-    return pa.table(columns, schema=schema)
-
-
-def patch(table: pa.Table, positions: Sequence[int], values: pa.Table) -> pa.Table:
-    """Set the columns of `values` in the rows at `positions`."""
-    take = np.arange(len(table))
-    take[positions] = len(table) + np.arange(len(values))
-    for name in values.schema.names:
-        field = table.schema.field(name)
-        both = pa.chunked_array([*table[name].chunks, *values[name].cast(field.type).chunks], field.type)
-        table = table.set_column(table.schema.get_field_index(name), field, both.take(take))
-    return table
-
-
 class Edit:
     """New index files, durable but invisible until they are committed. Set `schema` before writing any."""
 
@@ -144,15 +114,14 @@ class Edit:
     def append(self, table: pa.Table) -> None:
         if not len(table):
             return
-        storage, name = self.snapshot.storage, f"part-{uuid.uuid4().hex}.parquet"
+        content = encode(conform(table, self.schema))
+        storage, name = self.snapshot.storage, new_name(content)
         self._written.append(name)
         path = f"{self.snapshot.folder}/{name}"
         with storage.writing(), storage.create(path) as file:
-            table = conform(table, self.schema)
-            pq.write_table(table, file, compression="zstd", row_group_size=_ROW_GROUP_ROWS, write_page_checksum=True)
-            size = file.tell()
+            file.write(content)
         storage.sync(path)
-        self.include(name, len(table), size)
+        self.include(name, len(table), len(content))
 
     def include(self, name: str, rows: int, size: int) -> None:
         """Add an index file that is already there."""

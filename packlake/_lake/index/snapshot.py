@@ -5,16 +5,20 @@ from __future__ import annotations
 import json
 import os
 import pickle
+import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, check_whole, did_you_mean, listed
+from packlake._lake.index import checksums
 from packlake._lake.schema import FORMAT_VERSION
 from packlake._lake.store import cache
 from packlake._lake.store.ranges import Lost, Range, fetch
@@ -58,8 +62,8 @@ class Snapshot:
 
     @property
     def paths(self) -> list[str]:
-        """Of the index files, on this machine."""
-        if not self.storage.is_remote:
+        """Where the index files lie on this machine. Each has been checked."""
+        if not self.storage.is_remote and sum(self.sizes.values()) < _DOWNLOAD_BYTES:
             return list(map(self.path_of, self.files))
         with ThreadPoolExecutor(_DOWNLOADS) as pool:
             return list(pool.map(self.path_of, self.files))
@@ -99,24 +103,53 @@ class Snapshot:
         return number
 
     def path_of(self, name: str) -> str:
-        """Index files never change, so a remote one is downloaded once per machine."""
-        if not self.storage.is_remote:
-            return self.storage.path(f"{self.folder}/{name}")
+        """Return where an index file lies on this machine, having checked that it is as it was written.
 
-        def download(folder: Path) -> dict[str, Any]:
-            with (folder / "file").open("wb") as file:
-                for at in range(0, self.sizes[name], _DOWNLOAD_BYTES):
-                    wanted = Range(f"{self.folder}/{name}", at, min(_DOWNLOAD_BYTES, self.sizes[name] - at))
-                    file.write(fetch(self.storage, wanted))
-            (folder / "file").rename(folder / name)
-            return {}
-
-        entry = cache.entry("index file", self.table_id, name)
+        The path is a prefix of one length for all files, and then the name. Index files never change, so a remote one
+        is downloaded once per machine.
+        """
         try:
-            cache.fill(entry, download)
+            if not self.storage.is_remote:
+                checksums.check_once(path := self.storage.path(f"{self.folder}/{name}"), *self._facts(name))
+                return path
+            entry = cache.entry("index file", self.table_id, name)
+            cache.fill(entry, partial(self._download, name))
+            try:
+                checksums.check_once(str(entry / name), *self._facts(name))
+            except checksums.DamagedFile:  # perhaps only this machine's copy is
+                shutil.rmtree(entry, ignore_errors=True)
+                cache.fill(entry, partial(self._download, name))
+                checksums.check(str(entry / name), *self._facts(name))
+            return str(entry / name)
+        except checksums.DamagedFile as error:
+            raise self.unreadable(name, error) from None
+
+    def check_stored(self, name: str) -> None:
+        """Check an index file as the lake holds it now, trusting neither a downloaded copy nor an earlier check."""
+        try:
+            if not self.storage.is_remote:
+                checksums.check(self.storage.path(f"{self.folder}/{name}"), *self._facts(name))
+                return
+            with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as folder:
+                self._download(name, Path(folder))
+                checksums.check(f"{folder}/{name}", *self._facts(name))
+        except checksums.DamagedFile as error:
+            raise self.unreadable(name, error) from None
+
+    def _facts(self, name: str) -> tuple[str, int, int | None]:
+        """Return a file's name, bytes and rows. The log need not give the rows."""
+        return name, self.sizes[name], self.files.get(name) or None
+
+    def _download(self, name: str, folder: Path) -> dict[str, Any]:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        size = self.sizes[name]
+        try:
+            with (folder / name).open("wb") as file:
+                for at in range(0, size, _DOWNLOAD_BYTES):
+                    file.write(fetch(self.storage, Range(f"{self.folder}/{name}", at, min(_DOWNLOAD_BYTES, size - at))))
         except Lost:
-            raise self.unreadable(name, "it is missing or cut off") from None
-        return str(entry / name)
+            raise checksums.DamagedFile("it is missing or cut off") from None
+        return {}
 
     def unreadable(self, name: str, reason: object) -> PacklakeError:
         path = self.storage.path(f"{self.folder}/{name}")

@@ -15,8 +15,8 @@ from packlake._errors import PacklakeError, listed
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import TAGS, Snapshot, read_snapshot
-from packlake._lake.schema import common_type, is_list, is_locator, visible
-from packlake._lake.sql.engine import connect, literal, quote
+from packlake._lake.schema import VIDEO_FLAGS, common_type, is_list, is_locator, visible
+from packlake._lake.sql.engine import NO_VIDEO_FLAG, connect, literal, quote
 from packlake._lake.store.storage import Storage
 
 _HISTORY = pa.schema(
@@ -101,13 +101,16 @@ def restore(storage: Storage, version: int | str) -> int:
 def diff(old: Snapshot, new: Snapshot) -> pa.Table:
     """Only the index files that the two do not share are read."""
 
-    def without_shared(one: Snapshot, other: Snapshot) -> Snapshot:
-        return replace(one, files={name: rows for name, rows in one.files.items() if name not in other.files})
+    def without_shared(side: Snapshot, other: Snapshot) -> Snapshot:
+        return replace(side, files={name: rows for name, rows in side.files.items() if name not in other.files})
 
     tests = []
     for name in dict.fromkeys([*visible(new.schema), *visible(old.schema)]):
         types = [side.schema.field(name).type if name in side.schema.names else None for side in (old, new)]
         values = [_comparable(view, name, kind) for view, kind in zip(("earlier", "samples"), types, strict=True)]
+        if name in VIDEO_FLAGS and set(types) == {None, pa.bool_()}:  # the first video changes no image
+            side = types.index(None)
+            values[side] = NO_VIDEO_FLAG.format(kind=f"{('earlier', 'samples')[side]}.kind")
         if None not in types and common_type(*types) is None:
             differs = f"{values[0]} IS NOT NULL OR {values[1]} IS NOT NULL"
         else:
@@ -130,5 +133,5 @@ def _comparable(view: str, name: str, kind: pa.DataType | None) -> str:
     if kind is None:
         return "NULL"
     if is_locator(kind):
-        return f"[one.checksum FOR one IN {column}]" if is_list(kind) else f"{column}.checksum"
+        return f"[locator.checksum FOR locator IN {column}]" if is_list(kind) else f"{column}.checksum"
     return column

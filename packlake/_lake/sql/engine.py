@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import re
 import tempfile
@@ -18,12 +19,16 @@ from duckdb.func import FunctionNullHandling, PythonUDFType
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import visible
+from packlake._lake.schema import VIDEO_FLAGS, holds_floats, visible
 from packlake._lake.store import cache
 from packlake._plan.buckets import Buckets, assign
 
 Connection = duckdb.DuckDBPyConnection
+
+NO_VIDEO_FLAG = "CASE WHEN {kind} != 'video' THEN false END"
+"""What SQL sees in one of `VIDEO_FLAGS` where nothing is stored."""
 
 _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoinstall_known_extensions": False,
@@ -96,19 +101,41 @@ def connect(
 
 
 def _create_view(db: Connection, view: str, snapshot: Snapshot, reveal: Sequence[str]) -> list[str]:
-    """Returns the files that it reads."""
+    """Create the view of a version's live rows, and return the paths that DuckDB must be allowed to read for it."""
     # The empty table supplies the columns that no file holds yet.
     db.register(f"_{view}_schema", snapshot.schema.empty_table())
     rows = f"SELECT *, NULL::VARCHAR AS _file, NULL::BIGINT AS _row FROM _{view}_schema"
-    if paths := snapshot.paths:
+    paths = snapshot.paths
+    patterns = list(map(glob.escape, paths))  # DuckDB takes every path for a pattern
+    if paths:
+        prefix = paths[0].removesuffix(next(iter(snapshot.files)))
         rows += (
-            " UNION ALL BY NAME SELECT *, parse_filename(_path) AS _file, file_row_number AS _row FROM read_parquet("
-            f"[{', '.join(map(literal, paths))}], union_by_name = true, hive_partitioning = false,"
-            " filename = '_path')"
+            f" UNION ALL BY NAME SELECT *, substr(_path, {len(prefix) + 1}) AS _file, file_row_number AS _row"
+            f" FROM read_parquet([{', '.join(map(literal, patterns))}], union_by_name = true,"
+            " hive_partitioning = false, filename = '_path')"
         )
-    columns = ", ".join(map(quote, [*visible(snapshot.schema), *reveal]))
+    values = {name: quote(name) for name in [*visible(snapshot.schema), *reveal]}
+    may_hold_nan = not all(map(checksum_in, snapshot.files))  # the files that have a checksum were written without
+    for field in snapshot.schema:
+        if field.name in values and may_hold_nan:
+            values[field.name] = _without_nan(quote(field.name), field.type)
+        if field.name in VIDEO_FLAGS and field.type == pa.bool_():
+            values[field.name] = f"coalesce({quote(field.name)}, {NO_VIDEO_FLAG.format(kind='kind')})"
+    columns = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
     db.execute(f"CREATE VIEW {view} AS SELECT {columns} FROM ({rows}) WHERE _deleted IS NOT true")
-    return paths
+    return list(dict.fromkeys([*paths, *patterns]))
+
+
+def _without_nan(value: str, kind: pa.DataType) -> str:
+    """Return SQL for a value with NULL in place of each NaN, which DuckDB would rank above every number."""
+    if not holds_floats(kind):
+        return value
+    if pa.types.is_floating(kind):
+        return f"CASE WHEN isnan({value}) THEN NULL ELSE {value} END"
+    if pa.types.is_list(kind):
+        return f"list_transform({value}, lambda _item: {_without_nan('_item', kind.value_type)})"
+    fields = (f"{quote(field.name)} := {_without_nan(f'{value}[{literal(field.name)}]', field.type)}" for field in kind)
+    return f"CASE WHEN {value} IS NOT NULL THEN struct_pack({', '.join(fields)}) END"
 
 
 def _bucket(widths: pa.ChunkedArray, heights: pa.ChunkedArray, options: pa.ChunkedArray) -> pa.Array:
@@ -133,7 +160,7 @@ def _reword(message: str, columns: list[str]) -> str:
         return f'Column "{name}" is not in this lake.{hint} Columns: {listed(columns, 40)}.'
     if ours := re.search(r"PacklakeError: (.*)", message):
         return ours[1]
-    if found := re.search(r"(?:No files found|Cannot open file).*?(part-\w+\.parquet)", message):
+    if found := re.search(r"(?:No files found|Cannot open file).*?([\w.-]+\.parquet)", message):
         return f"The index file {found[1]} is missing. If a vacuum has just removed it, run this again."
     if "Permission Error" in message:
         return "SQL reads only `samples`. To use another file, pass it in tables= (for packlake query, --table)."

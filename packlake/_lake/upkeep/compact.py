@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_folders
-from packlake._lake.index.commits import Edit, Index, read_index_file
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import INDEX, Snapshot
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, LOCATOR, blob_fields, is_locator, locators_in, visible
 from packlake._lake.sql.engine import quote

@@ -11,8 +11,8 @@ from itertools import groupby
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from packlake._lake.index.arrays import with_items
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import LOCATOR, SCHEMA, blob_fields, is_list
 from packlake._lake.sql.engine import Connection, connect, literal, quote
@@ -96,11 +96,7 @@ def map_locators(array: pa.Array, change: Callable[[pa.StructArray], pa.StructAr
     if array.type == LOCATOR:
         return change(array)
     if is_list(array.type):
-        lengths = pc.fill_null(pc.list_value_length(array), 0)
-        offsets = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(lengths)])
-        return pa.ListArray.from_arrays(
-            offsets, map_locators(array.flatten(), change), array.type, mask=array.is_null()
-        )
+        return with_items(array, map_locators(array.flatten(), change))
     if pa.types.is_struct(array.type):
         children = [map_locators(child, change) for child in array.flatten()]
         return pa.StructArray.from_arrays(children, fields=list(array.type), mask=array.is_null())

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from packlake._lake.derived.table import cache_folders
-from packlake._lake.index.commits import read_index_file
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.upkeep.references import connect_table, read_checked, references_sql
 from packlake._lake.upkeep.suspects import leave_note
@@ -43,9 +42,7 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
     caches = [read_snapshot(storage, None, folder) for folder in cache_folders(storage)]
     for table in (snapshot, *caches):
         for name in table.files:
-            if storage.is_remote and not storage.stat(f"{table.folder}/{name}"):  # this machine may have a copy
-                raise table.unreadable(name, "it is missing")
-            read_index_file(table, name, table.schema)
+            table.check_stored(name)
     entries = sum(rows for cache in caches for rows in cache.files.values())
     with connect_table(snapshot) as db:
         samples, blobs = db.execute(

@@ -1,0 +1,83 @@
+"""Changing the rows of an index file in memory, however much text they hold."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from packlake._lake.schema import holds_floats
+
+# Arrow's `take` joins the chunks of a column into one array, which cannot hold 2 GiB of text.
+_JOINED_BYTES = 1 << 30
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Return the table with the columns and types of `schema`. A column that it lacks, and every NaN, becomes null."""
+    present = set(table.schema.names)
+    columns = [
+        without_nan(table[field.name].cast(field.type)) if field.name in present else pa.nulls(len(table), field.type)
+        for field in schema
+    ]
+    return pa.table(columns, schema=schema)
+
+
+def without_nan(values: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Return the values with null for each NaN, also inside lists and structs. SQL ranks NaN above every number."""
+    kind = values.type
+    if not holds_floats(kind):
+        return values
+    if isinstance(values, pa.ChunkedArray):
+        return pa.chunked_array(map(without_nan, values.chunks), kind)
+    if pa.types.is_floating(kind):
+        is_nan = pc.is_nan(values)
+        return pc.if_else(is_nan, pa.scalar(None, kind), values) if is_nan.true_count else values
+    if pa.types.is_struct(kind):
+        fields = list(map(without_nan, values.flatten()))
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=values.is_null())
+    return with_items(values, without_nan(values.flatten()))
+
+
+def with_items(lists: pa.ListArray, items: pa.Array) -> pa.ListArray:
+    """Return lists of the same lengths that hold `items` in place of `lists.flatten()`."""
+    lengths = pc.fill_null(pc.list_value_length(lists), 0)
+    offsets = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(lengths)])
+    return pa.ListArray.from_arrays(offsets, items, lists.type, mask=lists.is_null())
+
+
+def patch(table: pa.Table, positions: Sequence[int], values: pa.Table) -> pa.Table:
+    """Set the columns of `values` in the rows at `positions`."""
+    rows = np.arange(len(table))
+    rows[positions] = len(table) + np.arange(len(values))
+    for name in values.schema.names:
+        field = table.schema.field(name)
+        both = pa.chunked_array([*table[name].chunks, *values[name].cast(field.type).chunks], field.type)
+        table = table.set_column(table.schema.get_field_index(name), field, _take(both, rows))
+    return table
+
+
+def take_rows(table: pa.Table, rows: Any) -> pa.Table:
+    """Do what `Table.take` does for a list or array of distinct row numbers, also with over 2 GiB in one column."""
+    numbers = np.asarray(rows, np.int64)
+    return pa.Table.from_arrays([_take(column, numbers) for column in table.columns], schema=table.schema)
+
+
+def _take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
+    if column.num_chunks < 2 or column.nbytes < _JOINED_BYTES:
+        return column.take(rows)
+    order = np.argsort(rows, kind="stable")
+    starts = np.cumsum([0, *map(len, column.chunks)])
+    rows_by_chunk = np.split(rows[order], np.searchsorted(rows[order], starts[1:-1]))
+    pieces = zip(column.chunks, rows_by_chunk, starts, strict=False)
+    wanted = pa.chunked_array(
+        [chunk.take(inside - start) for chunk, inside, start in pieces if len(inside)], column.type
+    )
+    places = np.argsort(order)
+    if wanted.num_chunks < 2 or wanted.nbytes < _JOINED_BYTES:
+        return wanted.take(places)
+    halves = (_take(wanted, half) for half in np.array_split(places, 2))
+    return pa.chunked_array([chunk for half in halves for chunk in half.chunks], column.type)

@@ -1,0 +1,93 @@
+"""Telling that an index file is as it was written. DuckDB checks nothing, and would read a flipped bit as a value.
+
+The checksum is part of the file's name, where it outlives the checkpoints and restores of every engine.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from packlake._lake.store import cache
+
+OUR_FILE = re.compile(r"part-[0-9a-f]{32}(?:-(?P<checksum>[0-9a-f]{16}))?\.parquet")
+"""The name of an index file that packlake wrote. Those of the first release have no checksum."""
+
+_BLOCK_BYTES = 1 << 20
+_WEEK_SECONDS = 7 * 86400
+
+
+class DamagedFile(Exception):
+    """An index file is not as it was written. The message is the reason alone."""
+
+
+def new_name(content: pa.Buffer) -> str:
+    return f"part-{uuid.uuid4().hex}-{xxhash.xxh3_64_hexdigest(content)}.parquet"
+
+
+def checksum_in(name: str) -> str | None:
+    return found["checksum"] if (found := OUR_FILE.fullmatch(name)) else None
+
+
+def check(path: str, name: str, size: int, rows: int | None) -> None:
+    """Read a whole file, and raise DamagedFile unless it is the file that the log describes (as far as it does)."""
+    try:
+        if size and os.path.getsize(path) != size:
+            raise DamagedFile(f"it has {os.path.getsize(path):,} bytes, and was written with {size:,}")
+        if expected := checksum_in(name):
+            if _checksum_of(path) != expected:
+                raise DamagedFile("its bytes do not match their checksum")
+        else:
+            _check_pages(path, rows)
+    except FileNotFoundError:
+        raise DamagedFile("it is missing") from None
+    except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
+        raise DamagedFile(str(error).strip().rstrip(".")) from None
+
+
+def check_once(path: str, name: str, size: int, rows: int | None) -> None:
+    """Do what `check` does, unless this machine has found a large file sound this week and it is untouched since."""
+    if size <= _BLOCK_BYTES and checksum_in(name):  # quicker than asking the cache folder
+        return check(path, name, size, rows)
+    try:
+        found = os.stat(path)
+    except OSError:
+        return check(path, name, size, rows)
+
+    def note_as_sound(_: Path) -> dict[str, Any]:
+        check(path, name, size, rows)
+        return {}
+
+    stamp = found.st_size, found.st_mtime_ns, found.st_ctime_ns, time.time() // _WEEK_SECONDS
+    cache.fill(cache.entry("sound index file", path, size, rows, *stamp), note_as_sound)
+    return None
+
+
+def _checksum_of(path: str) -> str:
+    digest = xxhash.xxh3_64()
+    with open(path, "rb", buffering=0) as file:
+        while block := file.read(_BLOCK_BYTES):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def _check_pages(path: str, rows: int | None) -> None:
+    """Decode a file that has no checksum in its name, by the checksums of its pages where it has those."""
+    with pa.OSFile(path) as file:
+        parquet = pq.ParquetFile(file, page_checksum_verification=True)
+        found = sum(map(len, parquet.iter_batches(8192)))
+        if found != parquet.metadata.num_rows or rows not in (None, found):
+            raise DamagedFile("it does not hold the rows that it was written with")
+        # No checksum covers the footer, but it has each column's name twice, and a misspelt column would read as null.
+        columns = parquet.schema
+        for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
+            if [group.column(n).path_in_schema for n in range(group.num_columns)] != [leaf.path for leaf in columns]:
+                raise DamagedFile("its footer is damaged")

@@ -1,0 +1,46 @@
+"""Reading and writing the Parquet files of the index, or of a cache's table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from packlake._lake.index.arrays import conform
+from packlake._lake.index.snapshot import Snapshot
+
+_ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 65536, 256 << 20
+# Arrow cannot read over 2 GiB of a list column at once.
+_BATCH_ROWS = 16384
+
+
+@contextmanager
+def open_index_file(snapshot: Snapshot, name: str) -> Iterator[pq.ParquetFile]:
+    """Open an index file that has been checked. A failure to read it leaves as a PacklakeError that names it."""
+    path = snapshot.path_of(name)
+    try:
+        with pa.OSFile(path) as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
+    except (OSError, pa.ArrowInvalid) as error:
+        raise snapshot.unreadable(name, error) from None
+
+
+def read_index_file(snapshot: Snapshot, name: str, schema: pa.Schema) -> pa.Table:
+    """Return the file's rows in `schema`, with nulls for the columns that are younger than the file."""
+    with open_index_file(snapshot, name) as parquet:
+        stored = set(parquet.schema_arrow.names)
+        columns = [column for column in schema.names if column in stored]
+        if not (columns and parquet.metadata.num_rows):
+            return conform(parquet.read([]), schema)
+        table = pa.Table.from_batches(parquet.iter_batches(_BATCH_ROWS, columns=columns))
+    return conform(table, schema)
+
+
+def encode(table: pa.Table) -> pa.Buffer:
+    """Return the bytes of an index file that holds these rows."""
+    rows = max(1, min(_ROW_GROUP_ROWS, len(table) * _ROW_GROUP_BYTES // max(1, table.nbytes)))
+    sink = pa.BufferOutputStream()
+    pq.write_table(table, sink, compression="zstd", row_group_size=rows, write_page_checksum=True)
+    return sink.getvalue()
