@@ -1,120 +1,180 @@
-"""The folder that an export goes to. Nothing appears in it until everything has been written."""
+"""The folder that an export goes to. Only files that an earlier export has listed are ever deleted from it.
+
+An export is written to a draft folder of its own, and ends with a listing of its files. From then on it is whole: the
+earlier export's files are deleted, then their listing, and the draft is moved up, its listing last. If that is
+interrupted, the next export completes it first, so one whole export exists at every moment.
+
+A lock keeps a second export on this machine out. Object storage has no lock that ends with its process, so an export
+also writes its name into an owner file, and one that finds another name there stops.
+"""
 
 from __future__ import annotations
 
+import json
 import os
-import posixpath
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from typing import Any, BinaryIO
+from pathlib import PurePosixPath
+from typing import Any
 
-from packlake._errors import PacklakeError
-from packlake._lake.store.storage import PathLike, is_local, locate
+from filelock import FileLock, Timeout
 
-_MARK = ".packlake-export"
-_UNFINISHED = ".unfinished"
+from packlake._errors import PacklakeError, counted, listed
+from packlake._export.files import Folder
+from packlake._lake.store import cache
+from packlake._lake.store.storage import PathLike, locate
 
-
-@dataclass(frozen=True)
-class Folder:
-    filesystem: Any
-    root: str
-    storage_options: Mapping[str, Any] | None
-
-    @property
-    def url(self) -> str:
-        return self.root if is_local(self.filesystem) else self.filesystem.unstrip_protocol(self.root)
-
-    def create(self, name: str) -> BinaryIO:
-        """`name` is made of `safe_name`s."""
-        path = f"{self.root}/{name}"
-        if not is_local(self.filesystem):
-            return self.filesystem.open(path, "wb")
-        os.makedirs(posixpath.dirname(path), exist_ok=True)
-        return open(path, "xb")  # two names that this filesystem takes for one are an error, and no loss
-
-    def write(self, name: str, data: bytes) -> None:
-        with self.create(name) as file:
-            file.write(data)
+_LISTING = ".packlake-export"
+_DRAFTS = ".packlake-drafts"
+_OWNER = "owner"
+# What file managers leave in any folder that they show. These files neither stop an export nor are deleted.
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 @contextmanager
 def staged(
     destination: PathLike, storage_options: Mapping[str, Any] | None, *, overwrite: bool, keep: Iterable[str]
 ) -> Iterator[Folder]:
-    """`keep` names the lake and the files it links to, which must not be in the way."""
+    """Yield a draft folder, whose files replace the earlier export if the block ends well.
+
+    `keep` names the lake and the files it links to, which must not be in the way.
+    """
     filesystem, root = locate(destination, storage_options)
-    root = root.rstrip("/")
+    folder = Folder(filesystem, root.rstrip("/"), storage_options)
     try:
-        existed, old = filesystem.exists(root), _check(filesystem, root, overwrite, keep)
-        folder = Folder(filesystem, f"{root}/{_UNFINISHED}", storage_options)
-        _remove(filesystem, root, [_UNFINISHED])
-        if _MARK not in old:
-            Folder(filesystem, root, None).write(_MARK, b"")
-        try:
-            yield folder
-        except BaseException:
-            with suppress(OSError):
-                _remove(filesystem, root, [_UNFINISHED] if _MARK in old else [_UNFINISHED, _MARK])
-                if not existed:
-                    filesystem.rmdir(root)
-            raise
-        _remove(filesystem, root, old - {_MARK})
-        _move_up(filesystem, root)
+        _check_place(folder, keep)
+        with FileLock(cache.lock_file("export", _real(folder.url)), blocking=False):
+            yield from _Destination(folder, overwrite).receive()
+    except Timeout:
+        raise PacklakeError(f"Another export is writing to {folder.url}. Wait for it, or choose another.") from None
     except OSError as error:
         raise PacklakeError(
-            f"Cannot write to {destination}: {error.strerror or error}. Mend the cause and export again."
+            f"Cannot write to {folder.url}: {error.strerror or error}. Mend the cause and export again."
         ) from error
 
 
-def _check(filesystem: Any, root: str, overwrite: bool, keep: Iterable[str]) -> set[str]:
-    """Returns what the folder holds."""
-    if filesystem.isfile(root):
-        raise PacklakeError(f"{root} is a file. Export to a new or empty folder.")
-    here = _real(filesystem.unstrip_protocol(root))
+class _Destination:
+    def __init__(self, folder: Folder, overwrite: bool) -> None:
+        self._folder, self._drafts, self._overwrite = folder, folder.below(_DRAFTS), overwrite
+        self._token = uuid.uuid4().hex
+
+    def receive(self) -> Iterator[Folder]:
+        existed, draft = self._folder.filesystem.exists(self._folder.root), self._drafts.below(self._token)
+        self._check_contents()
+        self._drafts.delete(_OWNER)
+        self._drafts.write(_OWNER, self._token.encode())
+        try:
+            self._clear_up()
+            yield draft
+            files = draft.sizes()
+            self._check_contents(may_replace=True)  # writing may have taken hours
+            self._check_owner()
+        except BaseException:
+            with suppress(OSError, PacklakeError):
+                draft.delete_all()
+            self._check_owner()  # a takeover deletes this draft, which makes its writer fail in many ways
+            self._leave()
+            self._folder.delete_if_empty([] if existed else [""])
+            raise
+        draft.write(_LISTING, json.dumps({"files": files}).encode())
+        self._move_up(draft)
+        arrived = self._folder.sizes()
+        self._check_owner()
+        draft.delete_all()
+        self._leave()
+        if lost := [name for name, size in files.items() if arrived.get(name) != size]:
+            raise PacklakeError(f"{listed(lost, 3)} did not arrive whole in {self._folder.url}. Export again.")
+
+    def _check_contents(self, *, may_replace: bool = False) -> None:
+        """Refuse a folder with a file that no export has listed, or with an export that may not be replaced."""
+        url, earlier = self._folder.url, _listing(self._folder)
+        found = self._folder.sizes()
+        interrupted = [_listing(draft) or {} for draft in self._other_drafts(found, f"{_DRAFTS}/")]
+        known = {pair for files in (earlier or {}, *interrupted) for pair in files.items()}
+        others = sorted(
+            name
+            for name, size in found.items()
+            if (name, size) not in known
+            and not name.startswith(f"{_DRAFTS}/")
+            and name.rpartition("/")[2] not in _LITTER
+            and name != _LISTING
+        )
+        if others and earlier is None and _LISTING in found:
+            raise PacklakeError(f"{url} holds an export with no list of its files. Delete it, or choose another.")
+        if others:
+            raise PacklakeError(
+                f"{url} was left alone: it holds {counted(len(others), 'file')} that no export wrote, or that changed "
+                f"since ({listed(others, 3)}). Move {'them' if others[1:] else 'it'} away, or choose another folder."
+            )
+        if earlier and not (self._overwrite or may_replace or any(interrupted)):
+            raise self._occupied()
+
+    def _clear_up(self) -> None:
+        """Complete an export that was interrupted when it was whole, and delete the drafts of all others."""
+        resumed = False
+        for draft in self._other_drafts(self._drafts.sizes(), ""):
+            resumed |= self._move_up(draft)
+            self._check_owner()
+            draft.delete_all()
+        if not (self._overwrite or resumed) and _listing(self._folder):
+            raise self._occupied()
+
+    def _move_up(self, draft: Folder) -> bool:
+        """Put a draft in the earlier export's place, from wherever that stopped. Returns False if it is not whole."""
+        # Read in this order, since the draft's own export may still be moving it: see the check before the first move.
+        earlier, files, waiting = _listing(self._folder), _listing(draft), draft.sizes()
+        if files is None or (earlier is not None and not files.items() <= waiting.items()):
+            return False
+        # A lake's log goes first and comes last, so that no part of a lake ever opens as a whole one.
+        doomed = sorted(self._folder.sizes().keys() & earlier.keys()) if earlier else []
+        for name in (*doomed, _LISTING):
+            self._check_owner()
+            self._folder.delete(name)
+        self._folder.delete_if_empty({str(parent) for name in doomed for parent in PurePosixPath(name).parents[:-1]})
+        self._check_owner()  # whoever takes over from here on finds no earlier listing, and so deletes nothing moved
+        for name in (*sorted(files.keys() & waiting.keys(), reverse=True), _LISTING):
+            draft.move(name, self._folder)
+        return True
+
+    def _other_drafts(self, files: Iterable[str], prefix: str) -> list[Folder]:
+        tokens = {name.removeprefix(prefix).partition("/")[0] for name in files if name.startswith(prefix)}
+        return [self._drafts.below(token) for token in sorted(tokens - {_OWNER, self._token, *_LITTER})]
+
+    def _check_owner(self) -> None:
+        if self._drafts.read(_OWNER) != self._token.encode():
+            self._folder.delete_if_empty([_DRAFTS])
+            raise PacklakeError(
+                f"Another export has taken over {self._folder.url}, so this one stopped. Choose another folder."
+            ) from None
+
+    def _leave(self) -> None:
+        self._drafts.delete(_OWNER)
+        self._folder.delete_if_empty([_DRAFTS])
+
+    def _occupied(self) -> PacklakeError:
+        return PacklakeError(f"{self._folder.url} holds an earlier export. Choose another folder, or give --overwrite.")
+
+
+def _listing(folder: Folder) -> dict[str, int] | None:
+    """Return the size of each file of the export in this folder, or None if it has no whole listing."""
+    try:
+        return dict(json.loads(folder.read(_LISTING) or b"")["files"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _check_place(folder: Folder, keep: Iterable[str]) -> None:
+    if folder.filesystem.isfile(folder.root):
+        raise PacklakeError(f"{folder.url} is a file. Export to a new or empty folder.")
+    here = _real(folder.url)
     for kept in map(_real, keep):
         if kept.startswith(here) or here.startswith(kept):
-            raise PacklakeError(f"{root} overlaps {kept.rstrip('/')}, which the lake needs. Export to another folder.")
-    old = _names(filesystem, root)
-    if old - {_MARK, _UNFINISHED, ".DS_Store", "lost+found"}:
-        if _MARK not in old:
-            raise PacklakeError(f"{root} is not empty and is no earlier export, so it was left alone. Choose another.")
-        if not overwrite:
-            raise PacklakeError(f"{root} holds an earlier export. Choose another folder, or give --overwrite.")
-    return old - {"lost+found"}
+            raise PacklakeError(
+                f"{folder.url} overlaps {kept.rstrip('/')}, which the lake needs. Export to another folder."
+            )
 
 
 def _real(url: str) -> str:
-    path = url.removeprefix("file://")
+    path = url.removeprefix("file://").replace("s3a://", "s3://", 1)
     return (path if "://" in path else os.path.realpath(path)).rstrip("/") + "/"
-
-
-def _names(filesystem: Any, folder: str) -> set[str]:
-    filesystem.invalidate_cache()
-    paths = filesystem.ls(folder, detail=False) if filesystem.exists(folder) else []
-    return {posixpath.basename(path.rstrip("/")) for path in paths if path.rstrip("/") != folder}
-
-
-def _remove(filesystem: Any, root: str, names: Iterable[str]) -> None:
-    for path in (f"{root}/{name}" for name in names):
-        if is_local(filesystem) and os.path.islink(path):
-            os.unlink(path)
-        elif is_local(filesystem) and filesystem.exists(path):
-            filesystem.rm(path, recursive=True)
-        elif not is_local(filesystem):
-            for found in filesystem.find(path):  # `rm` would take brackets in a name for a pattern
-                filesystem.rm_file(found)
-
-
-def _move_up(filesystem: Any, root: str) -> None:
-    staging = f"{root}/{_UNFINISHED}"
-    if is_local(filesystem):
-        for name in sorted(os.listdir(staging), reverse=True):  # a lake's packs before its index
-            os.rename(f"{staging}/{name}", f"{root}/{name}")
-        os.rmdir(staging)
-        return
-    filesystem.invalidate_cache()
-    for path in sorted(filesystem.find(staging), reverse=True):
-        filesystem.cp_file(path, root + path[len(staging) :])
-        filesystem.rm_file(path)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from packlake._export.destination import Folder
+from packlake._export.files import Folder
 from packlake._export.names import Names, extension_of, safe_name, safe_path
 from packlake._export.samples import Samples, as_list, to_json
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._export.destination import Folder
+from packlake._export.files import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
 from packlake._lake import schema as rules
 from packlake._lake.index.commits import Edit, Index, create_lake

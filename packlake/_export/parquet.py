@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from packlake._export.destination import Folder
+from packlake._export.files import Folder
 from packlake._export.names import safe_name, safe_path
 from packlake._export.samples import Sample, Samples, Stored, shards
 from packlake._lake.schema import find_column, is_list

@@ -6,7 +6,7 @@ import io
 import tarfile
 from collections.abc import Iterator
 
-from packlake._export.destination import Folder
+from packlake._export.files import Folder
 from packlake._export.names import Names, extension_of, safe_name, safe_path
 from packlake._export.samples import Sample, Samples, as_list, shards, to_json
 

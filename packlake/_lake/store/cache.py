@@ -39,6 +39,11 @@ def entry(*key: object) -> Path:
     return _folder("entries") / hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def lock_file(*key: object) -> Path:
+    """Return the path of a lock that this user's processes on this machine share."""
+    return entry(*key).with_suffix(".lock")
+
+
 def fill(path: Path, write: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
     """The facts that `write` returned when it filled the entry's folder. Only one process runs it."""
     try:

@@ -1,0 +1,96 @@
+"""The files below one folder, on a disk or in object storage."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import shutil
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, BinaryIO
+
+from packlake._lake.store.storage import is_local
+
+
+@dataclass(frozen=True)
+class Folder:
+    """Names are relative to `root`. No method follows a link below it."""
+
+    filesystem: Any
+    root: str
+    storage_options: Mapping[str, Any] | None
+
+    @property
+    def url(self) -> str:
+        return self.root if is_local(self.filesystem) else self.filesystem.unstrip_protocol(self.root)
+
+    def below(self, name: str) -> Folder:
+        return replace(self, root=f"{self.root}/{name}")
+
+    def create(self, name: str) -> BinaryIO:
+        """Open a new file. `name` is made of `safe_name`s."""
+        path = f"{self.root}/{name}"
+        if not is_local(self.filesystem):
+            return self.filesystem.open(path, "wb")
+        os.makedirs(posixpath.dirname(path), exist_ok=True)
+        return open(path, "xb")  # two names that this filesystem takes for one are an error, and no loss
+
+    def write(self, name: str, data: bytes) -> None:
+        with self.create(name) as file:
+            file.write(data)
+
+    def read(self, name: str) -> bytes | None:
+        """Return a file's bytes, or None if there is no such file."""
+        try:
+            return self.filesystem.cat_file(f"{self.root}/{name}")
+        except FileNotFoundError:
+            return None
+
+    def sizes(self) -> dict[str, int]:
+        """Return the size of every file at any depth, by name. A link counts as a file."""
+        if not is_local(self.filesystem):
+            self.filesystem.invalidate_cache()
+            found = self.filesystem.find(self.root, detail=True).items()
+            return {
+                path.removeprefix(f"{self.root}/"): info["size"]
+                for path, info in found
+                if info["type"] == "file" and not path.endswith("/")  # some tools store a folder as an object
+            }
+        sizes: dict[str, int] = {}
+        with suppress(FileNotFoundError), os.scandir(self.root) as entries:
+            for entry in entries:
+                if not entry.is_dir(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        sizes[entry.name] = entry.stat(follow_symlinks=False).st_size
+                elif entry.name != "lost+found":  # at the top of a mounted disk, and only root may open it
+                    sizes |= {f"{entry.name}/{name}": size for name, size in self.below(entry.name).sizes().items()}
+        return sizes
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.filesystem.rm_file(f"{self.root}/{name}")
+
+    def delete_all(self) -> None:
+        if is_local(self.filesystem):
+            shutil.rmtree(self.root, ignore_errors=True)
+        else:
+            for name in self.sizes():
+                self.delete(name)
+
+    def delete_if_empty(self, folders: Iterable[str]) -> None:
+        """Object storage has no folders, so there is nothing to do there."""
+        for name in sorted(folders, reverse=True) if is_local(self.filesystem) else ():
+            with suppress(OSError):
+                os.rmdir(posixpath.join(self.root, name))
+
+    def move(self, name: str, target: Folder) -> None:
+        """Give a file the same name in another folder. A file that has already gone from here is passed over."""
+        old, new = f"{self.root}/{name}", f"{target.root}/{name}"
+        with suppress(FileNotFoundError):
+            if is_local(self.filesystem):
+                os.makedirs(posixpath.dirname(new), exist_ok=True)
+                os.replace(old, new)
+            else:
+                self.filesystem.cp_file(old, new)
+                self.filesystem.rm_file(old)
