@@ -12,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from packlake._media.video import FrameIndex, decode_clip, probe_video
+from packlake._media.video.index import build_index
 from packlake._plan.crop import Crop
 
 MUXERS = {"mp4": "mp4", "mov": "mov", "mkv": "matroska", "webm": "webm", "avi": "avi", "ts": "mpegts"}
@@ -165,13 +166,22 @@ class Video:
     """A probed video in memory, which notes the reads made from it."""
 
     def __init__(self, data: bytes, *, decode_all: bool = False) -> None:
-        self.data = data
+        self.data, self.size = data, len(data)
         self.info = probe_video(data, decode_all=decode_all)
         self.index = FrameIndex(self.info.frame_index)
         self.whole = Crop(self.info.width, self.info.height, 0, 0, self.info.width, self.info.height)
         self.reads: list[tuple[int, int]] = []
 
+    def as_first_released(self, size: tuple[int, int] | None = None) -> Video:
+        """Take from the index what the first release did not store. `size` is the one that it measured."""
+        header = {k: v for k, v in self.index.header.items() if k not in ("first_frame", "visible", "palettes")}
+        columns = {name: self.index.column(name, 0) for name, _, _ in header.pop("columns") if name != "seconds"}
+        self.index = FrameIndex(build_index(header, self.index.seconds, columns))
+        self.whole = Crop(*size, 0, 0, *size) if size else self.whole
+        return self
+
     def read(self, offset: int, size: int) -> bytes:
+        assert offset + size <= self.size, "a read past the end of the file"
         self.reads.append((offset, size))
         return self.data[offset : offset + size]
 

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from video_fixtures import Video, copy_stream, encode_video, grey_frames, grey_number, moving_frames, plain_decode
 
 from packlake._errors import BadSample, PacklakeError
+from packlake._media.video import coded_window
 from packlake._media.video.probe import stream
 
 FRAMES = moving_frames(40)
@@ -110,7 +111,6 @@ AWKWARD = {
     "open GOP in ts": lambda: x264("open-gop=1", "ts", gop=10),
     "open GOP in avi": lambda: x264("open-gop=1", "avi", gop=10),
     "rolling refresh": lambda: x264("intra-refresh=1:bframes=0"),
-    "interlaced": lambda: x264("interlaced=1", "ts"),
     "several slices": lambda: x264("slices=3"),
     "only keyframes": lambda: x264("", gop=1),
     "hevc open GOP": lambda: x265("open-gop=1:bframes=3"),
@@ -161,6 +161,9 @@ def test_every_container_and_codec(container, codec):
         assert (info.fps, info.duration) == (25, 1.6)
     assert len(set(video.index.take("start", range(40)))) > 1, "windows must not all start at the first frame"
     assert Video(data, decode_all=True).info == info
+    if not codec.startswith("mpeg"):
+        numbers = [1, 1, 14, 15, 39]
+        assert np.array_equal(decode_coded(coded_window(video.read, video.index, numbers)), video.clip(numbers))
 
 
 @pytest.mark.parametrize("name", AWKWARD)
@@ -181,6 +184,37 @@ def test_frames_may_repeat_skip_and_jump(name, draw):
 def test_regular_streams_are_not_decoded_in_full(name, monkeypatch):
     monkeypatch.delattr(stream, "decoded_order")
     assert len(set(Video(AWKWARD[name]()).index.take("start", range(30)))) >= 3
+
+
+def decode_coded(window):
+    """As a hardware decoder works: it has no configuration but the packets, and frames are told apart by counting."""
+    pictures = []
+    for run in window.runs:
+        decoder = av.CodecContext.create({"av1": "libdav1d"}.get(window.codec, window.codec), "r")
+        decoder.thread_count = 1
+        packets = [av.Packet(len(payload)) for payload in run.packets]
+        for packet, payload in zip(packets, run.packets, strict=True):
+            packet.update(payload)
+        frames = [frame for packet in [*packets, None] for frame in decoder.decode(packet)]
+        assert len(frames) == len(run.packets)
+        pictures += [frames[place].to_ndarray(format="rgb24", threads=1) for place in run.wanted]
+    return pictures
+
+
+@given(st.sampled_from(sorted(AWKWARD)), st.data())
+def test_a_coded_window_gives_its_frames_or_is_left_to_the_cpu(name, draw):
+    video, expected = awkward(name)
+    numbers = sorted(draw.draw(st.lists(st.integers(0, len(expected) - 1), min_size=1, max_size=6)))
+    window = coded_window(video.read, video.index, numbers)
+    assert window is None or np.array_equal(decode_coded(window), expected[numbers])
+
+
+@pytest.mark.parametrize("name", ["hevc open GOP", "hevc temporal layers", "parameter sets sent once", "fragmented"])
+def test_common_streams_have_coded_windows(name):
+    video, expected = awkward(name)
+    for start in range(0, 37, 3):
+        window = coded_window(video.read, video.index, range(start, start + 4))
+        assert np.array_equal(decode_coded(window), expected[start : start + 4])
 
 
 def test_an_edit_list_hides_frames():

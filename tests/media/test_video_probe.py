@@ -221,8 +221,8 @@ def test_a_damaged_or_newer_index_is_refused():
     for damaged in (b"", blob[:40], blob[:-9], b"XXXX" + blob[4:]):
         with pytest.raises(BadSample, match="frame index is damaged"):
             FrameIndex(damaged)
-    with pytest.raises(PacklakeError, match=r"version 2.*Upgrade packlake") as caught:
-        FrameIndex(blob[:4] + b"\2" + blob[5:])
+    with pytest.raises(PacklakeError, match=r"version 3.*Upgrade packlake") as caught:
+        FrameIndex(blob[:4] + b"\3" + blob[5:])
     assert not isinstance(caught.value, BadSample), "a run must stop, not skip every video"
 
 

@@ -42,7 +42,9 @@ def test_windows_match_a_plain_decode(data_dir, name):
         for number, frame in enumerate(source.decode(video=0)):
             seconds.append(frame.time)
             if number in numbers:
-                expected.append(np.rot90(frame.to_ndarray(format="rgb24", threads=1), frame.rotation // 90))
+                matrix = "ITU709" if name == "videos/bigbuckbunny.mp4" else None  # 720p without a tag
+                stored = frame.to_ndarray(format="rgb24", src_colorspace=matrix, threads=1)
+                expected.append(np.rot90(stored, frame.rotation // 90))
     assert video.index.seconds == pytest.approx(np.array(seconds) - seconds[0], abs=0.001)
     for picture, reference in zip(video.clip(numbers), expected, strict=True):
         assert psnr(picture, plain_crop(reference, video.whole)) >= 60

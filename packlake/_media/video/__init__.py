@@ -1,8 +1,10 @@
 """Probe a video once, then decode any of its windows from the bytes that window needs."""
 
 from packlake._media.video.animation import is_animated
+from packlake._media.video.coded import CodedRun, CodedWindow, coded_window
 from packlake._media.video.decode.clip import decode_clip
 from packlake._media.video.folder import pack_frames
+from packlake._media.video.frame_format import pixel_revision
 from packlake._media.video.index import FrameIndex
 from packlake._media.video.info import MAX_PIXELS, VideoInfo
 from packlake._media.video.probe.containers import is_video
@@ -10,11 +12,15 @@ from packlake._media.video.probe.file import probe_video
 
 __all__ = [
     "MAX_PIXELS",
+    "CodedRun",
+    "CodedWindow",
     "FrameIndex",
     "VideoInfo",
+    "coded_window",
     "decode_clip",
     "is_animated",
     "is_video",
     "pack_frames",
+    "pixel_revision",
     "probe_video",
 ]

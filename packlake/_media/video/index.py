@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import json
 import struct
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntFlag
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from packlake._errors import BadSample, PacklakeError
+from packlake._errors import BadSample, PacklakeError, counted
 
 MAGIC = b"PLFI"
-VERSION = 1
+VERSION = 2
 _PREAMBLE = struct.Struct("<4sII")  # magic, version, bytes of header
 _KINDS = ("stream", "animation", "frames")
 _DTYPES = ("|u1", "<u2", "<u4", "<u8", "<f8")
@@ -55,6 +56,19 @@ class FrameIndex:
             raise BadSample("its frame index is damaged") from error
         self.frames = len(self.seconds)
 
+    def checked_numbers(self, frames: Sequence[int]) -> list[int]:
+        """Return frame numbers as ints. They may repeat or skip, but must not go back or lie outside the video."""
+        numbers = [int(number) for number in frames]
+        if any(later < earlier for earlier, later in pairwise([0, *numbers])):
+            raise PacklakeError("Frame numbers must not be negative or go back.")
+        if numbers and numbers[-1] >= self.frames:
+            raise BadSample(f"frame {numbers[-1]} is wanted, but the video has {counted(self.frames, 'frame')}")
+        return numbers
+
+    def column(self, name: str, rows: int) -> np.ndarray:
+        """Return a whole integer column, or `rows` zeros if it is not stored."""
+        return self._columns[name] if name in self._columns else np.zeros(rows, np.uint8)
+
     def take(self, name: str, rows: ArrayLike) -> list[int]:
         """Some rows of an integer column. A column that is not stored is all zeros."""
         chosen = np.asarray(rows, np.intp)
@@ -74,7 +88,14 @@ def build_index(header: Mapping[str, Any], seconds: np.ndarray, columns: Mapping
             arrays[name] = array.astype(np.min_scalar_type(int(array.max())).newbyteorder("<"))
     layout = [[name, array.dtype.str, len(array)] for name, array in arrays.items()]
     text = json.dumps({**header, "columns": layout}, separators=(",", ":"), sort_keys=True).encode()
-    blob = bytearray(_PREAMBLE.pack(MAGIC, VERSION, len(text)) + text)
+    blob = bytearray(_PREAMBLE.pack(MAGIC, _version_needed(header), len(text)) + text)
     for array in arrays.values():
         blob += bytes(-len(blob) % 8) + array.tobytes()
     return bytes(blob)
+
+
+def _version_needed(header: Mapping[str, Any]) -> int:
+    """Version 2 marks the few videos that a reader of version 1 would show wrongly: cropped, or with a palette."""
+    frame = header.get("first_frame")
+    is_cropped = frame and header["visible"] != [0, 0, frame["width"], frame["height"]]
+    return 2 if is_cropped or "palettes" in header else 1

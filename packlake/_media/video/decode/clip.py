@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 
-from packlake._errors import BadSample, PacklakeError, counted
 from packlake._media.video.animation import animation_pictures
-from packlake._media.video.decode.decoder import decode_frames
+from packlake._media.video.decode.corrections import corrected_frames
 from packlake._media.video.decode.geometry import Orientation
 from packlake._media.video.decode.pixels import Painter
 from packlake._media.video.decode.reading import Read
@@ -33,14 +31,9 @@ def decode_clip(
     RGB of shape (3, crop.height, crop.width). It may be a strided view, and is overwritten after `emit` returns.
     `read(offset, size)` gives bytes of the video file. Exceptions from `read` and `emit` pass through unchanged.
     """
-    numbers = [int(number) for number in frames]
+    numbers = index.checked_numbers(frames)
     if not numbers:
         return
-    if numbers[0] < 0 or any(later < earlier for earlier, later in pairwise(numbers)):
-        raise PacklakeError("Frame numbers must not be negative or go back.")
-    if numbers[-1] >= index.frames:
-        raise BadSample(f"frame {numbers[-1]} is wanted, but the video has {counted(index.frames, 'frame')}")
-
     wanted = list(dict.fromkeys(numbers))
     source = {"stream": _stream_pictures, "animation": animation_pictures, "frames": folder_pictures}[index.kind]
     position = 0
@@ -54,5 +47,5 @@ def _stream_pictures(
     read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
 ) -> Iterator[np.ndarray]:
     painter = Painter(crop, Orientation(*index.header["orientation"]), background)
-    for frame, alpha in decode_frames(read, index, wanted):
+    for frame, alpha in corrected_frames(read, index, wanted):
         yield painter.paint(frame, alpha)

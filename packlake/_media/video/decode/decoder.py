@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, cast
+from typing import Any, Literal, NamedTuple, cast
 
 import av
 from av.packet import PacketSideData, packet_sidedata_type_from_literal
@@ -29,6 +29,7 @@ PARAMETERS = (
     "color_trc",
     "color_primaries",
 )
+_PALETTE_BYTES = 1024
 _DECODERS = {"av1": "libdav1d"}  # the decoder that is called "av1" works with hardware only
 
 
@@ -36,8 +37,7 @@ class Decoder:
     """One decoder on the calling thread. Each frame carries the number of its packet as its `pts`."""
 
     def __init__(self, header: Mapping[str, Any], first_packet: int) -> None:
-        self._extradata = {packet: bytes.fromhex(text) for packet, text in header["extradata"]}
-        changes = list(self._extradata)
+        self._extradata = _changes_from(header["extradata"], first_packet)
         decoder_name = _DECODERS.get(header["codec"], header["codec"])
         try:
             self._context = cast(VideoCodecContext, av.CodecContext.create(decoder_name, "r"))
@@ -45,7 +45,8 @@ class Decoder:
             raise BadSample(f"this build of PyAV has no decoder for its codec, {header['codec']}") from error
         for name in PARAMETERS:
             setattr(self._context, name, header[name])
-        self._context.extradata = self._extradata.pop(changes[bisect_right(changes, first_packet) - 1]) or None
+        self._context.extradata = self._extradata.pop(first_packet) or None
+        self._palettes = _changes_from(header.get("palettes") or _palette_in_extradata(header), first_packet)
         self._context.thread_count = 1
         self._context.options = {"max_pixels": str(MAX_PIXELS)}
 
@@ -55,16 +56,41 @@ class Decoder:
         packet.update(cast(bytes, payload))
         packet.pts, packet.is_keyframe = number, bool(flags & PacketFlag.KEY)
         if extradata := self._extradata.get(number):
-            side_data = cast(Any, PacketSideData)(packet_sidedata_type_from_literal("new_extradata"), len(extradata))
-            side_data.update(extradata)
-            packet.set_sidedata(side_data)
+            _attach(packet, "new_extradata", extradata)
+        if palette := self._palettes.get(number):
+            _attach(packet, "palette", palette)
         return self._context.decode(packet)
 
     def drain(self) -> list[av.VideoFrame]:
         return self._context.decode(None)
 
 
-class _Run(NamedTuple):
+def _changes_from(changes: Sequence[tuple[int, str]], first_packet: int) -> dict[int, bytes]:
+    """Turn a header's list of [packet, hex] into a dict. What is in force at `first_packet` is moved to that packet."""
+    in_force = max(0, bisect_right([packet for packet, _ in changes], first_packet) - 1)
+    return {max(packet, first_packet): bytes.fromhex(text) for packet, text in changes[in_force:]}
+
+
+def _palette_in_extradata(header: Mapping[str, Any]) -> list[tuple[int, str]]:
+    """Recover the first palette of an AVI file, which ends its codec's configuration, for an index that lists none."""
+    bits = header["bits_per_coded_sample"]
+    if "first_frame" in header or not 0 < bits <= 8:
+        return []
+    entries = bytes.fromhex(header["extradata"][0][1]).removesuffix(b"BottomUp\0")[-(4 << bits) :]
+    if not entries or len(entries) % 4:
+        return []
+    palette = bytearray(entries.ljust(_PALETTE_BYTES, b"\0"))
+    palette[3::4] = b"\xff" * (_PALETTE_BYTES // 4)  # the file leaves each entry's opacity at 0
+    return [(0, palette.hex())]
+
+
+def _attach(packet: av.Packet[Any], kind: Literal["new_extradata", "palette"], content: bytes) -> None:
+    side_data = cast(Any, PacketSideData)(packet_sidedata_type_from_literal(kind), len(content))
+    side_data.update(content)
+    packet.set_sidedata(side_data)
+
+
+class Run(NamedTuple):
     """Packets decoded without a jump, from a keyframe on."""
 
     packets: list[int]
@@ -76,7 +102,7 @@ def decode_frames(
     read: Read, index: FrameIndex, wanted: Sequence[int]
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any."""
-    runs = _plan_runs(index, wanted)
+    runs = plan_runs(index, wanted)
     payloads = read_packets(read, index, [packet for run in runs for packet in run.packets])
     for run in runs:
         waiting = iter(run.wanted)
@@ -90,7 +116,7 @@ def decode_frames(
 
 
 def _decode_run(
-    index: FrameIndex, run: _Run, payloads: Iterator[tuple[bytes | memoryview, memoryview]]
+    index: FrameIndex, run: Run, payloads: Iterator[tuple[bytes | memoryview, memoryview]]
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     decoder = Decoder(index.header, run.packets[0])
     alpha_decoder = Decoder(index.header, run.packets[0]) if index.header["alpha"] else None
@@ -113,7 +139,8 @@ def _decode_run(
         yield frames.pop(0), None
 
 
-def _plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[_Run]:
+def plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[Run]:
+    """Choose the packets to decode for the frames with these rising numbers."""
     spans: list[tuple[int, dict[int, int]]] = []
     last = -1
     for number, packet, start in zip(wanted, index.take("packet", wanted), index.take("start", wanted), strict=True):
@@ -125,10 +152,10 @@ def _plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[_Run]:
     return [_plan_run(index, start, frames) for start, frames in spans]
 
 
-def _plan_run(index: FrameIndex, start: int, wanted: dict[int, int]) -> _Run:
+def _plan_run(index: FrameIndex, start: int, wanted: dict[int, int]) -> Run:
     last = max(wanted)
     numbers = range(start, min(last + 2, index.header["packets"]))
-    run = _Run([], [], wanted)
+    run = Run([], [], wanted)
     for number, flags in zip(numbers, index.take("flags", numbers), strict=True):
         needed = flags & PacketFlag.HIDDEN if number > last else not flags & PacketFlag.DISPOSABLE
         if needed or number in wanted or number == start:

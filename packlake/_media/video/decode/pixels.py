@@ -21,11 +21,10 @@ from packlake._media.video.decode.planes import (
     wrap,
 )
 from packlake._media.video.decode.shrink import Shrinker
-from packlake._media.video.decode.tonemap import is_hdr, tone_map
+from packlake._media.video.decode.tonemap import WIDE_PRIMARIES, is_hdr, to_srgb_primaries, tone_map
 from packlake._plan.crop import Crop
 
 _SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv422p": "yuv422p", "yuvj422p": "yuv422p"}
-_IDENTITY_MATRIX, _UNSPECIFIED_MATRIX, _RESERVED_MATRIX = 0, 2, 3
 
 
 class Painter:
@@ -42,8 +41,6 @@ class Painter:
 
     def paint(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> np.ndarray:
         """The picture as (3, height, width). A frame whose size changes mid-stream is stretched like the first."""
-        if frame.colorspace in (_IDENTITY_MATRIX, _RESERVED_MATRIX) and not frame.format.is_rgb:
-            frame.colorspace = _UNSPECIFIED_MATRIX  # tags that say nothing about YUV, and that the scaler refuses
         kind = (frame.width, frame.height, frame.format.name, is_hdr(frame), alpha is None)
         if kind != self._kind:
             self._kind, self._route = kind, self._choose_route(frame, alpha)
@@ -53,6 +50,8 @@ class Painter:
             raise BadSample(
                 f"its colours ({frame.format.name}, matrix {frame.colorspace}) cannot be converted to RGB"
             ) from error
+        if frame.color_primaries in WIDE_PRIMARIES and not is_hdr(frame):
+            planes = to_srgb_primaries([plane.astype(np.uint8, copy=False) for plane in planes], frame.color_primaries)
         for plane, target in zip(planes, self._picture, strict=True):
             self._turn(plane, target)
         return self._picture

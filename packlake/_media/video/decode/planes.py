@@ -14,7 +14,7 @@ from packlake._media.video.decode.geometry import Span
 
 Planes = list[np.ndarray]
 
-_FULL_RANGE = 2
+FULL_RANGE = 2
 # FFmpeg's SIMD conversion from 4:2:0 and 4:2:2 to planar RGB leaves the last columns unwritten unless the width is
 # a multiple of this.
 CONVERTER_COLUMNS = 16
@@ -33,7 +33,7 @@ class Colours(NamedTuple):
 
 
 def colours_of(frame: av.VideoFrame) -> Colours:
-    return Colours(frame.colorspace, _FULL_RANGE if frame.format.name.startswith("yuvj") else frame.color_range)
+    return Colours(frame.colorspace, FULL_RANGE if frame.format.name.startswith("yuvj") else frame.color_range)
 
 
 def plane_rows(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:

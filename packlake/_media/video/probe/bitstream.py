@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-_START_CODE = b"\0\0\1"
-_MPEG4_PICTURE = _START_CODE + b"\xb6"
+from packlake._media.video.probe.nal import START_CODE, length_bytes, nal_units
+
+_MPEG4_PICTURE = START_CODE + b"\xb6"
 _MPEG4_EMPTY_PICTURE_BYTES = 8
 _ONE_FRAME_A_PACKET = {"av1", "dnxhd", "ffv1", "mjpeg", "png", "prores"}
 
@@ -30,9 +30,7 @@ class Inspector:
     def configure(self, extradata: bytes) -> None:
         self._extradata = extradata
         self._parameters_changed = False
-        at = 4 if self._codec == "h264" else 21
-        prefixed = len(extradata) > at and not extradata.startswith((_START_CODE, b"\0" + _START_CODE))
-        self._length_bytes = (extradata[at] & 3) + 1 if prefixed else 0
+        self._length_bytes = length_bytes(self._codec, extradata)
 
     def inspect(self, payload: bytes, flagged_key: bool) -> Traits:
         try:
@@ -52,7 +50,7 @@ class Inspector:
 
     def _h264(self, payload: bytes, flagged_key: bool) -> Traits:
         kinds, referenced, recovers = set(), False, False
-        for unit in self._units(payload):
+        for unit in nal_units(payload, self._length_bytes):
             kind = unit[0] & 0x1F
             kinds.add(kind)
             if kind in (1, 5):
@@ -68,7 +66,7 @@ class Inspector:
     def _hevc(self, payload: bytes) -> Traits:
         regular = not self._ended  # the end of a sequence changes which of the next pictures are shown
         kinds, layer = set(), 0
-        for unit in self._units(payload):
+        for unit in nal_units(payload, self._length_bytes):
             kind = unit[0] >> 1 & 0x3F
             kinds.add(kind)
             if kind < 32:
@@ -86,22 +84,6 @@ class Inspector:
     def _note_parameters(self, unit: memoryview) -> None:
         # From here on the stored parameter sets are stale, and only a keyframe that brings its own is a start.
         self._parameters_changed |= bytes(unit).rstrip(b"\0") not in self._extradata
-
-    def _units(self, payload: bytes) -> Iterator[memoryview]:
-        """The NAL units, whether lengths or start codes separate them."""
-        view, at = memoryview(payload), 0
-        if self._length_bytes:
-            while at + self._length_bytes < len(payload):
-                start = at + self._length_bytes
-                at = start + int.from_bytes(payload[at:start])
-                if not start < at <= len(payload):
-                    raise ValueError("a NAL unit does not fit its packet")
-                yield view[start:at]
-            return
-        at = payload.find(_START_CODE)
-        while at >= 0:
-            start, at = at + 3, payload.find(_START_CODE, at + 3)
-            yield view[start : at if at >= 0 else None]
 
 
 def starts_alpha(codec: str, alpha: bytes) -> bool:

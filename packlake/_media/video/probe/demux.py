@@ -102,6 +102,9 @@ def _read_stream(data: bytes, container: str, opened: InputContainer, stream: Vi
             extradata = bytes(packet.get_sidedata("new_extradata"))
             found.header["extradata"].append([len(found.packets), extradata.hex()])
             inspector.configure(extradata)
+        if packet.has_sidedata("palette"):
+            palette = bytes(packet.get_sidedata("palette"))
+            found.header.setdefault("palettes", []).append([len(found.packets), palette.hex()])
         payload = bytes(packet)
         traits = inspector.inspect(payload, packet.is_keyframe)
         addition = bytes(packet.get_sidedata("matroska_block_additional")) if has_alpha else b""

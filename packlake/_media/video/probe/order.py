@@ -79,10 +79,11 @@ def _all_frames(read: Read, index: FrameIndex) -> Iterator[av.VideoFrame]:
 
 
 def digest(frame: av.VideoFrame) -> int:
-    """A checksum of the first plane, without the padding after each row."""
+    """Return a checksum of a frame's first plane, without the padding after each row, and of its palette."""
     plane = frame.planes[0]
     row_bytes = plane.width * -(-frame.format.components[0].bits // 8)
-    return xxhash.xxh3_64_intdigest(plane_rows(plane)[:, :row_bytes].tobytes())
+    palette = bytes(frame.planes[1]) if frame.format.has_palette else b""
+    return xxhash.xxh3_64_intdigest(plane_rows(plane)[:, :row_bytes].tobytes() + palette)
 
 
 def frame_columns(packets: Sequence[Packet], order: Sequence[int], keys: Iterable[int]) -> dict[str, ArrayLike]:

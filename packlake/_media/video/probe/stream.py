@@ -10,10 +10,12 @@ import av
 import numpy as np
 
 from packlake._errors import BadSample
+from packlake._media.video.decode.corrections import set_matrix
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.geometry import Orientation, orientation_of
 from packlake._media.video.decode.pixels import Painter
 from packlake._media.video.decode.tonemap import is_hdr
+from packlake._media.video.frame_format import measure_format
 from packlake._media.video.index import FrameIndex, build_index
 from packlake._media.video.info import VideoInfo, check_size
 from packlake._media.video.probe.containers import check_whole
@@ -35,11 +37,13 @@ def probe_stream(data: bytes, container: str, *, decode_all: bool) -> VideoInfo:
     found = demux(data, container)
     first = found.first_frames[0]
     orientation = orientation_of(first)
-    found.header["orientation"] = list(orientation)
-    width, height = max(1, round(first.width * found.pixel_aspect)), first.height
+    stream = measure_format(lambda offset, size: data[offset : offset + size], len(data), found.header, first)
+    found.header |= {"orientation": list(orientation), **stream.header()}
+    width, height = max(1, round(stream.visible.width * found.pixel_aspect)), stream.visible.height
     if orientation.transposed:
         width, height = height, width
     check_size(width, height)
+    set_matrix(first)
     Painter(Crop(16, 16, 0, 0, 16, 16), Orientation(), (0, 0, 0)).paint(first, None)  # refuses unknown colours
 
     indexer = _Indexer(data, container, found)

@@ -1,0 +1,133 @@
+"""Find the part of a frame that a container says to show: MP4's clean aperture, or Matroska's pixel crop.
+
+PyAV reports neither, so they are read from the container's header.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from packlake._media.video.decode.reading import Read
+from packlake._media.video.probe.containers import DEMUXERS, HEAD_BYTES, container_format
+
+_BLOCK_BYTES = 16 << 10
+_PATH_TO_SAMPLE_ENTRIES = (b"trak", b"mdia", b"minf", b"stbl", b"stsd")
+_SAMPLE_ENTRY_BYTES = 78  # the fixed fields, which come before the entry's boxes
+_SEGMENT, _TRACKS, _CLUSTER, _TRACK, _VIDEO = 0x18538067, 0x1654AE6B, 0x1F43B675, 0xAE, 0xE0
+_PIXEL_WIDTH, _PIXEL_HEIGHT = 0xB0, 0xBA
+_CROP_LEFT, _CROP_TOP, _CROP_RIGHT, _CROP_BOTTOM = 0x54CC, 0x54BB, 0x54DD, 0x54AA
+
+
+class Box(NamedTuple):
+    """A rectangle of a frame, in pixels."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+
+def stated_aperture(read: Read, known_bytes: int, width: int, height: int) -> Box:
+    """Return the box that the container states for its track of this size, or else the whole frame.
+
+    The file has at least `known_bytes`. A track that states another size than the decoder gives is passed over: its
+    crop is one that the codec has already made.
+    """
+    file = _File(read, known_bytes)
+    container = container_format(file.take(0, min(HEAD_BYTES, known_bytes)))
+    find = {"mov": _clean_aperture, "matroska": _pixel_crop}.get(DEMUXERS[container]) if container else None
+    box = find(file, width, height) if find else None
+    if box and 0 <= box.left < box.left + box.width <= width and 0 <= box.top < box.top + box.height <= height:
+        return box
+    return Box(0, 0, width, height)
+
+
+class _File:
+    """Serves small reads from larger ones, which stay within the bytes that the file is known to have."""
+
+    def __init__(self, read: Read, known_bytes: int) -> None:
+        self.known_bytes = known_bytes
+        self._read = read
+        self._start, self._block = 0, b""
+
+    def take(self, offset: int, size: int) -> bytes:
+        if not self._start <= offset <= self._start + len(self._block) - size:
+            ahead = min(_BLOCK_BYTES, self.known_bytes - offset)
+            self._start, self._block = offset, bytes(self._read(offset, max(size, ahead)))
+        return self._block[offset - self._start : offset - self._start + size]
+
+
+def _clean_aperture(file: _File, width: int, height: int) -> Box | None:
+    for start, end in _sample_entries(file):
+        if end - start < _SAMPLE_ENTRY_BYTES or struct.unpack(">HH", file.take(start + 24, 4)) != (width, height):
+            continue
+        for kind, body, body_end in _boxes(file, start + _SAMPLE_ENTRY_BYTES, end):
+            if kind == b"clap" and body_end - body >= 32:
+                numbers = struct.unpack(">8i", file.take(body, 32))  # four fractions: a size, and its centre's offset
+                if not all(numbers[1::2]):
+                    return None
+                wide, high, x, y = (numbers[at] / numbers[at + 1] for at in range(0, 8, 2))
+                return Box(int(x + (width - wide) / 2), int(y + (height - high) / 2), round(wide), round(high))
+        return None
+    return None
+
+
+def _sample_entries(file: _File) -> Iterator[tuple[int, int]]:
+    """Yield where the body of each track's sample descriptions starts and ends."""
+
+    def descend(start: int, end: int, path: tuple[bytes, ...]) -> Iterator[tuple[int, int]]:
+        for kind, body, body_end in _boxes(file, start if path else start + 8, end):  # stsd starts with two numbers
+            if not path:
+                yield body, body_end
+            elif kind == path[0]:
+                yield from descend(body, body_end, path[1:])
+
+    # The file's length is not known, but a probed file has a moov box, so the walk ends before the file does.
+    for kind, body, end in _boxes(file, 0, 1 << 63):
+        if kind == b"moov":
+            file.known_bytes = max(file.known_bytes, end)
+            yield from descend(body, end, _PATH_TO_SAMPLE_ENTRIES)
+            return
+
+
+def _boxes(file: _File, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """Yield each MP4 box's name, and where its body starts and ends."""
+    while at + 8 <= end and len(header := file.take(at, 8)) == 8:
+        size, body = int.from_bytes(header[:4]), at + 8
+        if size == 1:
+            size, body = int.from_bytes(file.take(body, 8)), body + 8
+        if not body <= at + size <= end:
+            return
+        yield header[4:], body, at + size
+        at += size
+
+
+def _pixel_crop(file: _File, width: int, height: int) -> Box | None:
+    spans = [(0, file.known_bytes)]
+    for wanted in (_SEGMENT, _TRACKS, _TRACK, _VIDEO):
+        spans = [(body, end) for span in spans for name, body, end in _elements(file, *span) if name == wanted]
+    for span in spans:
+        numbers = {name: int.from_bytes(file.take(at, min(end - at, 8))) for name, at, end in _elements(file, *span)}
+        if (numbers.get(_PIXEL_WIDTH), numbers.get(_PIXEL_HEIGHT)) == (width, height):
+            left, top, right, bottom = (numbers.get(n, 0) for n in (_CROP_LEFT, _CROP_TOP, _CROP_RIGHT, _CROP_BOTTOM))
+            return Box(left, top, width - left - right, height - top - bottom)
+    return None
+
+
+def _elements(file: _File, at: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """Yield each Matroska element's name, and where its body starts and ends, up to the tracks or the first frames."""
+    while at < end:
+        header = file.take(at, min(12, end - at)).ljust(12, b"\0")
+        name_bytes = 9 - header[0].bit_length()
+        size_bytes = 9 - header[name_bytes].bit_length()
+        name, body = int.from_bytes(header[:name_bytes]), at + name_bytes + size_bytes
+        if name_bytes > 4 or size_bytes > 8 or body > end or name == _CLUSTER:
+            return
+        unknown = (1 << 7 * size_bytes) - 1
+        size = int.from_bytes(header[name_bytes : name_bytes + size_bytes]) & unknown
+        at = end if size == unknown else min(body + size, end)
+        yield name, body, at
+        if name == _TRACKS:
+            return

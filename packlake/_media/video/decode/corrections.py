@@ -1,0 +1,102 @@
+"""Make decoded frames what a player shows: deinterlaced, cut to their visible part, and with a known matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
+
+import av
+import av.filter
+
+from packlake._errors import BadSample
+from packlake._media.video.decode.decoder import decode_frames
+from packlake._media.video.decode.reading import Read
+from packlake._media.video.frame_format import FrameFormat, stream_format
+from packlake._media.video.index import FrameIndex
+
+
+def corrected_frames(
+    read: Read, index: FrameIndex, wanted: Sequence[int]
+) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
+    """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any."""
+    frames = _progressive_frames(read, index, wanted)
+    first = next(frames)
+    stream = stream_format(read, index, first[0])
+    box = stream.visible
+    crop = f"w={box.width}:h={box.height}:x={box.left}:y={box.top}:exact=1"
+    for frame, alpha in chain([first], frames):
+        if frame.format.has_palette and not any(bytes(frame.planes[1])):
+            raise BadSample("its frame index lacks the video's palette; ingest the file into a new lake")
+        set_matrix(frame)
+        if stream.is_cropped and (frame.width, frame.height) == (stream.frame.width, stream.frame.height):
+            (frame,) = _filtered([frame], "crop", crop)
+            (alpha,) = _filtered([alpha], "crop", crop) if alpha else [None]
+        yield frame, alpha
+
+
+def set_matrix(frame: av.VideoFrame) -> None:
+    """Tag a frame with the matrix by which it is to be converted to RGB."""
+    frame.colorspace = FrameFormat.of(frame).matrix
+
+
+def _progressive_frames(
+    read: Read, index: FrameIndex, wanted: Sequence[int]
+) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
+    done = 0
+    if not index.header.get("first_frame", {}).get("interlaced"):
+        for frame, alpha in decode_frames(read, index, wanted):
+            if frame.interlaced_frame:
+                break
+            done += 1
+            yield frame, alpha
+    if done < len(wanted):  # VP8 and VP9, which alone have transparency in a second stream, are never interlaced
+        yield from ((frame, None) for frame in _deinterlaced(read, index, wanted[done:]))
+
+
+def _deinterlaced(read: Read, index: FrameIndex, wanted: Sequence[int]) -> Iterator[av.VideoFrame]:
+    """Keep each flagged frame's first field, and fill in the other where the picture moves.
+
+    The filter looks at the frames before and after. It always gets both, so a frame is the same in every window.
+    """
+    chosen = set(wanted)
+    numbers = sorted({near for number in wanted for near in range(max(0, number - 1), min(number + 2, index.frames))})
+    decoded = (frame for frame, _ in decode_frames(read, index, numbers))
+    alike = groupby(decoded, lambda frame: (frame.width, frame.height, frame.format.name))
+    results = (result for _, frames in alike for result in _filtered(frames, "bwdif", "send_frame:deint=interlaced"))
+    return (frame for number, frame in zip(numbers, results, strict=True) if number in chosen)
+
+
+def _filtered(frames: Iterable[av.VideoFrame], name: str, arguments: str) -> Iterator[av.VideoFrame]:
+    """Pass frames of one size and format through an FFmpeg filter, on the calling thread."""
+    graph = None
+    for number, frame in enumerate(frames):
+        set_matrix(frame)
+        frame.pts = number
+        graph = graph or _graph(frame, name, arguments)
+        yield from _push(graph, frame)
+    if graph:
+        yield from _push(graph, None)
+
+
+def _graph(frame: av.VideoFrame, name: str, arguments: str) -> av.filter.Graph:
+    graph = av.filter.Graph()
+    graph.threads = 1
+    source = (
+        f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1"
+        f":colorspace={frame.colorspace}:range={frame.color_range}"
+    )
+    graph.link_nodes(graph.add("buffer", source), graph.add(name, arguments), graph.add("buffersink"))
+    return graph
+
+
+def _push(graph: av.filter.Graph, frame: av.VideoFrame | None) -> list[av.VideoFrame]:
+    """Give the graph a frame, or None at the end, and return the frames that it has finished."""
+    finished = []
+    try:
+        graph.vpush(frame)
+        while True:
+            finished.append(graph.vpull())
+    except (av.BlockingIOError, av.EOFError):
+        return finished
+    except av.FFmpegError as error:
+        raise BadSample(f"its frames cannot be deinterlaced or cropped ({error.strerror})") from error

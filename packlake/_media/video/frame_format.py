@@ -1,0 +1,121 @@
+"""What a stream's frames are like as the decoder gives them, and what they need before they can be shown."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import av
+
+from packlake._media.video.aperture import Box, stated_aperture
+from packlake._media.video.decode.decoder import decode_frames
+from packlake._media.video.decode.planes import colours_of
+from packlake._media.video.decode.reading import Read
+from packlake._media.video.decode.tonemap import HDR_TRANSFERS, WIDE_PRIMARIES
+from packlake._media.video.index import FrameIndex
+
+# Matrices and primaries have the numbers of ITU-T H.273, as in FFmpeg.
+BT709, BT601, BT2020 = 1, 6, 9
+_UNTAGGED_MATRICES = (0, 2, 3)  # identity, unspecified and reserved: none says how YUV becomes RGB
+_HD_WIDTH, _HD_HEIGHT = 1280, 720
+_MAX_UNCUT_COLUMNS = 64
+
+
+class FrameFormat(NamedTuple):
+    """The size, pixel format and colour tags of a decoded frame, in FFmpeg's names and numbers."""
+
+    width: int
+    height: int
+    pixel_format: str
+    tagged_matrix: int
+    range: int
+    primaries: int
+    transfer: int
+    interlaced: bool
+
+    @classmethod
+    def of(cls, frame: av.VideoFrame) -> FrameFormat:
+        tags = (*colours_of(frame), frame.color_primaries, frame.color_trc)
+        return cls(frame.width, frame.height, frame.format.name, *tags, bool(frame.interlaced_frame))
+
+    @property
+    def is_untagged_yuv(self) -> bool:
+        pixels = av.VideoFormat(self.pixel_format)
+        return self.tagged_matrix in _UNTAGGED_MATRICES and not pixels.is_rgb and len(pixels.components) >= 3
+
+    @property
+    def matrix(self) -> int:
+        """The tagged matrix. Without one it follows from the size, as in players: BT.709 for HD, else BT.601."""
+        if not self.is_untagged_yuv:
+            return self.tagged_matrix
+        if self.primaries == BT2020:
+            return BT2020
+        return BT709 if self.width >= _HD_WIDTH or self.height >= _HD_HEIGHT else BT601
+
+
+class StreamFormat(NamedTuple):
+    """A stream's first frame, and the part that is shown of it and of every other frame of its size."""
+
+    frame: FrameFormat
+    visible: Box
+
+    @property
+    def is_cropped(self) -> bool:
+        return self.visible != (0, 0, self.frame.width, self.frame.height)
+
+    def header(self) -> dict[str, Any]:
+        """The entries by which a frame index stores this format."""
+        return {"first_frame": self.frame._asdict(), "visible": list(self.visible)}
+
+
+def measure_format(read: Read, known_bytes: int, header: Mapping[str, Any], first: av.VideoFrame) -> StreamFormat:
+    """Work out a stream's format from its first frame and its container, a file of at least `known_bytes`."""
+    # To keep rows aligned in memory, FFmpeg leaves in the frame some of the columns that a codec crops on the left.
+    uncut = first.width - header["width"]
+    if header["codec"] not in ("h264", "hevc") or first.height != header["height"] or uncut >= _MAX_UNCUT_COLUMNS:
+        uncut = 0
+    uncut = max(uncut, 0)
+    box = Box(0, 0, first.width - uncut, first.height)
+    if not header["transport"]:
+        box = stated_aperture(read, known_bytes, box.width, box.height)
+    return StreamFormat(FrameFormat.of(first), box._replace(left=box.left + uncut))
+
+
+def stream_format(read: Read, index: FrameIndex, decoded: av.VideoFrame | None = None) -> StreamFormat:
+    """Return the format that a stream's index stores, or find it from the file if the index has none.
+
+    Finding it reads the container's header and decodes the first frame, unless any `decoded` frame can stand for it.
+    """
+    header = index.header
+    if "first_frame" in header:
+        return StreamFormat(FrameFormat(**header["first_frame"]), Box(*header["visible"]))
+    if decoded is None or (decoded.width, decoded.height) != (header["width"], header["height"]):
+        decoded, _ = next(decode_frames(read, index, [0]))
+    packets = header["packets"]
+    known_bytes = int((index.column("offset", packets).astype("u8") + index.column("size", packets)).max())
+    frame, box = measure_format(read, known_bytes, header, decoded)
+    # The lake holds the size of the whole frame, and crops are planned for that shape. So that nothing is stretched,
+    # the middle of the visible part is shown, in that shape.
+    scale = min(box.width / frame.width, box.height / frame.height)
+    width, height = max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
+    left, top = box.left + (box.width - width) // 2, box.top + (box.height - height) // 2
+    return StreamFormat(frame, Box(left, top, width, height))
+
+
+def pixel_revision(read: Read, index: FrameIndex) -> int:
+    """Return 1 if this video's pixels differ from those that the first release decoded, else 0.
+
+    Whatever is computed from the pixels and stored must be keyed on this number. `read` is called only for an index
+    that the first release wrote, as `stream_format` says.
+    """
+    if index.kind != "stream":
+        return 0
+    stream = stream_format(read, index)
+    frame = stream.frame
+    return int(
+        stream.is_cropped
+        or frame.interlaced
+        or (frame.is_untagged_yuv and frame.matrix != BT601)
+        or (frame.primaries in WIDE_PRIMARIES and frame.transfer not in HDR_TRANSFERS)
+        or (frame.pixel_format == "pal8" and index.header["codec"] not in ("png", "apng", "gif", "bmp", "tiff"))
+    )
