@@ -1,3 +1,4 @@
+import json
 import unicodedata
 
 import polars as pl
@@ -127,3 +128,17 @@ def test_only_the_files_with_changes_are_rewritten(lake, tmp_path):
 def test_unreadable_files(lake, tmp_path, content, message):
     with pytest.raises(PacklakeError, match=message):
         lake.annotate(write(tmp_path, {"s.csv": content}) / "s.csv", on="key")
+
+
+@pytest.mark.parametrize("form", ["dicts", "array", "lines"])
+def test_an_absent_key_leaves_the_value_and_null_clears_it(lake, tmp_path, form):
+    lake.annotate(set={"score": "1", "caption": "'old'"})
+    rows = [
+        {"key": "001.jpg", "score": 2.5, "tags": ["new"], "width": 64},
+        {"key": "c.jpg", "caption": None},
+        {"key": "sub/café.jpg"},
+    ]
+    text = json.dumps(rows) if form == "array" else "\n".join(map(json.dumps, rows))
+    report = lake.annotate(rows if form == "dicts" else write(tmp_path, {"a.json": text}) / "a.json", on="key")
+    assert result(lake) == [("001.jpg", 2.5, "old"), ("c.jpg", 1, None), ("sub/café.jpg", 1, "old")]
+    assert (report.changed, sorted(report.columns)) == (2, ["caption", "score", "tags"])

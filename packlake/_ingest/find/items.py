@@ -47,6 +47,12 @@ class Item:
     """True if `fields` is a row that `export` wrote, with packlake's own columns."""
     place: tuple[Shard, int] | None = None
     """On a cluster, if its bytes were left behind: its shard, and its number there."""
+    numbered: bool = False
+    """True if `key` is made from the row's place in a table, so that only its content tells which sample it is."""
+    digests: tuple[str, str] | None = None
+    """The hash of a numbered item's media and the digest of its whole input, if a worker has found them out."""
+    listed_key: str | None = None
+    """The key that the reader gave a numbered item, if the item has since taken that of its sample in the lake."""
 
     @property
     def id(self) -> str:

@@ -86,7 +86,9 @@ class Records:
         key = row.values["key"] if item.exported else from_path or own or row.key
         if key is None:
             key = hashlib.sha256(item.media.read(MAX_BLOB_BYTES)).hexdigest()[:32]
-        if pattern := self._scan.settings.key:
+        pattern = self._scan.settings.key
+        item.numbered = bool(row.key) and not (item.exported or from_path or own) and "{key}" in (pattern or "{key}")
+        if pattern:
             return key_from(pattern, row.values, key=key, **self._implied)
         if item.fields.get("__key__") == key:
             del item.fields["__key__"]

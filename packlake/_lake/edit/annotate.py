@@ -69,21 +69,23 @@ def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> N
         raise PacklakeError(f'The table has no column "{on}". Its columns are {listed(names)}; on= names one of them.')
     keys = _keys(given.table[own], on, edit.schema.field(on).type)
     others = [name for name in names if name != own and not _repeats_the_lake(edit, given, name, keys, on)]
-    values = _values(edit, given, others, report.notes)
+    values, mentioned = _values(edit, given, others, report.notes)
     if not values:
         raise PacklakeError(f'The table has no values besides "{on}". Add the columns to set.')
     pa.default_memory_pool().release_unused()
-    tables = {"_given": pa.table({"_on": keys, **values})}
+    flags = {column: f"_mentioned_{place}" for place, column in enumerate(mentioned)}
+    tables = {"_given": pa.table({"_on": keys, **values, **{flags[column]: mentioned[column] for column in flags}})}
     with connect(edit.snapshot, tables, reveal=("_file", "_row"), frugal=True) as db:
         _match(db, on, report)
         expressions = {name: f"_given.{quote(name)}" for name in values}
+        for name, flag in flags.items():
+            expressions[name] = f"CASE WHEN _given.{flag} THEN {expressions[name]} ELSE {_old_value(edit, name)} END"
         write_changes(edit, db, expressions, f"JOIN _given ON samples.{quote(on)} = _on", report)
 
 
 def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: str, report: AnnotateReport) -> None:
     """`values` gives each column's new value, as SQL over `samples` and what `join` adds to it."""
-    old = {name: f"samples.{quote(name)}" if name in edit.snapshot.schema.names else "NULL" for name in values}
-    differs = " OR ".join(f"{value} IS DISTINCT FROM {old[name]}" for name, value in values.items())
+    differs = " OR ".join(f"{value} IS DISTINCT FROM {_old_value(edit, name)}" for name, value in values.items())
     listing = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
     changes = db.sql(f"SELECT _file, _row, {listing} FROM samples {join} WHERE {differs} ORDER BY _file")
     for name, rows in by_file(changes.to_arrow_reader(BATCH_ROWS)):
@@ -97,6 +99,10 @@ def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: s
         pa.default_memory_pool().release_unused()
     report.columns = list(values)
     edit.summary = {"columns": report.columns, "changed": report.changed}
+
+
+def _old_value(edit: Edit, column: str) -> str:
+    return f"samples.{quote(column)}" if column in edit.snapshot.schema.names else "NULL"
 
 
 def _keys(values: pa.ChunkedArray, on: str, kind: pa.DataType) -> pa.ChunkedArray:
@@ -122,16 +128,21 @@ def _repeats_the_lake(edit: Edit, given: UserTable, name: str, keys: pa.ChunkedA
         return False
     if column == "media":
         return given.untyped or schema.is_locator(schema.storable(name, given.table[name].type))
-    with connect(edit.snapshot, {"_given": pa.table({"_on": keys, "_value": given.table[name]})}, frugal=True) as db:
+    rows = pa.table({"_on": keys, "_value": given.table[name]})
+    rows = rows.filter(given.mentioned[name]) if name in given.mentioned else rows
+    with connect(edit.snapshot, {"_given": rows}, frugal=True) as db:
         return not db.execute(
             f"SELECT 1 FROM samples JOIN _given ON {quote(on)} = _on "
             f"WHERE {quote(column)}::VARCHAR IS DISTINCT FROM _value::VARCHAR LIMIT 1"
         ).fetchall()
 
 
-def _values(edit: Edit, given: UserTable, names: list[str], notes: list[str]) -> dict[str, pa.ChunkedArray]:
-    """The table's columns under their names and types in the lake; the edit's schema gains what they need."""
+def _values(
+    edit: Edit, given: UserTable, names: list[str], notes: list[str]
+) -> tuple[dict[str, pa.ChunkedArray], dict[str, pa.Array]]:
+    """Return the table's columns and `given.mentioned` under the lake's names. The edit's schema gains the columns."""
     values: dict[str, pa.ChunkedArray] = {}
+    mentioned: dict[str, pa.Array] = {}
     for name in names:
         column = column_for(edit, name, values, notes)
         old = edit.schema.field(column) if column in edit.schema.names else None
@@ -145,9 +156,11 @@ def _values(edit: Edit, given: UserTable, names: list[str], notes: list[str]) ->
         try:
             if admit_column(edit, name, column, cells.type, notes):
                 values[column] = cells.cast(edit.schema.field(column).type)
+                if name in given.mentioned:
+                    mentioned[column] = given.mentioned[name]
         except pa.ArrowException as error:
             raise PacklakeError(f'The column "{name}" cannot be stored without changing a value: {error}') from None
-    return values
+    return values, mentioned
 
 
 def column_for(edit: Edit, name: str, taken: Collection[str], notes: list[str]) -> str:

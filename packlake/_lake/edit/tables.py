@@ -23,6 +23,8 @@ class UserTable:
     untyped: bool = False
     """True for a delimited file, whose cells are all still text."""
     notes: list[str] = field(default_factory=list)
+    mentioned: dict[str, pa.Array] = field(default_factory=dict)
+    """For each field that some JSON objects or dicts lack: which rows have it. Lacking a field is not giving null."""
 
 
 def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
@@ -54,7 +56,7 @@ def read_table(given: Any, *, header_has: str | None = None, encoding: str | Non
     check_encoding(encoding)
     path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     try:
-        read = UserTable(_from_memory(given)) if path is None else _read_file(path, header_has, encoding)
+        read = _from_memory(given) if path is None else _read_file(path, header_has, encoding)
         names = check_names(read.table.schema.names)
     except (BadSample, pa.ArrowException, OverflowError) as error:
         raise PacklakeError(f"{path or 'The table'} cannot be read: {error}.") from None
@@ -89,9 +91,13 @@ def records_in(values: list[Any]) -> list[Any]:
     return [dict(zip(document, row, strict=True)) for row in zip(*arrays, strict=True)]
 
 
-def _from_memory(given: Any) -> pa.Table:
+def _from_memory(given: Any) -> UserTable:
     if isinstance(given, list) and all(isinstance(row, Mapping) for row in given):
         return _from_records(given)
+    return UserTable(_from_columns(given))
+
+
+def _from_columns(given: Any) -> pa.Table:
     if isinstance(given, Mapping):
         return pa.table({str(name): _column(str(name), values) for name, values in given.items()})
     if type(given).__module__.startswith("pandas"):
@@ -105,11 +111,17 @@ def _from_memory(given: Any) -> pa.Table:
     return pa.table(given)
 
 
-def _from_records(records: list[Any]) -> pa.Table:
-    names = dict.fromkeys(name for record in records for name in record)
+def _from_records(records: list[Any]) -> UserTable:
+    names = Counter(name for record in records for name in record)
     if len(names) > MAX_COLUMNS:
         raise BadSample(f"its rows have {len(names):,} different fields, and the limit is {MAX_COLUMNS:,}")
-    return pa.table({str(name): _column(str(name), [record.get(name) for record in records]) for name in names})
+    table = pa.table({str(name): _column(str(name), [record.get(name) for record in records]) for name in names})
+    mentioned = {
+        clean_name(str(name)): pa.array([name in record for record in records])
+        for name, count in names.items()
+        if count < len(records)
+    }
+    return UserTable(table, mentioned=mentioned)
 
 
 def _column(name: str, values: Iterable[Any]) -> pa.Array:
@@ -139,7 +151,7 @@ def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserT
     text = decode_text(data, encoding)
     del data
     if re.search(r"(?i)\.(jsonl?|ndjson)(\.gz)?$", path) or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return UserTable(_from_json(text))
+        return _from_json(text)
     try:
         return UserTable(read_delimited(text, [header_has] if header_has else None), untyped=True)
     except NoSuchColumn as error:
@@ -149,7 +161,7 @@ def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserT
         ) from None
 
 
-def _from_json(text: str) -> pa.Table:
+def _from_json(text: str) -> UserTable:
     values = records_in(list(json_values(text)))
     if not all(isinstance(value, dict) for value in values):
         raise BadSample('each row must be a JSON object, such as {"key": "1.jpg", "score": 5.5}')
