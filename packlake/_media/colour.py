@@ -8,12 +8,15 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image, ImageCms, ImageColor
 
-from packlake._errors import PacklakeError
+from packlake._errors import BadSample, PacklakeError
 from packlake._media.resample import Pixels
 
 Colour = tuple[int, int, int]
 WHITE: Colour = (255, 255, 255)
 
+# Pillow's conversions make several copies, so a larger picture than this is converted in strips.
+_WHOLE_PIXELS, _STRIP_PIXELS = 32_000_000, 2_000_000
+_OVERSHOOT = 1.05  # what resizing or sharpening may add to white
 _PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 # The code points of ITU-T H.273, by which AVIF and HEIC name their colours when they have no profile.
 _HDR_TRANSFERS = (16, 18)
@@ -36,10 +39,33 @@ def checked_colour(colour: object) -> Colour:
 
 
 def flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
-    """Opaque (H, W, 3) pixels, and the profile that is still to be applied to them."""
+    """Return opaque (H, W, 3) pixels, and the profile that is still to be applied to them."""
+    if image.width * image.height <= _WHOLE_PIXELS:
+        return _flatten(image, background)
+    pixels, rows = np.empty((image.height, image.width, 3), np.uint8), -(-_STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        pixels[top : top + rows], profile = _flatten(strip, background)
+    return pixels, profile
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether a picture is one channel of more than 8 bits: 16-bit grey, or whole or real numbers of 32 bits."""
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def stretched(image: Image.Image) -> Image.Image:
+    """Return a picture of 32-bit numbers, for people to look at, with those beyond white brought into view."""
+    if image.mode not in ("F", "I"):
+        return image
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    return Image.fromarray(values / max(values.max(), 1 if image.mode == "F" else 65535))
+
+
+def _flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
     profile = image.info.get("icc_profile")
     profile = profile if isinstance(profile, bytes) else b""
-    if image.mode.startswith("I") or image.mode == "F":
+    if is_deep(image):
         image = _to_eight_bits(image)
     if image.mode == "CMYK":
         transform = _transform(profile)
@@ -83,8 +109,14 @@ def from_coded(image: Image.Image, primaries: int, transfer: int) -> Image.Image
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips 16-bit grey to white instead of scaling it."""
     values = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if (highest := values.max(initial=0, where=np.isfinite(values))) > white * _OVERSHOOT:
+        raise BadSample(
+            f"the picture holds numbers up to {highest:g}, which are no colours, since white is {white}; "
+            'Column(…, mode="F") gives them as they are'
+        )
     if image.mode == "F":
-        scaled = np.nan_to_num(values).clip(0, 255) * (255 if np.nanmax(values) <= 1 else 1) + 0.5
+        scaled = np.nan_to_num(values).clip(0, 1) * 255 + 0.5
     else:
         scaled = (values.clip(0, 65535).astype(np.uint32) + 128) // 257
     grey = Image.fromarray(scaled.astype(np.uint8))

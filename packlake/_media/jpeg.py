@@ -5,19 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from packlake._errors import BadSample
-from packlake._media.orientation import read_orientation
+import simplejpeg
+
+from packlake._media.orientation import read_orientation, xmp_orientation
 from packlake._media.resample import Pixels
 
-try:
-    import simplejpeg
-except ImportError:  # on a bare GPU machine, where Pillow does it
-    simplejpeg = None
-
 _BASELINE, _START_OF_SCAN, _EXIF, _PROFILE, _COMMENT, _FILL = 0xC0, 0xDA, 0xE1, 0xE2, 0xFE, 0xFF
-_FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_END_OF_IMAGE = b"\xff\xd9"
-_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+END_OF_IMAGE = b"\xff\xd9"
+_XMP = b"http://ns.adobe.com/xap/1.0/\0"
 
 
 class Header(NamedTuple):
@@ -39,22 +35,34 @@ def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         at = stop
 
 
-def read_header(data: bytes, bits: int = 8) -> Header | None:
-    """None unless this is a well-formed JPEG of grey or colour, with so many bits."""
-    marker, frame, exif, profile = 0, b"", b"", []
+def read_header(data: bytes, bits: int = 8, *, xmp: bool = True) -> Header | None:
+    """Return None unless this is a well-formed JPEG of grey or colour, with so many bits.
+
+    The orientation is that of the EXIF data or, if that states none and `xmp` is true, that of the XMP packet.
+    """
+    marker, frame, exif, packet, profile = 0, b"", b"", b"", []
     for marker, at, stop in segments(data):
-        if marker in _FRAME_MARKERS:
+        if marker in FRAME_MARKERS:
             frame = data[at + 4 : at + 10]
-        elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", at + 4):
-            exif = data[at + 4 : stop]
+        elif marker == _EXIF:
+            if not exif and data.startswith(b"Exif\0\0", at + 4):
+                exif = data[at + 4 : stop]
+            elif xmp and data.startswith(_XMP, at + 4):
+                packet = data[at + 4 : stop]
         elif marker == _PROFILE and data.startswith(b"ICC_PROFILE\0", at + 4):
             profile.append(data[at + 16 : stop])  # its number, the number of pieces, the piece
     if marker != _START_OF_SCAN or len(frame) < 6 or frame[0] != bits or frame[5] not in (1, 3):
         return None
-    icc = b"".join(piece[2:] for piece in sorted(profile))
+    icc = b"".join(piece[2:] for piece in sorted(profile)) if profile else b""
     if icc[16:20] == b"GRAY" and frame[5] != 1:
         icc = b""
-    return Header(int.from_bytes(frame[3:5]), int.from_bytes(frame[1:3]), read_orientation(exif), icc)
+    orientation = (exif and read_orientation(exif)) or (packet and xmp_orientation(packet)) or 1
+    return Header(int.from_bytes(frame[3:5]), int.from_bytes(frame[1:3]), orientation, icc)
+
+
+def has_closing_marker(data: bytes) -> bool:
+    """Whether one follows the header. That of a thumbnail within the header does not count."""
+    return data.endswith(END_OF_IMAGE) or data.find(END_OF_IMAGE, max(stop for _, _, stop in segments(data))) >= 0
 
 
 def baseline_without_exif(data: bytes) -> bytearray | None:
@@ -62,7 +70,7 @@ def baseline_without_exif(data: bytes) -> bytearray | None:
     found = list(segments(data))
     if all(marker != _BASELINE for marker, _, _ in found):
         return None
-    copy = bytearray(data + _END_OF_IMAGE)  # some files lack their closing marker, and a second one is ignored
+    copy = bytearray(data + END_OF_IMAGE)  # some files lack their closing marker, and a second one is ignored
     for marker, at, _ in found:
         if marker == _EXIF:
             copy[at + 1] = _COMMENT
@@ -70,19 +78,16 @@ def baseline_without_exif(data: bytes) -> bytearray | None:
 
 
 def decode(data: bytes, header: Header, shrink: int) -> Pixels | None:
-    """RGB at 1/`shrink` of the size (1, 2, 4 or 8), rounded up. None where Pillow should have a try."""
-    if simplejpeg is None:
-        return None
+    """Return RGB at 1/`shrink` of the size (1, 2, 4 or 8), rounded up.
+
+    None means that the file is irregular: `image.decode_stored` tells whether it is damaged, and else decodes it.
+    """
     width, height = -(-header.width // shrink), -(-header.height // shrink)
     limits = {"min_width": width, "min_height": height} if shrink > 1 else {}
     try:
         pixels = simplejpeg.decode_jpeg(data, "RGB", strict=True, **limits)
     except ValueError as error:
-        complaint = str(error).lower()
-        if "end of jpeg file" in complaint and not data.endswith(_END_OF_IMAGE):
-            return decode(data + _END_OF_IMAGE, header, shrink)  # whole, if the closing marker was all that it lacked
-        if any(sign in complaint for sign in _DAMAGE):
-            # Pillow would fill the damaged part with grey and say nothing.
-            raise BadSample(f"the JPEG data is cut off or damaged ({error})") from None
+        if "end of JPEG file" in str(error) and not data.endswith(END_OF_IMAGE):
+            return decode(data + END_OF_IMAGE, header, shrink)  # whole, if the closing marker was all that it lacked
         return None
     return pixels if pixels.shape[:2] == (height, width) else None

@@ -55,7 +55,7 @@ class _Frame(NamedTuple):
 
 
 def measure_image(data: bytes, width: int, height: int) -> Measures:
-    return _summary([_frame(decode_image(data, _whole(width, height)))], None)
+    return _summary([_frame(decode_image(data, _whole(width, height), preview=True))], None)
 
 
 def measure_video(read: Read, index: FrameIndex, width: int, height: int) -> Measures:

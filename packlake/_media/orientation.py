@@ -1,13 +1,18 @@
-"""EXIF orientation: reading it, and cropping a picture that is stored turned or mirrored."""
+"""A picture's orientation: reading it from EXIF or XMP, and cropping a picture that is stored turned or mirrored."""
 
 from __future__ import annotations
 
+import re
 import struct
+from typing import Any
 
-from packlake._media.resample import Pixels, Span
+from numpy.typing import NDArray
+
+from packlake._media.resample import Span
 from packlake._plan.crop import Crop
 
 _ORIENTATION_TAG = 0x0112
+_XMP_ORIENTATION = re.compile(rb"""tiff:Orientation\s*(?:=\s*["']|>)\s*([1-8])\b""")
 # To display: swap the axes, then reverse left to right, then reverse top to bottom.
 STEPS = {
     1: (False, False, False),
@@ -22,7 +27,7 @@ STEPS = {
 
 
 def read_orientation(exif: bytes) -> int:
-    """1 to 8; 1 where the tag is absent or damaged.
+    """Return the orientation that EXIF data states, from 1 to 8, or 0 if it has no such tag.
 
     Pillow's reader costs a tenth of a small decode, and warns about damage in tags that do not matter here.
     """
@@ -38,7 +43,22 @@ def read_orientation(exif: bytes) -> int:
                 return value if value in STEPS else 1
     except struct.error:
         pass
-    return 1
+    return 0
+
+
+def xmp_orientation(xmp: bytes) -> int:
+    """Return the orientation that an XMP packet states, from 1 to 8, or 0 if it states none."""
+    found = _XMP_ORIENTATION.search(xmp)
+    return int(found[1]) if found else 0
+
+
+def has_swapped_ratio(size: tuple[int, int], target: tuple[int, int]) -> bool:
+    """Whether a picture of `size` has the ratio of `target`, to a pixel, only when it is turned by a quarter."""
+
+    def fits(width: int, height: int) -> bool:
+        return abs(width * target[1] - height * target[0]) <= max(*size, *target)
+
+    return fits(*size[::-1]) and not fits(*size)
 
 
 def displayed_size(width: int, height: int, orientation: int) -> tuple[int, int]:
@@ -57,7 +77,7 @@ def stored_spans(crop: Crop, width: float, height: float, orientation: int) -> t
     return (down, across) if swap else (across, down)
 
 
-def display(pixels: Pixels, orientation: int, flipped: bool) -> Pixels:
+def display(pixels: NDArray[Any], orientation: int, flipped: bool) -> NDArray[Any]:
     """A view of stored (H, W, C) pixels as displayed, mirrored once more if `flipped`."""
     swap, mirror, upend = STEPS[orientation]
     if swap:

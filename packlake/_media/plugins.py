@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import importlib
 import io
+from functools import cache
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._media import png
+from packlake._media import jpeg, png
 from packlake._media.boxes import jxl_size
+from packlake._media.jpeg_damage import checked_jpeg
+from packlake._media.orientation import read_orientation, xmp_orientation
 
 MAX_PIXELS = 250_000_000
 
@@ -43,43 +47,85 @@ def check_size(width: int, height: int) -> None:
         raise BadSample(f"the image is {width}x{height}, and the limit is {MAX_PIXELS // 10**6} megapixels")
 
 
-def open_image(data: bytes, name: str) -> tuple[Image.Image, bytes]:
-    """The first frame, loaded, and the EXIF data whose orientation is still to be applied."""
-    opener = _opener(name)
+def open_image(data: bytes, name: str) -> Image.Image:
+    """Return the first frame of a file of the format `name`. Its size is within the limit; it may not be loaded yet."""
+    opener = opener_of(name)
     if name == "jxl":  # its plugin decodes on opening
         check_size(*jxl_size(data))
     try:
-        image = opener(io.BytesIO(png.without_text(data) if name == "png" else data))
+        image: Image.Image = opener(io.BytesIO(png.essential_chunks(data) if name == "png" else data))
     except SyntaxError as error:
         if name in _FFMPEG_DECODERS and any(lack in str(error) for lack in _PILLOW_LACKS):
             return _with_ffmpeg(data, name)
         raise
     check_size(*image.size)
-    image.load()
-    # These decoders have turned the picture already; JPEG XL has not if it is a repacked JPEG.
-    is_upright = name in ("tiff", "heic") or (name == "jxl" and not image.jpeg)
-    exif = image.info.get("exif")
-    return image, exif if isinstance(exif, bytes) and not is_upright else b""
+    if name == "jpeg":
+        image = opener(io.BytesIO(checked_jpeg(data, opener)))
+    return image
 
 
-def _opener(name: str) -> Any:
+def orientations(image: Any, data: bytes, name: str) -> tuple[int, int]:
+    """Return the orientations that are still to be applied to an opened picture: by its EXIF data, and by other tags.
+
+    Each is 0 where the file states none.
+    """
+    if name == "png":
+        return png.orientations(data)
+    # These decoders turn the picture themselves; that of JPEG XL does not if it is a repacked JPEG.
+    if image.format and (name in ("tiff", "heic") or (name == "jxl" and not image.jpeg)):
+        return 0, 0
+    exif, xmp = (value if isinstance(value := image.info.get(key), bytes) else b"" for key in ("exif", "xmp"))
+    return read_orientation(exif), 0 if name == "avif" else xmp_orientation(xmp)  # in AVIF only the boxes count
+
+
+def opener_of(name: str) -> Any:
+    """Return the class that opens files of a format, whatever Pillow's settings are in this process."""
     module, opener = FORMATS[name]
     try:
-        return getattr(importlib.import_module(module), opener)
+        return _without_settings(getattr(importlib.import_module(module), opener))
     except ImportError:
         if name not in _EXTRAS:
             raise
         raise MissingExtra(f"{_EXTRAS[name]} images need an extra: pip install 'packlake[{name}]'") from None
 
 
-def _with_ffmpeg(data: bytes, name: str) -> tuple[Image.Image, bytes]:
-    """12-bit JPEG, and TIFF layouts such as CMYK with alpha."""
+@cache
+def _without_settings(plugin: type) -> type:
+    """Return a subclass of a Pillow plugin that refuses cut files and has our pixel limit.
+
+    LOAD_TRUNCATED_IMAGES and MAX_IMAGE_PIXELS are globals that belong to the user's program, and Pillow has no such
+    options for one file. So the subclass has the same methods, bound to globals of their own.
+    """
+
+    def check_limit(size: tuple[int, int], **_: object) -> None:
+        if all(size):
+            check_size(*size)
+
+    settings = {"LOAD_TRUNCATED_IMAGES": False, "_decompression_bomb_check": check_limit}
+    modules = {
+        "Image": SimpleNamespace(**vars(Image) | settings),
+        "ImageFile": SimpleNamespace(**vars(ImageFile) | settings),
+    }
+
+    def rebound(base: type) -> dict[str, FunctionType]:
+        return {
+            name: FunctionType(
+                method.__code__, method.__globals__ | modules | settings, name, method.__defaults__, method.__closure__
+            )
+            for name, method in vars(base).items()
+            if isinstance(method, FunctionType) and settings.keys() & method.__code__.co_names
+        }
+
+    strict_file = type("ImageFile", (ImageFile.ImageFile,), rebound(ImageFile.ImageFile))
+    return type(plugin.__name__, (plugin, strict_file), rebound(plugin))
+
+
+def _with_ffmpeg(data: bytes, name: str) -> Image.Image:
+    """Decode 12-bit JPEG, and TIFF layouts such as CMYK with alpha."""
     import av
 
-    from packlake._media.jpeg import read_header
-
     if name == "jpeg":
-        header = read_header(data, bits=12)
+        header = jpeg.read_header(data, bits=12)
         if header is None or b"\xff\xd9" not in data[data.rfind(b"\xff\xda") :]:
             raise BadSample("the JPEG data is cut off, or of a kind that cannot be read")
         check_size(header.width, header.height)
@@ -97,7 +143,7 @@ def _with_ffmpeg(data: bytes, name: str) -> tuple[Image.Image, bytes]:
     decoder.thread_count = 1
     frame = (decoder.decode(av.Packet(data)) or decoder.decode(None))[0]
     image = Image.fromarray(frame.to_ndarray(format="rgba"))
-    image.info["icc_profile"] = profile
     exif = Image.Exif()
     exif[_ORIENTATION_TAG] = orientation
-    return image, exif.tobytes()
+    image.info |= {"icc_profile": profile, "exif": exif.tobytes()}
+    return image

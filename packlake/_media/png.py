@@ -1,16 +1,26 @@
-"""PNG files: a fast path for plain RGB ones, and making the others fit for Pillow."""
+"""PNG files: a fast path for plain RGB ones, their orientation, and a check that needs no room for their pixels."""
 
 from __future__ import annotations
 
+import struct
+import zlib
 from collections.abc import Iterator
 from typing import cast
 
+from packlake._errors import BadSample
+from packlake._media.orientation import read_orientation, xmp_orientation
 from packlake._media.resample import Pixels
 
-# Any other chunk may change the pixels (tRNS, iCCP, eXIf, acTL), or is rare enough to leave to Pillow.
-_HARMLESS = {b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"tEXt", b"sRGB", b"gAMA", b"cHRM", b"bKGD"}
 _TEXT = (b"tEXt", b"zTXt", b"iTXt")
+# Any other chunk may change the pixels (tRNS, iCCP, acTL), or is rare enough to leave to Pillow.
+_HARMLESS = {b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"tEXt", b"sRGB", b"gAMA", b"cHRM", b"bKGD"}
 _EIGHT_BIT_RGB = b"\x08\x02"
+_XMP_KEYWORD, _EXIF_KEYWORDS = b"XML:com.adobe.xmp\0", (b"Raw profile type exif\0", b"Raw profile type APP1\0")
+_MOST_TEXT_BYTES, _PIECE_BYTES, _INFLATED_BYTES = 16 << 20, 1 << 16, 1 << 20
+_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
+# Each pass of an interlaced picture: its first column and row, and its steps across and down.
+_PASSES = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4), (1, 0, 2, 2), (0, 1, 1, 2))
+_LAST_FILTER = 4
 
 
 def decode(data: bytes) -> Pixels | None:
@@ -21,10 +31,8 @@ def decode(data: bytes) -> Pixels | None:
     names = [name for name, _, _ in _chunks(data)]
     if data[24:26] != _EIGHT_BIT_RGB or names[-1:] != [b"IEND"] or not _HARMLESS.issuperset(names):
         return None
-    try:
-        import av
-    except ImportError:  # on a bare GPU machine
-        return None
+    import av  # a run over JPEG files need not load FFmpeg
+
     decoder = av.CodecContext.create("png", "r")
     decoder.thread_count = 1
     try:
@@ -34,22 +42,100 @@ def decode(data: bytes) -> Pixels | None:
     return cast(Pixels, frames[0].to_ndarray()) if frames and frames[0].format.name == "rgb24" else None
 
 
-def without_text(data: bytes) -> bytes:
-    """Pillow refuses a PNG with over 1 MB of text, and image generators embed whole workflows as text."""
-    kept, keep_from = [], 0
+def essential_chunks(data: bytes) -> bytes:
+    """Return the file with only the chunks that decide the pixels of its first picture.
+
+    Pillow refuses a PNG for a wrong checksum on any chunk, and for the megabytes of text that image generators embed.
+    """
+    view = memoryview(data)
+    kept = [
+        view[at:stop]
+        for name, at, stop in _chunks(data)
+        if name in (b"IHDR", b"PLTE", b"tRNS", b"IDAT") or (name == b"iCCP" and _is_sound(view[at:stop]))
+    ]
+    return b"".join([view[:8], *kept])
+
+
+def has_animation_chunk(data: bytes) -> bool:
+    return next((name for name, _, _ in _chunks(data) if name in (b"acTL", b"IDAT")), None) == b"acTL"
+
+
+def orientations(data: bytes) -> tuple[int, int]:
+    """Return the orientation by the EXIF chunk, and that by EXIF or XMP in a text chunk. Each is 0 if there is none."""
+    by_chunk = by_text = by_xmp = 0
     for name, at, stop in _chunks(data):
-        if name in _TEXT:
-            kept.append(data[keep_from:at])
-            keep_from = stop
-    return b"".join([*kept, data[keep_from:]]) if kept else data
+        if name == b"eXIf":
+            by_chunk = read_orientation(data[at + 8 : stop - 4])
+        elif name in _TEXT and data.startswith((_XMP_KEYWORD, *_EXIF_KEYWORDS), at + 8):
+            try:
+                text = _text(name, data[at + 8 : stop - 4])
+                if data.startswith(_XMP_KEYWORD, at + 8):
+                    by_xmp = xmp_orientation(text)
+                else:  # as ImageMagick writes it: an empty line, a name, a length, and hexadecimal digits
+                    by_text = by_text or read_orientation(bytes.fromhex(text.split(b"\n", 3)[-1].decode()))
+            except (ValueError, zlib.error):
+                continue  # viewers skip a damaged side chunk too
+    return by_chunk, by_text or by_xmp
+
+
+def check_pixel_data(data: bytes) -> None:
+    """Raise BadSample unless the pixel data has every row. It is inflated piece by piece, and not kept."""
+    width, height, depth, colour_type, _, _, interlaced = struct.unpack_from(">IIBBBBB", data, 16)
+    passes: list[range] = []  # of each, the offsets at which its rows start in the inflated data
+    needed = 0
+    for left, top, across, down in _PASSES if interlaced else [(0, 0, 1, 1)]:
+        if columns := len(range(left, width, across)):
+            row_bytes = 1 + (columns * depth * _CHANNELS[colour_type] + 7) // 8
+            passes.append(range(needed, needed := needed + row_bytes * len(range(top, height, down)), row_bytes))
+    done = 0
+    for piece in _inflated(data):
+        for rows in passes:
+            first = rows.start - done if rows.start >= done else (rows.start - done) % rows.step
+            if max(piece[first : max(0, rows.stop - done) : rows.step], default=0) > _LAST_FILTER:
+                raise BadSample("the PNG data is damaged (a row has an unknown filter)")
+        done += len(piece)
+        if done > 2 * needed + _INFLATED_BYTES:
+            raise BadSample("the PNG data is damaged (it is far too long)")
+    if done < needed:
+        raise BadSample("the PNG data is cut off")
+
+
+def _inflated(data: bytes) -> Iterator[bytes]:
+    view, inflater = memoryview(data), zlib.decompressobj()
+    for name, at, stop in _chunks(data):
+        for start in range(at + 8, min(stop - 4, len(data)), _PIECE_BYTES) if name == b"IDAT" else ():
+            piece = inflater.decompress(view[start : min(start + _PIECE_BYTES, stop - 4)], _INFLATED_BYTES)
+            while piece:
+                yield piece
+                piece = inflater.decompress(inflater.unconsumed_tail, _INFLATED_BYTES)
+            if inflater.eof:
+                return
+    # The stream's own checksum is missing, so those of its chunks have to do.
+    if not all(_is_sound(view[at:stop]) for name, at, stop in _chunks(data) if name == b"IDAT" and stop <= len(data)):
+        raise BadSample("the PNG data is damaged (a checksum is wrong)")
+
+
+def _text(name: bytes, body: bytes) -> bytes:
+    text = body.partition(b"\0")[2]
+    if name == b"tEXt":
+        return text
+    if name == b"zTXt":
+        is_compressed, text = True, text[1:]
+    else:  # a flag, a method, a language and a translated keyword come first
+        is_compressed, text = text[:1] == b"\1", text[2:].split(b"\0", 2)[-1]
+    return zlib.decompressobj().decompress(text, _MOST_TEXT_BYTES) if is_compressed else text
+
+
+def _is_sound(chunk: memoryview) -> bool:
+    return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
 
 
 def _chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
-    """Each one's name, and where it starts and stops."""
+    """Yield each chunk's name, and where it starts and stops."""
     at = 8
     while at + 8 <= len(data):
         name, stop = data[at + 4 : at + 8], at + 12 + int.from_bytes(data[at : at + 4])
         yield name, at, stop
-        if name == b"IEND" or not name.isalpha():  # the end, or damage such as a run of zeros
+        if name == b"IEND" or not name.isalnum():  # the end, or damage such as a run of zeros
             return
         at = stop

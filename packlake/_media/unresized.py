@@ -8,7 +8,7 @@ import numpy as np
 
 from packlake._media import jpeg
 from packlake._media.colour import Colour, needs_conversion
-from packlake._media.image import cropped, decode_stored
+from packlake._media.image import cropped, decode_stored, jpeg_header
 from packlake._media.orientation import stored_spans
 from packlake._media.resample import Cut, Pixels, Span, cut
 from packlake._plan.crop import Crop
@@ -49,7 +49,7 @@ def decoded_only(data: bytes, crop: Crop, background: Colour) -> Unresized:
 
 def still_encoded(data: bytes, crop: Crop) -> Unresized | None:
     """None for all but baseline sRGB JPEGs: nvJPEG is slow at progressive ones, and knows no profiles or CMYK."""
-    header = jpeg.read_header(data) if data.startswith(b"\xff\xd8\xff") else None
+    header = jpeg_header(data, crop) if data.startswith(b"\xff\xd8\xff") else None
     plain = header and not needs_conversion(header.profile) and jpeg.baseline_without_exif(data)
     if not header or not plain:
         return None

@@ -175,7 +175,13 @@ def follow_frames(numbers: Ints, target_seconds: Floats, seconds: Floats) -> Int
     """
     if len(seconds) == len(target_seconds):
         return numbers
-    moments = target_seconds[numbers] + _TIMESTAMP_SLACK_SECONDS
-    if len(seconds) > 1 and moments[-1] >= 2 * seconds[-1] - seconds[-2]:
+    if numbers[-1] >= followed_frames(target_seconds, seconds):
         return None
-    return np.searchsorted(seconds, moments, side="right") - 1
+    return np.searchsorted(seconds, target_seconds[numbers] + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
+
+
+def followed_frames(target_seconds: Floats, seconds: Floats) -> int:
+    """How many of its target's first frames a second video lasts for. One of a single frame stands for all."""
+    if len(seconds) in (1, len(target_seconds)):
+        return len(target_seconds)
+    return int(np.searchsorted(target_seconds + _TIMESTAMP_SLACK_SECONDS, 2 * seconds[-1] - seconds[-2]))

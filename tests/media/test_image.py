@@ -2,15 +2,18 @@ import io
 
 import numpy as np
 import pytest
-from fixtures import AWKWARD, encoded, picture, psnr
+from fixtures import AWKWARD, ROOT, encoded, picture, psnr
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
+from PIL.PngImagePlugin import PngInfo
 
 from packlake._errors import BadSample
 from packlake._media import png
 from packlake._media.image import decode_image, probe_image
 from packlake._plan.crop import cover
+
+FAULTS = ROOT / "tests/data/faults"
 
 
 def whole(data, **options):
@@ -174,3 +177,35 @@ def test_real_orientations_and_profiles(data_dir):
     assert len(paths) == 13
     for path in paths:
         assert psnr(whole(path.read_bytes()), displayed(path.read_bytes())) > 45, path.name
+
+
+def test_fine_stripes_do_not_turn_into_broad_ones():
+    data, crop = (FAULTS / "jpeg_scaled_decode/stripes.jpg").read_bytes(), cover((256, 256), 32, 32)
+    assert psnr(decode_image(data, crop), reference(displayed(data), crop)) > 40
+
+
+@pytest.mark.parametrize("name", ["xmp.jpg", "xmp.png", "exif_as_text.png"])
+def test_an_orientation_outside_exif_is_applied(name):
+    data = (FAULTS / "orientation_outside_exif/photos" / name).read_bytes()
+    assert probe_image(data)[1:] == (48, 32) and psnr(whole(data), displayed(data)) > 48
+    # A row that holds the size as stored gets the picture as stored, and not a distorted one.
+    assert psnr(decode_image(data, cover((32, 48), 32, 48)), Image.open(io.BytesIO(data)).convert("RGB")) > 48
+
+
+@pytest.mark.parametrize(("kind", "mode"), [("jpeg", "RGB"), ("jpeg", "CMYK"), ("png", "RGB"), ("webp", "RGB")])
+@pytest.mark.parametrize(("by_exif", "by_xmp"), [(None, 3), (None, 8), (1, 6), (6, 6), (8, 3)])
+def test_exif_counts_before_xmp(kind, mode, by_exif, by_xmp):
+    exif, text, xmp = Image.Exif(), PngInfo(), f"<tiff:Orientation>{by_xmp}</tiff:Orientation>"
+    exif.update({0x0112: by_exif} if by_exif else {0x010F: "a maker"})
+    text.add_text("XML:com.adobe.xmp", xmp)
+    data = encoded(picture(1).convert(mode), kind, exif=exif, xmp=xmp.encode(), pnginfo=text)
+    assert psnr(whole(data), displayed(data)) > 48
+
+
+def test_real_numbers_have_one_scale_as_colours():
+    ramp = np.linspace(0, 1, 256, dtype=np.float32)[None].repeat(4, 0)
+    assert (whole(encoded(Image.fromarray(ramp), "tiff"))[:, :, 0] == np.arange(256)).all()
+    metres = encoded(Image.fromarray(ramp * 4), "tiff")
+    assert (whole(metres, preview=True)[:, :, 0] == np.arange(256)).all()
+    with pytest.raises(BadSample, match=r'up to 4, .* mode="F"'):
+        whole(metres)

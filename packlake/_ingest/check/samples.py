@@ -13,11 +13,12 @@ import xxhash
 
 from packlake._errors import BadSample
 from packlake._ingest.check.fields import Fields, read_fields
+from packlake._ingest.check.remarks import Checked, remarks_on
 from packlake._ingest.find.files import File
 from packlake._ingest.find.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
 from packlake._ingest.report import printable
 from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
-from packlake._media.image import image_format, probe_image
+from packlake._media.image import image_format, is_turned_outside_exif, probe_image
 from packlake._media.plugins import MissingExtra
 from packlake._media.tensors import is_tensor, to_safetensors
 
@@ -46,8 +47,13 @@ class _Content(NamedTuple):
 
     @property
     def identity(self) -> list[Any]:
-        """A linked file that has moved is a change, since its locator must follow it."""
-        return [self.kind, self.digest.hex(), *(self.link or ())]
+        """What a rerun compares with the lake.
+
+        A linked file that has moved is a change, since its locator must follow it. A picture that is turned by tags
+        outside EXIF is marked, so that a row which holds its unturned size is written again.
+        """
+        turned = ["turned"] if self.kind == "image" and is_turned_outside_exif(self.data) else []
+        return [self.kind, self.digest.hex(), *(self.link or ()), *turned]
 
 
 class Unchecked(NamedTuple):
@@ -91,14 +97,16 @@ def check_sample(item: Item, settings: Settings, unchecked: Unchecked) -> Sample
     media, facts = _check(content, settings, sample)
     sample.blobs["media"] = media
     fields.values |= {name: facts.pop(name) for name in _VIDEO_COLUMNS if name in facts}
+    further: list[Checked] = []
     for column, found in attached.items():
         blobs = []
-        for one in found:
-            with _blame(column, one.name):
-                blobs.append(_check(one, settings, sample)[0])
+        for file in found:
+            with _blame(column, file.name):
+                blobs.append(_check(file, settings, sample)[0])
+            further.append(Checked(f"its {column} file {file.name}", blobs[-1]))
         sample.blobs[column] = blobs if isinstance(item.attached[column], list) else blobs[0]
-    stored = [blob for one in sample.blobs.values() for blob in (one if isinstance(one, list) else [one])]
-    if settings.link and not all(blob.link for blob in stored):
+    fields.remarks += remarks_on(media, further, sample.frame_indexes)
+    if settings.link and not (media.link and all(file.blob.link for file in further)):
         fields.notes.append(_COPIED)
     sample.built_in = {
         "id": item.id,

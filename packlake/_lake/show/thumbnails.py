@@ -38,7 +38,7 @@ def whole(locator: Locator, box: tuple[int, int]) -> Crop:
 def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) -> Image.Image:
     """Pillow does the resizing here, which spares the seconds that importing torch takes."""
     crop = whole(locator, box)
-    stored = decode_stored(read_blob(storage, locator), crop)
+    stored = decode_stored(read_blob(storage, locator), crop, preview=True)
     width, height = displayed_size(crop.width, crop.height, stored.orientation)
     # A JPEG that is decoded smaller may end in part of a pixel.
     area = (0, 0, stored.width / stored.shrink, stored.height / stored.shrink)

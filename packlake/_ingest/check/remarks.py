@@ -1,0 +1,58 @@
+"""What the report says about a sound sample whose files will not load quite as they are stored."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from packlake._lake.store.packs import Blob
+from packlake._media.image import may_have_frames, opened
+from packlake._media.orientation import has_swapped_ratio
+from packlake._media.planes import inherited_orientation
+from packlake._plan.clips import followed_frames
+
+
+class Checked(NamedTuple):
+    """One of a sample's files."""
+
+    subject: str
+    """How a remark names it, such as "its mask file a_mask.png"."""
+    blob: Blob
+
+
+def remarks_on(media: Blob, attached: Sequence[Checked], frame_indexes: Mapping[int, Blob]) -> Iterator[str]:
+    """Yield the remarks on a sample. `frame_indexes` has those of its videos, by each video's checksum."""
+    for subject, blob in (Checked("it", media), *attached):
+        if blob.kind == "image" and (unused := _unused_frames(blob)):
+            yield f"{subject} {unused}"
+    size = media.width or 0, media.height or 0
+    for subject, blob in attached:
+        if media.kind == blob.kind == "image":
+            is_swapped = has_swapped_ratio((blob.width or 0, blob.height or 0), size)
+            if is_swapped and inherited_orientation(blob.data, media.data) > 1:
+                yield (
+                    f"{subject} is {blob.width}x{blob.height}, and the photo is shown as {size[0]}x{size[1]} by its "
+                    "orientation tag; where it shares the photo's crop, it is turned with the photo"
+                )
+        elif media.kind == blob.kind == "video" and media.frames != blob.frames:
+            from packlake._media.video import FrameIndex  # a run over images need not load FFmpeg
+
+            shared = followed_frames(*(FrameIndex(frame_indexes[v.checksum].data).seconds for v in (media, blob)))
+            if shared < (media.frames or 0):
+                yield (
+                    f"it has {media.frames} frames, and {subject} has {blob.frames} and ends sooner; "
+                    f"with that column, clips come from the first {shared}"
+                )
+
+
+def _unused_frames(blob: Blob) -> str | None:
+    if may_have_frames(blob.data):
+        from packlake._media.video import is_animated
+
+        if is_animated(blob.data):
+            return "is an animation, and was taken as a still; --animations takes all its frames, as a video"
+    elif blob.format in ("tiff", "avif"):
+        with opened(blob.data) as (image, _):
+            if getattr(image, "is_animated", False):
+                return "holds several pictures, and only the first is used; save each as a file to use them all"
+    return None
