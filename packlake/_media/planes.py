@@ -101,7 +101,8 @@ def _smooth(values: NDArray[np.float32], crop: Crop, orientation: int) -> NDArra
             min(height, (down.start + down.length) / down.scale),
         )
         smooth = np.asarray(Image.fromarray(values).resize((across.length, down.length), Image.Resampling.BICUBIC, box))
-        within = smooth.clip(np.fmin.reduce(values, axis=None), np.fmax.reduce(values, axis=None))
+        finite = np.isfinite(values)
+        within = smooth.clip(values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf))
         resized = np.where(np.isfinite(smooth), within, resized)
     return display(resized[:, :, None], orientation, crop.flipped)[:, :, 0]
 
