@@ -5,14 +5,22 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+_USER_IN_URL = re.compile(r"(?<=://)[^/?\s]*@")
+# The query ends before a quote, a space, or the punctuation of the sentence around it.
+_QUERY_IN_URL = re.compile(r"""(://[^\s?"<>]{0,2000})\?[^\s"<>]*[^\s"'<>.,:;)]""")
+
 
 class PacklakeError(Exception):
-    """Every error that packlake raises."""
+    """Every error that packlake raises. URLs in its message lose their passwords and tokens."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(without_url_secrets(text) if isinstance(text, str) else text for text in arguments))
 
 
 class BadSample(PacklakeError):
@@ -40,7 +48,12 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back is not None and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, PacklakeWarning, stacklevel=level)
+    warnings.warn(without_url_secrets(message), PacklakeWarning, stacklevel=level)
+
+
+def without_url_secrets(text: str) -> str:
+    """Cut the user, the password and the query out of every URL in `text`."""
+    return _QUERY_IN_URL.sub(r"\1", _USER_IN_URL.sub("", text)) if "://" in text else text
 
 
 def listed(names: Iterable[object], most: int = 12) -> str:

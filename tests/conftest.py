@@ -1,8 +1,10 @@
 import os
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from lake import servers
 
 settings.register_profile(
     "packlake", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -15,6 +17,53 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PACKLAKE_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_cloud_credentials():
+    """No test sees this machine's credentials, and no search for some goes on to a metadata address."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in servers.quiet_environment().items():
+            patch.delenv(name) if value is None else patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3_port(no_cloud_credentials):
+    """The port of an S3 server on loopback, which has the bucket "bucket"."""
+    from packlake._lake.store.storage import locate
+
+    with servers.moto() as port:
+        locate("s3://bucket", servers.options_for(port))[0].mkdir("bucket")
+        yield port
+
+
+@pytest.fixture(scope="session")
+def s3_relay(s3_port):
+    with servers.Proxy(s3_port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def s3_proxy(s3_relay, tmp_path, monkeypatch):
+    """A proxy before the S3 server, as yet without faults. The test gets an empty cache folder with it."""
+    from packlake._lake.remote import retry
+
+    s3_relay.reset()
+    monkeypatch.setattr(retry, "_outages", {})
+    monkeypatch.setenv("PACKLAKE_CACHE", str(tmp_path / "cache"))
+    return s3_relay
+
+
+@pytest.fixture
+def s3_options(s3_proxy):
+    return servers.options_for(s3_proxy.port)
+
+
+@pytest.fixture
+def s3_url():
+    """Where a new lake can be made."""
+    return f"s3://bucket/{uuid.uuid4().hex}/lake"
 
 
 @pytest.fixture(scope="session")

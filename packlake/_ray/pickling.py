@@ -1,4 +1,4 @@
-"""Pickling as Ray does it, except that an error keeps its class, its causes and the text of its traceback."""
+"""Pickling as Ray does it, except that storage options keep their secrets, and an error its causes and traceback."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any
 from ray import cloudpickle
 
 from packlake._errors import PacklakeError
+from packlake._lake.remote.secrets import StorageOptions
 
 _MOST_CAUSES = 8
 
@@ -30,6 +31,8 @@ def pickled(value: object, what: str) -> bytes:
 
 class _Pickler(cloudpickle.CloudPickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, StorageOptions):
+            return value.reduce_for_worker()
         if not isinstance(value, BaseException):
             return super().reducer_override(value)
         chain = [value]

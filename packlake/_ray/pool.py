@@ -196,7 +196,8 @@ class Pool:
             lake.create(name).close()
             if lake.is_remote:
                 lake.sync(name)
-            asked = {actor: actor.handle.misses.remote(lake, name) for actor in self._actors}
+            sent = pickled(lake, "The lake")
+            asked = {actor: actor.handle.misses.remote(sent, name) for actor in self._actors}
             reasons = {actor.place.host: why for actor, answer in asked.items() if (why := _answer(answer, actor))}
             was_vacuumed = bool(reasons) and not lake.stat(name)
         finally:

@@ -41,8 +41,9 @@ class Worker:
     def version(self) -> str:
         return __version__
 
-    def misses(self, lake: Storage, name: str) -> str | None:
+    def misses(self, pickled_lake: bytes, name: str) -> str | None:
         """Why it cannot see this file of the lake."""
+        lake: Storage = pickle.loads(pickled_lake)
         try:
             return None if lake.stat(name, first=True) else "there, that path is missing or is another folder"
         except PacklakeError as error:

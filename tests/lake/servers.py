@@ -8,17 +8,28 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import closing, contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from functools import partial
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 KEY, SECRET = "dummy-access-key-id", "dummy-secret-access-key"
 FAULTS = ("503", "reset", "cut off", "short")
+# The faults that are a reply of the proxy's own: its status, and S3's code for it.
+ERRORS = {
+    "500": (500, "InternalError"),
+    "503": (503, "SlowDown"),
+    "409": (409, "ConditionalRequestConflict"),
+    "403": (403, "AccessDenied"),
+    "expired": (400, "ExpiredToken"),
+}
 
 
 def quiet_environment():
     """No credentials or settings of this machine, and no call to a metadata address. None unsets."""
     return {name: None for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")} | {
         "AWS_EC2_METADATA_DISABLED": "true",
+        "BOTO_CONFIG": os.devnull,
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     }
@@ -53,16 +64,40 @@ def moto():
     return serving([sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)], port)
 
 
+@contextmanager
+def web_folder(folder):
+    """Serves a folder as `python -m http.server` does, which ignores ranges. Yields its port."""
+
+    class Quiet(SimpleHTTPRequestHandler):
+        def log_message(self, *message):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Quiet, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield server.server_address[1]
+        finally:
+            server.shutdown()
+
+
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` names what happens to a request, or is None. `requests` lists them all."""
+    """`fault(method, path)` names what happens to a request, or is None.
+
+    `requests` lists them all, `headers` holds the headers of each, and `sent_bytes` counts by path what came back.
+    """
 
     request_queue_size = 256
 
     def __init__(self, upstream, port=0):
         super().__init__(("127.0.0.1", port), _Handler)
         self.upstream, self.port = upstream, self.server_address[1]
-        self.delay_seconds, self.fault, self.requests = 0, lambda method, path: None, []
+        self.closing = threading.Event()
+        self.reset()
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
+
+    def reset(self):
+        self.delay_seconds, self.fault = 0, lambda method, path: None
+        self.requests, self.headers, self.sent_bytes = [], [], Counter()
 
     def media_gets(self):
         return sum(method == "GET" and "/packs/" in path.partition("?")[0] for method, path in self.requests)
@@ -72,6 +107,7 @@ class Proxy(ThreadingHTTPServer):
             super().handle_error(request, client_address)
 
     def __exit__(self, *error):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 
@@ -83,13 +119,16 @@ class _Handler(BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path))
+        self.server.headers.append((self.command, self.path, self.headers))
         fault = self.server.fault(self.command, self.path)
         time.sleep(self.server.delay_seconds)
-        if fault in ("503", "403"):
-            code, message = ("SlowDown", "") if fault == "503" else ("AccessDenied", f"{KEY} with {SECRET} may not")
-            return self.reply(
-                int(fault), {}, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
-            )
+        if fault in ERRORS:
+            status, code = ERRORS[fault]
+            text = f"<Error><Code>{code}</Code><Message>{KEY} with {SECRET} may not</Message></Error>"
+            return self.reply(status, {}, text.encode())
+        if fault == "silence":
+            self.close_connection = self.server.closing.wait()
+            return None
         dropped = ("expect", "if-none-match") if fault == "unconditional" else ("expect",)
         headers = {name: value for name, value in self.headers.items() if name.lower() not in dropped}
         with closing(http.client.HTTPConnection("127.0.0.1", self.server.upstream)) as upstream:
@@ -107,6 +146,7 @@ class _Handler(BaseHTTPRequestHandler):
             data = data[: len(data) // 2]
         if answer.status == 206 and fault == "garbled":
             data = data[::-1]
+        self.server.sent_bytes[self.path] += len(data)
         return self.reply(answer.status, dict(answer.getheaders()), data, cut_off=fault == "cut off")
 
     def reply(self, status, headers, data, cut_off=False):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import random
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from deltalake import CommitProperties, DeltaTable, Schema
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.checksums import new_name
 from packlake._lake.index.files import encode, read_index_file
@@ -36,6 +37,7 @@ from packlake._lake.index.snapshot import (
     snapshot_of,
     unreadable_index,
 )
+from packlake._lake.remote.retry import TryAgain
 from packlake._lake.schema import FORMAT_VERSION, SCHEMA
 from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
 
@@ -74,21 +76,20 @@ def create_table(storage: Storage, folder: str, schema: pa.Schema) -> None:
         "delta.enableExpiredLogCleanup": "false",  # the clean-up would take old versions with it
     }
     storage.check_commits()
+    create = partial(
+        DeltaTable.create,
+        storage.path(folder),
+        schema,
+        configuration=properties,
+        storage_options=storage.delta_options(),
+        raise_if_key_not_exists=False,
+        commit_properties=CommitProperties(max_commit_retries=0),
+    )
     try:
-        DeltaTable.create(
-            storage.path(folder),
-            schema,
-            configuration=properties,
-            storage_options=storage.delta_options(),
-            raise_if_key_not_exists=False,
-            commit_properties=CommitProperties(max_commit_retries=0),
-        )
+        _write_commit(storage, create, partial(has_table, storage, folder))  # another writer's table is as good
     except BaseException as error:
         _explain_panic(error)
-        if not isinstance(error, DeltaError | OSError):
-            raise
-        if not has_table(storage, folder):  # else another writer was quicker
-            raise _cannot_commit(storage, error) from None
+        raise
     _sync_commit(storage, folder, 0)
 
 
@@ -164,7 +165,7 @@ class Index:
         if (options := self._storage.delta_options()) != self._options:  # credentials have been renewed
             self._options, self._table = options, open_table(self._storage, None, self._folder)
         try:
-            self._table.update_incremental()
+            self._storage.ask_delta(self._table.update_incremental)
         except (DeltaError, OSError) as error:
             raise unreadable_index(self._storage, error, self._folder) from None
         if self._table.version() != self.snapshot.version:
@@ -238,16 +239,33 @@ class Index:
         """False if another writer has taken the version."""
         token = uuid.uuid4().hex
         metadata: dict[str, Any] = {"packlake": summary | {"token": token}}
-        try:
-            change(commit_properties=CommitProperties(max_commit_retries=0, custom_metadata=metadata))
-        except (DeltaError, OSError) as error:
-            if not self._storage.stat(log_name(version, self._folder)):
-                raise _cannot_commit(self._storage, error) from None
-            # The error may have come after the commit itself: from a lost reply, or from writing a checkpoint.
-            if read_commit(self._storage, version, self._folder).token != token:
-                return False
+        write = partial(change, commit_properties=CommitProperties(max_commit_retries=0, custom_metadata=metadata))
+        went_well = _write_commit(self._storage, write, partial(self._storage.stat, log_name(version, self._folder)))
+        # An error may have come after the commit itself: from a lost reply, or from writing a checkpoint.
+        if not went_well and read_commit(self._storage, version, self._folder).token != token:
+            return False
         _sync_commit(self._storage, self._folder, version)
         return True
+
+
+def _write_commit(storage: Storage, write: Callable[[], object], is_taken: Callable[[], object]) -> bool:
+    """Call `write` until its version exists. Return False if it failed, so that the version may be another writer's."""
+
+    def attempt() -> bool:
+        try:
+            write()
+        except (DeltaError, OSError) as error:
+            if is_taken():
+                return False
+            if storage.is_remote and re.search("already exists|Invalid table version|Failed to commit transaction: \\d", str(error)):
+                raise TryAgain("a commit met a conflict (409), yet no other writer has made one") from None
+            raise
+        return True
+
+    try:
+        return storage.ask_delta(attempt)
+    except (DeltaError, OSError) as error:
+        raise _cannot_commit(storage, error) from None
 
 
 def _rewrite_if_reshaped(edit: Edit) -> None:
@@ -266,8 +284,8 @@ def _sync_commit(storage: Storage, folder: str, version: int) -> None:
         storage.sync(log_name(version, folder))
 
 
-def _cannot_commit(storage: Storage, error: BaseException) -> PacklakeError:
-    return PacklakeError(
+def _cannot_commit(storage: Storage, error: BaseException) -> StorageFailure:
+    return StorageFailure(
         f"Cannot commit to the lake {storage.root}: {storage.redact(error)}. "
         "What was committed is safe; mend the cause and run this again."
     )

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
-from packlake._errors import PacklakeError, check_whole, did_you_mean, listed
+from packlake._errors import PacklakeError, StorageFailure, check_whole, did_you_mean, listed
 from packlake._lake.index import checksums
+from packlake._lake.remote.secrets import dumps_for_worker
 from packlake._lake.schema import FORMAT_VERSION
 from packlake._lake.store import cache
 from packlake._lake.store.ranges import Lost, Range, fetch
@@ -197,7 +198,9 @@ def open_table(storage: Storage, version: int | None = None, folder: str = INDEX
     from deltalake import DeltaTable
 
     try:
-        return DeltaTable(storage.path(folder), version=version, storage_options=storage.delta_options())
+        return storage.ask_delta(partial(DeltaTable, storage.path(folder), version, storage.delta_options()))
+    except StorageFailure:
+        raise
     except Exception as error:
         raise unreadable_index(storage, error, folder) from None
 
@@ -234,7 +237,7 @@ def _read_in_subprocess(storage: Storage, version: int | str | None, folder: str
     script = f"from {__name__} import _answer_parent; _answer_parent()"
     done = subprocess.run(
         [sys.executable, "-P", "-c", script],
-        input=pickle.dumps((storage, version, folder)),
+        input=dumps_for_worker((storage, version, folder)),
         capture_output=True,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
     )

@@ -1,1 +1,1 @@
-"""Object storage: its options, retries, reading ahead and the disk cache."""
+"""Object storage and other URLs: options and secrets, retries, streams, reading ahead and the disk cache."""

@@ -5,18 +5,22 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 
+from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.remote.options import CONNECTIONS
+from packlake._lake.remote.retry import Abandoned, RequestThreads, wait_for
 
 HELD_BYTES = 512 << 20
-# What a request counts as at least, which bounds their number.
+# Each request counts as at least this much, which also bounds the number of requests.
 _LEAST_BYTES = 64 << 10
 
 
 @dataclass(eq=False)
 class _Request:
+    """One fetch, which gives the bytes of several keys. `unread` counts the keys that nobody has taken yet."""
+
     run: Callable[[], Sequence[bytes]]
     keys: Sequence[Hashable]
     size: int
@@ -25,39 +29,44 @@ class _Request:
 
 
 class ReadAhead:
-    """Requests start in the order given, as far as the bound allows, and are forgotten once they have been read.
+    """Runs announced requests in the order given, as far as `HELD_BYTES` allows, and keeps their bytes until taken.
 
-    A loop that breaks off leaves some unread. They make way when a reader needs a request that they kept waiting.
+    A loop that breaks off leaves requests unread. Those are dropped when a reader needs a request that they hold up.
+    Many threads can use it at once.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._pool = _new_pool()
-        self._where: dict[Hashable, tuple[_Request, int]] = {}
-        # Sets that keep their order.
+        self._by_key: dict[Hashable, tuple[_Request, int]] = {}
+        # These two are sets that keep their order.
         self._waiting: dict[_Request, None] = {}
         self._started: dict[_Request, None] = {}
         self.held_bytes = 0
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._where
+        return key in self._by_key
 
     def expect(self, keys: Sequence[Hashable], size: int, run: Callable[[], Sequence[bytes]]) -> None:
-        """`run` returns the bytes of each key."""
+        """Announce a request of `size` bytes. `run` makes it, and returns the bytes of each key in their order."""
         request = _Request(run, keys, max(size, _LEAST_BYTES), 0)
         with self._lock:
             for place, key in enumerate(keys):
-                request.unread += self._where.setdefault(key, (request, place))[0] is request
+                request.unread += self._by_key.setdefault(key, (request, place))[0] is request
             if request.unread:
                 self._waiting[request] = None
                 self._start_more()
 
     def take(self, key: Hashable) -> bytes | None:
-        """None if they were not expected, or did not come: the caller's own attempt then tells why."""
+        """Wait for the bytes of `key` and hand them over, or raise the `StorageFailure` of their request.
+
+        None means that the caller has to fetch them: they were not announced, their request was dropped, or it met a
+        fault that may lie with another of its keys.
+        """
         with self._lock:
-            if key not in self._where:
+            if key not in self._by_key:
                 return None
-            request, place = self._where.pop(key)
+            request, place = self._by_key.pop(key)
             if request.future is None:
                 self._make_way_for(request)
             future = request.future
@@ -66,8 +75,12 @@ class ReadAhead:
                 self._forget(request)
             self._start_more()
         try:
-            return future.result()[place] if future and not future.exception() else None
-        except CancelledError:
+            return wait_for(future)[place] if future else None
+        except (CancelledError, Abandoned):
+            return None
+        except StorageFailure:
+            raise
+        except PacklakeError:
             return None
 
     def release(self) -> None:
@@ -76,10 +89,10 @@ class ReadAhead:
             for request in [*self._waiting, *self._started]:
                 self._forget(request)
             idle, self._pool = self._pool, _new_pool()
-        idle.shutdown(wait=False)  # a request may be in the middle of its retries
+        idle.shutdown(wait=False, cancel_futures=True)
 
     def _make_way_for(self, request: _Request) -> None:
-        """Drop the oldest, which would have been read by now if anyone still wanted them."""
+        """Start `request` now. Drop older requests, which would have been read if anyone still wanted them."""
         for old in list(self._started):
             if self.held_bytes + request.size <= HELD_BYTES // 2:
                 break
@@ -111,17 +124,17 @@ class ReadAhead:
         if request.unread and request.future:
             request.future.cancel()
         for key in request.keys:
-            if self._where.get(key, (None,))[0] is request:
-                del self._where[key]
+            if self._by_key.get(key, (None,))[0] is request:
+                del self._by_key[key]
 
 
-def _new_pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="packlake-fetch")
+def _new_pool() -> RequestThreads:
+    return RequestThreads(CONNECTIONS, thread_name_prefix="packlake-fetch")
 
 
 _by_process: dict[int, ReadAhead] = {}
 
 
 def read_ahead() -> ReadAhead:
-    """A forked child has none of its parent's threads, so it gets its own."""
+    """Return this process's `ReadAhead`. A forked child gets a new one, as it has none of its parent's threads."""
     return _by_process.get(os.getpid()) or _by_process.setdefault(os.getpid(), ReadAhead())

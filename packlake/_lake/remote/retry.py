@@ -1,31 +1,163 @@
-"""Trying again, with growing pauses, when a request fails in a way that may pass."""
+"""The one retry policy, for stores and disks alike: growing pauses until a deadline, and then a `StorageFailure`."""
 
 from __future__ import annotations
 
+import errno
+import logging
 import random
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import TypeVar
 
-from packlake._errors import PacklakeError
+from packlake._errors import StorageFailure
 
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 60.0
+WARN_AFTER_SECONDS = 3.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
-_LASTING = (PacklakeError, FileNotFoundError, FileExistsError, PermissionError, TypeError, ValueError)
-_NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError", "ProfileNotFound")
+_LOOK_EVERY_SECONDS = 0.2
+# These errors tell of a disk, a mount or this machine's limits. Others, such as ENOENT and EACCES, tell of one file.
+_DISK_FAULTS = {
+    getattr(errno, name, None)
+    for name in (
+        *("EIO", "EREMOTEIO", "ESTALE", "EAGAIN", "ETIMEDOUT", "ENOMEM", "EMFILE", "ENFILE"),
+        *("ENOTCONN", "ECONNABORTED", "ECONNRESET", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH"),
+    )
+} - {None}
+
+_log = logging.getLogger("packlake")
 
 
-def retrying(request: Callable[[], T], patience_seconds: float | None = None) -> T:
-    """Each HTTP library has errors of its own, so all are retried but those known to last."""
-    give_up = time.monotonic() + (PATIENCE_SECONDS if patience_seconds is None else patience_seconds)
-    pause = _FIRST_PAUSE_SECONDS
+class TryAgain(Exception):
+    """A request failed in a way that may pass. The message says how, and holds no secret."""
+
+
+class Abandoned(StorageFailure):
+    """A request was given up because the `RequestThreads` that made it were shut down."""
+
+
+@dataclass
+class _Outage:
+    """An unbroken run of failed requests to one store. Times are those of `time.monotonic`."""
+
+    first_failure: float
+    last_failure: float
+    warned: bool = False
+
+
+_outages: dict[str, _Outage] = {}
+_this_thread = threading.local()
+
+
+def retrying(store: str, request: Callable[[], T], patience_seconds: float | None = None) -> T:
+    """Run `request`, and run it again for as long as it raises `TryAgain` and the deadline allows.
+
+    All requests to one `store` share the deadline while none of them succeeds. So an outage costs the patience once,
+    however many requests stand in line.
+    """
+    began, pause = time.monotonic(), _FIRST_PAUSE_SECONDS
+    if (outage := _outages.get(store)) and began - outage.last_failure > 2 * _LONGEST_PAUSE_SECONDS:
+        _outages.pop(store, None)  # nobody has tried for a while, so this is a new start
+    failing_since = float("inf")
     while True:
+        _raise_if_abandoned()
+        try:
+            answer = request()
+        except TryAgain as error:
+            reason = str(error).rstrip(".")
+        except FileNotFoundError:  # that is an answer too
+            _outages.pop(store, None)
+            raise
+        else:
+            _outages.pop(store, None)
+            return answer
+        now, patience = time.monotonic(), PATIENCE_SECONDS if patience_seconds is None else patience_seconds
+        outage = _outages.setdefault(store, _Outage(now, now))
+        outage.last_failure, failing_since = now, min(failing_since, outage.first_failure)
+        if (left := failing_since + patience - now) <= 0:
+            raise StorageFailure(
+                f"Requests to {store} have failed for {now - failing_since:.0f} seconds: {reason}. "
+                "Nothing is lost: check that it can be reached, and run this again."
+            )
+        if now - began >= WARN_AFTER_SECONDS and not outage.warned:
+            outage.warned = True
+            _log.warning(
+                "Requests to %s are failing: %s. They are repeated for %.0f seconds more.", store, reason, left
+            )
+        # The pauses are random, so that ranks which failed together do not come back together.
+        _sleep(min(left, random.SystemRandom().uniform(pause / 2, pause)))
+        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+
+def from_disk(path: str, request: Callable[[], T]) -> T:
+    """Run `request`, which reads the local `path`, under the retry policy.
+
+    A fault of the disk or mount ends in a `StorageFailure`. An `OSError` that comes out is about this file alone.
+    """
+
+    def attempt() -> T:
         try:
             return request()
-        except Exception as error:
-            if isinstance(error, _LASTING) or type(error).__name__ in _NO_CREDENTIALS or time.monotonic() > give_up:
+        except OSError as error:
+            if not is_disk_fault(error):
                 raise
-        time.sleep(random.SystemRandom().uniform(pause / 2, pause))  # ranks that failed together do not return so
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            raise TryAgain(f"{path}: {error.strerror}") from None
+
+    return retrying("a disk or mount", attempt)
+
+
+def is_disk_fault(error: BaseException) -> bool:
+    """Whether an error of a local file operation tells of the disk, the mount or the machine, and not of the file."""
+    return isinstance(error, OSError) and error.errno in _DISK_FAULTS
+
+
+class RequestThreads(ThreadPoolExecutor):
+    """A thread pool for tasks that read from a store, which does not sit out an outage when its work is called off.
+
+    After `shutdown(cancel_futures=True)`, or when an error leaves its `with` block, the requests of running tasks raise
+    `Abandoned` within a moment.
+    """
+
+    def __init__(
+        self, max_workers: int, thread_name_prefix: str = "", initializer: Callable[[], object] | None = None
+    ) -> None:
+        abandoned = self._abandoned = threading.Event()
+
+        def start_thread() -> None:
+            _this_thread.abandoned = abandoned
+            if initializer:
+                initializer()
+
+        super().__init__(max_workers, thread_name_prefix, start_thread)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if cancel_futures:
+            self._abandoned.set()
+        super().shutdown(wait, cancel_futures=cancel_futures)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.shutdown(cancel_futures=error_type is not None)
+
+
+def wait_for(future: Future[T]) -> T:
+    """Return the future's result, or raise `Abandoned` as soon as this thread's pool is shut down."""
+    while True:
+        try:
+            future.exception(_LOOK_EVERY_SECONDS)
+        except TimeoutError:
+            _raise_if_abandoned()
+        else:
+            return future.result()
+
+
+def _sleep(seconds: float) -> None:
+    (getattr(_this_thread, "abandoned", None) or threading.Event()).wait(seconds)
+
+
+def _raise_if_abandoned() -> None:
+    if (abandoned := getattr(_this_thread, "abandoned", None)) and abandoned.is_set():
+        raise Abandoned("A request was given up, because the work that needed it has ended.")

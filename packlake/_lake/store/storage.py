@@ -15,8 +15,11 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 import fsspec
 
 from packlake._errors import PacklakeError, StorageFailure
-from packlake._lake.remote.options import STORES, Options, filesystem_for, for_delta, protocol_of, redact
-from packlake._lake.remote.retry import retrying
+from packlake._lake.remote.delta import ask_delta, delta_options
+from packlake._lake.remote.filesystem import filesystem_at
+from packlake._lake.remote.options import STORES, Options, protocol_of
+from packlake._lake.remote.retry import from_disk
+from packlake._lake.remote.secrets import StorageOptions, redact
 from packlake._lake.store import cache
 
 PathLike = str | os.PathLike[str]
@@ -28,19 +31,16 @@ _FIRST_PATIENCE_SECONDS = 8.0
 
 
 def locate(path: object, storage_options: Options | None = None) -> tuple[Any, str]:
-    """The filesystem and absolute path of a path or URL. The options are for object storage only."""
+    """Return the filesystem and the absolute path of a path or URL. The options are for object storage only.
+
+    Whatever is not a local file is behind a `RemoteFileSystem`, which retries its requests.
+    """
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise PacklakeError(f"Expected a path, not {path!r}.")
     text = os.fspath(path)
     if "://" not in text:
         return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
-    if protocol_of(text) in STORES:
-        filesystem = filesystem_for(text, storage_options or {})
-        return filesystem, filesystem._strip_protocol(text)
-    try:
-        return fsspec.url_to_fs(text)
-    except (ImportError, ValueError) as error:
-        raise PacklakeError(redact(f"{text} cannot be opened: {error}", {})) from None
+    return filesystem_at(text, storage_options)
 
 
 def is_local(filesystem: Any) -> bool:
@@ -58,7 +58,7 @@ class Storage:
     """Holds only plain values, so that it can cross a fork. Names are relative to the lake."""
 
     root: str
-    options: Options = field(default_factory=dict, repr=False, compare=False)
+    options: StorageOptions = field(default_factory=StorageOptions, repr=False, compare=False)
     cache_bytes: int = field(default=0, repr=False, compare=False)
     """The limit of the disk cache for remote media; 0 is none."""
 
@@ -66,7 +66,7 @@ class Storage:
     def at(cls, lake: PathLike, storage_options: Options | None = None) -> Storage:
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise PacklakeError('storage_options must be a dict, such as {"endpoint_url": …, "key": …, "secret": …}.')
-        options = dict(storage_options or {})
+        options = StorageOptions.of(storage_options)
         if protocol_of(str(lake)) != "file":
             return cls(_checked_url(str(lake)), options)
         _, root = locate(lake)
@@ -82,10 +82,14 @@ class Storage:
 
     @property
     def filesystem(self) -> Any:
-        return filesystem_for(self.root, self.options) if self.is_remote else fsspec.filesystem("file")
+        return filesystem_at(self.root, self.options)[0] if self.is_remote else fsspec.filesystem("file")
 
     def delta_options(self) -> dict[str, str] | None:
-        return self.ask(partial(for_delta, self.root, self.options)) if self.is_remote else None
+        return delta_options(self.root, self.options) if self.is_remote else None
+
+    def ask_delta(self, call: Callable[[], T]) -> T:
+        """Run a call of deltalake, and repeat it while the store fails. Errors that are not the store's pass."""
+        return ask_delta(self.root, self.options, call) if self.is_remote else call()
 
     def redact(self, text: object) -> str:
         return redact(str(text), self.options)
@@ -93,27 +97,25 @@ class Storage:
     def path(self, name: str) -> str:
         return f"{self.root}/{name}"
 
-    def ask(self, request: Callable[[], T], patience_seconds: float | None = None) -> T:
-        """Run a request, with retries if the lake is remote. Only a file's absence or presence is the caller's."""
+    def ask(self, request: Callable[[], T]) -> T:
+        """Run a request on the lake's files. Any failure but a file's absence or presence is a `StorageFailure`."""
         try:
-            return retrying(request, patience_seconds) if self.is_remote else request()
-        except (PacklakeError, FileNotFoundError, FileExistsError):
+            return request() if self.is_remote else from_disk(self.root, request)  # `filesystem` retries by itself
+        except (FileNotFoundError, FileExistsError):
             raise
         except NotADirectoryError as error:
             raise FileNotFoundError(*error.args) from None
-        except Exception as error:
-            if not self.is_remote and not isinstance(error, OSError):
-                raise
-            check = "the endpoint, region and credentials" if self.is_remote else "its disk and permissions"
-            raise StorageFailure(self.redact(f"The lake {self.root} cannot be used: {error}. Check {check}.")) from None
+        except OSError as error:
+            check = "that file" if self.is_remote else "its disk and permissions"
+            raise StorageFailure(f"The lake {self.root} cannot be used: {error}. Check {check}.") from None
 
     def stat(self, name: str, *, first: bool = False) -> Stat | None:
-        """None if there is no such file. Unlike fsspec's `isfile`, it does not take a failed request for that."""
+        """Return None if there is no such file. `first` marks the request with which a command opens the lake."""
         try:
             if not self.is_remote:
                 found = self.ask(partial(os.stat, self.path(name)))
                 return Stat(found.st_size, found.st_mtime_ns)
-            info = self.ask(partial(self.filesystem.info, self.path(name)), _FIRST_PATIENCE_SECONDS if first else None)
+            info = self.filesystem.with_patience(_FIRST_PATIENCE_SECONDS if first else None).info(self.path(name))
         except FileNotFoundError:
             return None
         return _stat_of(info) if info["type"] == "file" else None
@@ -124,8 +126,8 @@ class Storage:
             paths = self.ask(partial(self.filesystem.ls, self.path(folder), detail=False))
         except FileNotFoundError:
             return []
-        own = self.filesystem._strip_protocol(self.path(folder)).rstrip("/")  # some tools store a folder as an object
-        return [path.rstrip("/").rsplit("/", 1)[-1] for path in paths if path.rstrip("/") != own]
+        marker = self.filesystem._strip_protocol(self.path(folder)).rstrip("/")  # some tools store folders as objects
+        return [path.rstrip("/").rsplit("/", 1)[-1] for path in paths if path.rstrip("/") != marker]
 
     def files(self, folder: str) -> dict[str, Stat]:
         """Every file at any depth below a folder."""
@@ -159,18 +161,18 @@ class Storage:
         with suppress(OSError, PacklakeError):
             os.unlink(self.draft(name))
         if self.is_remote:
-            with suppress(PacklakeError):
-                self.delete(name, patience_seconds=0)
+            with suppress(FileNotFoundError, PacklakeError):
+                self.filesystem.with_patience(0).rm_file(self.path(name))
 
-    def delete(self, name: str, patience_seconds: float | None = None) -> None:
+    def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self.ask(partial(self.filesystem.rm_file, self.path(name)), patience_seconds)
+            self.ask(partial(self.filesystem.rm_file, self.path(name)))
 
     def sync(self, name: str) -> None:
         """Make a closed file durable: upload it, or sync it and the folders that lead to it."""
         with self.writing():
             if self.is_remote:
-                self.ask(partial(self._upload, name))
+                self.filesystem.put_file(self.draft(name), self.path(name))
                 os.unlink(self.draft(name))
             elif os.name == "posix":
                 for depth in range(name.count("/") + 2):
@@ -217,22 +219,13 @@ class Storage:
         def create() -> bool:
             try:
                 self.filesystem.pipe_file(self.path(name), b"probe", mode="create")
-            except OSError as error:
-                # s3fs knows the refusal only where the server names the condition, which SeaweedFS does not.
-                if isinstance(error, FileExistsError) or "PreconditionFailed" in str(error.__cause__):
-                    return False
-                raise
+            except FileExistsError:
+                return False
             return True
 
-        if not all(self.ask(create) for _ in range(3)):  # a vacuum may take the first for a leftover
+        if not all(create() for _ in range(3)):  # a vacuum may take the first for a leftover
             return None
         return "its server ignores conditional writes (If-None-Match)"
-
-    def _upload(self, name: str) -> None:
-        self.filesystem.put_file(self.draft(name), self.path(name))
-        stored = self.stat(name)
-        if stored is None or stored.size != os.path.getsize(self.draft(name)):
-            raise OSError(f"{name} did not arrive whole")
 
 
 def sync_path(path: str) -> None:

@@ -17,6 +17,7 @@ from packlake._media.text import decode_text
 
 MAX_BYTES = 4 << 20
 _BACKSLASHES = "Between double quotes a backslash is an escape: write a path with /, or put it in 'single quotes'."
+_SECRET_KEY = re.compile(r"(?i)secret|password|access_key|\b(key|token|\w+_token)\b")
 # What a line that does not parse may hold, and the remedy.
 _SLIPS = (
     (r'"[^"]*\\', _BACKSLASHES),
@@ -56,7 +57,14 @@ def read_toml(path: PathLike) -> Table:
         line = text.split("\n")[int(place[1]) - 1] if place else text.rstrip().rpartition("\n")[2]
         line = line.strip(" \t")[:200]
         remedy = next((remedy + " " for slip, remedy in _SLIPS if re.search(slip, line)), "")
-        raise PacklakeError(f"{file} is not valid TOML: {error}. {remedy}The line is: {line}") from None
+        raise PacklakeError(f"{file} is not valid TOML: {error}. {remedy}{_quoted(line, text)}".rstrip()) from None
+
+
+def _quoted(line: str, text: str) -> str:
+    """Show a line of the file `text`, but only its key if the value may be a secret."""
+    if not re.search("(?i)storage.?opt", text) and not _SECRET_KEY.search(line):
+        return f"The line is: {line}"
+    return f"The line starts with: {key[0]}" if (key := re.match(r"[a-z_]+ *[=:]", line)) else ""
 
 
 class Located(PacklakeError):
@@ -93,7 +101,8 @@ class Table:
         """An absent table is an empty one."""
         value = self.values.get(key, {})
         if not isinstance(value, dict):
-            raise self.error(key, f"This must be a table, under the heading [{key}], not {value!r}.")
+            shown = "" if key == "storage_options" else f", not {value!r}"
+            raise self.error(key, f"This must be a table, under the heading [{key}]{shown}.")
         return Table(value, self.file, self.where(key))
 
     def tables(self, key: str) -> list[Table]:

@@ -1,0 +1,96 @@
+"""Delta Lake has a client of its own. Here it gets the same settings and the same retry policy as ours."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+from fsspec.asyn import sync
+
+from packlake._errors import PacklakeError
+from packlake._lake.remote.filesystem import filesystem_at, no_credentials, refused, store_of
+from packlake._lake.remote.options import ENCRYPTION_HEADERS, protocol_of
+from packlake._lake.remote.retry import TryAgain, retrying
+from packlake._lake.remote.secrets import StorageOptions, redact
+
+T = TypeVar("T")
+
+# One repeat inside Delta spares the reading of a long log from starting over. The rest are ours.
+_RETRIES = {"max_retries": "1", "retry_timeout": "15s", "backoff_config.init_backoff": "50ms"}
+# Delta's errors have few types, so only their words tell a failed request from a damaged table.
+_REFUSED = re.compile(r"status code: (401|403)|ExpiredToken|lacked the necessary privileges|Received redirect")
+_FAILED = re.compile(r"Generic (S3|GCS|MicrosoftAzure|HTTP) error|HTTP error|status code: (5\d\d|408|409|429)")
+
+
+def delta_options(url: str, options: StorageOptions) -> dict[str, str]:
+    """Return the `storage_options` that deltalake needs for the lake at `url`, with the credentials of this moment."""
+    if protocol_of(url).startswith("s3"):
+        filesystem, path = filesystem_at(url, options)
+        return _RETRIES | filesystem.ask(path, lambda: _like_s3fs(filesystem.client, url, options))
+    given = {name: value for name, value in options.items() if isinstance(value, str)}
+    if protocol_of(url) == "gs" and os.path.isfile(given.get("token", "")):
+        given["google_application_credentials"] = given.pop("token")
+    return _RETRIES | given
+
+
+def ask_delta(url: str, options: StorageOptions, call: Callable[[], T]) -> T:
+    """Run `call`, which uses deltalake on the lake at `url`, and repeat it while its requests fail.
+
+    An error that is not the store's, such as a damaged log or a lost race, comes out as it is.
+    """
+
+    def attempt() -> T:
+        try:
+            return call()
+        except (PacklakeError, TryAgain):
+            raise
+        except Exception as error:
+            reason = " ".join(re.sub(r"\x1b\[[\d;]*m|↳", "", redact(str(error), options)).split()).rstrip(".")
+            if not (_REFUSED.search(reason) or _FAILED.search(reason)):
+                raise
+        raise refused(url, reason) if _REFUSED.search(reason) else TryAgain(reason)
+
+    return retrying(store_of(url), attempt)
+
+
+def _like_s3fs(s3fs: Any, url: str, options: StorageOptions) -> dict[str, str]:
+    """Read the settings off boto's client, which has weighed options, variables and config files already.
+
+    The endpoint and the credentials are always spelled out. Left to itself, Delta would address Amazon and ask the
+    machine's metadata service.
+    """
+    boto = s3fs.s3.meta
+    endpoint, bucket = urlsplit(boto.endpoint_url), urlsplit(url).netloc
+    is_address = re.fullmatch(r"[\d.]+|.*:.*", endpoint.hostname)
+    is_virtual = (boto.config.s3 or {}).get("addressing_style") == "virtual" and not is_address
+    if is_virtual:  # Delta expects the bucket in the endpoint then
+        endpoint = endpoint._replace(netloc=f"{bucket}.{endpoint.netloc}")
+    verify = s3fs.client_kwargs.get("verify", s3fs.session.get_config_variable("ca_bundle"))
+    found = {
+        "aws_region": "us-east-1" if boto.region_name in (None, "aws-global") else boto.region_name,
+        "aws_endpoint_url": endpoint.geturl(),
+        "aws_endpoint_url_s3": endpoint.geturl(),  # else the variable of this name would win
+        "aws_virtual_hosted_style_request": is_virtual,
+        "aws_allow_http": endpoint.scheme == "http",
+        "aws_conditional_put": "etag",
+        "aws_request_payer": s3fs.requester_pays,
+        "aws_skip_signature": s3fs.anon,
+        "allow_invalid_certificates": verify is False,
+        "certificate_path": verify if isinstance(verify, str) else None,
+        **{ENCRYPTION_HEADERS[name]: value for name, value in s3fs.s3_additional_kwargs.items()},
+    }
+    if not s3fs.anon:
+        keys = (s3fs.key, s3fs.secret, s3fs.token) if s3fs.key else sync(s3fs.loop, _found_keys, s3fs.session)
+        if not keys:
+            raise no_credentials(url, options)
+        found |= zip(("aws_access_key_id", "aws_secret_access_key", "aws_session_token"), keys, strict=True)
+    return {name: str(v).lower() if isinstance(v, bool) else v for name, v in found.items() if v is not None}
+
+
+async def _found_keys(session: Any) -> tuple[str, str, str | None] | None:
+    """Return the key, secret and token that boto has found. It renews those that are about to expire."""
+    credentials = await session.get_credentials()
+    return (await credentials.get_frozen_credentials())[:3] if credentials else None

@@ -1,0 +1,176 @@
+"""Remote files as Python streams, in few requests, each of which can be repeated by itself."""
+
+from __future__ import annotations
+
+import io
+import os
+import tempfile
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+from packlake._errors import StorageFailure
+from packlake._lake.store import cache
+
+ReadRange = Callable[[int, int], bytes]
+"""Takes a start and an end, and returns the bytes between them, or fewer if the file ends before."""
+
+BLOCK_BYTES = 1 << 20
+MOST_KEPT_BYTES = 4 << 30
+_MOST_BLOCKS_A_REQUEST = 32
+
+
+class Download:
+    """One remote file, fetched in blocks as they are asked for and kept in a temporary file.
+
+    So listing a tar and then reading its members costs its bytes once. Requests grow while the reader moves straight
+    ahead. Beyond `MOST_KEPT_BYTES` the oldest blocks make room. Many threads can read at once.
+    """
+
+    def __init__(self, fetch: ReadRange, size: int) -> None:
+        """`fetch` may answer with the whole file in place of a range, as simple web servers do."""
+        self.size, self._fetch = size, fetch
+        self._lock = threading.Lock()
+        self._slots: OrderedDict[int, int] = OrderedDict()
+        """Block number → its place in the temporary file, in blocks; oldest first."""
+        self._next_block, self._blocks_a_request = 0, 1
+        self._file: IO[bytes] | None = None
+
+    @staticmethod
+    def of_bytes(data: bytes) -> Download:
+        return Download(lambda start, end: data[start:end], len(data))
+
+    def open(self) -> IO[bytes]:
+        return io.BufferedReader(RangeReader(self.read_range, self.size))
+
+    def read_range(self, start: int, end: int) -> bytes:
+        end, pieces = min(end, self.size), []
+        last = (end - 1) // BLOCK_BYTES
+        while start < end:
+            block, inside = divmod(start, BLOCK_BYTES)
+            with self._lock, _scratch_space():
+                if block not in self._slots:
+                    self._fetch_from(block, last - block + 1)
+                assert self._file
+                self._file.seek(self._slots[block] * BLOCK_BYTES + inside)
+                pieces.append(self._file.read(min(end - start, BLOCK_BYTES - inside)))
+            start = (block + 1) * BLOCK_BYTES
+        return b"".join(pieces)
+
+    def _fetch_from(self, first: int, needed: int) -> None:
+        most = min(_MOST_BLOCKS_A_REQUEST, MOST_KEPT_BYTES // BLOCK_BYTES)
+        self._blocks_a_request = min(most, 2 * self._blocks_a_request if first == self._next_block else 1)
+        wanted = range(first, first + min(most, max(needed, self._blocks_a_request)))
+        self._next_block = next((block for block in wanted if block in self._slots), wanted.stop)
+        start, end = first * BLOCK_BYTES, min(self._next_block * BLOCK_BYTES, self.size)
+        try:
+            data = memoryview(self._fetch(start, end))
+        except FileNotFoundError as error:
+            raise _FileChanged(*error.args) from None
+        if len(data) == self.size > end - start:  # the whole file came, so as much is kept as there is room for
+            start = 0 if self.size <= MOST_KEPT_BYTES else start
+            data = data[start : start + MOST_KEPT_BYTES]
+        elif len(data) != end - start:
+            raise _FileChanged("its size changed while it was read")
+        for at in range(0, len(data), BLOCK_BYTES):
+            self._keep((start + at) // BLOCK_BYTES, data[at : at + BLOCK_BYTES])
+
+    def _keep(self, block: int, data: memoryview) -> None:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=cache.scratch_folder())  # noqa: SIM115 (it lasts as long as self)
+            weakref.finalize(self, self._file.close)
+        if block in self._slots:
+            self._slots.move_to_end(block)
+            return
+        is_full = len(self._slots) * BLOCK_BYTES >= MOST_KEPT_BYTES
+        slot = self._slots.popitem(last=False)[1] if is_full else len(self._slots)
+        self._file.seek(slot * BLOCK_BYTES)
+        self._file.write(data)
+        self._slots[block] = slot
+
+
+class _FileChanged(OSError):
+    """The remote file was removed or replaced after it was opened."""
+
+
+class RangeReader(io.RawIOBase):
+    """A seekable stream over a function that reads ranges."""
+
+    def __init__(self, read_range: ReadRange, size: int) -> None:
+        self._read_range, self.size, self._position = read_range, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self.size)[whence]) < 0:
+            raise OSError("it points before its own start")
+        self._position = position
+        return position
+
+    def readall(self) -> bytes:
+        return self._take(self.size)
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _take(self, count: int) -> bytes:
+        data = self._read_range(self._position, min(self._position + count, self.size))
+        self._position += len(data)
+        return data
+
+
+class Upload(io.BufferedWriter):
+    """A stream to a temporary file, which `send` uploads when the stream is closed without an error."""
+
+    def __init__(self, send: Callable[[str], None]) -> None:
+        with _scratch_space():
+            descriptor, self._path = tempfile.mkstemp(dir=cache.scratch_folder())
+        super().__init__(io.FileIO(descriptor, "w"))
+        self._send = send
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        try:
+            with _scratch_space():
+                super().close()
+            self._send(self._path)
+        finally:
+            self._discard()
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self._discard() if error_type else self.close()
+
+    def __del__(self) -> None:
+        """A stream that nobody closed is unfinished, and must not be uploaded."""
+        if hasattr(self, "_path"):
+            self._discard()
+
+    def _discard(self) -> None:
+        with suppress(OSError):
+            super().close()
+        with suppress(OSError):
+            os.unlink(self._path)
+
+
+@contextmanager
+def _scratch_space() -> Iterator[None]:
+    """Keep a full cache folder from being taken for a fault of the remote file."""
+    try:
+        yield
+    except _FileChanged:
+        raise
+    except OSError as error:
+        raise StorageFailure(
+            f"A temporary file cannot be kept in {cache.scratch_folder()}: {error.strerror or error}. "
+            "Set PACKLAKE_CACHE to a folder on a local disk with room."
+        ) from None
