@@ -8,7 +8,6 @@ from functools import partial
 
 import pytest
 from fixtures import write
-from lake import servers
 
 from packlake import PacklakeError
 from packlake._export.destination import staged
@@ -18,16 +17,6 @@ from packlake._lake.store.storage import locate
 OLD = {"a/0": b"old", "a/gone/1": b"old too"}
 NEW = {"a/0": b"new", "b/[1]": b"new too"}
 THIRD = {"a/0": b"3rd", "c": b"third"}
-
-
-@pytest.fixture(scope="module")
-def s3_options():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in servers.quiet_environment().items():
-            patch.delenv(name) if value is None else patch.setenv(name, value)
-        with servers.moto() as port:
-            locate("s3://bucket", servers.options_for(port))[0].mkdir("bucket")
-            yield servers.options_for(port)
 
 
 class Place:

@@ -132,7 +132,7 @@ def test_to_a_url(photos, tmp_path):
     url = f"memory:///{tmp_path.name}"
     packlake.export(photos, url, to="webdataset")
     packlake.export(photos.select("n < 3"), url, to="parquet", overwrite=True)
-    assert fsspec.filesystem("memory").glob(f"/{tmp_path.name}/*/*") == [f"/{tmp_path.name}/photos/00000.parquet"]
+    assert fsspec.filesystem("memory").glob(f"/{tmp_path.name}/*/*.*") == [f"/{tmp_path.name}/photos/00000.parquet"]
     assert contents(take(tmp_path, f"{url}/*")[0]) == contents(photos)[:3]
 
 

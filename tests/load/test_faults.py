@@ -8,7 +8,7 @@ from batches import plain, rows
 from fixtures import damage, photo_lake
 
 from packlake import Buckets, Dataset, Loader, PacklakeError
-from packlake._lake.store import ranges
+from packlake._lake.remote import retry
 
 
 def test_a_corrupt_sample_is_replaced_marked_and_logged_once(tmp_path, caplog):
@@ -70,8 +70,9 @@ def test_a_passing_io_error_is_retried_and_a_lasting_one_raises(photos, monkeypa
 
     dataset = Dataset(photos.select("n < 2"), size=8, batch_size=2)
     monkeypatch.setattr(os, "pread", flaky)
-    monkeypatch.setattr(ranges.time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(retry, "_outages", {})
     assert not next(iter(dataset))["failed"].any()
+    monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)
     faults += [OSError(5, "Input/output error")] * 100
     with pytest.raises(PacklakeError, match="Input/output error"):
         next(iter(dataset))

@@ -42,6 +42,7 @@ from packlake._lake.schema import FORMAT_VERSION, SCHEMA
 from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
 
 _ATTEMPTS = 100
+_VERSION_TAKEN = re.compile(r"already exists|Invalid table version|Failed to commit transaction: \d")
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
 
 
@@ -257,7 +258,7 @@ def _write_commit(storage: Storage, write: Callable[[], object], is_taken: Calla
         except (DeltaError, OSError) as error:
             if is_taken():
                 return False
-            if storage.is_remote and re.search("already exists|Invalid table version|Failed to commit transaction: \\d", str(error)):
+            if storage.is_remote and _VERSION_TAKEN.search(str(error)):
                 raise TryAgain("a commit met a conflict (409), yet no other writer has made one") from None
             raise
         return True

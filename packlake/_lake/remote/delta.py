@@ -29,7 +29,7 @@ def delta_options(url: str, options: StorageOptions) -> dict[str, str]:
     """Return the `storage_options` that deltalake needs for the lake at `url`, with the credentials of this moment."""
     if protocol_of(url).startswith("s3"):
         filesystem, path = filesystem_at(url, options)
-        return _RETRIES | filesystem.ask(path, lambda: _like_s3fs(filesystem.client, url, options))
+        return _RETRIES | filesystem.ask(path, lambda: _like_s3fs(filesystem.client, url))
     given = {name: value for name, value in options.items() if isinstance(value, str)}
     if protocol_of(url) == "gs" and os.path.isfile(given.get("token", "")):
         given["google_application_credentials"] = given.pop("token")
@@ -56,7 +56,7 @@ def ask_delta(url: str, options: StorageOptions, call: Callable[[], T]) -> T:
     return retrying(store_of(url), attempt)
 
 
-def _like_s3fs(s3fs: Any, url: str, options: StorageOptions) -> dict[str, str]:
+def _like_s3fs(s3fs: Any, url: str) -> dict[str, str]:
     """Read the settings off boto's client, which has weighed options, variables and config files already.
 
     The endpoint and the credentials are always spelled out. Left to itself, Delta would address Amazon and ask the
@@ -85,9 +85,13 @@ def _like_s3fs(s3fs: Any, url: str, options: StorageOptions) -> dict[str, str]:
     if not s3fs.anon:
         keys = (s3fs.key, s3fs.secret, s3fs.token) if s3fs.key else sync(s3fs.loop, _found_keys, s3fs.session)
         if not keys:
-            raise no_credentials(url, options)
+            raise no_credentials(url)
         found |= zip(("aws_access_key_id", "aws_secret_access_key", "aws_session_token"), keys, strict=True)
-    return {name: str(v).lower() if isinstance(v, bool) else v for name, v in found.items() if v is not None}
+    return {name: _spelled(value) for name, value in found.items() if value is not None}
+
+
+def _spelled(value: object) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 async def _found_keys(session: Any) -> tuple[str, str, str | None] | None:

@@ -72,7 +72,7 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def __copy__(self) -> RemoteFileSystem:
         twin = object.__new__(RemoteFileSystem)
-        vars(twin).update(vars(self))
+        twin.__dict__ = dict(vars(self))
         return twin
 
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -236,7 +236,7 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if isinstance(error, FileExistsError) or status == 412:
             return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), url)
         if kinds.intersection(_NO_CREDENTIALS):
-            return no_credentials(url, self._options)
+            return no_credentials(url)
         reason = redact(str(error) or type(error).__name__, self._options).rstrip(".")
         if status is not None:
             lasts = isinstance(error, PermissionError) or (300 <= status < 500 and status not in _PASSING_STATUSES)
@@ -257,11 +257,10 @@ def refused(url: str, reason: str) -> StorageFailure:
     )
 
 
-def no_credentials(url: str, options: StorageOptions) -> StorageFailure:
-    cause = " This copy of the lake was loaded from a pickle, which holds no secrets." if options.lost_secrets else ""
+def no_credentials(url: str) -> StorageFailure:
     return StorageFailure(
-        f"There are no credentials for {url}.{cause} Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or open it with "
-        'storage_options: "key" and "secret", "profile", or "anon" for a public bucket.'
+        f"There are no credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give storage_options "
+        '"key" and "secret", "profile", or "anon" for a public bucket. A lake loaded from a pickle has no keys.'
     )
 
 

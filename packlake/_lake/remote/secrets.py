@@ -32,22 +32,17 @@ class StorageOptions(Mapping[str, Any]):
     in a forked child or in a worker finds them again. Anywhere else the copy uses that machine's own credentials.
     """
 
-    def __init__(self, values: Mapping[str, Any] | None = None) -> None:
-        self._values = dict(values or {})
-        self._ticket: str | None = None
-        self.lost_secrets = False
-        """True for a copy that was loaded from a pickle where its ticket is not known."""
+    def __init__(self, values: Mapping[str, Any] | None = None, ticket: str | None = None) -> None:
+        self._values, self._ticket = dict(values or {}), ticket
 
     @staticmethod
     def of(options: Mapping[str, Any] | None) -> StorageOptions:
+        """Wrap a user's options, and give them a ticket if they hold a secret."""
         if isinstance(options, StorageOptions):
             return options
-        made = StorageOptions(options)
-        if _without_secrets(made) != made._values:
-            if twin := next((known for known in list(_known_by_ticket.values()) if known == made), None):
-                return twin
-            return _from_parent(made._values, uuid.uuid4().hex, False)
-        return made
+        values = dict(options or {})
+        known = (ticket for ticket, other in list(_known_by_ticket.items()) if other == values)
+        return _with_secrets(values, next(known, uuid.uuid4().hex) if _without_secrets(values) != values else None)
 
     def __getitem__(self, name: str) -> Any:
         return self._values[name]
@@ -66,7 +61,7 @@ class StorageOptions(Mapping[str, Any]):
 
     def reduce_for_worker(self) -> tuple[Any, ...]:
         """Like `__reduce__`, but with the secrets. It is for pickles that go through a pipe and are never stored."""
-        return _from_parent, (self._values, self._ticket, self.lost_secrets)
+        return _with_secrets, (self._values, self._ticket)
 
 
 # multiprocessing pickles a child's arguments and messages with this class, and so does torch's DataLoader.
@@ -90,16 +85,13 @@ def redact(text: str, options: Mapping[str, Any]) -> str:
     return without_url_secrets(_SECRET_IN_A_REPLY.sub("", text))
 
 
-def _from_parent(values: dict[str, Any], ticket: str | None, lost_secrets: bool) -> StorageOptions:
-    options = StorageOptions(values)
-    options._ticket, options.lost_secrets = ticket, lost_secrets
-    return _known_by_ticket.setdefault(ticket, options) if ticket and not lost_secrets else options
+def _with_secrets(values: dict[str, Any], ticket: str | None) -> StorageOptions:
+    options = StorageOptions(values, ticket)
+    return _known_by_ticket.setdefault(ticket, options) if ticket else options
 
 
 def _from_pickle(public_values: dict[str, Any], ticket: str | None) -> StorageOptions:
-    if ticket and ticket in _known_by_ticket:
-        return _known_by_ticket[ticket]
-    return _from_parent(public_values, ticket, lost_secrets=ticket is not None)
+    return _known_by_ticket[ticket] if ticket in _known_by_ticket else StorageOptions(public_values)
 
 
 def _is_secret(name: object, value: object) -> bool:
