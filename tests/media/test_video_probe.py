@@ -1,24 +1,32 @@
 """What is refused, what is read, and what the stored index promises."""
 
 import contextlib
+import io
 import json
+import shutil
 import struct
 import subprocess
 import sys
 import tracemalloc
+from fractions import Fraction
 from functools import cache
 
+import av
 import numpy as np
 import pytest
 import xxhash
+from fixtures import ROOT
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from video_fixtures import Video, encode_animation, encode_sound, encode_video, grey_frames, moving_frames
+from PIL import Image, ImageSequence
+from video_fixtures import Video, encode_animation, encode_sound, encode_video, grey_frames, moving_frames, plain_decode
 
+import packlake
 from packlake._errors import BadSample, PacklakeError
-from packlake._media.video import FrameIndex, decode_clip, info, is_video, probe_video
+from packlake._media.video import FrameIndex, decode_clip, info, is_animated, is_video, probe_video
 from packlake._media.video.decode import reading
 
+FAULTS = ROOT / "tests/data/faults"
 FRAMES = moving_frames(36)
 FILES = {
     "mp4": {},
@@ -102,6 +110,114 @@ def overwritten(name, packets, skip=0, byte=0):
 def test_a_hole_left_by_a_download_is_refused(name):
     with pytest.raises(BadSample, match="damaged"):
         probe_video(overwritten(name, range(15, 20)))
+
+
+@pytest.mark.parametrize("decode_all", [False, True])
+@pytest.mark.parametrize("name", ["zeroed.mkv", "zeroed.ts"])
+def test_files_that_lost_frames_to_a_hole_are_refused(name, decode_all):
+    with pytest.raises(BadSample, match="damaged"):
+        probe_video((FAULTS / "video_with_hole/clips" / name).read_bytes(), decode_all=decode_all)
+
+
+@pytest.mark.parametrize("start", [0.3, 0.45, 0.6])
+@pytest.mark.parametrize("name", FILES)
+def test_zeros_over_packets_and_their_headers_are_refused(name, start):
+    data = bytearray(file(name))
+    start, size = int(start * len(data)), len(data) // 4
+    data[start : start + size] = bytes(size)
+    with pytest.raises(BadSample, match="damaged"):
+        probe_video(bytes(data))
+
+
+@pytest.mark.parametrize("name", ["mp4", "mkv", "ts"])
+def test_zeros_within_one_picture_are_refused(name):
+    index, data = Video(file(name)).index, bytearray(file(name))
+    at = index.take("offset", [12])[0] + 2 * 188 + 20
+    data[at : at + 100] = bytes(100)
+    with pytest.raises(BadSample, match="damaged: packet 12"):
+        probe_video(bytes(data))
+
+
+def test_lost_cells_are_refused_and_padding_is_not():
+    at = Video(file("ts")).index.take("offset", [12])[0] + 2 * 188
+    with pytest.raises(BadSample, match=f"damaged.*at byte {at:,}"):
+        probe_video(file("ts")[:at] + file("ts")[at + 188 :])
+    for name in FILES:
+        assert probe_video(file(name) + bytes(2 * 188)).frames == 36
+
+
+def test_ingest_names_holes_and_gaps_but_not_a_varying_rate(tmp_path):
+    clips = shutil.copytree(FAULTS / "video_with_hole/clips", tmp_path / "clips")
+    clips.chmod(0o700)
+    (clips / "varying.mp4").write_bytes(encode_video(grey_frames(20), stamps=[*range(10), *range(10, 50, 4)]))
+    report = packlake.ingest(tmp_path / "lake", clips)
+    ((name, remark),) = report.remarks
+    assert name.endswith("gap.mp4")
+    assert "a gap of 10.0 s between frames 19 and 20" in remark
+    assert len(report.rejected) == 2
+    assert probe_video((clips / "gap.mp4").read_bytes()).fps == 25
+
+
+def test_a_cut_keeps_its_rate():
+    cut = probe_video((FAULTS / "stream_copy_fps/cut.mp4").read_bytes())
+    assert (cut.frames, cut.fps) == (32, 30)
+    assert cut.duration == pytest.approx(35 / 30)
+
+
+@pytest.mark.parametrize("container", ["mp4", "mkv", "ts"])
+@pytest.mark.parametrize("fps", [Fraction(30), Fraction(24000, 1001)])
+def test_dropped_frames_leave_the_rate_and_the_times(container, fps):
+    stamps = [number for number in range(40) if number not in (7, 20, 21, 38)]
+    video = Video(encode_video(grey_frames(36), container=container, fps=fps, stamps=stamps))
+    assert video.info.fps == float(fps)
+    assert video.index.seconds == pytest.approx(np.array(stamps) / float(fps), abs=0.001)
+
+
+def test_a_cover_that_is_not_marked_is_passed_over():
+    video = Video((FAULTS / "cover_track_first/with_cover.mp4").read_bytes())
+    assert (video.info.frames, video.info.width, video.info.height, video.info.codec) == (10, 64, 48, "h264")
+    assert video.clip(range(10)).mean((1, 2, 3)) == pytest.approx(range(10, 210, 20), abs=2)
+
+
+@pytest.mark.parametrize(("first", "chosen"), [(1, 32), (2, 32), (15, 16)])
+def test_the_first_track_with_a_fair_share_of_the_frames_is_used(first, chosen):
+    data = io.BytesIO()
+    with av.open(data, "w", format="matroska") as output:
+        tracks = [output.add_stream("mpeg4", 25, width=width, height=16) for width in (16, 32)]
+        for track, count in zip(tracks, (first, 30), strict=True):
+            for pixels in grey_frames(count, track.width, 16):
+                output.mux(track.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+            output.mux(track.encode())
+    assert probe_video(data.getvalue()).width == chosen
+
+
+def test_3gp_and_animated_avif_are_read():
+    assert probe_video((FAULTS / "video_extension_ignored/clips/b.3gp").read_bytes()).frames == 10
+    avif = (FAULTS / "video_extension_ignored/clips/d.avifs").read_bytes()
+    with Image.open(io.BytesIO(avif)) as image:
+        expected = [np.asarray(frame.convert("RGB")) for frame in ImageSequence.Iterator(image)]
+    assert is_animated(avif)
+    assert np.array_equal(Video(avif).clip(range(len(expected))), expected)
+
+
+@pytest.mark.parametrize(("muxer", "codec"), [("mpeg", "mpeg2video"), ("flv", "libx264"), ("asf", "mpeg4")])
+def test_other_containers_are_refused_with_a_remedy_that_works(muxer, codec):
+    original, copy = io.BytesIO(), io.BytesIO()
+    with av.open(original, "w", format=muxer) as output:
+        stream = output.add_stream(codec, 25, width=96, height=64)
+        for pixels in FRAMES[:10]:
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        output.mux(stream.encode())
+    with pytest.raises(BadSample, match=r"ffmpeg -fflags \+genpts -i IN -c copy OUT.mkv"):
+        probe_video(original.getvalue())
+    source = av.open(io.BytesIO(original.getvalue()), container_options={"fflags": "+genpts"})
+    with source, av.open(copy, "w", format="matroska") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                output.mux(packet)
+    assert np.array_equal(Video(copy.getvalue()).clip(range(10)), plain_decode(original.getvalue()))
 
 
 def test_decode_all_finds_damage_inside_a_picture():

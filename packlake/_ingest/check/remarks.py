@@ -25,6 +25,8 @@ def remarks_on(media: Blob, attached: Sequence[Checked], frame_indexes: Mapping[
     for subject, blob in (Checked("it", media), *attached):
         if blob.kind == "image" and (unused := _unused_frames(blob)):
             yield f"{subject} {unused}"
+        elif blob.kind == "video" and (gap := _gap(frame_indexes[blob.checksum])):
+            yield f"{subject} has {gap}; a clip may join them, so cut it there if they do not belong together"
     size = media.width or 0, media.height or 0
     for subject, blob in attached:
         if media.kind == blob.kind == "image":
@@ -45,8 +47,15 @@ def remarks_on(media: Blob, attached: Sequence[Checked], frame_indexes: Mapping[
                 )
 
 
+def _gap(frame_index: Blob) -> str | None:
+    from packlake._media.video import FrameIndex, describe_gap
+
+    index = FrameIndex(frame_index.data)
+    return describe_gap(index.seconds) if index.kind == "stream" else None  # animations pause by design
+
+
 def _unused_frames(blob: Blob) -> str | None:
-    if may_have_frames(blob.data):
+    if may_have_frames(blob.data) or blob.data[4:12] == b"ftypavis":
         from packlake._media.video import is_animated
 
         if is_animated(blob.data):

@@ -9,6 +9,7 @@ from packlake._media.video.index import FrameIndex
 from packlake._media.video.info import MAX_PIXELS, VideoInfo
 from packlake._media.video.probe.containers import is_video
 from packlake._media.video.probe.file import probe_video
+from packlake._media.video.probe.timing import describe_gap
 
 __all__ = [
     "MAX_PIXELS",
@@ -18,6 +19,7 @@ __all__ = [
     "VideoInfo",
     "coded_window",
     "decode_clip",
+    "describe_gap",
     "is_animated",
     "is_video",
     "pack_frames",

@@ -1,4 +1,4 @@
-"""Animated GIF, WebP and PNG as videos. Each frame is drawn over those before it, so a file is read whole."""
+"""Animated GIF, WebP, PNG and AVIF as videos. Each frame is drawn over those before it, so a file is read whole."""
 
 from __future__ import annotations
 
@@ -21,7 +21,16 @@ from packlake._plan.crop import Crop
 
 # Browsers show a frame with a delay of 10 ms or less for 100 ms, and animations are made to look right in browsers.
 _IGNORED_DELAY_MS, _DEFAULT_DELAY_MS = 10, 100
-_PILLOW_ERRORS = (OSError, EOFError, SyntaxError, ValueError, IndexError, struct.error, Image.DecompressionBombError)
+_PILLOW_ERRORS = (
+    OSError,
+    RuntimeError,
+    EOFError,
+    SyntaxError,
+    ValueError,
+    IndexError,
+    struct.error,
+    Image.DecompressionBombError,
+)
 
 
 def animation_format(head: bytes) -> str | None:
@@ -29,11 +38,13 @@ def animation_format(head: bytes) -> str | None:
         return "gif"
     if head.startswith(b"\x89PNG\r\n\x1a\n"):
         return "png"
+    if head[4:12] == b"ftypavis":
+        return "avif"
     return "webp" if head.startswith(b"RIFF") and head[8:12] == b"WEBP" else None
 
 
 def is_animated(data: bytes) -> bool:
-    """Whether these bytes are a GIF, WebP or PNG with several frames."""
+    """Whether these bytes are a GIF, WebP, PNG or AVIF with several frames."""
     kind = animation_format(data[:12])
     if kind is None:
         return False

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import av
 
-from packlake._media.video.aperture import Box, stated_aperture
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.planes import colours_of
 from packlake._media.video.decode.reading import Read
 from packlake._media.video.decode.tonemap import HDR_TRANSFERS, WIDE_PRIMARIES
 from packlake._media.video.index import FrameIndex
+from packlake._media.video.probe.aperture import Box, stated_aperture
 
 # Matrices and primaries have the numbers of ITU-T H.273, as in FFmpeg.
 BT709, BT601, BT2020 = 1, 6, 9

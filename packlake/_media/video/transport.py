@@ -30,6 +30,18 @@ def stream_bytes(data: bytes | memoryview, layout: Layout, stream_id: int) -> by
     return _joined(cells, _payload_starts(cells, stream_id))
 
 
+def first_break(data: bytes, layout: Layout, stream_id: int) -> int | None:
+    """Return the offset of the first cell that is none, or before which cells of this stream's packet were lost."""
+    cells = _cells(data, layout)
+    broken = cells[:, 0] != _SYNC
+    rows = np.flatnonzero(_carry_stream(cells, stream_id))
+    # Each cell counts one up, modulo 16, or repeats the one before. Where recordings were joined the count jumps
+    # too, but there a packet starts.
+    jumps = np.diff(cells[rows, 3]) & 0x0F > 1
+    broken[rows[1:][jumps & (cells[rows[1:], 1] & 0x40 == 0)]] = True
+    return int(broken.argmax()) * layout.cell_bytes if broken.any() else None
+
+
 class StreamMap:
     """Finds which cells of a file hold each packet of one stream. Packets must be asked for in order."""
 
@@ -72,10 +84,15 @@ def _cells(data: bytes | memoryview, layout: Layout) -> np.ndarray:
     return rows[:, layout.lead_bytes : layout.lead_bytes + _CELL_BYTES]
 
 
+def _carry_stream(cells: np.ndarray, stream_id: int) -> np.ndarray:
+    """Whether each cell has the stream's id and a payload."""
+    has_id = (cells[:, 0] == _SYNC) & (cells[:, 1] & 0x1F == stream_id >> 8) & (cells[:, 2] == stream_id & 0xFF)
+    return np.asarray(has_id & (cells[:, 3] & 0x10 != 0))
+
+
 def _payload_starts(cells: np.ndarray, stream_id: int) -> np.ndarray:
     """Where the stream's bytes start in each cell; 188 for a cell that has none."""
-    ours = (cells[:, 0] == _SYNC) & (cells[:, 1] & 0x1F == stream_id >> 8) & (cells[:, 2] == stream_id & 0xFF)
-    ours &= cells[:, 3] & 0x10 != 0
+    ours = _carry_stream(cells, stream_id)
     starts = np.where(cells[:, 3] & 0x20, cells[:, 4].astype(np.int16) + 5, np.int16(4))  # after an adaptation field
     opening = np.flatnonzero(ours & (cells[:, 1] & 0x40 != 0) & (starts < _CELL_BYTES - 8))
     starts[opening] += 9 + cells[opening, starts[opening] + 8].astype(np.int16)  # after a PES header

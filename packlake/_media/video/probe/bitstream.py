@@ -8,6 +8,7 @@ from packlake._media.video.probe.nal import START_CODE, length_bytes, nal_units
 
 _MPEG4_PICTURE = START_CODE + b"\xb6"
 _MPEG4_EMPTY_PICTURE_BYTES = 8
+_ZEROS = bytes(64)
 _ONE_FRAME_A_PACKET = {"av1", "dnxhd", "ffv1", "mjpeg", "png", "prores"}
 
 
@@ -47,6 +48,17 @@ class Inspector:
         except (IndexError, ValueError):
             return Traits(key=False, regular=False)
         return Traits(flagged_key, regular=self._codec in _ONE_FRAME_A_PACKET and any(payload[:16]))
+
+    def has_zeroed_stretch(self, payload: bytes) -> bool:
+        """Whether zeros interrupt a picture of H.264 or HEVC, whose coding never has three zero bytes in a row."""
+        if self._codec not in ("h264", "hevc") or _ZEROS not in payload:
+            return False
+        try:
+            units = [bytes(unit).rstrip(b"\0") for unit in nal_units(payload, self._length_bytes)]
+        except ValueError:
+            return False  # `inspect` calls the packet irregular, so that decoding decides
+        is_slice = (lambda first: first & 0x1F <= 5) if self._codec == "h264" else (lambda first: first >> 1 < 32)
+        return any(_ZEROS in unit and is_slice(unit[0]) for unit in units)
 
     def _h264(self, payload: bytes, flagged_key: bool) -> Traits:
         kinds, referenced, recovers = set(), False, False

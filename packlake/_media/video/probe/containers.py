@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 
 from packlake._errors import BadSample
+from packlake._media.video.probe import matroska
 from packlake._media.video.transport import transport_layout
 
 HEAD_BYTES = 1024
@@ -15,7 +16,15 @@ DEMUXERS = {"mp4": "mov", "mov": "mov", "mkv": "matroska", "webm": "matroska", "
 _IMAGE_BRANDS = {b"avif", b"avis", b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1", b"crx "}
 _QUICKTIME_BOXES = {b"moov", b"mdat", b"wide", b"free", b"skip", b"pnot"}
 _EBML = b"\x1a\x45\xdf\xa3"
-_EBML_SEGMENT, _EBML_CLUSTER, _EBML_BLOCK_GROUP, _EBML_BLOCK = 0x18538067, 0x1F43B675, 0xA0, 0xA3
+# Containers that are recognised, but not read.
+_OTHER_CONTAINERS = {
+    b"\0\0\1\xba": "an MPEG program stream",
+    b"\0\0\1\xb3": "a bare MPEG stream",
+    b"FLV\1": "Flash video",
+    b"\x30\x26\xb2\x75\x8e\x66\xcf\x11": "Windows Media",
+    b"OggS": "Ogg",
+    b"\x06\x0e\x2b\x34\x02\x05\x01\x01": "MXF",
+}
 
 
 def is_video(head: bytes) -> bool:
@@ -37,6 +46,18 @@ def container_format(head: bytes) -> str | None:
     if head.startswith(b"RIFF") and head[8:12] == b"AVI ":
         return "avi"
     return "ts" if transport_layout(head) else None
+
+
+def why_unreadable(head: bytes) -> str:
+    """Say why a file for which `container_format` gives None is refused, with the remedy if it is a video."""
+    known = "mp4, mov, 3gp, mkv, webm, avi, ts"
+    for start, name in _OTHER_CONTAINERS.items():
+        if head.startswith(start):
+            return (
+                f"it is {name}, and the containers that can be read in parts are {known}; copy its video into one "
+                "without loss (ffmpeg -fflags +genpts -i IN -c copy OUT.mkv)"
+            )
+    return f"it is not a video in a known container ({known})"
 
 
 def check_whole(data: bytes, container: str) -> None:
@@ -65,22 +86,11 @@ def _boxes_end(data: bytes) -> int:
 
 def _elements_end(data: bytes) -> int:
     at = 0
-    while at < len(data) and data[at]:
-        name_bytes = 9 - data[at].bit_length()
-        name = int.from_bytes(data[at : at + name_bytes])
-        at += name_bytes
-        if at >= len(data):
-            return at + 1
-        size_bytes = 9 - data[at].bit_length()
-        unknown = (1 << 7 * size_bytes) - 1
-        size = int.from_bytes(data[at : at + size_bytes]) & unknown
-        at += size_bytes
-        if size == unknown:  # a live recording: step inside
-            continue
-        at += size
-        if name == _EBML_SEGMENT:
+    while at < len(data) and (element := matroska.read_element(data[at : at + matroska.MAX_HEADER_BYTES], at)):
+        at = element.end or element.body  # a live recording states no sizes: step inside
+        if element.body > len(data) or (element.end and element.name == matroska.SEGMENT):
             break
-        if at > len(data) and name not in (_EBML_CLUSTER, _EBML_BLOCK_GROUP, _EBML_BLOCK):
+        if at > len(data) and element.name not in (matroska.CLUSTER, matroska.BLOCK_GROUP, matroska.BLOCK):
             return len(data)
     return at
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import io
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -18,8 +20,10 @@ from packlake._media.video.info import MAX_PIXELS, check_size
 from packlake._media.video.locate import Locator
 from packlake._media.video.probe.bitstream import Inspector, Traits, starts_alpha
 from packlake._media.video.probe.containers import DEMUXERS
+from packlake._media.video.probe.holes import check_no_holes
 
 _FIRST_FRAMES = 2
+_MIN_TRACK_SHARE = 0.1  # of the longest video track's packets
 _ALPHA_ID = (1).to_bytes(8)
 
 
@@ -44,29 +48,50 @@ class Demuxed:
 
 
 def demux(data: bytes, container: str) -> Demuxed:
+    """Read the main video track of a file, or raise `BadSample`."""
     try:
-        # BytesIO shares the memory of a bytes object. With no protocol allowed, nothing else can be opened.
-        with av.open(
-            io.BytesIO(data),
-            "r",
-            format=DEMUXERS[container],
-            container_options={"protocol_whitelist": "none"},
-            options={"max_pixels": str(MAX_PIXELS), "threads": "1"},
-            metadata_errors="replace",
-        ) as opened:
-            return _read_stream(data, container, opened, _choose_stream(opened))
+        with _open(data, container) as opened:
+            stream = _main_track(data, container, opened)
+            if stream.codec_context is None:
+                raise BadSample("its video codec is unknown")
+            check_size(stream.codec_context.width, stream.codec_context.height)
+            check_no_holes(data, container, stream.id)
+            return _read_stream(data, container, opened, stream)
     except (av.FFmpegError, OverflowError) as error:
         raise BadSample(f"its {container} container is damaged ({getattr(error, 'strerror', error)})") from error
 
 
-def _choose_stream(opened: InputContainer) -> VideoStream:
-    for stream in opened.streams.video:
-        if not stream.disposition & Disposition.attached_pic:
-            if stream.codec_context is None:
-                raise BadSample("its video codec is unknown")
-            check_size(stream.codec_context.width, stream.codec_context.height)
-            return stream
-    raise BadSample("it has sound but no video" if opened.streams.audio else "it has no video stream")
+def _open(data: bytes, container: str) -> InputContainer:
+    # BytesIO shares the memory of a bytes object. With no protocol allowed, nothing else can be opened.
+    return av.open(
+        io.BytesIO(data),
+        "r",
+        format=DEMUXERS[container],
+        container_options={"protocol_whitelist": "none"},
+        options={"max_pixels": str(MAX_PIXELS), "threads": "1"},
+        metadata_errors="replace",
+    )
+
+
+def _main_track(data: bytes, container: str, opened: InputContainer) -> VideoStream:
+    """Return the first video track that is neither a cover nor a row of thumbnails. Those are not always marked."""
+    tracks = [stream for stream in opened.streams.video if not stream.disposition & Disposition.attached_pic]
+    if not tracks:
+        raise BadSample("it has sound but no video" if opened.streams.audio else "it has no video stream")
+    if len(tracks) == 1:
+        return tracks[0]
+    with _open(data, container) as again:  # Matroska and MPEG-TS do not state how many packets a track has
+        counts = Counter(packet.stream_index for packet in _packets(again, [track.index for track in tracks]))
+    most = max(counts.values(), default=0)
+    return next(track for track in tracks if counts[track.index] >= min(most, max(2, most * _MIN_TRACK_SHARE)))
+
+
+def _packets(opened: InputContainer, tracks: list[int]) -> Iterator[av.Packet[Any]]:
+    for packet in opened.demux([opened.streams[track] for track in tracks]):
+        if packet.size:
+            yield packet
+        elif packet.dts is None and packet.pos is None:
+            return  # the end: past it PyAV raises IndexError if another stream began in mid-file
 
 
 def _read_stream(data: bytes, container: str, opened: InputContainer, stream: VideoStream) -> Demuxed:
@@ -88,11 +113,7 @@ def _read_stream(data: bytes, container: str, opened: InputContainer, stream: Vi
     )
     inspector = Inspector(codec, extradata)
     has_alpha = codec in ("vp8", "vp9") and "1" in (stream.metadata.get(key) for key in ("alpha_mode", "ALPHA_MODE"))
-    for packet in opened.demux(stream):
-        if not packet.size:
-            if packet.dts is None and packet.pos is None:
-                break  # the end: past it PyAV raises IndexError if another stream began in mid-file
-            continue
+    for packet in _packets(opened, [stream.index]):
         # In MPEG-TS the flag only means a jump in the cells' counter, which joining two whole files causes too.
         if packet.is_corrupt and container != "ts":
             raise BadSample(f"the file is truncated or damaged at packet {len(found.packets)} of its video")
@@ -106,6 +127,8 @@ def _read_stream(data: bytes, container: str, opened: InputContainer, stream: Vi
             palette = bytes(packet.get_sidedata("palette"))
             found.header.setdefault("palettes", []).append([len(found.packets), palette.hex()])
         payload = bytes(packet)
+        if inspector.has_zeroed_stretch(payload):
+            raise BadSample(f"the file is damaged: packet {len(found.packets)} of its video has a stretch of zeros")
         traits = inspector.inspect(payload, packet.is_keyframe)
         addition = bytes(packet.get_sidedata("matroska_block_additional")) if has_alpha else b""
         alpha = addition[len(_ALPHA_ID) :] if addition.startswith(_ALPHA_ID) else b""

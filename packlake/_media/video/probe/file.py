@@ -6,7 +6,7 @@ from packlake._errors import BadSample
 from packlake._media.video.animation import animation_format, probe_animation
 from packlake._media.video.folder import is_packed_frames, probe_frames
 from packlake._media.video.info import VideoInfo
-from packlake._media.video.probe.containers import HEAD_BYTES, container_format
+from packlake._media.video.probe.containers import HEAD_BYTES, container_format, why_unreadable
 from packlake._media.video.probe.stream import probe_stream
 
 
@@ -25,4 +25,4 @@ def probe_video(data: bytes, *, decode_all: bool = False) -> VideoInfo:
         return probe_animation(data)
     if container := container_format(head):
         return probe_stream(data, container, decode_all=decode_all)
-    raise BadSample("it is not a video in a known container (mp4, mov, mkv, webm, avi, ts)")
+    raise BadSample(why_unreadable(head))

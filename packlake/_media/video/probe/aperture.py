@@ -10,14 +10,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from packlake._media.video.decode.reading import Read
+from packlake._media.video.probe import matroska
 from packlake._media.video.probe.containers import DEMUXERS, HEAD_BYTES, container_format
 
 _BLOCK_BYTES = 16 << 10
 _PATH_TO_SAMPLE_ENTRIES = (b"trak", b"mdia", b"minf", b"stbl", b"stsd")
 _SAMPLE_ENTRY_BYTES = 78  # the fixed fields, which come before the entry's boxes
-_SEGMENT, _TRACKS, _CLUSTER, _TRACK, _VIDEO = 0x18538067, 0x1654AE6B, 0x1F43B675, 0xAE, 0xE0
-_PIXEL_WIDTH, _PIXEL_HEIGHT = 0xB0, 0xBA
-_CROP_LEFT, _CROP_TOP, _CROP_RIGHT, _CROP_BOTTOM = 0x54CC, 0x54BB, 0x54DD, 0x54AA
 
 
 class Box(NamedTuple):
@@ -106,12 +104,12 @@ def _boxes(file: _File, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
 
 def _pixel_crop(file: _File, width: int, height: int) -> Box | None:
     spans = [(0, file.known_bytes)]
-    for wanted in (_SEGMENT, _TRACKS, _TRACK, _VIDEO):
+    for wanted in (matroska.SEGMENT, matroska.TRACKS, matroska.TRACK, matroska.VIDEO):
         spans = [(body, end) for span in spans for name, body, end in _elements(file, *span) if name == wanted]
     for span in spans:
         numbers = {name: int.from_bytes(file.take(at, min(end - at, 8))) for name, at, end in _elements(file, *span)}
-        if (numbers.get(_PIXEL_WIDTH), numbers.get(_PIXEL_HEIGHT)) == (width, height):
-            left, top, right, bottom = (numbers.get(n, 0) for n in (_CROP_LEFT, _CROP_TOP, _CROP_RIGHT, _CROP_BOTTOM))
+        if (numbers.get(matroska.PIXEL_WIDTH), numbers.get(matroska.PIXEL_HEIGHT)) == (width, height):
+            left, top, right, bottom = (numbers.get(name, 0) for name in matroska.PIXEL_CROPS)
             return Box(left, top, width - left - right, height - top - bottom)
     return None
 
@@ -119,15 +117,10 @@ def _pixel_crop(file: _File, width: int, height: int) -> Box | None:
 def _elements(file: _File, at: int, end: int) -> Iterator[tuple[int, int, int]]:
     """Yield each Matroska element's name, and where its body starts and ends, up to the tracks or the first frames."""
     while at < end:
-        header = file.take(at, min(12, end - at)).ljust(12, b"\0")
-        name_bytes = 9 - header[0].bit_length()
-        size_bytes = 9 - header[name_bytes].bit_length()
-        name, body = int.from_bytes(header[:name_bytes]), at + name_bytes + size_bytes
-        if name_bytes > 4 or size_bytes > 8 or body > end or name == _CLUSTER:
+        element = matroska.read_element(file.take(at, min(matroska.MAX_HEADER_BYTES, end - at)), at)
+        if element is None or element.body > end or element.name == matroska.CLUSTER:
             return
-        unknown = (1 << 7 * size_bytes) - 1
-        size = int.from_bytes(header[name_bytes : name_bytes + size_bytes]) & unknown
-        at = end if size == unknown else min(body + size, end)
-        yield name, body, at
-        if name == _TRACKS:
+        at = min(element.end or end, end)
+        yield element.name, element.body, at
+        if element.name == matroska.TRACKS:
             return

@@ -1,0 +1,71 @@
+"""Find stretches that are missing from the middle of a file. FFmpeg skips them silently, and gives fewer frames."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from packlake._errors import BadSample
+from packlake._media.video.probe import matroska
+from packlake._media.video.probe.containers import DEMUXERS, HEAD_BYTES
+from packlake._media.video.transport import first_break, transport_layout
+
+_MAX_PADDING_BYTES = 2048  # writers may fill up the last sector with zeros
+
+
+def check_no_holes(data: bytes, container: str, stream_id: int) -> None:
+    """Raise `BadSample` if the container's structure breaks off, as where a download left zeros or lost packets."""
+    if container == "ts":
+        layout = transport_layout(data[:HEAD_BYTES])
+        hole = first_break(data, layout, stream_id) if layout else None
+    else:
+        hole = {"mov": _hole_in_mp4, "matroska": _hole_in_matroska, "avi": _hole_in_avi}[DEMUXERS[container]](data)
+    if hole is not None and not _is_padding(data, hole, len(data)):
+        raise BadSample(f"the file is damaged: a stretch is missing or overwritten at byte {hole:,}; copy it again")
+
+
+def _is_padding(data: bytes, start: int, end: int) -> bool:
+    return end - start < _MAX_PADDING_BYTES and not np.frombuffer(data[start:end], np.uint8).any()
+
+
+def _hole_in_mp4(data: bytes) -> int | None:
+    """Find a lost fragment. Other MP4 files list all their packets in one table, so that none can go unnoticed."""
+    at, is_fragmented = 0, False
+    while at + 8 <= len(data):
+        size, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
+        if is_fragmented and kind == bytes(4):
+            return at
+        is_fragmented |= kind == b"moof"
+        at += max(8, int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size or len(data) - at)
+    return None
+
+
+def _hole_in_matroska(data: bytes) -> int | None:
+    at = 0
+    ends: list[int] = []  # of the elements around `at` that state their size
+    while at < len(data):
+        element = matroska.read_element(data[at : at + matroska.MAX_HEADER_BYTES], at)
+        if element is None or (ends and (element.end or element.body) > ends[-1]):
+            # A live recording states no sizes, so what follows its last frames cannot be told from damage.
+            return at if ends or data.find(matroska.CLUSTER.to_bytes(4), at) >= 0 else None
+        if element.end is None or element.name in (matroska.SEGMENT, matroska.CLUSTER, matroska.BLOCK_GROUP):
+            ends += [element.end] if element.end else []
+            at = element.body
+        else:
+            at = element.end
+        while ends and at >= ends[-1]:
+            ends.pop()
+    return None
+
+
+def _hole_in_avi(data: bytes) -> int | None:
+    at, frames_end = 0, 0
+    while at + 8 <= len(data):
+        kind, size = data[at : at + 4], int.from_bytes(data[at + 4 : at + 8], "little")
+        if kind == bytes(4):
+            return at if at < frames_end and not _is_padding(data, at, frames_end) else None
+        if kind in (b"RIFF", b"LIST"):
+            frames_end = at + 8 + size if data[at + 8 : at + 12] == b"movi" else frames_end
+            at += 12
+        else:
+            at += 8 + size + size % 2
+    return None
