@@ -1,7 +1,13 @@
+import gc
+import multiprocessing
 import os
+import re
+import threading
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 from lake import servers
@@ -26,6 +32,30 @@ def no_cloud_credentials():
         for name, value in servers.quiet_environment().items():
             patch.delenv(name) if value is None else patch.setenv(name, value)
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_worker_outlives_its_test_file():
+    yield
+    if multiprocessing.active_children():
+        gc.collect()  # a DataLoader ends its workers when it is collected, which would else happen in some later test
+    assert not multiprocessing.active_children()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_process_or_server_outlives_the_tests():
+    """The helpers of multiprocessing and torch are left out: they last as long as their parent, and end with it."""
+    yield
+    for thread in threading.enumerate():
+        if "serve_forever" in thread.name:
+            thread.join(10)
+            assert not thread.is_alive()
+    helpers = re.compile("resource_tracker|forkserver|torch_shm_manager|compile_worker")
+    commands = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            commands.append(" ".join(child.cmdline()))
+    assert not [command for command in commands if command and not helpers.search(command)]
 
 
 @pytest.fixture(scope="session")

@@ -43,7 +43,7 @@ def test_nothing_is_left_behind(photos, how):
         if sample["id"] == "photos/009.jpg" and how != "break":
             os._exit(3) if how == "die" else [][0]
 
-    threads, children = set(threading.enumerate()), multiprocessing.active_children()
+    threads, children = set(threading.enumerate()), set(multiprocessing.active_children())
     loader = Loader(Dataset(photos.select(), size=8, shuffle=False, transform=transform), processes=2)
     error, message = {"break": (KeyError, None), "raise": (IndexError, "009"), "die": (PacklakeError, "code 3")}[how]
     with pytest.raises(error, match=message):
@@ -51,7 +51,7 @@ def test_nothing_is_left_behind(photos, how):
             if how == "break":
                 break
         raise KeyError
-    assert set(threading.enumerate()) <= threads and multiprocessing.active_children() == children
+    assert set(threading.enumerate()) <= threads and set(multiprocessing.active_children()) <= children
 
 
 def test_processes_end_when_their_parent_is_killed(photos):

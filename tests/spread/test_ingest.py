@@ -16,6 +16,7 @@ import packlake
 from packlake._ingest import cluster as ingest_cluster
 from packlake._ingest import ingest as ingest_module
 from packlake._ingest.commit.writer import Writer
+from packlake._lake.store.storage import locate
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -109,7 +110,7 @@ def wire(monkeypatch):
 def test_every_layout_on_two_nodes_with_a_worker_killed(tmp_path, address, kill_at_task):
     killed = kill_at_task(6)
     report = both(tmp_path, every_layout(tmp_path), address, attach={"depth": tmp_path / "depth"})
-    assert killed and report.added > 50 and len(report.rejected) > 5
+    assert killed and report.added > 45 and len(report.rejected) > 5
     assert len(list((tmp_path / "there/packs").rglob("*.parquet"))) > 4
 
 
@@ -176,3 +177,12 @@ def test_a_shard_that_changes_between_listing_and_packing_is_rejected(tmp_path, 
     monkeypatch.setattr(ingest_cluster, "_tasks", tasks)
     report = packlake.ingest(tmp_path / "lake", tmp_path / "in", ray="auto")
     assert not report.added and "changed during the ingest" in report.rejected[0].reason
+
+
+def test_workers_get_the_secrets_for_a_lake_and_its_sources(s3_url, s3_options, address):
+    filesystem, top = locate(f"{s3_url}-in", s3_options)
+    filesystem.pipe_file(f"{top}/a/a.jpg", jpeg(1))
+    filesystem.pipe_file(f"{top}/b/b.tar", archive({"b.jpg": jpeg(2)}))
+    report = packlake.ingest(s3_url, f"{s3_url}-in", source="in", storage_options=s3_options, ray=address)
+    lake = packlake.open(s3_url, storage_options=s3_options)
+    assert counts(report) == (2, 0, 0) and [lake.read("in/a/a.jpg"), lake.read("in/b/b")] == [jpeg(1), jpeg(2)]

@@ -42,7 +42,7 @@ def lake(tmp_path_factory):
     return lake
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def client(lake):
     with viewing(lake) as client:
         yield client
@@ -78,7 +78,7 @@ def recipe(lake, tmp_path_factory):
     return write(tmp_path_factory.mktemp("recipe"), {"recipe.toml": text}) / "recipe.toml"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def recipe_client(lake, recipe):
     with ExitStack() as stack:
         with pytest.warns(match="leaves out|no caption"):
