@@ -1,4 +1,4 @@
-"""Milliseconds per random window of H.264 → 832x480 uint8, one thread each, against decord, torchcodec and Pillow."""
+"""CPU milliseconds per random window of H.264 → 832x480 uint8, one thread each, against decord, torchcodec and Pillow."""
 
 import json
 import subprocess
@@ -109,12 +109,12 @@ def serve(name, path, length, starts):
 
         def run():
             for start in starts:
-                {one.__name__: one for one in (alone, pillow, decord, torchcodec)}[name](path, start, out)
+                {peer.__name__: peer for peer in (alone, pillow, decord, torchcodec)}[name](path, start, out)
 
     for _ in sys.stdin:
-        started = time.perf_counter()
+        started = time.process_time()
         run()
-        print((time.perf_counter() - started) / WINDOWS * 1000, memory_mb("VmHWM"), flush=True)
+        print((time.process_time() - started) / WINDOWS * 1000, memory_mb("VmHWM"), flush=True)
 
 
 def measure(options, path, length, names):
