@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 import packlake
@@ -96,3 +97,19 @@ def run_python(script, *arguments, timeout=240, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def as_first_released(lake_folder):
+    """Make the latest version what the first release wrote: no `_supplied`, and nothing but names in a tombstone."""
+    from packlake._lake.index.commits import Index
+    from packlake._lake.store.storage import Storage
+
+    def prepare(edit):
+        edit.schema = edit.schema.remove(edit.schema.get_field_index("_supplied"))
+        names = ("id", "source", "key", "_origin", "_deleted")
+        for file in edit.snapshot.files:
+            rows = edit.read(file).to_pylist()
+            rows = [{name: row[name] for name in names} if row["_deleted"] else row for row in rows]
+            edit.replace(file, pa.Table.from_pylist(rows, edit.schema))
+
+    Index(Storage.at(lake_folder, None)).transact("ingest", prepare)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, cast
 from packlake._cores import usable_cores
 from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.check.checking import Wanted, accept, checked
-from packlake._ingest.commit.ledger import DEDUPLICATED_ROWS, Ledger
+from packlake._ingest.commit.blobs import DEDUPLICATED_ROWS, StoredBlobs
+from packlake._ingest.commit.matching import digests_of
 from packlake._ingest.commit.packer import Packed, Packer
 from packlake._ingest.find.attach import Attachments
 from packlake._ingest.find.files import File, Held, Stretch, origin_of
@@ -45,6 +46,8 @@ class Done:
     """Of a shard that was listed."""
     complete: bool = True
     packed: list[Packed] = field(default_factory=list)
+    unchanged: list[Item] = field(default_factory=list)
+    rejected: list[Item] = field(default_factory=list)
     count: int = 0
     """How many items were opened."""
 
@@ -112,7 +115,7 @@ class Worker:
     def __init__(self, storage: Storage, settings: Settings, threads: int | None) -> None:
         self._storage, self._settings, self._threads = storage, settings, threads or usable_cores()
         self._index: Index | None = None
-        self._ledger: Ledger | None = None
+        self._stored: StoredBlobs | None = None
         self._rows_at_first = 0
 
     def __call__(self, task: Shard | list[Wanted]) -> Done:
@@ -121,6 +124,11 @@ class Worker:
     def _list(self, shard: Shard) -> Done:
         done, afresh = Done(shard.scan.report, _unseen([shard.file])), _detached(shard)
         for number, item in enumerate(shard_items(*shard)):
+            if item.numbered and not item.fault:
+                try:
+                    item.digests = digests_of(item, self._settings)
+                except BadSample as error:
+                    item.fault = str(error)
             for file in _held(item):
                 file.release()
                 item.place = afresh, number
@@ -137,6 +145,9 @@ class Worker:
                 for item, outcome in outcomes:
                     if isinstance(outcome, BadSample):  # a look at each remote file would double the requests
                         files += item.files
+                        done.rejected.append(item)
+                    elif outcome is None:
+                        done.unchanged.append(item)
                     accept(item, outcome, done.report, packer.add)
                     if packer.size >= PACK_BYTES:
                         done.packed.append(packer.seal())
@@ -154,17 +165,10 @@ class Worker:
         self._index.refresh()
         snapshot = self._index.snapshot
         rows = sum(snapshot.files.values())
-        if self._ledger is None or rows > self._rows_at_first + DEDUPLICATED_ROWS:
-            if self._ledger:
-                self._ledger.close()
-            self._ledger, self._rows_at_first = Ledger("", ()), rows  # a temporary file, which no kill leaves behind
-        try:
-            self._ledger.follow(snapshot)
-        except PacklakeError:
-            if not self._index.was_vacuumed(snapshot):
-                raise
-            return self._packer()
-        return Packer(self._storage, self._ledger, snapshot.vacuum_cutoff_ms)
+        if self._stored is None or rows > self._rows_at_first + DEDUPLICATED_ROWS:
+            self._stored, self._rows_at_first = StoredBlobs(), rows
+        self._stored.follow(snapshot)
+        return Packer(self._storage, self._stored, snapshot.vacuum_cutoff_ms)
 
 
 def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
@@ -177,7 +181,7 @@ def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
                 shard = item.place[0]
                 again = enumerate(shard_items(*shard) if shard.file.is_as_found() else ())
             fresh = next((one for number, one in again if number == item.place[1]), None)
-            found = _named(fresh) if fresh and fresh.key == item.key else {}
+            found = _named(fresh) if fresh and fresh.key == (item.listed_key or item.key) else {}
             for name, file in _named(item).items():
                 is_same = name in found and found[name].size == file.size
                 file.data = found[name].data if is_same else BadSample(_CHANGED)

@@ -10,7 +10,7 @@ from fixtures import AWKWARD, column, counts, lake_of, write
 from layout_fixtures import blob, jpeg, png, reasons, rows, take
 
 import packlake
-from packlake._ingest import ingest as ingest_module
+from packlake._ingest import run
 from packlake._ingest.layouts import manifests
 
 VIDEO = (AWKWARD / "videos/bt709.mp4").read_bytes()
@@ -169,7 +169,7 @@ def test_a_dry_run_shows_rows_and_columns_and_writes_nothing(cli, tmp_path, monk
     assert not (tmp_path / "lake").exists()
     lake, _ = take(tmp_path, tmp_path / "m.csv")
     write(tmp_path, {"m.csv": "path,text\npics/007.jpg,new\nb.jpg,b\n", "b.jpg": 3})
-    monkeypatch.setattr(ingest_module, "CHECKED_INPUTS", 1)
+    monkeypatch.setattr(run, "CHECKED_INPUTS", 1)
     report = packlake.ingest(tmp_path / "lake", tmp_path / "m.csv", dry_run=True, prune=True)
     assert (*counts(report), report.missing) == (1, 1, 0, 1) and column(lake, "caption")["pics/007.jpg"] == "a, b"
     assert len(report.rows) == 1 and len(lake.select()) == 2

@@ -30,7 +30,7 @@ import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.edit.c
 from packlake._lake.index.commits import Index
 from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
-packlake._ingest.ingest._FIRST_COMMIT_SECONDS = 1e6
+packlake._ingest.run._FIRST_COMMIT_SECONDS = 1e6
 pyarrow.dataset.dataset(pyarrow.table({'a': [1]}))  # what it imports, no child has to
 original, source, command, how = sys.argv[1:]
 

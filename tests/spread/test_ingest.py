@@ -100,8 +100,6 @@ def wire(monkeypatch):
 
         work = across(start)()
         yield run
-        if work._ledger:
-            work._ledger.close()
 
     monkeypatch.setattr(ingest_module, "workers", workers)
     return sent

@@ -77,6 +77,10 @@ class Columns:
         self._spellings |= {column.lower(): column for column in new}
         return spelled
 
+    def reserve(self, name: str) -> None:
+        """Add a text column of packlake's own, if the lake lacks it."""
+        self._types.setdefault(name, pa.string())
+
     def table(self, rows: list[dict[str, Any]]) -> pa.Table:
         schema = self.schema
         arrays = []

@@ -1,45 +1,50 @@
-"""What the lake already holds, in a scratch database on disk, so that memory does not grow with the lake."""
+"""What the lake holds of the sources being ingested, and which of its ids this run has seen.
+
+Only hashes of the ids are read for every row. The rest of an index file is read when one of its rows is asked for.
+"""
 
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Collection, Iterator
-from contextlib import suppress
-from itertools import groupby, repeat
-from typing import Any, NamedTuple
+from array import array
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from packlake._errors import PacklakeError
+from packlake._ingest.commit.blobs import StoredBlobs
+from packlake._ingest.commit.lookup import Lookup, Numbers, are_among, set_aside, text_keys
+from packlake._ingest.find.items import Source
+from packlake._lake.index.arrays import take_rows
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import has_text
-from packlake._lake.schema import blob_fields, is_text, locators_in
+from packlake._lake.schema import blob_fields, is_string, is_text, locators_in
 from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
-
-# Equal bytes are looked for among this many of the newest samples: a small ingest into a large lake stays quick.
-DEDUPLICATED_ROWS = 1_000_000
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
 PRAGMA synchronous = OFF;
 PRAGMA cache_size = -16000;
-CREATE TABLE samples (id TEXT PRIMARY KEY, input, stamp, deleted, file, row, source, origin, captioned) WITHOUT ROWID;
-CREATE TABLE origins (source, origin, file);
-CREATE TABLE blobs (checksum INTEGER PRIMARY KEY, pack, offset, size, file);
-CREATE TABLE packs (pack, end, file);
 CREATE TABLE damaged (id, name, PRIMARY KEY (id, name)) WITHOUT ROWID;
-CREATE TABLE early (id TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE seen (id TEXT PRIMARY KEY) WITHOUT ROWID;
 """
-_MISSING = "FROM samples WHERE source = ? AND origin = ? AND NOT deleted AND id NOT IN seen"
+_KNOWN_COLUMNS = ("id", "_input", "_stamp", "_deleted", "hash", "shard", "_origin")
 
 
 class Known(NamedTuple):
+    """A row of the index: a sample, or the tombstone of a deleted one."""
+
+    id: str
     input: str | None
     stamp: str | None
     deleted: bool
+    hash: str | None
+    shard: str | None
+    origin: str | None
     file: str
     row: int
     damaged: tuple[str, ...] = ()
@@ -48,142 +53,159 @@ class Known(NamedTuple):
 
 
 class Ledger:
+    """Its methods may read index files, and so fail if a vacuum has removed the version that it follows."""
+
     def __init__(self, path: str, sources: Collection[str], *, undelete: bool = False) -> None:
-        self._undelete = undelete
-        self._db = sqlite3.connect(path)
-        self._db.executescript(_TABLES)
+        self.scratch = sqlite3.connect(path)
+        """A database on disk for what grows with the input."""
+        self.scratch.executescript(_TABLES)
+        self.blobs = StoredBlobs()
+        self.undelete = undelete
+        self.snapshot: Snapshot | None = None
         self._sources = pa.array(sources, pa.string())
-        self._snapshot: Snapshot | None = None
-        self._files: set[str] = set()
-        self._knows_blobs = self._has_damage = self._has_begun = self._lake_has_changed = False
+        self._ids, self._hashes = Lookup(), Lookup()
+        self._hashes_are_of: Snapshot | None = None
+        self._ids_at_start: Lookup | None = None
+        self._seen_keys = array("q")
+        self._origins: dict[str, list[tuple[str, str]]] = {}
+        """Index file → the sources and origins of our rows in it."""
+        self._tables: dict[str, list[pa.ChunkedArray]] = {}
+        self._has_damage = False
 
     def close(self) -> None:
-        self._db.close()
+        self.scratch.close()
 
     def follow(self, snapshot: Snapshot) -> None:
-        """Forget the index files that are gone, and read those that are new."""
-        self._snapshot = snapshot
-        if self._has_begun and not self._lake_has_changed and self._files != snapshot.files.keys():
-            self._db.execute("INSERT INTO early SELECT id FROM samples")
-            self._lake_has_changed = True
-        if gone := self._files - snapshot.files.keys():
-            self._db.execute("CREATE TEMP TABLE gone (file PRIMARY KEY)")
-            self._db.executemany("INSERT INTO gone VALUES (?)", zip(gone))
-            for table in ("samples", "origins", "blobs", "packs"):
-                self._db.execute(f"DELETE FROM {table} WHERE file IN gone")
-            self._db.execute("DROP TABLE gone")
-            self._files -= gone
-        new = [name for name in snapshot.files if name not in self._files]
-        for name in new:
-            self._load_rows(snapshot, name)
-            self._files.add(name)
-        if self._knows_blobs:
-            self._load_blobs(snapshot, new)
+        """Forget the index files that are gone, and read the ids of those that are new."""
+        self.snapshot = snapshot
+        self.blobs.follow(snapshot)
+        for name in self._origins.keys() - snapshot.files.keys():
+            del self._origins[name]
+            self._tables.pop(name, None)
+        self._ids.follow(snapshot.files, self._read_ids)
+
+    def begin(self) -> None:
+        """Mark the start of the listing. A row that another writer adds later may be of a file that it misses."""
+        self._ids_at_start = self._ids.copy()
+
+    @property
+    def began_empty(self) -> bool:
+        return not self._ids_at_start
 
     def find_damage(self, snapshot: Snapshot) -> None:
         """Check the blobs in those packs of our sources that give reason to, which as a rule is none."""
-        ends = dict(self._db.execute("SELECT pack, max(end) FROM packs GROUP BY pack"))
+        ends: dict[str, int] = {}
+        for table, _ in self.our_rows(*(field.name for field in blob_fields(snapshot.schema))):
+            for locators in locators_in(table):
+                end = pc.add(locators.field("offset"), locators.field("size"))
+                last = pa.table({"pack": locators.field("pack"), "end": end}).group_by("pack")
+                for row in last.aggregate([("end", "max")]).drop_null().to_pylist():
+                    ends[row["pack"]] = max(ends.get(row["pack"], 0), row["end_max"])
         if packs := suspects(snapshot.storage, ends):
             from packlake._lake.upkeep.verify import check_blobs
 
             damaged = check_blobs(snapshot, sorted(packs)).damaged
-            self._db.executemany("INSERT OR IGNORE INTO damaged VALUES (?, ?)", (one[:2] for one in damaged))
+            self.scratch.executemany("INSERT OR IGNORE INTO damaged VALUES (?, ?)", (blob[:2] for blob in damaged))
             self._has_damage = bool(damaged)
-            for pack in packs - {one.pack for one in damaged}:
+            for pack in packs - {blob.pack for blob in damaged}:
                 mark_sound(snapshot.storage, pack)
                 snapshot.storage.remove(note_name(pack))
 
     def known(self, sample_id: str) -> Known | None:
-        found = self._one("SELECT input, stamp, deleted, file, row FROM samples WHERE id = ?", sample_id)
-        if not found:
-            return None
-        known = Known(*found)
-        if known.deleted and self._undelete:
+        found = (self._row(name, row) for name, row in self._ids.find(hash(sample_id)))
+        return next((known for known in found if known.id == sample_id), None)
+
+    def with_hash(self, media_hash: str) -> list[Known]:
+        """Return the rows of our sources that have these media bytes, in the order of their ids."""
+        if self._hashes_are_of is not self.snapshot:
+            self._hashes.follow(self._our_files(), self._read_hashes)
+            self._hashes_are_of = self.snapshot
+        found = (self._row(name, row) for name, row in self._hashes.find(hash(media_hash)))
+        return sorted((known for known in found if known.hash == media_hash), key=lambda known: known.id)
+
+    def first_sight(self, sample_id: str) -> bool:
+        """Note that an input has claimed this id. Return False if an earlier one has."""
+        self._seen_keys.append(hash(sample_id))
+        return self.scratch.execute("INSERT OR IGNORE INTO seen VALUES (?)", (sample_id,)).rowcount == 1
+
+    def was_seen(self, sample_id: str) -> bool:
+        return bool(self.scratch.execute("SELECT 1 FROM seen WHERE id = ?", (sample_id,)).fetchone())
+
+    def other_origin(self, source: str, origin: str) -> str | None:
+        """Return where the lake has a source of this name from, unless it has it from `origin`."""
+        origins = [place for pairs in self._origins.values() for name, place in pairs if name == source]
+        return origins[0] if origins and origin not in origins else None
+
+    def missing(self, source: Source, *columns: str) -> Iterator[tuple[str, pa.Table]]:
+        """Yield index files with the samples of this source that no input has claimed: `_row` and `columns`."""
+        at_start, was_seen = self._ids_at_start or Lookup(), self._seen_test()
+        for name, rows in self._ids.rows_where(lambda keys: ~was_seen(keys) & at_start.has(keys)):
+            if (source.name, source.origin) in self._origins[name]:
+                table = take_rows(self._read(name, "source", "_origin", "_deleted", *columns), rows)
+                is_ours = pc.and_(pc.equal(table["source"], source.name), pc.equal(table["_origin"], source.origin))
+                table = table.append_column("_row", pa.array(rows)).filter(pc.and_not(is_ours, table["_deleted"]))
+                yield name, table.select(["_row", *columns])
+
+    def count_uncaptioned(self) -> int:
+        """Count the samples without a caption among those that an input has claimed."""
+        fields = self.snapshot.schema if self.snapshot else ()
+        captions = [field.name for field in fields if field.name.startswith("caption") and is_text(field.type)]
+        count = 0
+        for name, rows in self._ids.rows_where(self._seen_test()):
+            table = take_rows(self._read(name, "_deleted", *captions), rows)
+            count += int((~has_text(table, captions) & ~table["_deleted"].to_numpy()).sum())
+        return count
+
+    def our_rows(self, *columns: str) -> Iterator[tuple[pa.Table, Numbers]]:
+        """Yield, for each index file, these columns of the rows of our sources, and the rows' numbers."""
+        return (self._ours(name, *columns) for name in self._our_files())
+
+    def _our_files(self) -> dict[str, None]:
+        return dict.fromkeys(name for name, origins in self._origins.items() if origins)
+
+    def _seen_test(self) -> Callable[[Numbers], NDArray[np.bool_]]:
+        seen = np.sort(np.array(self._seen_keys, np.int64))
+        return lambda keys: are_among(keys, seen)
+
+    def _read(self, name: str, *columns: str) -> pa.Table:
+        """Read columns of an index file. `_deleted` has no nulls, and `shard` is null unless the lake's is text."""
+        assert self.snapshot is not None
+        schema = self.snapshot.schema
+        has_shard = "shard" in schema.names and is_string(schema.field("shard").type)
+        stored = pa.schema([schema.field(column) for column in columns if column != "shard" or has_shard])
+        table = read_index_file(self.snapshot, name, stored)
+        arrays = dict(zip(table.schema.names, table.columns, strict=True))
+        if "_deleted" in arrays:
+            arrays["_deleted"] = pc.fill_null(arrays["_deleted"], False)
+        return pa.table({column: arrays.get(column, pa.nulls(len(table))) for column in columns})
+
+    def _ours(self, name: str, *columns: str) -> tuple[pa.Table, Numbers]:
+        table = self._read(name, *dict.fromkeys(("source", *columns)))
+        rows = np.flatnonzero(pc.is_in(table["source"], self._sources).to_numpy())
+        return (table if len(rows) == len(table) else take_rows(table, rows)).select(columns), rows
+
+    def _read_ids(self, name: str) -> tuple[Numbers, Numbers]:
+        table, rows = self._ours(name, "source")
+        if not len(rows):
+            self._origins[name] = []
+            return rows, rows
+        table, rows = self._ours(name, "id", "source", "_origin")
+        pairs = table.group_by(["source", "_origin"]).aggregate([]).to_pylist()
+        self._origins[name] = [(pair["source"], pair["_origin"]) for pair in pairs]
+        return text_keys(table["id"]), rows
+
+    def _read_hashes(self, name: str) -> tuple[Numbers, Numbers]:
+        table, rows = self._ours(name, "hash")
+        return text_keys(table["hash"]), rows
+
+    def _row(self, name: str, row: int) -> Known:
+        if name not in self._tables:
+            self._tables[name] = set_aside(self._read(name, *_KNOWN_COLUMNS)).columns
+        known = Known._make([*(column[row].as_py() for column in self._tables[name]), name, row, (), None])
+        if known.deleted and self.undelete:
             return known._replace(input=None, stamp=None, deleted=False)
         if self._has_damage:
-            names = tuple(row[0] for row in self._db.execute("SELECT name FROM damaged WHERE id = ?", (sample_id,)))
+            names = tuple(row[0] for row in self.scratch.execute("SELECT name FROM damaged WHERE id = ?", (known.id,)))
             if names:
                 return known._replace(input=None, stamp=None, damaged=names, input_when_sound=known.input)
         return known
-
-    def first_sight(self, sample_id: str) -> bool:
-        self._has_begun = True
-        return self._db.execute("INSERT OR IGNORE INTO seen VALUES (?)", (sample_id,)).rowcount == 1
-
-    def stored(self, checksum: int) -> tuple[str, int, int] | None:
-        """Pack, offset and size of a blob with this checksum."""
-        if not self._knows_blobs and self._snapshot is not None:  # a run that adds nothing never gets here
-            with suppress(PacklakeError):  # a vacuum has removed that version; the commit will read the next
-                self._load_blobs(self._snapshot, list(self._snapshot.files))
-        return self._one("SELECT pack, offset, size FROM blobs WHERE checksum = ?", checksum)
-
-    def other_origin(self, source: str, origin: str) -> str | None:
-        found = self._one("SELECT origin FROM origins WHERE source = ? ORDER BY origin = ? DESC", source, origin)
-        return found[0] if found and found[0] != origin else None
-
-    def count_missing(self, source: str, origin: str) -> int:
-        return self._one(f"SELECT count(*) {self._missing}", source, origin)[0]
-
-    def missing_rows(self, source: str, origin: str) -> Iterator[tuple[str, list[int]]]:
-        found = self._db.execute(f"SELECT file, row {self._missing} ORDER BY file", (source, origin))
-        return ((name, [row for _, row in rows]) for name, rows in groupby(found, key=lambda pair: pair[0]))
-
-    def count_uncaptioned(self) -> int:
-        return self._one("SELECT count(*) FROM samples WHERE NOT captioned AND NOT deleted AND id IN seen")[0]
-
-    @property
-    def _missing(self) -> str:
-        """A sample that another writer has added meanwhile may be of a file that is newer than our listing."""
-        return _MISSING + (" AND id IN early" if self._lake_has_changed else "")
-
-    def _one(self, query: str, *values: object) -> Any:
-        return self._db.execute(query, values).fetchone()
-
-    def _load_rows(self, snapshot: Snapshot, name: str) -> None:
-        def read(*names: str) -> pa.Table:
-            return read_index_file(snapshot, name, pa.schema([snapshot.schema.field(one) for one in names]))
-
-        if not len(self._sources):
-            return
-        ours = pc.indices_nonzero(pc.is_in(read("source")["source"], self._sources))
-        if not len(ours):
-            return
-        captions = [field.name for field in snapshot.schema if field.name.startswith("caption") and is_text(field.type)]
-        table = read("id", "_input", "_stamp", "_deleted", "source", "_origin", *captions)
-        table = table if len(ours) == len(table) else table.take(ours)
-        # Only the first version is searched for damage.
-        blobs = (
-            pa.table({}) if self._has_begun else read(*(one.name for one in blob_fields(snapshot.schema))).take(ours)
-        )
-        for locators in locators_in(blobs):
-            ends = pa.table(
-                {"pack": locators.field("pack"), "end": pc.add(locators.field("offset"), locators.field("size"))}
-            )
-            for last in ends.group_by("pack").aggregate([("end", "max")]).drop_null().to_pylist():
-                self._db.execute("INSERT INTO packs VALUES (?, ?, ?)", (last["pack"], last["end_max"], name))
-        table = table.append_column("_row", ours).append_column("_captioned", pa.array(has_text(table, captions)))
-        for batch in table.to_batches(8192):
-            first = [batch[column].to_pylist() for column in ("id", "_input", "_stamp")]
-            deleted = pc.fill_null(batch["_deleted"], False).to_pylist()
-            rest = [batch[column].to_pylist() for column in ("_row", "source", "_origin", "_captioned")]
-            rows = zip(*first, deleted, repeat(name), *rest)
-            self._db.executemany("INSERT OR REPLACE INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", rows)
-        for pair in table.group_by(["source", "_origin"]).aggregate([]).to_pylist():
-            self._db.execute("INSERT INTO origins VALUES (?, ?, ?)", (pair["source"], pair["_origin"], name))
-
-    def _load_blobs(self, snapshot: Snapshot, names: list[str]) -> None:
-        self._knows_blobs = True
-        schema = pa.schema([*blob_fields(snapshot.schema), snapshot.schema.field("_deleted")])
-        budget = DEDUPLICATED_ROWS
-        for name in reversed(names):
-            for locators in _locators(read_index_file(snapshot, name, schema)):
-                columns = [locators.field(key).to_pylist() for key in ("checksum", "pack", "offset", "size")]
-                self._db.executemany("INSERT OR REPLACE INTO blobs VALUES (?, ?, ?, ?, ?)", zip(*columns, repeat(name)))
-            if (budget := budget - snapshot.files[name]) <= 0:
-                break
-
-
-def _locators(table: pa.Table) -> Iterator[pa.StructArray]:
-    """Those in the lake's own packs: a linked file may change."""
-    for locators in locators_in(table.filter(pc.invert(pc.fill_null(table["_deleted"], False)))):
-        yield locators.filter(pc.starts_with(locators.field("pack"), "packs/"))

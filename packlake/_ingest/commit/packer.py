@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from packlake._errors import PacklakeError
 from packlake._ingest.check.samples import Sample
-from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.find.items import Item
 from packlake._lake.schema import CAPTION_COLUMNS
 from packlake._lake.store.blobs import Locator, range_of
@@ -24,7 +24,10 @@ _to_json = json.JSONEncoder(ensure_ascii=False).encode
 class Row(NamedTuple):
     item: Item
     built_in: dict[str, Any]
-    own: dict[str, Any]
+    fields: dict[str, Any]
+    """The values of the user's columns, with locators for the blobs."""
+    digests: dict[int, str]
+    """Checksum → SHA-256, for the blobs among `fields`."""
 
 
 @dataclass
@@ -44,10 +47,10 @@ class Packed:
 
 class Packer:
     def __init__(
-        self, storage: Storage, ledger: Ledger, cutoff_ms: int, before_writing: Callable[[], object] = lambda: None
+        self, storage: Storage, stored: StoredBlobs, cutoff_ms: int, before_writing: Callable[[], object] = lambda: None
     ) -> None:
         self.packed = Packed(cutoff_ms)
-        self._storage, self._ledger, self._before_writing = storage, ledger, before_writing
+        self._storage, self._stored, self._before_writing = storage, stored, before_writing
         self._pack: PackWriter | None = None
 
     @property
@@ -65,16 +68,19 @@ class Packer:
             "metadata": _to_json({k: v for k, v in values.items() if k not in CAPTION_COLUMNS}),
         }
         locators: dict[str, Any] = {}
+        digests: dict[int, str] = {}
         for column, blobs in sample.blobs.items():
             about = (described if column == "media" else {"id": item.id}) | {"column": column}
-            placed = [self._place(blob, about) for blob in (blobs if isinstance(blobs, list) else [blobs])]
+            listed = blobs if isinstance(blobs, list) else [blobs]
+            placed = [self._place(blob, about) for blob in listed]
+            digests |= {blob.checksum: blob.digest.hex() for blob in listed if column != "media"}
             locators[column] = placed if isinstance(blobs, list) else placed[0]
         indexes = [
             {"video": video, "blob": self._place(blob, {"id": item.id, "column": "_frame_index"})}
             for video, blob in sample.frame_indexes.items()
         ]
         built_in = sample.built_in | {"media": locators.pop("media"), "_frame_index": indexes or None}
-        self.packed.rows.append(Row(item, built_in, values | locators))
+        self.packed.rows.append(Row(item, built_in, values | locators, digests))
         self.packed.text_bytes += sum(len(str(text)) for text in described.values())
 
     def seal(self) -> Packed:
@@ -89,11 +95,10 @@ class Packer:
 
     def borrow(self, locator: Locator, is_same: Callable[[bytes], bool]) -> bool:
         """Point it at the lake's copy, if there is one. That is read and compared, so a damaged one is never reused."""
-        stored = self._ledger.stored(locator["checksum"])
-        if stored and stored[2] == locator["size"]:
-            copy: Locator = {**locator, "pack": stored[0], "offset": stored[1]}
+        for pack, offset, size in self._stored.places(locator["checksum"])[-1:]:
+            copy: Locator = {**locator, "pack": pack, "offset": offset}
             with suppress(PacklakeError):
-                if is_same(fetch(self._storage, range_of(copy))):
+                if size == locator["size"] and is_same(fetch(self._storage, range_of(copy))):
                     locator.update(copy)
                     self.packed.borrowed.append(locator)
                     return True

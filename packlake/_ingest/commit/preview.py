@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 from packlake._errors import BadSample
 from packlake._ingest.check.samples import Sample
 from packlake._ingest.commit.columns import Columns
 from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.matching import Waiting
+from packlake._ingest.commit.missing import Prunable
 from packlake._ingest.commit.writer import Writer
-from packlake._ingest.find.items import Item, Source
+from packlake._ingest.find.items import Item
 from packlake._ingest.report import IngestReport
 from packlake._lake import schema
 from packlake._lake.index.snapshot import is_lake, read_snapshot
@@ -21,13 +25,10 @@ _SHOWN_ROWS = 5
 _SHOWN_BUILT_IN = ("id", "kind", "format", "width", "height", "frames")
 
 
-class Preview:
-    is_full = False
-
-    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport) -> None:
-        self.check_name = Writer(storage, ledger, report).check_name  # which also brings the ledger up to date
-        self.without_caption = 0
-        self._ledger, self._report = ledger, report
+class Preview(Writer):
+    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Collection[str]) -> None:
+        super().__init__(storage, ledger, report, attached)
+        self._renamed: set[str] = set()
         self._columns = Columns(read_snapshot(storage).schema if is_lake(storage) else schema.SCHEMA, set())
         self._filled = set(_SHOWN_BUILT_IN)
 
@@ -39,16 +40,17 @@ class Preview:
         except BadSample as error:
             self._report._reject(item.media.path, error)
             return
-        is_new = self.count(item)
+        is_new = self.count(item.id)
         self._filled.update(name for name, value in row.items() if value is not None)
-        self.without_caption += is_new and not any(value for name, value in row.items() if name.startswith("caption"))
+        has_caption = any(value for name, value in row.items() if name.startswith("caption"))
+        self._report.without_caption += is_new and not has_caption
         if len(self._report.rows) < _SHOWN_ROWS:
             shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}
             self._report.rows.append(shown | row | {column: _described(one) for column, one in blobs.items()})
 
-    def count(self, item: Item) -> bool:
-        """True if it is new."""
-        is_new = self._ledger.known(item.id) is None
+    def count(self, sample_id: str) -> bool:
+        """Count an input as added or updated. Return True if it is new."""
+        is_new = sample_id not in self._renamed and self.ask(partial(self._ledger.known, sample_id)) is None
         self._report.added += is_new
         self._report.updated += not is_new
         return is_new
@@ -60,11 +62,15 @@ class Preview:
             self._report._note(note)
         return []
 
-    def prune(self, source: Source) -> None:
-        pass
+    def take_over(self, waiting: Callable[[], Iterable[Waiting]]) -> Iterator[Waiting]:
+        self._renamed = {new.id for new in waiting() if new.taken_over}
+        return self._unsettled((new, new.taken_over) for new in waiting())
 
-    def abandon(self) -> None:
-        pass
+    def prune(self, choose: Callable[[], Prunable]) -> Prunable:
+        return self.ask(choose)
+
+    def touch(self, item: Item, stamp: str | None) -> None:
+        """A dry run stores no stamps."""
 
 
 def _described(blobs: Blob | list[Blob]) -> Any:

@@ -3,47 +3,53 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import numpy as np
 
-from packlake._errors import BadSample, PacklakeError, counted, listed
+from packlake._errors import PacklakeError, counted, listed
 from packlake._ingest.check.samples import Sample
-from packlake._ingest.commit.columns import Columns
-from packlake._ingest.commit.ledger import Known, Ledger
-from packlake._ingest.commit.packer import Packed, Packer, Row
+from packlake._ingest.commit import relabel
+from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.matching import Waiting
+from packlake._ingest.commit.missing import Prunable
+from packlake._ingest.commit.packer import Packed, Packer
+from packlake._ingest.commit.rows import Outcome, RowWriter
 from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
-from packlake._lake.index.arrays import patch
+from packlake._lake.index.arrays import take_rows
 from packlake._lake.index.commits import Edit, Index, create_lake
 from packlake._lake.index.snapshot import is_lake
-from packlake._lake.schema import COMPUTED, has_mark, is_locator, needed_frame_indexes
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import PACK_BYTES
 from packlake._lake.store.storage import Storage
 
+T = TypeVar("T")
+
 _GROUP_ROWS = 20_000
 _GROUP_TEXT_BYTES = 32 << 20
-
-
-class _Outcome(NamedTuple):
-    counts: Counter[str]
-    rejected: list[tuple[str, BadSample]]
-    columns: Columns
-    healed: list[str]
-    beyond_healing: list[str]
+# New stamps spare later runs the reading of files that were only touched. Fewer than this are not worth a version.
+_RESTAMPED_ROWS = 1000
+_FIELD_NOTES = {
+    "beyond_healing": "Still damaged, for this ingest does not supply them: {}.",
+    "replaced": "Annotations gave way to a changed input: {}. The earlier version still has them.",
+    "doubtful": "Kept, though the source has changed, since annotate or --attach may have set them: {}.",
+}
 
 
 class Writer:
-    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport) -> None:
+    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Collection[str]) -> None:
+        """`attached` has the columns that the run was asked to attach."""
         self._storage, self._ledger, self._report = storage, ledger, report
         self._index = Index(storage) if is_lake(storage) else None
         if self._index:
             self._follow(self._index, find_damage=True)
-        self._healed, self._healed_note = 0, ""
-        self._created_columns: set[str] = set()
+        self._rows = RowWriter(ledger, attached)
+        self._healed = self._touched = 0
+        self._noted_fields: dict[str, list[str]] = {kind: [] for kind in _FIELD_NOTES}
+        ledger.scratch.execute("CREATE TABLE touched (id, input, stamp, origin)")
         self._begin()
 
     @property
@@ -59,6 +65,27 @@ class Writer:
                 f'The lake already has a source "{source.name}", from {other}. Give {source.origin} another name with '
                 f'--source NAME, or pass --source "{source.name}" if it is the same data in a new place.'
             )
+
+    def ask(self, question: Callable[[], T]) -> T:
+        """Call something that reads through the ledger. If a vacuum has removed its version, move on to the latest."""
+        while True:
+            try:
+                return question()
+            except PacklakeError:
+                if not (self._index and self._ledger.snapshot and self._index.was_vacuumed(self._ledger.snapshot)):
+                    raise
+                self._follow(self._index)
+
+    def saw(self, item: Item) -> None:
+        """Note an input, whether or not it will be opened."""
+        self._rows.columns_in_use.update(map(str.lower, item.texts))
+
+    def touch(self, item: Item, stamp: str | None) -> None:
+        """Note an input that was opened, and is as the lake has it."""
+        if stamp and (known := self.ask(partial(self._ledger.known, item.id))):
+            facts = item.id, known.input, stamp, item.source.origin
+            self._ledger.scratch.execute("INSERT INTO touched VALUES (?, ?, ?, ?)", facts)
+            self._touched += 1
 
     def add(self, item: Item, sample: Sample) -> None:
         self._packer.add(item, sample)
@@ -81,37 +108,54 @@ class Writer:
         rows = [row for part in self._parts for row in part.rows]
         if not rows:
             return []
-        index, outcome = self.open(), None
+        self.open()
+        outcome = None
 
         def prepare(edit: Edit) -> None:
             nonlocal outcome
-            self._ledger.follow(edit.snapshot)
-            outcome = self._write_rows(edit, rows) if all(self._is_safe(part, edit) for part in self._parts) else None
+            for source in {row.item.source for row in rows}:
+                self.check_name(source)
+            outcome = self._rows.write(edit, rows) if all(self._is_safe(part, edit) for part in self._parts) else None
 
         self._packer.seal()
         self._may_be_committed = True
-        index.transact("ingest", prepare)
-        self._follow(index)
+        self._transact(prepare)
         again = [] if outcome else [row.item for row in rows]
         self._may_be_committed = bool(outcome and self._record(outcome))
         self.abandon()
         return again
 
-    def prune(self, source: Source) -> None:
+    def take_over(self, waiting: Callable[[], Iterable[Waiting]]) -> Iterator[Waiting]:
+        """Give rows the ids of the inputs that they have turned out to be. Yield the inputs that are still to write."""
+        self._transact(lambda edit: relabel.take_over(edit, self._ledger, waiting()))
+        return self._unsettled((new, new.id) for new in waiting())
+
+    def prune(self, choose: Callable[[], Prunable]) -> Prunable:
         """Remove the samples whose files are gone. They leave no tombstone, so a file that returns is taken in."""
+        chosen = Prunable({}, [])
 
         def prepare(edit: Edit) -> None:
-            self._ledger.follow(edit.snapshot)
-            gone = 0
-            for name, rows in self._ledger.missing_rows(source.name, source.origin):
+            nonlocal chosen
+            chosen = choose()
+            for name, rows in chosen.rows.items():
                 table = edit.read(name)
-                edit.replace(name, table.take(np.delete(np.arange(len(table)), rows)))
-                gone += len(rows)
-            edit.summary = {"pruned": gone}
+                edit.replace(name, take_rows(table, np.delete(np.arange(len(table)), rows)))
+            edit.summary = {"pruned": chosen.total}
 
-        if self._index:
-            self._index.transact("ingest", prepare)
-            self._follow(self._index)
+        self._transact(prepare)
+        return chosen
+
+    def finish(self) -> None:
+        """Store new stamps where that pays, and complete the report."""
+        report, touched = self._report, partial(self._ledger.scratch.execute, "SELECT * FROM touched")
+        if self._touched >= _RESTAMPED_ROWS:
+            self._transact(lambda edit: relabel.restamp(edit, self._ledger, touched()))
+        report.without_caption += self.ask(self._ledger.count_uncaptioned)
+        if self._healed:
+            report._note(f"Healed {counted(self._healed, 'damaged sample')}.")
+        for kind, fields in self._noted_fields.items():
+            if fields:
+                report._note(_FIELD_NOTES[kind].format(listed(fields)))
 
     def abandon(self) -> None:
         """Drop what has not been committed."""
@@ -134,10 +178,32 @@ class Writer:
 
     def _begin(self) -> None:
         cutoff_ms = self._index.snapshot.vacuum_cutoff_ms if self._index else 0
-        self._packer = Packer(self._storage, self._ledger, cutoff_ms, self.open)
+        self._packer = Packer(self._storage, self._ledger.blobs, cutoff_ms, self.open)
         self._parts = [self._packer.packed]
         self._adopted: dict[bytes, Locator] = {}
         self._may_be_committed = False
+
+    def _transact(self, prepare: Callable[[Edit], None]) -> None:
+        """Commit an edit, with the ledger at the version that the edit starts from."""
+
+        def follow_and_prepare(edit: Edit) -> None:
+            self._ledger.follow(edit.snapshot)
+            prepare(edit)
+
+        if self._index:
+            self._index.transact("ingest", follow_and_prepare)
+            self._follow(self._index)
+
+    def _unsettled(self, inputs: Iterable[tuple[Waiting, str | None]]) -> Iterator[Waiting]:
+        """Count the inputs whose row, of the given id, is deleted or has all their fields. Yield the others."""
+        for new, row_id in inputs:
+            known = self.ask(partial(self._ledger.known, row_id)) if row_id else None
+            if known and known.deleted:
+                self._report.deleted += 1
+            elif known and known.input == new.input:
+                self._report.updated += 1
+            else:
+                yield new
 
     def _follow(self, index: Index, *, find_damage: bool = False) -> None:
         while True:
@@ -157,97 +223,25 @@ class Writer:
         if part.pack and not part.pack.outlives(part.cutoff_ms, cutoff_ms):
             return False
         return part.cutoff_ms == cutoff_ms or all(
-            self._ledger.stored(locator["checksum"]) == (locator["pack"], locator["offset"], locator["size"])
+            (locator["pack"], locator["offset"], locator["size"]) in self._ledger.blobs.places(locator["checksum"])
             for locator in part.borrowed
         )
 
-    def _write_rows(self, edit: Edit, rows: list[Row]) -> _Outcome:
-        """Match the rows against the version that the edit starts from: another writer may have been quicker."""
-        for source in {row.item.source for row in rows}:
-            self.check_name(source)
-        outcome = _Outcome(Counter(), [], Columns(edit.schema, self._created_columns), [], [])
-        new: list[dict[str, Any]] = []
-        changed: dict[str, dict[int, dict[str, Any]]] = {}
-        for item, built_in, own in rows:
-            known = self._ledger.known(item.id)
-            if known and (known.deleted or known.input == built_in["_input"]):
-                outcome.counts["deleted" if known.deleted else "unchanged"] += 1
-                continue
-            if known and known.damaged and (mended := _mended(edit, known, built_in | own, outcome)) is not None:
-                outcome.counts["updated" if mended else "unchanged"] += 1
-                if mended:
-                    changed.setdefault(known.file, {})[known.row] = mended
-                continue
-            try:
-                row = built_in | outcome.columns.admit(item.media.path, own)
-            except BadSample as error:
-                outcome.rejected.append((item.media.path, error))
-                continue
-            outcome.counts["updated" if known else "added"] += 1
-            if known:
-                changed.setdefault(known.file, {})[known.row] = row
-            else:
-                new.append(row)
-        edit.schema = outcome.columns.schema
-        edit.summary = {"added": outcome.counts["added"], "updated": outcome.counts["updated"]}
-        edit.summary["sources"] = sorted({row.item.source.name for row in rows})
-        for name, updates in changed.items():
-            _update(edit, name, updates, outcome.columns)
-        if new:
-            edit.append(outcome.columns.table(new))
-        return outcome
-
-    def _record(self, outcome: _Outcome) -> int:
+    def _record(self, outcome: Outcome) -> int:
         """Returns how many rows were written."""
         for what, count in outcome.counts.items():
             setattr(self._report, what, getattr(self._report, what) + count)
-        for name, reason in outcome.rejected:
-            self._report._reject(name, reason)
+        for row, reason in outcome.rejected:
+            self._report._reject(row.item.media.path, reason)
         for column, note in outcome.columns.notes.items():
             if not any(other.startswith(f'"{column}" is stored as text') for other in self._report.notes):
                 self._report._note(note)
-        if outcome.healed:
-            self._healed += len(outcome.healed)
-            self._report.notes[:] = [note for note in self._report.notes if note != self._healed_note]
-            self._healed_note = f"Healed {counted(self._healed, 'damaged sample')}."
-            self._report._note(self._healed_note)
-        if outcome.beyond_healing:
-            self._report._note(
-                f"Still damaged, for this ingest does not supply them: {listed(outcome.beyond_healing)}."
-            )
-        self._created_columns = outcome.columns.created
+        self._healed += len(outcome.healed)
+        for kind, fields in self._noted_fields.items():
+            fields += getattr(outcome, kind)
+        self._rows.created_columns = outcome.columns.created
         return outcome.counts["added"] + outcome.counts["updated"]
 
 
 def _has_digest(digest: bytes, data: bytes) -> bool:
     return hashlib.sha256(data).digest() == digest
-
-
-def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: _Outcome) -> dict[str, Any] | None:
-    """What to set for a damaged sample: just its damaged blobs, so that annotations stay. None if its files changed."""
-    supplied = {name.lower(): value for name, value in row.items()}
-    mended = {}
-    for column in known.damaged:
-        if column not in edit.schema.names:
-            continue
-        if supplied.get(column.lower()) is not None or has_mark(edit.schema.field(column), COMPUTED):
-            mended[column] = supplied.get(column.lower())
-        else:
-            outcome.beyond_healing.append(f"{column} of {row['id']}")
-    if mended:
-        outcome.healed.append(row["id"])
-    return mended if known.input_when_sound == row["_input"] else None
-
-
-def _update(edit: Edit, name: str, rows: dict[int, dict[str, Any]], columns: Columns) -> None:
-    """Set only what ingest supplied. What was computed from the old media goes with it."""
-    table = edit.read(name)
-    computed = dict.fromkeys(field.name for field in edit.schema if has_mark(field, COMPUTED))
-    blob_columns = [field.name for field in edit.schema if is_locator(field.type)]
-    merged = []
-    for old, new in zip(table.take(list(rows)).to_pylist(), rows.values(), strict=True):
-        row = old | (computed if old["hash"] != new.get("hash", old["hash"]) else {}) | new
-        # A video that an earlier run attached stays, and so must its frame index.
-        indexes = (*(old["_frame_index"] or ()), *(new.get("_frame_index") or ()))
-        merged.append(row | {"_frame_index": needed_frame_indexes(indexes, map(row.get, blob_columns))})
-    edit.replace(name, patch(table, list(rows), columns.table(merged)))

@@ -22,8 +22,8 @@ from packlake._lake.store.storage import Storage
 
 Tables = Mapping[str, pa.Table]
 
-# All else of a deleted sample is emptied, so that a later compact and vacuum leave nothing of it but its name.
-_IN_A_TOMBSTONE = ("id", "source", "key", "_origin")
+# All else of a deleted sample is emptied, so that a later compact and vacuum leave only what ingest knows it again by.
+_IN_A_TOMBSTONE = ("id", "source", "key", "shard", "hash", "_origin", "_input", "_stamp")
 
 
 @dataclass

@@ -1,0 +1,207 @@
+"""Telling which sample of the lake an input is, where its id does not.
+
+An input whose id the lake has is that sample. Any other takes over a row of its source that has the same media bytes,
+if no input claims that row's id any more. So annotations and deletions follow a picture when a file is renamed, or
+keys are chosen differently. A key that is a row's number says nothing, so those inputs always go by their content.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property, lru_cache
+from itertools import count, groupby
+from typing import Any, NamedTuple
+
+import pyarrow.compute as pc
+
+from packlake._errors import BadSample
+from packlake._ingest.check.samples import read_sample
+from packlake._ingest.commit.ledger import Known, Ledger
+from packlake._ingest.commit.tombstones import BareTombstones
+from packlake._ingest.find.items import Item, Settings, Source
+from packlake._media.tensors import to_safetensors
+
+_WAITING = """
+CREATE TABLE waiting (id, listed_id, source, hash, input, stamp, shard, taken_over);
+CREATE INDEX waiting_by_hash ON waiting (hash);
+"""
+_MAY_BE_DELETED = (
+    "rows of its file have moved, and it may be {}, whose picture the lake has not recorded; "
+    "run with --undelete to take it in, and then delete again what is unwanted"
+)
+
+
+class Waiting(NamedTuple):
+    """A checked input whose id is new to the lake, and whose sample may be there under another."""
+
+    id: str
+    listed_id: str
+    source: Source
+    hash: str
+    input: str
+    stamp: str | None
+    shard: str | None
+    taken_over: str | None
+    """The id of the row that it has turned out to be."""
+
+
+def digests_of(item: Item, settings: Settings) -> tuple[str, str]:
+    """Return the `hash` and `_input` that the item's sample would have. Raises BadSample if it cannot be read."""
+    read = read_sample(item, settings, None)
+    assert read is not None
+    if read.content.kind == "tensor":
+        return hashlib.sha256(to_safetensors(read.content.data)).hexdigest(), read.digest
+    return read.content.digest.hex(), read.digest
+
+
+def listed_id(item: Item) -> str:
+    return f"{item.source.name}/{item.listed_key or item.key}"
+
+
+class Matcher:
+    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+        self._ledger, self._settings = ledger, settings
+        ledger.scratch.executescript(_WAITING)
+        self._sources: dict[Source, int] = {}
+        self._shifted_tables: set[str] = set()
+        self._with_hash = lru_cache(64)(self._rows_with_hash)  # a placeholder picture may stand in thousands of rows
+        self.matched_by_name: list[str] = []
+        """The inputs that were taken for a deleted sample whose picture is unknown."""
+
+    def give_key(self, item: Item, stamp: str | None) -> None:
+        """Give a numbered item the key of its sample in the same table. Ids stay, so a holdout stays too."""
+        table = _folder(item.id)
+        at_place = self._ledger.known(item.id)
+        if self._ledger.began_empty or (at_place is None and table not in self._tables):
+            return
+        if at_place and stamp and at_place.stamp == stamp and not self._ledger.was_seen(item.id):
+            return
+        try:
+            media_hash, digest = item.digests or digests_of(item, self._settings)
+        except BadSample as error:
+            item.fault = str(error)
+            return
+        rows = [row for row in self._with_hash(media_hash) if _folder(row.id) == table]
+        rows.sort(key=lambda row: row.input != digest)
+        if found := next((row for row in rows if not self._ledger.was_seen(row.id)), None):
+            self._rekey(item, found.id.partition("/")[2])
+            return
+        unknown = [old for old in self._unknown_by_table.get(table, ()) if not self._ledger.was_seen(old)]
+        if unknown and (item.id not in unknown or table in self._shifted_tables):
+            item.fault = _MAY_BE_DELETED.format(f'the deleted sample "{unknown[0]}"')
+        elif not unknown and (at_place or self._ledger.was_seen(item.id)):
+            keys = (f"{item.key}-{media_hash[:8]}{number or ''}" for number in count())
+            self._rekey(item, next(key for key in keys if not self._ledger.known(f"{item.source.name}/{key}")))
+
+    def holds_back(self, item: Item, built_in: Mapping[str, Any]) -> bool:
+        """Return True if the input has to wait until the listing has shown which rows are unclaimed."""
+        shard = item.implied.get("shard")
+        if self._ledger.began_empty or not (item.source.whole or shard) or self._ledger.known(item.id):
+            return False
+        others = [row.id for row in self._with_hash(built_in["hash"]) if row.id.startswith(f"{item.source.name}/")]
+        if all(map(self._ledger.was_seen, (*others, *self._unknown_akin(item.id)))):
+            return False
+        source = self._sources.setdefault(item.source, len(self._sources))
+        facts = (item.id, listed_id(item), source, built_in["hash"], built_in["_input"], built_in["_stamp"], shard)
+        self._ledger.scratch.execute("INSERT INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", facts)
+        return True
+
+    def pair(self, was_read: Callable[[Source, str | None], bool]) -> None:
+        """Pair the waiting inputs with unclaimed rows. `was_read` says whether a shard was among the inputs."""
+        for media_hash, group in groupby(self._select("ORDER BY hash, rowid"), lambda pair: pair[1].hash):
+            waiting = dict(group)
+            rows = [row for row in self._rows_with_hash(media_hash) if not self._ledger.was_seen(row.id)]
+            for likeness in _LIKENESSES:
+                alike: dict[object, list[Known]] = defaultdict(list)
+                for row in rows:
+                    alike[row.id.partition("/")[0], likeness(row)].append(row)
+                for number, new in list(waiting.items()):
+                    candidates = alike[new.source.name, likeness(new)]
+                    if old := next((row for row in candidates if _has_left(row, new, was_read)), None):
+                        self._take_over(number, old.id)
+                        candidates.remove(old)
+                        del waiting[number]
+                rows = [row for candidates in alike.values() for row in candidates]
+        for number, new in self._select("WHERE taken_over IS NULL ORDER BY rowid"):
+            if old_id := next((old for old in self._unknown_akin(new.id) if not self._ledger.was_seen(old)), None):
+                self._take_over(number, old_id)
+                self.matched_by_name.append(new.id)
+
+    def waiting(self) -> Iterator[Waiting]:
+        return (new for _, new in self._select("ORDER BY rowid"))
+
+    def unclaimed_deletions(self) -> list[str]:
+        """Return the ids of the deleted samples whose picture is unknown, and that no input was taken for."""
+        return [old for old in self._bare.unknown if not self._ledger.was_seen(old)]
+
+    def _select(self, clauses: str) -> Iterator[tuple[int, Waiting]]:
+        sources = list(self._sources)
+        for number, *facts in self._ledger.scratch.execute(f"SELECT rowid, * FROM waiting {clauses}"):
+            yield number, Waiting(*facts)._replace(source=sources[facts[2]])
+
+    def _take_over(self, number: int, old_id: str) -> None:
+        self._ledger.first_sight(old_id)
+        self._ledger.scratch.execute("UPDATE waiting SET taken_over = ? WHERE rowid = ?", (old_id, number))
+
+    def _rekey(self, item: Item, key: str) -> None:
+        if key != item.key:
+            self._shifted_tables.add(_folder(item.id))
+            item.listed_key, item.key = item.key, key
+
+    def _rows_with_hash(self, media_hash: str) -> list[Known]:
+        rows = [*self._ledger.with_hash(media_hash), *self._bare.with_hash(media_hash)]
+        return sorted(rows, key=lambda row: row.id)
+
+    def _unknown_akin(self, sample_id: str) -> list[str]:
+        return [old for old in self._unknown_by_name.get(_name(sample_id), ()) if _are_akin(old, sample_id)]
+
+    @cached_property
+    def _bare(self) -> BareTombstones:
+        return BareTombstones(self._ledger)
+
+    @cached_property
+    def _unknown_by_name(self) -> dict[str, list[str]]:
+        return {name: list(ids) for name, ids in groupby(sorted(self._bare.unknown, key=_name), _name)}
+
+    @cached_property
+    def _unknown_by_table(self) -> dict[str, list[str]]:
+        return {table: list(ids) for table, ids in groupby(sorted(self._bare.unknown, key=_folder), _folder)}
+
+    @cached_property
+    def _tables(self) -> set[str]:
+        """What the lake's ids have in front of their last slash."""
+        ids = (table["id"] for table, _ in self._ledger.our_rows("id"))
+        folders = (pc.list_element(pc.split_pattern(some, "/", max_splits=1, reverse=True), 0) for some in ids)
+        return {folder for some in folders for folder in pc.unique(some).to_pylist()}
+
+
+# Of several rows with one picture, an input takes that with its name and fields, else its name, else its fields.
+_LIKENESSES: tuple[Callable[[Known | Waiting], object], ...] = (
+    lambda row: (_name(row.id), row.input),
+    lambda row: _name(row.id),
+    lambda row: row.input,
+    lambda row: None,
+)
+
+
+def _has_left(row: Known, new: Waiting, was_read: Callable[[Source, str | None], bool]) -> bool:
+    """Return True if this run has looked where the row came from. Otherwise the input may be a copy of its file."""
+    is_from_here = row.origin == new.source.origin or _are_akin(row.id, new.id)
+    shard_is_unknown = row.deleted and row.shard is None
+    return is_from_here and (new.source.whole or shard_is_unknown or was_read(new.source, row.shard))
+
+
+def _are_akin(first_id: str, second_id: str) -> bool:
+    """Return True for keys such as 7 and test/7, or photo and photo.v1."""
+    (source, _, first), (other_source, _, second) = first_id.partition("/"), second_id.partition("/")
+    return source == other_source and _name(first) == _name(second) and (first in second or second in first)
+
+
+def _name(sample_id: str) -> str:
+    return sample_id.rpartition("/")[2].partition(".")[0]
+
+
+def _folder(sample_id: str) -> str:
+    return sample_id.rpartition("/")[0]

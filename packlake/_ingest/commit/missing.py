@@ -1,0 +1,89 @@
+"""Samples whose files are gone from their source, and which of them `prune` may remove."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from packlake._errors import counted, listed
+from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.find.items import Item, Source, split_name
+from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
+
+
+def is_list_of_samples(origin: str | None) -> bool:
+    """Return True for the origin of a manifest or of rows from Python, and False for that of a folder."""
+    return origin in (None, "python") or split_name(str(origin))[1] in MANIFEST_EXTENSIONS
+
+
+class Prunable(NamedTuple):
+    rows: dict[str, list[int]]
+    """Index file → its rows that may be removed."""
+    notes: list[str]
+    """Why the other missing samples stay."""
+
+    @property
+    def total(self) -> int:
+        return sum(map(len, self.rows.values()))
+
+
+class Coverage:
+    """Remembers which shards and folders this run has found inputs in.
+
+    An unmounted disk and a dangling link look just like a folder whose files were all removed. So a sample is pruned
+    only if something else is still there in its shard or folder.
+    """
+
+    def __init__(self) -> None:
+        self._shards: dict[Source, set[str | None]] = defaultdict(set)
+        self._folders: dict[Source, set[str]] = defaultdict(set)
+        self._rejected_sizes: dict[Source, set[int]] = defaultdict(set)
+        self._rejected_ids: set[str] = set()
+
+    def add(self, source: Source, key: str, shard: str | None) -> None:
+        self._shards[source].add(shard)
+        folders = self._folders[source]
+        while (key := key.rpartition("/")[0]) not in folders:
+            folders.add(key)
+
+    def add_rejected(self, item: Item, listed_id: str) -> None:
+        """Note a rejected input that has no sample under its id. It may still be the file of one under another."""
+        self._rejected_sizes[item.source].add(item.media.size)
+        self._rejected_ids.add(listed_id)
+
+    def has_shard(self, source: Source, shard: str | None) -> bool:
+        return shard is not None and shard in self._shards[source]
+
+    def prunable(self, ledger: Ledger, source: Source) -> Prunable:
+        rows: dict[str, list[int]] = defaultdict(list)
+        gone_parts: Counter[str] = Counter()
+        maybe_rejected = []
+        for name, table in ledger.missing(source, "id", "key", "shard", "bytes"):
+            for row, sample_id, key, shard, size in zip(*table.to_pydict().values(), strict=True):
+                if part := self._gone_part(source, key, shard):
+                    gone_parts[part] += 1
+                elif size in self._rejected_sizes[source] or sample_id in self._rejected_ids:
+                    maybe_rejected.append(sample_id)
+                else:
+                    rows[name].append(row)
+        notes = []
+        if gone_parts:
+            notes.append(
+                f'Not pruned from "{source.name}": {counted(gone_parts.total(), "sample")} of {listed(gone_parts, 5)}, '
+                "where nothing at all was found. If that is meant, remove them with packlake delete."
+            )
+        if maybe_rejected:
+            notes.append(f"Not pruned, since their files may be among the rejected: {listed(maybe_rejected, 5)}.")
+        return Prunable(rows, notes)
+
+    def _gone_part(self, source: Source, key: str, shard: str | None) -> str | None:
+        """Return the source, shard or folder of a missing sample if no input was found there."""
+        shards = self._shards[source]
+        if not shards:
+            return source.origin
+        if is_list_of_samples(source.origin):
+            return None
+        if shard is not None and shards != {None}:
+            return None if shard in shards else shard
+        folder = key.rpartition("/")[0]
+        return None if folder in self._folders[source] else folder

@@ -1,0 +1,151 @@
+"""Writing the rows of packed samples into an edit: new ones are appended, and known ones get what has changed."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from packlake._errors import BadSample
+from packlake._ingest.commit.columns import Columns
+from packlake._ingest.commit.ledger import Known, Ledger
+from packlake._ingest.commit.missing import is_list_of_samples
+from packlake._ingest.commit.packer import Row
+from packlake._ingest.commit.supplied import SUPPLIED, Record, is_blob, is_unchanged, merge, record_of, record_text
+from packlake._ingest.commit.unrecorded import Inference
+from packlake._lake.index.arrays import patch, take_rows
+from packlake._lake.index.commits import Edit
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.schema import COMPUTED, has_mark, is_locator, needed_frame_indexes
+
+
+@dataclass
+class Outcome:
+    """What an edit does, for the report once it is committed. A field is named as in "caption of photos/1.jpg"."""
+
+    columns: Columns
+    counts: Counter[str] = field(default_factory=Counter)
+    rejected: list[tuple[Row, BadSample]] = field(default_factory=list)
+    healed: list[str] = field(default_factory=list)
+    beyond_healing: list[str] = field(default_factory=list)
+    replaced: list[str] = field(default_factory=list)
+    """Fields in which a person's value gave way to a changed input."""
+    doubtful: list[str] = field(default_factory=list)
+    """Fields that keep a value which differs from the source's, since the lake does not say who set it."""
+
+
+class RowWriter:
+    def __init__(self, ledger: Ledger, attached: Collection[str]) -> None:
+        """`attached` has the columns that the run was asked to attach."""
+        self._ledger = ledger
+        self._attached = {column.lower() for column in attached}
+        self._inference: tuple[Snapshot, Inference] | None = None
+        self.created_columns: set[str] = set()
+        self.columns_in_use: set[str] = set()
+        """Those that some input of this run fills, in lower case."""
+
+    def write(self, edit: Edit, rows: list[Row]) -> Outcome:
+        """Match the rows against the version that the edit starts from: another writer may have been quicker."""
+        outcome = Outcome(Columns(edit.schema, self.created_columns))
+        self.columns_in_use.update(name.lower() for name in {name for row in rows for name in row.fields})
+        pairs = [(row, self._ledger.known(row.item.id)) for row in rows]
+        stored = _stored_rows(edit, [known for row, known in pairs if known and not _is_settled(row, known)])
+        new: list[dict[str, Any]] = []
+        changed: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
+        for row, known in pairs:
+            try:
+                if known is None:
+                    values = outcome.columns.admit(row.item.media.path, row.fields)
+                    new.append(row.built_in | values | {SUPPLIED: record_text(record_of(values, self._attached))})
+                    outcome.counts["added"] += 1
+                elif _is_settled(row, known):
+                    outcome.counts["deleted" if known.deleted else "unchanged"] += 1
+                elif changes := self._changes(edit, row, known, stored[known.id], outcome):
+                    changed[known.file][known.row] = _updated(edit, stored[known.id], changes)
+                    outcome.counts["updated"] += 1
+                else:
+                    outcome.counts["unchanged"] += 1
+            except BadSample as error:
+                outcome.rejected.append((row, error))
+        outcome.columns.reserve(SUPPLIED)
+        edit.schema = outcome.columns.schema
+        edit.summary = {"added": outcome.counts["added"], "updated": outcome.counts["updated"]}
+        edit.summary["sources"] = sorted({row.item.source.name for row in rows})
+        for name, updates in changed.items():
+            edit.replace(name, patch(edit.read(name), list(updates), outcome.columns.table(list(updates.values()))))
+        if new:
+            edit.append(outcome.columns.table(new))
+        return outcome
+
+    def _changes(self, edit: Edit, row: Row, known: Known, old: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+        """Return the values to set in a known sample's row."""
+        if known.damaged and (mended := _mended(edit, known, row.built_in | row.fields, outcome)) is not None:
+            return mended
+        before, doubtful = self._record(edit.snapshot, old, row)
+        # A column that a person has dropped comes back only with a changed value.
+        dropped = {name: row.fields[name] for name in row.fields.keys() - old.keys()}
+        dropped = {name: value for name, value in dropped.items() if is_unchanged(before, name, value)}
+        kept = {name: value for name, value in row.fields.items() if name not in dropped}
+        values = outcome.columns.admit(row.item.media.path, kept) | dropped
+        source = row.item.source
+        # Another list may add fields to the samples of a folder, and rows from Python may name just some fields.
+        is_overlay = old["_origin"] != source.origin and any(map(is_list_of_samples, (old["_origin"], source.origin)))
+        is_complete = not is_overlay and (source.whole or not is_list_of_samples(source.origin))
+        merged = merge(old, before, values, self._attached, is_complete=is_complete)
+        outcome.replaced += [f"{column} of {known.id}" for column in merged.replaced if not old["_deleted"]]
+        outcome.doubtful += [f"{column} of {known.id}" for column in doubtful]
+        return row.built_in | merged.values
+
+    def _record(self, snapshot: Snapshot, old: dict[str, Any], row: Row) -> tuple[Record, list[str]]:
+        """Return what ingest last supplied for this row, and the columns for which that is in doubt."""
+        if old["_deleted"]:
+            return {}, []
+        if old.get(SUPPLIED):
+            return json.loads(old[SUPPLIED]), []
+        if self._inference is None or self._inference[0] is not snapshot:
+            self._inference = snapshot, Inference(snapshot)
+        return self._inference[1].infer(old, row, self._attached, self.columns_in_use)
+
+
+def _is_settled(row: Row, known: Known) -> bool:
+    return known.deleted or known.input == row.built_in["_input"]
+
+
+def _stored_rows(edit: Edit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
+    """Read these rows of the index, by id."""
+    by_file: dict[str, list[int]] = defaultdict(list)
+    for known in wanted:
+        by_file[known.file].append(known.row)
+    return {row["id"]: row for name, rows in by_file.items() for row in take_rows(edit.read(name), rows).to_pylist()}
+
+
+def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: Outcome) -> dict[str, Any] | None:
+    """Return new locators for just the damaged blobs of a sample, or None if its input has changed as well."""
+    supplied = {name.lower(): value for name, value in row.items()}
+    mended = {}
+    for column in known.damaged:
+        if column not in edit.schema.names:
+            continue
+        if supplied.get(column.lower()) is not None or has_mark(edit.schema.field(column), COMPUTED):
+            mended[column] = supplied.get(column.lower())
+        else:
+            outcome.beyond_healing.append(f"{column} of {row['id']}")
+    if mended:
+        outcome.healed.append(row["id"])
+    return mended if known.input_when_sound == row["_input"] else None
+
+
+def _updated(edit: Edit, old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return the whole row with its changes. What was computed from the old media goes with that media."""
+    row = dict(old)
+    if old["hash"] != changes.get("hash", old["hash"]):
+        row |= dict.fromkeys(column.name for column in edit.schema if has_mark(column, COMPUTED))
+    row |= changes
+    # A video that an earlier run attached stays, and so must its frame index.
+    if indexes := (*(old["_frame_index"] or ()), *(changes.get("_frame_index") or ())):
+        known_blobs = (row[column.name] for column in edit.schema if is_locator(column.type))
+        new_blobs = (value for name, value in changes.items() if name not in old and is_blob(value))
+        row["_frame_index"] = needed_frame_indexes(indexes, [*known_blobs, *new_blobs])
+    return row

@@ -1,0 +1,232 @@
+"""One run of ingest: choosing the inputs that have to be opened, committing along the way, and what comes after."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+from packlake._errors import BadSample, PacklakeError, counted, listed
+from packlake._ingest.check.checking import Wanted, accept, checked
+from packlake._ingest.check.samples import Sample, stamp_of
+from packlake._ingest.cluster import Driver
+from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.matching import Matcher, listed_id
+from packlake._ingest.commit.missing import Coverage
+from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
+from packlake._ingest.commit.writer import Writer
+from packlake._ingest.find.files import Held
+from packlake._ingest.find.items import Item
+from packlake._ingest.find.scan import Scan
+from packlake._ingest.find.sources import Input, Sources
+from packlake._ingest.layouts.shards import unpacked
+from packlake._ingest.report import IngestReport, printable
+from packlake._progress import Advance
+
+# A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
+_FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0
+_REPACKS = 5
+# Inputs that wait for the end of the listing are kept up to these limits. The others are listed again.
+_KEPT_ITEMS, _KEPT_BYTES = 10_000, 64 << 20
+_OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}"'
+
+
+class Run:
+    def __init__(
+        self,
+        given: Sources,
+        writer: Writer,
+        ledger: Ledger,
+        threads: int,
+        driver: Driver | None,
+        report: IngestReport,
+        advance: Advance,
+    ) -> None:
+        self._given, self._settings, self._writer, self._ledger = given, given.settings, writer, ledger
+        self._threads, self._driver, self._report, self._advance = threads, driver, report, advance
+        self._matcher, self._coverage = Matcher(ledger, given.settings), Coverage()
+        self._interval = _FIRST_COMMIT_SECONDS
+        self._may_wait = not isinstance(given.given, Iterator)
+        self._kept: dict[str, Item] = {}
+        self._kept_bytes = 0
+
+    def take(self, inputs: list[Input]) -> None:
+        for scan, _ in inputs:
+            self._writer.check_name(scan.source)
+        self._ledger.begin()
+        try:
+            self._pack_for_good(self._all_wanted(inputs))
+            self._may_wait = False
+            self._pack_for_good((item, None) for item in self._settle_waiting())
+        finally:
+            self._writer.abandon()
+        for scan, _ in inputs:
+            self._report.notes += scan.attachments.notes()
+            if scan.source.whole:
+                self._account_for_missing(scan)
+        self._writer.finish()
+
+    def _items(self, inputs: list[Input], driver: Driver | None) -> Iterator[Item]:
+        found = (entry for _, reader in inputs for entry in reader.items())
+        return driver.items(found) if driver else unpacked(found)
+
+    def _all_wanted(self, inputs: list[Input]) -> Iterator[Wanted]:
+        if isinstance(self._writer, Preview):
+            for source in inputs:
+                yield from self._first_few(self._wanted(self._items([source], None)), self._writer)
+        else:
+            yield from self._wanted(self._items(inputs, self._driver))
+
+    def _first_few(self, wanted: Iterator[Wanted], preview: Preview) -> Iterator[Wanted]:
+        """A dry run opens the first items of a source, and counts the others."""
+        for number, (item, known_input) in enumerate(wanted):
+            if number < CHECKED_INPUTS:
+                yield item, known_input
+                continue
+            preview.count(item.id)
+            self._advance()
+            if number == CHECKED_INPUTS:
+                self._report._note(f"Only the first {CHECKED_INPUTS:,} new or touched inputs of a source were opened.")
+
+    def _wanted(self, items: Iterable[Item]) -> Iterator[Wanted]:
+        for item in items:
+            self._coverage.add(item.source, item.key, item.implied.get("shard"))
+            self._writer.saw(item)
+            if printable(item.key) != item.key:
+                self._report._reject(item.media.path, "its name is not valid text; rename the file")
+            elif not self._claim(item):
+                self._report._reject(item.media.path, f'an earlier input already has the id "{item.id}"; {_OTHER_KEYS}')
+                self._coverage.add_rejected(item, listed_id(item))
+            elif item.fault:
+                self._report._reject(item.media.path, item.fault)
+                self._note_rejected(item)
+            elif (known := self._writer.ask(partial(self._ledger.known, item.id))) and known.deleted:
+                self._report.deleted += 1
+            elif known and known.stamp and known.stamp == stamp_of(item, self._settings):
+                self._report.unchanged += 1
+            else:
+                yield item, known.input if known else None
+                continue
+            self._advance()
+
+    def _claim(self, item: Item) -> bool:
+        """Give the item its id. Return False if an earlier input has it."""
+        if not item.numbered:
+            return self._ledger.first_sight(item.id)
+        if not self._ledger.first_sight(f"/{item.id}"):  # its place in the table, which no id looks like
+            return False
+        if not item.fault:
+            self._writer.ask(partial(self._matcher.give_key, item, stamp_of(item, self._settings)))
+        return bool(item.fault) or self._ledger.first_sight(item.id)
+
+    def _note_rejected(self, item: Item) -> None:
+        if item.numbered or not self._writer.ask(partial(self._ledger.known, item.id)):
+            self._coverage.add_rejected(item, listed_id(item))
+
+    def _pack_for_good(self, wanted: Iterable[Wanted]) -> None:
+        again = self._pack(wanted)
+        for _ in range(_REPACKS):
+            keys = {listed_id(item): item.key for item in again}
+            again = again and self._pack((item, None) for item in self._found_again(keys, again))
+        if again:
+            raise PacklakeError("A vacuum keeps outrunning this ingest. Check this machine's clock and run it again.")
+
+    def _pack(self, wanted: Iterable[Wanted]) -> list[Item]:
+        """Return the items that must be packed again, because a vacuum may have removed their bytes."""
+        again: list[Item] = []
+        due = time.monotonic() + self._interval
+        with closing(self._steps(wanted)) as steps:
+            for _ in steps:
+                if self._writer.is_full or time.monotonic() > due:
+                    again += self._writer.commit()
+                    self._interval = min(2 * self._interval, _LONGEST_COMMIT_SECONDS)
+                    due = time.monotonic() + self._interval
+        return again + self._writer.commit()
+
+    def _steps(self, wanted: Iterable[Wanted]) -> Generator[None]:
+        """Hand samples to the writer, and yield wherever it may commit."""
+        if self._driver:
+            for done in self._driver.packed(wanted, self._writer.open):
+                for item in done.rejected:
+                    self._note_rejected(item)
+                for item in done.unchanged:
+                    self._writer.touch(item, stamp_of(item, self._settings))
+                for part in done.packed:
+                    part.rows = [row for row in part.rows if not self._holds_back(row.item, row.built_in)]
+                    self._writer.adopt(part)
+                self._advance(done.count)
+                yield
+            return
+        with closing(checked(wanted, self._settings, self._threads)) as outcomes:
+            for item, outcome in outcomes:
+                if isinstance(outcome, BadSample):
+                    self._note_rejected(item)
+                elif outcome is None:
+                    self._writer.touch(item, stamp_of(item, self._settings))
+                if not (isinstance(outcome, Sample) and self._holds_back(item, outcome.built_in)):
+                    accept(item, outcome, self._report, self._writer.add)
+                self._advance()
+                yield
+
+    def _holds_back(self, item: Item, built_in: Mapping[str, Any]) -> bool:
+        if not (self._may_wait and self._writer.ask(partial(self._matcher.holds_back, item, built_in))):
+            return False
+        self._kept_bytes += sum(file.size for file in item.files if isinstance(file, Held))
+        if len(self._kept) < _KEPT_ITEMS and self._kept_bytes < _KEPT_BYTES:
+            self._kept[item.id] = item
+        return True
+
+    def _settle_waiting(self) -> Iterator[Item]:
+        """Let the inputs that were held back take over their rows. Yield those that have something to write."""
+        if not next(self._matcher.waiting(), None):
+            return
+        self._writer.ask(partial(self._matcher.pair, self._coverage.has_shard))
+        matched = 0
+        for new in self._matcher.waiting():
+            if new.taken_over and (old := self._writer.ask(partial(self._ledger.known, new.taken_over))):
+                self._coverage.add(new.source, old.id.partition("/")[2], old.shard)
+                matched += 1
+        keys = {new.listed_id: new.id.partition("/")[2] for new in self._writer.take_over(self._matcher.waiting)}
+        if matched:
+            self._report._note(f"{counted(matched, 'sample')} got a new id, and kept annotations and deletions.")
+        if by_name := self._matcher.matched_by_name:
+            self._report._note(
+                f"Left out, as deleted samples had almost these ids: {listed(by_name, 5)}. --undelete takes them in."
+            )
+        if matched and (unclaimed := self._matcher.unclaimed_deletions()):
+            self._report._note(
+                f"The lake has not recorded the pictures of these deleted samples: {listed(unclaimed, 5)}. "
+                "If they have come back under new ids, delete them again."
+            )
+        yield from self._found_again(keys, self._kept.values())
+
+    def _found_again(self, keys: dict[str, str], at_hand: Iterable[Item]) -> Iterator[Item]:
+        """Yield the items with these listed ids, under these keys. Bytes that were let go are read once more."""
+        for item in at_hand:
+            is_whole = not any(isinstance(file, Held) and file.data is None for file in item.files)
+            if is_whole and listed_id(item) in keys:
+                del keys[listed_id(item)]
+                yield item
+        if keys and not isinstance(self._given.given, Iterator):
+            said_before = IngestReport()
+            driver = self._driver and self._driver._replace(report=said_before)
+            for item in self._items(self._given.open(said_before), driver):
+                if key := keys.pop(item.id, None):
+                    item.listed_key, item.key = item.key, key
+                    yield item
+        if keys:
+            raise PacklakeError(f"{listed(sorted(keys), 3)} had to be read once more, and could not. Run this again.")
+
+    def _account_for_missing(self, scan: Scan) -> None:
+        source = scan.source
+        missing = self._writer.ask(lambda: sum(len(rows) for _, rows in self._ledger.missing(source)))
+        self._report.missing += missing
+        if missing and self._given.prune and not scan.complete:
+            self._report._note(f'Nothing was pruned from "{source.name}": a part of it could not be read.')
+        elif missing and self._given.prune:
+            pruned = self._writer.prune(partial(self._coverage.prunable, self._ledger, source))
+            self._report.pruned += pruned.total
+            for note in pruned.notes:
+                self._report._note(note)

@@ -1,0 +1,114 @@
+"""A rerun writes or clears just the fields whose own input has changed, in today's lakes and in the first release's."""
+
+import pytest
+from fixtures import as_first_released, column, counts, lake_of, write
+
+import packlake
+
+FILES = {
+    **{f"{name}.jpg": seed for seed, name in enumerate("abc")},
+    **{f"{name}.txt": f"caption {name}" for name in "abc"},
+    **{f"{name}.json": {"score": 5, "author": "Ann", "note": None} for name in "abc"},
+    "c.json": {"score": 5.5, "author": "Ann"},
+}
+
+
+@pytest.fixture(params=["today", "first release"])
+def aged(request, tmp_path):
+    """Call it to make the lake one of the release under test."""
+    return lambda: request.param == "today" or as_first_released(tmp_path / "lake")
+
+
+@pytest.fixture
+def lake(tmp_path, aged):
+    lake, _ = lake_of(tmp_path, FILES)
+    lake.annotate([{"key": "a.jpg", "caption": "edited", "rating": 3}, {"key": "b.jpg", "rating": 4}], on="key")
+    lake.compact()
+    lake.vacuum(keep_days=0)
+    aged()
+    return lake
+
+
+def fields(lake):
+    return lake.sql("SELECT caption, score, author, rating FROM samples ORDER BY key").rows()
+
+
+def test_attaching_a_column_leaves_annotations(lake, tmp_path):
+    before = fields(lake)
+    _, report = lake_of(tmp_path, {}, attach={"mask": write(tmp_path / "masks", {"a.png": 7, "b.png": 8})})
+    assert counts(report) == (0, 2, 1) and fields(lake) == before
+    assert [mask is not None for mask in column(lake, "mask").values()].count(True) == 2
+
+
+def test_only_the_changed_field_is_written(lake, tmp_path):
+    _, report = lake_of(tmp_path, {"a.json": {"score": 6, "author": "Ann", "note": None}, "b.txt": "new b"})
+    assert fields(lake) == [("edited", 6, "Ann", 3), ("new b", 5, "Ann", 4), ("caption c", 5.5, "Ann", None)]
+    assert report.notes == []
+
+
+def test_changed_media_leaves_annotations(lake, tmp_path):
+    before = fields(lake)
+    lake_of(tmp_path, {"a.jpg": 9, "b.jpg": 10})
+    assert fields(lake) == before and lake.read("in/a.jpg") == (tmp_path / "in/a.jpg").read_bytes()
+
+
+def test_a_removed_field_or_sidecar_is_cleared_unless_a_person_has_set_it(lake, tmp_path):
+    for name in ("a.txt", "b.txt"):
+        (tmp_path / "in" / name).unlink()
+    lake_of(tmp_path, {"c.json": {"score": 5.5}})
+    assert fields(lake) == [("edited", 5, "Ann", 3), (None, 5, "Ann", 4), ("caption c", 5.5, None, None)]
+
+
+def test_a_dropped_column_stays_away_until_its_input_changes(lake, tmp_path):
+    lake.annotate(drop="author")
+    lake_of(tmp_path, {"b.txt": "new b"})
+    assert "author" not in lake.sql("FROM samples").columns
+    lake_of(tmp_path, {"b.json": {"score": 5, "author": "Bea"}})
+    assert column(lake, "author") == {"a.jpg": None, "b.jpg": "Bea", "c.jpg": None}
+
+
+def test_what_was_attached_is_cleared_only_by_a_run_that_attaches_it(tmp_path, aged):
+    attach = {"mask": write(tmp_path / "masks", {"a.png": 7}), "caption": write(tmp_path / "texts", {"a.txt": "x"})}
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1}, attach=attach)
+    aged()
+    lake_of(tmp_path, {"a.json": {"score": 1}})
+    assert lake.sql("SELECT caption, mask IS NULL, score FROM samples").rows() == [("x", False, 1)]
+    (tmp_path / "masks/a.png").unlink()
+    (tmp_path / "texts/a.txt").unlink()
+    lake_of(tmp_path, {"a.json": {"score": 2}}, attach=attach)
+    assert lake.sql("SELECT caption, mask IS NULL, score FROM samples").rows() == [(None, True, 2)]
+
+
+def test_a_manifest_adds_to_the_fields_of_a_folder(tmp_path, aged):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.json": {"score": 1}})
+    aged()
+    manifest = write(tmp_path, {"more.csv": "file_name,rating\na.jpg,4\n"}) / "more.csv"
+    packlake.ingest(tmp_path / "lake", manifest, source="in", root=tmp_path / "in")
+    lake_of(tmp_path, {}, source="in")
+    assert lake.sql("SELECT score, rating FROM samples").rows() == [(1, 4)]
+
+
+def test_a_changed_input_replaces_an_annotation_and_says_so(tmp_path):
+    lake, _ = lake_of(tmp_path, FILES)
+    lake.annotate(set={"caption": "'edited'"})
+    _, report = lake_of(tmp_path, {"a.txt": "new a"})
+    assert column(lake, "caption") == {"a.jpg": "new a", "b.jpg": "edited", "c.jpg": "edited"}
+    assert "caption of in/a.jpg" in report.notes[0]
+
+
+def test_an_annotation_stays_where_the_lake_cannot_tell_who_set_it(tmp_path):
+    lake, _ = lake_of(tmp_path, FILES)
+    lake.annotate(set={"caption": "'edited'", "split": "'val'"}, where="key < 'c'")
+    as_first_released(tmp_path / "lake")
+    _, report = lake_of(tmp_path, {"a.txt": "new a", "b.json": FILES["b.json"] | {"split": "train"}})
+    assert lake.sql("SELECT caption, split FROM samples WHERE key < 'c'").rows() == [("edited", "val")] * 2
+    assert "caption of in/a.jpg." in report.notes[0]
+
+
+def test_many_touched_files_are_not_opened_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("packlake._ingest.commit.writer._RESTAMPED_ROWS", 2)
+    lake, _ = lake_of(tmp_path, FILES)
+    first = lake.version
+    assert counts(lake_of(tmp_path, FILES)[1]) == (0, 0, 3) and lake.diff(first).is_empty()
+    monkeypatch.setattr("packlake._ingest.check.checking.read_sample", None)
+    assert counts(lake_of(tmp_path, {})[1]) == (0, 0, 3)
