@@ -12,8 +12,6 @@ from datetime import datetime
 from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-import fsspec
-
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.remote.delta import ask_delta, delta_options
 from packlake._lake.remote.filesystem import filesystem_at
@@ -21,6 +19,7 @@ from packlake._lake.remote.options import STORES, Options, protocol_of
 from packlake._lake.remote.retry import from_disk
 from packlake._lake.remote.secrets import StorageOptions, redact
 from packlake._lake.store import cache
+from packlake._lake.store.disk import DISK
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -39,8 +38,9 @@ def locate(path: object, storage_options: Options | None = None) -> tuple[Any, s
         raise PacklakeError(f"Expected a path, not {path!r}.")
     text = os.fspath(path)
     if "://" not in text:
-        return fsspec.filesystem("file"), os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
-    return filesystem_at(text, storage_options)
+        return DISK, os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
+    filesystem, path = filesystem_at(text, storage_options)
+    return DISK if is_local(filesystem) else filesystem, path
 
 
 def is_local(filesystem: Any) -> bool:
@@ -82,7 +82,7 @@ class Storage:
 
     @property
     def filesystem(self) -> Any:
-        return filesystem_at(self.root, self.options)[0] if self.is_remote else fsspec.filesystem("file")
+        return filesystem_at(self.root, self.options)[0] if self.is_remote else DISK
 
     def delta_options(self) -> dict[str, str] | None:
         return delta_options(self.root, self.options) if self.is_remote else None

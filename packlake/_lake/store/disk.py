@@ -1,0 +1,58 @@
+"""This machine's files, read so that a failing disk or mount is never taken for a missing or damaged file."""
+
+from __future__ import annotations
+
+import io
+import os
+import stat
+from functools import partial
+from typing import IO, Any
+
+from fsspec.implementations.local import LocalFileSystem
+
+from packlake._lake.remote.retry import from_disk
+
+
+class Disk(LocalFileSystem):  # type: ignore[misc]
+    """fsspec's local filesystem, with its reads under the retry policy. They end in a `StorageFailure` if need be."""
+
+    def exists(self, path: str, **_: Any) -> bool:
+        return bool(_mode_of(path))
+
+    def isfile(self, path: str) -> bool:
+        return stat.S_ISREG(_mode_of(path))
+
+    def isdir(self, path: str) -> bool:
+        return stat.S_ISDIR(_mode_of(path))
+
+    def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
+        if mode != "rb":
+            return super()._open(path, mode, **options)
+        return io.BufferedReader(from_disk(path, partial(_RetryingFile, path)))
+
+
+class _RetryingFile(io.FileIO):
+    def readinto(self, buffer: Any) -> Any:
+        return from_disk(str(self.name), partial(super().readinto, buffer))
+
+    def readall(self) -> bytes:
+        if not self.seekable():  # a pipe
+            return super().readall()
+        start = self.tell()
+
+        def read_from_start() -> bytes:
+            self.seek(start)  # a failed attempt has dropped what it had read
+            return io.FileIO.readall(self)
+
+        return from_disk(str(self.name), read_from_start)
+
+
+def _mode_of(path: str) -> int:
+    """Return the mode bits of a path, or 0 if there is nothing to be seen there."""
+    try:
+        return from_disk(path, partial(os.stat, path)).st_mode
+    except (OSError, ValueError):
+        return 0
+
+
+DISK = Disk()
