@@ -55,9 +55,9 @@ def has_text(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> NDArray
 class Rows:
     """Record batches are mapped when first used, so opening costs the same for any number of rows."""
 
-    def __init__(self, path: Path, starts: Sequence[int]) -> None:
+    def __init__(self, file: pa.Buffer, starts: Sequence[int]) -> None:
         self._starts = list(starts)
-        self._buffer = pa.memory_map(str(path)).read_buffer()
+        self._buffer = file
         self._file = pa.ipc.open_file(self._buffer)
         self._batches: dict[int, pa.RecordBatch] = {}
         self.schema: pa.Schema = self._file.schema

@@ -39,8 +39,6 @@ class Selection:
         digests = sorted((name, _table_digest(table)) for name, table in tables.items())
         # Copies of a lake share their table id and may each go their own way, but never with the same file names.
         self._key = ("selection", snapshot.table_id, sorted(snapshot.files), snapshot.schema.names, sql, digests)
-        self._entry = cache.entry(*self._key)
-        self._facts = cache.fill(self._entry, self._write)
         self._rows  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
 
     def __len__(self) -> int:
@@ -94,9 +92,11 @@ class Selection:
 
     @cached_property
     def _rows(self) -> Rows:
-        self._entry = cache.entry(*self._key)  # after unpickling, this may be another machine
-        self._facts = cache.fill(self._entry, self._write)
-        return Rows(self._entry / _ROWS_FILE, self._facts["starts"])
+        # After unpickling, this may be another machine. The same SQL on a later version replaces this entry.
+        self._entry: Path = cache.entry(*self._key, series=(self._snapshot.table_id, self._sql))
+        facts, file = cache.fill_and_map(self._entry, self._write, _ROWS_FILE)
+        self._facts: cache.Facts = facts
+        return Rows(file, facts["starts"])
 
     def _write(self, folder: Path) -> dict[str, Any]:
         from packlake._lake.sql.selecting import write_selection  # a rank that finds the file needs no DuckDB

@@ -1,7 +1,11 @@
-"""This machine's cache folder: results that one process writes and all ranks and workers map."""
+"""This machine's cache folder: results that one process writes and all ranks and workers map.
+
+An entry is a folder of files with their checksums. One that fails them is made again. Only its user can read the cache.
+"""
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -10,17 +14,30 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import xxhash
 from filelock import FileLock
 
 from packlake import __version__
-from packlake._errors import PacklakeError
+from packlake._errors import StorageFailure
+from packlake._lake.store import eviction
 
-_UNUSED_SECONDS = 7 * 86400
-_FACTS = "facts.json"
+Facts = dict[str, Any]
+
+_FORMAT = 2
+"""Part of every key. Raise it when the same key would now give another result."""
+_RECORD, _CHECKED = "record", "checked"
+_PARTS = ("entries", "scratch", "media")
+# A larger entry is read in full by one process an hour, and whenever the system says that a file was written to.
+_ALWAYS_CHECKED_BYTES, _TRUSTED_SECONDS = 1 << 20, 3600
+
+
+class CacheFull(StorageFailure):
+    """The disk of the cache folder has no room."""
 
 
 def scratch_folder() -> Path:
@@ -33,10 +50,12 @@ def media_folder() -> Path:
     return _folder("media")
 
 
-def entry(*key: object) -> Path:
-    """Where the result with this key lies, whether or not it has been written."""
-    text = repr((__version__, _boot_id() or socket.gethostname(), *key))
-    return _folder("entries") / hashlib.sha256(text.encode()).hexdigest()[:32]
+def entry(*key: object, series: object = None) -> Path:
+    """Return where the result with this key lies, whether or not it has been written.
+
+    Writing an entry of a `series` removes the others of that series, except those held by `fill_and_map`.
+    """
+    return _folder("entries") / (_digest(*key) if series is None else f"{_digest(series)}-{_digest(*key)}")
 
 
 def lock_file(*key: object) -> Path:
@@ -44,49 +63,129 @@ def lock_file(*key: object) -> Path:
     return entry(*key).with_suffix(".lock")
 
 
-def fill(path: Path, write: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
-    """The facts that `write` returned when it filled the entry's folder. Only one process runs it."""
+def fill(path: Path, write: Callable[[Path], Facts]) -> Facts:
+    """Return the facts that `write` returned when it filled the entry's folder. Only one process runs it."""
     try:
-        if not (path / _FACTS).exists():
+        if (facts := _read(path, may_read_all=False)) is None:
             with FileLock(path.with_suffix(".lock")):
-                if not (path / _FACTS).exists():
-                    _write(path, write)
-        touch(path)
-        return json.loads((path / _FACTS).read_text())
+                if (facts := _read(path, may_read_all=True)) is None:
+                    facts = _write_with_room(path, write)
     except OSError as error:
-        raise _unusable(path.parent, error) from error
+        raise unusable(error) from error
+    touch(path)
+    return facts
+
+
+def fill_and_map(path: Path, write: Callable[[Path], Facts], name: str) -> tuple[Facts, pa.Buffer]:
+    """As `fill`, and map one of the entry's files. The entry is not removed while any process has that buffer."""
+    facts = fill(path, write)
+    try:
+        return facts, eviction.map_file(path / name)
+    except FileNotFoundError:  # another process has removed it in between
+        return fill_and_map(path, write, name)
 
 
 def touch(path: Path) -> None:
-    """Keep an entry for another week."""
+    """Note that an entry has just been used, so that others are removed before it."""
     with suppress(OSError):
         os.utime(path)
 
 
-def _write(path: Path, write: Callable[[Path], dict[str, Any]]) -> None:
-    _evict(path.parent, int(time.time() // 3600))
+def unusable(error: OSError) -> StorageFailure:
+    """Return the error to raise when a file in the cache folder cannot be written."""
+    kind = CacheFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else StorageFailure
+    return kind(
+        f"The cache folder {_root()} cannot be used: {os.strerror(error.errno) if error.errno else error}. "
+        "Set PACKLAKE_CACHE to a folder of your own on a local disk with room."
+    )
+
+
+def _read(path: Path, *, may_read_all: bool) -> Facts | None:
+    """Return the entry's facts, or None if it is missing or damaged, or may be."""
+    try:
+        checksum, _, text = (path / _RECORD).read_bytes().partition(b"\n")
+        if checksum.decode(errors="replace") != xxhash.xxh3_64_hexdigest(text):
+            return None
+        record = json.loads(text)
+        stamp, size = _stamp(path, record["files"])
+        if size > _ALWAYS_CHECKED_BYTES and _was_checked(path, stamp):
+            return record["facts"]
+        if size > _ALWAYS_CHECKED_BYTES and not may_read_all:
+            return None
+        if any(_checksum(path / name) != expected for name, expected in record["files"].items()):
+            return None
+    except OSError:
+        return None
+    _note_checked(path, stamp, size)
+    return record["facts"]
+
+
+def _write_with_room(path: Path, write: Callable[[Path], Facts]) -> Facts:
+    eviction.remove_earlier(path)
+    with suppress(CacheFull):
+        return _write(path, write)
+    eviction.sweep(path.parent, scratch_folder(), room_bytes=0)
+    return _write(path, write)
+
+
+def _write(path: Path, write: Callable[[Path], Facts]) -> Facts:
     draft = path.with_suffix(".draft")
     for stale in (path, draft):
         shutil.rmtree(stale, ignore_errors=True)
-    draft.mkdir()
     try:
-        (draft / _FACTS).write_text(json.dumps(write(draft)))
+        draft.mkdir()
+        facts = write(draft)
+        files = {file.relative_to(draft).as_posix(): _checksum(file) for file in draft.rglob("*") if file.is_file()}
+        text = json.dumps({"facts": facts, "files": files}).encode()
+        (draft / _RECORD).write_bytes(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
         if not _boot_id():
-            for name in draft.iterdir():
-                with name.open("r+b") as file:
+            for name in (*files, _RECORD):
+                with (draft / name).open("r+b") as file:
                     os.fsync(file.fileno())
         draft.rename(path)
+    except OSError as error:
+        raise unusable(error) from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+    stamp, size = _stamp(path, files)
+    _note_checked(path, stamp, size)
+    eviction.sweep_if_due(path, scratch_folder(), size)
+    return json.loads(text)["facts"]  # as every later reader gets them, with lists for tuples
 
 
-@lru_cache(maxsize=1)
-def _evict(folder: Path, hour: int) -> None:
-    """Once an hour, for a remote index can fill thousands of entries in a row."""
-    for path in (*folder.iterdir(), *scratch_folder().iterdir()):
+def _stamp(path: Path, files: dict[str, str]) -> tuple[bytes, int]:
+    """Return text that changes with any write to these files, and their size."""
+    stats = [(path / name).stat() for name in files]
+    stamp = repr([(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats])
+    return stamp.encode(), sum(stat.st_size for stat in stats)
+
+
+def _was_checked(path: Path, stamp: bytes) -> bool:
+    try:
+        return (path / _CHECKED).stat().st_mtime > time.time() - _TRUSTED_SECONDS and (
+            (path / _CHECKED).read_bytes() == stamp
+        )
+    except FileNotFoundError:
+        return False
+
+
+def _note_checked(path: Path, stamp: bytes, size: int) -> None:
+    if size > _ALWAYS_CHECKED_BYTES:
         with suppress(OSError):
-            if path.stat().st_mtime < time.time() - _UNUSED_SECONDS:
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
+            (path / _CHECKED).write_bytes(stamp)
+
+
+def _checksum(path: Path) -> str:
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while piece := file.read(1 << 18):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _digest(*key: object) -> str:
+    text = repr((__version__, _FORMAT, _boot_id() or socket.gethostname(), *key))
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @cache
@@ -98,18 +197,22 @@ def _boot_id() -> str:
         return ""
 
 
+def _root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packlake"
+    return Path(os.environ.get("PACKLAKE_CACHE") or usual).expanduser().absolute()
+
+
 def _folder(name: str) -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "packlake"
-    path = Path(os.environ.get("PACKLAKE_CACHE") or shared).expanduser().absolute() / f"packlake-{name}"
+    """The folder that PACKLAKE_CACHE names may be anyone's, as /tmp is. Ours are the three inside it."""
+    root = _root()
+    path = root / f"packlake-{name}"
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        if not path.is_dir() or path.stat().st_mode & 0o077:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            path.mkdir(0o700, exist_ok=True)
+            ours = [root / f"packlake-{part}" for part in _PARTS] + ([] if os.environ.get("PACKLAKE_CACHE") else [root])
+            for folder in filter(Path.is_dir, ours):
+                folder.chmod(0o700)
     except OSError as error:
-        raise _unusable(path, error) from error
+        raise unusable(error) from error
     return path
-
-
-def _unusable(folder: Path, error: OSError) -> PacklakeError:
-    return PacklakeError(
-        f"The cache folder {folder.parent} cannot be used: {error.strerror or error}. "
-        "Set PACKLAKE_CACHE to a folder on a local disk with room."
-    )
