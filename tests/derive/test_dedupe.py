@@ -125,6 +125,23 @@ def test_reruns_and_recipes(tmp_path, cli):
     assert groups(lake) == {"1-rough.jpg": ["1-small.jpg"], "twin.jpg": ["2-small.jpg"]}
 
 
+@pytest.mark.parametrize("loss", ["delete", "prune", "change"])
+def test_a_group_that_loses_its_best_keeps_its_next_best(tmp_path, cli, loss):
+    sizes = {"a": (80, 60), "b": (160, 120), "c": (320, 240)}
+    files = {f"{n}{name}.jpg": encoded(picture(n, 320, 240).resize(sizes[name])) for n in (1, 2) for name in sizes}
+    lake, _ = lake_of(tmp_path, files)
+    cli("dedupe", tmp_path / "lake", "--prefix", "X_")
+    if loss == "delete":
+        lake.delete("key = '1c.jpg'")
+    else:
+        (tmp_path / "in/1c.jpg").unlink()
+        lake_of(tmp_path, {"1c.jpg": 9} if loss == "change" else {}, prune=True)
+    assert lake.select("x_duplicate_best").to_polars()["key"].to_list() == ["1b.jpg", "2c.jpg"]
+    assert lake.delete("NOT x_duplicate_best").deleted == 3
+    assert lake.delete("NOT x_duplicate_best").deleted == 0
+    assert column(lake, "x_duplicate_group")["1b.jpg"] == "in/1c.jpg"  # a split by group stays as it was
+
+
 def test_no_lake_and_an_empty_one(tmp_path, cli):
     for command in (["dedupe"], ["measure"], ["shrink", "--size", 8]):
         assert "There is no lake" in cli(*command, tmp_path / "lake", code=1).stderr

@@ -20,7 +20,7 @@ def ids(samples):
             f"(n < 9 OR n > 100) AND {IN_SCORES} ORDER BY id",
         ),
         ({"sql": "n < 50;", "sort": "score", "descending": 1}, "n < 50 ORDER BY score DESC, id"),
-        ({"sort": "_shuffled", "filters": [{"column": "even", "value": True}]}, "even ORDER BY md5(id)"),
+        ({"sort": "_shuffled", "filters": [{"column": "even", "value": True}]}, "even ORDER BY shuffle(id)"),
         ({"sql": "n > 3 ORDER BY n DESC LIMIT 20", "filters": [SCORES]}, f"n >= 90 AND {IN_SCORES} ORDER BY n DESC"),
         ({"sql": "SELECT id FROM samples ORDER BY height;", "filters": [SCORES]}, f"{IN_SCORES} ORDER BY height, id"),
         ({"sql": "SELECT id, -n AS score FROM samples WHERE n < 9", "sort": "score"}, "n < 9 ORDER BY n DESC"),
@@ -63,7 +63,7 @@ def test_a_page_past_the_end_is_the_last(client):
     [
         ({"sql": "scoer > 1"}, 'Did you mean "score"?'),
         ({"sql": "score >"}, "does not parse"),
-        ({"sql": "FROM samples LIMIT 3"}, "ORDER BY id LIMIT"),
+        ({"sql": "random() < 0.5"}, "shuffle(id)"),
         ({"sql": "SELECT id FROM samples, range(1_000_000_000_000) WHERE false UNION ALL SELECT 'x'"}, "no samples of"),
         ({"sql": "SELECT id FROM samples, range(2)"}, "more than once"),
         ({"sql": "(" * 400 + "n" + "+1)" * 400 + " = 'x'"}, "SQL"),

@@ -15,9 +15,9 @@ from packlake._lake.browse.query import Query, Source, is_numeric
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import find_column
 from packlake._lake.sql.engine import Connection, guarded, quote
-from packlake._lake.sql.repeatable import check_repeatable, is_plain_filter, sort_by_id
+from packlake._lake.sql.repeatable import is_plain_filter, repeatable_sql
 from packlake._lake.sql.selecting import check_unique
-from packlake._lake.sql.syntax import as_statement, parse, to_sql, walk
+from packlake._lake.sql.syntax import as_statement, parse, walk
 
 TABLE_ROWS = 500
 _CELL_CHARACTERS, _COMPUTED_COLUMNS = 1000, 16
@@ -40,13 +40,11 @@ def write_listing(db: Connection, query: Query, path: Path) -> str | Table:
     if not source.has_ids:
         return _table(db, source, query.sql.strip())
     sql = source.narrowed(query)
-    tree = parse(db, as_statement(db, sql))
-    check_repeatable(tree)
-    sort_by_id(db, tree)
+    statement = repeatable_sql(db, parse(db, as_statement(db, sql)), keep_memory_limit=True)
     columns = ", ".join(["id::VARCHAR AS id", *map(_as_text, _computed(source))])
     # More rows than the lake has are repeats or strays, and one of those is enough for the error.
     most = db.execute("SELECT count(*) + 1 FROM samples").fetchall()[0][0]
-    reader = db.sql(f"SELECT {columns} FROM {guarded(to_sql(db, tree))}").to_arrow_reader(BATCH_ROWS)
+    reader = db.sql(f"SELECT {columns} FROM {guarded(statement)}").to_arrow_reader(BATCH_ROWS)
     with reader, pa.ipc.new_file(str(path), reader.schema) as writer:
         for batch in reader:
             writer.write_batch(batch)

@@ -103,7 +103,7 @@ class Source:
         needed = [self.find(one.column) for one in query.filters]
         order = ""
         if query.sort == SHUFFLED:
-            order = "\nORDER BY md5(id)"
+            order = "\nORDER BY shuffle(id)"
         elif query.sort is not None:
             needed.append(self.find(query.sort))
             order = f"\nORDER BY {self.name(needed[-1])}{' DESC' if query.descending else ''}"
@@ -117,8 +117,7 @@ class Source:
         elif order or not any(one["type"].startswith("ORDER") for one in self.tree.get("modifiers", ())):
             start = f"SELECT * FROM {self.table(needed)}"
         else:  # a selection is sorted by id unless its outermost query says otherwise
-            tree = parse(self._db, self._statement)
-            sort_by_id(self._db, tree)
+            tree = sort_by_id(self._db, parse(self._db, self._statement))
             numbered = f"SELECT *, row_number() OVER () AS _place FROM ({to_sql(self._db, tree)})"
             start, order = f"SELECT * EXCLUDE (_place) FROM {self.table(needed, numbered)}", "\nORDER BY _place"
         return start + ("\nWHERE " + " AND ".join(conditions) if conditions else "") + order

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import glob
 import json
 import re
@@ -22,11 +23,14 @@ from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import VIDEO_FLAGS, holds_floats, visible
+from packlake._lake.sql.duplicates import dedupe_columns, find_successors
 from packlake._lake.store import cache
 from packlake._plan.buckets import Buckets, assign
 
 Connection = duckdb.DuckDBPyConnection
 
+STORED = "_stored_samples"
+"""The rows of `samples` in no certain order, whatever that view has been made into."""
 NO_VIDEO_FLAG = "CASE WHEN {kind} != 'video' THEN false END"
 """What SQL sees in one of `VIDEO_FLAGS` where nothing is stored."""
 
@@ -35,6 +39,7 @@ _SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "autoload_known_extensions": False,
     "python_enable_replacements": False,
 }
+_OURS_TO_SET = ["threads", "memory_limit", "disabled_optimizers"]  # users' SQL cannot hold a SET
 _FRUGAL_MB, _FRUGAL_THREADS = 600, 4
 _UNKNOWN_COLUMN = re.compile(
     r'(?:Referenced column|does not have a column named|Column) "?([^"\n]+?)"?(?: not found|\n|$)'
@@ -79,7 +84,8 @@ def connect(
                 db.execute(f"SET threads = {threads}; SET memory_limit = '{_FRUGAL_MB + 100 * threads}MB'")
             for name, value in (settings or {}).items():
                 db.execute(f"SET {name} = {literal(value)}")
-            paths = _create_view(db, "samples", snapshot, reveal)
+            paths = _create_view(db, STORED, snapshot, reveal)
+            db.execute(f"CREATE VIEW samples AS FROM {STORED}")
             paths += _create_view(db, "earlier", earlier, reveal) if earlier else []
             db.execute(f"SET allowed_paths = [{', '.join(map(literal, paths))}]::VARCHAR[]")
             db.create_function(
@@ -93,9 +99,12 @@ def connect(
             db.execute(resources.files(__package__).joinpath("macros.sql").read_text())
             for name, table in tables.items():
                 db.register(name, table)
+            db.execute(f"SET Calendar = 'gregorian'; SET allowed_configs = {_OURS_TO_SET}")
             db.execute("SET enable_external_access = false; SET lock_configuration = true")
             yield db
         except (duckdb.Error, OSError, pa.ArrowInvalid) as error:  # a failing stream raises the latter two
+            if re.search("No space left|quota exceeded|max_temp_directory_size", str(error)) and not settings:
+                raise cache.unusable(OSError(errno.ENOSPC, "")) from None
             columns = visible(snapshot.schema) + [name for table in tables.values() for name in table.schema.names]
             raise PacklakeError(_reword(str(error), list(dict.fromkeys(columns)))) from None
 
@@ -122,7 +131,12 @@ def _create_view(db: Connection, view: str, snapshot: Snapshot, reveal: Sequence
         if field.name in VIDEO_FLAGS and field.type == pa.bool_():
             values[field.name] = f"coalesce({quote(field.name)}, {NO_VIDEO_FLAG.format(kind='kind')})"
     columns = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
-    db.execute(f"CREATE VIEW {view} AS SELECT {columns} FROM ({rows}) WHERE _deleted IS NOT true")
+    rows = f"SELECT {columns} FROM ({rows}) WHERE _deleted IS NOT true"
+    for number, (group, best) in enumerate(dedupe_columns(snapshot.schema)):
+        if len(successors := find_successors(db, snapshot, rows, quote(group), quote(best))):
+            db.register(name := f"_{view}_successors_{number}", successors)
+            rows = f"SELECT * REPLACE ({quote(best)} OR id IN (FROM {name}) AS {quote(best)}) FROM ({rows})"
+    db.execute(f"CREATE VIEW {view} AS {rows}")
     return list(dict.fromkeys([*paths, *patterns]))
 
 

@@ -19,3 +19,8 @@ CREATE MACRO aspect_bin(aspect, ratios) AS
 -- DuckDB's hash() may differ between versions, and MD5 cannot.
 CREATE MACRO holdout(id, fraction) AS
     ('0x' || left(md5(id::VARCHAR), 13))::BIGINT / 4503599627370496 < fraction::DOUBLE;
+
+-- A number from 0 up to 1 that looks random, and is the same for an id and a seed on every machine and in every version.
+-- The salt makes it independent of holdout().
+CREATE MACRO shuffle(id, seed := 0) AS
+    ('0x' || left(md5('shuffle ' || seed::VARCHAR || ' ' || id::VARCHAR), 13))::BIGINT / 4503599627370496;

@@ -12,9 +12,9 @@ from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS, Rows, write_rows
 from packlake._lake.schema import find_column, visible
-from packlake._lake.sql.engine import Connection, connect, guarded, quote
-from packlake._lake.sql.repeatable import check_repeatable, is_plain_filter, sort_by_id
-from packlake._lake.sql.syntax import Node, as_statement, output_columns, parse, to_sql
+from packlake._lake.sql.engine import STORED, Connection, connect, guarded, quote
+from packlake._lake.sql.repeatable import is_plain_filter, repeatable_sql
+from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql
 
 _FOR_THE_LOADER = ("_frame_index",)
 
@@ -23,24 +23,25 @@ def write_selection(path: Path, snapshot: Snapshot, sql: str | None, tables: Map
     """Write the selected rows with all their columns, also those that the SQL left out."""
     with connect(snapshot, tables, reveal=_FOR_THE_LOADER) as db:
         tree = parse(db, as_statement(db, sql))
-        check_repeatable(tree)
-        sort_by_id(db, tree)
-        own = output_columns(db, tree)
+        given = output_columns(db, tree)
+        result = guarded(repeatable_sql(db, tree))
         known = [*visible(snapshot.schema), *_FOR_THE_LOADER]
-        spelled = [find_column(name, known) or name for name in own]
-        chosen = [f"chosen.{quote(name)} AS {quote(spelling)}" for name, spelling in zip(own, spelled, strict=True)]
+        spelled = [find_column(name, known) or name for name in given]
+        chosen = [f"chosen.{quote(name)} AS {quote(spelling)}" for name, spelling in zip(given, spelled, strict=True)]
         others = [f"samples.{quote(name)}" for name in known if name not in spelled]
-        result = guarded(to_sql(db, tree))
         query = f"SELECT {', '.join(chosen + others)} FROM "
         if others:
             query += f"(SELECT *, row_number() OVER () AS _place FROM {result}) AS chosen"
-            query += " LEFT JOIN samples USING (id) ORDER BY _place"
+            query += f" LEFT JOIN {STORED} AS samples USING (id) ORDER BY _place"
         else:
             query += f"{result} AS chosen"
         facts = write_rows(path, db.sql(query).to_arrow_reader(BATCH_ROWS))
         if not is_plain_filter(tree):
-            check_unique(db, Rows(path, facts["starts"]).table())
-    return facts | {"columns": [name for name in spelled if name not in _FOR_THE_LOADER]}
+            check_unique(db, Rows(pa.memory_map(str(path)).read_buffer(), facts["starts"]).table())
+    return facts | {
+        "columns": [name for name in spelled if name not in _FOR_THE_LOADER],
+        "excluded": sorted(excluded_columns(tree)),
+    }
 
 
 def check_unique(db: Connection, rows: pa.Table) -> None:

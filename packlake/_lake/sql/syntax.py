@@ -71,6 +71,14 @@ def output_columns(db: Connection, tree: Node) -> list[str]:
     return [row[0] for row in db.execute(f"DESCRIBE FROM {guarded(to_sql(db, tree))}").fetchall()]
 
 
+def excluded_columns(tree: Node) -> set[str]:
+    """Return the names, in lower case, that any EXCLUDE in the statement lists."""
+    names: set[str] = set()
+    for node in walk(tree):
+        names.update(node.get("exclude_list", ()), (name["column"] for name in node.get("qualified_exclude_list", ())))
+    return set(map(str.lower, names))
+
+
 def walk(tree: object) -> Iterator[Node]:
     if isinstance(tree, dict):
         yield tree
