@@ -35,7 +35,7 @@ def export(
     storage_options: Mapping[str, Any] | None = None,
     progress: bool | None = None,
 ) -> ExportReport:
-    """Write samples out: their original bytes, with their current captions and columns.
+    """Write samples out: their original bytes, with the captions and columns that the selection has.
 
     Args:
         selection: what `Lake.select` gives, or a whole lake.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from packlake._export.files import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
 from packlake._lake import schema as rules
 from packlake._lake.index.commits import Edit, Index, create_lake
+from packlake._lake.index.snapshot import log_name
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.storage import Storage
@@ -21,6 +23,7 @@ def write_lake(samples: Samples, folder: Folder) -> None:
     storage = Storage.at(folder.url, folder.storage_options)
     schema = _schema(samples)
     create_lake(storage)
+    _forget_location(folder)
     index = Index(storage)
     for shard in shards(samples.read()):
         table = pa.Table.from_pylist(_Pack(samples, storage).fill(shard), samples.schema)
@@ -32,9 +35,19 @@ def write_lake(samples: Samples, folder: Folder) -> None:
         index.transact("export", prepare)
 
 
+def _forget_location(folder: Folder) -> None:
+    """Delta notes a new table's absolute path in its first commit, and an export is made to be handed on."""
+    actions = [json.loads(line) for line in (folder.read(log_name(0)) or b"").splitlines()]
+    for action in actions:
+        action.get("commitInfo", {}).get("operationParameters", {}).pop("location", None)
+    folder.delete(log_name(0))
+    folder.write(log_name(0), "\n".join(map(json.dumps, actions)).encode())
+
+
 def _schema(samples: Samples) -> pa.Schema:
-    """The old lake's, with the columns that the selection's SQL made or changed."""
-    schema = samples.snapshot.schema
+    """The old lake's, without the columns that the selection's SQL left out, and with those it made or changed."""
+    kept = {*rules.SCHEMA.names, *samples.schema.names}
+    schema = pa.schema([field for field in samples.snapshot.schema if field.name in kept])
     for field in samples.plain:
         if field.name not in rules.SCHEMA.names and not rules.is_unknown(field.type):
             schema = rules.with_column(schema, field.name, rules.storable(field.name, field.type))
@@ -59,14 +72,15 @@ class _Pack:
     def _row(self, sample: Sample) -> dict[str, Any]:
         row = sample.row
         own = {k: v for k, v in self._samples.fields(sample).items() if k not in rules.SCHEMA.names and v is not None}
-        captions = {name: row[name] for name in rules.CAPTION_COLUMNS}
+        captions = {name: row.get(name) for name in rules.CAPTION_COLUMNS}
         placed = {"media": self._add(sample.media, row, "media", **captions, metadata=to_json(own).decode())}
         for column, blobs in sample.blobs.items():
             locators = [self._add(one, row, column) for one in as_list(blobs)]
             placed[column] = locators if isinstance(blobs, list) else locators[0]
+        blobs_held = [row[column] for column in placed]
         indexes = [
             entry | {"blob": self._add(self._samples.stored(entry["blob"], row["id"]), row, "_frame_index")}
-            for entry in as_list(row["_frame_index"])
+            for entry in as_list(rules.needed_frame_indexes(as_list(row["_frame_index"]), blobs_held))
         ]
         return row | placed | {"_frame_index": indexes or None}
 

@@ -9,6 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from packlake._export.card import write_card
 from packlake._export.files import Folder
 from packlake._export.names import safe_name, safe_path
 from packlake._export.samples import Sample, Samples, Stored, shards
@@ -30,6 +31,7 @@ def write_parquet(samples: Samples, folder: Folder) -> None:
             ):
                 for rows in _row_groups(samples, shard, media):
                     writer.write_table(pa.Table.from_pylist(rows, schema))
+    write_card(folder, ["*/*.parquet"])
 
 
 def _schema(samples: Samples) -> tuple[str, pa.Schema]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake.schema import is_list, is_locator, visible
+from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, visible
 from packlake._lake.selection import Selection
 from packlake._lake.store.blobs import Locator, read_blob
 
@@ -22,6 +22,8 @@ SHARD_ROWS = 10_000
 _THREADS = 8
 _READ_AHEAD_BYTES = 64 << 20
 _READ_AHEAD_ROWS = 256
+# Ingest knows an exported sample by these. They say nothing that its id and its bytes do not.
+_ALWAYS = ("id", "source", "key", "kind", "hash", "media")
 
 
 class Stored(NamedTuple):
@@ -37,12 +39,29 @@ class Sample(NamedTuple):
     size: int
 
 
+def columns_to_export(selection: Selection) -> list[str]:
+    """Return the columns that the selection's SQL gives, and the captions unless it excludes them by name.
+
+    SQL that gives nothing but `id` only chooses samples, and leaves out no more than it excludes.
+    """
+    given, names = selection._facts["columns"], visible(selection._rows.schema)
+    implied = [
+        name
+        for name in (names if given == ["id"] else CAPTION_COLUMNS)
+        if name.lower() not in selection._facts["excluded"]
+    ]
+    return [name for name in names if name in (*given, *implied, *_ALWAYS)]
+
+
 class Samples:
+    """A selection as the writers see it. A row has the exported columns and the built-in ones, and no others."""
+
     def __init__(self, selection: Selection, advance: Callable[[], None]) -> None:
         self._rows, self._advance = selection._rows, advance
         self.snapshot = selection._snapshot
-        self.schema = self._rows.schema
-        shown = [self.schema.field(name) for name in visible(self.schema)]
+        shown = [self._rows.schema.field(name) for name in columns_to_export(selection)]
+        built_in = [field for field in self._rows.schema if field.name in BUILT_IN and field not in shown]
+        self.schema = pa.schema(shown + built_in)
         self.blob_columns = [field.name for field in shown if is_locator(field.type) and field.name != "media"]
         self.plain = pa.schema([field.remove_metadata() for field in shown if not is_locator(field.type)])
         self.bytes_read = 0
@@ -91,7 +110,8 @@ class Samples:
 
     def _rows_of(self, source: str | None) -> Iterator[dict[str, Any]]:
         for batch in self._rows.batches():
-            rows = batch if source is None else batch.filter(pc.equal(batch["source"], source))
+            rows = batch.select(self.schema.names)
+            rows = rows if source is None else rows.filter(pc.equal(rows["source"], source))
             for start in range(0, len(rows), _READ_AHEAD_ROWS):
                 yield from rows.slice(start, _READ_AHEAD_ROWS).to_pylist()
 

@@ -6,6 +6,9 @@ import io
 import tarfile
 from collections.abc import Iterator
 
+import pyarrow as pa
+
+from packlake._export.card import Feature, blob_feature, json_feature, write_card
 from packlake._export.files import Folder
 from packlake._export.names import Names, extension_of, safe_name, safe_path
 from packlake._export.samples import Sample, Samples, as_list, shards, to_json
@@ -14,6 +17,7 @@ _COMMENT = {"comment": "packlake export"}  # tells ingest to take the keys from 
 
 
 def write_webdataset(samples: Samples, folder: Folder) -> None:
+    kinds: dict[str, str] = {}
     for source in samples.sources():
         names = Names()
         for number, shard in enumerate(shards(samples.read(source))):
@@ -24,17 +28,28 @@ def write_webdataset(samples: Samples, folder: Folder) -> None:
                 for sample in shard:
                     key = sample.row["key"]
                     stem = names.unique(safe_path(key, sample.media.locator["format"], dots=False)[0], "", key)
-                    for suffix, data in _members(samples, sample):
+                    for suffix, kind, data in _members(samples, sample):
+                        kinds[suffix] = kind
                         member = tarfile.TarInfo(f"{stem}.{suffix}")
                         member.size = len(data)
                         tar.addfile(member, io.BytesIO(data))
+    write_card(folder, ["*/*.tar"], _features(samples, kinds))
 
 
-def _members(samples: Samples, sample: Sample) -> Iterator[tuple[str, bytes]]:
-    yield extension_of(sample.media.locator["format"]), sample.media.data
-    yield "txt", (sample.row["caption"] or "").encode()  # readers expect the same members in every sample
-    yield "json", to_json(samples.fields(sample))
+def _members(samples: Samples, sample: Sample) -> Iterator[tuple[str, str, bytes]]:
+    """Yield the suffix, the kind and the bytes of each member."""
+    yield extension_of(sample.media.locator["format"]), sample.media.locator["kind"], sample.media.data
+    yield "txt", "text", (sample.row.get("caption") or "").encode()  # readers expect the same members in every sample
+    yield "json", "json", to_json(samples.fields(sample))
     for column, blobs in sample.blobs.items():
         for place, (locator, data) in enumerate(as_list(blobs)):
             label = safe_name(column, dots=False) + (f".{place}" if isinstance(blobs, list) else "")
-            yield f"{label}.{extension_of(locator['format'])}", data
+            yield f"{label}.{extension_of(locator['format'])}", locator["kind"], data
+
+
+def _features(samples: Samples, kinds: dict[str, str]) -> list[Feature]:
+    """Return the columns that Hugging Face makes of members with these suffixes and kinds."""
+    text = json_feature(pa.string())
+    types = {suffix: blob_feature(kind) for suffix, kind in kinds.items()}
+    types |= {"txt": text, "json": json_feature(pa.struct(samples.plain)), "__key__": text, "__url__": text}
+    return [{"name": name} | feature for name, feature in types.items()]

@@ -1,9 +1,11 @@
 import io
 import json
 import posixpath
+from pathlib import Path
 
 import fsspec
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import webdataset
@@ -74,17 +76,39 @@ def test_videos_load_from_an_exported_lake(varied, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("to", LAYOUTS[1:])
-def test_hugging_face_reads_it(photos, tmp_path, datasets, to):  # noqa: F811
-    packlake.export(photos.select("n < 6"), tmp_path / "out", to=to)
-    builder = to.replace("folder", "imagefolder")
-    read = datasets.load_dataset(
-        builder, data_dir=str(tmp_path / "out"), split="train", cache_dir=str(tmp_path / "cache")
-    )
-    assert len(read) == 6
-    for n, row in enumerate(read):
-        fields, image = (row["json"], row["jpg"]) if to == "webdataset" else (row, row["image"])
-        assert (fields["caption"], fields["n"]) == (f"short {n}", n)
-        assert np.array_equal(image, Image.open(io.BytesIO(photos.read(fields["id"]))))
+def test_hugging_face_reads_every_row(tmp_path, datasets, to):  # noqa: F811
+    """Some names hold words that it takes for splits, and the first rows lack columns, a mask and a format."""
+    files = {f"{n}.jpg": n for n in range(6)} | {"train/6.jpg": 6, "val_7.png": 7}
+    files |= {"val_7.json": {"late": 1.5, "tags": ["x"]}, "val_7.txt": "seven", "m/val_7.png": 8}
+    lake, _ = lake_of(tmp_path, files, attach={"mask": "m"})
+    take(tmp_path, [{"key": "a", "image": jpeg(9), "late": 2.5}], source="my_test")
+    selection = lake.select("SELECT *, [{'on': DATE '2020-01-02'}] AS seen FROM samples")
+    packlake.export(selection, tmp_path / "out", to=to)
+    (read,) = datasets.load_dataset(str(tmp_path / "out"), cache_dir=str(tmp_path / "cache")).values()
+    found = [(row["json"], row["jpg"] or row["png"]) if to == "webdataset" else (row, row["image"]) for row in read]
+    names = ["id", "caption", "late", "tags"]
+    assert [tuple(fields[name] for name in names) for fields, _ in found] == selection.to_polars()[names].rows()
+    for fields, image in found:
+        assert np.array_equal(image, Image.open(io.BytesIO(lake.read(fields["id"]))))
+
+
+@pytest.mark.parametrize("to", LAYOUTS)
+@pytest.mark.parametrize(("columns", "caption"), [("* EXCLUDE (email, Caption, extra)", None), ("id, score", "kept")])
+def test_nothing_is_written_that_the_sql_leaves_out(cli, tmp_path, to, columns, caption):
+    files = {"a.jpg": 1, "a.txt": caption or "PRIVATE", "a.json": {"email": "PRIVATE", "score": 7}}
+    lake_of(tmp_path, files | {"x/a.png": png(2) + b"PRIVATE"}, attach={"extra": "x"})
+    done = cli("export", tmp_path / "lake", tmp_path / "out", "--to", to, "--where", f"SELECT {columns} FROM samples")
+    assert "email" in done.stdout.partition("leaves out")[2]
+    for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
+        stored = repr(pq.read_table(path).to_pylist()).encode() if path.suffix == ".parquet" else path.read_bytes()
+        assert not [word for word in (b"PRIVATE", b"email", b"extra", tmp_path.name.encode()) if word in stored]
+    back = packlake.open(tmp_path / "out") if to == "lake" else take(tmp_path / "back", tmp_path / "out/*")[0]
+    assert rows(back, "id, score, caption, width") == [("in/a.jpg", 7, caption, 64)]
+
+
+def test_a_select_of_ids_only_chooses_samples(photos, tmp_path):
+    packlake.export(photos.select("SELECT id FROM samples WHERE n = 3"), tmp_path, to="lake")
+    assert rows(packlake.open(tmp_path), "n, caption") == [(3, "short 3")]
 
 
 def test_webdataset_reads_it(varied, tmp_path):

@@ -4,7 +4,7 @@ import click
 
 from packlake._cli.options import json_option, tables_option, version_option
 from packlake._cli.output import pairs, say, to_json
-from packlake._errors import counted
+from packlake._errors import counted, listed
 
 
 @click.command(short_help="Write samples out as a lake, Parquet, WebDataset or files.")
@@ -33,6 +33,8 @@ def export(
       packlake export lake best --where "aesthetic >= 6" --to webdataset
     """
     import packlake
+    from packlake._export.samples import columns_to_export
+    from packlake._lake.schema import BUILT_IN, visible
 
     selection = packlake.open(lake, version=version).select(where, tables=pairs("--table", tables))
     report = packlake.export(selection, destination, to=to, overwrite=overwrite)
@@ -40,3 +42,6 @@ def export(
         click.echo(to_json(report._asdict(), indent=2))
     else:
         say(f"{counted(report.samples, 'sample')} ({report.bytes / 1e6:,.1f} MB) written to {destination}.")
+        written = {*BUILT_IN, *columns_to_export(selection)}
+        if left_out := [name for name in visible(selection._snapshot.schema) if name not in written]:
+            say(f"The SQL leaves out: {listed(left_out, 40)}.")
