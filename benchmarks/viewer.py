@@ -69,7 +69,7 @@ def turn_pages_in_chromium(url, pages):
     if not tools.find():
         return None
     with tools.chromium() as browser:
-        browser.get(f"{url}?page={max(1, pages - TURNS)}")
+        browser.get(f"{url}&page={max(1, pages - TURNS)}")
         tools.settle(browser)
 
         def turn():
@@ -94,7 +94,7 @@ def main():
         version = packlake.open(lake).version
 
         def ask(path, **fields):
-            connection.request("GET", f"{path}?{urlencode({'version': version, **fields})}")
+            connection.request("GET", f"{path}?{urlencode({'version': version, 'token': server.token, **fields})}")
             return json.load(connection.getresponse())
 
         ask("/lake")

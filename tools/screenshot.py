@@ -23,7 +23,7 @@ def main():
         packlake.ingest(lake, draw_set(Path(folder) / "landscapes"))
         with serving(lake, port=0) as server, chromium(1280, 800) as browser:
             threading.Thread(target=server.serve_forever, daemon=True).start()
-            browser.get(f"{server.url}?{urlencode(STATE)}")
+            browser.get(f"{server.url}&{urlencode(STATE)}")
             settle(browser)
             browser.execute_script("document.getElementById('lake-root').textContent = ''")  # a temporary path
             shot = Image.open(io.BytesIO(browser.get_screenshot_as_png())).convert("RGB")

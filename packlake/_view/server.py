@@ -1,9 +1,10 @@
-"""The viewer's HTTP server: read-only, on loopback, and answering only its own page."""
+"""The viewer's HTTP server: read-only, on loopback, and giving data only to its own page, with its token."""
 
 from __future__ import annotations
 
 import json
 import re
+import secrets
 import select
 import socket
 import sys
@@ -20,7 +21,7 @@ from packlake._errors import PacklakeError
 from packlake._lake.browse.bounded import Limits
 from packlake._lake.index.snapshot import read_snapshot
 from packlake._lake.store.storage import PathLike, Storage
-from packlake._view.routes import Request, answer
+from packlake._view.routes import Request, answer, page_file
 from packlake._view.viewer import Viewer, sentence
 
 _ADDRESS, _USUAL_PORT = "127.0.0.1", 8642
@@ -38,6 +39,7 @@ _HEADERS = {
     "Cross-Origin-Opener-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_USE_PRINTED_ADDRESS = "Open the address that `packlake view` printed."
 _CHUNK_BYTES = 4 << 20
 
 
@@ -79,12 +81,18 @@ class Server(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, viewer: Viewer, port: int) -> None:
-        self.viewer = viewer
+        self.viewer, self.token = viewer, secrets.token_urlsafe(24)
+        self.tickets: set[str] = set()
         super().__init__((_ADDRESS, port), _Handler)
 
     @property
     def url(self) -> str:
-        return f"http://{_ADDRESS}:{self.server_address[1]}/"
+        return f"http://{_ADDRESS}:{self.server_address[1]}/?token={self.token}"
+
+    def url_for_one_visit(self) -> str:
+        """Return an address to start a browser with. Other users can read its command line, so it has no token."""
+        self.tickets.add(ticket := secrets.token_urlsafe(24))
+        return f"http://{_ADDRESS}:{self.server_address[1]}/?ticket={ticket}"
 
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # HTTPServer's own also asks DNS for this machine's name
@@ -102,23 +110,38 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         address = urlsplit(self.path)
+        fields = dict(parse_qsl(address.query))
         hosts = self.headers.get_all("Host") or ()
         foreign = self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
         if len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0]):
-            self._fail(HTTPStatus.FORBIDDEN, f"This viewer answers only as localhost. Open {self.server.url}")
+            self._fail(HTTPStatus.FORBIDDEN, f"This viewer answers only as localhost. {_USE_PRINTED_ADDRESS}")
         elif foreign and (address.path != "/" or self.headers.get("Sec-Fetch-Dest") != "document"):
             self._fail(HTTPStatus.FORBIDDEN, "This viewer answers only its own page.")
+        elif self._takes_ticket(fields.get("ticket", "")):
+            self._begin(HTTPStatus.SEE_OTHER, "text/plain", 0, {"Location": f"/?token={self.server.token}"})
         else:
-            self._answer(Request(address.path, dict(parse_qsl(address.query)), self._hung_up))
+            has_token = secrets.compare_digest(fields.get("token", "").encode(), self.server.token.encode())
+            self._answer(Request(address.path, fields, self._hung_up), has_token=has_token)
 
     def log_message(self, format: str, *arguments: Any) -> None:
         pass
 
-    def _answer(self, request: Request) -> None:
+    def _takes_ticket(self, ticket: str) -> bool:
         try:
-            reply = answer(self.server.viewer, request)
-            if reply is None:
+            self.server.tickets.remove(ticket)
+        except KeyError:
+            return False
+        return True
+
+    def _answer(self, request: Request, *, has_token: bool) -> None:
+        """The page's own files say nothing of the lake, so they need no token, and a bookmark needs none either."""
+        try:
+            reply = page_file(request.path) or (answer(self.server.viewer, request) if has_token else None)
+            if reply is None and has_token:
                 self._fail(HTTPStatus.NOT_FOUND, "There is nothing at this address.")
+                return
+            if reply is None:
+                self._fail(HTTPStatus.FORBIDDEN, f"This viewer needs its token. {_USE_PRINTED_ADDRESS}")
                 return
             wanted = _wanted_range(self.headers.get("Range"), reply.size)
             start, stop = wanted or (0, reply.size)

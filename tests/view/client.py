@@ -30,9 +30,12 @@ class Reply(NamedTuple):
 class Client:
     def __init__(self, server, version):
         self.url, self.port, self.version = server.url, server.server_address[1], version
+        self.server = server
 
     def get(self, path, headers=None, method="GET", **fields):
-        fields = {"version": self.version} | {k: json.dumps(v) if k == "filters" else v for k, v in fields.items()}
+        fields = {"version": self.version, "token": self.server.token} | {
+            k: json.dumps(v) if k == "filters" else v for k, v in fields.items()
+        }
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
             connection.request(method, f"{path}?{urlencode(fields)}", headers=headers or {})
             reply = connection.getresponse()

@@ -32,6 +32,18 @@ def test_only_its_own_names_and_page_are_answered(client):
         assert client.get("/", {"Sec-Fetch-Site": site, "Sec-Fetch-Dest": "document"}).status == 200  # a link
 
 
+def test_nothing_of_the_lake_is_served_without_the_token(client):
+    assert client.url.endswith(f"/?token={client.server.token}")
+    for token in ("", "é", client.server.token[:-1]):
+        for path in ("/lake", "/page", "/histograms", "/sample", "/picture", "/blob"):
+            assert client.get(path, id="photos/000.jpg", token=token).status == 403
+    for reply in (client.get("/", token=""), client.get("/", {"Host": "site.test"}, token="")):
+        assert client.server.token.encode() not in reply.body
+    ticket = client.server.url_for_one_visit().partition("ticket=")[2]
+    first, second = (client.get("/", token="", ticket=ticket).headers["Location"] for _ in range(2))
+    assert client.url.endswith(first) and second is None
+
+
 def test_only_the_pages_files_are_served(client):
     assert "default-src 'none'; script-src 'self';" in client.get("/").headers["Content-Security-Policy"]
     for path in ("/../server.py", "/%2e%2e/server.py", "/page/main.js", "/absent.js", "/index/_delta_log"):
@@ -124,9 +136,8 @@ def test_a_query_that_nobody_waits_for_is_ended(client):
     client.json("/page", sql="n = 77")
     workers = multiprocessing.active_children()
     with socket.create_connection(("127.0.0.1", client.port)) as connection:
-        connection.sendall(
-            f"GET /page?version=1&{urlencode({'sql': ENDLESS})} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
-        )
+        fields = urlencode({"version": 1, "sql": ENDLESS, "token": client.server.token})
+        connection.sendall(f"GET /page?{fields} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
         time.sleep(0.5)
     assert multiprocessing.connection.wait([worker.sentinel for worker in workers], timeout=20)
     assert client.json("/page", sql="n = 78")["count"] == 1

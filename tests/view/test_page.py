@@ -18,7 +18,7 @@ class Page:
         self.driver, self.client = driver, client
 
     def open(self, **state):
-        self.driver.get(f"{self.client.url}?{urlencode(state)}")
+        self.driver.get(f"{self.client.url}&{urlencode(state)}")
         tools.settle(self.driver)
 
     def one(self, selector):

@@ -1,5 +1,13 @@
 // All that the page shows follows from its address, so that Back, reloading and bookmarks work.
 
+// The token moves from the printed address into storage. Unlike a cookie, that is not sent to this machine's other ports.
+const printed = new URL(location);
+if (printed.searchParams.has("token")) {
+  localStorage.setItem("token", printed.searchParams.get("token"));
+  printed.searchParams.delete("token");
+  history.replaceState(null, "", printed);
+}
+
 export function readState() {
   const state = Object.fromEntries(new URLSearchParams(location.search));
   let filters = [];
@@ -11,13 +19,14 @@ export function readState() {
   return { ...state, filters };
 }
 
-/** Empty values are left out. */
+/** Empty values are left out. Every address but the page's own carries the token. */
 export function address(path, fields) {
   const search = new URLSearchParams();
   for (const [name, value] of Object.entries(fields)) {
     if (value === null || value === undefined || value === false || value.length === 0) continue;
     search.set(name, Array.isArray(value) ? JSON.stringify(value) : value);
   }
+  if (path !== "/") search.set("token", localStorage.getItem("token"));
   return search.size ? `${path}?${search}` : path;
 }
 

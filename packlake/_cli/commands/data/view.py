@@ -18,7 +18,7 @@ from packlake._cli.output import say
 @click.option("--linked", is_flag=True, help="Also read the files outside the lake that it links to (ingest --link).")
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 def view(lake: str, recipe: str | None, port: int | None, linked: bool, no_browser: bool) -> None:
-    """Serve a read-only page, to this machine only, with the samples of LAKE: thumbnails, SQL and histograms.
+    """Serve a read-only page, to you only, with the samples of LAKE: thumbnails, SQL and histograms.
 
     \b
     Example:
@@ -32,7 +32,7 @@ def view(lake: str, recipe: str | None, port: int | None, linked: bool, no_brows
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that temporary files are removed then too
         say(f"Open {server.url} to see {lake}. Ctrl-C stops this.")
         if not no_browser and _has_desktop():
-            threading.Thread(target=click.launch, args=[server.url], daemon=True).start()
+            threading.Thread(target=click.launch, args=[server.url_for_one_visit()], daemon=True).start()
         server.serve_forever()
 
 
