@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole
 from packlake._lake.edit.tables import named_tables
-from packlake._lake.index.snapshot import Snapshot, log_name, read_snapshot
+from packlake._lake.frames import to_frame
+from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.remote.disk_cache import checked_size
 from packlake._lake.selection import Selection
 from packlake._lake.store.blobs import read_blob
@@ -76,9 +77,7 @@ class Lake:
 
     def sql(self, sql: str, *, tables: Mapping[str, Any] | None = None) -> pl.DataFrame:
         """The result of any SELECT over `samples`. It cannot write, or read other files."""
-        import polars as pl
-
-        return pl.DataFrame(self._query(sql, tables))
+        return to_frame(self._query(sql, tables))
 
     def read(self, id: str) -> bytes:
         """A sample's media, exactly as it was ingested."""
@@ -141,19 +140,15 @@ class Lake:
 
     def history(self, *, limit: int | None = None) -> pl.DataFrame:
         """This version and those before it: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`."""
-        import polars as pl
-
         from packlake._lake.index.versions import history
 
-        return pl.DataFrame(history(self._snapshot, None if limit is None else check_whole("limit", limit)))
+        return to_frame(history(self._snapshot, None if limit is None else check_whole("limit", limit)))
 
     def diff(self, since: int | str) -> pl.DataFrame:
         """The samples that differ from an earlier version or tag: `id`, `change` and the changed `columns`."""
-        import polars as pl
-
         from packlake._lake.index.versions import diff
 
-        return pl.DataFrame(diff(read_snapshot(self._storage, since), self._snapshot))
+        return to_frame(diff(read_snapshot(self._storage, since), self._snapshot))
 
     def tag(self, name: str, *, remove: bool = False) -> int:
         """Name this version, so that it opens by that name and no vacuum removes it. Returns its number."""
@@ -196,7 +191,7 @@ class Lake:
 
     @property
     def _snapshot(self) -> Snapshot:
-        if not self._pinned and self._storage.stat(log_name(self._seen.version + 1)):
+        if not self._pinned and not self._seen.is_latest():
             self._seen = read_snapshot(self._storage)
         return self._seen
 

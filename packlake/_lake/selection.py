@@ -13,6 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from packlake._errors import PacklakeError, check_number, check_whole, counted, did_you_mean, listed
+from packlake._lake.frames import to_frame
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.rows import Rows
 from packlake._lake.schema import find_column, is_number, visible
@@ -55,9 +56,7 @@ class Selection:
 
     def to_polars(self) -> pl.DataFrame:
         """The selected rows and columns, in order."""
-        import polars as pl
-
-        return pl.DataFrame(self._rows.table().select(self._facts["columns"]))
+        return to_frame(self._rows.table().select(self._facts["columns"]))
 
     def repeat(self, times: float | str) -> Selection:
         """Use each row this often per epoch: a number, a fraction (the rows take turns), or a column of either.

@@ -107,11 +107,15 @@ import multiprocessing, sys, packlake
 def rows(sql):
     dataset = packlake.Dataset(packlake.open(sys.argv[1]).select(sql), batch_size=2, size=16)
     print(sum(len(batch["id"]) for batch in packlake.Loader(dataset)), flush=True)
+    lake = packlake.open(sys.argv[1])
+    frames = lake.sql("FROM samples"), lake.select(sql).to_polars(), lake.history(limit=1), lake.diff(0)
+    print(*(len(frame.to_dicts()) for frame in frames), flush=True)
 rows("n < 4")
-packlake.open(sys.argv[1]).sql("FROM samples")
+packlake.open(sys.argv[1]).sql("FROM samples").sort("n")
 child = multiprocessing.get_context("fork").Process(target=rows, args=["n < 3"])
 child.start()
 child.join(100)
-sys.exit(child.exitcode)
+child.kill()
+sys.exit(child.exitcode != 0)
 """
-    assert run_python(script, tmp_path / "lake").split() == ["4", "3"]
+    assert run_python(script, tmp_path / "lake").splitlines() == ["4", "5 4 1 5", "3", "5 3 1 5"]

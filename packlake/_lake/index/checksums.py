@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from packlake._lake.remote.retry import from_disk
 from packlake._lake.store import cache
 
 OUR_FILE = re.compile(r"part-[0-9a-f]{32}(?:-(?P<checksum>[0-9a-f]{16}))?\.parquet")
@@ -39,14 +40,17 @@ def checksum_in(name: str) -> str | None:
 
 def check(path: str, name: str, size: int, rows: int | None) -> None:
     """Read a whole file, and raise DamagedFile unless it is the file that the log describes (as far as it does)."""
-    try:
+
+    def read() -> None:
         if size and os.path.getsize(path) != size:
             raise DamagedFile(f"it has {os.path.getsize(path):,} bytes, and was written with {size:,}")
-        if expected := checksum_in(name):
-            if _checksum_of(path) != expected:
-                raise DamagedFile("its bytes do not match their checksum")
-        else:
+        if not (expected := checksum_in(name)):
             _check_pages(path, rows)
+        elif _checksum_of(path) != expected:
+            raise DamagedFile("its bytes do not match their checksum")
+
+    try:
+        from_disk(path, read)
     except FileNotFoundError:
         raise DamagedFile("it is missing") from None
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:

@@ -8,23 +8,34 @@ import random
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
-from deltalake import CommitProperties, DeltaTable, Schema
+from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, Schema
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.checksums import new_name
+from packlake._lake.index.engines import why_unwritable
 from packlake._lake.index.files import encode, read_index_file
-from packlake._lake.index.log import read_commit
-from packlake._lake.index.snapshot import (
+from packlake._lake.index.log import (
     INDEX,
+    MEND,
+    STATE,
+    UnreadableLog,
+    list_log,
+    log_name,
+    read_commit,
+    state_digest,
+    table_in_words,
+)
+from packlake._lake.index.merging import due_for_merging
+from packlake._lake.index.snapshot import (
     MIN_READER,
     MIN_WRITER,
     Snapshot,
@@ -32,10 +43,9 @@ from packlake._lake.index.snapshot import (
     has_table,
     is_lake,
     is_panic,
-    log_name,
     open_table,
+    replay,
     snapshot_of,
-    unreadable_index,
 )
 from packlake._lake.remote.retry import TryAgain
 from packlake._lake.schema import FORMAT_VERSION, SCHEMA
@@ -138,6 +148,11 @@ class Edit:
         for name in names:
             self.replace(name, self.read(name))
 
+    def merge(self, names: Collection[str]) -> None:
+        """Write the rows of these files again, as one."""
+        self.append(pa.concat_tables(map(self.read, names)))
+        self.removed.update(names)
+
     def discard(self) -> None:
         for name in self._written:
             self.snapshot.storage.remove(f"{self.snapshot.folder}/{name}")
@@ -150,27 +165,30 @@ class Edit:
 
 
 class Index:
-    """A writer's handle."""
+    """A writer's handle on the index, or on a cache's table."""
+
+    snapshot: Snapshot
 
     def __init__(self, storage: Storage, folder: str = INDEX) -> None:
-        self._storage, self._folder, self._can_commit = storage, folder, False
+        self._storage, self._folder = storage, folder
+        self._can_commit = self._has_committed = False
         try:
             self._options = storage.delta_options()
-            self._table = open_table(storage, None, folder)
-            self.snapshot = self._read()
+            self._open()
         except BaseException as error:
             _explain_panic(error)
             raise
 
     def refresh(self) -> None:
         if (options := self._storage.delta_options()) != self._options:  # credentials have been renewed
-            self._options, self._table = options, open_table(self._storage, None, self._folder)
+            self._options = options
+            self._open()
         try:
             self._storage.ask_delta(self._table.update_incremental)
-        except (DeltaError, OSError) as error:
-            raise unreadable_index(self._storage, error, self._folder) from None
-        if self._table.version() != self.snapshot.version:
-            self.snapshot = self._read()
+            if self._table.version() != self.snapshot.version:
+                self.snapshot = self._read()
+        except (DeltaError, OSError, UnreadableLog):
+            self._open()
 
     def check_commits(self) -> None:
         """For a writer to call before it writes packs."""
@@ -184,7 +202,10 @@ class Index:
         return self.snapshot.vacuum_cutoff_ms != since.vacuum_cutoff_ms
 
     def transact(self, command: str, prepare: Callable[[Edit], None]) -> None:
-        """Commit what `prepare` writes. If another writer gets in first, `prepare` runs again on the new version."""
+        """Commit what `prepare` writes. If another writer gets in first, `prepare` runs again on the new version.
+
+        The first commit of a handle also merges small index files once they are many, so that they never pile up.
+        """
         for attempt in range(_ATTEMPTS):
             self.refresh()
             edit = Edit(self.snapshot)
@@ -194,59 +215,100 @@ class Index:
                 if edit.is_empty:
                     return
                 self.check_commits()
+                if edit.added and not self._has_committed and (crowd := due_for_merging(edit.snapshot, edit.removed)):
+                    edit.merge(crowd)
             except BaseException as error:
                 edit.discard()
                 if isinstance(error, PacklakeError) and self.was_vacuumed(edit.snapshot):
                     continue
                 raise
             if self._try_commit(command, edit):
+                self._has_committed = True
                 return
             edit.discard()
             time.sleep(random.SystemRandom().uniform(0, min(2.0, 0.02 * 2**attempt)))
         raise PacklakeError(f"Other writers kept changing the lake {self._storage.root}. Run this again.")
 
+    def _open(self) -> None:
+        try:
+            self._table = open_table(self._storage, None, self._folder)
+            self.snapshot = self._read()
+        except UnreadableLog as failure:
+            replay(self._storage, None, self._folder, snapshot_of, failure)  # proves that no checkpoint is needed
+            for name in (_last_checkpoint(self._folder), *list_log(self._storage, self._folder).checkpoints):
+                self._storage.delete(name)
+            self._table = open_table(self._storage, None, self._folder)
+            self.snapshot = self._read()
+
     def _read(self) -> Snapshot:
         snapshot = snapshot_of(self._storage, self._table, self._folder)
         check_format(self._storage, snapshot.properties, MIN_WRITER)
+        if reason := why_unwritable(self._table, snapshot.schema):
+            raise PacklakeError(
+                f"{table_in_words(self._storage, self._folder)} {reason}, whose rules for writers packlake does not "
+                "follow. It can still be read. To change it, undo that with the program that did it."
+            )
         return snapshot
 
     def _try_commit(self, command: str, edit: Edit) -> bool:
+        """Commit an edit, after the commits that must come before it. False if another writer has got in between."""
         before, table = edit.snapshot, self._table
-        version, summary = before.version + 1, {"command": command, **edit.summary}
         schema, write = Schema.from_arrow(edit.schema), table.create_write_transaction
+        set_properties = partial(table.alter.set_table_properties, raise_if_not_exists=False)
+        steps = [
+            _Step(partial(table.alter.set_column_metadata, column, marks), {"command": MEND, "column": column})
+            for column, marks in before.lost_marks.items()
+        ]
+        if before.lost_properties:
+            steps.append(_Step(partial(set_properties, before.lost_properties), {"command": MEND}))
+        columns = edit.schema.names
         if edit.properties:
-            change = partial(table.alter.set_table_properties, edit.properties, raise_if_not_exists=False)
+            change = partial(set_properties, edit.properties)
         elif edit.removed == set(before.files) and edit.schema != before.schema:
             # Only an overwrite changes files and schema in one commit.
             change = partial(write, [*edit.added], "overwrite", schema)
         else:
             if new_fields := [field for field in edit.schema if field.name not in before.schema.names]:
                 add = partial(table.alter.add_columns, Schema.from_arrow(pa.schema(new_fields)).fields)
-                names = [field.name for field in new_fields]
-                if not self._commit(version, {"command": command, "new_columns": names}, add):
-                    return False
-                if table.version() != version:  # it went through, but the handle has not learnt so
-                    return False
-                version += 1
+                summary = {"command": command, "new_columns": [field.name for field in new_fields]}
+                steps.append(_Step(add, summary, state_digest(before.sizes, columns, before.properties)))
             now = int(time.time() * 1000)
             removals = [RemoveAction(name, True, now, size=before.sizes[name]) for name in edit.removed]
             change = partial(write, [*edit.added, *removals], "append", schema)
-        if not self._commit(version, summary, change):
-            return False
+        sizes = {name: size for name, size in before.sizes.items() if name not in edit.removed}
+        sizes |= {added.path: added.size for added in edit.added}
+        state = state_digest(sizes, columns, before.properties | edit.properties)
+        steps.append(_Step(change, {"command": command, **edit.summary}, state))
+        for version, step in enumerate(steps, before.version + 1):
+            # A step may have gone through without the handle learning so.
+            if table.version() != version - 1 or not self._commit(version, step):
+                return False
         self.refresh()
         return True
 
-    def _commit(self, version: int, summary: dict[str, Any], change: Callable[..., object]) -> bool:
+    def _commit(self, version: int, step: _Step) -> bool:
         """False if another writer has taken the version."""
         token = uuid.uuid4().hex
-        metadata: dict[str, Any] = {"packlake": summary | {"token": token}}
-        write = partial(change, commit_properties=CommitProperties(max_commit_retries=0, custom_metadata=metadata))
+        metadata = {"packlake": step.summary | {"token": token}} | ({STATE: step.state} if step.state else {})
+        write = partial(
+            step.change,
+            commit_properties=CommitProperties(max_commit_retries=0, custom_metadata=metadata),
+            post_commithook_properties=PostCommitHookProperties(cleanup_expired_logs=False),
+        )
         went_well = _write_commit(self._storage, write, partial(self._storage.stat, log_name(version, self._folder)))
         # An error may have come after the commit itself: from a lost reply, or from writing a checkpoint.
         if not went_well and read_commit(self._storage, version, self._folder).token != token:
             return False
         _sync_commit(self._storage, self._folder, version)
         return True
+
+
+class _Step(NamedTuple):
+    """One of the commits that an edit takes."""
+
+    change: Callable[..., object]
+    summary: dict[str, Any]
+    state: str | None = None
 
 
 def _write_commit(storage: Storage, write: Callable[[], object], is_taken: Callable[[], object]) -> bool:
@@ -269,6 +331,10 @@ def _write_commit(storage: Storage, write: Callable[[], object], is_taken: Calla
         raise _cannot_commit(storage, error) from None
 
 
+def _last_checkpoint(folder: str) -> str:
+    return f"{folder}/_delta_log/_last_checkpoint"
+
+
 def _rewrite_if_reshaped(edit: Edit) -> None:
     """Delta wants every file in the table's types, so widening or dropping a column rewrites them all."""
     types = {field.name: field.type for field in edit.schema}
@@ -280,7 +346,7 @@ def _sync_commit(storage: Storage, folder: str, version: int) -> None:
     """With the checkpoint that Delta writes now and then: an empty one after a power cut would hide the lake."""
     if not storage.is_remote:
         checkpoint = log_name(version, folder).replace(".json", ".checkpoint.parquet")
-        for name in (checkpoint, f"{folder}/_delta_log/_last_checkpoint") if storage.stat(checkpoint) else ():
+        for name in (checkpoint, _last_checkpoint(folder)) if storage.stat(checkpoint) else ():
             storage.sync(name)
         storage.sync(log_name(version, folder))
 

@@ -9,8 +9,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,21 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, StorageFailure, check_whole, did_you_mean, listed
-from packlake._lake.index import checksums
+from packlake._lake.index import checksums, engines
+from packlake._lake.index.log import (
+    INDEX,
+    MEND,
+    Commit,
+    UnreadableLog,
+    commits_back_from,
+    list_log,
+    log_name,
+    read_commit,
+    state_digest,
+    table_in_words,
+    unreadable_index,
+)
+from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.remote.secrets import dumps_for_worker
 from packlake._lake.schema import FORMAT_VERSION
 from packlake._lake.store import cache
@@ -28,11 +43,10 @@ from packlake._lake.store.storage import Storage
 if TYPE_CHECKING:
     from deltalake import DeltaTable
 
+_Reading = Callable[[Storage, "DeltaTable", str], "Snapshot"]
+
 MIN_READER, MIN_WRITER = "packlake.minReaderVersion", "packlake.minWriterVersion"
 VACUUM_CUTOFF, OLDEST_VERSION, TAGS = "packlake.vacuumCutoff", "packlake.oldestVersion", "packlake.tags"
-
-INDEX = "index"
-"""The folder of the samples' table. Each cache of tensors is a table of the same make in another."""
 
 _DOWNLOADS, _DOWNLOAD_BYTES = 8, 16 << 20
 
@@ -60,13 +74,17 @@ class Snapshot:
     sizes: dict[str, int] = field(default_factory=dict)
     """Index file → its bytes."""
     folder: str = INDEX
+    lost_properties: dict[str, str] = field(default_factory=dict)
+    """Those of `properties` that another engine has rolled back in the log. The next write puts them back."""
+    lost_marks: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Likewise the field metadata of `schema`, by column."""
 
     @property
     def paths(self) -> list[str]:
         """Where the index files lie on this machine. Each has been checked."""
         if not self.storage.is_remote and sum(self.sizes.values()) < _DOWNLOAD_BYTES:
             return list(map(self.path_of, self.files))
-        with ThreadPoolExecutor(_DOWNLOADS) as pool:
+        with RequestThreads(_DOWNLOADS) as pool:
             return list(pool.map(self.path_of, self.files))
 
     @property
@@ -81,6 +99,11 @@ class Snapshot:
     @property
     def tags(self) -> dict[str, int]:
         return json.loads(self.properties.get(TAGS, "{}"))
+
+    def is_latest(self) -> bool:
+        """Whether no commit has followed. A clean-up of the log may have removed the next, but then this one too."""
+        this, following = (log_name(self.version + step, self.folder) for step in (0, 1))
+        return not self.storage.stat(following) and bool(self.storage.stat(this))
 
     def keeps(self, version: int) -> bool:
         return version >= self.oldest_version or version in self.tags.values()
@@ -160,16 +183,12 @@ class Snapshot:
         )
 
 
-def log_name(version: int, folder: str = INDEX) -> str:
-    return f"{folder}/_delta_log/{version:020d}.json"
-
-
 def is_lake(storage: Storage) -> bool:
     return has_table(storage, INDEX)
 
 
 def has_table(storage: Storage, folder: str) -> bool:
-    return bool(storage.stat(log_name(0, folder), first=True) or storage.stat(f"{folder}/_delta_log/_last_checkpoint"))
+    return bool(storage.stat(log_name(0, folder), first=True) or list_log(storage, folder).commits)
 
 
 def read_snapshot(storage: Storage, version: int | str | None = None, folder: str = INDEX) -> Snapshot:
@@ -178,15 +197,53 @@ def read_snapshot(storage: Storage, version: int | str | None = None, folder: st
         raise PacklakeError(f"There is no lake at {storage.root}. Make one with: packlake ingest LAKE SOURCE")
     if not _forked_after_delta:
         try:
-            latest = snapshot_of(storage, open_table(storage, None, folder), folder)
-            number = latest.version if version is None else latest.resolve(version)
-            if number == latest.version:
-                return latest
-            return snapshot_of(storage, open_table(storage, number, folder), folder)
+            return _read_version(storage, version, folder)
         except BaseException as error:
             if not is_panic(error):  # a panic: forked before packlake was imported
                 raise
     return _read_in_subprocess(storage, version, folder)
+
+
+def _read_version(storage: Storage, version: int | str | None, folder: str) -> Snapshot:
+    """An earlier version still opens when the latest is refused."""
+    if version is not None:
+        is_tag = isinstance(version, str) and not version.isdecimal()
+        version = _through_log(storage, None, folder, _with_history if is_tag else _as_logged).resolve(version)
+    return _through_log(storage, version, folder, snapshot_of)
+
+
+def _through_log(storage: Storage, version: int | None, folder: str, read: _Reading) -> Snapshot:
+    try:
+        return read(storage, open_table(storage, version, folder), folder)
+    except UnreadableLog as failure:
+        return replay(storage, version, folder, read, failure)
+
+
+def replay(storage: Storage, version: int | None, folder: str, read: _Reading, failure: UnreadableLog) -> Snapshot:
+    """Read a version from the commits alone, after `failure` with the checkpoints, which only repeat the commits.
+
+    It returns only if every commit is there. Otherwise its error names the file at fault, if that can be told.
+    """
+    from deltalake import DeltaTable
+    from deltalake.exceptions import DeltaError
+
+    log = list_log(storage, folder)
+    last = max([0, *log.commits, *log.checkpoints.values()]) if version is None else version
+    checkpoints = sorted(name for name, number in log.checkpoints.items() if number <= last)
+    if checkpoints and log.commits[:1] != [0]:
+        deque(commits_back_from(storage, last, folder, log.checkpoints[checkpoints[-1]] + 1), maxlen=0)
+        raise UnreadableLog(f"{failure} Its checkpoint {checkpoints[-1]} may be damaged: restore that from a copy.")
+    if log.commits[:1] > [last]:
+        raise UnreadableLog(f"{table_in_words(storage, folder)} has lost version {last} to Delta's log clean-up.")
+    deque(commits_back_from(storage, last, folder, 0), maxlen=0)
+    with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as copy:
+        Path(copy, "_delta_log").mkdir()
+        for number in range(last + 1):
+            Path(copy + log_name(number, "")).write_bytes(storage.read(log_name(number, folder)))
+        try:
+            return read(storage, DeltaTable(copy), folder)
+        except DeltaError:
+            raise failure from None
 
 
 def is_panic(error: BaseException) -> bool:
@@ -199,33 +256,108 @@ def open_table(storage: Storage, version: int | None = None, folder: str = INDEX
 
     try:
         return storage.ask_delta(partial(DeltaTable, storage.path(folder), version, storage.delta_options()))
-    except StorageFailure:
+    except PacklakeError:
         raise
     except Exception as error:
         raise unreadable_index(storage, error, folder) from None
 
 
-def unreadable_index(storage: Storage, reason: object, folder: str = INDEX) -> PacklakeError:
-    what = "index" if folder == INDEX else f"table {folder}"
-    return PacklakeError(f"The {what} of the lake {storage.root} cannot be read: {storage.redact(reason)}")
-
-
 def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Snapshot:
-    metadata = table.metadata()
+    """Return the version that `table` is at, unless its log is damaged or packlake would misread it."""
+    snapshot = _as_logged(storage, table, folder)
+    ours, later = _last_commit_of_ours(snapshot)
+    snapshot = _mended(snapshot, ours, later)
+    reason = engines.why_unreadable(table, snapshot.files, snapshot.schema, is_cache=folder != INDEX)
+    is_vouched_for = ours and ours.state and not later  # its writer has looked
+    if (
+        not (reason or is_vouched_for)
+        and folder == INDEX
+        and not all(map(checksums.OUR_FILE.fullmatch, snapshot.files))
+    ):
+        entry = cache.entry("rows of other engines", snapshot.table_id, sorted(snapshot.files))
+        reason = cache.fill(entry, lambda _: {"reason": engines.why_not_samples(snapshot.paths)})["reason"]
+    if reason:
+        remedy = "Undo that with the program that did it."
+        if ours and later:
+            remedy += (
+                f' In deltalake, DeltaTable("{storage.path(folder)}").restore({ours.version}) returns to the last '
+                "version that packlake wrote."
+            )
+        raise PacklakeError(f"{table_in_words(storage, folder)} {reason}. {remedy}")
+    return snapshot
+
+
+def _with_history(storage: Storage, table: DeltaTable, folder: str) -> Snapshot:
+    snapshot = _as_logged(storage, table, folder)
+    return _mended(snapshot, *_last_commit_of_ours(snapshot))
+
+
+def _as_logged(storage: Storage, table: DeltaTable, folder: str) -> Snapshot:
+    """Return what Delta says of the version that `table` is at."""
+    try:
+        metadata = table.metadata()
+        added = pa.table(storage.ask_delta(table.get_add_actions)).select(
+            ["modification_time", "path", "num_records", "size_bytes"]
+        )
+        files = sorted(zip(*(column.to_pylist() for column in added.columns), strict=True))
+        schema = pa.schema(table.schema().to_arrow())
+    except StorageFailure:
+        raise
+    except Exception as error:
+        raise unreadable_index(storage, error, folder) from None
     properties = dict(metadata.configuration)
-    check_format(storage, properties, MIN_READER)
-    added = pa.table(table.get_add_actions()).select(["modification_time", "path", "num_records", "size_bytes"])
-    files = sorted(zip(*(column.to_pylist() for column in added.columns), strict=True))
-    schema = pa.schema(table.schema().to_arrow())
     rows = {name: count or 0 for _, name, count, _ in files}
     sizes = {name: size for _, name, _, size in files}
+    check_format(storage, properties, MIN_READER)
     return Snapshot(storage, str(metadata.id), table.version(), schema, rows, properties, sizes, folder)
+
+
+def _last_commit_of_ours(snapshot: Snapshot) -> tuple[Commit | None, list[Commit]]:
+    """Check the log, and return packlake's last commit and those of other programs since, newest first.
+
+    As a rule that takes one read, since each of our commits has a digest of the version that it makes.
+    """
+    storage, folder = snapshot.storage, snapshot.folder
+    newest = read_commit(storage, snapshot.version, folder)
+    if newest.state:
+        if newest.state != state_digest(snapshot.sizes, snapshot.schema.names, snapshot.properties):
+            reason = (
+                f"its log no longer gives what version {newest.version} held. Restore {folder}/_delta_log from a copy."
+            )
+            raise unreadable_index(storage, reason, folder)
+        return newest, []
+    log = list_log(storage, folder)
+    checkpoint = max((number for number in log.checkpoints.values() if number <= snapshot.version), default=-1)
+    ours, later = None, []
+    for commit in commits_back_from(storage, snapshot.version, folder, log.commits[0]):
+        if not ours and commit.token and commit.command != MEND:
+            ours = commit
+        elif not ours:
+            later.append(commit)
+        if ours and commit.version <= checkpoint + 1:
+            break
+    return ours, later
+
+
+def _mended(snapshot: Snapshot, ours: Commit | None, later: list[Commit]) -> Snapshot:
+    """Delta's restore rolls back the tags and a vacuum's cutoff, and an overwrite may drop the marks of columns."""
+    if not ours or not any(commit.changes_metadata for commit in later):
+        return snapshot
+    before = _through_log(snapshot.storage, ours.version, snapshot.folder, _as_logged)
+    names = before.properties.keys() & {TAGS, VACUUM_CUTOFF, OLDEST_VERSION}
+    lost = {name: before.properties[name] for name in names if snapshot.properties.get(name) != before.properties[name]}
+    is_restored = any(commit.command == "RESTORE" for commit in later)  # then the marks are those of that version
+    marks = {} if is_restored else engines.lost_marks(before.schema, snapshot.schema)
+    schema = engines.with_marks(snapshot.schema, marks)
+    return replace(
+        snapshot, schema=schema, properties=snapshot.properties | lost, lost_properties=lost, lost_marks=marks
+    )
 
 
 def check_format(storage: Storage, properties: dict[str, str], which: str) -> None:
     needed = properties.get(which, "")
     if not needed.isdecimal():
-        raise PacklakeError(f"{storage.root} holds a Delta table that is not a packlake index. Choose another folder.")
+        raise UnreadableLog(f"{storage.root} holds a Delta table that is not a packlake index. Choose another folder.")
     if int(needed) > FORMAT_VERSION:
         raise PacklakeError(
             f"{'Reading' if which == MIN_READER else 'Writing to'} the lake {storage.root} needs stored format "

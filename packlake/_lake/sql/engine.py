@@ -116,15 +116,16 @@ def _create_view(db: Connection, view: str, snapshot: Snapshot, reveal: Sequence
     rows = f"SELECT *, NULL::VARCHAR AS _file, NULL::BIGINT AS _row FROM _{view}_schema"
     paths = snapshot.paths
     patterns = list(map(glob.escape, paths))  # DuckDB takes every path for a pattern
+    # Files that have a checksum were written without NaN. Statistics do not tell of it, so DuckDB must be warned.
+    may_hold_nan = not all(map(checksum_in, snapshot.files))
     if paths:
         prefix = paths[0].removesuffix(next(iter(snapshot.files)))
         rows += (
             f" UNION ALL BY NAME SELECT *, substr(_path, {len(prefix) + 1}) AS _file, file_row_number AS _row"
             f" FROM read_parquet([{', '.join(map(literal, patterns))}], union_by_name = true,"
-            " hive_partitioning = false, filename = '_path')"
+            f" hive_partitioning = false, filename = '_path', can_have_nan = {may_hold_nan})"
         )
     values = {name: quote(name) for name in [*visible(snapshot.schema), *reveal]}
-    may_hold_nan = not all(map(checksum_in, snapshot.files))  # the files that have a checksum were written without
     for field in snapshot.schema:
         if field.name in values and may_hold_nan:
             values[field.name] = _without_nan(quote(field.name), field.type)

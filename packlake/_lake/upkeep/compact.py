@@ -13,9 +13,12 @@ import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_folders
+from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.files import read_index_file
-from packlake._lake.index.snapshot import INDEX, Snapshot
+from packlake._lake.index.log import INDEX
+from packlake._lake.index.merging import groups_to_compact
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, LOCATOR, blob_fields, is_locator, locators_in, visible
 from packlake._lake.sql.engine import quote
 from packlake._lake.store import packs
@@ -32,7 +35,6 @@ from packlake._lake.upkeep.references import (
 )
 from packlake._lake.upkeep.suspects import leave_note
 
-_INDEX_FILE_ROWS, _INDEX_FILE_BYTES = 250_000, 64 << 20
 # One commit moves this much. A kill loses no more, and each commit rewrites the index files that it touches.
 _ROUND_BYTES, _ROUND_BLOBS = 16 << 30, 400_000
 _ATTEMPTS = 10
@@ -171,8 +173,8 @@ def _move(index: Index, names: list[str], report: CompactReport, finished: set[s
 def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tuple[pa.Table, list[Row]]:
     """Where each blob went, and the rows of those that are damaged. Captions and metadata come from the index."""
     schema = snapshot.schema
-    own = [name for name in visible(schema) if name not in (*BUILT_IN, *CAPTION_COLUMNS)]
-    pairs = ", ".join(f"{quote(name)} := {quote(name)}" for name in own if not is_locator(schema.field(name).type))
+    fields = [name for name in visible(schema) if name not in (*BUILT_IN, *CAPTION_COLUMNS)]
+    pairs = ", ".join(f"{quote(name)} := {quote(name)}" for name in fields if not is_locator(schema.field(name).type))
     metadata = f"json_merge_patch('{{}}', to_json(struct_pack({pairs})))::VARCHAR" if pairs else "'{}'"
     sql = references_sql(schema, *((*CAPTION_COLUMNS, f"{metadata} AS metadata") if snapshot.folder == INDEX else ()))
     moved, damaged = [], []
@@ -222,24 +224,13 @@ def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
 
 
 def _merge_index_files(index: Index, report: CompactReport) -> None:
+    """Merge the small files, and write those again that have no checksum yet."""
     replaced, written = report.index_files_replaced, report.index_files_written
 
     def prepare(edit: Edit) -> None:
-        rows, sizes = edit.snapshot.files, edit.snapshot.sizes
-        groups: list[list[str]] = [[]]
-        for name in rows:
-            if rows[name] < _INDEX_FILE_ROWS // 2 and sizes[name] < _INDEX_FILE_BYTES // 2:
-                last = [*groups[-1], name]
-                if (
-                    sum(rows[one] for one in last) > _INDEX_FILE_ROWS
-                    or sum(sizes[one] for one in last) > _INDEX_FILE_BYTES
-                ):
-                    groups.append([])
-                groups[-1].append(name)
-        for group in groups:
-            if len(group) > 1:
-                edit.append(pa.concat_tables(map(edit.read, group)))
-                edit.removed.update(group)
+        for group in groups_to_compact(edit.snapshot):
+            edit.merge(group)
+        edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed and not checksum_in(name)])
         report.index_files_replaced, report.index_files_written = (
             replaced + len(edit.removed),
             written + len(edit.added),

@@ -10,6 +10,7 @@ import pyarrow as pa
 from packlake._lake.derived.table import PRUNED_FOR, remove_entries
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import read_snapshot
+from packlake._lake.upkeep.needs import tagged_snapshot
 from packlake._lake.upkeep.references import connect_table
 
 
@@ -22,7 +23,7 @@ def prune(cache: Index) -> int:
         lake = read_snapshot(edit.snapshot.storage)  # after the cache, so that it has the media of every entry
         files, sizes = dict(lake.files), dict(lake.sizes)
         for version in set(lake.tags.values()):
-            tagged = read_snapshot(lake.storage, version)
+            tagged = tagged_snapshot(lake, version)
             files, sizes = files | tagged.files, sizes | tagged.sizes
         hashes = replace(lake, schema=pa.schema([lake.schema.field("hash")]), files=files, sizes=sizes)
         with connect_table(edit.snapshot, reveal=("_file", "_row"), earlier=hashes) as db:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import groupby
@@ -14,6 +14,7 @@ import pyarrow as pa
 
 from packlake._lake.index.arrays import with_items
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import LOCATOR, SCHEMA, blob_fields, is_list
 from packlake._lake.sql.engine import Connection, connect, literal, quote
 from packlake._lake.store.blobs import checksum, mismatch
@@ -78,7 +79,7 @@ def read_checked(storage: Storage, rows: Iterable[Row]) -> Iterator[tuple[list[R
         ]
 
     waiting: deque[Future[list[tuple[list[Row], bytes | str]]]] = deque()
-    with ThreadPoolExecutor(_READERS) as pool:
+    with RequestThreads(_READERS) as pool:
         for _, of_pack in groupby(rows, key=lambda row: row["pack"]):
             sharing: dict[Range, dict[int, list[Row]]] = {}
             for row in of_pack:

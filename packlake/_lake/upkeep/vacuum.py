@@ -1,30 +1,29 @@
 """Removing the files that no kept version needs.
 
+A file goes only if it is proved to be the lake's, by its name or by the log, and unused (see needs.py).
 The order is what makes it safe beside other writers: list the files, commit the cutoff, and only then delete.
 """
 
 from __future__ import annotations
 
+import os
 import re
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
-
+from packlake._errors import PacklakeError
 from packlake._lake.derived.table import DERIVED, cache_folders
+from packlake._lake.index.checksums import OUR_FILE
 from packlake._lake.index.commits import Edit, Index
-from packlake._lake.index.log import commits_back_from
-from packlake._lake.index.snapshot import INDEX, OLDEST_VERSION, VACUUM_CUTOFF, Snapshot, read_snapshot
-from packlake._lake.schema import blob_fields, locators_in
+from packlake._lake.index.log import INDEX
+from packlake._lake.index.snapshot import OLDEST_VERSION, VACUUM_CUTOFF, Snapshot
+from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.store.storage import PROBE_PREFIX, Storage
+from packlake._lake.upkeep.needs import Needs, packs_of_stray_files
 from packlake._lake.upkeep.suspects import NOTES, note_name
 
-_OURS = re.compile(
-    rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|({INDEX}|{DERIVED}/[^/]+)/part-[^/]+\.parquet|{PROBE_PREFIX}[^/]+"
+_NAMED_BY_US = re.compile(
+    rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|({INDEX}|{DERIVED}/[^/]+)/{OUR_FILE.pattern}|{PROBE_PREFIX}[^/]+"
 )
 _CLOCK_SKEW_MS = 15 * 60_000
 _DELETERS = 16
@@ -44,29 +43,32 @@ class VacuumReport:
 
 def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | None = None) -> VacuumReport:
     """`only` limits it to the files that a dry run has shown."""
-    index, report = Index(storage), VacuumReport()
-    packs_of: dict[str, set[str]] = {}  # by index file, so that a retry reads only the new ones
+    index, report, needs = Index(storage), VacuumReport(), Needs()
 
     def prepare(edit: Edit) -> None:
         nonlocal report
         snapshot = edit.snapshot
         found = {name: stat for top in ("packs", INDEX, DERIVED) for name, stat in storage.files(top).items()}
-        now = cutoff = int(time.time() * 1000) - int(keep_days * 86_400_000)
-        times = {name: stat.modified_ns // 1_000_000 for name, stat in found.items() if _OURS.fullmatch(name)}
-        if not keep_days:  # all that is there, also where the storage's clock is ahead of ours
-            cutoff = min(max([now, *times.values()]), now + _CLOCK_SKEW_MS)
-        sweep = _Sweep(cutoff, bool(keep_days), packs_of)
-        sweep.unneeded = {name for name, at in times.items() if at <= cutoff and (only is None or name in only)}
-        oldest = sweep.spare(snapshot)
         # After the listing: a cache that is younger than it has none of its files.
         caches = [Index(storage, folder) for folder in cache_folders(storage)]
-        ours = tuple(f"{cache.snapshot.folder}/" for cache in caches)
-        foreign = [name for name in found if name.startswith(f"{DERIVED}/") and not name.startswith(ours)]
-        sweep.unneeded -= {*foreign, *_packs_of_tables(storage, foreign)}
-        for cache in caches:
-            sweep.spare(cache.snapshot)
+        tables = [snapshot, *(cache.snapshot for cache in caches)]
+        logged = set[str]().union(*map(needs.removed_from, tables))
+        ours = [name for name in found if _NAMED_BY_US.fullmatch(name) or (name in logged and _is_data(name))]
+        times = {name: found[name].modified_ns // 1_000_000 for name in ours}
+        now = cutoff = int(time.time() * 1000) - int(keep_days * 86_400_000)
+        if not keep_days:  # all that is there, also where the storage's clock is ahead of ours
+            cutoff = min(max([now, *times.values()]), now + _CLOCK_SKEW_MS)
+        sweep = _Sweep(cutoff, bool(keep_days), needs)
+        sweep.unneeded = {name for name, at in times.items() if at <= cutoff and (only is None or name in only)}
+        oldest, *_ = [sweep.spare(table) for table in tables]
+        known = tuple(f"{table.folder}/" for table in tables)
+        stray = [name for name in found if name.startswith(f"{DERIVED}/") and not name.startswith(known)]
+        sweep.unneeded -= {*stray, *packs_of_stray_files(storage, stray)}
+        for table in tables:
+            needs.account_for(table, found)
+        _check_inside(storage, sweep.unneeded)
         for cache in caches if sweep.unneeded and not dry_run else ():
-            cache.transact("vacuum", lambda own: sweep.announce(own, sweep.spare(own.snapshot)))
+            cache.transact("vacuum", lambda change: sweep.announce(change, sweep.spare(change.snapshot)))
         files = sorted(sweep.unneeded)
         report = VacuumReport(files, sum(found[name].size for name in files), snapshot.oldest_version, dry_run)
         if files:
@@ -78,7 +80,7 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
     index.transact("vacuum", prepare)
     if report.files and not dry_run:
         notes = storage.files(NOTES).keys() & set(map(note_name, report.files))
-        with ThreadPoolExecutor(_DELETERS if storage.is_remote else 1) as pool:
+        with RequestThreads(_DELETERS if storage.is_remote else 1) as pool:
             list(pool.map(storage.delete, [*report.files, *notes]))
     return report
 
@@ -87,16 +89,13 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
 class _Sweep:
     cutoff_ms: int
     keeps_recent: bool
-    packs_of: dict[str, set[str]]
+    needs: Needs
     unneeded: set[str] = field(default_factory=set)
 
     def spare(self, latest: Snapshot) -> int:
         """Take what a table's kept versions need off the list. Returns the oldest of them that is not merely tagged."""
-        oldest, kept = _kept(latest, self.cutoff_ms if self.keeps_recent else None)
-        for name in kept.sizes:
-            if name not in self.packs_of:
-                self.packs_of[name] = _packs_in_index_file(kept, name)
-            self.unneeded -= {f"{kept.folder}/{name}", *self.packs_of[name]}
+        oldest, needed = self.needs.of(latest, self.cutoff_ms if self.keeps_recent else None)
+        self.unneeded -= needed
         return oldest
 
     def announce(self, edit: Edit, oldest: int) -> None:
@@ -108,40 +107,18 @@ class _Sweep:
         edit.properties = {VACUUM_CUTOFF: str(cutoff), OLDEST_VERSION: str(oldest)}
 
 
-def _kept(latest: Snapshot, cutoff_ms: int | None) -> tuple[int, Snapshot]:
-    """The version that was current at the cutoff, and the index files of it, of later ones and of the tagged."""
-    sizes, oldest = dict(latest.sizes), latest.version
-    if cutoff_ms is not None:
-        for commit in commits_back_from(latest.storage, latest.version, latest.folder):
-            oldest = commit.version
-            if commit.time_ms <= cutoff_ms or oldest <= latest.oldest_version:
-                break
-            sizes = commit.removed | sizes
-    for version in {version for version in latest.tags.values() if version < oldest}:
-        sizes |= read_snapshot(latest.storage, version).sizes
-    return oldest, replace(latest, sizes=sizes)
+def _is_data(name: str) -> bool:
+    return name.endswith(".parquet") and "/_delta_log/" not in name
 
 
-def _packs_in_index_file(kept: Snapshot, name: str) -> set[str]:
-    """By the file's own columns: it may have one that the lake has dropped since."""
-    try:
-        with pa.OSFile(kept.path_of(name)) as file:
-            return _packs_in(pq.ParquetFile(file, page_checksum_verification=True))
-    except (OSError, pa.ArrowInvalid) as error:
-        raise kept.unreadable(name, error) from None
-
-
-def _packs_of_tables(storage: Storage, files: list[str]) -> set[str]:
-    """A table under derived/ that has lost its log, or is another program's, keeps its blobs."""
-
-    def read(name: str) -> set[str]:
-        with storage.open(name) as file:
-            return _packs_in(pq.ParquetFile(file))
-
-    names = [name for name in files if name.endswith(".parquet") and "/_delta_log/" not in name]
-    return {pack for name in names for pack in storage.ask(partial(read, name))}
-
-
-def _packs_in(parquet: pq.ParquetFile) -> set[str]:
-    table = parquet.read([field.name for field in blob_fields(parquet.schema_arrow)])
-    return {pack for locators in locators_in(table) for pack in pc.unique(locators.field("pack")).to_pylist()}
+def _check_inside(storage: Storage, names: set[str]) -> None:
+    """A copy of a lake keeps its links, so what lies behind one may be needed by a lake that we cannot see."""
+    if storage.is_remote:
+        return
+    root = os.path.realpath(storage.root) + os.sep
+    for folder in sorted({os.path.dirname(name) for name in names}):
+        if not (target := os.path.realpath(storage.path(folder))).startswith(root):
+            raise PacklakeError(
+                f"{storage.path(folder)} leads through a link to {target}, which another lake may share, so nothing "
+                "was removed. Put the files inside the lake, or move the whole lake there and link to that."
+            )

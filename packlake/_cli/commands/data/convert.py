@@ -72,7 +72,7 @@ def convert(
 
 def _check_free(lake: str, out: Path, conversion: Conversion, overwrite: bool) -> None:
     import packlake
-    from packlake._lake.index.snapshot import log_name
+    from packlake._lake.index.log import log_name
     from packlake._lake.store.storage import Storage
 
     if out.is_dir() or not out.parent.is_dir():

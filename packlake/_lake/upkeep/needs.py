@@ -1,0 +1,142 @@
+"""Proving which files the kept versions of a table need. What cannot be proved stops a vacuum."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from packlake._errors import PacklakeError, StorageFailure, listed
+from packlake._lake.index.arrays import conform
+from packlake._lake.index.files import open_index_file
+from packlake._lake.index.log import INDEX, Commit, commits_back_from, table_in_words
+from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.schema import SCHEMA, blob_fields, locators_in, storable
+from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.storage import Stat, Storage
+
+
+class _Packs(NamedTuple):
+    """What the locators of one index file point to."""
+
+    named: set[str]
+    live_ends: dict[str, int]
+    """Pack → where the last blob of a live row ends in it."""
+
+
+@dataclass
+class Needs:
+    """Reads what each table needs. It remembers commits and index files, so that a retry reads only the new ones."""
+
+    _logs: dict[str, list[Commit]] = field(default_factory=dict)
+    _packs: dict[tuple[str, str], _Packs] = field(default_factory=dict)
+
+    def of(self, latest: Snapshot, cutoff_ms: int | None) -> tuple[int, set[str]]:
+        """Return the version that was current at the cutoff, and the files that it, later ones and the tagged need.
+
+        Without a cutoff that version is the latest. The files are relative to the lake.
+        """
+        sizes, oldest = dict(latest.sizes), latest.version
+        if cutoff_ms is not None:
+            for commit in self._log(latest):
+                oldest = commit.version
+                if commit.time_ms <= cutoff_ms or oldest <= latest.oldest_version:
+                    break
+                sizes = commit.removed | sizes
+            else:
+                raise PacklakeError(
+                    f"{table_in_words(latest.storage, latest.folder)} has lost its log before version {oldest}, as by "
+                    "Delta's log clean-up, so what running jobs still need is unknown and nothing was removed. "
+                    "Vacuum later, or with fewer --keep-days."
+                )
+        for version in {version for version in latest.tags.values() if version < oldest}:
+            sizes |= tagged_snapshot(latest, version).sizes
+        kept, needed = replace(latest, sizes=sizes), set[str]()
+        for name in sizes:
+            needed |= {f"{latest.folder}/{name}", *self._packs_of(kept, name).named}
+        return oldest, needed
+
+    def removed_from(self, latest: Snapshot) -> set[str]:
+        """Return the files, relative to the lake, that the log shows to have been the table's, whoever wrote them."""
+        return {f"{latest.folder}/{name}" for commit in self._log(latest) for name in commit.removed}
+
+    def account_for(self, latest: Snapshot, listing: Mapping[str, Stat]) -> None:
+        """Refuse if a pack of the latest version is missing or cut: an old one may then hold the last copy."""
+        ends: dict[str, int] = {}
+        for name in latest.files:
+            for pack, end in self._packs_of(latest, name).live_ends.items():
+                ends[pack] = max(end, ends.get(pack, 0))
+        stats = {pack: listing.get(pack) or latest.storage.stat(pack) for pack in ends if not is_linked(pack)}
+        if lost := sorted(pack for pack, stat in stats.items() if not stat or stat.size < ends[pack]):
+            remedy = "ingest their sources again or delete them" if latest.folder == INDEX else "derive them again"
+            raise PacklakeError(
+                f"{table_in_words(latest.storage, latest.folder)} needs {listed(lost, 3)}, which is missing or cut "
+                f"off, so nothing was removed. Restore it from a copy; or let packlake verify name the samples, and "
+                f"{remedy}."
+            )
+
+    def _log(self, latest: Snapshot) -> list[Commit]:
+        """Return every commit, newest first. A damaged one may hide rows, even where a checkpoint covers it."""
+        known = self._logs.get(latest.folder, [])
+        first = known[0].version + 1 if known else None
+        self._logs[latest.folder] = [*commits_back_from(latest.storage, latest.version, latest.folder, first), *known]
+        return self._logs[latest.folder]
+
+    def _packs_of(self, kept: Snapshot, name: str) -> _Packs:
+        if (kept.folder, name) not in self._packs:
+            with open_index_file(kept, name) as parquet:
+                main = "media" if kept.folder == INDEX else "tensors"
+                if main not in (column.name for column in blob_fields(parquet.schema_arrow)):
+                    raise kept.unreadable(name, f'it has no locators in "{main}"')
+                self._packs[kept.folder, name] = _packs_in(parquet)
+        return self._packs[kept.folder, name]
+
+
+def tagged_snapshot(latest: Snapshot, version: int) -> Snapshot:
+    """Read a tagged version, whose files must be known before anything is dropped."""
+    try:
+        return read_snapshot(latest.storage, version)
+    except StorageFailure:
+        raise
+    except PacklakeError as error:
+        tags = listed(name for name, number in latest.tags.items() if number == version)
+        raise PacklakeError(f"{error} To go on without that version, remove its tag: {tags}.") from None
+
+
+def packs_of_stray_files(storage: Storage, files: Iterable[str]) -> set[str]:
+    """Return the packs named by a table under derived/ that has lost its log, or is another program's."""
+
+    def read(name: str) -> set[str]:
+        with storage.open(name) as file:
+            try:
+                return _packs_in(pq.ParquetFile(file, page_checksum_verification=True)).named
+            except pa.ArrowInvalid as error:
+                raise PacklakeError(
+                    f"{storage.path(name)} may name packs, and cannot be read: {error} Move it out of the lake."
+                ) from None
+
+    names = [name for name in files if name.endswith(".parquet") and "/_delta_log/" not in name]
+    return {pack for name in names for pack in storage.ask(partial(read, name))}
+
+
+def _packs_in(parquet: pq.ParquetFile) -> _Packs:
+    """By the file's own columns: it may have one that the lake has dropped since."""
+    blobs = [pa.field(column.name, storable(column.name, column.type)) for column in blob_fields(parquet.schema_arrow)]
+    schema, found = pa.schema([*blobs, SCHEMA.field("_deleted")]), _Packs(set(), {})
+    for batch in parquet.iter_batches(columns=[name for name in schema.names if name in parquet.schema_arrow.names]):
+        rows = conform(pa.Table.from_batches([batch]), schema)
+        for locators in locators_in(rows):
+            # A row may also reach one of our packs as a linked file, by a path that ends alike.
+            packs = pc.unique(locators.field("pack")).drop_null().to_pylist()
+            found.named.update("/".join(pack.split("/")[-3:]) for pack in packs)
+        for locators in locators_in(rows.filter(pc.invert(pc.fill_null(rows["_deleted"], False)))):
+            ends = pc.add(locators.field("offset"), locators.field("size"))
+            spans = pa.table({"pack": locators.field("pack"), "end": ends}).drop_null()
+            for last in spans.group_by("pack").aggregate([("end", "max")]).to_pylist():
+                found.live_ends[last["pack"]] = max(last["end_max"], found.live_ends.get(last["pack"], 0))
+    return found
