@@ -18,12 +18,6 @@ WHITE: Colour = (255, 255, 255)
 _WHOLE_PIXELS, _STRIP_PIXELS = 32_000_000, 2_000_000
 _OVERSHOOT = 1.05  # what resizing or sharpening may add to white
 _PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
-# The code points of ITU-T H.273, by which AVIF and HEIC name their colours when they have no profile.
-_HDR_TRANSFERS = (16, 18)
-_PRIMARIES_TO_SRGB = {
-    9: ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)),  # BT.2020
-    12: ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983)),  # Display P3
-}
 
 
 def checked_colour(colour: object) -> Colour:
@@ -86,21 +80,20 @@ def _flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
 
 
 def from_coded(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
-    """HDR is tone-mapped as in videos, and wide primaries are converted."""
-    if transfer not in _HDR_TRANSFERS and primaries not in _PRIMARIES_TO_SRGB:
-        return image
-    pixels = np.asarray(image.convert("RGB"))
-    if transfer in _HDR_TRANSFERS:
-        from packlake._media.video.decode.tonemap import tone_map
+    """Return an AVIF or HEIC picture in sRGB, given the code points of ITU-T H.273 by which it names its colours.
 
-        planes = [pixels[:, :, channel].astype(np.uint16) << 4 for channel in range(3)]
-        pixels = np.stack(tone_map(planes, transfer, primaries), axis=-1)
+    HDR is tone-mapped and wide primaries are converted, as in videos.
+    """
+    from packlake._media.video.decode import tonemap  # a run over other images need not load FFmpeg
+
+    if transfer not in tonemap.HDR_TRANSFERS and primaries not in tonemap.WIDE_PRIMARIES:
+        return image
+    planes = list(np.asarray(image.convert("RGB")).transpose(2, 0, 1))
+    if transfer in tonemap.HDR_TRANSFERS:
+        planes = tonemap.tone_map([plane.astype(np.uint16) << 4 for plane in planes], transfer, primaries)
     else:
-        levels = np.arange(256, dtype=np.float32) / 255
-        linear = np.where(levels <= 0.04045, levels / 12.92, ((levels + 0.055) / 1.055) ** 2.4)
-        light = linear[pixels] @ np.array(_PRIMARIES_TO_SRGB[primaries], np.float32).T
-        pixels = np.searchsorted((linear[1:] + linear[:-1]) / 2, light).astype(np.uint8)
-    converted = Image.fromarray(pixels)
+        planes = tonemap.to_srgb_primaries(planes, primaries)
+    converted = Image.fromarray(np.stack(planes, axis=-1))
     if image.has_transparency_data:
         converted.putalpha(image.convert("RGBA").getchannel("A"))
     return converted

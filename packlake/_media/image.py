@@ -175,11 +175,11 @@ def is_turned_outside_exif(data: bytes) -> bool:
 
 
 def may_have_frames(data: bytes) -> bool:
-    """Whether a GIF, PNG or WebP file may be an animation. It takes only a glance, and is false for most stills."""
+    """Whether a GIF, PNG, WebP or AVIF file may be an animation. It is quick, and false for most stills."""
     name = image_format(data)
     if name == "webp":
         return data[12:16] == b"VP8X" and b"ANIM" in data
-    return name == "gif" or (name == "png" and png.has_animation_chunk(data))
+    return name == "gif" or data[4:12] == b"ftypavis" or (name == "png" and png.has_animation_chunk(data))
 
 
 def jpeg_header(data: bytes, crop: Crop | None) -> jpeg.Header | None:

@@ -12,6 +12,7 @@ from packlake._media.orientation import read_orientation, xmp_orientation
 from packlake._media.resample import Pixels
 
 _TEXT = (b"tEXt", b"zTXt", b"iTXt")
+_PICTURE, _ANIMATION = (b"IHDR", b"PLTE", b"tRNS", b"IDAT"), (b"acTL", b"fcTL", b"fdAT", b"IEND")
 # Any other chunk may change the pixels (tRNS, iCCP, acTL), or is rare enough to leave to Pillow.
 _HARMLESS = {b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"tEXt", b"sRGB", b"gAMA", b"cHRM", b"bKGD"}
 _EIGHT_BIT_RGB = b"\x08\x02"
@@ -42,16 +43,16 @@ def decode(data: bytes) -> Pixels | None:
     return cast(Pixels, frames[0].to_ndarray()) if frames and frames[0].format.name == "rgb24" else None
 
 
-def essential_chunks(data: bytes) -> bytes:
-    """Return the file with only the chunks that decide the pixels of its first picture.
+def essential_chunks(data: bytes, *, frames: bool = False) -> bytes:
+    """Return the file with only the chunks that decide the pixels of its first picture, or of all its `frames`.
 
     Pillow refuses a PNG for a wrong checksum on any chunk, and for the megabytes of text that image generators embed.
     """
-    view = memoryview(data)
+    view, wanted = memoryview(data), _PICTURE + _ANIMATION if frames else _PICTURE
     kept = [
         view[at:stop]
         for name, at, stop in _chunks(data)
-        if name in (b"IHDR", b"PLTE", b"tRNS", b"IDAT") or (name == b"iCCP" and _is_sound(view[at:stop]))
+        if name in wanted or (name == b"iCCP" and _is_sound(view[at:stop]))
     ]
     return b"".join([view[:8], *kept])
 

@@ -14,6 +14,7 @@ from PIL import Image, ImageFile
 from packlake._errors import BadSample
 from packlake._media import colour
 from packlake._media.image import decode_image, probe_image
+from packlake._media.video import probe_video
 from packlake._plan.crop import cover
 
 FAULTS = ROOT / "tests/data/faults"
@@ -153,3 +154,14 @@ def test_a_picture_that_is_converted_in_strips_has_the_same_pixels(monkeypatch, 
     monkeypatch.setattr(colour, "_WHOLE_PIXELS", 100)
     monkeypatch.setattr(colour, "_STRIP_PIXELS", 300)
     assert (whole(data) == expected).all()
+
+
+@pytest.mark.parametrize("kind", ["gif", "png"])
+def test_an_animation_is_checked_like_a_still(monkeypatch, kind):
+    monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+    data = encoded(NOISE, kind, save_all=True, append_images=[NOISE.rotate(180)])
+    with pytest.raises(BadSample):
+        probe_video(data[:-300])
+    monkeypatch.undo()
+    if kind == "png":
+        assert probe_video(data[:33] + chunk(b"pHYs", bytes(9))[:-4] + bytes(4) + data[33:]).frames == 2

@@ -10,9 +10,11 @@ from fractions import Fraction
 from itertools import accumulate
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from packlake._errors import BadSample
+from packlake._media import png
+from packlake._media.plugins import opener_of
 from packlake._media.video.decode.reading import Read, extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex, build_index
 from packlake._media.video.info import VideoInfo, check_size
@@ -21,16 +23,7 @@ from packlake._plan.crop import Crop
 
 # Browsers show a frame with a delay of 10 ms or less for 100 ms, and animations are made to look right in browsers.
 _IGNORED_DELAY_MS, _DEFAULT_DELAY_MS = 10, 100
-_PILLOW_ERRORS = (
-    OSError,
-    RuntimeError,
-    EOFError,
-    SyntaxError,
-    ValueError,
-    IndexError,
-    struct.error,
-    Image.DecompressionBombError,
-)
+_PILLOW_ERRORS = (OSError, RuntimeError, EOFError, SyntaxError, ValueError, IndexError, struct.error)
 
 
 def animation_format(head: bytes) -> str | None:
@@ -103,7 +96,8 @@ def _open(data: bytes, kind: str) -> Image.Image:
         check_size(*struct.unpack_from(">II", data, 16))
     elif data[12:16] == b"VP8X":
         check_size(int.from_bytes(data[24:27], "little") + 1, int.from_bytes(data[27:30], "little") + 1)
-    return Image.open(io.BytesIO(data), formats=[kind.upper()])
+    image: Image.Image = opener_of(kind)(io.BytesIO(png.essential_chunks(data, frames=True) if kind == "png" else data))
+    return image
 
 
 def _numbers(image: Image.Image) -> range:
@@ -123,5 +117,4 @@ def _damage_reported(kind: str) -> Iterator[None]:
     try:
         yield
     except _PILLOW_ERRORS as error:
-        detail = "" if isinstance(error, UnidentifiedImageError) else f" ({error})"
-        raise BadSample(f"the {kind} animation is truncated or damaged{detail}") from error
+        raise BadSample(f"the {kind} animation is truncated or damaged ({error})") from error
