@@ -6,13 +6,14 @@ import json
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import BadSample, PacklakeError
+from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, visible
 from packlake._lake.selection import Selection
 from packlake._lake.store.blobs import Locator, read_blob
@@ -87,7 +88,7 @@ class Samples:
         """In the selection's order, a little ahead of the writer."""
         waiting: deque[tuple[Future[Sample], int]] = deque()
         held = 0
-        with ThreadPoolExecutor(_THREADS, thread_name_prefix="packlake-export") as pool:
+        with RequestThreads(_THREADS, thread_name_prefix="packlake-export") as pool:
             for row in self._rows_of(source):
                 size = sum(one["size"] for name in ("media", *self.blob_columns) for one in as_list(row[name]))
                 while waiting and (held + size > _READ_AHEAD_BYTES or len(waiting) >= _READ_AHEAD_ROWS):
