@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import importlib
+import io
 import pkgutil
 import sys
 import warnings
@@ -82,4 +83,8 @@ def run() -> None:
     """As a program, which has its process to itself."""
     if sys.argv[1:] and sys.argv[1] in _WITHOUT_TORCH:
         go_without_pandas()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A file or a pipe gets UTF-8 and unchanged line ends whatever the locale, as annotate and ingest expect.
+        stored: dict[str, Any] = {} if sys.stdout.isatty() else {"encoding": "utf-8", "newline": "\n"}
+        sys.stdout.reconfigure(errors="backslashreplace", **stored)
     main()

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 
 from fixtures import AWKWARD, column, lake_of, photo_folder, run_python, write
 
@@ -33,6 +34,18 @@ def test_query_formats_keep_text_as_text(cli, tmp_path):
     assert list(csv.reader(io.StringIO(sheet)))[1] == ["in/0.jpg", "'=1+1", "-1", "[1, 2]"]
     cli("annotate", tmp_path / "lake", write(tmp_path, {"back.csv": sheet}) / "back.csv")
     assert list(column(lake, "caption").values()) == captions
+
+
+def test_query_writes_utf_8_in_any_locale(tmp_path):
+    lake_of(tmp_path, {"a.jpg": 1, "a.json": {"caption": "café 猫"}})
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
+    query = ("query", tmp_path / "lake", "SELECT caption FROM samples", "--format", "csv")
+    sheet = run_python("from packlake._cli import run; run()", *query, env=ascii_only, encoding="utf-8")
+    assert sheet == "caption\ncafé 猫\n"
+
+
+def test_sql_that_the_locale_could_not_decode_is_refused(cli, photos):
+    assert "UTF-8 locale" in cli("query", photos._storage.root, "caption = 'caf\udcc3\udca9'", code=1).stderr
 
 
 def test_annotate_query_and_info(cli, tmp_path):

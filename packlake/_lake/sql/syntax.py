@@ -42,6 +42,8 @@ def as_statement(db: Connection, sql: str | None) -> str:
     """A whole statement as it is, and a condition as the WHERE clause of one."""
     if sql is not None and not isinstance(sql, str):
         raise PacklakeError(f"SQL must be text, not {sql!r}.")
+    if sql and re.search(r"[\ud800-\udfff]", sql):  # how Python keeps the bytes that a locale has no letters for
+        raise PacklakeError("The SQL is not text in this system's encoding. Use a UTF-8 locale, or a .sql file.")
     if sql is None or not sql.strip():
         return "SELECT * FROM samples"
     filtered = "SELECT * FROM samples WHERE " + without_where(sql)
