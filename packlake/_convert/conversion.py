@@ -20,6 +20,9 @@ from packlake._load.recipes.toml import Table, read_text, read_toml
 
 _FACTS = "id, width, height, frames, fps, duration, captions"
 
+MADE_BY = "Made by packlake convert"
+"""How every recipe of convert's begins, which is what allows it to replace one."""
+
 
 class Conversion:
     """Whatever is wrong with the file is found when this is made, before anything is written."""
@@ -134,7 +137,7 @@ class Conversion:
         document = tomlkit.document()
         remarks = [f"Not carried over: {line}" for line in self.not_carried]
         remarks += [f"Differs: {line}" for line in self.differences]
-        for line in (f"Made by packlake convert from {self.config.name} ({self.trainer}).", *remarks):
+        for line in (f"{MADE_BY} from {self.config.name} ({self.trainer}).", *remarks):
             document.add(tomlkit.comment(re.sub(r"[\x00-\x1f\x7f]", " ", line)))
         document.add(tomlkit.nl())
         document.update(_inline(top))

@@ -248,12 +248,16 @@ def test_datasets_that_share_a_bucket_are_told(convert):
 def test_nothing_is_overwritten_unasked(convert, tmp_path):
     assert "recipe.toml exists" in convert(SIMPLE, ONE | {"recipe.toml": "mine"}, code=1)
     assert "trainer's own file" in convert(SIMPLE, {}, "--out", "dataset.toml", "--overwrite", code=1)
+    assert "no recipe that convert wrote" in convert(SIMPLE, {}, "--overwrite", code=1)
     assert (tmp_path / "recipe.toml").read_text() == "mine" and not (tmp_path / "lake").exists()
+    (tmp_path / "recipe.toml").unlink()
     convert(SIMPLE, {"i/b.jpg": 2, "i/b.txt": "b"}, "--out", "i/recipe.toml")
     assert len(Dataset.from_config("i/recipe.toml")) == 2
     assert "already has samples from i" in convert(SIMPLE, {}, "--out", "other.toml", code=1)
     (tmp_path / "i/b.jpg").unlink()
     assert "1 updated, 0 unchanged, 1 pruned" in convert(SIMPLE, {"i/a.txt": "edited"}, "--overwrite")
+    assert "--overwrite to replace" in convert(SIMPLE, {}, code=1)
+    convert(SIMPLE, {}, "--overwrite")
     assert uses() == {("i/a.jpg", "edited", "16x16"): 1}
 
 

@@ -158,6 +158,16 @@ def test_a_preview_replaces_only_a_preview(cli, photos, tmp_path, tiles):
     assert "cannot be written" in cli(*arguments, tmp_path / "no/p.png", code=1).stderr
 
 
+def test_a_file_that_appears_while_a_preview_is_drawn_stays(cli, photos, tmp_path, monkeypatch):
+    def sheet(*arguments):
+        write(tmp_path, {"p.png": "mine"})
+        return Image.new("RGB", (8, 8))
+
+    monkeypatch.setattr("packlake._view.contact_sheet.preview_sheet", sheet)
+    cli("preview", photos._storage.root, "--size", 8, "--out", tmp_path / "p.png", code=1)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
 def test_a_preview_reads_the_copies_that_the_recipe_names(cli, tmp_path, tiles):
     lake_of(tmp_path, {"a.png": encoded(Image.effect_noise((600, 600), 90), "png"), "a.txt": "a"})
     cli("shrink", tmp_path / "lake", "--size", 200, "--name", "small", "--quality", 20)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from packlake._cli.datasets import make_dataset
+from packlake._cli.files import replacing
 from packlake._cli.options import threads_option
 from packlake._cli.output import say
 from packlake._errors import PacklakeError, counted, listed
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 @click.option("--out", type=click.Path(path_type=Path), default="recipe.toml", show_default=True, help="The recipe.")
 @click.option("--root", type=click.Path(path_type=Path), metavar="FOLDER", help="Where CONFIG's paths start.")
 @click.option("--fps", type=click.FloatRange(0.001, 1000), metavar="FPS", help="The model's rate, for source_fps.")
-@click.option("--overwrite", is_flag=True, help="Replace the recipe, and the lake's sources of the same names.")
+@click.option("--overwrite", is_flag=True, help="Replace its recipe, and the lake's sources of the same names.")
 @threads_option
 def convert(
     lake: str, config: Path, out: Path, root: Path | None, fps: float | None, overwrite: bool, threads: int | None
@@ -54,11 +55,8 @@ def convert(
     _say_all("Rejected", rejected)
     _say_all("Not taken in", conversion.skipped)
     text = conversion.recipe(packlake.open(lake), _seen_from(out, lake))
-    try:
-        with open(out, "w" if overwrite else "x", encoding="utf-8") as file:
-            file.write(text)
-    except OSError as error:
-        raise PacklakeError(f"{out} cannot be written: {error.strerror}.") from None
+    with replacing(out, lambda path: _check_recipe(path, overwrite)) as draft:
+        draft.write_text(text, encoding="utf-8")
     _say_all("Not carried over", conversion.not_carried)
     _say_all(f"Differs from {conversion.trainer}", conversion.differences)
     if conversion.trainer == "sd-scripts":
@@ -79,17 +77,26 @@ def _check_free(lake: str, out: Path, conversion: Conversion, overwrite: bool) -
         raise PacklakeError(f"{out} cannot be written. Give --out the name of a file, in a folder that exists.")
     if out.exists() and out.samefile(conversion.config):
         raise PacklakeError(f"{out} is the trainer's own file. Give --out another name.")
-    if overwrite:
-        return
-    if os.path.lexists(out):
-        raise PacklakeError(f"{out} exists. Give --out another name, or --overwrite to replace it.")
-    if Storage.at(lake).stat(log_name(0)):
+    _check_recipe(out, overwrite)
+    if not overwrite and Storage.at(lake).stat(log_name(0)):
         present = set(packlake.open(lake).sql("SELECT DISTINCT source FROM samples")["source"])
         if taken := [source.name for source in conversion.sources if source.name in present]:
             raise PacklakeError(
                 f"The lake already has samples from {listed(taken)}. If those are the same files, --overwrite brings "
                 "them up to date; if not, use another lake."
             )
+
+
+def _check_recipe(out: Path, overwrite: bool) -> None:
+    from packlake._convert.conversion import MADE_BY
+
+    if not out.exists():
+        return
+    with out.open(encoding="utf-8-sig", errors="replace") as file:
+        if not file.readline(100).startswith(f"# {MADE_BY}"):
+            raise PacklakeError(f"{out} exists and is no recipe that convert wrote. Give --out another name.")
+    if not overwrite:
+        raise PacklakeError(f"{out} exists. Give --out another name, or --overwrite to replace it.")
 
 
 def _seen_from(recipe: Path, lake: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, make_dataset
+from packlake._cli.files import replacing
 from packlake._cli.output import say
 from packlake._errors import PacklakeError
 
@@ -42,10 +43,8 @@ def preview(source: str, out: str, batches: int | None, epoch: int, **flags: Any
         raise PacklakeError(f"{source} holds tensors, and no pictures to show. packlake explain describes it.")
     sheet, info = preview_sheet(dataset, epoch, batches), PngInfo()
     info.add_text(*_MARK)
-    try:
-        sheet.save(out, "png", pnginfo=info, compress_level=3)
-    except OSError as error:
-        raise PacklakeError(f"{out} cannot be written: {error.strerror}.") from None
+    with replacing(Path(out), _check_free) as draft:
+        sheet.save(draft, "png", pnginfo=info, compress_level=3)
     say(f"The contact sheet is {out}.")
 
 
