@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from video_fixtures import Video, encode_video, moving_frames, plain_crop, plain_decode, psnr
+from video_fixtures import Video, encode_animation, encode_video, moving_frames, plain_crop, plain_decode, psnr
 
+from packlake._media.video import decode_clip_into
 from packlake._media.video.decode.geometry import Orientation
 from packlake._media.video.decode.pixels import Painter
 from packlake._plan.crop import Crop, cover
@@ -102,6 +103,17 @@ def test_a_frame_has_the_same_pixels_in_every_window():
     assert np.array_equal(video.clip(range(4), crop), [video.clip([number], crop)[0] for number in range(4)])
 
 
+@pytest.mark.parametrize("flipped", [False, True])
+@pytest.mark.parametrize("make", [encode_video, lambda frames: encode_animation(frames, "webp")])
+def test_decoding_into_an_array_of_any_layout(make, flipped):
+    video, numbers = Video(make(moving_frames(4))), [0, 0, 2, 3, 3, 3]
+    crop = cover((96, 64), 32, 24, flipped=flipped)
+    planar, packed = np.zeros((3, 6, 24, 32), np.uint8), np.zeros((6, 24, 32, 3), np.uint8)
+    for out in (planar.swapaxes(0, 1), packed.transpose(0, 3, 1, 2)):
+        decode_clip_into(video.read, video.index, numbers, crop, out)
+        assert np.array_equal(out.transpose(0, 2, 3, 1), [video.clip([number], crop)[0] for number in numbers])
+
+
 @pytest.mark.parametrize("size", [(310, 174), (96, 64)])
 def test_frames_stored_bottom_row_first(size):
     video, picture = source("not whole blocks")
@@ -115,7 +127,8 @@ def test_frames_stored_bottom_row_first(size):
         graph.push(next(opened.decode(video=0)))
     frame, crop = graph.pull(), cover((310, 174), *size)
     assert frame.planes[0].line_size < 0
-    painted = Painter(crop, Orientation(), (0, 0, 0)).paint(frame, None)
+    painted = np.empty((3, crop.height, crop.width), np.uint8)
+    Painter(crop, Orientation(), (0, 0, 0)).paint(frame, None, painted)
     assert psnr(painted.transpose(1, 2, 0), plain_crop(picture[::-1], crop)) >= LEAST_DB
 
 

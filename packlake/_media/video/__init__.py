@@ -2,7 +2,7 @@
 
 from packlake._media.video.animation import is_animated
 from packlake._media.video.coded import CodedRun, CodedWindow, coded_window
-from packlake._media.video.decode.clip import decode_clip
+from packlake._media.video.decode.clip import decode_clip, decode_clip_into
 from packlake._media.video.folder import pack_frames
 from packlake._media.video.frame_format import pixel_revision
 from packlake._media.video.index import FrameIndex
@@ -19,6 +19,7 @@ __all__ = [
     "VideoInfo",
     "coded_window",
     "decode_clip",
+    "decode_clip_into",
     "describe_gap",
     "is_animated",
     "is_video",

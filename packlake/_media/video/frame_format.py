@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 import av
@@ -16,7 +17,7 @@ from packlake._media.video.probe.aperture import Box, stated_aperture
 
 # Matrices and primaries have the numbers of ITU-T H.273, as in FFmpeg.
 BT709, BT601, BT2020 = 1, 6, 9
-_UNTAGGED_MATRICES = (0, 2, 3)  # identity, unspecified and reserved: none says how YUV becomes RGB
+UNTAGGED_MATRICES = (0, 2, 3)  # identity, unspecified and reserved: none says how YUV becomes RGB
 _HD_WIDTH, _HD_HEIGHT = 1280, 720
 _MAX_UNCUT_COLUMNS = 64
 
@@ -39,18 +40,23 @@ class FrameFormat(NamedTuple):
         return cls(frame.width, frame.height, frame.format.name, *tags, bool(frame.interlaced_frame))
 
     @property
-    def is_untagged_yuv(self) -> bool:
-        pixels = av.VideoFormat(self.pixel_format)
-        return self.tagged_matrix in _UNTAGGED_MATRICES and not pixels.is_rgb and len(pixels.components) >= 3
+    def is_untagged(self) -> bool:
+        """Whether the frame is YUV or grey, and does not say by which matrix it becomes RGB."""
+        return self.tagged_matrix in UNTAGGED_MATRICES and not _is_rgb(self.pixel_format)
 
     @property
     def matrix(self) -> int:
         """The tagged matrix. Without one it follows from the size, as in players: BT.709 for HD, else BT.601."""
-        if not self.is_untagged_yuv:
+        if not self.is_untagged:
             return self.tagged_matrix
         if self.primaries == BT2020:
             return BT2020
         return BT709 if self.width >= _HD_WIDTH or self.height >= _HD_HEIGHT else BT601
+
+
+@cache
+def _is_rgb(pixel_format: str) -> bool:
+    return av.VideoFormat(pixel_format).is_rgb
 
 
 class StreamFormat(NamedTuple):
@@ -112,10 +118,11 @@ def pixel_revision(read: Read, index: FrameIndex) -> int:
         return 0
     stream = stream_format(read, index)
     frame = stream.frame
+    has_colour = len(av.VideoFormat(frame.pixel_format).components) >= 3
     return int(
         stream.is_cropped
         or frame.interlaced
-        or (frame.is_untagged_yuv and frame.matrix != BT601)
+        or (frame.is_untagged and frame.matrix != BT601 and has_colour)
         or (frame.primaries in WIDE_PRIMARIES and frame.transfer not in HDR_TRANSFERS)
         or (frame.pixel_format == "pal8" and index.header["codec"] not in ("png", "apng", "gif", "bmp", "tiff"))
     )

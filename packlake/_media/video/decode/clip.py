@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -28,24 +28,54 @@ def decode_clip(
     """Call `emit(position, picture)` for each of `frames`, in order.
 
     `frames` are frame numbers in presentation order; they may repeat or skip, but not go back. A picture is uint8
-    RGB of shape (3, crop.height, crop.width). It may be a strided view, and is overwritten after `emit` returns.
+    RGB of shape (3, crop.height, crop.width). It is overwritten after `emit` returns.
     `read(offset, size)` gives bytes of the video file. Exceptions from `read` and `emit` pass through unchanged.
     """
     numbers = index.checked_numbers(frames)
-    if not numbers:
+    picture = np.empty((3, crop.height, crop.width), np.uint8)
+    painting = _paint(read, index, dict.fromkeys(numbers, picture), crop, background)
+    for position, number in enumerate(numbers):
+        if position == 0 or number != numbers[position - 1]:
+            next(painting)
+        emit(position, picture)
+    next(painting, None)
+
+
+def decode_clip_into(
+    read: Read,
+    index: FrameIndex,
+    frames: Sequence[int],
+    crop: Crop,
+    out: np.ndarray,
+    *,
+    background: tuple[int, int, int] = (255, 255, 255),
+) -> None:
+    """Write what `decode_clip` would emit straight into `out`, which spares a copy of each frame.
+
+    `out` is uint8 of shape (len(frames), 3, crop.height, crop.width), with any strides.
+    """
+    numbers = index.checked_numbers(frames)
+    last_positions = {number: position for position, number in enumerate(numbers)}
+    for _ in _paint(read, index, {number: out[at] for number, at in last_positions.items()}, crop, background):
+        pass
+    for position, number in enumerate(numbers):
+        if position != last_positions[number]:
+            out[position] = out[last_positions[number]]
+
+
+def _paint(
+    read: Read, index: FrameIndex, targets: Mapping[int, np.ndarray], crop: Crop, background: tuple[int, int, int]
+) -> Iterator[None]:
+    """Paint each frame into its array, and yield after each. The keys of `targets` are rising frame numbers."""
+    if not targets:
         return
-    wanted = list(dict.fromkeys(numbers))
-    source = {"stream": _stream_pictures, "animation": animation_pictures, "frames": folder_pictures}[index.kind]
-    position = 0
-    for number, picture in zip(wanted, source(read, index, wanted, crop, background), strict=True):
-        while position < len(numbers) and numbers[position] == number:
-            emit(position, picture)
-            position += 1
-
-
-def _stream_pictures(
-    read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
-) -> Iterator[np.ndarray]:
-    painter = Painter(crop, Orientation(*index.header["orientation"]), background)
-    for frame, alpha in corrected_frames(read, index, wanted):
-        yield painter.paint(frame, alpha)
+    if index.kind == "stream":
+        painter = Painter(crop, Orientation(*index.header["orientation"]), background)
+        for target, (frame, alpha) in zip(targets.values(), corrected_frames(read, index, list(targets)), strict=True):
+            painter.paint(frame, alpha, target)
+            yield
+    else:
+        pictures = animation_pictures if index.kind == "animation" else folder_pictures
+        for target, picture in zip(targets.values(), pictures(read, index, list(targets), crop, background), strict=True):
+            target[:] = picture
+            yield

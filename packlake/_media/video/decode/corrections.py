@@ -11,7 +11,7 @@ import av.filter
 from packlake._errors import BadSample
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.reading import Read
-from packlake._media.video.frame_format import FrameFormat, stream_format
+from packlake._media.video.frame_format import UNTAGGED_MATRICES, FrameFormat, stream_format
 from packlake._media.video.index import FrameIndex
 
 
@@ -36,7 +36,8 @@ def corrected_frames(
 
 def set_matrix(frame: av.VideoFrame) -> None:
     """Tag a frame with the matrix by which it is to be converted to RGB."""
-    frame.colorspace = FrameFormat.of(frame).matrix
+    if frame.colorspace in UNTAGGED_MATRICES:
+        frame.colorspace = FrameFormat.of(frame).matrix
 
 
 def _progressive_frames(

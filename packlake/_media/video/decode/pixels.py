@@ -28,19 +28,18 @@ _SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv422p": "yuv4
 
 
 class Painter:
-    """Paints the frames of one clip, one after another, into the same array."""
+    """Paints the frames of one clip, one after another. It keeps FFmpeg's scalers from frame to frame."""
 
     def __init__(self, crop: Crop, orientation: Orientation, background: tuple[int, int, int]) -> None:
         self._crop = stored_crop(crop, orientation)
         self._orientation = orientation._replace(mirror_x=orientation.mirror_x != crop.flipped)
         self._background = background
-        self._picture = np.empty((3, crop.height, crop.width), np.uint8)
         self._unturned = np.empty((self._crop.height, self._crop.width), np.uint8)
         self._kind: tuple[object, ...] = ()
         self._route: Route
 
-    def paint(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> np.ndarray:
-        """The picture as (3, height, width). A frame whose size changes mid-stream is stretched like the first."""
+    def paint(self, frame: av.VideoFrame, alpha: av.VideoFrame | None, picture: np.ndarray) -> None:
+        """Fill `picture`, uint8 of (3, height, width). A frame of another size than the first is stretched like it."""
         kind = (frame.width, frame.height, frame.format.name, is_hdr(frame), alpha is None)
         if kind != self._kind:
             self._kind, self._route = kind, self._choose_route(frame, alpha)
@@ -52,9 +51,8 @@ class Painter:
             ) from error
         if frame.color_primaries in WIDE_PRIMARIES and not is_hdr(frame):
             planes = to_srgb_primaries([plane.astype(np.uint8, copy=False) for plane in planes], frame.color_primaries)
-        for plane, target in zip(planes, self._picture, strict=True):
+        for plane, target in zip(planes, picture, strict=True):
             self._turn(plane, target)
-        return self._picture
 
     def _choose_route(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Route:
         if is_hdr(frame):
@@ -68,7 +66,7 @@ class Painter:
         transposed, mirror_x, mirror_y = self._orientation
         if mirror_y:
             target = target[::-1]
-        if mirror_x and not transposed and target.shape[1] % 8 == 0:
+        if mirror_x and not transposed and target.shape[1] % 8 == 0 and target.strides[1] == 1:
             # Swapping the bytes of 8-byte words is several times faster than copying bytes backwards.
             np.copyto(self._unturned, plane, casting="unsafe")
             target.view("<u8")[:] = self._unturned.view(">u8")[:, ::-1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple, Protocol, cast
 
 import av
@@ -47,8 +48,13 @@ def plane_rows(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:
 
 def padded_planes(frame: av.VideoFrame) -> Planes:
     """Views of a planar frame's planes, with the padding after each row."""
-    dtype = np.uint8 if frame.format.components[0].bits <= 8 else np.uint16
+    dtype = _sample_type(frame.format.name)
     return [plane_rows(plane, dtype) for plane in frame.planes]
+
+
+@cache
+def _sample_type(pixel_format: str) -> type:
+    return np.uint8 if av.VideoFormat(pixel_format).components[0].bits <= 8 else np.uint16
 
 
 def rgb_planes(frame: av.VideoFrame) -> Planes:

@@ -69,8 +69,8 @@ class Shrinker:
     def _sharing_error(self, chroma: Planes) -> float:
         squares = 0.0
         for plane in chroma:
-            sample = plane[:: len(plane) // _SAMPLED_ROWS | 1]
-            steps = np.subtract(sample[:, self._pixel_step :], sample[:, : -self._pixel_step], dtype=np.float32)
+            sample = plane[:: len(plane) // _SAMPLED_ROWS | 1].astype(np.float32)
+            steps = sample[:, self._pixel_step :] - sample[:, : -self._pixel_step]
             if not steps.size:
                 return np.inf
             squares += float(np.einsum("ij,ij->", steps, steps)) / steps.size

@@ -44,7 +44,8 @@ def probe_stream(data: bytes, container: str, *, decode_all: bool) -> VideoInfo:
         width, height = height, width
     check_size(width, height)
     set_matrix(first)
-    Painter(Crop(16, 16, 0, 0, 16, 16), Orientation(), (0, 0, 0)).paint(first, None)  # refuses unknown colours
+    trial = np.empty((3, 16, 16), np.uint8)  # painting refuses colours that cannot be converted
+    Painter(Crop(16, 16, 0, 0, 16, 16), Orientation(), (0, 0, 0)).paint(first, None, trial)
 
     indexer = _Indexer(data, container, found)
     blob, timing = (None if decode_all else indexer.from_timestamps()) or indexer.from_decoding(strict=decode_all)
