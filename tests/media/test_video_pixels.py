@@ -13,7 +13,7 @@ from video_fixtures import Video, encode_animation, encode_video, moving_frames,
 
 from packlake._media.video import decode_clip_into
 from packlake._media.video.decode.geometry import Orientation
-from packlake._media.video.decode.pixels import Painter
+from packlake._media.video.decode.pixels import FramePainter
 from packlake._plan.crop import Crop, cover
 
 LEAST_DB = 38
@@ -128,7 +128,7 @@ def test_frames_stored_bottom_row_first(size):
     frame, crop = graph.pull(), cover((310, 174), *size)
     assert frame.planes[0].line_size < 0
     painted = np.empty((3, crop.height, crop.width), np.uint8)
-    Painter(crop, Orientation(), (0, 0, 0)).paint(frame, None, painted)
+    FramePainter(crop, Orientation(), (0, 0, 0)).paint(frame, None, painted)
     assert psnr(painted.transpose(1, 2, 0), plain_crop(picture[::-1], crop)) >= LEAST_DB
 
 

@@ -27,6 +27,7 @@ _PILLOW_ERRORS = (OSError, RuntimeError, EOFError, SyntaxError, ValueError, Inde
 
 
 def animation_format(head: bytes) -> str | None:
+    """Return the format of a file that starts with `head`, if that format can be animated."""
     if head.startswith((b"GIF87a", b"GIF89a")):
         return "gif"
     if head.startswith(b"\x89PNG\r\n\x1a\n"):
@@ -43,17 +44,20 @@ def is_animated(data: bytes) -> bool:
         return False
     try:
         with _damage_reported(kind), _open(data, kind) as image:
-            return bool(getattr(image, "is_animated", False)) and (kind != "png" or len(_numbers(image)) > 1)
+            return bool(getattr(image, "is_animated", False)) and (
+                kind != "png" or len(_pillow_frame_numbers(image)) > 1
+            )
     except BadSample:
         return False
 
 
 def probe_animation(data: bytes) -> VideoInfo:
+    """Decode every frame of an animation, and build its frame index."""
     kind = animation_format(data[:12]) or ""
     delays = []
     with _damage_reported(kind), _open(data, kind) as image:
         width, height = image.size
-        for number in _numbers(image):
+        for number in _pillow_frame_numbers(image):
             image.seek(number)
             check_size(*image.size)  # a GIF's frame may be larger than its screen
             image.load()
@@ -69,6 +73,7 @@ def probe_animation(data: bytes) -> VideoInfo:
 def animation_pictures(
     read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
 ) -> Iterator[np.ndarray]:
+    """Yield the frames with these rising numbers over the background, cropped, as (3, height, width)."""
     (data,) = read_extents(read, stored_extents(index, [0]))
     kind = index.header["codec"]
     with _damage_reported(kind), _open(bytes(data), kind) as image:
@@ -100,8 +105,8 @@ def _open(data: bytes, kind: str) -> Image.Image:
     return image
 
 
-def _numbers(image: Image.Image) -> range:
-    """Pillow's numbers of the frames. A PNG may start with a still for viewers that cannot animate."""
+def _pillow_frame_numbers(image: Image.Image) -> range:
+    """Return Pillow's numbers of the frames. A PNG may start with a still for viewers that cannot animate."""
     return range(1 if image.info.get("default_image") else 0, getattr(image, "n_frames", 1))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packlake._media.video.decode.decoder import Run, plan_runs
+from packlake._media.video.decode.decoder import PacketRun, plan_runs
 from packlake._media.video.decode.geometry import Orientation
 from packlake._media.video.decode.planes import FULL_RANGE
 from packlake._media.video.decode.reading import Read
@@ -62,7 +62,7 @@ def coded_window(read: Read, index: FrameIndex, frames: Sequence[int]) -> CodedW
     runs = plan_runs(index, list(dict.fromkeys(numbers)))
     if header["codec"] == "hevc":
         runs = [_without_leading_frames(run, frame_of_packet) for run in runs]
-    if not all(_gives_knframes_of_run(run, frame_of_packet) for run in runs):
+    if not all(_gives_known_frames(run, frame_of_packet) for run in runs):
         return None
     if not _is_plain(stream := stream_format(read, index)):
         return None
@@ -97,7 +97,7 @@ def _is_plain(stream: StreamFormat) -> bool:
     )
 
 
-def _without_leading_frames(run: Run, frame_of_packet: np.ndarray) -> Run:
+def _without_leading_frames(run: PacketRun, frame_of_packet: np.ndarray) -> PacketRun:
     """Leave out the frames that are shown before the run's keyframe. In HEVC no later frame needs them."""
     first = frame_of_packet[run.packets[0]]
     kept = [
@@ -105,10 +105,10 @@ def _without_leading_frames(run: Run, frame_of_packet: np.ndarray) -> Run:
         for packet, flags in zip(run.packets, run.flags, strict=True)
         if not (flags & PacketFlag.LEADING and 0 <= frame_of_packet[packet] < first and packet not in run.wanted)
     ]
-    return Run([packet for packet, _ in kept], [flags for _, flags in kept], run.wanted)
+    return PacketRun([packet for packet, _ in kept], [flags for _, flags in kept], run.wanted)
 
 
-def _gives_knframes_of_run(run: Run, frame_of_packet: np.ndarray) -> bool:
+def _gives_known_frames(run: PacketRun, frame_of_packet: np.ndarray) -> bool:
     """Whether the run starts at a keyframe, and every decoder gives one frame for each packet, in a known order.
 
     Frames that an edit list hides have no number, and decoders differ on those that are shown before the keyframe.

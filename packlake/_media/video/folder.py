@@ -39,10 +39,12 @@ def pack_frames(frames: Iterable[tuple[str, bytes]], fps: float) -> bytes:
 
 
 def is_packed_frames(head: bytes) -> bool:
+    """Whether a file that starts with `head` was written by `pack_frames`."""
     return head[257:262] == b"ustar" and _STATED_RATE.match(head, tarfile.BLOCKSIZE) is not None
 
 
 def probe_frames(data: bytes) -> VideoInfo:
+    """Check every image of a tar that `pack_frames` wrote, and build its frame index."""
     stated = _STATED_RATE.match(data, tarfile.BLOCKSIZE)
     rate = float(stated[1]) if stated else 0
     if not 0 < rate < math.inf:
@@ -75,6 +77,7 @@ def probe_frames(data: bytes) -> VideoInfo:
 def folder_pictures(
     read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
 ) -> Iterator[np.ndarray]:
+    """Yield the frames with these rising numbers, cropped, as (3, height, width)."""
     for data in read_extents(read, stored_extents(index, wanted)):
         yield decode_image(bytes(data), crop, background=background).transpose(2, 0, 1)
 

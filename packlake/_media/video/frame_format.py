@@ -78,9 +78,10 @@ def measure_format(read: Read, known_bytes: int, header: Mapping[str, Any], firs
     """Work out a stream's format from its first frame and its container, a file of at least `known_bytes`."""
     # To keep rows aligned in memory, FFmpeg leaves in the frame some of the columns that a codec crops on the left.
     uncut = first.width - header["width"]
-    if header["codec"] not in ("h264", "hevc") or first.height != header["height"] or uncut >= _MAX_UNCUT_COLUMNS:
+    if not (
+        header["codec"] in ("h264", "hevc") and first.height == header["height"] and 0 < uncut < _MAX_UNCUT_COLUMNS
+    ):
         uncut = 0
-    uncut = max(uncut, 0)
     box = Box(0, 0, first.width - uncut, first.height)
     if not header["transport"]:
         box = stated_aperture(read, known_bytes, box.width, box.height)

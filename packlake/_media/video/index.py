@@ -22,6 +22,8 @@ _DTYPES = ("|u1", "<u2", "<u4", "<u8", "<f8")
 
 
 class PacketFlag(IntFlag):
+    """The bits of the index's `flags` column, which has a row for each packet."""
+
     DISPOSABLE = 1  # no other frame is predicted from it
     HIDDEN = 2  # gives no frame of its own, as the second field of a frame does
     LEADING = 4  # follows a keyframe but is shown before it, so it may fail when decoding starts there
@@ -70,12 +72,12 @@ class FrameIndex:
         return self._columns[name] if name in self._columns else np.zeros(rows, np.uint8)
 
     def take(self, name: str, rows: ArrayLike) -> list[int]:
-        """Some rows of an integer column. A column that is not stored is all zeros."""
+        """Return some rows of an integer column. A column that is not stored is all zeros."""
         chosen = np.asarray(rows, np.intp)
         return self._columns[name][chosen].tolist() if name in self._columns else [0] * len(chosen)
 
     def literal(self, start: int, size: int) -> bytes:
-        """Bytes of a packet that the index holds itself, because the file does not hold them as they are."""
+        """Return the bytes of a packet that the index holds itself, because the file does not hold them as they are."""
         return self._columns["literals"][start : start + size].tobytes() if size else b""
 
 

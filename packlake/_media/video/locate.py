@@ -12,7 +12,7 @@ from packlake._errors import BadSample
 from packlake._media.video.decode.reading import Extent, Read, extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex
 from packlake._media.video.probe.containers import HEAD_BYTES
-from packlake._media.video.transport import Layout, StreamMap, stream_bytes, transport_layout
+from packlake._media.video.transport import CellLayout, StreamMap, stream_bytes, transport_layout
 
 _MAX_LITERAL_BYTES = 4 << 20
 _MAX_STRIPPED_BYTES = 16
@@ -20,7 +20,9 @@ _SEARCH_BYTES = 1 << 16
 _NOWHERE = Extent(0, 0, 0)
 
 
-class _Place(NamedTuple):
+class _PacketPlace(NamedTuple):
+    """Where one packet's bytes are. The last four fields are the index's columns of the same names."""
+
     extent: Extent
     alpha_extent: Extent = _NOWHERE
     literal_start: int = 0
@@ -29,12 +31,12 @@ class _Place(NamedTuple):
     stream_size: int = 0
 
 
-class Locator:
+class PacketLocator:
     """Collects the places of one stream's packets, given in decoding order."""
 
     def __init__(self, data: bytes, container: str, stream_id: int) -> None:
         self._data = data
-        self._places: list[_Place] = []
+        self._places: list[_PacketPlace] = []
         self._literals: dict[bytes, int] = {}
         self._literal_bytes = 0
         self._end = 0
@@ -43,9 +45,9 @@ class Locator:
         self._map = StreamMap(data, layout, stream_id) if layout else None
 
     def add(self, payload: bytes, near: int | None, alpha: bytes) -> None:
-        """`near` is the demuxer's position: that of the packet, or of the block or chunk around it."""
+        """Find the next packet in the file. `near` is the demuxer's offset of the packet, or of the block around it."""
         place = self._in_cells(payload, near) if self._map else self._in_one_piece(payload, near)
-        place = place or _Place(_NOWHERE, _NOWHERE, self._keep(payload), len(payload))
+        place = place or _PacketPlace(_NOWHERE, _NOWHERE, self._keep(payload), len(payload))
         if alpha:
             offset = self._find(alpha, self._end if near is None else near, len(payload))
             if offset < 0:
@@ -54,31 +56,35 @@ class Locator:
         self._places.append(place)
 
     def header(self) -> dict[str, Any]:
+        """Return the index's header entries that say how packets are stored."""
         return {"transport": self._transport, "alpha": any(place.alpha_extent.size for place in self._places)}
 
     def columns(self) -> dict[str, ArrayLike]:
+        """Return the index's columns that say where each packet is."""
         return {
             **extent_columns([place.extent for place in self._places]),
             **extent_columns([place.alpha_extent for place in self._places], "alpha_"),
-            **{name: [getattr(place, name) for place in self._places] for name in _Place._fields[2:]},
+            **{name: [getattr(place, name) for place in self._places] for name in _PacketPlace._fields[2:]},
             "literals": np.frombuffer(b"".join(self._literals), np.uint8),
         }
 
-    def _in_cells(self, payload: bytes, near: int | None) -> _Place | None:
+    def _in_cells(self, payload: bytes, near: int | None) -> _PacketPlace | None:
+        """Find a packet of MPEG-TS, which is spread over cells."""
         found = self._map.find(payload, near) if self._map else None
         if found is None:
             return None
         offset, size, skip = found
-        return _Place(extent_of(self._data, offset, size), stream_skip=skip, stream_size=len(payload))
+        return _PacketPlace(extent_of(self._data, offset, size), stream_skip=skip, stream_size=len(payload))
 
-    def _in_one_piece(self, payload: bytes, near: int | None) -> _Place | None:
+    def _in_one_piece(self, payload: bytes, near: int | None) -> _PacketPlace | None:
+        """Find a packet that the file holds as one range of bytes."""
         # Matroska may strip the first bytes, common to all packets, from each of them.
         for stripped in range(min(len(payload), _MAX_STRIPPED_BYTES + 1)):
             rest = payload[stripped:] if stripped else payload
             offset = self._find(rest, self._end if near is None else near)
             if offset >= 0:
                 self._end = offset + len(rest)
-                return _Place(
+                return _PacketPlace(
                     extent_of(self._data, offset, len(rest)), _NOWHERE, self._keep(payload[:stripped]), stripped
                 )
         return None
@@ -91,6 +97,7 @@ class Locator:
         return self._data.find(piece, start, start + further + len(piece) + _SEARCH_BYTES)
 
     def _keep(self, literal: bytes) -> int:
+        """Store bytes in the index itself, once for equal ones, and return their offset there."""
         if literal and literal not in self._literals:
             self._literals[literal] = self._literal_bytes
             self._literal_bytes += len(literal)
@@ -109,11 +116,11 @@ def read_packets(
     pairs = zip(stored_extents(index, packets), stored_extents(index, packets, "alpha_"), strict=True)
     pieces = read_extents(read, [extent for pair in pairs for extent in pair])
     transport = index.header["transport"]
-    details = zip(*(index.take(name, packets) for name in _Place._fields[2:]), strict=True)
+    details = zip(*(index.take(name, packets) for name in _PacketPlace._fields[2:]), strict=True)
     for literal_start, literal_size, skip, size in details:
         payload: bytes | memoryview = next(pieces)
         if transport and size:
-            payload = stream_bytes(payload, Layout(*transport[:2]), transport[2])[skip : skip + size]
+            payload = stream_bytes(payload, CellLayout(*transport[:2]), transport[2])[skip : skip + size]
         if literal_size:
             payload = index.literal(literal_start, literal_size) + payload
         yield payload, next(pieces)

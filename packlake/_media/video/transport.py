@@ -11,27 +11,30 @@ _SYNC = 0x47
 _SEARCH_BYTES = 1 << 16
 
 
-class Layout(NamedTuple):
+class CellLayout(NamedTuple):
+    """The size of a file's cells, and how many bytes of each come before its sync byte."""
+
     cell_bytes: int
     lead_bytes: int  # Blu-ray and AVCHD put a 4-byte clock before each cell
 
 
-def transport_layout(head: bytes) -> Layout | None:
-    for layout in (Layout(188, 0), Layout(192, 4), Layout(204, 0)):
+def transport_layout(head: bytes) -> CellLayout | None:
+    """Return the layout of a file that starts with `head`, or None if it is not MPEG-TS."""
+    for layout in (CellLayout(188, 0), CellLayout(192, 4), CellLayout(204, 0)):
         marks = head[layout.lead_bytes :: layout.cell_bytes]
         if len(marks) >= 3 and set(marks) == {_SYNC} and not head.startswith(b"GIF8"):
             return layout
     return None
 
 
-def stream_bytes(data: bytes | memoryview, layout: Layout, stream_id: int) -> bytes:
-    """The elementary stream within whole cells: their payloads without cell and PES headers."""
+def stream_bytes(data: bytes | memoryview, layout: CellLayout, stream_id: int) -> bytes:
+    """Return the elementary stream within whole cells: their payloads without cell and PES headers."""
     cells = _cells(data, layout)
     return _joined(cells, _payload_starts(cells, stream_id))
 
 
-def first_break(data: bytes, layout: Layout, stream_id: int) -> int | None:
-    """Return the offset of the first cell that is none, or before which cells of this stream's packet were lost."""
+def first_break(data: bytes, layout: CellLayout, stream_id: int) -> int | None:
+    """Return the offset of the first cell that lacks its sync byte, or that follows lost cells within a packet."""
     cells = _cells(data, layout)
     broken = cells[:, 0] != _SYNC
     rows = np.flatnonzero(_carry_stream(cells, stream_id))
@@ -45,7 +48,7 @@ def first_break(data: bytes, layout: Layout, stream_id: int) -> int | None:
 class StreamMap:
     """Finds which cells of a file hold each packet of one stream. Packets must be asked for in order."""
 
-    def __init__(self, data: bytes, layout: Layout, stream_id: int) -> None:
+    def __init__(self, data: bytes, layout: CellLayout, stream_id: int) -> None:
         self._cell_bytes = layout.cell_bytes
         self._cells = _cells(data, layout)
         self._starts = _payload_starts(self._cells, stream_id)
@@ -54,7 +57,7 @@ class StreamMap:
         self._cursor = 0
 
     def find(self, payload: bytes, near: int | None) -> tuple[int, int, int] | None:
-        """The offset and size of the cells, and how many of their stream bytes precede the payload."""
+        """Return the offset and size of a packet's cells, and how many of their stream bytes precede the packet."""
         tries = [(self._cursor, 0), (self._cursor, _SEARCH_BYTES)]
         if near is not None and (cell := near // self._cell_bytes) < len(self._cells):
             tries.append((int(self._before[cell]), _SEARCH_BYTES))
@@ -70,6 +73,7 @@ class StreamMap:
         return None
 
     def _cover(self, start: int, size: int) -> tuple[slice, int]:
+        """Return the cells that hold a range of the stream, and how many stream bytes of the first come before it."""
         first = int(self._before.searchsorted(start, "right")) - 1
         return slice(first, int(self._before.searchsorted(start + size))), start - int(self._before[first])
 
@@ -78,7 +82,7 @@ def _joined(cells: np.ndarray, starts: np.ndarray) -> bytes:
     return cells[np.arange(_CELL_BYTES, dtype=np.uint8) >= starts[:, None]].tobytes()
 
 
-def _cells(data: bytes | memoryview, layout: Layout) -> np.ndarray:
+def _cells(data: bytes | memoryview, layout: CellLayout) -> np.ndarray:
     count = len(data) // layout.cell_bytes
     rows = np.frombuffer(data, np.uint8, count * layout.cell_bytes).reshape(count, layout.cell_bytes)
     return rows[:, layout.lead_bytes : layout.lead_bytes + _CELL_BYTES]
@@ -91,7 +95,7 @@ def _carry_stream(cells: np.ndarray, stream_id: int) -> np.ndarray:
 
 
 def _payload_starts(cells: np.ndarray, stream_id: int) -> np.ndarray:
-    """Where the stream's bytes start in each cell; 188 for a cell that has none."""
+    """Return where the stream's bytes start in each cell; 188 for a cell that has none."""
     ours = _carry_stream(cells, stream_id)
     starts = np.where(cells[:, 3] & 0x20, cells[:, 4].astype(np.int16) + 5, np.int16(4))  # after an adaptation field
     opening = np.flatnonzero(ours & (cells[:, 1] & 0x40 != 0) & (starts < _CELL_BYTES - 8))

@@ -9,7 +9,7 @@ import numpy as np
 from packlake._media.video.animation import animation_pictures
 from packlake._media.video.decode.corrections import corrected_frames
 from packlake._media.video.decode.geometry import Orientation
-from packlake._media.video.decode.pixels import Painter
+from packlake._media.video.decode.pixels import FramePainter
 from packlake._media.video.decode.reading import Read
 from packlake._media.video.folder import folder_pictures
 from packlake._media.video.index import FrameIndex
@@ -70,12 +70,14 @@ def _paint(
     if not targets:
         return
     if index.kind == "stream":
-        painter = Painter(crop, Orientation(*index.header["orientation"]), background)
+        painter = FramePainter(crop, Orientation(*index.header["orientation"]), background)
         for target, (frame, alpha) in zip(targets.values(), corrected_frames(read, index, list(targets)), strict=True):
             painter.paint(frame, alpha, target)
             yield
     else:
         pictures = animation_pictures if index.kind == "animation" else folder_pictures
-        for target, picture in zip(targets.values(), pictures(read, index, list(targets), crop, background), strict=True):
+        for target, picture in zip(
+            targets.values(), pictures(read, index, list(targets), crop, background), strict=True
+        ):
             target[:] = picture
             yield

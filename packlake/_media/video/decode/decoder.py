@@ -18,7 +18,7 @@ from packlake._media.video.info import MAX_PIXELS
 from packlake._media.video.locate import read_packets
 
 # Settings of the decoder that the container supplies, stored under their FFmpeg names.
-PARAMETERS = (
+DECODER_SETTINGS = (
     "width",
     "height",
     "codec_tag",
@@ -34,7 +34,7 @@ _DECODERS = {"av1": "libdav1d"}  # the decoder that is called "av1" works with h
 
 
 class Decoder:
-    """One decoder on the calling thread. Each frame carries the number of its packet as its `pts`."""
+    """An FFmpeg decoder, set up from an index's header. Each frame carries the number of its packet as its `pts`."""
 
     def __init__(self, header: Mapping[str, Any], first_packet: int) -> None:
         self._extradata = _changes_from(header["extradata"], first_packet)
@@ -43,7 +43,7 @@ class Decoder:
             self._context = cast(VideoCodecContext, av.CodecContext.create(decoder_name, "r"))
         except ValueError as error:
             raise BadSample(f"this build of PyAV has no decoder for its codec, {header['codec']}") from error
-        for name in PARAMETERS:
+        for name in DECODER_SETTINGS:
             setattr(self._context, name, header[name])
         self._context.extradata = self._extradata.pop(first_packet) or None
         self._palettes = _changes_from(header.get("palettes") or _palette_in_extradata(header), first_packet)
@@ -51,6 +51,7 @@ class Decoder:
         self._context.options = {"max_pixels": str(MAX_PIXELS)}
 
     def send(self, number: int, payload: bytes | memoryview, flags: int) -> list[av.VideoFrame]:
+        """Decode a packet on the calling thread, and return the frames that are now ready to be shown."""
         # Decoders read past a packet's end, so it needs the zeroed padding that only FFmpeg's own buffers have.
         packet = av.Packet(len(payload))
         packet.update(cast(bytes, payload))
@@ -62,6 +63,7 @@ class Decoder:
         return self._context.decode(packet)
 
     def drain(self) -> list[av.VideoFrame]:
+        """End the stream, and return the frames that the decoder still held."""
         return self._context.decode(None)
 
 
@@ -90,8 +92,8 @@ def _attach(packet: av.Packet[Any], kind: Literal["new_extradata", "palette"], c
     packet.set_sidedata(side_data)
 
 
-class Run(NamedTuple):
-    """Packets decoded without a jump, from a keyframe on."""
+class PacketRun(NamedTuple):
+    """The packets that one decoder is given, from a keyframe on, with their flags."""
 
     packets: list[int]
     flags: list[int]
@@ -116,7 +118,7 @@ def decode_frames(
 
 
 def _decode_run(
-    index: FrameIndex, run: Run, payloads: Iterator[tuple[bytes | memoryview, memoryview]]
+    index: FrameIndex, run: PacketRun, payloads: Iterator[tuple[bytes | memoryview, memoryview]]
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     decoder = Decoder(index.header, run.packets[0])
     alpha_decoder = Decoder(index.header, run.packets[0]) if index.header["alpha"] else None
@@ -139,7 +141,7 @@ def _decode_run(
         yield frames.pop(0), None
 
 
-def plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[Run]:
+def plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[PacketRun]:
     """Choose the packets to decode for the frames with these rising numbers."""
     spans: list[tuple[int, dict[int, int]]] = []
     last = -1
@@ -152,10 +154,10 @@ def plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[Run]:
     return [_plan_run(index, start, frames) for start, frames in spans]
 
 
-def _plan_run(index: FrameIndex, start: int, wanted: dict[int, int]) -> Run:
+def _plan_run(index: FrameIndex, start: int, wanted: dict[int, int]) -> PacketRun:
     last = max(wanted)
     numbers = range(start, min(last + 2, index.header["packets"]))
-    run = Run([], [], wanted)
+    run = PacketRun([], [], wanted)
     for number, flags in zip(numbers, index.take("flags", numbers), strict=True):
         needed = flags & PacketFlag.HIDDEN if number > last else not flags & PacketFlag.DISPOSABLE
         if needed or number in wanted or number == start:

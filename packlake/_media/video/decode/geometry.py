@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
 
 def orientation_of(frame: av.VideoFrame) -> Orientation:
-    """The quarter turn and mirroring nearest to a frame's display matrix."""
+    """Return the quarter turn and mirroring nearest to a frame's display matrix."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return Orientation()
@@ -40,7 +40,7 @@ def orientation_of(frame: av.VideoFrame) -> Orientation:
 
 
 def stored_crop(crop: Crop, orientation: Orientation) -> Crop:
-    """The same box in the stored frame. Its pixels still have to be turned, and flipped if `crop` says so."""
+    """Return the crop's box in the stored frame. Its pixels still have to be turned, and flipped if `crop` says so."""
     left = crop.resized_width - crop.left - crop.width if orientation.mirror_x else crop.left
     top = crop.resized_height - crop.top - crop.height if orientation.mirror_y else crop.top
     if orientation.transposed:
@@ -49,7 +49,7 @@ def stored_crop(crop: Crop, orientation: Orientation) -> Crop:
 
 
 def plan_spans(width: int, height: int, crop: Crop, step: int) -> tuple[Span, Span]:
-    """The rows and columns to scale for `crop`; they start and end on multiples of `step`, or at the frame's edge."""
+    """Choose the rows and columns to scale for `crop`. They start and end on multiples of `step`, or at an edge."""
     return (
         _plan_span(height, crop.resized_height, crop.top, crop.height, step),
         _plan_span(width, crop.resized_width, crop.left, crop.width, step),

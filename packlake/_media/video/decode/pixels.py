@@ -10,24 +10,24 @@ from packlake._errors import BadSample
 from packlake._media.video.decode.geometry import Orientation, plan_spans, stored_crop
 from packlake._media.video.decode.planes import (
     CONVERTER_COLUMNS,
+    Conversion,
     Planes,
     Resizer,
-    Route,
-    blank,
+    as_frame,
+    blank_plane,
     colours_of,
+    cut_or_pad,
     padded_planes,
     rgb_planes,
-    sized,
-    wrap,
 )
-from packlake._media.video.decode.shrink import Shrinker
+from packlake._media.video.decode.shrink import YuvShrinker
 from packlake._media.video.decode.tonemap import WIDE_PRIMARIES, is_hdr, to_srgb_primaries, tone_map
 from packlake._plan.crop import Crop
 
 _SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv422p": "yuv422p", "yuvj422p": "yuv422p"}
 
 
-class Painter:
+class FramePainter:
     """Paints the frames of one clip, one after another. It keeps FFmpeg's scalers from frame to frame."""
 
     def __init__(self, crop: Crop, orientation: Orientation, background: tuple[int, int, int]) -> None:
@@ -35,16 +35,16 @@ class Painter:
         self._orientation = orientation._replace(mirror_x=orientation.mirror_x != crop.flipped)
         self._background = background
         self._unturned = np.empty((self._crop.height, self._crop.width), np.uint8)
-        self._kind: tuple[object, ...] = ()
-        self._route: Route
+        self._frame_kind: tuple[object, ...] = ()
+        self._conversion: Conversion
 
     def paint(self, frame: av.VideoFrame, alpha: av.VideoFrame | None, picture: np.ndarray) -> None:
         """Fill `picture`, uint8 of (3, height, width). A frame of another size than the first is stretched like it."""
         kind = (frame.width, frame.height, frame.format.name, is_hdr(frame), alpha is None)
-        if kind != self._kind:
-            self._kind, self._route = kind, self._choose_route(frame, alpha)
+        if kind != self._frame_kind:
+            self._frame_kind, self._conversion = kind, self._choose_conversion(frame, alpha)
         try:
-            planes = self._route(frame, alpha)
+            planes = self._conversion(frame, alpha)
         except av.FFmpegError as error:
             raise BadSample(
                 f"its colours ({frame.format.name}, matrix {frame.colorspace}) cannot be converted to RGB"
@@ -54,15 +54,16 @@ class Painter:
         for plane, target in zip(planes, picture, strict=True):
             self._turn(plane, target)
 
-    def _choose_route(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Route:
+    def _choose_conversion(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Conversion:
         if is_hdr(frame):
-            return _ToneMapped(self._crop)
-        convert_first = _ConvertedFirst(frame, self._crop, self._background)
-        if alpha is None and Shrinker.suits(frame, self._crop):
-            return Shrinker(frame, self._crop, convert_first)
+            return _ScaleThenToneMap(self._crop)
+        convert_first = _ConvertThenScale(frame, self._crop, self._background)
+        if alpha is None and YuvShrinker.suits(frame, self._crop):
+            return YuvShrinker(frame, self._crop, convert_first)
         return convert_first
 
     def _turn(self, plane: np.ndarray, target: np.ndarray) -> None:
+        """Copy a plane into `target`, transposed and mirrored as it is to be shown."""
         transposed, mirror_x, mirror_y = self._orientation
         if mirror_y:
             target = target[::-1]
@@ -75,7 +76,7 @@ class Painter:
             np.copyto(target, plane[:, ::-1] if mirror_x else plane, casting="unsafe")
 
 
-class _ConvertedFirst:
+class _ConvertThenScale:
     """Convert as a plain decode does, fill in the background, then scale."""
 
     def __init__(self, frame: av.VideoFrame, crop: Crop, background: tuple[int, int, int]) -> None:
@@ -87,20 +88,20 @@ class _ConvertedFirst:
 
     def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
         height, width = frame.height, frame.width
-        planes = rgb_planes(self._converter.reformat(_whole_blocks(frame), format=self._format, threads=1))
+        planes = rgb_planes(self._converter.reformat(_widened_to_whole_blocks(frame), format=self._format, threads=1))
         if alpha is not None:
-            planes.append(sized(padded_planes(alpha)[0], height, width))
+            planes.append(cut_or_pad(padded_planes(alpha)[0], height, width))
         if len(planes) > 3:
             opacity = planes[3][:height, :width].astype(np.uint16)
             clear = 255 - opacity
-            filled = [blank(height, width) for _ in range(3)]
+            filled = [blank_plane(height, width) for _ in range(3)]
             for target, plane, behind in zip(filled, planes, self._background, strict=False):
                 target[:] = (plane[:height, :width] * opacity + clear * behind + 127) // 255
             planes = filled
         return self._resizer.resize(planes)
 
 
-class _ToneMapped:
+class _ScaleThenToneMap:
     """Scale and convert the HDR signal with 12 bits, then map the crop to SDR."""
 
     def __init__(self, crop: Crop) -> None:
@@ -116,12 +117,12 @@ class _ToneMapped:
         return tone_map(planes, frame.color_trc, frame.color_primaries)
 
 
-def _whole_blocks(frame: av.VideoFrame) -> av.VideoFrame:
-    """The frame, widened into its padding if the SIMD converter would otherwise miss its last columns."""
+def _widened_to_whole_blocks(frame: av.VideoFrame) -> av.VideoFrame:
+    """Widen a frame into its padding, if the SIMD converter would otherwise miss its last columns."""
     pixel_format = _SIMD_CONVERTED.get(frame.format.name)
     if pixel_format is None or frame.width % CONVERTER_COLUMNS == 0 or frame.height % 2:
         return frame
     width = frame.width + -frame.width % CONVERTER_COLUMNS
     luma, *chroma = padded_planes(frame)
-    planes = [sized(luma, len(luma), width), *(sized(plane, len(plane), width // 2) for plane in chroma)]
-    return wrap(planes, pixel_format, colours_of(frame))
+    planes = [cut_or_pad(luma, len(luma), width), *(cut_or_pad(plane, len(plane), width // 2) for plane in chroma)]
+    return as_frame(planes, pixel_format, colours_of(frame))

@@ -21,33 +21,37 @@ FULL_RANGE = 2
 CONVERTER_COLUMNS = 16
 
 
-class Route(Protocol):
+class Conversion(Protocol):
+    """One way to scale a decoded frame and convert it to RGB."""
+
     def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
-        """The crop's R, G and B in the stored orientation. Only the low byte of each value counts."""
+        """Return the crop's R, G and B in the stored orientation. Only the low byte of each value counts."""
 
 
-class Colours(NamedTuple):
-    """How YUV becomes RGB, in FFmpeg's numbers."""
+class YuvColours(NamedTuple):
+    """The matrix and range by which YUV becomes RGB, in FFmpeg's numbers."""
 
     matrix: int
     range: int
 
 
-def colours_of(frame: av.VideoFrame) -> Colours:
-    return Colours(frame.colorspace, FULL_RANGE if frame.format.name.startswith("yuvj") else frame.color_range)
+def colours_of(frame: av.VideoFrame) -> YuvColours:
+    """Return a frame's matrix and range. The `yuvj` formats have full range whatever their tag says."""
+    return YuvColours(frame.colorspace, FULL_RANGE if frame.format.name.startswith("yuvj") else frame.color_range)
 
 
 def plane_rows(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:
+    """Return a plane as an array, top row first, with the padding after each row."""
     rows: np.ndarray = np.frombuffer(cast(bytes, plane), dtype).reshape(plane.height, -1)
     if plane.line_size > 0:
         return rows
-    upright = blank(len(rows), rows.shape[1], dtype)  # some AVI codecs store the bottom row first
+    upright = blank_plane(len(rows), rows.shape[1], dtype)  # some AVI codecs store the bottom row first
     upright[:] = rows[::-1]
     return upright
 
 
 def padded_planes(frame: av.VideoFrame) -> Planes:
-    """Views of a planar frame's planes, with the padding after each row."""
+    """Return views of a planar frame's planes, with the padding after each row."""
     dtype = _sample_type(frame.format.name)
     return [plane_rows(plane, dtype) for plane in frame.planes]
 
@@ -58,35 +62,36 @@ def _sample_type(pixel_format: str) -> type:
 
 
 def rgb_planes(frame: av.VideoFrame) -> Planes:
-    """Red, green, blue and perhaps alpha of a frame that stores green first."""
+    """Return red, green, blue and perhaps alpha of a frame in a `gbrp` format, which stores green first."""
     green, blue, red, *alpha = padded_planes(frame)
     return [red, green, blue, *alpha]
 
 
-def wrap(planes: Sequence[np.ndarray], pixel_format: str, colours: Colours | None = None) -> av.VideoFrame:
+def as_frame(planes: Sequence[np.ndarray], pixel_format: str, colours: YuvColours | None = None) -> av.VideoFrame:
+    """Make a frame that shares the memory of these planes."""
     frame = av.VideoFrame.from_dlpack(tuple(planes), format=pixel_format)
     if colours:
         frame.colorspace, frame.color_range = colours
     return frame
 
 
-def blank(height: int, width: int, dtype: type = np.uint8) -> np.ndarray:
-    """A plane with room after it: the scaler's SIMD code reads a little past the last row."""
+def blank_plane(height: int, width: int, dtype: type = np.uint8) -> np.ndarray:
+    """Return a plane of zeros with room after it: the scaler's SIMD code reads a little past the last row."""
     return np.zeros(height * width + 64, dtype)[: height * width].reshape(height, width)
 
 
-def sized(plane: np.ndarray, height: int, width: int) -> np.ndarray:
-    """The top left of a plane; a padded copy if it is too small."""
+def cut_or_pad(plane: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Return the top left of a plane as a view, or a copy padded with zeros if the plane is too small."""
     part = plane[:height, :width]
     if part.shape == (height, width):
         return part
-    larger = blank(height, width, plane.dtype.type)
+    larger = blank_plane(height, width, plane.dtype.type)
     larger[: part.shape[0], : part.shape[1]] = part
     return larger
 
 
 class Resizer:
-    """Bicubic scaling of planes that are already cut to `rows.source` and `columns.source`."""
+    """Scales the rows and columns of frames that a crop needs, with a bicubic filter."""
 
     def __init__(self, rows: Span, columns: Span) -> None:
         self.rows, self.columns = rows, columns
@@ -95,7 +100,8 @@ class Resizer:
     def scale(
         self, planes: Sequence[np.ndarray], pixel_format: str, to_format: str, kernel: int = Interpolation.BICUBIC
     ) -> Planes:
-        source, size = wrap(planes, pixel_format), (self.columns.scaled, self.rows.scaled)
+        """Scale planes that are already cut to `rows.source` and `columns.source`. The result is not yet cropped."""
+        source, size = as_frame(planes, pixel_format), (self.columns.scaled, self.rows.scaled)
         return padded_planes(self._scaler.reformat(source, *size, to_format, interpolation=kernel, threads=1))
 
     def resize(self, planes: Sequence[np.ndarray]) -> Planes:

@@ -12,6 +12,7 @@ from packlake._errors import BadSample
 from packlake._media.video.index import FrameIndex
 
 Read = Callable[[int, int], bytes]
+"""`read(offset, size)` returns those bytes of a video file."""
 
 # Reading through this much sound or unwanted video costs less than another request.
 MAX_GAP_BYTES = 256 << 10
@@ -19,20 +20,25 @@ MAX_READ_BYTES = 16 << 20
 
 
 class Extent(NamedTuple):
+    """A byte range of a video file, with the XXH3-64 of its bytes."""
+
     offset: int
     size: int
     checksum: int
 
 
 def extent_of(data: bytes, offset: int, size: int) -> Extent:
+    """Return a range of `data` with its checksum."""
     return Extent(offset, size, xxhash.xxh3_64_intdigest(memoryview(data)[offset : offset + size]) if size else 0)
 
 
 def extent_columns(extents: Sequence[Extent], prefix: str = "") -> dict[str, ArrayLike]:
+    """Turn extents into the columns of a frame index, whose names start with `prefix`."""
     return {prefix + name: [extent[at] for extent in extents] for at, name in enumerate(Extent._fields)}
 
 
 def stored_extents(index: FrameIndex, rows: ArrayLike, prefix: str = "") -> list[Extent]:
+    """Return some rows of the columns that `extent_columns` made."""
     return [Extent(*row) for row in zip(*(index.take(prefix + name, rows) for name in Extent._fields), strict=True)]
 
 
@@ -53,6 +59,7 @@ def read_extents(read: Read, extents: Sequence[Extent]) -> Iterator[memoryview]:
 
 
 def _merged_end(extents: Sequence[Extent], first: int) -> int:
+    """Return where a read should end that starts at extent `first` and takes in the near ones after it."""
     start = extents[first].offset
     end = start + extents[first].size
     for at in range(first + 1, len(extents)):

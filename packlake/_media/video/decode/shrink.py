@@ -9,16 +9,16 @@ from av.video.reformatter import Interpolation, VideoReformatter
 from packlake._media.video.decode.geometry import plan_spans
 from packlake._media.video.decode.planes import (
     CONVERTER_COLUMNS,
-    Colours,
+    Conversion,
     Planes,
     Resizer,
-    Route,
-    blank,
+    YuvColours,
+    as_frame,
+    blank_plane,
     colours_of,
+    cut_or_pad,
     padded_planes,
     rgb_planes,
-    sized,
-    wrap,
 )
 from packlake._plan.crop import Crop
 
@@ -32,28 +32,32 @@ _HARSH_ERROR = 200
 _SAMPLED_ROWS = 24
 
 
-class Shrinker:
-    """Neighbouring output pixels share their colour where a frame's colours are too soft for that to show.
+class YuvShrinker:
+    """Shrinks 4:2:0 frames in YUV, and converts only the crop to RGB.
 
-    That holds for most footage and saves a third of the work. Graphics get a colour for each pixel.
-    The choice depends on the frame and the crop alone, so a frame has the same pixels in every window; and both ways
-    end in the same converter, so a change between them does not shift the brightness.
+    Where a frame's colours are soft, as in most footage, each pair of output pixels shares one colour, which saves a
+    third of the work. Graphics get a colour for each pixel, and very harsh colours go to `convert_first`. The choice
+    depends on the frame and the crop alone, so a frame has the same pixels in every window. The first two ways end in
+    the same converter, so a change between them does not shift the brightness.
     """
 
     @staticmethod
     def suits(frame: av.VideoFrame, crop: Crop) -> bool:
+        """Whether the frame has a format that this class takes, and the crop shrinks it enough."""
         shrink = min(frame.width / crop.resized_width, frame.height / crop.resized_height)
         return frame.format.name in _FORMATS and frame.width % 2 == frame.height % 2 == 0 and shrink >= _LEAST_SHRINK
 
-    def __init__(self, frame: av.VideoFrame, crop: Crop, convert_first: Route) -> None:
+    def __init__(self, frame: av.VideoFrame, crop: Crop, convert_first: Conversion) -> None:
         self._convert_first = convert_first
         self._format = _FORMATS[frame.format.name]
         self._rows, self._columns = plan_spans(frame.width, frame.height, crop, step=2)
         self._height, self._width = crop.height, crop.width
         self._pixel_step = max(1, round(frame.width / crop.resized_width / 2))  # in chroma samples
-        self._shared = Resizer(self._rows, self._columns), VideoReformatter()
-        self._own = Resizer(self._rows, self._columns), VideoReformatter()
-        self._wide_luma = blank(_round_up(crop.height, 2), _round_up(crop.width, CONVERTER_COLUMNS // 2), np.uint16)
+        self._per_pair = Resizer(self._rows, self._columns), VideoReformatter()
+        self._per_pixel = Resizer(self._rows, self._columns), VideoReformatter()
+        self._wide_luma = blank_plane(
+            _round_up(crop.height, 2), _round_up(crop.width, CONVERTER_COLUMNS // 2), np.uint16
+        )
 
     def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
         rows, columns = self._rows.source, self._columns.source
@@ -62,11 +66,12 @@ class Shrinker:
         error = self._sharing_error(chroma)
         if error > _HARSH_ERROR:
             return self._convert_first(frame, alpha)
-        return (self._shared_colours if error <= _MAX_SHARING_ERROR else self._own_colours)(
+        return (self._colour_per_pair if error <= _MAX_SHARING_ERROR else self._colour_per_pixel)(
             [luma[rows, columns], *chroma], colours_of(frame)
         )
 
     def _sharing_error(self, chroma: Planes) -> float:
+        """Estimate, from a few rows, the mean squared error in RGB of giving two neighbouring pixels one colour."""
         squares = 0.0
         for plane in chroma:
             sample = plane[:: len(plane) // _SAMPLED_ROWS | 1].astype(np.float32)
@@ -77,26 +82,26 @@ class Shrinker:
         # Each of two pixels is off by half their step, and an error in U or V weighs about 1.25 in RGB.
         return squares / 4 * 1.25 / (16 if self._format == "yuv420p10le" else 1)
 
-    def _shared_colours(self, source: Planes, colours: Colours) -> Planes:
-        resizer, converter = self._shared
+    def _colour_per_pair(self, source: Planes, colours: YuvColours) -> Planes:
+        resizer, converter = self._per_pair
         luma, *chroma = resizer.scale(source, self._format, "yuv422p", Interpolation.BICUBLIN)
         pair, odd = divmod(self._columns.keep.start, 2)
         height, width = _round_up(self._height, 2), _round_up(odd + self._width, CONVERTER_COLUMNS)
         top = self._rows.keep.start
-        planes = [sized(luma[top:, 2 * pair :], height, width)]
-        planes += [sized(plane[top:, pair:], height, width // 2) for plane in chroma]
-        rgb = converter.reformat(wrap(planes, "yuv422p", colours), format="gbrp", threads=1)
+        planes = [cut_or_pad(luma[top:, 2 * pair :], height, width)]
+        planes += [cut_or_pad(plane[top:, pair:], height, width // 2) for plane in chroma]
+        rgb = converter.reformat(as_frame(planes, "yuv422p", colours), format="gbrp", threads=1)
         return [plane[: self._height, odd : odd + self._width] for plane in rgb_planes(rgb)]
 
-    def _own_colours(self, source: Planes, colours: Colours) -> Planes:
-        resizer, converter = self._own
+    def _colour_per_pixel(self, source: Planes, colours: YuvColours) -> Planes:
+        resizer, converter = self._per_pixel
         scaled = resizer.scale(source, self._format, "yuv444p")
         luma, *chroma = (plane[self._rows.keep.start :, self._columns.keep.start :] for plane in scaled)
         # FFmpeg has SIMD code to convert 4:2:2 but not 4:4:4. Widening luma to 16 bits makes 4:2:2 of twice the
         # width, whose even pixels, the low bytes of the result, are those of the 4:4:4 picture.
         self._wide_luma[: self._height, : self._width] = luma[: self._height, : self._width]
-        planes = [self._wide_luma.view(np.uint8), *(sized(plane, *self._wide_luma.shape) for plane in chroma)]
-        rgb = converter.reformat(wrap(planes, "yuv422p", colours), format="gbrp", threads=1)
+        planes = [self._wide_luma.view(np.uint8), *(cut_or_pad(plane, *self._wide_luma.shape) for plane in chroma)]
+        rgb = converter.reformat(as_frame(planes, "yuv422p", colours), format="gbrp", threads=1)
         return [plane.view(np.uint16)[: self._height, : self._width] for plane in rgb_planes(rgb)]
 
 

@@ -28,6 +28,7 @@ WIDE_PRIMARIES = {_BT2020: _BT2020_TO_BT709, _DISPLAY_P3: _DISPLAY_P3_TO_BT709}
 
 
 def is_hdr(frame: av.VideoFrame) -> bool:
+    """Whether a frame's transfer function is PQ or HLG."""
     return frame.color_trc in HDR_TRANSFERS
 
 
@@ -70,7 +71,7 @@ def _srgb_tables() -> tuple[np.ndarray, np.ndarray]:
 
 @cache
 def _linear_table(transfer: int) -> np.ndarray:
-    """The light that each 12-bit code stands for, after ITU-R BT.2100."""
+    """Return the light that each 12-bit code stands for, after ITU-R BT.2100."""
     signal = np.minimum(np.arange(4096) / (255 << 4), 1)  # FFmpeg's scaler puts white at 255 shifted up, not at 4095
     if transfer == _HLG:
         light = np.where(signal <= 0.5, signal**2 / 3, (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12)

@@ -33,6 +33,7 @@ def is_video(head: bytes) -> bool:
 
 
 def container_format(head: bytes) -> str | None:
+    """Return the container of a file that starts with `head`, a key of `DEMUXERS`, or None."""
     if head[4:8] == b"ftyp":
         end = min(int.from_bytes(head[:4]), len(head))
         if _IMAGE_BRANDS & {head[at : at + 4] for at in (8, *range(16, end, 4))}:
@@ -68,6 +69,7 @@ def check_whole(data: bytes, container: str) -> None:
 
 
 def _boxes_end(data: bytes) -> int:
+    """Return how many bytes an MP4 or QuickTime file needs, by the sizes of its boxes."""
     at, has_index = 0, False
     while at + 8 <= len(data):
         size, kind = struct.unpack_from(">I4s", data, at)
@@ -85,6 +87,7 @@ def _boxes_end(data: bytes) -> int:
 
 
 def _elements_end(data: bytes) -> int:
+    """Return how many bytes a Matroska file needs, by the sizes of its elements."""
     at = 0
     while at < len(data) and (element := matroska.read_element(data[at : at + matroska.MAX_HEADER_BYTES], at)):
         at = element.end or element.body  # a live recording states no sizes: step inside
@@ -96,6 +99,7 @@ def _elements_end(data: bytes) -> int:
 
 
 def _riff_end(data: bytes) -> int:
+    """Return how many bytes an AVI file needs, by the sizes of its RIFF chunks."""
     at = 0
     while data[at : at + 4] == b"RIFF":
         size = int.from_bytes(data[at + 4 : at + 8], "little")
@@ -108,5 +112,6 @@ def _riff_end(data: bytes) -> int:
 
 
 def _cells_end(data: bytes) -> int:
+    """Return how many bytes an MPEG-TS file needs for its last cell to be whole."""
     layout = transport_layout(data[:HEAD_BYTES])
     return len(data) + -len(data) % layout.cell_bytes if layout else len(data)

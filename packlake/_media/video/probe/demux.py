@@ -15,10 +15,10 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.decoder import PARAMETERS
+from packlake._media.video.decode.decoder import DECODER_SETTINGS
 from packlake._media.video.info import MAX_PIXELS, check_size
-from packlake._media.video.locate import Locator
-from packlake._media.video.probe.bitstream import Inspector, Traits, starts_alpha
+from packlake._media.video.locate import PacketLocator
+from packlake._media.video.probe.bitstream import PacketInspector, PacketTraits, starts_alpha
 from packlake._media.video.probe.containers import DEMUXERS
 from packlake._media.video.probe.holes import check_no_holes
 
@@ -28,18 +28,22 @@ _ALPHA_ID = (1).to_bytes(8)
 
 
 class Packet(NamedTuple):
+    """A packet's timestamps, in the track's ticks, and what its container and its headers say about it."""
+
     pts: int | None
     dts: int | None
     duration: int
     discarded: bool  # an edit list hides its frame
     flagged_key: bool
-    traits: Traits
+    traits: PacketTraits
 
 
 @dataclass
-class Demuxed:
+class DemuxedTrack:
+    """What one pass over a video track finds. `header` becomes the header of its frame index."""
+
     header: dict[str, Any]
-    locator: Locator
+    locator: PacketLocator
     tick_seconds: Fraction
     stated_rates: list[Fraction | None]
     pixel_aspect: Fraction
@@ -47,7 +51,7 @@ class Demuxed:
     first_frames: list[av.VideoFrame] = field(default_factory=list)  # as a plain sequential decode gives them
 
 
-def demux(data: bytes, container: str) -> Demuxed:
+def demux(data: bytes, container: str) -> DemuxedTrack:
     """Read the main video track of a file, or raise `BadSample`."""
     try:
         with _open(data, container) as opened:
@@ -94,59 +98,59 @@ def _packets(opened: InputContainer, tracks: list[int]) -> Iterator[av.Packet[An
             return  # the end: past it PyAV raises IndexError if another stream began in mid-file
 
 
-def _read_stream(data: bytes, container: str, opened: InputContainer, stream: VideoStream) -> Demuxed:
+def _read_stream(data: bytes, container: str, opened: InputContainer, stream: VideoStream) -> DemuxedTrack:
     context = stream.codec_context
     context.thread_count = 1
     context.options = {"max_pixels": str(MAX_PIXELS)}
     codec, extradata = context.codec.canonical_name, context.extradata or b""
-    found = Demuxed(
+    track = DemuxedTrack(
         header={
             "kind": "stream",
             "codec": codec,
             "extradata": [[0, extradata.hex()]],
-            **{name: getattr(context, name) for name in PARAMETERS},
+            **{name: getattr(context, name) for name in DECODER_SETTINGS},
         },
-        locator=Locator(data, container, stream.id),
+        locator=PacketLocator(data, container, stream.id),
         tick_seconds=_fraction(stream.time_base) or Fraction(1, 1000),
         stated_rates=[_fraction(rate) for rate in (stream.guessed_rate, stream.average_rate, stream.base_rate)],
         pixel_aspect=_fraction(stream.sample_aspect_ratio) or Fraction(1),
     )
-    inspector = Inspector(codec, extradata)
+    inspector = PacketInspector(codec, extradata)
     has_alpha = codec in ("vp8", "vp9") and "1" in (stream.metadata.get(key) for key in ("alpha_mode", "ALPHA_MODE"))
     for packet in _packets(opened, [stream.index]):
         # In MPEG-TS the flag only means a jump in the cells' counter, which joining two whole files causes too.
         if packet.is_corrupt and container != "ts":
-            raise BadSample(f"the file is truncated or damaged at packet {len(found.packets)} of its video")
+            raise BadSample(f"the file is truncated or damaged at packet {len(track.packets)} of its video")
         if packet.has_sidedata("encryption_info"):
             raise BadSample("its video is encrypted")
         if packet.has_sidedata("new_extradata"):
             extradata = bytes(packet.get_sidedata("new_extradata"))
-            found.header["extradata"].append([len(found.packets), extradata.hex()])
+            track.header["extradata"].append([len(track.packets), extradata.hex()])
             inspector.configure(extradata)
         if packet.has_sidedata("palette"):
             palette = bytes(packet.get_sidedata("palette"))
-            found.header.setdefault("palettes", []).append([len(found.packets), palette.hex()])
+            track.header.setdefault("palettes", []).append([len(track.packets), palette.hex()])
         payload = bytes(packet)
         if inspector.has_zeroed_stretch(payload):
-            raise BadSample(f"the file is damaged: packet {len(found.packets)} of its video has a stretch of zeros")
+            raise BadSample(f"the file is damaged: packet {len(track.packets)} of its video has a stretch of zeros")
         traits = inspector.inspect(payload, packet.is_keyframe)
         addition = bytes(packet.get_sidedata("matroska_block_additional")) if has_alpha else b""
         alpha = addition[len(_ALPHA_ID) :] if addition.startswith(_ALPHA_ID) else b""
         if alpha and traits.key:
             traits = traits._replace(key=starts_alpha(codec, alpha))
-        found.locator.add(payload, packet.pos, alpha)
-        found.packets.append(
+        track.locator.add(payload, packet.pos, alpha)
+        track.packets.append(
             Packet(packet.pts, packet.dts, packet.duration or 0, packet.is_discard, packet.is_keyframe, traits)
         )
-        if len(found.first_frames) < _FIRST_FRAMES:
-            found.first_frames += _decode(stream, packet, traits.key)
-    if len(found.first_frames) < _FIRST_FRAMES and found.packets:
-        found.first_frames += _decode(stream, None, key=False)
-    if not found.first_frames:
+        if len(track.first_frames) < _FIRST_FRAMES:
+            track.first_frames += _decode(stream, packet, traits.key)
+    if len(track.first_frames) < _FIRST_FRAMES and track.packets:
+        track.first_frames += _decode(stream, None, key=False)
+    if not track.first_frames:
         raise BadSample(f"no frame of its {codec} video can be decoded")
-    del found.first_frames[_FIRST_FRAMES:]
-    found.header |= {"packets": len(found.packets), **found.locator.header()}
-    return found
+    del track.first_frames[_FIRST_FRAMES:]
+    track.header |= {"packets": len(track.packets), **track.locator.header()}
+    return track
 
 
 def _decode(stream: VideoStream, packet: av.Packet[VideoStream] | None, key: bool) -> list[av.VideoFrame]:

@@ -15,12 +15,12 @@ from packlake._media.video.decode.planes import plane_rows
 from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex, PacketFlag
 from packlake._media.video.locate import read_packets
-from packlake._media.video.probe.demux import Demuxed, Packet
+from packlake._media.video.probe.demux import DemuxedTrack, Packet
 
 
-def predicted_order(found: Demuxed, container: str) -> list[int] | None:
-    """The packets in the order in which a decoder shows them, or None if their timestamps cannot be trusted to say."""
-    packets = found.packets
+def predicted_order(track: DemuxedTrack, container: str) -> list[int] | None:
+    """Return the packets in the order in which a decoder shows them, or None if their timestamps cannot say."""
+    packets = track.packets
     stamps = {
         packet.pts: number for number, packet in enumerate(packets) if packet.traits.shown and packet.pts is not None
     }
@@ -29,18 +29,19 @@ def predicted_order(found: Demuxed, container: str) -> list[int] | None:
         or not all(packet.traits.regular for packet in packets)
         or len(stamps) != sum(packet.traits.shown for packet in packets)
         or clock_jumps_back(packets)
-        or any(frame.interlaced_frame for frame in found.first_frames)  # a packet may hold one field
+        or any(frame.interlaced_frame for frame in track.first_frames)  # a packet may hold one field
     ):
         return None
     order = [stamps[stamp] for stamp in sorted(stamps)]
     # AVI stores no presentation times, and a careless copy into another container stores decoding times as such.
-    if found.header["reorder_depth"] and (container == "avi" or (order == sorted(order) and _has_b_frames(packets))):
+    if track.header["reorder_depth"] and (container == "avi" or (order == sorted(order) and _has_b_frames(packets))):
         return None
     # Frames that lead the very first keyframe may or may not come out.
     return order if order and order[0] == 0 else None
 
 
 def clock_jumps_back(packets: Sequence[Packet]) -> bool:
+    """Whether decoding times ever fall, as they do where two recordings were joined."""
     clock = [packet.dts for packet in packets if packet.dts is not None]
     return any(later < earlier for earlier, later in pairwise(clock))
 
@@ -50,13 +51,13 @@ def _has_b_frames(packets: Sequence[Packet]) -> bool:
 
 
 def decoded_order(read: Read, index: FrameIndex, *, strict: bool) -> dict[int, int]:
-    """Decode the whole stream. The keys are the packets in the order shown; the values digest their frames."""
+    """Decode the whole stream. The keys are the packets in the order shown; the values are their frames' digests."""
     digests: dict[int, int] = {}
     for frame in _all_frames(read, index):
         if strict and frame.is_corrupt:
             raise BadSample(f"frame {len(digests)} is damaged")
         if frame.pts is not None:
-            digests.setdefault(frame.pts, digest(frame))
+            digests.setdefault(frame.pts, frame_digest(frame))
     return digests
 
 
@@ -78,7 +79,7 @@ def _all_frames(read: Read, index: FrameIndex) -> Iterator[av.VideoFrame]:
         yield from frames
 
 
-def digest(frame: av.VideoFrame) -> int:
+def frame_digest(frame: av.VideoFrame) -> int:
     """Return a checksum of a frame's first plane, without the padding after each row, and of its palette."""
     plane = frame.planes[0]
     row_bytes = plane.width * -(-frame.format.components[0].bits // 8)
@@ -87,7 +88,7 @@ def digest(frame: av.VideoFrame) -> int:
 
 
 def frame_columns(packets: Sequence[Packet], order: Sequence[int], keys: Iterable[int]) -> dict[str, ArrayLike]:
-    """The index's `packet`, `start` and `flags`, if decoding may start at the first packet and at `keys`."""
+    """Return the index's `packet`, `start` and `flags`, if decoding may start at the first packet and at `keys`."""
     rank = {number: place for place, number in enumerate(order)}
     key_set = {key for key in keys if key in rank}
     top_layer = max(packet.traits.layer for packet in packets)

@@ -13,41 +13,48 @@ from packlake._errors import BadSample
 from packlake._media.video.decode.corrections import set_matrix
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.geometry import Orientation, orientation_of
-from packlake._media.video.decode.pixels import Painter
+from packlake._media.video.decode.pixels import FramePainter
 from packlake._media.video.decode.tonemap import is_hdr
 from packlake._media.video.frame_format import measure_format
 from packlake._media.video.index import FrameIndex, build_index
 from packlake._media.video.info import VideoInfo, check_size
 from packlake._media.video.probe.containers import check_whole
-from packlake._media.video.probe.demux import Demuxed, demux
-from packlake._media.video.probe.order import clock_jumps_back, decoded_order, digest, frame_columns, predicted_order
+from packlake._media.video.probe.demux import DemuxedTrack, demux
+from packlake._media.video.probe.order import (
+    clock_jumps_back,
+    decoded_order,
+    frame_columns,
+    frame_digest,
+    predicted_order,
+)
 from packlake._media.video.probe.timing import Timing, measure_timing
 from packlake._plan.crop import Crop
 
 _FRAMES_CHECKED_PER_KEYFRAME = 3
 
 
-class _Built(NamedTuple):
+class _BuiltIndex(NamedTuple):
     blob: bytes
     timing: Timing
 
 
 def probe_stream(data: bytes, container: str, *, decode_all: bool) -> VideoInfo:
+    """Measure a video in a container and build its frame index, or raise `BadSample`."""
     check_whole(data, container)
-    found = demux(data, container)
-    first = found.first_frames[0]
+    track = demux(data, container)
+    first = track.first_frames[0]
     orientation = orientation_of(first)
-    stream = measure_format(lambda offset, size: data[offset : offset + size], len(data), found.header, first)
-    found.header |= {"orientation": list(orientation), **stream.header()}
-    width, height = max(1, round(stream.visible.width * found.pixel_aspect)), stream.visible.height
+    stream = measure_format(lambda offset, size: data[offset : offset + size], len(data), track.header, first)
+    track.header |= {"orientation": list(orientation), **stream.header()}
+    width, height = max(1, round(stream.visible.width * track.pixel_aspect)), stream.visible.height
     if orientation.transposed:
         width, height = height, width
     check_size(width, height)
     set_matrix(first)
     trial = np.empty((3, 16, 16), np.uint8)  # painting refuses colours that cannot be converted
-    Painter(Crop(16, 16, 0, 0, 16, 16), Orientation(), (0, 0, 0)).paint(first, None, trial)
+    FramePainter(Crop(16, 16, 0, 0, 16, 16), Orientation(), (0, 0, 0)).paint(first, None, trial)
 
-    indexer = _Indexer(data, container, found)
+    indexer = _Indexer(data, container, track)
     blob, timing = (None if decode_all else indexer.from_timestamps()) or indexer.from_decoding(strict=decode_all)
     return VideoInfo(
         format=container,
@@ -56,43 +63,46 @@ def probe_stream(data: bytes, container: str, *, decode_all: bool) -> VideoInfo:
         frames=len(timing.seconds),
         fps=timing.fps,
         duration=timing.duration,
-        codec=found.header["codec"],
+        codec=track.header["codec"],
         hdr=is_hdr(first),
         frame_index=blob,
     )
 
 
 class _Indexer:
-    def __init__(self, data: bytes, container: str, found: Demuxed) -> None:
-        self._data, self._container, self._found = data, container, found
-        self._places = {name: np.asarray(values, np.uint64) for name, values in found.locator.columns().items()}
-        self._keys = [number for number, packet in enumerate(found.packets) if packet.traits.key]
+    """Builds a track's frame index: quickly from its timestamps, or else by decoding all of it."""
 
-    def from_timestamps(self) -> _Built | None:
-        """The index of a regular stream, checked on the first frames and the last keyframe."""
-        order = predicted_order(self._found, self._container)
+    def __init__(self, data: bytes, container: str, track: DemuxedTrack) -> None:
+        self._data, self._container, self._track = data, container, track
+        self._places = {name: np.asarray(values, np.uint64) for name, values in track.locator.columns().items()}
+        self._keys = [number for number, packet in enumerate(track.packets) if packet.traits.key]
+
+    def from_timestamps(self) -> _BuiltIndex | None:
+        """Build the index of a regular stream, and check it on the first frames and the last keyframe; or give None."""
+        order = predicted_order(self._track, self._container)
         if order is None:
             return None
         built = self._build(order, self._keys)
         index = FrameIndex(built.blob)
         (last_key,) = index.take("start", [index.frames - 1])
         late = [number for number, packet in enumerate(index.take("packet", range(index.frames))) if packet == last_key]
-        if not self._starts_right(index) or (last_key and self._digests(index, late) is None):
+        if not self._gives_first_frames(index) or (last_key and self._digests(index, late) is None):
             return None
         return built
 
-    def from_decoding(self, *, strict: bool) -> _Built:
-        """The index of any stream: decode it all, then keep the keyframes from which the same frames come."""
-        columns = frame_columns(self._found.packets, [], [])
-        unordered = FrameIndex(build_index(self._found.header, np.empty(0), {**columns, **self._places}))
+    def from_decoding(self, *, strict: bool) -> _BuiltIndex:
+        """Build the index of any stream by decoding it all. With `strict`, a frame marked as damaged is an error."""
+        columns = frame_columns(self._track.packets, [], [])
+        unordered = FrameIndex(build_index(self._track.header, np.empty(0), {**columns, **self._places}))
         digests = decoded_order(self._read, unordered, strict=strict)
         index = FrameIndex(self._build(list(digests), self._keys).blob)
-        built = self._build(list(digests), self._exact_keys(index, digests))
-        if not self._starts_right(FrameIndex(built.blob)):
-            raise BadSample(f"its {self._found.header['codec']} video cannot be decoded in parts")
+        built = self._build(list(digests), self._verified_keyframes(index, digests))
+        if not self._gives_first_frames(FrameIndex(built.blob)):
+            raise BadSample(f"its {self._track.header['codec']} video cannot be decoded in parts")
         return built
 
-    def _exact_keys(self, index: FrameIndex, digests: Mapping[int, int]) -> Iterable[int]:
+    def _verified_keyframes(self, index: FrameIndex, digests: Mapping[int, int]) -> Iterable[int]:
+        """Yield the keyframes from which decoding gives the same frames as it does from the start."""
         followers = defaultdict(list)
         for number, start in enumerate(index.take("start", range(index.frames))):
             followers[start].append(number)
@@ -101,36 +111,37 @@ class _Indexer:
             if self._digests(index, checked) == [digests[packet] for packet in index.take("packet", checked)]:
                 yield key
 
-    def _starts_right(self, index: FrameIndex) -> bool:
-        expected = [digest(frame) for frame in self._found.first_frames]
+    def _gives_first_frames(self, index: FrameIndex) -> bool:
+        """Whether decoding through this index starts with the same frames as a plain decode."""
+        expected = [frame_digest(frame) for frame in self._track.first_frames]
         return index.frames >= len(expected) and self._digests(index, range(len(expected))) == expected
 
     def _digests(self, index: FrameIndex, numbers: Sequence[int]) -> list[int] | None:
         try:
-            return [digest(frame) for frame, _ in decode_frames(self._read, index, numbers)]
+            return [frame_digest(frame) for frame, _ in decode_frames(self._read, index, numbers)]
         except (BadSample, av.FFmpegError):
             return None
 
-    def _build(self, order: Sequence[int], keys: Iterable[int]) -> _Built:
-        timing = self._timing([number for number in order if not self._found.packets[number].discarded])
-        columns = frame_columns(self._found.packets, order, keys)
-        return _Built(build_index(self._found.header, timing.seconds, {**columns, **self._places}), timing)
+    def _build(self, order: Sequence[int], keys: Iterable[int]) -> _BuiltIndex:
+        timing = self._timing([number for number in order if not self._track.packets[number].discarded])
+        columns = frame_columns(self._track.packets, order, keys)
+        return _BuiltIndex(build_index(self._track.header, timing.seconds, {**columns, **self._places}), timing)
 
     def _timing(self, shown: Sequence[int]) -> Timing:
-        found = self._found
+        track = self._track
         if not shown:
-            raise BadSample(f"no frame of its {found.header['codec']} video can be decoded")
-        packets = [found.packets[number] for number in shown]
+            raise BadSample(f"no frame of its {track.header['codec']} video can be decoded")
+        packets = [track.packets[number] for number in shown]
         stamps = [packet.pts for packet in packets if packet.pts is not None]
         if self._container == "avi" or len(stamps) < len(packets):
             stamps = sorted(packet.dts for packet in packets if packet.dts is not None)
-        elif not clock_jumps_back(found.packets):
+        elif not clock_jumps_back(track.packets):
             stamps.sort()
         if len(stamps) < len(packets):
             stamps = [0] * len(packets)  # the stated rate is all there is
         # Where frames are reordered, a packet's duration is the step in decoding time, not its frame's.
         last_ticks = packets[-1].duration if list(shown) == sorted(shown) else 0
-        return measure_timing(stamps, found.tick_seconds, last_ticks, found.stated_rates)
+        return measure_timing(stamps, track.tick_seconds, last_ticks, track.stated_rates)
 
     def _read(self, offset: int, size: int) -> bytes:
         return self._data[offset : offset + size]
