@@ -11,6 +11,7 @@ from video_fixtures import Video, encode_video, moving_frames, plain_crop, plain
 
 from packlake._errors import BadSample
 from packlake._media.video import coded_window, pixel_revision
+from packlake._media.video.probe import stream as probing
 from packlake._plan.crop import cover
 
 both_indexes = pytest.mark.parametrize("released", [False, True], ids=["new index", "released index"])
@@ -236,3 +237,36 @@ def test_palettes_of_other_kinds(container):
     if container == "mov":
         with pytest.raises(BadSample, match="lacks the video's palette"):
             video.as_first_released().clip([0])
+
+
+def with_dolby_units(kinds, **colour):
+    """10-bit HEVC whose packets end in NAL units of these types, where Dolby Vision puts its own."""
+    data, file = encode_video(FRAMES, codec="hevc", pixel_format="yuv420p10le", colour=colour), io.BytesIO()
+    units = b"".join(struct.pack(">IBB6s", 8, kind << 1, 1, b"\x19\x08\x09\x08\x40\x80") for kind in kinds)
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", format="mp4") as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux(video=0):
+            if packet.size:
+                longer = av.Packet(bytes(packet) + units)
+                for name in ("pts", "dts", "time_base", "is_keyframe"):
+                    setattr(longer, name, getattr(packet, name))
+                longer.stream = stream
+                output.mux(longer)
+    return file.getvalue()
+
+
+def test_dolby_vision_without_a_base_picture_is_refused(monkeypatch):
+    profile_5 = with_dolby_units([62], color_range=2)
+    for data in (profile_5, with_dolby_units([], color_trc=16, colorspace=15)):
+        with pytest.raises(BadSample, match=r"Dolby Vision.*convert it"):
+            Video(data)
+    monkeypatch.setattr(probing, "refuse_dolby_only_colours", lambda *_: None)
+    with pytest.raises(BadSample, match="Dolby Vision"):
+        Video(profile_5).as_first_released().clip([1])
+
+
+@both_indexes
+@pytest.mark.parametrize(("kinds", "colour"), [([], {}), ([63, 62], {}), ([62], {"color_trc": 18, "colorspace": 9})])
+def test_dolby_vision_with_a_base_picture_shows_that(released, kinds, colour):
+    video = opened(with_dolby_units(kinds, **colour), released)
+    assert np.array_equal(video.clip([1]), Video(with_dolby_units([], **colour)).clip([1]))

@@ -227,6 +227,16 @@ def test_decode_all_finds_damage_inside_a_picture():
         probe_video(data, decode_all=True)
 
 
+@pytest.mark.parametrize("name", ["mp4", "avi"])
+def test_damage_inside_a_picture_fails_the_windows_that_it_would_smear(name):
+    sound, damaged = Video(file(name)), Video(overwritten(name, [13], skip=40, byte=1))
+    assert not np.array_equal(plain_decode(damaged.data)[18], plain_decode(sound.data)[18])
+    for number in (14, 18):
+        with pytest.raises(BadSample, match="damaged"):
+            damaged.clip([number])
+    assert np.array_equal(damaged.clip([0, 5, 30]), sound.clip([0, 5, 30]))
+
+
 @pytest.mark.parametrize("make", [lambda: file("mp4"), lambda: file("ts"), lambda: encode_animation(FRAMES[:2], "gif")])
 def test_the_pixel_limit(make, monkeypatch):
     monkeypatch.setattr(info, "MAX_PIXELS", 6000)

@@ -14,6 +14,7 @@ from packlake._media.video.decode.reading import Read
 from packlake._media.video.decode.tonemap import HDR_TRANSFERS, WIDE_PRIMARIES
 from packlake._media.video.index import FrameIndex
 from packlake._media.video.probe.aperture import Box, stated_aperture
+from packlake._media.video.probe.dolby_vision import refuse_dolby_only_colours
 
 # Matrices and primaries have the numbers of ITU-T H.273, as in FFmpeg.
 BT709, BT601, BT2020 = 1, 6, 9
@@ -97,7 +98,8 @@ def stream_format(read: Read, index: FrameIndex, decoded: av.VideoFrame | None =
     if "first_frame" in header:
         return StreamFormat(FrameFormat(**header["first_frame"]), Box(*header["visible"]))
     if decoded is None or (decoded.width, decoded.height) != (header["width"], header["height"]):
-        decoded, _ = next(decode_frames(read, index, [0]))
+        decoded, _ = next(decode_frames(read, index, [0], allow_concealed=True))
+    refuse_dolby_only_colours(read, index, decoded)
     packets = header["packets"]
     known_bytes = int((index.column("offset", packets).astype("u8") + index.column("size", packets)).max())
     frame, box = measure_format(read, known_bytes, header, decoded)

@@ -101,15 +101,22 @@ class PacketRun(NamedTuple):
 
 
 def decode_frames(
-    read: Read, index: FrameIndex, wanted: Sequence[int]
+    read: Read, index: FrameIndex, wanted: Sequence[int], *, allow_concealed: bool = False
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
-    """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any."""
+    """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any.
+
+    FFmpeg conceals a damaged part of a picture with a guess, which spreads to the frames predicted from it. Unless
+    that is allowed it raises `BadSample`, perhaps only after the last frame.
+    """
     runs = plan_runs(index, wanted)
     payloads = read_packets(read, index, [packet for run in runs for packet in run.packets])
     for run in runs:
         waiting = iter(run.wanted)
         due = next(waiting, None)
+        leading = {packet for packet, flags in zip(run.packets, run.flags, strict=True) if flags & PacketFlag.LEADING}
         for frame, alpha in _decode_run(index, run, islice(payloads, len(run.packets))):
+            if frame.is_corrupt and not allow_concealed and (frame.pts == due or frame.pts not in leading):
+                raise BadSample(f"its video is damaged inside the picture of packet {frame.pts}")
             if due is not None and frame.pts == due:
                 yield frame, alpha
                 due = next(waiting, None)

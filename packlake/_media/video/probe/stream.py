@@ -14,12 +14,14 @@ from packlake._media.video.decode.corrections import set_matrix
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.geometry import Orientation, orientation_of
 from packlake._media.video.decode.pixels import FramePainter
+from packlake._media.video.decode.reading import Read
 from packlake._media.video.decode.tonemap import is_hdr
 from packlake._media.video.frame_format import measure_format
 from packlake._media.video.index import FrameIndex, build_index
 from packlake._media.video.info import VideoInfo, check_size
 from packlake._media.video.probe.containers import check_whole
 from packlake._media.video.probe.demux import DemuxedTrack, demux
+from packlake._media.video.probe.dolby_vision import refuse_dolby_only_colours
 from packlake._media.video.probe.order import (
     clock_jumps_back,
     decoded_order,
@@ -40,22 +42,27 @@ class _BuiltIndex(NamedTuple):
 
 def probe_stream(data: bytes, container: str, *, decode_all: bool) -> VideoInfo:
     """Measure a video in a container and build its frame index, or raise `BadSample`."""
+
+    def read(offset: int, size: int) -> bytes:
+        return data[offset : offset + size]
+
     check_whole(data, container)
     track = demux(data, container)
     first = track.first_frames[0]
     orientation = orientation_of(first)
-    stream = measure_format(lambda offset, size: data[offset : offset + size], len(data), track.header, first)
+    stream = measure_format(read, len(data), track.header, first)
     track.header |= {"orientation": list(orientation), **stream.header()}
     width, height = max(1, round(stream.visible.width * track.pixel_aspect)), stream.visible.height
     if orientation.transposed:
         width, height = height, width
     check_size(width, height)
+
+    indexer = _Indexer(read, container, track)
+    blob, timing = (None if decode_all else indexer.from_timestamps()) or indexer.from_decoding(strict=decode_all)
+    refuse_dolby_only_colours(read, FrameIndex(blob), first)
     set_matrix(first)
     trial = np.empty((3, 16, 16), np.uint8)  # painting refuses colours that cannot be converted
     FramePainter(Crop(16, 16, 0, 0, 16, 16), Orientation(), (0, 0, 0)).paint(first, None, trial)
-
-    indexer = _Indexer(data, container, track)
-    blob, timing = (None if decode_all else indexer.from_timestamps()) or indexer.from_decoding(strict=decode_all)
     return VideoInfo(
         format=container,
         width=width,
@@ -72,8 +79,8 @@ def probe_stream(data: bytes, container: str, *, decode_all: bool) -> VideoInfo:
 class _Indexer:
     """Builds a track's frame index: quickly from its timestamps, or else by decoding all of it."""
 
-    def __init__(self, data: bytes, container: str, track: DemuxedTrack) -> None:
-        self._data, self._container, self._track = data, container, track
+    def __init__(self, read: Read, container: str, track: DemuxedTrack) -> None:
+        self._read, self._container, self._track = read, container, track
         self._places = {name: np.asarray(values, np.uint64) for name, values in track.locator.columns().items()}
         self._keys = [number for number, packet in enumerate(track.packets) if packet.traits.key]
 
@@ -118,7 +125,7 @@ class _Indexer:
 
     def _digests(self, index: FrameIndex, numbers: Sequence[int]) -> list[int] | None:
         try:
-            return [frame_digest(frame) for frame, _ in decode_frames(self._read, index, numbers)]
+            return [frame_digest(frame) for frame, _ in decode_frames(self._read, index, numbers, allow_concealed=True)]
         except (BadSample, av.FFmpegError):
             return None
 
@@ -142,6 +149,3 @@ class _Indexer:
         # Where frames are reordered, a packet's duration is the step in decoding time, not its frame's.
         last_ticks = packets[-1].duration if list(shown) == sorted(shown) else 0
         return measure_timing(stamps, track.tick_seconds, last_ticks, track.stated_rates)
-
-    def _read(self, offset: int, size: int) -> bytes:
-        return self._data[offset : offset + size]
