@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from packlake._errors import StorageFailure
 from packlake._lake.remote.retry import from_disk
 from packlake._lake.store import cache
 
@@ -53,6 +54,10 @@ def check(path: str, name: str, size: int, rows: int | None) -> None:
         from_disk(path, read)
     except FileNotFoundError:
         raise DamagedFile("it is missing") from None
+    except PermissionError as error:
+        raise StorageFailure(
+            f"The index file {path} cannot be read: {error.strerror}. Check its permissions."
+        ) from None
     except (OSError, UnicodeDecodeError, pa.ArrowException) as error:
         raise DamagedFile(str(error).strip().rstrip(".")) from None
 

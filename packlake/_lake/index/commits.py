@@ -137,7 +137,8 @@ class Edit:
 
     def include(self, name: str, rows: int, size: int) -> None:
         """Add an index file that is already there."""
-        self.added.append(AddAction(name, size, {}, int(time.time() * 1000), True, json.dumps({"numRecords": rows})))
+        stats = {"numRecords": rows} if rows else {}  # another engine need not have given the count
+        self.added.append(AddAction(name, size, {}, int(time.time() * 1000), True, json.dumps(stats)))
 
     def replace(self, name: str, table: pa.Table) -> None:
         self.append(table)

@@ -8,8 +8,10 @@ from contextlib import contextmanager
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from packlake._errors import StorageFailure
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.remote.retry import is_disk_fault
 
 _ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 65536, 256 << 20
 # Arrow cannot read over 2 GiB of a list column at once.
@@ -24,6 +26,8 @@ def open_index_file(snapshot: Snapshot, name: str) -> Iterator[pq.ParquetFile]:
         with pa.OSFile(path) as file:
             yield pq.ParquetFile(file, page_checksum_verification=True)
     except (OSError, pa.ArrowInvalid) as error:
+        if is_disk_fault(error):
+            raise StorageFailure(f"The index file {path} cannot be read: {error}. Check its disk.") from None
         raise snapshot.unreadable(name, error) from None
 
 

@@ -116,3 +116,9 @@ def commits_back_from(
     with RequestThreads(_AT_ONCE) as pool:
         for newest in range(version, first - 1, -_AT_ONCE):
             yield from pool.map(read, range(newest, max(first - 1, newest - _AT_ONCE), -1))
+
+
+def check_log(storage: Storage, version: int, folder: str = INDEX, first: int | None = None) -> None:
+    """Raise UnreadableLog for the newest of these commits that is missing or damaged."""
+    for _ in commits_back_from(storage, version, folder, first):
+        pass

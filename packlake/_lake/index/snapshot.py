@@ -5,11 +5,9 @@ from __future__ import annotations
 import json
 import os
 import pickle
-import shutil
 import subprocess
 import sys
 import tempfile
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +23,7 @@ from packlake._lake.index.log import (
     MEND,
     Commit,
     UnreadableLog,
+    check_log,
     commits_back_from,
     list_log,
     log_name,
@@ -48,6 +47,7 @@ _Reading = Callable[[Storage, "DeltaTable", str], "Snapshot"]
 MIN_READER, MIN_WRITER = "packlake.minReaderVersion", "packlake.minWriterVersion"
 VACUUM_CUTOFF, OLDEST_VERSION, TAGS = "packlake.vacuumCutoff", "packlake.oldestVersion", "packlake.tags"
 
+_LOG_REMEDY = "Restore its folder _delta_log from a copy."
 _DOWNLOADS, _DOWNLOAD_BYTES = 8, 16 << 20
 
 _forked_after_delta = False
@@ -130,7 +130,7 @@ class Snapshot:
         """Return where an index file lies on this machine, having checked that it is as it was written.
 
         The path is a prefix of one length for all files, and then the name. Index files never change, so a remote one
-        is downloaded once per machine.
+        is downloaded and checked once per machine, and the cache folder watches over the copy.
         """
         try:
             if not self.storage.is_remote:
@@ -138,12 +138,6 @@ class Snapshot:
                 return path
             entry = cache.entry("index file", self.table_id, name)
             cache.fill(entry, partial(self._download, name))
-            try:
-                checksums.check_once(str(entry / name), *self._facts(name))
-            except checksums.DamagedFile:  # perhaps only this machine's copy is
-                shutil.rmtree(entry, ignore_errors=True)
-                cache.fill(entry, partial(self._download, name))
-                checksums.check(str(entry / name), *self._facts(name))
             return str(entry / name)
         except checksums.DamagedFile as error:
             raise self.unreadable(name, error) from None
@@ -156,7 +150,6 @@ class Snapshot:
                 return
             with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as folder:
                 self._download(name, Path(folder))
-                checksums.check(f"{folder}/{name}", *self._facts(name))
         except checksums.DamagedFile as error:
             raise self.unreadable(name, error) from None
 
@@ -173,6 +166,7 @@ class Snapshot:
                     file.write(fetch(self.storage, Range(f"{self.folder}/{name}", at, min(_DOWNLOAD_BYTES, size - at))))
         except Lost:
             raise checksums.DamagedFile("it is missing or cut off") from None
+        checksums.check(str(folder / name), *self._facts(name))
         return {}
 
     def unreadable(self, name: str, reason: object) -> PacklakeError:
@@ -231,11 +225,11 @@ def replay(storage: Storage, version: int | None, folder: str, read: _Reading, f
     last = max([0, *log.commits, *log.checkpoints.values()]) if version is None else version
     checkpoints = sorted(name for name, number in log.checkpoints.items() if number <= last)
     if checkpoints and log.commits[:1] != [0]:
-        deque(commits_back_from(storage, last, folder, log.checkpoints[checkpoints[-1]] + 1), maxlen=0)
+        check_log(storage, last, folder, log.checkpoints[checkpoints[-1]] + 1)
         raise UnreadableLog(f"{failure} Its checkpoint {checkpoints[-1]} may be damaged: restore that from a copy.")
     if log.commits[:1] > [last]:
         raise UnreadableLog(f"{table_in_words(storage, folder)} has lost version {last} to Delta's log clean-up.")
-    deque(commits_back_from(storage, last, folder, 0), maxlen=0)
+    check_log(storage, last, folder, 0)
     with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as copy:
         Path(copy, "_delta_log").mkdir()
         for number in range(last + 1):
@@ -243,7 +237,7 @@ def replay(storage: Storage, version: int | None, folder: str, read: _Reading, f
         try:
             return read(storage, DeltaTable(copy), folder)
         except DeltaError:
-            raise failure from None
+            raise UnreadableLog(f"{str(failure).rstrip('.')}. {_LOG_REMEDY}") from None
 
 
 def is_panic(error: BaseException) -> bool:
@@ -276,6 +270,8 @@ def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Sna
     ):
         entry = cache.entry("rows of other engines", snapshot.table_id, sorted(snapshot.files))
         reason = cache.fill(entry, lambda _: {"reason": engines.why_not_samples(snapshot.paths)})["reason"]
+    if reason and is_vouched_for:  # so it was not like this
+        raise unreadable_index(storage, f"its log is damaged, for it {reason}. {_LOG_REMEDY}", folder)
     if reason:
         remedy = "Undo that with the program that did it."
         if ours and later:
@@ -321,9 +317,7 @@ def _last_commit_of_ours(snapshot: Snapshot) -> tuple[Commit | None, list[Commit
     newest = read_commit(storage, snapshot.version, folder)
     if newest.state:
         if newest.state != state_digest(snapshot.sizes, snapshot.schema.names, snapshot.properties):
-            reason = (
-                f"its log no longer gives what version {newest.version} held. Restore {folder}/_delta_log from a copy."
-            )
+            reason = f"its log no longer gives what version {newest.version} held. {_LOG_REMEDY}"
             raise unreadable_index(storage, reason, folder)
         return newest, []
     log = list_log(storage, folder)

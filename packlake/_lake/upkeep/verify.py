@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from packlake._lake.derived.table import cache_folders
-from packlake._lake.index.log import commits_back_from
+from packlake._lake.index.log import check_log
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.upkeep.references import connect_table, read_checked, references_sql
 from packlake._lake.upkeep.suspects import leave_note
@@ -45,7 +44,7 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
     for table in (snapshot, *caches):
         for name in table.files:
             table.check_stored(name)
-        deque(commits_back_from(storage, table.version, table.folder), maxlen=0)  # also those under a checkpoint
+        check_log(storage, table.version, table.folder)  # also those under a checkpoint
     entries = sum(rows for cache in caches for rows in cache.files.values())
     with connect_table(snapshot) as db:
         samples, blobs = db.execute(
