@@ -1,9 +1,14 @@
 """Damage to the index and its log is named before anything is read or removed."""
 
+import math
 import os
 import random
 import shutil
+import struct
+from datetime import UTC, datetime
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 from fixtures import ROOT, column, lake_of
@@ -132,6 +137,20 @@ def test_a_flipped_bit_in_an_index_file_never_gives_other_values(which, request)
         except PacklakeError as error:
             refused += os.path.basename(file) in str(error)
     assert refused == 24 if which == "path" else refused > 8
+
+
+def test_a_released_file_whose_statistics_would_hide_rows(tmp_path):
+    moment = datetime(2020, 1, 1, tzinfo=UTC)
+    columns = {"score": [1.5, math.nan, 7.25], "text": ["é" * 3000, "", None], "none": pa.nulls(3, pa.int64())}
+    columns |= {"at": [moment] * 3, "day": [moment.date()] * 3, "flag": [True, False, None], "list": [[1], [], None]}
+    file = tmp_path / f"part-{'0' * 32}.parquet"
+    pq.write_table(pa.table(columns | {"nan": [math.nan] * 3}), file, compression="zstd", write_page_checksum=True)
+    checksums.check(str(file), file.name, 0, 3)
+    content = file.read_bytes()
+    footer = len(content) - 8 - pq.read_metadata(file).serialized_size
+    file.write_bytes(content[:footer] + content[footer:].replace(struct.pack("<d", 7.25), struct.pack("<d", 3.625)))
+    with pytest.raises(checksums.DamagedFile, match="statistics"):
+        checksums.check(str(file), file.name, 0, 3)
 
 
 def test_a_large_index_file_is_read_once_for_its_checksum_but_always_by_verify(path, monkeypatch):

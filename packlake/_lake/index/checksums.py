@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import xxhash
 
@@ -46,7 +47,7 @@ def check(path: str, name: str, size: int, rows: int | None) -> None:
         if size and os.path.getsize(path) != size:
             raise DamagedFile(f"it has {os.path.getsize(path):,} bytes, and was written with {size:,}")
         if not (expected := checksum_in(name)):
-            _check_pages(path, rows)
+            _check_pages(path, rows, with_statistics=bool(OUR_FILE.fullmatch(name)))
         elif _checksum_of(path) != expected:
             raise DamagedFile("its bytes do not match their checksum")
 
@@ -88,15 +89,41 @@ def _checksum_of(path: str) -> str:
     return digest.hexdigest()
 
 
-def _check_pages(path: str, rows: int | None) -> None:
-    """Decode a file that has no checksum in its name, by the checksums of its pages where it has those."""
+def _check_pages(path: str, rows: int | None, with_statistics: bool) -> None:
+    """Decode a file that has no checksum in its name, by the checksums of its pages where it has those.
+
+    No checksum covers the footer, so that is compared with itself and with the values.
+    """
     with pa.OSFile(path) as file:
-        parquet = pq.ParquetFile(file, page_checksum_verification=True)
-        found = sum(map(len, parquet.iter_batches(8192)))
+        parquet, found = pq.ParquetFile(file, page_checksum_verification=True), 0
+        for number in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(number)
+            chunks = [group.column(place) for place in range(group.num_columns)]
+            # The footer has each column's name twice, and a misspelt column would read as null.
+            if [chunk.path_in_schema for chunk in chunks] != [leaf.path for leaf in parquet.schema]:
+                raise DamagedFile("its footer is damaged")
+            values = pa.Table.from_batches(parquet.iter_batches(8192, [number]), parquet.schema_arrow)
+            found += len(values)
+            plain = (chunk for chunk, leaf in zip(chunks, parquet.schema, strict=True) if leaf.name == leaf.path)
+            if with_statistics and not all(_bounds_hold(chunk, values) for chunk in plain):
+                raise DamagedFile("the statistics in its footer are damaged")
         if found != parquet.metadata.num_rows or rows not in (None, found):
             raise DamagedFile("it does not hold the rows that it was written with")
-        # No checksum covers the footer, but it has each column's name twice, and a misspelt column would read as null.
-        columns = parquet.schema
-        for group in map(parquet.metadata.row_group, range(parquet.num_row_groups)):
-            if [group.column(n).path_in_schema for n in range(group.num_columns)] != [leaf.path for leaf in columns]:
-                raise DamagedFile("its footer is damaged")
+
+
+def _bounds_hold(chunk: pq.ColumnChunkMetaData, rows: pa.Table) -> bool:
+    """Whether a plain column's statistics cover its values. DuckDB leaves out whole row groups by them."""
+    stated = chunk.statistics
+    if stated is None:
+        return True
+    values = rows[chunk.path_in_schema]
+    if stated.has_null_count and stated.null_count != values.null_count:
+        return False
+    if not stated.has_min_max:
+        return True
+    if pa.types.is_temporal(values.type):
+        values = values.cast(pa.int32() if values.type.bit_width == 32 else pa.int64())
+    elif pa.types.is_string(values.type):
+        values = values.cast(pa.binary())
+    least, most = pc.min_max(values).as_py().values()
+    return least is not None and stated.min_raw <= least and most <= stated.max_raw
