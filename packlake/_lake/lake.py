@@ -163,10 +163,10 @@ class Lake:
         return restore(self._writable(), version)
 
     def compact(self, *, rewrite_all: bool = False) -> CompactReport:
-        """Merge small packs and index files, and rewrite the packs that hold bytes which no sample needs.
+        """Merge small packs and index files, and rewrite the packs that hold what the lake no longer has.
 
         Args:
-            rewrite_all: rewrite every pack, so that none holds a caption or column that the index no longer has.
+            rewrite_all: rewrite every pack, so that each also holds the captions and columns that were added since.
         """
         from packlake._lake.upkeep.compact import compact
 

@@ -10,6 +10,7 @@ from fixtures import AWKWARD, column, counts, damage, lake_of, photo_folder, wri
 
 import packlake
 from packlake import PacklakeError
+from packlake._derive.measure import measure
 from packlake._lake.index.arrays import patch
 from packlake._lake.index.commits import Index
 from packlake._lake.store import packs
@@ -85,13 +86,32 @@ def test_erasing_leaves_neither_bytes_nor_captions(tmp_path, cli):
     assert packlake.ingest(path, tmp_path / "in").deleted == 2
 
 
-def test_erasing_a_caption_or_column_of_samples_that_stay(tmp_path):
-    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "private words", "a.json": {"name": "private name", "n": 1}})
-    lake.annotate(set={"caption": "'public'"})
-    lake.annotate(drop="name")
-    lake.compact(rewrite_all=True)
+@pytest.mark.parametrize(
+    "change",
+    [{"set": {"caption": "'public'"}}, {"set": {"tags": "['x']"}}, {"set": {"name": "NULL"}}, {"drop": "name"}],
+    ids=str,
+)
+def test_erasing_a_caption_or_column_of_samples_that_stay(tmp_path, change):
+    column = change.get("drop") or next(iter(change["set"]))
+    fields = {"name": "private name", "tags": ["x", "private tags"], "n": 1}
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "private caption", "a.json": fields})
+    lake.annotate(**change)
+    assert f"private {column}".encode() in everything_in(tmp_path / "lake/packs")
+    assert lake.compact().packs_replaced == 1 and lake.compact().packs_replaced == 0
     lake.vacuum(keep_days=0)
-    assert b"private" not in everything_in(tmp_path / "lake") and not lake.verify().damaged
+    assert f"private {column}".encode() not in everything_in(tmp_path / "lake") and not lake.verify().damaged
+
+
+def test_compact_copies_no_pack_for_what_samples_have_gained(tmp_path):
+    first = {"n": 1, "mixed": True, "Tags": ["é"], "box": [1, 2], "none": None, "face": {"age": 3}, "empty": []}
+    second = {"n": 0.1, "mixed": "words", "tags": "one", "box": [0.5, None], "width": 7}
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.json": first, "b.jpg": 2, "b.json": second, "b.txt": "of b"})
+    lake.annotate(set={"score": "1.5", "caption": "coalesce(caption, 'new')", "day": "DATE '2020-01-01'"})
+    measure(lake._storage, prefix="", threads=1)
+    assert lake.compact().packs_replaced == 0
+    assert lake.compact(rewrite_all=True).packs_replaced == 1
+    lake.annotate(drop="phash")
+    assert lake.compact().packs_replaced == 0
 
 
 def test_vacuum_shows_first_and_keeps_recent_and_tagged_versions(tmp_path, cli, monkeypatch):
@@ -123,6 +143,17 @@ def test_an_old_version_that_was_current_lately_is_kept(tmp_path):
     for file in files(tmp_path, ""):
         os.utime(file, (0, 0))
     lake_of(tmp_path, {"a.jpg": 2})
+    assert lake.vacuum().files == []
+    assert not packlake.open(tmp_path / "lake", version=report.version).verify().damaged
+
+
+def test_a_writer_whose_clock_is_behind_costs_no_recent_version(tmp_path):
+    lake, report = lake_of(tmp_path, {"a.jpg": 1})
+    for file in files(tmp_path, ""):
+        os.utime(file, (0, 0))
+    lake_of(tmp_path, {"a.jpg": 2})
+    log = max((tmp_path / "lake/index/_delta_log").glob("*.json"))
+    log.write_text(log.read_text().replace('"timestamp":1', '"timestamp":'))
     assert lake.vacuum().files == []
     assert not packlake.open(tmp_path / "lake", version=report.version).verify().damaged
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_folders
@@ -19,11 +18,11 @@ from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.merging import groups_to_compact
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, LOCATOR, blob_fields, is_locator, locators_in, visible
-from packlake._lake.sql.engine import quote
+from packlake._lake.schema import LOCATOR, blob_fields, locators_in
 from packlake._lake.store import packs
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.storage import Storage
+from packlake._lake.upkeep.descriptions import DESCRIPTION, description_sql, is_outdated, read_descriptions
 from packlake._lake.upkeep.prune import prune
 from packlake._lake.upkeep.references import (
     Row,
@@ -91,43 +90,32 @@ def _compact_table(index: Index, rewrite_all: bool, report: CompactReport) -> No
 
 
 def _choose(snapshot: Snapshot, rewrite_all: bool) -> list[_Pack]:
-    """The packs that hold something dead, and the small ones unless there is nothing to merge them with."""
+    """Return the packs that hold a blob, caption or field that the table has not, and the small ones.
+
+    A small pack is left alone if there is nothing to merge it with.
+    """
     dead, small = [], []
     with connect_table(snapshot) as db:
         reader = db.sql(
-            f'SELECT pack, "offset", size, id FROM ({references_sql(snapshot.schema)}) '
+            'SELECT * EXCLUDE ("column", checksum, kind, format, width, height, frames) '
+            f"FROM ({_described_references_sql(snapshot, with_computed=True)}) "
             "WHERE starts_with(pack, 'packs/') ORDER BY pack"
         ).to_arrow_reader(8192)
         for name, rows in rows_by_pack(reader):
-            sizes = {row["offset"]: row["size"] for row in rows}
+            sizes, samples = {row["offset"]: row["size"] for row in rows}, {row["id"]: row for row in rows}
             pack = _Pack(name, sum(sizes.values()), len(sizes))
-            described = [] if rewrite_all else _ids_in(snapshot.storage, name)
-            # A blob that is shared lives on, but its row in the pack may have the captions of a deleted sample.
-            if len(described) != pack.blobs or set(described) - {None} - {row["id"] for row in rows}:
+            described = [] if rewrite_all else read_descriptions(snapshot.storage, name)
+            if len(described) != pack.blobs or any(is_outdated(row, samples.get(row["id"])) for row in described):
                 dead.append(pack)
             elif pack.live_bytes < packs.PACK_BYTES // 2 and pack.blobs < _ROUND_BLOBS // 4:
                 small.append(pack)
     return dead + small if dead or len(small) > 1 else []
 
 
-def _ids_in(storage: Storage, pack: str) -> list[str | None]:
-    """None at all if the pack is no longer a Parquet file: its blobs may still be sound."""
-
-    def read() -> list[str | None]:
-        with storage.open(pack) as file:
-            try:
-                return pq.ParquetFile(file).read(["id"], use_threads=False)["id"].to_pylist()
-            except pa.ArrowException:
-                return []
-            except OSError as error:
-                if "thrift" in str(error).lower() or "zstd" in str(error).lower():
-                    return []
-                raise
-
-    try:
-        return storage.ask(read)
-    except FileNotFoundError:
-        return []
+def _described_references_sql(snapshot: Snapshot, *, with_computed: bool) -> str:
+    """Return `references_sql` with each sample's description. The entries of a cache have none."""
+    further = description_sql(snapshot.schema, with_computed=with_computed) if snapshot.folder == INDEX else ()
+    return references_sql(snapshot.schema, *further)
 
 
 def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
@@ -172,11 +160,8 @@ def _move(index: Index, names: list[str], report: CompactReport, finished: set[s
 
 def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tuple[pa.Table, list[Row]]:
     """Where each blob went, and the rows of those that are damaged. Captions and metadata come from the index."""
-    schema = snapshot.schema
-    fields = [name for name in visible(schema) if name not in (*BUILT_IN, *CAPTION_COLUMNS)]
-    pairs = ", ".join(f"{quote(name)} := {quote(name)}" for name in fields if not is_locator(schema.field(name).type))
-    metadata = f"json_merge_patch('{{}}', to_json(struct_pack({pairs})))::VARCHAR" if pairs else "'{}'"
-    sql = references_sql(schema, *((*CAPTION_COLUMNS, f"{metadata} AS metadata") if snapshot.folder == INDEX else ()))
+    # Computed columns are left out, or the next computation would outdate every pack.
+    sql = _described_references_sql(snapshot, with_computed=False)
     moved, damaged = [], []
     with connect_table(snapshot, {"_packs": pa.table({"pack": names})}) as db:
         reader = db.sql(f"FROM ({sql}) SEMI JOIN _packs USING (pack) ORDER BY pack, id").to_arrow_reader(8192)
@@ -189,7 +174,7 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
                     written[-1].seal()
                 written.append(PackWriter(snapshot.storage))
             row = min(rows, key=lambda row: row["column"] != "media")
-            about = ("id", "column", *((*CAPTION_COLUMNS, "metadata") if row["column"] == "media" else ()))
+            about = ("id", "column", *(DESCRIPTION if row["column"] == "media" else ()))
             blob = Blob(
                 data, row["checksum"], b"", *(row[key] for key in ("kind", "format", "width", "height", "frames"))
             )

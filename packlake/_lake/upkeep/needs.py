@@ -43,9 +43,13 @@ class Needs:
         """
         sizes, oldest = dict(latest.sizes), latest.version
         if cutoff_ms is not None:
-            for commit in self._log(latest):
+            log = self._log(latest)
+            # A commit is no older than those before it, whatever its writer's clock said.
+            recent = (one.version for one in log if one.time_ms > cutoff_ms and one.version > latest.oldest_version)
+            first_recent = min(recent, default=latest.version + 1)
+            for commit in log:
                 oldest = commit.version
-                if commit.time_ms <= cutoff_ms or oldest <= latest.oldest_version:
+                if oldest < first_recent:
                     break
                 sizes = commit.removed | sizes
             else:

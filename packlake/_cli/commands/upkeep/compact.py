@@ -12,8 +12,9 @@ from packlake._errors import PacklakeError, counted, listed
 @click.option("--rewrite-all", is_flag=True, help="Rewrite every pack, with the captions and columns of today.")
 @json_option
 def compact(lake: str, rewrite_all: bool, as_json: bool) -> None:
-    """Merge the small packs and index files of LAKE, and rewrite the packs that hold deleted samples.
+    """Merge the small packs and index files of LAKE, and rewrite the packs that hold what it no longer has.
 
+    That is a deleted sample, or a caption or field that has been changed or dropped.
     Caches lose the entries of media that is gone. The old files stay for earlier versions, until a vacuum.
 
     \b
