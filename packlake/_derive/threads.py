@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample
+from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.store.blobs import will_read
 from packlake._lake.store.ranges import Lost
 from packlake._lake.store.storage import Storage
@@ -35,7 +36,7 @@ def on_threads(
 
     threads = threads or usable_cores()
     at_once, waiting = threads * _ROWS_PER_THREAD, deque[Future[tuple[Row, Result | BadSample]]]()
-    pool = ThreadPoolExecutor(threads, "packlake-compute", initializer=work_alone)
+    pool = RequestThreads(threads, "packlake-compute", initializer=work_alone)
     try:
         for start in range(0, len(rows), at_once):
             some = rows[start : start + at_once]

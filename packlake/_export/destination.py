@@ -149,6 +149,7 @@ class _Destination:
             ) from None
 
     def _leave(self) -> None:
+        self._drafts.abort_uploads()
         self._drafts.delete(_OWNER)
         self._folder.delete_if_empty([_DRAFTS])
 

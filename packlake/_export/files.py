@@ -78,6 +78,11 @@ class Folder:
             for name in self.sizes():
                 self.delete(name)
 
+    def abort_uploads(self) -> None:
+        """Free the parts of uploads to this folder that were never finished."""
+        if not is_local(self.filesystem):
+            self.filesystem.abort_uploads(self.root, lambda path, began: True)
+
     def delete_if_empty(self, folders: Iterable[str]) -> None:
         """Object storage has no folders, so there is nothing to do there."""
         for name in sorted(folders, reverse=True) if is_local(self.filesystem) else ():

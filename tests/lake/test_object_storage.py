@@ -197,7 +197,7 @@ if __name__ == "__main__":
 
 
 def test_secrets_stay_out_of_everything(s3_url, s3_proxy, s3_options, tmp_path, caplog):
-    caplog.set_level(logging.INFO)
+    caplog.set_level(logging.DEBUG)
     report = packlake.ingest(s3_url, photo_folder(tmp_path / "in", 4), storage_options=s3_options)
     lake = packlake.open(s3_url, storage_options=s3_options, cache_size="1MB")
     running = loader(lake)
@@ -222,6 +222,35 @@ def test_secrets_stay_out_of_everything(s3_url, s3_proxy, s3_options, tmp_path, 
     assert not [text for text in (*texts, caplog.text) if servers.SECRET in text or servers.KEY in text]
     s3_proxy.fault = lambda method, path: None
     assert pickle.loads(pickle.dumps(uncached)).read("in/000.jpg") == (tmp_path / "in/000.jpg").read_bytes()
+
+
+def test_the_debug_log_of_a_users_own_requests_is_left_alone(s3_options, caplog):
+    caplog.set_level(logging.DEBUG)
+    Storage.at("s3://bucket/lake", s3_options).filesystem.client.ls("bucket")
+    assert servers.KEY in caplog.text
+
+
+def test_unfinished_uploads_are_aborted_if_they_are_ours(s3_url, s3_proxy, s3_options, tmp_path):
+    packlake.ingest(s3_url, photo_folder(tmp_path / "in", 1), storage_options=s3_options)
+    lake = packlake.open(s3_url, storage_options=s3_options)
+    client, top, pack = lake._storage.filesystem.client, s3_url.split("/", 3)[3], f"packs/aa/{32 * 'a'}.parquet"
+    others = {f"{top}/packs/notes.zip", f"{top}2/{pack}", f"{top}-out/big.zip"}
+    ours = {f"{top}/{pack}", f"{top}-out/.packlake-drafts/killed/0.tar"}
+    for key in others | ours:
+        client.call_s3("create_multipart_upload", Bucket="bucket", Key=key)
+
+    def unfinished():
+        return {upload["Key"] for upload in client.list_multipart_uploads("bucket") if top in upload["Key"]}
+
+    lake.vacuum(keep_days=0, dry_run=True)
+    lake.vacuum(keep_days=30_000)  # the test server dates every upload to 2010
+    s3_proxy.fault = lambda method, path: "403" if "uploads" in path else None
+    lake.vacuum(keep_days=0)
+    s3_proxy.reset()
+    assert unfinished() == others | ours
+    lake.vacuum(keep_days=0)
+    packlake.export(lake, f"{s3_url}-out", to="webdataset", storage_options=s3_options)
+    assert unfinished() == others
 
 
 def test_credentials_that_a_server_quotes_are_cut_out():

@@ -1,4 +1,4 @@
-"""Delta Lake has a client of its own. Here it gets the same settings and the same retry policy as ours."""
+"""Giving deltalake's own storage client the same settings and the same retry policy as ours."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 from fsspec.asyn import sync
 
 from packlake._errors import PacklakeError
-from packlake._lake.remote.filesystem import filesystem_at, no_credentials, refused, store_of
-from packlake._lake.remote.options import ENCRYPTION_HEADERS, protocol_of
+from packlake._lake.remote.failures import no_credentials, refusal
+from packlake._lake.remote.filesystem import filesystem_at
+from packlake._lake.remote.options import ENCRYPTION_HEADERS, protocol_of, store_of
 from packlake._lake.remote.retry import TryAgain, retrying
 from packlake._lake.remote.secrets import StorageOptions, redact
 
@@ -29,7 +30,7 @@ def delta_options(url: str, options: StorageOptions) -> dict[str, str]:
     """Return the `storage_options` that deltalake needs for the lake at `url`, with the credentials of this moment."""
     if protocol_of(url).startswith("s3"):
         filesystem, path = filesystem_at(url, options)
-        return _RETRIES | filesystem.ask(path, lambda: _like_s3fs(filesystem.client, url))
+        return _RETRIES | filesystem.run_with_retries(path, lambda: _s3_options(filesystem.client, url))
     given = {name: value for name, value in options.items() if isinstance(value, str)}
     if protocol_of(url) == "gs" and os.path.isfile(given.get("token", "")):
         given["google_application_credentials"] = given.pop("token")
@@ -51,21 +52,21 @@ def ask_delta(url: str, options: StorageOptions, call: Callable[[], T]) -> T:
             reason = " ".join(re.sub(r"\x1b\[[\d;]*m|↳", "", redact(str(error), options)).split()).rstrip(".")
             if not (_REFUSED.search(reason) or _FAILED.search(reason)):
                 raise
-        raise refused(url, reason) if _REFUSED.search(reason) else TryAgain(reason)
+        raise refusal(url, reason) if _REFUSED.search(reason) else TryAgain(reason)
 
     return retrying(store_of(url), attempt)
 
 
-def _like_s3fs(s3fs: Any, url: str) -> dict[str, str]:
-    """Read the settings off boto's client, which has weighed options, variables and config files already.
+def _s3_options(s3fs: Any, url: str) -> dict[str, str]:
+    """Return deltalake's options for S3, as boto's client has settled them from options, variables and files.
 
     The endpoint and the credentials are always spelled out. Left to itself, Delta would address Amazon and ask the
     machine's metadata service.
     """
     boto = s3fs.s3.meta
     endpoint, bucket = urlsplit(boto.endpoint_url), urlsplit(url).netloc
-    is_address = re.fullmatch(r"[\d.]+|.*:.*", endpoint.hostname)
-    is_virtual = (boto.config.s3 or {}).get("addressing_style") == "virtual" and not is_address
+    is_ip_address = re.fullmatch(r"[\d.]+|.*:.*", endpoint.hostname)
+    is_virtual = (boto.config.s3 or {}).get("addressing_style") == "virtual" and not is_ip_address
     if is_virtual:  # Delta expects the bucket in the endpoint then
         endpoint = endpoint._replace(netloc=f"{bucket}.{endpoint.netloc}")
     verify = s3fs.client_kwargs.get("verify", s3fs.session.get_config_variable("ca_bundle"))
@@ -83,18 +84,18 @@ def _like_s3fs(s3fs: Any, url: str) -> dict[str, str]:
         **{ENCRYPTION_HEADERS[name]: value for name, value in s3fs.s3_additional_kwargs.items()},
     }
     if not s3fs.anon:
-        keys = (s3fs.key, s3fs.secret, s3fs.token) if s3fs.key else sync(s3fs.loop, _found_keys, s3fs.session)
+        keys = (s3fs.key, s3fs.secret, s3fs.token) if s3fs.key else sync(s3fs.loop, _current_keys, s3fs.session)
         if not keys:
             raise no_credentials(url)
         found |= zip(("aws_access_key_id", "aws_secret_access_key", "aws_session_token"), keys, strict=True)
-    return {name: _spelled(value) for name, value in found.items() if value is not None}
+    return {name: _as_option_text(value) for name, value in found.items() if value is not None}
 
 
-def _spelled(value: object) -> str:
+def _as_option_text(value: object) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-async def _found_keys(session: Any) -> tuple[str, str, str | None] | None:
+async def _current_keys(session: Any) -> tuple[str, str, str | None] | None:
     """Return the key, secret and token that boto has found. It renews those that are about to expire."""
     credentials = await session.get_credentials()
     return (await credentials.get_frozen_credentials())[:3] if credentials else None

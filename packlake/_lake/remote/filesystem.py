@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import copy
-import errno
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from datetime import datetime
 from functools import partial
 from typing import IO, Any, TypeVar
 
 from fsspec import AbstractFileSystem
 
-from packlake._errors import PacklakeError, StorageFailure, without_url_secrets
-from packlake._lake.remote.options import STORES, Options, client_for, protocol_of
+from packlake._errors import PacklakeError, StorageFailure
+from packlake._lake.remote.failures import classify_failure, http_status
+from packlake._lake.remote.options import STORES, WEB_PROTOCOLS, Options, client_for, protocol_of, store_of
 from packlake._lake.remote.retry import TryAgain, retrying, wait_for
-from packlake._lake.remote.secrets import StorageOptions, redact
+from packlake._lake.remote.secrets import StorageOptions, without_debug_logs
 from packlake._lake.remote.streams import Download, RangeReader, Upload
 
 T = TypeVar("T")
-
-# Beside these and the 5xx, every status means that the same request would fail again. S3 gives 400 for a slow upload.
-_PASSING_STATUSES = (400, 408, 409, 425, 429)
-_LASTING_ERRORS = (PermissionError, TypeError, ValueError, NotImplementedError, IsADirectoryError)
-_NO_CREDENTIALS = ("NoCredentialsError", "PartialCredentialsError")
-_WRONG_SETTINGS = ("ProfileNotFound", "InvalidConfigError", "ParamValidationError", "ConfigParseError")
 
 # By the id of a client. The client is kept too, so that no other can get its id.
 _by_client: dict[int, tuple[Any, RemoteFileSystem]] = {}
@@ -38,14 +32,14 @@ def filesystem_at(url: str, options: Options | None = None) -> tuple[Any, str]:
     if "file" in client.protocol:
         return client, path
     if id(client) not in _by_client:
-        made = RemoteFileSystem(client, url, StorageOptions.of(options if protocol_of(url) in STORES else None))
+        filesystem = RemoteFileSystem(client, url, StorageOptions.of(options if protocol_of(url) in STORES else None))
         if not client.cachable:  # as that of one zip file, which must not stay open
-            return made, path
-        _by_client.setdefault(id(client), (client, made))
+            return filesystem, path
+        _by_client.setdefault(id(client), (client, filesystem))
     return _by_client[id(client)][1], path
 
 
-def _unpickled(url: str, options: StorageOptions) -> RemoteFileSystem:
+def _from_pickle(url: str, options: StorageOptions) -> RemoteFileSystem:
     return filesystem_at(url, options)[0]
 
 
@@ -64,24 +58,23 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self._strip_protocol, self._parent = client._strip_protocol, client._parent
         self.unstrip_protocol = client.unstrip_protocol
         self._url, self._options, self._process = url, options, os.getpid()
-        self._is_web = protocol_of(url) in ("http", "https")
         self._patience_seconds: float | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._url, self._options)
+        return _from_pickle, (self._url, self._options)
 
     def __copy__(self) -> RemoteFileSystem:
-        twin = object.__new__(RemoteFileSystem)
-        twin.__dict__ = dict(vars(self))
-        return twin
+        view = object.__new__(RemoteFileSystem)
+        view.__dict__ = dict(vars(self))
+        return view
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def with_patience(self, seconds: float | None) -> RemoteFileSystem:
         """Return a view of this filesystem whose requests give up sooner. None is the usual patience."""
-        twin = copy.copy(self)
-        twin._patience_seconds = seconds
-        return twin
+        view = copy.copy(self)
+        view._patience_seconds = seconds
+        return view
 
     def info(self, path: str, **_: Any) -> dict[str, Any]:
         return self._request("info", path)
@@ -92,7 +85,7 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
     def find(
         self, path: str, maxdepth: int | None = None, withdirs: bool = False, detail: bool = False, **_: Any
     ) -> Any:
-        """A store lists a whole prefix at once. Else fsspec walks the folders, here with a retry for each."""
+        """List the files below a folder: on a store as one prefix, and elsewhere folder by folder."""
         if maxdepth is None and protocol_of(self._url) in STORES:
             return self._request("find", path, withdirs=withdirs, detail=detail)
         return super().find(path, maxdepth, withdirs, detail)
@@ -104,8 +97,8 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return self._type_of(path) == "file"
 
     def isdir(self, path: str) -> bool:
-        """A web server's folder is a page with links."""
-        if not self._is_web:
+        """Tell whether the path is a folder. On a web server, that is a page with links."""
+        if protocol_of(self._url) not in WEB_PROTOCOLS:
             return self._type_of(path) == "directory"
         with suppress(FileNotFoundError):
             return bool(self.ls(path))
@@ -132,13 +125,13 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         size = os.path.getsize(lpath)
 
         def upload() -> None:
-            self._call("put_file", lpath, rpath)
+            self._call_once("put_file", lpath, rpath)
             with suppress(FileNotFoundError):
-                if self._call("info", rpath)["size"] == size:
+                if self._call_once("info", rpath)["size"] == size:
                     return
             raise TryAgain(f"{rpath} did not arrive whole")
 
-        self.ask(rpath, upload)
+        self.run_with_retries(rpath, upload)
 
     def cp_file(self, path1: str, path2: str, **_: Any) -> None:
         self._request("cp_file", path1, path2)
@@ -150,9 +143,28 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self._request("mkdir", path, create_parents=create_parents)
 
     def rmdir(self, path: str) -> None:
-        """The folders of a store exist only through their files, and its `rmdir` is for whole buckets."""
+        """Remove an empty folder. A store has none, and its own `rmdir` would remove the bucket."""
         if protocol_of(self._url) not in STORES:
             self.client.rmdir(path)
+
+    def abort_uploads(self, folder: str, is_leftover: Callable[[str, datetime], bool]) -> None:
+        """Abort unfinished uploads below a folder on S3, whose parts no listing of files shows but are paid for.
+
+        `is_leftover` gets each upload's path and when it began. A store that fails or refuses is left as it is.
+        """
+        if "s3" not in self.protocol:
+            return
+        bucket, prefix, _ = self.client.split_path(folder)
+        page: dict[str, Any] = {"Prefix": f"{prefix.rstrip('/')}/".lstrip("/")}
+        call = partial(self.with_patience(0)._request_of_s3, folder, Bucket=bucket)
+        with suppress(FileNotFoundError, StorageFailure):
+            while page:
+                found = call("list_multipart_uploads", **page)
+                for upload in found.get("Uploads", ()):
+                    if is_leftover(f"{bucket}/{upload['Key']}", upload["Initiated"]):
+                        call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+                markers = {name: found.get(f"Next{name}") for name in ("KeyMarker", "UploadIdMarker")}
+                page = page | markers if found.get("IsTruncated") else {}
 
     def download(self, path: str, size: int | None = None) -> Download:
         """Return a reader of the file's ranges that fetches no byte twice. Knowing its `size` spares a request."""
@@ -161,33 +173,38 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return Download(partial(self._range_or_whole, path), size)
 
     def _open(self, path: str, mode: str = "rb", size: int | None = None, **options: Any) -> IO[bytes]:
-        """What `open` builds on. With `cache_type="none"`, each read is a request for exactly its bytes."""
+        """Return the stream behind `open`. With `cache_type="none"`, each read requests exactly its bytes."""
         if mode != "rb":
             return Upload(partial(self.put_file, rpath=path))
         if options.get("cache_type") == "none":
             return RangeReader(partial(self.cat_file, path), self.size(path) if size is None else size)  # type: ignore[return-value]
         return self.download(path, size).open()
 
-    def ask(self, path: str, request: Callable[[], T]) -> T:
+    def run_with_retries(self, path: str, request: Callable[[], T]) -> T:
         """Run `request`, which uses `client` itself and concerns `path`, under the retry policy."""
+        url = self.unstrip_protocol(path)
 
         def attempt() -> T:
             try:
-                return request()
+                with without_debug_logs():
+                    return request()
             except (PacklakeError, TryAgain, MemoryError):
                 raise
             except Exception as error:
-                failure = self._translated(error, path)
+                failure = classify_failure(error, url, self._options)
             raise failure  # outside the handler, so that no traceback holds the client's words
 
-        return retrying(store_of(self.unstrip_protocol(path)), attempt, self._patience_seconds)
+        return retrying(store_of(url), attempt, self._patience_seconds)
 
     def _request(self, method: str, path: str, *arguments: Any, **options: Any) -> Any:
-        return self.ask(path, partial(self._call, method, path, *arguments, **options))
+        return self.run_with_retries(path, partial(self._call_once, method, path, *arguments, **options))
 
-    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        """Make one attempt. fsspec's own blocking methods could not be called off while a server is silent."""
-        if self._process != os.getpid():
+    def _request_of_s3(self, path: str, operation: str, **parameters: Any) -> Any:
+        return self.run_with_retries(path, partial(self._call_once, "call_s3", operation, **parameters))
+
+    def _call_once(self, method: str, *arguments: Any, **options: Any) -> Any:
+        """Call a method of the client once, in a way that can be called off while the server is silent."""
+        if self._process != os.getpid():  # an asynchronous client does not survive a fork
             self.client, self._process = client_for(self._url, self._options)[0], os.getpid()
         if not self.client.async_impl:
             return getattr(self.client, method)(*arguments, **options)
@@ -209,74 +226,17 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
         def attempt() -> bytes:
             try:
-                data = self._call("cat_file", path, start=start, end=end)
+                data = self._call_once("cat_file", path, start=start, end=end)
             except Exception as error:
-                if _status_of(error) != 416:  # the range starts past the end
+                if http_status(error) != 416:  # the range starts past the end
                     raise
                 data = b""
             if len(data) != end - start:
-                size = self._call("info", path)["size"]
+                size = self._call_once("info", path)["size"]
                 if size is not None and len(data) == size <= end - start:
                     return data[start:end]
                 if size is not None and len(data) not in (size, max(0, min(end, size) - start)):
                     raise TryAgain(f"{len(data):,} bytes came for a range of {end - start:,}")
             return data
 
-        return self.ask(path, attempt) if start < end else b""
-
-    def _translated(self, error: Exception, path: str) -> Exception:
-        """Each client has errors of its own, so all count as passing but those that are known to last."""
-        if self._is_web and isinstance(error, FileNotFoundError) and isinstance(error.__cause__, Exception):
-            error = error.__cause__  # fsspec calls a web address missing, whatever went wrong
-        status, kinds = _status_of(error), {kind.__name__ for kind in type(error).__mro__}
-        url, causes = without_url_secrets(self.unstrip_protocol(path)), " ".join(map(str, _with_causes(error)))
-        is_missing = isinstance(error, FileNotFoundError) or status in (404, 410) or "InvalidURL" in kinds
-        if is_missing and not re.search("NoSuchBucket|NoSuchUpload", causes):
-            return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
-        if isinstance(error, FileExistsError) or status == 412:
-            return FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), url)
-        if kinds.intersection(_NO_CREDENTIALS):
-            return no_credentials(url)
-        reason = redact(str(error) or type(error).__name__, self._options).rstrip(".")
-        if status is not None:
-            lasts = isinstance(error, PermissionError) or (300 <= status < 500 and status not in _PASSING_STATUSES)
-        else:
-            lasts = isinstance(error, _LASTING_ERRORS) or bool(kinds.intersection(_WRONG_SETTINGS))
-        return refused(url, reason) if lasts else TryAgain(reason)
-
-
-def store_of(url: str) -> str:
-    """Return the protocol and the bucket or host of a URL. Requests to one such store share their deadline."""
-    return "/".join(without_url_secrets(url).split("/")[:3])
-
-
-def refused(url: str, reason: str) -> StorageFailure:
-    return StorageFailure(
-        f"A request for {url} was refused: {reason}. Nothing is lost: check the address, the region and the "
-        "credentials, which may have expired, and run this again."
-    )
-
-
-def no_credentials(url: str) -> StorageFailure:
-    return StorageFailure(
-        f"There are no credentials for {url}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give storage_options "
-        '"key" and "secret", "profile", or "anon" for a public bucket. A lake loaded from a pickle has no keys.'
-    )
-
-
-def _with_causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
-def _status_of(error: BaseException) -> int | None:
-    """Return the HTTP status behind an error of boto, aiohttp, gcsfs, Azure or requests, if a reply came at all."""
-    for cause in _with_causes(error):
-        response = getattr(cause, "response", None)
-        if isinstance(response, dict):
-            return response.get("ResponseMetadata", {}).get("HTTPStatusCode")
-        for holder, name in ((cause, "status"), (response, "status_code"), (cause, "code")):
-            if isinstance(status := getattr(holder, name, None), int) and status >= 100:
-                return status
-    return None
+        return self.run_with_retries(path, attempt) if start < end else b""

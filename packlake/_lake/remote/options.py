@@ -8,12 +8,14 @@ from typing import Any
 
 import fsspec
 
-from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._errors import PacklakeError, did_you_mean, listed, without_url_secrets
 from packlake._lake.remote.secrets import redact
 
 Options = Mapping[str, Any]
 
 CONNECTIONS = 64
+"""How many requests one process has open to a store at most."""
+WEB_PROTOCOLS = ("http", "https")
 # The protocols at which a lake can be kept, each with the package that it needs.
 STORES = {"s3": '"packlake[s3]"', "s3a": '"packlake[s3]"', "gs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 # The entries of `s3_additional_kwargs` that Delta can send too, each with Delta's name for it.
@@ -45,7 +47,13 @@ _store_clients: dict[tuple[int, str, str], Any] = {}
 
 
 def protocol_of(url: str) -> str:
+    """Return a URL's protocol in lower case, or "file" for a plain path."""
     return url.partition("://")[0].lower() if "://" in url else "file"
+
+
+def store_of(url: str) -> str:
+    """Return the protocol and the bucket or host of a URL. Requests to one such store share their deadline."""
+    return "/".join(without_url_secrets(url).split("/")[:3])
 
 
 def client_for(url: str, options: Options) -> tuple[Any, str]:
@@ -55,7 +63,7 @@ def client_for(url: str, options: Options) -> tuple[Any, str]:
         if protocol in STORES:
             client = _store_client(protocol, options)
             return client, client._strip_protocol(url)
-        if protocol in ("http", "https"):
+        if protocol in WEB_PROTOCOLS:
             from aiohttp import ClientTimeout
 
             timeout = ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENCE_SECONDS)
@@ -72,6 +80,7 @@ def client_for(url: str, options: Options) -> tuple[Any, str]:
 
 
 def _store_client(protocol: str, options: Options) -> Any:
+    """Return the client for these options and the present AWS variables, which is made at the first call."""
     settings = _s3fs_settings(options) if protocol.startswith("s3") else dict(options)
     variables = sorted((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
     key = (os.getpid(), protocol, repr((settings, variables)))
@@ -85,6 +94,7 @@ def _store_client(protocol: str, options: Options) -> Any:
 
 
 def _s3fs_settings(options: Options) -> dict[str, Any]:
+    """Return the arguments of `S3FileSystem` for a user's options."""
     settings = {_s3_name(name): value for name, value in options.items() if value is not None}
     settings.pop("allow_http", None)  # only Delta needs it, and the endpoint tells
     client = dict(settings.get("client_kwargs", {}))
@@ -107,6 +117,7 @@ def _s3fs_settings(options: Options) -> dict[str, Any]:
 
 
 def _s3_name(spelling: object) -> str:
+    """Return our name for an option of S3, however boto3 or Delta spell it."""
     plain = str(spelling).lower().removeprefix("aws_")
     return _S3_SYNONYMS.get(plain, plain)
 

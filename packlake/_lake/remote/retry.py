@@ -19,7 +19,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 60.0
 WARN_AFTER_SECONDS = 3.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
-_LOOK_EVERY_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 # These errors tell of a disk, a mount or this machine's limits. Others, such as ENOENT and EACCES, tell of one file.
 _DISK_FAULTS = {
     getattr(errno, name, None)
@@ -103,16 +103,11 @@ def from_disk(path: str, request: Callable[[], T]) -> T:
         try:
             return request()
         except OSError as error:
-            if not is_disk_fault(error):
+            if error.errno not in _DISK_FAULTS:
                 raise
             raise TryAgain(f"{path}: {error.strerror}") from None
 
     return retrying("a disk or mount", attempt)
-
-
-def is_disk_fault(error: BaseException) -> bool:
-    """Whether an error of a local file operation tells of the disk, the mount or the machine, and not of the file."""
-    return isinstance(error, OSError) and error.errno in _DISK_FAULTS
 
 
 class RequestThreads(ThreadPoolExecutor):
@@ -147,7 +142,7 @@ def wait_for(future: Future[T]) -> T:
     """Return the future's result, or raise `Abandoned` as soon as this thread's pool is shut down."""
     while True:
         try:
-            future.exception(_LOOK_EVERY_SECONDS)
+            future.exception(_POLL_SECONDS)
         except TimeoutError:
             _raise_if_abandoned()
         else:
@@ -155,6 +150,7 @@ def wait_for(future: Future[T]) -> T:
 
 
 def _sleep(seconds: float) -> None:
+    """Pause, but no longer than until this thread's pool is shut down."""
     (getattr(_this_thread, "abandoned", None) or threading.Event()).wait(seconds)
 
 

@@ -1,13 +1,16 @@
-"""Keeping the secrets among `storage_options` out of messages and pickles, while workers still get them."""
+"""Keeping the secrets among `storage_options` out of messages, logs and pickles, while workers still get them."""
 
 from __future__ import annotations
 
 import io
+import logging
 import os
 import pickle
 import re
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -22,7 +25,11 @@ _SECRET_IN_A_REPLY = re.compile(
 # Cutting a shorter text out of a message would garble ordinary words.
 _SHORTEST_SECRET = 8
 
+# At the level DEBUG these show signed headers, replies that hold credentials, and URLs with their queries.
+_LOGGERS_OF_SECRETS = ("botocore.auth", "botocore.endpoint", "botocore.parsers", "s3fs", "fsspec.http")
+
 _known_by_ticket: dict[str, StorageOptions] = {}
+_is_our_request = ContextVar("is_our_request", default=False)
 
 
 class StorageOptions(Mapping[str, Any]):
@@ -60,7 +67,7 @@ class StorageOptions(Mapping[str, Any]):
         return _from_pickle, (_without_secrets(self), self._ticket)
 
     def reduce_for_worker(self) -> tuple[Any, ...]:
-        """Like `__reduce__`, but with the secrets. It is for pickles that go through a pipe and are never stored."""
+        """Return what `__reduce__` does, but with the secrets, for a pickle that is sent and never stored."""
         return _with_secrets, (self._values, self._ticket)
 
 
@@ -85,7 +92,22 @@ def redact(text: str, options: Mapping[str, Any]) -> str:
     return without_url_secrets(_SECRET_IN_A_REPLY.sub("", text))
 
 
+@contextmanager
+def without_debug_logs() -> Iterator[None]:
+    """Drop the clients' DEBUG records that can show secrets, for the requests made in this block and for no others."""
+    token = _is_our_request.set(True)  # a coroutine inherits this from the thread that starts it
+    try:
+        yield
+    finally:
+        _is_our_request.reset(token)
+
+
+for _name in _LOGGERS_OF_SECRETS:
+    logging.getLogger(_name).addFilter(lambda record: record.levelno > logging.DEBUG or not _is_our_request.get())
+
+
 def _with_secrets(values: dict[str, Any], ticket: str | None) -> StorageOptions:
+    """Return options that hold their secrets, and keep them for later pickles that show the same ticket."""
     options = StorageOptions(values, ticket)
     return _known_by_ticket.setdefault(ticket, options) if ticket else options
 

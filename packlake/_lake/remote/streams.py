@@ -31,7 +31,7 @@ class Download:
     """
 
     def __init__(self, fetch: ReadRange, size: int) -> None:
-        """`fetch` may answer with the whole file in place of a range, as simple web servers do."""
+        """Read a file of `size` bytes through `fetch`, which may answer with the whole file, as simple servers do."""
         self.size, self._fetch = size, fetch
         self._lock = threading.Lock()
         self._slots: OrderedDict[int, int] = OrderedDict()
@@ -41,12 +41,15 @@ class Download:
 
     @staticmethod
     def of_bytes(data: bytes) -> Download:
+        """Return a download of a file that has been fetched already."""
         return Download(lambda start, end: data[start:end], len(data))
 
     def open(self) -> IO[bytes]:
+        """Return a seekable stream of the file. All streams share the blocks."""
         return io.BufferedReader(RangeReader(self.read_range, self.size))
 
     def read_range(self, start: int, end: int) -> bytes:
+        """Return the bytes from `start` to `end`. Raises an `OSError` if the file was removed or its size changed."""
         end, pieces = min(end, self.size), []
         last = (end - 1) // BLOCK_BYTES
         while start < end:
@@ -61,6 +64,7 @@ class Download:
         return b"".join(pieces)
 
     def _fetch_from(self, first: int, needed: int) -> None:
+        """Fetch the block `first` by one request, with those after it that are `needed` or are likely to be."""
         most = min(_MOST_BLOCKS_A_REQUEST, MOST_KEPT_BYTES // BLOCK_BYTES)
         self._blocks_a_request = min(most, 2 * self._blocks_a_request if first == self._next_block else 1)
         wanted = range(first, first + min(most, max(needed, self._blocks_a_request)))
@@ -151,7 +155,7 @@ class Upload(io.BufferedWriter):
         self._discard() if error_type else self.close()
 
     def __del__(self) -> None:
-        """A stream that nobody closed is unfinished, and must not be uploaded."""
+        """Discard a stream that nobody closed, which is unfinished. The base class would upload it."""
         if hasattr(self, "_path"):
             self._discard()
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from base64 import b64encode
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from html import escape
 from typing import Any
@@ -16,6 +15,7 @@ from rich.filesize import decimal
 
 from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.rows import Rows
 from packlake._lake.schema import BUILT_IN, describe, visible
 from packlake._lake.show.thumbnails import as_jpeg, caption_columns, first_caption, thumbnail
@@ -97,7 +97,7 @@ def _page(
     own = [f"{name} ({describe(schema.field(name).type)})" for name in columns if name not in BUILT_IN]
     lines = "".join(f"<div>{_text(line)}</div>" for line in [*facts, *([f"Columns: {listed(own, 30)}"] if own else [])])
     captions = caption_columns(schema)
-    with ThreadPoolExecutor(4) as pool:
+    with RequestThreads(4) as pool:
         tiles = "".join(pool.map(lambda row: _tile(storage, row, first_caption(row, captions)), rows))
     # The classes keep MathJax from reading users' dollar signs as formulas.
     return (

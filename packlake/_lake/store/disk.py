@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import stat
+from collections.abc import Iterator
 from functools import partial
 from typing import IO, Any
 
@@ -24,6 +25,13 @@ class Disk(LocalFileSystem):  # type: ignore[misc]
 
     def isdir(self, path: str) -> bool:
         return stat.S_ISDIR(_mode_of(path))
+
+    def info(self, path: Any, **options: Any) -> dict[str, Any]:
+        return from_disk(os.fspath(path), partial(super().info, path, **options))
+
+    def ls(self, path: str, detail: bool = False, **options: Any) -> list[Any]:
+        """List a folder. `glob`, `find` and `walk` build on this, and would pass over one that raises an `OSError`."""
+        return from_disk(path, partial(super().ls, path, detail, **options))
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> IO[bytes]:
         if mode != "rb":
@@ -45,6 +53,26 @@ class _RetryingFile(io.FileIO):
             return io.FileIO.readall(self)
 
         return from_disk(str(self.name), read_from_start)
+
+
+def files_below(folder: str) -> Iterator[str]:
+    """Yield the paths of the files at any depth below a folder, through links. `os.walk` would hide a failing disk."""
+
+    def entries() -> list[tuple[str, bool]]:
+        with os.scandir(folder) as found:
+            return [(entry.path, is_folder(entry)) for entry in found]
+
+    try:
+        found = from_disk(folder, entries)
+    except OSError:  # it is not there, or not ours to read
+        return
+    for path, leads_on in found:
+        yield from files_below(path) if leads_on else [path]
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    """Tell whether an entry of `os.scandir` is a folder, or a link that leads to one."""
+    return DISK.isdir(entry.path) if entry.is_symlink() else entry.is_dir()
 
 
 def _mode_of(path: str) -> int:

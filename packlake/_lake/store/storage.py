@@ -19,7 +19,7 @@ from packlake._lake.remote.options import STORES, Options, protocol_of
 from packlake._lake.remote.retry import from_disk
 from packlake._lake.remote.secrets import StorageOptions, redact
 from packlake._lake.store import cache
-from packlake._lake.store.disk import DISK
+from packlake._lake.store.disk import DISK, files_below
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -135,10 +135,7 @@ class Storage:
         if self.is_remote:
             found = self.ask(partial(self.filesystem.find, self.path(folder), detail=True))
             return {path.removeprefix(top): _stat_of(info) for path, info in found.items() if info["type"] == "file"}
-        paths = (
-            f"{where}/{name}" for where, _, names in os.walk(self.path(folder), followlinks=True) for name in names
-        )
-        names = (path.replace(os.sep, "/").removeprefix(top) for path in paths)
+        names = (path.replace(os.sep, "/").removeprefix(top) for path in files_below(self.path(folder)))
         return {name: stat for name in names if (stat := self.stat(name))}
 
     def open(self, name: str) -> BinaryIO:
@@ -167,6 +164,14 @@ class Storage:
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self.ask(partial(self.filesystem.rm_file, self.path(name)))
+
+    def abort_uploads(self, is_leftover: Callable[[str, int], bool]) -> None:
+        """Abort uploads that killed writers left unfinished. `is_leftover` gets a file's name and its start in ms."""
+        if self.is_remote:
+            top = self.filesystem._strip_protocol(self.root).rstrip("/") + "/"
+            self.filesystem.abort_uploads(
+                top, lambda path, began: is_leftover(path.removeprefix(top), int(began.timestamp() * 1000))
+            )
 
     def sync(self, name: str) -> None:
         """Make a closed file durable: upload it, or sync it and the folders that lead to it."""

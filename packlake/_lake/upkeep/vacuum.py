@@ -82,7 +82,15 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
         notes = storage.files(NOTES).keys() & set(map(note_name, report.files))
         with RequestThreads(_DELETERS if storage.is_remote else 1) as pool:
             list(pool.map(storage.delete, [*report.files, *notes]))
+    if not dry_run:
+        abort_leftover_uploads(storage, keep_days)
     return report
+
+
+def abort_leftover_uploads(storage: Storage, keep_days: float) -> None:
+    """Free the parts of packs that killed writers were uploading. A writer that is still alive uploads anew."""
+    cutoff_ms = int((time.time() - keep_days * 86_400) * 1000)
+    storage.abort_uploads(lambda name, began_ms: bool(_NAMED_BY_US.fullmatch(name)) and began_ms <= cutoff_ms)
 
 
 @dataclass

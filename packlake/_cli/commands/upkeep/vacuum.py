@@ -30,6 +30,7 @@ def vacuum(lake: str, keep_days: float, dry_run: bool, yes: bool, as_json: bool)
     from rich.filesize import decimal
 
     import packlake
+    from packlake._lake.upkeep.vacuum import abort_leftover_uploads
     from packlake._lake.upkeep.vacuum import vacuum as remove
 
     opened = packlake.open(lake)
@@ -47,6 +48,8 @@ def vacuum(lake: str, keep_days: float, dry_run: bool, yes: bool, as_json: bool)
             confirm(f"Remove {plan}?")
         if not dry_run:
             report = remove(opened._storage, keep_days, dry_run=False, only=set(report.files))
+    elif not dry_run:
+        abort_leftover_uploads(opened._storage, keep_days)
     if as_json:
         click.echo(to_json(vars(report) | {"dry_run": dry_run}, indent=2))
     elif not report.files:
