@@ -10,6 +10,11 @@ import pytest
 from fixtures import encoded, picture
 
 import packlake
+from packlake._ingest.check.fields import read_fields
+from packlake._ingest.find.items import Settings
+from packlake._ingest.find.sources import Sources, gathered
+from packlake._ingest.layouts.shards import unpacked
+from packlake._ingest.report import IngestReport
 from packlake._lake.store.blobs import read_blob
 
 
@@ -51,6 +56,24 @@ def take(folder, sources, **options):
     """The lake in `folder` after ingesting, and the report."""
     report = packlake.ingest(folder / "lake", sources, **options)
     return packlake.open(folder / "lake"), report
+
+
+def samples_of(source, **options):
+    """What the readers find, without the cost of a lake: key → each column's value or bytes; and the report."""
+    defaults = {"rename": {}, "kohya": True, "blobs": tuple(options.pop("blob", ()))}
+    attach, report, found = options.pop("attach", {}), IngestReport(), {}
+    settings = Settings(**dict.fromkeys(Settings.__dataclass_fields__) | defaults | options)
+    ((_, reader),) = Sources(gathered(source), "lake", "in", None, attach, settings, False, None).open(report)
+    for item in unpacked(reader.items()):
+        assert item.key not in found
+        if item.fault:
+            report._reject(item.media.path, item.fault)
+            continue
+        values = read_fields(item, settings, ()).values
+        for name, files in ({"media": item.media} | item.attached).items():
+            values[name] = [file.read(1 << 20) for file in files] if isinstance(files, list) else files.read(1 << 20)
+        found[item.key] = {name: value for name, value in values.items() if value is not None and name != "shard"}
+    return found, report
 
 
 def rows(lake, columns):

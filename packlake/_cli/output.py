@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,6 +36,14 @@ def say_some(title: str, lines: Sequence[object]) -> None:
             say(f"  {line}")
         if len(lines) > _SHOWN:
             say(f"  and {len(lines) - _SHOWN:,} more; --json lists them all")
+
+
+def check_replaceable(option: str, path: str | None, header: Sequence[str]) -> None:
+    """Refuse a file that is neither empty nor an earlier listing. A spreadsheet may have added a byte-order mark."""
+    if path and os.path.isfile(path):
+        with open(path, encoding="utf-8-sig", errors="replace") as file:
+            if file.readline(100) not in ("", ",".join(header) + "\n"):
+                raise PacklakeError(f"{path} exists and is no earlier listing. Give {option} another name.")
 
 
 @contextmanager

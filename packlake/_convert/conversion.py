@@ -17,6 +17,7 @@ from packlake._convert.sources import Source, json_in
 from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.lake import Lake
 from packlake._load.recipes.toml import Table, read_text, read_toml
+from packlake._media.text import check_encoding
 
 _FACTS = "id, width, height, frames, fps, duration, captions"
 
@@ -27,10 +28,11 @@ MADE_BY = "Made by packlake convert"
 class Conversion:
     """Whatever is wrong with the file is found when this is made, before anything is written."""
 
-    def __init__(self, config: Path, root: Path | None, fps: float | None) -> None:
+    def __init__(self, config: Path, root: Path | None, fps: float | None, encoding: str | None = None) -> None:
+        check_encoding(encoding)
         is_json = config.suffix.lower() == ".json"
         top = Table(json_in(read_text(config), str(config)), config) if is_json else read_toml(config)
-        general = Keys([top.table("general")], Places(config, root))
+        general = Keys([top.table("general")], Places(config, root, encoding or "UTF-8"))
         general.asked.add(("", "datasets"))
         datasets = [general.below(table) for table in top.tables("datasets")]
         if not datasets:

@@ -18,7 +18,9 @@ from packlake._plan.buckets import parse_size
 class Places:
     """Trainers start relative paths where they are run. Data may also have moved, from Windows for one."""
 
-    def __init__(self, config: Path, root: Path | None) -> None:
+    def __init__(self, config: Path, root: Path | None, encoding: str) -> None:
+        self.encoding = encoding
+        """Of the caption and metadata files at these places."""
         if root and not root.is_dir():
             raise PacklakeError(f"--root {root} is not a folder. Give the folder that the paths start from.")
         self._root = root

@@ -106,7 +106,7 @@ def _folder(keys: Keys, name: str, is_video: bool) -> Source:
         controls = sources.controls_by_stem(folder, {file.stem for file in files}, extensions)
     for file in files:
         try:
-            caption = sources.caption_of(file, extension)
+            caption = sources.caption_of(file, extension, keys.places.encoding)
         except PacklakeError:
             source.skip(file.name, f"the {extension} file cannot be read")
             continue
@@ -124,7 +124,7 @@ def _jsonl(keys: Keys, name: str, is_video: bool) -> Source:
     keys.ask("caption_extension")
     source = Source(keys.path(name, folder=False))
     starts = keys.places.near(source.origin)
-    for where, record in sources.json_lines(source.origin):
+    for where, record in sources.json_lines(source.origin, keys.places.encoding):
         main = "video_path" if is_video else "image_path_0" if "image_path_0" in record else "image_path"
         numbered = (re.fullmatch(r"control_path(?:_(\d{1,9}))?", field) for field in record if record[field])
         controls = [field for _, field in sorted((int(found[1] or -1), found[0]) for found in numbered if found)]

@@ -156,7 +156,7 @@ def _folder(keys: Keys, differences: list[str]) -> Source:
     fallback, by_line = keys.text("class_tokens"), keys.flag("enable_wildcard")
     for file in files:
         try:
-            caption = sources.caption_of(file, extension)
+            caption = sources.caption_of(file, extension, keys.places.encoding)
         except PacklakeError:
             source.skip(file.name, f"the {extension} file cannot be read")
             continue
@@ -175,9 +175,12 @@ def _metadata(keys: Keys) -> Source:
     starts = [keys.path("image_dir", folder=True)] if keys.has("image_dir") else keys.places.near(source.origin)
     separator, by_line = keys.text("caption_separator", ","), keys.flag("enable_wildcard")
     if source.origin.suffix.lower() == ".jsonl":
-        entries = {sources.text_in(row, "image_path", where): row for where, row in sources.json_lines(source.origin)}
+        entries = {
+            sources.text_in(row, "image_path", where): row
+            for where, row in sources.json_lines(source.origin, keys.places.encoding)
+        }
     else:
-        entries = sources.json_in(read_text(source.origin, MAX_BLOB_BYTES), str(source.origin))
+        entries = sources.json_in(read_text(source.origin, MAX_BLOB_BYTES, keys.places.encoding), str(source.origin))
     for name, entry in entries.items():
         where = f'{source.origin}, "{name}"'
         if not isinstance(entry, dict):

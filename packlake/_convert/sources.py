@@ -90,10 +90,10 @@ def files_in(folder: Path, extensions: Collection[str] | None = None) -> list[Pa
     return [folder / name for name in names if extensions is None or os.path.splitext(name)[1].lower() in extensions]
 
 
-def caption_of(media: Path, extension: str) -> str | None:
+def caption_of(media: Path, extension: str, encoding: str) -> str | None:
     """None if there is no such file."""
     file = media.parent / (media.stem + extension)
-    return read_text(file).strip() if os.path.isfile(file) else None
+    return read_text(file, encoding=encoding).strip() if os.path.isfile(file) else None
 
 
 def controls_by_stem(folder: Path, stems: Collection[str], extensions: Collection[str]) -> dict[str, list[Path]]:
@@ -118,9 +118,9 @@ def json_in(text: str, where: str) -> dict[str, Any]:
     return value
 
 
-def json_lines(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def json_lines(file: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each with its place, for messages."""
-    for number, line in enumerate(read_text(file, MAX_BLOB_BYTES).split("\n"), 1):
+    for number, line in enumerate(read_text(file, MAX_BLOB_BYTES, encoding).split("\n"), 1):
         if line.strip():
             where = f"{file}, line {number}"
             yield where, json_in(line.lstrip("\ufeff"), where)

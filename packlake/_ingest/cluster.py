@@ -18,7 +18,7 @@ from packlake._ingest.check.checking import Wanted, accept, checked
 from packlake._ingest.commit.blobs import DEDUPLICATED_ROWS, StoredBlobs
 from packlake._ingest.commit.matching import digests_of
 from packlake._ingest.commit.packer import Packed, Packer
-from packlake._ingest.find.attach import Attachments
+from packlake._ingest.find.archives import ArchivesBeside
 from packlake._ingest.find.files import File, Held, Stretch, origin_of
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.find.scan import Shard
@@ -90,7 +90,8 @@ class Driver(NamedTuple):
 
 def _detached(shard: Shard) -> Shard:
     """Without what stays on the driver."""
-    scan = replace(shard.scan, attachments=Attachments({}, None, ""), report=IngestReport(), complete=True)
+    attachments, archives = shard.scan.attachments.for_archives(), ArchivesBeside(shard.scan.settings.encoding)
+    scan = replace(shard.scan, attachments=attachments, archives=archives, report=IngestReport(), complete=True)
     return shard._replace(scan=scan)
 
 

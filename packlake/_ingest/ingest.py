@@ -37,6 +37,7 @@ def ingest(
     attach: Mapping[str, PathLike] | None = None,
     rename: Mapping[str, str] | None = None,
     media: str | None = None,
+    blob: Iterable[str] = (),
     key: str | None = None,
     root: PathLike | None = None,
     kohya: bool = True,
@@ -64,7 +65,9 @@ def ingest(
         attach: column → a folder whose files are named after the samples, or a pattern such as "{stem}_mask.png" or
             "refs/{stem}_{n}".
         rename: field or sidecar column → the column to store it in.
-        media: the field or shard member that holds the media or its path, where that is not found by itself.
+        media: the field or shard member that holds the media or its path, where that is not found by itself; or a
+            pattern that makes the path from fields, such as "{folder}/{name}.mp4".
+        blob: further fields that hold the paths of pictures, videos or tensors, to be stored as blob columns.
         key: the field that names each sample of a shard or manifest, or a pattern such as "{shard}/{key}".
         root: the folder that a manifest's paths start from; by default its own.
         kohya: read a folder name such as 10_dog as `repeats` and `class_tokens`.
@@ -96,6 +99,7 @@ def ingest(
         _checked_field("key", key),
         check_flag("kohya", kohya),
         check_flag("link", link),
+        tuple(sorted(str(_checked_field("blob", name)) for name in ([blob] if isinstance(blob, str) else blob))),
     )
     threads = None if threads is None else check_whole("threads", threads)
     cluster = None if check_flag("dry_run", dry_run) or ray is None else Cluster(ray)

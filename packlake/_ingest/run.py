@@ -63,8 +63,9 @@ class Run:
         finally:
             self._writer.abandon()
         for scan, _ in inputs:
-            self._report.notes += scan.attachments.notes()
+            scan.attachments.report_lacking(self._report)
             if scan.source.whole:
+                scan.attachments.report_unmatched(self._report)
                 self._account_for_missing(scan)
         self._writer.finish()
 

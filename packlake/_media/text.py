@@ -67,6 +67,11 @@ def text_lines(stream: IO[bytes], encoding: str | None = None) -> Iterator[str |
             raise BadSample(f"it is not valid {encoding}; {_NAME_THE_ENCODING}") from None
 
 
+def without_encoding_advice(message: str) -> str:
+    """Return the message for a file that no --encoding applies to, such as a recipe."""
+    return message.replace(_NAME_THE_ENCODING, "save it as UTF-8")
+
+
 def _encoding_of(head: bytes, encoding: str | None) -> str:
     return next((name for mark, name in _MARKS if head.startswith(mark)), encoding or "UTF-8")
 

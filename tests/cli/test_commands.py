@@ -8,9 +8,9 @@ from fixtures import AWKWARD, column, lake_of, photo_folder, run_python, write
 
 def test_exit_codes_of_ingest(cli, tmp_path):
     output = cli("ingest", tmp_path / "lake", AWKWARD / "images").output
-    assert "truncated.jpg: the JPEG data is cut off" in output and "15 added" in output and "orphan.txt" in output
+    assert "truncated.jpg: the JPEG data is cut off" in output and "14 added" in output and "orphan.txt" in output
     assert "--strict" in cli("ingest", tmp_path / "strict", AWKWARD / "images", "--strict", code=1).stderr
-    assert json.loads(cli("info", tmp_path / "strict", "--json").stdout)["samples"] == 15
+    assert json.loads(cli("info", tmp_path / "strict", "--json").stdout)["samples"] == 14
     assert (
         "Nothing could be read"
         in cli("ingest", tmp_path / "lake", write(tmp_path / "bad", {"a.jpg": ""}), code=1).stderr
@@ -20,7 +20,7 @@ def test_exit_codes_of_ingest(cli, tmp_path):
 
 def test_the_report_as_json(cli, tmp_path):
     report = json.loads(cli("ingest", tmp_path / "lake", AWKWARD / "images", "--json").stdout)
-    assert report["added"] == 15 and report["rejected"][0].keys() == {"name", "reason"}
+    assert report["added"] == 14 and report["rejected"][0].keys() == {"name", "reason"}
 
 
 def test_query_formats_keep_text_as_text(cli, tmp_path):

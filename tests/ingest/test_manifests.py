@@ -11,7 +11,6 @@ from layout_fixtures import blob, jpeg, png, reasons, rows, take
 
 import packlake
 from packlake._ingest import run
-from packlake._ingest.layouts import manifests
 
 VIDEO = (AWKWARD / "videos/bt709.mp4").read_bytes()
 PICTURES = {"pics/007.jpg": 1, unicodedata.normalize("NFD", "pics/café.jpg"): 2}
@@ -115,12 +114,12 @@ def test_imagefolder_and_videofolder(tmp_path, kind):
         sheet = "\n".join(",".join(cell or "" for cell in row) for row in [records[0], *map(dict.values, records)])
         write(folder, {f"metadata.{kind}": lines(records) if kind == "jsonl" else sheet})
     lake, report = take(tmp_path, tmp_path / "in")
-    assert rows(lake, "key, caption, split, mask.format") == [
-        ("train/a.jpg", "one", "train", "png"),
-        ("train/sub/v.mp4", "two", "train", None),
-        ("train/unlisted.jpg", None, None, None),
+    assert rows(lake, "key, caption, captions, split, mask.format") == [
+        ("train/a.jpg", None, ["one", "again"], "train", "png"),
+        ("train/sub/v.mp4", "two", None, "train", None),
+        ("train/unlisted.jpg", None, None, "train", None),
     ]
-    assert "lists it again" in reasons(report) and "gone.jpg" in reasons(report) and not report.ignored
+    assert len(report.rejected) == 1 and "gone.jpg" in reasons(report) and not report.ignored
 
 
 def test_a_folder_whose_manifest_is_broken_keeps_its_samples(tmp_path):
@@ -137,9 +136,7 @@ def test_options_settle_what_is_unclear(tmp_path):
     assert rows(lake, "key, caption, meta_caption") == [("a.jpg#1", "007", "old"), ("a.jpg#2", "8", "old")]
 
 
-def test_a_streamed_manifest_whose_field_changes_type_late(tmp_path, monkeypatch):
-    monkeypatch.setattr(manifests, "_STREAMED_FROM_BYTES", 0)
-    monkeypatch.setattr(manifests, "MAX_SIDECAR_BYTES", 500)
+def test_a_streamed_manifest_whose_field_changes_type_late(tmp_path):
     records = [{"path": "a.jpg", "n": n, "x": "late" if n == 149 else n} for n in range(150)]
     lake, report = take(tmp_path, write(tmp_path, {"a.jpg": 1, "m.jsonl": lines(records)}) / "m.jsonl", key="n")
     assert column(lake, "x") == {str(record["n"]): str(record["x"]) for record in records}

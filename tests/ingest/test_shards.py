@@ -2,6 +2,7 @@ import io
 import os
 import pickle
 import tarfile
+from contextlib import closing
 
 import fsspec
 import numpy as np
@@ -16,8 +17,8 @@ from layout_fixtures import archive, blob, jpeg, npy, png, reasons, rows, take
 
 import packlake
 from packlake._errors import BadSample
+from packlake._ingest.find.archives import Archive
 from packlake._ingest.find.files import File
-from packlake._ingest.layouts.archives import open_archive
 from packlake._lake.index.commits import Index
 from packlake._media.tensors import decode_tensors, to_safetensors
 
@@ -70,6 +71,7 @@ def test_nothing_is_unpickled_or_extracted(tmp_path):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     members = {"a.pth": saved(Trap()), "b.pth": pickle.dumps(Trap()), "c.npy": npy(np.array([Trap()]))}
+    members |= {f"{stem}.jpg": jpeg(2) for stem in "abc"}
     members |= {"../d.jpg": jpeg(1), "../d.pyd": pickle.dumps(Trap())}
     _, report = lake_of(tmp_path, {"s.tar": archive(members)})
     assert (report.added, len(report.rejected), report.ignored) == (1, 3, {"pyd": 1})
@@ -175,11 +177,12 @@ def test_a_mangled_archive_is_read_or_refused(kind, at, noise, cut):
     at %= len(data)
     memory.pipe("/mangled", data[:at] + noise + (b"" if cut else data[at + len(noise) :]))
     try:
-        with open_archive(File.at(memory, "/mangled")) as opened:
-            found = [opened.get(member, 100).read(100) for member in opened.members]
+        with closing(Archive(File.at(memory, "/mangled"))) as opened:
+            contents = opened.contents("/mangled")
+            found = [contents.file(name).read(100) for name in contents.files]
     except BadSample:
         return
-    assert opened.damage or kind == "zip" or [len(one) for one in found] == [3, 3]
+    assert opened.unread or kind == "zip" or [len(one) for one in found] == [3, 3]
 
 
 def test_real_layouts(data_dir, tmp_path):

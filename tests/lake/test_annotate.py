@@ -60,14 +60,14 @@ def test_parquet(lake, tmp_path):
 
 
 def test_cells_are_typed_only_where_nothing_is_lost(lake, tmp_path):
-    text = "key,code,n,ok,odd,caption\n001.jpg,007,1,TRUE,1.5,12\nc.jpg,010,N/A,false,high,13\n"
+    text = "key,code,n,ok,odd,caption\n001.jpg,007,1,TRUE,15,12\nc.jpg,010,N/A,false,high,13\n"
     report = lake.annotate(write(tmp_path, {"s.csv": text}) / "s.csv", on="key")
     assert lake.sql("SELECT code, n, ok, odd, caption FROM samples WHERE code IS NOT NULL ORDER BY key").rows() == [
-        ("007", 1, True, "1.5", "12"),
+        ("007", 1, True, "15", "12"),
         ("010", None, False, "high", "13"),
     ]
-    assert "'high'" in report.notes[1]
-    for text, message in (("001.jpg;high", "'high' is not one"), ("001.jpg;1,234", "decimals or thousands")):
+    assert "'high'" in report.notes[0]
+    for text, message in (("001.jpg;high", "'high' is not written"), ("001.jpg;1,234", "decimals or thousands")):
         with pytest.raises(PacklakeError, match=message):
             lake.annotate(write(tmp_path, {"s.csv": "key;n\n" + text}) / "s.csv", on="key")
 
@@ -122,7 +122,7 @@ def test_only_the_files_with_changes_are_rewritten(lake, tmp_path):
         ("key,a,A\nc.jpg,1,2\n", "2 columns named"),
         ("", "empty"),
         (b"PK\x03\x04...", "save the sheet as CSV"),
-        ('{"key": "c.jpg", "x": 1}\n{"key": "001.jpg", "x": "a"}', '"x" must be'),
+        ('{"key": "c.jpg", "x": 1}\n{"key": "001.jpg", "x": "a"}', 'row 2, "x" holds numbers'),
     ],
 )
 def test_unreadable_files(lake, tmp_path, content, message):

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake.edit.delimited import guard_formula, read_delimited, typed
+from packlake._lake.edit.delimited import guard_formula, read_delimited
+from packlake._lake.edit.numbers import typed
 from packlake._lake.edit.tables import read_table
 from packlake._media.text import decode_text, json_values, parse_json
 
@@ -63,3 +64,46 @@ def test_any_bytes_are_read_or_refused(data):
         with suppress(BadSample):
             assert read_delimited(text, None).num_columns
         assert [parse_json(text)] == list(json_values(text))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["9.5", "#DIV/0!", "#NAME?", "Err:502", "10.5"], [9.5, None, None, None, 10.5]),
+        (["950", "1 200", "1\u202f300", "1,200,000"], [950, 1200, 1300, 1200000]),
+        (["5,5", "1.200,25", "1 200"], [5.5, 1200.25, 1200]),
+        (["5.5", "1,200.25"], [5.5, 1200.25]),
+        (["555 123 456", "555 123 457"], ["555 123 456", "555 123 457"]),
+        (["8", "10", "XL"], ["8", "10", "XL"]),
+        (["1.5", "2.5", "1.2.3"], ["1.5", "2.5", "1.2.3"]),
+        (["12345", "01234"], ["12345", "01234"]),
+        (["9.5", "10.5", "high"], "Row 3.*'high'"),
+        (["9.5", "10.5", "5,5"], "Row 3.*'5,5'"),
+        ([*"123456789", "?"], "Row 10"),
+    ],
+)
+def test_odd_cells_among_numbers(cells, expected):
+    if isinstance(expected, str):
+        with pytest.raises(PacklakeError, match=expected):
+            typed("n", pa.chunked_array([cells]), [])
+    else:
+        assert typed("n", pa.chunked_array([cells]), []).to_pylist() == expected
+
+
+def test_text_among_the_numbers_of_json():
+    assert read_table([{"x": value} for value in (9.5, "5.5", "n/a", 2)]).table["x"].to_pylist() == [9.5, 5.5, None, 2]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("```json\n{}\n```", "fence"), ('{"a": 1 // one\n}', "comment"), ('{"a": 1,}', "comma")]
+)
+def test_json_that_is_refused_is_told_the_cause(content, cause):
+    with pytest.raises(BadSample, match=cause):
+        parse_json(content)
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+@pytest.mark.parametrize("captions", [['"open', "plain", 'closed"'], ['"Hi" she said', '5" nail'], ['"', '"', '"a']])
+def test_a_stray_quote_swallows_no_rows(delimiter, captions):
+    lines = [f"{number}.jpg{delimiter}{caption}" for number, caption in enumerate(captions)]
+    assert read_delimited("\n".join([f"key{delimiter}x", *lines]), None)["x"].to_pylist() == captions

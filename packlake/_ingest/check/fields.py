@@ -14,15 +14,19 @@ import numpy as np
 
 from packlake._errors import BadSample
 from packlake._ingest.find.files import File
-from packlake._ingest.find.items import Item, Settings, plain_name, split_name
+from packlake._ingest.find.items import (
+    CAPTION_NAMES,
+    LABEL_EXTENSIONS,
+    MAX_SIDECAR_BYTES,
+    Item,
+    Settings,
+    plain_name,
+    split_name,
+)
 from packlake._lake.schema import BUILT_IN, clean_name, user_column
 from packlake._media.text import decode_text, parse_json
 
-MAX_SIDECAR_BYTES = 4 << 20
 MAX_FIELDS = 200
-# What layouts call the caption, best first.
-CAPTION_NAMES = ("caption", "text", "txt", "prompt", "input_prompt", "raw_caption_long_caption", "raw_caption")
-LABEL_EXTENSIONS = ("cls", "cls2", "class", "index", "inx", "id")
 # An object is spread over columns only while it looks like a record. Deeper or wider ones are kept as JSON text.
 _FLATTENED_LEVELS = 2
 _FLATTENED_KEYS = 32
@@ -106,7 +110,10 @@ def flatten(record: Mapping[Any, Any], parent: str | None = None, level: int = 0
 
 
 def _name_the_caption(texts: Pairs, beside: Pairs, row: Pairs, rename: Mapping[str, str], fields: Fields) -> None:
-    """A row's field is renamed. A sidecar's is copied, since the next sample may have a caption file as well."""
+    """Choose the caption of a sample without a caption file: its best field that is not empty, or its only text file.
+
+    A row's field is renamed. A sidecar's is copied, since the next sample may have a caption file as well.
+    """
     if "caption" in rename.values() or any(name in ("caption", "captions") for name, _ in texts):
         return
     found = {
@@ -115,12 +122,23 @@ def _name_the_caption(texts: Pairs, beside: Pairs, row: Pairs, rename: Mapping[s
         for place, (name, value) in enumerate(pairs)
         if (plain_name(name) == "caption" or _could_be_caption(value)) and not renamed(name, rename)
     }
-    best = next((name for name in CAPTION_NAMES if name in found), "caption")
-    if best != "caption":
-        pairs, place = found[best]
+    named = [found[name] for name in CAPTION_NAMES if name in found]
+    filled = [(pairs, place) for pairs, place in named if pairs[place][1] not in (None, "", [])]
+    has_list = any(plain_name(name) == "captions" and value for name, value in (*beside, *row))
+    own_texts = [pair for pair in texts if pair[0].startswith("caption_") and not renamed(pair[0], rename)]
+    if not filled and not has_list and len(own_texts) == 1:
+        name, value = own_texts[0]
+    elif named:
+        pairs, place = (filled or named)[0]
+        if plain_name(pairs[place][0]) == "caption":
+            return
         name, value = pairs.pop(place) if pairs is row else pairs[place]
-        texts.append(("caption", value))
-        fields.notes.append(f'The field "{name}" is the caption. --rename FIELD=caption picks another.')
+    else:
+        return
+    for pairs in (beside, row):
+        pairs[:] = [pair for pair in pairs if plain_name(pair[0]) != "caption" or renamed(pair[0], rename)]
+    texts.append(("caption", value))
+    fields.notes.append(f'The field "{name}" is the caption. --rename FIELD=caption picks another.')
 
 
 def _could_be_caption(value: Any) -> bool:

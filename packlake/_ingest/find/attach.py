@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import posixpath
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from typing import Any
 
-from packlake._errors import PacklakeError, counted
-from packlake._ingest.find.files import File, list_names, origin_of
+from packlake._errors import BadSample, PacklakeError, counted
+from packlake._ingest.find.archives import Archive
+from packlake._ingest.find.files import File, list_folder, origin_of
 from packlake._ingest.find.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
     TENSOR_EXTENSIONS,
     Item,
+    archive_stem,
     nfc,
     split_name,
 )
+from packlake._ingest.report import IngestReport, printable
 from packlake._lake.schema import clean_name, user_column
 from packlake._lake.store.storage import PathLike, locate
 
@@ -43,31 +48,58 @@ class _Rule:
         self._extensions = {extension} if extension in _EXTENSIONS else _EXTENSIONS
         escaped = re.escape(stem if extension in _EXTENSIONS else nfc(pattern))
         self._pattern = re.compile(escaped.replace(r"\{stem\}", "(?P<stem>.+)").replace(r"\{n\}", r"(?P<n>\d+)"))
-        self.filesystem, self.folder = filesystem, None
+        self.filesystem = filesystem
+        self.folder: str | None = None
+        self.packed_folder: str | None = None
+        """In place of `folder`, one that lies in each archive."""
         if folder:
             places = [(filesystem, posixpath.normpath(posixpath.join(root, folder))), locate(folder)]
-            found = [place for place in places if place[0].isdir(place[1])]
-            if not found:
+            if found := [place for place in places if place[0].isdir(place[1])]:
+                self.filesystem, self.folder = found[0]
+            elif _is_in_an_archive(filesystem, root, posixpath.normpath(folder)):
+                self.packed_folder = posixpath.normpath(folder)
+            else:
                 raise PacklakeError(f'The folder "{folder}" to attach as "{column}" is neither in {root} nor here.')
-            self.filesystem, self.folder = found[0]
         self._listed: tuple[str, dict[str, list[str]]] = ("", {})
 
-    def names_in(self, folder: str) -> dict[str, list[str]]:
-        """Stem → its files, by number."""
+    def bound_to(self, archive: Archive) -> _Rule:
+        rule = copy.copy(self)
+        rule.filesystem, rule.packed_folder = archive, None
+        rule.folder = self.packed_folder and f"{archive.file.path}/{self.packed_folder}"
+        return rule
+
+    def names_for(self, folder: str, media_name: str) -> list[str]:
+        """Return the files named after the whole name (a.jpg.png), else those named after the stem, by number."""
         if self._listed[0] != folder:
             found: dict[str, list[tuple[int, str]]] = {}
-            for name in list_names(self.filesystem, folder) if self.filesystem.isdir(folder) else []:
-                stem, extension = split_name(name)
-                if extension in self._extensions and (match := self._pattern.fullmatch(stem)):
+            for name in list_folder(self.filesystem, folder).files if self.filesystem.isdir(folder) else []:
+                if match := self.match(name):
                     found.setdefault(match["stem"], []).append((int(match["n"]) if self.is_list else 0, name))
             self._listed = folder, {stem: [name for _, name in sorted(names)] for stem, names in found.items()}
-        return self._listed[1]
+        return self._listed[1].get(nfc(media_name)) or self._listed[1].get(split_name(media_name)[0], [])
+
+    def match(self, name: str) -> re.Match[str] | None:
+        stem, extension = split_name(name)
+        return self._pattern.fullmatch(stem) if extension in self._extensions else None
 
 
 class Attachments:
-    def __init__(self, attach: Mapping[str, PathLike], filesystem: Any, root: str) -> None:
-        self._rules = [_Rule(column, where, filesystem, root) for column, where in attach.items()]
+    """The rules of --attach for one source. `used` is shared by sources, as they may attach from the same folder."""
+
+    def __init__(self, rules: list[_Rule], used: set[int], archive: Archive | None = None) -> None:
+        self._rules, self._used, self._archive = rules, used, archive
         self._lacking: Counter[str] = Counter()
+
+    @staticmethod
+    def of(attach: Mapping[str, PathLike], filesystem: Any, root: str, used: set[int]) -> Attachments:
+        return Attachments([_Rule(column, where, filesystem, root) for column, where in attach.items()], used)
+
+    def for_archives(self) -> Attachments:
+        """Return the rules whose files lie beside a sample, and so in its archive. A worker can apply these."""
+        return Attachments([rule for rule in self._rules if rule.folder is None], set())
+
+    def inside(self, archive: Archive) -> Attachments:
+        return Attachments([rule.bound_to(archive) for rule in self._rules if rule.folder is None], set(), archive)
 
     @property
     def folders(self) -> list[str]:
@@ -75,41 +107,65 @@ class Attachments:
         return [origin_of(rule.filesystem, rule.folder) for rule in self._rules if rule.folder]
 
     def claimed(self, folder: str, media: list[str]) -> set[str]:
-        """The files of this folder that belong to a sample beside them."""
-        return {
-            found
-            for rule in self._rules
-            if rule.folder is None
-            for name in media
-            for found in _names_for(rule, folder, name)
-            if found != name
-        }
+        """Return the files of this folder that belong to a sample beside them."""
+        beside = [rule for rule in self._rules if not (rule.folder or rule.packed_folder)]
+        return {found for rule in beside for name in media for found in rule.names_for(folder, name) if found != name}
 
     def add_to(self, item: Item) -> None:
+        """Attach a sample's files. Seen from outside, a sample of a shard or a table goes by its key."""
+        is_here = self._archive is not None or type(item.media) is File
+        path = item.media.path if is_here else item.key
+        below_root = path.removeprefix(f"{self._archive.file.path}/") if self._archive else item.key
         for rule in self._rules:
-            is_loose = type(item.media) is File  # a sample in a shard or table goes by its key
-            folder, own_name = posixpath.split(item.media.path if is_loose else item.key)
+            folder, name = posixpath.split(path)
             if rule.folder is not None:
-                depth = item.key.count("/")
+                depth = below_root.count("/")
                 folder = "/".join([rule.folder, *(folder.split("/")[-depth:] if depth else [])])
-            names = _names_for(rule, folder, own_name) if is_loose or rule.folder else []
-            paths = [f"{folder}/{name}" for name in names]
-            files = [File.at(rule.filesystem, path) for path in paths if path != item.media.path]
+            names = rule.names_for(folder, name) if rule.folder or (is_here and not rule.packed_folder) else []
+            files = [File.at(rule.filesystem, f"{folder}/{name}") for name in names if f"{folder}/{name}" != path]
             blobs = [file for file in files if split_name(file.name)[1] not in CAPTION_EXTENSIONS]
+            if rule.folder:
+                self._used.update(hash(file.path) for file in blobs or files)
             if len(blobs or files) > 1 and not (rule.is_list and blobs):
                 item.fault = f'both {files[0].name} and {files[1].name} could be its "{rule.column}"; remove one'
             elif blobs:
                 item.attached[rule.column] = blobs if rule.is_list else blobs[0]
             elif files:
                 item.texts[rule.column] = files[0]
-            else:
+            elif rule.column not in item.attached and rule.column not in item.texts:
                 self._lacking[rule.column] += 1
 
-    def notes(self) -> list[str]:
-        return [f'No file to attach as "{name}" for {counted(n, "sample")}.' for name, n in self._lacking.items()]
+    def report_lacking(self, report: IngestReport) -> None:
+        for column, count in self._lacking.items():
+            report._note(f'No file to attach as "{column}" for {counted(count, "sample")}.')
+
+    def report_unmatched(self, report: IngestReport) -> None:
+        """Name the files of the attached folders that no sample has taken."""
+        for rule in self._rules:
+            unmatched = f'it matches no sample; to be attached as "{rule.column}" it must be named after one'
+            folders, seen = [rule.folder] if rule.folder else [], set()
+            while folders:
+                folder = folders.pop()
+                if (real := origin_of(rule.filesystem, folder)) in seen:
+                    continue
+                seen.add(real)
+                contents = list_folder(rule.filesystem, folder)
+                folders += [f"{folder}/{name}" for name in contents.folders]
+                for path in (f"{folder}/{name}" for name in contents.files):
+                    if hash(path) in self._used:
+                        continue
+                    self._used.add(hash(path))
+                    if split_name(path)[1] in CAPTION_EXTENSIONS:
+                        report.captions_without_media.append(printable(path))
+                    else:
+                        report._skip(path, unmatched)
 
 
-def _names_for(rule: _Rule, folder: str, media_name: str) -> list[str]:
-    """The files named after the whole name (a.jpg.png), else those named after the stem."""
-    names = rule.names_in(folder)
-    return names.get(nfc(media_name)) or names.get(split_name(media_name)[0], [])
+def _is_in_an_archive(filesystem: Any, root: str, folder: str) -> bool:
+    """Only the first archive in `root` is looked into."""
+    with suppress(OSError, BadSample):
+        contents = list_folder(filesystem, root)
+        for name in [name for name in contents.files if archive_stem(name) is not None][:1]:
+            with closing(Archive(contents.file(name))) as archive:
+                return archive.isdir(f"{archive.file.path}/{nfc(folder)}")
+    return False

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 import os
 import re
 import stat
-from dataclasses import dataclass
-from typing import Any
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import IO, Any
 
-from packlake._errors import BadSample
+from packlake._errors import BadSample, StorageFailure
+from packlake._lake.store.packs import MAX_BLOB_BYTES
 from packlake._lake.store.storage import is_local
 
 _CLUTTER = ("__MACOSX", "@eaDir")
@@ -29,6 +35,8 @@ class File:
 
     @staticmethod
     def find(filesystem: Any, path: str) -> File | None:
+        if isinstance(filesystem, Container):
+            return filesystem.find(path)
         try:
             if is_local(filesystem):  # a rerun does little else, and fsspec's own call costs four times as much
                 found = os.stat(path)
@@ -37,6 +45,11 @@ class File:
             info = filesystem.info(path)
         except (OSError, ValueError):
             return None
+        return File.described(filesystem, path, info)
+
+    @staticmethod
+    def described(filesystem: Any, path: str, info: Mapping[str, Any]) -> File:
+        """Return the file that an entry of fsspec's `info` or `ls` describes."""
         marks = [str(info[key]) for key in ("mtime", "created", "ETag", "LastModified") if info.get(key)]
         size = (info["size"] or 0) if info["type"] == "file" else -1
         return File(filesystem, path, size, " ".join([str(size), *marks]) if marks else "")
@@ -48,6 +61,8 @@ class File:
     @property
     def link(self) -> tuple[str, int] | None:
         """URI and offset, if a lake can point there: not if the address holds a secret or would be misread."""
+        if is_gzipped(self.path):
+            return None
         uri = self.filesystem.unstrip_protocol(self.path)
         is_plain = is_local(self.filesystem) or uri == origin_of(self.filesystem, self.path)
         return (uri, 0) if is_plain and "::" not in uri and uri == uri.encode(errors="replace").decode() else None
@@ -61,7 +76,26 @@ class File:
             return False
         return not is_local(self.filesystem) or now.stamp.split()[1][:-9] == self.stamp.split()[1][:-9]
 
+    def open(self) -> IO[bytes]:
+        """Return a stream of the bytes as they are stored. Every archive, table and manifest is opened here."""
+        if type(self) is File:
+            return self.filesystem.open(self.path, "rb")
+        return io.BytesIO(self._stored(MAX_BLOB_BYTES))
+
     def read(self, limit: int) -> bytes:
+        """Return the bytes, unpacked if the name ends in .gz. Raises BadSample if they are more than `limit`."""
+        data = self._stored(limit)
+        if not is_gzipped(self.path):
+            return data
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise BadSample(f"it cannot be unpacked ({reason_of(error)})") from None
+        if len(data) > limit:
+            raise BadSample(f"unpacked, it has more than the limit of {limit >> 20:,} MiB")
+        return data
+
+    def _stored(self, limit: int) -> bytes:
         if self.size > limit:
             raise BadSample(f"it has {self.size / 2**20:,.1f} MiB, and the limit is {limit >> 20:,} MiB")
         if self.size < 0:
@@ -70,7 +104,7 @@ class File:
             return self._fetch()
         except FileNotFoundError:
             raise BadSample("the file is not there") from None
-        except (BadSample, MemoryError):
+        except (BadSample, StorageFailure, MemoryError):
             raise
         except Exception as error:  # remote filesystems raise their clients' own errors
             raise BadSample(f"it cannot be read ({reason_of(error)})") from None
@@ -99,14 +133,9 @@ class Stretch(File):
     container: File
     offset: int
 
-    @staticmethod
-    def of(container: File, name: str, offset: int, size: int) -> Stretch:
-        stamp = container.stamp and f"{container.stamp} {offset}"
-        return Stretch(container.filesystem, f"{container.path}/{name}", size, stamp, container, offset)
-
     @property
     def link(self) -> tuple[str, int] | None:
-        return (whole[0], self.offset) if (whole := self.container.link) else None
+        return (whole[0], self.offset) if (whole := self.container.link) and not is_gzipped(self.path) else None
 
     def _fetch(self) -> bytes:
         end = self.offset + self.size
@@ -140,11 +169,55 @@ class Held(File):
         return self.data
 
 
+@dataclass
+class Contents:
+    """The names in one folder, of a filesystem or of an archive. Each list is sorted."""
+
+    filesystem: Any
+    folder: str
+    files: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)
+    hidden: list[str] = field(default_factory=list)
+    """Files and folders that are in neither of the other lists."""
+    described: dict[str, File] = field(default_factory=dict)
+    """The files whose size and time came with their names."""
+
+    @staticmethod
+    def of(filesystem: Any, folder: str, entries: Iterable[tuple[str, bool]]) -> Contents:
+        """`entries` has each name, and whether it is a folder's."""
+        contents = Contents(filesystem, folder)
+        for name, is_folder in sorted(set(entries)):
+            (contents.hidden if is_hidden(name) else contents.folders if is_folder else contents.files).append(name)
+        return contents
+
+    def file(self, name: str) -> File:
+        return self.described.get(name) or File.at(self.filesystem, f"{self.folder}/{name}")
+
+
+class Container(ABC):
+    """Stands where a filesystem does, for the paths that lead into an archive."""
+
+    @abstractmethod
+    def isdir(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def contents(self, folder: str) -> Contents: ...
+
+    @abstractmethod
+    def find(self, path: str) -> File | None: ...
+
+
+def is_gzipped(name: str) -> bool:
+    return name.endswith((".gz", ".GZ"))
+
+
 def reason_of(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
 def origin_of(filesystem: Any, path: str) -> str:
+    if isinstance(filesystem, Container):
+        return path
     if is_local(filesystem):
         return os.path.realpath(path).encode(errors="backslashreplace").decode()
     return re.sub(r"(?<=://)[^/@]*@|\?.*", "", filesystem.unstrip_protocol(path))
@@ -152,24 +225,21 @@ def origin_of(filesystem: Any, path: str) -> str:
 
 def is_hidden(name: str) -> bool:
     """Also true for the clutter of archivers and file servers."""
-    return name.startswith(".") or name in _CLUTTER
+    return (name.startswith(".") and name != "..") or name in _CLUTTER
 
 
-def list_folder(filesystem: Any, folder: str) -> tuple[list[str], list[str]]:
-    """The names of its files and of its folders, each sorted and without hidden ones."""
-    found: tuple[set[str], set[str]] = set(), set()
+def list_folder(filesystem: Any, folder: str) -> Contents:
+    if isinstance(filesystem, Container):
+        return filesystem.contents(folder)
     if is_local(filesystem):
         with os.scandir(folder or "/") as entries:
-            for entry in entries:
-                found[os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()].add(entry.name)
-    else:
-        for info in filesystem.ls(folder, detail=True):
-            if (path := info["name"].rstrip("/")) != folder:  # object stores list a folder's own marker
-                found[info["type"] == "directory"].add(path.rpartition("/")[2])
-    files, folders = (sorted(name for name in names if not is_hidden(name)) for names in found)
-    return files, folders
-
-
-def list_names(filesystem: Any, folder: str) -> list[str]:
-    files, folders = list_folder(filesystem, folder)
-    return sorted(files + folders)
+            kinds = ((entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()) for entry in entries)
+            return Contents.of(filesystem, folder, kinds)
+    # Object stores list a folder's own marker.
+    infos = [info for info in filesystem.ls(folder, detail=True) if info["name"].rstrip("/") != folder]
+    named = [(info["name"].rstrip("/").rpartition("/")[2], info) for info in infos]
+    contents = Contents.of(filesystem, folder, ((name, info["type"] == "directory") for name, info in named))
+    for name, info in named:
+        if info["type"] == "file" and (file := File.described(filesystem, f"{folder}/{name}", info)).stamp:
+            contents.described[name] = file
+    return contents

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from packlake._ingest.find.files import File
+from packlake._ingest.find.files import File, is_gzipped
 
 if TYPE_CHECKING:
     from packlake._ingest.find.scan import Shard
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
-    | {"heic", "heif", "jxl"}
+    | {"avifs", "heic", "heif", "jxl"}
 )
-VIDEO_EXTENSIONS = frozenset({"mp4", "m4v", "mov", "mkv", "webm", "avi", "ts", "mts", "m2ts", "frames"})
+VIDEO_EXTENSIONS = frozenset(
+    {"mp4", "m4v", "mov", "mkv", "webm", "avi", "ts", "mts", "m2ts", "frames"}
+    | {"3gp", "3g2", "mpg", "mpeg", "flv", "wmv"}
+)
 MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
 TENSOR_EXTENSIONS = frozenset({"npy", "npz", "pth", "pt", "safetensors"})
 CAPTION_EXTENSIONS = ("txt", "caption")
+# What layouts call the caption, best first: as a field, or as the extension of a sample's file.
+CAPTION_NAMES = ("caption", "text", "txt", "prompt", "input_prompt", "raw_caption_long_caption", "raw_caption", "cap")
+LABEL_EXTENSIONS = ("cls", "cls2", "class", "index", "inx", "id")
+MAX_SIDECAR_BYTES = 4 << 20
+_ARCHIVE_NAME = re.compile(r"(?i)(.*?)\.(tar(\.(gz|bz2|xz))?|tgz|zip)")
 
 
 @dataclass
@@ -63,6 +72,15 @@ class Item:
         attached = [file for one in self.attached.values() for file in (one if isinstance(one, list) else [one])]
         return [*(self.frames or [self.media]), *self.texts.values(), *self.jsons.values(), *attached]
 
+    def replace_files(self, replacement: Callable[[File], File]) -> None:
+        """Call `replacement` once for each of `files`, and keep what it returns."""
+        self.frames = [replacement(file) for file in self.frames]
+        self.media = self.media if self.frames else replacement(self.media)
+        self.texts = {column: replacement(file) for column, file in self.texts.items()}
+        self.jsons = {name: replacement(file) for name, file in self.jsons.items()}
+        for column, files in self.attached.items():
+            self.attached[column] = list(map(replacement, files)) if isinstance(files, list) else replacement(files)
+
     @property
     def size(self) -> int:
         return sum(max(file.size, 0) for file in self.files)
@@ -92,9 +110,11 @@ class Settings:
     key: str | None
     kohya: bool
     link: bool
+    blobs: tuple[str, ...] = ()
 
     @cached_property
     def text(self) -> str:
+        """The options as a part of each sample's stamp. When this text changes, a rerun reads every file once."""
         return ascii(self)
 
 
@@ -103,9 +123,19 @@ def nfc(text: str) -> str:
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """The stem in NFC, and the extension in lower case."""
-    stem, dot, extension = nfc(name).rpartition(".")
+    """Return the stem in NFC and the extension in lower case. A last .gz does not count, as it is read unpacked."""
+    stem, dot, extension = nfc(name[:-3] if is_gzipped(name) else name).rpartition(".")
     return (stem, extension.lower()) if dot else (extension, "")
+
+
+def archive_stem(name: str) -> str | None:
+    """Return the name without its extension if it is a tar's or a zip's."""
+    return found[1] if (found := _ARCHIVE_NAME.fullmatch(name)) else None
+
+
+def shard_stem(name: str) -> str | None:
+    """Return the name without its extension if it is that of a file of many samples: tar, zip or Parquet."""
+    return nfc(name[:-8]) if name.lower().endswith(".parquet") else archive_stem(name)
 
 
 def plain_name(name: str) -> str:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from packlake._ingest.find.archives import ArchivesBeside
 from packlake._ingest.find.attach import Attachments
 from packlake._ingest.find.files import File
-from packlake._ingest.find.items import Item, Settings, Source
+from packlake._ingest.find.items import Item, Settings, Source, split_name
 from packlake._ingest.report import IngestReport
 
 Place = tuple[Any, str]
@@ -21,6 +22,8 @@ class Shard(NamedTuple):
     file: File
     prefix: str
     scan: Scan
+    implied: dict[str, Any]
+    """The fields that the names of its folders give to its samples."""
 
 
 class Reader(Protocol):
@@ -38,6 +41,7 @@ class Scan:
     report: IngestReport
     root: Place | None
     locate: Callable[[Any], Place]
+    archives: ArchivesBeside
     complete: bool = True
     """False once a part could not be listed: what the lake has from there is then not known to be gone."""
 
@@ -45,6 +49,16 @@ class Scan:
         layouts = self.report.layouts.setdefault(self.source.name, [])
         if layout not in layouts:
             layouts.append(layout)
+
+    def pass_over(self, path: str, reason: str) -> None:
+        """Account for a file that is no part of any sample."""
+        self.report._ignore(split_name(path.rpartition("/")[2])[1])
+        self.report._skip(path, reason)
+
+    def leave_unread(self, path: str) -> None:
+        """Account for a file that may hold or list samples."""
+        self.pass_over(path, "if it holds or lists samples, give it as a source of its own")
+        self.report._note(f"{path} was not read. If it holds or lists samples, give it as a source of its own.")
 
     def fail(self, name: str, reason: object) -> None:
         """Reject something that holds samples whose ids are unknown."""

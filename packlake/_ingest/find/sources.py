@@ -7,31 +7,54 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample, PacklakeError
+from packlake._ingest.find.archives import ArchivesBeside
 from packlake._ingest.find.attach import Attachments
 from packlake._ingest.find.files import File, is_hidden, list_folder, origin_of
-from packlake._ingest.find.items import CAPTION_EXTENSIONS, MEDIA_EXTENSIONS, Settings, Source, nfc, split_name
+from packlake._ingest.find.items import (
+    CAPTION_EXTENSIONS,
+    MEDIA_EXTENSIONS,
+    Settings,
+    Source,
+    nfc,
+    shard_stem,
+    split_name,
+)
 from packlake._ingest.find.scan import Place, Reader, Scan
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.folder import OWN_MANIFESTS, Folder
-from packlake._ingest.layouts.kohya import kohya_fields, names_in_keys
+from packlake._ingest.layouts.folder_names import names_in_keys
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS, open_manifest
 from packlake._ingest.layouts.memory import Memory, is_table
-from packlake._ingest.layouts.shards import shard_stem
 from packlake._ingest.report import IngestReport, printable
 from packlake._lake.store.storage import PathLike, is_local, locate
 
-_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
+_BRACES = re.compile(r"\{(?:(\d{1,9})\.\.(\d{1,9})|([^{}]*,[^{}]*))\}")
+# WebDataset joins shards with "::", which fsspec also puts after a protocol (simplecache::s3://).
+_JOINT = re.compile(r"(?i)(?<=\.tar|\.tgz|\.zip|r\.gz|\.bz2|r\.xz|quet|...\})::")
+# The kohya folders that give their name to a source without the number. Lakes hold the others under their whole name.
+_NAMED_WITHOUT_REPEATS = re.compile(r"[1-9]\d{0,2}_[^\W\d_].*")
 _KINDS = "a folder, media files, shards (tar, zip, Parquet) or a manifest (CSV, TSV, JSON, JSON Lines, Parquet)"
 
 
 class Input(NamedTuple):
     scan: Scan
     reader: Reader
+
+
+@dataclass(frozen=True)
+class RowsOfFolder:
+    """Samples from Python that were made from a folder or a manifest, which the lake is to know as their origin."""
+
+    folder: PathLike
+    rows: Iterable[Mapping[str, Any]]
+
+    def __iter__(self) -> Iterator[Mapping[str, Any]]:
+        return iter(self.rows)
 
 
 @dataclass(frozen=True)
@@ -46,13 +69,16 @@ class Sources:
     settings: Settings
     prune: bool
     storage_options: Mapping[str, Any] | None
+    _attached: set[int] = field(default_factory=set)
 
     def open(self, report: IngestReport) -> list[Input]:
         """Everything that can be wrong with the arguments is found here, before anything is written."""
         if not are_paths(self.given):
             if self.name is None or self.settings.link:
                 raise PacklakeError('Samples from Python need a name for their ids (source="NAME"), and take no link.')
-            source = Source(_checked_name(self.name, ""), "python", False, whole=self.prune)
+            folder = self.given.folder if isinstance(self.given, RowsOfFolder) else None
+            origin = origin_of(*self._locate(folder)) if folder else "python"
+            source = Source(_checked_name(self.name, ""), origin, False, whole=self.prune)
             scan = self._scan(source, self._locate("."), report)
             return [Input(scan, Memory(self.given, scan))]
         inputs = [self._open(place, only, report) for place, only in self._gather().items()]
@@ -71,12 +97,14 @@ class Sources:
         suits = not is_url or lake_protocol in ("file", str(path).partition("://")[0])
         return locate(path, self.storage_options if suits else None)
 
-    def _scan(self, source: Source, folder: Place, report: IngestReport) -> Scan:
+    def _scan(self, source: Source, folder: Place, report: IngestReport, only: set[str] | None = None) -> Scan:
         root = None if self.root is None else self._locate(self.root)
         if root and is_local(root[0]) and not root[0].isdir(root[1]):
             raise PacklakeError(f"--root {self.root} is not a folder. Give the folder that the paths start from.")
-        locate_alone = replace(self, given=None)._locate  # it goes to a cluster with each shard
-        return Scan(source, self.settings, Attachments(self.attach, *folder), report, root, locate_alone)
+        locate_alone = replace(self, given=None, _attached=set())._locate  # it goes to a cluster with each shard
+        attachments = Attachments.of(self.attach, *folder, self._attached)
+        archives = ArchivesBeside(self.settings.encoding, only)
+        return Scan(source, self.settings, attachments, report, root, locate_alone, archives)
 
     def _open(self, place: Place, only: set[str] | File | None, report: IngestReport) -> Input:
         filesystem, path = place
@@ -86,12 +114,12 @@ class Sources:
             source = Source(_checked_name(self.name, split_name(default)[0]), origin, self.name is None)
             scan = self._scan(source, (filesystem, parent), report)
             return Input(scan, open_manifest(only, scan))
-        if self.settings.kohya and kohya_fields(default):
+        if self.settings.kohya and _NAMED_WITHOUT_REPEATS.fullmatch(default):
             with suppress(OSError):
-                default = names_in_keys(list_folder(filesystem, parent)[1]).get(default, default)
+                default = names_in_keys(list_folder(filesystem, parent).folders).get(default, default)
                 origin = f"{origin_of(filesystem, parent)}/{printable(default)}"
         source = Source(_checked_name(self.name, default), origin, self.name is None, whole=only is None)
-        scan = self._scan(source, place, report)
+        scan = self._scan(source, place, report, only)
         return Input(scan, Folder(filesystem, path, scan, only=only, skip=[origin_of(*self._locate(self.lake))]))
 
     def _gather(self) -> dict[Place, set[str] | File | None]:
@@ -122,7 +150,8 @@ class Sources:
             elif extension in (*CAPTION_EXTENSIONS, "json") and stems & {stem, split_name(stem)[0]}:
                 continue  # a sidecar that a shell's * brought along; its sample reads it
             elif name.lower() in OWN_MANIFESTS and folder in with_media:
-                continue  # likewise
+                if isinstance(only := gathered.setdefault((filesystem, folder), set()), set):
+                    only.add(name)  # likewise; the folder's reader takes it
             elif extension in MANIFEST_EXTENSIONS:
                 gathered[filesystem, path] = file
             else:
@@ -143,7 +172,7 @@ def gathered(sources: Any) -> Any:
     """A list of paths, or else samples in memory."""
     if isinstance(sources, str | os.PathLike):
         return [sources]
-    if is_table(sources):
+    if is_table(sources) or isinstance(sources, RowsOfFolder):
         return sources
     if isinstance(sources, Mapping | bytes) or not isinstance(sources, Iterable):
         raise PacklakeError(f"sources must be paths, dicts or a table, not a {type(sources).__name__}.")
@@ -160,16 +189,22 @@ def are_paths(given: Any) -> bool:
 
 
 def _expanded(given: PathLike, locate: Callable[[Any], Place]) -> Iterator[Place]:
-    """What a shell would make of *, ?, [ab] and {000..099}, unless a file has this very name."""
+    """What a shell would make of *, ?, [ab], {a,b} and {000..099}, unless a file has this very name."""
+    if len(joined := _JOINT.split(os.fspath(given) if isinstance(given, str | os.PathLike) else "")) > 1:
+        yield from (place for part in joined for place in _expanded(part, locate))
+        return
     filesystem, path = locate(given)
     path = path.rstrip("/") or "/"
-    numbers = _RANGE.search(path)
+    braces = _BRACES.search(path)
     is_glob = re.search(r"[*[]" if "://" in path else r"[*?[]", path)
-    if not (numbers or is_glob) or filesystem.exists(path):
+    if not (braces or is_glob) or filesystem.exists(path):
         yield filesystem, path
-    elif numbers:
-        for number in range(int(numbers[1]), int(numbers[2]) + 1):
-            yield from _expanded(_RANGE.sub(str(number).zfill(len(numbers[1])), os.fspath(given), 1), locate)
+    elif braces:
+        first, last, choices = braces.groups()
+        numbers = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1)) if first else None
+        for choice in numbers or choices.split(","):
+            written = os.fspath(given) if braces[0] in os.fspath(given) else path
+            yield from _expanded(written.replace(braces[0], choice, 1), locate)
     else:
         fixed = path.rfind("/", 0, is_glob.start()) + 1 if is_glob else 0
         found = [one for one in sorted(filesystem.glob(path)) if not any(map(is_hidden, one[fixed:].split("/")))]

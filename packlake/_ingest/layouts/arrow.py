@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import posixpath
 import re
-from collections.abc import Generator, Iterable, Iterator
-from itertools import count
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count, islice
 from typing import Any
 
 import numpy as np
@@ -13,11 +16,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._errors import BadSample
-from packlake._ingest.check.fields import MAX_SIDECAR_BYTES
-from packlake._ingest.find.files import File, reason_of
-from packlake._ingest.find.items import Item, split_name
+from packlake._ingest.find.files import File, list_folder, reason_of
+from packlake._ingest.find.items import MAX_SIDECAR_BYTES, Item, plain_name, split_name
 from packlake._ingest.find.scan import Scan
-from packlake._ingest.layouts.records import Records, Row, download_failure, names_media
+from packlake._ingest.layouts.listed import one_per_picture
+from packlake._ingest.layouts.paths import Paths
+from packlake._ingest.layouts.records import KEY_NAMES, PATH_NAMES, Records, Row, download_failure
+from packlake._ingest.layouts.roles import key_text
 from packlake._lake.schema import is_list, is_number
 from packlake._media.tensors import encode_tensors
 from packlake._media.text import decode_text, parse_json
@@ -31,7 +36,7 @@ NOT_LINKED = "only loose files and uncompressed tars can be linked; ingest it wi
 
 def parquet_schema(file: File) -> pa.Schema:
     try:
-        with file.filesystem.open(file.path, "rb") as stream:
+        with file.open() as stream:
             return pq.read_schema(stream)
     except (OSError, ValueError, pa.ArrowException) as error:
         raise BadSample(f"it cannot be read as Parquet ({reason_of(error)})") from None
@@ -39,7 +44,7 @@ def parquet_schema(file: File) -> pa.Schema:
 
 def parquet_batches(file: File, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
     """A page at a time, however large the row groups are."""
-    with file.filesystem.open(file.path, "rb") as stream:
+    with file.open() as stream:
         parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         for number in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(number)
@@ -57,11 +62,11 @@ def holds_media(schema: pa.Schema, wanted: str | None) -> bool:
 
 
 def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
-    """Tensors come as safetensors files."""
+    """Yield each row as a dict. Tensors come as safetensors files, and a class number `label` has a `label_name`."""
     for whole in batches:
         if len(set(whole.schema.names)) < whole.num_columns:
             raise BadSample("two of its columns have the same name; rename one")
-        tensors = _tensor_fields(whole.schema)
+        tensors, classes = _tensor_fields(whole.schema), _class_names(whole.schema)
         step = min(_BATCH_ROWS, max(1, _BATCH_BYTES * whole.num_rows // max(1, whole.nbytes)))
         for start in range(0, whole.num_rows, step):
             batch = whole.slice(start, step)
@@ -71,15 +76,19 @@ def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
                 else _values(batch[name])
                 for name in batch.schema.names
             ]
-            yield from (dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True))
+            names = [*batch.schema.names, *(f"{name}_name" for name in classes)]
+            columns += [[_class_name(number, classes[name]) for number in batch[name].to_pylist()] for name in classes]
+            yield from (dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True))
 
 
-def parquet_items(file: File, prefix: str, scan: Scan) -> Iterator[Item]:
-    implied = {"shard": prefix + file.name}
+def parquet_items(file: File, prefix: str, scan: Scan, implied: dict[str, Any]) -> Iterator[Item]:
+    implied, id_prefix = {"shard": prefix + file.name} | implied, ""
     if named := _HUB_SHARD.fullmatch(file.name):
         implied["split"] = named[1]
+        id_prefix = f"{named[1]}/" if _ids_restart(file) else ""
     scan.found("Parquet with media")
-    records = Records(scan, (file.filesystem, posixpath.dirname(file.path)), prefix=prefix, implied=implied)
+    paths = Paths((file.filesystem, posixpath.dirname(file.path)), scan)
+    records = Records(scan, paths, prefix=prefix, implied=implied, id_prefix=id_prefix)
     keys = (f"{split_name(file.name)[0]}/{number:06}" for number in count())
     yield from _items(file, parquet_batches(file), records, keys, scan)
 
@@ -96,7 +105,7 @@ def report_failed_downloads(file: File, scan: Scan) -> None:
 
 
 def is_download_log(schema: pa.Schema) -> bool:
-    return {"status", "error_message", "key"} <= set(schema.names) and not blob_fields(schema)
+    return {"status", "error_message", "key"} <= set(schema.names) and not any(_holds_bytes(f.type) for f in schema)
 
 
 def saved_dataset_items(state: File, prefix: str, in_dict: bool, scan: Scan) -> Iterator[Item]:
@@ -110,20 +119,29 @@ def saved_dataset_items(state: File, prefix: str, in_dict: bool, scan: Scan) -> 
         return
     scan.found("Hugging Face saved dataset")
     implied = {"split": posixpath.basename(folder) if in_dict else described.get("_split")}
-    records = Records(scan, (state.filesystem, folder), prefix=prefix, implied=implied)
+    records = Records(scan, Paths((state.filesystem, folder), scan), prefix=prefix, implied=implied)
     keys = (f"{number:06}" for number in count())
     for name in names:
         file = File.at(state.filesystem, f"{folder}/{name}")
-        was_whole = yield from _items(file, _stream_batches(file), records, keys, scan)
-        if not was_whole:  # the rows after it would get other rows' numbers
+        reading = replace(scan, complete=True)
+        for item in _items(file, _stream_batches(file), records, keys, reading):
+            scan.attachments.add_to(item)
+            yield item
+        if not reading.complete:  # the rows after it would get other rows' numbers
+            scan.complete = False
             scan.report._note(f"The files of {folder} after {name} were left out.")
             return
 
 
 def _items(
     file: File, batches: Iterator[pa.RecordBatch], records: Records, keys: Iterator[str], scan: Scan
-) -> Generator[Item, None, bool]:
-    """Returns whether the file could be read to its end."""
+) -> Iterator[Item]:
+    return one_per_picture(_row_items(file, batches, records, keys, scan), scan.settings)
+
+
+def _row_items(
+    file: File, batches: Iterator[pa.RecordBatch], records: Records, keys: Iterator[str], scan: Scan
+) -> Iterator[Item]:
     number = 0
     try:
         if scan.settings.link:
@@ -134,17 +152,50 @@ def _items(
                 number += 1
                 row = Row(f"{file.path}, row {number}", values, next(keys), file.stamp and f"{file.stamp} {number}")
                 if item := records.item(row, blobs):
-                    scan.attachments.add_to(item)
                     yield item
     except (BadSample, OSError, ValueError, OverflowError, pa.ArrowException) as error:
         where = f" after row {number:,}" if number else ""
         scan.fail(file.path, error if isinstance(error, BadSample) else f"it cannot be read{where} ({error})")
-        return False
-    return True
+
+
+def _ids_restart(file: File) -> bool:
+    """True if the first files of two splits beside this one share an id, as where each split counts from 0."""
+    seen: set[Any] = set()
+    with suppress(BadSample, OSError, ValueError, pa.ArrowException):
+        fields = {plain_name(name): name for name in parquet_schema(file).names}
+        if (field := next((fields[name] for name in KEY_NAMES if name in fields), None)) is None:
+            return False
+        contents = list_folder(file.filesystem, posixpath.dirname(file.path))
+        firsts = {named[1]: name for name in reversed(contents.files) if (named := _HUB_SHARD.fullmatch(name))}
+        for name in firsts.values() if len(firsts) > 1 else ():
+            batches = islice(parquet_batches(contents.file(name), [field]), 64)
+            ids = {key_text(value) for batch in batches for value in batch[field].to_pylist()} - {None}
+            if seen & ids:
+                return True
+            seen |= ids
+    return False
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the names of the classes of each ClassLabel column, which Hugging Face keeps beside the schema."""
+    found = {}
+    with suppress(KeyError, TypeError, ValueError, AttributeError):
+        for name, feature in json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"].items():
+            label = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
+            if label.get("_type") == "ClassLabel" and name in schema.names and f"{name}_name" not in schema.names:
+                found[name] = list(label["names"])
+    return found
+
+
+def _class_name(number: Any, names: list[str]) -> Any:
+    """An unlabelled row has the class -1."""
+    if isinstance(number, list):
+        return [_class_name(entry, names) for entry in number]
+    return names[number] if isinstance(number, int) and 0 <= number < len(names) else None
 
 
 def _stream_batches(file: File) -> Iterator[pa.RecordBatch]:
-    with file.filesystem.open(file.path, "rb") as stream:
+    with file.open() as stream:
         yield from pa.ipc.open_stream(stream)
 
 
@@ -158,7 +209,9 @@ def _holds_bytes(kind: pa.DataType) -> bool:
 
 def _tensor_fields(schema: pa.Schema) -> list[str]:
     """Declared arrays, and lists of lists of numbers. Beside a picture, those with two levels are boxes or points."""
-    has_picture = any(_holds_bytes(field.type) for field in schema) or names_media(schema.names, None)
+    has_picture = any(_holds_bytes(field.type) for field in schema) or any(
+        plain_name(name) in PATH_NAMES for name in schema.names
+    )
     found = []
     for field in schema:
         declared = getattr(field.type, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name")

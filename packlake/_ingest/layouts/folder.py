@@ -1,56 +1,75 @@
-"""Folders, with whatever they hold: media with sidecars, manifests, shards and saved datasets."""
+"""The walk through a folder or an archive, with whatever it holds: media with sidecars, manifests and shards."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Generator, Iterator
 from contextlib import closing
-from typing import Any, NamedTuple
+from dataclasses import replace
+from functools import cached_property
+from itertools import chain
+from typing import Any, NamedTuple, cast
 
 from packlake._errors import BadSample
-from packlake._ingest.find.files import File, list_folder, origin_of, reason_of
-from packlake._ingest.find.items import CAPTION_EXTENSIONS, IMAGE_EXTENSIONS, MEDIA_EXTENSIONS, Item, nfc, split_name
+from packlake._ingest.check.fields import read_json
+from packlake._ingest.find.archives import Archive, archives_to_read, with_members_read
+from packlake._ingest.find.files import Contents, File, list_folder, origin_of, reason_of
+from packlake._ingest.find.items import (
+    CAPTION_NAMES,
+    IMAGE_EXTENSIONS,
+    LABEL_EXTENSIONS,
+    MEDIA_EXTENSIONS,
+    TENSOR_EXTENSIONS,
+    Item,
+    archive_stem,
+    nfc,
+    plain_name,
+    shard_stem,
+    split_name,
+)
 from packlake._ingest.find.scan import Scan, Shard
-from packlake._ingest.layouts.arrow import saved_dataset_items
-from packlake._ingest.layouts.kohya import kohya_fields, names_in_keys
+from packlake._ingest.layouts.arrow import NOT_LINKED, saved_dataset_items
+from packlake._ingest.layouts.folder_names import implied_by, names_in_keys
 from packlake._ingest.layouts.listed import Listed
-from packlake._ingest.layouts.manifests import Manifest, NoManifest
-from packlake._ingest.layouts.shards import pass_over, shard_stem
-from packlake._ingest.layouts.sidecars import match_sidecars
+from packlake._ingest.layouts.manifests import Manifest, NoManifest, caption_list_for
+from packlake._ingest.layouts.pairing import Group, Rules, add_sidecars, is_picture, paired, parts_of
+from packlake._ingest.layouts.roles import Roles, filled_in, is_exported
 from packlake._ingest.report import printable
 
 OWN_MANIFESTS = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "captions.json")
 """These describe the folder that they lie in."""
-_SPLITS = ("train", "validation", "valid", "val", "dev", "test")
-_MAYBE_MANIFEST = re.compile(r"(?i)(captions?|meta).*\.json|.*\.(jsonl|csv|tsv)")
+MAX_FILES_PER_SAMPLE = 1000
+_EXPORT_COMMENT = "packlake export"
+_MAYBE_MANIFEST = re.compile(r"(?i)(captions?|meta).*\.json|.*\.(jsonl|csv|tsv)(\.gz)?")
 
 
 class _Listing(NamedTuple):
-    folder: str
+    contents: Contents
+    """The walk goes on into the folders that are left in it."""
     prefix: str
     """What the keys of its files begin with."""
     implied: dict[str, Any]
-    files: list[str]
-    folders: list[str]
-    """The walk goes on into those that are left in this list."""
-    clips: dict[str, list[str]]
-    """Folder of frames → the frames."""
-    in_dataset_dict: bool
+    clips: dict[str, Contents]
+    """The folders of frames, which are not in `contents`."""
+    in_dataset_dict: bool = False
 
 
 class Folder:
-    """Holds the names of one folder at a time. `only` names the files to take, if not all."""
+    """Reads a folder of a filesystem, or all of an Archive. `only` names the files to take, if not all."""
 
     def __init__(
-        self, filesystem: Any, root: str, scan: Scan, *, only: Collection[str] | None, skip: Collection[str]
+        self, filesystem: Any, root: str, scan: Scan, *, only: Collection[str] | None = None, skip: Collection[str] = ()
     ) -> None:
         self._filesystem, self._root, self._scan, self._only = filesystem, root.rstrip("/"), scan, only
         self._skip = {*skip, *scan.attachments.folders}
+        self._archive = filesystem if isinstance(filesystem, Archive) else None
+        self._exported = bool(self._archive and self._archive.comment == _EXPORT_COMMENT)
+        self._named = {plain_name(name) for name in (scan.settings.media, *scan.settings.blobs) if name}
 
     def count(self) -> int | None:
         total = 0
-        for listing in self._listings(quiet=True):
-            names = listing.files if self._only is None else self._only
+        for listing in self._walk("", {}, quiet=True):
+            names = listing.contents.files if self._only is None else self._only
             media = sum(split_name(name)[1] in MEDIA_EXTENSIONS for name in names) + len(listing.clips)
             if not media and any(name == "state.json" or shard_stem(name) is not None for name in names):
                 return None
@@ -58,152 +77,265 @@ class Folder:
         return total
 
     def items(self) -> Iterator[Item | Shard]:
-        with closing(Listed(self._filesystem, self._scan.source)) as listed:
-            for listing in self._listings(quiet=False):
-                yield from self._items_in(listing, listed)
-            for item in listed.rest() if self._only is None else ():
+        with closing(Listed(self._scan.settings)) as listed, closing(self._scan.archives):
+            yield from self.items_below("", {}, listed)
+            for item in with_members_read(listed.rest()) if self._only is None else ():
                 self._scan.attachments.add_to(item)
                 yield item
 
-    def _listings(self, *, quiet: bool) -> Iterator[_Listing]:
-        implied = kohya_fields(self._root.rpartition("/")[2]) if self._scan.settings.kohya else {}
-        return self._walk(_Listing(self._root, "", implied, [], [], {}, False), (), quiet)
+    def items_below(self, prefix: str, implied: dict[str, Any], listed: Listed) -> Iterator[Item | Shard]:
+        """`listed` holds the rows of the manifests met so far, and keeps those whose files the walk does not meet."""
+        for listing in self._walk(prefix, implied, quiet=False):
+            contents = listing.contents
+            if (
+                not self._archive
+                and "state.json" in contents.files
+                and any(n.endswith(".arrow") for n in contents.files)
+            ):
+                state = contents.file("state.json")
+                yield from saved_dataset_items(state, listing.prefix, listing.in_dataset_dict, self._scan)
+                continue
+            try:
+                names = yield from self._take_manifests(listing, listed)
+            except BadSample:
+                contents.folders.clear()
+                continue
+            yield from self._items_in(listing, names, listed)
 
-    def _walk(self, at: _Listing, parents: tuple[str, ...], quiet: bool) -> Iterator[_Listing]:
-        """Links are followed, except back to a parent."""
-        real, settings = origin_of(self._filesystem, at.folder), self._scan.settings
+    def _walk(self, prefix: str, implied: dict[str, Any], quiet: bool) -> Iterator[_Listing]:
+        name = self._root.rpartition("/")[2]
+        implied = implied_by(archive_stem(name) or name, {}, kohya=self._scan.settings.kohya) | implied
+        return self._listings(_Listing(Contents(self._filesystem, self._root), prefix, implied, {}), (), quiet)
+
+    def _listings(self, at: _Listing, parents: tuple[str, ...], quiet: bool) -> Iterator[_Listing]:
+        """Links are followed, except back to a parent. The names of one folder are held at a time."""
+        folder, kohya = at.contents.folder, self._scan.settings.kohya
+        real = origin_of(self._filesystem, folder)
         if real in parents or (parents and real in self._skip):
             return
-        if self._only is not None and all(shard_stem(name) is not None for name in self._only):
-            yield at._replace(files=sorted(self._only))  # a web server need not be able to list
-            return
         try:
-            files, folders = list_folder(self._filesystem, at.folder)
+            # A web server need not be able to list, and a bucket's shards need not be listed to read a few.
+            is_needless = self._only and "://" in real and all(shard_stem(name) is not None for name in self._only)
+            contents = at.contents if is_needless else list_folder(self._filesystem, folder)
         except OSError as error:
-            if self._only is None:
-                if not quiet:
-                    self._scan.fail(at.folder, f"the folder cannot be listed ({reason_of(error)})")
-                return
-            files, folders = sorted(self._only), []
-        if "index" in folders and self._filesystem.isdir(f"{at.folder}/index/_delta_log"):
-            self._scan.report._note(f"{at.folder} is a lake, and was not read.")
+            if self._only is None and not quiet:
+                self._scan.fail(folder, f"the folder cannot be listed ({reason_of(error)})")
+            contents = at.contents
+        if "index" in contents.folders and self._filesystem.isdir(f"{folder}/index/_delta_log"):
+            self._scan.report._note(f"{folder} is a lake, and was not read.")
             return
         if self._only is not None:
-            files, folders = sorted({*files, *self._only}), []
-        clips = {name: frames for name in folders if (frames := self._frames_in(f"{at.folder}/{name}"))}
-        in_keys = names_in_keys(folders) if settings.kohya else {}
-        in_dict = "dataset_dict.json" in files
-        folders = [name for name in folders if name not in clips]
-        yield at._replace(files=files, folders=folders, clips=clips)
-        del files, clips
+            contents = replace(contents, files=sorted({*contents.files, *self._only}), folders=[], hidden=[])
+        clips = {name: frames for name in contents.folders if (frames := self._frames_in(f"{folder}/{name}"))}
+        in_keys = names_in_keys(contents.folders) if kohya and not self._archive else {}
+        folders = contents.folders = [name for name in contents.folders if name not in clips]
+        in_dataset_dict = "dataset_dict.json" in contents.files
+        yield at._replace(contents=contents, clips=clips)
+        del contents, clips
         for name in folders:
-            implied = at.implied | (kohya_fields(name) if settings.kohya else {})
-            prefix = f"{at.prefix}{nfc(in_keys.get(name, name))}/"
-            below = _Listing(f"{at.folder}/{name}", prefix, implied, [], [], {}, in_dict)
-            yield from self._walk(below, (*parents, real), quiet)
+            prefix, implied = (
+                f"{at.prefix}{nfc(in_keys.get(name, name))}/",
+                implied_by(nfc(name), at.implied, kohya=kohya),
+            )
+            below = _Listing(Contents(self._filesystem, f"{folder}/{name}"), prefix, implied, {}, in_dataset_dict)
+            yield from self._listings(below, (*parents, real), quiet)
 
-    def _frames_in(self, folder: str) -> list[str]:
-        """In natural order (2.png before 10.png); none if the folder holds further folders or videos."""
+    def _frames_in(self, folder: str) -> Contents | None:
+        """Return the folder's contents if it is a clip: it has pictures, and neither videos nor further folders."""
         if self._scan.settings.frame_folders_fps is None or origin_of(self._filesystem, folder) in self._skip:
-            return []
+            return None
         try:
-            names, folders = list_folder(self._filesystem, folder)
+            contents = list_folder(self._filesystem, folder)
         except OSError:
-            return []
-        frames = [name for name in names if split_name(name)[1] in MEDIA_EXTENSIONS]
-        if folders or any(split_name(name)[1] not in IMAGE_EXTENSIONS for name in frames):
-            return []
-        return sorted(frames, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+            return None
+        extensions = {split_name(name)[1] for name in contents.files} & MEDIA_EXTENSIONS
+        return contents if extensions and extensions <= IMAGE_EXTENSIONS and not contents.folders else None
 
-    def _items_in(self, listing: _Listing, listed: Listed) -> Iterator[Item | Shard]:
-        folder, prefix, _, names, _, clips, in_dataset_dict = listing
-        scan = self._scan
-        if "state.json" in names and any(name.endswith(".arrow") for name in names):
-            yield from saved_dataset_items(self._file(folder, "state.json"), prefix, in_dataset_dict, scan)
-            return
-        media = sorted([*(name for name in names if split_name(name)[1] in MEDIA_EXTENSIONS), *clips])
-        if claimed := scan.attachments.claimed(folder, media):
-            media, names = ([name for name in given if name not in claimed] for given in (media, names))
-        sidecars, unused = match_sidecars(media, names)
-        for name in [name for name in unused if name.lower() in OWN_MANIFESTS]:
+    @cached_property
+    def _has_only_tensors(self) -> bool:
+        names = (name for at in self._walk("", {}, quiet=True) for name in (*at.contents.files, *at.clips))
+        return not any(is_picture(split_name(name)[1]) or shard_stem(name) is not None for name in names)
+
+    def _take_manifests(self, listing: _Listing, listed: Listed) -> Generator[Item, None, list[str]]:
+        """Yield the rows that need no file of the walk, and return the names that are left."""
+        contents, scan = listing.contents, self._scan
+        taken: set[str | None] = set()
+        for name in contents.files:
+            caption_list = caption_list_for(name, contents.files)
+            if name.lower() not in OWN_MANIFESTS and not caption_list:
+                continue
+            if any(
+                split_name(other)[0] == split_name(name)[0] and is_picture(split_name(other)[1])
+                for other in contents.files
+            ):
+                continue  # it is that picture's sidecar
+            file = contents.file(name)
             try:
-                yield from self._take_manifest(listing, name, listed)
-                unused.remove(name)
+                manifest = Manifest(file, (self._filesystem, contents.folder), scan, listing.prefix, listing.implied)
+                for item in manifest.listed():
+                    if not listed.add(item) and self._only is None:
+                        scan.attachments.add_to(item)
+                        yield from with_members_read([item])
+                listed.doubts[contents.folder] = manifest.first_unread or listed.doubts.get(contents.folder)
+                taken |= {name, caption_list}
             except NoManifest as error:
                 if shard_stem(name) is None:
-                    scan.report._note(f"{folder}/{name} was not read: {error}.")
+                    scan.report._note(f"{file.path} was not read: {error}.")
             except BadSample as error:
-                scan.fail(f"{folder}/{name}", f"{error}; its folder was left out")
-                listing.folders.clear()
-                return
-        if self._only is not None:
-            media, unused = ([name for name in given if name in self._only] for given in (media, unused))
-        for name in media:
-            item = listed.pop(f"{folder}/{name}")
-            if item is None and listed.is_claimed(f"{folder}/{name}"):
-                continue
-            yield self._completed(item, listing, name, sidecars)
-        for name in unused:
-            if (stem := shard_stem(name)) is None:
-                if not listed.is_claimed(f"{folder}/{name}"):
-                    self._account_for(folder, name)
-            elif self._only is None and not name.endswith(".parquet") and (media or stem in listing.folders):
-                pass_over(f"{folder}/{name}", scan)  # most likely these same files, packed
-            else:
-                yield Shard(self._file(folder, name), prefix, scan)
+                scan.fail(file.path, f"{error}; its folder was left out")
+                listed.forget(contents.folder)
+                raise
+        return [name for name in contents.files if name not in taken]
 
-    def _take_manifest(self, listing: _Listing, name: str, listed: Listed) -> Iterator[Item]:
-        """Yields the rows that need no file of the walk."""
-        own_name = listing.folder.rpartition("/")[2]
-        implied = listing.implied | ({"split": own_name} if own_name in _SPLITS else {})
-        manifest = Manifest(self._file(listing.folder, name), self._scan, prefix=listing.prefix, implied=implied)
-        for item in manifest.listed():
-            listed.claim(item)
-            if not (listed.can_wait(item) and listed.add(item)) and self._only is None:
-                if listed.can_wait(item) and not self._scan.settings.key:
-                    self._scan.report._reject(item.media.path, f"{name} lists it again; keep one row for each file")
-                else:
+    def _items_in(self, listing: _Listing, names: list[str], listed: Listed) -> Iterator[Item | Shard]:
+        contents, scan = listing.contents, self._scan
+        with_rows, claimed = listed.names_in(contents.folder)
+        media = [*(name for name in names if split_name(name)[1] in MEDIA_EXTENSIONS), *listing.clips]
+        attached = scan.attachments.claimed(contents.folder, media)
+        names = [*names, *listing.clips]
+        standalone = {*listing.clips, *(name for name in names if nfc(name) in with_rows)}
+        names = [name for name in names if name in standalone or not (nfc(name) in claimed or name in attached)]
+        rules = Rules(self._named, bool(self._archive), self._exported, lambda: self._has_only_tensors)
+        groups, unused = paired(names, standalone, rules)
+        roles = Roles(scan, wanted=self._wanted_in(groups, listed))
+        for group in groups:
+            if self._only is None or any(name in self._only for _, name in group.blobs):
+                yield from self._items_of(group, listing, roles, listed, with_rows)
+        readable = archives_to_read(contents, self._only)
+        for name in unused if self._only is None else [name for name in unused if name in self._only]:
+            path = f"{contents.folder}/{name}"
+            if shard_stem(name) is None or self._archive:
+                self._account_for(path)
+            elif path in scan.archives.opened:  # rows are waiting for its members
+                for item in archive_items(scan.archives.opened[path], listing.prefix, scan, listing.implied, listed):
+                    scan.attachments.add_to(item)
                     yield item
+            elif archive_stem(name) is None or name in readable:
+                yield Shard(contents.file(name), listing.prefix, scan, listing.implied)
+            else:
+                scan.leave_unread(path)
+        self._account_for_hidden(contents)
 
-    def _completed(
-        self, item: Item | None, listing: _Listing, name: str, sidecars: dict[str, list[tuple[str, str]]]
-    ) -> Item:
-        scan, folder = self._scan, listing.folder
-        if item is None:
-            item = Item(scan.source, listing.prefix + nfc(name), self._file(folder, name), implied=listing.implied)
-            scan.found("kohya folders" if listing.implied else "media files")
-        if name in listing.clips:
-            item.frames = [self._file(item.media.path, frame) for frame in listing.clips[name]]
-            for other in sorted(set(list_folder(self._filesystem, item.media.path)[0]).difference(listing.clips[name])):
-                self._account_for(item.media.path, other)
-        # Where both exist, "a.jpg.txt" is more surely meant for a.jpg than "a.txt" is.
-        for owner in dict.fromkeys([nfc(name), split_name(name)[0]]):
-            for sidecar, suffix in sidecars.get(owner, ()):
-                self._add_sidecar(item, self._file(folder, sidecar), suffix)
-        scan.attachments.add_to(item)
-        return item
+    def _wanted_in(self, groups: list[Group], listed: Listed) -> str | None:
+        """--media names a manifest's field, or else one of each sample's files, unless plain folders have none such."""
+        wanted = plain_name(self._scan.settings.media or "")
+        suffixes = (suffix.lower() for group in groups if len(group.blobs) > 1 for suffix, _ in group.blobs)
+        is_meant = self._archive or any(wanted in (suffix, suffix.rpartition(".")[0]) for suffix in suffixes)
+        return self._scan.settings.media if wanted and is_meant and not listed.doubts else None
 
-    def _file(self, folder: str, name: str) -> File:
-        return File.at(self._filesystem, f"{folder}/{name}")
-
-    def _add_sidecar(self, item: Item, file: File, suffix: str) -> None:
-        if suffix == "json":
-            if item.jsons.setdefault("", file) is not file:
-                self._scan.report._ignore("json")
-            return
-        column = "caption" + (f"_{suffix}" if suffix else "")
-        if column in item.texts:
-            self._scan.report._note(
-                f'Some samples have two files for "{column}". The second is stored as "{column}_2".'
+    def _items_of(
+        self, group: Group, listing: _Listing, roles: Roles, listed: Listed, with_rows: set[str]
+    ) -> Iterator[Item]:
+        """Yield the group's sample; or several, if --key tells a manifest's rows for its picture apart."""
+        contents, scan = listing.contents, self._scan
+        blobs = [(suffix, contents.file(name)) for suffix, name in group.blobs]
+        cut_after = self._archive and self._archive.cut_after
+        if cut_after and cut_after in (f"{contents.folder}/{name}" for _, name in group.blobs + group.sidecars):
+            return  # it may lack files, and the damage is reported
+        parts = parts_of(blobs, self._exported)
+        media = next((file for _, file in blobs if nfc(file.name) in with_rows or file.name in listing.clips), None)
+        rows, fault = listed.pop(media.path) if media else [], None
+        try:
+            if (count := len(blobs) + len(group.sidecars)) > MAX_FILES_PER_SAMPLE:
+                raise BadSample(f"it has {count:,} files, and the limit is {MAX_FILES_PER_SAMPLE:,}")
+            known = next(
+                (part for part in parts if part.files is media or (self._exported and "." not in part.name)), None
             )
-            column = next(name for n in range(2, 99) if (name := f"{column}_{n}") not in item.texts)
-        item.texts[column] = file
+            media = roles.take_media(parts, known=known, keep_tensor=not (self._exported or rows))
+        except BadSample as error:
+            media, fault = blobs[0][1], str(error)
+        key = listing.prefix + (group.stem if self._archive and not group.is_twin else nfc(media.name))
+        if not rows:
+            scan.found(
+                "WebDataset" if self._archive else "kohya folders" if "repeats" in listing.implied else "media files"
+            )
+        for item in rows or [Item(scan.source, key, media, fault=fault)]:
+            item.attached = roles.attached(parts, item.attached)
+            for note in add_sidecars(item, [(suffix, contents.file(name)) for suffix, name in group.sidecars]):
+                scan.report._note(note)
+            if media.name in listing.clips:
+                item.frames = self._frames_of(listing.clips[media.name])
+            if not item.exported:
+                item.implied = listing.implied
+            if not (rows or item.texts) and (doubt := listed.doubt_about(contents.folder)):
+                item.fault = f"its caption may be in {doubt}, which cannot be read; mend that"
+            try:
+                if self._archive and not (rows and (item.exported or scan.settings.key)):
+                    self._name_member(item, key, listing.prefix)
+            except BadSample as error:
+                scan.fail(media.path, error)
+                continue
+            scan.attachments.add_to(item)
+            yield item
 
-    def _account_for(self, folder: str, name: str) -> None:
+    def _name_member(self, item: Item, key: str, prefix: str) -> None:
+        """Set the key of an archive's sample, which --key or an export may take from its JSON."""
+        assert self._archive
+        settings, item.key = self._scan.settings, key
+        if not (self._exported or settings.key):
+            return
+        inside = item.media.path.removeprefix(f"{self._root}/").rpartition("/")[0]
+        outer = prefix.removesuffix(f"{inside}/") if inside else prefix
+        key = key.removeprefix(outer)
+        record = read_json("", item.jsons[""], settings) if "" in item.jsons else {}
+        if is_exported(record):
+            key, item.fields, item.exported, item.jsons, item.implied = record["key"], record, True, {}, {}
+        if settings.key:
+            key = filled_in("--key", settings.key, record | {"key": key}, shard=self._archive.file.name)
+        item.key = outer + key
+
+    def _frames_of(self, clip: Contents) -> list[File]:
+        """Return the frames in natural order: 2.png before 10.png."""
+        names = []
+        for name in clip.files:
+            if split_name(name)[1] in IMAGE_EXTENSIONS:
+                names.append(name)
+            else:
+                self._account_for(f"{clip.folder}/{name}")
+        self._account_for_hidden(clip)
+        names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
+        return [clip.file(name) for name in names]
+
+    def _account_for(self, path: str) -> None:
+        """Report a file that belongs to no sample."""
+        scan, name = self._scan, path.rpartition("/")[2]
         extension = split_name(name)[1]
-        if extension in CAPTION_EXTENSIONS:
-            self._scan.report.captions_without_media.append(printable(f"{folder}/{name}"))
-        elif _MAYBE_MANIFEST.fullmatch(name) and name.lower() not in OWN_MANIFESTS:
-            pass_over(f"{folder}/{name}", self._scan)
+        may_list = _MAYBE_MANIFEST.fullmatch(name) and name.lower() not in OWN_MANIFESTS
+        if extension in CAPTION_NAMES:
+            scan.report.captions_without_media.append(printable(path))
+        elif self._archive and (may_list or shard_stem(name) is not None or extension == "arrow"):
+            scan.pass_over(path, "if it holds or lists samples, unpack the archive and give it as a source")
+        elif may_list:
+            scan.leave_unread(path)
+        elif extension in ("pkl", "pickle", "pyd"):
+            scan.pass_over(path, "pickles are never opened; save tensors as .safetensors or .npy, and fields as .json")
+        elif extension in (*TENSOR_EXTENSIONS, *LABEL_EXTENSIONS, "json") and name != "dataset_dict.json":
+            scan.pass_over(path, "it matches no sample; to belong to one it must be named after it")
         elif name != "dataset_dict.json":
-            self._scan.report._ignore(extension)
+            scan.pass_over(path, "its extension is not that of a known picture, video, tensor or text; convert it")
+
+    def _account_for_hidden(self, contents: Contents) -> None:
+        self._scan.report.hidden += len(contents.hidden)
+        for name in contents.hidden:
+            self._scan.report._skip(f"{contents.folder}/{name}", "it is hidden; rename it if it is to be read")
+
+
+def archive_items(
+    archive: Archive, prefix: str, scan: Scan, implied: dict[str, Any], listed: Listed | None = None
+) -> Iterator[Item]:
+    """Yield the samples of an archive. `listed` is given if manifests beside it have rows for its members."""
+    path = archive.file.path
+    if scan.settings.link and not archive.is_plain:
+        archive.unread = [(path, NOT_LINKED)]
+    for name, reason in archive.unread:
+        scan.fail(name, reason)
+    inner = replace(scan, attachments=scan.attachments.inside(archive))
+    with closing(archive), closing(Listed(scan.settings)) as own_rows:
+        if scan.settings.link and not archive.is_plain:
+            return
+        implied = {"shard": printable(prefix + archive.file.name)} | implied
+        found = Folder(archive, path, inner).items_below(prefix, implied, listed or own_rows)
+        # Shards inside an archive are not opened.
+        yield from with_members_read(chain(cast(Iterator[Item], found), own_rows.rest()))
+        inner.attachments.report_unmatched(scan.report)
+    scan.complete &= inner.complete

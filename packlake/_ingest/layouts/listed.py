@@ -1,72 +1,174 @@
-"""The rows of the manifests inside a folder, kept on disk until the walk comes to their files."""
+"""The rows of manifests, kept on disk until their files' turn comes. The rows of one picture become one sample."""
 
 from __future__ import annotations
 
-import json
+import io
+import pickle
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from itertools import groupby
 from typing import Any
 
-from packlake._ingest.check.fields import simplified
-from packlake._ingest.find.files import File
-from packlake._ingest.find.items import Item, Source, nfc
+from packlake._ingest.check.fields import renamed
+from packlake._ingest.find.files import Container, File, Held
+from packlake._ingest.find.items import CAPTION_NAMES, Item, Settings, Source, nfc, plain_name
+
+_TABLES = """
+PRAGMA journal_mode = OFF;
+CREATE TABLE rows (folder, name, item);
+CREATE INDEX by_path ON rows (folder, name);
+CREATE TABLE claimed (folder, name, PRIMARY KEY (folder, name)) WITHOUT ROWID;
+"""
 
 
 class Listed:
-    def __init__(self, filesystem: Any, source: Source) -> None:
-        self._filesystem, self._source = filesystem, source
+    """Items by the path of their media, in a temporary database."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.doubts: dict[str, str | None] = {}
+        """Folder with a manifest → the first row there that could not be read."""
         self._db: sqlite3.Connection | None = None
+        self._shared: dict[int, Any] = {}
+        """What items refer to and is not written with them: sources, filesystems and archives."""
 
     def close(self) -> None:
         if self._db:
             self._db.close()
 
-    def can_wait(self, item: Item) -> bool:
-        return not item.fault and all(type(f) is File and f.filesystem is self._filesystem for f in item.files)
-
-    def claim(self, item: Item) -> None:
-        """Its files are no samples of their own."""
-        if self._db is None:
-            self._db = sqlite3.connect("")  # a temporary file
-            self._db.executescript(
-                "CREATE TABLE rows (path BLOB PRIMARY KEY, row); CREATE TABLE claimed (path BLOB PRIMARY KEY);"
-            )
-        paths = [[_path(file.path)] for file in item.files if type(file) is File]
-        self._db.executemany("INSERT OR IGNORE INTO claimed VALUES (?)", paths)
-
     def add(self, item: Item) -> bool:
-        """False if its file is listed already."""
-        assert self._db
-        attached = {
-            column: [file.path for file in files] if isinstance(files, list) else files.path
-            for column, files in item.attached.items()
-        }
-        row = [item.key, item.media.path, item.fields, item.implied, attached, item.exported]
-        values = _path(item.media.path), json.dumps(row, default=simplified)
-        return self._db.execute("INSERT OR IGNORE INTO rows VALUES (?, ?)", values).rowcount == 1
+        """Keep the row, and note that its files are no samples of their own. False if it has no file to wait for."""
+        if self._db is None:
+            self._db = sqlite3.connect("", check_same_thread=False)  # a temporary file
+            self._db.executescript(_TABLES)
+        further = [_place(file.path) for file in item.files[1:] if not isinstance(file, Held)]
+        if further:
+            self._db.executemany("INSERT OR IGNORE INTO claimed VALUES (?, ?)", further)
+        if isinstance(item.media, Held):
+            return False
+        self._shared |= {id(file.filesystem): file.filesystem for file in item.files if file.filesystem}
+        pickled = io.BytesIO()
+        pickler = _Pickler(pickled)
+        pickler.shared = self._shared
+        try:
+            pickler.dump(item)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return False  # a value from Python, which will be rejected as one that cannot be stored
+        self._db.execute("INSERT INTO rows VALUES (?, ?, ?)", (*_place(item.media.path), pickled.getvalue()))
+        return True
 
-    def pop(self, path: str) -> Item | None:
-        if self._db and (found := self._db.execute("SELECT row FROM rows WHERE path = ?", [_path(path)]).fetchone()):
-            self._db.execute("DELETE FROM rows WHERE path = ?", [_path(path)])
-            return self._item(found[0])
-        return None
+    def names_in(self, folder: str) -> tuple[set[str], set[str]]:
+        """Return the names, in NFC, of the folder's files that are the media of rows, and of their further files."""
 
-    def is_claimed(self, path: str) -> bool:
-        return bool(self._db and self._db.execute("SELECT 1 FROM claimed WHERE path = ?", [_path(path)]).fetchone())
+        def names(table: str) -> set[str]:
+            found = self._ask(f"SELECT name FROM {table} WHERE folder = ?", _place(f"{folder}/")[:1])
+            return {name.decode(errors="surrogatepass") for (name,) in found}
+
+        return names("rows"), names("claimed")
+
+    def pop(self, path: str) -> list[Item]:
+        rows = self._ask("SELECT item FROM rows WHERE folder = ? AND name = ? ORDER BY rowid", _place(path))
+        items = self._merged(row for (row,) in rows)
+        self._ask("DELETE FROM rows WHERE folder = ? AND name = ?", _place(path))
+        return items
+
+    def forget(self, folder: str) -> None:
+        """Drop the rows for the files at any depth below a folder."""
+        top = _place(f"{folder}/")[0]
+        self._ask("DELETE FROM rows WHERE folder = ?1 OR substr(folder, 1, length(?2)) = ?2", (top, top + b"/"))
 
     def rest(self) -> Iterator[Item]:
-        """The rows whose files the walk did not come to: they lie elsewhere, or have an unknown extension."""
-        if self._db:
-            yield from (self._item(row) for (row,) in self._db.execute("SELECT row FROM rows ORDER BY rowid"))
+        """Yield the samples that have not been popped, in the order of their first rows."""
+        first = "SELECT min(rowid) FROM rows GROUP BY folder, name ORDER BY 1"
+        same = "SELECT b.item FROM rows a JOIN rows b USING (folder, name) WHERE a.rowid = ? ORDER BY b.rowid"
+        for number in self._ask(first, ()):
+            yield from self._merged(row for (row,) in self._ask(same, number))
 
-    def _item(self, row: str) -> Item:
-        key, path, fields, implied, attached, exported = json.loads(row)
-        item = Item(self._source, key, File.at(self._filesystem, path), fields, implied, exported=exported)
-        for column, paths in attached.items():
-            files = [File.at(self._filesystem, one) for one in (paths if isinstance(paths, list) else [paths])]
-            item.attached[column] = files if isinstance(paths, list) else files[0]
+    def doubt_about(self, folder: str) -> str | None:
+        """Return an unreadable row of a manifest in this folder or above it."""
+        return next((row for top, row in self.doubts.items() if row and f"{folder}/".startswith(f"{top}/")), None)
+
+    def _ask(self, query: str, values: tuple[Any, ...]) -> Iterable[tuple[Any, ...]]:
+        return self._db.execute(query, values) if self._db else ()
+
+    def _merged(self, rows: Iterable[bytes]) -> list[Item]:
+        by_key: dict[str, list[Item]] = {}
+        for row in rows:
+            unpickler = _Unpickler(io.BytesIO(row))
+            unpickler.shared = self._shared
+            item = unpickler.load()
+            by_key.setdefault(item.key, []).append(item)
+        return [_as_one(items, self._settings) for items in by_key.values()]
+
+
+class _Pickler(pickle.Pickler):
+    shared: dict[int, Any]
+
+    def persistent_id(self, value: Any) -> int | None:
+        if isinstance(value, Source | Container):
+            self.shared[id(value)] = value
+        return id(value) if id(value) in self.shared else None
+
+
+class _Unpickler(pickle.Unpickler):
+    shared: dict[int, Any]
+
+    def persistent_load(self, number: int) -> Any:
+        return self.shared[number]
+
+
+def one_per_picture(items: Iterable[Item], settings: Settings) -> Iterator[Item]:
+    """Join the rows of each picture: anywhere in the table if they name a file, and side by side if they hold it."""
+    with closing(Listed(settings)) as listed:
+        unlisted = (item for item in items if not listed.add(item))
+        for _, same in groupby(unlisted, _identity):
+            yield _as_one(list(same), settings)
+        yield from listed.rest()
+
+
+def _identity(item: Item) -> object:
+    return (item.key, item.media.data) if isinstance(item.media, Held) and not item.fault else object()
+
+
+def _as_one(rows: list[Item], settings: Settings) -> Item:
+    """Return the first row, with the captions of all as a list. Of other fields the first value is kept."""
+    item = rows[0]
+    if len(rows) == 1:
         return item
+    differing = []
+    for name in dict.fromkeys(name for row in rows for name in row.fields):
+        values = [value for row in rows if (value := row.fields.get(name)) is not None and value == value]
+        plain = renamed(str(name), settings.rename) or plain_name(str(name))
+        if all(value == values[0] for value in values):
+            item.fields[name] = values[0] if values else None
+        elif plain in (*CAPTION_NAMES, "captions"):
+            entries = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
+            item.fields[name] = [entry for place, entry in enumerate(entries) if entry not in entries[:place]]
+        else:
+            item.fields[name] = values[0]
+            differing.append(str(name))
+    for row in rows[1:]:
+        item.fault = item.fault or row.fault
+        differing += [
+            name
+            for name, files in row.attached.items()
+            if _paths(item.attached.setdefault(name, files)) != _paths(files)
+        ]
+    if differing:
+        item.remarks.append(
+            f'its {len(rows):,} rows differ in "{differing[0]}", and the first value is kept; '
+            f'--key "{{key}}/{{{differing[0]}}}" makes each row a sample'
+        )
+    return item
 
 
-def _path(path: str) -> bytes:
-    return nfc(path).encode(errors="backslashreplace")
+def _paths(files: File | list[File]) -> list[object]:
+    return [
+        file.data if isinstance(file, Held) else file.path for file in (files if isinstance(files, list) else [files])
+    ]
+
+
+def _place(path: str) -> tuple[bytes, bytes]:
+    folder, _, name = nfc(path).encode(errors="surrogatepass").rpartition(b"/")
+    return folder, name

@@ -2,29 +2,39 @@
 
 from __future__ import annotations
 
+import gzip
 import posixpath
-from collections.abc import Iterator
-from itertools import chain, islice
-from typing import Any
+import re
+import zlib
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import cached_property, reduce
+from itertools import islice
+from typing import IO, Any, cast
 
 import pyarrow as pa
 
-from packlake._errors import BadSample, PacklakeError, listed
-from packlake._ingest.check.fields import CAPTION_NAMES, MAX_SIDECAR_BYTES, flatten
-from packlake._ingest.find.files import File, reason_of
-from packlake._ingest.find.items import MEDIA_EXTENSIONS, Item, plain_name, split_name
-from packlake._ingest.find.scan import Reader, Scan
+from packlake._errors import BadSample, PacklakeError, counted, listed
+from packlake._ingest.check.fields import flatten
+from packlake._ingest.find.archives import with_members_read
+from packlake._ingest.find.files import File, is_gzipped, reason_of
+from packlake._ingest.find.items import MAX_SIDECAR_BYTES, MEDIA_EXTENSIONS, Item, split_name
+from packlake._ingest.find.scan import Place, Reader, Scan
 from packlake._ingest.layouts.arrow import parquet_batches, rows_of
 from packlake._ingest.layouts.coco import Coco, is_coco
+from packlake._ingest.layouts.folder_names import implied_by
+from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, names_media
-from packlake._lake.edit.delimited import NoSuchColumn, read_delimited, typed
-from packlake._lake.edit.tables import check_names, records_in
-from packlake._media.text import decode_text, json_values, parse_json
+from packlake._ingest.layouts.sheets import Sheet, begins_with_a_path
+from packlake._lake.edit.delimited import NoSuchColumn
+from packlake._lake.edit.tables import records_in
+from packlake._media.text import LINE_TOO_LONG, decode_text, json_values, parse_json, text_lines
 
-MAX_MANIFEST_BYTES = 1 << 30
+MAX_JSON_BYTES = 1 << 30
 MANIFEST_EXTENSIONS = ("csv", "tsv", "jsonl", "ndjson", "json", "parquet", "txt", "list")
-_STREAMED_FROM_BYTES = 1 << 20
+_PATH_LISTS = ("videos.txt", "video.txt", "images.txt")
+_CAPTION_LISTS = ("prompt.txt", "prompts.txt")
 _EXAMINED_ROWS = 100
 
 _Entry = Row | tuple[str, BadSample]
@@ -43,30 +53,39 @@ class _IsCoco(NoManifest):
 
 def open_manifest(file: File, scan: Scan) -> Reader:
     try:
-        return Manifest(file, scan)
+        return Manifest(file, (file.filesystem, posixpath.dirname(file.path)), scan, "", {})
     except _IsCoco as coco:
         return Coco(file, coco.document, scan)
     except BadSample as error:
         raise PacklakeError(f"{file.path} cannot be read as a manifest: {error}.") from None
 
 
-class Manifest:
-    """Its first rows are read at once, so that a file that is no manifest is refused before anything is written."""
+def caption_list_for(name: str, beside: Collection[str]) -> str | None:
+    """Return prompt.txt for videos.txt, if it is there: CogVideoX and finetrainers pair the two line by line."""
+    return next((other for other in _CAPTION_LISTS if other in beside), None) if name in _PATH_LISTS else None
 
-    def __init__(self, file: File, scan: Scan, *, prefix: str = "", implied: dict[str, Any] | None = None) -> None:
-        self._file, self._scan = file, scan
-        self._base = file.filesystem, posixpath.dirname(file.path)
-        self._records = Records(scan, self._base, prefix=prefix, implied=implied)
-        self._layout = ""
+
+class Manifest:
+    """Its first rows are read at once, so that a file that is no manifest is refused before anything is written.
+
+    `base` is the folder that it lies in. `prefix` goes before every key, and every row gets the fields `implied`.
+    """
+
+    def __init__(self, file: File, base: Place, scan: Scan, prefix: str, implied: dict[str, Any]) -> None:
+        self.first_unread: str | None = None
+        """The name of the first row that could not be read."""
+        self._file, self._base, self._scan = file, base, scan
+        self._paths = Paths(base, scan, in_archives=True)
+        self._records = Records(scan, self._paths, prefix=prefix, implied=implied)
+        self._extension = split_name(file.name)[1]
+        self._layout = f"{'Parquet' if self._extension == 'parquet' else self._extension.upper()} manifest"
         self._count: int | None = None
-        self._rest = self._rows()
-        self._first = list(islice(self._rest, _EXAMINED_ROWS))
-        rows = [row for row in self._first if isinstance(row, Row)]
-        names = dict.fromkeys(name for row in rows for name, _ in flatten(row.values))
+        with closing(self._rows()) as entries:  # a run may have more manifests than it can keep open
+            first = list(islice(entries, _EXAMINED_ROWS))
+        rows = [row for row in first if isinstance(row, Row)]
         if not rows:
-            raise (
-                BadSample(f"{self._first[0][0]}: {self._first[0][1]}") if self._first else NoManifest("it has no rows")
-            )
+            raise BadSample(f"{first[0][0]}: {first[0][1]}") if first else NoManifest("it has no rows")
+        names = dict.fromkeys(name for row in rows for name, _ in flatten(row.values))
         if not names_media(names, scan.settings.media):
             raise self._no_paths(list(names))
 
@@ -74,87 +93,82 @@ class Manifest:
         return self._count
 
     def items(self) -> Iterator[Item]:
-        for item in self.listed():
-            self._scan.attachments.add_to(item)
-            yield item
-
-    def listed(self) -> Iterator[Item]:
-        self._scan.found(self._layout)
+        """Yield the samples of a manifest that was given as a source."""
+        root = (self._scan.root or self._base)[1].rstrip("/")
         try:
-            for row in chain(self._first, self._rest):
-                if not isinstance(row, Row):
-                    self._scan.fail(*row)
-                elif item := self._records.item(row):
+            with closing(self._scan.archives):
+                for item in with_members_read(one_per_picture(self.listed(), self._scan.settings)):
+                    if item.media.path.startswith(f"{root}/") and not item.exported:
+                        folders = item.media.path[root.rfind("/") + 1 :].split("/")[:-1]
+                        item.implied = reduce(
+                            lambda above, name: implied_by(name, above, kohya=False), folders, item.implied
+                        )
+                    self._scan.attachments.add_to(item)
                     yield item
         except BadSample as error:
             self._scan.fail(self._file.path, error)
 
+    def listed(self) -> Iterator[Item]:
+        """Yield an item for each row. Raises BadSample if the rest of the file cannot be read."""
+        self._scan.found(self._layout)
+        for row in self._rows():
+            if not isinstance(row, Row):
+                self._scan.fail(*row)
+                self.first_unread = self.first_unread or row[0]
+            elif item := self._records.item(row):
+                yield item
+
     def _no_paths(self, names: list[str]) -> NoManifest:
         wanted = self._scan.settings.media
-        lack = f'it has no field "{wanted}"' if wanted else "none of its fields is known to hold paths"
+        lack = f'it has no field for "{wanted}"' if wanted else "none of its fields is known to hold paths"
         return NoManifest(f"{lack}; it has {listed(names)}, and --media names the one with the paths")
 
-    def _rows(self) -> Iterator[_Entry]:
-        extension = split_name(self._file.name)[1]
-        self._layout = f"{'Parquet' if extension == 'parquet' else extension.upper()} manifest"
+    def _rows(self) -> Generator[_Entry]:
         try:
-            if extension == "parquet":
+            if self._extension == "parquet":
                 yield from self._numbered(rows_of(parquet_batches(self._file)))
-            elif extension in ("jsonl", "ndjson"):
+            elif self._extension in ("jsonl", "ndjson"):
                 yield from self._json_lines()
-            elif extension == "json":
-                yield from self._json(self._text(self._file))
-            elif extension in ("csv", "tsv"):
-                yield from self._delimited(self._text(self._file))
-            else:
+            elif self._extension == "json":
+                yield from self._numbered(self._json_records)
+            elif self._is_plain_list:
                 yield from self._list()
-        except (OSError, ValueError, pa.ArrowException) as error:
+            else:
+                self._count = self._sheet.count
+                yield from self._sheet.rows(self._file.path)
+        except NoSuchColumn as error:
+            raise self._no_paths(error.names) from None
+        except (OSError, EOFError, ValueError, zlib.error, pa.ArrowException) as error:
             raise BadSample(f"it cannot be read ({reason_of(error)})") from None
 
-    def _numbered(self, records: Any) -> Iterator[_Entry]:
+    def _numbered(self, records: Iterable[Any]) -> Iterator[_Entry]:
         for number, values in enumerate(records, 1):
             yield _row(f"{self._file.path}, row {number}", values)
 
-    def _text(self, file: File, limit: int = MAX_MANIFEST_BYTES) -> str:
-        return self._decoded(file.read(limit), file)
+    def _lines(self, file: File) -> Iterator[str | None]:
+        with file.open() as stream:
+            unpacked = cast(IO[bytes], gzip.GzipFile(fileobj=stream)) if is_gzipped(file.name) else stream
+            yield from text_lines(unpacked, self._scan.settings.encoding)
 
-    def _decoded(self, data: bytes, file: File) -> str:
-        return decode_text(data, self._scan.settings.encoding)
-
-    def _lines(self) -> Iterator[tuple[str, str]]:
-        """The lines that are not blank, with their names. A large file in UTF-8 is streamed."""
-        for number, line in enumerate(self._all_lines(), 1):
-            if line := line.strip().lstrip("\ufeff"):
-                yield f"{self._file.path}, line {number}", line
-
-    def _all_lines(self) -> Iterator[str]:
-        file = self._file
-        head = file.filesystem.cat_file(file.path, start=0, end=1 << 16) if file.size > _STREAMED_FROM_BYTES else b""
-        if b"\n" not in head or b"\0" in head:
-            yield from self._text(file).split("\n")
-            return
-        start = 0
-        while start < file.size:  # no file stays open between two lines
-            block = file.filesystem.cat_file(file.path, start=start, end=min(file.size, start + 2 * MAX_SIDECAR_BYTES))
-            end = len(block) if start + len(block) >= file.size else block.rfind(b"\n") + 1
-            if not end:
-                raise BadSample(f"it has a line longer than the limit of {MAX_SIDECAR_BYTES >> 20} MiB")
-            start += end
-            yield from self._decoded(block[:end], file).removesuffix("\n").split("\n")
+    def _filled_lines(self, file: File) -> Iterator[tuple[str, str | None]]:
+        """Yield the lines that are not blank, with their names. None stands for an overlong one."""
+        for number, line in enumerate(self._lines(file), 1):
+            if line is None or (line := line.strip()):
+                yield f"{file.path}, line {number}", line
 
     def _json_lines(self) -> Iterator[_Entry]:
-        for place, (name, line) in enumerate(self._lines()):
-            if place == 0 and (line == "{" or line.startswith("[")):  # JSON under this name
-                yield from self._json(self._text(self._file))
+        for place, (name, line) in enumerate(self._filled_lines(self._file)):
+            if place == 0 and line and (line == "{" or line.startswith("[")):  # JSON under this name
+                yield from self._numbered(self._json_records)
                 return
             try:
-                yield from (_row(name, values) for values in list(json_values(line)))
+                yield from (_row(name, values) for values in list(json_values(_whole(line))))
             except BadSample as error:
                 yield name, error
 
-    def _json(self, text: str) -> Iterator[_Entry]:
-        values = list(json_values(text))
-        del text
+    @cached_property
+    def _json_records(self) -> list[Any]:
+        values = list(json_values(decode_text(self._file.read(MAX_JSON_BYTES), self._scan.settings.encoding)))
         if len(values) == 1 and is_coco(values[0]):
             raise _IsCoco(values[0])
         if len(values) == 1 and isinstance(values[0], dict) and (records := self._by_path(values[0])):
@@ -162,7 +176,7 @@ class Manifest:
         else:
             records = records_in(values)
         self._count = len(records)
-        yield from self._numbered(records)
+        return records
 
     def _by_path(self, document: dict[str, Any]) -> list[dict[str, Any]] | None:
         """sd-scripts maps each path, perhaps without extension, to fields; diffusion-pipe maps it to captions."""
@@ -178,51 +192,62 @@ class Manifest:
             for name, value in document.items()
         ]
 
-    def _delimited(self, text: str) -> Iterator[_Entry]:
-        settings = self._scan.settings
-        try:
-            table = read_delimited(text, (plain_name(settings.media),) if settings.media else PATH_NAMES)
-        except NoSuchColumn as error:
-            raise self._no_paths(error.names) from None
-        del text
-        check_names(table.schema.names)
-        stay_text = {*PATH_NAMES, *CAPTION_NAMES, "key", plain_name(settings.media or "")}
-        stay_text |= {plain_name(field) for field, column in settings.rename.items() if column.startswith("caption")}
-        notes: list[str] = []
-        for place, name in enumerate(table.schema.names):
-            plain = plain_name(name)
-            if plain not in stay_text and not plain.startswith("caption") and plain != plain_name(settings.key or ""):
-                try:
-                    table = table.set_column(place, name, typed(name, table[name], notes))
-                except PacklakeError as error:
-                    raise BadSample(str(error)[0].lower() + str(error)[1:].rstrip(".")) from None
-        for note in notes:
-            self._scan.report._note(note)
-        self._count = len(table)
-        yield from self._numbered(rows_of(table.to_batches()))
+    @cached_property
+    def _sheet(self) -> Sheet:
+        return Sheet(lambda: self._lines(self._file), self._scan)
+
+    @cached_property
+    def _is_plain_list(self) -> bool:
+        """True if its first line is one path, and nothing else."""
+        line = next((line or "" for _, line in self._filled_lines(self._file)), "").strip('"')
+        has_cells = "\t" in line or (self._extension in ("csv", "tsv") and re.search("[,;|]", line))
+        return split_name(line)[1] in (*MEDIA_EXTENSIONS, "json") and not (has_cells or begins_with_a_path(line))
 
     def _list(self) -> Iterator[_Entry]:
         """One path a line: of media, or of a JSON file that describes one sample, as HunyuanVideo has it."""
         self._layout = "list of files"
-        paths = Paths(self._base, self._scan)
-        for place, (name, line) in enumerate(self._lines()):
+        captions = self._filled_lines(self._caption_list) if self._caption_list else None
+        for name, line in self._filled_lines(self._file):
+            caption_name, caption = next(captions, (name, None)) if captions else (name, None)
             try:
-                written = line.strip('"')
-                extension = split_name(written)[1]
-                if place == 0 and extension != "json" and extension not in MEDIA_EXTENSIONS:
-                    yield from self._delimited(self._text(self._file))
-                    return
-                if extension != "json":
-                    yield Row(name, {self._scan.settings.media or "path": written})
-                elif (file := paths.find(written)[1]) is None:
-                    raise BadSample(paths.not_found(written))
+                written = _whole(line).strip('"')
+                if split_name(written)[1] != "json":
+                    path = {self._scan.settings.media or "path": written}
+                    name = caption_name if captions and caption is None else name
+                    yield Row(name, path | {"caption": _whole(caption)} if captions else path)
+                elif (file := self._paths.find(written)[1]) is None:
+                    raise BadSample(self._paths.not_found(written))
                 else:
-                    name = file.path
-                    yield _row(name, parse_json(self._text(file, MAX_SIDECAR_BYTES)), posixpath.dirname(name))
-            except NoManifest:
-                raise
+                    name, text = file.path, decode_text(file.read(MAX_SIDECAR_BYTES), self._scan.settings.encoding)
+                    yield _row(name, parse_json(text), posixpath.dirname(name))
             except BadSample as error:
                 yield name, error
+
+    @cached_property
+    def _caption_list(self) -> File | None:
+        if self._file.name not in _PATH_LISTS:
+            return None
+        beside = {
+            name: file for name in _CAPTION_LISTS if (file := File.find(self._base[0], f"{self._base[1]}/{name}"))
+        }
+        if (name := caption_list_for(self._file.name, beside)) is None:
+            return None
+        try:
+            paths, captions = (sum(1 for _ in self._filled_lines(file)) for file in (self._file, beside[name]))
+        except BadSample as error:
+            raise BadSample(f"it or {name} cannot be used: {error}") from None
+        if paths != captions:
+            raise BadSample(
+                f"it has {counted(paths, 'line')} and {name} has {captions:,}, so they cannot be paired; "
+                "give each path a caption on the same line"
+            )
+        return beside[name]
+
+
+def _whole(line: str | None) -> str:
+    if line is None:
+        raise BadSample(f"it {LINE_TOO_LONG}")
+    return line
 
 
 def _row(name: str, values: Any, folder: str | None = None) -> _Entry:

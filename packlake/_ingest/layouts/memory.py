@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import io
+import os
 from collections.abc import Iterator, Mapping, Sized
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -13,6 +17,8 @@ from packlake._errors import BadSample
 from packlake._ingest.find.items import Item
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.arrow import blob_fields, rows_of
+from packlake._ingest.layouts.listed import one_per_picture
+from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import Records, Row
 from packlake._ingest.layouts.roles import MEDIA_NAMES
 from packlake._media.tensors import encode_tensors
@@ -24,59 +30,106 @@ def is_table(given: Any) -> bool:
     return hasattr(given, "__arrow_c_stream__") or hasattr(given, "with_format")
 
 
+def is_dataset_dict(given: Any) -> bool:
+    """True for Hugging Face's dict of splits."""
+    return isinstance(given, Mapping) and hasattr(given, "with_format")
+
+
 class Memory:
     def __init__(self, given: Any, scan: Scan) -> None:
         self._given, self._scan = given, scan
 
     def count(self) -> int | None:
-        return len(self._given) if isinstance(self._given, Sized) else None
+        return len(self._given) if isinstance(self._given, Sized) and not is_dataset_dict(self._given) else None
 
     def items(self) -> Iterator[Item]:
         scan = self._scan
         scan.found("a table in memory" if is_table(self._given) else "Python dicts")
-        records = Records(scan, scan.locate("."))
-        for number, (values, blobs) in enumerate(self._rows(), 1):
-            name = f"row {number}"
-            try:
-                if not isinstance(values, Mapping):
-                    raise BadSample(f"it is a {type(values).__name__}, and not a dict")
-                row = Row(name, {str(field): _encoded(field, value) for field, value in values.items()})
-            except BadSample as error:
-                scan.fail(name, error)
-                continue
-            if item := records.item(row, blobs):
+        paths = Paths(scan.locate("."), scan)
+        for split, rows in self._given.items() if is_dataset_dict(self._given) else [(None, self._given)]:
+            records = (
+                Records(scan, paths, prefix=f"{split}/", implied={"split": str(split)})
+                if split
+                else Records(scan, paths)
+            )
+            for item in one_per_picture(self._items_of(rows, records, f"{split}, " if split else ""), scan.settings):
                 scan.attachments.add_to(item)
                 yield item
 
-    def _rows(self) -> Iterator[tuple[Any, list[str]]]:
-        """Each with the fields that are meant to hold blobs."""
-        if not is_table(self._given):
-            for values in self._given:
-                yield values, [name for name in MEDIA_NAMES if isinstance(values, Mapping) and name in values]
-            return
-        if hasattr(self._given, "with_format"):  # Hugging Face: in this form its pictures keep their bytes
-            tables = self._given.with_format("arrow").iter(batch_size=64)
-            batches = (batch for table in tables for batch in table.to_batches())
-        else:
-            batches = pa.RecordBatchReader.from_stream(self._given)
-        for batch in batches:
-            blobs = blob_fields(batch.schema)
-            yield from ((values, blobs) for values in rows_of([batch]))
+    def _items_of(self, rows: Any, records: Records, where: str) -> Iterator[Item]:
+        for number, (values, blobs) in enumerate(_rows(rows), 1):
+            name = f"{where}row {number}"
+            pictures: dict[bytes, Image.Image] = {}
+            try:
+                if not isinstance(values, Mapping):
+                    raise BadSample(f"it is a {type(values).__name__}, and not a dict")
+                fields = {str(field): _encoded(field, value, pictures) for field, value in values.items()}
+            except BadSample as error:
+                self._scan.fail(name, error)
+                continue
+            if item := records.item(Row(name, fields, digested=partial(_for_key, pictures)), blobs):
+                yield item
 
 
-def _encoded(name: str, value: Any) -> Any:
-    """Pictures and tensors as files; no pixel or number changes."""
+def _rows(given: Any) -> Iterator[tuple[Any, list[str]]]:
+    """Yield each row with the fields that are meant to hold blobs."""
+    if not is_table(given):
+        for values in given:
+            yield values, [name for name in MEDIA_NAMES if isinstance(values, Mapping) and name in values]
+        return
+    if hasattr(given, "with_format"):  # Hugging Face: in this form its pictures keep their bytes
+        tables = given.with_format("arrow").iter(batch_size=64)
+        batches = (batch for table in tables for batch in table.to_batches())
+    else:
+        batches = pa.RecordBatchReader.from_stream(given)
+    for batch in batches:
+        blobs = blob_fields(batch.schema)
+        yield from ((values, blobs) for values in rows_of([batch]))
+
+
+def _for_key(pictures: dict[bytes, Image.Image], data: bytes) -> bytes:
+    """A Pillow picture has the same key whether or not its file can still be found."""
+    return _lossless(pictures[data]) if data in pictures else data
+
+
+def _lossless(picture: Image.Image) -> bytes:
+    file = io.BytesIO()
+    kept = {key: picture.info[key] for key in ("icc_profile", "exif") if picture.info.get(key)}
+    picture.save(file, "png" if picture.mode in _PNG_MODES else "tiff", **kept)
+    return file.getvalue()
+
+
+def _original(picture: Image.Image) -> bytes | None:
+    """Return the file that a picture was opened from, if it is still there and the picture has not been changed."""
+    if picture.format not in ("JPEG", "MPO", "WEBP", "AVIF") or (
+        getattr(picture, "is_animated", False) and picture.format != "MPO"
+    ):
+        return None
+    with suppress(OSError, ValueError):
+        if stream := getattr(picture, "fp", None):
+            stream.seek(0)
+        data = stream.read() if stream else Path(os.fsdecode(getattr(picture, "filename", ""))).read_bytes()
+        with Image.open(io.BytesIO(data)) as original:
+            shown = [
+                (p.size, p.mode, p.tobytes(), p.info.get("exif"), p.info.get("icc_profile"))
+                for p in (picture, original)
+            ]
+        return data if shown[0] == shown[1] else None
+    return None
+
+
+def _encoded(name: str, value: Any, pictures: dict[bytes, Image.Image]) -> Any:
+    """Return pictures and tensors as files; no pixel or number changes. `pictures` gets those that had a file."""
     try:
         if isinstance(value, Image.Image):
-            file = io.BytesIO()
-            kept = {key: value.info[key] for key in ("icc_profile", "exif") if value.info.get(key)}
-            value.save(file, "png" if value.mode in _PNG_MODES else "tiff", **kept)
-            return file.getvalue()
+            if original := _original(value):
+                pictures[original] = value
+            return original or _lossless(value)
         if hasattr(value, "shape") and hasattr(value, "dtype"):
             is_text = getattr(value.dtype, "kind", "") in ("U", "O")
             return encode_tensors(value) if len(value.shape) and not is_text else value.tolist()
     except Exception as error:
         raise BadSample(f'its field "{name}" cannot be stored ({error})') from None
     if isinstance(value, list | tuple) and value and not isinstance(value[0], str | int | float):
-        return [_encoded(name, entry) for entry in value]
+        return [_encoded(name, entry, pictures) for entry in value]
     return bytes(value) if isinstance(value, bytearray | memoryview) else value

@@ -8,8 +8,8 @@ import unicodedata
 from functools import lru_cache
 from typing import Any
 
-from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.find.files import File, list_folder, origin_of
+from packlake._errors import BadSample, PacklakeError, StorageFailure
+from packlake._ingest.find.files import Container, File, list_folder, origin_of
 from packlake._ingest.find.items import MEDIA_EXTENSIONS, nfc, split_name
 from packlake._ingest.find.scan import Place, Scan
 
@@ -26,9 +26,11 @@ def find_file(filesystem: Any, path: str) -> File | None:
 
 
 class Paths:
-    def __init__(self, base: Place, scan: Scan) -> None:
+    def __init__(self, base: Place, scan: Scan, *, in_archives: bool = False) -> None:
+        """With `in_archives`, a file that is not there is looked for in the archives on its way."""
         self._filesystem, self._base = scan.root or base
         self._base, self._scan = self._base.rstrip("/"), scan
+        self._in_archives = in_archives and not isinstance(self._filesystem, Container)
         self._moved_from: str | None = None
         self._stems = lru_cache(4)(self._list_stems)
 
@@ -38,6 +40,8 @@ class Paths:
         if "://" in text:
             try:
                 filesystem, path = self._scan.locate(text)
+            except StorageFailure:
+                raise
             except PacklakeError as error:
                 raise BadSample(str(error)) from None
             return self._key(filesystem, path), find_file(filesystem, path)
@@ -48,9 +52,12 @@ class Paths:
         else:
             path = self._below(self._base, text)
             file = self._at(path) or (self._at(self._below(also_in, text)) if also_in else None)
+            if not file and self._in_archives and not text.startswith(".."):
+                return self._key(self._filesystem, path), self._scan.archives.find(self._filesystem, self._base, text)
         return self._key(self._filesystem, file.path if file else path), file
 
     def not_found(self, written: str) -> str:
+        written = written if len(written) <= 200 else f"{written[:100]}…{written[-60:]}"
         if _ABSOLUTE.match(written.strip().replace("\\", "/")) or "://" in written:
             return f"the file {written} is not there; if the data has moved, name its folder with --root"
         return f"the file {written} is not in {self._base}; --root names the folder that paths start from"
@@ -96,7 +103,7 @@ class Paths:
     def _list_stems(self, folder: str) -> dict[str, list[str]]:
         stems: dict[str, list[str]] = {}
         try:
-            names = list_folder(self._filesystem, folder)[0]
+            names = list_folder(self._filesystem, folder).files
         except (OSError, ValueError):
             names = []
         for name in names:

@@ -16,6 +16,7 @@ from packlake._lake.schema import clean_name, user_column
 # What layouts call the media, best first. A picture beside a video is its thumbnail or first frame.
 _PICTURE_NAMES = ("image", "img", "output_image", "jpg", "jpeg", "png", *sorted(IMAGE_EXTENSIONS))
 MEDIA_NAMES = tuple(dict.fromkeys(("media", "video", *sorted(VIDEO_EXTENSIONS), *_PICTURE_NAMES)))
+_REST = "more_media"
 _NEVER_MEDIA = re.compile(r"mask|control|condition|depth|thumbnail")
 
 
@@ -32,36 +33,63 @@ class Part(NamedTuple):
 class Roles:
     """Remembers what has been a further blob, so that a sample that lacks its picture does not get its mask instead."""
 
-    def __init__(self, scan: Scan) -> None:
-        self._scan = scan
+    def __init__(self, scan: Scan, *, wanted: str | None) -> None:
+        """`wanted` names the media, if the user has."""
+        self._scan, self._wanted = scan, wanted
         self._further: set[str] = set()
 
-    def media_among(self, parts: Sequence[Part], empty: Collection[str] = ()) -> Part:
-        """`empty` names the blob fields that are null in this sample."""
-        if wanted := self._scan.settings.media:
+    def take_media(
+        self, parts: list[Part], *, known: Part | None = None, empty: Collection[str] = (), keep_tensor: bool = True
+    ) -> File:
+        """Remove the media from `parts` and return it. `empty` names the blob fields that are null in this sample.
+
+        Of a list, the first entry is the media. A tensor stays in `parts` too, as a loader asks for it by its name.
+        """
+        media = known or self._media_among(parts, empty)
+        if not (media.is_tensor and keep_tensor):
+            parts.remove(media)
+        if not isinstance(media.files, list):
+            return media.files
+        if not media.is_tensor:
+            parts += self.rest_of(media.name, media.files[1:])
+        return media.files[0]
+
+    def rest_of(self, name: str, files: list[File]) -> list[Part]:
+        """Return the part for the further entries of the list whose first is the media."""
+        if files:
+            self._scan.report._note(f'The first of "{name}" is the media. The others are in the list column "{_REST}".')
+        return [Part(_REST, _REST, False, files)] if files else []
+
+    def _media_among(self, parts: Sequence[Part], empty: Collection[str]) -> Part:
+        if wanted := self._wanted:
             named = [part for part in parts if plain_name(wanted) in (plain_name(part.name), plain_name(part.column))]
-            if not named or isinstance(named[0].files, list):
-                raise BadSample(f'it has no single "{wanted}" (--media); it has {listed(p.name for p in parts)}')
+            if not named:
+                raise BadSample(f'it has no "{wanted}" (--media); it has {listed(part.name for part in parts)}')
             return named[0]
-        single = sorted((part for part in parts if not isinstance(part.files, list)), key=_preference)
-        if not single:
+        likely = [part for part in parts if not isinstance(part.files, list) or rank(part.name) < len(MEDIA_NAMES)]
+        if not parts:
             raise BadSample("it has no image, video or tensor, nor a path to one; --media names the field for it")
-        best = single[0]
+        best, *others = sorted(likely or parts, key=_preference)
         is_named = rank(best.name) < len(MEDIA_NAMES)
         lacking = [name for name in empty if rank(name) < len(MEDIA_NAMES) or (not best.is_tensor and name < best.name)]
         if not is_named and lacking:
             raise BadSample(f'its "{lacking[0]}" is empty')
         if best.name in self._further or _NEVER_MEDIA.search(best.name.lower()):
-            raise BadSample(f'it lacks its media, and has only "{best.name}"; if that is the media, give --media')
-        self._further.update(part.name for part in single[1:])
-        if len(single) > 1 and single[1].is_tensor == best.is_tensor and not _preference(single[1])[0]:
+            raise BadSample(
+                f'it lacks its media, and has only "{best.name}"; add the media, or if that is it, give --media'
+            )
+        self._further.update(part.name for part in parts if part is not best)
+        if others and others[0].is_tensor == best.is_tensor and not _preference(others[0])[0]:
             self._scan.report._note(
-                f'"{best.name}" is the media, and "{single[1].name}" a further column. --media picks another.'
+                f'"{best.name}" is the media, and "{others[0].name}" a further column. --media picks another.'
             )
         return best
 
-    def attached(self, parts: Sequence[Part]) -> dict[str, File | list[File]]:
-        columns: dict[str, File | list[File]] = {}
+    def attached(
+        self, parts: Sequence[Part], taken: Mapping[str, File | list[File]] = {}
+    ) -> dict[str, File | list[File]]:
+        """Return `taken`, and each part under the name of its column."""
+        columns = dict(taken)
         rename = self._scan.settings.rename
         for part in sorted(parts, key=_preference):
             column = renamed(part.name, rename) or renamed(part.column, rename) or _blob_column(part.column)
@@ -74,13 +102,24 @@ class Roles:
 
 
 def rank(name: str) -> int:
+    """Return the place in MEDIA_NAMES of a field or a suffix, or of its singular; past the end if it is not there."""
     label = plain_name(split_name(name)[0])
+    label = label if label in MEDIA_NAMES else label.removesuffix("s")
     return MEDIA_NAMES.index(label) if label in MEDIA_NAMES else len(MEDIA_NAMES)
 
 
-def _preference(part: Part) -> tuple[bool, bool, int, bool, str]:
+def _preference(part: Part) -> tuple[bool, bool, bool, int, bool, str]:
     is_video = split_name(part.name)[1] in VIDEO_EXTENSIONS
-    return bool(_NEVER_MEDIA.search(part.name.lower())), part.is_tensor, rank(part.name), not is_video, part.name
+    is_further = isinstance(part.files, list) and rank(part.name) == len(MEDIA_NAMES)
+    is_never = bool(_NEVER_MEDIA.search(part.name.lower()))
+    return (
+        is_never,
+        part.is_tensor,
+        is_further,
+        2 * rank(part.name) + isinstance(part.files, list),
+        not is_video,
+        part.name,
+    )
 
 
 def _blob_column(name: str) -> str:
@@ -93,13 +132,13 @@ def is_exported(record: Mapping[str, Any]) -> bool:
     return "hash" in record and "kind" in record and record.get("id") == f"{record.get('source')}/{record.get('key')}"
 
 
-def key_from(pattern: str, record: Mapping[str, Any], **known: Any) -> str:
+def filled_in(option: str, pattern: str, record: Mapping[str, Any], /, **known: Any) -> str:
     """`pattern` is a field's name, or text with names in braces. `known` stands in for fields that the record lacks."""
     values = known | {plain_name(name): value for name, value in flatten(record)}
 
     def fill(name: str) -> str:
         if (text := key_text(values.get(plain_name(name)))) is None:
-            raise BadSample(f'it has no "{name}" to make its key from (--key); it has {listed(values)}')
+            raise BadSample(f'it has no "{name}", which {option} names; it has {listed(values)}')
         return text
 
     return re.sub(r"\{([^{}]*)\}", lambda found: fill(found[1]), pattern) if "{" in pattern else fill(pattern)

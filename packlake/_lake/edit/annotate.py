@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
 from packlake._lake import schema
 from packlake._lake.edit.computed import owner_of
-from packlake._lake.edit.delimited import typed
+from packlake._lake.edit.numbers import typed
 from packlake._lake.edit.tables import UserTable, read_table
 from packlake._lake.index.arrays import patch
 from packlake._lake.index.commits import Edit, Index

@@ -1,31 +1,26 @@
-"""CSV and its relatives, as spreadsheets save them. Cells are read as text, and typed only where that loses nothing."""
+"""CSV and its relatives, as people and spreadsheets save them. Rows are streamed, and every cell is read as text."""
 
 from __future__ import annotations
 
-import csv
-import io
 import re
-from collections.abc import Collection
+from collections import deque
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
-from packlake._errors import BadSample, PacklakeError, listed
+from packlake._errors import BadSample, listed
+from packlake._media.text import LINE_TOO_LONG
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN_ROWS = 30
-_NOTHING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "-"]
-_WHOLE = r"[+-]?(0|[1-9]\d*)"  # a leading zero marks a code, not a number
-_EXPONENT = r"([eE][+-]?\d+)?"
-_INTEGER = rf"^{_WHOLE}$"
-_DECIMAL_POINT = rf"^({_WHOLE}(\.\d*)?|[+-]?\.\d+){_EXPONENT}$|^[+-]?(?i:inf)$"
-_DECIMAL_COMMA = rf"^{_WHOLE}(,\d+)?{_EXPONENT}$"
-_THOUSANDS = r"^[+-]?[1-9]\d{0,2}(,\d{3})?$"
-_POINT_THOUSANDS = r"^[+-]?(0|[1-9]\d{0,2}(\.\d{3})?)$"
+DELIMITERS = ",;\t|"
+_HEADER_WITHIN_LINES = 30
+_BATCH_ROWS, _BATCH_CHARACTERS = 4096, 4 << 20
+_LONGEST_QUOTED_CHARACTERS = 4 << 20
+_MOST_CELLS_OVER_LINES = 32
 _FORMULA = r"'*[=+\-@\t\r]"
+_FILE_NAME = re.compile(r'[^"]*\w\.[a-zA-Z][a-zA-Z\d]{1,4}\s*')
 
 
 class NoSuchColumn(BadSample):
@@ -34,126 +29,151 @@ class NoSuchColumn(BadSample):
         self.names = names
 
 
+class Header(NamedTuple):
+    delimiter: str
+    names: list[str]
+    line: int
+    """The number of the line on which the header begins; 0 if the file has none."""
+
+
 def guard_formula(text: str) -> str:
     """An apostrophe in front keeps a spreadsheet from running the text. `read_delimited` takes it off again."""
     return "'" + text if re.match(_FORMULA, text) else text
 
 
 def read_delimited(text: str, header_has: Collection[str] | None) -> pa.Table:
-    """The header is the first row that has one of the names `header_has`; what is above it is a title."""
-    delimiter, names, header_lines = _find_header(text[: 1 << 20], header_has)
-    parts = text.split("\n", header_lines)
-    body = parts[-1].encode() if len(parts) > header_lines else b""
-    del parts
-    misfits = []
-
-    def on_misfit(row: Any) -> str:
-        if row.text.strip(delimiter + " \t"):
-            misfits.append(row)
-        return "skip"
-
-    places = [str(place) for place in range(len(names))]
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(body or b"\n"),
-        pyarrow.csv.ReadOptions(column_names=places, use_threads=False, block_size=16 << 20),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_misfit),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
-    )
-    if misfits:
-        raise BadSample(
-            f"the row {misfits[0].text[:80]!r} has {misfits[0].actual_columns} cells and the header has {len(names)}; "
-            f"mend or remove it, and put cells that hold {delimiter!r} in double quotes"
-        )
-    cells = [pc.utf8_trim_whitespace(column) for column in table.columns]
-    cells = [pc.replace_substring_regex(column, f"^'({_FORMULA})", r"\1") for column in cells]
-    cells = [pc.if_else(pc.equal(column, ""), None, column) for column in cells]
-    kept = [
-        (name, column) for name, column in zip(names, cells, strict=True) if name or column.null_count < len(column)
-    ]
-    table = pa.table([column for _, column in kept], [name or f"column_{n + 1}" for n, (name, _) in enumerate(kept)])
-    blank = pa.repeat(True, len(table))
-    for column in table.columns:
-        blank = pc.and_(blank, column.is_null())
-    return table.filter(pc.invert(blank))
+    """Return the whole table. Its header is the first row with one of the names `header_has`, below any title."""
+    lines = text.split("\n")
+    header = find_header(lines, header_has)
+    table = pa.concat_tables(batch for _, batch in cell_batches(lines, header))
+    kept = [place for place, name in enumerate(header.names) if name or table[place].null_count < len(table)]
+    return table.select(kept)
 
 
-def _find_header(head: str, header_has: Collection[str] | None) -> tuple[str, list[str], int]:
-    """The delimiter, the column names, and the number of lines up to the end of the header."""
-    found = []
-    first: list[str] = []
+def find_header(lines: Iterable[str | None], header_has: Collection[str] | None) -> Header:
+    """Of the delimiters under which a row has one of the names `header_has`, take the one that gives most columns."""
+    head = [(line or "")[: 1 << 20] for line in islice(lines, _HEADER_WITHIN_LINES)]
     wanted = {_plain(name) for name in header_has or ()}
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(head), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for row in islice(reader, _HEADER_WITHIN_ROWS):
-                names = [cell.strip() for cell in row]
-                if not any(names) or re.match("sep=", names[0]):
-                    continue
-                first = max(first, names, key=len)
-                if header_has is None or wanted.intersection(map(_plain, names)):
-                    found.append((delimiter, names, reader.line_num))
-                    if header_has is None or sum(map(bool, names)) > 1:
-                        break
-        except csv.Error:
-            continue
+    found = []
+    widest: list[str] = []
+    for delimiter in DELIMITERS:
+        for number, cells in split_rows(head, delimiter):
+            names = [cell.strip() for cell in cells]
+            if names[0].startswith("sep="):
+                continue
+            widest = max(widest, names, key=len)
+            if header_has is None or wanted.intersection(map(_plain, names)):
+                found.append(Header(delimiter, names, number))
+                if header_has is None or sum(map(bool, names)) > 1:
+                    break
     if found:
-        return max(found, key=lambda header: sum(map(bool, header[1])))
-    if header_has is None or not first:
-        raise BadSample("it is empty")
-    raise NoSuchColumn(first)
+        return max(found, key=lambda header: sum(map(bool, header.names)))
+    raise NoSuchColumn([name[:60] for name in widest]) if widest else BadSample("it is empty")
+
+
+def cell_batches(lines: Iterable[str | None], header: Header) -> Iterator[tuple[list[int], pa.Table]]:
+    """Yield the rows below the header, with their line numbers. The last batch may be empty. Empty cells are null."""
+    width = len(header.names)
+    numbers: list[int] = []
+    rows: list[list[str]] = []
+    characters = 0
+    for number, cells in split_rows(lines, header.delimiter):
+        if number <= header.line:
+            continue
+        if len(cells) < width or (len(cells) > width and "".join(cells[width:]).strip()):
+            raise BadSample(
+                f"its line {number:,} ({header.delimiter.join(cells)[:80]!r}) has {len(cells)} cells where {width} are "
+                f"expected; mend or remove it, and put cells that hold {header.delimiter!r} in double quotes"
+            )
+        numbers.append(number)
+        rows.append(cells[:width] if len(cells) > width else cells)
+        characters += sum(map(len, cells))
+        if len(rows) == _BATCH_ROWS or characters > _BATCH_CHARACTERS:
+            yield numbers, _as_table(rows, header.names)
+            numbers, rows, characters = [], [], 0
+    yield numbers, _as_table(rows, header.names)
+
+
+def split_rows(lines: Iterable[str | None], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows that are not blank, each with the number of its first line.
+
+    Quotes count only where they enclose a whole cell; any other quote is a character of its cell. The csv module and
+    Arrow instead let a caption that opens a quote swallow the rows after it, and TSV files are seldom quoted at all.
+    """
+    quotes = _Quotes(delimiter)
+    numbered = enumerate(lines, 1)
+    looked_at: deque[tuple[int, str | None]] = deque()
+    while entry := looked_at.popleft() if looked_at else next(numbered, None):
+        number, line = entry
+        if line is None:
+            raise BadSample(f"its line {number:,} {LINE_TOO_LONG}")
+        if '"' not in line:
+            cells = line.split(delimiter)
+        else:
+            cells, is_open = quotes.split(line)
+            if is_open:
+                cells = quotes.continued(line, cells, looked_at, numbered) or cells
+        if cells[0].strip() or "".join(cells).strip():
+            yield number, cells
+
+
+class _Quotes:
+    """Splits the lines that have quotes."""
+
+    def __init__(self, delimiter: str) -> None:
+        self._delimiter, end = delimiter, re.escape(delimiter)
+        inside = '(?:[^"]++|"")*+'
+        self._cell = re.compile(rf' *+"({inside})" *+{end}|(?=( *+"{inside}\Z)?)([^{end}]*+){end}')
+
+    def split(self, text: str) -> tuple[list[str], bool]:
+        """Return the cells, and whether one opens a quote that is not closed. No cells if the text is not one row."""
+        found = self._cell.findall(text + self._delimiter)
+        is_open = any(opened for _, opened, _ in found)
+        if not is_open and "\n" in text and any("\n" in plain for _, _, plain in found):
+            return [], False
+        return [plain or quoted.replace('""', '"') for quoted, _, plain in found], is_open
+
+    def continued(
+        self,
+        first: str,
+        first_cells: list[str],
+        looked_at: deque[tuple[int, str | None]],
+        numbered: Iterator[tuple[int, str | None]],
+    ) -> list[str]:
+        """Return the cells of a row whose quoted cell spans lines, and take those lines. No cells if it is not so."""
+        names_at = [place for place, cell in enumerate(first_cells) if _FILE_NAME.fullmatch(cell)]
+        taken: list[tuple[int, str | None]] = []
+        lines, size, splits = [first], 0, 0
+        while size < _LONGEST_QUOTED_CHARACTERS and (
+            entry := looked_at.popleft() if looked_at else next(numbered, None)
+        ):
+            taken.append(entry)
+            if (line := entry[1]) is None:
+                break
+            alone = line.split(self._delimiter)
+            if len(alone) == len(first_cells) and any(_FILE_NAME.fullmatch(alone[place]) for place in names_at):
+                break  # it names a file where this row does, so it is a row itself
+            lines.append(line)
+            size += len(line) + 1
+            if '"' in line.replace('""', ""):
+                cells, is_open = self.split("\n".join(lines))
+                if cells and not is_open:
+                    return cells
+                splits += 1
+                if not cells or splits == _MOST_CELLS_OVER_LINES:
+                    break
+        looked_at.extendleft(reversed(taken))
+        return []
+
+
+def _as_table(rows: Sequence[list[str]], names: list[str]) -> pa.Table:
+    columns = []
+    for texts in zip(*rows, strict=True) if rows else [()] * len(names):
+        cells = pc.utf8_trim_whitespace(pa.array(texts, pa.string()))
+        cells = pc.replace_substring_regex(cells, f"^'({_FORMULA})", r"\1")
+        columns.append(pc.if_else(pc.equal(cells, ""), None, cells))
+    return pa.table(columns, [name or f"column_{place + 1}" for place, name in enumerate(names)])
 
 
 def _plain(name: str) -> str:
     return re.sub("[ -]", "_", name.lower())
-
-
-def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers: bool = False) -> pa.ChunkedArray:
-    """Whole numbers, numbers or true/false if every cell is that or stands for nothing; else the text as it is."""
-    lower = pc.utf8_lower(cells)
-    values = pc.if_else(pc.is_in(lower, pa.array(_NOTHING)), None, pc.replace_substring(lower, "\u2212", "-"))
-    if values.null_count == len(values):
-        return pa.chunked_array([pa.nulls(len(cells))]) if expect_numbers or cells.null_count == len(cells) else cells
-
-    def all_match(pattern: str) -> bool:
-        return bool(pc.all(pc.match_substring_regex(values, pattern)).as_py())
-
-    if all_match("^(true|false)$"):
-        return pc.equal(values, "true")
-    if all_match(_INTEGER):
-        try:
-            return pc.replace_substring(values, "+", "").cast(pa.int64())
-        except pa.ArrowInvalid:
-            return cells  # too long for 64 bits: an identifier
-    if all_match(_DECIMAL_POINT):
-        if all_match(_POINT_THOUSANDS) and not all_match(r"\."):
-            _question_points(name, values.filter(pc.match_substring(values, ".")), notes)
-        return values.cast(pa.float64())
-    if all_match(_DECIMAL_COMMA):
-        if all_match(_THOUSANDS):
-            example = values.filter(pc.match_substring(values, ","))[0]
-            raise PacklakeError(
-                f'In the column "{name}", the comma of {example} could mark decimals or thousands. '
-                "Save the numbers with a decimal point and without thousands separators."
-            )
-        return pc.replace_substring(values, ",", ".").cast(pa.float64())
-    numbers = pc.match_substring_regex(values, rf"{_DECIMAL_POINT}|{_DECIMAL_COMMA}")
-    odd = pc.invert(numbers if not pc.all(numbers).as_py() else pc.match_substring_regex(values, _DECIMAL_POINT))
-    example = cells.filter(odd)[0].as_py()
-    if expect_numbers:
-        raise PacklakeError(
-            f'The column "{name}" holds numbers in the lake, and {example!r} is not one. Mend that cell.'
-        )
-    if pc.mean(pc.match_substring_regex(values, r"^\W?[\d\s.,']+\W?$|" + _DECIMAL_POINT)).as_py() >= 0.5:
-        notes.append(f'The column "{name}" was kept as text, because {example!r} is not a plain number.')
-    return cells
-
-
-def _question_points(name: str, pointed: pa.ChunkedArray, notes: list[str]) -> None:
-    """Beside whole numbers, 1.234 may be a German 1234. 1.200 is no usual decimal there: it would be written 1.2."""
-    padded = pointed.filter(pc.ends_with(pointed, "0"))
-    if len(padded):
-        raise PacklakeError(
-            f'In the column "{name}", the point of {padded[0]} could mark decimals or thousands. '
-            "Save the numbers without thousands separators, or all with the same number of decimals."
-        )
-    notes.append(f'In the column "{name}", the point of {pointed[0]} was read as a decimal point.')

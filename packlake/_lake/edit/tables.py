@@ -29,7 +29,7 @@ class UserTable:
 
 def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
     """The `tables=` of a query. A plain list or set becomes a table with the one column `id`."""
-    from packlake._lake.edit.delimited import typed
+    from packlake._lake.edit.numbers import typed
 
     if tables is not None and not isinstance(tables, Mapping):
         raise PacklakeError('tables must be a dict of names and tables, such as {"ignored": ["photos/1.jpg"]}.')
@@ -125,12 +125,24 @@ def _from_records(records: list[Any]) -> UserTable:
 
 
 def _column(name: str, values: Iterable[Any]) -> pa.Array:
+    if isinstance(values, list) and {str} < set(map(type, values)) - {type(None)} <= {str, int, float}:
+        values = [_as_number(name, value, number) for number, value in enumerate(values, 1)]
     if isinstance(values, list) and {bool} < (kinds := set(map(type, values)) - {type(None)}) <= {bool, int, float}:
         raise BadSample(f'"{name}" must be a list of values of one type (it has {listed(k.__name__ for k in kinds)})')
     try:
         return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
     except (pa.ArrowException, TypeError, UnicodeError, OverflowError) as error:
         raise BadSample(f'"{name}" must be a list of values of one type ({error})') from None
+
+
+def _as_number(name: str, value: Any, row_number: int) -> Any:
+    """Among numbers, "5.5" is a number and "n/a" is null."""
+    from packlake._lake.edit.numbers import number_in
+
+    try:
+        return number_in(name, value) if isinstance(value, str) else value
+    except BadSample as error:
+        raise BadSample(f"in its row {row_number:,}, {error}") from None
 
 
 def _read_file(name: str, header_has: str | None, encoding: str | None) -> UserTable:

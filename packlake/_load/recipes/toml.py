@@ -13,7 +13,7 @@ from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
 from packlake._lake.store.storage import PathLike
-from packlake._media.text import decode_text
+from packlake._media.text import decode_text, without_encoding_advice
 
 MAX_BYTES = 4 << 20
 _BACKSLASHES = "Between double quotes a backslash is an escape: write a path with /, or put it in 'single quotes'."
@@ -30,17 +30,20 @@ _SLIPS = (
 )
 
 
-def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES, encoding: str | None = None) -> str:
+    """`encoding` is given by commands that have the option --encoding."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
             data = b"" if size > limit else file.read(size or MAX_BYTES + 1)
         if size > limit or (not size and len(data) > MAX_BYTES):
             raise BadSample(f"it is larger than {(limit if size else MAX_BYTES) >> 20:,} MiB")
-        return decode_text(data)
+        return decode_text(data, encoding)
     except (OSError, BadSample) as error:
         reason = str(getattr(error, "strerror", error))
-        raise PacklakeError(f"{path} cannot be read: {re.sub(r',? or name [^;]*--encoding', '', reason)}.") from None
+        raise PacklakeError(
+            f"{path} cannot be read: {reason if encoding else without_encoding_advice(reason)}."
+        ) from None
 
 
 def read_toml(path: PathLike) -> Table:

@@ -23,9 +23,17 @@ if TYPE_CHECKING:
 @click.option("--root", type=click.Path(path_type=Path), metavar="FOLDER", help="Where CONFIG's paths start.")
 @click.option("--fps", type=click.FloatRange(0.001, 1000), metavar="FPS", help="The model's rate, for source_fps.")
 @click.option("--overwrite", is_flag=True, help="Replace its recipe, and the lake's sources of the same names.")
+@click.option("--encoding", metavar="NAME", help="Of caption and metadata files. [default: UTF-8]")
 @threads_option
 def convert(
-    lake: str, config: Path, out: Path, root: Path | None, fps: float | None, overwrite: bool, threads: int | None
+    lake: str,
+    config: Path,
+    out: Path,
+    root: Path | None,
+    fps: float | None,
+    encoding: str | None,
+    overwrite: bool,
+    threads: int | None,
 ) -> None:
     """Ingest the files of a trainer's dataset CONFIG into LAKE, and write a recipe that gives the same samples.
 
@@ -41,13 +49,15 @@ def convert(
     import packlake
     from packlake._convert.conversion import Conversion
     from packlake._convert.sources import MEDIA_FIELD
+    from packlake._ingest.find.sources import RowsOfFolder
 
-    conversion = Conversion(config, root, fps)
+    conversion = Conversion(config, root, fps, encoding)
     _check_free(lake, out, conversion, overwrite)
     rejected = []
     for source in conversion.sources:
+        rows = RowsOfFolder(source.origin, source.records())
         report = packlake.ingest(
-            lake, source.records(), source=source.name, media=MEDIA_FIELD, key="key", prune=True, threads=threads
+            lake, rows, source=source.name, media=MEDIA_FIELD, key="key", prune=True, threads=threads
         )
         counts = (f"{getattr(report, what):,} {what}" for what in ("added", "updated", "unchanged", "pruned"))
         say(f"{source.name}, from {source.origin}: {', '.join(counts)}.")

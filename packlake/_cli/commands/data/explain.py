@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import os
 from collections import Counter
 from typing import Any
 
@@ -8,8 +7,8 @@ import click
 
 from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, make_dataset
 from packlake._cli.options import json_option
-from packlake._cli.output import csv_file, say, to_json
-from packlake._errors import PacklakeError, counted
+from packlake._cli.output import check_replaceable, csv_file, say, to_json
+from packlake._errors import counted
 
 _SHOWN = 3
 _HEADER = ("id", "reason", "part")
@@ -34,7 +33,7 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
       packlake explain lake --where "aesthetic >= 5" --buckets 1024
     """
     if listing:
-        _check_free(listing)
+        check_replaceable("--left-out", listing, _HEADER)
     ranks = {"rank": 0, "world_size": world_size} if world_size else {}
     dataset = make_dataset(source, flags, defaults=FIRST_LOOK, quiet=True, **ranks)
     from packlake._load.plan.left_out import UNSELECTED, left_out
@@ -57,11 +56,3 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
         say(f"{counted(counts.total(), 'row')} listed in {listing}.")
     elif any(count > _SHOWN for count in counts.values()):
         say("--left-out FILE.csv lists them all.")
-
-
-def _check_free(listing: str) -> None:
-    """An earlier listing may have been through a spreadsheet, which adds a byte order mark."""
-    if os.path.isfile(listing):
-        with open(listing, encoding="utf-8-sig", errors="replace") as file:
-            if file.readline(100) not in ("", ",".join(_HEADER) + "\n"):
-                raise PacklakeError(f"{listing} exists and is no earlier listing. Give --left-out another name.")

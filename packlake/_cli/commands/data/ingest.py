@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from packlake._cli.options import ray_option, threads_option
-from packlake._cli.output import csv_file, pairs, print_table, say, say_some, to_json
+from packlake._cli.output import check_replaceable, csv_file, pairs, print_table, say, say_some, to_json
 from packlake._errors import PacklakeError, counted, listed
 
 if TYPE_CHECKING:
     from packlake._ingest.report import IngestReport
 
+_REJECTED_HEADER = ("name", "reason")
 _FINDINGS = ("rejected", "remarks", "skipped")
 
 
@@ -21,6 +22,7 @@ _FINDINGS = ("rejected", "remarks", "skipped")
 @click.option("--attach", metavar="COLUMN=WHERE", multiple=True, help="Further files: a folder, or {stem}_mask.png.")
 @click.option("--rename", metavar="FIELD=COLUMN", multiple=True, help="Store a field under another name.")
 @click.option("--media", metavar="FIELD", help="The field or member with the media or its path. [default: found]")
+@click.option("--blob", metavar="FIELD", multiple=True, help="A further field whose paths are files to store.")
 @click.option("--key", metavar="FIELD", help="The field that names each sample, or a pattern: {shard}/{key}.")
 @click.option("--root", metavar="FOLDER", help="Where a manifest's paths start. [default: its own folder]")
 @click.option("--kohya/--no-kohya", default=True, help="Read a folder name such as 10_dog as repeats and class.")
@@ -59,6 +61,7 @@ def ingest(
     """
     import packlake
 
+    check_replaceable("--rejected", rejected, _REJECTED_HEADER)
     report = packlake.ingest(
         lake, sources, attach=pairs("--attach", attach), rename=pairs("--rename", rename), **options
     )
@@ -67,7 +70,7 @@ def ingest(
         click.echo(to_json(vars(report) | findings, indent=2))
     else:
         _print(report, options["dry_run"])
-    with csv_file(rejected, ("name", "reason")) as write:
+    with csv_file(rejected, _REJECTED_HEADER) as write:
         write(report.rejected)
     if not (report.added or report.updated or report.unchanged or report.deleted):
         raise PacklakeError("Nothing could be read.")
@@ -84,11 +87,11 @@ def _print(report: IngestReport, dry_run: bool) -> None:
     say_some("Rejected", [f"{name}: {reason}" for name, reason in report.rejected])
     say_some("Captions without media", report.captions_without_media)
     say_some("Taken in, with a remark", [f"{name}: {remark}" for name, remark in report.remarks])
-    if report.ignored:
-        kinds = (
-            f"{count:,} {'.' + ending if ending else 'without extension'}" for ending, count in report.ignored.items()
-        )
-        say(f"Other files, not read: {listed(kinds)}.")
+    skipped: dict[str, list[str]] = {}
+    for name, reason in report.skipped:
+        skipped.setdefault(reason, []).append(name)
+    for reason, names in skipped.items():
+        say(f"Skipped {counted(len(names), 'file')} ({reason}): {listed(names, 3)}")
     for note in report.notes:
         say(note)
     counts = [f"{getattr(report, what):,} {what}" for what in ("added", "updated", "unchanged")]

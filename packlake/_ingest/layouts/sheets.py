@@ -1,0 +1,106 @@
+"""CSV and TSV manifests, with or without a header. They are read twice: for the columns' types, and for the rows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+import pyarrow as pa
+
+from packlake._errors import BadSample, PacklakeError
+from packlake._ingest.find.items import CAPTION_NAMES, MEDIA_EXTENSIONS, plain_name, split_name
+from packlake._ingest.find.scan import Scan
+from packlake._ingest.layouts.records import PATH_NAMES, Row, fields_in
+from packlake._lake.edit.delimited import DELIMITERS, Header, cell_batches, find_header, split_rows
+from packlake._lake.edit.numbers import CellSurvey
+from packlake._lake.edit.tables import check_names
+
+_PATH_AND_REST = re.compile(rf'(?i)"?(.+?\.(?:{"|".join(MEDIA_EXTENSIONS)}))"?(?: +(.*))?')
+
+
+def begins_with_a_path(line: str) -> bool:
+    """True for a path with a label or a caption after it."""
+    return bool(re.match(rf'(?i).+?\.({"|".join(MEDIA_EXTENSIONS)})"?[ {DELIMITERS}]', line))
+
+
+class Sheet:
+    """Making it reads the whole file, and raises BadSample for whatever would spoil more than one row."""
+
+    def __init__(self, lines: Callable[[], Iterator[str | None]], scan: Scan) -> None:
+        self._lines, self._settings = lines, scan.settings
+        self._is_spaced = False
+        media = [plain_name(name) for name in fields_in(scan.settings.media or "")]
+        self._header = self._without_header() or find_header(lines(), media or PATH_NAMES)
+        self._names = [name or f"column_{place + 1}" for place, name in enumerate(self._header.names)]
+        check_names(self._names)
+        stay_text = {*PATH_NAMES, *CAPTION_NAMES, "key", *media, plain_name(scan.settings.key or "")}
+        stay_text |= {plain_name(name) for name, column in scan.settings.rename.items() if column.startswith("caption")}
+        self._surveys = {
+            name: CellSurvey(name)
+            for name in self._names
+            if plain_name(name) not in stay_text and not plain_name(name).startswith("caption")
+        }
+        self.count = 0
+        for numbers, table in self._batches():
+            self.count += len(numbers)
+            for name, survey in self._surveys.items():
+                survey.see(table[name])
+        notes: list[str] = []
+        try:
+            for survey in self._surveys.values():
+                survey.settle(notes)
+        except PacklakeError as error:
+            raise BadSample(str(error)[0].lower() + str(error)[1:].rstrip(".")) from None
+        for note in notes:
+            scan.report._note(note)
+        if not self._header.line:
+            self._name_columns()
+
+    def rows(self, path: str) -> Iterator[Row]:
+        for numbers, table in self._batches():
+            columns, faults = [], dict[int, str]()
+            for name in table.schema.names:
+                values, misfits = (
+                    self._surveys[name].converted(table[name]) if name in self._surveys else (table[name], {})
+                )
+                columns.append(values.to_pylist())
+                faults |= misfits
+            for place, (number, *values) in enumerate(zip(numbers, *columns, strict=True)):
+                fault = f"in line {number:,} of {path}, {faults[place]}" if place in faults else None
+                yield Row(f"{path}, line {number}", dict(zip(self._names, values, strict=True)), fault=fault)
+
+    def _batches(self) -> Iterator[tuple[list[int], pa.Table]]:
+        return cell_batches(map(_with_tab, self._lines()) if self._is_spaced else self._lines(), self._header)
+
+    def _without_header(self) -> Header | None:
+        """A file has no header if its first two rows both name a media file in the same column."""
+        head = [(line or "")[: 1 << 20] for line in islice(self._lines(), 30)]
+        for delimiter in ("\t", *DELIMITERS, " "):
+            self._is_spaced = delimiter == " "
+            lines, delimiter = (map(_with_tab, head), "\t") if self._is_spaced else (iter(head), delimiter)
+            rows = [cells for _, cells in islice(split_rows(lines, delimiter), 2)]
+            named = [{place for place, cell in enumerate(cells) if _is_one_path(cell)} for cells in rows]
+            if rows and len(rows[0]) > 1 and (places := set.intersection(*named)):
+                path_name = self._settings.media or "path"
+                return Header(delimiter, [path_name if n == min(places) else "" for n in range(len(rows[0]))], 0)
+        self._is_spaced = False
+        return None
+
+    def _name_columns(self) -> None:
+        """Without a header, the first column of whole numbers is the label and the first of text the caption."""
+        for new_name, kind in (("label", pa.int64()), ("caption", pa.string())):
+            names = [name for name in self._names if name in self._surveys and self._surveys[name].type == kind]
+            names = [name for name in names if name not in self._settings.rename]
+            if names and new_name not in self._settings.rename.values():
+                self._names[self._names.index(names[0])] = new_name
+
+
+def _is_one_path(cell: str) -> bool:
+    return split_name(cell.strip())[1] in MEDIA_EXTENSIONS and not begins_with_a_path(cell)
+
+
+def _with_tab(line: str | None) -> str | None:
+    """Put a tab between a path, which may have spaces, and the label or caption that follows it after a space."""
+    found = _PATH_AND_REST.fullmatch(line.strip()) if line else None
+    return f"{found[1]}\t{(found[2] or '').replace(chr(9), ' ')}" if found else line
