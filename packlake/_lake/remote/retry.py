@@ -103,11 +103,16 @@ def from_disk(path: str, request: Callable[[], T]) -> T:
         try:
             return request()
         except OSError as error:
-            if error.errno not in _DISK_FAULTS:
+            if not is_disk_fault(error):
                 raise
             raise TryAgain(f"{path}: {error.strerror}") from None
 
     return retrying("a disk or mount", attempt)
+
+
+def is_disk_fault(error: BaseException) -> bool:
+    """Whether an error of a local file operation tells of the disk, the mount or the machine, and not of the file."""
+    return isinstance(error, OSError) and error.errno in _DISK_FAULTS
 
 
 class RequestThreads(ThreadPoolExecutor):
