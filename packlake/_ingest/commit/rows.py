@@ -140,7 +140,8 @@ def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: Outcome) -> 
 def _updated(edit: Edit, old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Return the whole row with its changes. What was computed from the old media goes with that media."""
     row = dict(old)
-    if old["hash"] != changes.get("hash", old["hash"]):
+    # The same bytes are other media once they are taken as an animation, or turned upright.
+    if any(old[name] != changes.get(name, old[name]) for name in ("hash", "kind", "width", "height")):
         row |= dict.fromkeys(column.name for column in edit.schema if has_mark(column, COMPUTED))
     row |= changes
     # A video that an earlier run attached stays, and so must its frame index.
