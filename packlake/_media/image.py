@@ -19,10 +19,11 @@ from packlake._media.plugins import FORMATS, check_size, open_image, orientation
 from packlake._media.resample import Pixels, resample
 from packlake._plan.crop import Crop
 
-# A JPEG is decoded at 1/8, 1/4 or 1/2 if it is at least so many times as large as the resized picture. At 1/8 each
-# block is just its mean, which turns fine patterns into false ones unless the resize has a halving left to do.
-JPEG_SHRINKS = ((8, 16), (4, 4), (2, 2))
-_COARSE_JPEG_SHRINKS = ((8, 8), (4, 4), (2, 2))
+# A JPEG is decoded at 1/8, 1/4 or 1/2 if it is at least so many times as large as the resized picture. The decoder
+# only averages squares of pixels, which turns fine patterns into false broad ones, so the resize must have enough left
+# to do to smooth those away. A halving needs no such room: it mistakes only patterns of under four pixels, and faintly.
+JPEG_SHRINKS = ((8, 20), (4, 6.5), (2, 2))
+COARSE_JPEG_SHRINKS = ((8, 8), (4, 4), (2, 2))
 # Larger pictures than this take a gigabyte or so each, so the threads of a process take turns with them.
 _HUGE_PIXELS = 100_000_000
 _huge_turn = [threading.RLock()]
@@ -195,7 +196,7 @@ def jpeg_shrink(header: jpeg.Header, crop: Crop | None, *, coarse: bool = False)
     width, height = displayed_size(header.width, header.height, header.orientation)
     most = min(width, height) / 8  # below eight pixels, different scales round to the same size
     room = min(width / crop.resized_width, height / crop.resized_height) if crop else width
-    for shrink, least_room in _COARSE_JPEG_SHRINKS if coarse else JPEG_SHRINKS:
+    for shrink, least_room in COARSE_JPEG_SHRINKS if coarse else JPEG_SHRINKS:
         if room >= least_room and shrink <= most:
             return shrink
     return 1

@@ -6,6 +6,7 @@ import re
 import struct
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from packlake._media.resample import Span
@@ -52,13 +53,14 @@ def xmp_orientation(xmp: bytes) -> int:
     return int(found[1]) if found else 0
 
 
-def has_swapped_ratio(size: tuple[int, int], target: tuple[int, int]) -> bool:
-    """Whether a picture of `size` has the ratio of `target`, to a pixel, only when it is turned by a quarter."""
+def has_swapped_ratio(size: tuple[Any, Any], target: tuple[Any, Any]) -> Any:
+    """Whether a picture of `size` has the ratio of `target`, to a pixel, only when it is turned by a quarter.
 
-    def fits(width: int, height: int) -> bool:
-        return abs(width * target[1] - height * target[0]) <= max(*size, *target)
-
-    return fits(*size[::-1]) and not fits(*size)
+    The widths and heights are numbers, or arrays of them.
+    """
+    slack = np.max([*size, *target], axis=0)
+    upright, turned = (abs(width * target[1] - height * target[0]) for width, height in (size, size[::-1]))
+    return (turned <= slack) & (upright > slack)
 
 
 def displayed_size(width: int, height: int, orientation: int) -> tuple[int, int]:

@@ -11,6 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 from packlake._errors import BadSample
 from packlake._media import png
 from packlake._media.image import decode_image, probe_image
+from packlake._media.revisions import is_decoded_finer
 from packlake._plan.crop import cover
 
 FAULTS = ROOT / "tests/data/faults"
@@ -179,9 +180,23 @@ def test_real_orientations_and_profiles(data_dir):
         assert psnr(whole(path.read_bytes()), displayed(path.read_bytes())) > 45, path.name
 
 
-def test_fine_stripes_do_not_turn_into_broad_ones():
-    data, crop = (FAULTS / "jpeg_scaled_decode/stripes.jpg").read_bytes(), cover((256, 256), 32, 32)
-    assert psnr(decode_image(data, crop), reference(displayed(data), crop)) > 40
+def test_fine_stripes_do_not_turn_into_broad_ones_at_any_size():
+    data = (FAULTS / "jpeg_scaled_decode/stripes.jpg").read_bytes()
+    shown = displayed(data)
+    for side in range(1, 131):
+        crop = cover((256, 256), side, side)
+        assert psnr(decode_image(data, crop), reference(shown, crop)) > 33, side
+
+
+def test_metadata_tells_which_crops_differ_from_a_coarse_decode():
+    for size in ((256, 192), (60, 60)):
+        data = encoded(Image.effect_noise(size, 60))
+        crops = [cover(size, side, side) for side in range(3, 73)]
+        facts = np.array([("jpeg", *size)] * 70, [("format", object), ("width", int), ("height", int)])
+        differ = [(decode_image(data, c) != decode_image(data, c, preview=True)).any() for c in crops]
+        assert is_decoded_finer(facts, np.array(crops)).tolist() == differ and any(differ)
+        facts["format"] = "png"
+        assert not is_decoded_finer(facts, np.array(crops)).any()
 
 
 @pytest.mark.parametrize("name", ["xmp.jpg", "xmp.png", "exif_as_text.png"])

@@ -1,0 +1,41 @@
+"""Which still pictures decode to other pixels than in the first release, judged from their metadata alone.
+
+Whatever is computed from pixels and stored must be keyed on this, so that it is computed again for just those pictures.
+Videos have `video.pixel_revision`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._media.image import COARSE_JPEG_SHRINKS, JPEG_SHRINKS
+from packlake._media.orientation import has_swapped_ratio
+
+Facts = NDArray[Any]
+"""Records with a picture's `kind`, `format`, `width` and `height`, such as locators."""
+
+
+def is_decoded_finer(pictures: Facts, crops: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Say which pictures are JPEGs that the first release decoded at a smaller scale, each for its crop.
+
+    A folder of frames counts as a JPEG, since its metadata does not name the format of its frames.
+    """
+    widths, heights = pictures["width"], pictures["height"]
+    room = np.minimum(widths / crops[:, 0].clip(min=1), heights / crops[:, 1].clip(min=1))
+    most = np.minimum(widths, heights) / 8
+
+    def shrinks(table: tuple[tuple[int, float], ...]) -> NDArray[np.int64]:
+        return np.max([shrink * ((room >= least) & (shrink <= most)) for shrink, least in table], axis=0)
+
+    is_jpeg = (pictures["format"] == "jpeg") | (pictures["format"] == "frames")
+    changed: NDArray[np.bool_] = is_jpeg & (shrinks(JPEG_SHRINKS) != shrinks(COARSE_JPEG_SHRINKS))
+    return changed
+
+
+def may_be_turned(attached: Facts, photos: Facts) -> NDArray[np.bool_]:
+    """Say which attached pictures may have been drawn on the stored pixels of a photo that its tag turns."""
+    are_stills: NDArray[np.bool_] = (attached["kind"] == "image") & (photos["kind"] == "image")
+    return are_stills & has_swapped_ratio((attached["width"], attached["height"]), (photos["width"], photos["height"]))
