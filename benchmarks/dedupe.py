@@ -18,7 +18,8 @@ import packlake
 from packlake._derive.dedupe import dedupe
 from packlake._derive.measure import measure, sketch_column
 from packlake._lake.edit.computed import computed_field, receipt_column, receipts
-from packlake._lake.index.commits import Index, create_lake
+from packlake._lake.index.commits import Index
+from packlake._lake.index.creating import create_lake
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import REVISION, SKETCH_BYTES
 

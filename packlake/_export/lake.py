@@ -12,7 +12,8 @@ import pyarrow as pa
 from packlake._export.files import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
 from packlake._lake import schema as rules
-from packlake._lake.index.commits import Edit, Index, create_lake
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.creating import create_lake
 from packlake._lake.index.snapshot import log_name
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import Blob, PackWriter

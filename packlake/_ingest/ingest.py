@@ -20,7 +20,7 @@ from packlake._ingest.find.items import Settings
 from packlake._ingest.find.sources import Input, Sources, are_paths, gathered
 from packlake._ingest.report import IngestReport
 from packlake._ingest.run import Run
-from packlake._lake.index.commits import check_usable
+from packlake._lake.index.creating import check_usable
 from packlake._lake.schema import clean_name, user_column
 from packlake._lake.store import cache
 from packlake._lake.store.storage import PathLike, Storage

@@ -17,7 +17,8 @@ import packlake
 from packlake import Buckets, Captions, Clips, Dataset, Loader, PacklakeError
 from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.table import SCHEMA
-from packlake._lake.index.commits import Index, create_table
+from packlake._lake.index.commits import Index
+from packlake._lake.index.creating import create_table
 from packlake._load.caches.keys import PixelKeys, text_key
 from packlake._plan.captions import draw_caption
 from packlake._plan.crop import Crop

@@ -20,7 +20,8 @@ from packlake._ingest.commit.rows import Outcome, RowWriter
 from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
 from packlake._lake.index.arrays import take_rows
-from packlake._lake.index.commits import Edit, Index, create_lake
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.creating import create_lake
 from packlake._lake.index.snapshot import is_lake
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import PACK_BYTES

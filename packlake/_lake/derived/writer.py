@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import SCHEMA, Revision, folder_of, name_of, remove_entries, revisions_in
-from packlake._lake.index.commits import Edit, Index, create_table
+from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.creating import create_table
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot, has_table
 from packlake._lake.store.packs import SealedPack

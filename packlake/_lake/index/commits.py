@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import json
-import os
 import random
-import re
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, Schema
+from deltalake import CommitProperties, PostCommitHookProperties, Schema
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
-from packlake._errors import PacklakeError, StorageFailure
+from packlake._errors import PacklakeError
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.checksums import new_name
+from packlake._lake.index.durable import explain_panic, last_checkpoint, sync_commit, write_commit
 from packlake._lake.index.engines import why_unwritable
 from packlake._lake.index.files import encode, read_index_file
 from packlake._lake.index.log import (
@@ -35,73 +33,11 @@ from packlake._lake.index.log import (
     table_in_words,
 )
 from packlake._lake.index.merging import due_for_merging
-from packlake._lake.index.snapshot import (
-    MIN_READER,
-    MIN_WRITER,
-    Snapshot,
-    check_format,
-    has_table,
-    is_lake,
-    is_panic,
-    open_table,
-    replay,
-    snapshot_of,
-)
-from packlake._lake.remote.retry import TryAgain
-from packlake._lake.schema import FORMAT_VERSION, SCHEMA
-from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
+from packlake._lake.index.opening import open_table, replay
+from packlake._lake.index.snapshot import MIN_WRITER, Snapshot, check_format, snapshot_of
+from packlake._lake.store.storage import Storage
 
 _ATTEMPTS = 100
-_VERSION_TAKEN = re.compile(r"already exists|Invalid table version|Failed to commit transaction: \d")
-_CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
-
-
-def check_usable(storage: Storage) -> None:
-    """Refuse a path that is neither a lake nor free to become one."""
-    if is_lake(storage):
-        return
-    if os.path.isfile(storage.root):
-        raise PacklakeError(f"{storage.root} is a file, not a lake. The lake comes first: packlake ingest LAKE SOURCE")
-    names = set(storage.names()) - _CLUTTER
-    inside = [name for name in storage.names("index") if not f"index/{name}".startswith(PROBE_PREFIX)]
-    unborn = names <= {"index"} and set(inside) <= {"_delta_log"}
-    if not unborn and not is_lake(storage):
-        raise PacklakeError(
-            f"{storage.root} is not a lake and is not empty, so it was left alone. "
-            "The lake comes first (packlake ingest LAKE SOURCE), and a new one needs a new or empty folder."
-        )
-
-
-def create_lake(storage: Storage) -> None:
-    check_usable(storage)
-    create_table(storage, INDEX, SCHEMA)
-    if not storage.is_remote:
-        with suppress(OSError):  # the folder around the lake need not be ours to open
-            sync_path(os.path.dirname(storage.root))
-
-
-def create_table(storage: Storage, folder: str, schema: pa.Schema) -> None:
-    properties = {
-        MIN_READER: str(FORMAT_VERSION),
-        MIN_WRITER: str(FORMAT_VERSION),
-        "delta.enableExpiredLogCleanup": "false",  # the clean-up would take old versions with it
-    }
-    storage.check_commits()
-    create = partial(
-        DeltaTable.create,
-        storage.path(folder),
-        schema,
-        configuration=properties,
-        storage_options=storage.delta_options(),
-        raise_if_key_not_exists=False,
-        commit_properties=CommitProperties(max_commit_retries=0),
-    )
-    try:
-        _write_commit(storage, create, partial(has_table, storage, folder))  # another writer's table is as good
-    except BaseException as error:
-        _explain_panic(error)
-        raise
-    _sync_commit(storage, folder, 0)
 
 
 class Edit:
@@ -177,7 +113,7 @@ class Index:
             self._options = storage.delta_options()
             self._open()
         except BaseException as error:
-            _explain_panic(error)
+            explain_panic(error)
             raise
 
     def refresh(self) -> None:
@@ -236,7 +172,7 @@ class Index:
             self.snapshot = self._read()
         except UnreadableLog as failure:
             replay(self._storage, None, self._folder, snapshot_of, failure)  # proves that no checkpoint is needed
-            for name in (_last_checkpoint(self._folder), *list_log(self._storage, self._folder).checkpoints):
+            for name in (last_checkpoint(self._folder), *list_log(self._storage, self._folder).checkpoints):
                 self._storage.delete(name)
             self._table = open_table(self._storage, None, self._folder)
             self.snapshot = self._read()
@@ -296,11 +232,11 @@ class Index:
             commit_properties=CommitProperties(max_commit_retries=0, custom_metadata=metadata),
             post_commithook_properties=PostCommitHookProperties(cleanup_expired_logs=False),
         )
-        went_well = _write_commit(self._storage, write, partial(self._storage.stat, log_name(version, self._folder)))
+        went_well = write_commit(self._storage, write, partial(self._storage.stat, log_name(version, self._folder)))
         # An error may have come after the commit itself: from a lost reply, or from writing a checkpoint.
         if not went_well and read_commit(self._storage, version, self._folder).token != token:
             return False
-        _sync_commit(self._storage, self._folder, version)
+        sync_commit(self._storage, self._folder, version)
         return True
 
 
@@ -312,56 +248,8 @@ class _Step(NamedTuple):
     state: str | None = None
 
 
-def _write_commit(storage: Storage, write: Callable[[], object], is_taken: Callable[[], object]) -> bool:
-    """Call `write` until its version exists. Return False if it failed, so that the version may be another writer's."""
-
-    def attempt() -> bool:
-        try:
-            write()
-        except (DeltaError, OSError) as error:
-            if is_taken():
-                return False
-            if storage.is_remote and _VERSION_TAKEN.search(str(error)):
-                raise TryAgain("a commit met a conflict (409), yet no other writer has made one") from None
-            raise
-        return True
-
-    try:
-        return storage.ask_delta(attempt)
-    except (DeltaError, OSError) as error:
-        raise _cannot_commit(storage, error) from None
-
-
-def _last_checkpoint(folder: str) -> str:
-    return f"{folder}/_delta_log/_last_checkpoint"
-
-
 def _rewrite_if_reshaped(edit: Edit) -> None:
     """Delta wants every file in the table's types, so widening or dropping a column rewrites them all."""
     types = {field.name: field.type for field in edit.schema}
     if not edit.is_empty and any(types.get(field.name) != field.type for field in edit.snapshot.schema):
         edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed])
-
-
-def _sync_commit(storage: Storage, folder: str, version: int) -> None:
-    """With the checkpoint that Delta writes now and then: an empty one after a power cut would hide the lake."""
-    if not storage.is_remote:
-        checkpoint = log_name(version, folder).replace(".json", ".checkpoint.parquet")
-        for name in (checkpoint, _last_checkpoint(folder)) if storage.stat(checkpoint) else ():
-            storage.sync(name)
-        storage.sync(log_name(version, folder))
-
-
-def _cannot_commit(storage: Storage, error: BaseException) -> StorageFailure:
-    return StorageFailure(
-        f"Cannot commit to the lake {storage.root}: {storage.redact(error)}. "
-        "What was committed is safe; mend the cause and run this again."
-    )
-
-
-def _explain_panic(error: BaseException) -> None:
-    if is_panic(error):
-        raise PacklakeError(
-            "Delta Lake cannot write in a process that was forked after its parent had opened a lake. "
-            'Write from the parent, or start the process with the "spawn" method.'
-        ) from error

@@ -23,7 +23,6 @@ from packlake._lake.index.log import (
     MEND,
     Commit,
     UnreadableLog,
-    check_log,
     commits_back_from,
     list_log,
     log_name,
@@ -32,6 +31,7 @@ from packlake._lake.index.log import (
     table_in_words,
     unreadable_index,
 )
+from packlake._lake.index.opening import LOG_REMEDY, is_panic, open_table, replay
 from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.remote.secrets import dumps_for_worker
 from packlake._lake.schema import FORMAT_VERSION
@@ -47,7 +47,6 @@ _Reading = Callable[[Storage, "DeltaTable", str], "Snapshot"]
 MIN_READER, MIN_WRITER = "packlake.minReaderVersion", "packlake.minWriterVersion"
 VACUUM_CUTOFF, OLDEST_VERSION, TAGS = "packlake.vacuumCutoff", "packlake.oldestVersion", "packlake.tags"
 
-_LOG_REMEDY = "Restore its folder _delta_log from a copy."
 _DOWNLOADS, _DOWNLOAD_BYTES = 8, 16 << 20
 
 _forked_after_delta = False
@@ -213,49 +212,6 @@ def _through_log(storage: Storage, version: int | None, folder: str, read: _Read
         return replay(storage, version, folder, read, failure)
 
 
-def replay(storage: Storage, version: int | None, folder: str, read: _Reading, failure: UnreadableLog) -> Snapshot:
-    """Read a version from the commits alone, after `failure` with the checkpoints, which only repeat the commits.
-
-    It returns only if every commit is there. Otherwise its error names the file at fault, if that can be told.
-    """
-    from deltalake import DeltaTable
-    from deltalake.exceptions import DeltaError
-
-    log = list_log(storage, folder)
-    last = max([0, *log.commits, *log.checkpoints.values()]) if version is None else version
-    checkpoints = sorted(name for name, number in log.checkpoints.items() if number <= last)
-    if checkpoints and log.commits[:1] != [0]:
-        check_log(storage, last, folder, log.checkpoints[checkpoints[-1]] + 1)
-        raise UnreadableLog(f"{failure} Its checkpoint {checkpoints[-1]} may be damaged: restore that from a copy.")
-    if log.commits[:1] > [last]:
-        raise UnreadableLog(f"{table_in_words(storage, folder)} has lost version {last} to Delta's log clean-up.")
-    check_log(storage, last, folder, 0)
-    with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as copy:
-        Path(copy, "_delta_log").mkdir()
-        for number in range(last + 1):
-            Path(copy + log_name(number, "")).write_bytes(storage.read(log_name(number, folder)))
-        try:
-            return read(storage, DeltaTable(copy), folder)
-        except DeltaError:
-            raise UnreadableLog(f"{str(failure).rstrip('.')}. {_LOG_REMEDY}") from None
-
-
-def is_panic(error: BaseException) -> bool:
-    """deltalake panics in a child that was forked after its parent had used it. A panic is no `Exception`."""
-    return type(error).__name__ == "PanicException"
-
-
-def open_table(storage: Storage, version: int | None = None, folder: str = INDEX) -> DeltaTable:
-    from deltalake import DeltaTable
-
-    try:
-        return storage.ask_delta(partial(DeltaTable, storage.path(folder), version, storage.delta_options()))
-    except PacklakeError:
-        raise
-    except Exception as error:
-        raise unreadable_index(storage, error, folder) from None
-
-
 def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Snapshot:
     """Return the version that `table` is at, unless its log is damaged or packlake would misread it."""
     snapshot = _as_logged(storage, table, folder)
@@ -271,7 +227,7 @@ def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Sna
         entry = cache.entry("rows of other engines", snapshot.table_id, sorted(snapshot.files))
         reason = cache.fill(entry, lambda _: {"reason": engines.why_not_samples(snapshot.paths)})["reason"]
     if reason and is_vouched_for:  # so it was not like this
-        raise unreadable_index(storage, f"its log is damaged, for it {reason}. {_LOG_REMEDY}", folder)
+        raise unreadable_index(storage, f"its log is damaged, for it {reason}. {LOG_REMEDY}", folder)
     if reason:
         remedy = "Undo that with the program that did it."
         if ours and later:
@@ -317,7 +273,7 @@ def _last_commit_of_ours(snapshot: Snapshot) -> tuple[Commit | None, list[Commit
     newest = read_commit(storage, snapshot.version, folder)
     if newest.state:
         if newest.state != state_digest(snapshot.sizes, snapshot.schema.names, snapshot.properties):
-            reason = f"its log no longer gives what version {newest.version} held. {_LOG_REMEDY}"
+            reason = f"its log no longer gives what version {newest.version} held. {LOG_REMEDY}"
             raise unreadable_index(storage, reason, folder)
         return newest, []
     log = list_log(storage, folder)
