@@ -11,6 +11,7 @@ also writes its name into an owner file, and one that finds another name there s
 from __future__ import annotations
 
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -89,13 +90,15 @@ class _Destination:
     def _check_contents(self, *, may_replace: bool = False) -> None:
         """Refuse a folder with a file that no export has listed, or with an export that may not be replaced."""
         url, earlier = self._folder.url, _listing(self._folder)
-        found = self._folder.sizes()
+        found = self._folder.stats()
         interrupted = [_listing(draft) or {} for draft in self._other_drafts(found, f"{_DRAFTS}/")]
         known = {pair for files in (earlier or {}, *interrupted) for pair in files.items()}
+        # The listing is an export's last file, so a later one has been edited, even if it has kept its size.
+        ended_ns = found[_LISTING].modified_ns if earlier and _LISTING in found else math.inf
         others = sorted(
             name
-            for name, size in found.items()
-            if (name, size) not in known
+            for name, stat in found.items()
+            if ((name, stat.size) not in known or stat.modified_ns > ended_ns)
             and not name.startswith(f"{_DRAFTS}/")
             and name.rpartition("/")[2] not in _LITTER
             and name != _LISTING

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import Any, NamedTuple
 
 from packlake._errors import PacklakeError, check_choice, check_flag
@@ -41,7 +42,7 @@ def export(
         selection: what `Lake.select` gives, or a whole lake.
         destination: a new or empty folder.
         to: "lake", "parquet", "webdataset" or "folder". The last three make one subfolder per source.
-        overwrite: replace an earlier export in `destination`. No other folder is ever emptied.
+        overwrite: replace an earlier export in `destination`. No other file is ever deleted.
         storage_options: for a destination in object storage.
         progress: show a progress bar; by default only on a terminal.
     """
@@ -54,6 +55,7 @@ def export(
         raise PacklakeError(f"There is nothing to export. {chosen._why_empty()}")
     with progress_bar("Exporting", lambda: len(chosen), progress) as advance:
         samples = Samples(chosen, advance)
-        with staged(destination, storage_options, overwrite=overwrite, keep=samples.places()) as folder:
+        keep = chain([samples.snapshot.storage.root], samples.linked_files() if overwrite else ())
+        with staged(destination, storage_options, overwrite=overwrite, keep=keep) as folder:
             _WRITERS[to](samples, folder)
     return ExportReport(len(chosen), samples.bytes_read)

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
-from packlake._lake.store.storage import is_local
+from packlake._lake.store.storage import Stat, is_local, stat_of
 
 
 @dataclass(frozen=True)
@@ -48,24 +48,29 @@ class Folder:
             return None
 
     def sizes(self) -> dict[str, int]:
-        """Return the size of every file at any depth, by name. A link counts as a file."""
+        """Return the size of every file at any depth, by name."""
+        return {name: stat.size for name, stat in self.stats().items()}
+
+    def stats(self) -> dict[str, Stat]:
+        """Return the size of every file at any depth and when it was written, by name. A link counts as a file."""
         if not is_local(self.filesystem):
             self.filesystem.invalidate_cache()
             found = self.filesystem.find(self.root, detail=True).items()
             return {
-                path.removeprefix(f"{self.root}/"): info["size"]
+                path.removeprefix(f"{self.root}/"): stat_of(info)
                 for path, info in found
                 if info["type"] == "file" and not path.endswith("/")  # some tools store a folder as an object
             }
-        sizes: dict[str, int] = {}
+        stats: dict[str, Stat] = {}
         with suppress(FileNotFoundError), os.scandir(self.root) as entries:
             for entry in entries:
                 if not entry.is_dir(follow_symlinks=False):
                     with suppress(FileNotFoundError):
-                        sizes[entry.name] = entry.stat(follow_symlinks=False).st_size
+                        stat = entry.stat(follow_symlinks=False)
+                        stats[entry.name] = Stat(stat.st_size, stat.st_mtime_ns)
                 elif entry.name != "lost+found":  # at the top of a mounted disk, and only root may open it
-                    sizes |= {f"{entry.name}/{name}": size for name, size in self.below(entry.name).sizes().items()}
-        return sizes
+                    stats |= {f"{entry.name}/{name}": stat for name, stat in self.below(entry.name).stats().items()}
+        return stats
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

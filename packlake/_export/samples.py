@@ -17,6 +17,7 @@ from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, visible
 from packlake._lake.selection import Selection
 from packlake._lake.store.blobs import Locator, read_blob
+from packlake._lake.upkeep.references import connect_table, references_sql
 
 SHARD_BYTES = 256 << 20
 SHARD_ROWS = 10_000
@@ -78,11 +79,12 @@ class Samples:
             found.update(pc.unique(locators.drop_null().field(field)).to_pylist())
         return found
 
-    def places(self) -> Iterator[str]:
-        """The lake, and the linked files that these rows need."""
-        yield self.snapshot.storage.root
-        for column in ("media", *self.blob_columns):
-            yield from (pack for pack in self.distinct(column, "pack") if "://" in pack)
+    def linked_files(self) -> Iterator[str]:
+        """Yield the files outside the lake that it links to, also for rows that are not exported."""
+        with connect_table(self.snapshot) as db:
+            linked = f"SELECT DISTINCT pack FROM ({references_sql(self.snapshot.schema)}) WHERE contains(pack, '://')"
+            packs = db.sql(linked).to_arrow_table()["pack"]
+        yield from (pack.as_py() for pack in packs)
 
     def read(self, source: str | None = None) -> Iterator[Sample]:
         """In the selection's order, a little ahead of the writer."""

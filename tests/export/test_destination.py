@@ -2,7 +2,9 @@
 
 import itertools
 import json
+import os
 import shutil
+import time
 import uuid
 from functools import partial
 
@@ -164,6 +166,16 @@ def test_a_file_that_no_export_wrote_stops_an_overwrite(tmp_path, name, meanwhil
     with pytest.raises(PacklakeError, match="left alone") as refusal:
         place.export(NEW, overwrite=True, then=add)
     assert name in str(refusal.value) and place.files() == OLD | {name: b"my own"}
+
+
+def test_an_edit_that_keeps_the_size_stops_an_overwrite(tmp_path):
+    place = Place(tmp_path)
+    place.export(OLD)
+    write(place.root, {"a/0": b"odd"})
+    os.utime(f"{place.root}/a/0", (time.time() + 1,) * 2)  # the disk's clock may not have moved yet
+    with pytest.raises(PacklakeError, match=r"changed since \(a/0\)"):
+        place.export(NEW, overwrite=True)
+    assert place.files() == OLD | {"a/0": b"odd"}
 
 
 def test_links_and_listings_do_not_lead_out_of_the_folder(tmp_path):

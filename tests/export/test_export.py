@@ -143,6 +143,14 @@ def test_nothing_is_overwritten_unasked(cli, tmp_path):
     assert sorted(tmp_path.rglob("*")) == before
 
 
+def test_an_export_that_other_rows_link_to_is_not_replaced(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1})
+    packlake.export(lake, tmp_path / "out", to="webdataset")
+    packlake.ingest(tmp_path / "lake", tmp_path / "out/in", source="linked", link=True)
+    with pytest.raises(packlake.PacklakeError, match="which the lake needs"):
+        packlake.export(lake.select("source = 'in'"), tmp_path / "out", to="parquet", overwrite=True)
+
+
 @pytest.mark.parametrize("to", LAYOUTS)
 def test_a_failed_export_leaves_nothing(tmp_path, to):
     lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2})

@@ -118,7 +118,7 @@ class Storage:
             info = self.filesystem.with_patience(_FIRST_PATIENCE_SECONDS if first else None).info(self.path(name))
         except FileNotFoundError:
             return None
-        return _stat_of(info) if info["type"] == "file" else None
+        return stat_of(info) if info["type"] == "file" else None
 
     def names(self, folder: str = "") -> list[str]:
         """What a folder holds; nothing if it does not exist."""
@@ -134,7 +134,7 @@ class Storage:
         top = self.filesystem._strip_protocol(self.root).rstrip("/") + "/"
         if self.is_remote:
             found = self.ask(partial(self.filesystem.find, self.path(folder), detail=True))
-            return {path.removeprefix(top): _stat_of(info) for path, info in found.items() if info["type"] == "file"}
+            return {path.removeprefix(top): stat_of(info) for path, info in found.items() if info["type"] == "file"}
         names = (path.replace(os.sep, "/").removeprefix(top) for path in files_below(self.path(folder)))
         return {name: stat for name in names if (stat := self.stat(name))}
 
@@ -241,7 +241,7 @@ def sync_path(path: str) -> None:
         os.close(descriptor)
 
 
-def _stat_of(info: Mapping[str, Any]) -> Stat:
+def stat_of(info: Mapping[str, Any]) -> Stat:
     """Each store has its own word for the time. A file without one never counts as old."""
     moment = next(filter(None, map(info.get, ("LastModified", "mtime", "last_modified"))), None)
     seconds = moment.timestamp() if isinstance(moment, datetime) else 2**33
