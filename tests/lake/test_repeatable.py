@@ -1,6 +1,7 @@
 """A selection gives the same rows whatever the machine, and however the index is cut into files."""
 
 import hashlib
+import shutil
 
 import duckdb
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow as pa
 import pytest
 from fixtures import lake_of
 
+import packlake
 from packlake._lake.index.commits import Index
 from packlake._lake.sql import engine, repeatable, syntax
 
@@ -74,6 +76,15 @@ def test_ties_come_out_alike(lakes, monkeypatch, sql):
             db.register("samples", lakes[0].select().to_polars().to_arrow())
             expected = db.sql(sql if sql.startswith("SELECT") else f"SELECT id FROM samples WHERE {sql}").fetchall()
         assert results[1]["id"].to_list() == sorted(row[0] for row in expected)
+
+
+@pytest.mark.parametrize("sql", ["FROM samples ORDER BY score LIMIT 7", IN_ID_ORDER[0], SETTLED_SOMEHOW[5]])
+def test_delete_and_annotate_choose_the_rows_that_select_shows(lakes, tmp_path, sql):
+    lake = packlake.open(shutil.copytree(lakes[1]._storage.root, tmp_path / "lake"))
+    shown = lake.select(sql).to_polars()["id"].to_list()
+    lake.annotate(set={"marked": "true"}, where=sql)
+    assert lake.select("marked").to_polars()["id"].to_list() == shown
+    assert lake.delete(sql).deleted == len(shown) and not len(lake.select("marked"))
 
 
 def test_a_limit_takes_the_first_rows_of_a_sorted_subquery(photos):

@@ -17,6 +17,7 @@ from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, guarded, quote
+from packlake._lake.sql.repeatable import ties_can_choose_rows, with_ties_settled
 from packlake._lake.sql.syntax import as_statement, output_columns, parse
 from packlake._lake.store.storage import Storage
 
@@ -139,12 +140,15 @@ def _without_stray_frame_indexes(table: pa.Table) -> pa.Table:
 
 
 def _condition(db: Connection, where: object) -> str:
-    """A condition, or a whole SELECT of ids, as a condition that can only read."""
+    """Return a condition, or a whole SELECT of ids, as a condition that keeps the rows that `Lake.select` gives."""
     if not isinstance(where, str) or not where.strip():
         raise PacklakeError(f'where must be SQL such as "score < 4", not {where!r}. For every sample, use "true".')
     statement = as_statement(db, where)
-    if "id" not in map(str.lower, output_columns(db, parse(db, statement))):
+    tree = parse(db, statement)
+    if "id" not in map(str.lower, output_columns(db, tree)):
         raise PacklakeError("A SELECT that chooses samples needs the id column: start it with SELECT * or SELECT id.")
+    if ties_can_choose_rows(tree):
+        statement = with_ties_settled(db, tree)
     return f"id IN (SELECT id FROM {guarded(statement)})"
 
 

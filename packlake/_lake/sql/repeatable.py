@@ -38,8 +38,13 @@ _MEMORY_MB, _MEMORY_BYTES_PER_ROW = 2000, 1000
 
 
 def repeatable_sql(db: Connection, tree: Node, *, keep_memory_limit: bool = False) -> str:
-    """Return the statement with its rows in a total order, and prepare the connection to run it alike everywhere."""
+    """As `with_ties_settled`, for a statement that uses neither chance nor the clock. Others are refused."""
     _refuse_unstable(tree)
+    return with_ties_settled(db, tree, keep_memory_limit=keep_memory_limit)
+
+
+def with_ties_settled(db: Connection, tree: Node, *, keep_memory_limit: bool = False) -> str:
+    """Return the statement with its rows in a total order, and prepare the connection to run it alike everywhere."""
     row_by_row = _is_row_by_row(tree)
     sql = to_sql(db, sort_by_id(db, tree))
     if not row_by_row:
@@ -92,12 +97,19 @@ def is_plain_filter(tree: Node) -> bool:
     )
 
 
-def _is_row_by_row(tree: Node) -> bool:
-    """True if it is certain that neither the order of rows nor the number of threads can change the result.
+def ties_can_choose_rows(tree: Node) -> bool:
+    """False if it is certain that the order of rows cannot change which of them the statement keeps."""
+    return not _tests_each_row_alone(tree) or _modifier(tree, "LIMIT") is not None
 
-    That is a filter of `samples`, perhaps sorted and limited, whose subqueries only test for membership in a filter.
-    """
-    if not _is_filter(tree) or tree["from_table"]["table_name"].lower() != "samples":
+
+def _is_row_by_row(tree: Node) -> bool:
+    """True if it is certain that neither the order of rows nor the number of threads can change the result."""
+    return _tests_each_row_alone(tree) and tree["from_table"]["table_name"].lower() == "samples"
+
+
+def _tests_each_row_alone(tree: Node) -> bool:
+    """True for a filter of a table, perhaps sorted and limited, whose subqueries only test membership in a filter."""
+    if not _is_filter(tree):
         return False
     if any(column["alias"].lower() == "id" for column in tree["select_list"]):  # it may not settle ties
         return False
