@@ -15,7 +15,8 @@ from packlake._derive.measure import PREFIX_REMEDY, measure, sketch_column
 from packlake._lake.edit.computed import checked_column, open_index, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import find_column
+from packlake._lake.rows import has_text
+from packlake._lake.schema import CAPTION_COLUMNS, find_column
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
 
@@ -62,13 +63,19 @@ def _read(snapshot: Snapshot, name: str, prefix: str) -> list[pa.Table]:
     phash = pa.field(find_column(f"{prefix}phash", snapshot.schema.names) or f"{prefix}phash", pa.string())
     columns = ["width", "height", "bytes", "duration", phash, pa.field(sketch_column(prefix), pa.binary())]
     renamed = {phash.name: "phash", sketch_column(prefix): "sketch"}
-    return [table.rename_columns(renamed) for table, _ in unfinished(snapshot, name, None, columns) if len(table)]
+    tables = []
+    for table, _ in unfinished(snapshot, name, None, [*columns, *CAPTION_COLUMNS]):
+        if len(table):
+            lacks_caption = pa.array(~has_text(table, CAPTION_COLUMNS))
+            table = table.drop_columns(list(CAPTION_COLUMNS)).append_column("_lacks_caption", lacks_caption)
+            tables.append(table.rename_columns(renamed))
+    return tables
 
 
 def _leaders(table: pa.Table, ids: pa.Array) -> Numbers:
-    """The best has the most pixels, then the most bytes; among identical files, the first id."""
+    """The best has the most pixels, then the most bytes; among identical files, the first id with a caption."""
     digests = _unhex(table["hash"], 32).view(">u8")[:, :2].astype(np.uint64)
-    keys = pa.table({"high": digests[:, 0], "low": digests[:, 1], "id": ids})
+    keys = pa.table({"high": digests[:, 0], "low": digests[:, 1], "lacks": table["_lacks_caption"], "id": ids})
     order = pc.sort_indices(keys, [(name, "ascending") for name in keys.schema.names]).to_numpy().astype(np.int64)
     digests = digests.take(order, axis=0)
     is_first = np.concatenate([[True], (digests[1:] != digests[:-1]).any(1)])

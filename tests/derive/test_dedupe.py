@@ -142,6 +142,14 @@ def test_a_group_that_loses_its_best_keeps_its_next_best(tmp_path, cli, loss):
     assert column(lake, "x_duplicate_group")["1b.jpg"] == "in/1c.jpg"  # a split by group stays as it was
 
 
+def test_of_identical_files_one_with_a_caption_is_the_best(tmp_path, cli):
+    lake, _ = lake_of(tmp_path, {f"{name}.jpg": 1 for name in "abcd"} | {"b.txt": "a cat", "d.txt": "a cat too"})
+    cli("dedupe", tmp_path / "lake")
+    for best in ("b.jpg", "d.jpg", "a.jpg"):
+        assert lake.select("duplicate_best").to_polars()["key"].to_list() == [best]
+        lake.delete("duplicate_best")
+
+
 def test_no_lake_and_an_empty_one(tmp_path, cli):
     for command in (["dedupe"], ["measure"], ["shrink", "--size", 8]):
         assert "There is no lake" in cli(*command, tmp_path / "lake", code=1).stderr

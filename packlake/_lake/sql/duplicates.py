@@ -34,7 +34,8 @@ def find_successors(db: duckdb.DuckDBPyConnection, snapshot: Snapshot, rows: str
 
     def write(folder: Path) -> cache.Facts:
         found = db.sql(
-            "SELECT min({'pixels': -width * height, 'bytes': -bytes, 'id': id}).id AS id"
+            "SELECT min({'pixels': -width * height, 'bytes': -bytes, 'lacks_caption': NOT regexp_matches("
+            "concat(caption, array_to_string(captions, '')), '\\S'), 'id': id}).id AS id"
             f" FROM ({rows}) ANTI JOIN (SELECT {group} FROM ({rows}) WHERE {best} OR id = {group}) USING ({group})"
             f" WHERE NOT {best} AND {group} IS NOT NULL GROUP BY {group}"
         ).to_arrow_table()

@@ -17,7 +17,7 @@ def dedupe(lake: str, prefix: str, threads: int | None, as_json: bool) -> None:
     """Fill LAKE's columns duplicate_group and duplicate_best. Nothing is deleted.
 
     Resized and recompressed copies form a group, whose best has the most pixels. Samples that have not been measured
-    are measured first. Run it again after an ingest or a delete.
+    are measured first. Run it again after an ingest.
 
     \b
     Example:
