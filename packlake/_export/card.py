@@ -23,6 +23,7 @@ def write_card(folder: Folder, patterns: Iterable[str], features: list[Feature] 
     files = [{"split": "train", "path": sorted(patterns)}]
     card: dict[str, Any] = {"configs": [{"config_name": "default", "data_files": files}]}
     if features:
+        card["configs"][0]["features"] = features  # the reader of folders heeds only this one
         card["dataset_info"] = {"features": features}
     folder.write(".huggingface.yaml", json.dumps(card, ensure_ascii=False, indent=1).encode())  # JSON is YAML too
 

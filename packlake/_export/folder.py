@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from packlake._export.card import write_card
+import pyarrow as pa
+
+from packlake._export.card import Feature, blob_feature, json_feature, write_card
 from packlake._export.files import Folder
 from packlake._export.names import Names, extension_of, safe_name, safe_path
 from packlake._export.samples import Samples, as_list, to_json
+from packlake._lake.schema import find_column, is_list
 
 
 def write_folder(samples: Samples, folder: Folder) -> None:
     patterns = {"*/metadata.jsonl"}
+    lists = [column for column in samples.blob_columns if is_list(samples.schema.field(column).type)]
     for source in samples.sources():
         base, names = safe_name(source), Names()
         with folder.create(f"{base}/metadata.jsonl") as metadata:
@@ -18,6 +22,7 @@ def write_folder(samples: Samples, folder: Folder) -> None:
                 stem, extension = safe_path(key, sample.media.locator["format"], dots=True)
                 stem = names.unique(stem, extension, key)
                 paths: dict[str, str | list[str] | None] = {"file_name": f"{stem}.{extension}"}
+                paths |= {_path_field(column, lists): [] for column in lists}  # Hugging Face fails on a missing list
                 folder.write(f"{base}/{stem}.{extension}", sample.media.data)
                 patterns.add(f"**/*.{extension}")
                 if caption is not None:
@@ -29,10 +34,26 @@ def write_folder(samples: Samples, folder: Folder) -> None:
                         name = stem + (f".{place}" if isinstance(blobs, list) else "")
                         written.append(f"{safe_name(column)}.files/{name}.{extension_of(locator['format'])}")
                         folder.write(f"{base}/{written[-1]}", data)
-                    is_list = isinstance(blobs, list)
-                    paths[f"{column}_file_name{'s' * is_list}"] = written if is_list else written[0]
+                    paths[_path_field(column, lists)] = written if column in lists else written[0]
                 metadata.write(to_json(paths | {_own(name): v for name, v in samples.fields(sample).items()}) + b"\n")
-    write_card(folder, patterns)
+    write_card(folder, patterns, _features(samples, lists))
+
+
+def _features(samples: Samples, lists: list[str]) -> list[Feature]:
+    """Return the columns that Hugging Face makes of the metadata. It opens one kind of file, and others stay paths."""
+    kinds, features = samples.distinct("media", "kind"), []
+    opened = next((kind for kind in ("image", "video") if kinds == {kind}), None)
+    for column in ("media", *samples.blob_columns):
+        name, feature = _path_field(column, lists), json_feature(pa.string())
+        if opened and samples.distinct(column, "kind") == kinds:
+            is_named_by_kind = column == "media" and not find_column(opened, samples.schema.names)
+            name, feature = opened if is_named_by_kind else column, blob_feature(opened)
+        features.append({"name": name} | ({"list": feature["dtype"]} if column in lists else feature))
+    return features + [{"name": _own(field.name)} | json_feature(field.type) for field in samples.plain]
+
+
+def _path_field(column: str, lists: list[str]) -> str:
+    return "file_name" if column == "media" else f"{column}_file_name{'s' * (column in lists)}"
 
 
 def _own(name: str) -> str:

@@ -81,15 +81,20 @@ def test_hugging_face_reads_every_row(tmp_path, datasets, to):  # noqa: F811
     files = {f"{n}.jpg": n for n in range(6)} | {"train/6.jpg": 6, "val_7.png": 7}
     files |= {"val_7.json": {"late": 1.5, "tags": ["x"]}, "val_7.txt": "seven", "m/val_7.png": 8}
     lake, _ = lake_of(tmp_path, files, attach={"mask": "m"})
-    take(tmp_path, [{"key": "a", "image": jpeg(9), "late": 2.5}], source="my_test")
+    # It reads the sources in any order, and neither shows the type of every column.
+    take(tmp_path, [{"key": "a", "image": jpeg(9), "late": 2.5, "n": 3, "views": [jpeg(1), jpeg(2)]}], source="my_test")
     selection = lake.select("SELECT *, [{'on': DATE '2020-01-02'}] AS seen FROM samples")
     packlake.export(selection, tmp_path / "out", to=to)
     (read,) = datasets.load_dataset(str(tmp_path / "out"), cache_dir=str(tmp_path / "cache")).values()
     found = [(row["json"], row["jpg"] or row["png"]) if to == "webdataset" else (row, row["image"]) for row in read]
-    names = ["id", "caption", "late", "tags"]
+    found.sort(key=lambda pair: pair[0]["id"])
+    names = ["id", "caption", "late", "tags", "n"]
     assert [tuple(fields[name] for name in names) for fields, _ in found] == selection.to_polars()[names].rows()
     for fields, image in found:
         assert np.array_equal(image, Image.open(io.BytesIO(lake.read(fields["id"]))))
+    if to != "webdataset":
+        assert [row["key"] for row, _ in found if isinstance(row["mask"], Image.Image)] == ["val_7.png"]
+        assert np.array_equal(found[-1][0]["views"][1], Image.open(io.BytesIO(jpeg(2))))
 
 
 @pytest.mark.parametrize("to", LAYOUTS)
