@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import csv
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,3 +36,32 @@ def replacing(path: Path, check: Callable[[Path], None]) -> Iterator[Path]:
             draft.unlink(missing_ok=True)
     except OSError as error:
         raise PacklakeError(f"{path} cannot be written: {error.strerror}.") from None
+
+
+class CsvListing:
+    """The CSV file that an option names, if it was given. Another file at that path is refused as this is made."""
+
+    def __init__(self, option: str, path: str | None, header: Sequence[str]) -> None:
+        self._option, self._path, self._header = option, path, header
+        if path:
+            self._check(Path(path))
+
+    @contextmanager
+    def writer(self) -> Iterator[Callable[[Iterable[Sequence[str]]], None]]:
+        """Yield a function that writes rows of text."""
+        if not self._path:
+            yield lambda rows: None
+            return
+        from packlake._lake.edit.delimited import guard_formula
+
+        with replacing(Path(self._path), self._check) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(self._header)
+            yield lambda rows: writer.writerows(map(guard_formula, row) for row in rows)
+
+    def _check(self, path: Path) -> None:
+        """Refuse a file that is neither empty nor an earlier listing, which a spreadsheet may have saved again."""
+        if path.is_file():
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                if file.readline(100) not in ("", ",".join(self._header) + "\n"):
+                    raise PacklakeError(f"{path} exists and is no earlier listing. Give {self._option} another name.")

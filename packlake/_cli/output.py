@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import csv
 import json
 import math
-import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
-
-from packlake._errors import PacklakeError
 
 _SHOWN = 20
 _CELL_CHARACTERS = 300
@@ -36,31 +31,6 @@ def say_some(title: str, lines: Sequence[object]) -> None:
             say(f"  {line}")
         if len(lines) > _SHOWN:
             say(f"  and {len(lines) - _SHOWN:,} more; --json lists them all")
-
-
-def check_replaceable(option: str, path: str | None, header: Sequence[str]) -> None:
-    """Refuse a file that is neither empty nor an earlier listing. A spreadsheet may have added a byte-order mark."""
-    if path and os.path.isfile(path):
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            if file.readline(100) not in ("", ",".join(header) + "\n"):
-                raise PacklakeError(f"{path} exists and is no earlier listing. Give {option} another name.")
-
-
-@contextmanager
-def csv_file(path: str | None, header: Sequence[str]) -> Iterator[Callable[[Iterable[Sequence[str]]], None]]:
-    """Yields a function that writes rows of text. Without a path it does nothing."""
-    if path is None:
-        yield lambda rows: None
-        return
-    from packlake._lake.edit.delimited import guard_formula
-
-    try:
-        with open(path, "w", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file, lineterminator="\n")
-            writer.writerow(header)
-            yield lambda rows: writer.writerows(map(guard_formula, row) for row in rows)
-    except OSError as error:
-        raise PacklakeError(f"{path} cannot be written: {error.strerror}.") from None
 
 
 def to_json(value: Any, indent: int | None = None) -> str:

@@ -18,6 +18,12 @@ def test_exit_codes_of_ingest(cli, tmp_path):
     assert "lake comes first" in cli("ingest", tmp_path / "bad", tmp_path / "lake", code=1).stderr
 
 
+def test_a_file_that_appears_during_an_ingest_is_not_replaced_by_its_listing(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("packlake._cli.commands.data.ingest._print", lambda *_: write(tmp_path, {"r.csv": "mine"}))
+    cli("ingest", tmp_path / "lake", write(tmp_path / "in", {"a.jpg": 1}), "--rejected", tmp_path / "r.csv", code=1)
+    assert [path.read_text() for path in tmp_path.iterdir() if path.is_file()] == ["mine"]
+
+
 def test_the_report_as_json(cli, tmp_path):
     report = json.loads(cli("ingest", tmp_path / "lake", AWKWARD / "images", "--json").stdout)
     assert report["added"] == 14 and report["rejected"][0].keys() == {"name", "reason"}

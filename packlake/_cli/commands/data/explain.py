@@ -6,12 +6,12 @@ from typing import Any
 import click
 
 from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, make_dataset
+from packlake._cli.files import CsvListing
 from packlake._cli.options import json_option
-from packlake._cli.output import check_replaceable, csv_file, say, to_json
+from packlake._cli.output import say, to_json
 from packlake._errors import counted
 
 _SHOWN = 3
-_HEADER = ("id", "reason", "part")
 
 
 @click.command(short_help="Show what an epoch does with every row.")
@@ -32,15 +32,14 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
       packlake explain recipe.toml --world-size 8
       packlake explain lake --where "aesthetic >= 5" --buckets 1024
     """
-    if listing:
-        check_replaceable("--left-out", listing, _HEADER)
+    file = CsvListing("--left-out", listing, ("id", "reason", "part"))
     ranks = {"rank": 0, "world_size": world_size} if world_size else {}
     dataset = make_dataset(source, flags, defaults=FIRST_LOOK, quiet=True, **ranks)
     from packlake._load.plan.left_out import UNSELECTED, left_out
 
     explanation = dataset.explain(epoch=epoch)
     counts, examples = Counter[str](), dict[str, list[str]]()
-    with csv_file(listing, _HEADER) as write:
+    with file.writer() as write:
         for reason, part, ids in left_out(dataset._plan, dataset._schedule(), epoch):
             counts[reason] += len(ids)
             examples[reason] = [*examples.get(reason, ()), *ids[:_SHOWN].to_pylist()][:_SHOWN]

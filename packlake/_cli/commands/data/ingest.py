@@ -4,14 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from packlake._cli.files import CsvListing
 from packlake._cli.options import ray_option, threads_option
-from packlake._cli.output import check_replaceable, csv_file, pairs, print_table, say, say_some, to_json
+from packlake._cli.output import pairs, print_table, say, say_some, to_json
 from packlake._errors import PacklakeError, counted, listed
 
 if TYPE_CHECKING:
     from packlake._ingest.report import IngestReport
 
-_REJECTED_HEADER = ("name", "reason")
 _FINDINGS = ("rejected", "remarks", "skipped")
 
 
@@ -61,7 +61,7 @@ def ingest(
     """
     import packlake
 
-    check_replaceable("--rejected", rejected, _REJECTED_HEADER)
+    listing = CsvListing("--rejected", rejected, ("name", "reason"))
     report = packlake.ingest(
         lake, sources, attach=pairs("--attach", attach), rename=pairs("--rename", rename), **options
     )
@@ -70,7 +70,7 @@ def ingest(
         click.echo(to_json(vars(report) | findings, indent=2))
     else:
         _print(report, options["dry_run"])
-    with csv_file(rejected, _REJECTED_HEADER) as write:
+    with listing.writer() as write:
         write(report.rejected)
     if not (report.added or report.updated or report.unchanged or report.deleted):
         raise PacklakeError("Nothing could be read.")
