@@ -143,16 +143,15 @@ def webdataset(task, our_decoder=False):
 
 
 def our_pixels(data, side):
-    from packlake._load.stages.pixels import PixelFormat
+    from packlake._load.stages.finish import PixelFormat
     from packlake._media.image import decode_image
     from packlake._plan.crop import cover
 
     image = Image.open(io.BytesIO(data))
     size = image.size[::-1] if image.format == "JPEG" and image.getexif().get(0x0112, 1) > 4 else image.size
-    out = np.empty((3, side, side), np.float32)
     pixels = decode_image(data, cover(size, side, side, x=random.random(), y=random.random()))
-    PixelFormat(torch.float32, (2 / 255,), (-1.0,)).write(pixels.transpose(2, 0, 1), out)
-    return torch.from_numpy(out)
+    levels = torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
+    return PixelFormat(torch.float32, (2 / 255,), (-1.0,)).convert(levels, 0)
 
 
 def litdata(task):

@@ -21,9 +21,9 @@ from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import checked_cache_name, checked_revision
 from packlake._load.caches.needs import NEED
 from packlake._load.dataset import Dataset
+from packlake._load.device.choice import checked_device
 from packlake._load.plan.plan import Plan
 from packlake._load.plan.ranks import Coordinates
-from packlake._load.stages.device import checked_device
 from packlake._progress import progress_bar
 from packlake._spread import Cluster, workers
 

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._errors import BadSample
-from packlake._load.caches.entries import Allocate
 from packlake._load.caches.needs import EMPTY_CAPTION
+from packlake._load.device.choice import DeviceChoice
+from packlake._load.device.stage import DeviceStage, host_block
 from packlake._load.loader import default_threads
-from packlake._load.plan.plan import Plan, Sample
-from packlake._load.run.prefetch import AHEAD_BYTES, Job, Order, Source, Staged, Threads
-from packlake._load.run.stats import Work
-from packlake._load.stages.batch import Draft, Filled, Output
+from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.plan.plan import Plan
+from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
+from packlake._load.stages.batch import Order, Output
 from packlake._load.stages.buffers import Buffers
-from packlake._load.stages.device import DeviceStage
-from packlake._load.stages.pixels import Batch
+from packlake._load.stages.finish import Batch
 from packlake._plan.order import Schedule, Share
-from packlake._plan.variants import fixed_captions
 
 Wanted = NDArray[Any]
 """The needs of one batch, which are of one lake and one bucket."""
-
-_ABOUT = "_about"
 
 
 class About(NamedTuple):
@@ -49,75 +48,56 @@ class Origin(NamedTuple):
 
 
 class Feed:
+    """Gives the batches of `wanted` in order. No sample stands in for another: an unreadable one is left out."""
+
     def __init__(self, origin: Origin, wanted: Iterator[Wanted], device: torch.device) -> None:
         self._origin, self._wanted = origin, wanted
+        self._planned = deque[tuple[Wanted, BatchPlan]]()
         self._source: Source | None = None
         if origin.on != "caption":
-            plan, output, schedule, _ = origin
-            stage = None if device.type == "cpu" else DeviceStage(device, output.conversion(plan))
-            job = _Job(plan, output, schedule, 0, schedule.start_of(0), 1, "resized" if stage else "converted")
-            buffers = Buffers(stage.new_block if stage else None)
-            threads = Threads(job, job.orders_for(wanted), buffers, default_threads(), AHEAD_BYTES)
-            self._source = Staged(threads, stage) if stage else threads
+            choice = DeviceChoice(device)
+            pipeline, device = (
+                choice.pipeline(origin.plan, replace(origin.output, faults=None)),
+                choice.current_device(),
+            )
+            buffers = Buffers(partial(host_block, device))
+            threads = Threads(pipeline, map(self._order, wanted), buffers, default_threads(), AHEAD_BYTES)
+            self._source = Staged(threads, DeviceStage(device, pipeline)) if pipeline.finished_on_device else threads
 
     def next(self) -> tuple[Batch, About]:
         if self._source is None:
             return self._captions(next(self._wanted))
         made = self._source.next()
         assert made is not None
-        batch, about = made.batch, made.batch[_ABOUT]
+        needs, planned = self._planned.popleft()
+        kept = np.delete(np.arange(len(needs)), list(made.failures))
+        failed = dict(failures[0] for failures in made.failures.values())
+        about = About(needs[kept], planned.ids[kept].tolist(), planned.hashes[kept].tolist(), failed)
         # A cache's key says nothing of the caption, so nothing in it may be made from one.
-        hidden = (_ABOUT, "position", "caption") if self._origin.on == "pixels" else (_ABOUT, "position")
-        return {key: value for key, value in batch.items() if key not in hidden}, about
+        hidden = ("position", "caption") if self._origin.on == "pixels" else ("position",)
+        return {key: value for key, value in made.batch.items() if key not in hidden}, about
 
     def close(self) -> None:
         if self._source:
             self._source.close()
 
+    def _order(self, needs: Wanted) -> Order:
+        planned = self._origin.plan.fixed_views(needs)
+        self._planned.append((needs, planned))
+        share = Share(0, int(needs["bucket"][0]), 0, 1, len(needs), len(needs))
+        return Order(planned, share, self._origin.schedule.start_of(0))
+
     def _captions(self, needs: Wanted) -> tuple[Batch, About]:
-        plan, texts, ids = self._origin.plan, [], []
-        for (number, choice), (row, _) in zip(needs[["part", "choice"]].tolist(), plan.rows_of(needs), strict=True):
-            part = plan.parts[number]
-            own = fixed_captions(part.captions, plan.settings.variants, row["id"], part.texts(row))
-            texts.append("" if choice == EMPTY_CAPTION else own[choice])
-            ids.append(row["id"])
+        plan, found = self._origin.plan, dict[tuple[int, int], tuple[str, list[str]]]()
+        for number in set(needs["part"].tolist()):
+            part, entries = plan.parts[number], needs["entry"][needs["part"] == number]
+            rows = zip(
+                part.rows(entries)["id"].to_pylist(), part.fixed_captions(entries, plan.settings.variants), strict=True
+            )
+            found |= zip(((number, entry) for entry in entries.tolist()), rows, strict=True)
+        chosen = [
+            (*found[number, entry], choice) for number, entry, choice in needs[["part", "entry", "choice"]].tolist()
+        ]
+        ids = [sample_id for sample_id, _, _ in chosen]
+        texts = ["" if choice == EMPTY_CAPTION else captions[choice] for _, captions, choice in chosen]
         return {"caption": texts, "id": ids.copy()}, About(needs, ids, [None] * len(ids), {})
-
-
-@dataclass(frozen=True)
-class _Job(Job):
-    ordered: dict[int, Wanted] = field(default_factory=dict)
-
-    def orders_for(self, wanted: Iterator[Wanted]) -> Iterator[Order]:
-        for number, needs in enumerate(wanted):
-            self.ordered[number], bucket, rows = needs, int(needs["bucket"][0]), len(needs)
-            yield Order(Share(0, bucket, number, 1, rows, rows), self.start, self.size_bytes(bucket, rows))
-
-    def draft(self, share: Share, allocate: Allocate) -> Draft:
-        return _ExactDraft(self, share, allocate)
-
-
-class _ExactDraft(Draft):
-    """No sample stands in for another: one that cannot be read is left out."""
-
-    def __init__(self, job: _Job, share: Share, allocate: Allocate) -> None:
-        self._needs, self._failed = job.ordered.pop(share.start), dict[str, str]()
-        super().__init__(job.plan, job.output, share, allocate, job.split)
-
-    def fill(self, place: int) -> None:
-        sample, work = self._samples[place], Work()
-        try:
-            self._filled[place] = Filled(sample, *self._load(sample, place, work), [], work)
-        except BadSample as error:
-            self._failed[sample.row["id"]] = str(error)
-
-    def finish(self, streak: list[str]) -> Batch:
-        places = sorted(self._filled)
-        if self._failed and self._pixels is not None:
-            self._pixels = self._pixels[places]
-        rows = [self._samples[place].row for place in places]
-        about = About(self._needs[places], [row["id"] for row in rows], [row["hash"] for row in rows], self._failed)
-        return (super().finish(streak) if places else {}) | {_ABOUT: about}
-
-    def _plan_samples(self) -> list[Sample]:
-        return self._plan.fixed_samples(self._needs)

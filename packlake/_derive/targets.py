@@ -51,7 +51,7 @@ class CacheTarget:
     columns, passed_over = (), 0
 
     def __init__(self, origin: Origin, parts: list[int], name: str, revision: str, stack: ExitStack) -> None:
-        inputs = inputs_of(origin.plan, origin.output, origin.on)
+        inputs = inputs_of(origin.plan, origin.output.pixel_format, origin.on)
         self.needs = Needs(origin.plan, parts, origin.on, key_columns(inputs))
         self.stored = self.lost = 0
         self._writer = CacheWriter(origin.plan.storage(parts[0]), name, revision, json.dumps(inputs, sort_keys=True))

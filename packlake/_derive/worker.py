@@ -22,8 +22,8 @@ from packlake._lake.store import packs
 from packlake._lake.store.blobs import checksum
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.storage import Storage
-from packlake._load.stages.device import checked_device
-from packlake._load.stages.pixels import Batch
+from packlake._load.device.choice import checked_device
+from packlake._load.stages.finish import Batch
 
 Function = Callable[[Batch], object]
 _ENTRIES = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors")))

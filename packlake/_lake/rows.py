@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -56,14 +54,14 @@ class Rows:
     """Record batches are mapped when first used, so opening costs the same for any number of rows."""
 
     def __init__(self, file: pa.Buffer, starts: Sequence[int]) -> None:
-        self._starts = list(starts)
+        self._starts = np.array(starts, np.int64)
         self._buffer = file
         self._file = pa.ipc.open_file(self._buffer)
         self._batches: dict[int, pa.RecordBatch] = {}
         self.schema: pa.Schema = self._file.schema
 
     def __len__(self) -> int:
-        return self._starts[-1]
+        return int(self._starts[-1])
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         return map(self._batch, range(len(self._starts) - 1))
@@ -72,16 +70,20 @@ class Rows:
         return pa.Table.from_batches(self.batches(), self.schema)
 
     def take(self, numbers: Sequence[int], columns: Sequence[str]) -> list[dict[str, Any]]:
-        """Table.take would first copy each whole column into one piece."""
-        places: dict[int, list[int]] = {}
-        for place, number in enumerate(numbers):
-            places.setdefault(bisect_right(self._starts, number) - 1, []).append(place)
+        return self.take_batch(np.array(numbers, np.int64), columns).to_pylist()
+
+    def take_batch(self, numbers: NDArray[Any], columns: Sequence[str]) -> pa.RecordBatch:
+        """Return these rows, in this order. Table.take would first copy each whole column into one piece."""
+        owners = np.searchsorted(self._starts, numbers, side="right") - 1
+        order = owners.argsort(kind="stable")
+        distinct, firsts = np.unique(owners[order], return_index=True)
         pieces = []
-        for which, inside in places.items():
-            batch, rows = self._batch(which).select(columns), [numbers[at] - self._starts[which] for at in inside]
-            pieces += [batch.take(rows)] if len(rows) >= _WORTH_A_TAKE else [batch.slice(row, 1) for row in rows]
-        found = dict(zip(chain(*places.values()), pa.concat_batches(pieces).to_pylist(), strict=True))
-        return [found[place] for place in range(len(numbers))]
+        for which, inside in zip(distinct.tolist(), np.split(numbers[order], firsts[1:]), strict=True):
+            batch, rows = self._batch(which).select(columns), inside - self._starts[which]
+            pieces += [batch.take(rows)] if len(rows) >= _WORTH_A_TAKE else [batch.slice(n, 1) for n in rows.tolist()]
+        if len(pieces) == 1:
+            return pieces[0]
+        return pa.concat_batches(pieces).take(order.argsort())
 
     def _batch(self, number: int) -> pa.RecordBatch:
         if number not in self._batches:

@@ -89,6 +89,10 @@ class BoundColumn(NamedTuple):
     def is_picture(self) -> bool:
         return self.holds in ("image", "video")
 
+    @property
+    def holds_blobs(self) -> bool:
+        return self.holds in ("image", "video", "tensor")
+
 
 def checked_columns(columns: Iterable[str | Column] | Mapping[str, str | Column] | None) -> dict[str, Column]:
     """Output name → Column."""

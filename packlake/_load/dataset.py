@@ -15,12 +15,15 @@ from packlake._load.caches.derived import checked_derived
 from packlake._load.column import Column, checked_columns
 from packlake._load.plan import ranks, state
 from packlake._load.plan.explain import Explanation, count_uncaptioned, explain, left_out_warning
-from packlake._load.plan.plan import Plan, Settings
+from packlake._load.plan.parts import Settings
+from packlake._load.plan.plan import Plan
 from packlake._load.run.epoch import SharedEpoch
-from packlake._load.run.stream import Stream, make_batch
-from packlake._load.stages.batch import Output, Transform
-from packlake._load.stages.faults import Faults
-from packlake._load.stages.pixels import Batch, Normalize, PixelFormat
+from packlake._load.run.orders import make_share
+from packlake._load.run.stream import Stream
+from packlake._load.stages.batch import Output, Pipeline
+from packlake._load.stages.faults import FaultPolicy
+from packlake._load.stages.finish import Batch, Normalize, PixelFormat, first_row
+from packlake._load.stages.transform import Transform
 from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets, Size
 from packlake._plan.captions import Captions
@@ -107,7 +110,7 @@ class Dataset(IterableDataset[Batch]):
             PixelFormat.checked(dtype, normalize),
             checked_colour(background),
             transform,
-            Faults(check_whole("max_failures", max_failures, least=0)),
+            FaultPolicy(check_whole("max_failures", max_failures, least=0)),
             single_rows=batch_size is None,
         )
         options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
@@ -164,7 +167,8 @@ class Dataset(IterableDataset[Batch]):
     def batch_at(self, position: Mapping[str, Any]) -> Batch:
         """The batch that had this `batch["position"]`, on whichever rank, with the captions that it had then."""
         plan, share = state.find_share(self._plan, position)
-        return make_batch(plan, self._output, share)
+        batch = make_share(Pipeline(plan, self._output), share).batch
+        return first_row(batch) if self._output.single_rows else batch
 
     def __getstate__(self) -> dict[str, Any]:
         ranks.refuse_second_sharding(self._coordinates)

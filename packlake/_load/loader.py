@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,14 +13,16 @@ import torch
 from packlake._cores import cores_per_rank
 from packlake._errors import PacklakeError, check_choice, check_whole
 from packlake._load.dataset import Dataset
+from packlake._load.device.choice import DeviceChoice
+from packlake._load.device.stage import DeviceStage, host_block
 from packlake._load.plan import ranks, state
-from packlake._load.run.prefetch import AHEAD_BYTES, Job, Source, Staged, Threads
+from packlake._load.run.orders import Pass
+from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
 from packlake._load.run.processes import Processes
 from packlake._load.run.stats import Work, summary
-from packlake._load.stages.batch import first_row
 from packlake._load.stages.buffers import Buffers
-from packlake._load.stages.device import DeviceStage, checked_device
-from packlake._load.stages.pixels import Batch
+from packlake._load.stages.faults import FaultCount
+from packlake._load.stages.finish import Batch, first_row
 from packlake._plan.order import Position
 
 # Past this, threads mostly wait for the GIL.
@@ -39,7 +42,7 @@ class Loader:
         dataset: what to load.
         device: where the batches' tensors go; by default the CPU.
         resize: "gpu" leaves the resize, crop and flip to the device. It is the default with `decode="gpu"`.
-        decode: "gpu" decodes plain JPEGs on the device too; other images still go through the CPU.
+        decode: "gpu" decodes plain JPEGs and videos on an NVIDIA GPU too; the rest still goes through the CPU.
         threads: for decoding, in each process; by default this rank's share of the cores, at most 16 per process.
         processes: run the threads in this many subprocesses, away from the training loop's GIL.
         epochs: per pass; None is endless.
@@ -64,8 +67,7 @@ class Loader:
             raise PacklakeError(f"A Loader takes a packlake.Dataset, not a {type(dataset).__name__}.")
         check_choice("on_change", on_change, state.ON_CHANGE)
         self.dataset = dataset
-        self._device = checked_device("cpu" if device is None else device)
-        self._split = _split(dataset, None if device is None else self._device, resize, decode)
+        self._choice = DeviceChoice.checked(device, resize, decode, dataset._plan, dataset._output)
         self._processes = check_whole("processes", processes, least=0)
         self._work = Work()
         self._buffers: Buffers | None = None
@@ -93,9 +95,10 @@ class Loader:
             self._restored, moved = False, False
             at, end = self._position, self._end_of_pass()
             phase, asked = "starting", time.perf_counter()
-            source = self._source(at, end)
+            source, failures = self._source(at, end), FaultCount(self.dataset._output.faults)
             try:
                 while not moved and (made := source.next()):
+                    failures.add(len(made.batch["id"]), made.failures)
                     self._work.add({**made.work, phase: (given := time.perf_counter()) - asked})
                     self._position = at = made.after
                     yield first_row(made.batch) if self.dataset._output.single_rows else made.batch
@@ -171,32 +174,16 @@ class Loader:
         dataset = self.dataset
         if self._plan is not dataset._plan:
             raise PacklakeError("Another Loader has moved this Dataset to an earlier lake version. Give each its own.")
-        job = Job(self._plan, dataset._output, dataset._schedule(), dataset._coordinates.rank, start, end, self._split)
-        stage = None if self._split == "converted" else DeviceStage(self._device, job.output.conversion(job.plan))
-        buffers = self._buffers = self._buffers or Buffers(stage.new_block if stage else None)
+        pipeline, device = self._choice.pipeline(self._plan, dataset._output), self._choice.current_device()
+        job = Pass(pipeline, dataset._schedule(), dataset._coordinates.rank, start, end)
+        stage = DeviceStage(device, pipeline) if pipeline.finished_on_device else None
+        buffers = self._buffers = self._buffers or Buffers(partial(host_block, device))
         if self._processes:
             return Staged(Processes(job, buffers, self._processes, self._threads_each()), stage)
-        threads = Threads(job, job.orders(), buffers, self._threads_each(), AHEAD_BYTES)
+        threads = Threads(pipeline, job.orders(), buffers, self._threads_each(), AHEAD_BYTES)
         return Staged(threads, stage) if stage else threads
 
 
 def default_threads(processes: int = 0) -> int:
     """For each process."""
     return min(-(-cores_per_rank(ranks.on_this_machine()) // max(1, processes)), _MOST_THREADS)
-
-
-def _split(dataset: Dataset, device: torch.device | None, resize: str | None, decode: str) -> str:
-    """How far the CPU takes the pixels."""
-    check_choice("decode", decode, ("cpu", "gpu"))
-    check_choice("resize", resize := resize or decode, ("cpu", "gpu"))
-    if resize == "cpu":
-        if decode == "gpu":
-            raise PacklakeError('decode="gpu" leaves the pictures on the device, so it cannot go with resize="cpu".')
-        return "converted" if device is None or device.type == "cpu" else "resized"
-    if device is None:
-        raise PacklakeError('resize="gpu" and decode="gpu" need a device, such as device="cuda".')
-    if not dataset._plan.reads_pixels:
-        return "resized"
-    if dataset._output.transform:
-        raise PacklakeError('A transform gets cropped pixels on the CPU, so it needs resize="cpu" and decode="cpu".')
-    return "read" if decode == "gpu" and device.type in ("cuda", "cpu") else "decoded"

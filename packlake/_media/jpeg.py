@@ -10,7 +10,8 @@ import simplejpeg
 from packlake._media.orientation import read_orientation, xmp_orientation
 from packlake._media.resample import Pixels
 
-_BASELINE, _START_OF_SCAN, _EXIF, _PROFILE, _COMMENT, _FILL = 0xC0, 0xDA, 0xE1, 0xE2, 0xFE, 0xFF
+_BASELINE, _START_OF_SCAN, _EXIF, _PROFILE, _ADOBE, _FILL = 0xC0, 0xDA, 0xE1, 0xE2, 0xEE, 0xFF
+_COMMON_SAMPLINGS = (b"\x11", b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11")  # grey, 4:4:4, 4:2:2, 4:2:0
 FRAME_MARKERS = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 END_OF_IMAGE = b"\xff\xd9"
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
@@ -65,16 +66,18 @@ def has_closing_marker(data: bytes) -> bool:
     return data.endswith(END_OF_IMAGE) or data.find(END_OF_IMAGE, max(stop for _, _, stop in segments(data))) >= 0
 
 
-def baseline_without_exif(data: bytes) -> bytearray | None:
-    """For a GPU. torchcodec applies the EXIF orientation and torchvision does not, so neither gets to see it."""
-    found = list(segments(data))
-    if all(marker != _BASELINE for marker, _, _ in found):
-        return None
-    copy = bytearray(data + END_OF_IMAGE)  # some files lack their closing marker, and a second one is ignored
-    for marker, at, _ in found:
-        if marker == _EXIF:
-            copy[at + 1] = _COMMENT
-    return copy
+def is_plain_baseline(data: bytes) -> bool:
+    """Whether hardware decoders take a file: whole, baseline, in one scan, and grey or commonly sampled YCbCr."""
+    frame = scan = b""
+    for marker, at, stop in segments(data):
+        if marker == _BASELINE:
+            frame = data[at + 9 : stop]  # the number of components; then each one's name, sampling and table
+        elif marker == _ADOBE and data.startswith(b"Adobe", at + 4) and data[stop - 1] == 0:  # it holds RGB
+            return False
+        elif marker == _START_OF_SCAN:
+            scan = data[at + 4 : stop]
+    is_common = frame[2::3] in _COMMON_SAMPLINGS and frame[1::3] != b"RGB"
+    return is_common and scan[:1] == frame[:1] and has_closing_marker(data)
 
 
 def decode(data: bytes, header: Header, shrink: int) -> Pixels | None:

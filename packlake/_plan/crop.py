@@ -4,6 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Crops = NDArray[np.int64]
+"""(N, 7): each row holds the fields of a `Crop`."""
+
 
 class Crop(NamedTuple):
     """Resize the displayed picture to `resized_*`, cut `width` × `height` at (`left`, `top`), then mirror."""
@@ -17,20 +23,31 @@ class Crop(NamedTuple):
     flipped: bool = False
 
 
+def covers(originals: ArrayLike, outputs: ArrayLike, where: ArrayLike = 0.5, flipped: ArrayLike = False) -> Crops:
+    """Scale each picture until it just covers its output, and cut the overhang.
+
+    Args:
+        originals: (N, 2), the pictures' widths and heights.
+        outputs: the outputs' widths and heights, (N, 2) or one pair for all.
+        where: numbers in [0, 1) that choose evenly among the possible offsets, across and down; 0.5 is the centre.
+    """
+    given, wanted, where = np.asarray(originals, np.int64), np.asarray(outputs, np.int64), np.asarray(where)
+    other = given[:, ::-1]
+    # Each side as it would be, rounded, if the other side fitted exactly.
+    resized = np.maximum(wanted, (2 * given * wanted[..., ::-1] + other) // (2 * other))
+    overhang = resized - wanted
+    crops = np.empty((len(given), len(Crop._fields)), np.int64)
+    crops[:, :2], crops[:, 4:6], crops[:, 6] = resized, wanted, flipped
+    crops[:, 2:4] = np.where(where == 0.5, overhang // 2, where * (overhang + 1))
+    return crops
+
+
+def each_crop(crops: Crops) -> list[Crop]:
+    return list(map(Crop._make, zip(*crops[:, :6].T.tolist(), (crops[:, 6] != 0).tolist(), strict=True)))
+
+
 def cover(
     original: tuple[int, int], width: int, height: int, *, x: float = 0.5, y: float = 0.5, flipped: bool = False
 ) -> Crop:
-    """Scale a picture of `original` (width, height) until it just covers the output, and cut the overhang.
-
-    `x` and `y` in [0, 1) choose evenly among the possible offsets; 0.5 is the centre.
-    """
-    original_width, original_height = original
-    if original_width * height >= original_height * width:
-        resized = (2 * original_width * height + original_height) // (2 * original_height), height
-    else:
-        resized = width, (2 * original_height * width + original_width) // (2 * original_width)
-    return Crop(*resized, _offset(resized[0] - width, x), _offset(resized[1] - height, y), width, height, flipped)
-
-
-def _offset(overhang: int, where: float) -> int:
-    return overhang // 2 if where == 0.5 else int(where * (overhang + 1))
+    """Do what `covers` does, for one picture."""
+    return each_crop(covers([original], (width, height), (x, y), flipped))[0]

@@ -6,6 +6,7 @@ Checkpoints rely on these values: any change to them needs a new `ORDER_VERSION`
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import blake2b
 
@@ -35,12 +36,14 @@ def uniform(*coordinates: int | str) -> float:
 class Draws:
     """The draws of one use of one sample. Each has a name, so that turning one option on leaves the others alone."""
 
+    __slots__ = ("_coordinates", "_prefix")
+
     def __init__(self, seed: int, epoch: int, sample_id: str, window: str = "", repeat: int = 0) -> None:
         self._coordinates = seed, epoch, sample_id, window, repeat
-        self._key: int | None = None  # many samples draw nothing
+        self._prefix = b""  # hashed at the first draw, since many samples draw nothing
 
     def uniform(self, name: str, index: int = 0) -> float:
-        return (self._hash(f"{name}\x1f{index}") >> 11) / (1 << 53)
+        return (int.from_bytes(self.digest(f"{name}\x1f{index}".encode()), "little") >> 11) / (1 << 53)
 
     def chance(self, rate: float, name: str, index: int = 0) -> bool:
         return rate > 0 and self.uniform(name, index) < rate
@@ -49,13 +52,18 @@ class Draws:
         return int(self.uniform(name, index) * count) if count > 1 else 0
 
     def generator(self, name: str) -> np.random.Generator:
-        return np.random.Generator(np.random.PCG64(self._hash(name)))
+        return np.random.Generator(np.random.PCG64(int.from_bytes(self.digest(name.encode()), "little")))
 
-    def _hash(self, text: str) -> int:
-        """As `hash64` of the key and then the text."""
-        if self._key is None:
-            self._key = hash64(*self._coordinates)
-        return int.from_bytes(blake2b(f"{self._key}\x1f{text}".encode(), digest_size=8).digest(), "little")
+    def digest(self, text: bytes) -> bytes:
+        """Return the bytes of `hash64(hash64(*coordinates), text)`."""
+        self._prefix = self._prefix or b"%d\x1f" % hash64(*self._coordinates)
+        return blake2b(self._prefix + text, digest_size=8).digest()
+
+
+def uniforms(draws: Sequence[Draws], name: str) -> NDArray[np.float64]:
+    """Return `uniform(name)` of each of many samples."""
+    text = f"{name}\x1f0".encode()
+    return (np.frombuffer(b"".join([sample.digest(text) for sample in draws]), "<u8") >> 11) / (1 << 53)
 
 
 def permute(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:

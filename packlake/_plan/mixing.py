@@ -29,14 +29,6 @@ class Pool(NamedTuple):
     demand: float
 
 
-class Pick(NamedTuple):
-    """A slot's content: an entry of a part, and how often this epoch has used that entry in earlier turns."""
-
-    part: int
-    entry: int
-    repeat: int
-
-
 def repeat_classes(repeats: NDArray[np.float64]) -> Ints:
     """A label per positive repeat. Whole numbers stay apart; fractions within 2% of each other may share one.
 
@@ -81,18 +73,19 @@ class Slots:
         self._firsts = np.cumsum([0, *quotas[:-1]])
         self._seed, self._shuffle = seed, shuffle
 
-    def picks(self, epoch: int, slots: Ints) -> list[Pick]:
+    def picks(self, epoch: int, slots: Ints) -> Ints:
+        """Return each slot's part, its entry of that part, and how many earlier turns that entry has in this epoch."""
         if self._shuffle:
             slots = permute(slots, self.size, hash64(self._seed, "epoch", epoch, str(self.bucket)))
         owners = np.searchsorted(self._firsts, slots, side="right") - 1
         turns = slots - self._firsts[owners]
         picks = np.empty((len(slots), 3), dtype=np.int64)
-        for owner in np.unique(owners).tolist():
+        for owner in set(owners.tolist()):
             pool, mine = self.pools[owner], owners == owner
             picks[mine, 0] = pool.part
             picks[mine, 1] = self.entries(owner, epoch, turns[mine])
             picks[mine, 2] = turns[mine] // pool.size
-        return [Pick(*pick) for pick in picks.tolist()]
+        return picks
 
     def entries(self, owner: int, epoch: int, turns: Ints) -> Ints:
         """Epoch e takes positions e·q to (e+1)·q, cyclically, from one fixed permutation of the pool."""

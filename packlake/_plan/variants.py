@@ -5,17 +5,17 @@ They depend on the id alone. So one cache serves every seed, and more variants o
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from packlake._errors import PacklakeError, check_whole
-from packlake._plan.buckets import Bucket
+from packlake._plan.buckets import Ints
 from packlake._plan.captions import Captions, augment, offered
-from packlake._plan.clips import RANDOM_START, available
-from packlake._plan.crop import Crop, cover
-from packlake._plan.draws import Draws
+from packlake._plan.clips import RANDOM_START
+from packlake._plan.crop import Crops, covers
+from packlake._plan.draws import Draws, uniforms
 from packlake._plan.options import Options
 
 MAX_VARIANTS = 1000
@@ -32,30 +32,25 @@ def variant(sample_id: str, number: int) -> Draws:
     return Draws(0, 0, sample_id, "variant", number)
 
 
-def draw_view(options: Options, row: Mapping[str, Any], shape: Bucket, start: int, draws: Draws) -> tuple[Crop, int]:
-    """The crop, and the first frame of the window."""
-    media = row["media"]
-    x, y = (draws.uniform("crop x"), draws.uniform("crop y")) if options.crop == "random" else (0.5, 0.5)
-    flipped = options.flip and draws.chance(0.5, "flip")
-    crop = cover((media["width"], media["height"]), shape.width, shape.height, x=x, y=y, flipped=flipped)
-    if start == RANDOM_START and options.clips:
-        facts = (np.array(fact) for fact in (media["frames"], row["fps"], row["duration"]))
-        start = draws.below(int(available(options.clips, *facts)) - shape.frames + 1, "window")
-    return crop, start
+def draw_views(
+    options: Options, originals: Ints, outputs: Ints, starts: Ints, spare_frames: Ints, draws: Sequence[Draws]
+) -> tuple[Crops, Ints]:
+    """Return each sample's crop and the first frame of its window.
+
+    `originals` and `outputs` are (N, 2) sizes. A start that is `RANDOM_START` is drawn from 0 to its `spare_frames`.
+    """
+    where = np.stack([uniforms(draws, "crop x"), uniforms(draws, "crop y")], 1) if options.crop == "random" else 0.5
+    crops = covers(originals, outputs, where, uniforms(draws, "flip") < 0.5 if options.flip else False)
+    if (drawn := starts == RANDOM_START).any():
+        starts = np.where(drawn, (uniforms(draws, "window") * (spare_frames + 1)).astype(np.int64), starts)
+    return crops, starts
 
 
 def count_views(options: Options, variants: int | None) -> int:
+    """Return the number of a row's fixed views. Without variants those are the picture and its mirror image."""
     if not (options.flip or endless_views(options)):
         return 1
     return variants or 1 + options.flip
-
-
-def fixed_view(
-    options: Options, variants: int | None, row: Mapping[str, Any], shape: Bucket, start: int, number: int
-) -> tuple[Crop, int]:
-    """One of `count_views`. Without variants those are the picture and its mirror image."""
-    crop, start = draw_view(options, row, shape, start, variant(row["id"], number))
-    return crop._replace(flipped=bool(number)) if options.flip and not variants else crop, start
 
 
 def fixed_captions(captions: Captions, variants: int | None, sample_id: str, texts: Mapping[str, Any]) -> list[str]:

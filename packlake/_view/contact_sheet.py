@@ -6,7 +6,6 @@ import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -17,8 +16,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.v2.functional import to_pil_image
 
 from packlake._load.dataset import Dataset
-from packlake._load.run.stream import make_batch
-from packlake._load.stages.pixels import Batch
+from packlake._load.run.orders import make_share
+from packlake._load.stages.batch import Pipeline
+from packlake._load.stages.finish import Batch
 
 _Font = ImageFont.ImageFont | ImageFont.FreeTypeFont
 
@@ -49,13 +49,13 @@ class _Tile(NamedTuple):
 def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Image:
     """An epoch's first batches, from a uint8 dataset. Of a large batch only the first samples are decoded."""
     plan, schedule = dataset._plan, dataset._schedule()
-    output = replace(dataset._output, single_rows=False)
+    pipeline = Pipeline(plan, dataset._output)
     columns = [name for name, bound in plan.columns.items() if bound.is_picture]
     tiles: list[_Tile] = []
     for number, step in enumerate(islice(schedule.steps(schedule.start_of(epoch)), count)):
         share = schedule.share(step, 0)
         rows = min(share.rows, _SAMPLES_OF_A_BATCH)
-        batch = make_batch(plan, output, share._replace(rows=rows, fresh=min(share.fresh, rows)))
+        batch = make_share(pipeline, share._replace(rows=rows, fresh=min(share.fresh, rows))).batch
         title = _title(number, batch) + (f", {rows} of {share.rows}" if rows < share.rows else "")
         tiles += _tiles(batch, title, columns)
         if count is None and len(tiles) >= _SAMPLES:

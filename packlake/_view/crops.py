@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,26 +17,32 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.show.thumbnails import video_frame
 from packlake._lake.store.blobs import read_blob
 from packlake._load.dataset import Dataset
-from packlake._load.plan.plan import Sample
+from packlake._load.plan.batch_plan import Uses
 from packlake._media.image import decode_image
-from packlake._plan.buckets import Bucket
-from packlake._plan.clips import clip_rate, source_frames
-from packlake._plan.mixing import Pool, Slots
+from packlake._plan.clips import Clips, clip_rate, source_frames
+from packlake._plan.crop import Crop, each_crop
+from packlake._plan.mixing import Pool
 from packlake._view.media import Blob
 
 MOST_USES = 12
 
 
 class Use(NamedTuple):
-    sample: Sample
-    bucket: Bucket
+    """One use of a sample in an epoch."""
+
+    crop: Crop
+    caption: str
+    frames: int
+    clips: Clips | None
+    """None for an image."""
+    start: int
+    fps: float
 
     def described(self) -> dict[str, Any]:
-        sample = self.sample
-        found = {**sample.crop._asdict(), "caption": sample.caption, "frames": self.bucket.frames}
-        if sample.clips and sample.row["media"]["kind"] == "video":
-            rate = clip_rate(sample.clips, sample.row["fps"])
-            found |= {"start_frame": sample.start, "start_seconds": sample.start / rate, "fps": rate}
+        found = {**self.crop._asdict(), "caption": self.caption, "frames": self.frames}
+        if self.clips:
+            rate = clip_rate(self.clips, self.fps)
+            found |= {"start_frame": self.start, "start_seconds": self.start / rate, "fps": rate}
         return found
 
 
@@ -98,13 +103,13 @@ class Crops:
         uses = self.fates([blob.row], epoch)[0].uses
         if use >= len(uses) or blob.locator != blob.row["media"]:
             raise PacklakeError(f"Epoch {epoch} of the recipe has no such use of this sample.")
-        sample = uses[use].sample
+        sample = uses[use]
         if blob.locator["kind"] != "video":
             pixels = decode_image(read_blob(blob.storage, blob.locator), sample.crop, background=self._background)
             return Image.fromarray(np.ascontiguousarray(pixels))
         assert sample.clips is not None
         index = blob.frame_index()
-        (first,) = source_frames(sample.clips, sample.start, 1, sample.row["fps"], index.seconds).tolist()
+        (first,) = source_frames(sample.clips, sample.start, 1, sample.fps, index.seconds).tolist()
         return video_frame(blob.storage, blob.locator, index, first, sample.crop, self._background)
 
     def _fate(self, part: int, entries: list[int], epoch: int) -> Fate:
@@ -125,7 +130,7 @@ class Crops:
                 reason = 'it is in a last, short batch of this epoch, with remainder="drop"'
             count += planned - len(lost)
             repeats = [repeat for repeat in range(min(planned, MOST_USES + len(lost))) if repeat not in lost]
-            uses += self._uses(pool._replace(start=entry, size=1), repeats[: MOST_USES - len(uses)], epoch)
+            uses += self._uses(pool, entry, repeats[: MOST_USES - len(uses)], epoch)
         return Fate(uses, count, reason)
 
     def _count_turns(self, bucket: int, owner: int, epoch: int) -> tuple[NDArray[np.bool_], set[tuple[int, int]]]:
@@ -135,12 +140,13 @@ class Crops:
         extra = np.zeros(pool.size, dtype=bool)
         extra[slots.entries(owner, epoch, np.arange(slots.quotas[owner] % pool.size)) - pool.start] = True
         last = slots.picks(epoch, np.arange(slots.size - self._schedule.dropped(bucket), slots.size))
-        return extra, {(pick.entry, pick.repeat) for pick in last if pick.part == pool.part}
+        return extra, {(entry, repeat) for part, entry, repeat in last.tolist() if part == pool.part}
 
-    def _uses(self, alone: Pool, repeats: list[int], epoch: int) -> list[Use]:
-        """A plan whose only bucket holds this one entry has its n-th repeat in slot n."""
+    def _uses(self, pool: Pool, entry: int, repeats: list[int], epoch: int) -> list[Use]:
         if not repeats:
             return []
-        plan = copy.copy(self._plan)
-        plan.buckets = [Slots([alone], [repeats[-1] + 1], seed=0, shuffle=False)]
-        return [Use(sample, alone.bucket) for sample in plan.samples(epoch, 0, np.array(repeats))]
+        turns, shape = np.array(repeats), (pool.bucket.width, pool.bucket.height, pool.bucket.frames)
+        parts, entries = np.full_like(turns, pool.part), np.full_like(turns, entry)
+        plan = self._plan.samples(Uses(parts, entries, np.tile(shape, (len(turns), 1)), turns, epoch))
+        fields = plan.captions, plan.frames, plan.clips, plan.starts, plan.fps
+        return list(map(Use, each_crop(plan.crops), *(field.tolist() for field in fields)))

@@ -2,6 +2,7 @@ import pickle
 import shutil
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -178,8 +179,16 @@ def test_what_cannot_work_fails_when_the_dataset_is_built(lake, changes, message
 
 
 def test_keys_never_change():
-    row = {"hash": "ab", "media": {"kind": "video", "format": "mp4", "checksum": -3}, "fps": 30.0, "n": 2.0}
-    key = PixelKeys(Clips(5, fps=16), True, (255, 0, 0), ["n", None]).of(row, Crop(40, 32, 3, 0, 32, 32, True), 7, 5)
+    plan = SimpleNamespace(
+        hashes=np.array(["ab"], object),
+        originals={"kind": np.array(["video"]), "format": np.array(["mp4"]), "checksum": np.array([-3])},
+        crops=np.array([Crop(40, 32, 3, 0, 32, 32, True)]),
+        clips=[Clips(5, fps=16)],
+        starts=[7],
+        frames=[5],
+        values={"n": [2.0], "absent": [None]},
+    )
+    (key,) = PixelKeys(True, (255, 0, 0), ["n", "absent"]).of(plan)
     assert key == text_key("ab -3 40x32 3,0 32x32 1 7+5@16.0 ff0000 [2, null]")
     assert text_key("").hex() == "99aa06d3014798d86001c324468d497f"
     assert variant("photos/1.jpg", 1).uniform("crop x") == 0.04380766172109618
@@ -196,5 +205,9 @@ def test_the_lookup_tells_keys_with_one_high_half_apart(lake, tmp_path):
     index = Index(storage, "derived/x")
     index.transact("test", lambda edit: edit.append(pa.Table.from_pylist(stored[1:-1], SCHEMA)))
     found = Lookup(index.snapshot, "r").locators(keys)
-    assert [one and one["offset"] for one in found] == [None, *range(1, 8), None]
+    assert [offset if size else None for offset, size in found[["offset", "size"]].tolist()] == [
+        None,
+        *range(1, 8),
+        None,
+    ]
     assert not Lookup(index.snapshot, "other").has(np.zeros(1, np.uint64), np.zeros(1, np.uint64)).any()

@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from functools import partial
 
 import pytest
 import torch
@@ -61,15 +62,16 @@ def test_a_missing_or_short_pack_raises_and_the_position_stays(tmp_path):
 
 
 def test_a_passing_io_error_is_retried_and_a_lasting_one_raises(photos, monkeypatch):
-    faults, real = [OSError(5, "Input/output error")] * 2, os.pread
+    faults = [OSError(5, "Input/output error")] * 4
 
-    def flaky(*arguments):
+    def flaky(real, *arguments):
         if faults:
             raise faults.pop()
         return real(*arguments)
 
     dataset = Dataset(photos.select("n < 2"), size=8, batch_size=2)
-    monkeypatch.setattr(os, "pread", flaky)
+    for name in ("pread", "preadv"):
+        monkeypatch.setattr(os, name, partial(flaky, getattr(os, name)))
     monkeypatch.setattr(retry, "_outages", {})
     assert not next(iter(dataset))["failed"].any()
     monkeypatch.setattr(retry, "PATIENCE_SECONDS", 0)

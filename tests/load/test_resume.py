@@ -8,7 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import packlake
 from packlake import Buckets, Captions, Dataset, Loader, PacklakeError, mix
-from packlake._load.decoders import decoding
+from packlake._load.stages import read as reading
 
 RANDOM = {
     "size": Buckets(32),
@@ -75,8 +75,8 @@ def test_other_ranks_and_batch_sizes_repeat_and_miss_nothing(photos, before, aft
 
 def test_skipped_media_is_not_read(photos, monkeypatch):
     early, state = saved_after(Loader(dataset(photos.select())), 10)
-    read, real = [], decoding.read_blob
-    monkeypatch.setattr(decoding, "read_blob", lambda *arguments: read.append(1) or real(*arguments))
+    read, real = [], reading.read_blobs
+    monkeypatch.setattr(reading, "read_blobs", lambda wanted, to: read.extend(wanted) or real(wanted, to))
     assert len(ids(resumed(dataset(photos.select()), state))) == len(read) == 40 - len(ids(early))
 
 

@@ -108,9 +108,9 @@ def test_every_entry_of_a_pool_gets_its_turn(pairs, shuffle):
     slots = Slots(pools, [quota for _, quota in pairs], seed=0, shuffle=shuffle)
     uses = Counter()
     for epoch in range(13):
-        picks = slots.picks(epoch, np.arange(slots.size))
+        picks = list(map(tuple, slots.picks(epoch, np.arange(slots.size)).tolist()))
         assert len(set(picks)) == slots.size  # a repeat is told apart, so that it gets a crop of its own
-        uses.update((pick.part, pick.entry) for pick in picks)
+        uses.update(pick[:2] for pick in picks)
         for part, (size, quota) in enumerate(pairs):
             own = [uses[part, 100 + entry] for entry in range(size)]
             assert sum(own) == quota * (epoch + 1) and max(own) - min(own) <= 1

@@ -15,7 +15,7 @@ from packlake._lake.derived.table import Revision
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.store import cache
-from packlake._lake.store.blobs import Locator
+from packlake._lake.store.locators import Locators, blank_locators
 
 # A key has 128 bits. Its high halves lie in a file of their own, so that a search touches few pages.
 _HIGH = np.dtype("<u8")
@@ -34,7 +34,7 @@ class Lookup:
         self.snapshot, self.revision = snapshot, revision
         self.key = ("lookup", snapshot.table_id, sorted(snapshot.files), revision)
         self._entry, facts = self._fill()
-        self._packs: list[str] = facts["packs"]
+        self._packs = np.array(facts["packs"], object)
         self.largest_bytes: int = facts["largest"]
         self.revisions: dict[str, Revision] = {name: Revision(*about) for name, *about in facts["revisions"]}
         """All of the cache's."""
@@ -52,23 +52,16 @@ class Lookup:
         found[order] = self._places(high[order], low[order]) >= 0
         return found
 
-    def locators(self, keys: list[bytes]) -> list[Locator | None]:
+    def locators(self, keys: list[bytes]) -> Locators:
+        """Return where each key's entry lies. One that is not there has the size 0."""
         places = self._places(*np.frombuffer(b"".join(keys), ">u8").astype(_HIGH).reshape(-1, 2).T)
-        rows = iter(self._arrays[1].take(places[places >= 0]).tolist())
-        return [self._locator(*next(rows)) if place >= 0 else None for place in places.tolist()]
-
-    def _locator(self, _: int, offset: int, checksum: int, size: int, pack: int) -> Locator:
-        return {
-            "pack": self._packs[pack],
-            "offset": offset,
-            "size": size,
-            "checksum": checksum,
-            "kind": "tensor",
-            "format": "safetensors",
-            "width": None,
-            "height": None,
-            "frames": None,
-        }
+        locators, found = blank_locators(self.snapshot.storage, len(keys)), places >= 0
+        entries = self._arrays[1].take(places[found])
+        locators["kind"], locators["format"] = "tensor", "safetensors"
+        locators["pack"][found] = self._packs[entries["pack"]]
+        for name in ("offset", "size", "checksum"):
+            locators[name][found] = entries[name]
+        return locators
 
     def _places(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.int64]:
         """-1 for a key that is not there."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,16 +12,17 @@ import torch
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
 from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.table import before_pruning, folder_of, list_caches, read_cache
-from packlake._lake.store.blobs import Locator
+from packlake._lake.store.locators import Locators
 from packlake._load.caches.keys import PixelKeys, digest_of, text_key
 from packlake._load.caches.needs import Needs
 from packlake._load.column import BATCH_KEYS
-from packlake._load.stages.scatter import Scatter
+from packlake._load.decoders.tensor import EntryReader
+from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.stages.finish import PixelFormat
 from packlake._plan.buckets import Buckets
 
 if TYPE_CHECKING:
-    from packlake._load.plan.plan import Plan, Sample
-    from packlake._load.stages.batch import Output
+    from packlake._load.plan.plan import Plan
 
 
 def checked_cache_name(name: str) -> str:
@@ -54,24 +55,24 @@ class BoundCache:
     def __init__(self, plan: Plan, name: str, revision: str) -> None:
         self.name, self._revision = name, revision
         self.lookups: dict[int, Lookup] = {}
-        self.keys: dict[int, PixelKeys] = {}
         lakes = plan.parts_by_lake()
         caches = [read_cache(plan.storage(parts[0]), name) for parts in lakes]
         lookups = [Lookup(cache, revision) if cache else None for cache in caches]
         inputs = self._inputs(plan, lookups)
         self.on: str = inputs["on"]
-        self.scatter = Scatter(name, of_text=self.on == "caption")
+        self.key_columns = key_columns(inputs)
+        self._keys = PixelKeys(plan.has_clips, plan.settings.background, self.key_columns)
+        self.reader = EntryReader(name, of_text=self.on == "caption")
         if self.on == "pixels" and plan.by_shape:
             raise PacklakeError(f'The cache "{name}" holds what was made from crops: give the size that derive had.')
         lacking, wanted, ids = 0, 0, list[str]()
         for parts, lookup in zip(lakes, lookups, strict=True):
-            needs = Needs(plan, parts, self.on, key_columns(inputs))
+            needs = Needs(plan, parts, self.on, self.key_columns)
             count, some = needs.lacking(lookup)
             if count and lookup and (older := _unpruned(lookup, needs, min(plan.versions[n] for n in parts))):
                 count, some, lookup = 0, [], older
             lacking, wanted, ids = lacking + count, wanted + needs.count, ids + some
             self.lookups |= dict.fromkeys(parts, lookup) if lookup else {}
-            self.keys |= needs.keys
         if lacking:
             such_as = f", such as for {listed(map(json.dumps, ids[:3]))}" if ids else ""
             same = "size, crop, flip, clips, background" if self.on == "pixels" else "captions"
@@ -81,21 +82,16 @@ class BoundCache:
                 f"{same} and variants, without derived= and media=None."
             )
 
-    def locators(self, samples: Sequence[Sample], frames: int) -> list[Locator]:
-        """The samples are of one part."""
-        part = samples[0].part
-        if self.on == "caption":
-            keys = [text_key(sample.caption) for sample in samples]
-        else:
-            key_of = self.keys[part].of
-            keys = [key_of(sample.row, sample.crop, sample.start, frames) for sample in samples]
-        found = self.lookups[part].locators(keys)
-        if None in found:
+    def locators(self, plan: BatchPlan) -> Locators:
+        """Return where the entries of some samples lie. The samples are of one part."""
+        keys = list(map(text_key, plan.captions)) if self.on == "caption" else self._keys.of(plan)
+        found = self.lookups[int(plan.parts[0])].locators(keys)
+        if not found["size"].all():
             raise PacklakeError(
-                f'The cache "{self.name}" has no entry for "{samples[found.index(None)].row["id"]}", although it was '
+                f'The cache "{self.name}" has no entry for "{plan.ids[found["size"].argmin()]}", although it was '
                 "checked. Remove this machine's cache folder (PACKLAKE_CACHE), and run this again."
             )
-        return [locator for locator in found if locator]
+        return found
 
     def _inputs(self, plan: Plan, lookups: list[Lookup | None]) -> dict[str, Any]:
         known = [
@@ -127,11 +123,11 @@ class BoundCache:
         return f'packlake.derive(source, function, name="{self.name}", revision={revision}, on="{on}")'
 
 
-def inputs_of(plan: Plan, output: Output, on: str) -> dict[str, Any]:
+def inputs_of(plan: Plan, form: PixelFormat, on: str) -> dict[str, Any]:
     """What shapes the function's batches and is in no key, because training from the cache need not know it."""
     if on == "caption":
         return {"on": on}
-    form, normalize = output.pixel_format, None
+    normalize = None
     if form.dtype != torch.uint8:
         std = 1 / (255 * np.broadcast_to(form.scale, 3))
         normalize = (np.array([-std * form.shift, std]).round(6) + 0.0).tolist()

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, listed
-from packlake._load.caches.layout import Field, Layout, layout_of
-
-Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+from packlake._load.caches.layout import Field, Layout
+from packlake._load.stages.buffers import Allocate
 
 LONE_FIELD = "_value"
 """Of a function that returns no dict."""
@@ -38,8 +36,6 @@ DTYPES = {
 }
 _LISTED = "listed"
 _BYTE = np.dtype(np.uint8)
-# Smaller tensors get memory of their own, so that they do not push the large blocks out of reuse.
-_REUSED_FROM_BYTES = 64 << 10
 
 
 def encode_entry(tensors: Mapping[str, torch.Tensor], listed_fields: Collection[str]) -> bytes:
@@ -50,19 +46,10 @@ def encode_entry(tensors: Mapping[str, torch.Tensor], listed_fields: Collection[
     return save(own, {_LISTED: json.dumps(sorted(listed_fields))} if listed_fields else None)
 
 
-def collate_entries(name: str, entries: Sequence[bytes], allocate: Allocate, *, of_text: bool) -> dict[str, Any]:
-    layouts = [layout_of(entry) for entry in entries]
-    stacked, targets = blank_entries(name, layouts, allocate, of_text=of_text)
-    for entry, layout, parts in zip(entries, layouts, targets, strict=True):
-        for key, part in zip(layout.order, parts, strict=True):
-            part[:] = memoryview(entry)[layout.fields[key].start :][: len(part)]
-    return stacked
-
-
 def blank_entries(
     name: str, layouts: Sequence[Layout], allocate: Allocate, *, of_text: bool
 ) -> tuple[dict[str, Any], list[list[memoryview]]]:
-    """What the batch gets, with only the padding filled in; and for each entry, where the bytes of its fields go.
+    """What the batch gets, with only the padding filled in; and for each entry, where its header and fields go.
 
     Whether a field has a mask does not depend on the batch, so a batch of equal lengths has the same keys.
     """
@@ -82,7 +69,10 @@ def blank_entries(
         if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in layouts[0].fields:
             lengths = np.array([layout.fields[key].shape[0] for layout in layouts])
             stacked[f"{key}_mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
-    targets = [[rows[key][place] for key in layout.order] for place, layout in enumerate(layouts)]
+    targets = [
+        [memoryview(bytearray(len(layout.header))), *(rows[key][place] for key in layout.order)]
+        for place, layout in enumerate(layouts)
+    ]
     if LONE_FIELD in stacked:
         return {name + key.removeprefix(LONE_FIELD): tensor for key, tensor in stacked.items()}, targets
     return {name: stacked}, targets
@@ -91,7 +81,7 @@ def blank_entries(
 def _blank(fields: list[Field], shape: tuple[int, ...], allocate: Allocate) -> tuple[torch.Tensor, list[memoryview]]:
     dtype, count = DTYPES[fields[0].dtype], len(fields)
     each = math.prod(shape) * dtype.itemsize
-    out = (allocate if each * count >= _REUSED_FROM_BYTES else np.empty)((count, each), _BYTE)
+    out = allocate((count, each), _BYTE)
     memory = out.reshape(-1).data
     rows = [memory[place * each : place * each + field.size] for place, field in enumerate(fields)]
     for place, field in enumerate(fields):

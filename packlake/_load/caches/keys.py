@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from packlake._lake.schema import LOCATOR
+from packlake._load.plan.batch_plan import BatchPlan
 from packlake._media.colour import Colour
-from packlake._plan.clips import Clips, frame_step
-from packlake._plan.crop import Crop
+from packlake._plan.clips import frame_step
 
 _LOCATOR_FIELDS = set(LOCATOR.names)
 
@@ -26,32 +26,28 @@ def text_key(text: str) -> bytes:
 
 
 class PixelKeys(NamedTuple):
-    """For the rows of one part."""
+    """Makes the keys of a cache on pixels."""
 
-    clips: Clips | None
     time_axis: bool
     background: Colour
-    columns: Sequence[str | None]
-    """The further ones that the function was given; None for one that this lake lacks."""
+    columns: Sequence[str]
+    """The further ones that the function was given."""
 
-    @property
-    def fetched(self) -> list[str]:
-        return ["id", "hash", "media", *(["fps", "duration"] if self.time_axis else []), *filter(None, self.columns)]
-
-    def of(self, row: Mapping[str, Any], crop: Crop, start: int, frames: int) -> bytes:
-        media, when = row["media"], "1" if self.time_axis else ""
-        if self.clips and media["kind"] == "video":
-            rate = f"@{self.clips.fps!r}" if self.clips.fps else f"/{frame_step(self.clips, row['fps'])}"
-            when = f"{start}+{frames}{rate}"
-        opaque = media["format"] == "jpeg" and not self.columns  # a control image may be transparent too
-        under = "" if opaque else bytes(self.background).hex()
-        text = (
-            f"{row['hash']} {media['checksum']} {crop.resized_width}x{crop.resized_height} {crop.left},{crop.top} "
-            f"{crop.width}x{crop.height} {crop.flipped:d} {when} {under}"
-        )
+    def of(self, plan: BatchPlan) -> list[bytes]:
+        media, colour = plan.originals, bytes(self.background).hex()
+        whens = ["1" if self.time_axis else ""] * len(plan.hashes)
+        for row in np.flatnonzero(media["kind"] == "video").tolist():
+            clips = plan.clips[row]
+            rate = f"@{clips.fps!r}" if clips.fps else f"/{frame_step(clips, plan.fps[row])}"
+            whens[row] = f"{plan.starts[row]}+{plan.frames[row]}{rate}"
+        # A control image may be transparent too.
+        unders = ["" if name == "jpeg" and not self.columns else colour for name in media["format"].tolist()]
+        fields = plan.hashes.tolist(), media["checksum"].tolist(), *plan.crops.T.tolist(), whens, unders
+        texts = list(map("{} {} {}x{} {},{} {}x{} {} {} {}".format, *fields))
         if self.columns:
-            text += " " + json.dumps([_content(row[name]) if name else None for name in self.columns], default=str)
-        return text_key(text)
+            rows = zip(texts, *(plan.values[name] for name in self.columns), strict=True)
+            texts = [f"{text} {json.dumps(_content(values), default=str)}" for text, *values in rows]
+        return list(map(text_key, texts))
 
 
 def _content(value: Any) -> Any:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.lookup import Lookup, mapped
-from packlake._lake.schema import find_column
 from packlake._lake.store import cache
 from packlake._load.caches.keys import PixelKeys, text_key
-from packlake._plan.variants import count_views, endless_captions, endless_views, fixed_captions, fixed_view
+from packlake._load.plan.batch_plan import Uses, plan_part
+from packlake._plan.buckets import Ints
+from packlake._plan.variants import count_views, endless_captions, endless_views
 from packlake._progress import progress_bar
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ NEED = np.dtype(
     [("high", "<u8"), ("low", "<u8"), ("bucket", "<u4"), ("part", "<u4"), ("entry", "<u4"), ("choice", "<i4")]
 )
 EMPTY_CAPTION, _REPEATED = -1, -2
+_WHICH = ["part", "entry"]
 _BLOCK = 1 << 14
 _SORTED_AT_ONCE = 1 << 21
 _BAR_FROM_ENTRIES = 200_000
@@ -36,12 +37,12 @@ class Needs:
 
     def __init__(self, plan: Plan, parts: Sequence[int], on: str, columns: Sequence[str] = ()) -> None:
         self.parts, self._plan, self._on = list(parts), plan, on
-        self.keys = {number: _pixel_keys(plan, number, columns) for number in parts}
+        self._keys = PixelKeys(plan.has_clips, plan.settings.background, list(columns))
         self._refuse_endless()
         settings = [
             (number, part.catalog.key, part.caption_columns, part.captions)
             if on == "caption"
-            else (number, part.catalog.key, part.catalog.options._replace(captions=None), self.keys[number])
+            else (number, part.catalog.key, part.catalog.options._replace(captions=None), self._keys)
             for number in parts
             for part in [plan.parts[number]]
         ]
@@ -63,7 +64,7 @@ class Needs:
             for block in self.blocks(lookup):
                 total += len(block)
                 first = block[block["choice"] != EMPTY_CAPTION][: max(0, 3 - len(ids))]
-                ids += [row["id"] for row, _ in self._plan.rows_of(first)]
+                ids += [self._plan.parts[part].rows([entry])["id"][0].as_py() for part, entry in first[_WHICH].tolist()]
             return {"count": total, "ids": list(dict.fromkeys(ids))}
 
         facts = cache.fill(cache.entry(self._entry.name, lookup and lookup.key), count)
@@ -79,53 +80,45 @@ class Needs:
                 )
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        needs = self._each()
-        with (folder / "needs").open("wb") as file:
-            while some := list(islice(needs, _BLOCK)):
-                keys, *others = zip(*some, strict=True)
-                halves = np.frombuffer(b"".join(keys), ">u8").reshape(-1, 2).T
-                file.write(np.rec.fromarrays([*halves, *others], dtype=NEED).tobytes())
-        return {"count": _mark_repeats(folder / "needs")}
-
-    def _each(self) -> Iterator[tuple[bytes, int, int, int, int]]:
-        plan, variants = self._plan, self._plan.settings.variants
-        if self._on == "caption":
-            yield text_key(""), 0, self.parts[0], 0, EMPTY_CAPTION
-        for bucket, number, entry, start, row in self._entries():
-            part = plan.parts[number]
-            if self._on == "pixels":
-                options, shape = part.catalog.options, plan.buckets[bucket].bucket
-                for choice in range(count_views(options, variants)):
-                    view = fixed_view(options, variants, row, shape, start, choice)
-                    yield self.keys[number].of(row, *view, shape.frames), bucket, number, entry, choice
-            elif self._on == "caption":
-                for choice, text in enumerate(fixed_captions(part.captions, variants, row["id"], part.texts(row))):
-                    yield text_key(text), 0, number, entry, choice
-            else:
-                yield text_key(row["id"]), bucket, number, entry, 0
-
-    def _entries(self) -> Iterator[tuple[int, int, int, int, dict[str, Any]]]:
-        """Also those that a mix or a repeat leaves for a later epoch."""
         plan = self._plan
+        # Also the entries that a mix or a repeat leaves for a later epoch.
         pools = [(n, pool) for n, slots in enumerate(plan.buckets) for pool in slots.pools if pool.part in self.parts]
         total = sum(pool.size for _, pool in pools)
-        with progress_bar("Listing keys", lambda: total, None if total >= _BAR_FROM_ENTRIES else False) as advance:
+        shown = None if total >= _BAR_FROM_ENTRIES else False
+        with (folder / "needs").open("wb") as file, progress_bar("Listing keys", lambda: total, shown) as advance:
+            if self._on == "caption":
+                file.write(_needs([text_key("")], 0, self.parts[0], 0, EMPTY_CAPTION))
             for bucket, pool in pools:
-                part = plan.parts[pool.part]
-                wanted = {"pixels": self.keys[pool.part].fetched, "caption": part.caption_columns.values()}
-                columns = list(dict.fromkeys(["id", *wanted.get(self._on, ())]))
-                for first in range(pool.start, pool.start + pool.size, _BLOCK):
-                    entries = part.catalog.entries[first : min(first + _BLOCK, pool.start + pool.size)]
-                    rows = part.catalog.selection._rows.take(entries["row"].tolist(), columns)
-                    for entry, (start, row) in enumerate(zip(entries["start"].tolist(), rows, strict=True), first):
-                        advance()
-                        yield bucket, pool.part, entry, start, row
+                views = count_views(plan.parts[pool.part].catalog.options, plan.settings.variants)
+                step, stop = max(1, _BLOCK // views), pool.start + pool.size
+                for first in range(pool.start, stop, step):
+                    entries = np.arange(first, min(first + step, stop))
+                    file.write(self._needs_of(bucket, pool.part, entries, views))
+                    advance(len(entries))
+        return {"count": _mark_repeats(folder / "needs")}
+
+    def _needs_of(self, bucket: int, number: int, entries: Ints, views: int) -> bytes:
+        """Return the needs of some entries of one part and bucket, as they are stored."""
+        settings, part, shape = self._plan.settings, self._plan.parts[number], self._plan.buckets[bucket].bucket
+        if self._on == "sample":
+            return _needs(list(map(text_key, part.rows(entries)["id"].to_pylist())), bucket, number, entries, 0)
+        if self._on == "caption":
+            captions = part.fixed_captions(entries, settings.variants)
+            keys = [text_key(text) for texts in captions for text in texts]
+            choices = [choice for texts in captions for choice in range(len(texts))]
+            return _needs(keys, 0, number, np.repeat(entries, list(map(len, captions))), choices)
+        entries, turns = np.repeat(entries, views), np.tile(np.arange(views), len(entries))
+        shapes = np.tile((shape.width, shape.height, shape.frames), (len(entries), 1))
+        uses = Uses(np.full_like(entries, number), entries, shapes, turns, None)
+        planned = plan_part(settings, part._replace(caption_columns={}), uses, self._keys.columns)
+        return _needs(self._keys.of(planned), bucket, number, entries, turns)
 
 
-def _pixel_keys(plan: Plan, number: int, columns: Sequence[str]) -> PixelKeys:
-    catalog = plan.parts[number].catalog
-    spelled = [find_column(name, catalog.selection._rows.schema.names) for name in columns]
-    return PixelKeys(catalog.options.clips, plan.has_clips, plan.settings.background, spelled)
+def _needs(keys: list[bytes], bucket: int, part: int, entries: ArrayLike, choices: ArrayLike) -> bytes:
+    needs = np.empty(len(keys), NEED)
+    needs["high"], needs["low"] = np.frombuffer(b"".join(keys), ">u8").reshape(-1, 2).T
+    needs["bucket"], needs["part"], needs["entry"], needs["choice"] = bucket, part, entries, choices
+    return needs.tobytes()
 
 
 def _blocks(path: Path) -> Iterator[NDArray[Any]]:

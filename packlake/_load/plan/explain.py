@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from packlake._errors import counted, listed
 from packlake._lake.rows import has_text
-from packlake._load.plan.plan import Part, Plan
+from packlake._load.plan.parts import Part
+from packlake._load.plan.plan import Plan
 from packlake._plan.order import Schedule
 
 DROPPED = 'in a last, short batch, with remainder="drop"'
@@ -92,8 +93,8 @@ def entry_uses(plan: Plan, schedule: Schedule, epoch: int) -> tuple[list[NDArray
                 planned[pool.part][slots.entries(owner, epoch, np.arange(first, min(first + _BLOCK, rest)))] += 1
     delivered = [uses.copy() for uses in planned]
     for number, slots in enumerate(plan.buckets):
-        for pick in slots.picks(epoch, np.arange(slots.size - schedule.dropped(number), slots.size)):
-            delivered[pick.part][pick.entry] -= 1
+        for part, entry, _ in slots.picks(epoch, np.arange(slots.size - schedule.dropped(number), slots.size)).tolist():
+            delivered[part][entry] -= 1
     return planned, delivered
 
 

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import xxhash
 
-from packlake._errors import PacklakeError, warn
+from packlake._errors import PacklakeError, StorageFailure, warn
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import ORDER_VERSION
 from packlake._plan.order import Position, Share
@@ -130,6 +130,8 @@ def _at_versions(plan: Plan, versions: list[int]) -> Plan | None:
         return None
     try:
         return plan.at_versions(versions)
+    except StorageFailure:
+        raise
     except PacklakeError:  # no such version, or the SQL needs a column that it lacks
         return None
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
+from packlake._errors import BadSample, PacklakeError, StorageFailure, did_you_mean, listed
 from packlake._lake.store.storage import PathLike
 from packlake._media.text import decode_text, without_encoding_advice
 
@@ -95,7 +95,7 @@ class Table:
         """Errors raised inside are about this key."""
         try:
             yield
-        except Located:
+        except (Located, StorageFailure):
             raise
         except PacklakeError as error:
             raise self.error(key, str(error)) from None

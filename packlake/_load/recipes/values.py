@@ -13,7 +13,7 @@ from packlake._errors import PacklakeError, check_choice, check_flag, check_whol
 from packlake._load.column import Column, checked_columns
 from packlake._load.dataset import Dataset
 from packlake._load.recipes.toml import Table
-from packlake._load.stages.pixels import PixelFormat
+from packlake._load.stages.finish import PixelFormat
 from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets
 from packlake._plan.captions import Captions

@@ -2,179 +2,208 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+import threading
+import time
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from functools import cache
-from itertools import count, islice
-from typing import Any, NamedTuple, Protocol
+from queue import SimpleQueue
+from typing import Any, Protocol
 
 import torch
 
 from packlake._lake.remote.ahead import read_ahead
-from packlake._load.caches.entries import Allocate
-from packlake._load.plan.plan import Plan
-from packlake._load.run.stats import Work
-from packlake._load.run.together import Together
-from packlake._load.stages.batch import Draft, Output
+from packlake._lake.remote.retry import RequestThreads
+from packlake._load.device.stage import DeviceStage
+from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
 from packlake._load.stages.buffers import Buffers
-from packlake._load.stages.device import DeviceStage
-from packlake._load.stages.pixels import Batch
-from packlake._media.unresized import MOST_CLIP_GROWTH
-from packlake._plan.order import Position, Schedule, Share
 
 # One batch is always in the making. Further ones start only while their pixels fit into this.
 AHEAD_BYTES = 2 << 30
-_AHEAD_BATCHES = 3
+_AHEAD_BATCHES = 4
 _AHEAD_SAMPLES_PER_THREAD = 4
-_PLANNED_TOGETHER_ROWS = 256
-
-
-class Order(NamedTuple):
-    share: Share
-    after: Position
-    size_bytes: int
-    together: Together | None = None
-
-
-class Made(NamedTuple):
-    batch: Batch
-    after: Position
-    work: Work
-
-
-@dataclass(frozen=True)
-class Job:
-    """One rank's pass, from `start` up to the epoch `end`."""
-
-    plan: Plan
-    output: Output
-    schedule: Schedule
-    rank: int
-    start: Position
-    end: int | None
-    split: str
-    """How far the CPU takes the pixels; see `Draft`."""
-
-    def orders(self, first: int = 0, every: int = 1) -> Iterator[Order]:
-        """Of several processes, each takes its own `first` and then `every` n-th."""
-        orders = islice(self._all_orders(), first, None, every)
-        return orders if self.plan.reads_pixels else self._planned_together(orders)
-
-    def _planned_together(self, orders: Iterator[Order]) -> Iterator[Order]:
-        at_once = max(1, _PLANNED_TOGETHER_ROWS // max(self.schedule.batch_sizes))
-        while some := list(islice(orders, at_once)):
-            groups = defaultdict[tuple[int, int], Together](lambda: Together(self.plan, self.output, self.split))
-            for share, *_ in some:
-                groups[share.epoch, share.bucket].shares.append(share)
-            for order in some:
-                yield order._replace(together=groups[order.share.epoch, order.share.bucket])
-
-    def _all_orders(self) -> Iterator[Order]:
-        start, schedule = self.start, self.schedule
-        for epoch in count(start.epoch) if self.end is None else range(start.epoch, self.end):
-            self.plan.keep_cached()
-            for step in schedule.steps(start if epoch == start.epoch else schedule.start_of(epoch)):
-                share = schedule.share(step, self.rank)
-                yield Order(share, step.after, self.size_bytes(share.bucket, share.rows))
-
-    def size_bytes(self, bucket: int, rows: int) -> int:
-        shape = self.schedule.buckets[bucket]
-        each = {"converted": self.output.pixel_format.storage.itemsize, "resized": 1}.get(self.split, MOST_CLIP_GROWTH)
-        pictures = self.plan.reads_pixels + len(self.output.conversion(self.plan).columns)
-        return rows * (pictures * 3 * shape.frames * shape.height * shape.width * each + self.plan.tensor_bytes)
-
-    def draft(self, share: Share, allocate: Allocate) -> Draft:
-        return Draft(self.plan, self.output, share, allocate, self.split)
+# While this many batches are ready, one thread makes the next, and the other cores are left to the training step.
+_COMFORTABLE_LEAD = 2
+# What waits for a device to resize it is reckoned as this many times its output.
+_UNRESIZED_GROWTH = 4
+_IN_FLIGHT = 2
 
 
 class Source(Protocol):
-    def next(self) -> Made | None:
-        """None at the end of the pass."""
+    def next(self) -> MadeBatch | None:
+        """Return the next batch, or None at the end of the pass."""
 
     def close(self) -> None:
         """May be called while another thread waits in `next`, which then raises."""
 
 
+def batch_bytes(pipeline: Pipeline, bucket: int, rows: int) -> int:
+    """Return about how much memory a batch holds while it waits for the training loop."""
+    plan, shape = pipeline.plan, pipeline.plan.buckets[bucket].bucket
+    each = 1 if pipeline.finished_on_device else pipeline.output.pixel_format.storage.itemsize
+    pictures = plan.reads_pixels + sum(bound.is_picture for bound in plan.columns.values())
+    values = pictures * 3 * shape.frames * shape.height * shape.width
+    return rows * (values * (_UNRESIZED_GROWTH if pipeline.device_decoders else each) + plan.tensor_bytes)
+
+
+class _Task:
+    """A batch in the making. Any number of threads may `work` on it, and whoever does the last piece finishes it."""
+
+    def __init__(self, maker: BatchMaker, threads: int, rows: int, size_bytes: int, plan_seconds: float) -> None:
+        self.rows, self.size_bytes, self.workers = rows, size_bytes, 0
+        self.result = Future[MadeBatch]()
+        self.pieces = deque(maker.pieces(threads) or [lambda: None])
+        self._maker: BatchMaker | None = maker
+        self._unfinished, self._plan_seconds, self._lock = len(self.pieces), plan_seconds, threading.Lock()
+
+    def work(self) -> None:
+        try:
+            while piece := self._next_piece():
+                piece()
+                with self._lock:
+                    self._unfinished -= 1
+                    maker = None if self._unfinished else self._maker
+                if maker:
+                    made = maker.finish()
+                    made.work["plan"] += self._plan_seconds
+                    self.end(made)
+        except BaseException as error:
+            self.end(error)
+
+    def end(self, outcome: MadeBatch | BaseException) -> None:
+        """Only the first outcome counts."""
+        with self._lock:
+            self.pieces.clear()
+            is_first, self._maker = self._maker is not None, None
+        if is_first and isinstance(outcome, BaseException):
+            self.result.set_exception(outcome)
+        elif is_first and isinstance(outcome, MadeBatch):
+            self.result.set_result(outcome)
+
+    def _next_piece(self) -> Any:
+        with self._lock:
+            return self.pieces.popleft() if self.pieces else None
+
+
 class Threads:
-    """Work is split by sample, so the first batch comes as soon as all threads together can make it."""
+    """One thread plans, and the others share each batch's pieces, so the first batch comes as soon as it can."""
 
-    def __init__(self, job: Job, orders: Iterator[Order], buffers: Buffers, threads: int, ahead_bytes: int) -> None:
-        self._job, self._orders, self._buffers = job, orders, buffers
+    def __init__(
+        self, pipeline: Pipeline, orders: Iterator[Order], buffers: Buffers, threads: int, ahead_bytes: int
+    ) -> None:
+        self._pipeline, self._orders, self._buffers = pipeline, orders, buffers
         self._threads, self._ahead_bytes = threads, ahead_bytes
-        self._planner = ThreadPoolExecutor(1, "packlake-plan")
-        self._decoders = ThreadPoolExecutor(threads, "packlake-decode", initializer=work_alone)
-        self._queue: deque[tuple[Order, Future[tuple[Draft, list[Future[None]]]]]] = deque()
-        self._upcoming = next(orders, None)
-        self._streak: list[str] = []
+        self._planner = RequestThreads(1, "packlake-plan", initializer=work_alone)
+        self._decoders = RequestThreads(threads, "packlake-decode", initializer=work_alone)
+        self._in_order = SimpleQueue[_Task | BaseException | None]()
+        self._tasks = deque[_Task]()  # the planner's own list of those that have not been handed over
+        self._upcoming: Order | None = None
+        self._ended = False
+        self._planner.submit(self._top_up, handed_over=0)
 
-    def next(self) -> Made | None:
-        self._top_up()
-        if not self._queue:
-            return None
-        order, planned = self._queue[0]
-        draft, samples = planned.result()
-        for sample in reversed(samples):  # waiting for the last one first wakes this thread once
-            sample.exception()
-        for sample in samples:
-            sample.result()
-        self._queue.popleft()
-        self._top_up()
-        return Made(draft.finish(self._streak), order.after, draft.work)
+    def next(self) -> MadeBatch | None:
+        task = self._in_order.get()
+        if not isinstance(task, _Task):
+            self._in_order.put(task)
+            if task is None:
+                return None
+            raise task
+        made = task.result.result()
+        self._planner.submit(self._top_up, handed_over=1)
+        return made
 
     def close(self) -> None:
+        self._ended = True
+        self._decoders.shutdown(wait=False, cancel_futures=True)  # this also ends requests that are being repeated
         self._planner.shutdown(cancel_futures=True)
-        self._decoders.shutdown(cancel_futures=True)
+        for task in self._tasks:
+            task.end(CancelledError())
+        self._in_order.put(CancelledError())
         read_ahead().release()
+        self._decoders.shutdown()
 
-    def _top_up(self) -> None:
-        while self._upcoming is not None and self._has_room(self._upcoming):
-            self._queue.append((self._upcoming, self._planner.submit(self._plan, self._upcoming)))
-            self._upcoming = next(self._orders, None)
+    def _top_up(self, handed_over: int) -> None:
+        if handed_over:
+            self._tasks.popleft()
+        try:
+            self._assign_threads()
+            while not self._ended and self._start_next():
+                self._assign_threads()
+        except BaseException as error:
+            self._ended = True
+            self._in_order.put(error)
 
-    def _has_room(self, upcoming: Order) -> bool:
-        orders = [order for order, _ in self._queue]
-        if orders and upcoming.size_bytes + sum(order.size_bytes for order in orders) > self._ahead_bytes:
+    def _start_next(self) -> bool:
+        started = time.perf_counter()
+        order = self._upcoming = self._upcoming or next(self._orders, None)
+        if order is None:
+            self._ended = True
+            self._in_order.put(None)
             return False
-        samples = sum(order.share.rows for order in orders)
-        return len(orders) < _AHEAD_BATCHES or samples < _AHEAD_SAMPLES_PER_THREAD * self._threads
+        rows, size_bytes = order.share.rows, batch_bytes(self._pipeline, order.share.bucket, order.share.rows)
+        if self._tasks and not self._has_room(size_bytes):
+            return False
+        maker, self._upcoming = BatchMaker(self._pipeline, order, self._buffers.take), None
+        task = _Task(maker, self._threads, rows, size_bytes, time.perf_counter() - started)
+        self._tasks.append(task)
+        if maker.is_light:
+            task.work()
+        self._in_order.put(task)
+        return True
 
-    def _plan(self, order: Order) -> tuple[Draft, list[Future[None]]]:
-        draft = (order.together or self._job).draft(order.share, self._buffers.take)
-        if draft.is_light:
-            for piece in draft.pieces():
-                piece()
-            return draft, []
-        return draft, list(map(self._decoders.submit, draft.pieces()))
+    def _has_room(self, size_bytes: int) -> bool:
+        if size_bytes + sum(task.size_bytes for task in self._tasks) > self._ahead_bytes:
+            return False
+        samples = sum(task.rows for task in self._tasks)
+        return len(self._tasks) < _AHEAD_BATCHES or samples < _AHEAD_SAMPLES_PER_THREAD * self._threads
+
+    def _assign_threads(self) -> None:
+        ready = next((n for n, task in enumerate(self._tasks) if not task.result.done()), len(self._tasks))
+        wanted = 1 if ready >= _COMFORTABLE_LEAD else self._threads
+        for task in self._tasks:
+            for _ in range(min(wanted - task.workers, len(task.pieces))):
+                task.workers += 1
+                self._decoders.submit(task.work)
 
 
 class Staged:
-    """Keeps one batch of another source ready, on the device if there is a stage."""
+    """Keeps the next batches of another source ready, on the device if there is a stage.
+
+    Two are in flight, each on a thread and a stream of its own, so one's decoding overlaps the other's launches.
+    """
 
     def __init__(self, source: Source, stage: DeviceStage | None) -> None:
-        self._source, self._stage = source, stage
-        self._thread = ThreadPoolExecutor(1, "packlake-stage", initializer=work_alone)
-        self._ready = self._thread.submit(self._prepare)
+        self._source, self._stage, self._ended = source, stage, False
+        self._taker = ThreadPoolExecutor(1, "packlake-take")
+        self._lanes = RequestThreads(_IN_FLIGHT, "packlake-device", initializer=work_alone)
+        self._ready = deque(self._start() for _ in range(_IN_FLIGHT if stage else 1))
 
-    def next(self) -> Made | None:
-        made, done = self._ready.result()
+    def next(self) -> MadeBatch | None:
+        made = self._ready[0].result()
         if made is None:
             return None
-        self._ready = self._thread.submit(self._prepare)
-        return made._replace(batch=self._stage.hand_over(made.batch, done)) if self._stage else made
+        self._ready.popleft()
+        self._ready.append(self._start())
+        return made._replace(batch=self._stage.hand_over(made.batch)) if self._stage else made
 
     def close(self) -> None:
         self._source.close()
-        self._thread.shutdown(cancel_futures=True)
+        self._taker.shutdown(cancel_futures=True)
+        self._lanes.shutdown(cancel_futures=True)
+        if self._stage:
+            self._stage.close()
 
-    def _prepare(self) -> tuple[Made | None, torch.cuda.Event | None]:
-        made = self._source.next()
-        if made is None or self._stage is None:
-            return made, None
-        with made.work.timing("device"):
-            batch, done = self._stage.run(made.batch)
-        return made._replace(batch=batch), done
+    def _start(self) -> Future[MadeBatch | None]:
+        taken, stage = self._taker.submit(self._take), self._stage
+        return self._lanes.submit(lambda: (made := taken.result()) and stage.run(made)) if stage else taken
+
+    def _take(self) -> MadeBatch | None:
+        """Never asks the source again once it has ended or raised."""
+        is_open, self._ended = not self._ended, True
+        made = self._source.next() if is_open else None
+        self._ended = made is None
+        return made
 
 
 def work_alone() -> None:

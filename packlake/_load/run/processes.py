@@ -23,7 +23,9 @@ import torch
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
-from packlake._load.run.prefetch import AHEAD_BYTES, Job, Made, Threads
+from packlake._load.run.orders import Pass
+from packlake._load.run.prefetch import AHEAD_BYTES, Threads, batch_bytes
+from packlake._load.stages.batch import MadeBatch
 from packlake._load.stages.buffers import Buffers
 
 # Smaller arrays go through the pipe, so that keeping one of them does not keep a whole batch's memory.
@@ -39,11 +41,11 @@ class _Worker(NamedTuple):
 
 
 class Processes:
-    def __init__(self, job: Job, buffers: Buffers, processes: int, threads: int) -> None:
+    def __init__(self, job: Pass, buffers: Buffers, processes: int, threads: int) -> None:
         self._buffers = buffers
         self._workers: list[_Worker] = []
         self._receiving = threading.Lock()
-        largest = max(job.size_bytes(bucket, rows) for bucket, rows in enumerate(job.schedule.batch_sizes))
+        largest = max(batch_bytes(job.pipeline, bucket, rows) for bucket, rows in enumerate(job.schedule.batch_sizes))
         try:
             for number in range(processes):
                 # Unlinked as soon as it is mapped, so that no way of ending leaves it behind.
@@ -59,7 +61,7 @@ class Processes:
             raise
         self._turns = cycle(range(processes))
 
-    def next(self) -> Made | None:
+    def next(self) -> MadeBatch | None:
         with self._receiving:
             worker = self._workers[next(self._turns)]
             try:
@@ -100,15 +102,15 @@ def _start(process: BaseProcess) -> None:
         ) from error
 
 
-def _work(job: Job, number: int, processes: int, threads: int, pipe: Connection, shared: Any) -> None:
+def _work(job: Pass, number: int, processes: int, threads: int, pipe: Connection, shared: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
     torch.set_num_threads(1)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     orders = job.orders(number, processes)
-    with closing(Threads(job, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
+    with closing(Threads(job.pipeline, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
         in_use = False
         while True:
-            answer: Made | BaseException | None
+            answer: MadeBatch | BaseException | None
             try:
                 pickled, arrays = _pickle(answer := source.next(), len(shared))
             except Exception as error:
@@ -120,7 +122,7 @@ def _work(job: Job, number: int, processes: int, threads: int, pipe: Connection,
                 np.copyto(np.frombuffer(shared, _BYTE)[start:stop], array)
             pipe.send((pickled, spans))
             in_use = True
-            if not isinstance(answer, Made):
+            if not isinstance(answer, MadeBatch):
                 threading.Event().wait()  # the parent still has to answer, and then ends this process
 
 

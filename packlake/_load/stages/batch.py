@@ -1,35 +1,43 @@
-"""Making one batch. Its samples can be filled in any order, on any threads."""
+"""Taking one planned batch through reading, decoding and finishing. Every batch that packlake makes goes this way."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._load.caches.entries import Allocate, collate_entries
-from packlake._load.column import BATCH_KEYS
-from packlake._load.decoders.decoding import Decoder, Window, announce
-from packlake._load.plan.plan import Plan, Sample
+from packlake._lake.store.locators import Locators, announce_blobs, any_remote
+from packlake._load.decoders.image import IMAGES
+from packlake._load.decoders.video import VIDEOS, is_video
+from packlake._load.device.parcel import Parcel, Parcels, SealedParcel
+from packlake._load.plan.batch_plan import BatchPlan, concatenate
+from packlake._load.plan.plan import Plan
 from packlake._load.plan.state import describe_share
 from packlake._load.run.stats import Work
+from packlake._load.stages.buffers import Allocate
 from packlake._load.stages.collate import collate
-from packlake._load.stages.device import UnresizedBatch
-from packlake._load.stages.faults import Faults, stand_ins
-from packlake._load.stages.pixels import RAW, Batch, Conversion, PixelFormat
+from packlake._load.stages.columns import ColumnReader, blobs_of
+from packlake._load.stages.decode import Decoder, Pictures, decode
+from packlake._load.stages.faults import Failure, FaultPolicy
+from packlake._load.stages.finish import RAW, Batch, Conversion, PixelFormat, geometry_of
+from packlake._load.stages.read import Window, read, whole_reads
+from packlake._load.stages.transform import Transform, transformed
 from packlake._media.colour import Colour
-from packlake._plan.clips import clip_rate
-from packlake._plan.crop import Crop
-from packlake._plan.order import Share
+from packlake._media.resample import Pixels
+from packlake._plan.clips import Floats, clip_rate, first_frame, source_frames
+from packlake._plan.crop import each_crop
+from packlake._plan.order import Position, Share
 
-Transform = Callable[[dict[str, Any], np.random.Generator], dict[str, Any] | None]
-_NO_WORK = Work()
-_LIGHT_BYTES = 64 << 10
+CPU_DECODERS = (IMAGES, VIDEOS)
+# A piece of a batch is about eight web photos: enough to hide its fixed costs, and few enough to share a batch evenly.
+_PIECE_PIXELS = 3_000_000
+# Samples this small spend most of their time in Python, where a second thread only fights over the GIL.
+_LIGHT_PIXELS, _LIGHT_TENSOR_BYTES = 20_000, 64 << 10
 
 
 @dataclass(frozen=True)
@@ -39,248 +47,245 @@ class Output:
     pixel_format: PixelFormat
     background: Colour
     transform: Transform | None
-    faults: Faults
+    faults: FaultPolicy | None
+    """Without one, a sample that cannot be read is left out of its batch."""
     single_rows: bool
 
-    def conversion(self, plan: Plan) -> Conversion:
-        formats = {"RGB": self.pixel_format, "L": PixelFormat(self.pixel_format.dtype)}
-        columns = {name: formats[bound.column.mode] for name, bound in plan.columns.items() if bound.is_picture}
-        return Conversion(self.pixel_format, columns, plan.has_clips)
 
+@dataclass(frozen=True)
+class Pipeline:
+    """What all batches of a pass are made with."""
 
-class Filled(NamedTuple):
-    sample: Sample
-    window: Window
-    values: dict[str, Any]
-    """The caption, the columns, whatever the transform added, and the bytes of each cache's entry."""
-    failures: list[str]
-    work: Work
-
-
-class Draft:
-    """`split` says how far the CPU takes the pixels.
-
-    "converted" is all the way. "resized" leaves them uint8, "decoded" leaves the resize too, and "read" also the
-    decoding of plain JPEGs: a `DeviceStage` does the rest.
-    """
-
-    def __init__(self, plan: Plan, output: Output, share: Share, allocate: Allocate, split: str = "converted") -> None:
-        self._plan, self._output, self._share, self._split, self._allocate = plan, output, share, split, allocate
-        self._format = output.pixel_format if split == "converted" else RAW
-        self._filled: dict[int, Filled] = {}
-        self._stacked: Batch | None = None
-        self._by_sample = plan.reads_pixels or any(bound.is_picture for bound in plan.columns.values())
-        self._scatters = bool(plan.caches) and not self._by_sample and plan.can_scatter
-        self.work = Work()
-        with self.work.timing("plan"):
-            bucket = plan.buckets[share.bucket].bucket
-            self._samples = self._plan_samples()
-            announce(self._samples, plan.columns.values(), media=plan.reads_pixels, cached=not self._scatters)
-            self._shape = (share.rows, 3, bucket.frames, bucket.height, bucket.width)
-            on_cpu = plan.reads_pixels and split in ("converted", "resized")
-            self._pixels = allocate(self._shape, self._format.storage) if on_cpu else None
+    plan: Plan
+    output: Output
+    finished_on_device: bool = False
+    """Whether pictures stay uint8, for a `DeviceStage` to finish."""
+    device_decoders: tuple[Decoder, ...] = ()
+    """These come before the CPU's, and leave work on `pixels` to the device."""
 
     @property
-    def is_light(self) -> bool:
-        """Whether its reads are so short that a further thread would only fight over the GIL."""
-        return self._scatters and not self._plan.columns and self._plan.tensor_bytes < _LIGHT_BYTES
+    def conversion(self) -> Conversion:
+        form = self.output.pixel_format
+        pictures = {name: bound.column for name, bound in self.plan.columns.items() if bound.is_picture}
+        columns = {name: form if column.mode == "RGB" else PixelFormat(form.dtype) for name, column in pictures.items()}
+        return Conversion(form, columns, self.plan.has_clips)
 
-    def pieces(self) -> list[Callable[[], None]]:
-        """The work before `finish`. With nothing to decode, handing single samples to threads would be most of it."""
-        if self._by_sample:
-            return [partial(self.fill, place) for place in range(self._share.rows)]
-        return [self._fill_all]
 
-    def fill(self, place: int) -> None:
-        planned, faults, failures = self._samples[place], self._output.faults, list[str]()
-        others = stand_ins(self._plan, self._share.epoch, self._share.bucket, planned, faults.most_in_a_row)
+class Order(NamedTuple):
+    """A batch to make, and the run's position once it is delivered."""
+
+    plan: BatchPlan
+    share: Share
+    after: Position
+
+
+class MadeBatch(NamedTuple):
+    batch: Batch
+    after: Position
+    work: Work
+    failures: dict[int, list[Failure]]
+    """By planned row: its own sample, and then each stand-in that could not be read either."""
+
+
+class BatchMaker:
+    """Makes one batch. Run all of `pieces()`, in any order and on any threads, and then `finish()`."""
+
+    def __init__(self, pipeline: Pipeline, order: Order, allocate: Allocate) -> None:
+        self._pipeline, self._order, self._allocate = pipeline, order, allocate
+        self._plan, self._output, self._samples = pipeline.plan, pipeline.output, order.plan
+        self._format = RAW if pipeline.finished_on_device else self._output.pixel_format
+        count, bucket = len(order.plan), self._plan.buckets[order.share.bucket].bucket
+        self._shape = (3, bucket.frames, bucket.height, bucket.width)
+        on_cpu = self._plan.reads_pixels and not pipeline.device_decoders
+        self._pixels = allocate((count, *self._shape), self._format.storage) if on_cpu else None
+        self._parcels: list[SealedParcel] = []
+        self._captions, self._first_frames = order.plan.captions.copy(), np.zeros(count, np.int64)
+        self._values = np.full(count, {})  # per row: the further columns, and what a transform adds
+        self._cached: Batch = {}
+        self._faults: dict[int, BadSample] = {}
+        self._works: list[Work] = []
+        pictures = self._plan.reads_pixels + sum(bound.is_picture for bound in self._plan.columns.values())
+        stored = order.plan.sources["width"] @ order.plan.sources["height"] // count if pictures else 0
+        self._pixels_each = pictures * bucket.frames * (int(stored) + bucket.width * bucket.height)
+        is_small = self._pixels_each < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
+        self.is_light = is_small and not self._output.transform and not any(map(any_remote, self._blobs()))
+        """Whether the batch is best made on one thread, since it waits for neither a decoder nor a network."""
+
+    def pieces(self, threads: int) -> list[Callable[[], None]]:
+        """Start fetching the batch's blobs, and return the work before `finish`."""
+        plan, samples, count = self._plan, self._samples, len(self._samples)
+        for locators in () if self.is_light else self._blobs():
+            announce_blobs(locators)
+        threads = 1 if self.is_light else threads
+        piece_pixels = _PIECE_PIXELS * (4 if len(self._pipeline.device_decoders) > 1 else 1)  # those only read
+        step = max(1, min(-(-count // threads), piece_pixels // (self._pixels_each or 1)))
+        has_work = plan.reads_pixels or plan.has_clips or plan.columns or self._output.transform
+        firsts = range(0, count if has_work else 0, step)
+        fills = [partial(self._fill, samples if step >= count else samples[n : n + step], n) for n in firsts]
+        return [self._read_caches, *fills] if plan.caches else list(fills)
+
+    def finish(self) -> MadeBatch:
+        failures = self._mend() if self._faults else {}
         work = Work()
-        for sample in chain([planned], islice(others, faults.most_in_a_row)):
-            try:
-                with work.timing("decode"):
-                    self._filled[place] = Filled(sample, *self._load(sample, place, work), failures, work)
-                work["decode"] -= work["read"] + work["transform"]
-                return
-            except BadSample as error:
-                failures.append(f'"{sample.row["id"]}", because {error}')
-                if faults.most_in_a_row:
-                    faults.log(sample.row["id"], str(error))
-        raise faults.too_many(failures)
+        for piece in self._works:
+            work.add(piece)
+        work.add({"batches": 1, "samples": len(self._samples), "failed": len(failures)})
+        with work.timing("collate"):
+            batch = self._collate(list(failures) if self._output.faults else []) if len(self._samples) else {}
+        return MadeBatch(batch, self._order.after, work, failures)
 
-    def finish(self, streak: list[str]) -> Batch:
-        """`streak` holds the failures in a row so far, and is brought up to date."""
-        filled = self._in_order()
-        self._output.faults.extend(streak, [one.failures for one in filled])
-        for one in filled:
-            if one.work:
-                self.work.add(one.work)
-        self.work.add({"batches": 1, "samples": len(filled), "failed": sum(bool(one.failures) for one in filled)})
-        with self.work.timing("collate"):
-            batch = self._collate(filled)
-            return self._output.conversion(self._plan).apply(batch) if self._split == "converted" else batch
+    def _blobs(self) -> list[Locators]:
+        """Return the locators of all that the batch reads whole."""
+        samples, wanted = self._samples, list(self._samples.cached.values())
+        if self._plan.reads_pixels:
+            wanted.append(whole_reads(samples.sources, samples.frame_indexes)[0])
+        for rows, locators in (blobs_of(samples, bound) for bound in self._plan.columns.values() if bound.holds_blobs):
+            wanted.append(whole_reads(locators, samples.frame_indexes[rows])[0])
+        return wanted
 
-    def _plan_samples(self) -> list[Sample]:
-        share = self._share
-        return self._plan.samples(share.epoch, share.bucket, share.slots(self._plan.buckets[share.bucket].size))
+    def _fill(self, samples: BatchPlan, first: int) -> None:
+        """Read, decode and finish the rows from `first` on, which hold these samples."""
+        self._works.append(work := Work())
+        rows, plan = slice(first, first + len(samples)), self._plan
+        levels = None
+        with work.timing("decode"):
+            if self._pixels is not None:
+                is_raw = self._format.dtype == torch.uint8
+                levels = self._pixels[rows] if is_raw else np.empty((len(samples), *self._shape), np.uint8)
+            windows, faults = self._media(samples, first, levels, work)
+            reader = ColumnReader(samples, windows, self._output.background, plan.has_clips, work)
+            if plan.columns:
+                columns = map(reader.values, plan.columns.values())
+                self._values[rows] = [dict(zip(plan.columns, row, strict=True)) for row in zip(*columns, strict=True)]
+            faults = reader.faults | faults
+            if self._output.transform:
+                with work.timing("transform"):
+                    for row in sorted(set(range(len(samples))) - faults.keys()):
+                        self._transform(samples, row, first + row, None if levels is None else levels[row])
+            if self._pixels is not None and levels is not None and not is_raw:
+                self._format.write(levels, self._pixels[rows])
+        work["decode"] -= work["read"] + work["transform"]
+        self._faults |= {first + row: error for row, error in faults.items()}
 
-    def _in_order(self) -> list[Filled]:
-        return [self._filled[place] for place in sorted(self._filled)]
+    def _media(
+        self, samples: BatchPlan, first: int, levels: Pixels | None, work: Work
+    ) -> tuple[dict[int, Window], dict[int, BadSample]]:
+        """Decode the samples' own pictures, if those are wanted. Return their videos' windows, and what failed."""
+        plan, rows = self._plan, np.arange(len(samples))
+        if not plan.reads_pixels:
+            # Which frames a window has follows from metadata, unless they are chosen by time or followed by a video.
+            followed = any(bound.holds == "video" for bound in plan.columns.values())
+            videos = np.flatnonzero(is_video(samples.sources) & plan.has_clips).tolist()
+            for row in videos:
+                self._first_frames[first + row] = first_frame(samples.clips[row], samples.starts[row], samples.fps[row])
+            rows = np.array([row for row in videos if followed or samples.clips[row].fps], np.int64)
+            if not len(rows):
+                return {}, {}
 
-    def _fill_all(self) -> None:
-        if self._plan.columns or self._output.transform or not self._scatters:
-            for place in range(self._share.rows):
-                self.fill(place)
-        else:  # nothing but the entries can fail
-            decoder, frames = Decoder(self._output.background, self._plan.has_clips, _NO_WORK), self._shape[2]
-            for place, sample in enumerate(self._samples):
-                window = decoder.window(sample, frames, followed=False)
-                self._filled[place] = Filled(sample, window, {"caption": sample.caption}, [], _NO_WORK)
-        if filled := self._in_order():
-            with self.work.timing("read" if self._scatters else "decode"):
-                self._stacked = self._scatter_entries(filled) if self._scatters else self._stack_entries(filled)
-            if self._stacked is None:
-                self._scatters, self._filled = False, {}
-                self._fill_all()
+        def choose(number: int, seconds: Floats) -> Any:
+            row = rows[number]
+            return source_frames(
+                samples.clips[row], samples.starts[row], samples.frames[row], samples.fps[row], seconds
+            )
 
-    def _scatter_entries(self, filled: list[Filled]) -> Batch | None:
-        stacked: Batch = {}
-        for number, bound in enumerate(self._plan.caches):
-            entries = [(one.sample.storage, one.sample.cached[number]) for one in filled]
-            if (read := bound.scatter.read(entries, self._share.bucket, self._allocate)) is None:
-                return None
-            stacked |= read
-            self.work["bytes_read"] += sum(locator["size"] for _, locator in entries)
-        return stacked
+        locators = samples.sources if plan.reads_pixels else samples.sources[rows]
+        blobs = read(locators, samples.frame_indexes[rows], choose, work)
+        if plan.reads_pixels:
+            parcel = Parcel(first, self._shape)
+            canvas = parcel.canvas if levels is None else levels.__getitem__
+            pictures = Pictures(locators, blobs, each_crop(samples.crops), self._output.background, canvas, parcel)
+            decode(pictures, (*self._pipeline.device_decoders, *CPU_DECODERS))
+            if levels is None:
+                self._parcels.append(parcel.seal(blobs.buffer, self._allocate))
+        for number, window in blobs.windows.items():
+            self._first_frames[first + rows[number]] = window.numbers[0]
+        windows = {int(rows[number]): window for number, window in blobs.windows.items()}
+        return windows, {int(rows[number]): error for number, error in blobs.faults.items()}
 
-    def _stack_entries(self, filled: list[Filled]) -> Batch:
-        stacked: Batch = {}
+    def _transform(self, samples: BatchPlan, row: int, place: int, levels: Pixels | None) -> None:
+        assert self._output.transform is not None
+        sample_id, caption = samples.ids[row], samples.captions[row]
+        pixels = None if levels is None else levels if self._plan.has_clips else levels[:, 0]
+        sample = {} if pixels is None else {"pixels": torch.from_numpy(pixels.copy())}
+        sample |= {"id": sample_id, **self._values[place], "caption": caption}
+        values = transformed(self._output.transform, sample, samples.draws[row])
+        if pixels is not None:
+            pixels[:] = values.pop("pixels").numpy()
         for bound in self._plan.caches:
-            entries = [one.values.pop(bound.name) for one in filled]
-            stacked |= collate_entries(bound.name, entries, self._allocate, of_text=bound.on == "caption")
-        return stacked
+            if bound.name in values:
+                raise PacklakeError(f'The transform added "{bound.name}", which names a cache. Choose another key.')
+            if bound.on == "caption" and values["caption"] != caption:
+                raise PacklakeError(
+                    f'The transform changed the caption of "{sample_id}", so its entry in the cache '
+                    f'"{bound.name}" would not belong to it. Change captions with Captions, or in SQL.'
+                )
+        self._captions[place], self._values[place] = values.pop("caption"), values
 
-    def _collate(self, filled: list[Filled]) -> Batch:
+    def _read_caches(self) -> None:
+        self._works.append(work := Work())
+        with work.timing("read"):
+            for bound in self._plan.caches:
+                locators = self._samples.cached[bound.name]
+                stacked, faults = bound.reader.read(locators, self._order.share.bucket, self._allocate)
+                self._cached |= stacked
+                self._faults |= faults
+                work["bytes_read"] += sum(locators["size"].tolist())
+
+    def _mend(self) -> dict[int, list[Failure]]:
+        """Send the rows that failed back to the plan, for stand-ins or to be left out, until none fails."""
+        policy, failures = self._output.faults, dict[int, list[Failure]]()
+        stand_ins: dict[int, Iterator[BatchPlan]] = {}
+        planned_rows = np.arange(len(self._samples))
+        while self._faults:
+            faults, self._faults = dict(sorted(self._faults.items())), {}
+            for row, error in faults.items():
+                failures.setdefault(int(planned_rows[row]), []).append(Failure(self._samples.ids[row], str(error)))
+            if policy:
+                for row, error in faults.items():
+                    others = stand_ins.setdefault(
+                        row, policy.stand_ins(self._plan, self._order.share, self._order.plan[[row]])
+                    )
+                    other = policy.next_stand_in(others, failures[row], error)
+                    self._samples = concatenate([self._samples[:row], other, self._samples[row + 1 :]])
+                    self._captions[row], self._values[row], self._first_frames[row] = other.captions[0], {}, 0
+                    self._fill(other, row)
+            else:
+                kept = np.delete(np.arange(len(self._samples)), list(faults))
+                self._samples, self._captions, self._values = (
+                    self._samples[kept],
+                    self._captions[kept],
+                    self._values[kept],
+                )
+                self._first_frames, planned_rows = self._first_frames[kept], planned_rows[kept]
+                self._pixels = None if self._pixels is None else self._pixels[kept]
+            if len(self._samples):
+                self._read_caches()
+        return failures
+
+    def _collate(self, replaced: list[int]) -> Batch:
+        plan, samples, share = self._plan, self._samples, self._order.share
         batch: Batch = {}
         if self._pixels is not None:
-            pixels = torch.from_numpy(self._pixels if self._plan.has_clips else self._pixels[:, :, 0])
+            pixels = torch.from_numpy(self._pixels if plan.has_clips else self._pixels[:, :, 0])
             batch["pixels"] = pixels.view(self._format.dtype)
-        elif self._plan.reads_pixels:
-            batch["pixels"] = UnresizedBatch([one.values.pop("pixels") for one in filled], self._shape)
-        batch |= {"caption": [one.values["caption"] for one in filled], "id": [one.sample.row["id"] for one in filled]}
-        if not self._plan.by_shape:
-            batch["geometry"] = geometry_of(
-                [(one.sample.row["media"]["width"], one.sample.row["media"]["height"]) for one in filled],
-                [one.sample.crop for one in filled],
-                list(map(_timing, filled)) if self._plan.has_clips else None,
-            )
+        elif plan.reads_pixels:
+            batch["pixels"] = Parcels((len(samples), *self._shape), samples.crops, self._parcels)
+        batch |= {"caption": self._captions.tolist(), "id": samples.ids.tolist()}
+        if not plan.by_shape:
+            pairs = zip(samples.clips.tolist(), samples.fps.tolist(), strict=True) if plan.has_clips else ()
+            rates = [clip_rate(clips, fps) if clips and fps else 0.0 for clips, fps in pairs]
+            batch["geometry"] = geometry_of(samples.originals, samples.crops, self._first_frames, rates)
+        failed = np.zeros(len(samples), bool)
+        failed[replaced] = True
         batch |= {
-            "padding": torch.from_numpy(np.arange(len(filled)) >= self._share.fresh),
-            "failed": torch.from_numpy(np.array([bool(one.failures) for one in filled])),
-            "part": torch.from_numpy(np.array([one.sample.part for one in filled], np.int64)),
-            "position": describe_share(self._plan, self._share),
+            "padding": torch.from_numpy(np.arange(len(samples)) >= share.fresh),
+            "failed": torch.from_numpy(failed),
+            "part": torch.from_numpy(samples.parts.copy()),
+            "position": describe_share(plan, share),
+            **self._cached,
         }
-        batch |= self._stack_entries(filled) if self._stacked is None else self._stacked
-        for name in dict.fromkeys(name for one in filled for name in one.values if name != "caption"):
-            how = self._plan.columns[name].collate if name in self._plan.columns else None
-            batch |= collate(name, [one.values.get(name) for one in filled], how)
-        return batch
-
-    def _load(self, sample: Sample, place: int, work: Work) -> tuple[Window, dict[str, Any]]:
-        decoder = Decoder(self._output.background, self._plan.has_clips, work)
-        window, values = self._decode(decoder, sample, place)
-        if sample.cached:
-            for bound, locator in zip(self._plan.caches, sample.cached, strict=True):
-                if bound.name in values:
-                    raise PacklakeError(f'The transform added "{bound.name}", which names a cache. Choose another key.')
-                if bound.on == "caption" and values["caption"] != sample.caption:
-                    raise PacklakeError(
-                        f'The transform changed the caption of "{sample.row["id"]}", so its entry in the cache '
-                        f'"{bound.name}" would not belong to it. Change captions with Captions, or in SQL.'
-                    )
-                if not self._scatters:
-                    values[bound.name] = decoder.entry(sample, locator)
-        return window, values
-
-    def _decode(self, decoder: Decoder, sample: Sample, place: int) -> tuple[Window, dict[str, Any]]:
-        frames, transform, work = self._shape[2], self._output.transform, decoder.work
-
-        def values_for(window: Window) -> dict[str, Any]:
-            columns = {name: decoder.column(sample, bound, window) for name, bound in self._plan.columns.items()}
-            return columns | {"caption": sample.caption}
-
-        if not self._plan.reads_pixels:
-            followed = any(bound.holds == "video" for bound in self._plan.columns.values())
-            values = values_for(window := decoder.window(sample, frames, followed=followed))
-            if transform:
-                with work.timing("transform"):
-                    values = _transformed(transform, sample, values, None)
-            return window, values
-        if self._pixels is None:
-            window, picture = decoder.unresized(sample, frames, keep_jpegs=self._split == "read")
-            return window, values_for(window) | {"pixels": picture}
-        out = self._pixels[place]  # (3, T, H, W)
-        levels, first_format = (np.empty(out.shape, np.uint8), RAW) if transform else (out, self._format)
-        window = decoder.media(sample, frames, lambda t, frame: first_format.write(frame, levels[:, t]))
-        values = values_for(window)
-        if transform:
-            with work.timing("transform"):
-                pixels = torch.from_numpy(levels if self._plan.has_clips else levels[:, 0])
-                values = _transformed(transform, sample, values, pixels)
-            changed = values.pop("pixels").numpy().reshape(out.shape)
-            for t in range(frames):
-                self._format.write(changed[:, t], out[:, t])
-        return window, values
-
-
-def first_row(batch: Batch) -> Batch:
-    """A batch of one, without the batch axis."""
-
-    def first(value: Any) -> Any:
-        return {key: first(entry) for key, entry in value.items()} if isinstance(value, dict) else value[0]
-
-    return {key: value if key == "position" else first(value) for key, value in batch.items()}
-
-
-def _transformed(
-    transform: Transform, sample: Sample, values: dict[str, Any], pixels: torch.Tensor | None
-) -> dict[str, Any]:
-    sample_id, shape = sample.row["id"], None if pixels is None else pixels.shape
-    given = ({} if pixels is None else {"pixels": pixels}) | {"id": sample_id, **values}
-    try:
-        returned = transform(given, sample.draws.generator("transform"))
-    except Exception as error:
-        error.add_note(f'The transform raised this for the sample "{sample_id}".')
-        raise
-    result = given if returned is None else returned
-    if not isinstance(result, dict) or not isinstance(result.get("caption"), str):
-        raise PacklakeError('The transform must return the sample: a dict with "pixels" and the text "caption".')
-    changed = result.get("pixels")
-    if shape and (not isinstance(changed, torch.Tensor) or changed.dtype != torch.uint8 or changed.shape != shape):
-        raise PacklakeError(
-            f'The transform must leave "pixels" a uint8 tensor of shape {tuple(shape)}. '
-            "Use size=, dtype= and normalize= for those changes, or add a new key to the sample."
-        )
-    own = ("caption", "id", "pixels") if shape else ("caption", "id")
-    if clashes := [key for key in result if key in BATCH_KEYS and key not in own]:
-        raise PacklakeError(f'The transform added "{clashes[0]}", which the batch already has. Choose another key.')
-    return {key: value for key, value in result.items() if key != "id"}
-
-
-def geometry_of(
-    originals: list[tuple[int, int]], crops: list[Crop], timing: list[tuple[int, float]] | None
-) -> dict[str, torch.Tensor]:
-    """`timing` holds each clip's first frame and rate."""
-    rows = chain.from_iterable((*original, *crop[:4]) for original, crop in zip(originals, crops, strict=True))
-    numbers = np.fromiter(rows, np.int64).reshape(-1, 6)
-    names = ("original_width", "original_height", "resized_width", "resized_height", "left", "top")
-    geometry = {name: torch.from_numpy(column.copy()) for name, column in zip(names, numbers.T, strict=True)}
-    geometry["flipped"] = torch.from_numpy(np.array([crop.flipped for crop in crops], bool))
-    if timing is not None:
-        geometry["start_frame"] = torch.tensor([start for start, _ in timing])
-        geometry["fps"] = torch.tensor([rate for _, rate in timing], dtype=torch.float32)
-    return geometry
-
-
-def _timing(filled: Filled) -> tuple[int, float]:
-    clips, fps = filled.sample.clips, filled.sample.row["fps"]
-    return int(filled.window.numbers[0]), clip_rate(clips, fps) if clips and fps else 0.0
+        rows = self._values.tolist()
+        for name in dict.fromkeys(name for row in rows for name in row):
+            how = plan.columns[name].collate if name in plan.columns else None
+            batch |= collate(name, [row.get(name) for row in rows], how)
+        return batch if self._pipeline.finished_on_device else self._pipeline.conversion.apply(batch)

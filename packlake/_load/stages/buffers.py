@@ -12,7 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-_SPARE_BLOCKS = 4
+Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+
+_SPARE_BLOCKS = 6
+# Smaller arrays get memory of their own, so that they do not push the large blocks out of reuse.
+_REUSED_FROM_BYTES = 64 << 10
 
 
 class Buffers:
@@ -25,6 +29,8 @@ class Buffers:
 
     def take(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         size = math.prod(shape) * dtype.itemsize
+        if size < _REUSED_FROM_BYTES:
+            return np.empty(shape, dtype)
         with self._taking:
             block = self._spare_block(size)
         if block is None:

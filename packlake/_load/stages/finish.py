@@ -1,11 +1,12 @@
-"""From uint8 to the batch's number format, with the same result on the decoding threads and on a device."""
+"""The last stage of a batch: from uint8 to its number format, alike on the decoding threads and on a device."""
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,16 @@ import torch
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, check_choice
+from packlake._lake.store.locators import Locators
+from packlake._plan.buckets import Ints
+from packlake._plan.crop import Crops
 
 Batch = dict[str, Any]
 Normalize = tuple[float | Sequence[float], float | Sequence[float]] | None
 
-# numpy has no bfloat16 and is slow at float16: those are written as their 16 bits.
+_BLOCK_PIXELS = 1 << 16
+_GEOMETRY = ("original_width", "original_height", "resized_width", "resized_height", "left", "top")
+# numpy has no bfloat16, so a batch's memory holds both kinds of half as their 16 bits.
 _STORAGE = {torch.uint8: np.uint8, torch.float32: np.float32, torch.float16: np.uint16, torch.bfloat16: np.uint16}
 
 
@@ -51,45 +57,32 @@ class PixelFormat:
         return np.dtype(_STORAGE[self.dtype])
 
     def write(self, levels: NDArray[np.uint8], out: NDArray[Any]) -> None:
-        """(C, H, W) into a `storage` array. In numpy, because torch would start a thread team per calling thread."""
-        if self.dtype == torch.uint8:
-            np.copyto(out, levels)
-            return
-        if levels.strides[-1] != 1:  # the loops below are several times faster over contiguous rows
-            levels = np.ascontiguousarray(levels)
-        if self.dtype == torch.float32:
-            scale, shift = self._factors
-            np.multiply(levels, scale, out=out)
-            np.add(out, shift, out=out)
-        else:
-            for table, plane, target in zip(self._tables, levels, out, strict=False):
-                np.take(table, plane, out=target, mode="wrap")
+        """Convert (N, 3, T, H, W) into a `storage` array, in blocks that stay in the CPU's cache between the steps."""
+        source, target = torch.from_numpy(levels), torch.from_numpy(out).view(self.dtype)
+        count, _, frames, height, width = levels.shape
+        step = max(1, _BLOCK_PIXELS // (height * width))
+        for first, frame in product(range(0, count, step), range(frames)):
+            block = slice(first, first + step), slice(None), frame
+            self.convert(source[block], 1, target[block])
 
-    def convert(self, levels: torch.Tensor, channel_axis: int) -> torch.Tensor:
-        """A uint8 tensor, on any device."""
+    def convert(self, levels: torch.Tensor, channel_axis: int, out: torch.Tensor | None = None) -> torch.Tensor:
+        """Convert a uint8 tensor, on any device."""
         if self.dtype == torch.uint8:
             return levels
-        shape = (-1,) + (1,) * (-channel_axis - 1)
-        values = levels.float()
+        values = out.copy_(levels) if out is not None and self.dtype == torch.float32 else levels.float()
+        shape = (-1,) + (1,) * (levels.ndim - 1 - channel_axis % levels.ndim)
         for factors, apply in ((self.scale, values.mul_), (self.shift, values.add_)):
             if len(set(factors)) == 1:  # a number needs no copy to the device
                 apply(factors[0])
             else:
                 apply(
-                    torch.tensor(factors, dtype=torch.float32)
+                    torch.tensor(factors, dtype=torch.float32, device="cpu")
                     .view(shape)
                     .to(levels.device, non_blocking=levels.is_cuda)
                 )
-        return values.to(self.dtype)
-
-    @cached_property
-    def _factors(self) -> NDArray[np.float32]:
-        return np.array([self.scale, self.shift], dtype=np.float32)[:, :, None, None]
-
-    @cached_property
-    def _tables(self) -> NDArray[np.uint16]:
-        levels = torch.arange(256, dtype=torch.uint8).expand(3, 256)
-        return self.convert(levels, -2).contiguous().view(torch.uint16).numpy()
+        if out is None or out is values:
+            return values.to(self.dtype)
+        return out.copy_(values)
 
 
 RAW = PixelFormat(torch.uint8)
@@ -118,3 +111,24 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     if isinstance(value, list):
         return [map_tensors(entry, change) for entry in value]
     return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def geometry_of(
+    originals: Locators, crops: Crops, first_frames: Ints, rates: Sequence[float]
+) -> dict[str, torch.Tensor]:
+    """Return a batch's `geometry`. `rates` holds each clip's frames per second, and is empty without clips."""
+    columns = originals["width"], originals["height"], *crops.T[:4]
+    geometry = {name: np.array(column) for name, column in zip(_GEOMETRY, columns, strict=True)}
+    geometry["flipped"] = crops[:, -1] != 0
+    if rates:
+        geometry |= {"start_frame": first_frames.copy(), "fps": np.array(rates, np.float32)}
+    return {name: torch.from_numpy(column) for name, column in geometry.items()}
+
+
+def first_row(batch: Batch) -> Batch:
+    """Return a batch of one without its batch axis."""
+
+    def first(value: Any) -> Any:
+        return {key: first(entry) for key, entry in value.items()} if isinstance(value, dict) else value[0]
+
+    return {key: value if key == "position" else first(value) for key, value in batch.items()}

@@ -1,0 +1,151 @@
+"""Many blobs at once: their locators as one array, and reading them into the caller's memory."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from numpy.typing import NDArray
+
+from packlake._errors import BadSample
+from packlake._lake.store.blobs import Locator, read_blob, will_read
+from packlake._lake.store.ranges import address, is_remote
+from packlake._lake.store.storage import Storage
+
+_TEXT, _NUMBER = np.dtype(object), np.dtype(np.int64)
+_STORED = {"pack": _TEXT, "offset": _NUMBER, "size": _NUMBER, "checksum": _NUMBER, "kind": _TEXT, "format": _TEXT}
+_STORED |= {"width": _NUMBER, "height": _NUMBER, "frames": _NUMBER}
+LOCATORS = np.dtype([("storage", object), *_STORED.items()])
+Locators = NDArray[Any]
+"""Of the type `LOCATORS`: the fields of a locator, and the lake that it belongs to. A NULL number is 0."""
+
+# Smaller blobs are read so quickly that announcing them would cost about as much again.
+_ANNOUNCED_FROM_BYTES = 32 << 10
+_CAN_READ_DIRECTLY = all(hasattr(os, name) for name in ("preadv", "RWF_NOWAIT", "posix_fadvise"))
+_UNSIGNED = (1 << 64) - 1
+
+
+def blank_locators(storage: Storage | None, count: int) -> Locators:
+    locators = np.zeros(count, LOCATORS)
+    locators["storage"] = storage
+    return locators
+
+
+def locators_from_arrow(storage: Storage, column: pa.StructArray) -> Locators:
+    locators = blank_locators(storage, len(column))
+    for field, values in zip(column.type, column.flatten(), strict=True):
+        has_null_numbers = values.null_count and _STORED[field.name] == _NUMBER
+        locators[field.name] = (values.fill_null(0) if has_null_numbers else values).to_numpy(zero_copy_only=False)
+    return locators
+
+
+def locators_from_rows(storages: Sequence[Storage], rows: Sequence[Locator]) -> Locators:
+    pairs = zip(storages, cast(Sequence[dict[str, Any]], rows), strict=True)
+    return np.array([(storage, *(row[name] or 0 for name in _STORED)) for storage, row in pairs], LOCATORS)
+
+
+def locator_at(locators: Locators, number: int) -> tuple[Storage, Locator]:
+    """Return one entry as the first two arguments of `read_blob` and `read_range`."""
+    storage, *fields = locators[number].item()
+    return storage, cast(Locator, dict(zip(_STORED, fields, strict=True)))
+
+
+def any_remote(locators: Locators) -> bool:
+    return any(is_remote(storage, pack) for pack, storage in _storages(locators).items())
+
+
+def announce_blobs(locators: Locators) -> None:
+    """Start fetching blobs that `read_blobs` will soon be asked for, so that no decoder waits for disk or network."""
+    remote: dict[Storage, list[Locator]] = {}
+    with _OpenPacks(locators) as packs:
+        for number, (descriptor, offset, size, _) in enumerate(packs.ranges):
+            if descriptor is None:
+                storage, locator = locator_at(locators, number)
+                remote.setdefault(storage, []).append(locator)
+            elif size >= _ANNOUNCED_FROM_BYTES:
+                _advise(descriptor, offset, size)
+    for storage, wanted in remote.items():
+        will_read(storage, wanted)
+
+
+def read_blobs(locators: Locators, destinations: Sequence[Sequence[memoryview]]) -> dict[int, BadSample]:
+    """Read each blob into its destination, a list of buffers that together have its size, and check it.
+
+    Returns the blobs whose bytes are wrong, by number. Whatever does not come whole and right from a local file
+    is left to `read_blob`, which tries again and says what is amiss.
+    """
+    faults, advised = {}, False
+    with _OpenPacks(locators) as packs:
+        for number, ((descriptor, offset, size, checksum), buffers) in enumerate(
+            zip(packs.ranges, destinations, strict=True)
+        ):
+            if descriptor is not None:
+                count = 0 if advised else _read_into(descriptor, buffers, offset, os.RWF_NOWAIT)
+                if count != size:
+                    for later in () if advised else packs.ranges[number:]:  # a cold disk gets all requests at once
+                        _advise(*later[:3])
+                    advised, count = True, _read_into(descriptor, buffers, offset, 0)
+                digest = xxhash.xxh3_64()
+                for buffer in buffers:
+                    digest.update(buffer)
+                if count == size and digest.intdigest() == checksum & _UNSIGNED:
+                    continue
+            try:
+                copy_into(buffers, read_blob(*locator_at(locators, number)))
+            except BadSample as error:
+                faults[number] = error
+    return faults
+
+
+def copy_into(buffers: Sequence[memoryview], data: bytes) -> None:
+    rest = memoryview(data)
+    for buffer in buffers:
+        buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
+
+
+class _OpenPacks:
+    """Opens each local file of some blobs once. No file stays open across a fork or a vacuum."""
+
+    ranges: list[tuple[int | None, int, int, int]]
+    """Per blob: its file's descriptor (None if it is remote or does not open), its offset, size and checksum."""
+
+    def __init__(self, locators: Locators) -> None:
+        packs, self._descriptors = locators["pack"].tolist(), dict[str, int | None]()
+        for pack, storage in _storages(locators).items():
+            self._descriptors[pack] = None
+            if _CAN_READ_DIRECTLY and not is_remote(storage, pack):
+                with suppress(OSError):
+                    self._descriptors[pack] = os.open(address(storage, pack).removeprefix("file://"), os.O_RDONLY)
+        numbers = (locators[name].tolist() for name in ("offset", "size", "checksum"))
+        self.ranges = list(zip(map(self._descriptors.get, packs), *numbers, strict=True))
+
+    def __enter__(self) -> _OpenPacks:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for descriptor in self._descriptors.values():
+            if descriptor is not None:
+                os.close(descriptor)
+
+
+def _storages(locators: Locators) -> dict[str, Storage]:
+    """By pack. Two lakes have a pack of one name only if one is a copy of the other."""
+    return dict(zip(locators["pack"].tolist(), locators["storage"].tolist(), strict=True))
+
+
+def _read_into(descriptor: int, buffers: Sequence[memoryview], offset: int, flags: int) -> int:
+    try:
+        return os.preadv(descriptor, buffers, offset, flags)
+    except OSError:  # with RWF_NOWAIT also if it is not in memory, or the filesystem cannot say
+        return 0
+
+
+def _advise(descriptor: int | None, offset: int, size: int) -> None:
+    if descriptor is not None:
+        with suppress(OSError):
+            os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)

@@ -1,0 +1,53 @@
+"""A cache's entries, read straight into the batch's tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from packlake._errors import BadSample
+from packlake._lake.store.blobs import read_blob
+from packlake._lake.store.locators import Locators, copy_into, locator_at, read_blobs
+from packlake._load.caches.entries import blank_entries
+from packlake._load.caches.layout import Layout, layout_of
+from packlake._load.stages.buffers import Allocate
+
+_MOST_LAYOUTS = 8192
+
+
+class EntryReader:
+    """Reads the entries of one cache, on any thread.
+
+    The batch's tensors must exist before the read that fills them. So the reader guesses each entry's layout from an
+    earlier entry of the same size and bucket, and checks the guess against the header that it reads.
+    """
+
+    def __init__(self, name: str, *, of_text: bool) -> None:
+        self._name, self._of_text = name, of_text
+        self._layouts: dict[tuple[int, int], Layout] = {}
+
+    def read(self, locators: Locators, bucket: int, allocate: Allocate) -> tuple[dict[str, Any], dict[int, BadSample]]:
+        """Return what the batch gets, which is of use only if the second result, the damaged entries, is empty."""
+        known = self._layouts = self._layouts if len(self._layouts) < _MOST_LAYOUTS else {}
+        keys = [(0 if self._of_text else bucket, size) for size in locators["size"].tolist()]
+        whole, faults = dict[int, bytes](), {}
+        for number in [number for number, key in enumerate(keys) if key not in known]:
+            try:
+                if keys[number] not in known:
+                    whole[number] = read_blob(*locator_at(locators, number))
+                    known[keys[number]] = layout_of(whole[number])
+            except BadSample as error:
+                faults[number] = error
+        if faults:
+            return {}, faults
+        layouts = [layout_of(whole[n]) if n in whole else known[key] for n, key in enumerate(keys)]
+        stacked, destinations = blank_entries(self._name, layouts, allocate, of_text=self._of_text)
+        unread = [number for number in range(len(keys)) if number not in whole]
+        if faults := read_blobs(locators[unread] if whole else locators, [destinations[number] for number in unread]):
+            return {}, {unread[place]: error for place, error in faults.items()}
+        if any(destinations[number][0] != layouts[number].header for number in unread):
+            whole |= {number: b"".join(destinations[number]) for number in unread}
+            layouts = [layout_of(whole[number]) for number in range(len(keys))]
+            stacked, destinations = blank_entries(self._name, layouts, allocate, of_text=self._of_text)
+        for number, data in whole.items():
+            copy_into(destinations[number], data)
+        return stacked, {}

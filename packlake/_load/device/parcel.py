@@ -1,0 +1,118 @@
+"""What the CPU's threads hand to a device in place of finished pixels: files, packets and unresized pictures."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._load.stages.buffers import Allocate
+from packlake._media.image import Stored
+from packlake._media.jpeg import Header
+from packlake._media.orientation import STEPS
+from packlake._media.resample import Pixels
+from packlake._plan.crop import Crops
+
+if TYPE_CHECKING:
+    from packlake._media.video.coded import CodedWindow
+
+MOST_DEVICE_BYTES = 1 << 30
+"""How much of a device's memory unresized pictures take at a time. A clip that needs more is left to the CPU."""
+_ALIGNMENT = 256
+_UNTURNED, _NO_MATRIX = (False, False, False), (0.0, 0.0, False)
+
+
+class Kind(IntEnum):
+    """What a source is, and so how it lies in the device's memory."""
+
+    FINISHED = 0
+    """(3, T, H, W), which the CPU has already resized, cropped and flipped."""
+    DECODED = 1
+    """(H, W, 3), as it is stored."""
+    JPEG = 2
+    """A file, which the device decodes to (H, W, 3)."""
+    VIDEO = 3
+    """Packets, which the device decodes to T frames of NV12."""
+
+
+SOURCE = np.dtype(
+    [
+        ("row", np.int64),
+        ("kind", np.int64),
+        ("at", np.int64),  # in the device's memory, from the start of its parcel's room
+        ("file", np.int64, 2),  # where a JPEG starts and stops in its parcel's `files`
+        ("size", np.int64, 2),  # stored width and height, in pixels
+        ("extent", np.float64, 2),  # the same, without the part of a last pixel that a scaled decode rounded up
+        ("turn", np.bool_, 3),  # to display: swap the axes, then reverse left to right, then top to bottom
+        ("matrix", np.float64, 3),  # of YUV: the shares of red and blue in luma, and whether the range is full
+    ]
+)
+
+
+class SealedParcel(NamedTuple):
+    """The pictures of one piece of a batch. It holds only arrays and packets, so it can leave a subprocess."""
+
+    sources: NDArray[Any]
+    room_bytes: int
+    pixels: NDArray[np.uint8]
+    """What the CPU decoded, as it is to lie at the start of the parcel's room."""
+    files: NDArray[np.uint8]
+    videos: dict[int, CodedWindow]
+    """By row."""
+
+
+class Parcels(NamedTuple):
+    """Stands in for a batch's `pixels` until the device has made them."""
+
+    shape: tuple[int, ...]
+    """(B, 3, T, H, W)."""
+    crops: Crops
+    sealed: list[SealedParcel]
+    """Of several sources for one row, the last counts: it is that of a stand-in."""
+
+
+class Parcel:
+    """Collects the pictures of the rows from `first_row` on. Each is to become an array of `shape`, (3, T, H, W)."""
+
+    def __init__(self, first_row: int, shape: tuple[int, ...]) -> None:
+        self._first_row, self._shape = first_row, shape
+        self._decoded: list[tuple[list[Any], Pixels]] = []
+        self._coded: list[tuple[list[Any], int]] = []
+        self._videos: dict[int, CodedWindow] = {}
+
+    def canvas(self, number: int) -> Pixels:
+        """Return the array in which a decoder on the CPU finishes a picture."""
+        pixels, size = np.empty(self._shape, np.uint8), self._shape[:1:-1]
+        self._decoded.append(([number, Kind.FINISHED, 0, (0, 0), size, size, _UNTURNED, _NO_MATRIX], pixels))
+        return pixels
+
+    def add_decoded(self, number: int, stored: Stored) -> None:
+        size, extent = stored.pixels.shape[1::-1], (stored.width / stored.shrink, stored.height / stored.shrink)
+        source = [number, Kind.DECODED, 0, (0, 0), size, extent, STEPS[stored.orientation], _NO_MATRIX]
+        self._decoded.append((source, stored.pixels))
+
+    def add_jpeg(self, number: int, start: int, stop: int, header: Header) -> None:
+        size = header.width, header.height
+        source = [number, Kind.JPEG, 0, (start, stop), size, size, STEPS[header.orientation], _NO_MATRIX]
+        self._coded.append((source, 3 * header.width * header.height))
+
+    def add_video(self, number: int, window: CodedWindow) -> None:
+        size, matrix = (window.width, window.height), (window.red_share, window.blue_share, window.full_range)
+        source = [number, Kind.VIDEO, 0, (0, 0), size, size, tuple(window.orientation), matrix]
+        self._coded.append((source, self._shape[1] * window.width * window.height * 3 // 2))
+        self._videos[self._first_row + number] = window
+
+    def seal(self, files: NDArray[np.uint8], allocate: Allocate) -> SealedParcel:
+        """`files` is the buffer that the piece was read into."""
+        sources = np.array([tuple(source) for source, _ in (*self._decoded, *self._coded)], SOURCE)
+        sizes = np.array([pixels.size for _, pixels in self._decoded] + [size for _, size in self._coded], np.int64)
+        starts = np.concatenate([[0], np.cumsum(-(-sizes // _ALIGNMENT) * _ALIGNMENT)])
+        sources["row"] += self._first_row
+        sources["at"] = starts[:-1]
+        packed = allocate((int(starts[len(self._decoded)]),), np.dtype(np.uint8))
+        for (_, pixels), start in zip(self._decoded, starts.tolist(), strict=False):
+            packed[start : start + pixels.size].reshape(pixels.shape)[:] = pixels
+        has_jpegs = len(self._coded) > len(self._videos)
+        return SealedParcel(sources, int(starts[-1]), packed, files if has_jpegs else files[:0], self._videos)

@@ -1,0 +1,179 @@
+"""The last stage of a batch, on a device. Pictures cross as uint8 or as files, and are finished there."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from packlake._load.decoders.nvdec import NvDec
+from packlake._load.decoders.nvjpeg import NvJpeg
+from packlake._load.device.parcel import MOST_DEVICE_BYTES, Kind, Parcels, SealedParcel
+from packlake._load.device.resize import resize_into
+from packlake._load.run.orders import make_share
+from packlake._load.stages.batch import MadeBatch, Pipeline
+from packlake._load.stages.finish import Batch, map_tensors
+from packlake._plan.order import Share
+
+# The largest GPUs have seven NVDEC engines, and each decodes one clip at a time.
+_VIDEO_THREADS = 7
+_log = logging.getLogger("packlake")
+
+
+class DeviceStage:
+    """`run` works on the calling thread's own stream; `hand_over` gives its result to the training thread."""
+
+    def __init__(self, device: torch.device, pipeline: Pipeline) -> None:
+        self._device, self._conversion = device, pipeline.conversion
+        self._on_cpu = replace(pipeline, device_decoders=())
+        self._per_thread = threading.local()
+        self._video_threads = ThreadPoolExecutor(_VIDEO_THREADS, "packlake-nvdec")
+
+    def run(self, made: MadeBatch) -> MadeBatch:
+        """Returns when the batch is finished: only then may its host memory be reused."""
+        with made.work.timing("device"), self._on_stream():
+            batch = made.batch
+            if isinstance(batch.get("pixels"), Parcels):
+                share = Share(*(batch["position"][name] for name in Share._fields))
+                pixels = self._pixels(batch, share)
+                if pixels is None:
+                    made = make_share(self._on_cpu, share)._replace(after=made.after, work=made.work)
+                batch = made.batch if pixels is None else batch | {"pixels": pixels}
+            return made._replace(batch=self._conversion.apply(map_tensors(batch, self._upload)))
+
+    def hand_over(self, batch: Batch) -> Batch:
+        if self._device.type != "cuda":
+            return batch
+        stream = torch.cuda.current_stream(self._device)
+
+        def claim(tensor: torch.Tensor) -> torch.Tensor:
+            tensor.record_stream(stream)  # once freed, it is not reused before the kernels queued on it have run
+            return tensor
+
+        return map_tensors(batch, claim)
+
+    def close(self) -> None:
+        self._video_threads.shutdown(cancel_futures=True)
+
+    def _pixels(self, batch: Batch, share: Share) -> torch.Tensor | None:
+        """Return None if a sample that the hardware refuses is unreadable on the CPU too, and so needs a stand-in."""
+        parcels: Parcels = batch["pixels"]
+        form = self._conversion.pixels
+        out = torch.empty(parcels.shape, dtype=form.dtype, device=self._device)
+        pixels = out if self._conversion.has_clips else out[:, :, 0]
+        for group in _in_groups(_without_replaced(parcels.sealed)):
+            memory, sources, refused = self._decode(group, parcels.shape[2])
+            resize_into(out, memory, sources, parcels.crops[sources["row"]], form, self._upload)
+            for row in refused:
+                _log.info('The GPU did not decode "%s", so the CPU does.', batch["id"][row])
+                alone = make_share(self._on_cpu, share._replace(start=share.start + row * share.stride, rows=1)).batch
+                if alone["id"][0] != batch["id"][row]:
+                    return None
+                pixels[row] = form.convert(self._upload(alone["pixels"]), 1)[0]
+        return pixels
+
+    def _decode(self, group: Sequence[SealedParcel], frames: int) -> tuple[torch.Tensor, NDArray[Any], list[int]]:
+        """Return the memory that holds some parcels' pictures, their sources in it, and the rows that were refused."""
+        counts = [len(parcel.sources) for parcel in group]
+        starts = np.cumsum([0, *(parcel.room_bytes for parcel in group)])
+        sources = np.concatenate([parcel.sources for parcel in group])
+        sources["at"] += starts[:-1].repeat(counts)
+        # The decoders write from streams of their own, and kernels queued on ours may still read this memory.
+        self._wait()
+        memory = torch.empty(int(starts[-1]), dtype=torch.uint8, device=self._device)
+        windows = {row: window for parcel in group for row, window in parcel.videos.items()}
+        videos = {}
+        for row, at in sources[sources["kind"] == Kind.VIDEO][["row", "at"]].tolist():
+            shape = frames, windows[row].height * 3 // 2, windows[row].width
+            target = memory[at : at + shape[0] * shape[1] * shape[2]].view(shape)
+            videos[row] = self._video_threads.submit(self._decode_video, windows[row], target)
+        for parcel, start in zip(group, starts.tolist(), strict=False):
+            if len(parcel.pixels):
+                memory[start : start + len(parcel.pixels)].copy_(torch.from_numpy(parcel.pixels), non_blocking=True)
+        refused = []
+        if (is_jpeg := sources["kind"] == Kind.JPEG).any():
+            jpegs, buffers = (
+                sources[is_jpeg],
+                np.repeat([parcel.files.ctypes.data for parcel in group], counts)[is_jpeg],
+            )
+            if not hasattr(self._per_thread, "nvjpeg"):
+                self._per_thread.nvjpeg = NvJpeg(self._device, self._stream_address())
+            first, stop = jpegs["file"].T
+            targets, widths = memory.data_ptr() + jpegs["at"], jpegs["size"][:, 0]
+            refused = jpegs["row"][
+                self._per_thread.nvjpeg.decode(buffers + first, stop - first, targets, widths)
+            ].tolist()
+        return memory, sources, refused + [row for row, decoding in videos.items() if not decoding.result()]
+
+    def _decode_video(self, window: Any, target: torch.Tensor) -> bool:
+        with self._on_stream():
+            if not hasattr(self._per_thread, "nvdec"):
+                self._wait()  # a thread's first call to CUDA makes the device's context its current one
+                self._per_thread.nvdec = NvDec(self._device.index or 0, self._stream_address())
+            return self._per_thread.nvdec.decode(window, target)
+
+    @contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        """Queue the block's work on this thread's stream, and wait for it at the end."""
+        if self._device.type != "cuda":
+            yield
+            return
+        if not hasattr(self._per_thread, "stream"):
+            self._per_thread.stream = torch.cuda.Stream(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._per_thread.stream):
+            try:
+                yield
+            finally:
+                self._wait()
+
+    def _wait(self) -> None:
+        if self._device.type == "cuda":
+            done = torch.cuda.Event(blocking=True)  # waiting for it sleeps, and leaves the core to the decoders
+            done.record()
+            done.synchronize()
+
+    def _stream_address(self) -> int:
+        return self._per_thread.stream.cuda_stream if self._device.type == "cuda" else 0
+
+    def _upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._device.type != "cuda" or tensor.is_cuda:
+            return tensor.to(self._device)
+        return tensor.pin_memory().to(self._device, non_blocking=True)  # pin_memory returns a pinned tensor as it is
+
+
+def host_block(device: torch.device, size: int) -> NDArray[np.uint8]:
+    """Return host memory for pixels, pinned where that lets the copy run beside the training's kernels."""
+    if device.type != "cuda":
+        return np.empty(size, dtype=np.uint8)
+    with torch.cuda.device(device):  # or this thread would open a context on GPU 0
+        return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+
+
+def _without_replaced(parcels: list[SealedParcel]) -> list[SealedParcel]:
+    last = {row: number for number, parcel in enumerate(parcels) for row in parcel.sources["row"].tolist()}
+    if len(last) == sum(len(parcel.sources) for parcel in parcels):
+        return parcels
+    kept = ([last[row] == number for row in parcel.sources["row"].tolist()] for number, parcel in enumerate(parcels))
+    return [parcel._replace(sources=parcel.sources[rows]) for parcel, rows in zip(parcels, kept, strict=True)]
+
+
+def _in_groups(parcels: list[SealedParcel]) -> Iterator[list[SealedParcel]]:
+    """A batch of web photos is one group. One of camera photos or clips would fill the device's memory."""
+    group, size_bytes = list[SealedParcel](), 0
+    for parcel in parcels:
+        if group and size_bytes + parcel.room_bytes > MOST_DEVICE_BYTES:
+            yield group
+            group, size_bytes = [], 0
+        if len(parcel.sources):
+            group.append(parcel)
+            size_bytes += parcel.room_bytes
+    if group:
+        yield group

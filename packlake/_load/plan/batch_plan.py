@@ -1,0 +1,161 @@
+"""The first stage of a batch: its rows, crops, windows, captions and locators, as arrays, from metadata alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from packlake._lake.schema import find_column
+from packlake._lake.store.locators import Locators, locators_from_arrow
+from packlake._load.plan.parts import Part, Settings
+from packlake._plan.buckets import Ints
+from packlake._plan.captions import draw_caption
+from packlake._plan.clips import RANDOM_START, Floats, available
+from packlake._plan.crop import Crop, Crops
+from packlake._plan.draws import Draws
+from packlake._plan.variants import draw_views, fixed_captions, variant
+
+Objects = NDArray[np.object_]
+
+
+class Uses(NamedTuple):
+    """Which entries of the parts' catalogs some samples are. Each array has one row for each sample."""
+
+    parts: Ints
+    entries: Ints
+    shapes: Ints
+    """(N, 3): the output's width, height and frames."""
+    turns: Ints
+    """How often the epoch has used the entry before. Without an epoch: which of the entry's fixed views is meant."""
+    epoch: int | None
+
+    def where(self, chosen: NDArray[Any]) -> Uses:
+        return Uses(self.parts[chosen], self.entries[chosen], self.shapes[chosen], self.turns[chosen], self.epoch)
+
+
+@dataclass
+class BatchPlan:
+    """All that is known of some samples before any is read. Each array has one row for each sample."""
+
+    ids: Objects
+    hashes: Objects
+    parts: Ints
+    captions: Objects
+    draws: Objects
+    """Each sample's `Draws`, for its transform and its stand-ins."""
+    originals: Locators
+    sources: Locators
+    """What is read for `pixels`: the original, or a smaller copy that is large enough."""
+    crops: Crops
+    clips: Objects
+    """The `Clips` of the sample's part if it is a video, and otherwise None."""
+    starts: Ints
+    """The first frame of each window, counted after `fps` or `frame_step`."""
+    frames: Ints
+    fps: Floats
+    frame_indexes: Objects
+    """The row's `_frame_index`, which says where the frame index of each of its videos lies."""
+    values: dict[str, Objects]
+    """The lake's further columns. One that a part's lake lacks is None."""
+    cached: dict[str, Locators]
+    """Each cache's entry."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> BatchPlan:
+        return _combined([self], lambda arrays: arrays[0][rows])
+
+
+def concatenate(plans: Sequence[BatchPlan]) -> BatchPlan:
+    return plans[0] if len(plans) == 1 else _combined(plans, np.concatenate)
+
+
+def _combined(plans: Sequence[BatchPlan], combine: Callable[[list[Any]], Any]) -> BatchPlan:
+    def field(values: Sequence[Any]) -> Any:
+        if isinstance(values[0], dict):
+            return {name: combine([value[name] for value in values]) for name in values[0]}
+        return combine(list(values))
+
+    return BatchPlan(*map(field, zip(*(vars(plan).values() for plan in plans), strict=True)))
+
+
+def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]) -> BatchPlan:
+    """Plan samples that are all of one part, with the values of these further columns but without cached entries."""
+    catalog, options, count = part.catalog, part.catalog.options, len(uses.entries)
+    selection, starts = catalog.selection, catalog.entries["start"][uses.entries].astype(np.int64)
+    spelled = {name: find_column(name, selection._rows.schema.names) for name in columns}
+    video = ["fps", "duration", "_frame_index"] if options.clips else []
+    rows = part.rows(uses.entries, ["hash", "media", part.media, *filter(None, spelled.values()), *video])
+
+    ids, frames = rows["id"].to_pylist(), uses.shapes[:, 2]
+    originals = locators_from_arrow(selection._snapshot.storage, rows["media"])
+    is_video = originals["kind"] == "video"
+    fps = _floats(rows["fps"]) if options.clips else np.zeros(count)
+    if uses.epoch is None:
+        draws = of_views = list(map(variant, ids, uses.turns.tolist()))
+        pairs = zip(ids, part.texts(rows), strict=True)
+        captions = [fixed_captions(part.captions, 1, name, texts)[0] for name, texts in pairs]
+    else:
+        windows = zip(starts.tolist(), frames.tolist(), is_video.tolist(), strict=True)
+        coordinates = zip(ids, (f"{s}+{n}" if used else "" for s, n, used in windows), uses.turns.tolist(), strict=True)
+        draws = [Draws(settings.seed, uses.epoch, *sample) for sample in coordinates]
+        of_views, of_captions = (_variants(settings, ids, draws, name) for name in ("variant", "caption variant"))
+        captions = list(map(draw_caption, [part.captions] * count, part.texts(rows), draws, of_captions))
+
+    crops, sources = np.zeros((count, len(Crop._fields)), np.int64), originals
+    if options.size is not None:
+        spare = np.zeros(count, np.int64)
+        if options.clips and (drawn := starts == RANDOM_START).any():
+            facts = originals["frames"][drawn], fps[drawn], _floats(rows["duration"])[drawn]
+            spare[drawn] = available(options.clips, *facts) - frames[drawn]
+        sizes = np.stack([originals["width"], originals["height"]], axis=1)
+        crops, starts = draw_views(options, sizes, uses.shapes[:, :2], starts, spare, of_views)
+        if uses.epoch is None and options.flip and not settings.variants:  # the picture, and its mirror image
+            crops[:, -1] = uses.turns != 0
+    if part.media != "media":
+        copies = locators_from_arrow(selection._snapshot.storage, rows[part.media])
+        usable = (copies["kind"] == "image") & (originals["kind"] == "image")
+        sources = np.where(
+            usable & (copies["width"] >= crops[:, 0]) & (copies["height"] >= crops[:, 1]), copies, sources
+        )
+
+    nothing = np.full(count, None)
+    return BatchPlan(
+        ids=_objects(ids),
+        hashes=_objects(rows["hash"].to_pylist()),
+        parts=uses.parts,
+        captions=_objects(captions),
+        draws=_objects(draws),
+        originals=originals,
+        sources=sources,
+        crops=crops,
+        clips=_objects([options.clips if used else None for used in is_video.tolist()]),
+        starts=starts,
+        frames=frames,
+        fps=fps,
+        frame_indexes=_objects(rows["_frame_index"].to_pylist()) if options.clips else nothing,
+        values={name: _objects(rows[column].to_pylist()) if column else nothing for name, column in spelled.items()},
+        cached={},
+    )
+
+
+def _variants(settings: Settings, ids: list[str], draws: list[Draws], name: str) -> list[Draws]:
+    """With `variants`, a sample takes one of its row's few fixed sets of draws in place of its own."""
+    if not settings.variants:
+        return draws
+    return list(map(variant, ids, [sample.below(settings.variants, name) for sample in draws]))
+
+
+def _objects(values: Sequence[Any]) -> Objects:
+    """np.array would make further axes of values that are lists."""
+    return np.fromiter(values, object, len(values))
+
+
+def _floats(column: pa.Array) -> Floats:
+    return np.nan_to_num(column.to_numpy(zero_copy_only=False).astype(np.float64))

@@ -1,0 +1,146 @@
+"""A dataset's settings, and each part of its mix with its catalog and its caption and media columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import ArrayLike
+
+from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_text, visible
+from packlake._lake.selection import Mix, Selection
+from packlake._load.column import Column
+from packlake._load.plan.catalog import Catalog, count_kind
+from packlake._load.plan.shapes import ShapeCatalog
+from packlake._media.colour import Colour
+from packlake._plan.captions import Captions
+from packlake._plan.options import Options
+from packlake._plan.variants import fixed_captions
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What a plan is made from."""
+
+    mix: Mix
+    options: Options
+    columns: Mapping[str, Column]
+    media: str | None
+    seed: int
+    shuffle: bool
+    background: Colour
+    variants: int | None = None
+    derived: Mapping[str, str] = field(default_factory=dict)
+    """Cache → revision."""
+
+    @property
+    def by_shape(self) -> bool:
+        """Without a size, rows are batched by the shapes of their tensors: if they are tensors, or no media is read."""
+        parts = self.mix.parts
+        if any(options.size or options.clips for options in (self.options._replace(**p._options) for p in parts)):
+            return False
+        return self.media is None or all(count_kind(part, "media", "tensor") == len(part) for part in parts)
+
+
+class Part(NamedTuple):
+    catalog: Catalog
+    captions: Captions
+    caption_columns: dict[str, str]
+    """The name in `captions` → the lake's spelling."""
+    media: str
+    """The column of smaller copies to read, or "media"."""
+
+    def rows(self, entries: ArrayLike, columns: Iterable[str] = ()) -> pa.RecordBatch:
+        """Return the id, the caption columns and these further columns of the rows of some entries."""
+        wanted = list(dict.fromkeys(["id", *self.caption_columns.values(), *columns]))
+        return self.catalog.selection._rows.take_batch(self.catalog.entries["row"][np.asarray(entries)], wanted)
+
+    def fixed_captions(self, entries: ArrayLike, variants: int | None) -> list[list[str]]:
+        """Return all the captions that each of some entries can get, but for dropout."""
+        rows = self.rows(entries)
+        pairs = zip(rows["id"].to_pylist(), self.texts(rows), strict=True)
+        return [fixed_captions(self.captions, variants, name, texts) for name, texts in pairs]
+
+    def texts(self, rows: pa.RecordBatch) -> list[dict[str, Any]]:
+        """Return each row's caption columns, by their names in `captions`."""
+        if not self.caption_columns:
+            return [{}] * len(rows)
+        columns = [rows[column].to_pylist() for column in self.caption_columns.values()]
+        return [dict(zip(self.caption_columns, texts, strict=True)) for texts in zip(*columns, strict=True)]
+
+
+def make_parts(settings: Settings, by_shapes_of: Mapping[str, Column] | None) -> list[Part]:
+    """`by_shapes_of` holds the columns whose tensors decide the buckets, where there are no pictures to do so."""
+    catalogs = [_catalog(settings, number, by_shapes_of) for number in range(len(settings.mix.parts))]
+    copies = list(dict.fromkeys(name for catalog in catalogs for name in _media_columns(catalog)))
+    if settings.media is not None and not (isinstance(settings.media, str) and find_column(settings.media, copies)):
+        raise PacklakeError(
+            f"media={settings.media!r} names no copies of the media; this lake has {listed(copies)}. "
+            "To make smaller copies: packlake shrink LAKE --size 512 --name small. "
+            "Attached pictures go in columns=."
+        )
+    return [_part(settings, catalog, catalogs) for catalog in catalogs]
+
+
+def _part(settings: Settings, catalog: Catalog, catalogs: list[Catalog]) -> Part:
+    captions = catalog.options.captions or Captions()
+    # The dataset's own weights may name columns that only some lakes of a mix have.
+    sharing = [other for other in catalogs if other.options.captions is catalog.options.captions]
+    everywhere = list(dict.fromkeys(name for other in sharing for name in _text_columns(other)))
+    for name in captions.weights:
+        if not find_column(name, everywhere):
+            choices = [other for other in everywhere if other not in ("id", "source", "key", "kind", "format", "hash")]
+            raise PacklakeError(
+                f'Caption column "{name}" is not in this lake, or holds no text.{did_you_mean(name, choices)} '
+                f"Text columns: {listed(choices)}."
+            )
+    spelled = {name: found for name in captions.weights if (found := find_column(name, _text_columns(catalog)))}
+    return Part(catalog, captions, spelled, find_column(settings.media or "media", _media_columns(catalog)) or "media")
+
+
+def _shaped(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[str, str, bool]]:
+    schema = selection._rows.schema
+    blobs = [field.name for field in schema if field.type == LOCATOR]
+    return [
+        (key, found, column.collate == "pad")
+        for key, column in columns.items()
+        if column.collate != "list" and (found := find_column(column.name or "", blobs))
+    ]
+
+
+def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
+    selection = settings.mix.parts[number]
+    options = settings.options._replace(**selection._options)
+    what = "The selection" if len(settings.mix.parts) == 1 else f"Part {number} of the mix"
+    if options.size is None and by_shapes_of is None:
+        tensors = (
+            " Tensors need none, and a Dataset of their found." if count_kind(selection, "media", "tensor") else ""
+        )
+        raise PacklakeError(
+            f'{what} has no size. Give one, such as size=512, "832x480" or packlake.Buckets(512).{tensors}'
+        )
+    if not len(selection):
+        raise PacklakeError(f"{what} is empty. {selection._why_empty()}")
+    if by_shapes_of is None:
+        catalog = Catalog(selection, options)
+    else:
+        catalog = ShapeCatalog(selection, options, _shaped(selection, by_shapes_of))
+    if not len(catalog.entries):
+        reasons = "; ".join(f"{count:,}: {reason}" for reason, count in catalog.left_out.items())
+        raise PacklakeError(f"{what} gives no samples, because every row is left out ({reasons}).")
+    return catalog
+
+
+def _media_columns(catalog: Catalog) -> list[str]:
+    """Only a copy shows the same picture, so that the original can stand in for it."""
+    schema = catalog.selection._snapshot.schema
+    return ["media", *(field.name for field in schema if field.type == LOCATOR and has_mark(field, COMPUTED))]
+
+
+def _text_columns(catalog: Catalog) -> list[str]:
+    schema = catalog.selection._rows.schema
+    return [name for name in visible(schema) if is_text(schema.field(name).type)]

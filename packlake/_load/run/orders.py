@@ -1,0 +1,57 @@
+"""From the steps of an epoch to one rank's planned batches, and making one of those on the spot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, groupby, islice
+
+from packlake._load.plan.plan import Plan
+from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
+from packlake._load.stages.buffers import Buffers
+from packlake._plan.order import Position, Schedule, Share, Step
+
+# Planning costs about as much for one row as for a hundred, so small batches are planned together.
+_PLANNED_TOGETHER_ROWS = 512
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One rank's batches, from `start` up to the epoch `end`."""
+
+    pipeline: Pipeline
+    schedule: Schedule
+    rank: int
+    start: Position
+    end: int | None
+
+    def orders(self, first: int = 0, every: int = 1) -> Iterator[Order]:
+        """Of several processes, each takes its own `first` and then `every` n-th."""
+        return orders_of(self.pipeline.plan, self.schedule, self.rank, islice(self._steps(), first, None, every))
+
+    def _steps(self) -> Iterator[Step]:
+        start, schedule = self.start, self.schedule
+        for epoch in count(start.epoch) if self.end is None else range(start.epoch, self.end):
+            self.pipeline.plan.keep_cached()
+            yield from schedule.steps(start if epoch == start.epoch else schedule.start_of(epoch))
+
+
+def orders_of(plan: Plan, schedule: Schedule, rank: int, steps: Iterator[Step]) -> Iterator[Order]:
+    at_once = max(1, _PLANNED_TOGETHER_ROWS // max(schedule.batch_sizes))
+    for _, of_epoch in groupby(steps, lambda step: step.after.epoch):
+        while some := list(islice(of_epoch, at_once)):
+            shares = [schedule.share(step, rank) for step in some]
+            yield from map(Order, plan.batches(shares), shares, [step.after for step in some])
+
+
+def make_now(pipeline: Pipeline, order: Order, buffers: Buffers) -> MadeBatch:
+    """Make a batch on the calling thread."""
+    maker = BatchMaker(pipeline, order, buffers.take)
+    for piece in maker.pieces(threads=1):
+        piece()
+    return maker.finish()
+
+
+def make_share(pipeline: Pipeline, share: Share) -> MadeBatch:
+    """Plan and make one batch, outside any pass."""
+    return make_now(pipeline, Order(pipeline.plan.batches([share])[0], share, Position(share.epoch, ())), Buffers())

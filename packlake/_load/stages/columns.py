@@ -1,0 +1,150 @@
+"""The further columns of some samples: plain values as they are, and blobs through the read and decode stages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from packlake._errors import BadSample
+from packlake._lake.store.locators import Locators, locators_from_rows
+from packlake._load.column import BoundColumn
+from packlake._load.decoders.image import IMAGES
+from packlake._load.decoders.video import VIDEOS
+from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.run.stats import Work
+from packlake._load.stages.collate import as_tensor
+from packlake._load.stages.decode import Pictures, decode
+from packlake._load.stages.read import Blobs, Window, read
+from packlake._media.colour import Colour
+from packlake._media.resample import Pixels
+from packlake._media.tensors import decode_tensors
+from packlake._plan.buckets import Ints, assign
+from packlake._plan.clips import Floats, follow_frames
+from packlake._plan.crop import Crops, covers, each_crop
+
+_LUMA = np.array([19595, 38470, 7471], dtype=np.uint32)  # Pillow's weights, in 16 bits
+_STILL = np.zeros(1, dtype=np.int64), np.zeros(1)
+"""An image's frame numbers and times."""
+
+
+def blobs_of(plan: BatchPlan, bound: BoundColumn) -> tuple[list[int], Locators]:
+    """Return the locators of all blobs in a column, each with its row. A row may have none, one or several."""
+    values = plan.values[bound.name].tolist() if bound.name and bound.holds_blobs else []
+    lists = [(value or []) if bound.is_list or value is None else [value] for value in values]
+    rows = [row for row, blobs in enumerate(lists) for _ in blobs]
+    storages = plan.originals["storage"][rows].tolist()
+    return rows, locators_from_rows(storages, [blob for blobs in lists for blob in blobs])
+
+
+class ColumnReader:
+    """Gives the values of further columns for some samples. `windows` are those of the samples' own videos."""
+
+    def __init__(
+        self, plan: BatchPlan, windows: dict[int, Window], background: Colour, has_clips: bool, work: Work
+    ) -> None:
+        self._plan, self._windows, self._work = plan, windows, work
+        self._background, self._has_clips = background, has_clips
+        self.faults: dict[int, BadSample] = {}
+        """By row."""
+
+    def values(self, bound: BoundColumn) -> Sequence[Any]:
+        """Return one value for each row. Pictures come as uint8 tensors."""
+        plan, default = self._plan, bound.column.default
+        if not bound.holds_blobs:
+            stored = plan.values[bound.name].tolist() if bound.name else [None] * len(plan)
+            values = [default if value is None else value for value in stored]
+            is_numeric = bound.holds in ("real", "whole") and bound.collate != "list"
+            return self._numbers(values, bound) if is_numeric else list(map(_plain, values))
+        rows, locators = blobs_of(plan, bound)
+        blobs = read(
+            locators, plan.frame_indexes[rows], lambda n, times: self._follow(bound, rows[n], times), self._work
+        )
+        decoded = self._pictures(bound, rows, locators, blobs) if bound.is_picture else _tensors(blobs)
+        self.faults = {rows[number]: error for number, error in blobs.faults.items()} | self.faults
+        lists: list[list[Any]] = [[] for _ in range(len(plan))]
+        for row, value in zip(rows, decoded, strict=True):
+            lists[row].append(value)
+        return [
+            self._missing(bound, row) if not found else found if bound.is_list else found[0]
+            for row, found in enumerate(lists)
+        ]
+
+    def _numbers(self, values: list[Any], bound: BoundColumn) -> Sequence[torch.Tensor]:
+        default = bound.column.default
+        is_real = bound.holds == "real" or np.asarray(0 if default is None else default).dtype.kind == "f"
+        values = [math.nan if value is None else value for value in values]
+
+        def tensor(value: Any) -> torch.Tensor:
+            if is_real:
+                return torch.from_numpy(np.array(value, np.float32))
+            return torch.empty(0, dtype=torch.int64) if isinstance(value, list) and not value else as_tensor(value)
+
+        if all(isinstance(value, int | float) for value in values):
+            return tensor(values).unbind()
+        for row, value in enumerate(values):
+            if not is_real and isinstance(value, list) and None in value:
+                self.faults.setdefault(row, BadSample("one of its lists of whole numbers holds a NULL"))
+                values[row] = []
+        return list(map(tensor, values))
+
+    def _follow(self, bound: BoundColumn, row: int, seconds: Floats) -> Ints:
+        window = self._windows.get(row)
+        followed, times = (window.numbers, window.frame_index.seconds) if window else _STILL
+        numbers = follow_frames(followed, times, seconds)
+        if numbers is None:
+            raise BadSample(f'its "{bound.name}" video ends before the window does')
+        return numbers
+
+    def _pictures(self, bound: BoundColumn, rows: list[int], locators: Locators, blobs: Blobs) -> list[torch.Tensor]:
+        sizes = np.stack([locators["width"], locators["height"]], axis=1).clip(min=1)
+        crops = each_crop(self._crops(bound, rows, sizes))
+        canvases = [
+            np.empty((3, self._frames(bound, row), crop.height, crop.width), np.uint8)
+            for row, crop in zip(rows, crops, strict=True)
+        ]
+        decode(Pictures(locators, blobs, crops, self._background, canvases.__getitem__), (IMAGES, VIDEOS))
+        if bound.column.mode == "L":
+            canvases = [((np.einsum("c...,c", rgb, _LUMA) + 0x8000) >> 16).astype(np.uint8)[None] for rgb in canvases]
+        return list(map(self._tensor, canvases))
+
+    def _missing(self, bound: BoundColumn, row: int) -> Any:
+        """Return the value of a row that has no blob in this column."""
+        default = bound.column.default
+        if not bound.is_picture or (default is None and bound.collate != "pad"):
+            return [] if default is None and bound.is_list else _plain(default)
+        (crop,) = each_crop(self._crops(bound, [row], self._plan.crops[[row], 4:6]))
+        shape = 3 if bound.column.mode == "RGB" else 1, self._frames(bound, row), crop.height, crop.width
+        picture = self._tensor(np.full(shape, round(255 * (default or 0)), np.uint8))
+        if default is None:
+            return picture[None][:0]  # no pictures, of the right shape
+        return [picture] if bound.is_list else picture
+
+    def _crops(self, bound: BoundColumn, rows: list[int], sizes: Ints) -> Crops:
+        if bound.column.align:
+            return self._plan.crops[rows]
+        outputs = sizes if bound.column.size is None else np.stack(assign(bound.column.size, *sizes.T), axis=1)
+        return covers(sizes, np.where(outputs > 0, outputs, sizes))
+
+    def _frames(self, bound: BoundColumn, row: int) -> int:
+        return len(self._windows[row].numbers) if bound.holds == "video" and row in self._windows else 1
+
+    def _tensor(self, levels: Pixels) -> torch.Tensor:
+        return torch.from_numpy(levels if self._has_clips else levels[:, 0])
+
+
+def _tensors(blobs: Blobs) -> list[Any]:
+    decoded: list[Any] = [None] * (len(blobs.offsets) - 1)
+    for number in set(range(len(decoded))) - blobs.faults.keys():
+        try:
+            decoded[number] = decode_tensors(blobs.bytes_of(number))
+        except BadSample as error:
+            blobs.faults[number] = error
+    return decoded
+
+
+def _plain(value: Any) -> Any:
+    return as_tensor(value) if isinstance(value, np.ndarray | torch.Tensor) else value
