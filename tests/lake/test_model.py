@@ -49,7 +49,8 @@ CHANGES = st.fixed_dictionaries(
 CHOICE = st.integers(0, 99)
 KILL = st.none() | st.integers(0, 6) | st.integers(0, 40)
 WRITES = [(Index, "_commit"), (Storage, "create"), (Storage, "sync"), (os, "rename"), (os, "replace"), (os, "unlink")]
-steps_run = Counter()
+COMMANDS = {"ingest", "annotate", "derive", "delete", "restore", "compact", "vacuum", "export", "outside"}
+steps_run, kills = Counter(), Counter()
 
 
 def killed_at(step, folder, command):
@@ -81,10 +82,14 @@ def killed_at(step, folder, command):
     return True
 
 
-def samples_of(path, version=None):
+def samples_of(lake, *, through_sql=False):
     """Return what the lake holds, as `visible` does for the model. The bytes are read straight from the packs."""
-    rows = packlake.open(path, version=version)._query("FROM samples").to_pylist()
-    found = {}
+    snapshot, path, found = lake._seen, Path(lake._storage.root), {}
+    if through_sql:  # which takes as long as most commands
+        rows = lake._query("FROM samples").to_pylist()
+    else:
+        tables = (pq.ParquetFile(path / "index" / name).read() for name in snapshot.files)
+        rows = [row for table in tables for row in table.to_pylist() if not row["_deleted"]]
     for row in rows:
         media, number = row["media"], NUMBER_OF[row["hash"]]
         assert (path / media["pack"]).read_bytes()[media["offset"] :][: media["size"]] == PICTURES[number]
@@ -138,8 +143,8 @@ class LakeAgainstDict(RuleBasedStateMachine):
         if kill is None or not self.versions:
             command()
         elif killed_at(kill, self.path.parent, command):
-            steps_run["of all, killed"] += 1
-            before, after, found = visible(self.versions[max(self.versions)]), visible(self.rows), samples_of(self.path)
+            kills[name] += 1
+            before, after, found = visible(self.versions[max(self.versions)]), visible(self.rows), samples_of(self.lake)
             if name == "ingest":  # it commits along the way
                 assert found.keys() >= before.keys() & after.keys()
                 assert set(found.values()) <= {*before.values(), *after.values()}
@@ -147,8 +152,9 @@ class LakeAgainstDict(RuleBasedStateMachine):
                 assert found in (before, after)
             if again:
                 command()
-        assert samples_of(self.path) == visible(self.rows)
-        self.versions[self.lake.version] = copy.deepcopy(self.rows)
+        lake = self.lake
+        assert samples_of(lake, through_sql=name in ("outside", "restore")) == visible(self.rows)
+        self.versions[lake._seen.version] = copy.deepcopy(self.rows)
 
     def chosen(self, choice):
         """Return a sample's name in the model, and the SQL that selects it."""
@@ -215,7 +221,10 @@ class LakeAgainstDict(RuleBasedStateMachine):
     def annotate(self, changes, kill):
         lake, rows = self.lake, []
         for (name, where), change in {self.chosen(choice): change for choice, change in changes.items()}.items():
-            rows.append({"id": lake._query(f"SELECT id FROM samples WHERE {where}")["id"][0].as_py(), **change})
+            if isinstance(name, str):
+                rows.append({"id": f"files/{name}", **change})
+            else:
+                rows.append({"id": lake._query(f"SELECT id FROM samples WHERE {where}")["id"][0].as_py(), **change})
             self.rows[name] |= {field: value if value == value else None for field, value in change.items()}
         rows[0]["note"] = "a column that is always given"
         self.run("annotate", lambda: self.lake.annotate(rows), kill)
@@ -252,10 +261,11 @@ class LakeAgainstDict(RuleBasedStateMachine):
         levels = [(int(batch["level"]), int(grey_level(batch))) for batch in batches]
         assert sorted(levels) == sorted((20 * row[0],) * 2 for row in visible(self.rows).values())
 
+    @precondition(lambda self: len(self.tags) < 2)
     @rule()
     def tag(self):
         name = f"t{len(self.tags)}"
-        self.tags[name] = self.lake.version
+        self.tags[name] = max(self.versions)
         self.run("tag", lambda: self.lake.tag(name), None)
 
     @rule(choice=CHOICE, kill=KILL)
@@ -271,10 +281,10 @@ class LakeAgainstDict(RuleBasedStateMachine):
     @rule(kill=KILL)
     def vacuum(self, kill):
         self.run("vacuum", lambda: self.lake.vacuum(keep_days=0), kill, again=False)
-        keeps = self.lake._snapshot.keeps
+        keeps = self.lake._seen.keeps
         self.versions = {version: rows for version, rows in self.versions.items() if keeps(version)}
         for version in {*self.tags.values(), min(self.versions)}:
-            assert samples_of(self.path, version) == visible(self.versions[version])
+            assert samples_of(packlake.open(self.path, version=version)) == visible(self.versions[version])
 
     @precondition(lambda self: visible(self.rows))
     @rule(to=st.sampled_from(["lake", "folder"]), kill=KILL)
@@ -283,7 +293,7 @@ class LakeAgainstDict(RuleBasedStateMachine):
         place = self.path.with_name("export")
         self.run("export", lambda: packlake.export(self.lake, place, to=to, overwrite=True), kill)
         if to == "lake":
-            assert samples_of(place) == visible(self.rows)
+            assert samples_of(packlake.open(place)) == visible(self.rows)
             return
         found = Counter(
             (PICTURES.index((listing.parent / row["file_name"]).read_bytes()), *map(row.get, (*FIELDS, "grey")))
@@ -311,9 +321,11 @@ class LakeAgainstDict(RuleBasedStateMachine):
 def test_any_sequence_of_commands():
     wanted, first_seed = (int(os.environ.get(f"PACKLAKE_MODEL_{name}", 0)) for name in ("STEPS", "SEED"))
     each_run = settings(
-        max_examples=8 if wanted else 2, stateful_step_count=50 if wanted else 25, phases=[Phase.generate]
+        max_examples=8 if wanted else 3, stateful_step_count=30 if wanted else 15, phases=[Phase.generate]
     )
     seeds = itertools.count(first_seed)
-    while steps_run.total() - steps_run["of all, killed"] < (wanted or 50):
-        run_state_machine_as_test(seed(next(seeds))(lambda: LakeAgainstDict()), settings=each_run)
-        print("Steps run:", dict(steps_run), flush=True)
+    try:
+        while steps_run.total() < wanted or COMMANDS - steps_run.keys():
+            run_state_machine_as_test(seed(next(seeds))(lambda: LakeAgainstDict()), settings=each_run)
+    finally:
+        print(f"{steps_run.total()} steps, {kills.total()} of them killed: {dict(steps_run)}")
