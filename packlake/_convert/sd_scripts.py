@@ -26,7 +26,7 @@ ADVICE = {
     "prior_loss_weight": 'Weigh the loss by batch["is_reg"].',
     "token_warmup_min": "It goes with token_warmup_step.",
     "caption_dropout_every_n_epochs": "Captions are dropped by chance only, never for a whole epoch.",
-    "alpha_mask": "Transparency is laid on white. Save the masks as files, and use packlake ingest --attach.",
+    "alpha_mask": 'Add to the recipe\'s columns: alpha_mask = {name = "media", mode = "A"}.',
     "resize_interpolation": "The resize is always antialiased bicubic.",
     "cache_info": "The lake holds sizes and captions already.",
     "validation_seed": "holdout() goes by the id alone.",

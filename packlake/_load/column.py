@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from difflib import SequenceMatcher
+from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -16,9 +18,8 @@ from packlake._errors import (
     counted,
     did_you_mean,
     listed,
-    warn,
 )
-from packlake._lake.schema import find_column, is_list, is_locator, is_number, visible
+from packlake._lake.schema import BUILT_IN, find_column, is_list, is_locator, is_number, visible
 from packlake._load.plan.catalog import Catalog, count_kind
 from packlake._plan.buckets import Buckets, Size
 from packlake._plan.options import checked_options
@@ -33,11 +34,13 @@ class Column:
     Args:
         name: the lake's column. Without one, every row gets `default`.
         default: for rows where the column is NULL: text, a number or an array. For a picture it is a grey level from 0
-            (black) to 1 (white).
+            (black) to 1 (white), or with the modes "P" and "F" the number itself.
         align: whether a picture shares the sample's crop and flip. It does unless `size` is given.
         size: a picture's own output size, to which it is scaled and centre-cropped. With `align=False` and no size it
             stays as it is.
-        mode: "RGB" gives three channels, normalised like `pixels`; "L" gives one, from 0 to 1.
+        mode: "RGB" gives three channels, normalised like `pixels`. The others give one: "L" the brightness from 0 to 1,
+            where clear is 0; "A" the opacity from 0 to 1; "P" class numbers as int64, resized by the nearest pixel; and
+            "F" a grey picture's own numbers, such as depths, as float32.
         collate: "stack" makes one tensor; "pad" does so for tensors of different lengths, and adds `NAME_mask`; "list"
             gives a list. By default numbers, tensors and pictures of a common size are stacked, and the rest is listed.
     """
@@ -63,7 +66,7 @@ class Column:
             raise PacklakeError("A Column needs the name of a column of the lake, or a default to use as a constant.")
         if align and size is not None:
             raise PacklakeError(f'Column "{name}" cannot both share the sample\'s crop (align) and have its own size.')
-        check_choice("mode", mode, ("RGB", "L"))
+        check_choice("mode", mode, ("RGB", "L", "A", "P", "F"))
         check_choice("collate", collate, (None, "stack", "pad", "list"))
         vars(self).update(
             name=name,
@@ -125,14 +128,17 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
     having = [(catalog, name) for catalog, name in zip(catalogs, spellings, strict=True) if name]
     if not having:
         known = list(dict.fromkeys(name for schema in schemas for name in visible(schema)))
-        hint = did_you_mean(column.name, known) if column.name else ""
         if column.default is None:
+            hint = did_you_mean(column.name or "", known)
             raise PacklakeError(f'Column "{column.name}" is not in this lake.{hint} Columns: {listed(known, 40)}.')
-        if hint:
-            warn(f'Column "{column.name}" is not in this lake, so every row gets its default.{hint}')
+        if column.name and (hint := did_you_mean(column.name, _mistakable(column.name, known))):
+            raise PacklakeError(
+                f'Column "{column.name}" is not in this lake.{hint} To give every row the default, leave out the '
+                f'name: columns={{"{key}": Column(default=…)}}.'
+            )
         if column.mode == "RGB" and column.size is None:
             return BoundColumn(column, None, "value", False, column.collate)
-        check_number(f'The default of the picture column "{key}"', column.default, most=1)
+        _check_picture_default(key, column)
         return BoundColumn(column, None, "image", False, column.collate)
     types = [catalog.selection._rows.schema.field(name).type for catalog, name in having]
     holds = _holds(key, types, having)
@@ -140,7 +146,12 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
     bound = BoundColumn(column, having[0][1], holds, listed_blobs, column.collate)
     if bound.is_picture:
         if column.default is not None:
-            check_number(f'The default of the picture column "{key}"', column.default, most=1)
+            _check_picture_default(key, column)
+        if holds == "video" and column.mode in ("P", "F"):
+            raise PacklakeError(
+                f'Column "{key}" holds videos, and mode="{column.mode}" reads only images. Use mode="L", or attach '
+                "the numbers as tensors."
+            )
         if holds == "video" and not all(catalog.options.clips for catalog, _ in having):
             raise PacklakeError(f'Column "{key}" holds videos, so the dataset needs clips=.')
     elif column.size is not None or column.mode != "RGB":
@@ -158,6 +169,22 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
                 f'Column("{column.name}", default=0), or select with "{column.name} IS NOT NULL".'
             )
     return bound
+
+
+def _mistakable(name: str, known: list[str]) -> list[str]:
+    """Return the columns that a name may be a slip for.
+
+    Every lake has the built-in ones, so those must be closer: "weight" is no slip for "height".
+    """
+    return [other for other in known if other not in BUILT_IN or SequenceMatcher(None, name, other).ratio() > 0.85]
+
+
+def _check_picture_default(key: str, column: Column) -> None:
+    what, default = f'The default of the picture column "{key}"', column.default
+    if column.mode not in ("P", "F"):
+        check_number(what, default, most=1)
+    elif not isinstance(default, Integral if column.mode == "P" else Real):
+        raise PacklakeError(f"{what} must be a {'whole ' * (column.mode == 'P')}number, not {default!r}.")
 
 
 def _holds(key: str, types: list[pa.DataType], having: list[tuple[Catalog, str]]) -> str:

@@ -16,6 +16,7 @@ from packlake._media.resample import Pixels, Span, resample
 from packlake._plan.crop import Crop
 
 BLACK = (0, 0, 0)
+_TIFF_BITS_TAG = 0x0102
 _LUMA = np.array([19595, 38470, 7471], dtype=np.uint32)  # Pillow's weights, in 16 bits
 
 
@@ -54,20 +55,36 @@ def decode_alpha(data: bytes, crop: Crop) -> Pixels:
 def decode_classes(data: bytes, crop: Crop) -> NDArray[np.int64]:
     """Return the crop's (H, W) palette numbers or grey levels, each that of the nearest stored pixel."""
     with opened(data, crop) as (image, orientation):
-        values = np.asarray(image)
-        bands = image.getbands()
+        values = _one_channel(image, data, 'class numbers: mode="P" needs one with a palette, or a grey one')
+    classes = _nearest(values, *stored_spans(crop, values.shape[1], values.shape[0], orientation or 1))
+    if classes.dtype.kind == "f" and not (np.isfinite(classes) & (classes == classes.round())).all():
+        raise BadSample('the picture holds no class numbers, but fractions; mode="F" gives those')
+    return display(classes[:, :, None], orientation or 1, crop.flipped)[:, :, 0].astype(np.int64)
+
+
+def decode_numbers(data: bytes, crop: Crop) -> NDArray[np.float32]:
+    """Return the crop's (H, W) grey levels or real numbers as the file holds them, without any scale."""
+    with opened(data, crop) as (image, orientation):
+        shown = image.convert("RGBA") if image.mode in ("P", "PA") else image
+        values = _one_channel(shown, data, 'single numbers: mode="F" needs a grey one')
+        return _smooth(values.astype(np.float32), crop, orientation or 1)
+
+
+def _one_channel(image: Image.Image, data: bytes, wanted: str) -> NDArray[Any]:
+    """Return the (H, W) stored numbers of a picture that has one channel, or three equal ones, beside any alpha."""
+    bits = data[24] if image.format == "PNG" else max(getattr(image, "tag_v2", {}).get(_TIFF_BITS_TAG, [8]))
+    if bits > 8 and not is_deep(image):  # Pillow would give their upper halves
+        raise BadSample(f"the picture has several channels of {bits} bits; save its numbers as one grey channel")
+    values, bands = np.asarray(image), image.getbands()
     values = values.reshape(*values.shape[:2], -1)
-    values = _nearest(values, *stored_spans(crop, values.shape[1], values.shape[0], orientation or 1))
-    classes = values[:, :, :1]
-    is_grey = len(bands) < 3 or (bands[0] == "R" and (values[:, :, :3] == classes).all())
-    if not is_grey or (bands == ("F",) and not (np.isfinite(classes) & (classes == classes.round())).all()):
-        raise BadSample('the picture holds no class numbers: mode="P" needs one with a palette, or a grey one')
-    return display(classes, orientation or 1, crop.flipped)[:, :, 0].astype(np.int64)
+    if len(bands) > 2 and not (bands[0] == "R" and (values[:, :, 1:3] == values[:, :, :1]).all()):
+        raise BadSample(f"the picture holds no {wanted}")
+    return values[:, :, 0]
 
 
 def luma(pixels: Pixels) -> Pixels:
-    """Return the (H, W) brightness of (H, W, 3) pixels."""
-    grey: Pixels = ((np.einsum("hwc,c->hw", pixels, _LUMA) + 0x8000) >> 16).astype(np.uint8)
+    """Return the (…, H, W) brightness of (…, H, W, 3) pixels."""
+    grey: Pixels = ((np.einsum("...c,c->...", pixels, _LUMA) + 0x8000) >> 16).astype(np.uint8)
     return grey
 
 

@@ -6,6 +6,7 @@ import unicodedata
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from torchvision.transforms.v2.functional import to_pil_image
 from packlake._load.dataset import Dataset
 from packlake._load.run.orders import make_share
 from packlake._load.stages.batch import Pipeline
-from packlake._load.stages.finish import Batch
+from packlake._load.stages.finish import Batch, PixelFormat
 
 _Font = ImageFont.ImageFont | ImageFont.FreeTypeFont
 
@@ -49,7 +50,9 @@ class _Tile(NamedTuple):
 def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Image:
     """An epoch's first batches, from a uint8 dataset. Of a large batch only the first samples are decoded."""
     plan, schedule = dataset._plan, dataset._schedule()
-    pipeline = Pipeline(plan, dataset._output)
+    # Left unfinished, levels stay uint8, and a depth map keeps its numbers.
+    output = replace(dataset._output, pixel_format=PixelFormat(torch.float32))
+    pipeline = Pipeline(plan, output, finished_on_device=True)
     columns = [name for name, bound in plan.columns.items() if bound.is_picture]
     tiles: list[_Tile] = []
     for number, step in enumerate(islice(schedule.steps(schedule.start_of(epoch)), count)):
@@ -94,6 +97,9 @@ def _pictures(value: Any, axes: int) -> list[torch.Tensor]:
 def _strip(pixels: torch.Tensor, height: int) -> Image.Image:
     """A picture, or frames from a clip's first to its last."""
     frames = pixels if pixels.ndim == 4 else pixels[:, None]
+    if frames.dtype != torch.uint8:  # class numbers or depths: the highest is shown as white
+        numbers = frames.float().nan_to_num(0, 0, 0).clamp(min=0)
+        frames = (numbers * 255 / numbers.max().clamp(min=1)).round().to(torch.uint8)
     chosen = np.linspace(0, frames.shape[1] - 1, min(_FRAMES, frames.shape[1])).round().astype(int)
     size = min(_WIDTH, max(1, round(height * frames.shape[3] / frames.shape[2]))), height
     return _joined([to_pil_image(frames[:, number]).resize(size) for number in chosen], across=True)

@@ -114,9 +114,12 @@ def test_a_missing_value_is_an_error_before_training(lake, name):
         Dataset(lake.select(), size=8, columns=[name])
 
 
-def test_a_mistyped_name_with_a_default_warns(lake):
-    with pytest.warns(UserWarning, match='Did you mean "negative"'):
-        batch_of(lake, [Column("negativ", default="")])
+def test_a_mistyped_name_is_an_error_also_with_a_default(lake):
+    for slip, name in (("negativ", "negative"), ("maks", "mask"), ("duraton", "duration")):
+        with pytest.raises(PacklakeError, match=f'Did you mean "{name}".* leave out the name'):
+            batch_of(lake, [Column(slip, default=1)])
+    batch = batch_of(lake, {"maks": Column(default=1, mode="L"), "weight": Column("weight", default=2)})
+    assert batch["maks"].equal(torch.ones(3, 1, 32, 32)) and batch["weight"].tolist() == [2] * 3
 
 
 def test_a_transform_sees_uint8_and_draws_repeatably(lake):

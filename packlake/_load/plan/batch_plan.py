@@ -89,6 +89,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
     """Plan samples that are all of one part, with the values of these further columns but without cached entries."""
     catalog, options, count = part.catalog, part.catalog.options, len(uses.entries)
     selection, starts = catalog.selection, catalog.entries["start"][uses.entries].astype(np.int64)
+    starts, barred = starts.clip(min=RANDOM_START), (RANDOM_START - starts).clip(min=0)  # see Found.start
     spelled = {name: find_column(name, selection._rows.schema.names) for name in columns}
     video = ["fps", "duration", "_frame_index"] if options.clips else []
     rows = part.rows(uses.entries, ["hash", "media", part.media, *filter(None, spelled.values()), *video])
@@ -113,7 +114,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
         spare = np.zeros(count, np.int64)
         if options.clips and (drawn := starts == RANDOM_START).any():
             facts = originals["frames"][drawn], fps[drawn], _floats(rows["duration"])[drawn]
-            spare[drawn] = available(options.clips, *facts) - frames[drawn]
+            spare[drawn] = available(options.clips, *facts) - frames[drawn] - barred[drawn]
         sizes = np.stack([originals["width"], originals["height"]], axis=1)
         crops, starts = draw_views(options, sizes, uses.shapes[:, :2], starts, spare, of_views)
         if uses.epoch is None and options.flip and not settings.variants:  # the picture, and its mirror image

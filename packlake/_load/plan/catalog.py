@@ -19,6 +19,7 @@ from packlake._lake.schema import is_list
 from packlake._lake.selection import Selection
 from packlake._lake.store import cache
 from packlake._load.plan.finding import Found, find_entries
+from packlake._load.plan.followers import early_ends
 from packlake._plan.buckets import Bucket, Ints
 from packlake._plan.draws import ORDER_VERSION
 from packlake._plan.mixing import FIRST_FRACTION_CLASS, Pool, repeat_classes
@@ -33,8 +34,9 @@ class Catalog:
     largest_bytes = 0
     """Of a row's tensors, where those decide its bucket."""
 
-    def __init__(self, selection: Selection, options: Options) -> None:
-        self.selection, self.options = selection, options
+    def __init__(self, selection: Selection, options: Options, followers: Sequence[str] = ()) -> None:
+        """`followers` are the columns whose videos must last for each window."""
+        self.selection, self.options, self.followers = selection, options, sorted(followers)
         entry, facts = self._fill()
         self.key, self._facts = entry.name, facts
         self.digest: str = facts["digest"]
@@ -51,7 +53,8 @@ class Catalog:
         return np.asarray(np.load(self._fill()[0] / _ENTRIES_FILE, mmap_mode="r"))
 
     def find(self, batch: pa.RecordBatch) -> Found:
-        return find_entries(batch, self.options, self.selection._repeat_column)
+        ends = early_ends(self.selection._snapshot.storage, batch, self.followers) if self.followers else {}
+        return find_entries(batch, self.options, self.selection._repeat_column, ends)
 
     def pools(self, part: int) -> list[Pool]:
         times = self.selection._repeat
@@ -77,7 +80,8 @@ class Catalog:
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
         selection, options = self.selection, self.options
-        entry = cache.entry(selection._entry.name, ORDER_VERSION, options.size, options.clips, selection._repeat_column)
+        settings = options.size, options.clips, selection._repeat_column, *self.followers
+        entry = cache.entry(selection._entry.name, ORDER_VERSION, *settings)
         return entry, cache.fill(entry, lambda folder: write_entries(folder, selection, self.find))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from packlake._errors import PacklakeError
 from packlake._lake.selection import MAX_REPEAT
 from packlake._plan.buckets import Ints, assign
-from packlake._plan.clips import Clips, available, plan_windows
+from packlake._plan.clips import RANDOM_START, Clips, available, plan_windows
 from packlake._plan.options import Options
 
 
@@ -21,6 +22,7 @@ class Found(NamedTuple):
 
     row: Ints
     start: Ints
+    """A window's first frame; if that is drawn, `RANDOM_START` minus the frames at the end that it must stay out of."""
     shape: Ints
     """(entries, 3): width, height, frames."""
     repeat: NDArray[np.float64]
@@ -30,7 +32,10 @@ class Found(NamedTuple):
     """Reason → the rows that have no entry because of it."""
 
 
-def find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | None) -> Found:
+def find_entries(
+    batch: pa.RecordBatch, options: Options, repeat_column: str | None, ends: Mapping[int, tuple[int, float]]
+) -> Found:
+    """`ends` holds, by row, the frames and seconds to which a video's windows are confined."""
     assert options.size is not None
     media = batch["media"]
     is_image, is_video = (
@@ -58,9 +63,11 @@ def find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | N
     start, length = np.zeros_like(row), np.ones_like(row)
     if clips is not None:
         videos = np.flatnonzero(kept & is_video)
-        windows = _windows(batch, clips, videos, frames)
+        windows = _windows(batch, clips, videos, frames, ends)
         unused = kept & is_video
         unused[windows[0]] = False
+        is_cut = np.isin(np.arange(len(batch)), list(ends))
+        leave_out(unused & is_cut, f"a video whose attached video ends within its first {clips.frames[0]} frames")
         leave_out(unused, f"a video of fewer than {clips.frames[0]} frames")
         joined = np.concatenate([np.stack([row, start, length]), np.stack(windows)], axis=1)
         row, start, length = joined[:, np.argsort(joined[0], kind="stable")]
@@ -70,12 +77,18 @@ def find_entries(batch: pa.RecordBatch, options: Options, repeat_column: str | N
     return Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled, left_out)
 
 
-def _windows(batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints) -> tuple[Ints, Ints, Ints]:
-    fps, duration = (
-        batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False)[videos] for name in ("fps", "duration")
-    )
-    windows = plan_windows(clips, available(clips, frames[videos], fps, duration))
-    return videos[windows.video], windows.start, windows.length
+def _windows(
+    batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints, ends: Mapping[int, tuple[int, float]]
+) -> tuple[Ints, Ints, Ints]:
+    fps, duration = (batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False) for name in ("fps", "duration"))
+    whole = usable = available(clips, frames[videos], fps[videos], duration[videos])
+    if ends:
+        frames, duration = frames.copy(), duration.copy()
+        frames[list(ends)], duration[list(ends)] = zip(*ends.values(), strict=True)
+        usable = available(clips, frames[videos], fps[videos], duration[videos])
+    windows = plan_windows(clips, usable)
+    starts = windows.start - (whole - usable)[windows.video] * (windows.start == RANDOM_START)
+    return videos[windows.video], starts, windows.length
 
 
 def repeats_of(batch: pa.RecordBatch, column: str | None) -> NDArray[np.float64]:

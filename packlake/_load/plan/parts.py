@@ -11,7 +11,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_text, visible
+from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_locator, is_text, visible
 from packlake._lake.selection import Mix, Selection
 from packlake._load.column import Column
 from packlake._load.plan.catalog import Catalog, count_kind
@@ -112,6 +112,12 @@ def _shaped(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[s
     ]
 
 
+def _video_columns(selection: Selection, columns: Mapping[str, Column]) -> list[str]:
+    blobs = [field.name for field in selection._rows.schema if is_locator(field.type) and field.name != "media"]
+    named = {found for column in columns.values() if (found := find_column(column.name or "", blobs))}
+    return [name for name in named if count_kind(selection, name, "video")]
+
+
 def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
     selection = settings.mix.parts[number]
     options = settings.options._replace(**selection._options)
@@ -126,7 +132,7 @@ def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column]
     if not len(selection):
         raise PacklakeError(f"{what} is empty. {selection._why_empty()}")
     if by_shapes_of is None:
-        catalog = Catalog(selection, options)
+        catalog = Catalog(selection, options, _video_columns(selection, settings.columns) if options.clips else ())
     else:
         catalog = ShapeCatalog(selection, options, _shaped(selection, by_shapes_of))
     if not len(catalog.entries):

@@ -153,7 +153,8 @@ class BatchMaker:
                 is_raw = self._format.dtype == torch.uint8
                 levels = self._pixels[rows] if is_raw else np.empty((len(samples), *self._shape), np.uint8)
             windows, faults = self._media(samples, first, levels, work)
-            reader = ColumnReader(samples, windows, self._output.background, plan.has_clips, work)
+            background, dtype = self._output.background, self._output.pixel_format.dtype
+            reader = ColumnReader(samples, windows, background, dtype, plan.has_clips, work)
             if plan.columns:
                 columns = map(reader.values, plan.columns.values())
                 self._values[rows] = [dict(zip(plan.columns, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -287,5 +288,8 @@ class BatchMaker:
         rows = self._values.tolist()
         for name in dict.fromkeys(name for row in rows for name in row):
             how = plan.columns[name].collate if name in plan.columns else None
-            batch |= collate(name, [row.get(name) for row in rows], how)
+            values = [row.get(name) for row in rows]
+            if name in plan.columns and plan.columns[name].column.mode == "L":
+                values = self._pipeline.conversion.evened(name, values)
+            batch |= collate(name, values, how)
         return batch if self._pipeline.finished_on_device else self._pipeline.conversion.apply(batch)

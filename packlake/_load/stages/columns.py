@@ -8,25 +8,29 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._lake.store.locators import Locators, locators_from_rows
+from packlake._lake.store.blobs import read_blob
+from packlake._lake.store.locators import Locators, locator_at, locators_from_rows
 from packlake._load.column import BoundColumn
-from packlake._load.decoders.image import IMAGES
-from packlake._load.decoders.video import VIDEOS
+from packlake._load.decoders.attached import decode_attached
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.run.stats import Work
 from packlake._load.stages.collate import as_tensor
-from packlake._load.stages.decode import Pictures, decode
+from packlake._load.stages.decode import Pictures
 from packlake._load.stages.read import Blobs, Window, read
 from packlake._media.colour import Colour
+from packlake._media.planes import inherited_orientation
 from packlake._media.resample import Pixels
+from packlake._media.revisions import may_be_turned
 from packlake._media.tensors import decode_tensors
 from packlake._plan.buckets import Ints, assign
 from packlake._plan.clips import Floats, follow_frames
 from packlake._plan.crop import Crops, covers, each_crop
 
-_LUMA = np.array([19595, 38470, 7471], dtype=np.uint32)  # Pillow's weights, in 16 bits
+_NUMBER_TYPES = {"P": np.int64, "F": np.float32}
+"""The modes that give a picture's own numbers, and not levels."""
 _STILL = np.zeros(1, dtype=np.int64), np.zeros(1)
 """An image's frame numbers and times."""
 
@@ -44,15 +48,21 @@ class ColumnReader:
     """Gives the values of further columns for some samples. `windows` are those of the samples' own videos."""
 
     def __init__(
-        self, plan: BatchPlan, windows: dict[int, Window], background: Colour, has_clips: bool, work: Work
+        self,
+        plan: BatchPlan,
+        windows: dict[int, Window],
+        background: Colour,
+        dtype: torch.dtype,
+        has_clips: bool,
+        work: Work,
     ) -> None:
         self._plan, self._windows, self._work = plan, windows, work
-        self._background, self._has_clips = background, has_clips
+        self._background, self._dtype, self._has_clips = background, dtype, has_clips
         self.faults: dict[int, BadSample] = {}
         """By row."""
 
     def values(self, bound: BoundColumn) -> Sequence[Any]:
-        """Return one value for each row. Pictures come as uint8 tensors."""
+        """Return one value for each row. Pictures of 8-bit levels come as uint8 tensors, and others finished."""
         plan, default = self._plan, bound.column.default
         if not bound.holds_blobs:
             stored = plan.values[bound.name].tolist() if bound.name else [None] * len(plan)
@@ -102,14 +112,32 @@ class ColumnReader:
     def _pictures(self, bound: BoundColumn, rows: list[int], locators: Locators, blobs: Blobs) -> list[torch.Tensor]:
         sizes = np.stack([locators["width"], locators["height"]], axis=1).clip(min=1)
         crops = each_crop(self._crops(bound, rows, sizes))
-        canvases = [
-            np.empty((3, self._frames(bound, row), crop.height, crop.width), np.uint8)
-            for row, crop in zip(rows, crops, strict=True)
+        shapes = [(self._frames(bound, row), crop.height, crop.width) for row, crop in zip(rows, crops, strict=True)]
+
+        def canvas(number: int) -> Pixels:
+            return np.empty((3, *shapes[number]), np.uint8)
+
+        mode, orientations = bound.column.mode, self._orientations(rows, locators, blobs) if bound.column.align else {}
+        pictures = Pictures(locators, blobs, crops, self._background, canvas)
+        decoded = decode_attached(pictures, mode, orientations, as_levels=self._dtype == torch.uint8)
+        tensors = [
+            self._tensor(decoded[number] if number in decoded else _filled(mode, 0), shape)
+            for number, shape in enumerate(shapes)
         ]
-        decode(Pictures(locators, blobs, crops, self._background, canvases.__getitem__), (IMAGES, VIDEOS))
-        if bound.column.mode == "L":
-            canvases = [((np.einsum("c...,c", rgb, _LUMA) + 0x8000) >> 16).astype(np.uint8)[None] for rgb in canvases]
-        return list(map(self._tensor, canvases))
+        return [t.to(self._dtype) if mode == "L" and t.is_floating_point() else t for t in tensors]
+
+    def _orientations(self, rows: list[int], locators: Locators, blobs: Blobs) -> dict[int, int]:
+        """Return the turn that each picture takes from its photo, if it was drawn on that photo's stored pixels."""
+        photos, orientations = self._plan.originals[rows], {}
+        for number in set(np.flatnonzero(may_be_turned(locators, photos)).tolist()) - blobs.faults.keys():
+            try:
+                with self._work.timing("read"):
+                    photo = read_blob(*locator_at(photos, number))
+                self._work["bytes_read"] += len(photo)
+                orientations[number] = inherited_orientation(blobs.bytes_of(number), photo)
+            except BadSample as error:
+                blobs.faults[number] = error
+        return orientations
 
     def _missing(self, bound: BoundColumn, row: int) -> Any:
         """Return the value of a row that has no blob in this column."""
@@ -117,8 +145,8 @@ class ColumnReader:
         if not bound.is_picture or (default is None and bound.collate != "pad"):
             return [] if default is None and bound.is_list else _plain(default)
         (crop,) = each_crop(self._crops(bound, [row], self._plan.crops[[row], 4:6]))
-        shape = 3 if bound.column.mode == "RGB" else 1, self._frames(bound, row), crop.height, crop.width
-        picture = self._tensor(np.full(shape, round(255 * (default or 0)), np.uint8))
+        shape = self._frames(bound, row), crop.height, crop.width
+        picture = self._tensor(_filled(bound.column.mode, default or 0), shape)
         if default is None:
             return picture[None][:0]  # no pictures, of the right shape
         return [picture] if bound.is_list else picture
@@ -132,8 +160,18 @@ class ColumnReader:
     def _frames(self, bound: BoundColumn, row: int) -> int:
         return len(self._windows[row].numbers) if bound.holds == "video" and row in self._windows else 1
 
-    def _tensor(self, levels: Pixels) -> torch.Tensor:
-        return torch.from_numpy(levels if self._has_clips else levels[:, 0])
+    def _tensor(self, values: NDArray[Any], shape: tuple[int, int, int]) -> torch.Tensor:
+        """Spread (C, T, H, W) values over the frames, height and width of `shape`. Beside a clip, a still fills it."""
+        if values.shape[1:] != shape or not (values.flags.owndata and values.flags.c_contiguous):
+            values = np.broadcast_to(values, (len(values), *shape)).copy()
+        return torch.from_numpy(values if self._has_clips else values[:, 0])
+
+
+def _filled(mode: str, value: float) -> NDArray[Any]:
+    """Return a picture of one pixel with a column's default."""
+    if mode in _NUMBER_TYPES:
+        return np.full((1, 1, 1, 1), value, _NUMBER_TYPES[mode])
+    return np.full((3 if mode == "RGB" else 1, 1, 1, 1), round(255 * value), np.uint8)
 
 
 def _tensors(blobs: Blobs) -> list[Any]:

@@ -104,6 +104,12 @@ class Conversion(NamedTuple):
         forms = self.columns | {"pixels": self.pixels}
         return {key: map_tensors(v, partial(convert, forms[key])) if key in forms else v for key, v in batch.items()}
 
+    def evened(self, name: str, values: list[Any]) -> list[Any]:
+        """Return a column's values, converted now if some are uint8 and some are not, so that they can be stacked."""
+        tensors = [tensor for value in values for tensor in (value if isinstance(value, list) else [value])]
+        is_mixed = len({tensor.dtype for tensor in tensors if isinstance(tensor, torch.Tensor)}) > 1
+        return self.apply({name: values})[name] if is_mixed else values
+
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(value, dict):
