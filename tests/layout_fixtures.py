@@ -58,12 +58,14 @@ def take(folder, sources, **options):
     return packlake.open(folder / "lake"), report
 
 
-def samples_of(source, **options):
+def samples_of(source, storage_options=None, **options):
     """What the readers find, without the cost of a lake: key → each column's value or bytes; and the report."""
     defaults = {"rename": {}, "kohya": True, "blobs": tuple(options.pop("blob", ()))}
     attach, report, found = options.pop("attach", {}), IngestReport(), {}
     settings = Settings(**dict.fromkeys(Settings.__dataclass_fields__) | defaults | options)
-    ((_, reader),) = Sources(gathered(source), "lake", "in", None, attach, settings, False, None).open(report)
+    ((_, reader),) = Sources(gathered(source), "lake", "in", None, attach, settings, False, storage_options).open(
+        report
+    )
     for item in unpacked(reader.items()):
         assert item.key not in found
         if item.fault:

@@ -105,6 +105,8 @@ def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
         if size >= limit or sent >= _SENT_BYTES:
             yield task
             task, size, sent, total = [], 0, 0, total + size
+        for file in _held(item):
+            file.hold()
         task.append((item, known_input))
         size += max(item.size, _LEAST_ITEM_BYTES)
         sent += 0 if item.place else sum(file.size for file in _held(item))
@@ -183,6 +185,8 @@ def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
                 again = enumerate(shard_items(*shard) if shard.file.is_as_found() else ())
             fresh = next((one for number, one in again if number == item.place[1]), None)
             found = _named(fresh) if fresh and fresh.key == (item.listed_key or item.key) else {}
+            for file in found.values():
+                file.hold()
             for name, file in _named(item).items():
                 is_same = name in found and found[name].size == file.size
                 file.data = found[name].data if is_same else BadSample(_CHANGED)

@@ -20,6 +20,7 @@ from packlake._errors import BadSample
 from packlake._ingest.find.archives import Archive
 from packlake._ingest.find.files import File
 from packlake._lake.index.commits import Index
+from packlake._lake.store.storage import locate
 from packlake._media.tensors import decode_tensors, to_safetensors
 
 PAIRS = {f"{n:03}.{ending}": jpeg(n) if ending == "jpg" else f"cat {n}" for n in range(3) for ending in ("jpg", "txt")}
@@ -173,9 +174,9 @@ ARCHIVES = {kind: archive({"a.txt": "one", "é" * 80 + ".txt": "two"}, kind) for
 
 @given(st.sampled_from(sorted(ARCHIVES)), st.integers(0, 2600), st.binary(max_size=3), st.booleans())
 def test_a_mangled_archive_is_read_or_refused(kind, at, noise, cut):
-    data, memory = ARCHIVES[kind], fsspec.filesystem("memory")
+    data, memory = ARCHIVES[kind], locate("memory://")[0]
     at %= len(data)
-    memory.pipe("/mangled", data[:at] + noise + (b"" if cut else data[at + len(noise) :]))
+    memory.pipe_file("/mangled", data[:at] + noise + (b"" if cut else data[at + len(noise) :]))
     try:
         with closing(Archive(File.at(memory, "/mangled"))) as opened:
             contents = opened.contents("/mangled")

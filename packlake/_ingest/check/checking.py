@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import TypeVar
 
 from packlake._errors import BadSample
 from packlake._ingest.check.samples import Sample, Unchecked, check_sample, read_sample
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.report import IngestReport
+from packlake._lake.remote.retry import RequestThreads
 
 T = TypeVar("T")
 Wanted = tuple[Item, str | None]
@@ -26,7 +27,7 @@ _HANDFUL_BYTES, _HANDFUL_ITEMS = 2 << 20, 16
 def checked(wanted: Iterable[Wanted], settings: Settings, threads: int) -> Generator[tuple[Item, Outcome]]:
     waiting: deque[tuple[Future[list[tuple[Item, Outcome]]], int, int]] = deque()
     held_bytes = held_items = 0
-    pool = ThreadPoolExecutor(threads, thread_name_prefix="packlake-ingest")
+    pool = RequestThreads(threads, thread_name_prefix="packlake-ingest")
     try:
         for handful, size in _handfuls(wanted):
             while waiting and (
@@ -61,6 +62,8 @@ def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
     handful: list[Wanted] = []
     size = 0
     for pair in wanted:
+        for file in pair[0].files:
+            file.hold()
         handful.append(pair)
         size += pair[0].size
         if size >= _HANDFUL_BYTES or len(handful) == _HANDFUL_ITEMS:

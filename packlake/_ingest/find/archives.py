@@ -2,37 +2,23 @@
 
 from __future__ import annotations
 
-import io
 import lzma
-import posixpath
 import tarfile
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
 from packlake._errors import BadSample
-from packlake._ingest.find.files import Container, Contents, File, Held, Stretch, list_folder, reason_of
-from packlake._ingest.find.items import (
-    CAPTION_NAMES,
-    MAX_SIDECAR_BYTES,
-    MEDIA_EXTENSIONS,
-    Item,
-    archive_stem,
-    nfc,
-    split_name,
-)
+from packlake._ingest.find.files import Container, Contents, File, Held, RemoteFile, Stretch, list_folder, reason_of
+from packlake._ingest.find.items import MEDIA_EXTENSIONS, archive_stem, nfc, split_name
+from packlake._ingest.find.tars import TarListing, list_tar, member_name, open_tar, remembered_listing
 from packlake._ingest.report import printable
-from packlake._lake.store.packs import MAX_BLOB_BYTES
 
 _ERRORS = (OSError, EOFError, ValueError, OverflowError, RuntimeError, zlib.error, lzma.LZMAError)
 _ARCHIVE_ERRORS = (*_ERRORS, tarfile.TarError, zipfile.BadZipFile)
-_LONGEST_HEADER_BYTES = 1 << 20
-_SCATTERED_BYTES = 512 << 20
-_SCATTERED = "its archive keeps the files of a sample too far apart; unpack it, or make it with tar --sort=name"
 _UTF8_FLAG = 0x800
 _MADE_ON_UNIX = 3
 
@@ -52,7 +38,7 @@ class Archive(Container):
     """The members of one archive, as paths below the archive's own. Making it lists them, or raises BadSample."""
 
     def __init__(self, file: File, encoding: str | None = None) -> None:
-        self.file, self._encoding = file, encoding
+        self.file, self._encoding = RemoteFile.if_remote(file), encoding
         self.comment = ""
         self.is_plain = False
         self.unread: list[tuple[str, str]] = []
@@ -68,14 +54,15 @@ class Archive(Container):
         self._zipped: dict[int, zipfile.ZipInfo] = {}
         try:
             self._list()
-        except _ARCHIVE_ERRORS as error:
+        except BaseException:
             self.close()
-            raise BadSample(f"it cannot be read as a tar or zip file ({reason_of(error).splitlines()[0]})") from None
+            raise
 
     def close(self) -> None:
         """Let go of the file. It is opened again if a member is read."""
         self._opened.close()
         self._stream = self._zip = None
+        self.file.release()
 
     def isdir(self, path: str) -> bool:
         return path in self._folders
@@ -117,28 +104,40 @@ class Archive(Container):
         if is_zip:
             self._zip = self._opened.enter_context(zipfile.ZipFile(raw))
         else:  # tarfile knows the compressions
-            tar: Any = self._opened.enter_context(tarfile.TarFile.open(fileobj=raw, tarinfo=_Header))
+            tar: Any = self._opened.enter_context(open_tar(raw))
             stream, self.is_plain = tar.fileobj, tar.fileobj is raw
             stream.seek(0)
         self._stream = stream
         return stream
 
     def _list(self) -> None:
-        stream = self._open()
+        can_remember = isinstance(self.file, RemoteFile) and self.file.stamp
+        listing = remembered_listing(self.file, self._list_tar) if can_remember else self._list_tar()
+        if listing is None:
+            self._list_zip()
+            return
+        self.comment, self.is_plain = listing.comment, listing.is_plain
+        for member in listing.members:
+            self._add(*member)
+        if listing.damage:
+            last = listing.members[-1][0]
+            self.cut_after = f"{self.file.path}/{last}"
+            self.unread.append((self.file.path, f"it is cut off or damaged after {last} ({listing.damage})"))
+
+    def _list_tar(self) -> TarListing | None:
+        """Return None if it is a zip."""
+        with _as_bad_archive():
+            stream = self._open()
+            return None if self._zip else list_tar(stream, is_plain=self.is_plain)
+
+    def _list_zip(self) -> None:
+        with _as_bad_archive():
+            if not self._stream:
+                self._open()
         for info in self._zip.infolist() if self._zip else ():
             self._zipped[info.header_offset] = info
             if not info.is_dir():
                 self._add_zipped(info)
-        try:
-            while not self._zip and self._list_tar(stream):
-                pass
-        except (EOFError, tarfile.TarError) as error:  # unlike a wrong checksum, these leave the earlier members good
-            if self.cut_after is None:
-                raise
-            last = self.cut_after.removeprefix(f"{self.file.path}/")
-            self.unread.append((self.file.path, f"it is cut off or damaged after {last} ({reason_of(error)})"))
-        else:
-            self.cut_after = None
 
     def _add_zipped(self, info: zipfile.ZipInfo) -> None:
         """Names are UTF-8 if they are marked so or come from Unix. Windows writes others in its code page."""
@@ -149,30 +148,10 @@ class Archive(Container):
             remedy = "unpack the archive" + ("" if info.create_system == _MADE_ON_UNIX else ", or give --encoding")
             self.unread.append((f"{self.file.path}/{printable(name)}", f"its name is not valid {encoding}; {remedy}"))
         else:
-            self._add(name, info.header_offset, info.file_size)
+            self._add(member_name(name), info.header_offset, info.file_size)
 
-    def _list_tar(self, stream: IO[bytes]) -> bool:
-        """True if another archive follows, as after `cat`. Python's reader takes damage for the end."""
-        with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8", tarinfo=_Header) as tar:
-            self.comment = tar.pax_headers.get("comment", "")
-            while info := tar.next():
-                tar.members.clear()  # type: ignore[attr-defined]
-                if info.islnk():  # how tar stores a second name for the same bytes
-                    folder, _, name = self._path_of(info.linkname).rpartition("/")
-                    self._add(info.name, *(self._folders.get(folder, {}).get(name) or (info.offset_data, -1)))
-                elif not info.isdir():
-                    self._add(info.name, info.offset_data, info.size if info.isreg() and not info.issparse() else -1)
-            stream.seek(tar.offset)
-        if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-            raise tarfile.ReadError("it has no end mark")
-        while block := stream.read(tarfile.BLOCKSIZE):
-            if any(block):
-                stream.seek(-len(block), io.SEEK_CUR)
-                return True
-        return False
-
-    def _add(self, written: str, offset: int, size: int) -> None:
-        path = self.cut_after = self._path_of(written)
+    def _add(self, relative: str, offset: int, size: int) -> None:
+        path = f"{self.file.path}/{relative}"
         folder, _, name = path.rpartition("/")
         if path.count("/") - self.file.path.count("/") > 100:
             self.unread.append((path[:300], "it lies more than 100 folders deep; unpack the archive"))
@@ -185,19 +164,13 @@ class Archive(Container):
             (folder, _, name), place = folder.rpartition("/"), None
         self._folders[folder][name] = place
 
-    def _path_of(self, written: str) -> str:
-        return f"{self.file.path}/" + nfc(posixpath.normpath(written.replace("\\", "/")).lstrip("/"))
 
-
-class _Header(tarfile.TarInfo):
-    def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
-        """Python reads an extended header whole, whatever size it claims, and follows a negative size backwards.
-
-        This is the method that tarfile offers to subclasses. `frombuf` is no longer called from Python 3.14 on.
-        """
-        if self.size < 0 or (not self.isreg() and self.size > _LONGEST_HEADER_BYTES):
-            raise tarfile.ReadError("a header has an impossible size")
-        return super()._proc_member(tar)  # type: ignore[misc]
+@contextmanager
+def _as_bad_archive() -> Iterator[None]:
+    try:
+        yield
+    except _ARCHIVE_ERRORS as error:
+        raise BadSample(f"it cannot be read as a tar or zip file ({reason_of(error).splitlines()[0]})") from None
 
 
 class ArchivesBeside:
@@ -250,70 +223,3 @@ def archives_to_read(contents: Contents, only: Collection[str] | None) -> list[s
     if names and any(split_name(name)[1] in MEDIA_EXTENSIONS for name in contents.files):
         return []
     return [name for name in names if archive_stem(name) not in contents.folders]
-
-
-def with_members_read(items: Iterable[Item]) -> Iterator[Item]:
-    """Yield the items with the bytes of their members, which are unpacked in the order in which they lie.
-
-    Items that lie in an archive come last, in the order of their last member: those need not lie side by side.
-    """
-    by_archive: dict[str, list[tuple[int, Item]]] = {}
-    for item in items:
-        if packed := [file for file in item.files if isinstance(file, Member | Stretch)]:
-            holder = _holder(packed[0])
-            last = max(file.offset for file in packed if _holder(file) == holder)
-            by_archive.setdefault(holder, []).append((last, item))
-        else:
-            yield item
-    for holder, waiting in by_archive.items():
-        waiting.sort(key=lambda pair: pair[0], reverse=True)
-        members = [file for _, item in waiting for file in item.files if isinstance(file, Member)]
-        stream = _Stream([member for member in members if _holder(member) == holder and not member.archive.is_zip])
-        while waiting:
-            last, item = waiting.pop()
-            stream.read_to(last)
-            item.replace_files(stream.as_held)
-            yield item
-        for archive in {member.archive for member in members}:
-            archive.close()
-
-
-class _Stream:
-    """One pass through a compressed tar, which keeps each member until the last sample that needs it has come."""
-
-    def __init__(self, members: list[Member]) -> None:
-        self._uses = Counter(member.path for member in members)
-        self._coming = sorted({member.path: member for member in members}.values(), key=lambda member: -member.offset)
-        self._kept: dict[str, bytes | BadSample] = {}
-        self._kept_bytes = 0
-
-    def read_to(self, offset: int) -> None:
-        while self._coming and self._coming[-1].offset <= offset:
-            member = self._coming.pop()
-            data = _unpacked(member) if self._kept_bytes < _SCATTERED_BYTES else BadSample(_SCATTERED)
-            self._kept[member.path] = data
-            self._kept_bytes += len(data) if isinstance(data, bytes) else 0
-
-    def as_held(self, file: File) -> File:
-        if not isinstance(file, Member):
-            return file
-        data = self._kept[file.path] if file.path in self._kept else _unpacked(file)
-        self._uses[file.path] -= 1
-        if not self._uses[file.path]:
-            del self._kept[file.path]
-            self._kept_bytes -= len(data) if isinstance(data, bytes) else 0
-        return Held(None, file.path, file.size, file.stamp, data)
-
-
-def _holder(member: Member | Stretch) -> str:
-    return (member.archive.file if isinstance(member, Member) else member.container).path
-
-
-def _unpacked(member: Member) -> bytes | BadSample:
-    """A member that is too large is refused by its size when it is read."""
-    is_text = split_name(member.name)[1] in (*CAPTION_NAMES, "json")
-    try:
-        fits = 0 <= member.size <= (MAX_SIDECAR_BYTES if is_text else MAX_BLOB_BYTES)
-        return member.archive.unpack(member) if fits else BadSample("it is too large")
-    except BadSample as error:
-        return error

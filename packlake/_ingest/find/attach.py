@@ -6,13 +6,13 @@ import copy
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted
 from packlake._ingest.find.archives import Archive
-from packlake._ingest.find.files import File, list_folder, origin_of
+from packlake._ingest.find.files import Contents, File, list_folder, origin_of
 from packlake._ingest.find.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
@@ -24,15 +24,17 @@ from packlake._ingest.find.items import (
 )
 from packlake._ingest.report import IngestReport, printable
 from packlake._lake.schema import clean_name, user_column
-from packlake._lake.store.storage import PathLike, locate
+from packlake._lake.store.storage import PathLike
 
 _EXTENSIONS = MEDIA_EXTENSIONS | TENSOR_EXTENSIONS | set(CAPTION_EXTENSIONS)
+_Locate = Callable[[PathLike], tuple[Any, str]]
+"""Gives the filesystem and the path for a path or URL, with the storage options of this ingest."""
 
 
 class _Rule:
     """A folder, or a pattern with {stem} and perhaps {n}, which may have a folder in front."""
 
-    def __init__(self, column: str, where: PathLike, filesystem: Any, root: str) -> None:
+    def __init__(self, column: str, where: PathLike, filesystem: Any, root: str, locate: _Locate) -> None:
         if not isinstance(column, str) or user_column(clean_name(column)) != column:
             raise PacklakeError(f"{column!r} cannot name an attached column. Choose a name that is not packlake's own.")
         text = str(where)
@@ -53,7 +55,8 @@ class _Rule:
         self.packed_folder: str | None = None
         """In place of `folder`, one that lies in each archive."""
         if folder:
-            places = [(filesystem, posixpath.normpath(posixpath.join(root, folder))), locate(folder)]
+            below_root = [] if "://" in folder else [(filesystem, posixpath.normpath(posixpath.join(root, folder)))]
+            places = [*below_root, locate(folder)]
             if found := [place for place in places if place[0].isdir(place[1])]:
                 self.filesystem, self.folder = found[0]
             elif _is_in_an_archive(filesystem, root, posixpath.normpath(folder)):
@@ -61,6 +64,8 @@ class _Rule:
             else:
                 raise PacklakeError(f'The folder "{folder}" to attach as "{column}" is neither in {root} nor here.')
         self._listed: tuple[str, dict[str, list[str]]] = ("", {})
+        self.contents = Contents(None, "")
+        """The folder that `names_for` has listed last."""
 
     def bound_to(self, archive: Archive) -> _Rule:
         rule = copy.copy(self)
@@ -72,7 +77,9 @@ class _Rule:
         """Return the files named after the whole name (a.jpg.png), else those named after the stem, by number."""
         if self._listed[0] != folder:
             found: dict[str, list[tuple[int, str]]] = {}
-            for name in list_folder(self.filesystem, folder).files if self.filesystem.isdir(folder) else []:
+            is_there = self.filesystem.isdir(folder)
+            self.contents = list_folder(self.filesystem, folder) if is_there else Contents(self.filesystem, folder)
+            for name in self.contents.files:
                 if match := self.match(name):
                     found.setdefault(match["stem"], []).append((int(match["n"]) if self.is_list else 0, name))
             self._listed = folder, {stem: [name for _, name in sorted(names)] for stem, names in found.items()}
@@ -91,8 +98,8 @@ class Attachments:
         self._lacking: Counter[str] = Counter()
 
     @staticmethod
-    def of(attach: Mapping[str, PathLike], filesystem: Any, root: str, used: set[int]) -> Attachments:
-        return Attachments([_Rule(column, where, filesystem, root) for column, where in attach.items()], used)
+    def of(attach: Mapping[str, PathLike], filesystem: Any, root: str, used: set[int], locate: _Locate) -> Attachments:
+        return Attachments([_Rule(column, where, filesystem, root, locate) for column, where in attach.items()], used)
 
     def for_archives(self) -> Attachments:
         """Return the rules whose files lie beside a sample, and so in its archive. A worker can apply these."""
@@ -122,7 +129,7 @@ class Attachments:
                 depth = below_root.count("/")
                 folder = "/".join([rule.folder, *(folder.split("/")[-depth:] if depth else [])])
             names = rule.names_for(folder, name) if rule.folder or (is_here and not rule.packed_folder) else []
-            files = [File.at(rule.filesystem, f"{folder}/{name}") for name in names if f"{folder}/{name}" != path]
+            files = [rule.contents.file(name) for name in names if f"{folder}/{name}" != path]
             blobs = [file for file in files if split_name(file.name)[1] not in CAPTION_EXTENSIONS]
             if rule.folder:
                 self._used.update(hash(file.path) for file in blobs or files)

@@ -9,12 +9,18 @@ import re
 import stat
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, Any
 
-from packlake._errors import BadSample, StorageFailure
+from packlake._errors import BadSample
+from packlake._lake.remote.retry import from_disk
+from packlake._lake.remote.streams import Download
+from packlake._lake.store.disk import is_folder
 from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.store.ranges import read_local
 from packlake._lake.store.storage import is_local
 
 _CLUTTER = ("__MACOSX", "@eaDir")
@@ -39,7 +45,7 @@ class File:
             return filesystem.find(path)
         try:
             if is_local(filesystem):  # a rerun does little else, and fsspec's own call costs four times as much
-                found = os.stat(path)
+                found = from_disk(path, partial(os.stat, path))
                 size = found.st_size if stat.S_ISREG(found.st_mode) else -1
                 return File(filesystem, path, size, f"{size} {found.st_mtime_ns} {found.st_ctime_ns}")
             info = filesystem.info(path)
@@ -104,10 +110,11 @@ class File:
             return self._fetch()
         except FileNotFoundError:
             raise BadSample("the file is not there") from None
-        except (BadSample, StorageFailure, MemoryError):
-            raise
-        except Exception as error:  # remote filesystems raise their clients' own errors
+        except (OSError, ValueError) as error:  # a failing store or disk raises neither
             raise BadSample(f"it cannot be read ({reason_of(error)})") from None
+
+    def hold(self) -> None:
+        """Get the bytes now if they lie in an archive that is at hand only until the reader's next item."""
 
     def release(self) -> None:
         """The bytes will not be asked for again."""
@@ -115,6 +122,9 @@ class File:
     def _fetch(self) -> bytes:
         if not is_local(self.filesystem):
             return self.filesystem.cat_file(self.path)
+        return from_disk(self.path, self._read_from_disk)
+
+    def _read_from_disk(self) -> bytes:
         # fsspec's own call, and Python's, give the GIL away three times as often.
         descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         try:
@@ -127,21 +137,69 @@ class File:
 
 
 @dataclass(slots=True)
+class RemoteFile(File):
+    """An archive or manifest on a server. All passes through it share one download, which lasts until `release`."""
+
+    _download: Download | None = field(default=None, repr=False, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self.filesystem, self.path, self.size, self.stamp)
+
+    @staticmethod
+    def if_remote(file: File) -> File:
+        """Return a file on a server as it is now, perhaps hours after it was listed. Other files come unchanged."""
+        if type(file) is not File or is_local(file.filesystem):
+            return file
+        now = File.find(file.filesystem, file.path) or file
+        return RemoteFile(now.filesystem, now.path, now.size, now.stamp)
+
+    @property
+    def download(self) -> Download:
+        """Raises an `OSError` if the file has been replaced: what was learned of it, such as offsets, would mislead."""
+        if (download := self._download) is None:
+            now = File.described(self.filesystem, self.path, self.filesystem.info(self.path))
+            is_web = "http" in self.filesystem.protocol  # the mirrors of a web server need not agree on a stamp
+            if now.size != self.size or (now.stamp != self.stamp and not is_web):
+                raise OSError("it was replaced during the ingest; run it again")
+            download = self._download = self.filesystem.download(self.path, self.size or None)
+        return download
+
+    def open(self) -> IO[bytes]:
+        return self.download.open()
+
+    def release(self) -> None:
+        self._download = None
+
+
+@dataclass(slots=True)
 class Stretch(File):
     """A member of an uncompressed archive."""
 
     container: File
     offset: int
+    _held: bytes | None = field(default=None, repr=False, compare=False)
 
     @property
     def link(self) -> tuple[str, int] | None:
         return (whole[0], self.offset) if (whole := self.container.link) and not is_gzipped(self.path) else None
 
+    def hold(self) -> None:
+        if isinstance(self.container, RemoteFile):
+            with suppress(BadSample):  # `read` will report it
+                self._held = self._stored(MAX_BLOB_BYTES)
+
+    def release(self) -> None:
+        self._held = None
+
     def _fetch(self) -> bytes:
-        end = self.offset + self.size
-        data = self.filesystem.cat_file(self.container.path, start=self.offset, end=end) if self.size else b""
+        if self._held is not None:
+            data, self._held = self._held, None
+        elif isinstance(self.container, RemoteFile):
+            data = self.container.download.read_range(self.offset, self.offset + self.size)
+        else:
+            data = from_disk(self.container.path, partial(read_local, self.container.path, self.offset, self.size))
         if len(data) != self.size:
-            raise BadSample("its archive is cut off, or its server cannot send parts of a file")
+            raise BadSample("its archive is cut off")
         return data
 
 
@@ -150,6 +208,8 @@ class Held(File):
     """`path` only names it in messages."""
 
     data: bytes | BadSample | None
+    unpack: Callable[[], bytes | BadSample] | None = field(default=None, repr=False, compare=False)
+    """Gives `data` when it is first needed, so that a rerun need not unpack what the lake has."""
 
     @staticmethod
     def of(name: str, data: bytes, stamp: str = "") -> Held:
@@ -159,10 +219,15 @@ class Held(File):
     def link(self) -> None:
         return None
 
+    def hold(self) -> None:
+        if self.unpack:
+            self.data, self.unpack = self.unpack(), None
+
     def release(self) -> None:
-        self.data = None
+        self.data = self.unpack = None
 
     def _fetch(self) -> bytes:
+        self.hold()
         if isinstance(self.data, BadSample):
             raise self.data
         assert self.data is not None
@@ -186,8 +251,8 @@ class Contents:
     def of(filesystem: Any, folder: str, entries: Iterable[tuple[str, bool]]) -> Contents:
         """`entries` has each name, and whether it is a folder's."""
         contents = Contents(filesystem, folder)
-        for name, is_folder in sorted(set(entries)):
-            (contents.hidden if is_hidden(name) else contents.folders if is_folder else contents.files).append(name)
+        for name, leads_on in sorted(set(entries)):
+            (contents.hidden if is_hidden(name) else contents.folders if leads_on else contents.files).append(name)
         return contents
 
     def file(self, name: str) -> File:
@@ -232,9 +297,7 @@ def list_folder(filesystem: Any, folder: str) -> Contents:
     if isinstance(filesystem, Container):
         return filesystem.contents(folder)
     if is_local(filesystem):
-        with os.scandir(folder or "/") as entries:
-            kinds = ((entry.name, os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()) for entry in entries)
-            return Contents.of(filesystem, folder, kinds)
+        return from_disk(folder, partial(_list_on_disk, filesystem, folder))
     # Object stores list a folder's own marker.
     infos = [info for info in filesystem.ls(folder, detail=True) if info["name"].rstrip("/") != folder]
     named = [(info["name"].rstrip("/").rpartition("/")[2], info) for info in infos]
@@ -243,3 +306,8 @@ def list_folder(filesystem: Any, folder: str) -> Contents:
         if info["type"] == "file" and (file := File.described(filesystem, f"{folder}/{name}", info)).stamp:
             contents.described[name] = file
     return contents
+
+
+def _list_on_disk(filesystem: Any, folder: str) -> Contents:
+    with os.scandir(folder or "/") as entries:
+        return Contents.of(filesystem, folder, ((entry.name, is_folder(entry)) for entry in entries))

@@ -102,7 +102,7 @@ class Sources:
         if root and is_local(root[0]) and not root[0].isdir(root[1]):
             raise PacklakeError(f"--root {self.root} is not a folder. Give the folder that the paths start from.")
         locate_alone = replace(self, given=None, _attached=set())._locate  # it goes to a cluster with each shard
-        attachments = Attachments.of(self.attach, *folder, self._attached)
+        attachments = Attachments.of(self.attach, *folder, self._attached, self._locate)
         archives = ArchivesBeside(self.settings.encoding, only)
         return Scan(source, self.settings, attachments, report, root, locate_alone, archives)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 
 from packlake._errors import BadSample
 from packlake._ingest.check.fields import read_json
-from packlake._ingest.find.archives import Archive, archives_to_read, with_members_read
+from packlake._ingest.find.archives import Archive, archives_to_read
 from packlake._ingest.find.files import Contents, File, list_folder, origin_of, reason_of
 from packlake._ingest.find.items import (
     CAPTION_NAMES,
@@ -27,6 +27,7 @@ from packlake._ingest.find.items import (
     shard_stem,
     split_name,
 )
+from packlake._ingest.find.members import with_members_read
 from packlake._ingest.find.scan import Scan, Shard
 from packlake._ingest.layouts.arrow import NOT_LINKED, saved_dataset_items
 from packlake._ingest.layouts.folder_names import implied_by, names_in_keys

@@ -11,7 +11,7 @@ from itertools import groupby
 from typing import Any
 
 from packlake._ingest.check.fields import renamed
-from packlake._ingest.find.files import Container, File, Held
+from packlake._ingest.find.files import Container, File, Held, RemoteFile
 from packlake._ingest.find.items import CAPTION_NAMES, Item, Settings, Source, nfc, plain_name
 
 _TABLES = """
@@ -106,7 +106,7 @@ class _Pickler(pickle.Pickler):
     shared: dict[int, Any]
 
     def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, Source | Container):
+        if isinstance(value, Source | Container | RemoteFile):
             self.shared[id(value)] = value
         return id(value) if id(value) in self.shared else None
 

@@ -16,9 +16,9 @@ import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._ingest.check.fields import flatten
-from packlake._ingest.find.archives import with_members_read
-from packlake._ingest.find.files import File, is_gzipped, reason_of
+from packlake._ingest.find.files import File, RemoteFile, is_gzipped, reason_of
 from packlake._ingest.find.items import MAX_SIDECAR_BYTES, MEDIA_EXTENSIONS, Item, split_name
+from packlake._ingest.find.members import with_members_read
 from packlake._ingest.find.scan import Place, Reader, Scan
 from packlake._ingest.layouts.arrow import parquet_batches, rows_of
 from packlake._ingest.layouts.coco import Coco, is_coco
@@ -74,7 +74,7 @@ class Manifest:
     def __init__(self, file: File, base: Place, scan: Scan, prefix: str, implied: dict[str, Any]) -> None:
         self.first_unread: str | None = None
         """The name of the first row that could not be read."""
-        self._file, self._base, self._scan = file, base, scan
+        self._file, self._base, self._scan = RemoteFile.if_remote(file), base, scan
         self._paths = Paths(base, scan, in_archives=True)
         self._records = Records(scan, self._paths, prefix=prefix, implied=implied)
         self._extension = split_name(file.name)[1]
@@ -140,6 +140,9 @@ class Manifest:
             raise self._no_paths(error.names) from None
         except (OSError, EOFError, ValueError, zlib.error, pa.ArrowException) as error:
             raise BadSample(f"it cannot be read ({reason_of(error)})") from None
+        finally:
+            if isinstance(self._file, RemoteFile):
+                self._file.release()
 
     def _numbered(self, records: Iterable[Any]) -> Iterator[_Entry]:
         for number, values in enumerate(records, 1):

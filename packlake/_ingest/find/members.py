@@ -1,0 +1,91 @@
+"""Handing on the samples of archives in the order in which their bytes lie, so that each archive is read once."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from packlake._errors import BadSample
+from packlake._ingest.find.archives import Member
+from packlake._ingest.find.files import File, Held, Stretch
+from packlake._ingest.find.items import CAPTION_NAMES, MAX_SIDECAR_BYTES, Item, split_name
+from packlake._lake.store.packs import MAX_BLOB_BYTES
+
+_SCATTERED_BYTES = 512 << 20
+_SCATTERED = "its archive keeps the files of a sample too far apart; unpack it, or make it with tar --sort=name"
+
+
+def with_members_read(items: Iterable[Item]) -> Iterator[Item]:
+    """Yield the items so that their members can be read: by `File.hold`, before the next item is asked for.
+
+    Items that lie in an archive come last, in the order of their last member: those need not lie side by side.
+    """
+    by_archive: dict[str, list[tuple[int, Item]]] = {}
+    for item in items:
+        if packed := [file for file in item.files if isinstance(file, Member | Stretch)]:
+            holder = _holder(packed[0])
+            last = max(file.offset for file in packed if _holder(file) == holder)
+            by_archive.setdefault(holder, []).append((last, item))
+        else:
+            yield item
+    for holder, waiting in by_archive.items():
+        waiting.sort(key=lambda pair: pair[0], reverse=True)
+        members = [file for _, item in waiting for file in item.files if isinstance(file, Member)]
+        stream = _Stream([member for member in members if _holder(member) == holder and not member.archive.is_zip])
+        files = (file for _, item in waiting for file in item.files)
+        containers = {id(file.container): file.container for file in files if isinstance(file, Stretch)}
+        while waiting:
+            _, item = waiting.pop()
+            used = [file for file in item.files if isinstance(file, Member)]
+            item.replace_files(stream.as_held)
+            yield item
+            stream.let_go(used)
+        for archive in {member.archive for member in members}:
+            archive.close()
+        for container in containers.values():
+            container.release()
+
+
+class _Stream:
+    """One pass through a compressed tar, which keeps each member until the last sample that needs it has come."""
+
+    def __init__(self, members: list[Member]) -> None:
+        self._uses = Counter(member.path for member in members)
+        self._coming = sorted({member.path: member for member in members}.values(), key=lambda member: -member.offset)
+        self._kept: dict[str, bytes | BadSample] = {}
+        self._kept_bytes = 0
+
+    def as_held(self, file: File) -> File:
+        if not isinstance(file, Member):
+            return file
+        return Held(None, file.path, file.size, file.stamp, None, partial(self._bytes_of, file))
+
+    def let_go(self, members: list[Member]) -> None:
+        """Note that a sample with these members has had its turn, whether or not it was read."""
+        for member in members:
+            self._uses[member.path] -= 1
+            if not self._uses[member.path] and isinstance(data := self._kept.pop(member.path, None), bytes):
+                self._kept_bytes -= len(data)
+
+    def _bytes_of(self, wanted: Member) -> bytes | BadSample:
+        while self._uses[wanted.path] > 0 and wanted.path not in self._kept:
+            if self._uses[(member := self._coming.pop()).path]:
+                data = _unpacked(member) if self._kept_bytes < _SCATTERED_BYTES else BadSample(_SCATTERED)
+                self._kept[member.path] = data
+                self._kept_bytes += len(data) if isinstance(data, bytes) else 0
+        return self._kept[wanted.path] if wanted.path in self._kept else _unpacked(wanted)
+
+
+def _holder(member: Member | Stretch) -> str:
+    return (member.archive.file if isinstance(member, Member) else member.container).path
+
+
+def _unpacked(member: Member) -> bytes | BadSample:
+    """A member that is too large is refused by its size when it is read."""
+    is_text = split_name(member.name)[1] in (*CAPTION_NAMES, "json")
+    try:
+        fits = 0 <= member.size <= (MAX_SIDECAR_BYTES if is_text else MAX_BLOB_BYTES)
+        return member.archive.unpack(member) if fits else BadSample("it is too large")
+    except BadSample as error:
+        return error
