@@ -14,13 +14,11 @@ def is_video(locators: Locators) -> NDArray[np.bool_]:
 
 
 def _decode(pictures: Pictures, number: int) -> bool:
-    from packlake._media.video import decode_clip  # image runs need not load FFmpeg
+    from packlake._media.video import decode_clip_into  # image runs need not load FFmpeg
 
     read, index, numbers = pictures.blobs.windows[number]
     frames = pictures.canvas(number).swapaxes(0, 1)
-    decode_clip(
-        read, index, numbers.tolist(), pictures.crops[number], frames.__setitem__, background=pictures.background
-    )
+    decode_clip_into(read, index, numbers.tolist(), pictures.crops[number], frames, background=pictures.background)
     return True
 
 
