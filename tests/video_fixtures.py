@@ -174,7 +174,8 @@ class Video:
 
     def as_first_released(self, size: tuple[int, int] | None = None) -> Video:
         """Take from the index what the first release did not store. `size` is the one that it measured."""
-        header = {k: v for k, v in self.index.header.items() if k not in ("first_frame", "visible", "palettes")}
+        later = ("first_frame", "visible", "palettes", "converted")
+        header = {name: value for name, value in self.index.header.items() if name not in later}
         columns = {name: self.index.column(name, 0) for name, _, _ in header.pop("columns") if name != "seconds"}
         self.index = FrameIndex(build_index(header, self.index.seconds, columns))
         self.whole = Crop(*size, 0, 0, *size) if size else self.whole

@@ -59,6 +59,13 @@ def test_a_window_from_any_start_is_exact(awkward, key, first):
         assert (batch["geometry"]["start_frame"].item(), batch["geometry"]["fps"].item()) == (start, 25)
 
 
+def test_start_frame_counts_the_files_frames_also_without_pixels(awkward):
+    selection, clips = awkward[0].select("key = 'variable_rate.mp4'"), Clips(3, fps=10, window="chunk")
+    for media in ({}, {"media": None}):
+        batches = Dataset(selection, size=32, clips=clips, shuffle=False, **media)
+        assert [batch["geometry"]["start_frame"].item() for batch in batches][:5] == [0, 9, 18, 27, 32]
+
+
 def test_retiming(awkward):
     lake, _ = awkward
     for clips in (Clips(89), Clips(89, fps=16)):

@@ -7,6 +7,7 @@ import av
 import numpy as np
 import pytest
 from fixtures import ROOT
+from PIL import Image, ImageCms
 from video_fixtures import Video, encode_video, moving_frames, plain_crop, plain_decode, psnr
 
 from packlake._errors import BadSample
@@ -84,6 +85,37 @@ def test_wide_primaries_are_converted(released, primaries, from_srgb):
         assert np.abs(video.clip([0], crop).astype(int) - (200, 60, 30)).max() <= 4
     assert revision(video) == 1
     assert needs_cpu(video)
+
+
+def animation(frames, kind, **options):
+    file = io.BytesIO()
+    frames[0].save(file, kind, save_all=True, append_images=frames[1:], lossless=True, quality=100, **options)
+    return file.getvalue()
+
+
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+RED_FOR_BLUE = SRGB.replace(b"rXYZ", b"????").replace(b"bXYZ", b"rXYZ").replace(b"????", b"bXYZ")
+
+
+@both_indexes
+@pytest.mark.parametrize("kind", ["png", "webp", "avif"])
+@pytest.mark.parametrize("is_swapped", [False, True])
+def test_an_animations_profile_is_applied(released, kind, is_swapped):
+    colours = np.array([(200, 90, 20), (30, 60, 220), (120, 200, 10)])
+    frames = [Image.new("RGB", (16, 16), tuple(colour)) for colour in colours]
+    video = opened(animation(frames, kind, icc_profile=RED_FOR_BLUE if is_swapped else SRGB), released)
+    assert revision(video) == is_swapped
+    assert bool(video.reads) == released
+    expected = colours[:, ::-1] if is_swapped else colours
+    assert np.abs(video.clip(range(3), cover((16, 16), 8, 8))[:, 4, 4] - expected).max() <= 3
+
+
+@both_indexes
+def test_an_animation_of_16_bit_grey_is_not_clipped(released):
+    frames = [Image.fromarray(np.full((8, 8), 257 * level, np.uint16)) for level in (40, 160)]
+    video = opened(animation(frames, "png"), released)
+    assert video.clip([0, 1])[:, 4, 4].tolist() == [[40] * 3, [160] * 3]
+    assert revision(video) == 1
 
 
 def woven(count, top_first):

@@ -14,6 +14,8 @@ from PIL import Image
 
 from packlake._errors import BadSample
 from packlake._media import png
+from packlake._media.boxes import coded_colours
+from packlake._media.colour import flatten, from_coded, is_deep, needs_conversion, to_srgb
 from packlake._media.plugins import opener_of
 from packlake._media.video.decode.reading import Read, extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex, build_index
@@ -57,6 +59,7 @@ def probe_animation(data: bytes) -> VideoInfo:
     delays = []
     with _damage_reported(kind), _open(data, kind) as image:
         width, height = image.size
+        header = {"kind": "animation", "codec": kind, "converted": _needs_converting(image)}
         for number in _pillow_frame_numbers(image):
             image.seek(number)
             check_size(*image.size)  # a GIF's frame may be larger than its screen
@@ -64,33 +67,50 @@ def probe_animation(data: bytes) -> VideoInfo:
             delay = Fraction(image.info.get("duration") or 0).limit_denominator(65535)
             delays.append((delay if delay > _IGNORED_DELAY_MS else Fraction(_DEFAULT_DELAY_MS)) / 1000)
     timing = _timing(delays)
-    index = build_index(
-        {"kind": "animation", "codec": kind}, timing.seconds, extent_columns([extent_of(data, 0, len(data))])
-    )
+    index = build_index(header, timing.seconds, extent_columns([extent_of(data, 0, len(data))]))
     return VideoInfo(kind, width, height, len(delays), timing.fps, timing.duration, kind, False, index)
 
 
 def animation_pictures(
     read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
 ) -> Iterator[np.ndarray]:
-    """Yield the frames with these rising numbers over the background, cropped, as (3, height, width)."""
-    (data,) = read_extents(read, stored_extents(index, [0]))
-    kind = index.header["codec"]
-    with _damage_reported(kind), _open(bytes(data), kind) as image:
+    """Yield the frames with these rising numbers over the background, cropped, as (3, height, width) in sRGB."""
+    data, kind = _whole_file(read, index), index.header["codec"]
+    with _damage_reported(kind), _open(data, kind) as image:
+        coded = coded_colours(data) if kind == "avif" and not image.info.get("icc_profile") else None
         first = 1 if image.info.get("default_image") else 0
         for number in wanted:
             image.seek(first + number)
-            flat = Image.new("RGB", image.size, background)
-            drawn = image.convert("RGBA")
-            flat.paste(drawn, mask=drawn)
+            image.load()
+            pixels, profile = flatten(from_coded(image, *coded) if coded else image, background)
+            flat = Image.fromarray(pixels)
             x, y = flat.width / crop.resized_width, flat.height / crop.resized_height
             right, bottom = (
                 min((crop.left + crop.width) * x, flat.width),
                 min((crop.top + crop.height) * y, flat.height),
             )
             box = (crop.left * x, crop.top * y, right, bottom)
-            picture = np.array(flat.resize((crop.width, crop.height), Image.Resampling.BICUBIC, box))
+            resized = flat.resize((crop.width, crop.height), Image.Resampling.BICUBIC, box)
+            picture = to_srgb(np.asarray(resized), profile)
             yield (picture[:, ::-1] if crop.flipped else picture).transpose(2, 0, 1)
+
+
+def has_converted_colours(read: Read, index: FrameIndex) -> bool:
+    """Whether an animation has 16-bit grey or a profile other than sRGB. Reads the file if the index does not say."""
+    if "converted" in index.header:
+        return bool(index.header["converted"])
+    kind = index.header["codec"]
+    with _damage_reported(kind), _open(_whole_file(read, index), kind) as image:
+        return _needs_converting(image)
+
+
+def _needs_converting(image: Image.Image) -> bool:
+    return is_deep(image) or needs_conversion(image.info.get("icc_profile") or b"")
+
+
+def _whole_file(read: Read, index: FrameIndex) -> bytes:
+    (data,) = read_extents(read, stored_extents(index, [0]))
+    return bytes(data)
 
 
 def _open(data: bytes, kind: str) -> Image.Image:

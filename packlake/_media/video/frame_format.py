@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import av
 
+from packlake._media.video.animation import has_converted_colours
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.planes import colours_of
 from packlake._media.video.decode.reading import Read
@@ -115,10 +116,10 @@ def pixel_revision(read: Read, index: FrameIndex) -> int:
     """Return 1 if this video's pixels differ from those that the first release decoded, else 0.
 
     Whatever is computed from the pixels and stored must be keyed on this number. `read` is called only for an index
-    that the first release wrote, as `stream_format` says.
+    that the first release wrote, as `stream_format` and `has_converted_colours` say.
     """
     if index.kind != "stream":
-        return 0
+        return int(index.kind == "animation" and has_converted_colours(read, index))
     stream = stream_format(read, index)
     frame = stream.frame
     has_colour = len(av.VideoFormat(frame.pixel_format).components) >= 3
