@@ -43,7 +43,7 @@ def decode_attached(
         orientation = orientations.get(number, 1)
         stored_crop = crop if orientation == 1 else planes.crop_before_turning(crop, orientation)
         if mode == "RGB":
-            values = decode_image(data, stored_crop, background=pictures.background)
+            values: NDArray[Any] = decode_image(data, stored_crop, background=pictures.background)
         else:
             values = _PLANE_DECODERS[mode](data, stored_crop)[:, :, None]
         if mode == "L" and as_levels and values.dtype != np.uint8:
