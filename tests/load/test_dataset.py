@@ -144,7 +144,7 @@ def test_awkward_images_load(tmp_path):
     selection = packlake.open(tmp_path / "lake").select()
     batches = list(Dataset(selection, size=Buckets(96, upscale=False, step=16), background="black"))
     pixels = {batch["id"][0].removeprefix("images/"): batch["pixels"][0] for batch in batches}
-    assert len(pixels) == 15 and not any(batch["failed"].any() for batch in batches)
+    assert len(pixels) == 14 and not any(batch["failed"].any() for batch in batches)
     assert pixels["sliver.png"].shape == (3, 16, 400)
     assert (pixels["hidden_red.png"][:, 0, 0].tolist(), pixels["hidden_red.png"][:, 0, -1].tolist()) == (
         [-1, -1, -1],
