@@ -345,8 +345,8 @@ class TestWebDataset:
     def test_bad_samples(self, tmp_path):
         lake, report = lake_of(tmp_path, {"0.tar": archive({"a.jpg": jpeg(1), "b.jpg": jpeg(2), "c.jpg": b"no"})})
         damage(tmp_path / "lake", "in/a")
-        (batch,) = Dataset(lake.select(), size=8, batch_size=2, shuffle=False)
-        assert "c.jpg" in report.rejected[0].name and batch["failed"].tolist() == [True, False]
+        (batch,) = Dataset(lake.select(), size=8, batch_size=2)
+        assert "c.jpg" in report.rejected[0].name and batch["failed"].sum() == 1 and batch["id"] == ["in/b"] * 2
 
     def test_writing(self, cli, shards, tmp_path):
         cli("export", shards._storage.root, tmp_path / "out", "--to", "webdataset")

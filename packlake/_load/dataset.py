@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from packlake._errors import PacklakeError, check_choice, check_flag, check_whole, counted, warn
+from packlake._errors import PacklakeError, check_choice, check_flag, check_number, check_whole, counted, warn
 from packlake._lake.selection import Mix, Selection
 from packlake._lake.store.storage import PathLike
 from packlake._load.caches.derived import checked_derived
@@ -23,7 +23,7 @@ from packlake._load.run.stream import Stream
 from packlake._load.stages.batch import Output, Pipeline
 from packlake._load.stages.faults import FaultPolicy
 from packlake._load.stages.finish import Batch, Normalize, PixelFormat, first_row
-from packlake._load.stages.transform import Transform
+from packlake._load.stages.transform import SeededTransform, Transform
 from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets, Size
 from packlake._plan.captions import Captions
@@ -36,7 +36,7 @@ from packlake._plan.variants import checked_variants
 class Dataset(IterableDataset[Batch]):
     """Finished batches on the CPU, by itself or inside `DataLoader(dataset, batch_size=None, num_workers=n)`.
 
-    `Loader` gives the same batches faster. Without it, call `set_epoch` before each epoch.
+    `Loader` gives the same batches faster. A finished pass is followed by the next epoch, unless `set_epoch` chooses.
 
     Args:
         selection: from `Lake.select` or `mix`.
@@ -48,7 +48,8 @@ class Dataset(IterableDataset[Batch]):
         captions: by default an even choice between `caption` and `captions`, as they are.
         clips: which frames of videos to use.
         columns: further columns: a list of names, or a dict of output name → `Column`.
-        transform: `fn(sample, rng)`, called on each cropped uint8 sample; it draws from `rng` to stay repeatable.
+        transform: `fn(sample, rng)`, called on each cropped uint8 sample, which it returns. `rng` and torch's random
+            functions are seeded for that sample.
         dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels.
         normalize: (mean, std), each one number or three; None gives values from 0 to 1.
         background: the colour under transparent pixels: a name, "#rrggbb" or (r, g, b).
@@ -63,6 +64,7 @@ class Dataset(IterableDataset[Batch]):
         rank: this process's data-parallel rank; by default torch.distributed's or torchrun's.
         world_size: the number of data-parallel ranks.
         max_failures: how many unreadable samples in a row are replaced before that is an error.
+        max_failed_share: the share of the selected rows that may be unreadable before that is an error.
     """
 
     def __init__(
@@ -90,6 +92,7 @@ class Dataset(IterableDataset[Batch]):
         rank: int | None = None,
         world_size: int | None = None,
         max_failures: int = 20,
+        max_failed_share: float = 0.01,
     ) -> None:
         if not isinstance(selection, Selection | Mix):
             raise PacklakeError(
@@ -109,8 +112,11 @@ class Dataset(IterableDataset[Batch]):
         self._output = Output(
             PixelFormat.checked(dtype, normalize),
             checked_colour(background),
-            transform,
-            FaultPolicy(check_whole("max_failures", max_failures, least=0)),
+            None if transform is None else SeededTransform(transform),
+            FaultPolicy(
+                check_whole("max_failures", max_failures, least=0),
+                check_number("max_failed_share", max_failed_share, most=1),
+            ),
             single_rows=batch_size is None,
         )
         options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
@@ -149,10 +155,9 @@ class Dataset(IterableDataset[Batch]):
         return schedule.steps_left(schedule.start_of(0))
 
     def __iter__(self) -> Iterator[Batch]:
-        worker = get_worker_info()
-        epoch = self._epoch.for_worker() if worker else self._epoch.value
-        self._begin(self._schedule().start_of(epoch))
-        return Stream(self, epoch, *((worker.id, worker.num_workers) if worker else (0, 1)))
+        turn = self._epoch.begin_pass()
+        self._begin(self._schedule().start_of(turn.epoch))
+        return Stream(self, turn)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass, also in persistent workers."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from packlake._load.run.orders import Pass
 from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
 from packlake._load.run.processes import Processes
 from packlake._load.run.stats import Work, summary
+from packlake._load.run.trainers import last_batch_of_pass, meet_lightning
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
 from packlake._load.stages.finish import Batch, first_row
@@ -69,12 +71,12 @@ class Loader:
         self.dataset = dataset
         self._choice = DeviceChoice.checked(device, resize, decode, dataset._plan, dataset._output)
         self._processes = check_whole("processes", processes, least=0)
-        self._work = Work()
+        self._work, self._failures = Work(), FaultCount(dataset._output.faults, dataset._plan)
         self._buffers: Buffers | None = None
         self._threads = None if threads is None else check_whole("threads", threads)
         self._epochs = None if epochs is None else check_whole("epochs", epochs)
         self._on_change = on_change
-        self._datasets_epoch = dataset._epoch.value
+        self._datasets_epoch = dataset._epoch.chosen
         self._start_epoch(self._datasets_epoch)
 
     def __len__(self) -> int:
@@ -85,8 +87,12 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         """Nothing happens until the first batch is asked for: trainers call iter() before they restore or set_epoch."""
-        if self._datasets_epoch != self.dataset._epoch.value:  # a loop written for DataLoader tells the dataset
-            self._datasets_epoch = self.dataset._epoch.value
+        meet_lightning(self, sys._getframe().f_back)
+        return self._batches()
+
+    def _batches(self) -> Iterator[Batch]:
+        if self._datasets_epoch != self.dataset._epoch.chosen:  # a loop written for DataLoader tells the dataset
+            self._datasets_epoch = self.dataset._epoch.chosen
             self.set_epoch(self._datasets_epoch)
         self._leave_finished_epoch()
         self.dataset._begin(self._position, "loader")
@@ -95,13 +101,15 @@ class Loader:
             self._restored, moved = False, False
             at, end = self._position, self._end_of_pass()
             phase, asked = "starting", time.perf_counter()
-            source, failures = self._source(at, end), FaultCount(self.dataset._output.faults)
+            source, schedule = self._source(at, end), self.dataset._schedule()
             try:
                 while not moved and (made := source.next()):
-                    failures.add(len(made.batch["id"]), made.failures)
+                    self._failures.add(len(made.batch["id"]), made.failures)
                     self._work.add({**made.work, phase: (given := time.perf_counter()) - asked})
                     self._position = at = made.after
-                    yield first_row(made.batch) if self.dataset._output.single_rows else made.batch
+                    is_last = at.epoch + 1 == end and not schedule.steps_left(at)
+                    with last_batch_of_pass() if is_last else nullcontext():
+                        yield first_row(made.batch) if self.dataset._output.single_rows else made.batch
                     del made  # or its memory could not serve the next batch
                     phase, asked = "waiting", time.perf_counter()
                     self._work["training"] += asked - given

@@ -42,6 +42,7 @@ def test_nothing_is_left_behind(photos, how):
     def transform(sample, rng):
         if sample["id"] == "photos/009.jpg" and how != "break":
             os._exit(3) if how == "die" else [][0]
+        return sample
 
     threads, children = set(threading.enumerate()), set(multiprocessing.active_children())
     loader = Loader(Dataset(photos.select(), size=8, shuffle=False, transform=transform), processes=2)
@@ -82,7 +83,8 @@ next(batches)
 
 def test_the_users_torch_threads_are_left_alone(photos):
     seen, before = set(), torch.get_num_threads()
-    list(Loader(Dataset(photos.select(), size=8, transform=lambda sample, rng: seen.add(torch.get_num_threads()))))
+    dataset = Dataset(photos.select(), size=8, transform=lambda sample, _: seen.add(torch.get_num_threads()) or sample)
+    list(Loader(dataset))
     later = []
     thread = threading.Thread(target=lambda: later.append(torch.get_num_threads()))
     thread.start()
@@ -98,7 +100,7 @@ def test_stats_name_the_stage_that_is_waited_for(photos, monkeypatch):
 
     monkeypatch.setattr(time, "perf_counter", lambda: spend(0.001) or now.value)
     selection = photos.select("n < 8")
-    dataset = Dataset(selection, size=8, batch_size=2, transform=lambda sample, rng: spend(1))
+    dataset = Dataset(selection, size=8, batch_size=2, transform=lambda sample, rng: spend(1) or sample)
     hungry, fed = Loader(dataset), Loader(dataset)
     assert hungry.stats()["waiting_on"] is None
     list(hungry)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -25,6 +27,7 @@ from packlake._plan.order import Share
 
 # The largest GPUs have seven NVDEC engines, and each decodes one clip at a time.
 _VIDEO_THREADS = 7
+_CAPTURE_MODE_RELAXED = 2
 _log = logging.getLogger("packlake")
 
 
@@ -127,6 +130,7 @@ class DeviceStage:
             yield
             return
         if not hasattr(self._per_thread, "stream"):
+            _work_beside_graph_capture()
             self._per_thread.stream = torch.cuda.Stream(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._per_thread.stream):
             try:
@@ -153,8 +157,16 @@ def host_block(device: torch.device, size: int) -> NDArray[np.uint8]:
     """Return host memory for pixels, pinned where that lets the copy run beside the training's kernels."""
     if device.type != "cuda":
         return np.empty(size, dtype=np.uint8)
+    _work_beside_graph_capture()
     with torch.cuda.device(device):  # or this thread would open a context on GPU 0
         return torch.empty(size, dtype=torch.uint8, pin_memory=True).numpy()
+
+
+def _work_beside_graph_capture() -> None:
+    """Let this thread allocate and wait while another captures a CUDA graph; by default that breaks the capture."""
+    if torch.version.cuda and sys.platform == "linux":
+        mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
 
 def _without_replaced(parcels: list[SealedParcel]) -> list[SealedParcel]:

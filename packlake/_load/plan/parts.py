@@ -123,9 +123,7 @@ def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column]
     options = settings.options._replace(**selection._options)
     what = "The selection" if len(settings.mix.parts) == 1 else f"Part {number} of the mix"
     if options.size is None and by_shapes_of is None:
-        tensors = (
-            " Tensors need none, and a Dataset of their found." if count_kind(selection, "media", "tensor") else ""
-        )
+        tensors = " Tensors need none, and a Dataset of their own." if count_kind(selection, "media", "tensor") else ""
         raise PacklakeError(
             f'{what} has no size. Give one, such as size=512, "832x480" or packlake.Buckets(512).{tensors}'
         )

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from packlake._errors import PacklakeError
 from packlake._load.plan import state
+from packlake._load.run.epoch import WorkersPass
 from packlake._load.run.orders import make_now, orders_of
 from packlake._load.stages.batch import Order, Pipeline
 from packlake._load.stages.buffers import Buffers
@@ -28,13 +29,16 @@ class Stream(Iterator[Batch]):
     _position: Position
     _skip: int
     _orders: Iterator[Order]
+    _steps_left: int
 
-    def __init__(self, dataset: Dataset, epoch: int, worker: int, workers: int) -> None:
-        self._dataset, self._workers = dataset, workers
-        self._buffers, self._failures = Buffers(), FaultCount(dataset._output.faults)
-        self._start(dataset._schedule().start_of(epoch), worker)
+    def __init__(self, dataset: Dataset, turn: WorkersPass) -> None:
+        self._dataset, self._turn, self._workers = dataset, turn, turn.workers
+        self._buffers, self._failures = Buffers(), FaultCount(dataset._output.faults, dataset._plan)
+        self._start(dataset._schedule().start_of(turn.epoch), turn.worker)
 
     def __next__(self) -> Batch:
+        if not self._steps_left:
+            raise StopIteration
         try:
             order = next(self._orders)
             made = make_now(self._pipeline, order, self._buffers)
@@ -43,6 +47,7 @@ class Stream(Iterator[Batch]):
             self._start(self._position, self._skip)  # whoever tries again gets this batch, not the one after it
             raise
         self._position, self._skip = order.after, self._workers - 1
+        self._count_down_to(self._steps_left - 1)
         return first_row(made.batch) if self._pipeline.output.single_rows else made.batch
 
     def state_dict(self) -> state.State:
@@ -56,6 +61,7 @@ class Stream(Iterator[Batch]):
                 f"These workers' states were saved with {saved.get('layout')}, and the dataset now has "
                 f"{self._dataset._layout()}. To change those between runs, use packlake.Loader and its state."
             )
+        self._turn.resume(position.epoch)
         self._start(position, int(saved.get("skip", 0)))
 
     def _start(self, position: Position, skip: int) -> None:
@@ -63,3 +69,10 @@ class Stream(Iterator[Batch]):
         self._pipeline, self._position, self._skip = Pipeline(dataset._plan, dataset._output), position, skip
         steps = islice(schedule.steps(position), skip, None, self._workers)
         self._orders = orders_of(dataset._plan, schedule, dataset._coordinates.rank, steps)
+        self._count_down_to(len(range(skip, schedule.steps_left(position), self._workers)))
+
+    def _count_down_to(self, steps_left: int) -> None:
+        """A pass is finished with its last batch: a loop that counts up to len() asks for no more."""
+        self._steps_left = steps_left
+        if not steps_left:
+            self._turn.finish()

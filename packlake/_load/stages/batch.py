@@ -12,6 +12,7 @@ import torch
 
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.store.locators import Locators, announce_blobs, any_remote
+from packlake._lake.store.ranges import is_linked
 from packlake._load.decoders.image import IMAGES
 from packlake._load.decoders.video import VIDEOS, is_video
 from packlake._load.device.parcel import Parcel, Parcels, SealedParcel
@@ -26,7 +27,7 @@ from packlake._load.stages.decode import Decoder, Pictures, decode
 from packlake._load.stages.faults import Failure, FaultPolicy
 from packlake._load.stages.finish import RAW, Batch, Conversion, PixelFormat, geometry_of
 from packlake._load.stages.read import Window, read, whole_reads
-from packlake._load.stages.transform import Transform, transformed
+from packlake._load.stages.transform import SeededTransform
 from packlake._media.colour import Colour
 from packlake._media.resample import Pixels
 from packlake._plan.clips import Floats, clip_rate, first_frame, source_frames
@@ -46,7 +47,7 @@ class Output:
 
     pixel_format: PixelFormat
     background: Colour
-    transform: Transform | None
+    transform: SeededTransform | None
     faults: FaultPolicy | None
     """Without one, a sample that cannot be read is left out of its batch."""
     single_rows: bool
@@ -209,7 +210,7 @@ class BatchMaker:
         pixels = None if levels is None else levels if self._plan.has_clips else levels[:, 0]
         sample = {} if pixels is None else {"pixels": torch.from_numpy(pixels.copy())}
         sample |= {"id": sample_id, **self._values[place], "caption": caption}
-        values = transformed(self._output.transform, sample, samples.draws[row])
+        values = self._output.transform.apply(sample, samples.draws[row])
         if pixels is not None:
             pixels[:] = values.pop("pixels").numpy()
         for bound in self._plan.caches:
@@ -242,11 +243,13 @@ class BatchMaker:
             for row, error in faults.items():
                 failures.setdefault(int(planned_rows[row]), []).append(Failure(self._samples.ids[row], str(error)))
             if policy:
-                for row, error in faults.items():
+                for row in faults:
+                    linked = self._has_linked_files(self._samples[[row]])
+                    policy.check_replaceable(self._plan, failures[row][-1], is_linked=linked)
                     others = stand_ins.setdefault(
                         row, policy.stand_ins(self._plan, self._order.share, self._order.plan[[row]])
                     )
-                    other = policy.next_stand_in(others, failures[row], error)
+                    other = policy.next_stand_in(others, failures[row])
                     self._samples = concatenate([self._samples[:row], other, self._samples[row + 1 :]])
                     self._captions[row], self._values[row], self._first_frames[row] = other.captions[0], {}, 0
                     self._fill(other, row)
@@ -262,6 +265,11 @@ class BatchMaker:
             if len(self._samples):
                 self._read_caches()
         return failures
+
+    def _has_linked_files(self, samples: BatchPlan) -> bool:
+        fields = [blobs_of(samples, bound)[1] for bound in self._plan.columns.values() if bound.holds_blobs]
+        fields += [samples.sources] if self._plan.reads_pixels else []
+        return any(is_linked(pack) for locators in fields for pack in locators["pack"])
 
     def _collate(self, replaced: list[int]) -> Batch:
         plan, samples, share = self._plan, self._samples, self._order.share

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from packlake._errors import BadSample, PacklakeError
+from packlake._errors import PacklakeError, counted
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.plan.plan import Plan
 from packlake._plan.order import Share
 
 _log = logging.getLogger("packlake")
 _log_lock = threading.Lock()
+# One rank or worker may meet this many more unreadable samples than their share, by chance.
+_BY_CHANCE = 10
 _REMEDY = "`packlake verify` names all such samples. Ingest their sources again, or leave them out of the selection."
 
 
@@ -30,8 +33,8 @@ class Failure(NamedTuple):
 class FaultPolicy:
     """Chooses stand-ins, and logs each unreadable sample once per process."""
 
-    def __init__(self, most_in_a_row: int) -> None:
-        self.most_in_a_row = most_in_a_row
+    def __init__(self, most_in_a_row: int, most_share: float) -> None:
+        self.most_in_a_row, self.most_share = most_in_a_row, most_share
         self._logged: set[str] = set()
 
     def stand_ins(self, plan: Plan, share: Share, failed: BatchPlan) -> Iterator[BatchPlan]:
@@ -53,8 +56,20 @@ class FaultPolicy:
                     tried.add(sample.ids[0])
                     yield sample
 
-    def next_stand_in(self, others: Iterator[BatchPlan], failures: Sequence[Failure], error: BadSample) -> BatchPlan:
-        """`failures` are those of one row so far, of which `error` is the last."""
+    def check_replaceable(self, plan: Plan, failure: Failure, *, is_linked: bool) -> None:
+        """Raise where a stand-in would hide a fault: in an evaluation, or when someone has changed linked files."""
+        if is_linked:
+            raise PacklakeError(
+                f"A sample with linked files cannot be read: {failure}. Ingest its source again to take up the "
+                "change, or put the file back as it was."
+            )
+        if not plan.settings.shuffle:
+            raise PacklakeError(
+                f"A sample cannot be read, and with shuffle=False no other stands in for it: {failure}. {_REMEDY}"
+            )
+
+    def next_stand_in(self, others: Iterator[BatchPlan], failures: Sequence[Failure]) -> BatchPlan:
+        """`failures` are those of one row so far."""
         other = next(others, None) if len(failures) <= self.most_in_a_row else None
         if other is None:
             raise self.too_many(failures)
@@ -73,14 +88,28 @@ class FaultPolicy:
 
 
 class FaultCount:
-    """Counts the failures of one pass, in the order of delivery, and raises when they pass the policy's limits."""
+    """Counts one reader's failures, in the order of delivery, and raises when they pass the policy's limits."""
 
-    def __init__(self, policy: FaultPolicy | None) -> None:
-        self._policy = policy
+    def __init__(self, policy: FaultPolicy | None, plan: Plan) -> None:
+        self._policy, self._selected = policy, sum(map(len, plan.settings.mix.parts))
         self._streak: list[Failure] = []
+        self._unreadable: set[str] = set()
+        self._read = 0
 
     def add(self, rows: int, failures: Mapping[int, Sequence[Failure]]) -> None:
-        for row in range(rows if failures else 1):
+        self._read += rows
+        if not failures or not self._policy:
+            self._streak = []
+            return
+        for row in range(rows):
             self._streak = [*self._streak, *failures[row]] if row in failures else []
-            if self._policy and len(self._streak) > self._policy.most_in_a_row:
+            if len(self._streak) > self._policy.most_in_a_row:
                 raise self._policy.too_many(self._streak)
+        met = [failure for of_row in failures.values() for failure in of_row]
+        self._unreadable.update(failure.sample_id for failure in met)
+        share = self._policy.most_share
+        if len(self._unreadable) > min(math.ceil(share * self._selected), share * self._read + _BY_CHANCE):
+            raise PacklakeError(
+                f"Too much of the selection cannot be read: {counted(len(self._unreadable), 'sample')} so far, after "
+                f"{self._read:,} of its {self._selected:,} (max_failed_share={share:g}). The last: {met[-1]}. {_REMEDY}"
+            )

@@ -1,0 +1,92 @@
+"""Keeping Lightning's and Accelerate's own counts in step with a Loader.
+
+Both do this for a PyTorch DataLoader alone, and neither has a public way for another loader to take part.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from packlake._errors import PacklakeError
+
+if TYPE_CHECKING:
+    from packlake._load.loader import Loader
+
+_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
+
+
+def meet_lightning(loader: Loader, caller: FrameType | None) -> None:
+    """Prepare a pass, if `caller`, which asks the loader for an iterator, is one of Lightning's loops."""
+    is_trial = False
+    while caller and (module := caller.f_globals.get("__name__", "")).startswith(_LIGHTNING):
+        is_trial |= module.endswith(".data_connector")  # it first tries whether the loader is iterable
+        if module.endswith((".evaluation_loop", ".prediction_loop")):
+            loader.reset()  # the sanity check and limit_val_batches leave a pass unfinished
+            return
+        if module.endswith(".fit_loop") and caller.f_code.co_name == "setup_data":
+            if loader._epochs != 1:
+                raise PacklakeError(
+                    "Lightning counts the epochs, and would lose or repeat batches of a Loader that counts them too. "
+                    "Leave epochs= out of the Loader, and give the Trainer max_epochs or max_steps."
+                )
+            loop = caller.f_locals["self"]
+            if not is_trial and loop._combined_loader.flattened == [loader]:  # among several, no one sets the count
+                _align_fit_loop(loader, loop)
+            return
+        caller = caller.f_back
+
+
+def _align_fit_loop(loader: Loader, loop: Any) -> None:
+    """Lightning ends epochs by its own count of steps. After a resume, make that count fit the loader's position."""
+    batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress
+    unloaded = loop._combined_loader_states_to_load
+    if unloaded and not batches.is_last_batch:  # it takes an epoch that max_steps cut short for finished
+        loader.load_state_dict(unloaded.pop())
+    if not loader._restored:
+        return
+    epoch, steps = loader._position.epoch, len(loader)
+    done = steps - loader.dataset._schedule().steps_left(loader._position)
+    has_ended = done == steps or (done and batches.is_last_batch)  # the latter by limit_train_batches
+    if has_ended and epochs.current.processed > epoch:
+        _set_counts(epochs, started=epoch + 1, finished=epoch + 1)
+        batches.reset_on_run()  # or, with max_steps, it would count the next epoch as done too
+        return
+    _set_counts(epochs, started=epoch + 1, finished=epoch)
+    batches.is_last_batch, loop.restarting = bool(has_ended), True
+    if done == steps or not has_ended:
+        shift = done - batches.current.ready
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(batches.current, name, getattr(batches.current, name) + shift)
+
+
+def _set_counts(epochs: Any, *, started: int, finished: int) -> None:
+    for counts in (epochs.current, epochs.total):
+        counts.ready = counts.started = started
+        counts.processed = counts.completed = finished
+
+
+class _EndOfPass:
+    """What Accelerate reads from the loader that is running."""
+
+    end_of_dataloader = True
+    remainder = -1
+
+
+@contextmanager
+def last_batch_of_pass() -> Iterator[None]:
+    """Within the block, Accelerate's `accumulate` syncs the gradients, as at the end of one of its own loaders."""
+    accelerate = sys.modules.get("accelerate.state")
+    if accelerate is None or not accelerate.GradientState._shared_state:
+        yield
+        return
+    state, end = accelerate.GradientState(), _EndOfPass()
+    state._add_dataloader(end)
+    try:
+        yield
+    finally:
+        if state.initialized:
+            state._remove_dataloader(end)
