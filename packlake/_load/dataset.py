@@ -165,8 +165,8 @@ class Dataset(IterableDataset[Batch]):
         self._begin(self._schedule().start_of(epoch))
 
     def explain(self, *, epoch: int | None = None) -> Explanation:
-        """What an epoch (by default the current one) does with every selected row. It reads no media."""
-        chosen = self._epoch.value if epoch is None else check_whole("epoch", epoch, least=0)
+        """What an epoch (by default that of `set_epoch`, or 0) does with every selected row. It reads no media."""
+        chosen = self._epoch.chosen if epoch is None else check_whole("epoch", epoch, least=0)
         return explain(self._plan, self._schedule(), chosen)
 
     def batch_at(self, position: Mapping[str, Any]) -> Batch:

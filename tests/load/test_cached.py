@@ -94,6 +94,7 @@ def test_no_media_is_read(lake, tmp_path):
 def test_every_way_of_loading_gives_the_same_batches(lake):
     dataset = cached(lake.select(), "vae", "text", **SETTINGS)
     batches = list(dataset)
+    dataset.set_epoch(0)
     ways = [
         Loader(dataset, threads=3),
         Loader(dataset, processes=2),

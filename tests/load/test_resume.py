@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 from itertools import islice
 
 import pytest
@@ -189,5 +190,9 @@ def test_torchdata(photos, workers):
     if workers:
         other = loader(3, batch_size=2)
         other.load_state_dict(steps[0][1])
+        earlier = set(multiprocessing.active_children())
         with pytest.raises(PacklakeError, match=r"use packlake\.Loader"):
             list(other)
+        for worker in set(multiprocessing.active_children()) - earlier:  # torchdata leaves them when a resume fails
+            worker.terminate()
+            worker.join()

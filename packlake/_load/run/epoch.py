@@ -62,10 +62,6 @@ class SharedEpoch:
         self._passes = 0
         self._new_cell(0, is_chosen=False)
 
-    @property
-    def value(self) -> int:
-        return int(self._own_cell().epoch)
-
     def set(self, epoch: int) -> None:
         cell = self._own_cell()
         self.chosen, cell.choices, cell.epoch, cell.is_chosen = epoch, cell.choices + 1, epoch, True
@@ -73,7 +69,8 @@ class SharedEpoch:
     def begin_pass(self) -> WorkersPass:
         cell, is_new_worker = self._own_cell(), get_worker_info() and not self._passes
         self._passes += bool(get_worker_info())
-        return WorkersPass(cell, *(self._handed_over if is_new_worker else (cell.epoch, cell.choices)), self._passes)
+        epoch, choices = self._handed_over if is_new_worker else (cell.epoch, cell.choices)
+        return WorkersPass(cell, epoch, choices, self._passes)
 
     def prepare_for_worker(self) -> None:
         """Called before this process is forked, or the dataset pickled."""
