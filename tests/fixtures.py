@@ -109,7 +109,10 @@ def as_first_released(lake_folder):
         names = ("id", "source", "key", "_origin", "_deleted")
         for file in edit.snapshot.files:
             rows = edit.read(file).to_pylist()
-            rows = [{name: row[name] for name in names} if row["_deleted"] else row for row in rows]
+            rows = [
+                {name: row[name] for name in names} if row["_deleted"] else row | {"_stamp": "of other options"}
+                for row in rows
+            ]
             edit.replace(file, pa.Table.from_pylist(rows, edit.schema))
 
     Index(Storage.at(lake_folder, None)).transact("ingest", prepare)

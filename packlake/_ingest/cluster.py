@@ -98,7 +98,7 @@ def _detached(shard: Shard) -> Shard:
 def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
     task: list[Wanted] = []
     size = sent = total = 0
-    for item, known_input in wanted:
+    for item, stored in wanted:
         limit = min(PACK_BYTES, max(_FIRST_TASK_BYTES, total // _TASK_SHARE))
         if item.place and task and (last := task[-1][0].place) and last[0] is item.place[0]:
             limit = max(_PIECE_BYTES, item.place[0].file.size // _MOST_PIECES)
@@ -107,7 +107,7 @@ def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
             task, size, sent, total = [], 0, 0, total + size
         for file in _held(item):
             file.hold()
-        task.append((item, known_input))
+        task.append((item, stored))
         size += max(item.size, _LEAST_ITEM_BYTES)
         sent += 0 if item.place else sum(file.size for file in _held(item))
     if task:
@@ -178,7 +178,7 @@ def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
     """With the bytes that were let go when their shard was listed."""
     shard: Shard | None = None
     again: Iterator[tuple[int, Item]] = iter(())
-    for item, known_input in task:
+    for item, stored in task:
         if item.place:
             if item.place[0] is not shard:
                 shard = item.place[0]
@@ -191,7 +191,7 @@ def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
                 is_same = name in found and found[name].size == file.size
                 file.data = found[name].data if is_same else BadSample(_CHANGED)
             item.place = None
-        yield item, known_input
+        yield item, stored
 
 
 def _held(item: Item) -> list[Held]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
@@ -137,10 +137,10 @@ def _total(inputs: list[Input]) -> int | None:
     return None if None in counts else sum(count or 0 for count in counts)
 
 
-def _attached_columns(attach: Iterable[str], settings: Settings) -> set[str]:
-    """Return the columns that the attached files can end up in."""
-    columns = {renamed(name, settings.rename) or name for name in attach} | set(attach)
-    return columns | {"captions"} if settings.caption_per_line and "caption" in columns else columns
+def _attached_columns(attach: Collection[str], settings: Settings) -> dict[str, str]:
+    """Return the columns that the attached files can end up in, each with the name that it was attached as."""
+    columns = {renamed(name, settings.rename) or name: name for name in attach} | {name: name for name in attach}
+    return columns | {"captions": columns["caption"]} if settings.caption_per_line and "caption" in columns else columns
 
 
 def _checked_field(option: str, name: str | None) -> str | None:

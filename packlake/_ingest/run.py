@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted, listed
-from packlake._ingest.check.checking import Wanted, accept, checked
+from packlake._ingest.check.checking import Stored, Wanted, accept, checked
 from packlake._ingest.check.samples import Sample, stamp_of
 from packlake._ingest.cluster import Driver
 from packlake._ingest.commit.ledger import Ledger
@@ -51,6 +51,7 @@ class Run:
         self._may_wait = not isinstance(given.given, Iterator)
         self._kept: dict[str, Item] = {}
         self._kept_bytes = 0
+        self._kept_despite_rejection: list[str] = []
 
     def take(self, inputs: list[Input]) -> None:
         for scan, _ in inputs:
@@ -67,6 +68,11 @@ class Run:
             if scan.source.whole:
                 scan.attachments.report_unmatched(self._report)
                 self._account_for_missing(scan)
+        if kept := self._kept_despite_rejection:
+            self._report._note(
+                f"The lake keeps what it had for {counted(len(kept), 'rejected input')}: {listed(kept, 5)}. "
+                "If that is faulty too, mend the input or remove the sample with packlake delete."
+            )
         self._writer.finish()
 
     def _items(self, inputs: list[Input], driver: Driver | None) -> Iterator[Item]:
@@ -82,9 +88,9 @@ class Run:
 
     def _first_few(self, wanted: Iterator[Wanted], preview: Preview) -> Iterator[Wanted]:
         """A dry run opens the first items of a source, and counts the others."""
-        for number, (item, known_input) in enumerate(wanted):
+        for number, (item, stored) in enumerate(wanted):
             if number < CHECKED_INPUTS:
-                yield item, known_input
+                yield item, stored
                 continue
             preview.count(item.id)
             self._advance()
@@ -93,7 +99,7 @@ class Run:
 
     def _wanted(self, items: Iterable[Item]) -> Iterator[Wanted]:
         for item in items:
-            self._coverage.add(item.source, item.key, item.implied.get("shard"))
+            self._coverage.add(item)
             self._writer.saw(item)
             if printable(item.key) != item.key:
                 self._report._reject(item.media.path, "its name is not valid text; rename the file")
@@ -108,9 +114,14 @@ class Run:
             elif known and known.stamp and known.stamp == stamp_of(item, self._settings):
                 self._report.unchanged += 1
             else:
-                yield item, known.input if known else None
+                yield item, self._writer.ask(partial(self._stored, item.id)) if known else None
                 continue
             self._advance()
+
+    def _stored(self, sample_id: str) -> Stored | None:
+        if known := self._ledger.known(sample_id):
+            return Stored(known.input, self._ledger.probed(known) if self._ledger.is_unrecorded(known) else None)
+        return None
 
     def _claim(self, item: Item) -> bool:
         """Give the item its id. Return False if an earlier input has it."""
@@ -123,8 +134,10 @@ class Run:
         return bool(item.fault) or self._ledger.first_sight(item.id)
 
     def _note_rejected(self, item: Item) -> None:
-        if item.numbered or not self._writer.ask(partial(self._ledger.known, item.id)):
+        if item.numbered or not (known := self._writer.ask(partial(self._ledger.known, item.id))):
             self._coverage.add_rejected(item, listed_id(item))
+        elif not known.deleted:
+            self._kept_despite_rejection.append(item.id)
 
     def _pack_for_good(self, wanted: Iterable[Wanted]) -> None:
         again = self._pack(wanted)
@@ -184,11 +197,7 @@ class Run:
         if not next(self._matcher.waiting(), None):
             return
         self._writer.ask(partial(self._matcher.pair, self._coverage.has_shard))
-        matched = 0
-        for new in self._matcher.waiting():
-            if new.taken_over and (old := self._writer.ask(partial(self._ledger.known, new.taken_over))):
-                self._coverage.add(new.source, old.id.partition("/")[2], old.shard)
-                matched += 1
+        matched = sum(bool(new.taken_over) for new in self._matcher.waiting())
         keys = {new.listed_id: new.id.partition("/")[2] for new in self._writer.take_over(self._matcher.waiting)}
         if matched:
             self._report._note(f"{counted(matched, 'sample')} got a new id, and kept annotations and deletions.")

@@ -1,9 +1,12 @@
 """A rerun writes or clears just the fields whose own input has changed, in today's lakes and in the first release's."""
 
+from dataclasses import replace
+
 import pytest
-from fixtures import as_first_released, column, counts, lake_of, write
+from fixtures import ROOT, as_first_released, column, counts, lake_of, write
 
 import packlake
+from packlake._media import video
 
 FILES = {
     **{f"{name}.jpg": seed for seed, name in enumerate("abc")},
@@ -75,8 +78,20 @@ def test_what_was_attached_is_cleared_only_by_a_run_that_attaches_it(tmp_path, a
     assert lake.sql("SELECT caption, mask IS NULL, score FROM samples").rows() == [("x", False, 1)]
     (tmp_path / "masks/a.png").unlink()
     (tmp_path / "texts/a.txt").unlink()
+    write(tmp_path, {"masks/b.png": 8, "texts/b.txt": "y"})
     lake_of(tmp_path, {"a.json": {"score": 2}}, attach=attach)
     assert lake.sql("SELECT caption, mask IS NULL, score FROM samples").rows() == [(None, True, 2)]
+
+
+def test_an_empty_folder_clears_nothing_that_was_attached_from_it(tmp_path, aged):
+    write(tmp_path, {"masks/a.png": 7, "texts/a.txt": "x", "depth/a.png": 8, "depth/b.png": 9})
+    attach = {"mask": tmp_path / "masks", "caption": tmp_path / "texts", "depth": tmp_path / "depth"}
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1}, attach=attach)
+    aged()
+    for name in ("masks/a.png", "texts/a.txt", "depth/a.png"):
+        (tmp_path / name).unlink()
+    lake_of(tmp_path, {}, attach=attach)
+    assert lake.sql("SELECT caption, mask IS NULL, depth IS NULL FROM samples").rows() == [("x", False, True)]
 
 
 def test_a_manifest_adds_to_the_fields_of_a_folder(tmp_path, aged):
@@ -112,3 +127,37 @@ def test_many_touched_files_are_not_opened_again(tmp_path, monkeypatch):
     assert counts(lake_of(tmp_path, FILES)[1]) == (0, 0, 3) and lake.diff(first).is_empty()
     monkeypatch.setattr("packlake._ingest.check.checking.read_sample", None)
     assert counts(lake_of(tmp_path, {})[1]) == (0, 0, 3)
+
+
+def test_the_first_rerun_checks_the_samples_of_the_first_release_again(tmp_path, monkeypatch):
+    """That release took some videos' rates wrongly, and let some damaged files in."""
+    cut = (ROOT / "tests/data/faults/stream_copy_fps/cut.mp4").read_bytes()
+    damaged = (ROOT / "tests/data/faults/jpeg_damage_unseen/photos/overwritten.jpg").read_bytes()
+    with monkeypatch.context() as lax:
+        probe_video = video.probe_video
+        lax.setattr(video, "probe_video", lambda *given, **options: replace(probe_video(*given, **options), fps=25.26))
+        lax.setattr("packlake._ingest.check.samples.probe_image", lambda data: ("jpeg", 64, 48))
+        lake, _ = lake_of(tmp_path, {"cut.mp4": cut, "bad.jpg": damaged})
+    lake_of(tmp_path, {"good.jpg": 1}, source="in")
+    lake.annotate(set={"caption": "'edited'"})
+    as_first_released(tmp_path / "lake")
+    _, report = lake_of(tmp_path, {}, prune=True)
+    assert (*counts(report), len(report.rejected)) == (0, 1, 1, 1) and "in/bad.jpg" in report.notes[-1]
+    assert column(lake, "fps") == {"bad.jpg": None, "cut.mp4": pytest.approx(30), "good.jpg": None}
+    assert set(column(lake, "caption").values()) == {"edited"}
+    (tmp_path / "in/bad.jpg").unlink()
+    monkeypatch.setattr("packlake._ingest.check.checking.read_sample", None)
+    assert counts(lake_of(tmp_path, {})[1]) == (0, 0, 2)
+
+
+def test_a_caption_that_has_moved_to_the_list_is_not_kept_twice(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "a kite"})
+    as_first_released(tmp_path / "lake")
+    lake_of(tmp_path, {}, caption_per_line=True)
+    assert lake.sql("SELECT caption, captions FROM samples").rows() == [(None, ["a kite"])]
+
+
+def test_annotating_nan_over_null_changes_nothing(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2, "b.json": {"score": 1.5}})
+    assert lake.annotate({"id": ["in/a.jpg", "in/b.jpg"], "score": [float("nan")] * 2}).changed == 1
+    assert column(lake, "score") == {"a.jpg": None, "b.jpg": None}

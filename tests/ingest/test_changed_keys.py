@@ -83,8 +83,9 @@ def test_rows_are_found_in_other_files(tmp_path):
     (tmp_path / "in/0-of-1.parquet").unlink()
     write_rows(tmp_path / "in/0-of-2.parquet", [1, 2])
     write_rows(tmp_path / "in/1-of-2.parquet", [3, 4])
-    assert lake_of(tmp_path, {}, prune=True)[1].pruned == 1
-    assert marks(lake) == [(1, 1), (3, 3), (4, None)] and column(lake, "shard")["1-of-2/000000"] == "1-of-2.parquet"
+    assert lake_of(tmp_path, {})[1].missing == 1
+    assert marks(lake) == [(0, 0), (1, 1), (3, 3), (4, None)]
+    assert column(lake, "shard")["1-of-2/000000"] == "1-of-2.parquet"
 
 
 @pytest.mark.parametrize("age", AGES)
@@ -102,6 +103,33 @@ def test_following_the_advice_on_repeated_keys(tmp_path, monkeypatch, age, given
     assert marks(lake) == [(0, 0), (2, None), (3, None), (4, 4)]
     assert sorted(column(lake, "id")) == ["a.tar/0", "b.tar/0", "b.tar/1", "b.tar/2"]
     assert counts(packlake.ingest(tmp_path / "lake", tmp_path / given, key="{shard}/{key}")) == (0, 0, 4)
+
+
+@pytest.mark.parametrize("age", AGES)
+def test_a_deleted_row_stays_out_when_ids_turn_out_to_restart_in_each_split(tmp_path, age):
+    (tmp_path / "in/data").mkdir(parents=True)
+    for split, numbers in {"test": [0, 1], "train": [2, 3]}.items():
+        rows = pa.table({"id": [0, 1], "image": [PICTURES[number] for number in numbers]})
+        pq.write_table(rows, tmp_path / f"in/data/{split}-00000-of-00001.parquet")
+    assert len(lake_of(tmp_path, {}, key="id")[1].rejected) == 2
+    lake = curated(tmp_path, age, deleted=0)
+    lake_of(tmp_path, {}, prune=True)
+    assert marks(lake) == [(1, 1), (2, None), (3, None)]
+
+
+def test_every_picture_that_an_unrecorded_deletion_may_have_been_stays_out(tmp_path):
+    write_tar(tmp_path / "in/a.tar", {"photo.jpg": 1, "other.jpg": 2})
+    lake_of(tmp_path, {})
+    lake = curated(tmp_path, AGES[2], deleted=1)
+    write_tar(tmp_path / "in/a.tar", {"photo.v1.jpg": 0, "photo.v2.jpg": 1, "other.jpg": 2, "photos.jpg": 3})
+    _, report = lake_of(tmp_path, {})
+    assert marks(lake) == [(2, 2), (3, None)] and any("in/photo.v1, in/photo.v2" in note for note in report.notes)
+
+
+def test_samples_that_have_become_masks_are_pruned_though_their_folder_has_no_other(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "other/a.png": 2})
+    assert lake_of(tmp_path, {}, attach={"mask": "other"}, prune=True)[1].pruned == 1
+    assert lake.sql("SELECT key, mask IS NULL FROM samples").rows() == [("a.jpg", False)]
 
 
 def test_a_renamed_file_keeps_its_sample_and_a_copy_gets_a_new_one(tmp_path):
@@ -146,6 +174,12 @@ def test_what_is_wholly_gone_is_not_pruned(tmp_path, gone):
     report = packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True)
     assert report.pruned == (gone != "everything") and len(lake.select()) == 6 - report.pruned
     assert any("packlake delete" in note for note in report.notes)
+
+
+def test_a_copy_of_one_of_its_files_does_not_get_an_empty_folder_pruned(tmp_path):
+    lake, _ = lake_of(tmp_path, {"mount/a.jpg": 1, "mount/b.jpg": 2})
+    shutil.rmtree(tmp_path / "in/mount")
+    assert lake_of(tmp_path, {"copy.jpg": 1}, prune=True)[1].pruned == 0 and len(lake.select()) == 2
 
 
 def test_a_manifest_may_drop_a_whole_folder(tmp_path):

@@ -201,7 +201,6 @@ class LakeAgainstDict(RuleBasedStateMachine):
             if given and twin and name not in self.rows and self.rows.get(twin, {}).get("picture") == picture:
                 is_moved = "input" in self.rows[twin] or undelete
                 self.rows[name] = self.rows.pop(twin) if is_moved else {"picture": picture}
-                found_in.add(twin[0])
             if given and (undelete or name not in self.rows or "input" in self.rows[name]):
                 take_in(self.rows.setdefault(name, {"picture": picture}), picture, given)
         for name in visible(self.rows).keys() - inputs.keys() if prune else ():

@@ -5,17 +5,27 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from packlake._errors import BadSample
-from packlake._ingest.check.samples import Sample, Unchecked, check_sample, read_sample
+from packlake._ingest.check.samples import PROBED, Sample, Unchecked, check_sample, read_sample
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.report import IngestReport
 from packlake._lake.remote.retry import RequestThreads
 
 T = TypeVar("T")
-Wanted = tuple[Item, str | None]
-"""An item that has to be opened, with the digest of what the lake has under its id."""
+
+
+class Stored(NamedTuple):
+    """What the lake has under an item's id."""
+
+    input: str | None
+    probed: dict[str, Any] | None = None
+    """The row's values of PROBED, if they come from a laxer check than today's. Then an equal input is checked too."""
+
+
+Wanted = tuple[Item, Stored | None]
+"""An item that has to be opened."""
 Outcome = Sample | BadSample | None
 
 _AHEAD_BYTES_PER_THREAD = 64 << 20
@@ -75,11 +85,20 @@ def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
 
 def _check(handful: list[Wanted], settings: Settings) -> list[tuple[Item, Outcome]]:
     """All are read before any is decoded: a decoder sweeps the interpreter's code out of the processor's caches."""
-    read = [(item, _tried(read_sample, item, settings, known_input)) for item, known_input in handful]
-    return [
-        (item, _tried(check_sample, item, settings, found) if isinstance(found, Unchecked) else found)
-        for item, found in read
+    read = [
+        _tried(read_sample, item, settings, stored.input if stored and not stored.probed else None)
+        for item, stored in handful
     ]
+    return [
+        (item, _tried(_check_read, item, settings, found, stored) if isinstance(found, Unchecked) else found)
+        for (item, stored), found in zip(handful, read, strict=True)
+    ]
+
+
+def _check_read(item: Item, settings: Settings, found: Unchecked, stored: Stored | None) -> Sample | None:
+    sample = check_sample(item, settings, found)
+    is_same = stored and stored == Stored(found.digest, {name: sample.built_in[name] for name in PROBED})
+    return None if is_same else sample
 
 
 def _tried(step: Callable[..., T], *arguments: object) -> T | BadSample:

@@ -23,6 +23,8 @@ from packlake._media.plugins import MissingExtra
 from packlake._media.tensors import is_tensor, to_safetensors
 
 _to_json = json.JSONEncoder(sort_keys=True).encode
+PROBED = ("kind", "format", "width", "height", "frames", "fps", "duration")
+"""The columns that a check reads from the media's bytes."""
 _VIDEO_COLUMNS = ("codec", "hdr")
 _COPIED = "Some files were copied in spite of --link: converted tensors, folders of frames, or URLs with a secret."
 

@@ -8,15 +8,17 @@ from __future__ import annotations
 import sqlite3
 from array import array
 from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from packlake._ingest.check.samples import PROBED
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.commit.lookup import Lookup, Numbers, are_among, set_aside, text_keys
+from packlake._ingest.commit.supplied import SUPPLIED
 from packlake._ingest.find.items import Source
 from packlake._lake.index.arrays import take_rows
 from packlake._lake.index.files import read_index_file
@@ -70,6 +72,7 @@ class Ledger:
         self._origins: dict[str, list[tuple[str, str]]] = {}
         """Index file → the sources and origins of our rows in it."""
         self._tables: dict[str, list[pa.ChunkedArray]] = {}
+        self._details: dict[str, pa.Table] = {}
         self._has_damage = False
 
     def close(self) -> None:
@@ -82,6 +85,7 @@ class Ledger:
         for name in self._origins.keys() - snapshot.files.keys():
             del self._origins[name]
             self._tables.pop(name, None)
+            self._details.pop(name, None)
         self._ids.follow(snapshot.files, self._read_ids)
 
     def begin(self) -> None:
@@ -114,6 +118,15 @@ class Ledger:
     def known(self, sample_id: str) -> Known | None:
         found = (self._row(name, row) for name, row in self._ids.find(hash(sample_id)))
         return next((known for known in found if known.id == sample_id), None)
+
+    def probed(self, known: Known) -> dict[str, Any]:
+        """Return what the check of a sample's media has found, by column."""
+        details = self._details_of(known.file)
+        return {name: details[name][known.row].as_py() for name in PROBED}
+
+    def is_unrecorded(self, known: Known) -> bool:
+        """Return True for a row without `_supplied`, which the first release has checked and written."""
+        return not self._details_of(known.file)[SUPPLIED][known.row].as_py()
 
     def with_hash(self, media_hash: str) -> list[Known]:
         """Return the rows of our sources that have these media bytes, in the order of their ids."""
@@ -160,6 +173,12 @@ class Ledger:
         """Yield, for each index file, these columns of the rows of our sources, and the rows' numbers."""
         return (self._ours(name, *columns) for name in self._our_files())
 
+    def _details_of(self, name: str) -> pa.Table:
+        if name not in self._details:
+            table = self._read(name, SUPPLIED, *PROBED)
+            self._details[name] = set_aside(table.set_column(0, SUPPLIED, table[SUPPLIED].is_valid()))
+        return self._details[name]
+
     def _our_files(self) -> dict[str, None]:
         return dict.fromkeys(name for name, origins in self._origins.items() if origins)
 
@@ -168,11 +187,11 @@ class Ledger:
         return lambda keys: are_among(keys, seen)
 
     def _read(self, name: str, *columns: str) -> pa.Table:
-        """Read columns of an index file. `_deleted` has no nulls, and `shard` is null unless the lake's is text."""
+        """Read columns of an index file. `_deleted` has no nulls. A column that the lake lacks is all null."""
         assert self.snapshot is not None
         schema = self.snapshot.schema
-        has_shard = "shard" in schema.names and is_string(schema.field("shard").type)
-        stored = pa.schema([schema.field(column) for column in columns if column != "shard" or has_shard])
+        fields = [schema.field(column) for column in columns if column in schema.names]
+        stored = pa.schema([field for field in fields if field.name != "shard" or is_string(field.type)])
         table = read_index_file(self.snapshot, name, stored)
         arrays = dict(zip(table.schema.names, table.columns, strict=True))
         if "_deleted" in arrays:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Collection, Iterator
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ _ROW_BITS = 32
 def text_keys(texts: pa.ChunkedArray) -> Numbers:
     """Return Python's `hash` of each text, which holds within this process only."""
     batches = pa.table({"text": texts}).to_batches(65536)
-    values = (text for batch in batches for text in batch["text"].to_numpy(zero_copy_only=False))
+    values = chain.from_iterable(batch["text"].to_numpy(zero_copy_only=False) for batch in batches)
     return np.fromiter(map(hash, values), np.int64, len(texts))
 
 

@@ -8,6 +8,7 @@ keys are chosen differently. A key that is a row's number says nothing, so those
 from __future__ import annotations
 
 import hashlib
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, lru_cache
@@ -27,6 +28,7 @@ _WAITING = """
 CREATE TABLE waiting (id, listed_id, source, hash, input, stamp, shard, taken_over);
 CREATE INDEX waiting_by_hash ON waiting (hash);
 """
+_REPEATS = re.compile(r"/\d+_(?=[^/]+/)")
 _MAY_BE_DELETED = (
     "rows of its file have moved, and it may be {}, whose picture the lake has not recorded; "
     "run with --undelete to take it in, and then delete again what is unwanted"
@@ -124,10 +126,7 @@ class Matcher:
                         candidates.remove(old)
                         del waiting[number]
                 rows = [row for candidates in alike.values() for row in candidates]
-        for number, new in self._select("WHERE taken_over IS NULL ORDER BY rowid"):
-            if old_id := next((old for old in self._unknown_akin(new.id) if not self._ledger.was_seen(old)), None):
-                self._take_over(number, old_id)
-                self.matched_by_name.append(new.id)
+        self._pair_by_name()
 
     def waiting(self) -> Iterator[Waiting]:
         return (new for _, new in self._select("ORDER BY rowid"))
@@ -135,6 +134,18 @@ class Matcher:
     def unclaimed_deletions(self) -> list[str]:
         """Return the ids of the deleted samples whose picture is unknown, and that no input was taken for."""
         return [old for old in self._bare.unknown if not self._ledger.was_seen(old)]
+
+    def _pair_by_name(self) -> None:
+        """Pair the remaining inputs with deleted samples whose picture is unknown."""
+        taken: set[str] = set()
+        for number, new in self._select("WHERE taken_over IS NULL ORDER BY rowid"):
+            for old_id in self._unknown_akin(new.id):
+                # The sample "photo" may have been any of photo.v1 and photo.v2, so both stay out.
+                if not self._ledger.was_seen(old_id) or (old_id in taken and new.id.startswith(f"{old_id}.")):
+                    self._take_over(number, old_id)
+                    taken.add(old_id)
+                    self.matched_by_name.append(new.id)
+                    break
 
     def _select(self, clauses: str) -> Iterator[tuple[int, Waiting]]:
         sources = list(self._sources)
@@ -194,9 +205,12 @@ def _has_left(row: Known, new: Waiting, was_read: Callable[[Source, str | None],
 
 
 def _are_akin(first_id: str, second_id: str) -> bool:
-    """Return True for keys such as 7 and test/7, or photo and photo.v1."""
-    (source, _, first), (other_source, _, second) = first_id.partition("/"), second_id.partition("/")
-    return source == other_source and _name(first) == _name(second) and (first in second or second in first)
+    """Return True for keys such as data/7 and data/test/7, photo and photo.v1, or 10_dog/a.jpg and dog/a.jpg."""
+    first, second = (_REPEATS.sub("/", sample_id).split("/") for sample_id in (first_id, second_id))
+    fewer, more = sorted((first[1:-1], second[1:-1]), key=len)
+    folders = iter(more)
+    shorter, longer = sorted((first[-1], second[-1]), key=len)
+    return first[0] == second[0] and f"{longer}.".startswith(f"{shorter}.") and all(name in folders for name in fewer)
 
 
 def _name(sample_id: str) -> str:

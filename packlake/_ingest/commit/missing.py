@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from packlake._errors import counted, listed
 from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.find.files import File, origin_of
 from packlake._ingest.find.items import Item, Source, split_name
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
 
@@ -37,14 +38,20 @@ class Coverage:
     def __init__(self) -> None:
         self._shards: dict[Source, set[str | None]] = defaultdict(set)
         self._folders: dict[Source, set[str]] = defaultdict(set)
+        self._attached_from: dict[str, str] = {}
+        """The path of each folder that holds further files of some input → its origin."""
         self._rejected_sizes: dict[Source, set[int]] = defaultdict(set)
         self._rejected_ids: set[str] = set()
 
-    def add(self, source: Source, key: str, shard: str | None) -> None:
-        self._shards[source].add(shard)
-        folders = self._folders[source]
-        while (key := key.rpartition("/")[0]) not in folders:
-            folders.add(key)
+    def add(self, item: Item) -> None:
+        self._shards[item.source].add(item.implied.get("shard"))
+        folders, path = self._folders[item.source], item.key
+        while (path := path.rpartition("/")[0]) not in folders:
+            folders.add(path)
+        for files in item.attached.values():
+            for file in files if isinstance(files, list) else [files]:
+                if type(file) is File and (folder := file.path.rpartition("/")[0]) not in self._attached_from:
+                    self._attached_from[folder] = origin_of(file.filesystem, folder)
 
     def add_rejected(self, item: Item, listed_id: str) -> None:
         """Note a rejected input that has no sample under its id. It may still be the file of one under another."""
@@ -58,6 +65,9 @@ class Coverage:
         rows: dict[str, list[int]] = defaultdict(list)
         gone_parts: Counter[str] = Counter()
         maybe_rejected = []
+        for origin in self._attached_from.values():  # files that were samples may have become masks
+            if origin.startswith(f"{source.origin}/"):
+                self._folders[source].add(origin.removeprefix(f"{source.origin}/"))
         for name, table in ledger.missing(source, "id", "key", "shard", "bytes"):
             for row, sample_id, key, shard, size in zip(*table.to_pydict().values(), strict=True):
                 if part := self._gone_part(source, key, shard):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -26,7 +26,7 @@ _SHOWN_BUILT_IN = ("id", "kind", "format", "width", "height", "frames")
 
 
 class Preview(Writer):
-    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Collection[str]) -> None:
+    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Mapping[str, str]) -> None:
         super().__init__(storage, ledger, report, attached)
         self._renamed: set[str] = set()
         self._columns = Columns(read_snapshot(storage).schema if is_lake(storage) else schema.SCHEMA, set())

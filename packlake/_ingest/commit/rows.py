@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,10 +37,10 @@ class Outcome:
 
 
 class RowWriter:
-    def __init__(self, ledger: Ledger, attached: Collection[str]) -> None:
-        """`attached` has the columns that the run was asked to attach."""
+    def __init__(self, ledger: Ledger, attached: Mapping[str, str]) -> None:
+        """`attached` maps each column that the run was asked to attach to the name of its rule."""
         self._ledger = ledger
-        self._attached = {column.lower() for column in attached}
+        self._attached = {column.lower(): rule for column, rule in attached.items()}
         self._inference: tuple[Snapshot, Inference] | None = None
         self.created_columns: set[str] = set()
         self.columns_in_use: set[str] = set()
@@ -51,7 +51,7 @@ class RowWriter:
         outcome = Outcome(Columns(edit.schema, self.created_columns))
         self.columns_in_use.update(name.lower() for name in {name for row in rows for name in row.fields})
         pairs = [(row, self._ledger.known(row.item.id)) for row in rows]
-        stored = _stored_rows(edit, [known for row, known in pairs if known and not _is_settled(row, known)])
+        stored = _stored_rows(edit, [known for row, known in pairs if known and not self._is_settled(row, known)])
         new: list[dict[str, Any]] = []
         changed: dict[str, dict[int, dict[str, Any]]] = defaultdict(dict)
         for row, known in pairs:
@@ -60,7 +60,7 @@ class RowWriter:
                     values = outcome.columns.admit(row.item.media.path, row.fields)
                     new.append(row.built_in | values | {SUPPLIED: record_text(record_of(values, self._attached))})
                     outcome.counts["added"] += 1
-                elif _is_settled(row, known):
+                elif self._is_settled(row, known):
                     outcome.counts["deleted" if known.deleted else "unchanged"] += 1
                 elif changes := self._changes(edit, row, known, stored[known.id], outcome):
                     changed[known.file][known.row] = _updated(edit, stored[known.id], changes)
@@ -79,6 +79,10 @@ class RowWriter:
             edit.append(outcome.columns.table(new))
         return outcome
 
+    def _is_settled(self, row: Row, known: Known) -> bool:
+        is_same_input = known.input == row.built_in["_input"]
+        return known.deleted or (is_same_input and self._ledger.probed(known).items() <= row.built_in.items())
+
     def _changes(self, edit: Edit, row: Row, known: Known, old: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
         """Return the values to set in a known sample's row."""
         if known.damaged and (mended := _mended(edit, known, row.built_in | row.fields, outcome)) is not None:
@@ -93,7 +97,8 @@ class RowWriter:
         # Another list may add fields to the samples of a folder, and rows from Python may name just some fields.
         is_overlay = old["_origin"] != source.origin and any(map(is_list_of_samples, (old["_origin"], source.origin)))
         is_complete = not is_overlay and (source.whole or not is_list_of_samples(source.origin))
-        merged = merge(old, before, values, self._attached, is_complete=is_complete)
+        looked_for = [column for column, rule in self._attached.items() if rule not in row.item.empty_attachments]
+        merged = merge(old, before, values, looked_for, is_complete=is_complete)
         outcome.replaced += [f"{column} of {known.id}" for column in merged.replaced if not old["_deleted"]]
         outcome.doubtful += [f"{column} of {known.id}" for column in doubtful]
         return row.built_in | merged.values
@@ -107,10 +112,6 @@ class RowWriter:
         if self._inference is None or self._inference[0] is not snapshot:
             self._inference = snapshot, Inference(snapshot)
         return self._inference[1].infer(old, row, self._attached, self.columns_in_use)
-
-
-def _is_settled(row: Row, known: Known) -> bool:
-    return known.deleted or known.input == row.built_in["_input"]
 
 
 def _stored_rows(edit: Edit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
@@ -140,8 +141,8 @@ def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: Outcome) -> 
 def _updated(edit: Edit, old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Return the whole row with its changes. What was computed from the old media goes with that media."""
     row = dict(old)
-    # The same bytes are other media once they are taken as an animation, or turned upright.
-    if any(old[name] != changes.get(name, old[name]) for name in ("hash", "kind", "width", "height")):
+    # The same bytes are other media once they are taken as an animation, turned upright, or read from another track.
+    if any(old[name] != changes.get(name, old[name]) for name in ("hash", "kind", "width", "height", "frames")):
         row |= dict.fromkeys(column.name for column in edit.schema if has_mark(column, COMPUTED))
     row |= changes
     # A video that an earlier run attached stays, and so must its frame index.

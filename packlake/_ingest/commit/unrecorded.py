@@ -54,13 +54,15 @@ class Inference:
         values = {column: new.fields[name] for column, name in names.items()}
         earlier = self._earlier_input(old, new, values, names) if old["_input"] else None
         record, doubtful = {}, []
+        given = [entry for value in values.values() for entry in (value if isinstance(value, list) else [value])]
         for column, value in (earlier or {}).items():
             if value is None:
                 continue
             # Text and blobs may have come with an --attach that this run lacks.
             is_field = bool(new.item.jsons or new.item.fields) and not column.startswith("caption")
             is_text = isinstance(value[0] if isinstance(value, list) and value else value, str)
-            is_optional = is_blob(value) or (is_text and not is_field and column.lower() not in in_use)
+            is_from_source = is_field or column.lower() in in_use or value in given  # the last, under another name
+            is_optional = is_blob(value) or (is_text and not is_from_source)
             record[column] = OPTIONAL * is_optional + digest_of(value)
             if is_optional and is_text and column not in values and column.lower() not in attached:
                 doubtful.append(column)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
 
@@ -41,14 +41,15 @@ _FIELD_NOTES = {
 
 
 class Writer:
-    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Collection[str]) -> None:
-        """`attached` has the columns that the run was asked to attach."""
+    def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Mapping[str, str]) -> None:
+        """`attached` maps each column that the run was asked to attach to the name of its rule."""
         self._storage, self._ledger, self._report = storage, ledger, report
         self._index = Index(storage) if is_lake(storage) else None
         if self._index:
             self._follow(self._index, find_damage=True)
         self._rows = RowWriter(ledger, attached)
         self._healed = self._touched = 0
+        self._has_checked_again = False
         self._noted_fields: dict[str, list[str]] = {kind: [] for kind in _FIELD_NOTES}
         ledger.scratch.execute("CREATE TABLE touched (id, input, stamp, origin)")
         self._begin()
@@ -87,6 +88,7 @@ class Writer:
             facts = item.id, known.input, stamp, item.source.origin
             self._ledger.scratch.execute("INSERT INTO touched VALUES (?, ?, ?, ?)", facts)
             self._touched += 1
+            self._has_checked_again = self._has_checked_again or self.ask(partial(self._is_unrecorded, item.id))
 
     def add(self, item: Item, sample: Sample) -> None:
         self._packer.add(item, sample)
@@ -149,7 +151,7 @@ class Writer:
     def finish(self) -> None:
         """Store new stamps where that pays, and complete the report."""
         report, touched = self._report, partial(self._ledger.scratch.execute, "SELECT * FROM touched")
-        if self._touched >= _RESTAMPED_ROWS:
+        if self._touched >= _RESTAMPED_ROWS or self._has_checked_again:
             self._transact(lambda edit: relabel.restamp(edit, self._ledger, touched()))
         report.without_caption += self.ask(self._ledger.count_uncaptioned)
         if self._healed:
@@ -176,6 +178,10 @@ class Writer:
             self._packer.packed.cutoff_ms = self._index.snapshot.vacuum_cutoff_ms
         self._index.check_commits()
         return self._index
+
+    def _is_unrecorded(self, sample_id: str) -> bool:
+        known = self._ledger.known(sample_id)
+        return known is not None and self._ledger.is_unrecorded(known)
 
     def _begin(self) -> None:
         cutoff_ms = self._index.snapshot.vacuum_cutoff_ms if self._index else 0

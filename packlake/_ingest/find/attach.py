@@ -85,6 +85,11 @@ class _Rule:
             self._listed = folder, {stem: [name for _, name in sorted(names)] for stem, names in found.items()}
         return self._listed[1].get(nfc(media_name)) or self._listed[1].get(split_name(media_name)[0], [])
 
+    @property
+    def found_nothing(self) -> bool:
+        """Whether the folder that was last looked in has no file for any sample."""
+        return not self._listed[1]
+
     def match(self, name: str) -> re.Match[str] | None:
         stem, extension = split_name(name)
         return self._pattern.fullmatch(stem) if extension in self._extensions else None
@@ -141,6 +146,8 @@ class Attachments:
                 item.texts[rule.column] = files[0]
             elif rule.column not in item.attached and rule.column not in item.texts:
                 self._lacking[rule.column] += 1
+                if rule.folder and rule.found_nothing:
+                    item.empty_attachments += (rule.column,)
 
     def report_lacking(self, report: IngestReport) -> None:
         for column, count in self._lacking.items():

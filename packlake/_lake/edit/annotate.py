@@ -15,7 +15,7 @@ from packlake._lake import schema
 from packlake._lake.edit.computed import owner_of
 from packlake._lake.edit.numbers import typed
 from packlake._lake.edit.tables import UserTable, read_table
-from packlake._lake.index.arrays import patch
+from packlake._lake.index.arrays import patch, without_nan
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, quote
@@ -155,7 +155,7 @@ def _values(
             cells = pa.chunked_array([pa.nulls(len(cells))])
         try:
             if admit_column(edit, name, column, cells.type, notes):
-                values[column] = cells.cast(edit.schema.field(column).type)
+                values[column] = without_nan(cells.cast(edit.schema.field(column).type))
                 if name in given.mentioned:
                     mentioned[column] = given.mentioned[name]
         except pa.ArrowException as error:
