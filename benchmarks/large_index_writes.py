@@ -35,9 +35,10 @@ def measure(title, command, lake, *rest):
 
 
 def main():
-    options = arguments(__doc__, rows=10_000_000, cases=["ingest", "table", "sql"])
+    options = arguments(__doc__, rows=10_000_000, cases=["ingest", "twenty", "table", "sql"])
     original = synthetic_lake(options.work / f"index-{options.rows}", options.rows)
     photos = photo_folder(options.work / "web-1000", real_photos(options.data, "web"), 1000)
+    twenty = sorted(photos.absolute().rglob("*.jpg"))[:20]
     with tempfile.TemporaryDirectory(dir=options.work) as folder:
         lake = shutil.copytree(original, Path(folder, "lake").absolute(), copy_function=os.link)
         scores = lake.with_name("scores.parquet")
@@ -45,6 +46,7 @@ def main():
             packlake.open(lake).sql("SELECT id, 10 - score AS aesthetic FROM samples").reverse().write_parquet(scores)
         cases = {
             "ingest": ("add 1,000 photos as a new source", "ingest", lake, photos.absolute()),
+            "twenty": ("add 20 photos to the large source", "ingest", lake, "--source", "web", *twenty),
             "table": ("annotate every row from a table", "annotate", lake, scores),
             "sql": ("annotate every row from SQL", "annotate", lake, "--set", "caption=upper(caption)"),
         }

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from packlake._ingest.check.samples import PROBED
 from packlake._ingest.commit.blobs import StoredBlobs
-from packlake._ingest.commit.lookup import Lookup, Numbers, are_among, set_aside, text_keys
+from packlake._ingest.commit.lookup import Lookup, Numbers, are_among, digest_key, digest_keys, set_aside, text_keys
 from packlake._ingest.commit.supplied import SUPPLIED
 from packlake._ingest.find.items import Source
 from packlake._lake.index.arrays import take_rows
@@ -133,7 +133,7 @@ class Ledger:
         if self._hashes_are_of is not self.snapshot:
             self._hashes.follow(self._our_files(), self._read_hashes)
             self._hashes_are_of = self.snapshot
-        found = (self._row(name, row) for name, row in self._hashes.find(hash(media_hash)))
+        found = (self._row(name, row) for name, row in self._hashes.find(digest_key(media_hash)))
         return sorted((known for known in found if known.hash == media_hash), key=lambda known: known.id)
 
     def first_sight(self, sample_id: str) -> bool:
@@ -172,6 +172,13 @@ class Ledger:
     def our_rows(self, *columns: str) -> Iterator[tuple[pa.Table, Numbers]]:
         """Yield, for each index file, these columns of the rows of our sources, and the rows' numbers."""
         return (self._ours(name, *columns) for name in self._our_files())
+
+    def tombstones(self, *columns: str) -> Iterator[pa.Table]:
+        """Yield these columns of the tombstones of our sources, for each index file that has any."""
+        for name in self._our_files():
+            if pc.any(self._read(name, "_deleted")["_deleted"]).as_py():
+                table, _ = self._ours(name, "_deleted", *columns)
+                yield table.filter(table["_deleted"])
 
     def _details_of(self, name: str) -> pa.Table:
         if name not in self._details:
@@ -215,7 +222,7 @@ class Ledger:
 
     def _read_hashes(self, name: str) -> tuple[Numbers, Numbers]:
         table, rows = self._ours(name, "hash")
-        return text_keys(table["hash"]), rows
+        return digest_keys(table["hash"]), rows
 
     def _row(self, name: str, row: int) -> Known:
         if name not in self._tables:

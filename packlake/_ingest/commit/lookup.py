@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import StorageFailure
@@ -26,6 +27,17 @@ def text_keys(texts: pa.ChunkedArray) -> Numbers:
     batches = pa.table({"text": texts}).to_batches(65536)
     values = chain.from_iterable(batch["text"].to_numpy(zero_copy_only=False) for batch in batches)
     return np.fromiter(map(hash, values), np.int64, len(texts))
+
+
+def digest_keys(digests: pa.ChunkedArray) -> Numbers:
+    """Return the first eight characters of each hexadecimal digest as a number, as `digest_key` does."""
+    starts = pc.binary_slice(pc.fill_null(digests, "").cast(pa.binary()), 0, 8).combine_chunks()
+    starts = pc.if_else(pc.equal(pc.binary_length(starts), 8), starts, bytes(8)).cast(pa.binary(8))
+    return np.frombuffer(starts.buffers()[1] or b"", np.int64, len(starts))
+
+
+def digest_key(digest: str) -> int:
+    return int(np.frombuffer(digest.encode(), np.int64, 1)[0])
 
 
 def set_aside(table: pa.Table) -> pa.Table:

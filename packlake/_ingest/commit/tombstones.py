@@ -24,8 +24,8 @@ class BareTombstones:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         unknown: set[str] = set()
-        for table, _ in () if ledger.undelete else ledger.our_rows("id", "_deleted", "hash"):
-            unknown.update(table["id"].filter(pc.and_(table["_deleted"], table["hash"].is_null())).to_pylist())
+        for table in () if ledger.undelete else ledger.tombstones("id", "hash"):
+            unknown.update(table["id"].filter(table["hash"].is_null()).to_pylist())
         self._by_hash: dict[str, list[tuple[str, str]]] = defaultdict(list)
         if unknown and ledger.snapshot:
             for row in _deleted_rows(ledger.snapshot, pa.array(unknown)):
