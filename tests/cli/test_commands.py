@@ -42,6 +42,16 @@ def test_query_formats_keep_text_as_text(cli, tmp_path):
     assert list(column(lake, "caption").values()) == captions
 
 
+def test_infinity_comes_back_from_json(cli, tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2, "c.jpg": 3})
+    scores = {"a.jpg": 31.5, "b.jpg": float("inf"), "c.jpg": float("-inf")}
+    lake.annotate({"key": list(scores), "psnr": list(scores.values())}, on="key")
+    printed = cli("query", tmp_path / "lake", "SELECT id, psnr FROM samples ORDER BY id", "--format", "json").stdout
+    assert [row["psnr"] for row in json.loads(printed)] == [31.5, "inf", "-inf"]
+    cli("annotate", tmp_path / "lake", write(tmp_path, {"back.json": printed}) / "back.json")
+    assert column(lake, "psnr") == scores
+
+
 def test_query_writes_utf_8_in_any_locale(tmp_path):
     lake_of(tmp_path, {"a.jpg": 1, "a.json": {"caption": "café 猫"}})
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0", "PYTHONIOENCODING": ""}
