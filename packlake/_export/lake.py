@@ -21,6 +21,7 @@ from packlake._lake.store.storage import Storage
 
 
 def write_lake(samples: Samples, folder: Folder) -> None:
+    samples.check_built_in_columns()
     storage = Storage.at(folder.url, folder.storage_options)
     schema = _schema(samples)
     create_lake(storage)

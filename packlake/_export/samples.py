@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._errors import BadSample, PacklakeError
+from packlake._errors import BadSample, PacklakeError, listed
 from packlake._lake.remote.retry import RequestThreads
-from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, visible
+from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, is_string, visible
 from packlake._lake.selection import Selection
+from packlake._lake.sql.engine import connect
 from packlake._lake.store.blobs import Locator, read_blob
 from packlake._lake.upkeep.references import connect_table, references_sql
 
@@ -69,7 +70,23 @@ class Samples:
         self.bytes_read = 0
 
     def sources(self) -> list[str]:
+        """Return the sources of the rows. With the keys, they give the files their names."""
+        for name in ("source", "key"):
+            if self._rows.table()[name].null_count or not is_string(self.schema.field(name).type):
+                raise PacklakeError(f'Files are named after "{name}", so the SQL must give text for it in every row.')
         return sorted({name for batch in self._rows.batches() for name in pc.unique(batch["source"]).to_pylist()})
+
+    def check_built_in_columns(self) -> None:
+        """Refuse SQL that changes a column such as `width` or `hash`, which a lake trusts to describe its media."""
+        names = [name for name in visible(self.schema) if name in BUILT_IN]
+        tests = ", ".join(f"bool_or(given.{name}::VARCHAR IS DISTINCT FROM samples.{name}::VARCHAR)" for name in names)
+        with connect(self.snapshot, {"given": self._rows.table().select(names)}, frugal=True) as db:
+            (differs,) = db.execute(f"SELECT {tests} FROM given LEFT JOIN samples USING (id)").fetchall()
+        if changed := [name for name, found in zip(names, differs, strict=True) if found]:
+            raise PacklakeError(
+                f"The SQL changes {listed(['id'] if 'id' in changed else changed)}, which only packlake may set in a "
+                "lake. Give what it computes another name."
+            )
 
     def distinct(self, column: str, field: str) -> set[str]:
         """The values that this field of a column's locators has."""

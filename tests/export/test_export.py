@@ -116,6 +116,22 @@ def test_a_select_of_ids_only_chooses_samples(photos, tmp_path):
     assert rows(packlake.open(tmp_path), "n, caption") == [(3, "short 3")]
 
 
+@pytest.mark.parametrize(
+    ("to", "columns", "named"),
+    [
+        ("lake", "id, width // 2 AS width, height", "changes width, which"),
+        ("lake", "* REPLACE ('same' AS hash)", "changes hash, which"),
+        ("lake", "* REPLACE ('new/' || key AS id)", "changes id, which"),
+        ("folder", "* REPLACE (nullif(source, source) AS source)", '"source"'),
+        ("webdataset", "id, n AS key", '"key"'),
+    ],
+)
+def test_sql_that_spoils_a_built_in_column_is_refused(photos, tmp_path, to, columns, named):
+    with pytest.raises(packlake.PacklakeError, match=named):
+        packlake.export(photos.select(f"SELECT {columns} FROM samples"), tmp_path / "out", to=to)
+    assert not (tmp_path / "out").exists()
+
+
 def test_webdataset_reads_it(varied, tmp_path):
     packlake.export(varied, tmp_path, to="webdataset")
     streams = [{"url": path.name, "stream": io.BytesIO(path.read_bytes())} for path in sorted(tmp_path.glob("*/*.tar"))]
