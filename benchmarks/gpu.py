@@ -52,7 +52,7 @@ def worst_db(dataset, options, step):
         pixels = batch.pop("pixels").clone()
         if (batch["id"], batch["caption"]) != (expected["id"], expected["caption"]):
             return 0.0
-        error = (pixels.cpu() - expected["pixels"]).square().flatten(1).mean(1).max()
+        error = (pixels.cpu() - expected["pixels"]).square().nan_to_num(4.0).flatten(1).mean(1).max()
         worst = min(worst, float(10 * torch.log10(4 / error)))
     return worst
 
