@@ -1,4 +1,4 @@
-"""CPU milliseconds per random window of H.264 → 832x480 uint8, one thread each, against decord, torchcodec and Pillow."""
+"""CPU time per random window of H.264 → 832x480 uint8, one thread each, against decord, torchcodec and Pillow."""
 
 import json
 import subprocess
@@ -14,7 +14,7 @@ from PIL import Image
 
 WIDTH, HEIGHT, SCALED_WIDTH, RATE, FRAMES = 832, 480, 853, 25, 132
 LEFT = (SCALED_WIDTH - WIDTH) // 2
-WINDOWS = 3
+WINDOWS = 6
 
 
 def encode(source, target, height):
