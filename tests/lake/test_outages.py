@@ -76,6 +76,14 @@ def test_an_outage_costs_the_patience_once_and_is_logged(clock, caplog):
     assert clock.now == pytest.approx(180)
 
 
+def test_the_deadline_counts_the_wait_for_a_silent_server_but_not_a_long_upload(clock):
+    with pytest.raises(StorageFailure, match="for 60 seconds"):
+        retrying("s3://a", lambda: (clock.sleep(30), down()))
+    assert clock.now == pytest.approx(60, abs=0.1)
+    uploads = iter([lambda: (clock.sleep(500), down()), lambda: "done"])
+    assert retrying("s3://b", lambda: next(uploads)()) == "done"
+
+
 def test_a_request_that_always_fails_ends_though_others_succeed(clock):
     with pytest.raises(StorageFailure):
         retrying("s3://a", lambda: (retrying("s3://a", int), down()))

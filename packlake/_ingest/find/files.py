@@ -161,7 +161,7 @@ class RemoteFile(File):
             is_web = "http" in self.filesystem.protocol  # the mirrors of a web server need not agree on a stamp
             if now.size != self.size or (now.stamp != self.stamp and not is_web):
                 raise OSError("it was replaced during the ingest; run it again")
-            download = self._download = self.filesystem.download(self.path, self.size or None)
+            download = self._download = self.filesystem.begin_download(self.path, self.size or None)
         return download
 
     def open(self) -> IO[bytes]:

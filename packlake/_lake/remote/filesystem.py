@@ -166,7 +166,7 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 markers = {name: found.get(f"Next{name}") for name in ("KeyMarker", "UploadIdMarker")}
                 page = page | markers if found.get("IsTruncated") else {}
 
-    def download(self, path: str, size: int | None = None) -> Download:
+    def begin_download(self, path: str, size: int | None = None) -> Download:
         """Return a reader of the file's ranges that fetches no byte twice. Knowing its `size` spares a request."""
         if size is None and (size := self.size(path)) is None:  # a web server need not tell
             return Download.of_bytes(self.cat_file(path))
@@ -178,7 +178,7 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return Upload(partial(self.put_file, rpath=path))
         if options.get("cache_type") == "none":
             return RangeReader(partial(self.cat_file, path), self.size(path) if size is None else size)  # type: ignore[return-value]
-        return self.download(path, size).open()
+        return self.begin_download(path, size).open()
 
     def run_with_retries(self, path: str, request: Callable[[], T]) -> T:
         """Run `request`, which uses `client` itself and concerns `path`, under the retry policy."""

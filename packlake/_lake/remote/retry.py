@@ -7,6 +7,7 @@ import logging
 import random
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 60.0
 WARN_AFTER_SECONDS = 3.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
+# A request that failed slowly, as on a silent server, counts as failing from its start. But a long upload may have
+# gone well for most of its time, so no more than this counts.
+_MOST_COUNTED_SECONDS = 35.0
 _POLL_SECONDS = 0.2
 # These errors tell of a disk, a mount or this machine's limits. Others, such as ENOENT and EACCES, tell of one file.
 _DISK_FAULTS = {
@@ -51,6 +55,7 @@ class _Outage:
 
 _outages: dict[str, _Outage] = {}
 _this_thread = threading.local()
+_abandoned_at_exit = weakref.WeakSet[threading.Event]()
 
 
 def retrying(store: str, request: Callable[[], T], patience_seconds: float | None = None) -> T:
@@ -65,6 +70,7 @@ def retrying(store: str, request: Callable[[], T], patience_seconds: float | Non
     failing_since = float("inf")
     while True:
         _raise_if_abandoned()
+        sent = time.monotonic()
         try:
             answer = request()
         except TryAgain as error:
@@ -76,7 +82,7 @@ def retrying(store: str, request: Callable[[], T], patience_seconds: float | Non
             _outages.pop(store, None)
             return answer
         now, patience = time.monotonic(), PATIENCE_SECONDS if patience_seconds is None else patience_seconds
-        outage = _outages.setdefault(store, _Outage(now, now))
+        outage = _outages.setdefault(store, _Outage(max(sent, now - _MOST_COUNTED_SECONDS), now))
         outage.last_failure, failing_since = now, min(failing_since, outage.first_failure)
         if (left := failing_since + patience - now) <= 0:
             raise StorageFailure(
@@ -118,14 +124,15 @@ def is_disk_fault(error: BaseException) -> bool:
 class RequestThreads(ThreadPoolExecutor):
     """A thread pool for tasks that read from a store, which does not sit out an outage when its work is called off.
 
-    After `shutdown(cancel_futures=True)`, or when an error leaves its `with` block, the requests of running tasks raise
-    `Abandoned` within a moment.
+    After `shutdown(cancel_futures=True)`, when an error leaves its `with` block, or when the program ends, the requests
+    of running tasks raise `Abandoned` within a moment.
     """
 
     def __init__(
         self, max_workers: int, thread_name_prefix: str = "", initializer: Callable[[], object] | None = None
     ) -> None:
         abandoned = self._abandoned = threading.Event()
+        _abandoned_at_exit.add(abandoned)
 
         def start_thread() -> None:
             _this_thread.abandoned = abandoned
@@ -141,6 +148,16 @@ class RequestThreads(ThreadPoolExecutor):
 
     def __exit__(self, error_type: object, *_: object) -> None:
         self.shutdown(cancel_futures=error_type is not None)
+
+
+def _abandon_all() -> None:
+    for abandoned in list(_abandoned_at_exit):
+        abandoned.set()
+
+
+# Python waits for the threads of all pools before it runs `atexit`, also after Ctrl-C. It does so from this same list
+# of hooks, in which later ones come first.
+threading._register_atexit(_abandon_all)  # type: ignore[attr-defined]
 
 
 def wait_for(future: Future[T]) -> T:

@@ -157,6 +157,7 @@ class Storage:
         """Drop a file that nothing refers to. If that fails, a vacuum will."""
         with suppress(OSError, PacklakeError):
             os.unlink(self.draft(name))
+            return  # it was not uploaded, so an interrupted writer need not wait for a store that may be down
         if self.is_remote:
             with suppress(FileNotFoundError, PacklakeError):
                 self.filesystem.with_patience(0).rm_file(self.path(name))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,6 +13,7 @@ import pyarrow as pa
 
 from packlake._errors import BadSample
 from packlake._lake.remote.options import CONNECTIONS
+from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.selection import Selection
 from packlake._lake.store import cache
 from packlake._lake.store.blobs import Locator, read_range
@@ -75,7 +75,7 @@ class ShapeCatalog(Catalog):
 
     def _buckets(self, batch: pa.RecordBatch) -> Iterator[tuple[TensorBucket | None, int]]:
         """Of each row, with the bytes of its tensors."""
-        with ThreadPoolExecutor(CONNECTIONS, "packlake-fetch") as pool:
+        with RequestThreads(CONNECTIONS, "packlake-fetch") as pool:
             run = pool.map if self.selection._snapshot.storage.is_remote else map
             for first in range(0, len(batch), _AT_ONCE):
                 some = batch.slice(first, _AT_ONCE)
