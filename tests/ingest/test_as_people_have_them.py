@@ -192,6 +192,22 @@ def test_an_odd_cell_among_numbers_costs_only_its_own_row(tmp_path):
     assert "line 5" in reasons(report) and "'high'" in reasons(report)
 
 
+def test_text_among_the_numbers_of_json_does_not_make_them_text(tmp_path):
+    scores = ["n/a", "high", "5.5", 9.5, 10.5, 7]
+    files = {f"{n}.jpg": n + 1 for n in range(6)} | {f"{n}.json": {"score": score} for n, score in enumerate(scores)}
+    preview = packlake.ingest(tmp_path / "lake", write(tmp_path / "in", files), dry_run=True)
+    lake, report = lake_of(tmp_path, {})
+    assert column(lake, "score") == {"0.jpg": None, "2.jpg": 5.5, "3.jpg": 9.5, "4.jpg": 10.5, "5.jpg": 7}
+    assert "1.jpg" in reasons(report) and "'high'" in reasons(report) and preview.rejected == report.rejected
+
+
+def test_a_folder_s_name_gives_way_to_a_label_of_another_kind(tmp_path):
+    lake, _ = lake_of(tmp_path, {"train/cat/a.jpg": 1, "train/cat/b.jpg": 2, "train/cat/b.json": {"label": 3}})
+    assert column(lake, "label") == {"train/cat/a.jpg": None, "train/cat/b.jpg": 3}
+    lake, report = lake_of(tmp_path, {"train/dog/c.jpg": 3})
+    assert counts(report) == (1, 0, 2) and not report.rejected and '"label"' in report.notes[0]
+
+
 def test_the_limit_of_a_sidecar_holds_for_its_unpacked_bytes(tmp_path):
     _, report = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2, "b.txt.gz": gzip.compress(b"x" * (5 << 20))})
     assert report.added == 1 and "limit of 4 MiB" in reasons(report)

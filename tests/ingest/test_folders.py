@@ -145,12 +145,12 @@ def test_bad_inputs_are_rejected_and_the_rest_goes_in(tmp_path):
 
 
 def test_a_field_whose_type_changes(tmp_path):
-    files = {"a.jpg": 1, "a.json": {"x": 1, "y": 1}, "b.jpg": 2, "b.json": {"x": 2.5, "y": "n/a"}}
+    files = {"a.jpg": 1, "a.json": {"x": 1, "y": 1}, "b.jpg": 2, "b.json": {"x": 2.5, "y": "XL"}}
     lake, report = lake_of(tmp_path, files)
-    assert lake.sql("SELECT x, y FROM samples ORDER BY key").rows() == [(1.0, "1"), (2.5, "n/a")]
+    assert lake.sql("SELECT x, y FROM samples ORDER BY key").rows() == [(1.0, "1"), (2.5, "XL")]
     assert any('"y" is stored as text' in note and "b.jpg" in note for note in report.notes)
     _, report = lake_of(tmp_path, {"c.jpg": 3, "c.json": {"x": "high"}})
-    assert counts(report) == (0, 0, 2) and '"x" is text' in report.rejected[0].reason
+    assert counts(report) == (0, 0, 2) and '"x" holds numbers' in report.rejected[0].reason
 
 
 def test_a_later_run_widens_whole_numbers(tmp_path):

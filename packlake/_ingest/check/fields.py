@@ -46,6 +46,10 @@ class Nested(str):
         return nested
 
 
+class Implied(str):
+    """The name of a field that comes from where a sample lies. Such a field never costs a sample its place."""
+
+
 @dataclass
 class Fields:
     values: dict[str, Any] = field(default_factory=dict)
@@ -71,7 +75,8 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fi
     if not item.exported:
         _name_the_caption(texts, beside, row, settings.rename, fields)
     own = {name.lower() for name, _ in (*beside, *row)}
-    supplied = [*texts, *beside, *row, *(pair for pair in item.implied.items() if pair[0] not in own)]
+    implied = [(Implied(name), value) for name, value in item.implied.items() if name not in own]
+    supplied = [*texts, *beside, *row, *implied]
     if (count := sum(value is not None for _, value in supplied)) > MAX_FIELDS:
         raise BadSample(f"it has {count:,} fields, and the limit is {MAX_FIELDS}; nest the others in one field")
     taken: dict[str, Any] = {"key": item.key} | {name.lower(): None for name in (*item.attached, *reserved)}
@@ -174,6 +179,8 @@ def _place(name: str, value: Any, rename: Mapping[str, str], taken: dict[str, An
         )
     if isinstance(name, Nested) and not chosen:
         column = Nested.of(column, name.parent)
+    elif isinstance(name, Implied) and not chosen:
+        column = Implied(column)
     taken[column.lower()] = fields.values[column] = value
 
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import pyarrow as pa
 
 from packlake._errors import BadSample
-from packlake._ingest.check.fields import Nested
+from packlake._ingest.check.fields import Implied, Nested
 from packlake._lake import schema as rules
+from packlake._lake.edit.numbers import number_in
 
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _TEXTS = pa.list_(pa.string())
@@ -29,6 +32,7 @@ class Columns:
         self._schema = schema
         self._huge: set[str] = set()
         self._full_objects: set[str] = set()
+        self._kinds: dict[str, Counter[type]] = defaultdict(Counter)
         self._types = {field.name: field.type for field in schema}
         self._spellings = {name.lower(): name for name in schema.names}
         self._computed = {field.name.lower() for field in schema if rules.has_mark(field, rules.COMPUTED)}
@@ -41,6 +45,12 @@ class Columns:
                 schema = rules.with_column(schema, name, kind)
         return schema
 
+    def expect(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Count the kinds of the values that are about to be admitted, so that "n/a" may come before its numbers."""
+        for values in rows:
+            for field, value in values.items():
+                self._kinds[field.lower()][type(value)] += 1
+
     def admit(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
         """The values under the lake's spelling of each column. A sample that does not fit changes nothing."""
         spelled, types, left_over = {}, {}, {}
@@ -51,7 +61,13 @@ class Columns:
                 while field.lower() in self._computed | {other.lower() for other in values}:
                     field = f"meta_{field}"
                 self.notes[given] = f'"{given}" is a computed column, so that field is stored as "{field}".'
-            column, kind = self._spellings.get(field.lower(), str(field)), _type_of(value)
+            column = self._spellings.get(field.lower(), str(field))
+            if isinstance(given, Implied) and not self._has_room_for(column, value):
+                self.notes[column] = f'"{column}" holds values of another kind, so it is not set from folder names.'
+                continue
+            if isinstance(value, str):
+                value = self._among_numbers(column, value)
+            kind = _type_of(value)
             if isinstance(value, int) and abs(value) > _EXACT_IN_FLOAT:
                 self._huge.add(column)
             if column in self._types:
@@ -89,6 +105,29 @@ class Columns:
             fits = name in rules.SCHEMA.names and name not in rules.CAPTION_COLUMNS and not pa.types.is_floating(kind)
             arrays.append(pa.array(values if fits else [_as(value, kind) for value in values], kind))
         return pa.table(arrays, schema=schema)
+
+    def _has_room_for(self, column: str, value: Any) -> bool:
+        """False if the column, as it is or as the samples' own fields will make it, cannot hold the value."""
+        if column not in self._types:
+            return not (isinstance(value, str) and self._numbers_expected(column))
+        return self._types[column] == pa.string() or bool(rules.common_type(self._types[column], _type_of(value)))
+
+    def _numbers_expected(self, column: str) -> int:
+        kinds = self._kinds[column.lower()]
+        return kinds[int] + kinds[float]
+
+    def _among_numbers(self, column: str, text: str) -> Any:
+        """In a column of numbers, "5.5" is a number and "n/a" is null. A word among fractions raises BadSample."""
+        numbers, kinds = self._numbers_expected(column), self._kinds[column.lower()]
+        if not (rules.is_number(self._types[column]) if column in self._types else numbers):
+            return text
+        try:
+            return number_in(column, text)
+        except BadSample:
+            held_fractions = column in self._schema.names and self._schema.field(column).type == pa.float64()
+            if held_fractions or (kinds[float] and kinds[str] <= numbers):
+                raise
+        return text
 
     def _is_crowded(self, field: str) -> bool:
         if not isinstance(field, Nested):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from packlake._errors import BadSample
 from packlake._ingest.check.samples import Sample
@@ -25,28 +25,42 @@ _SHOWN_ROWS = 5
 _SHOWN_BUILT_IN = ("id", "kind", "format", "width", "height", "frames")
 
 
+class _Added(NamedTuple):
+    """A checked sample, without its bytes."""
+
+    path: str
+    values: dict[str, Any]
+    built_in: dict[str, Any]
+    blobs: dict[str, Any]
+
+
 class Preview(Writer):
     def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Mapping[str, str]) -> None:
         super().__init__(storage, ledger, report, attached)
         self._renamed: set[str] = set()
         self._columns = Columns(read_snapshot(storage).schema if is_lake(storage) else schema.SCHEMA, set())
         self._filled = set(_SHOWN_BUILT_IN)
+        self._added: list[_Added] = []
 
     def add(self, item: Item, sample: Sample) -> None:
         blobs = {column: blobs for column, blobs in sample.blobs.items() if column != "media"}
         stand_ins: dict[str, Any] = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
+        shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}
+        described = {column: _described(one) for column, one in blobs.items()}
+        self._added.append(_Added(item.media.path, sample.fields.values | stand_ins, shown, described))
+
+    def _admit(self, added: _Added) -> None:
         try:
-            row = self._columns.admit(item.media.path, sample.fields.values | stand_ins)
+            row = self._columns.admit(added.path, added.values)
         except BadSample as error:
-            self._report._reject(item.media.path, error)
+            self._report._reject(added.path, error)
             return
-        is_new = self.count(item.id)
+        is_new = self.count(added.built_in["id"])
         self._filled.update(name for name, value in row.items() if value is not None)
         has_caption = any(value for name, value in row.items() if name.startswith("caption"))
         self._report.without_caption += is_new and not has_caption
         if len(self._report.rows) < _SHOWN_ROWS:
-            shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}
-            self._report.rows.append(shown | row | {column: _described(one) for column, one in blobs.items()})
+            self._report.rows.append(added.built_in | row | added.blobs)
 
     def count(self, sample_id: str) -> bool:
         """Count an input as added or updated. Return True if it is new."""
@@ -56,6 +70,10 @@ class Preview(Writer):
         return is_new
 
     def commit(self) -> list[Item]:
+        self._columns.expect(added.values for added in self._added)
+        for added in self._added:
+            self._admit(added)
+        self._added.clear()
         fields = [field for field in self._columns.schema if field.name in self._filled]
         self._report.columns = {field.name: schema.describe(field.type) for field in fields}
         for note in self._columns.notes.values():

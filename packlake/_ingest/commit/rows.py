@@ -49,6 +49,7 @@ class RowWriter:
     def write(self, edit: Edit, rows: list[Row]) -> Outcome:
         """Match the rows against the version that the edit starts from: another writer may have been quicker."""
         outcome = Outcome(Columns(edit.schema, self.created_columns))
+        outcome.columns.expect(row.fields for row in rows)
         self.columns_in_use.update(name.lower() for name in {name for row in rows for name in row.fields})
         pairs = [(row, self._ledger.known(row.item.id)) for row in rows]
         stored = _stored_rows(edit, [known for row, known in pairs if known and not self._is_settled(row, known)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from functools import lru_cache
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -134,6 +135,7 @@ def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers
     return values
 
 
+@lru_cache(1024)
 def number_in(name: str, text: str) -> int | float | None:
     """Return the number that a field of numbers gives as text, or None for "n/a" and the like. Raises BadSample."""
     try:
