@@ -58,12 +58,12 @@ def take(folder, sources, **options):
     return packlake.open(folder / "lake"), report
 
 
-def samples_of(source, storage_options=None, **options):
+def samples_of(source, storage_options=None, root=None, **options):
     """What the readers find, without the cost of a lake: key → each column's value or bytes; and the report."""
     defaults = {"rename": {}, "kohya": True, "blobs": tuple(options.pop("blob", ()))}
     attach, report, found = options.pop("attach", {}), IngestReport(), {}
     settings = Settings(**dict.fromkeys(Settings.__dataclass_fields__) | defaults | options)
-    ((_, reader),) = Sources(gathered(source), "lake", "in", None, attach, settings, False, storage_options).open(
+    ((_, reader),) = Sources(gathered(source), "lake", "in", root, attach, settings, False, storage_options).open(
         report
     )
     for item in unpacked(reader.items()):
@@ -71,7 +71,10 @@ def samples_of(source, storage_options=None, **options):
         if item.fault:
             report._reject(item.media.path, item.fault)
             continue
-        values = read_fields(item, settings, ()).values
+        fields = read_fields(item, settings, ())
+        values = fields.values
+        for note in fields.notes:
+            report._note(note)
         for name, files in ({"media": item.media} | item.attached).items():
             values[name] = [file.read(1 << 20) for file in files] if isinstance(files, list) else files.read(1 << 20)
         found[item.key] = {name: value for name, value in values.items() if value is not None and name != "shard"}

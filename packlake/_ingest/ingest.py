@@ -126,8 +126,9 @@ def ingest(
     if not (report.added or report.updated or report.unchanged or report.deleted or report.rejected or report.missing):
         others = listed(f"{count:,} .{extension}" for extension, count in report.ignored.items())
         where = listed(given.given) if are_paths(given.given) else "the table"
+        details = [*report.notes, *(f"{name}: {reason}." for name, reason in report.skipped[:3])]
         raise PacklakeError(
-            " ".join([f"No media files were found in {where}. Other files there: {others}.", *report.notes[:3]])
+            " ".join([f"No media files were found in {where}. Other files there: {others}.", *details[:3]])
         )
     return report
 

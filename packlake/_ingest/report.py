@@ -56,6 +56,10 @@ class IngestReport:
     def _skip(self, name: str, reason: str) -> None:
         self.skipped.append(Finding(printable(name), printable(reason)))
 
+    def _skip_hidden(self, name: str) -> None:
+        self.hidden += 1
+        self._skip(name, "it is hidden; rename it if it is to be read")
+
     def _note(self, note: str) -> None:
         if (note := printable(note)) not in self.notes and len(self.notes) <= _MOST_NOTES:
             self.notes.append(note if len(self.notes) < _MOST_NOTES else "Further notes are left out.")

@@ -291,3 +291,11 @@ def test_data_that_has_moved_from_windows(convert):
 def test_a_wrong_file_is_refused_before_anything_is_written(convert, tmp_path, config, expected):
     assert expected in convert(config, ONE, code=1)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["dataset.toml", "i"]
+
+
+def test_a_converted_folder_is_the_same_source_for_ingest(convert):
+    convert(
+        '[[datasets]]\nimage_directory = "photos"\ncaption_extension = ".txt"', {"photos/a.jpg": 1, "photos/a.txt": "a"}
+    )
+    report = packlake.ingest("lake", "photos")
+    assert (report.added, report.updated + report.unchanged, report.missing) == (0, 1, 0)

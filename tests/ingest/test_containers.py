@@ -14,6 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layout_fixtures import archive, jpeg, png, samples_of
 
+from packlake._lake.store.storage import locate
+
 jpeg, png = cache(jpeg), cache(png)
 CAPTIONS = st.text(st.sampled_from('ab1 ,;\t\n"é猫'), min_size=1, max_size=8).filter(lambda text: text == text.strip())
 SAMPLE = st.fixed_dictionaries(
@@ -76,22 +78,42 @@ def implied(sample):
     return {"split": split, "label": label or None} if split in ("train", "val") else {"split": None, "label": None}
 
 
-@settings(max_examples=8)
-@given(dataset=DATASETS, random=st.randoms(use_true_random=True))
-def test_every_container_gives_the_same_samples(tmp_path_factory, dataset, random):
+def check_wrappings(dataset, shuffle, stored, **options):
+    """`stored` writes files to a new folder, and returns its path or URL."""
     expected = {}
     for number, sample in enumerate(dataset):
         fields = {"media": jpeg(number), "mask": sample["mask"] and png(number)} | implied(sample)
         fields |= {"caption": sample["caption"], "score": sample["score"]}
         expected[sample["folder"] + sample["stem"]] = {name: value for name, value in fields.items() if value}
-    for files, source, has_strays in wrappings(dataset, lambda members: random.sample(members, len(members))):
-        folder = write(tmp_path_factory.mktemp("in"), files)
-        found, report = samples_of(folder / source if isinstance(source, str) else source)
+    for files, source, has_strays in wrappings(dataset, shuffle):
+        found, report = samples_of(f"{stored(files)}/{source}" if isinstance(source, str) else source, **options)
         assert {key.removesuffix(".jpg"): fields for key, fields in found.items()} == expected, list(files)
         assert not report.rejected
         named = [*report.captions_without_media, *(name for name, _ in report.skipped)]
         strays = {stray for stray in STRAYS for name in named if name.endswith(f"/{stray}")}
         assert len(named) == len(strays) and strays == (set(STRAYS) if has_strays else set())
+
+
+@settings(max_examples=8)
+@given(dataset=DATASETS, random=st.randoms(use_true_random=True))
+def test_every_container_gives_the_same_samples(tmp_path_factory, dataset, random):
+    check_wrappings(
+        dataset,
+        lambda members: random.sample(members, len(members)),
+        lambda files: write(tmp_path_factory.mktemp("in"), files),
+    )
+
+
+def test_every_container_gives_the_same_samples_in_a_bucket(tmp_path_factory, s3_url, s3_options):
+    def stored(files):
+        folder = write(tmp_path_factory.mktemp("in"), files)
+        filesystem, top = locate(f"{s3_url}/{folder.name}", s3_options)
+        for name in files:
+            filesystem.pipe_file(f"{top}/{name}", (folder / name).read_bytes())
+        return f"{s3_url}/{folder.name}"
+
+    sample = {"folder": "train/cat/", "stem": "café.v1", "caption": 'a, "b"', "score": 0.5, "mask": ".mask.png"}
+    check_wrappings([sample | {"gzip": True}], list, stored, storage_options=s3_options)
 
 
 @pytest.mark.parametrize("kind", ["folder", "tar", "zip"])

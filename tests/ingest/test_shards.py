@@ -129,7 +129,7 @@ def test_joined_archives_and_hard_links(tmp_path):
 
 def test_an_archive_beside_its_unpacked_files_is_not_taken_twice(tmp_path):
     _, report = lake_of(tmp_path, {"cats.zip": archive(PAIRS, "zip")} | {f"cats/{k}": v for k, v in PAIRS.items()})
-    assert report.added == 3 and "cats.zip was not read" in report.notes[0]
+    assert report.added == 3 and report.skipped[0].name.endswith("cats.zip")
 
 
 def test_link_copies_nothing_and_a_changed_file_is_detected(tmp_path):

@@ -12,7 +12,7 @@ from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted
 from packlake._ingest.find.archives import Archive
-from packlake._ingest.find.files import Contents, File, list_folder, origin_of
+from packlake._ingest.find.files import Contents, File, is_hidden, list_folder, origin_of
 from packlake._ingest.find.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
@@ -165,11 +165,13 @@ class Attachments:
                 seen.add(real)
                 contents = list_folder(rule.filesystem, folder)
                 folders += [f"{folder}/{name}" for name in contents.folders]
-                for path in (f"{folder}/{name}" for name in contents.files):
+                for path in (f"{folder}/{name}" for name in (*contents.files, *contents.hidden)):
                     if hash(path) in self._used:
                         continue
                     self._used.add(hash(path))
-                    if split_name(path)[1] in CAPTION_EXTENSIONS:
+                    if is_hidden(posixpath.basename(path)):
+                        report._skip_hidden(path)
+                    elif split_name(path)[1] in CAPTION_EXTENSIONS:
                         report.captions_without_media.append(printable(path))
                     else:
                         report._skip(path, unmatched)

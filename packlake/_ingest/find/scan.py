@@ -55,11 +55,6 @@ class Scan:
         self.report._ignore(split_name(path.rpartition("/")[2])[1])
         self.report._skip(path, reason)
 
-    def leave_unread(self, path: str) -> None:
-        """Account for a file that may hold or list samples."""
-        self.pass_over(path, "if it holds or lists samples, give it as a source of its own")
-        self.report._note(f"{path} was not read. If it holds or lists samples, give it as a source of its own.")
-
     def fail(self, name: str, reason: object) -> None:
         """Reject something that holds samples whose ids are unknown."""
         self.report._reject(name, reason)

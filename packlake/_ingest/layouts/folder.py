@@ -15,11 +15,8 @@ from packlake._ingest.check.fields import read_json
 from packlake._ingest.find.archives import Archive, archives_to_read
 from packlake._ingest.find.files import Contents, File, list_folder, origin_of, reason_of
 from packlake._ingest.find.items import (
-    CAPTION_NAMES,
     IMAGE_EXTENSIONS,
-    LABEL_EXTENSIONS,
     MEDIA_EXTENSIONS,
-    TENSOR_EXTENSIONS,
     Item,
     archive_stem,
     nfc,
@@ -29,6 +26,7 @@ from packlake._ingest.find.items import (
 )
 from packlake._ingest.find.members import with_members_read
 from packlake._ingest.find.scan import Scan, Shard
+from packlake._ingest.layouts import unused
 from packlake._ingest.layouts.arrow import NOT_LINKED, saved_dataset_items
 from packlake._ingest.layouts.folder_names import implied_by, names_in_keys
 from packlake._ingest.layouts.listed import Listed
@@ -37,11 +35,13 @@ from packlake._ingest.layouts.pairing import Group, Rules, add_sidecars, is_pict
 from packlake._ingest.layouts.roles import Roles, filled_in, is_exported
 from packlake._ingest.report import printable
 
-OWN_MANIFESTS = ("metadata.jsonl", "metadata.csv", "metadata.parquet", "captions.json")
+OWN_MANIFESTS = (
+    *("metadata.jsonl", "metadata.jsonl.gz", "metadata.csv", "metadata.csv.gz", "metadata.parquet"),
+    "captions.json",
+)
 """These describe the folder that they lie in."""
 MAX_FILES_PER_SAMPLE = 1000
 _EXPORT_COMMENT = "packlake export"
-_MAYBE_MANIFEST = re.compile(r"(?i)(captions?|meta).*\.json|.*\.(jsonl|csv|tsv)(\.gz)?")
 
 
 class _Listing(NamedTuple):
@@ -95,6 +95,7 @@ class Folder:
             ):
                 state = contents.file("state.json")
                 yield from saved_dataset_items(state, listing.prefix, listing.in_dataset_dict, self._scan)
+                unused.account_for_strays_in_saved_dataset(contents, self._scan)
                 continue
             try:
                 names = yield from self._take_manifests(listing, listed)
@@ -181,7 +182,8 @@ class Folder:
                 taken |= {name, caption_list}
             except NoManifest as error:
                 if shard_stem(name) is None:
-                    scan.report._note(f"{file.path} was not read: {error}.")
+                    scan.pass_over(file.path, str(error))
+                    taken.add(name)
             except BadSample as error:
                 scan.fail(file.path, f"{error}; its folder was left out")
                 listed.forget(contents.folder)
@@ -197,16 +199,16 @@ class Folder:
         standalone = {*listing.clips, *(name for name in names if nfc(name) in with_rows)}
         names = [name for name in names if name in standalone or not (nfc(name) in claimed or name in attached)]
         rules = Rules(self._named, bool(self._archive), self._exported, lambda: self._has_only_tensors)
-        groups, unused = paired(names, standalone, rules)
+        groups, left_over = paired(names, standalone, rules)
         roles = Roles(scan, wanted=self._wanted_in(groups, listed))
         for group in groups:
             if self._only is None or any(name in self._only for _, name in group.blobs):
                 yield from self._items_of(group, listing, roles, listed, with_rows)
         readable = archives_to_read(contents, self._only)
-        for name in unused if self._only is None else [name for name in unused if name in self._only]:
+        for name in left_over if self._only is None else [name for name in left_over if name in self._only]:
             path = f"{contents.folder}/{name}"
             if shard_stem(name) is None or self._archive:
-                self._account_for(path)
+                unused.account_for(path, scan)
             elif path in scan.archives.opened:  # rows are waiting for its members
                 for item in archive_items(scan.archives.opened[path], listing.prefix, scan, listing.implied, listed):
                     scan.attachments.add_to(item)
@@ -214,8 +216,8 @@ class Folder:
             elif archive_stem(name) is None or name in readable:
                 yield Shard(contents.file(name), listing.prefix, scan, listing.implied)
             else:
-                scan.leave_unread(path)
-        self._account_for_hidden(contents)
+                scan.pass_over(path, unused.PACKED_COPY)
+        unused.account_for_hidden(contents, scan)
 
     def _wanted_in(self, groups: list[Group], listed: Listed) -> str | None:
         """--media names a manifest's field, or else one of each sample's files, unless plain folders have none such."""
@@ -292,33 +294,10 @@ class Folder:
             if split_name(name)[1] in IMAGE_EXTENSIONS:
                 names.append(name)
             else:
-                self._account_for(f"{clip.folder}/{name}")
-        self._account_for_hidden(clip)
+                unused.account_for(f"{clip.folder}/{name}", self._scan)
+        unused.account_for_hidden(clip, self._scan)
         names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
         return [clip.file(name) for name in names]
-
-    def _account_for(self, path: str) -> None:
-        """Report a file that belongs to no sample."""
-        scan, name = self._scan, path.rpartition("/")[2]
-        extension = split_name(name)[1]
-        may_list = _MAYBE_MANIFEST.fullmatch(name) and name.lower() not in OWN_MANIFESTS
-        if extension in CAPTION_NAMES:
-            scan.report.captions_without_media.append(printable(path))
-        elif self._archive and (may_list or shard_stem(name) is not None or extension == "arrow"):
-            scan.pass_over(path, "if it holds or lists samples, unpack the archive and give it as a source")
-        elif may_list:
-            scan.leave_unread(path)
-        elif extension in ("pkl", "pickle", "pyd"):
-            scan.pass_over(path, "pickles are never opened; save tensors as .safetensors or .npy, and fields as .json")
-        elif extension in (*TENSOR_EXTENSIONS, *LABEL_EXTENSIONS, "json") and name != "dataset_dict.json":
-            scan.pass_over(path, "it matches no sample; to belong to one it must be named after it")
-        elif name != "dataset_dict.json":
-            scan.pass_over(path, "its extension is not that of a known picture, video, tensor or text; convert it")
-
-    def _account_for_hidden(self, contents: Contents) -> None:
-        self._scan.report.hidden += len(contents.hidden)
-        for name in contents.hidden:
-            self._scan.report._skip(f"{contents.folder}/{name}", "it is hidden; rename it if it is to be read")
 
 
 def archive_items(

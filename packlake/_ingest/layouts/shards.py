@@ -12,6 +12,7 @@ from packlake._ingest.find.items import Item, archive_stem
 from packlake._ingest.find.scan import Scan, Shard
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.folder import archive_items
+from packlake._ingest.layouts.unused import if_it_lists_files
 
 
 def unpacked(found: Iterable[Item | Shard]) -> Iterator[Item]:
@@ -41,4 +42,5 @@ def shard_items(file: File, prefix: str, scan: Scan, implied: dict[str, Any]) ->
     elif arrow.blob_fields(opened):
         yield from arrow.parquet_items(file, prefix, scan, implied)
     else:
-        scan.leave_unread(file.path)
+        remedy = if_it_lists_files("metadata.parquet")
+        scan.pass_over(file.path, f"it holds no media; {remedy}; --media names the field with their paths")

@@ -1,0 +1,56 @@
+"""What the report says about the files that belong to no sample: the reason, and what would have them read."""
+
+from __future__ import annotations
+
+import re
+
+from packlake._ingest.find.files import Contents, is_gzipped
+from packlake._ingest.find.items import CAPTION_NAMES, LABEL_EXTENSIONS, TENSOR_EXTENSIONS, shard_stem, split_name
+from packlake._ingest.find.scan import Scan
+from packlake._ingest.report import printable
+
+PACKED_COPY = "it may be a packed copy of what lies beside it; if it is not, give it as a source of its own"
+_UNMATCHED = "it matches no sample; to belong to one it must be named after it"
+_NAMES_THAT_ARE_READ = {"csv": "metadata.csv", "tsv": "metadata.csv", "jsonl": "metadata.jsonl"}
+
+
+def if_it_lists_files(new_name: str) -> str:
+    """Return the remedy for a possible manifest. As a further source, it would add its folder's files a second time."""
+    return f"if it describes its folder's files, rename it {new_name}, or give it as the source instead of them"
+
+
+def account_for(path: str, scan: Scan) -> None:
+    name = path.rpartition("/")[2]
+    if split_name(name)[1] in CAPTION_NAMES:
+        scan.report.captions_without_media.append(printable(path))
+    elif name != "dataset_dict.json":
+        scan.pass_over(path, _why_unused(name))
+
+
+def account_for_hidden(contents: Contents, scan: Scan) -> None:
+    for name in contents.hidden:
+        scan.report._skip_hidden(f"{contents.folder}/{name}")
+
+
+def account_for_strays_in_saved_dataset(contents: Contents, scan: Scan) -> None:
+    for name in contents.files:
+        if name not in ("state.json", "dataset_info.json") and not name.endswith(".arrow"):
+            scan.pass_over(f"{contents.folder}/{name}", "it lies in the folder of a saved dataset; move it out")
+    account_for_hidden(contents, scan)
+
+
+def _why_unused(name: str) -> str:
+    stem, extension = split_name(name)
+    if extension == "json" and re.fullmatch(r"\d+_stats", stem):
+        return "it has the statistics of a download, which no sample needs"
+    if extension == "json":
+        return f"{_UNMATCHED}; {if_it_lists_files('captions.json')}"
+    if new_name := _NAMES_THAT_ARE_READ.get(extension):
+        return if_it_lists_files(f"{new_name}.gz" if is_gzipped(name) else new_name)
+    if shard_stem(name) is not None or extension == "arrow":
+        return "if it holds samples, unpack what it lies in, and give the folder as a source"
+    if extension in ("pkl", "pickle", "pyd"):
+        return "pickles are never opened; save tensors as .safetensors or .npy, and fields as .json"
+    if extension in (*TENSOR_EXTENSIONS, *LABEL_EXTENSIONS):
+        return _UNMATCHED
+    return "its extension is not that of a known picture, video, tensor or text; if it is one, convert it"
