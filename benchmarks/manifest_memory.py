@@ -13,7 +13,7 @@ FIELDS = ("path", "caption", "caption_long", "score")
 
 
 def records(folder, count):
-    """Yield rows of about 600 bytes. Each names a file of its own, which is a link to a tiny picture."""
+    """Yield rows of about 1.5 kB. Each names a file of its own, which is a link to a tiny picture."""
     for n in range(count):
         path = folder / f"{n // 1000:04}/{n:07}.png"
         if not path.exists():
@@ -22,7 +22,7 @@ def records(folder, count):
                 os.link(path.with_stem(f"{n - n % 1000:07}"), path)
             else:
                 Image.new("RGB", (16, 16), n).save(path)
-        yield path.relative_to(folder).as_posix(), f"picture {n}", f'"{n:07}", told at length; ' * 20, n % 997 / 100
+        yield path.relative_to(folder).as_posix(), f"picture {n}", f'"{n:07}", told at length; ' * 50, n % 997 / 100
 
 
 def write_csv(file, rows):
@@ -36,7 +36,7 @@ def write_jsonl(file, rows):
 
 
 def main():
-    given = arguments(__doc__, rows=30_000, formats=["csv", "jsonl"])
+    given = arguments(__doc__, rows=10_000, formats=["csv", "jsonl"])
     folder, lake = given.work / "listed", given.work / "listed.lake"
     folder.mkdir(exist_ok=True)
     table = []
