@@ -92,7 +92,7 @@ def test_a_manifest_that_was_not_read_is_renamed_or_given_instead(tmp_path, name
     write(tmp_path, {"a.jpg": jpeg(1), name: content or ""})
     if content is None:
         pq.write_table(pa.table({"path": ["a.jpg"], "text": ["cat"]}), tmp_path / name)
-    new_name = re.search(r"rename it (\S+), or give it as the source instead", said_about(tmp_path))[1]
+    new_name = re.search(r"as the source instead of the folder, or rename it ([\w.]+)", said_about(tmp_path))[1]
     assert values_of(tmp_path / name) == [CAT]
     (tmp_path / name).rename(tmp_path / new_name)
     assert values_of(tmp_path) == [CAT]

@@ -2,6 +2,7 @@ import json
 
 import pytest
 from fixtures import column, write
+from layout_fixtures import archive, jpeg, samples_of
 
 import packlake
 
@@ -25,6 +26,14 @@ def test_images_are_found_and_every_input_is_accounted_for(tmp_path, folder):
     }
     assert report.rejected[0].name.endswith("c.jpg") and report.without_caption == 1
     assert "image_id 9" in report.captions_without_media[0]
+
+
+@pytest.mark.parametrize(("kind", "inside"), [("zip", "val2017/"), ("tar.gz", "")])
+def test_the_images_may_still_be_in_their_archive(tmp_path, kind, inside):
+    packed = archive({f"{inside}b.jpg": jpeg(2), f"{inside}a.jpg": jpeg(1), f"{inside}c.jpg": jpeg(3)}, kind)
+    write(tmp_path, {"annotations/captions_val2017.json": DOCUMENT, f"val2017.{kind}": packed})
+    found, _ = samples_of(tmp_path / "annotations/captions_val2017.json")
+    assert found["a.jpg"] == {"media": jpeg(1), "captions": ["one", "two"], "image_id": 1} and len(found) == 3
 
 
 def test_root_names_the_folder(tmp_path):

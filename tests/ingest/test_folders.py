@@ -212,6 +212,6 @@ def test_sizes_are_as_displayed(tmp_path):
 def test_real_photos(data_dir, tmp_path):
     report = packlake.ingest(tmp_path / "lake", data_dir / "photos")
     assert (report.added, report.rejected) == (60, [])
-    assert any("captions_val2017.json" in note for note in report.notes)
+    assert any(name.endswith("captions_val2017.json") for name, _ in report.skipped)
     lake = packlake.open(tmp_path / "lake")
     assert lake.sql("SELECT width, height FROM samples WHERE key LIKE '%Samsung%'").rows() == [(1932, 2576)]

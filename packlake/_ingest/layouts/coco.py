@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import posixpath
 from collections.abc import Iterator
+from contextlib import closing
+from itertools import product
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, listed
+from packlake._ingest.find.archives import Archive
 from packlake._ingest.find.files import File
 from packlake._ingest.find.items import Item, nfc, split_name
-from packlake._ingest.find.scan import Scan
+from packlake._ingest.find.members import with_members_read
+from packlake._ingest.find.scan import Place, Scan
 from packlake._ingest.layouts.paths import find_file
 
 _MEASURED = ("file_name", "width", "height")
@@ -26,12 +30,17 @@ class Coco:
             self._images, self._captions = _parse(document)
         except BadSample as error:
             raise PacklakeError(f"{manifest.path} cannot be read as a COCO caption file: {error}.") from None
-        self._filesystem, self._folder = scan.root or (manifest.filesystem, self._find_folder())
+        self._filesystem, self._folder = scan.root or self._find_images()
 
     def count(self) -> int:
         return len(self._images)
 
     def items(self) -> Iterator[Item]:
+        for item in with_members_read(self._listed()):
+            self._scan.attachments.add_to(item)
+            yield item
+
+    def _listed(self) -> Iterator[Item]:
         scan = self._scan
         scan.found("COCO captions")
         for image in self._images:
@@ -42,15 +51,14 @@ class Coco:
             fields = {key: value for key, value in image.items() if key not in (*_MEASURED, "id")}
             fields |= {"image_id": image["id"], "captions": self._captions.get(_id(image["id"]))}
             path = f"{self._folder}/{name}"
-            media = find_file(self._filesystem, path) or File.at(self._filesystem, path)
-            item = Item(scan.source, nfc(name), media, fields)
-            scan.attachments.add_to(item)
-            yield item
+            media = find_file(self._filesystem, path)
+            fault = None if media else "the file is not there"
+            yield Item(scan.source, nfc(name), media or File(self._filesystem, path, 0, ""), fields, fault=fault)
         strays = self._captions.keys() - {_id(image["id"]) for image in self._images}
         scan.report.captions_without_media += [f"{self._manifest.path}: image_id {one}" for one in sorted(strays)]
 
-    def _find_folder(self) -> str:
-        """captions_val2017.json describes val2017/, which lies beside it or beside its folder."""
+    def _find_images(self) -> Place:
+        """captions_val2017.json describes val2017/ or val2017.zip, which lies beside it or beside its folder."""
         here = posixpath.dirname(self._manifest.path)
         split = split_name(self._manifest.name)[0].rsplit("_", 1)[-1]
         folders = [
@@ -59,13 +67,22 @@ class Coco:
             for base in (posixpath.dirname(here), here)
         ]
         sample = [_file_name(image) for image in self._images[:: max(1, len(self._images) // 20)]]
-        found = [sum(self._manifest.filesystem.isfile(f"{folder}/{name}") for name in sample) for folder in folders]
-        if sample and not any(found):
-            raise PacklakeError(
-                f"The images of {self._manifest.path}, such as {sample[0]}, are not in {listed(folders, 4)} "
-                "likely folders. Name their folder with --root."
-            )
-        return folders[found.index(max(found))]
+        filesystem = self._manifest.filesystem
+        found = [sum(filesystem.isfile(f"{folder}/{name}") for name in sample) for folder in folders]
+        if any(found) or not sample:
+            return filesystem, folders[found.index(max(found))]
+        for folder, extension in product(folders[:-2], ("zip", "tar", "tar.gz")):
+            if file := File.find(filesystem, f"{folder}.{extension}"):
+                try:
+                    with closing(Archive(file, self._scan.settings.encoding)) as archive:
+                        inner = f"{file.path}/{posixpath.basename(folder)}"
+                        return archive, inner if archive.isdir(inner) else file.path
+                except BadSample as error:
+                    raise PacklakeError(f"{file.path} cannot be used: {error}. Download it again.") from None
+        raise PacklakeError(
+            f"The images of {self._manifest.path}, such as {sample[0]}, are not in {listed(folders, 4)} "
+            "likely folders. Name their folder with --root."
+        )
 
 
 def _id(value: Any) -> str:

@@ -47,7 +47,7 @@ class NoManifest(BadSample):
 
 class _IsCoco(NoManifest):
     def __init__(self, document: Any) -> None:
-        super().__init__("it is a COCO file")
+        super().__init__("it is a COCO file; give it as the source instead of the folder")
         self.document = document
 
 

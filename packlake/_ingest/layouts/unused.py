@@ -16,7 +16,7 @@ _NAMES_THAT_ARE_READ = {"csv": "metadata.csv", "tsv": "metadata.csv", "jsonl": "
 
 def if_it_lists_files(new_name: str) -> str:
     """Return the remedy for a possible manifest. As a further source, it would add its folder's files a second time."""
-    return f"if it describes its folder's files, rename it {new_name}, or give it as the source instead of them"
+    return f"if it lists samples, give it as the source instead of the folder, or rename it {new_name}"
 
 
 def account_for(path: str, scan: Scan) -> None:
