@@ -67,6 +67,8 @@ VIDEO_FLAGS = ("hdr",)
 """The true/false columns that ingest fills for videos. SQL sees them as false for every other sample."""
 BUILT_IN = frozenset(SCHEMA.names) - set(CAPTION_COLUMNS)
 """The columns that only packlake may set."""
+ROW_NUMBER = "file_row_number"
+"""DuckDB's name for a row's place in its file, which no column may take."""
 
 
 def visible(schema: pa.Schema) -> list[str]:
@@ -128,7 +130,7 @@ def user_column(name: str) -> str:
     """The column that a user's field of this name goes to."""
     if name.lower() in CAPTION_COLUMNS:
         return name.lower()
-    taken = name.lower() in BUILT_IN or name.lower() == "file_row_number"  # DuckDB's name for a row's place
+    taken = name.lower() in BUILT_IN or name.lower() == ROW_NUMBER
     return f"meta_{name}" if taken or not name or name.startswith("_") else name
 
 

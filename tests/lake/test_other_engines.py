@@ -1,14 +1,21 @@
-"""After each writing operation of deltalake and Polars, every command works rightly or is refused by name."""
+"""After each writing operation of deltalake and Polars, every command works rightly or is refused by name.
+
+Each operation meets the commands that could lose data. All commands take seconds, so they follow one operation of each
+kind, or with PACKLAKE_ALL_OPERATIONS=1 each of them.
+"""
 
 import json
+import os
 import shutil
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import polars as pl
 import pyarrow as pa
 import pytest
 from caches import check_cached, fill
-from deltalake import DeltaTable, Field, TableFeatures, write_deltalake
+from deltalake import DeltaTable, Schema, TableFeatures, write_deltalake
 from fixtures import column, write
 
 import packlake
@@ -49,6 +56,30 @@ def overwrite(table, rows, **options):
     rows.write_delta(table, mode="overwrite", delta_write_options=options or None)
 
 
+def with_column(values):
+    return lambda table: overwrite(table, frame(table).with_columns(values), schema_mode="overwrite")
+
+
+def add_columns(**types):
+    return lambda table: table.alter.add_columns(Schema.from_arrow(pa.schema(types)).fields)
+
+
+def replace_where(table):
+    edits = frame(table).filter(key="a.jpg").with_columns(caption=pl.lit("edited"))
+    write_deltalake(table, edits, mode="overwrite", predicate="key = 'a.jpg'")
+
+
+def change_no_row(table):
+    table.alter.set_table_name("photos")
+    table.alter.set_table_description("of all kinds")
+    table.alter.set_column_metadata("mask", {"comment": "by hand"})
+    table.alter.drop_column_not_null("id")
+    table.alter.add_constraint({"named": "id != ''"})
+    table.alter.drop_constraint("named")
+    table.generate()
+    table.repair()
+
+
 def merge(table):
     edits = pa.table({"id": ["in/a.jpg"], "caption": ["edited"]})
     merger = table.merge(edits, "new.id = old.id", source_alias="new", target_alias="old")
@@ -59,6 +90,14 @@ def polars_merge(table):
     options = {"predicate": "new.id = old.id", "source_alias": "new", "target_alias": "old"}
     edits = frame(table).filter(key="a.jpg").with_columns(caption=pl.lit("edited"))
     edits.write_delta(table, mode="merge", delta_merge_options=options).when_matched_update_all().execute()
+
+
+def polars_new_schema(table):
+    """Add columns in types that packlake never stores."""
+    values = {"z": pl.lit(1, pl.Int8), "price": Decimal("1.5"), "seen": datetime(2020, 1, 1)}
+    edits = frame(table).filter(key="a.jpg").with_columns(caption=pl.lit("edited"), **values)
+    rows = pl.concat([edits, frame(table).filter(pl.col("key") != "a.jpg")], how="diagonal")
+    overwrite(table, rows, schema_mode="overwrite")
 
 
 def twin(table):
@@ -105,9 +144,11 @@ WORKING = {
     "merge": (merge, EDITED),
     "append": (lambda table: write_deltalake(table, twin(table), mode="append"), CAPTIONS | {"d.jpg": "of a"}),
     "overwrite": (lambda table: write_deltalake(table, frame(table), mode="overwrite"), CAPTIONS),
+    "overwrite by predicate": (replace_where, EDITED),
     "restore to before the tag": (lambda table: table.restore(table.version() - 2), CAPTIONS | {"x.jpg": "of x"}),
     "checkpoint and compacted log": (lambda table: (table.compact_logs(0, 3), table.create_checkpoint()), CAPTIONS),
-    "add_columns": (lambda table: table.alter.add_columns(Field("stars", "integer")), CAPTIONS),
+    "add_columns": (add_columns(stars=pa.int32(), votes=pa.map_(pa.string(), pa.float64())), CAPTIONS),
+    "names, comments, manifests and repair": (change_no_row, CAPTIONS),
     "features that are not in use": (
         feature(TableFeatures.DeletionVectors, TableFeatures.AppendOnly, TableFeatures.TimestampWithoutTimezone),
         CAPTIONS,
@@ -115,11 +156,10 @@ WORKING = {
     "polars append": (lambda table: twin(table).write_delta(table, mode="append"), CAPTIONS | {"d.jpg": "of a"}),
     "polars merge": (polars_merge, EDITED),
     "polars overwrite": (lambda table: overwrite(table, frame(table)), CAPTIONS),
-    "polars new schema": (
-        lambda table: overwrite(table, frame(table).with_columns(z=pl.lit(None, pl.Int32)), schema_mode="overwrite"),
-        CAPTIONS,
-    ),
+    "polars sink": (lambda table: twin(table).lazy().sink_delta(table, mode="append"), CAPTIONS | {"d.jpg": "of a"}),
+    "polars new schema": (polars_new_schema, EDITED),
 }
+ONE_OF_EACH_KIND = ["merge", "restore to before the tag", "polars new schema"]
 # The operation, and the words of the refusal.
 UNREADABLE = {
     "append of known ids": (lambda table: frame(table).write_delta(table, mode="append"), "several rows for one id"),
@@ -131,10 +171,12 @@ UNREADABLE = {
         lambda table: overwrite(table, frame(table).drop("_deleted"), schema_mode="overwrite"),
         'lost its column "_deleted"',
     ),
-    "other type": (
-        lambda table: overwrite(table, frame(table).cast({"width": pl.String}), schema_mode="overwrite"),
-        '"width" in another type',
+    "other type": (with_column(pl.col("width").cast(pl.String)), '"width" in another type'),
+    "locators with a further field": (
+        with_column(pl.col("mask").struct.with_fields(checked=pl.lit(True))),
+        'altered the locators in its column "mask"',
     ),
+    "column with a reserved name": (add_columns(File_Row_Number=pa.int64()), '"File_Row_Number", a name that'),
     "partitions": (
         lambda table: overwrite(table, frame(table), schema_mode="overwrite", partition_by=["source"]),
         "partitioned by source",
@@ -168,15 +210,32 @@ def every_file(path):
 
 
 @pytest.mark.parametrize("name", WORKING)
-def test_every_command_works_after(name, path, original, tmp_path):
+def test_vacuum_and_a_write_lose_nothing_after(name, path):
+    operation, captions = WORKING[name]
+    lake, packs = packlake.open(path), every_file(path / "packs")
+    operation(DeltaTable(path / "index"))
+    assert not lake.vacuum().files
+    lake.vacuum(keep_days=0)
+    assert every_file(path / "packs") == packs
+    assert lake.annotate({"id": ["in/b.jpg"], "caption": ["ours"], "stars": [5]}).changed == 1
+    assert column(lake, "caption") == captions | {"b.jpg": "ours"}
+    # deltalake sees the same, and the tags and marks that it dropped are back.
+    table = DeltaTable(path / "index")
+    assert sorted(frame(table)["caption"].drop_nulls()) == sorted((captions | {"b.jpg": "ours"}).values())
+    assert "whole" in table.metadata().configuration["packlake.tags"]
+    assert COMPUTED in pa.schema(table.schema().to_arrow()).field("phash").metadata
+
+
+@pytest.mark.parametrize("name", WORKING if os.environ.get("PACKLAKE_ALL_OPERATIONS") else ONE_OF_EACH_KIND)
+def test_every_command_works_after(name, path, original, tmp_path, cli):
     operation, captions = WORKING[name]
     lake = packlake.open(path)
     operation(DeltaTable(path / "index"))
     # Each kind of write meets the other engine's files, in a lake of its own.
     copies = [packlake.open(shutil.copytree(path, tmp_path / str(number))) for number in range(2)]
-    assert not lake.vacuum().files
     lake.vacuum(keep_days=0)
     assert column(lake, "caption") == captions and not lake.verify().damaged
+    assert json.loads(cli("info", path, "--json").stdout)["samples"] == len(captions)
     assert not packlake.open(path, version="whole").verify().damaged
     assert lake.history().filter(pl.col("tags").list.contains("whole"))["kept"].item()
     changed = {
@@ -188,14 +247,13 @@ def test_every_command_works_after(name, path, original, tmp_path):
     check_cached(lake.select("key != 'x.jpg'"), **SMALL)
     assert packlake.export(lake, tmp_path / "out", to="parquet").samples == len(captions)
     assert measure(lake._storage, prefix="", threads=1).measured == 0
-
-    assert lake.annotate({"id": ["in/b.jpg"], "caption": ["ours"], "stars": [5]}).changed == 1
-    assert column(lake, "caption") == captions | {"b.jpg": "ours"}
-    # deltalake sees the same, and the tags and marks that it dropped are back.
-    table = DeltaTable(path / "index")
-    assert sorted(frame(table)["caption"].drop_nulls()) == sorted((captions | {"b.jpg": "ours"}).values())
-    assert "whole" in table.metadata().configuration["packlake.tags"]
-    assert COMPUTED in pa.schema(table.schema().to_arrow()).field("phash").metadata
+    cli("dedupe", path)
+    cli("shrink", path, "--size", 16)
+    dataset = Dataset(lake.select(), **SMALL)
+    packlake.derive(dataset, lambda batch: list(batch["caption"]), name="echo", revision="1", on="sample")
+    cli("drop", path, "vae", "--yes")
+    rows = lake.sql("SELECT key, echo, small.size > 0, duplicate_best IS NOT NULL FROM samples").rows()
+    assert sorted(rows) == [(key, text, True, True) for key, text in sorted(captions.items())]
 
     write(tmp_path / "in", {"b.jpg": 50, "b.txt": "new b", "e.jpg": 51, "e.txt": "of e"})
     packlake.ingest(copies[0]._storage.root, tmp_path / "in", source="in")
@@ -240,6 +298,16 @@ def test_only_writing_is_refused_after(name, path, original):
         with pytest.raises(PacklakeError, match=words):
             command()
     assert every_file(path) == before and column(lake, "caption") == CAPTIONS and not lake.verify().damaged
+
+
+def test_a_table_that_was_made_anew_in_place_of_the_index_is_refused(path, original):
+    lake, table = packlake.open(path), DeltaTable(path / "index")
+    DeltaTable.create(path / "index", table.schema(), mode="overwrite")
+    before = every_file(path)
+    for command in (lambda: packlake.open(path), *writing_commands(lake, original)):
+        with pytest.raises(PacklakeError, match="not a packlake index"):
+            command()
+    assert every_file(path) == before
 
 
 def clean_up_log(table):

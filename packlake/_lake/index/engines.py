@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packlake._errors import listed
-from packlake._lake.schema import BLOB, LOCATOR, SCHEMA, describe, is_locator
+from packlake._lake.schema import BLOB, LOCATOR, ROW_NUMBER, SCHEMA, describe, is_list, is_locator
 
 if TYPE_CHECKING:
     from deltalake import DeltaTable
@@ -31,6 +31,8 @@ _HARMLESS_TO_WRITERS = _HARMLESS_TO_READERS | {
 _BINDING_PROPERTIES = ("delta.appendOnly", "delta.enableChangeDataFeed")
 _BINDING_FIELD_MARKS = (b"delta.invariants", b"delta.generationExpression", b"delta.identity.start")
 _PLAIN_PATH = re.compile(r"(\w[\w.=+-]*/)*\w[\w.=+-]*", re.ASCII)
+# By these, SQL says where in the index a row lies. A stored column would take their place, and misdirect a write.
+_PLACE_COLUMNS = {"_file", "_row", "_path", ROW_NUMBER}
 _CACHE_COLUMNS = pa.schema([("revision", pa.string()), ("key", pa.string()), ("tensors", LOCATOR)])
 
 
@@ -52,6 +54,17 @@ def why_unreadable(table: DeltaTable, files: Iterable[str], schema: pa.Schema, i
             return f'has lost its column "{field.name}"'
         if schema.field(field.name).type != field.type:
             return f'has its column "{field.name}" in another type than {describe(field.type)}'
+    if taken := [name for name in schema.names if name.lower() in _PLACE_COLUMNS]:
+        return f'has a column "{taken[0]}", a name that packlake reserves'
+    return None
+
+
+def why_not_locators(schema: pa.Schema) -> str | None:
+    """Return which column still points into packs, but not as a locator. A vacuum would take its blobs for unused."""
+    for field in schema:
+        item = field.type.value_type if is_list(field.type) else field.type
+        if pa.types.is_struct(item) and item != LOCATOR and {"pack", "offset"} <= {part.name for part in item}:
+            return f'has altered the locators in its column "{field.name}"'
     return None
 
 

@@ -224,8 +224,7 @@ def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Sna
         and folder == INDEX
         and not all(map(checksums.OUR_FILE.fullmatch, snapshot.files))
     ):
-        entry = cache.entry("rows of other engines", snapshot.table_id, sorted(snapshot.files))
-        reason = cache.fill(entry, lambda _: {"reason": engines.why_not_samples(snapshot.paths)})["reason"]
+        reason = engines.why_not_locators(snapshot.schema) or _why_not_samples(snapshot)
     if reason and is_vouched_for:  # so it was not like this
         raise unreadable_index(storage, f"its log is damaged, for it {reason}. {LOG_REMEDY}", folder)
     if reason:
@@ -237,6 +236,12 @@ def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Sna
             )
         raise PacklakeError(f"{table_in_words(storage, folder)} {reason}. {remedy}")
     return snapshot
+
+
+def _why_not_samples(snapshot: Snapshot) -> str | None:
+    """Look at the rows that another engine has written, once on each machine."""
+    entry = cache.entry("rows of other engines", snapshot.table_id, sorted(snapshot.files))
+    return cache.fill(entry, lambda _: {"reason": engines.why_not_samples(snapshot.paths)})["reason"]
 
 
 def _with_history(storage: Storage, table: DeltaTable, folder: str) -> Snapshot:
