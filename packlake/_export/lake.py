@@ -14,7 +14,7 @@ from packlake._export.samples import Sample, Samples, Stored, as_list, shards, t
 from packlake._lake import schema as rules
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.creating import create_lake
-from packlake._lake.index.snapshot import log_name
+from packlake._lake.index.log import log_name
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.storage import Storage
