@@ -32,7 +32,7 @@ def main(path):
     lake = packlake.open(path)
     images = packlake.Dataset(lake.select("kind = 'image'"), batch_size=16, size=224, normalize=IMAGENET)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    report = packlake.derive(images, Dinov2, name="dinov2", revision=MODEL, device=device)
+    report = packlake.derive(images, Dinov2, name="dinov2", revision=MODEL, inputs=["pixels"], device=device)
     print(f"{report.computed} computed, {report.done_before} done before")
     alike = lake.sql("""
         SELECT id, list_cosine_similarity(embedding, (SELECT arg_min(embedding, id) FROM samples)) AS similarity

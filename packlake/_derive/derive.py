@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from packlake._derive.feed import Feed, Origin, Wanted
+from packlake._derive.feed import Feed, Wanted
 from packlake._derive.meeting import together
-from packlake._derive.targets import CacheTarget, ColumnTarget, Target
+from packlake._derive.origin import Origin, origin_of
+from packlake._derive.targets import CacheTarget, ColumnTarget, Target, share
 from packlake._derive.worker import Computation, Done, Function, Worker
-from packlake._errors import PacklakeError, check_choice, check_flag, check_number, counted, warn
+from packlake._errors import PacklakeError, check_flag, check_number, counted, warn
 from packlake._lake.store import packs
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import checked_cache_name, checked_revision
 from packlake._load.caches.needs import NEED
 from packlake._load.dataset import Dataset
 from packlake._load.device.choice import checked_device
-from packlake._load.plan.plan import Plan
 from packlake._load.plan.ranks import Coordinates
 from packlake._progress import progress_bar
 from packlake._spread import Cluster, workers
@@ -42,6 +43,8 @@ class DeriveReport:
     failed: dict[str, str] = field(default_factory=dict)
     """The samples that could not be read, and why."""
     columns: list[str] = field(default_factory=list)
+    changed: dict[str, int] = field(default_factory=dict)
+    """For columns: each input that had changed since a value was computed, and for how many samples."""
 
 
 def derive(
@@ -50,7 +53,8 @@ def derive(
     *,
     name: str,
     revision: str,
-    on: str = "sample",
+    on: str | Sequence[str] = "sample",
+    inputs: Sequence[str] | None = None,
     device: str | int | torch.device | None = None,
     progress: bool | None = None,
     ray: str | None = None,
@@ -66,14 +70,16 @@ def derive(
             class is instantiated once in each worker, and the instance is called.
         name: of the cache, or of the computation that owns the columns.
         revision: stands for the function and its weights. Change it whenever they change.
-        on: "sample" stores each field as a column. "pixels" and "caption" fill a cache of tensors for
-            `Dataset(derived=…)`, with an entry for each crop and window, or each caption, that training can draw.
+        on: "sample" stores each field as a column. "pixels", "caption", a column's name or several of those fill a
+            cache of tensors for `Dataset(derived=…)`, with an entry for each such input that training can draw.
+        inputs: what the function is given, beside that which `on` names: "pixels", "geometry", "caption", "id",
+            columns, and for "sample" the dataset's caches. A result is computed again when one of them changes. By
+            default "sample" has all that the dataset gives, and "pixels" its columns of pictures and tensors.
         device: where the batches' tensors go; by default the CPU.
         progress: show a bar; by default on a terminal, on rank 0.
         ray: the address of a Ray cluster to spread the work over, such as "auto".
         gpus: for each worker on that cluster.
     """
-    check_choice("on", on, ("sample", "pixels", "caption"))
     checked_revision(revision)
     if on != "sample":
         checked_cache_name(name)
@@ -81,7 +87,9 @@ def derive(
         raise PacklakeError(f"derive takes a function fn(batch), or a class whose instances are one; not {function!r}.")
     if check_number("gpus", gpus) and ray is None:
         raise PacklakeError('gpus= (--gpus) goes with ray= (--ray). On this machine, use device="cuda".')
-    computation = Computation(_origin(dataset, on), function, name, "cpu" if device is None else device)
+    computation = Computation(
+        origin_of(dataset, on, inputs, name, revision), function, name, "cpu" if device is None else device
+    )
     own = dataset._coordinates
     shown = (False if own.rank else None) if progress is None else check_flag("progress", progress)
     run = _Run(computation, own, None if ray is None else Cluster(ray, gpus), shown)
@@ -98,22 +106,6 @@ def derive(
     return report
 
 
-def _origin(dataset: Dataset, on: str) -> Origin:
-    if not isinstance(dataset, Dataset):
-        raise PacklakeError(f"derive takes a packlake.Dataset, not a {type(dataset).__name__}.")
-    plan = dataset._plan
-    if on == "pixels" and not plan.reads_pixels:
-        raise PacklakeError('on="pixels" needs a dataset that has pixels: one with a size, and without media=None.')
-    if on == "pixels" and dataset._output.transform:
-        raise PacklakeError(
-            "A cache cannot tell what a transform did to the pixels. Do that in the function, which the revision "
-            "stands for, and leave transform= out here."
-        )
-    if on != "sample" and plan.caches:  # what the function reads must be in the key
-        plan = Plan(replace(plan.settings, derived={}))
-    return Origin(plan, dataset._output, dataset._schedule(), on)
-
-
 class _Run:
     def __init__(self, computation: Computation, own: Coordinates, cluster: Cluster | None, shown: bool | None) -> None:
         self.report = DeriveReport()
@@ -126,14 +118,18 @@ class _Run:
         origin, name, report = self._computation.origin, self._computation.name, self.report
         for attempt in range(_ATTEMPTS):
             with ExitStack() as stack:
-                target = (ColumnTarget if origin.on == "sample" else CacheTarget)(origin, parts, name, revision, stack)
-                total = self._count(target.lacking())
-                report.done_before += 0 if attempt else self._count(target.needs.blocks()) - total
+                target = (CacheTarget if origin.is_cache else ColumnTarget)(
+                    origin, parts, self._own, name, revision, stack
+                )
+                total = sum(map(len, target.lacking()))
+                if not attempt:
+                    report.done_before += sum(len(share(block, self._own)) for block in target.needs.blocks()) - total
                 if total:
                     with progress_bar(f"Deriving {name}", partial(int, total), self._shown) as advance:
                         self._compute(target, origin.plan.storage(parts[0]), advance)
             report.computed += target.stored
             report.columns = sorted({*report.columns, *target.columns})
+            report.changed = dict(Counter(report.changed) + target.changed)
             if target.passed_over:
                 warn(
                     f"Nothing was stored for {counted(target.passed_over, 'sample')} that changed or went after the "
@@ -143,12 +139,9 @@ class _Run:
                 return
         raise PacklakeError("A vacuum keeps removing the newest results. Run derive again after it.")
 
-    def _count(self, blocks: Iterator[Wanted]) -> int:
-        return sum(len(_share(block, self._own)) for block in blocks)
-
     def _compute(self, target: Target, lake: Storage, advance: Callable[[int], None]) -> None:
         computation, pace = self._computation, _Pace(self._computation)
-        batches = partial(_batches, computation.origin, target, self._own)
+        batches = partial(_batches, computation.origin, target)
         with ExitStack() as stack:
             start = partial(Worker, computation, computation.instance)
             if self._device:
@@ -163,18 +156,13 @@ class _Run:
                 advance(done.rows if self._cluster else 0)
 
 
-def _share(needs: Wanted, own: Coordinates) -> Wanted:
-    """By key, so ranks agree on their shares whatever each has seen of the others' commits."""
-    return needs[needs["high"] % own.world_size == own.rank]
-
-
-def _batches(origin: Origin, target: Target, own: Coordinates) -> Iterator[Wanted]:
+def _batches(origin: Origin, target: Target) -> Iterator[Wanted]:
     """Only the last of a bucket is short."""
     sizes, rest = origin.schedule.batch_sizes, np.empty(0, NEED)
     for block in target.lacking():
-        needs = np.concatenate([rest, _share(block, own)])
+        needs = np.concatenate([rest, block])
         for same in np.split(needs, np.flatnonzero(np.diff(needs["bucket"])) + 1) if len(needs) else ():
-            size = max(sizes) if origin.on == "caption" else sizes[same["bucket"][0]]
+            size = max(sizes) if origin.is_text else sizes[same["bucket"][0]]
             ends_block = same["bucket"][0] == needs["bucket"][-1]
             stop = len(same) - len(same) % size if ends_block else len(same)
             yield from (same[first : first + size] for first in range(0, stop, size))

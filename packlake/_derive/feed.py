@@ -12,17 +12,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._load.caches.needs import EMPTY_CAPTION
+from packlake._derive.origin import Origin
+from packlake._load.caches.keys import as_bytes
+from packlake._load.caches.needs import plan_needs
 from packlake._load.device.choice import DeviceChoice
 from packlake._load.device.stage import DeviceStage, host_block
 from packlake._load.loader import default_threads
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.plan.plan import Plan
 from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
-from packlake._load.stages.batch import Order, Output
+from packlake._load.stages.batch import Order
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.finish import Batch
-from packlake._plan.order import Schedule, Share
+from packlake._plan.order import Share
 
 Wanted = NDArray[Any]
 """The needs of one batch, which are of one lake and one bucket."""
@@ -34,17 +35,9 @@ class About(NamedTuple):
     needs: Wanted
     ids: list[str]
     hashes: list[str | None]
+    fingerprints: list[bytes]
     failed: dict[str, str]
     """The samples that were left out because they cannot be read, and why."""
-
-
-class Origin(NamedTuple):
-    """What batches are made from."""
-
-    plan: Plan
-    output: Output
-    schedule: Schedule
-    on: str
 
 
 class Feed:
@@ -54,7 +47,7 @@ class Feed:
         self._origin, self._wanted = origin, wanted
         self._planned = deque[tuple[Wanted, BatchPlan]]()
         self._source: Source | None = None
-        if origin.on != "caption":
+        if not origin.is_text:
             choice = DeviceChoice(device)
             pipeline, device = (
                 choice.pipeline(origin.plan, replace(origin.output, faults=None)),
@@ -66,38 +59,28 @@ class Feed:
 
     def next(self) -> tuple[Batch, About]:
         if self._source is None:
-            return self._captions(next(self._wanted))
+            planned = plan_needs(self._origin.plan, needs := next(self._wanted))
+            return {"caption": planned.captions.tolist(), "id": planned.ids.tolist()}, self._about(needs, planned, {})
         made = self._source.next()
         assert made is not None
         needs, planned = self._planned.popleft()
         kept = np.delete(np.arange(len(needs)), list(made.failures))
         failed = dict(failures[0] for failures in made.failures.values())
-        about = About(needs[kept], planned.ids[kept].tolist(), planned.hashes[kept].tolist(), failed)
-        # A cache's key says nothing of the caption, so nothing in it may be made from one.
-        hidden = ("position", "caption") if self._origin.on == "pixels" else ("position",)
-        return {key: value for key, value in made.batch.items() if key not in hidden}, about
+        return self._origin.given_of(made.batch), self._about(needs[kept], planned[kept], failed)
 
     def close(self) -> None:
         if self._source:
             self._source.close()
 
     def _order(self, needs: Wanted) -> Order:
-        planned = self._origin.plan.fixed_views(needs)
+        planned = plan_needs(self._origin.plan, needs)
         self._planned.append((needs, planned))
         share = Share(0, int(needs["bucket"][0]), 0, 1, len(needs), len(needs))
         return Order(planned, share, self._origin.schedule.start_of(0))
 
-    def _captions(self, needs: Wanted) -> tuple[Batch, About]:
-        plan, found = self._origin.plan, dict[tuple[int, int], tuple[str, list[str]]]()
-        for number in set(needs["part"].tolist()):
-            part, entries = plan.parts[number], needs["entry"][needs["part"] == number]
-            rows = zip(
-                part.rows(entries)["id"].to_pylist(), part.fixed_captions(entries, plan.settings.variants), strict=True
-            )
-            found |= zip(((number, entry) for entry in entries.tolist()), rows, strict=True)
-        chosen = [
-            (*found[number, entry], choice) for number, entry, choice in needs[["part", "entry", "choice"]].tolist()
-        ]
-        ids = [sample_id for sample_id, _, _ in chosen]
-        texts = ["" if choice == EMPTY_CAPTION else captions[choice] for _, captions, choice in chosen]
-        return {"caption": texts, "id": ids.copy()}, About(needs, ids, [None] * len(ids), {})
+    def _about(self, needs: Wanted, planned: BatchPlan, failed: dict[str, str]) -> About:
+        origin = self._origin
+        # A compaction drops the entries of media that are gone. One that other samples may share must name none.
+        hashes = planned.hashes.tolist() if origin.keys.is_framed or not origin.is_cache else [None] * len(planned)
+        fingerprints = as_bytes(origin.keys.fingerprints(planned)) if len(planned) else []
+        return About(needs, planned.ids.tolist(), hashes, fingerprints, failed)

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
-import numpy as np
+import pyarrow as pa
 
-from packlake._derive.feed import Origin, Wanted
+from packlake._derive.feed import Wanted
+from packlake._derive.origin import Origin
+from packlake._derive.stale import StoredValues
 from packlake._derive.worker import Done, failure
 from packlake._errors import PacklakeError
 from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.writer import CacheWriter, Packed
-from packlake._lake.edit.computed import unfinished_rows
 from packlake._lake.edit.results import Results
 from packlake._lake.index.commits import Index
-from packlake._load.caches.derived import inputs_of, key_columns
-from packlake._load.caches.needs import Needs
+from packlake._load.caches.keys import as_bytes
+from packlake._load.caches.needs import Needs, keys_of, plan_needs
+from packlake._load.caches.released import ReleasedEntries
+from packlake._load.plan.ranks import Coordinates
 
+_RENAMED_AT_ONCE = 1 << 21
 _WORK_PER_COMMIT = 10
 
 
@@ -30,6 +35,8 @@ class Target(Protocol):
     needs: Needs
     lost: int
     """Results that a vacuum took before they were committed."""
+    changed: Counter[str]
+    """Each input that has changed since a result was stored, and for how many of them."""
 
     @property
     def stored(self) -> int: ...
@@ -42,26 +49,37 @@ class Target(Protocol):
     def columns(self) -> Sequence[str]: ...
 
     def lacking(self) -> Iterator[Wanted]:
-        """As of the start, in blocks."""
+        """Yield, in blocks, what this rank's share lacked at the start."""
 
     def add(self, done: Done) -> None: ...
+
+
+def share(needs: Wanted, own: Coordinates) -> Wanted:
+    """Return a rank's needs. They go by key, so ranks agree whatever each has seen of the others' commits."""
+    return needs[needs["high"] % own.world_size == own.rank]
 
 
 class CacheTarget:
     columns, passed_over = (), 0
 
-    def __init__(self, origin: Origin, parts: list[int], name: str, revision: str, stack: ExitStack) -> None:
-        inputs = inputs_of(origin.plan, origin.output.pixel_format, origin.on)
-        self.needs = Needs(origin.plan, parts, origin.on, key_columns(inputs))
+    def __init__(
+        self, origin: Origin, parts: list[int], own: Coordinates, name: str, revision: str, stack: ExitStack
+    ) -> None:
+        self.needs, self._own = Needs(origin.plan, parts, origin.keys), own
         self.stored = self.lost = 0
-        self._writer = CacheWriter(origin.plan.storage(parts[0]), name, revision, json.dumps(inputs, sort_keys=True))
+        self.changed = Counter[str]()
+        inputs = json.dumps(origin.keys.inputs, sort_keys=True)
+        self._writer = CacheWriter(origin.plan.storage(parts[0]), name, revision, inputs)
         self._lookup = Lookup(self._writer.snapshot, revision) if self._writer.snapshot.files else None
+        if self._lookup and self._lookup.has_released_keys:
+            self._rename_released(origin, self._lookup)
+            self._lookup = Lookup(self._writer.snapshot, revision)
         self._waiting: list[Packed] = []
         self._due = 0.0
         stack.callback(self._commit)
 
     def lacking(self) -> Iterator[Wanted]:
-        return self.needs.blocks(self._lookup)
+        return (share(block, self._own) for block in self.needs.blocks(self._lookup))
 
     def add(self, done: Done) -> None:
         self._waiting += done.packs
@@ -75,19 +93,34 @@ class CacheTarget:
             self.stored, self.lost = self.stored + stored, self.lost + sum(len(one.rows) for one in packs) - stored
             self._due = time.monotonic() + _WORK_PER_COMMIT * (time.monotonic() - started)
 
+    def _rename_released(self, origin: Origin, lookup: Lookup) -> None:
+        """Give today's keys to the entries of the first release that are still right."""
+        released, waiting = ReleasedEntries(origin.plan, origin.keys, lookup), list[pa.Table]()
+        for block in self.lacking():
+            found, old_keys = released.find(block)
+            if old_keys:
+                old, new = (list(map(bytes.hex, keys)) for keys in (old_keys, keys_of(block[found])))
+                fingerprints = as_bytes(origin.keys.fingerprints(plan_needs(origin.plan, block[found])))
+                waiting.append(pa.table({"old_key": old, "key": new, "fingerprint": fingerprints}))
+            if sum(map(len, waiting)) >= _RENAMED_AT_ONCE:
+                self._writer.rename(pa.concat_tables(waiting))
+                waiting = []
+        if waiting:
+            self._writer.rename(pa.concat_tables(waiting))
+
 
 class ColumnTarget:
     lost = 0
 
-    def __init__(self, origin: Origin, parts: list[int], name: str, revision: str, stack: ExitStack) -> None:
-        plan, index = origin.plan, Index(origin.plan.storage(parts[0]))
+    def __init__(
+        self, origin: Origin, parts: list[int], own: Coordinates, name: str, revision: str, stack: ExitStack
+    ) -> None:
+        index = Index(origin.plan.storage(parts[0]))
         self._results = stack.enter_context(Results(index, "derive", name, revision))
-        self.needs = Needs(plan, parts, "sample")
-        self._catalogs = {number: plan.parts[number].catalog for number in parts}
-        self._unfinished = {
-            number: unfinished_rows(catalog.selection._rows, index.snapshot, name, revision)
-            for number, catalog in self._catalogs.items()
-        }
+        self.needs, self._origin, self._own = Needs(origin.plan, parts, origin.keys), origin, own
+        with StoredValues(origin, index, name, revision) as stored:
+            self._is_lacking = [~stored.are_right(share(block, own)) for block in self.needs.blocks()]
+        self.changed = stored.changed
 
     @property
     def stored(self) -> int:
@@ -102,12 +135,8 @@ class ColumnTarget:
         return self._results.columns
 
     def lacking(self) -> Iterator[Wanted]:
-        for block in self.needs.blocks():
-            wanted = np.zeros(len(block), dtype=bool)
-            for number, catalog in self._catalogs.items():
-                own = block["part"] == number
-                wanted[own] = self._unfinished[number][catalog.entries["row"][block["entry"][own]]]
-            yield block[wanted]
+        blocks = zip(self.needs.blocks(), self._is_lacking, strict=True)
+        return (share(block, self._own)[is_lacking] for block, is_lacking in blocks)
 
     def add(self, done: Done) -> None:
         for samples, columns in done.columns:
@@ -115,5 +144,5 @@ class ColumnTarget:
                 self._results.add(samples, columns)
             except PacklakeError as error:
                 raise failure(
-                    samples["id"].to_pylist(), "sample", f"gave values that were not stored: {error}"
+                    samples["id"].to_pylist(), self._origin, f"gave values that were not stored: {error}"
                 ) from None

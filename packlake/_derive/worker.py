@@ -13,20 +13,23 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from packlake._derive.feed import About, Feed, Origin, Wanted
+from packlake._derive.feed import About, Feed, Wanted
+from packlake._derive.origin import Origin
 from packlake._derive.outputs import as_columns, as_entries
 from packlake._errors import PacklakeError, listed
 from packlake._lake.derived.table import SCHEMA
 from packlake._lake.derived.writer import Packed
+from packlake._lake.edit.computed import private_column
 from packlake._lake.store import packs
 from packlake._lake.store.blobs import checksum
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.storage import Storage
+from packlake._load.caches.needs import keys_of
 from packlake._load.device.choice import checked_device
 from packlake._load.stages.finish import Batch
 
 Function = Callable[[Batch], object]
-_ENTRIES = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors")))
+_ENTRIES = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
 
 
 @dataclass
@@ -61,7 +64,7 @@ class Computation:
     def cost(self, needs: Wanted) -> int:
         """What time and output roughly grow with."""
         shape = self.origin.schedule.buckets[needs["bucket"][0]]
-        return len(needs) * (1 if self.origin.on == "caption" else max(1, shape.width * shape.height * shape.frames))
+        return len(needs) * (1 if self.origin.is_text else max(1, shape.width * shape.height * shape.frames))
 
 
 class Worker:
@@ -103,17 +106,17 @@ class Worker:
         done.failed |= about.failed
         if not about.ids:
             return
-        on, rows = self._computation.origin.on, len(about.ids)
+        origin, rows = self._computation.origin, len(about.ids)
         try:
             with torch.no_grad():
                 returned = self._function(batch)
         except Exception as error:
-            hidden = isinstance(error, KeyError) and on != "sample" and error.args[:1] in (("caption",), ("pixels",))
-            hint = f' With on="{on}" the batch has no {error}, since that is no part of the key.' if hidden else ""
-            raise failure(about.ids, on, f"raised {_spelled(error)}", hint) from error
+            hint = origin.why_not_given(error.args[0]) if isinstance(error, KeyError) and error.args else ""
+            raise failure(about.ids, origin, f"raised {_spelled(error)}", hint) from error
         try:
-            if on == "sample":
+            if not origin.is_cache:
                 columns = as_columns(returned, rows, self._computation.name)
+                columns[private_column(self._computation.name)] = pa.array(about.fingerprints, pa.binary())
                 done.columns.append((pa.table({"id": about.ids, "hash": about.hashes}), columns))
                 done.size_bytes += sum(column.nbytes for column in columns.values())
                 return
@@ -121,9 +124,9 @@ class Worker:
             if fields != (self._fields or fields):
                 raise ValueError(f"returned the fields {fields}, and before that {self._fields}")
         except ValueError as error:
-            raise failure(about.ids, on, str(error)) from None
+            raise failure(about.ids, origin, str(error)) from None
         except RuntimeError as error:  # such as a sparse tensor, or a device's fault, which shows only at the copy
-            raise failure(about.ids, on, f"returned something that cannot be stored: {_spelled(error)}") from error
+            raise failure(about.ids, origin, f"returned something that cannot be stored: {_spelled(error)}") from error
         self._fields = fields
         if packer.add(entries, about) >= packs.PACK_BYTES:
             packer.seal(fields)
@@ -138,11 +141,13 @@ class _Packer:
     def add(self, entries: list[bytes], about: About) -> int:
         """Returns the size of the pack."""
         pack = self._pack = self._pack or PackWriter(self._storage)
-        keys = about.needs[["high", "low"]].tolist()
-        for entry, (high, low), sample_id, digest in zip(entries, keys, about.ids, about.hashes, strict=True):
+        rows = zip(keys_of(about.needs), about.ids, about.hashes, about.fingerprints, strict=True)
+        for entry, (key, sample_id, digest, fingerprint) in zip(entries, rows, strict=True):
             blob = Blob(entry, checksum(entry), b"", "tensor", "safetensors")
             locator = pack.add(blob, id=sample_id, column=self._name)
-            self._rows.append({"key": f"{high:016x}{low:016x}", "id": sample_id, "hash": digest, "tensors": locator})
+            self._rows.append(
+                dict(zip(_ENTRIES.names, (key.hex(), sample_id, digest, locator, fingerprint), strict=True))
+            )
             self._done.size_bytes += len(entry)
         return pack.size
 
@@ -157,10 +162,10 @@ class _Packer:
             self._done.packs.append(Packed(pack.sealed, pa.Table.from_pylist(rows, _ENTRIES), fields))
 
 
-def failure(ids: list[str], on: str, what: str, hint: str = "") -> PacklakeError:
+def failure(ids: list[str], origin: Origin, what: str, hint: str = "") -> PacklakeError:
     names = listed(json.dumps(name, ensure_ascii=False) for name in dict.fromkeys(ids))
     return PacklakeError(
-        f"For {'captions of ' if on == 'caption' else ''}{names}, the function {what.rstrip('.')}.{hint} "
+        f"For {'captions of ' if origin.is_text else ''}{names}, the function {what.rstrip('.')}.{hint} "
         "What was finished is kept, and the next run goes on from here."
     )
 

@@ -1,6 +1,6 @@
-"""Which still pictures decode to other pixels than in the first release, judged from their metadata alone.
+"""Which still pictures decode to other pixels than in the first release.
 
-Whatever is computed from pixels and stored must be keyed on this, so that it is computed again for just those pictures.
+Whatever is computed from pixels and stored by that release is computed again for just those pictures.
 Videos have `video.pixel_revision`.
 """
 
@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._media.image import COARSE_JPEG_SHRINKS, JPEG_SHRINKS
+from packlake._media.colour import is_deep
+from packlake._media.image import COARSE_JPEG_SHRINKS, JPEG_SHRINKS, opened
 from packlake._media.orientation import has_swapped_ratio
 
 Facts = NDArray[Any]
@@ -39,3 +40,9 @@ def may_be_turned(attached: Facts, photos: Facts) -> NDArray[np.bool_]:
     """Say which attached pictures may have been drawn on the stored pixels of a photo that its tag turns."""
     are_stills: NDArray[np.bool_] = (attached["kind"] == "image") & (photos["kind"] == "image")
     return are_stills & has_swapped_ratio((attached["width"], attached["height"]), (photos["width"], photos["height"]))
+
+
+def is_grey_otherwise(data: bytes) -> bool:
+    """Say whether a picture's grey levels (`mode="L"`) have changed: clear is now 0, and depth is kept."""
+    with opened(data) as (image, _):
+        return image.has_transparency_data or is_deep(image)

@@ -105,16 +105,16 @@ def available(clips: Clips, frames: Ints, fps: Floats, duration: Floats) -> Ints
     """How many frames each video has after `fps` or `frame_step`."""
     if clips.fps is not None:
         return np.ceil((duration - _TIMESTAMP_SLACK_SECONDS) * clips.fps).astype(np.int64).clip(min=1)
-    return -(-frames // _steps(clips, fps))
+    return -(-frames // frame_steps(clips, fps))
 
 
-def _steps(clips: Clips, fps: Floats) -> Ints:
+def frame_steps(clips: Clips, fps: Floats) -> Ints:
     # A mean rate from rounded timestamps can read 49.998 for 50.
     return np.where(fps >= clips.frame_step_min_fps - 0.01, clips.frame_step, 1)
 
 
 def frame_step(clips: Clips, fps: float) -> int:
-    return int(_steps(clips, np.array(fps)))
+    return int(frame_steps(clips, np.array(fps)))
 
 
 def plan_windows(clips: Clips, frames: Ints) -> Windows:
@@ -154,7 +154,7 @@ def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Fl
     """The numbers of a window's frames in the file. With `fps`, each is the frame on show at its moment."""
     wanted = start + np.arange(length)
     if clips.fps is None:
-        return wanted * _steps(clips, np.array(fps))
+        return wanted * frame_steps(clips, np.array(fps))
     return np.searchsorted(seconds, wanted / clips.fps + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
 
 

@@ -37,9 +37,9 @@ def test_a_rerun_computes_only_the_edited_image_and_the_edited_caption(tmp_path)
     assert fill(Dataset(lake.select(), **SMALL), "caption").computed == 8
     before = lake.select()
     packlake.ingest(tmp_path / "lake", write(tmp_path / "photos", {"003.jpg": 99, "005.txt": "another"}))
-    with pytest.raises(PacklakeError, match=r'lacks 1 of the 7 entries.*"photos/003.jpg".*derive\(.*name="vae", rev'):
+    with pytest.raises(PacklakeError, match=r'lacks 1 of the 7 entries.*"photos/003.jpg".*: media.*derive\(.*"vae"'):
         cached(lake.select(), **SMALL)
-    with pytest.raises(PacklakeError, match=r'lacks 1 of the 8 entries.*"photos/005.jpg".*on="caption"'):
+    with pytest.raises(PacklakeError, match=r'lacks 1 of the 8 entries.*"photos/005.jpg".*: caption.*on="caption"'):
         cached(lake.select(), "text", **SMALL)
     for on, function, edited in (("pixels", encode, "photos/003.jpg"), ("caption", embed, "photos/005.jpg")):
         fill(Dataset(lake.select(), **SMALL), on, counting := Counting(function))
@@ -66,8 +66,6 @@ def test_rows_that_an_epoch_drops_or_rests_are_derived_too(lake):
 
 
 def test_entries_are_plain_safetensors_in_a_plain_delta_table(lake):
-    import polars as pl
-
     dataset = Dataset(lake.select("n = 4"), size=16)
     fill(dataset)
     (row,) = pl.read_delta(f"{lake._storage.root}/derived/vae").to_dicts()
@@ -116,7 +114,7 @@ def test_it_commits_as_it_goes(lake, monkeypatch):
         (lambda b: None, "returned None"),
         (lambda b: {"x": b["id"]}, 'no tensor as "x"'),
         (lambda b: {"x": [torch.ones(1), torch.ones(1).long()]}, "float32 and torch.int64"),
-        (lambda b: {"x": b["caption"]}, "the batch has no 'caption'"),
+        (lambda b: {"x": b["caption"]}, r"batch has no 'caption'.*inputs=\['pixels', 'caption'\]"),
     ],
 )
 def test_wrong_results_are_refused(lake, function, message):
@@ -142,10 +140,11 @@ def test_a_revision_holds_one_treatment(lake):
     for settings, named in (
         ({"dtype": torch.uint8}, 'dtype="float32"'),
         ({"normalize": None}, r"normalize=\[\[0.5, 0.5, 0.5\], \[0.5, 0.5, 0.5\]\]"),
-        ({"columns": ["score"]}, "columns={}"),
     ):
         with pytest.raises(PacklakeError, match=f'Revision "v1" of the cache "vae" was made with {named}'):
             fill(Dataset(more, size=16, **settings))
+    with pytest.raises(PacklakeError, match=r'made with inputs=\["pixels"\], and this run has inputs=.*"score"'):
+        fill(Dataset(more, size=16), inputs=["score"])
     with pytest.raises(PacklakeError, match='on="pixels"'):
         packlake.derive(Dataset(more, size=16), embed, name="vae", revision="v1", on="caption")
     with pytest.raises(PacklakeError, match=r"made with fields=.*bfloat16"):
@@ -168,14 +167,14 @@ def test_the_background_and_the_columns_that_the_function_saw_are_in_the_key(tmp
         return {"both": batch["pixels"] + batch["control"]}
 
     fill(Dataset(lake.select(), **source), function=encode_both)
-    with pytest.raises(PacklakeError, match="lacks 2 of the 2"):  # under the JPEG's control image too
+    with pytest.raises(PacklakeError, match=r"lacks 2 of the 2.*samples: background\. "):  # also under a control image
         cached(lake.select(), size=16, background="black")
     fill(Dataset(lake.select(), size=16), revision="alone")
     with pytest.raises(PacklakeError, match=r'lacks 1 of the 2 .*"in/a\.png"'):
         cached(lake.select(), size=16, background="black", derived={"vae": "alone"})
     packlake.ingest(tmp_path / "lake", tmp_path / "in", attach={"mask": write(masks, {"b.png": 7})})
     lake.compact()
-    with pytest.raises(PacklakeError, match=r'lacks 1 of the 2 .*"in/b\.jpg"'):
+    with pytest.raises(PacklakeError, match=r'lacks 1 of the 2 .*"in/b\.jpg".*samples: column "control"\. '):
         cached(lake.select(), size=16)
     assert fill(Dataset(lake.select(), **source), function=encode_both).computed == 1
     for ours, live in zip(cached(lake.select(), size=16), Dataset(lake.select(), **source), strict=True):
@@ -312,6 +311,6 @@ def test_a_tensor_that_cannot_be_copied_names_its_samples(lake, on):
 
 
 def test_a_default_of_nan_leaves_the_inputs_valid_json(lake):
-    fill(Dataset(lake.select("n = 1"), size=8, columns=[Column("score", default=float("nan"))]))
+    fill(Dataset(lake.select("n = 1"), size=8, columns=[Column("score", default=float("nan"))]), inputs=["score"])
     inputs = pl.read_delta(f"{lake._storage.root}/derived/vae")["inputs"]
     assert inputs.str.json_path_match("$.columns.score.default").to_list() == ["nan"]

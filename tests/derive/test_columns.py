@@ -27,7 +27,7 @@ def test_a_score_is_computed_once_for_each_sample_and_revision(tmp_path):
     assert derive(dataset, brightness, name="bright", revision="v1").done_before == 7
     packlake.ingest(tmp_path / "lake", write(tmp_path / "photos", {"003.jpg": 99}))
     assert column(lake, "bright")["003.jpg"] is None
-    derive(Dataset(lake.select(), size=32), counting := Counting(brightness), name="bright", revision="v1")
+    derive(Dataset(lake.select(), size=Buckets(32)), counting := Counting(brightness), name="bright", revision="v1")
     assert counting.ids == ["photos/003.jpg"]
     assert derive(Dataset(lake.select(), size=32), brightness, name="bright", revision="v2").computed == 7
 

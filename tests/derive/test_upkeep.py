@@ -47,6 +47,7 @@ def test_compact_and_vacuum_keep_caches_and_erase_the_latents_of_a_deleted_sampl
     lake.delete("n = 3")
     assert lake.compact().cache_entries_dropped == 1 and len({one["pack"] for one in table(lake).values()}) == 1
     lake.vacuum()
+    running.set_epoch(0)
     assert plain(list(running)) == expected
     lake.vacuum(keep_days=0)
     assert not any(latents in path.read_bytes() for path in Path(lake._storage.root).rglob("*.parquet"))

@@ -6,7 +6,7 @@ from fixtures import column, encoded, lake_of, picture
 
 from packlake import PacklakeError
 from packlake._lake.edit import results as results_module
-from packlake._lake.edit.computed import unfinished, unfinished_rows
+from packlake._lake.edit.computed import finished_rows, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.commits import Index
 from packlake._lake.store.packs import SealedPack
@@ -26,8 +26,8 @@ def not_done(lake, revision="v1"):
     """Both ways of asking must agree."""
     snapshot, selection = Index(lake._storage).snapshot, lake.select()
     table = pa.concat_tables(table for table, _ in unfinished(snapshot, "job", revision)).sort_by("id")
-    mask = unfinished_rows(selection._rows, snapshot, "job", revision)
-    assert selection.to_polars()["id"].filter(mask).to_list() == table["id"].to_pylist()
+    done = {n for places, _ in finished_rows(selection._rows, snapshot, "job", revision) for n in places.tolist()}
+    assert [name for n, name in enumerate(selection.to_polars()["id"]) if n not in done] == table["id"].to_pylist()
     return table
 
 

@@ -1,10 +1,11 @@
+import json
 import pickle
 import shutil
 from collections import defaultdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
+import polars as pl
 import pytest
 from batches import plain, rows
 from caches import cached, check_cached, copy_of, encode, fill, texts_in
@@ -13,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 from video_fixtures import encode_video, moving_frames
+from xxhash import xxh3_128_digest
 
 import packlake
 from packlake import Buckets, Captions, Clips, Dataset, Loader, PacklakeError
@@ -20,9 +22,8 @@ from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.table import SCHEMA
 from packlake._lake.index.commits import Index
 from packlake._lake.index.creating import create_table
-from packlake._load.caches.keys import PixelKeys, text_key
+from packlake._load.caches.keys import text_keys
 from packlake._plan.captions import draw_caption
-from packlake._plan.crop import Crop
 from packlake._plan.draws import Draws
 from packlake._plan.variants import fixed_captions, variant
 
@@ -179,19 +180,28 @@ def test_what_cannot_work_fails_when_the_dataset_is_built(lake, changes, message
         cached(lake.select(), **SETTINGS | changes)
 
 
-def test_keys_never_change():
-    plan = SimpleNamespace(
-        hashes=np.array(["ab"], object),
-        originals={"kind": np.array(["video"]), "format": np.array(["mp4"]), "checksum": np.array([-3])},
-        crops=np.array([Crop(40, 32, 3, 0, 32, 32, True)]),
-        clips=[Clips(5, fps=16)],
-        starts=[7],
-        frames=[5],
-        values={"n": [2.0], "absent": [None]},
-    )
-    (key,) = PixelKeys(True, (255, 0, 0), ["n", "absent"]).of(plan)
-    assert key == text_key("ab -3 40x32 3,0 32x32 1 7+5@16.0 ff0000 [2, null]")
-    assert text_key("").hex() == "99aa06d3014798d86001c324468d497f"
+def test_keys_never_change(tmp_path):
+    """The text of each key is spelled out as docs/format.md describes it."""
+    selection = lake_of(tmp_path, {"a.png": 1, "a.txt": "cat"})[0].select()
+    dataset = Dataset(selection, size=16, background="red")
+    fill(dataset)
+    fill(dataset, revision="both", inputs=["caption", "width"])
+    (row,), (geometry,) = selection.to_polars().to_dicts(), (batch["geometry"] for batch in dataset)
+
+    def words(*numbers):
+        return np.array(numbers, "<i8").tobytes()
+
+    def settings_of(value):
+        return xxh3_128_digest(json.dumps(value, sort_keys=True).encode())[:8]
+
+    crop = [int(geometry[name]) for name in ("resized_width", "resized_height", "left", "top")]
+    view = row["hash"].encode() + words(0, *crop, 16, 16, 0, 0, 0, 0, 0xFF0001)
+    view += settings_of(["float32", [[0.5] * 3] * 2])
+    width = {"name": "width", "default": None, "align": True, "size": None, "mode": "RGB", "collate": None}
+    more = xxh3_128_digest(b"cat") + xxh3_128_digest(words(row["width"])) + settings_of(width)
+    stored = dict(pl.read_delta(f"{tmp_path}/lake/derived/vae")["revision", "key"].rows())
+    assert stored == {"v1": xxh3_128_digest(view).hex(), "both": xxh3_128_digest(view + more).hex()}
+    assert text_keys([""])[0].hex() == "99aa06d3014798d86001c324468d497f"
     assert variant("photos/1.jpg", 1).uniform("crop x") == 0.04380766172109618
 
 
@@ -202,7 +212,10 @@ def test_the_lookup_tells_keys_with_one_high_half_apart(lake, tmp_path):
     create_table(storage, "derived/x", SCHEMA)
     keys = [bytes([high] * 8 + [low] * 8) for high in (0, 7, 255) for low in (0, 9, 255)]
     locators = [{"pack": "p", "offset": n, "size": 1, "checksum": 0} for n in range(9)]
-    stored = [{"revision": "r", "key": key.hex(), "tensors": one} for key, one in zip(keys, locators, strict=True)]
+    stored = [
+        {"revision": "r", "inputs": '{"on": "caption"}', "key": key.hex(), "tensors": one}
+        for key, one in zip(keys, locators, strict=True)
+    ]
     index = Index(storage, "derived/x")
     index.transact("test", lambda edit: edit.append(pa.Table.from_pylist(stored[1:-1], SCHEMA)))
     found = Lookup(index.snapshot, "r").locators(keys)

@@ -38,6 +38,7 @@ class Lookup:
         self.largest_bytes: int = facts["largest"]
         self.revisions: dict[str, Revision] = {name: Revision(*about) for name, *about in facts["revisions"]}
         """All of the cache's."""
+        self.has_released_keys = revision in self.revisions and self.revisions[revision].has_released_keys
         self._arrays  # noqa: B018 (mapped now, so that emptying the cache folder cannot hurt this process)
 
     def __getstate__(self) -> dict[str, Any]:

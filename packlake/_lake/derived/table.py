@@ -28,6 +28,7 @@ SCHEMA = pa.schema(
         ("inputs", pa.string()),
         ("fields", pa.string()),
         pa.field("tensors", LOCATOR, metadata={BLOB: b"true"}),
+        ("fingerprint", pa.binary()),
     ]
 )
 # In the summary of a commit that drops the entries of media which this version of the lake no longer has.
@@ -38,9 +39,21 @@ class Revision(NamedTuple):
     """What all entries of a revision have in common, each as JSON."""
 
     inputs: str
-    """The settings that shaped what the function saw, and that no key holds."""
+    """What the function was given, and the settings that shaped it."""
     fields: str
     """Name → dtype."""
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """Its `inputs`. The first release wrote no `given`: a function got what `on` names, and all columns."""
+        inputs = json.loads(self.inputs)
+        return {"given": sorted([inputs["on"], *inputs.get("columns", ())]), **inputs}
+
+    @property
+    def has_released_keys(self) -> bool:
+        """Whether the first release began it, on pixels. Its keys of captions are today's."""
+        inputs = json.loads(self.inputs)
+        return "given" not in inputs and inputs["on"] == "pixels"
 
 
 def folder_of(name: object) -> str:
@@ -80,6 +93,20 @@ def revisions_in(cache: Snapshot, file: str) -> dict[str, Revision]:
     table = read_index_file(cache, file, pa.schema(map(SCHEMA.field, names)))
     distinct = table.group_by(names, use_threads=False).aggregate([])
     return {row.pop("revision"): Revision(**row) for row in distinct.to_pylist()}
+
+
+def stored_revision(cache: Snapshot, revision: str) -> Revision | None:
+    return next((found for file in reversed(cache.files) if (found := revisions_in(cache, file).get(revision))), None)
+
+
+def fingerprints_of(cache: Snapshot, revision: str, ids: list[str]) -> dict[str, list[bytes]]:
+    """Return the fingerprints of the entries that were made for these samples."""
+    found, layout = dict[str, list[bytes]](), pa.schema(map(SCHEMA.field, ("revision", "id", "fingerprint")))
+    wanted = (pc.field("revision") == revision) & pc.field("id").isin(ids) & pc.field("fingerprint").is_valid()
+    for file in cache.files:
+        for row in read_index_file(cache, file, layout).filter(wanted).to_pylist():
+            found.setdefault(row["id"], []).append(row["fingerprint"])
+    return found
 
 
 def list_caches(storage: Storage) -> list[dict[str, Any]]:

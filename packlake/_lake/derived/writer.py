@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import SCHEMA, Revision, folder_of, name_of, remove_entries, revisions_in
+from packlake._lake.index.arrays import patch
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.creating import create_table
 from packlake._lake.index.files import read_index_file
@@ -26,7 +27,7 @@ class Packed(NamedTuple):
 
     pack: SealedPack
     rows: pa.Table
-    """key, id, hash and tensors."""
+    """key, id, hash, tensors and fingerprint."""
     fields: str
 
 
@@ -62,11 +63,28 @@ class CacheWriter:
                 rows = pa.concat_tables(one.rows for one in safe)
                 for column, text in (("revision", self._revision), ("inputs", self._inputs), ("fields", fields)):
                     rows = rows.append_column(column, pa.repeat(text, len(rows)))
+                _add_fingerprints(edit)
                 edit.append(rows)
                 edit.summary = {"revision": self._revision, "added": len(rows)}
 
         self._index.transact("derive", prepare)
         return sum(len(one.rows) for one in safe)
+
+    def rename(self, entries: pa.Table) -> None:
+        """Give the entries whose key is an `old_key` of this table the `key` and `fingerprint` beside it."""
+
+        def prepare(edit: Edit) -> None:
+            _add_fingerprints(edit)
+            for file in edit.snapshot.files:
+                table = edit.read(file)
+                places = pc.if_else(
+                    pc.equal(table["revision"], self._revision), pc.index_in(table["key"], entries["old_key"]), None
+                )
+                if len(rows := pc.indices_nonzero(places.is_valid()).to_numpy()):
+                    edit.replace(file, patch(table, rows, entries.drop_columns("old_key").take(places.drop_null())))
+            edit.summary = {"revision": self._revision, "renamed": len(entries)}
+
+        self._index.transact("derive", prepare)
 
     def _check(self, cache: Snapshot, fields: str | None) -> None:
         for file in reversed(cache.files):
@@ -74,17 +92,17 @@ class CacheWriter:
                 self._revisions[file] = revisions_in(cache, file)
             if stored := self._revisions[file].get(self._revision):
                 self._compare(stored, fields)
+                self._inputs = stored.inputs  # the same, but perhaps as the first release wrote it
                 return
 
     def _compare(self, stored: Revision, fields: str | None) -> None:
         """One revision must not hold the results of different treatments."""
-        before = json.loads(stored.inputs) | {"fields": json.loads(stored.fields)}
-        now = json.loads(self._inputs) | {"fields": json.loads(fields or stored.fields)}
+        before = stored.described | {"fields": json.loads(stored.fields)}
+        now = stored._replace(inputs=self._inputs).described | {"fields": json.loads(fields or stored.fields)}
         if before != now:
-            which = next(
-                key for key in (*sorted(now, key=lambda key: key != "on"), *before) if before.get(key) != now.get(key)
-            )
+            which = next(key for key in ("on", "given", *now, *before) if before.get(key) != now.get(key))
             name, was, wanted = name_of(self.snapshot), json.dumps(before.get(which)), json.dumps(now.get(which))
+            which = "inputs" if which == "given" else which
             raise PacklakeError(
                 f'Revision "{self._revision}" of the cache "{name}" was made with {which}={was}, and this run has '
                 f"{which}={wanted}. Go back to that, choose another revision, or drop this one (packlake drop)."
@@ -120,3 +138,9 @@ class CacheWriter:
         for pack in packs:
             mark_sound(cache.storage, pack)
             cache.storage.remove(note_name(pack))
+
+
+def _add_fingerprints(edit: Edit) -> None:
+    """The tables of the first release lack that column."""
+    if "fingerprint" not in edit.schema.names:
+        edit.schema = edit.schema.append(SCHEMA.field("fingerprint"))

@@ -4,8 +4,8 @@ A computation has a `name`, and owns the columns that it adds. With a `revision`
 so that a NULL that it gave counts as done. To run one:
 
     index = Index(storage)
-    wanted = unfinished_rows(selection._rows, index.snapshot, "aesthetic", "v2")  # or unfinished(…), for a whole lake
-    with Results(index, "derive", "aesthetic", "v2") as results:                # in results.py
+    wanted = unfinished(index.snapshot, "aesthetic", "v2")        # or finished_rows(…), for a selection
+    with Results(index, "derive", "aesthetic", "v2") as results:  # in results.py
         for ...:
             results.add(pa.table({"id": ids, "hash": hashes}), {"aesthetic": pa.array(scores)})
     results.stored, results.passed_over, results.columns
@@ -16,6 +16,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,8 +28,8 @@ from packlake._lake import schema
 from packlake._lake.index.commits import Index
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot, is_lake, read_snapshot
-from packlake._lake.rows import Rows
-from packlake._lake.sql.engine import connect
+from packlake._lake.rows import BATCH_ROWS, Rows
+from packlake._lake.sql.engine import connect, quote
 from packlake._lake.store.storage import Storage
 
 
@@ -114,21 +115,21 @@ def unfinished(
         yield table.append_column("_file", pa.repeat(file, len(table))), int(done.sum())
 
 
-def unfinished_rows(rows: Rows, snapshot: Snapshot, name: str, revision: str) -> NDArray[np.bool_]:
-    """For each of a selection's rows: whether it is still to be computed.
+def finished_rows(rows: Rows, snapshot: Snapshot, name: str, revision: str) -> Iterator[tuple[NDArray[Any], pa.Array]]:
+    """Yield the numbers of those of a selection's rows that are done, with the computation's private value for each.
 
     `snapshot` should be the latest, not the selection's own, which knows nothing of what was computed since. Ranks
     may each see another, so they must divide the rows among them first, and apply this afterwards.
     """
-    wanted = np.ones(len(rows), dtype=bool)
     if receipt_column(name) not in snapshot.schema.names or not len(rows):
-        return wanted
+        return
     keys = pa.schema([("id", pa.string()), ("hash", pa.string())])
+    layout = keys.append(pa.field(private_column(name), pa.binary()))
 
     def done() -> Iterator[pa.RecordBatch]:
         for file in snapshot.files:
             if (mask := _state(snapshot, file, name, revision)[1]).any():
-                yield from read_index_file(snapshot, file, keys).filter(mask).to_batches()
+                yield from read_index_file(snapshot, file, layout).filter(mask).to_batches()
 
     def selected() -> Iterator[pa.RecordBatch]:
         start = 0
@@ -137,13 +138,13 @@ def unfinished_rows(rows: Rows, snapshot: Snapshot, name: str, revision: str) ->
             yield batch.select(keys.names).cast(keys).append_column("_place", places)
 
     tables = {
-        "_done": pa.RecordBatchReader.from_batches(keys, done()),
+        "_done": pa.RecordBatchReader.from_batches(layout, done()),
         "_selected": pa.RecordBatchReader.from_batches(keys.append(pa.field("_place", pa.int64())), selected()),
     }
     with connect(snapshot, tables, frugal=True) as db:
-        for batch in db.sql("SELECT _place FROM _selected SEMI JOIN _done USING (id, hash)").to_arrow_reader():
-            wanted[batch["_place"].to_numpy()] = False
-    return wanted
+        found = db.sql(f"SELECT _place, {quote(private_column(name))} FROM _selected JOIN _done USING (id, hash)")
+        for batch in found.to_arrow_reader(BATCH_ROWS):
+            yield batch[0].to_numpy(), batch[1]
 
 
 def _state(

@@ -49,19 +49,27 @@ class Results:
 
     Args:
         command: for the lake's history. No other command may use this `name`.
-        revision: what `unfinished` and `unfinished_rows` will count as done. None leaves no receipts.
+        revision: what `unfinished` and `finished_rows` will count as done. None leaves no receipts.
         remedy: ends the message about a column that is taken.
+        is_partial: leave the computation's other columns as they are, where `add` would empty them.
     """
 
     def __init__(
-        self, index: Index, command: str, name: str, revision: str | None, remedy: str = "Choose another name."
+        self,
+        index: Index,
+        command: str,
+        name: str,
+        revision: str | None,
+        remedy: str = "Choose another name.",
+        *,
+        is_partial: bool = False,
     ) -> None:
         checked_column(pa.schema([]), name, str(name), remedy)
         check_command(index.snapshot.schema, name, command, remedy)
         index.check_commits()
         self.stored = self.passed_over = 0
         self._index, self._command, self._name, self._revision, self._remedy = index, command, name, revision, remedy
-        self._before = index.snapshot
+        self._before, self._is_partial = index.snapshot, is_partial
         self._types: dict[str, pa.DataType] = {}
         self._renamed: dict[str, str] = {}
         """An index file as `unfinished` named it → the one that has replaced it."""
@@ -199,7 +207,8 @@ class Results:
     def _write(self, edit: Edit, pieces: list[pa.Table]) -> tuple[int, dict[str, str]]:
         """Returns how many rows were stored, and the new names of the index files."""
         spellings = self._extend(edit)
-        layout = pa.schema(map(edit.schema.field, owned_by(edit.schema, self._name)))
+        written = spellings.values() if self._is_partial else owned_by(edit.schema, self._name)
+        layout = pa.schema(map(edit.schema.field, written))
         pieces = [piece.rename_columns([spellings.get(name, name) for name in piece.schema.names]) for piece in pieces]
         stored, renamed = 0, {}
         for file, found in self._find(edit.snapshot, pieces):

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from itertools import product
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
-import torch
 
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
 from packlake._lake.derived.lookup import Lookup
-from packlake._lake.derived.table import before_pruning, folder_of, list_caches, read_cache
+from packlake._lake.derived.table import before_pruning, folder_of, list_caches, read_cache, stored_revision
 from packlake._lake.store.locators import Locators
-from packlake._load.caches.keys import PixelKeys, digest_of, text_key
+from packlake._load.caches.inputs import Inputs
+from packlake._load.caches.keys import Keys
+from packlake._load.caches.misses import Misses, find_misses
 from packlake._load.caches.needs import Needs
-from packlake._load.column import BATCH_KEYS
+from packlake._load.caches.released import released_keys
+from packlake._load.column import BATCH_KEYS, Column
 from packlake._load.decoders.tensor import EntryReader
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.stages.finish import PixelFormat
-from packlake._plan.buckets import Buckets
+from packlake._load.plan.parts import Settings
 
 if TYPE_CHECKING:
     from packlake._load.plan.plan import Plan
@@ -49,6 +49,17 @@ def checked_derived(derived: Mapping[str, str] | None, columns: Mapping[str, Any
     return {name: checked_revision(revision) for name, revision in (derived or {}).items()}
 
 
+def columns_behind_caches(settings: Settings) -> dict[str, Column]:
+    """Return the lake's columns that a dataset's caches were made from, since their videos confine its windows."""
+    with_clips = [part for part in settings.mix.parts if part._options.get("clips", settings.options.clips)]
+    found: dict[str, Column] = {}
+    for storage, (name, revision) in product({part._snapshot.storage for part in with_clips}, settings.derived.items()):
+        if (cache := read_cache(storage, name)) and (stored := stored_revision(cache, revision)):
+            columns = stored.described.get("columns", {}).values()
+            found |= {f"{name}: {column['name']}": Column(column["name"]) for column in columns if column["name"]}
+    return found
+
+
 class BoundCache:
     """One revision, in each lake of a plan. Whatever could be missing at some later batch fails here instead."""
 
@@ -59,33 +70,35 @@ class BoundCache:
         caches = [read_cache(plan.storage(parts[0]), name) for parts in lakes]
         lookups = [Lookup(cache, revision) if cache else None for cache in caches]
         inputs = self._inputs(plan, lookups)
-        self.on: str = inputs["on"]
-        self.key_columns = key_columns(inputs)
-        self._keys = PixelKeys(plan.has_clips, plan.settings.background, self.key_columns)
-        self.reader = EntryReader(name, of_text=self.on == "caption")
-        if self.on == "pixels" and plan.by_shape:
-            raise PacklakeError(f'The cache "{name}" holds what was made from crops: give the size that derive had.')
-        lacking, wanted, ids = 0, 0, list[str]()
+        self.given: list[str] = inputs["given"]
+        self.reader = EntryReader(name, of_text="caption" in self.given)
+        self._keys: dict[int, Keys] = {}
+        missed, wanted = list[Misses](), 0
         for parts, lookup in zip(lakes, lookups, strict=True):
-            needs = Needs(plan, parts, self.on, self.key_columns)
-            count, some = needs.lacking(lookup)
-            if count and lookup and (older := _unpruned(lookup, needs, min(plan.versions[n] for n in parts))):
-                count, some, lookup = 0, [], older
-            lacking, wanted, ids = lacking + count, wanted + needs.count, ids + some
+            stored = lookup and lookup.revisions.get(revision)
+            keys = Keys(plan, stored.described if stored else inputs)
+            if keys.follows_crop and plan.by_shape:
+                raise PacklakeError(
+                    f'The cache "{name}" holds what was made from crops: give the size that derive had.'
+                )
+            needs = Needs(plan, parts, keys)
+            if (misses := find_misses(plan, needs, lookup)).entries:
+                lookup = lookup and _unpruned(plan, lookup, needs)
+                missed += [] if lookup else [misses]
+            wanted += needs.count
+            self._keys |= dict.fromkeys(parts, keys)
             self.lookups |= dict.fromkeys(parts, lookup) if lookup else {}
-        if lacking:
-            such_as = f", such as for {listed(map(json.dumps, ids[:3]))}" if ids else ""
-            same = "size, crop, flip, clips, background" if self.on == "pixels" else "captions"
-            raise PacklakeError(
-                f'The cache "{name}" lacks {lacking:,} of the {counted(wanted, "entry", "entries")} that this dataset '
-                f"needs{such_as}. To fill them: {self._call(self.on)}, where source is a Dataset of the same rows, "
-                f"{same} and variants, without derived= and media=None."
-            )
+        self.follows_shape = any(keys.is_framed or keys.pictures for keys in self._keys.values())
+        """Whether an entry may be right for one bucket only."""
+        if missed:
+            raise self._lacking(missed, wanted, keys, any(lookup and lookup.has_released_keys for lookup in lookups))
 
     def locators(self, plan: BatchPlan) -> Locators:
         """Return where the entries of some samples lie. The samples are of one part."""
-        keys = list(map(text_key, plan.captions)) if self.on == "caption" else self._keys.of(plan)
-        found = self.lookups[int(plan.parts[0])].locators(keys)
+        lookup, keys = self.lookups[int(plan.parts[0])], self._keys[int(plan.parts[0])]
+        found = lookup.locators(keys.of(plan))
+        if lookup.has_released_keys and (lacking := found["size"] == 0).any():  # `find_misses` has checked them
+            found[lacking] = lookup.locators(released_keys(keys, plan[lacking]))
         if not found["size"].all():
             raise PacklakeError(
                 f'The cache "{self.name}" has no entry for "{plan.ids[found["size"].argmin()]}", although it was '
@@ -93,20 +106,40 @@ class BoundCache:
             )
         return found
 
-    def _inputs(self, plan: Plan, lookups: list[Lookup | None]) -> dict[str, Any]:
+    def _inputs(self, plan: Plan, lookups: list[Lookup | None]) -> Inputs:
         known = [
             lookup.revisions[self._revision] for lookup in lookups if lookup and self._revision in lookup.revisions
         ]
         if not known:
             raise self._unknown(plan, [name for lookup in lookups if lookup for name in lookup.revisions])
         # One lake may have smaller copies and another none.
-        made = [(json.loads(one.inputs) | {"media": None}, one.fields) for one in known]
+        made = [(one.described | {"media": None}, one.fields) for one in known]
         if any(one != made[0] for one in made):
             raise PacklakeError(
                 f'Revision "{self._revision}" of the cache "{self.name}" was made with other settings, or has other '
                 "fields, in one lake of this mix than in another. Derive a new revision from the whole mix."
             )
-        return made[0][0]
+        return known[0].described
+
+    def _lacking(self, missed: list[Misses], wanted: int, keys: Keys, is_released: bool) -> PacklakeError:
+        ids = [sample_id for misses in missed for sample_id in misses.ids]
+        such_as = f", such as for {listed(map(json.dumps, ids[:3]))}" if ids else ""
+        causes = dict.fromkeys(cause for misses in missed for cause in misses.causes)
+        why = f"What differs from the entries that it has for such samples: {'; '.join(causes)}. " if causes else ""
+        if is_released and not causes:
+            why = (
+                f"An earlier release filled it, so any of its inputs may have changed ({listed(self.given)}), or "
+                "such a sample is new, has a new smaller copy, or is now decoded to other pixels. "
+            )
+        same = ["rows", *["size, crop, flip, clips, background"] * keys.follows_crop]
+        same += [*["captions"] * ("caption" in self.given), *["columns"] * bool(keys.columns)]
+        on = json.dumps(self.given[0] if len(self.given) == 1 else self.given, ensure_ascii=False)
+        return PacklakeError(
+            f'The cache "{self.name}" lacks {sum(misses.entries for misses in missed):,} of the '
+            f"{counted(wanted, 'entry', 'entries')} that this dataset needs{such_as}. {why}To fill them: "
+            f"{self._call(on)}, where source is a Dataset of the same {', '.join(same)} and variants, without "
+            "derived= and media=None."
+        )
 
     def _unknown(self, plan: Plan, revisions: list[str]) -> PacklakeError:
         if revisions:
@@ -116,43 +149,17 @@ class BoundCache:
             names = sorted({row["name"] for row in list_caches(plan.storage(0))})
             what = f'This lake has no cache "{self.name}".{did_you_mean(self.name, names)} Caches: {listed(names)}.'
         rows = counted(sum(len(part.catalog.selection) for part in plan.parts), "selected row")
-        return PacklakeError(f'{what} To fill it for the {rows}: {self._call("pixels")}, or with on="caption".')
+        call = self._call('"pixels"')
+        return PacklakeError(f'{what} To fill it for the {rows}: {call}, or with on="caption".')
 
     def _call(self, on: str) -> str:
         revision = json.dumps(self._revision, ensure_ascii=False)
-        return f'packlake.derive(source, function, name="{self.name}", revision={revision}, on="{on}")'
+        return f'packlake.derive(source, function, name="{self.name}", revision={revision}, on={on})'
 
 
-def inputs_of(plan: Plan, form: PixelFormat, on: str) -> dict[str, Any]:
-    """What shapes the function's batches and is in no key, because training from the cache need not know it."""
-    if on == "caption":
-        return {"on": on}
-    normalize = None
-    if form.dtype != torch.uint8:
-        std = 1 / (255 * np.broadcast_to(form.scale, 3))
-        normalize = (np.array([-std * form.shift, std]).round(6) + 0.0).tolist()
-    columns = {
-        key: {
-            "name": column.name and column.name.lower(),
-            "default": digest_of(column.default),
-            "align": column.align,
-            "size": vars(column.size) if isinstance(column.size, Buckets) else column.size,
-            "mode": column.mode,
-            "collate": column.collate,
-        }
-        for key, column in plan.settings.columns.items()
-    }
-    dtype, media = str(form.dtype).removeprefix("torch."), (plan.settings.media or "").lower()
-    return {"on": on, "dtype": dtype, "normalize": normalize, "media": media, "columns": columns}
-
-
-def key_columns(inputs: Mapping[str, Any]) -> list[str]:
-    """The lake's columns whose values a revision's function was given."""
-    return [column["name"] for _, column in sorted(inputs.get("columns", {}).items()) if column["name"]]
-
-
-def _unpruned(latest: Lookup, needs: Needs, lake_version: int) -> Lookup | None:
+def _unpruned(plan: Plan, latest: Lookup, needs: Needs) -> Lookup | None:
     """So that a compaction does not keep a run from resuming on the version of the lake that it began with."""
-    older = (Lookup(cache, latest.revision) for cache in before_pruning(latest.snapshot, latest.revision, lake_version))
-    same = latest.revisions.get(latest.revision)
-    return next((one for one in older if one.revisions.get(one.revision) == same and not needs.lacking(one)[0]), None)
+    version, same = min(plan.versions[number] for number in needs.parts), latest.revisions.get(latest.revision)
+    older = (Lookup(cache, latest.revision) for cache in before_pruning(latest.snapshot, latest.revision, version))
+    alike = (lookup for lookup in older if lookup.revisions.get(lookup.revision) == same)
+    return next((lookup for lookup in alike if not find_misses(plan, needs, lookup).entries), None)

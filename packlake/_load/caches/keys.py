@@ -1,70 +1,224 @@
-"""The keys of cached tensors. They are part of the stored format.
+"""The keys of derived values, each a hash of exactly what the function is given for one sample.
 
-All that decides what a function was given is either in an entry's key or in the `inputs` of its revision.
+What is given is split into facets, such as the media, the crop and the caption. Each is a few 64-bit words for each
+sample. A key hashes them all, and a fingerprint also has two bytes for each facet, which tell later what has changed.
+All of this is part of the stored format.
 """
 
 from __future__ import annotations
 
 import json
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 import xxhash
+from numpy.typing import NDArray
 
-from packlake._lake.schema import LOCATOR
-from packlake._load.plan.batch_plan import BatchPlan
-from packlake._media.colour import Colour
-from packlake._plan.clips import frame_step
+from packlake._lake.schema import LOCATOR, find_column, is_list, is_locator, is_string
+from packlake._lake.store.locators import Locators, locators_from_arrow
+from packlake._load.caches.inputs import Inputs
+from packlake._load.plan.batch_plan import BatchPlan, choose_sources
+from packlake._load.plan.catalog import count_kind
+from packlake._media.revisions import may_be_turned
+from packlake._plan.buckets import Ints
+from packlake._plan.clips import frame_steps
 
-_LOCATOR_FIELDS = set(LOCATOR.names)
+if TYPE_CHECKING:
+    from packlake._load.plan.plan import Plan
 
+Facets = dict[str, NDArray[np.int64]]
+"""By the words that name a facet in messages: (samples, words)."""
+Fingerprints = NDArray[np.uint8]
+"""(samples, bytes): the first half of the key, two bytes for the facets' names, and two for each facet."""
 
-def text_key(text: str) -> bytes:
-    return xxhash.xxh3_128_digest(text.encode())
-
-
-class PixelKeys(NamedTuple):
-    """Makes the keys of a cache on pixels."""
-
-    time_axis: bool
-    background: Colour
-    columns: Sequence[str]
-    """The further ones that the function was given."""
-
-    def of(self, plan: BatchPlan) -> list[bytes]:
-        media, colour = plan.originals, bytes(self.background).hex()
-        whens = ["1" if self.time_axis else ""] * len(plan.hashes)
-        for row in np.flatnonzero(media["kind"] == "video").tolist():
-            clips = plan.clips[row]
-            rate = f"@{clips.fps!r}" if clips.fps else f"/{frame_step(clips, plan.fps[row])}"
-            whens[row] = f"{plan.starts[row]}+{plan.frames[row]}{rate}"
-        # A control image may be transparent too.
-        unders = ["" if name == "jpeg" and not self.columns else colour for name in media["format"].tolist()]
-        fields = plan.hashes.tolist(), media["checksum"].tolist(), *plan.crops.T.tolist(), whens, unders
-        texts = list(map("{} {} {}x{} {},{} {}x{} {} {} {}".format, *fields))
-        if self.columns:
-            rows = zip(texts, *(plan.values[name] for name in self.columns), strict=True)
-            texts = [f"{text} {json.dumps(_content(values), default=str)}" for text, *values in rows]
-        return list(map(text_key, texts))
+_WORD = np.dtype("<i8")
+_KEY_BYTES, _FACET_BYTES = 8, 2
+_NULL_IN_LIST = np.iinfo(np.int64).min
 
 
-def _content(value: Any) -> Any:
-    """A blob that has only moved is the same blob, and a number whose column was widened the same number."""
-    if isinstance(value, dict):
-        if value.keys() == _LOCATOR_FIELDS:
-            return [value["size"], value["checksum"]]
-        return {key: _content(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return list(map(_content, value))
-    return int(value) if isinstance(value, float) and value.is_integer() else value
+def text_keys(texts: Iterable[str]) -> list[bytes]:
+    return list(map(xxhash.xxh3_128_digest, map(str.encode, texts)))
 
 
-def digest_of(value: Any) -> Any:
-    """A column's default, as JSON. An array's repr would leave most of it out."""
-    if not hasattr(value, "shape"):
-        is_json = math.isfinite(value) if isinstance(value, float) else isinstance(value, str | int | None)
-        return value if is_json else repr(value)
-    array = np.asarray(value.detach().cpu().double() if hasattr(value, "detach") else value)
-    return xxhash.xxh3_64_hexdigest(repr(array.shape).encode() + array.tobytes())
+class Keys:
+    """Makes the keys of a plan's samples for a function with these `inputs`, from metadata alone.
+
+    The plan need not have the function's columns or its smaller copies: those are looked up in the selections.
+    """
+
+    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+        self.inputs, self.given = inputs, inputs["given"]
+        self.columns: dict[str, dict[str, Any]] = dict(sorted(inputs.get("columns", {}).items()))
+        self.parts, self.has_clips, self.background = plan.parts, plan.has_clips, plan.settings.background
+        self.pictures = [key for key, column in self.columns.items() if self._holds_pictures(column)]
+        self.is_framed = "pixels" in self.given or "geometry" in self.given
+        """Whether the function gets the sample's own picture or geometry."""
+        self.follows_crop = self.is_framed or any(self.columns[key]["align"] for key in self.pictures)
+        self.follows_window = self.is_framed or any(self._holds(self.columns[key], "video") for key in self.pictures)
+        self._caches = [key for key in self.given if key in plan.settings.derived and inputs["on"] == "sample"]
+        number_format = [inputs.get("dtype"), inputs.get("normalize")]
+        self._settings = {key: _digest(settings) for key, settings in {"": number_format, **self.columns}.items()}
+
+    def of(self, planned: BatchPlan) -> list[bytes]:
+        """Return the keys of samples that are all of one part."""
+        if self.given == ["caption"]:
+            return text_keys(planned.captions)
+        return _hash_rows(np.concatenate(list(self.facets(planned).values()), axis=1))
+
+    def fingerprints(self, planned: BatchPlan) -> Fingerprints:
+        """Return the fingerprints of samples of any parts."""
+        pieces = []
+        for number in sorted(set(planned.parts.tolist())):
+            facets = self.facets(planned[planned.parts == number])
+            words = np.concatenate(list(facets.values()), axis=1)
+            names = np.tile(_digest(list(facets)), (len(words), 1))
+            short = [_first_bytes(facet, _FACET_BYTES) for facet in (names, *facets.values())]
+            pieces.append(np.concatenate([_first_bytes(words, _KEY_BYTES), *short], axis=1))
+        return np.concatenate(pieces)[planned.parts.argsort(kind="stable").argsort()]
+
+    def facets(self, planned: BatchPlan) -> Facets:
+        """Return the facets of samples that are all of one part. Which facets there are depends only on `inputs`."""
+        columns = self.values(planned) if self.columns else {}
+        facets = self._view(planned, columns) if self.is_framed or columns else {}
+        for key, texts in (("caption", planned.captions), ("id", planned.ids)):
+            if key in self.given:
+                facets[key] = _words(text_keys(texts))
+        for key, values in columns.items():
+            facets[f'column "{key}"'] = np.column_stack([_value_words(values), self._constant(key, planned)])
+        for name in self._caches:
+            facets[f'cache "{name}"'] = planned.cached[name]["checksum"][:, None]
+        return facets
+
+    def values(self, planned: BatchPlan) -> dict[str, pa.Array]:
+        """Return the values of the function's columns, for samples of one part. Those that its lake lacks are NULL."""
+        part = self.parts[planned.parts[0]]
+        known = part.catalog.selection._rows.schema.names
+        names = {key: find_column(column["name"] or "", known) for key, column in self.columns.items()}
+        rows = part.rows(planned.entries, filter(None, names.values())) if any(names.values()) else {}
+        return {key: rows[name] if name else pa.nulls(len(planned)) for key, name in names.items()}
+
+    def sources(self, planned: BatchPlan) -> Locators:
+        """Return the blobs that the function's `pixels` are decoded from, for samples of one part."""
+        part, wanted = self.parts[planned.parts[0]], self.inputs["media"]
+        if wanted == part.media.lower():
+            return planned.sources
+        schema = part.catalog.selection._rows.schema
+        if wanted == "media" or not (name := find_column(wanted, schema.names)) or schema.field(name).type != LOCATOR:
+            return planned.originals
+        copies = locators_from_arrow(planned.originals["storage"][0], part.rows(planned.entries, [name])[name])
+        return choose_sources(planned.originals, copies, planned.crops)
+
+    def _view(self, planned: BatchPlan, columns: dict[str, pa.Array]) -> Facets:
+        """Return the facets that shape pictures. Each is zero wherever it has no effect on what is given."""
+        count, is_video = len(planned), planned.originals["kind"] == "video"
+        media, window, length = np.full((3, count), self.is_framed)  # whether each counts
+        crop, backed = np.full(planned.crops.shape, self.is_framed), np.zeros(count, bool)
+        read = np.zeros(count, _WORD)
+        if "pixels" in self.given:
+            sources = self.sources(planned)
+            backed, read = sources["format"] != "jpeg", sources["checksum"] ^ planned.originals["checksum"]
+        for key in self.pictures:
+            column, (rows, blobs) = self.columns[key], attached(planned, columns[key])
+            following, missing = rows[blobs["kind"] == "video"], np.bincount(rows, minlength=count) == 0
+            length[:] = media[following] = window[following] = True
+            backed[rows[blobs["format"] != "jpeg"]] |= column["mode"] == "RGB"
+            crop[missing, 4:6] |= not isinstance(column["size"], list)  # a default has the sample's output size
+            if column["align"]:
+                crop[rows] = media[rows[may_be_turned(blobs, planned.originals[rows])]] = True
+        frames = np.zeros((count, 3), _WORD)
+        if clips := self.parts[planned.parts[0]].catalog.options.clips:
+            rates = np.full(count, clips.fps, "<f8").view(_WORD) if clips.fps else frame_steps(clips, planned.fps)
+            frames[:, 1:] = np.column_stack([planned.starts, rates]) * (window & is_video)[:, None]
+        frames[:, 0] = planned.frames * length * self.has_clips
+        return {
+            "media": planned.hashes.astype("S64").view(_WORD).reshape(count, -1) * media[:, None],
+            "smaller copy": read[:, None],
+            "size, crop or flip": planned.crops * crop,
+            "frames": frames,
+            "background": backed[:, None] * (1 + int.from_bytes(self.background)),
+            "dtype or normalize": self._constant("", planned),
+        }
+
+    def _constant(self, key: str, planned: BatchPlan) -> NDArray[np.int64]:
+        return np.full((len(planned), 1), self._settings[key])
+
+    def _holds_pictures(self, column: dict[str, Any]) -> bool:
+        if column["mode"] != "RGB" or column["size"]:
+            return True
+        return any(self._blob_columns(column)) and not self._holds(column, "tensor")
+
+    def _holds(self, column: dict[str, Any], kind: str) -> bool:
+        return any(count_kind(selection, name, kind) for selection, name in self._blob_columns(column))
+
+    def _blob_columns(self, column: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+        for selection in (part.catalog.selection for part in self.parts):
+            schema = selection._rows.schema
+            if (name := find_column(column["name"] or "", schema.names)) and is_locator(schema.field(name).type):
+                yield selection, name
+
+
+def attached(planned: BatchPlan, values: pa.Array) -> tuple[Ints, Locators]:
+    """Return the locators of all blobs in a column's values, each with its row. The samples are of one part."""
+    if not is_locator(values.type):
+        values = pa.nulls(len(values), LOCATOR)
+    rows = np.arange(len(values))
+    if is_list(values.type):
+        rows, values = np.repeat(rows, _lengths(values)), values.flatten()
+    is_there = values.is_valid().to_numpy(zero_copy_only=False)
+    return rows[is_there], locators_from_arrow(planned.originals["storage"][0], values)[is_there]
+
+
+def changed_facets(now: Fingerprints, before: Fingerprints, names: list[str]) -> dict[str, NDArray[np.bool_]]:
+    """Say for which samples each facet differs. "inputs" stands for all, where the function was given other things."""
+    differs = (now != before)[:, _KEY_BYTES:].reshape(len(now), -1, _FACET_BYTES).any(axis=2)
+    return {"inputs": differs[:, 0]} | dict(zip(names, differs[:, 1:].T & ~differs[:, 0], strict=True))
+
+
+def as_bytes(rows: NDArray[Any]) -> list[bytes]:
+    """Return the bytes of each row of a two-dimensional array."""
+    found: list[bytes] = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist()
+    return found
+
+
+def _value_words(values: pa.Array) -> NDArray[np.int64]:
+    """Return a hash of each value, and zeros for NULL. A blob that has only moved is the same blob."""
+    kind, is_there = values.type, values.is_valid().to_numpy(zero_copy_only=False)
+    items = values.flatten() if is_list(kind) else values
+    if is_locator(kind):
+        numbers = pc.struct_field(items, "checksum").fill_null(0).to_numpy().astype(_WORD)
+    elif pa.types.is_floating(items.type):
+        numbers = items.cast(pa.float64()).fill_null(np.nan).to_numpy().astype("<f8")
+    elif pa.types.is_integer(items.type) or pa.types.is_boolean(items.type):
+        numbers = items.cast(pa.int64(), safe=False).fill_null(_NULL_IN_LIST).to_numpy().astype(_WORD)
+    else:
+        plain = values.to_pylist()
+        texts = map(str, plain) if is_string(kind) else map(json.JSONEncoder(default=str).encode, plain)
+        return _words(text_keys(texts)) * is_there[:, None]
+    data, lengths = numbers.tobytes(), _lengths(values) if is_list(kind) else np.ones(len(values), np.int64)
+    pieces = [data[start:stop] for start, stop in pairwise([0, *(lengths.cumsum() * _WORD.itemsize).tolist()])]
+    return _words(map(xxhash.xxh3_128_digest, pieces)) * is_there[:, None]
+
+
+def _lengths(lists: pa.Array) -> Ints:
+    lengths: Ints = pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+    return lengths
+
+
+def _hash_rows(words: NDArray[np.int64]) -> list[bytes]:
+    return list(map(xxhash.xxh3_128_digest, as_bytes(words.astype(_WORD, copy=False))))
+
+
+def _first_bytes(words: NDArray[np.int64], count: int) -> Fingerprints:
+    return _words(_hash_rows(words)).view(np.uint8)[:, :count]
+
+
+def _words(digests: Iterable[bytes]) -> NDArray[np.int64]:
+    return np.frombuffer(b"".join(digests), _WORD).reshape(-1, 2)
+
+
+def _digest(settings: object) -> int:
+    return int(_words(text_keys([json.dumps(settings, sort_keys=True)]))[0, 0])

@@ -45,6 +45,7 @@ class BatchPlan:
     ids: Objects
     hashes: Objects
     parts: Ints
+    entries: Ints
     captions: Objects
     draws: Objects
     """Each sample's `Draws`, for its transform and its stand-ins."""
@@ -121,16 +122,14 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
             crops[:, -1] = uses.turns != 0
     if part.media != "media":
         copies = locators_from_arrow(selection._snapshot.storage, rows[part.media])
-        usable = (copies["kind"] == "image") & (originals["kind"] == "image")
-        sources = np.where(
-            usable & (copies["width"] >= crops[:, 0]) & (copies["height"] >= crops[:, 1]), copies, sources
-        )
+        sources = choose_sources(originals, copies, crops)
 
     nothing = np.full(count, None)
     return BatchPlan(
         ids=_objects(ids),
         hashes=_objects(rows["hash"].to_pylist()),
         parts=uses.parts,
+        entries=uses.entries,
         captions=_objects(captions),
         draws=_objects(draws),
         originals=originals,
@@ -144,6 +143,12 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
         values={name: _objects(rows[column].to_pylist()) if column else nothing for name, column in spelled.items()},
         cached={},
     )
+
+
+def choose_sources(originals: Locators, copies: Locators, crops: Crops) -> Locators:
+    """Return each sample's smaller copy if it has one that is large enough for its crop, and else its original."""
+    usable = (copies["kind"] == "image") & (originals["kind"] == "image")
+    return np.where(usable & (copies["width"] >= crops[:, 0]) & (copies["height"] >= crops[:, 1]), copies, originals)
 
 
 def _variants(settings: Settings, ids: list[str], draws: list[Draws], name: str) -> list[Draws]:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
+import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake.store import cache
 from packlake._lake.store.storage import Storage
-from packlake._load.caches.derived import BoundCache
-from packlake._load.column import BoundColumn, Column, bind_column
+from packlake._load.caches.derived import BoundCache, columns_behind_caches
+from packlake._load.column import BATCH_KEYS, BoundColumn, Column, bind_column
 from packlake._load.plan.batch_plan import BatchPlan, Uses, concatenate, plan_part
 from packlake._load.plan.parts import Settings, make_parts
 from packlake._plan.buckets import Bucket, Ints
@@ -33,28 +32,31 @@ class Plan:
         columns = dict(settings.columns)
         if self.by_shape and settings.media and all((c.name or "").lower() != "media" for c in columns.values()):
             columns.setdefault("tensor", Column("media"))
-        self.parts = make_parts(settings, columns if self.by_shape else None)
+        followed = replace(settings, columns={**columns_behind_caches(settings), **settings.columns})
+        self.parts = make_parts(followed, columns if self.by_shape else None)
         catalogs = [part.catalog for part in self.parts]
         self.has_clips = any(catalog.options.clips for catalog in catalogs)
-        self.columns: dict[str, BoundColumn] = {
-            name: bind_column(name, column, catalogs) for name, column in columns.items()
-        }
-        aligned = [key for key, bound in self.columns.items() if bound.is_picture and bound.column.align]
-        if self.by_shape and aligned:
-            raise PacklakeError(
-                f'Column "{aligned[0]}" holds pictures, and without size= there is no crop for it to share. '
-                "Give the dataset or the Column a size."
-            )
+        self.columns = self._bind(columns)
         pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
         shares = quotas(pools, settings.mix.weights, settings.mix.epoch_size)
         self.buckets = bucket_slots(pools, shares, seed=settings.seed, shuffle=settings.shuffle)
-        self._shapes = np.array([_shape(slots.bucket) for slots in self.buckets], np.int64)
+        self.shapes = np.array([_shape(slots.bucket) for slots in self.buckets], np.int64)
         layout = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
         text = json.dumps([layout, [catalog.digest for catalog in catalogs]])
         self.buckets_digest = xxhash.xxh3_64_hexdigest(text.encode())
+        self.caches: list[BoundCache] = []  # a cache that lacks entries plans samples, to say why
         self.caches = [BoundCache(self, name, revision) for name, revision in settings.derived.items()]
-        keyed = [name for bound in self.caches for name in bound.key_columns]
-        self._fetched = [*(bound.name for bound in self.columns.values() if bound.name), *keyed]
+
+    def giving(self, names: Collection[str]) -> Plan:
+        """Return a plan of the same samples that reads only these of its pixels, columns and caches.
+
+        Any other name is taken as a column of the lake, unless every batch has it.
+        """
+        plan, taken = copy.copy(self), {*BATCH_KEYS, *self.columns, *self.settings.derived}
+        columns = self.columns | self._bind({name: Column(name) for name in names if name not in taken})
+        plan.columns = {name: bound for name, bound in columns.items() if name in names}
+        plan.reads_pixels, plan.caches = "pixels" in names, [bound for bound in self.caches if bound.name in names]
+        return plan
 
     def at_versions(self, versions: Sequence[int]) -> Plan:
         mix = self.settings.mix
@@ -94,7 +96,7 @@ class Plan:
         picks = np.empty((len(slots), 3), np.int64)
         for bucket in {share.bucket for share in shares}:
             picks[buckets == bucket] = self.buckets[bucket].picks(shares[0].epoch, slots[buckets == bucket])
-        planned = self.samples(Uses(picks[:, 0], picks[:, 1], self._shapes[buckets], picks[:, 2], shares[0].epoch))
+        planned = self.samples(Uses(picks[:, 0], picks[:, 1], self.shapes[buckets], picks[:, 2], shares[0].epoch))
         stops = np.cumsum([share.rows for share in shares]).tolist()
         return [planned[stop - share.rows : stop] for share, stop in zip(shares, stops, strict=True)]
 
@@ -103,18 +105,24 @@ class Plan:
         parts, entries, turns = self.buckets[bucket].picks(epoch, slots).T
         return self.samples(Uses(parts, entries, np.tile(_shape(shape), (len(slots), 1)), turns, epoch))
 
-    def fixed_views(self, needs: NDArray[Any]) -> BatchPlan:
-        """Plan the views that these rows of `Needs` name, each with its row's first caption."""
-        parts, entries, choices = (needs[name].astype(np.int64) for name in ("part", "entry", "choice"))
-        return self.samples(Uses(parts, entries, self._shapes[needs["bucket"]], choices, None))
-
     def samples(self, uses: Uses) -> BatchPlan:
-        plans = []
+        plans, columns = [], [bound.name for bound in self.columns.values() if bound.name]
         for number in sorted(set(uses.parts.tolist())):
-            planned = plan_part(self.settings, self.parts[number], uses.where(uses.parts == number), self._fetched)
+            planned = plan_part(self.settings, self.parts[number], uses.where(uses.parts == number), columns)
             planned.cached = {bound.name: bound.locators(planned) for bound in self.caches}
             plans.append(planned)
         return plans[0] if len(plans) == 1 else concatenate(plans)[uses.parts.argsort(kind="stable").argsort()]
+
+    def _bind(self, columns: Mapping[str, Column]) -> dict[str, BoundColumn]:
+        catalogs = [part.catalog for part in self.parts]
+        bound = {name: bind_column(name, column, catalogs) for name, column in columns.items()}
+        aligned = [name for name, column in columns.items() if bound[name].is_picture and column.align]
+        if self.by_shape and aligned:
+            raise PacklakeError(
+                f'Column "{aligned[0]}" holds pictures, and without size= there is no crop for it to share. '
+                "Give the dataset or the Column a size."
+            )
+        return bound
 
 
 def _shape(bucket: Bucket) -> tuple[int, int, int]:

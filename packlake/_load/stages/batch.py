@@ -216,7 +216,7 @@ class BatchMaker:
         for bound in self._plan.caches:
             if bound.name in values:
                 raise PacklakeError(f'The transform added "{bound.name}", which names a cache. Choose another key.')
-            if bound.on == "caption" and values["caption"] != caption:
+            if "caption" in bound.given and values["caption"] != caption:
                 raise PacklakeError(
                     f'The transform changed the caption of "{sample_id}", so its entry in the cache '
                     f'"{bound.name}" would not belong to it. Change captions with Captions, or in SQL.'

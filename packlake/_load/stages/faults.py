@@ -43,7 +43,7 @@ class FaultPolicy:
         others = [
             n for n, slots in enumerate(plan.buckets) if n != share.bucket and slots.bucket.frames >= shape.frames
         ]
-        if plan.by_shape or any(bound.on == "pixels" for bound in plan.caches):  # a tensor cannot be cut to fit
+        if plan.by_shape or any(bound.follows_shape for bound in plan.caches):  # a tensor cannot be cut to fit
             others = []
         ratios = [slots.bucket.width * shape.height / slots.bucket.height / shape.width for slots in plan.buckets]
         tried = {failed.ids[0]}

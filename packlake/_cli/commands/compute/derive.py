@@ -26,11 +26,12 @@ from packlake._errors import PacklakeError, counted, listed
 @click.option("--revision", required=True, help="Stands for the function and its weights: change it with them.")
 @click.option(
     "--on",
-    type=click.Choice(["sample", "pixels", "caption"]),
+    metavar="NAMES",
     default="sample",
     show_default=True,
-    help="Store columns for each sample, or cache tensors for each crop or each caption.",
+    help="sample stores columns. pixels, caption, a column or several, as in caption,control, fill a cache.",
 )
+@click.option("--inputs", metavar="NAMES", help="What the function is given and its results depend on: pixels,mask.")
 @click.option("--variants", type=int, metavar="K", help="Fixed draws of each row's random crops and captions.")
 @click.option(
     "--device", metavar="DEVICE", help="Where the batches go, such as cuda. Under torchrun each rank takes its own GPU."
@@ -44,6 +45,7 @@ def derive(
     name: str,
     revision: str,
     on: str,
+    inputs: str | None,
     variants: int | None,
     device: str | None,
     ray: str | None,
@@ -65,9 +67,11 @@ def derive(
     if not module or not attribute:
         raise click.UsageError(f'The function is MODULE:FUNCTION, as in models:score; "{function}" does not fit.')
     settings: dict[str, Any] = {"derived": None} | ({} if variants is None else {"variants": variants})
-    defaults = {"media": False} if on == "caption" and not (flags["size"] or flags["buckets"]) else None
+    keyed, given = _names(on), None if inputs is None else _names(inputs)
+    takes_pixels = "pixels" in [*keyed, *(given or ())] or (on == "sample" and given is None)
+    defaults = None if takes_pixels or flags["size"] or flags["buckets"] else {"media": False}
     dataset = make_dataset(source, flags, defaults=defaults, **settings)
-    if on != "caption" and not (dataset._plan.reads_pixels or dataset._plan.by_shape):
+    if takes_pixels and not (dataset._plan.reads_pixels or dataset._plan.by_shape):
         dataset = make_dataset(source, flags, quiet=True, media="media", **settings)
     import torch
 
@@ -80,7 +84,15 @@ def derive(
             warnings.filterwarnings("ignore", ".* could not be read and got no result")
             found = _imported(module, attribute)
             report = packlake.derive(
-                dataset, found, name=name, revision=revision, on=on, device=device, ray=ray, gpus=gpus
+                dataset,
+                found,
+                name=name,
+                revision=revision,
+                on=keyed if "," in on else on,
+                inputs=given,
+                device=device,
+                ray=ray,
+                gpus=gpus,
             )
     except PacklakeError as error:
         _show_own_code(error)
@@ -92,9 +104,15 @@ def derive(
         noun = ("sample",) if on == "sample" else ("entry", "entries")
         use = f"Use them with Dataset(…, derived={to_json({name: revision})})."
         use = f"Columns: {listed(report.columns)}." if on == "sample" else use
+        if report.changed:
+            say(f"Changed since the last run: {'; '.join(f'{what} ({n:,})' for what, n in report.changed.items())}.")
         say(f"{counted(report.computed, *noun)} computed, {report.done_before:,} done before. {use}")
     if report.failed:
         raise PacklakeError(f"{counted(len(report.failed), 'sample')} could not be read. Run packlake verify.")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def _imported(module: str, attribute: str) -> Any:

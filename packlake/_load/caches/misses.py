@@ -1,0 +1,58 @@
+"""Finding the entries that a dataset needs and a cache lacks, and saying which of their inputs has changed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._lake.derived.lookup import Lookup
+from packlake._lake.derived.table import fingerprints_of
+from packlake._lake.store import cache
+from packlake._load.caches.keys import changed_facets
+from packlake._load.caches.needs import EMPTY_CAPTION, NEED, Needs, plan_needs
+from packlake._load.caches.released import ReleasedEntries
+
+if TYPE_CHECKING:
+    from packlake._load.plan.plan import Plan
+
+_EXAMINED = 200
+
+
+class Misses(NamedTuple):
+    entries: int
+    ids: list[str]
+    """The first few samples that need them."""
+    causes: list[str]
+    """What differs, for those samples, from the most similar entry that each has."""
+
+
+def find_misses(plan: Plan, needs: Needs, lookup: Lookup | None) -> Misses:
+    """Compare once on each machine what a dataset needs of one lake with what a version of its cache holds."""
+
+    def count(_: Path) -> dict[str, Any]:
+        released = ReleasedEntries(plan, needs.keys, lookup) if lookup and lookup.has_released_keys else None
+        total, first = 0, np.empty(0, NEED)
+        for block in needs.blocks(lookup):
+            block = block[~released.find(block)[0]] if released else block
+            total, first = total + len(block), np.concatenate([first, block[: _EXAMINED - len(first)]])
+        return Misses(total, *_examine(plan, needs, first, lookup) if total else ([], []))._asdict()
+
+    return Misses(**cache.fill(cache.entry(needs.name, lookup and lookup.key), count))
+
+
+def _examine(plan: Plan, needs: Needs, missed: NDArray[Any], lookup: Lookup | None) -> tuple[list[str], list[str]]:
+    planned, causes = plan_needs(plan, missed), list[str]()
+    names = list(needs.keys.facets(planned[:1]))
+    stored = fingerprints_of(lookup.snapshot, lookup.revision, planned.ids.tolist()) if lookup else {}
+    for sample_id, now, caption in zip(planned.ids, needs.keys.fingerprints(planned), missed["caption"], strict=True):
+        if others := [other for other in stored.get(sample_id, ()) if len(other) == len(now)]:
+            before = np.frombuffer(b"".join(others), np.uint8).reshape(len(others), -1)
+            changed = changed_facets(np.broadcast_to(now, before.shape), before, names)
+            nearest = np.sum(list(changed.values()), axis=0).argmin()
+            dropped = {"caption": "caption, which dropout empties"} if caption == EMPTY_CAPTION else {}
+            causes += [dropped.get(name, name) for name, differs in changed.items() if differs[nearest]]
+    ids = planned.ids[missed["caption"] != EMPTY_CAPTION] if needs.keys.given == ["caption"] else planned.ids
+    return list(dict.fromkeys(ids.tolist()))[:3], list(dict.fromkeys(causes))

@@ -1,0 +1,150 @@
+"""What the first release derived: the keys that it gave to entries, and which of its results are still right.
+
+Its keys name neither the decoder nor the smaller copy that was read, so each result is checked before it is used.
+`derive` then stores today's key with it, after which nothing here runs again.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from packlake._errors import BadSample
+from packlake._lake.derived.lookup import Lookup
+from packlake._lake.remote.options import CONNECTIONS
+from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.schema import LOCATOR
+from packlake._lake.store.blobs import read_blob
+from packlake._lake.store.locators import Locators, locator_at
+from packlake._load.caches.keys import Keys, attached, text_keys
+from packlake._load.caches.needs import plan_needs
+from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.run.stats import Work
+from packlake._load.stages.read import read
+from packlake._media.revisions import is_decoded_finer, is_grey_otherwise, may_be_turned
+from packlake._plan.buckets import Buckets, Ints, assign
+from packlake._plan.clips import frame_step
+from packlake._plan.crop import Crops, covers
+
+if TYPE_CHECKING:
+    from packlake._load.plan.plan import Plan
+
+_LOCATOR_FIELDS = set(LOCATOR.names)
+
+
+def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
+    """Return the keys that the first release gave to the pixels of these samples, which are of one part."""
+    media, colour = planned.originals, bytes(keys.background).hex()
+    columns = [values.to_pylist() for key, values in keys.values(planned).items() if keys.columns[key]["name"]]
+    whens = ["1" if keys.has_clips else ""] * len(planned)
+    for row in np.flatnonzero(media["kind"] == "video").tolist():
+        clips = planned.clips[row]
+        rate = f"@{clips.fps!r}" if clips.fps else f"/{frame_step(clips, planned.fps[row])}"
+        whens[row] = f"{planned.starts[row]}+{planned.frames[row]}{rate}"
+    unders = ["" if name == "jpeg" and not columns else colour for name in media["format"].tolist()]
+    fields = planned.hashes.tolist(), media["checksum"].tolist(), *planned.crops.T.tolist(), whens, unders
+    texts = list(map("{} {} {}x{} {},{} {}x{} {} {} {}".format, *fields))
+    if columns:
+        rows = zip(texts, *columns, strict=True)
+        texts = [f"{text} {json.dumps(_content(values), default=str)}" for text, *values in rows]
+    return text_keys(texts)
+
+
+class ReleasedEntries:
+    """Finds the entries that the first release left in one lake's cache, and that are what it would compute today."""
+
+    def __init__(self, plan: Plan, keys: Keys, lookup: Lookup) -> None:
+        self._plan, self._keys, self._lookup = plan, keys, lookup
+        self._copied_anew: dict[int, pa.Array] = {}
+
+    def find(self, needs: NDArray[Any]) -> tuple[NDArray[np.bool_], list[bytes]]:
+        """Return which of these needs have such an entry, and the keys of those entries."""
+        found, old_keys = np.zeros(len(needs), bool), np.empty(len(needs), "V16")
+        for number in set(needs["part"].tolist()):
+            rows = np.flatnonzero(needs["part"] == number)
+            planned = plan_needs(self._plan, needs[rows])
+            old_keys[rows] = released_keys(self._keys, planned)
+            if (stored := self._lookup.locators(old_keys[rows].tolist())["size"] > 0).any():
+                planned = planned[stored]
+                found[rows[stored]] = ~self._has_new_copy(planned) & ~is_decoded_otherwise(self._keys, planned)
+        return found, old_keys[found].tolist()
+
+    def _has_new_copy(self, planned: BatchPlan) -> NDArray[np.bool_]:
+        if (column := self._keys.inputs["media"]) == "media":
+            return np.zeros(len(planned), bool)
+        lake = self._plan.parts[planned.parts[0]].catalog.selection._snapshot
+        if lake.version not in self._copied_anew:
+            from packlake._lake.derived.history import changed_since, versions_filled_from  # it loads DuckDB
+
+            versions = versions_filled_from(self._lookup.snapshot, self._lookup.revision)
+            self._copied_anew[lake.version] = changed_since(lake, versions, [column])
+        return is_among(planned, self._copied_anew[lake.version])
+
+
+def is_among(planned: BatchPlan, ids: pa.Array) -> NDArray[np.bool_]:
+    found: NDArray[np.bool_] = pc.is_in(pa.array(planned.ids, pa.string()), ids).to_numpy(zero_copy_only=False)
+    return found
+
+
+def is_decoded_otherwise(keys: Keys, planned: BatchPlan) -> NDArray[np.bool_]:
+    """Say for which samples of one part any picture that is given has other pixels than in the first release.
+
+    It reads the start of each video, and each attached picture that is given as grey levels.
+    """
+    differs = np.zeros(len(planned), bool)
+    if "pixels" in keys.given:
+        differs = _differ(planned, np.arange(len(planned)), keys.sources(planned), planned.crops, "RGB")
+    for key, values in keys.values(planned).items():
+        if key in keys.pictures:
+            column, (rows, blobs) = keys.columns[key], attached(planned, values)
+            crops = planned.crops[rows] if column["align"] else _own_crops(blobs, column["size"])
+            is_turned = may_be_turned(blobs, planned.originals[rows]) & column["align"]
+            differs[rows[is_turned | _differ(planned, rows, blobs, crops, column["mode"])]] = True
+    return differs
+
+
+def _differ(planned: BatchPlan, rows: Ints, blobs: Locators, crops: Crops, mode: str) -> NDArray[np.bool_]:
+    def is_changed(number: int) -> bool:
+        try:
+            if blobs["kind"][number] == "video":
+                return _is_video_changed(blobs[[number]], planned.frame_indexes[rows[[number]]])
+            return is_grey_otherwise(read_blob(*locator_at(blobs, number)))
+        except BadSample:
+            return True
+
+    differs = is_decoded_finer(blobs, crops)
+    differs |= (mode == "L") & (blobs["kind"] == "video") & (blobs["format"] != "mp4")  # it may be transparent
+    unsure = np.flatnonzero(~differs & ((blobs["kind"] == "video") | ((mode == "L") & (blobs["format"] != "jpeg"))))
+    _, firsts, inverse = np.unique(blobs["checksum"][unsure], return_index=True, return_inverse=True)
+    with RequestThreads(CONNECTIONS, "packlake-fetch") as pool:
+        differs[unsure] = np.array(list(pool.map(is_changed, unsure[firsts].tolist())), bool)[inverse]
+    return differs
+
+
+def _is_video_changed(video: Locators, frame_indexes: NDArray[Any]) -> bool:
+    from packlake._media.video import pixel_revision  # image runs need not load FFmpeg
+
+    blobs = read(video, frame_indexes, lambda *_: np.zeros(1, np.int64), Work())
+    return bool(blobs.faults or pixel_revision(blobs.windows[0].read, blobs.windows[0].frame_index))
+
+
+def _own_crops(blobs: Locators, size: Any) -> Crops:
+    sizes = outputs = np.stack([blobs["width"], blobs["height"]], axis=1).clip(min=1)
+    if size and len(blobs):
+        outputs = np.stack(assign(Buckets(**size) if isinstance(size, dict) else tuple(size), *sizes.T), axis=1)
+    return covers(sizes, np.where(outputs > 0, outputs, sizes))
+
+
+def _content(value: Any) -> Any:
+    if isinstance(value, dict):
+        if value.keys() == _LOCATOR_FIELDS:
+            return [value["size"], value["checksum"]]
+        return {key: _content(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return list(map(_content, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
