@@ -4,6 +4,8 @@ import base64
 import gzip
 import io
 import json
+import re
+import shlex
 import shutil
 import tarfile
 import zipfile
@@ -98,11 +100,16 @@ def test_further_files_become_columns():
 
 def test_the_advice_to_give_blob_leads_to_a_blob_column(cli, tmp_path):
     pairs = CASES / "control_path_fields/pairs"
-    assert '--blob "conditioning_image"' in cli("ingest", tmp_path / "plain", pairs, "--dry-run").stdout
-    cli("ingest", tmp_path / "lake", pairs, "--blob", "conditioning_image")
-    lake = packlake.open(tmp_path / "lake")
-    found = {key: blob(lake, locator) for key, locator in column(lake, "conditioning_image").items()}
-    assert found == {f"images/{stem}.jpg": (pairs / f"edges/{stem}.png").read_bytes() for stem in "ab"}
+    said = cli("ingest", tmp_path / "used", pairs).stdout
+    option, further = map(shlex.split, re.search(r"(--blob .*) stores the files; .* add (.*)\.", said).groups())
+    for folder, options, name in (
+        ("new", option, "conditioning_image"),
+        ("used", option + further, "conditioning_image_file"),
+    ):
+        cli("ingest", tmp_path / folder, pairs, "--strict", *options)
+        lake = packlake.open(tmp_path / folder)
+        found = {key: locator and blob(lake, locator) for key, locator in column(lake, name).items()}
+        assert found == {f"images/{stem}.jpg": (pairs / f"edges/{stem}.png").read_bytes() for stem in "ab"}
 
 
 def test_a_path_from_two_fields():

@@ -204,7 +204,8 @@ class Records:
                 self._examined.add(name)
                 if all(file and file.path != item.media.path for file in files):
                     self._scan.report._note(
-                        f'"{name}" names files, and is stored as text. --blob "{name}" stores the files.'
+                        f'"{name}" names files, and is stored as text. --blob "{name}" stores the files; '
+                        f'in a lake that has the text already, add --rename "{name}={name}_file" --prune.'
                     )
                 continue
             column = name[: len(match["column"])] + (match["number"] or "") if match else name
