@@ -95,9 +95,10 @@ def origin_of(
         )
     withheld = frozenset(offered) - given - ({"geometry"} if "pixels" in given else set())
     given -= {"geometry"} if "pixels" in given else set()  # it comes with them
-    plan = plan.giving(given)
+    plan = plan.with_columns(given).giving(given)
+    dataset._choose_batch_sizes(plan)
     keys = Keys(plan, describe_inputs(plan, output.pixel_format, given, is_cache=is_cache))
-    return Origin(plan, output, dataset._schedule(), keys, withheld, frozenset(unasked))
+    return Origin(plan, output, dataset._schedule(plan), keys, withheld, frozenset(unasked))
 
 
 def _checked_names(option: str, names: object, plan: Plan, offered: list[str]) -> set[str]:

@@ -25,7 +25,7 @@ from packlake._load.caches.needs import Needs, keys_of, plan_needs
 from packlake._load.caches.released import ReleasedEntries
 from packlake._load.plan.ranks import Coordinates
 
-_RENAMED_AT_ONCE = 1 << 21
+_RENAMED_AT_ONCE, _RENAME_SECONDS = 1 << 21, 600
 _WORK_PER_COMMIT = 10
 
 
@@ -96,15 +96,15 @@ class CacheTarget:
     def _rename_released(self, origin: Origin, lookup: Lookup) -> None:
         """Give today's keys to the entries of the first release that are still right."""
         released, waiting = ReleasedEntries(origin.plan, origin.keys, lookup), list[pa.Table]()
-        for block in self.lacking():
-            found, old_keys = released.find(block)
+        due = time.monotonic() + _RENAME_SECONDS
+        for block, found, old_keys in released.check(self.lacking):
             if old_keys:
                 old, new = (list(map(bytes.hex, keys)) for keys in (old_keys, keys_of(block[found])))
                 fingerprints = as_bytes(origin.keys.fingerprints(plan_needs(origin.plan, block[found])))
                 waiting.append(pa.table({"old_key": old, "key": new, "fingerprint": fingerprints}))
-            if sum(map(len, waiting)) >= _RENAMED_AT_ONCE:
+            if sum(map(len, waiting)) >= _RENAMED_AT_ONCE or (waiting and time.monotonic() >= due):
                 self._writer.rename(pa.concat_tables(waiting))
-                waiting = []
+                waiting, due = [], time.monotonic() + _RENAME_SECONDS
         if waiting:
             self._writer.rename(pa.concat_tables(waiting))
 

@@ -189,6 +189,10 @@ class Dataset(IterableDataset[Batch]):
         return self._parents if get_worker_info() and self._parents.world_size > 1 else ranks.launcher_coordinates()
 
     def _use(self, plan: Plan) -> None:
+        self._choose_batch_sizes(plan)
+        self._plan = plan
+
+    def _choose_batch_sizes(self, plan: Plan) -> None:
         buckets = [slots.bucket for slots in plan.buckets]
         sizes = [part.catalog.options.size for part in plan.parts]
         if self._output.single_rows and (len(buckets) > 1 or any(isinstance(size, Buckets) for size in sizes)):
@@ -200,10 +204,9 @@ class Dataset(IterableDataset[Batch]):
             wanted = self._batch_size(bucket) if callable(self._batch_size) else self._batch_size
             what = f"The batch size of bucket {bucket}" if callable(self._batch_size) else "batch_size"
             self._batch_sizes[bucket] = 1 if self._output.single_rows else check_whole(what, wanted)
-        self._plan = plan
 
-    def _schedule(self) -> Schedule:
-        plan = self._plan
+    def _schedule(self, plan: Plan | None = None) -> Schedule:
+        plan = plan or self._plan
         buckets = [slots.bucket for slots in plan.buckets]
         schedule = Schedule(
             buckets,

@@ -12,11 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._media.colour import is_deep
-from packlake._media.image import COARSE_JPEG_SHRINKS, JPEG_SHRINKS, opened
+from packlake._media.image import COARSE_JPEG_SHRINKS, JPEG_SHRINKS, decode_image, opened
 from packlake._media.orientation import has_swapped_ratio
+from packlake._plan.crop import Crop
 
 Facts = NDArray[Any]
 """Records with a picture's `kind`, `format`, `width` and `height`, such as locators."""
+
+# Pixels that agree this well count as the same, as those from a GPU's decoder and the CPU's do.
+_SAME_DECIBELS = 38
 
 
 def is_decoded_finer(pictures: Facts, crops: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -34,6 +38,12 @@ def is_decoded_finer(pictures: Facts, crops: NDArray[np.int64]) -> NDArray[np.bo
     is_jpeg = (pictures["format"] == "jpeg") | (pictures["format"] == "frames")
     changed: NDArray[np.bool_] = is_jpeg & (shrinks(JPEG_SHRINKS) != shrinks(COARSE_JPEG_SHRINKS))
     return changed
+
+
+def shows_coarse_decode(data: bytes, crop: Crop) -> bool:
+    """Say whether the first release's smaller scale marred this crop of a JPEG, as it did those of fine patterns."""
+    difference = decode_image(data, crop).astype(np.float32) - decode_image(data, crop, preview=True)
+    return bool(np.mean(difference**2) > 255**2 / 10 ** (_SAME_DECIBELS / 10))
 
 
 def may_be_turned(attached: Facts, photos: Facts) -> NDArray[np.bool_]:

@@ -142,14 +142,24 @@ def test_a_cache_on_caption_and_control_under_dropout(tmp_path, control, views):
     assert drawn == {"", "x", "yy", "more b.jpg", "more c.jpg"}
 
 
-def test_a_cache_of_a_short_control_video_follows_and_confines_the_windows(tmp_path):
+@pytest.mark.parametrize("columns", [["control"], None])
+def test_a_cache_of_a_short_control_video_follows_and_confines_the_windows(tmp_path, columns):
     controls = write(tmp_path / "controls", {"a.mp4": encode_video(moving_frames(7, seed=1))})
-    lake, _ = lake_of(tmp_path, {"a.mp4": encode_video(moving_frames(12))}, attach={"control": controls})
-    settings = {"size": 16, "clips": Clips(3, window="random"), "variants": 3}
-    source = Dataset(lake.select(), columns=["control"], **settings)
-    derive(source, lambda batch: batch["control"], name="hint", revision="v1", on="control")
-    ours, live = (packlake.Loader(dataset, epochs=6) for dataset in (cached(lake.select(), "hint", **settings), source))
+    lake, _ = lake_of(tmp_path, {"a.mp4": encode_video(moving_frames(24))}, attach={"control": controls})
+    settings = {"size": 16, "clips": Clips([3, 9], window="random"), "variants": 3, "batch_size": lambda _: 2}
+    controlled = Dataset(lake.select(), columns=["control"], **settings)
+    source = Dataset(lake.select(), columns=columns, **settings)
+    assert not derive(source, lambda batch: batch["control"], name="hint", revision="v1", on="control").failed
+    ours, live = (packlake.Loader(d, epochs=6) for d in (cached(lake.select(), "hint", **settings), controlled))
     assert plain([batch["hint"] for batch in ours]) == plain([batch["control"] for batch in live])
+
+    both = {"derived": {"hint": "v1", "vae": "v1"}}
+    fill(Dataset(lake.select(), **settings))
+    with pytest.raises(PacklakeError, match=r'frames\. .*on="pixels", inputs=\[\].*videos of control in columns='):
+        cached(lake.select(), **both, **settings)
+    fill(controlled, inputs=[])
+    ours, live = (packlake.Loader(d, epochs=6) for d in (cached(lake.select(), **both, **settings), controlled))
+    assert plain([batch["vae"] for batch in ours]) == plain(list(map(encode, live)))
 
 
 def test_start_frame_is_true_without_media_at_a_variable_rate(tmp_path):

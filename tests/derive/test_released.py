@@ -1,7 +1,8 @@
 """What the first release derived stays in use as long as it is right.
 
-Its lake holds pictures with masks and smaller copies of quality 80, and two videos. Three of them now decode to other
-pixels: fine.jpg is five times as large as the crop, clear.jpg has a transparent mask, and hd.mp4 is untagged HD.
+Its lake holds pictures with masks and smaller copies of quality 80, and two videos. Two of them now decode to other
+pixels: clear.jpg has a transparent mask, and hd.mp4 is untagged HD. fine.jpg is five times as large as the crop, so it
+is decoded at another scale, to pixels that agree to 51 dB.
 """
 
 import shutil
@@ -15,13 +16,15 @@ import packlake
 from packlake import Clips, Column, Dataset, PacklakeError, derive
 from packlake._derive.shrink import shrink
 from packlake._load.caches import released
+from packlake._media import revisions
 
 SETTINGS = {"size": 16, "batch_size": 8, "dtype": torch.uint8}
 STILLS = "kind = 'image'"
 
 
 @pytest.fixture
-def lake(tmp_path):
+def lake(tmp_path, monkeypatch):
+    monkeypatch.setenv("PACKLAKE_CACHE", str(tmp_path / "cache"))  # copies of a lake would share what was checked
     return packlake.open(shutil.copytree(ROOT / "tests/data/format1/outdated", tmp_path / "lake"))
 
 
@@ -35,22 +38,28 @@ def check(selection, name, key="pixels", **settings):
         assert (batch[name].int() - batch[key]).abs().max() <= 3
 
 
-def test_only_entries_of_changed_pixels_are_made_again(lake, monkeypatch):
-    check(lake.select("key NOT IN ('fine.jpg', 'hd.mp4')"), "vae", clips=Clips(1))
-    with pytest.raises(PacklakeError, match=r"lacks 2 of the 6 .*earlier release.*decoded to other pixels"):
+@pytest.mark.parametrize(("decibels", "changed"), [(None, ["hd.mp4"]), (60, ["fine.jpg", "hd.mp4"])])
+def test_only_entries_of_changed_pixels_are_made_again(lake, monkeypatch, decibels, changed):
+    if decibels:
+        monkeypatch.setattr(revisions, "_SAME_DECIBELS", decibels)
+    check(lake.select(f"key NOT IN {changed}"), "vae", clips=Clips(1))
+    with pytest.raises(PacklakeError, match=rf"lacks {len(changed)} of the 6 .*earlier release.*to other pixels"):
         check(lake.select(), "vae", clips=Clips(1))
-    assert computed(Dataset(lake.select(), clips=Clips(1), **SETTINGS), "pixels", "vae") == ["fine.jpg", "hd.mp4"]
+    assert computed(Dataset(lake.select(), clips=Clips(1), **SETTINGS), "pixels", "vae") == changed
     lake.compact()
     monkeypatch.setattr(released, "is_decoded_otherwise", pytest.fail)  # derive has recorded the outcome
     check(lake.select(), "vae", clips=Clips(1))
 
 
+def test_training_stops_checking_soon_after_the_first_miss(lake, monkeypatch):
+    monkeypatch.setattr(released, "_AT_ONCE", 1)
+    with pytest.raises(PacklakeError, match="lacks at least 1 of the 6 "):
+        Dataset(lake.select(), derived={"vae": "1"}, size=8, clips=Clips(1))
+
+
 def test_a_revision_keeps_its_columns_and_loses_entries_of_changed_masks(lake):
     columns = [Column("mask", mode="L"), "width"]
-    assert computed(Dataset(lake.select(STILLS), columns=columns, **SETTINGS), "mask", "masked") == [
-        "clear.jpg",
-        "fine.jpg",
-    ]
+    assert computed(Dataset(lake.select(STILLS), columns=columns, **SETTINGS), "mask", "masked") == ["clear.jpg"]
     check(lake.select(STILLS), "masked", "mask", columns=columns)
 
 
@@ -66,5 +75,5 @@ def test_scores_stay_unless_their_pixels_or_captions_have_changed(lake):
         return computed(Dataset(lake.select(), clips=Clips(1), **SETTINGS | settings), "caption", "said", "sample")
 
     lake.annotate(set={"caption": "'new'"}, where="key = 'edited.jpg'")
-    assert run() == ["edited.jpg", "fine.jpg", "hd.mp4"] and column(lake, "said") == column(lake, "caption")
+    assert run() == ["edited.jpg", "hd.mp4"] and column(lake, "said") == column(lake, "caption")
     assert run() == [] and len(run(size=8)) == 6

@@ -11,7 +11,7 @@ from PIL.PngImagePlugin import PngInfo
 from packlake._errors import BadSample
 from packlake._media import png
 from packlake._media.image import decode_image, probe_image
-from packlake._media.revisions import is_decoded_finer
+from packlake._media.revisions import is_decoded_finer, shows_coarse_decode
 from packlake._plan.crop import cover
 
 FAULTS = ROOT / "tests/data/faults"
@@ -186,6 +186,12 @@ def test_fine_stripes_do_not_turn_into_broad_ones_at_any_size():
     for side in range(1, 131):
         crop = cover((256, 256), side, side)
         assert psnr(decode_image(data, crop), reference(shown, crop)) > 33, side
+
+
+def test_a_coarse_decode_shows_in_fine_stripes_and_not_in_a_gradient():
+    crop = cover((256, 256), 32, 32)
+    assert shows_coarse_decode((FAULTS / "jpeg_scaled_decode/stripes.jpg").read_bytes(), crop)
+    assert not shows_coarse_decode(encoded(Image.linear_gradient("L")), crop)
 
 
 def test_metadata_tells_which_crops_differ_from_a_coarse_decode():

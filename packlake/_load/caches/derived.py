@@ -134,11 +134,16 @@ class BoundCache:
         same = ["rows", *["size, crop, flip, clips, background"] * keys.follows_crop]
         same += [*["captions"] * ("caption" in self.given), *["columns"] * bool(keys.columns)]
         on = json.dumps(self.given[0] if len(self.given) == 1 else self.given, ensure_ascii=False)
+        count = "at least " * any(misses.may_be_more for misses in missed)
+        count += f"{sum(misses.entries for misses in missed):,}"
+        followers = sorted({name for part in keys.parts for name in part.catalog.followers}) * keys.follows_window
+        confined = f" It needs the videos of {listed(followers)} in columns=, since they confine the windows."
+        on += ", inputs=[]" * bool(followers and self.given == ["pixels"])
         return PacklakeError(
-            f'The cache "{self.name}" lacks {sum(misses.entries for misses in missed):,} of the '
+            f'The cache "{self.name}" lacks {count} of the '
             f"{counted(wanted, 'entry', 'entries')} that this dataset needs{such_as}. {why}To fill them: "
             f"{self._call(on)}, where source is a Dataset of the same {', '.join(same)} and variants, without "
-            "derived= and media=None."
+            f"derived= and media=None.{confined if followers else ''}"
         )
 
     def _unknown(self, plan: Plan, revisions: list[str]) -> PacklakeError:

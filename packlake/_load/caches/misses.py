@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,18 +29,25 @@ class Misses(NamedTuple):
     """The first few samples that need them."""
     causes: list[str]
     """What differs, for those samples, from the most similar entry that each has."""
+    may_be_more: bool
+    """Checking the first release's entries reads media, so it ends soon after the first miss."""
 
 
 def find_misses(plan: Plan, needs: Needs, lookup: Lookup | None) -> Misses:
     """Compare once on each machine what a dataset needs of one lake with what a version of its cache holds."""
 
     def count(_: Path) -> dict[str, Any]:
-        released = ReleasedEntries(plan, needs.keys, lookup) if lookup and lookup.has_released_keys else None
-        total, first = 0, np.empty(0, NEED)
-        for block in needs.blocks(lookup):
-            block = block[~released.find(block)[0]] if released else block
+        blocks: Iterator[NDArray[Any]] = needs.blocks(lookup)
+        if lookup and lookup.has_released_keys:
+            checked = ReleasedEntries(plan, needs.keys, lookup).check(partial(needs.blocks, lookup))
+            blocks = (some[~found] for some, found, _ in checked)
+        total, first, may_be_more = 0, np.empty(0, NEED), False
+        for block in blocks:
+            if may_be_more := bool(total and lookup and lookup.has_released_keys):
+                break
             total, first = total + len(block), np.concatenate([first, block[: _EXAMINED - len(first)]])
-        return Misses(total, *_examine(plan, needs, first, lookup) if total else ([], []))._asdict()
+        ids, causes = _examine(plan, needs, first, lookup) if total else ([], [])
+        return Misses(total, ids, causes, may_be_more)._asdict()
 
     return Misses(**cache.fill(cache.entry(needs.name, lookup and lookup.key), count))
 

@@ -7,6 +7,7 @@ Its keys name neither the decoder nor the smaller copy that was read, so each re
 from __future__ import annotations
 
 import json
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,15 +27,17 @@ from packlake._load.caches.needs import plan_needs
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.run.stats import Work
 from packlake._load.stages.read import read
-from packlake._media.revisions import is_decoded_finer, is_grey_otherwise, may_be_turned
+from packlake._media.revisions import is_decoded_finer, is_grey_otherwise, may_be_turned, shows_coarse_decode
 from packlake._plan.buckets import Buckets, Ints, assign
 from packlake._plan.clips import frame_step
-from packlake._plan.crop import Crops, covers
+from packlake._plan.crop import Crops, covers, each_crop
+from packlake._progress import progress_bar
 
 if TYPE_CHECKING:
     from packlake._load.plan.plan import Plan
 
 _LOCATOR_FIELDS = set(LOCATOR.names)
+_AT_ONCE, _LOCAL_THREADS = 1024, 16
 
 
 def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
@@ -62,8 +65,18 @@ class ReleasedEntries:
         self._plan, self._keys, self._lookup = plan, keys, lookup
         self._copied_anew: dict[int, pa.Array] = {}
 
-    def find(self, needs: NDArray[Any]) -> tuple[NDArray[np.bool_], list[bytes]]:
-        """Return which of these needs have such an entry, and the keys of those entries."""
+    def check(
+        self, lacking: Callable[[], Iterator[NDArray[Any]]]
+    ) -> Iterator[tuple[NDArray[Any], NDArray[np.bool_], list[bytes]]]:
+        """Yield the lacking needs a few at a time, with which of them have such an entry, and those entries' keys."""
+        total = sum(map(len, lacking()))
+        with progress_bar("Checking earlier entries", lambda: total, None if total > _AT_ONCE else False) as advance:
+            for block in lacking():
+                for needs in (block[first : first + _AT_ONCE] for first in range(0, len(block), _AT_ONCE)):
+                    yield needs, *self._find(needs)
+                    advance(len(needs))
+
+    def _find(self, needs: NDArray[Any]) -> tuple[NDArray[np.bool_], list[bytes]]:
         found, old_keys = np.zeros(len(needs), bool), np.empty(len(needs), "V16")
         for number in set(needs["part"].tolist()):
             rows = np.flatnonzero(needs["part"] == number)
@@ -94,7 +107,8 @@ def is_among(planned: BatchPlan, ids: pa.Array) -> NDArray[np.bool_]:
 def is_decoded_otherwise(keys: Keys, planned: BatchPlan) -> NDArray[np.bool_]:
     """Say for which samples of one part any picture that is given has other pixels than in the first release.
 
-    It reads the start of each video, and each attached picture that is given as grey levels.
+    It reads the start of each video, each JPEG that is now decoded at another scale, and each attached picture that is
+    given as grey levels.
     """
     differs = np.zeros(len(planned), bool)
     if "pixels" in keys.given:
@@ -109,20 +123,27 @@ def is_decoded_otherwise(keys: Keys, planned: BatchPlan) -> NDArray[np.bool_]:
 
 
 def _differ(planned: BatchPlan, rows: Ints, blobs: Locators, crops: Crops, mode: str) -> NDArray[np.bool_]:
+    is_video, is_jpeg, is_finer = blobs["kind"] == "video", blobs["format"] == "jpeg", is_decoded_finer(blobs, crops)
+
     def is_changed(number: int) -> bool:
         try:
-            if blobs["kind"][number] == "video":
+            if is_video[number]:
                 return _is_video_changed(blobs[[number]], planned.frame_indexes[rows[[number]]])
-            return is_grey_otherwise(read_blob(*locator_at(blobs, number)))
+            data = read_blob(*locator_at(blobs, number))
+            return (
+                shows_coarse_decode(data, each_crop(crops[[number]])[0]) if is_jpeg[number] else is_grey_otherwise(data)
+            )
         except BadSample:
             return True
 
-    differs = is_decoded_finer(blobs, crops)
-    differs |= (mode == "L") & (blobs["kind"] == "video") & (blobs["format"] != "mp4")  # it may be transparent
-    unsure = np.flatnonzero(~differs & ((blobs["kind"] == "video") | ((mode == "L") & (blobs["format"] != "jpeg"))))
-    _, firsts, inverse = np.unique(blobs["checksum"][unsure], return_index=True, return_inverse=True)
-    with RequestThreads(CONNECTIONS, "packlake-fetch") as pool:
-        differs[unsure] = np.array(list(pool.map(is_changed, unsure[firsts].tolist())), bool)[inverse]
+    differs: NDArray[np.bool_] = is_finer & ~is_jpeg
+    differs |= (mode == "L") & is_video & (blobs["format"] != "mp4")  # it may be transparent
+    unsure = np.flatnonzero(~differs & (is_video | is_finer | ((mode == "L") & ~is_jpeg)))
+    alike = np.column_stack([blobs["checksum"].astype(np.int64), crops * is_jpeg[:, None]])[unsure]
+    _, firsts, inverse = np.unique(alike, axis=0, return_index=True, return_inverse=True)
+    threads = CONNECTIONS if planned.originals["storage"][0].is_remote else _LOCAL_THREADS
+    with RequestThreads(threads, "packlake-fetch") as pool:
+        differs[unsure] = np.array(list(pool.map(is_changed, unsure[firsts].tolist())), bool)[inverse.ravel()]
     return differs
 
 

@@ -47,14 +47,23 @@ class Plan:
         self.caches: list[BoundCache] = []  # a cache that lacks entries plans samples, to say why
         self.caches = [BoundCache(self, name, revision) for name, revision in settings.derived.items()]
 
-    def giving(self, names: Collection[str]) -> Plan:
-        """Return a plan of the same samples that reads only these of its pixels, columns and caches.
+    def with_columns(self, names: Collection[str]) -> Plan:
+        """Return the plan that the dataset would have with these columns of the lake too, where it lacks such names.
 
-        Any other name is taken as a column of the lake, unless every batch has it.
+        Its samples are the same, unless their videos confine the windows.
         """
-        plan, taken = copy.copy(self), {*BATCH_KEYS, *self.columns, *self.settings.derived}
-        columns = self.columns | self._bind({name: Column(name) for name in names if name not in taken})
-        plan.columns = {name: bound for name, bound in columns.items() if name in names}
+        taken = {*BATCH_KEYS, *self.columns, *self.settings.derived}
+        added = {name: Column(name) for name in sorted(names) if name not in taken}
+        if added and self.has_clips:
+            return Plan(replace(self.settings, columns={**self.settings.columns, **added}))
+        plan = copy.copy(self)
+        plan.columns = self.columns | self._bind(added)
+        return plan
+
+    def giving(self, names: Collection[str]) -> Plan:
+        """Return a plan of the same samples that reads only these of its pixels, columns and caches."""
+        plan = copy.copy(self)
+        plan.columns = {name: bound for name, bound in self.columns.items() if name in names}
         plan.reads_pixels, plan.caches = "pixels" in names, [bound for bound in self.caches if bound.name in names]
         return plan
 
