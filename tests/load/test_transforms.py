@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from batches import plain
@@ -31,6 +32,16 @@ def test_torchs_draws_belong_to_the_sample_and_leave_the_models_generator_alone(
     resumed.load_state_dict(states[2])
     assert plain(list(resumed)) == plain(list(batches[3:]))
     assert plain(list(dataset(photos, rank=1, world_size=2))) == plain(list(batches[1:4:2]))
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_loader_processes_do_not_repeat_numpys_global_draws(photos):
+    def draw(sample, rng):
+        return sample | {"drawn": torch.tensor(np.random.rand(), dtype=torch.float64)}  # noqa: NPY002
+
+    np.random.rand()  # noqa: NPY002 (the generator exists before the fork)
+    loader = Loader(dataset(photos, draw), processes=2)
+    assert len(set(torch.cat([batch["drawn"] for _ in range(2) for batch in loader]).tolist())) == 2 * 8
 
 
 def test_a_generator_of_the_users_own_is_kept(photos):
