@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ from packlake._load.plan.plan import Plan
 from packlake._load.run.epoch import SharedEpoch
 from packlake._load.run.orders import make_share
 from packlake._load.run.stream import Stream
+from packlake._load.run.trainers import follow_lightning
 from packlake._load.stages.batch import Output, Pipeline
 from packlake._load.stages.faults import FaultPolicy
 from packlake._load.stages.finish import Batch, Normalize, PixelFormat, first_row
@@ -151,6 +153,7 @@ class Dataset(IterableDataset[Batch]):
 
     def __len__(self) -> int:
         """Steps per epoch: the same on every rank and in every epoch."""
+        follow_lightning(self, sys._getframe().f_back)
         schedule = self._schedule()
         return schedule.steps_left(schedule.start_of(0))
 

@@ -96,6 +96,20 @@ def test_a_plain_dataloader_goes_through_the_epochs(rows):
     assert module.trained == fit(loader(rows), max_epochs=3)[1].trained
 
 
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("saved", [{"every_n_train_steps": 2}, {"save_on_train_epoch_end": True}])
+def test_a_plain_dataloader_follows_epochs_that_are_cut_short_or_resumed(rows, tmp_path, options, saved):
+    def plain():
+        return DataLoader(loader(rows, batch_size=1, flip=True).dataset, batch_size=None, **options)
+
+    expected = fit(loader(rows, batch_size=1), max_epochs=4, limit_train_batches=2)[1].trained
+    saver = ModelCheckpoint(tmp_path, **saved)
+    _, first = fit(plain(), plain(), max_epochs=2, limit_train_batches=2, callbacks=[saver])
+    assert first.validations[1] == first.validations[2]
+    _, rest = fit(plain(), None, saver.best_model_path, max_epochs=4, limit_train_batches=2)
+    assert first.trained + rest.trained == expected
+
+
 @pytest.mark.parametrize("epochs", [2, None])
 def test_a_loader_that_counts_epochs_too_is_refused(rows, epochs):
     with pytest.raises(PacklakeError, match="Leave epochs= out"):

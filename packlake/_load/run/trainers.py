@@ -1,6 +1,6 @@
-"""Keeping Lightning's and Accelerate's own counts in step with a Loader.
+"""Keeping Lightning's and Accelerate's own counts in step with a Loader or a Dataset.
 
-Both do this for a PyTorch DataLoader alone, and neither has a public way for another loader to take part.
+Both do this for a PyTorch DataLoader and its sampler alone, and neither has a public way for others to take part.
 """
 
 from __future__ import annotations
@@ -8,15 +8,19 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+from torch.utils.data import DataLoader
 
 from packlake._errors import PacklakeError
 
 if TYPE_CHECKING:
+    from packlake._load.dataset import Dataset
     from packlake._load.loader import Loader
 
-_LIGHTNING = ("lightning.pytorch.", "pytorch_lightning.")
+_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
 def meet_lightning(loader: Loader, caller: FrameType | None) -> None:
@@ -38,6 +42,34 @@ def meet_lightning(loader: Loader, caller: FrameType | None) -> None:
                 _align_fit_loop(loader, loop)
             return
         caller = caller.f_back
+
+
+def follow_lightning(dataset: Dataset, caller: FrameType | None) -> None:
+    """Let Lightning choose the epochs, if `caller`, which asks for the length, is a DataLoader that it is setting up.
+
+    Lightning tells the epoch only to the DataLoader's sampler, which an iterable dataset does not use.
+    """
+    if not caller or caller.f_globals.get("__name__") != DataLoader.__module__:
+        return
+    sampler = caller.f_locals["self"].sampler
+    while (caller := caller.f_back) and (module := caller.f_globals.get("__name__", "")).startswith(_LIGHTNING):
+        if caller.f_code.co_name != "setup_data":
+            continue
+        if module.endswith(".fit_loop"):
+            loop = caller.f_locals["self"]
+            counts = loop.epoch_progress.current
+            # The first pass begins before Lightning names its epoch, or counts one that a checkpoint has just ended.
+            epoch = counts.started if loop.epoch_loop.batch_progress.is_last_batch else counts.processed
+            sampler.set_epoch = dataset.set_epoch
+        else:
+            epoch, sampler.set_epoch = dataset._epoch.chosen, partial(_stay_in_epoch, dataset)
+        dataset.set_epoch(epoch)
+        return
+
+
+def _stay_in_epoch(dataset: Dataset, _training_epoch: int) -> None:
+    """Give every validation the same samples, crops and captions."""
+    dataset.set_epoch(dataset._epoch.chosen)
 
 
 def _align_fit_loop(loader: Loader, loop: Any) -> None:
