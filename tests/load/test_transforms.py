@@ -37,9 +37,9 @@ def test_torchs_draws_belong_to_the_sample_and_leave_the_models_generator_alone(
 @pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_loader_processes_do_not_repeat_numpys_global_draws(photos):
     def draw(sample, rng):
-        return sample | {"drawn": torch.tensor(np.random.rand(), dtype=torch.float64)}  # noqa: NPY002
+        return sample | {"drawn": torch.tensor(np.random.rand(), dtype=torch.float64)}
 
-    np.random.rand()  # noqa: NPY002 (the generator exists before the fork)
+    np.random.rand()  # the generator exists before the fork
     loader = Loader(dataset(photos, draw), processes=2)
     assert len(set(torch.cat([batch["drawn"] for _ in range(2) for batch in loader]).tolist())) == 2 * 8
 

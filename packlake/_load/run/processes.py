@@ -105,7 +105,7 @@ def _start(process: BaseProcess) -> None:
 def _work(job: Pass, number: int, processes: int, threads: int, pipe: Connection, shared: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
     torch.set_num_threads(1)
-    np.random.seed()  # noqa: NPY002 (or a transform's global draws would be alike in every forked process and pass)
+    np.random.seed()  # or a transform's global draws would be alike in every forked process and pass
     threading.Thread(target=_end_with_parent, daemon=True).start()
     orders = job.orders(number, processes)
     with closing(Threads(job.pipeline, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
