@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from batches import all_ids, ids, plain, rows
@@ -62,6 +64,20 @@ def test_latents_that_are_attached_to_pictures(tmp_path):
     assert len(batches) == 3 and all(b["latent"][at].equal(latent(int(b["id"][at][3]))) for b, at in rows(batches))
     with pytest.raises(PacklakeError, match="has no size"):
         Dataset(lake.select(), columns=["latent"])
+
+
+def test_a_row_with_a_damaged_header_comes_back_once_its_pack_is_restored(tmp_path):
+    files = {f"{n}.safetensors": save({"z": latent(n)}) for n in range(3)} | {f"{n}.txt": f"t{n}" for n in range(3)}
+    lake, _ = lake_of(tmp_path, {"shard.tar": archive(files)})
+    media = lake.sql("SELECT media FROM samples WHERE caption = 't0'")["media"][0]
+    whole = (pack := tmp_path / "lake" / media["pack"]).read_bytes()
+    pack.write_bytes(whole[: media["offset"]] + b"\xff" * 16 + whole[media["offset"] + 16 :])
+    with pytest.warns(UserWarning, match="a tensor that cannot be read"):
+        assert len(list(Dataset(lake.select()))) == 2
+    pack.write_bytes(whole)
+    for _ in range(2):
+        batches = list(pickle.loads(pickle.dumps(Dataset(lake.select()))))
+        assert len(batches) == 3 and all(batch["tensor"][0].equal(latent(number(batch, 0))) for batch in batches)
 
 
 def test_a_size_is_for_pictures(lake):

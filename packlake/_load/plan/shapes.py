@@ -43,8 +43,15 @@ class ShapeCatalog(Catalog):
 
     def __init__(self, selection: Selection, options: Options, columns: Sequence[tuple[str, str, bool]]) -> None:
         self._columns = list(columns)
-        self._numbers: dict[TensorBucket, int] = {}
-        super().__init__(selection, options)
+        self._repairs = 0
+        while True:  # a list that lacks damaged rows is used only while they are still damaged
+            self._numbers: dict[TensorBucket, int] = {}
+            self._unreadable: list[Sequence[Locator | None]] = []
+            super().__init__(selection, options)
+            if all(bucket is None for bucket, _ in self._buckets_of(self._facts["unreadable"])):
+                break
+            self._repairs += 1
+            del self.entries
         self.largest_bytes = self._facts["largest"]
 
     def find(self, batch: pa.RecordBatch) -> Found:
@@ -66,21 +73,28 @@ class ShapeCatalog(Catalog):
         return TensorBucket(*self._facts["buckets"][key[2]])
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
-        entry = cache.entry(self.selection._entry.name, ORDER_VERSION, self._columns, self.selection._repeat_column)
+        settings = self._columns, self.selection._repeat_column, self._repairs
+        entry = cache.entry(self.selection._entry.name, ORDER_VERSION, *settings)
         return entry, cache.fill(entry, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
         facts = write_entries(folder, self.selection, self.find)
-        return facts | {"largest": self.largest_bytes, "buckets": [list(vars(one).values()) for one in self._numbers]}
+        buckets = [list(vars(bucket).values()) for bucket in self._numbers]
+        return facts | {"largest": self.largest_bytes, "buckets": buckets, "unreadable": self._unreadable}
 
     def _buckets(self, batch: pa.RecordBatch) -> Iterator[tuple[TensorBucket | None, int]]:
         """Of each row, with the bytes of its tensors."""
+        for first in range(0, len(batch), _AT_ONCE):
+            some = batch.slice(first, _AT_ONCE)
+            columns = [some[name].to_pylist() for _, name, _ in self._columns]
+            rows = list(zip(*columns, strict=True)) if columns else [()] * len(some)
+            found = self._buckets_of(rows)
+            self._unreadable += [row for row, (bucket, _) in zip(rows, found, strict=True) if bucket is None]
+            yield from found
+
+    def _buckets_of(self, rows: Sequence[Sequence[Locator | None]]) -> list[tuple[TensorBucket | None, int]]:
         with RequestThreads(CONNECTIONS, "packlake-fetch") as pool:
-            run = pool.map if self.selection._snapshot.storage.is_remote else map
-            for first in range(0, len(batch), _AT_ONCE):
-                some = batch.slice(first, _AT_ONCE)
-                columns = [some[name].to_pylist() for _, name, _ in self._columns]
-                yield from run(self._bucket_of, zip(*columns, strict=True) if columns else [()] * len(some))
+            return list((pool.map if self.selection._snapshot.storage.is_remote else map)(self._bucket_of, rows))
 
     def _bucket_of(self, locators: Sequence[Locator | None]) -> tuple[TensorBucket | None, int]:
         storage, words, shapes, size = self.selection._snapshot.storage, [], [], 0
