@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from packlake._errors import without_url_secrets
+
 _MOST_NOTES = 100
 
 
@@ -48,24 +50,24 @@ class IngestReport:
     """Of a dry run: the first rows."""
 
     def _reject(self, name: str, reason: object) -> None:
-        self.rejected.append(Finding(printable(name), printable(str(reason))))
+        self.rejected.append(Finding(shown(name), shown(str(reason))))
 
     def _remark(self, name: str, remark: str) -> None:
-        self.remarks.append(Finding(printable(name), printable(remark)))
+        self.remarks.append(Finding(shown(name), shown(remark)))
 
     def _skip(self, name: str, reason: str) -> None:
-        self.skipped.append(Finding(printable(name), printable(reason)))
+        self.skipped.append(Finding(shown(name), shown(reason)))
 
     def _skip_hidden(self, name: str) -> None:
         self.hidden += 1
         self._skip(name, "it is hidden; rename it if it is to be read")
 
     def _note(self, note: str) -> None:
-        if (note := printable(note)) not in self.notes and len(self.notes) <= _MOST_NOTES:
+        if (note := shown(note)) not in self.notes and len(self.notes) <= _MOST_NOTES:
             self.notes.append(note if len(self.notes) < _MOST_NOTES else "Further notes are left out.")
 
     def _ignore(self, extension: str, count: int = 1) -> None:
-        extension = printable(extension)
+        extension = shown(extension)
         self.ignored[extension] = self.ignored.get(extension, 0) + count
 
     def _absorb(self, part: IngestReport) -> None:
@@ -82,6 +84,11 @@ class IngestReport:
             self._ignore(extension, count)
         for note in part.notes:
             self._note(note)
+
+
+def shown(text: str) -> str:
+    """Return a text as the report may hold it: printable, and without the passwords and queries of URLs."""
+    return without_url_secrets(printable(text))
 
 
 def printable(text: str) -> str:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from fixtures import counts, write
+from lake import servers
 from layout_fixtures import archive, jpeg, png, samples_of
 
 import packlake
@@ -189,3 +190,19 @@ def test_a_failing_mount_is_waited_for_and_then_ends_the_run(call, source, tmp_p
     with pytest.raises(StorageFailure, match="Stale"):
         samples_of(tmp_path / source)
     is_down = lambda: False  # noqa: E731
+
+
+@pytest.mark.parametrize("is_on_the_web", [False, True])
+def test_a_token_in_an_address_reaches_neither_the_report_nor_the_lake(tmp_path, cli, is_on_the_web):
+    query = "?token=hunter2.a/hunter2.b"
+    with servers.web_folder(tmp_path) as port:
+        site = f"http://me:hunter2@127.0.0.1:{port}"
+        rows = "".join(json.dumps({"path": f"{site}/{name}.jpg{query}"}) + "\n" for name in ("sound", "bad", "gone"))
+        write(tmp_path, {"sound.jpg": 1, "bad.jpg": b"junk", "list.jsonl": rows})
+        source = f"{site}/list.jsonl{query}" if is_on_the_web else tmp_path / "list.jsonl"
+        said = cli("ingest", tmp_path / "lake", source, "--json").stdout
+        refusal = cli("ingest", tmp_path / "lake", f"{site}/sound.jpg{query}", code=1).output
+    assert len(json.loads(said)["rejected"]) == 2 and "bad.jpg" in said and "has a query" in refusal
+    (row,) = pq.read_table(tmp_path / "lake/index").to_pylist()
+    assert row["source"] == "list" and row["key"].endswith("sound.jpg")
+    assert "hunter2" not in f"{said} {refusal} {row}".lower()

@@ -22,7 +22,7 @@ from packlake._ingest.find.items import (
     nfc,
     split_name,
 )
-from packlake._ingest.report import IngestReport, printable
+from packlake._ingest.report import IngestReport, shown
 from packlake._lake.schema import clean_name, user_column
 from packlake._lake.store.storage import PathLike
 
@@ -172,7 +172,7 @@ class Attachments:
                     if is_hidden(posixpath.basename(path)):
                         report._skip_hidden(path)
                     elif split_name(path)[1] in CAPTION_EXTENSIONS:
-                        report.captions_without_media.append(printable(path))
+                        report.captions_without_media.append(shown(path))
                     else:
                         report._skip(path, unmatched)
 

@@ -62,7 +62,8 @@ class File:
 
     @property
     def name(self) -> str:
-        return self.path.rpartition("/")[2]
+        path = without_query(self.path) if type(self) in (File, RemoteFile) else self.path
+        return path.rpartition("/")[2]
 
     @property
     def link(self) -> tuple[str, int] | None:
@@ -274,6 +275,11 @@ class Container(ABC):
 
 def is_gzipped(name: str) -> bool:
     return name.endswith((".gz", ".GZ"))
+
+
+def without_query(path: str) -> str:
+    """Cut the query off a web address. It may hold a token, and is no part of the file's name."""
+    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
 def reason_of(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.find.archives import ArchivesBeside
 from packlake._ingest.find.attach import Attachments
-from packlake._ingest.find.files import File, is_hidden, list_folder, origin_of
+from packlake._ingest.find.files import File, is_hidden, list_folder, origin_of, without_query
 from packlake._ingest.find.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
@@ -108,7 +108,7 @@ class Sources:
 
     def _open(self, place: Place, only: set[str] | File | None, report: IngestReport) -> Input:
         filesystem, path = place
-        parent, default = posixpath.split(path)
+        parent, default = posixpath.split(without_query(path))
         origin = origin_of(filesystem, path)
         if isinstance(only, File):
             source = Source(_checked_name(self.name, split_name(default)[0]), origin, self.name is None)
@@ -130,8 +130,8 @@ class Sources:
         stems |= {f"{stem}_stats" for _, path in located if (stem := shard_stem(path))}
         with_media = {posixpath.dirname(stem) for stem in stems}
         for filesystem, path in located:
-            folder, name = posixpath.split(path)
-            stem, extension = split_name(path.partition("?")[0] if "://" in path else path)
+            folder, name = posixpath.split(without_query(path))
+            stem, extension = split_name(without_query(path))
             is_known = extension in (*MEDIA_EXTENSIONS, *MANIFEST_EXTENSIONS) or shard_stem(name) is not None
             # A web server calls every address both a file and a folder.
             if (is_local(filesystem) or not is_known) and filesystem.isdir(path):
@@ -145,6 +145,11 @@ class Sources:
             elif file.size < 0 and not is_local(filesystem):
                 gathered[filesystem, path] = None
             elif extension in MEDIA_EXTENSIONS or self._is_shard(file):
+                if path != without_query(path):
+                    raise PacklakeError(
+                        f"The address of {path} has a query, as only a manifest's and those in it may. Download the "
+                        "file, or give its bucket's URL."
+                    )
                 if isinstance(only := gathered.setdefault((filesystem, folder), set()), set):
                     only.add(name)
             elif extension in (*CAPTION_EXTENSIONS, "json") and stems & {stem, split_name(stem)[0]}:

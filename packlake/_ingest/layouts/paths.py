@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, StorageFailure
-from packlake._ingest.find.files import Container, File, list_folder, origin_of
+from packlake._ingest.find.files import Container, File, list_folder, origin_of, without_query
 from packlake._ingest.find.items import MEDIA_EXTENSIONS, nfc, split_name
 from packlake._ingest.find.scan import Place, Scan
 
@@ -69,7 +69,7 @@ class Paths:
 
     def _key(self, filesystem: Any, path: str) -> str:
         if path.startswith(self._base + "/"):
-            return nfc(path[len(self._base) + 1 :])
+            return nfc(without_query(path)[len(self._base) + 1 :])
         if "://" in path:
             return nfc(origin_of(filesystem, path).partition("://")[2])
         return nfc(path.lstrip("/"))

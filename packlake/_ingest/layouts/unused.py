@@ -7,7 +7,7 @@ import re
 from packlake._ingest.find.files import Contents, is_gzipped
 from packlake._ingest.find.items import CAPTION_NAMES, LABEL_EXTENSIONS, TENSOR_EXTENSIONS, shard_stem, split_name
 from packlake._ingest.find.scan import Scan
-from packlake._ingest.report import printable
+from packlake._ingest.report import shown
 
 PACKED_COPY = "it may be a packed copy of what lies beside it; if it is not, give it as a source of its own"
 _UNMATCHED = "it matches no sample; to belong to one it must be named after it"
@@ -22,7 +22,7 @@ def if_it_lists_files(new_name: str) -> str:
 def account_for(path: str, scan: Scan) -> None:
     name = path.rpartition("/")[2]
     if split_name(name)[1] in CAPTION_NAMES:
-        scan.report.captions_without_media.append(printable(path))
+        scan.report.captions_without_media.append(shown(path))
     elif name != "dataset_dict.json":
         scan.pass_over(path, _why_unused(name))
 
