@@ -98,6 +98,23 @@ def test_a_manifest_that_was_not_read_is_renamed_or_given_instead(tmp_path, name
     assert values_of(tmp_path) == [CAT]
 
 
+def test_a_coco_file_is_given_instead_of_its_folder(tmp_path):
+    document = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "cat"}]}
+    write(tmp_path, {"val2017/a.jpg": jpeg(1), "captions_val2017.json": document})
+    assert said_about(tmp_path).endswith("give it as the source instead of the folder")
+    assert values_of(tmp_path / "captions_val2017.json") == [{"media": jpeg(1), "image_id": 1, "captions": ["cat"]}]
+
+
+def test_a_caption_without_media_is_renamed_or_given_as_a_list(cli, tmp_path):
+    folder = write(tmp_path / "in", {"a.jpg": jpeg(1), "b.txt": "cat", "list.txt": "a.jpg cat\n"})
+    said = cli("ingest", tmp_path / "lake", folder, "--dry-run").stdout
+    assert re.search(r"b\.txt\n.*list\.txt\n +Name each after its media file.*give it as the source", said)
+    assert values_of(folder / "list.txt") == [CAT]
+    (folder / "list.txt").unlink()
+    (folder / "b.txt").rename(folder / "a.txt")
+    assert values_of(folder) == [CAT]
+
+
 def test_an_archive_beside_loose_media_is_given_as_a_source(tmp_path):
     write(tmp_path, {"cover.jpg": jpeg(2), "s.tar": archive({"a.jpg": jpeg(1), "a.txt": "cat"})})
     assert re.search(r"s\.tar: .*give it as a source of its own", said_about(tmp_path))

@@ -27,6 +27,7 @@ from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, names_media
 from packlake._ingest.layouts.sheets import Sheet, begins_with_a_path
+from packlake._ingest.layouts.unused import COCO_FILE
 from packlake._lake.edit.delimited import NoSuchColumn
 from packlake._lake.edit.tables import records_in
 from packlake._media.text import LINE_TOO_LONG, decode_text, json_values, parse_json, text_lines
@@ -47,7 +48,7 @@ class NoManifest(BadSample):
 
 class _IsCoco(NoManifest):
     def __init__(self, document: Any) -> None:
-        super().__init__("it is a COCO file; give it as the source instead of the folder")
+        super().__init__(COCO_FILE)
         self.document = document
 
 

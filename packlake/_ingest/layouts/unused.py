@@ -10,6 +10,7 @@ from packlake._ingest.find.scan import Scan
 from packlake._ingest.report import shown
 
 PACKED_COPY = "it may be a packed copy of what lies beside it; if it is not, give it as a source of its own"
+COCO_FILE = "it is a COCO file; give it as the source instead of the folder"
 _UNMATCHED = "it matches no sample; to belong to one it must be named after it"
 _NAMES_THAT_ARE_READ = {"csv": "metadata.csv", "tsv": "metadata.csv", "jsonl": "metadata.jsonl"}
 
@@ -43,6 +44,8 @@ def _why_unused(name: str) -> str:
     stem, extension = split_name(name)
     if extension == "json" and re.fullmatch(r"\d+_stats", stem):
         return "it has the statistics of a download, which no sample needs"
+    if extension == "json" and re.fullmatch(r"captions_[a-z]+\d{4}", stem):
+        return COCO_FILE
     if extension == "json":
         return f"{_UNMATCHED}; {if_it_lists_files('captions.json')}"
     if new_name := _NAMES_THAT_ARE_READ.get(extension):

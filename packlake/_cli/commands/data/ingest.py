@@ -85,7 +85,11 @@ def _print(report: IngestReport, dry_run: bool) -> None:
         print_table(list(report.columns), ([row.get(name) for name in report.columns] for row in report.rows))
         say(f"Columns: {', '.join(f'{name} ({kind})' for name, kind in report.columns.items())}.")
     say_some("Rejected", [f"{name}: {reason}" for name, reason in report.rejected])
+    if report.rejected:
+        say("  Once they are mended or replaced, another run takes them in.")
     say_some("Captions without media", report.captions_without_media)
+    if report.captions_without_media:
+        say("  Name each after its media file. If one lists paths, give it as the source instead of the folder.")
     say_some("Taken in, with a remark", [f"{name}: {remark}" for name, remark in report.remarks])
     skipped: dict[str, list[str]] = {}
     for name, reason in report.skipped:
