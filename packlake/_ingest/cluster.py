@@ -64,9 +64,7 @@ class Driver(NamedTuple):
             shards, sent = tee(cast(Iterator[Shard], group))
             for shard, done in zip(shards, self.run(map(_detached, sent)), strict=True):
                 shard.scan.complete &= self._taken(done).complete
-                for item in done.items:
-                    shard.scan.attachments.add_to(item)
-                    yield item
+                yield from map(shard.scan.attachments.add_to, done.items)
 
     def packed(self, wanted: Iterable[Wanted], before_writing: Callable[[], object]) -> Iterator[Done]:
         def tasks() -> Iterator[list[Wanted]]:

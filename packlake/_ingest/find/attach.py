@@ -123,8 +123,8 @@ class Attachments:
         beside = [rule for rule in self._rules if not (rule.folder or rule.packed_folder)]
         return {found for rule in beside for name in media for found in rule.names_for(folder, name) if found != name}
 
-    def add_to(self, item: Item) -> None:
-        """Attach a sample's files. Seen from outside, a sample of a shard or a table goes by its key."""
+    def add_to(self, item: Item) -> Item:
+        """Attach a sample's files, and return it. Seen from outside, a sample of a shard or a table goes by its key."""
         is_here = self._archive is not None or type(item.media) is File
         path = item.media.path if is_here else item.key
         below_root = path.removeprefix(f"{self._archive.file.path}/") if self._archive else item.key
@@ -148,6 +148,7 @@ class Attachments:
                 self._lacking[rule.column] += 1
                 if rule.folder and rule.found_nothing:
                     item.empty_attachments += (rule.column,)
+        return item
 
     def report_lacking(self, report: IngestReport) -> None:
         for column, count in self._lacking.items():

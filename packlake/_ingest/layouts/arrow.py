@@ -124,9 +124,7 @@ def saved_dataset_items(state: File, prefix: str, in_dict: bool, scan: Scan) -> 
     for name in names:
         file = File.at(state.filesystem, f"{folder}/{name}")
         reading = replace(scan, complete=True)
-        for item in _items(file, _stream_batches(file), records, keys, reading):
-            scan.attachments.add_to(item)
-            yield item
+        yield from map(scan.attachments.add_to, _items(file, _stream_batches(file), records, keys, reading))
         if not reading.complete:  # the rows after it would get other rows' numbers
             scan.complete = False
             scan.report._note(f"The files of {folder} after {name} were left out.")

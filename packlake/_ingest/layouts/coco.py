@@ -36,9 +36,7 @@ class Coco:
         return len(self._images)
 
     def items(self) -> Iterator[Item]:
-        for item in with_members_read(self._listed()):
-            self._scan.attachments.add_to(item)
-            yield item
+        return map(self._scan.attachments.add_to, with_members_read(self._listed()))
 
     def _listed(self) -> Iterator[Item]:
         scan = self._scan

@@ -80,9 +80,8 @@ class Folder:
     def items(self) -> Iterator[Item | Shard]:
         with closing(Listed(self._scan.settings)) as listed, closing(self._scan.archives):
             yield from self.items_below("", {}, listed)
-            for item in with_members_read(listed.rest()) if self._only is None else ():
-                self._scan.attachments.add_to(item)
-                yield item
+            if self._only is None:
+                yield from map(self._scan.attachments.add_to, with_members_read(listed.rest()))
 
     def items_below(self, prefix: str, implied: dict[str, Any], listed: Listed) -> Iterator[Item | Shard]:
         """`listed` holds the rows of the manifests met so far, and keeps those whose files the walk does not meet."""
@@ -176,8 +175,7 @@ class Folder:
                 manifest = Manifest(file, (self._filesystem, contents.folder), scan, listing.prefix, listing.implied)
                 for item in manifest.listed():
                     if not listed.add(item) and self._only is None:
-                        scan.attachments.add_to(item)
-                        yield from with_members_read([item])
+                        yield from with_members_read([scan.attachments.add_to(item)])
                 listed.doubts[contents.folder] = manifest.first_unread or listed.doubts.get(contents.folder)
                 taken |= {name, caption_list}
             except NoManifest as error:
@@ -210,9 +208,8 @@ class Folder:
             if shard_stem(name) is None or self._archive:
                 unused.account_for(path, scan)
             elif path in scan.archives.opened:  # rows are waiting for its members
-                for item in archive_items(scan.archives.opened[path], listing.prefix, scan, listing.implied, listed):
-                    scan.attachments.add_to(item)
-                    yield item
+                items = archive_items(scan.archives.opened[path], listing.prefix, scan, listing.implied, listed)
+                yield from map(scan.attachments.add_to, items)
             elif archive_stem(name) is None or name in readable:
                 yield Shard(contents.file(name), listing.prefix, scan, listing.implied)
             else:
@@ -268,8 +265,7 @@ class Folder:
             except BadSample as error:
                 scan.fail(media.path, error)
                 continue
-            scan.attachments.add_to(item)
-            yield item
+            yield scan.attachments.add_to(item)
 
     def _name_member(self, item: Item, key: str, prefix: str) -> None:
         """Set the key of an archive's sample, which --key or an export may take from its JSON."""

@@ -104,8 +104,7 @@ class Manifest:
                         item.implied = reduce(
                             lambda above, name: implied_by(name, above, kohya=False), folders, item.implied
                         )
-                    self._scan.attachments.add_to(item)
-                    yield item
+                    yield self._scan.attachments.add_to(item)
         except BadSample as error:
             self._scan.fail(self._file.path, error)
 

@@ -52,9 +52,8 @@ class Memory:
                 if split
                 else Records(scan, paths)
             )
-            for item in one_per_picture(self._items_of(rows, records, f"{split}, " if split else ""), scan.settings):
-                scan.attachments.add_to(item)
-                yield item
+            items = one_per_picture(self._items_of(rows, records, f"{split}, " if split else ""), scan.settings)
+            yield from map(scan.attachments.add_to, items)
 
     def _items_of(self, rows: Any, records: Records, where: str) -> Iterator[Item]:
         for number, (values, blobs) in enumerate(_rows(rows), 1):

@@ -20,10 +20,8 @@ def unpacked(found: Iterable[Item | Shard]) -> Iterator[Item]:
     for entry in found:
         if isinstance(entry, Item):
             yield entry
-            continue
-        for item in shard_items(*entry):
-            entry.scan.attachments.add_to(item)
-            yield item
+        else:
+            yield from map(entry.scan.attachments.add_to, shard_items(*entry))
 
 
 def shard_items(file: File, prefix: str, scan: Scan, implied: dict[str, Any]) -> Iterator[Item]:
