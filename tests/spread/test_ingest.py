@@ -60,7 +60,7 @@ def content(path):
 
     table = lake.sql("SELECT * FROM samples ORDER BY id")
     return (
-        table.schema,
+        dict(table.schema),  # the order of the columns follows that of the commits
         [{name: resolved(value) for name, value in row.items()} for row in table.to_dicts()],
         len(places),
     )
@@ -139,8 +139,16 @@ def test_reruns_follow_changes_and_store_nothing_twice(tmp_path, wire):
 
 def test_the_media_of_files_and_shards_does_not_pass_through_the_driver(tmp_path, wire, monkeypatch):
     monkeypatch.setattr(ingest_cluster, "_PIECE_BYTES", 1)
-    assert both(tmp_path, every_layout(tmp_path), "auto").added > 50
+    assert both(tmp_path, every_layout(tmp_path), "auto").added == 50
     assert not any(signature in message for message in wire for signature in (b"JFIF", b"IHDR"))
+
+
+def test_shards_in_a_bucket(tmp_path, wire, s3_url, s3_options):
+    filesystem, top = locate(s3_url, s3_options)
+    for first, kind in ((100, "tar"), (110, "tar.gz"), (120, "zip")):
+        filesystem.pipe_file(f"{top}/{first}.{kind}", archive(members(first), kind))
+    assert both(tmp_path, s3_url, "auto", storage_options=s3_options).added == 15
+    assert not any(b"JFIF" in message for message in wire)
 
 
 def test_samples_from_python_and_linked_files(tmp_path, wire):
