@@ -34,6 +34,13 @@ def values_of(source, **options):
         ({"pics/a.jpg": jpeg(1), "m.csv": "path,text\na.jpg,cat\n"}, "m.csv", "--root", {"root": "pics"}, CAT),
         ({"pics/a.jpg": jpeg(1), "m.csv": "path,text\nD:\\x\\a.jpg,cat\n"}, "m.csv", "--root", {"root": "pics"}, CAT),
         ({"a.jpg": jpeg(1), "m.csv": "foto,text\na.jpg,cat\n"}, "m.csv", "foto.*--media", {"media": "foto"}, CAT),
+        (
+            {"a.jpg": jpeg(1), "m.tsv": "foto\ttext\na.jpg\tcat, grey, old\n"},
+            "m.tsv",
+            "it has foto.* text, and --media",
+            {"media": "foto"},
+            CAT | {"caption": "cat, grey, old"},
+        ),
         ({"a.jpg": jpeg(1), "metadata.csv": "foto,text\na.jpg,cat\n"}, "", "foto.*--media", {"media": "foto"}, CAT),
         (
             {"s.zip": archive({"a.jpg": jpeg(1), "metadata.jsonl": {"foto": "a.jpg", "text": "cat"}}, "zip")},
@@ -96,6 +103,12 @@ def test_a_manifest_that_was_not_read_is_renamed_or_given_instead(tmp_path, name
     assert values_of(tmp_path / name) == [CAT]
     (tmp_path / name).rename(tmp_path / new_name)
     assert values_of(tmp_path) == [CAT]
+
+
+def test_the_title_of_a_list_without_a_header_is_removed(tmp_path):
+    write(tmp_path, {"a.jpg": jpeg(1), "m.tsv": "My cats\na.jpg\tcat\n", "n.tsv": "a.jpg\tcat\n"})
+    assert "remove what stands above a.jpg" in said_about(tmp_path / "m.tsv")
+    assert values_of(tmp_path / "n.tsv") == [CAT]
 
 
 def test_a_coco_file_is_given_instead_of_its_folder(tmp_path):

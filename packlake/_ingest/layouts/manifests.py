@@ -137,6 +137,8 @@ class Manifest:
                 self._count = self._sheet.count
                 yield from self._sheet.rows(self._file.path)
         except NoSuchColumn as error:
+            if path := next((name for name in error.names if split_name(name)[1] in MEDIA_EXTENSIONS), None):
+                raise NoManifest(f"it has a title but no header; remove what stands above {path}") from None
             raise self._no_paths(error.names) from None
         except (OSError, EOFError, ValueError, zlib.error, pa.ArrowException) as error:
             raise BadSample(f"it cannot be read ({reason_of(error)})") from None

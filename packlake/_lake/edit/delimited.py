@@ -55,20 +55,29 @@ def find_header(lines: Iterable[str | None], header_has: Collection[str] | None)
     head = [(line or "")[: 1 << 20] for line in islice(lines, _HEADER_WITHIN_LINES)]
     wanted = {_plain(name) for name in header_has or ()}
     found = []
-    widest: list[str] = []
     for delimiter in DELIMITERS:
         for number, cells in split_rows(head, delimiter):
             names = [cell.strip() for cell in cells]
             if names[0].startswith("sep="):
                 continue
-            widest = max(widest, names, key=len)
             if header_has is None or wanted.intersection(map(_plain, names)):
                 found.append(Header(delimiter, names, number))
                 if header_has is None or sum(map(bool, names)) > 1:
                     break
     if found:
         return max(found, key=lambda header: sum(map(bool, header.names)))
-    raise NoSuchColumn([name[:60] for name in widest]) if widest else BadSample("it is empty")
+    names = _likely_header(head)
+    raise NoSuchColumn([name.strip()[:60] for name in names]) if names else BadSample("it is empty")
+
+
+def _likely_header(head: list[str]) -> list[str]:
+    """Return the first of the largest group of rows that some delimiter splits into equally many cells."""
+    groups: dict[tuple[str, int], list[list[str]]] = {}
+    for delimiter in DELIMITERS:
+        for _, cells in split_rows(head, delimiter):
+            if not cells[0].startswith("sep="):
+                groups.setdefault((delimiter, len(cells)), []).append(cells)
+    return max(groups.values(), key=lambda rows: (len(rows[0]) > 1, len(rows), len(rows[0])), default=[[]])[0]
 
 
 def cell_batches(lines: Iterable[str | None], header: Header) -> Iterator[tuple[list[int], pa.Table]]:
