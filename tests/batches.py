@@ -3,6 +3,10 @@
 import torch
 
 
+def _bytes(tensor):
+    return tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+
+
 def plain(value):
     """Something that `==` compares to the last bit."""
     if isinstance(value, dict):
@@ -10,7 +14,7 @@ def plain(value):
     if isinstance(value, list | tuple):
         return [plain(entry) for entry in value]
     if isinstance(value, torch.Tensor):
-        return value.dtype, tuple(value.shape), value.contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        return value.dtype, tuple(value.shape), _bytes(value)
     return value
 
 

@@ -27,6 +27,15 @@ def test_processes_give_the_same_batches_and_resume(photos, processes, options):
     assert loader.stats()["samples"] == 80
 
 
+def test_tensors_of_any_layout_come_from_a_process(photos):
+    def transform(sample, rng):
+        boxes = torch.rand(3, 4)
+        return sample | {"slices": [boxes[1:2, 2], boxes[:, 1], boxes[1:], boxes.T, boxes[2, 3], boxes[:0]]}
+
+    dataset = Dataset(photos.select("n < 2"), size=8, batch_size=2, transform=transform)
+    assert plain(list(Loader(dataset, processes=1))) == plain(list(dataset))
+
+
 def test_spawned_processes(photos):
     script = """
 import multiprocessing, sys, packlake

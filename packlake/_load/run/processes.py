@@ -151,7 +151,8 @@ class _Pickler(pickle.Pickler):
         """torch pickles a copy of its bytes, where numpy can leave them out of the pickle."""
         if not isinstance(value, torch.Tensor) or not value.numel():
             return NotImplemented
-        return _tensor, (value.detach().contiguous().flatten().view(torch.uint8).numpy(), value.dtype, value.shape)
+        flat = value.detach().contiguous().as_strided((value.numel(),), (1,))  # a lone element may have any stride
+        return _tensor, (flat.view(torch.uint8).numpy(), value.dtype, value.shape)
 
 
 def _tensor(content: NDArray[np.uint8], dtype: torch.dtype, shape: torch.Size) -> torch.Tensor:
