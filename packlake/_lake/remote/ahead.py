@@ -7,10 +7,13 @@ import threading
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.remote.retry import Abandoned, RequestThreads, wait_for
+
+T = TypeVar("T")
 
 HELD_BYTES = 512 << 20
 # Each request counts as at least this much, which also bounds the number of requests.
@@ -74,14 +77,13 @@ class ReadAhead:
             if not request.unread:
                 self._forget(request)
             self._start_more()
-        try:
-            return wait_for(future)[place] if future else None
-        except (CancelledError, Abandoned):
-            return None
-        except StorageFailure:
-            raise
-        except PacklakeError:
-            return None
+        blobs = result_or_none(future) if future else None
+        return blobs[place] if blobs else None
+
+    def submit(self, fetch: Callable[..., T], *arguments: Any) -> Future[T]:
+        """Run, on the same threads, requests that depend on each other. The caller bounds what they hold."""
+        with self._lock:
+            return self._pool.submit(fetch, *arguments)
 
     def release(self) -> None:
         """Drop what is unread and let the threads end. A reader that is still running then fetches by itself."""
@@ -126,6 +128,18 @@ class ReadAhead:
         for key in request.keys:
             if self._by_key.get(key, (None,))[0] is request:
                 del self._by_key[key]
+
+
+def result_or_none(future: Future[T]) -> T | None:
+    """Wait for a fetch. Raise its `StorageFailure`, and return None if it was called off or met another fault."""
+    try:
+        return wait_for(future)
+    except (CancelledError, Abandoned):
+        return None
+    except StorageFailure:
+        raise
+    except PacklakeError:
+        return None
 
 
 def _new_pool() -> RequestThreads:

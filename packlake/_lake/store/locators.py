@@ -55,6 +55,11 @@ def locator_at(locators: Locators, number: int) -> tuple[Storage, Locator]:
     return storage, cast(Locator, dict(zip(_STORED, fields, strict=True)))
 
 
+def where_remote(locators: Locators) -> NDArray[np.bool_]:
+    remote = {pack: is_remote(storage, pack) for pack, storage in _storages(locators).items()}
+    return np.array([remote[pack] for pack in locators["pack"].tolist()], bool)
+
+
 def any_remote(locators: Locators) -> bool:
     return any(is_remote(storage, pack) for pack, storage in _storages(locators).items())
 

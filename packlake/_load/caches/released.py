@@ -150,7 +150,7 @@ def _differ(planned: BatchPlan, rows: Ints, blobs: Locators, crops: Crops, mode:
 def _is_video_changed(video: Locators, frame_indexes: NDArray[Any]) -> bool:
     from packlake._media.video import pixel_revision  # image runs need not load FFmpeg
 
-    blobs = read(video, frame_indexes, lambda *_: np.zeros(1, np.int64), Work())
+    blobs = read(video, frame_indexes, lambda *_: np.zeros(1, np.int64), Work(), {})
     return bool(blobs.faults or pixel_revision(blobs.windows[0].read, blobs.windows[0].frame_index))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -21,12 +21,13 @@ from packlake._load.plan.plan import Plan
 from packlake._load.plan.state import describe_share
 from packlake._load.run.stats import Work
 from packlake._load.stages.buffers import Allocate
+from packlake._load.stages.clips_ahead import ClipsAhead
 from packlake._load.stages.collate import collate
-from packlake._load.stages.columns import ColumnReader, blobs_of
+from packlake._load.stages.columns import ColumnReader, blobs_of, media_of
 from packlake._load.stages.decode import Decoder, Pictures, decode
 from packlake._load.stages.faults import Failure, FaultPolicy
 from packlake._load.stages.finish import RAW, Batch, Conversion, PixelFormat, geometry_of
-from packlake._load.stages.read import Window, read, whole_reads
+from packlake._load.stages.read import Fetched, Window, read, whole_reads
 from packlake._load.stages.transform import SeededTransform
 from packlake._media.colour import Colour
 from packlake._media.resample import Pixels
@@ -39,6 +40,8 @@ CPU_DECODERS = (IMAGES, VIDEOS)
 _PIECE_PIXELS = 3_000_000
 # Samples this small spend most of their time in Python, where a second thread only fights over the GIL.
 _LIGHT_PIXELS, _LIGHT_TENSOR_BYTES = 20_000, 64 << 10
+# For the packets of as many clips as a batch has, or as there are threads. About four times as many are under way.
+_PACKETS_AHEAD_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -105,18 +108,19 @@ class BatchMaker:
         self._cached: Batch = {}
         self._faults: dict[int, BadSample] = {}
         self._works: list[Work] = []
+        self._clips: ClipsAhead | None = None
         pictures = self._plan.reads_pixels + sum(bound.is_picture for bound in self._plan.columns.values())
         stored = order.plan.sources["width"] @ order.plan.sources["height"] // count if pictures else 0
         self._pixels_each = pictures * bucket.frames * (int(stored) + bucket.width * bucket.height)
         is_small = self._pixels_each < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
-        self.is_light = is_small and not self._output.transform and not any(map(any_remote, self._blobs()))
+        self.is_light = is_small and not self._output.transform and not self._may_wait_for_a_store()
         """Whether the batch is best made on one thread, since it waits for neither a decoder nor a network."""
 
     def pieces(self, threads: int) -> list[Callable[[], None]]:
         """Start fetching the batch's blobs, and return the work before `finish`."""
         plan, samples, count = self._plan, self._samples, len(self._samples)
-        for locators in () if self.is_light else self._blobs():
-            announce_blobs(locators)
+        if not self.is_light:
+            self._fetch_ahead(_PACKETS_AHEAD_BYTES // max(count, threads))
         threads = 1 if self.is_light else threads
         piece_pixels = _PIECE_PIXELS * (4 if len(self._pipeline.device_decoders) > 1 else 1)  # those only read
         step = max(1, min(-(-count // threads), piece_pixels // (self._pixels_each or 1)))
@@ -135,13 +139,26 @@ class BatchMaker:
             batch = self._collate(list(failures) if self._output.faults else []) if len(self._samples) else {}
         return MadeBatch(batch, self._order.after, work, failures)
 
-    def _blobs(self) -> list[Locators]:
-        """Return the locators of all that the batch reads whole."""
+    def _may_wait_for_a_store(self) -> bool:
+        """Frame indexes may be read for a clip's times alone."""
+        return any(map(any_remote, self._blobs())) or (self._plan.has_clips and any_remote(self._samples.sources))
+
+    def _fetch_ahead(self, room_bytes: int) -> None:
+        plan, samples = self._plan, self._samples
+        fetching: list[int] = []
+        if plan.has_clips:
+            attached = [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds == "video"]
+            self._clips = ClipsAhead(samples, attached, decodes_own=plan.reads_pixels, room_bytes=room_bytes)
+            fetching = [row for row in range(len(samples)) if row in self._clips]
+        for locators in self._blobs(but_videos_of=fetching):
+            announce_blobs(locators)
+
+    def _blobs(self, but_videos_of: Sequence[int] = ()) -> list[Locators]:
+        """Return the locators of all that the batch reads whole, without the frame indexes of some rows."""
         samples, wanted = self._samples, list(self._samples.cached.values())
-        if self._plan.reads_pixels:
-            wanted.append(whole_reads(samples.sources, samples.frame_indexes)[0])
-        for rows, locators in (blobs_of(samples, bound) for bound in self._plan.columns.values() if bound.holds_blobs):
-            wanted.append(whole_reads(locators, samples.frame_indexes[rows])[0])
+        for rows, locators in media_of(self._plan, samples):
+            whole = whole_reads(locators, samples.frame_indexes[rows])[0]
+            wanted.append(whole[~(is_video(locators) & np.isin(rows, but_videos_of))] if but_videos_of else whole)
         return wanted
 
     def _fill(self, samples: BatchPlan, first: int) -> None:
@@ -153,9 +170,11 @@ class BatchMaker:
             if self._pixels is not None:
                 is_raw = self._format.dtype == torch.uint8
                 levels = self._pixels[rows] if is_raw else np.empty((len(samples), *self._shape), np.uint8)
-            windows, faults = self._media(samples, first, levels, work)
+            with work.timing("read"):
+                fetched = self._clips.take(range(first, first + len(samples))) if self._clips else {}
+            windows, faults = self._media(samples, first, levels, work, fetched)
             background, dtype = self._output.background, self._output.pixel_format.dtype
-            reader = ColumnReader(samples, windows, background, dtype, plan.has_clips, work)
+            reader = ColumnReader(samples, windows, background, dtype, plan.has_clips, work, fetched)
             if plan.columns:
                 columns = map(reader.values, plan.columns.values())
                 self._values[rows] = [dict(zip(plan.columns, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -170,7 +189,7 @@ class BatchMaker:
         self._faults |= {first + row: error for row, error in faults.items()}
 
     def _media(
-        self, samples: BatchPlan, first: int, levels: Pixels | None, work: Work
+        self, samples: BatchPlan, first: int, levels: Pixels | None, work: Work, fetched: Fetched
     ) -> tuple[dict[int, Window], dict[int, BadSample]]:
         """Decode the samples' own pictures, if those are wanted. Return their videos' windows, and what failed."""
         plan, rows = self._plan, np.arange(len(samples))
@@ -191,7 +210,7 @@ class BatchMaker:
             )
 
         locators = samples.sources if plan.reads_pixels else samples.sources[rows]
-        blobs = read(locators, samples.frame_indexes[rows], choose, work)
+        blobs = read(locators, samples.frame_indexes[rows], choose, work, fetched)
         if plan.reads_pixels:
             parcel = Parcel(first, self._shape)
             canvas = parcel.canvas if levels is None else levels.__getitem__
@@ -267,9 +286,7 @@ class BatchMaker:
         return failures
 
     def _has_linked_files(self, samples: BatchPlan) -> bool:
-        fields = [blobs_of(samples, bound)[1] for bound in self._plan.columns.values() if bound.holds_blobs]
-        fields += [samples.sources] if self._plan.reads_pixels else []
-        return any(is_linked(pack) for locators in fields for pack in locators["pack"])
+        return any(is_linked(pack) for _, locators in media_of(self._plan, samples) for pack in locators["pack"])
 
     def _collate(self, replaced: list[int]) -> Batch:
         plan, samples, share = self._plan, self._samples, self._order.share

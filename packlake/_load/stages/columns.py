@@ -16,10 +16,11 @@ from packlake._lake.store.locators import Locators, locator_at, locators_from_ro
 from packlake._load.column import BoundColumn
 from packlake._load.decoders.attached import decode_attached
 from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.plan.plan import Plan
 from packlake._load.run.stats import Work
 from packlake._load.stages.collate import as_tensor
 from packlake._load.stages.decode import Pictures
-from packlake._load.stages.read import Blobs, Window, read
+from packlake._load.stages.read import STILL, Blobs, Fetched, Window, read
 from packlake._media.colour import Colour
 from packlake._media.planes import inherited_orientation
 from packlake._media.resample import Pixels
@@ -31,8 +32,6 @@ from packlake._plan.crop import Crops, covers, each_crop
 
 _NUMBER_TYPES = {"P": np.int64, "F": np.float32}
 """The modes that give a picture's own numbers, and not levels."""
-_STILL = np.zeros(1, dtype=np.int64), np.zeros(1)
-"""An image's frame numbers and times."""
 
 
 def blobs_of(plan: BatchPlan, bound: BoundColumn) -> tuple[list[int], Locators]:
@@ -42,6 +41,12 @@ def blobs_of(plan: BatchPlan, bound: BoundColumn) -> tuple[list[int], Locators]:
     rows = [row for row, blobs in enumerate(lists) for _ in blobs]
     storages = plan.originals["storage"][rows].tolist()
     return rows, locators_from_rows(storages, [blob for blobs in lists for blob in blobs])
+
+
+def media_of(plan: Plan, samples: BatchPlan) -> list[tuple[list[int], Locators]]:
+    """Return `blobs_of` for each field that is read: the samples' own pictures, and then the columns of blobs."""
+    own = [(list(range(len(samples))), samples.sources)] if plan.reads_pixels else []
+    return own + [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds_blobs]
 
 
 class ColumnReader:
@@ -55,8 +60,9 @@ class ColumnReader:
         dtype: torch.dtype,
         has_clips: bool,
         work: Work,
+        fetched: Fetched,
     ) -> None:
-        self._plan, self._windows, self._work = plan, windows, work
+        self._plan, self._windows, self._work, self._fetched = plan, windows, work, fetched
         self._background, self._dtype, self._has_clips = background, dtype, has_clips
         self.faults: dict[int, BadSample] = {}
         """By row."""
@@ -71,7 +77,11 @@ class ColumnReader:
             return self._numbers(values, bound) if is_numeric else list(map(_plain, values))
         rows, locators = blobs_of(plan, bound)
         blobs = read(
-            locators, plan.frame_indexes[rows], lambda n, times: self._follow(bound, rows[n], times), self._work
+            locators,
+            plan.frame_indexes[rows],
+            lambda n, times: self._follow(bound, rows[n], times),
+            self._work,
+            self._fetched,
         )
         decoded = self._pictures(bound, rows, locators, blobs) if bound.is_picture else _tensors(blobs)
         self.faults = {rows[number]: error for number, error in blobs.faults.items()} | self.faults
@@ -103,7 +113,7 @@ class ColumnReader:
 
     def _follow(self, bound: BoundColumn, row: int, seconds: Floats) -> Ints:
         window = self._windows.get(row)
-        followed, times = (window.numbers, window.frame_index.seconds) if window else _STILL
+        followed, times = (window.numbers, window.frame_index.seconds) if window else STILL
         numbers = follow_frames(followed, times, seconds)
         if numbers is None:
             raise BadSample(f'its "{bound.name}" video ends before the window does')

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 ChooseFrames = Callable[[int, Floats], Ints]
 """From a blob's number and the times of all its frames to the numbers of the frames that are wanted."""
+Fetched = dict[tuple[int, int, int], bytes]
+"""Parts of videos, and frame indexes, that have been fetched ahead: by their blob's checksum, their offset and size."""
+STILL = np.zeros(1, dtype=np.int64), np.zeros(1)
+"""An image's frame numbers and times."""
 
 
 class Window(NamedTuple):
@@ -63,14 +67,16 @@ def whole_reads(
     return wanted, faults
 
 
-def read(locators: Locators, frame_indexes: Sequence[Any] | NDArray[Any], choose: ChooseFrames, work: Work) -> Blobs:
+def read(
+    locators: Locators, frame_indexes: Sequence[Any] | NDArray[Any], choose: ChooseFrames, work: Work, fetched: Fetched
+) -> Blobs:
     """`frame_indexes` holds the `_frame_index` of each blob's row."""
     with work.timing("read"):
         wanted, faults = whole_reads(locators, frame_indexes)
         offsets = list(accumulate(wanted["size"].tolist(), initial=0))
         buffer = np.empty(offsets[-1], np.uint8)
         memory = buffer.data
-        faults = read_blobs(wanted, [[memory[start:stop]] for start, stop in pairwise(offsets)]) | faults
+        faults = _fill(wanted, [memory[start:stop] for start, stop in pairwise(offsets)], fetched) | faults
         work["bytes_read"] += offsets[-1]
     blobs = Blobs(buffer, offsets, {}, faults)
     if wanted is not locators:
@@ -79,14 +85,28 @@ def read(locators: Locators, frame_indexes: Sequence[Any] | NDArray[Any], choose
         for number in set(np.flatnonzero(locators["kind"] == "video").tolist()) - faults.keys():
             try:
                 index = FrameIndex(blobs.bytes_of(number))
-                read_packets = partial(_read_packets, *locator_at(locators, number), work)
+                read_packets = partial(_read_packets, *locator_at(locators, number), work, fetched)
                 blobs.windows[number] = Window(read_packets, index, choose(number, index.seconds))
             except BadSample as error:
                 faults[number] = error
     return blobs
 
 
-def _read_packets(storage: Storage, video: Locator, work: Work, offset: int, size: int) -> bytes:
+def _fill(wanted: Locators, destinations: list[memoryview], fetched: Fetched) -> dict[int, BadSample]:
+    """Copy the blobs that have been fetched, and read the others. Return those that are damaged."""
+    if not fetched:
+        return read_blobs(wanted, [[destination] for destination in destinations])
+    lacking = []
+    for number, (checksum, size) in enumerate(wanted[["checksum", "size"]].tolist()):
+        if (checksum, 0, size) in fetched:
+            destinations[number][:] = fetched[checksum, 0, size]
+        else:
+            lacking.append(number)
+    faults = _fill(wanted[lacking], [destinations[number] for number in lacking], {})
+    return {lacking[place]: error for place, error in faults.items()}
+
+
+def _read_packets(storage: Storage, video: Locator, work: Work, fetched: Fetched, offset: int, size: int) -> bytes:
     work["bytes_read"] += size
     with work.timing("read"):
-        return read_range(storage, video, offset, size)
+        return fetched.get((video["checksum"], offset, size)) or read_range(storage, video, offset, size)

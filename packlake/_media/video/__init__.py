@@ -2,7 +2,7 @@
 
 from packlake._media.video.animation import is_animated
 from packlake._media.video.coded import CodedRun, CodedWindow, coded_window
-from packlake._media.video.decode.clip import decode_clip, decode_clip_into
+from packlake._media.video.decode.clip import decode_clip, decode_clip_into, planned_reads
 from packlake._media.video.folder import pack_frames
 from packlake._media.video.frame_format import pixel_revision
 from packlake._media.video.index import FrameIndex
@@ -25,5 +25,6 @@ __all__ = [
     "is_video",
     "pack_frames",
     "pixel_revision",
+    "planned_reads",
     "probe_video",
 ]

@@ -109,12 +109,17 @@ class PacketLocator:
         return self._literals.get(literal, 0)
 
 
+def packet_extents(index: FrameIndex, packets: Sequence[int]) -> list[Extent]:
+    """Return two extents for each packet: its own, and that of its transparency."""
+    pairs = zip(stored_extents(index, packets), stored_extents(index, packets, "alpha_"), strict=True)
+    return [extent for pair in pairs for extent in pair]
+
+
 def read_packets(
     read: Read, index: FrameIndex, packets: Sequence[int]
 ) -> Iterator[tuple[bytes | memoryview, memoryview]]:
     """Yield each packet's verified bytes, with those of its transparency (empty if it has none)."""
-    pairs = zip(stored_extents(index, packets), stored_extents(index, packets, "alpha_"), strict=True)
-    pieces = read_extents(read, [extent for pair in pairs for extent in pair])
+    pieces = read_extents(read, packet_extents(index, packets))
     transport = index.header["transport"]
     details = zip(*(index.take(name, packets) for name in _PacketPlace._fields[2:]), strict=True)
     for literal_start, literal_size, skip, size in details:

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from packlake._media.video.animation import animation_pictures
-from packlake._media.video.decode.corrections import corrected_frames
+from packlake._media.video.decode.corrections import corrected_frames, frames_to_decode
+from packlake._media.video.decode.decoder import plan_runs
 from packlake._media.video.decode.geometry import Orientation
 from packlake._media.video.decode.pixels import FramePainter
-from packlake._media.video.decode.reading import Read
+from packlake._media.video.decode.reading import Read, merged_reads, stored_extents
 from packlake._media.video.folder import folder_pictures
 from packlake._media.video.index import FrameIndex
+from packlake._media.video.locate import packet_extents
 from packlake._plan.crop import Crop
 
 
@@ -61,6 +63,17 @@ def decode_clip_into(
     for position, number in enumerate(numbers):
         if position != last_positions[number]:
             out[position] = out[last_positions[number]]
+
+
+def planned_reads(index: FrameIndex, frames: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the offsets and sizes that `decode_clip` will ask its `read` for, so that they can be fetched ahead."""
+    wanted = list(dict.fromkeys(index.checked_numbers(frames)))
+    if index.kind == "stream":
+        runs = plan_runs(index, frames_to_decode(index, wanted))
+        extents = packet_extents(index, [packet for run in runs for packet in run.packets])
+    else:
+        extents = stored_extents(index, [0] if index.kind == "animation" else wanted)
+    return list(dict.fromkeys(filter(None, merged_reads(extents))))
 
 
 def _paint(

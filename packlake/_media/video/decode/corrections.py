@@ -34,6 +34,11 @@ def corrected_frames(
         yield frame, alpha
 
 
+def frames_to_decode(index: FrameIndex, wanted: Sequence[int]) -> Sequence[int]:
+    """Return the frames that `corrected_frames` decodes, unless the video turns interlaced on the way."""
+    return _with_neighbours(index, wanted) if _starts_interlaced(index) else wanted
+
+
 def set_matrix(frame: av.VideoFrame) -> None:
     """Tag a frame with the matrix by which it is to be converted to RGB."""
     if frame.colorspace in UNTAGGED_MATRICES:
@@ -44,7 +49,7 @@ def _progressive_frames(
     read: Read, index: FrameIndex, wanted: Sequence[int]
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     done = 0
-    if not index.header.get("first_frame", {}).get("interlaced"):
+    if not _starts_interlaced(index):
         for frame, alpha in decode_frames(read, index, wanted):
             if frame.interlaced_frame:
                 break
@@ -59,12 +64,19 @@ def _deinterlaced(read: Read, index: FrameIndex, wanted: Sequence[int]) -> Itera
 
     The filter looks at the frames before and after. It always gets both, so a frame is the same in every window.
     """
-    chosen = set(wanted)
-    numbers = sorted({near for number in wanted for near in range(max(0, number - 1), min(number + 2, index.frames))})
+    chosen, numbers = set(wanted), _with_neighbours(index, wanted)
     decoded = (frame for frame, _ in decode_frames(read, index, numbers))
     alike = groupby(decoded, lambda frame: (frame.width, frame.height, frame.format.name))
     results = (result for _, frames in alike for result in _filtered(frames, "bwdif", "send_frame:deint=interlaced"))
     return (frame for number, frame in zip(numbers, results, strict=True) if number in chosen)
+
+
+def _starts_interlaced(index: FrameIndex) -> bool:
+    return bool(index.header.get("first_frame", {}).get("interlaced"))
+
+
+def _with_neighbours(index: FrameIndex, wanted: Sequence[int]) -> list[int]:
+    return sorted({near for number in wanted for near in range(max(0, number - 1), min(number + 2, index.frames))})
 
 
 def _filtered(frames: Iterable[av.VideoFrame], name: str, arguments: str) -> Iterator[av.VideoFrame]:

@@ -44,18 +44,26 @@ def stored_extents(index: FrameIndex, rows: ArrayLike, prefix: str = "") -> list
 
 def read_extents(read: Read, extents: Sequence[Extent]) -> Iterator[memoryview]:
     """Yield the verified bytes of each extent, holding one merged read at a time."""
-    start, block = 0, memoryview(b"")
-    for at, (offset, size, checksum) in enumerate(extents):
-        if not size:
+    held, block = (0, 0), memoryview(b"")
+    for (offset, size, checksum), span in zip(extents, merged_reads(extents), strict=True):
+        if span is None:
             yield memoryview(b"")
             continue
-        if not start <= offset <= start + len(block) - size:
-            start = offset
-            block = memoryview(read(start, _merged_end(extents, at) - start))
-        piece = block[offset - start : offset - start + size]
+        if span != held:
+            held, block = span, memoryview(read(*span))
+        piece = block[offset - span[0] : offset - span[0] + size]
         if len(piece) != size or xxhash.xxh3_64_intdigest(piece) != checksum:
             raise BadSample(f"its bytes {offset:,} to {offset + size:,} do not match their checksum")
         yield piece
+
+
+def merged_reads(extents: Sequence[Extent]) -> Iterator[tuple[int, int] | None]:
+    """Yield for each extent the offset and size of the read that holds it, or None if it is empty."""
+    start = end = 0
+    for at, (offset, size, _) in enumerate(extents):
+        if size and not start <= offset <= end - size:
+            start, end = offset, _merged_end(extents, at)
+        yield (start, end - start) if size else None
 
 
 def _merged_end(extents: Sequence[Extent], first: int) -> int:

@@ -1,0 +1,74 @@
+"""Fetching a batch's remote clips before their decoders ask: first each frame index, and then the window's packets."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+import numpy as np
+
+from packlake._errors import BadSample
+from packlake._lake.remote.ahead import read_ahead, result_or_none
+from packlake._lake.store.blobs import frame_index_of, read_blob, read_range
+from packlake._lake.store.locators import Locators, locator_at, where_remote
+from packlake._load.decoders.video import is_video
+from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.stages.read import STILL, Fetched
+from packlake._plan.clips import follow_frames, source_frames
+
+
+class ClipsAhead:
+    """Fetches the videos of each row that has a remote one, on the threads of `read_ahead`.
+
+    Whatever is left out here, or turns out damaged, the read stage fetches and reports by itself.
+
+    Args:
+        attached: for each column of videos, what `blobs_of` returned.
+        decodes_own: whether the samples' own videos are decoded. If not, they only say which frames the others follow.
+        room_bytes: for the packets of each row.
+    """
+
+    def __init__(
+        self, samples: BatchPlan, attached: Sequence[tuple[list[int], Locators]], *, decodes_own: bool, room_bytes: int
+    ) -> None:
+        self._futures: dict[int, Future[Fetched]] = {}
+        owners = np.concatenate([np.arange(len(samples)), *(np.array(rows, np.int64) for rows, _ in attached)])
+        blobs = np.concatenate([samples.sources, *(locators for _, locators in attached)])
+        is_read = is_video(blobs)
+        if not (decodes_own or attached):  # only a choice by time needs the frame index
+            is_read[: len(samples)] &= [bool(clips and clips.fps) for clips in samples.clips]
+        rows = owners[is_read][where_remote(blobs[is_read])]
+        for row in sorted(set(rows.tolist())):
+            arguments = samples[row : row + 1], blobs[owners == row], decodes_own, room_bytes
+            self._futures[row] = read_ahead().submit(_fetch_row, *arguments)
+
+    def __contains__(self, row: int) -> bool:
+        return row in self._futures
+
+    def take(self, rows: range) -> Fetched:
+        """Wait for what is being fetched for some rows, and hand it over."""
+        futures = [self._futures.pop(row) for row in rows if row in self._futures]
+        return {key: data for future in futures for key, data in (result_or_none(future) or {}).items()}
+
+
+def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes: int) -> Fetched:
+    """Fetch the videos among one sample's blobs, of which the first is its own."""
+    from packlake._media.video import FrameIndex, planned_reads  # image runs need not load FFmpeg
+
+    fetched: Fetched = {}
+    followed, times = STILL
+    with suppress(BadSample):
+        for number in np.flatnonzero(is_video(blobs)).tolist():
+            storage, video = locator_at(blobs, number)
+            stored = frame_index_of({"_frame_index": sample.frame_indexes[0]}, video)
+            data = fetched[stored["checksum"], 0, stored["size"]] = read_blob(storage, stored)
+            index = FrameIndex(data)
+            if not number:
+                window = sample.clips[0], sample.starts[0], sample.frames[0], sample.fps[0]
+                followed, times = source_frames(*window, index.seconds), index.seconds
+            frames = follow_frames(followed, times, index.seconds) if number else followed if decodes_own else None
+            for offset, size in () if frames is None else planned_reads(index, frames.tolist()):
+                if (room_bytes := room_bytes - size) >= 0:
+                    fetched[video["checksum"], offset, size] = read_range(storage, video, offset, size)
+    return fetched
