@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from packlake._lake.remote.ahead import read_ahead
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.remote.retry import RequestThreads, wait_for
 from packlake._load.device.stage import DeviceStage
 from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
 from packlake._load.stages.buffers import Buffers
@@ -109,7 +109,7 @@ class Threads:
             if task is None:
                 return None
             raise task
-        made = task.result.result()
+        made = wait_for(task.result)  # a wait without end can miss a Ctrl-C that comes as it begins
         self._planner.submit(self._top_up, handed_over=1)
         return made
 
@@ -180,7 +180,7 @@ class Staged:
         self._ready = deque(self._start() for _ in range(_IN_FLIGHT if stage else 1))
 
     def next(self) -> MadeBatch | None:
-        made = self._ready[0].result()
+        made = wait_for(self._ready[0])
         if made is None:
             return None
         self._ready.popleft()
