@@ -45,6 +45,16 @@ def test_a_changed_caption_sets_only_what_ingest_supplies(tmp_path):
     assert lake.sql("SELECT caption, score FROM samples WHERE key = 'a.jpg'").rows() == [("new", 7)]
 
 
+def test_an_annotation_that_equals_a_caption_long_gone_is_not_cleared(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1, "a.txt": "old"})
+    lake.annotate({"key": ["a.jpg"], "caption": ["edited"]}, on="key")
+    (tmp_path / "in/a.txt").unlink()
+    lake_of(tmp_path, {})
+    lake.annotate({"key": ["a.jpg"], "caption": ["old"]}, on="key")
+    _, report = lake_of(tmp_path, {"a.json": {"score": 1}})
+    assert counts(report) == (0, 1, 0) and column(lake, "caption") == {"a.jpg": "old"}
+
+
 def test_changed_media_empties_computed_columns_only(tmp_path):
     lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2})
     lake.annotate({"key": ["a.jpg", "b.jpg"], "own": [1, 2], "sharp": [3, 4]}, on="key")

@@ -107,11 +107,12 @@ def take_in(row, picture, given):
     """Change a row of the model as an ingest of this input should."""
     if row["picture"] != picture:
         row.update(picture=picture, grey=None)
-    before = row.setdefault("input", {})
+    before, last = row.setdefault("input", {}), row.get("last input", {})
+    row["last input"] = given
     for field, value in given.items():
         if value is not None and value != before.get(field):
             row[field] = before[field] = value
-        elif value is None and field in before and row.get(field) in (before[field], None):
+        elif value is None and last.get(field) is not None and row.get(field) in (before[field], None):
             row[field] = None
             del before[field]
 

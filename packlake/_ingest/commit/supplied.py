@@ -15,6 +15,8 @@ import xxhash
 SUPPLIED = "_supplied"
 OPTIONAL = "+"
 """In front of a digest: the field came with --attach or from another list, so a run without it does not clear it."""
+_WITHDRAWN = "-"
+"""In front of a digest: the input dropped the field while it held a person's value, so no run clears it."""
 
 Record = dict[str, str]
 """Column → digest."""
@@ -52,7 +54,7 @@ def is_blob(value: Any) -> bool:
 
 
 def is_unchanged(record: Record, column: str, value: Any) -> bool:
-    return value is not None and record.get(column, "").removeprefix(OPTIONAL) == digest_of(value)
+    return value is not None and record.get(column, "").lstrip(OPTIONAL + _WITHDRAWN) == digest_of(value)
 
 
 def merge(
@@ -82,12 +84,14 @@ def merge(
     for column in before.keys() - record.keys():
         digest = before[column].removeprefix(OPTIONAL)
         was_looked_for = column in values or column.lower() in attached or (is_complete and before[column] == digest)
-        if not was_looked_for:
+        if digest.startswith(_WITHDRAWN):
+            record[column] = digest
+        elif not was_looked_for:
             record[column] = OPTIONAL + digest
         elif is_unchanged(before, column, row.get(column)):
             changes[column] = None
         elif row.get(column) is not None:  # a person's value stays, also when the same input comes back
-            record[column] = before[column]
+            record[column] = _WITHDRAWN + digest
     return Merged(changes | {SUPPLIED: record_text(record)}, replaced)
 
 
