@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import packlake
 from packlake._lake.index import arrays, files, merging
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.sql import engine
 
 NAN = math.nan
 SCORES = {
@@ -92,6 +93,21 @@ def test_rows_are_taken_and_patched_without_joining_a_large_column(chunks, data)
     assert max((chunk.nbytes for chunk in taken.chunks), default=0) <= max(
         44, *(one.nbytes for one in table["text"].chunks)
     )
+
+
+def test_writes_get_more_memory_when_their_texts_need_it(tmp_path, monkeypatch):
+    packlake.ingest(tmp_path / "lake", write(tmp_path / "in", {f"{number}.jpg": number for number in range(8)}))
+    lake = packlake.open(tmp_path / "lake")
+    monkeypatch.setattr(engine, "usable_cores", lambda: 1)
+    monkeypatch.setattr(engine, "_FRUGAL_MB", -85)  # which leaves 15 MB
+    captions = {f"in/{number}.jpg": str(number) * 3_000_000 for number in range(8)}
+    assert lake.annotate({"id": list(captions), "caption": list(captions.values())}).changed == 8
+    assert lake.annotate(set={"caption": "caption || 'x'"}).changed == 8
+    assert lake.delete("SELECT id FROM samples ORDER BY caption LIMIT 1").deleted == 1
+    assert lake.compact().packs_written == 1
+    pack = tmp_path / "lake" / column(lake, "media")["1.jpg"]["pack"]
+    assert pq.read_metadata(pack).num_row_groups == 4  # or a page of captions could pass Parquet's 2 GiB
+    assert column(lake, "caption") == {f"{number}.jpg": str(number) * 3_000_000 + "x" for number in range(1, 8)}
 
 
 def test_row_groups_are_bounded_in_bytes(monkeypatch):

@@ -19,6 +19,7 @@ from packlake._lake.index.arrays import patch, without_nan
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, quote
+from packlake._lake.sql.memory import batch_rows, with_enough_memory
 from packlake._lake.store.storage import Storage
 
 # One row may speak for many samples only where that is the point of the column.
@@ -57,7 +58,7 @@ def annotate(storage: Storage, table: Any, on: str, encoding: str | None) -> Ann
         report = AnnotateReport(notes=list(given.notes))
         _prepare(edit, given, column, report)
 
-    index.transact("annotate", prepare)
+    with_enough_memory(index.transact, "annotate", prepare)
     report.version = index.snapshot.version
     return report
 
@@ -88,7 +89,7 @@ def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: s
     differs = " OR ".join(f"{value} IS DISTINCT FROM {_old_value(edit, name)}" for name, value in values.items())
     listing = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
     changes = db.sql(f"SELECT _file, _row, {listing} FROM samples {join} WHERE {differs} ORDER BY _file")
-    for name, rows in by_file(changes.to_arrow_reader(BATCH_ROWS)):
+    for name, rows in by_file(changes.to_arrow_reader(batch_rows(BATCH_ROWS))):
         report.changed += len(pc.unique(rows["_row"]))
         try:
             table = patch(edit.read(name), rows["_row"].to_numpy(), rows.select(list(values)))

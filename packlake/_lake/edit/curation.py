@@ -17,6 +17,7 @@ from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, guarded, quote
+from packlake._lake.sql.memory import with_enough_memory
 from packlake._lake.sql.repeatable import ties_can_choose_rows, with_ties_settled
 from packlake._lake.sql.syntax import as_statement, output_columns, parse
 from packlake._lake.store.storage import Storage
@@ -55,7 +56,7 @@ def delete(storage: Storage, where: str, tables: Tables) -> DeleteReport:
                 report.deleted += len(rows)
         edit.summary = {"deleted": report.deleted}
 
-    index.transact("delete", prepare)
+    with_enough_memory(index.transact, "delete", prepare)
     report.version = index.snapshot.version
     return report
 
@@ -95,7 +96,7 @@ def set_columns(storage: Storage, expressions: Any, where: str | None, tables: T
             if values:
                 write_changes(edit, db, values, "JOIN _computed USING (_file, _row)", report)
 
-    index.transact("annotate", prepare)
+    with_enough_memory(index.transact, "annotate", prepare)
     report.version = index.snapshot.version
     return report
 

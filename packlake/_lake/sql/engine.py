@@ -24,6 +24,7 @@ from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import VIDEO_FLAGS, holds_floats, visible
 from packlake._lake.sql.duplicates import dedupe_columns, find_successors
+from packlake._lake.sql.memory import OutOfMemory, may_limit_memory
 from packlake._lake.store import cache
 from packlake._plan.buckets import Buckets, assign
 
@@ -79,7 +80,7 @@ def connect(
     with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as spill, duckdb.connect(config=_SETTINGS) as db:
         try:
             db.execute(f"SET temp_directory = {literal(spill)}; SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-            if frugal:
+            if frugal and may_limit_memory.get():
                 threads = min(usable_cores(), _FRUGAL_THREADS)
                 db.execute(f"SET threads = {threads}; SET memory_limit = '{_FRUGAL_MB + 100 * threads}MB'")
             for name, value in (settings or {}).items():
@@ -106,7 +107,10 @@ def connect(
             if re.search("No space left|quota exceeded|max_temp_directory_size", str(error)) and not settings:
                 raise cache.unusable(OSError(errno.ENOSPC, "")) from None
             columns = visible(snapshot.schema) + [name for table in tables.values() for name in table.schema.names]
-            raise PacklakeError(_reword(str(error), list(dict.fromkeys(columns)))) from None
+            failure = (
+                OutOfMemory if re.search("Out of Memory Error|maximum total string size", str(error)) else PacklakeError
+            )
+            raise failure(_reword(str(error), list(dict.fromkeys(columns)))) from None
 
 
 def _create_view(db: Connection, view: str, snapshot: Snapshot, reveal: Sequence[str]) -> list[str]:

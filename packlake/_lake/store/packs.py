@@ -142,7 +142,8 @@ class PackWriter:
         locator = locator_of(blob, self.name, -1)
         self._rows.append({**locator, **described, "media": blob.data})
         self._groups[-1].append(locator)
-        self._buffered += size
+        texts = (described.get("caption"), described.get("metadata"), *(described.get("captions") or ()))
+        self._buffered += size + sum(map(len, filter(None, texts)))
         self.size += size
         return locator
 

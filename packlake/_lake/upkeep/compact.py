@@ -19,6 +19,7 @@ from packlake._lake.index.log import INDEX
 from packlake._lake.index.merging import groups_to_compact
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import LOCATOR, blob_fields, locators_in
+from packlake._lake.sql.memory import batch_rows, with_enough_memory
 from packlake._lake.store import packs
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.storage import Storage
@@ -62,7 +63,7 @@ class _Pack(NamedTuple):
 
 def compact(storage: Storage, rewrite_all: bool) -> CompactReport:
     index, report = Index(storage), CompactReport()
-    _compact_table(index, rewrite_all, report)
+    with_enough_memory(_compact_table, index, rewrite_all, report)
     for folder in cache_folders(storage):
         cache = Index(storage, folder)
         report.cache_entries_dropped += prune(cache)
@@ -100,7 +101,7 @@ def _choose(snapshot: Snapshot, rewrite_all: bool) -> list[_Pack]:
             'SELECT * EXCLUDE ("column", checksum, kind, format, width, height, frames) '
             f"FROM ({_described_references_sql(snapshot, with_computed=True)}) "
             "WHERE starts_with(pack, 'packs/') ORDER BY pack"
-        ).to_arrow_reader(8192)
+        ).to_arrow_reader(batch_rows(8192))
         for name, rows in rows_by_pack(reader):
             sizes, samples = {row["offset"]: row["size"] for row in rows}, {row["id"]: row for row in rows}
             pack = _Pack(name, sum(sizes.values()), len(sizes))
@@ -164,7 +165,8 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
     sql = _described_references_sql(snapshot, with_computed=False)
     moved, damaged = [], []
     with connect_table(snapshot, {"_packs": pa.table({"pack": names})}) as db:
-        reader = db.sql(f"FROM ({sql}) SEMI JOIN _packs USING (pack) ORDER BY pack, id").to_arrow_reader(8192)
+        found = db.sql(f"FROM ({sql}) SEMI JOIN _packs USING (pack) ORDER BY pack, id")
+        reader = found.to_arrow_reader(batch_rows(8192))
         for rows, data in read_checked(snapshot.storage, (row for batch in reader for row in batch.to_pylist())):
             if isinstance(data, str):
                 damaged += rows
