@@ -165,8 +165,11 @@ class Ledger:
         captions = [field.name for field in fields if field.name.startswith("caption") and is_text(field.type)]
         count = 0
         for name, rows in self._ids.rows_where(self._seen_test()):
-            table = take_rows(self._read(name, "_deleted", *captions), rows)
-            count += int((~has_text(table, captions) & ~table["_deleted"].to_numpy()).sum())
+            rows = rows[~self._read(name, "_deleted")["_deleted"].to_numpy()[rows]]
+            for column in captions:  # as a rule the first is enough, and the long ones are never read
+                if len(rows):
+                    rows = rows[~has_text(self._read(name, column), [column])[rows]]
+            count += len(rows)
         return count
 
     def our_rows(self, *columns: str) -> Iterator[tuple[pa.Table, Numbers]]:

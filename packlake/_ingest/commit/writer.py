@@ -29,8 +29,9 @@ from packlake._lake.store.storage import Storage
 
 T = TypeVar("T")
 
-_GROUP_ROWS = 20_000
-_GROUP_TEXT_BYTES = 32 << 20
+# Until it is committed, a row takes some 4 kB and several times its text.
+_GROUP_ROWS = 10_000
+_GROUP_TEXT_BYTES = 16 << 20
 # New stamps spare later runs the reading of files that were only touched. Fewer than this are not worth a version.
 _RESTAMPED_ROWS = 1000
 _FIELD_NOTES = {
