@@ -18,6 +18,7 @@ from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator
 from packlake._lake.selection import Selection
 from packlake._lake.sql.engine import connect
 from packlake._lake.store.blobs import Locator, read_blob
+from packlake._lake.store.compressed import FILE_SQL
 from packlake._lake.upkeep.references import connect_table, references_sql
 
 SHARD_BYTES = 256 << 20
@@ -99,9 +100,9 @@ class Samples:
     def linked_files(self) -> Iterator[str]:
         """Yield the files outside the lake that it links to, also for rows that are not exported."""
         with connect_table(self.snapshot) as db:
-            linked = f"SELECT DISTINCT pack FROM ({references_sql(self.snapshot.schema)}) WHERE contains(pack, '://')"
-            packs = db.sql(linked).to_arrow_table()["pack"]
-        yield from (pack.as_py() for pack in packs)
+            linked = f"FROM ({references_sql(self.snapshot.schema)}) WHERE contains(pack, '://')"
+            files = db.sql(f"SELECT DISTINCT {FILE_SQL} AS file {linked}").to_arrow_table()["file"]
+        yield from (file.as_py() for file in files)
 
     def read(self, source: str | None = None) -> Iterator[Sample]:
         """In the selection's order, a little ahead of the writer."""

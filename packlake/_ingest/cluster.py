@@ -188,6 +188,7 @@ def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
             for name, file in _named(item).items():
                 is_same = name in found and found[name].size == file.size
                 file.data = found[name].data if is_same else BadSample(_CHANGED)
+                file.found_at = found[name].found_at if is_same else None
             item.place = None
         yield item, stored
 

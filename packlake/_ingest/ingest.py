@@ -71,7 +71,7 @@ def ingest(
         key: the field that names each sample of a shard or manifest, or a pattern such as "{shard}/{key}".
         root: the folder that a manifest's paths start from; by default its own.
         kohya: read a folder name such as 10_dog as `repeats` and `class_tokens`.
-        link: leave loose files and uncompressed tars where they are, and only index them.
+        link: leave loose files, Parquet, zips and uncompressed tars where they are, and only index them.
         encoding: of all text files without a byte-order mark; by default UTF-8.
         caption_per_line: each line of a caption file is a caption of its own; they go to `captions`.
         animations: take animated GIF, WebP and PNG files as videos, and not as their first frame.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ class IngestReport:
     """How many of the skipped are hidden."""
     ignored: dict[str, int] = field(default_factory=dict)
     """Files that are neither media nor a sidecar, counted by extension."""
+    link_costs: dict[str, Counter[str]] = field(default_factory=dict)
+    """By codec, for what this run linked in compressed data: its `blobs`, `videos`, `bytes` and the bytes to `read`."""
     notes: list[str] = field(default_factory=list)
     version: int | None = None
     """The lake's version afterwards; None if there is no lake, because nothing could be read."""
@@ -82,6 +85,8 @@ class IngestReport:
         self.hidden += part.hidden
         for extension, count in part.ignored.items():
             self._ignore(extension, count)
+        for codec, cost in part.link_costs.items():
+            self.link_costs.setdefault(codec, Counter()).update(cost)
         for note in part.notes:
             self._note(note)
 

@@ -22,6 +22,7 @@ from packlake._ingest.find.items import Item
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.find.sources import Input, Sources
 from packlake._ingest.layouts.shards import unpacked
+from packlake._ingest.link.costs import notes_on
 from packlake._ingest.report import IngestReport, printable
 from packlake._progress import Advance
 
@@ -68,11 +69,15 @@ class Run:
             if scan.source.whole:
                 scan.attachments.report_unmatched(self._report)
                 self._account_for_missing(scan)
+            if self._settings.link and not isinstance(self._writer, Preview):
+                self._name_unlinked(scan)
         if kept := self._kept_despite_rejection:
             self._report._note(
                 f"The lake keeps what it had for {counted(len(kept), 'rejected input')}: {listed(kept, 5)}. "
                 "If that is faulty too, mend the input or remove the sample with packlake delete."
             )
+        for note in notes_on(self._report.link_costs):
+            self._report._note(note)
         self._writer.finish()
 
     def _items(self, inputs: list[Input], driver: Driver | None) -> Iterator[Item]:
@@ -228,6 +233,14 @@ class Run:
                     yield item
         if keys:
             raise PacklakeError(f"{listed(sorted(keys), 3)} had to be read once more, and could not. Run this again.")
+
+    def _name_unlinked(self, scan: Scan) -> None:
+        """A missing sample that was copied stays usable. One that was linked has lost its bytes."""
+        if lost := self._writer.ask(partial(self._coverage.unlinked, self._ledger, scan.source)):
+            self._report._note(
+                f"No longer in their linked shards, so training may stop at them: {listed(lost, 5)}. Remove them "
+                "with --prune on the shards' folder, or with packlake delete; packlake verify names them all."
+            )
 
     def _account_for_missing(self, scan: Scan) -> None:
         source = scan.source

@@ -162,15 +162,16 @@ class Lake:
 
         return restore(self._writable(), version)
 
-    def compact(self, *, rewrite_all: bool = False) -> CompactReport:
+    def compact(self, *, rewrite_all: bool = False, adopt: bool = False) -> CompactReport:
         """Merge small packs and index files, and rewrite the packs that hold what the lake no longer has.
 
         Args:
             rewrite_all: rewrite every pack, so that each also holds the captions and columns that were added since.
+            adopt: copy linked media into the lake, which then no longer needs the linked files.
         """
         from packlake._lake.upkeep.compact import compact
 
-        return compact(self._writable(), check_flag("rewrite_all", rewrite_all))
+        return compact(self._writable(), check_flag("rewrite_all", rewrite_all), check_flag("adopt", adopt))
 
     def vacuum(self, *, keep_days: float = 30, dry_run: bool = False) -> VacuumReport:
         """Remove, for good, the files that no kept version needs.

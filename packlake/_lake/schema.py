@@ -1,4 +1,4 @@
-"""The columns of stored format 1, and the rules for users' columns."""
+"""The columns of the stored format, and the rules for users' columns."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from packlake._errors import PacklakeError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The highest that this release knows. A lake has it only while it has a blob in a `CompressedRange`, and else 1."""
 MAX_COLUMNS = 1000
 
 # Field metadata. A blob column holds a locator or a list of them; a computed one is emptied when the media changes.

@@ -53,11 +53,11 @@ def test_a_newer_format_is_refused(tmp_path):
     lake_of(tmp_path, {"a.jpg": 1})
     table = DeltaTable(tmp_path / "lake/index")
     assert table.metadata().configuration["delta.enableExpiredLogCleanup"] == "false"
-    table.alter.set_table_properties({"packlake.minWriterVersion": "2"}, raise_if_not_exists=False)
+    table.alter.set_table_properties({"packlake.minWriterVersion": "3"}, raise_if_not_exists=False)
     assert len(packlake.open(tmp_path / "lake").select()) == 1
     with pytest.raises(PacklakeError, match=r"Writing to.*Upgrade"):
         lake_of(tmp_path, {"b.jpg": 2})
-    table.alter.set_table_properties({"packlake.minReaderVersion": "2"}, raise_if_not_exists=False)
+    table.alter.set_table_properties({"packlake.minReaderVersion": "3"}, raise_if_not_exists=False)
     with pytest.raises(PacklakeError, match=r"Reading.*Upgrade"):
         packlake.open(tmp_path / "lake")
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from packlake._errors import BadSample
 from packlake._ingest.check.samples import PROBED, Sample, Unchecked, check_sample, read_sample
 from packlake._ingest.find.items import Item, Settings
+from packlake._ingest.link.costs import count_costs
 from packlake._ingest.report import IngestReport
 from packlake._lake.remote.retry import RequestThreads
 
@@ -63,6 +64,7 @@ def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[It
             report._remark(item.media.path, remark)
         for note in outcome.fields.notes:
             report._note(note)
+        count_costs(report.link_costs, outcome.blobs.values())
         add(item, outcome)
     for file in item.files:
         file.release()

@@ -14,7 +14,7 @@ import xxhash
 from packlake._errors import BadSample
 from packlake._ingest.check.fields import Fields, read_fields
 from packlake._ingest.check.remarks import Checked, remarks_on
-from packlake._ingest.find.files import File
+from packlake._ingest.find.files import File, Link
 from packlake._ingest.find.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
 from packlake._ingest.report import printable
 from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
@@ -26,7 +26,10 @@ _to_json = json.JSONEncoder(sort_keys=True).encode
 PROBED = ("kind", "format", "width", "height", "frames", "fps", "duration")
 """The columns that a check reads from the media's bytes."""
 _VIDEO_COLUMNS = ("codec", "hdr")
-_COPIED = "Some files were copied in spite of --link: converted tensors, folders of frames, or URLs with a secret."
+_COPIED = (
+    "Some files were copied in spite of --link: converted tensors, folders of frames, URLs with a secret, "
+    "or data in an encoding that cannot be read in place."
+)
 
 
 @dataclass
@@ -45,7 +48,7 @@ class _Content(NamedTuple):
     data: bytes
     digest: bytes
     kind: str
-    link: tuple[str, int] | None = None
+    link: Link | None = None
 
     @property
     def identity(self) -> list[Any]:

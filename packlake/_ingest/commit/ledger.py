@@ -25,6 +25,7 @@ from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import has_text
 from packlake._lake.schema import blob_fields, is_string, is_text, locators_in
+from packlake._lake.store.compressed import files_of
 from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
 
 _TABLES = """
@@ -102,7 +103,7 @@ class Ledger:
         for table, _ in self.our_rows(*(field.name for field in blob_fields(snapshot.schema))):
             for locators in locators_in(table):
                 end = pc.add(locators.field("offset"), locators.field("size"))
-                last = pa.table({"pack": locators.field("pack"), "end": end}).group_by("pack")
+                last = pa.table({"pack": files_of(locators.field("pack")), "end": end}).group_by("pack")
                 for row in last.aggregate([("end", "max")]).drop_null().to_pylist():
                     ends[row["pack"]] = max(ends.get(row["pack"], 0), row["end_max"])
         if packs := suspects(snapshot.storage, ends):

@@ -10,6 +10,7 @@ from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.find.files import File, origin_of
 from packlake._ingest.find.items import Item, Source, split_name
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
+from packlake._lake.store.ranges import is_linked
 
 
 def is_list_of_samples(origin: str | None) -> bool:
@@ -85,6 +86,15 @@ class Coverage:
         if maybe_rejected:
             notes.append(f"Not pruned, since their files may be among the rejected: {listed(maybe_rejected, 5)}.")
         return Prunable(rows, notes)
+
+    def unlinked(self, ledger: Ledger, source: Source) -> list[str]:
+        """Return the ids of the missing samples that link into a shard which this run has read."""
+        return [
+            row["id"]
+            for _, table in ledger.missing(source, "id", "shard", "media")
+            for row in table.flatten().select(["id", "shard", "media.pack"]).to_pylist()
+            if self.has_shard(source, row["shard"]) and is_linked(row["media.pack"])
+        ]
 
     def _gone_part(self, source: Source, key: str, shard: str | None) -> str | None:
         """Return the source, shard or folder of a missing sample if no input was found there."""

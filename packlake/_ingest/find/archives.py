@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import lzma
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -12,15 +13,29 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from packlake._errors import BadSample
-from packlake._ingest.find.files import Container, Contents, File, Held, RemoteFile, Stretch, list_folder, reason_of
+from packlake._ingest.find.files import (
+    Container,
+    Contents,
+    File,
+    Held,
+    Link,
+    RemoteFile,
+    Stretch,
+    list_folder,
+    reason_of,
+)
 from packlake._ingest.find.items import MEDIA_EXTENSIONS, archive_stem, nfc, split_name
 from packlake._ingest.find.tars import TarListing, list_tar, member_name, open_tar, remembered_listing
 from packlake._ingest.report import printable
+from packlake._lake.store.compressed import CompressedRange
+from packlake._lake.store.ranges import Range, cut, stored_range
 
 _ERRORS = (OSError, EOFError, ValueError, OverflowError, RuntimeError, zlib.error, lzma.LZMAError)
 _ARCHIVE_ERRORS = (*_ERRORS, tarfile.TarError, zipfile.BadZipFile)
 _UTF8_FLAG = 0x800
 _MADE_ON_UNIX = 3
+# What stands before each member of a zip. It ends with the lengths of the two fields that follow it.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 @dataclass(slots=True)
@@ -92,6 +107,21 @@ class Archive(Container):
             return stream.read(member.size)
         except _ARCHIVE_ERRORS as error:
             raise BadSample(f"it cannot be unpacked ({reason_of(error)})") from None
+
+    def link_to(self, member: Member, data: bytes) -> Link | None:
+        """Return where a zip's member lies, if reading there as a lake does gives `data`, its unpacked bytes."""
+        info, whole = self._zipped.get(member.offset), self.file.link
+        if not (info and whole):
+            return None
+        with suppress(OSError, struct.error):
+            lengths = _LOCAL_HEADER.unpack(self.file.read_part(member.offset, _LOCAL_HEADER.size))
+            link = whole[0], member.offset + _LOCAL_HEADER.size + sum(lengths)
+            if info.compress_type == zipfile.ZIP_DEFLATED:
+                link = CompressedRange(*link, info.compress_size, "deflate", len(data)).pack, 0
+            stored = stored_range(wanted := Range(*link, len(data)))
+            if cut(self.file.read_part(stored.offset, stored.size), stored, [wanted]) == [data]:
+                return link
+        return None
 
     @property
     def is_zip(self) -> bool:

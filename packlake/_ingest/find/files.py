@@ -18,12 +18,16 @@ from typing import IO, Any
 from packlake._errors import BadSample
 from packlake._lake.remote.retry import from_disk
 from packlake._lake.remote.streams import Download
+from packlake._lake.store.compressed import is_compressed
 from packlake._lake.store.disk import is_folder
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 from packlake._lake.store.ranges import read_local
 from packlake._lake.store.storage import is_local
 
 _CLUTTER = ("__MACOSX", "@eaDir")
+
+Link = tuple[str, int]
+"""The `pack` and `offset` by which a locator reaches bytes where they lie."""
 
 
 @dataclass(slots=True)
@@ -56,7 +60,7 @@ class File:
     @staticmethod
     def described(filesystem: Any, path: str, info: Mapping[str, Any]) -> File:
         """Return the file that an entry of fsspec's `info` or `ls` describes."""
-        marks = [str(info[key]) for key in ("mtime", "created", "ETag", "LastModified") if info.get(key)]
+        marks = [str(info[key]) for key in ("mtime", "created", "ETag", "LastModified", "blob_id") if info.get(key)]
         size = (info["size"] or 0) if info["type"] == "file" else -1
         return File(filesystem, path, size, " ".join([str(size), *marks]) if marks else "")
 
@@ -66,13 +70,14 @@ class File:
         return path.rpartition("/")[2]
 
     @property
-    def link(self) -> tuple[str, int] | None:
+    def link(self) -> Link | None:
         """URI and offset, if a lake can point there: not if the address holds a secret or would be misread."""
         if is_gzipped(self.path):
             return None
         uri = self.filesystem.unstrip_protocol(self.path)
         is_plain = is_local(self.filesystem) or uri == origin_of(self.filesystem, self.path)
-        return (uri, 0) if is_plain and "::" not in uri and uri == uri.encode(errors="replace").decode() else None
+        is_text = uri == uri.encode(errors="replace").decode()
+        return (uri, 0) if is_plain and is_text and not is_compressed(uri) else None
 
     def is_as_found(self) -> bool:
         """On another machine. Mounts of one filesystem agree on a file's size and time to the second, but no more."""
@@ -101,6 +106,16 @@ class File:
         if len(data) > limit:
             raise BadSample(f"unpacked, it has more than the limit of {limit >> 20:,} MiB")
         return data
+
+    def read_part(self, offset: int, size: int) -> bytes:
+        """Return a range of a local file or a `RemoteFile`, as it is stored. It comes short where the file ends."""
+        return from_disk(self.path, partial(read_local, self.path, offset, size))
+
+    def check_ranges(self) -> None:
+        """Raise a `StorageFailure` if its web server sends only whole files, so that no link into it could be read."""
+        if "http" in self.filesystem.protocol:
+            with suppress(FileNotFoundError):  # reading it reports that
+                self.filesystem.cat_file(self.path, 1, 2)
 
     def _stored(self, limit: int) -> bytes:
         if self.size > limit:
@@ -168,6 +183,9 @@ class RemoteFile(File):
     def open(self) -> IO[bytes]:
         return self.download.open()
 
+    def read_part(self, offset: int, size: int) -> bytes:
+        return self.download.read_range(offset, offset + size)
+
     def release(self) -> None:
         self._download = None
 
@@ -181,7 +199,7 @@ class Stretch(File):
     _held: bytes | None = field(default=None, repr=False, compare=False)
 
     @property
-    def link(self) -> tuple[str, int] | None:
+    def link(self) -> Link | None:
         return (whole[0], self.offset) if (whole := self.container.link) and not is_gzipped(self.path) else None
 
     def hold(self) -> None:
@@ -195,10 +213,8 @@ class Stretch(File):
     def _fetch(self) -> bytes:
         if self._held is not None:
             data, self._held = self._held, None
-        elif isinstance(self.container, RemoteFile):
-            data = self.container.download.read_range(self.offset, self.offset + self.size)
         else:
-            data = from_disk(self.container.path, partial(read_local, self.container.path, self.offset, self.size))
+            data = self.container.read_part(self.offset, self.size)
         if len(data) != self.size:
             raise BadSample("its archive is cut off")
         return data
@@ -209,20 +225,23 @@ class Held(File):
     """`path` only names it in messages."""
 
     data: bytes | BadSample | None
-    unpack: Callable[[], bytes | BadSample] | None = field(default=None, repr=False, compare=False)
-    """Gives `data` when it is first needed, so that a rerun need not unpack what the lake has."""
+    found_at: Link | None = None
+    """Where `data` lies, in an ingest that links."""
+    unpack: Callable[[], tuple[bytes | BadSample, Link | None]] | None = field(default=None, repr=False, compare=False)
+    """Gives those two when they are first needed, so that a rerun need not unpack what the lake has."""
 
     @staticmethod
-    def of(name: str, data: bytes, stamp: str = "") -> Held:
-        return Held(None, name, len(data), stamp, data)
+    def of(name: str, data: bytes, stamp: str = "", found_at: Link | None = None) -> Held:
+        return Held(None, name, len(data), stamp, data, found_at)
 
     @property
-    def link(self) -> None:
-        return None
+    def link(self) -> Link | None:
+        self.hold()
+        return None if is_gzipped(self.path) else self.found_at
 
     def hold(self) -> None:
         if self.unpack:
-            self.data, self.unpack = self.unpack(), None
+            (self.data, self.found_at), self.unpack = self.unpack(), None
 
     def release(self) -> None:
         self.data = self.unpack = None

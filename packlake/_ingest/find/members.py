@@ -8,7 +8,7 @@ from functools import partial
 
 from packlake._errors import BadSample
 from packlake._ingest.find.archives import Member
-from packlake._ingest.find.files import File, Held, Stretch
+from packlake._ingest.find.files import File, Held, Link, Stretch
 from packlake._ingest.find.items import CAPTION_NAMES, MAX_SIDECAR_BYTES, Item, split_name
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 
@@ -16,10 +16,11 @@ _SCATTERED_BYTES = 512 << 20
 _SCATTERED = "its archive keeps the files of a sample too far apart; unpack it, or make it with tar --sort=name"
 
 
-def with_members_read(items: Iterable[Item]) -> Iterator[Item]:
+def with_members_read(items: Iterable[Item], link: bool) -> Iterator[Item]:
     """Yield the items so that their members can be read: by `File.hold`, before the next item is asked for.
 
     Items that lie in an archive come last, in the order of their last member: those need not lie side by side.
+    With `link`, the members of zips also learn where they lie.
     """
     by_archive: dict[str, list[tuple[int, Item]]] = {}
     for item in items:
@@ -38,7 +39,7 @@ def with_members_read(items: Iterable[Item]) -> Iterator[Item]:
         while waiting:
             _, item = waiting.pop()
             used = [file for file in item.files if isinstance(file, Member)]
-            item.replace_files(stream.as_held)
+            item.replace_files(partial(stream.as_held, link=link))
             yield item
             stream.let_go(used)
         for archive in {member.archive for member in members}:
@@ -56,10 +57,10 @@ class _Stream:
         self._kept: dict[str, bytes | BadSample] = {}
         self._kept_bytes = 0
 
-    def as_held(self, file: File) -> File:
+    def as_held(self, file: File, link: bool) -> File:
         if not isinstance(file, Member):
             return file
-        return Held(None, file.path, file.size, file.stamp, None, partial(self._bytes_of, file))
+        return Held(None, file.path, file.size, file.stamp, None, unpack=partial(self._unpack, file, link))
 
     def let_go(self, members: list[Member]) -> None:
         """Note that a sample with these members has had its turn, whether or not it was read."""
@@ -67,6 +68,10 @@ class _Stream:
             self._uses[member.path] -= 1
             if not self._uses[member.path] and isinstance(data := self._kept.pop(member.path, None), bytes):
                 self._kept_bytes -= len(data)
+
+    def _unpack(self, member: Member, link: bool) -> tuple[bytes | BadSample, Link | None]:
+        data = self._bytes_of(member)
+        return data, member.archive.link_to(member, data) if link and isinstance(data, bytes) else None
 
     def _bytes_of(self, wanted: Member) -> bytes | BadSample:
         while self._uses[wanted.path] > 0 and wanted.path not in self._kept:

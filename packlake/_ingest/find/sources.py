@@ -199,6 +199,7 @@ def _expanded(given: PathLike, locate: Callable[[Any], Place]) -> Iterator[Place
         yield from (place for part in joined for place in _expanded(part, locate))
         return
     filesystem, path = locate(given)
+    filesystem.invalidate_cache()  # an earlier ingest of this process may have listed it
     path = path.rstrip("/") or "/"
     braces = _BRACES.search(path)
     is_glob = re.search(r"[*[]" if "://" in path else r"[*?[]", path)

@@ -16,13 +16,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._errors import BadSample
-from packlake._ingest.find.files import File, list_folder, reason_of
+from packlake._ingest.find.files import File, RemoteFile, list_folder, reason_of
 from packlake._ingest.find.items import MAX_SIDECAR_BYTES, Item, plain_name, split_name
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import KEY_NAMES, PATH_NAMES, Records, Row, download_failure
 from packlake._ingest.layouts.roles import key_text
+from packlake._ingest.link.parquet import RowGroupLinks
 from packlake._lake.schema import is_list, is_number
 from packlake._media.tensors import encode_tensors
 from packlake._media.text import decode_text, parse_json
@@ -31,7 +32,10 @@ _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 1024
 _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}(-\w+)?\.parquet")
 _ARRAY_TYPE = re.compile(r"datasets\..*Array\dD|arrow\.fixed_shape_tensor")
-NOT_LINKED = "only loose files and uncompressed tars can be linked; ingest it without --link"
+NOT_LINKED = "only loose files, Parquet, zips and uncompressed tars can be linked; ingest it without --link"
+
+
+_Linkable = tuple[pa.RecordBatch, RowGroupLinks | None]
 
 
 def parquet_schema(file: File) -> pa.Schema:
@@ -44,12 +48,17 @@ def parquet_schema(file: File) -> pa.Schema:
 
 def parquet_batches(file: File, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
     """A page at a time, however large the row groups are."""
+    return (batch for batch, _ in _linkable_batches(file, columns))
+
+
+def _linkable_batches(file: File, columns: list[str] | None = None) -> Iterator[_Linkable]:
     with file.open() as stream:
         parquet = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
         for number in range(parquet.num_row_groups):
             group = parquet.metadata.row_group(number)
             rows = min(_BATCH_ROWS, max(1, _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
-            yield from parquet.iter_batches(rows, [number], columns, use_threads=False)
+            links = RowGroupLinks(file, parquet.metadata, number)
+            yield from ((batch, links) for batch in parquet.iter_batches(rows, [number], columns, use_threads=False))
 
 
 def blob_fields(schema: pa.Schema) -> list[str]:
@@ -90,7 +99,9 @@ def parquet_items(file: File, prefix: str, scan: Scan, implied: dict[str, Any]) 
     paths = Paths((file.filesystem, posixpath.dirname(file.path)), scan)
     records = Records(scan, paths, prefix=prefix, implied=implied, id_prefix=id_prefix)
     keys = (f"{split_name(file.name)[0]}/{number:06}" for number in count())
-    yield from _items(file, parquet_batches(file), records, keys, scan)
+    if scan.settings.link:  # its pages are read twice, and downloaded once
+        file = RemoteFile.if_remote(file)
+    yield from _items(file, _linkable_batches(file), records, keys, scan)
 
 
 def report_failed_downloads(file: File, scan: Scan) -> None:
@@ -132,23 +143,25 @@ def saved_dataset_items(state: File, prefix: str, in_dict: bool, scan: Scan) -> 
 
 
 def _items(
-    file: File, batches: Iterator[pa.RecordBatch], records: Records, keys: Iterator[str], scan: Scan
+    file: File, batches: Iterator[_Linkable], records: Records, keys: Iterator[str], scan: Scan
 ) -> Iterator[Item]:
     return one_per_picture(_row_items(file, batches, records, keys, scan), scan.settings)
 
 
 def _row_items(
-    file: File, batches: Iterator[pa.RecordBatch], records: Records, keys: Iterator[str], scan: Scan
+    file: File, batches: Iterator[_Linkable], records: Records, keys: Iterator[str], scan: Scan
 ) -> Iterator[Item]:
     number = 0
     try:
-        if scan.settings.link:
-            raise BadSample(NOT_LINKED)
-        for batch in batches:
+        for batch, links in batches:
+            if scan.settings.link and not links:
+                raise BadSample(NOT_LINKED)
             blobs = blob_fields(batch.schema)
             for values in rows_of([batch]):
                 number += 1
                 row = Row(f"{file.path}, row {number}", values, next(keys), file.stamp and f"{file.stamp} {number}")
+                if scan.settings.link and links:
+                    row = row._replace(link_to=links.find)
                 if item := records.item(row, blobs):
                     yield item
     except (BadSample, OSError, ValueError, OverflowError, pa.ArrowException) as error:
@@ -192,9 +205,9 @@ def _class_name(number: Any, names: list[str]) -> Any:
     return names[number] if isinstance(number, int) and 0 <= number < len(names) else None
 
 
-def _stream_batches(file: File) -> Iterator[pa.RecordBatch]:
+def _stream_batches(file: File) -> Iterator[_Linkable]:
     with file.open() as stream:
-        yield from pa.ipc.open_stream(stream)
+        yield from ((batch, None) for batch in pa.ipc.open_stream(stream))
 
 
 def _holds_bytes(kind: pa.DataType) -> bool:

@@ -36,7 +36,7 @@ class Coco:
         return len(self._images)
 
     def items(self) -> Iterator[Item]:
-        return map(self._scan.attachments.add_to, with_members_read(self._listed()))
+        return map(self._scan.attachments.add_to, with_members_read(self._listed(), self._scan.settings.link))
 
     def _listed(self) -> Iterator[Item]:
         scan = self._scan

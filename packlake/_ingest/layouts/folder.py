@@ -81,7 +81,9 @@ class Folder:
         with closing(Listed(self._scan.settings)) as listed, closing(self._scan.archives):
             yield from self.items_below("", {}, listed)
             if self._only is None:
-                yield from map(self._scan.attachments.add_to, with_members_read(listed.rest()))
+                yield from map(
+                    self._scan.attachments.add_to, with_members_read(listed.rest(), self._scan.settings.link)
+                )
 
     def items_below(self, prefix: str, implied: dict[str, Any], listed: Listed) -> Iterator[Item | Shard]:
         """`listed` holds the rows of the manifests met so far, and keeps those whose files the walk does not meet."""
@@ -175,7 +177,7 @@ class Folder:
                 manifest = Manifest(file, (self._filesystem, contents.folder), scan, listing.prefix, listing.implied)
                 for item in manifest.listed():
                     if not listed.add(item) and self._only is None:
-                        yield from with_members_read([scan.attachments.add_to(item)])
+                        yield from with_members_read([scan.attachments.add_to(item)], scan.settings.link)
                 listed.doubts[contents.folder] = manifest.first_unread or listed.doubts.get(contents.folder)
                 taken |= {name, caption_list}
             except NoManifest as error:
@@ -300,18 +302,18 @@ def archive_items(
     archive: Archive, prefix: str, scan: Scan, implied: dict[str, Any], listed: Listed | None = None
 ) -> Iterator[Item]:
     """Yield the samples of an archive. `listed` is given if manifests beside it have rows for its members."""
-    path = archive.file.path
-    if scan.settings.link and not archive.is_plain:
+    path, is_refused = archive.file.path, scan.settings.link and not (archive.is_plain or archive.is_zip)
+    if is_refused:
         archive.unread = [(path, NOT_LINKED)]
     for name, reason in archive.unread:
         scan.fail(name, reason)
     inner = replace(scan, attachments=scan.attachments.inside(archive))
     with closing(archive), closing(Listed(scan.settings)) as own_rows:
-        if scan.settings.link and not archive.is_plain:
+        if is_refused:
             return
         implied = {"shard": printable(prefix + archive.file.name)} | implied
         found = Folder(archive, path, inner).items_below(prefix, implied, listed or own_rows)
         # Shards inside an archive are not opened.
-        yield from with_members_read(chain(cast(Iterator[Item], found), own_rows.rest()))
+        yield from with_members_read(chain(cast(Iterator[Item], found), own_rows.rest()), scan.settings.link)
         inner.attachments.report_unmatched(scan.report)
     scan.complete &= inner.complete

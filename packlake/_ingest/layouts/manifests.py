@@ -98,7 +98,9 @@ class Manifest:
         root = (self._scan.root or self._base)[1].rstrip("/")
         try:
             with closing(self._scan.archives):
-                for item in with_members_read(one_per_picture(self.listed(), self._scan.settings)):
+                for item in with_members_read(
+                    one_per_picture(self.listed(), self._scan.settings), self._scan.settings.link
+                ):
                     if item.media.path.startswith(f"{root}/") and not item.exported:
                         folders = item.media.path[root.rfind("/") + 1 :].split("/")[:-1]
                         item.implied = reduce(

@@ -7,12 +7,13 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample
 from packlake._ingest.check.fields import flatten
 from packlake._ingest.check.samples import kind_of
-from packlake._ingest.find.files import File, Held
+from packlake._ingest.find.files import File, Held, Link
 from packlake._ingest.find.items import CAPTION_NAMES, MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, Item, plain_name, split_name
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.paths import Paths
@@ -46,6 +47,8 @@ class Row(NamedTuple):
     """Why its sample has to be rejected, if the table's reader can already tell."""
     digested: Callable[[bytes], bytes] = bytes
     """From the media's bytes to those whose digest is the key of a row that has no other."""
+    link_to: Callable[[str, bytes], Link | None] = lambda field, data: None
+    """From a field and bytes that it holds to where those lie, in an ingest that links."""
 
 
 class Records:
@@ -90,7 +93,7 @@ class Records:
             empty = [name for name in blob_fields if row.values.get(name) in (None, [])]
             item.media = self._roles.take_media(parts, known=known, empty=empty, keep_tensor=not item.exported)
             if isinstance(item.media, Held):
-                item.media = Held(None, row.name, item.media.size, item.media.stamp, item.media.data)
+                item.media = replace(item.media, path=row.name)
         self._take_further_paths(item, row, path_field and path_field[0], parts)
         item.attached = self._roles.attached(parts)
         item.key = self._prefix + self._key(item, row, key)
@@ -137,7 +140,9 @@ class Records:
             if isinstance(value, dict) and value["bytes"] is None and not value["path"]:
                 continue
             files = [
-                self._file(entry["path"] or "", row) if data is None else Held.of(f"{row.name}/{name}", data, stamp)
+                self._file(entry["path"] or "", row)
+                if data is None
+                else Held.of(f"{row.name}/{name}", data, stamp, row.link_to(name, data))
                 for entry, data in zip(entries, datas, strict=True)
             ]
             if isinstance(value, dict) and value["path"] and not item.exported:

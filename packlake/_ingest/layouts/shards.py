@@ -33,6 +33,8 @@ def shard_items(file: File, prefix: str, scan: Scan, implied: dict[str, Any]) ->
     except BadSample as error:
         scan.fail(file.path, error)
         return
+    if scan.settings.link:
+        file.check_ranges()
     if isinstance(opened, Archive):
         yield from archive_items(opened, prefix, scan, implied)
     elif arrow.is_download_log(opened):

@@ -34,7 +34,9 @@ from packlake._lake.index.log import (
 )
 from packlake._lake.index.merging import due_for_merging
 from packlake._lake.index.opening import open_table, replay
-from packlake._lake.index.snapshot import MIN_WRITER, Snapshot, check_format, snapshot_of
+from packlake._lake.index.snapshot import MIN_READER, MIN_WRITER, Snapshot, check_format, snapshot_of
+from packlake._lake.schema import locators_in
+from packlake._lake.store.compressed import any_compressed
 from packlake._lake.store.storage import Storage
 
 _ATTEMPTS = 100
@@ -51,6 +53,8 @@ class Edit:
         self.removed: set[str] = set()
         self.properties: dict[str, str] = {}
         """Table properties to set. They are a commit of their own, so an edit has either these or files."""
+        self.format = snapshot.format
+        """The stored format that the added files need. A higher one is committed before them."""
         self._written: list[str] = []
 
     def read(self, name: str) -> pa.Table:
@@ -62,7 +66,10 @@ class Edit:
     def append(self, table: pa.Table) -> None:
         if not len(table):
             return
-        content = encode(conform(table, self.schema))
+        table = conform(table, self.schema)
+        if self.format == 1 and has_compressed_blobs(table):
+            self.format = 2
+        content = encode(table)
         storage, name = self.snapshot.storage, new_name(content)
         self._written.append(name)
         path = f"{self.snapshot.folder}/{name}"
@@ -198,7 +205,12 @@ class Index:
         ]
         if before.lost_properties:
             steps.append(_Step(partial(set_properties, before.lost_properties), {"command": MEND}))
-        columns = edit.schema.names
+        columns, properties = edit.schema.names, before.properties
+        if edit.format > before.format:
+            raised = format_properties(edit.format)
+            properties = properties | raised
+            state = state_digest(before.sizes, before.schema.names, properties)
+            steps.append(_Step(partial(set_properties, raised), {"command": command, "format": edit.format}, state))
         if edit.properties:
             change = partial(set_properties, edit.properties)
         elif edit.removed == set(before.files) and edit.schema != before.schema:
@@ -208,13 +220,13 @@ class Index:
             if new_fields := [field for field in edit.schema if field.name not in before.schema.names]:
                 add = partial(table.alter.add_columns, Schema.from_arrow(pa.schema(new_fields)).fields)
                 summary = {"command": command, "new_columns": [field.name for field in new_fields]}
-                steps.append(_Step(add, summary, state_digest(before.sizes, columns, before.properties)))
+                steps.append(_Step(add, summary, state_digest(before.sizes, columns, properties)))
             now = int(time.time() * 1000)
             removals = [RemoveAction(name, True, now, size=before.sizes[name]) for name in edit.removed]
             change = partial(write, [*edit.added, *removals], "append", schema)
         sizes = {name: size for name, size in before.sizes.items() if name not in edit.removed}
         sizes |= {added.path: added.size for added in edit.added}
-        state = state_digest(sizes, columns, before.properties | edit.properties)
+        state = state_digest(sizes, columns, properties | edit.properties)
         steps.append(_Step(change, {"command": command, **edit.summary}, state))
         for version, step in enumerate(steps, before.version + 1):
             # A step may have gone through without the handle learning so.
@@ -246,6 +258,15 @@ class _Step(NamedTuple):
     change: Callable[..., object]
     summary: dict[str, Any]
     state: str | None = None
+
+
+def has_compressed_blobs(table: pa.Table) -> bool:
+    """Tell whether these rows need format 2."""
+    return any(any_compressed(locators.field("pack")) for locators in locators_in(table))
+
+
+def format_properties(number: int) -> dict[str, str]:
+    return dict.fromkeys((MIN_READER, MIN_WRITER), str(number))
 
 
 def _rewrite_if_reshaped(edit: Edit) -> None:

@@ -96,6 +96,11 @@ class Snapshot:
         return int(self.properties.get(OLDEST_VERSION, 0))
 
     @property
+    def format(self) -> int:
+        """The stored format that a reader of this version has to know."""
+        return int(self.properties[MIN_READER])
+
+    @property
     def tags(self) -> dict[str, int]:
         return json.loads(self.properties.get(TAGS, "{}"))
 

@@ -84,7 +84,7 @@ def restore(storage: Storage, version: int | str) -> int:
         old = read_snapshot(storage, now.resolve(version))
         if gone := [name for name in old.files if name not in now.files and not storage.stat(f"index/{name}")]:
             raise old.unreadable(gone[0], "it is missing")
-        edit.schema = old.schema
+        edit.schema, edit.format = old.schema, old.format
         edit.removed = now.files.keys() - old.files.keys()
         for name in old.files:
             if name not in now.files:

@@ -15,7 +15,7 @@ from fsspec import AbstractFileSystem
 
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.remote.failures import classify_failure, http_status
-from packlake._lake.remote.options import STORES, WEB_PROTOCOLS, Options, client_for, protocol_of, store_of
+from packlake._lake.remote.options import HUB, STORES, WEB_PROTOCOLS, Options, client_for, protocol_of, store_of
 from packlake._lake.remote.retry import TryAgain, retrying, wait_for
 from packlake._lake.remote.secrets import StorageOptions, without_debug_logs
 from packlake._lake.remote.streams import Download, RangeReader, Upload
@@ -81,6 +81,11 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def ls(self, path: str, detail: bool = True, **_: Any) -> list[Any]:
         return self._request("ls", path, detail=detail)
+
+    def invalidate_cache(self, path: str | None = None) -> None:
+        """Make the Hub's client forget its listings. Those of stores and web servers keep none."""
+        if self.protocol == HUB:
+            self.client.invalidate_cache()
 
     def find(
         self, path: str, maxdepth: int | None = None, withdirs: bool = False, detail: bool = False, **_: Any
@@ -223,15 +228,18 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def _range_or_whole(self, path: str, start: int, end: int) -> bytes:
         """Return the range, as far as the file has it. A simple web server gives the whole file instead."""
+        # The Hub's client would list the folder for the file's size, and then read 5 MB ahead.
+        exactly = {"cache_type": "none", "size": end} if self.protocol == HUB else {}
 
         def attempt() -> bytes:
             try:
-                data = self._call_once("cat_file", path, start=start, end=end)
+                data = self._call_once("cat_file", path, start=start, end=end, **exactly)
             except Exception as error:
                 if http_status(error) != 416:  # the range starts past the end
                     raise
                 data = b""
             if len(data) != end - start:
+                self.invalidate_cache()
                 size = self._call_once("info", path)["size"]
                 if size is not None and len(data) == size <= end - start:
                     return data[start:end]

@@ -16,6 +16,8 @@ Options = Mapping[str, Any]
 CONNECTIONS = 64
 """How many requests one process has open to a store at most."""
 WEB_PROTOCOLS = ("http", "https")
+HUB = "hf"
+"""Hugging Face's protocol. Left to itself, it makes a client for each thread, and each asks for listings anew."""
 # The protocols at which a lake can be kept, each with the package that it needs.
 STORES = {"s3": '"packlake[s3]"', "s3a": '"packlake[s3]"', "gs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
 # The entries of `s3_additional_kwargs` that Delta can send too, each with Delta's name for it.
@@ -60,8 +62,8 @@ def client_for(url: str, options: Options) -> tuple[Any, str]:
     """Return this process's fsspec client for a URL, and the URL's path in it. The options are for `STORES` only."""
     protocol = protocol_of(url)
     try:
-        if protocol in STORES:
-            client = _store_client(protocol, options)
+        if protocol in STORES or protocol == HUB:
+            client = _store_client(protocol, {} if protocol == HUB else options)
             return client, client._strip_protocol(url)
         if protocol in WEB_PROTOCOLS:
             from aiohttp import ClientTimeout

@@ -8,11 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._lake.index.snapshot import MIN_READER, Snapshot
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import BUILT_IN, describe, visible
 from packlake._lake.sql.engine import connect, guarded, quote
 from packlake._lake.sql.syntax import as_statement, parse
+from packlake._lake.store.compressed import FILE_SQL
 
 
 @contextmanager
@@ -31,8 +32,9 @@ def summarise(snapshot: Snapshot) -> dict[str, Any]:
             return db.sql(sql).to_arrow_table().to_pylist()
 
         totals = rows(
-            "SELECT count(*) AS samples, coalesce(sum(bytes), 0)::BIGINT AS bytes, count(DISTINCT media.pack) AS packs"
-            " FROM samples"
+            "SELECT count(*) AS samples, coalesce(sum(bytes), 0)::BIGINT AS bytes, count(DISTINCT file) AS packs,"
+            " count(DISTINCT file) FILTER (contains(file, '://')) AS linked_files"
+            f" FROM (SELECT bytes, {FILE_SQL} AS file FROM (SELECT bytes, media.pack FROM samples))"
         )[0]
         sources = rows(
             "SELECT source, kind, count(*) AS samples, sum(bytes)::BIGINT AS bytes, list_sort(list(DISTINCT format))"
@@ -48,5 +50,5 @@ def summarise(snapshot: Snapshot) -> dict[str, Any]:
         }
         for name in names
     ]
-    head = {"lake": snapshot.storage.root, "version": snapshot.version, "format": int(snapshot.properties[MIN_READER])}
+    head = {"lake": snapshot.storage.root, "version": snapshot.version, "format": snapshot.format}
     return head | totals | {"sources": sources, "columns": columns}

@@ -1,8 +1,9 @@
-"""Reading one blob: a byte range of a pack, checked against its checksum."""
+"""Reading one blob: a byte range of a pack or a linked file, checked against its checksum."""
 
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,11 +14,22 @@ import xxhash
 from packlake._errors import BadSample
 from packlake._lake.remote.ahead import read_ahead
 from packlake._lake.remote.disk_cache import DiskCache
-from packlake._lake.store.ranges import Range, address, cut, fetch, is_linked, is_remote, merged
+from packlake._lake.store.compressed import CompressedRange, file_of, is_compressed
+from packlake._lake.store.ranges import Range, address, cut, fetch, is_linked, is_remote, merged, stored_range
 from packlake._lake.store.storage import Storage
 
 # With a disk cache, parts of a blob are fetched in blocks, so that the next epoch's window finds its bytes too.
 _BLOCK_BYTES = 8 << 20
+
+
+class _LastExpanded(threading.local):
+    """What this thread expanded last. The next blob of a page, or the next part of a video, is often in it too."""
+
+    key: object = None
+    data = memoryview(b"")
+
+
+_last_expanded = _LastExpanded()
 
 
 class Locator(TypedDict):
@@ -43,7 +55,8 @@ def range_of(locator: Locator) -> Range:
 
 def mismatch(storage: Storage, pack: str) -> str:
     if is_linked(pack):
-        return f"its linked file {storage.redact(pack)} has changed since it was ingested: a checksum does not match"
+        file = storage.redact(file_of(pack))
+        return f"its linked file {file} has changed since it was ingested: a checksum does not match"
     return f"its bytes in {pack} do not match their checksum"
 
 
@@ -57,8 +70,10 @@ def read_blob(storage: Storage, locator: Locator) -> bytes:
             data = DiskCache(storage.cache_bytes).get(key)
         if data is not None and checksum(data) == expected:
             return data
-    for _ in range(2 if remote else 1):  # the damage may have been done on the way
-        data = fetch(storage, whole)
+    compressed = is_compressed(whole.pack)
+    # The damage may have been done on the way, or to bytes that were expanded before the file was put right.
+    for attempt in range(1 + remote + compressed):
+        data = _expanded(storage, whole, afresh=attempt > 0) if compressed else fetch(storage, whole)
         if checksum(data) == expected:
             if remote and storage.cache_bytes:
                 DiskCache(storage.cache_bytes).put(key, data)
@@ -84,7 +99,7 @@ def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
             with suppress(OSError):  # the read itself reports it
                 descriptor = os.open(address(storage, locator["pack"]).removeprefix("file://"), os.O_RDONLY)
                 try:
-                    os.posix_fadvise(descriptor, locator["offset"], locator["size"], os.POSIX_FADV_WILLNEED)
+                    os.posix_fadvise(descriptor, *stored_range(range_of(locator))[1:], os.POSIX_FADV_WILLNEED)
                 finally:
                     os.close(descriptor)
     if not wanted:
@@ -98,8 +113,10 @@ def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
 
 
 def read_range(storage: Storage, locator: Locator, offset: int, size: int) -> bytes:
-    """Part of a blob, unchecked."""
+    """Part of a blob, unchecked. One that lies compressed has to be read whole."""
     pack, start = locator["pack"], locator["offset"]
+    if is_compressed(pack):
+        return read_blob(storage, locator)[offset : offset + size]
     if not (storage.cache_bytes >= 2 * min(_BLOCK_BYTES, locator["size"]) and is_remote(storage, pack)):
         return fetch(storage, Range(pack, start + offset, size))
     if locator["size"] <= _BLOCK_BYTES:
@@ -116,13 +133,30 @@ def read_range(storage: Storage, locator: Locator, offset: int, size: int) -> by
     return b"".join(pieces)
 
 
+def _expanded(storage: Storage, wanted: Range, *, afresh: bool) -> bytes:
+    compressed, last = CompressedRange.of(wanted.pack), _last_expanded
+    stored = Range(*compressed[:3])
+    key = (*compressed[:5], None if is_remote(storage, stored.pack) else _change_mark(stored.pack))
+    if afresh or key != last.key:
+        last.key, last.data = None, memoryview(b"")  # a page may be large, so the old one goes first
+        last.key, last.data = key, compressed.expand(fetch(storage, stored))
+    return compressed.blob_in(last.data, wanted.offset, wanted.size)
+
+
+def _change_mark(uri: str) -> tuple[int, int] | None:
+    """Return something that differs once a local file has been written to or removed."""
+    with suppress(OSError):  # the read itself reports it
+        found = os.stat(uri.removeprefix("file://"))
+        return found.st_size, found.st_ctime_ns
+    return None
+
+
 def _key(storage: Storage, wanted: Range, expected: int) -> tuple[str, int, int, int]:
     return address(storage, wanted.pack), wanted.offset, wanted.size, expected
 
 
 def _fetch_span(storage: Storage, span: Range, checksums: Mapping[Range, int]) -> list[bytes]:
-    data = fetch(storage, span)
-    blobs = [cut(data, span, one) for one in checksums]
+    blobs = cut(fetch(storage, span), span, checksums)
     if storage.cache_bytes:
         cached = DiskCache(storage.cache_bytes)
         for (one, expected), blob in zip(checksums.items(), blobs, strict=True):

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 
 from packlake._errors import BadSample
 from packlake._lake.store.blobs import Locator, read_blob, will_read
-from packlake._lake.store.ranges import address, is_remote
+from packlake._lake.store.compressed import is_compressed
+from packlake._lake.store.ranges import Range, address, is_remote, stored_range
 from packlake._lake.store.storage import Storage
 
 _TEXT, _NUMBER = np.dtype(object), np.dtype(np.int64)
@@ -64,6 +65,14 @@ def any_remote(locators: Locators) -> bool:
     return any(is_remote(storage, pack) for pack, storage in _storages(locators).items())
 
 
+def stored_bytes(locators: Locators) -> int:
+    """Return how much has to be read for these blobs. A page counts once for each blob in it."""
+    packs, sizes = locators["pack"].tolist(), locators["size"].tolist()
+    if not is_compressed("".join(packs)):
+        return sum(sizes)
+    return sum(stored_range(Range(pack, 0, size)).size for pack, size in zip(packs, sizes, strict=True))
+
+
 def announce_blobs(locators: Locators) -> None:
     """Start fetching blobs that `read_blobs` will soon be asked for, so that no decoder waits for disk or network."""
     remote: dict[Storage, list[Locator]] = {}
@@ -81,8 +90,8 @@ def announce_blobs(locators: Locators) -> None:
 def read_blobs(locators: Locators, destinations: Sequence[Sequence[memoryview]]) -> dict[int, BadSample]:
     """Read each blob into its destination, a list of buffers that together have its size, and check it.
 
-    Returns the blobs whose bytes are wrong, by number. Whatever does not come whole and right from a local file
-    is left to `read_blob`, which tries again and says what is amiss.
+    Returns the blobs whose bytes are wrong, by number. Whatever does not come whole and right straight from a local
+    file is left to `read_blob`, which tries again and says what is amiss.
     """
     faults, advised = {}, False
     with _OpenPacks(locators) as packs:
@@ -117,13 +126,13 @@ class _OpenPacks:
     """Opens each local file of some blobs once. No file stays open across a fork or a vacuum."""
 
     ranges: list[tuple[int | None, int, int, int]]
-    """Per blob: its file's descriptor (None if it is remote or does not open), its offset, size and checksum."""
+    """Per blob: its file's descriptor (None unless it can be read straight from there), offset, size and checksum."""
 
     def __init__(self, locators: Locators) -> None:
         packs, self._descriptors = locators["pack"].tolist(), dict[str, int | None]()
         for pack, storage in _storages(locators).items():
             self._descriptors[pack] = None
-            if _CAN_READ_DIRECTLY and not is_remote(storage, pack):
+            if _CAN_READ_DIRECTLY and not is_remote(storage, pack) and not is_compressed(pack):
                 with suppress(OSError):
                     self._descriptors[pack] = os.open(address(storage, pack).removeprefix("file://"), os.O_RDONLY)
         numbers = (locators[name].tolist() for name in ("offset", "size", "checksum"))

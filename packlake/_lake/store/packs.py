@@ -55,7 +55,7 @@ class Blob(NamedTuple):
     height: int | None = None
     frames: int | None = None
     link: tuple[str, int] | None = None
-    """The URI and offset at which the bytes already lie, if they are to stay there."""
+    """The `pack` and `offset` at which the bytes already lie, if they are to stay there."""
 
     @classmethod
     def of(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from packlake._errors import PacklakeError, StorageFailure
+from packlake._errors import BadSample, PacklakeError, StorageFailure
 from packlake._lake.remote.options import protocol_of
 from packlake._lake.remote.retry import from_disk
+from packlake._lake.store.compressed import CompressedRange, file_of, is_compressed
 from packlake._lake.store.storage import Storage, locate
 
 # Reading through a gap of this size costs less than another request.
@@ -19,6 +21,8 @@ _HEAL = "Ingest its sources again, or restore it from a copy; `packlake verify` 
 
 
 class Range(NamedTuple):
+    """Some bytes of a file, or of a `CompressedRange` once that is expanded."""
+
     pack: str
     offset: int
     size: int
@@ -41,33 +45,54 @@ def is_remote(storage: Storage, pack: str) -> bool:
 
 
 def address(storage: Storage, pack: str) -> str:
-    return pack if is_linked(pack) else storage.path(pack)
+    return file_of(pack) if is_linked(pack) else storage.path(pack)
+
+
+def stored_range(wanted: Range) -> Range:
+    """Return the range of a file that has to be fetched for these bytes. It is empty if the locator is malformed."""
+    if not is_compressed(wanted.pack):
+        return wanted
+    with suppress(BadSample):
+        return Range(*CompressedRange.of(wanted.pack)[:3])
+    return Range(file_of(wanted.pack), 0, 0)
 
 
 def merged(ranges: Iterable[Range]) -> Iterator[tuple[Range, list[Range]]]:
-    """Spans that cover neighbouring ranges, each with the ranges inside it."""
+    """Spans of files that cover neighbouring ranges, each with the ranges inside it."""
     span: Range | None = None
     inside: list[Range] = []
-    for wanted in sorted(set(ranges)):
-        if span and span.pack == wanted.pack and wanted.offset <= span.offset + span.size + _MAX_GAP_BYTES:
-            size = max(span.size, wanted.offset + wanted.size - span.offset)
-            if size <= _MAX_SPAN_BYTES:
+    for stored, wanted in sorted((stored_range(one), one) for one in set(ranges)):
+        if span and span.pack == stored.pack and stored.offset <= span.offset + span.size + _MAX_GAP_BYTES:
+            size = max(span.size, stored.offset + stored.size - span.offset)
+            if size <= _MAX_SPAN_BYTES or (stored == span and stored != wanted):  # a page is fetched once
                 span = span._replace(size=size)
                 inside.append(wanted)
                 continue
         if span:
             yield span, inside
-        span, inside = wanted, [wanted]
+        span, inside = stored, [wanted]
     if span:
         yield span, inside
 
 
-def cut(data: bytes, span: Range, inner: Range) -> bytes:
-    return data[inner.offset - span.offset : inner.offset - span.offset + inner.size]
+def cut(data: bytes, span: Range, inside: Iterable[Range]) -> list[bytes]:
+    """Return the bytes of some ranges, given those of a span that covers them. Damage gives wrong or too few bytes."""
+    blobs, last, expanded = [], None, memoryview(b"")
+    for wanted in inside:
+        stored = stored_range(wanted)
+        part = slice(stored.offset - span.offset, stored.offset - span.offset + stored.size)
+        if stored is wanted or not stored.size:
+            blobs.append(data[part])
+            continue
+        compressed = CompressedRange.of(wanted.pack)
+        if stored != last:
+            last, expanded = stored, compressed.expand(memoryview(data)[part])
+        blobs.append(compressed.blob_in(expanded, wanted.offset, wanted.size))
+    return blobs
 
 
 def fetch(storage: Storage, wanted: Range) -> bytes:
-    """Return exactly these bytes, from no cache.
+    """Return exactly these bytes of a file, from no cache.
 
     Raises `Lost` if the file is missing or ends too early, and `StorageFailure` if its store or disk fails.
     """

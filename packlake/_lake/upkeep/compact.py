@@ -1,4 +1,4 @@
-"""Merging small packs and index files, and leaving behind the bytes that no sample needs."""
+"""Merging small packs and index files, leaving behind the bytes that no sample needs, and adopting linked media."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_folders
 from packlake._lake.index.checksums import checksum_in
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import Edit, Index, format_properties, has_compressed_blobs
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.merging import groups_to_compact
@@ -21,7 +21,9 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import LOCATOR, blob_fields, locators_in
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
 from packlake._lake.store import packs
+from packlake._lake.store.compressed import FILE_SQL, file_of
 from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.ranges import is_linked
 from packlake._lake.store.storage import Storage
 from packlake._lake.upkeep.descriptions import DESCRIPTION, description_sql, is_outdated, read_descriptions
 from packlake._lake.upkeep.prune import prune
@@ -38,6 +40,8 @@ from packlake._lake.upkeep.suspects import leave_note
 # One commit moves this much. A kill loses no more, and each commit rewrites the index files that it touches.
 _ROUND_BYTES, _ROUND_BLOBS = 16 << 30, 400_000
 _ATTEMPTS = 10
+# A linked file may have held other bytes at the same place before.
+_IDENTITY = ("pack", "offset", "checksum")
 
 
 @dataclass
@@ -46,6 +50,8 @@ class CompactReport:
 
     packs_replaced: int = 0
     packs_written: int = 0
+    files_adopted: int = 0
+    """Linked files whose media has been copied into the lake."""
     index_files_replaced: int = 0
     index_files_written: int = 0
     cache_entries_dropped: int = 0
@@ -56,30 +62,34 @@ class CompactReport:
 
 
 class _Pack(NamedTuple):
+    """A pack, or a linked file that is to be adopted."""
+
     name: str
     live_bytes: int
     blobs: int
 
 
-def compact(storage: Storage, rewrite_all: bool) -> CompactReport:
+def compact(storage: Storage, rewrite_all: bool, adopt: bool) -> CompactReport:
     index, report = Index(storage), CompactReport()
-    with_enough_memory(_compact_table, index, rewrite_all, report)
+    with_enough_memory(_compact_table, index, report, rewrite_all=rewrite_all, adopt=adopt)
+    index.transact("compact", _lower_format)
     for folder in cache_folders(storage):
         cache = Index(storage, folder)
         report.cache_entries_dropped += prune(cache)
-        _compact_table(cache, False, report)  # its packs hold no captions or columns
+        _compact_table(cache, report)  # its packs hold no captions or columns
     report.damaged, report.version = sorted(set(report.damaged)), index.snapshot.version
     return report
 
 
-def _compact_table(index: Index, rewrite_all: bool, report: CompactReport) -> None:
+def _compact_table(index: Index, report: CompactReport, *, rewrite_all: bool = False, adopt: bool = False) -> None:
     index.check_commits()
     storage = index.snapshot.storage
     finished: set[str] = set()
     for _ in range(_ATTEMPTS):
         before = index.snapshot
         try:
-            chosen = [pack for pack in _choose(before, rewrite_all) if pack.name not in finished]
+            chosen = _choose(before, rewrite_all) + (_linked_files(before) if adopt else [])
+            chosen = [pack for pack in chosen if pack.name not in finished]
             if all(_move(index, names, report, finished) for names in _rounds(chosen)):
                 break
         except PacklakeError:
@@ -113,6 +123,23 @@ def _choose(snapshot: Snapshot, rewrite_all: bool) -> list[_Pack]:
     return dead + small if dead or len(small) > 1 else []
 
 
+def _linked_files(snapshot: Snapshot) -> list[_Pack]:
+    with connect_table(snapshot) as db:
+        found = db.sql(
+            f"SELECT {FILE_SQL}, sum(size), count(*) FROM ({references_sql(snapshot.schema)}) "
+            "WHERE contains(pack, '://') GROUP BY ALL ORDER BY ALL"
+        )
+        return [_Pack(*row) for row in found.fetchall()]
+
+
+def _lower_format(edit: Edit) -> None:
+    """Return to format 1 if nothing needs more. Earlier versions keep their number."""
+    snapshot, columns = edit.snapshot, pa.schema(blob_fields(edit.schema))
+    tables = (read_index_file(snapshot, name, columns) for name in snapshot.files)
+    if snapshot.format > 1 and not any(map(has_compressed_blobs, tables)):
+        edit.properties, edit.summary = format_properties(1), {"format": 1}
+
+
 def _described_references_sql(snapshot: Snapshot, *, with_computed: bool) -> str:
     """Return `references_sql` with each sample's description. The entries of a cache have none."""
     further = description_sql(snapshot.schema, with_computed=with_computed) if snapshot.folder == INDEX else ()
@@ -131,6 +158,7 @@ def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
 def _move(index: Index, names: list[str], report: CompactReport, finished: set[str]) -> bool:
     """Copy the live blobs of these packs, and point the index at the copies. False if a vacuum got in between."""
     before, written, safe, used = index.snapshot, list[PackWriter](), True, False
+    linked = set(filter(is_linked, names))
     try:
         moves, damaged = _copy(before, names, written)
         if damaged and index.was_vacuumed(before):
@@ -142,19 +170,22 @@ def _move(index: Index, names: list[str], report: CompactReport, finished: set[s
             if safe and len(moves):
                 _repoint(edit, moves)
             used = not edit.is_empty
-            edit.summary = {"packs_replaced": len(names), "packs_written": len(written)}
+            edit.summary = {"packs_replaced": len(names) - len(linked), "packs_written": len(written)}
+            edit.summary |= {"files_adopted": len(linked)} if linked else {}
 
         index.transact("compact", prepare)
     finally:
         for pack in () if used else written:
             pack.discard()
-    for pack_name in {row["pack"] for row in damaged}:
+    still_needed = {file_of(row["pack"]) for row in damaged}
+    for pack_name in still_needed:
         leave_note(before.storage, pack_name)
     if safe:
         finished.update(names, (pack.name for pack in written))
         report.damaged += [row["id"] for row in damaged]
     if used:
-        report.packs_replaced += len(set(names) - {row["pack"] for row in damaged})
+        report.packs_replaced += len(set(names) - linked - still_needed)
+        report.files_adopted += len(linked - still_needed)
         report.packs_written += len(written)
     return safe
 
@@ -164,8 +195,8 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
     # Computed columns are left out, or the next computation would outdate every pack.
     sql = _described_references_sql(snapshot, with_computed=False)
     moved, damaged = [], []
-    with connect_table(snapshot, {"_packs": pa.table({"pack": names})}) as db:
-        found = db.sql(f"FROM ({sql}) SEMI JOIN _packs USING (pack) ORDER BY pack, id")
+    with connect_table(snapshot, {"_files": pa.table({"file": names})}) as db:
+        found = db.sql(f"FROM ({sql}) SEMI JOIN _files ON file = {FILE_SQL} ORDER BY pack, id")
         reader = found.to_arrow_reader(batch_rows(8192))
         for rows, data in read_checked(snapshot.storage, (row for batch in reader for row in batch.to_pylist())):
             if isinstance(data, str):
@@ -180,7 +211,8 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
             blob = Blob(
                 data, row["checksum"], b"", *(row[key] for key in ("kind", "format", "width", "height", "frames"))
             )
-            moved.append((f"{row['pack']}:{row['offset']}", written[-1].add(blob, **{key: row[key] for key in about})))
+            old = ":".join(str(row[key]) for key in _IDENTITY)
+            moved.append((old, written[-1].add(blob, **{key: row[key] for key in about})))
     if written:
         written[-1].seal()
     columns = {key: [locator[key] for _, locator in moved] for key in ("pack", "offset")}
@@ -190,7 +222,7 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
 def _repoint(edit: Edit, moves: pa.Table) -> None:
     """On the version being edited, which may have further rows that share the moved blobs."""
     blob_columns = pa.schema(blob_fields(edit.schema))
-    old_packs = pc.unique(pc.replace_substring_regex(moves["old"], r":\d+$", ""))
+    old_packs = pc.unique(pc.replace_substring_regex(moves["old"], r":\d+:-?\d+$", ""))
     for name in edit.snapshot.files:
         locators = locators_in(read_index_file(edit.snapshot, name, blob_columns))
         if any(pc.any(pc.is_in(some.field("pack"), old_packs)).as_py() for some in locators):
@@ -204,7 +236,7 @@ def _repoint(edit: Edit, moves: pa.Table) -> None:
 
 def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
     fields = dict(zip(LOCATOR.names, locators.flatten(), strict=True))
-    old = pc.binary_join_element_wise(fields["pack"], fields["offset"].cast(pa.string()), ":")
+    old = pc.binary_join_element_wise(*(fields[key].cast(pa.string()) for key in _IDENTITY), ":")
     new = moves.take(pc.index_in(old, moves["old"].combine_chunks()))
     fields |= {key: pc.coalesce(new[key].combine_chunks(), fields[key]) for key in ("pack", "offset")}
     return pa.StructArray.from_arrays(list(fields.values()), fields=list(LOCATOR), mask=locators.is_null())

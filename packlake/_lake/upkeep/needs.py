@@ -17,6 +17,7 @@ from packlake._lake.index.files import open_index_file
 from packlake._lake.index.log import INDEX, Commit, commits_back_from, table_in_words
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.schema import SCHEMA, blob_fields, locators_in, storable
+from packlake._lake.store.compressed import files_of
 from packlake._lake.store.ranges import is_linked
 from packlake._lake.store.storage import Stat, Storage
 
@@ -136,11 +137,11 @@ def _packs_in(parquet: pq.ParquetFile) -> _Packs:
         rows = conform(pa.Table.from_batches([batch]), schema)
         for locators in locators_in(rows):
             # A row may also reach one of our packs as a linked file, by a path that ends alike.
-            packs = pc.unique(locators.field("pack")).drop_null().to_pylist()
+            packs = pc.unique(files_of(locators.field("pack"))).drop_null().to_pylist()
             found.named.update("/".join(pack.split("/")[-3:]) for pack in packs)
         for locators in locators_in(rows.filter(pc.invert(pc.fill_null(rows["_deleted"], False)))):
             ends = pc.add(locators.field("offset"), locators.field("size"))
-            spans = pa.table({"pack": locators.field("pack"), "end": ends}).drop_null()
+            spans = pa.table({"pack": files_of(locators.field("pack")), "end": ends}).drop_null()
             for last in spans.group_by("pack").aggregate([("end", "max")]).to_pylist():
                 found.live_ends[last["pack"]] = max(last["end_max"], found.live_ends.get(last["pack"], 0))
     return found

@@ -18,11 +18,13 @@ from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import LOCATOR, SCHEMA, blob_fields, is_list
 from packlake._lake.sql.engine import Connection, connect, literal, quote
 from packlake._lake.store.blobs import checksum, mismatch
-from packlake._lake.store.ranges import Lost, Range, cut, fetch, merged
+from packlake._lake.store.compressed import file_of
+from packlake._lake.store.ranges import Lost, Range, cut, fetch, merged, stored_range
 from packlake._lake.store.storage import Storage
 
 Row = dict[str, Any]
 _READERS = 8
+_AHEAD_BYTES = 128 << 20  # one page of a linked file may hold a thousand pictures
 
 
 def connect_table(
@@ -71,25 +73,26 @@ def read_checked(storage: Storage, rows: Iterable[Row]) -> Iterator[tuple[list[R
         except Lost as error:
             if len(inside) == 1 or error.reason.endswith("is missing"):
                 return [(own, error.reason) for own in inside]
-            return [result for own in inside for result in read(range_in(own[0]), [own])]
-        blobs = [cut(data, span, range_in(own[0])) for own in inside]
+            return [result for own in inside for result in read(stored_range(range_in(own[0])), [own])]
+        blobs = cut(data, span, (range_in(own[0]) for own in inside))
         return [
             (own, blob if checksum(blob) == own[0]["checksum"] else mismatch(storage, span.pack))
             for own, blob in zip(inside, blobs, strict=True)
         ]
 
-    waiting: deque[Future[list[tuple[list[Row], bytes | str]]]] = deque()
+    waiting: deque[tuple[Future[list[tuple[list[Row], bytes | str]]], int]] = deque()
     with RequestThreads(_READERS) as pool:
-        for _, of_pack in groupby(rows, key=lambda row: row["pack"]):
+        for _, of_pack in groupby(rows, key=lambda row: file_of(row["pack"])):
             sharing: dict[Range, dict[int, list[Row]]] = {}
             for row in of_pack:
                 sharing.setdefault(range_in(row), {}).setdefault(row["checksum"], []).append(row)
             for span, inside in merged(sharing):
-                waiting.append(pool.submit(read, span, [own for one in inside for own in sharing[one].values()]))
-                if len(waiting) > _READERS:
-                    yield from waiting.popleft().result()
+                blobs = [own for one in inside for own in sharing[one].values()]
+                waiting.append((pool.submit(read, span, blobs), span.size))
+                while len(waiting) > _READERS or sum(size for _, size in list(waiting)[1:]) > _AHEAD_BYTES:
+                    yield from waiting.popleft()[0].result()
         while waiting:
-            yield from waiting.popleft().result()
+            yield from waiting.popleft()[0].result()
 
 
 def map_locators(array: pa.Array, change: Callable[[pa.StructArray], pa.StructArray]) -> pa.Array:

@@ -11,6 +11,7 @@ import pyarrow as pa
 from packlake._lake.derived.table import cache_folders
 from packlake._lake.index.log import check_log
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.store.compressed import FILE_SQL, file_of
 from packlake._lake.upkeep.references import connect_table, read_checked, references_sql
 from packlake._lake.upkeep.suspects import leave_note
 from packlake._progress import progress_bar
@@ -70,13 +71,14 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
 def check_blobs(
     snapshot: Snapshot, packs: Collection[str] | None = None, *, advance: Callable[[], None] = lambda: None
 ) -> VerifyReport:
-    """Those in `packs`, or all."""
+    """Those in these packs and linked files, or all."""
     report = VerifyReport(snapshot.version)
-    tables = {"_packs": pa.table({"pack": pa.array(packs or (), pa.string())})}
+    tables = {"_files": pa.table({"file": pa.array(packs or (), pa.string())})}
+    chosen = "" if packs is None else f"SEMI JOIN _files ON file = {FILE_SQL}"
     with connect_table(snapshot, tables) as db:
         reader = db.sql(
             f'SELECT id, "column", pack, "offset", size, checksum FROM ({references_sql(snapshot.schema)}) '
-            f"{'' if packs is None else 'SEMI JOIN _packs USING (pack)'} ORDER BY pack"
+            f"{chosen} ORDER BY pack"
         ).to_arrow_reader(8192)
         for rows, found in read_checked(snapshot.storage, (row for batch in reader for row in batch.to_pylist())):
             report.blobs += 1
@@ -84,5 +86,5 @@ def check_blobs(
             for row in rows:
                 advance()
                 if isinstance(found, str):
-                    report.damaged.append(Damage(row["id"], row["column"], found, row["pack"]))
+                    report.damaged.append(Damage(row["id"], row["column"], found, file_of(row["pack"])))
     return report

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from packlake._errors import BadSample
 from packlake._lake.store.blobs import Locator, frame_index_of, read_range
-from packlake._lake.store.locators import Locators, locator_at, locators_from_rows, read_blobs
+from packlake._lake.store.locators import Locators, locator_at, locators_from_rows, read_blobs, stored_bytes
 from packlake._lake.store.storage import Storage
 from packlake._load.run.stats import Work
 from packlake._plan.buckets import Ints
@@ -77,7 +77,7 @@ def read(
         buffer = np.empty(offsets[-1], np.uint8)
         memory = buffer.data
         faults = _fill(wanted, [memory[start:stop] for start, stop in pairwise(offsets)], fetched) | faults
-        work["bytes_read"] += offsets[-1]
+        work["bytes_read"] += stored_bytes(wanted)
     blobs = Blobs(buffer, offsets, {}, faults)
     if wanted is not locators:
         from packlake._media.video import FrameIndex  # image runs need not load FFmpeg

@@ -30,9 +30,11 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
     if as_json:
         click.echo(to_json(summary, indent=2))
         return
+    files = {"pack": summary["packs"] - summary["linked_files"], "linked file": summary["linked_files"]}
+    holders = " and ".join(counted(count, noun) for noun, count in files.items() if count) or "0 packs"
     say(
         f"{summary['lake']}, version {summary['version']}: {counted(summary['samples'], 'sample')}, "
-        f"{decimal(summary['bytes'])} of media in {counted(summary['packs'], 'pack')}\n"
+        f"{decimal(summary['bytes'])} of media in {holders}\n"
     )
     print_table(
         ["source", "kind", "samples", "size", "formats"],
