@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import re
+import signal
 import threading
 import uuid
 from contextlib import suppress
@@ -94,6 +95,15 @@ def s3_options(s3_proxy):
 def s3_url():
     """Where a new lake can be made."""
     return f"s3://bucket/{uuid.uuid4().hex}/lake"
+
+
+@pytest.fixture
+def ctrl_c():
+    """Presses Ctrl-C in a moment. It counts in a background job too, and breaks no wait, as once Polars is imported."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.siginterrupt(signal.SIGINT, False)
+    yield lambda: threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope="session")

@@ -101,6 +101,19 @@ def test_threads_that_are_called_off_leave_an_outage(s3_proxy, bare_options, fau
     assert isinstance(reading.exception(), Abandoned)
 
 
+@pytest.mark.parametrize(
+    "collect", [lambda pool, task: pool.submit(task, 0).result(), lambda pool, task: [*pool.map(task, [0])]]
+)
+def test_ctrl_c_ends_the_wait_for_a_task(collect, ctrl_c):
+    may_end, has_ended = threading.Event(), threading.Event()
+    with RequestThreads(1) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            ctrl_c()
+            collect(pool, lambda _: (may_end.wait(10), has_ended.set()))
+        assert not has_ended.is_set()
+        may_end.set()
+
+
 def test_reading_ahead_passes_an_outage_on_and_leaves_it_when_released(clock):
     reader = ahead.ReadAhead()
     reader.expect(["a"], 1, lambda: retrying("s3://a", down))

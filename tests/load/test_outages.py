@@ -1,7 +1,6 @@
 """A store that fails under a training run: one warning, one error, the same batches afterwards, and Ctrl-C at once."""
 
 import shutil
-import signal
 import threading
 
 import pytest
@@ -65,13 +64,13 @@ def test_an_outage_is_logged_once_ends_in_one_error_and_loses_no_batch(kind, lak
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_ctrl_c_ends_a_loop_that_waits_for_a_silent_store(kind, lake, s3_proxy, monkeypatch):
+def test_ctrl_c_ends_a_loop_that_waits_for_a_silent_store(kind, lake, s3_proxy, monkeypatch, ctrl_c):
     monkeypatch.setattr(retry, "PATIENCE_SECONDS", 1e6)
     loader, once, threads_before = KINDS[kind](lake), threading.Lock(), set(threading.enumerate())
 
     def interrupt(method, path):
         if once.acquire(blocking=False):
-            threading.Timer(0.3, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+            ctrl_c()
         return "silence"
 
     s3_proxy.fault = interrupt

@@ -9,12 +9,13 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from packlake._errors import StorageFailure
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 60.0
@@ -121,6 +122,15 @@ def is_disk_fault(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in _DISK_FAULTS
 
 
+class _InterruptibleFuture(Future[T]):
+    """A future that is waited for in short spells. Once Polars is imported, Ctrl-C does not break a wait on a lock."""
+
+    def result(self, timeout: float | None = None) -> T:
+        while timeout is None and not self.done():
+            wait([self], _POLL_SECONDS)
+        return super().result(timeout)
+
+
 class RequestThreads(ThreadPoolExecutor):
     """A thread pool for tasks that read from a store, which does not sit out an outage when its work is called off.
 
@@ -140,6 +150,11 @@ class RequestThreads(ThreadPoolExecutor):
                 initializer()
 
         super().__init__(max_workers, thread_name_prefix, start_thread)
+
+    def submit(self, task: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> Future[T]:
+        future = super().submit(task, *arguments, **options)
+        future.__class__ = _InterruptibleFuture  # the executor has no other way to choose its futures' class
+        return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if cancel_futures:
