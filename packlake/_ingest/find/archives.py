@@ -36,6 +36,7 @@ _UTF8_FLAG = 0x800
 _MADE_ON_UNIX = 3
 # What stands before each member of a zip. It ends with the lengths of the two fields that follow it.
 _LOCAL_HEADER = struct.Struct("<26xHH")
+_SAME_CODE_PAGE = ", or give --encoding if its text files are in the same code page as its names"
 
 
 @dataclass(slots=True)
@@ -171,11 +172,12 @@ class Archive(Container):
 
     def _add_zipped(self, info: zipfile.ZipInfo) -> None:
         """Names are UTF-8 if they are marked so or come from Unix. Windows writes others in its code page."""
-        name, encoding = info.filename, (info.create_system != _MADE_ON_UNIX and self._encoding) or "UTF-8"
+        name, encoding = info.orig_filename, (info.create_system != _MADE_ON_UNIX and self._encoding) or "UTF-8"
         try:
-            name = name if info.flag_bits & _UTF8_FLAG or name.isascii() else name.encode("cp437").decode(encoding)
+            if not (info.flag_bits & _UTF8_FLAG or name.isascii()):
+                name = _unicode_path(info) or name.encode("cp437").decode(encoding)
         except UnicodeError:
-            remedy = "unpack the archive" + ("" if info.create_system == _MADE_ON_UNIX else ", or give --encoding")
+            remedy = "unpack the archive" + ("" if info.create_system == _MADE_ON_UNIX else _SAME_CODE_PAGE)
             self.unread.append((f"{self.file.path}/{printable(name)}", f"its name is not valid {encoding}; {remedy}"))
         else:
             self._add(member_name(name), info.header_offset, info.file_size)
@@ -193,6 +195,13 @@ class Archive(Container):
             self._folders[folder] = {name: place}
             (folder, _, name), place = folder.rpartition("/"), None
         self._folders[folder][name] = place
+
+
+def _unicode_path(info: zipfile.ZipInfo) -> str:
+    """Return the name in UTF-8 that WinRAR and others add in the extra field 0x7075, or else an empty text."""
+    checksum = zlib.crc32(info.orig_filename.encode("cp437")).to_bytes(4, "little")
+    before, _, rest = info.extra.partition(b"\x01" + checksum)  # the field's number and length stand before these
+    return rest[: int.from_bytes(before[-2:], "little") - 5].decode() if before[-4:-2] == b"up" else ""
 
 
 @contextmanager

@@ -50,6 +50,8 @@ class _Rule:
         self._extensions = {extension} if extension in _EXTENSIONS else _EXTENSIONS
         escaped = re.escape(stem if extension in _EXTENSIONS else nfc(pattern))
         self._pattern = re.compile(escaped.replace(r"\{stem\}", "(?P<stem>.+)").replace(r"\{n\}", r"(?P<n>\d+)"))
+        self.has_word = any(map(str.isalpha, re.sub(r"\{\w+\}", "", stem if extension in _EXTENSIONS else pattern)))
+        """True for {stem}_mask, which tells an attached file from a sample by its name alone."""
         self.filesystem = filesystem
         self.folder: str | None = None
         self.packed_folder: str | None = None
@@ -118,10 +120,15 @@ class Attachments:
         """What these hold is attached, and is no sample."""
         return [origin_of(rule.filesystem, rule.folder) for rule in self._rules if rule.folder]
 
-    def claimed(self, folder: str, media: list[str]) -> set[str]:
-        """Return the files of this folder that belong to a sample beside them."""
+    def claimed(self, folder: str, media: list[str]) -> tuple[set[str], list[str]]:
+        """Return the files of this folder that belong to a sample beside them, and those whose sample is not there."""
         beside = [rule for rule in self._rules if not (rule.folder or rule.packed_folder)]
-        return {found for rule in beside for name in media for found in rule.names_for(folder, name) if found != name}
+        pairs = [
+            (name, one) for rule in beside for name in media for one in rule.names_for(folder, name) if one != name
+        ]
+        paired = {name for pair in pairs for name in pair}
+        marked = [name for name in media if any(rule.has_word and rule.match(name) for rule in beside)]
+        return {one for _, one in pairs}, [name for name in marked if name not in paired]
 
     def add_to(self, item: Item) -> Item:
         """Attach a sample's files, and return it. Seen from outside, a sample of a shard or a table goes by its key."""
@@ -157,7 +164,10 @@ class Attachments:
     def report_unmatched(self, report: IngestReport) -> None:
         """Name the files of the attached folders that no sample has taken."""
         for rule in self._rules:
-            unmatched = f'it matches no sample; to be attached as "{rule.column}" it must be named after one'
+            unmatched = (
+                f'it matches no sample; to be attached as "{rule.column}" it must be named after one, and lie in the '
+                "same subfolders as that one does in its source"
+            )
             folders, seen = [rule.folder] if rule.folder else [], set()
             while folders:
                 folder = folders.pop()

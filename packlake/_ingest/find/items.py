@@ -46,6 +46,8 @@ class Item:
     jsons: dict[str, File] = field(default_factory=dict)
     """Name → the JSON file that fills it. The fields of the one named "" are the sample's own."""
     attached: dict[str, File | list[File]] = field(default_factory=dict)
+    path_fields: dict[str, str] = field(default_factory=dict)
+    """Attached column → the field of the row that names its file, for messages."""
     empty_attachments: tuple[str, ...] = ()
     """The rules of --attach whose folder has nothing at all, as an unmounted disk. What they gave before stays."""
     frames: list[File] = field(default_factory=list)

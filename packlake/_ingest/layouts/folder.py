@@ -30,7 +30,7 @@ from packlake._ingest.layouts import unused
 from packlake._ingest.layouts.arrow import NOT_LINKED, saved_dataset_items
 from packlake._ingest.layouts.folder_names import implied_by, names_in_keys
 from packlake._ingest.layouts.listed import Listed
-from packlake._ingest.layouts.manifests import Manifest, NoManifest, caption_list_for
+from packlake._ingest.layouts.manifests import Manifest, NoManifest, lists_paired_with
 from packlake._ingest.layouts.pairing import Group, Rules, add_sidecars, is_picture, paired, parts_of
 from packlake._ingest.layouts.roles import Roles, filled_in, is_exported
 from packlake._ingest.report import printable
@@ -162,10 +162,10 @@ class Folder:
     def _take_manifests(self, listing: _Listing, listed: Listed) -> Generator[Item, None, list[str]]:
         """Yield the rows that need no file of the walk, and return the names that are left."""
         contents, scan = listing.contents, self._scan
-        taken: set[str | None] = set()
+        taken: set[str] = set()
         for name in contents.files:
-            caption_list = caption_list_for(name, contents.files)
-            if name.lower() not in OWN_MANIFESTS and not caption_list:
+            lists = lists_paired_with(name, contents.files)
+            if name.lower() not in OWN_MANIFESTS and not lists:
                 continue
             if any(
                 split_name(other)[0] == split_name(name)[0] and is_picture(split_name(other)[1])
@@ -179,7 +179,7 @@ class Folder:
                     if not listed.add(item) and self._only is None:
                         yield from with_members_read([scan.attachments.add_to(item)], scan.settings.link)
                 listed.doubts[contents.folder] = manifest.first_unread or listed.doubts.get(contents.folder)
-                taken |= {name, caption_list}
+                taken |= {name, *lists.values()}
             except NoManifest as error:
                 if shard_stem(name) is None:
                     scan.pass_over(file.path, str(error))
@@ -194,9 +194,13 @@ class Folder:
         contents, scan = listing.contents, self._scan
         with_rows, claimed = listed.names_in(contents.folder)
         media = [*(name for name in names if split_name(name)[1] in MEDIA_EXTENSIONS), *listing.clips]
-        attached = scan.attachments.claimed(contents.folder, media)
+        attached, strays = scan.attachments.claimed(contents.folder, media)
         names = [*names, *listing.clips]
         standalone = {*listing.clips, *(name for name in names if nfc(name) in with_rows)}
+        for name in strays:
+            if name not in standalone and nfc(name) not in claimed and (self._only is None or name in self._only):
+                attached.add(name)
+                scan.report._skip(f"{contents.folder}/{name}", unused.STRAY_ATTACHMENT)
         names = [name for name in names if name in standalone or not (nfc(name) in claimed or name in attached)]
         rules = Rules(self._named, bool(self._archive), self._exported, lambda: self._has_only_tensors)
         groups, left_over = paired(names, standalone, rules)

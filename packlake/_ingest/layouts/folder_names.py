@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_KOHYA_NAME = re.compile(r"([1-9]\d{0,3})_(\d*[^\W\d_].*)")  # not 01_intro or 12_31
+_KOHYA_NAME = re.compile(r"([1-9]\d{0,3})_(\W*\d*[^\W\d_].*)")  # not 01_intro or 12_31
 _SPLITS = ("train", "training", "validation", "valid", "val", "dev", "test", "testing")
 _NO_LABEL = re.compile(r"(?i)(images?|imgs?|videos?|clips|photos|data|files|shards|\d{5,})")
 

@@ -136,9 +136,16 @@ def _as_one(rows: list[Item], settings: Settings) -> Item:
     item = rows[0]
     if len(rows) == 1:
         return item
-    differing = []
-    for name in dict.fromkeys(name for row in rows for name in row.fields):
-        values = [value for row in rows if (value := row.fields.get(name)) is not None and value == value]
+    # A caption is about its row's files, so it must not go to a sample with another control picture.
+    differing, alike = [], []
+    for row in rows:
+        item.fault = item.fault or row.fault
+        kept = {column: item.attached.setdefault(column, files) for column, files in row.attached.items()}
+        other = [row.path_fields.get(name, name) for name in kept if _paths(kept[name]) != _paths(row.attached[name])]
+        differing += other
+        alike += [] if other else [row]
+    for name in dict.fromkeys(name for row in alike for name in row.fields):
+        values = [value for row in alike if (value := row.fields.get(name)) is not None and value == value]
         plain = renamed(str(name), settings.rename) or plain_name(str(name))
         if all(value == values[0] for value in values):
             item.fields[name] = values[0] if values else None
@@ -148,13 +155,6 @@ def _as_one(rows: list[Item], settings: Settings) -> Item:
         else:
             item.fields[name] = values[0]
             differing.append(str(name))
-    for row in rows[1:]:
-        item.fault = item.fault or row.fault
-        differing += [
-            name
-            for name, files in row.attached.items()
-            if _paths(item.attached.setdefault(name, files)) != _paths(files)
-        ]
     if differing:
         item.remarks.append(
             f'its {len(rows):,} rows differ in "{differing[0]}", and the first value is kept; '

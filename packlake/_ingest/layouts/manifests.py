@@ -61,9 +61,12 @@ def open_manifest(file: File, scan: Scan) -> Reader:
         raise PacklakeError(f"{file.path} cannot be read as a manifest: {error}.") from None
 
 
-def caption_list_for(name: str, beside: Collection[str]) -> str | None:
-    """Return prompt.txt for videos.txt, if it is there: CogVideoX and finetrainers pair the two line by line."""
-    return next((other for other in _CAPTION_LISTS if other in beside), None) if name in _PATH_LISTS else None
+def lists_paired_with(name: str, beside: Collection[str]) -> dict[str, str]:
+    """Return field → list: CogVideoX and finetrainers pair videos.txt by line with prompt.txt and with first frames."""
+    captions = next((other for other in _CAPTION_LISTS if other in beside), None) if name in _PATH_LISTS else None
+    if captions and "images.txt" in beside and any(videos in beside for videos in _PATH_LISTS[:2]):
+        return {} if name == "images.txt" else {"caption": captions, "first_frame_path": "images.txt"}
+    return {"caption": captions} if captions else {}
 
 
 class Manifest:
@@ -213,15 +216,14 @@ class Manifest:
     def _list(self) -> Iterator[_Entry]:
         """One path a line: of media, or of a JSON file that describes one sample, as HunyuanVideo has it."""
         self._layout = "list of files"
-        captions = self._filled_lines(self._caption_list) if self._caption_list else None
-        for name, line in self._filled_lines(self._file):
-            caption_name, caption = next(captions, (name, None)) if captions else (name, None)
+        lists = map(self._filled_lines, (self._file, *self._paired_lists.values()))
+        for (name, line), *others in zip(*lists, strict=True):
             try:
                 written = _whole(line).strip('"')
                 if split_name(written)[1] != "json":
                     path = {self._scan.settings.media or "path": written}
-                    name = caption_name if captions and caption is None else name
-                    yield Row(name, path | {"caption": _whole(caption)} if captions else path)
+                    name = next((overlong for overlong, text in others if text is None), name)
+                    yield Row(name, path | dict(zip(self._paired_lists, (_whole(t) for _, t in others), strict=True)))
                 elif (file := self._paths.find(written)[1]) is None:
                     raise BadSample(self._paths.not_found(written))
                 else:
@@ -231,24 +233,23 @@ class Manifest:
                 yield name, error
 
     @cached_property
-    def _caption_list(self) -> File | None:
-        if self._file.name not in _PATH_LISTS:
-            return None
-        beside = {
-            name: file for name in _CAPTION_LISTS if (file := File.find(self._base[0], f"{self._base[1]}/{name}"))
-        }
-        if (name := caption_list_for(self._file.name, beside)) is None:
-            return None
-        try:
-            paths, captions = (sum(1 for _ in self._filled_lines(file)) for file in (self._file, beside[name]))
-        except BadSample as error:
-            raise BadSample(f"it or {name} cannot be used: {error}") from None
-        if paths != captions:
-            raise BadSample(
-                f"it has {counted(paths, 'line')} and {name} has {captions:,}, so they cannot be paired; "
-                "give each path a caption on the same line"
-            )
-        return beside[name]
+    def _paired_lists(self) -> dict[str, File]:
+        names = (*_CAPTION_LISTS, *_PATH_LISTS) if self._file.name in _PATH_LISTS else ()
+        beside = {name: file for name in names if (file := File.find(self._base[0], f"{self._base[1]}/{name}"))}
+        if self._file.name == "images.txt":  # it is read only if it is meant to be the media
+            beside = {name: file for name, file in beside.items() if name in _CAPTION_LISTS}
+        paired = lists_paired_with(self._file.name, beside)
+        for field, name in paired.items():
+            try:
+                paths, lines = (sum(1 for _ in self._filled_lines(file)) for file in (self._file, beside[name]))
+            except BadSample as error:
+                raise BadSample(f"it or {name} cannot be used: {error}") from None
+            if paths != lines:
+                raise BadSample(
+                    f"it has {counted(paths, 'line')} and {name} has {lines:,}, so they cannot be paired; "
+                    f"give each path a {'caption' if field == 'caption' else 'first frame'} on the same line"
+                )
+        return {field: beside[name] for field, name in paired.items()}
 
 
 def _whole(line: str | None) -> str:

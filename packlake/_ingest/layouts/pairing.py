@@ -20,7 +20,7 @@ from packlake._ingest.find.items import (
     nfc,
     split_name,
 )
-from packlake._ingest.layouts.roles import MEDIA_NAMES, Part
+from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, rank
 
 _PICTURES = MEDIA_EXTENSIONS | set(MEDIA_NAMES)
 _PICTURE_WORD = re.compile(r"\w+_(image|img|video|mask)|mask")  # as in k.input_image
@@ -183,10 +183,11 @@ class _Pairing:
         return bool(_LABEL.fullmatch(label)) and label.lower() != "json" and (is_usual or not label[0].isdigit())
 
     def _twins_are_regular(self) -> bool:
-        """False where formats are merely mixed: 1.jpg, 1.png, 2.jpg, 3.png."""
+        """False where formats are merely mixed: 1.jpg, 1.png and 2.png, which would lack its media."""
         twinned = [files for files in self._pictures.values() if len(files) > 1]
         alone = {files[0][0] for stem, files in self._pictures.items() if len(files) == 1 and "." not in stem}
-        is_mixed = any(all(extension in alone for extension, _ in files) for files in twinned)
+        further = (sorted((extension for extension, _ in files), key=rank)[1:] for files in twinned)
+        is_mixed = any(alone.intersection(extensions) for extensions in further)
         return 2 * len(twinned) > self._firsts or not is_mixed
 
     def _are_apart(self, twins: list[tuple[str, str]]) -> bool:

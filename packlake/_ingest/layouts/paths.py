@@ -35,8 +35,15 @@ class Paths:
         self._stems = lru_cache(4)(self._list_stems)
 
     def find(self, written: str, also_in: str | None = None) -> tuple[str, File | None]:
-        """The key and the file. Without a file, the key is the one it would have."""
-        text = written.strip()
+        """The key and the file. Without a file, the key is the one it would have. a.jpg also finds a.JPG."""
+        stem, _, extension = written.strip().rpartition(".")
+        found = self._find(written.strip(), also_in)
+        if found[1] or "://" in written or extension.lower() not in MEDIA_EXTENSIONS:
+            return found
+        other = self._find(f"{stem}.{extension.upper() if extension.islower() else extension.lower()}", also_in)
+        return other if other[1] else found
+
+    def _find(self, text: str, also_in: str | None) -> tuple[str, File | None]:
         if "://" in text:
             try:
                 filesystem, path = self._scan.locate(text)

@@ -96,6 +96,9 @@ class Records:
                 item.media = replace(item.media, path=row.name)
         self._take_further_paths(item, row, path_field and path_field[0], parts)
         item.attached = self._roles.attached(parts)
+        item.path_fields = {
+            name: part.name for name in item.attached for part in parts if part.files is item.attached[name]
+        }
         item.key = self._prefix + self._key(item, row, key)
         if not item.exported:
             item.implied = dict(self._implied)

@@ -11,6 +11,7 @@ from packlake._ingest.report import shown
 
 PACKED_COPY = "it may be a packed copy of what lies beside it; if it is not, give it as a source of its own"
 COCO_FILE = "it is a COCO file; give it as the source instead of the folder"
+STRAY_ATTACHMENT = "it fits a pattern of --attach, and its sample is not there; if it is a sample itself, rename it"
 _UNMATCHED = "it matches no sample; to belong to one it must be named after it"
 _NAMES_THAT_ARE_READ = {"csv": "metadata.csv", "tsv": "metadata.csv", "jsonl": "metadata.jsonl"}
 
