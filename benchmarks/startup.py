@@ -1,16 +1,28 @@
-"""Time to the first batch and private memory of a rank, on indexes of 1 and 10 million rows."""
+"""Time to the first batch, cache folder and private memory of a rank, on indexes of 1 and 10 million rows.
+
+Above 10 million rows, DuckDB alone and the whole epoch are left out. 100 million need 60 GB of disk.
+"""
 
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from itertools import islice
 
 from common import arguments, memory_mb, print_table, synthetic_lake
 
 WHERE = "score >= 0"
+MOST_ROWS_IN_FULL = 10_000_000
+
+
+def watch_memory(peak):
+    while True:
+        peak[0] = max(peak[0], memory_mb())
+        time.sleep(0.05)
 
 
 def rank(lake, how):
@@ -24,7 +36,8 @@ def rank(lake, how):
 
     packlake.Loader, packlake.open  # noqa: B018
     pa.array([])  # pyarrow imports pandas at this point, if that is installed
-    before, started = memory_mb(), time.perf_counter()
+    before, started, worked, peak = memory_mb(), time.perf_counter(), time.process_time(), [0]
+    threading.Thread(target=watch_memory, args=[peak], daemon=True).start()
     if how == "duckdb":
         target = f"{os.environ['PACKLAKE_CACHE']}.arrow"
         query = f"SELECT COLUMNS('^[^_]') FROM read_parquet('{lake}/index/*.parquet', union_by_name = true)"
@@ -48,7 +61,7 @@ def rank(lake, how):
         loader.load_state_dict(loader.state_dict() | {"cursors": cursors})
     batches = iter(loader)
     next(batches)
-    found = {"seconds": time.perf_counter() - started}
+    found = {"seconds": time.perf_counter() - started, "cpu": time.process_time() - worked, "peak": peak[0]}
     for _ in islice(batches, 20):
         pass
     found["early"] = memory_mb() - before
@@ -71,17 +84,21 @@ def main():
             command = [sys.executable, __file__, "rank", lake, how]
             return json.loads(subprocess.check_output(command, env=os.environ | {"PACKLAKE_CACHE": str(cache)}))
 
-        duck, first, second, resume = (run(how) for how in ("duckdb", "first", "epoch", "resume"))
+        in_full, skipped = rows <= MOST_ROWS_IN_FULL, {"seconds": math.nan, "late": math.nan}
+        duck, first = run("duckdb") if in_full else skipped, run("first")
+        stored = sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
+        second, resume = skipped | run("epoch" if in_full else "first"), run("resume")
         shutil.rmtree(cache)
         per_row = 2**20 / rows
         columns.append(
             {
                 "DuckDB alone, s": duck["seconds"],
                 "first rank, s": first["seconds"],
-                "first rank ÷ DuckDB": first["seconds"] / duck["seconds"],
+                "first rank, s of CPU": first["cpu"],
                 "second rank or restart, s": second["seconds"],
-                "second ÷ first": second["seconds"] / first["seconds"],
                 "resume at 90%, s": resume["seconds"],
+                "cache folder, bytes a row": stored / rows,
+                "peak of private memory, first rank, MB": first["peak"],
                 "private bytes a row, first rank": first["early"] * per_row,
                 "private bytes a row, second rank": second["early"] * per_row,
                 "the same at the end of its epoch": second["late"] * per_row,

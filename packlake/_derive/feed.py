@@ -34,7 +34,7 @@ class About(NamedTuple):
 
     needs: Wanted
     ids: list[str]
-    hashes: list[str | None]
+    hashes: list[str] | list[None]
     fingerprints: list[bytes]
     failed: dict[str, str]
     """The samples that were left out because they cannot be read, and why."""
@@ -81,6 +81,6 @@ class Feed:
     def _about(self, needs: Wanted, planned: BatchPlan, failed: dict[str, str]) -> About:
         origin = self._origin
         # A compaction drops the entries of media that are gone. One that other samples may share must name none.
-        hashes = planned.hashes.tolist() if origin.keys.is_framed or not origin.is_cache else [None] * len(planned)
+        hashes = origin.plan.hashes(planned) if origin.keys.is_framed or not origin.is_cache else [None] * len(planned)
         fingerprints = as_bytes(origin.keys.fingerprints(planned)) if len(planned) else []
         return About(needs, planned.ids.tolist(), hashes, fingerprints, failed)

@@ -90,7 +90,7 @@ class StoredValues(ExitStack):
         )
         right: NDArray[np.bool_] = ~is_edited & ~is_decoded_anew
         if len(kept := planned[right]):
-            samples = pa.table({"id": kept.ids.tolist(), "hash": kept.hashes.tolist()})
+            samples = pa.table({"id": kept.ids.tolist(), "hash": self._origin.plan.hashes(kept)})
             self._adopted.add(samples, {private_column(self._name): pa.array(as_bytes(keys.fingerprints(kept)))})
         return right
 

@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import BadSample, PacklakeError, listed
 from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, is_string, visible
 from packlake._lake.selection import Selection
 from packlake._lake.sql.engine import connect
@@ -73,15 +75,19 @@ class Samples:
     def sources(self) -> list[str]:
         """Return the sources of the rows. With the keys, they give the files their names."""
         for name in ("source", "key"):
-            if self._rows.table()[name].null_count or not is_string(self.schema.field(name).type):
+            has_gaps = any(batch[name].null_count for batch in self._rows.scan([name]))
+            if has_gaps or not is_string(self.schema.field(name).type):
                 raise PacklakeError(f'Files are named after "{name}", so the SQL must give text for it in every row.')
-        return sorted({name for batch in self._rows.batches() for name in pc.unique(batch["source"]).to_pylist()})
+        return sorted(
+            {name for batch in self._rows.scan(["source"]) for name in pc.unique(batch["source"]).to_pylist()}
+        )
 
     def check_built_in_columns(self) -> None:
         """Refuse SQL that changes a column such as `width` or `hash`, which a lake trusts to describe its media."""
         names = [name for name in visible(self.schema) if name in BUILT_IN]
         tests = ", ".join(f"bool_or(given.{name}::VARCHAR IS DISTINCT FROM samples.{name}::VARCHAR)" for name in names)
-        with connect(self.snapshot, {"given": self._rows.table().select(names)}, frugal=True) as db:
+        given = pa.RecordBatchReader.from_batches(pa.schema(map(self.schema.field, names)), self._rows.batches(names))
+        with connect(self.snapshot, {"given": given}, frugal=True) as db:
             (differs,) = db.execute(f"SELECT {tests} FROM given LEFT JOIN samples USING (id)").fetchall()
         if changed := [name for name, found in zip(names, differs, strict=True) if found]:
             raise PacklakeError(
@@ -92,7 +98,7 @@ class Samples:
     def distinct(self, column: str, field: str) -> set[str]:
         """The values that this field of a column's locators has."""
         found: set[str] = set()
-        for batch in self._rows.batches():
+        for batch in self._rows.scan([column]):
             locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
             found.update(pc.unique(locators.drop_null().field(field)).to_pylist())
         return found
@@ -130,11 +136,11 @@ class Samples:
         return {name: sample.row[name] for name in self.plain.names}
 
     def _rows_of(self, source: str | None) -> Iterator[dict[str, Any]]:
-        for batch in self._rows.batches():
-            rows = batch.select(self.schema.names)
-            rows = rows if source is None else rows.filter(pc.equal(rows["source"], source))
+        for number, batch in enumerate(self._rows.batches([] if source is None else ["source"])):
+            rows = np.arange(len(batch)) if source is None else pc.indices_nonzero(pc.equal(batch["source"], source))
+            rows = number * BATCH_ROWS + np.asarray(rows, np.int64)
             for start in range(0, len(rows), _READ_AHEAD_ROWS):
-                yield from rows.slice(start, _READ_AHEAD_ROWS).to_pylist()
+                yield from self._rows.take(rows[start : start + _READ_AHEAD_ROWS], self.schema.names)
 
     def _sample(self, row: dict[str, Any], size: int) -> Sample:
         blobs: dict[str, Stored | list[Stored]] = {}

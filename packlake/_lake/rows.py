@@ -1,41 +1,81 @@
-"""A selection's rows: one Arrow file, memory-mapped."""
+"""A selection's rows. Each column is copied to this machine's cache folder when it is first read, and then mapped.
+
+The selection's own entry holds the ids, the columns that its SQL computes, and where in the index each row lies. The
+other columns are copied in the order of the index, so nothing but ids is ever sorted. A row's *slot* is its place in
+those copies.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from packlake._errors import PacklakeError
+from packlake._lake.index.arrays import take_rows
+from packlake._lake.index.picking import Picks, read_picks
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import is_list
+from packlake._lake.store import cache
+from packlake._lake.store.flat import ColumnWriter, map_column
 
 BATCH_ROWS = 65536
-_WORTH_A_TAKE = 8
+
+Columns = Iterable[str | pa.Field]
+"""Names of columns. A field may ask for less of one, as those of `locator_fields` do."""
+
+_PICKED = "picked"
 
 
-def write_rows(path: Path, reader: pa.RecordBatchReader) -> dict[str, Any]:
-    """Returns where each record batch starts, and a digest of the ids that does not depend on those cuts."""
-    starts, text, lengths = [0], xxhash.xxh3_128(), xxhash.xxh3_128()
-    with pa.ipc.new_file(str(path), reader.schema) as writer:
-        for batch in reader:
-            if not batch.num_rows:
-                continue
-            if batch["id"].null_count or batch["media"].null_count:
-                stray = batch.filter(batch["media"].is_null())["id"].to_pylist()[:1]
-                raise PacklakeError(f"The selection has a row that is no sample of this lake (id {stray or None}).")
-            writer.write_batch(batch)
-            starts.append(starts[-1] + batch.num_rows)
-            ids = batch["id"].cast(pa.large_string())
-            offsets = np.frombuffer(ids.buffers()[1], np.int64)[ids.offset : ids.offset + len(ids) + 1]
-            text.update(memoryview(ids.buffers()[2])[offsets[0] : offsets[-1]])
-            lengths.update(np.diff(offsets).astype("<i8").tobytes())
-    return {"starts": starts, "digest": xxhash.xxh3_128_hexdigest(text.digest() + lengths.digest())}
+def write_rows(folder: Path, reader: pa.RecordBatchReader, schema: pa.Schema, files: dict[str, int]) -> cache.Facts:
+    """Write a selection's own entry, and return its facts. Their `digest` is that of the ids.
+
+    Args:
+        reader: `id` and the other columns that the index lacks, and last each row's place there, if it has one.
+        schema: all columns of the selection.
+        files: each index file with its rows, in the order that places count them.
+    """
+    writers = {
+        field.name: ColumnWriter(folder / str(number), field.type)
+        for number, field in enumerate(list(reader.schema)[:-1])
+    }
+    picked, text, lengths = np.zeros(sum(files.values()), bool), xxhash.xxh3_128(), xxhash.xxh3_128()
+    places: list[pa.Array] = []
+    for batch in filter(len, reader):
+        needed = batch["media"] if "media" in writers else batch.columns[-1]
+        if batch["id"].null_count or needed.null_count:
+            stray = batch["id"].filter(needed.is_null()).to_pylist()[:1]
+            raise PacklakeError(f"The selection has a row that is no sample of this lake (id {stray or None}).")
+        for writer, values in zip(writers.values(), batch.columns, strict=False):
+            writer.append(values)
+        places.append(batch.columns[-1].cast(pa.uint32()))
+        picked[places[-1].drop_null().to_numpy()] = True
+        ids = batch["id"].cast(pa.large_string())
+        offsets = np.frombuffer(ids.buffers()[1], np.int64)[ids.offset : ids.offset + len(ids) + 1]
+        text.update(memoryview(ids.buffers()[2])[offsets[0] : offsets[-1]])
+        lengths.update(np.diff(offsets).astype("<i8").tobytes())
+    slots, counted = ColumnWriter(folder / "slots", pa.int64()), picked.cumsum(dtype=np.uint32)
+    for piece in places:
+        slots.append(pc.subtract(pa.array(counted).take(piece), pa.scalar(1, pa.int64())))
+    (folder / _PICKED).write_bytes(np.packbits(picked).data)
+    starts = np.cumsum([0, *files.values()]).tolist()
+    return {
+        "digest": xxhash.xxh3_128_hexdigest(text.digest() + lengths.digest()),
+        "schema": schema.serialize().hex().decode(),
+        "own": {name: writer.finish() for name, writer in writers.items()},
+        "slots": slots.finish(),
+        "has_distinct_places": int(picked.sum()) == sum(map(len, places)),
+        "files": list(files),
+        "first_places": starts,
+        "first_slots": [int(counted[start - 1]) if start else 0 for start in starts],
+    }
 
 
 def has_text(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> NDArray[np.bool_]:
@@ -50,42 +90,152 @@ def has_text(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> NDArray
     return found
 
 
-class Rows:
-    """Record batches are mapped when first used, so opening costs the same for any number of rows."""
+class _Mapped(NamedTuple):
+    values: pa.Array | None
+    """In a type that casts to the column's. None if all are null."""
+    by_slot: bool
 
-    def __init__(self, file: pa.Buffer, starts: Sequence[int]) -> None:
-        self._starts = np.array(starts, np.int64)
-        self._buffer = file
-        self._file = pa.ipc.open_file(self._buffer)
-        self._batches: dict[int, pa.RecordBatch] = {}
-        self.schema: pa.Schema = self._file.schema
+
+class Rows:
+    """Opening costs the same for any number of rows. Threads may share it.
+
+    Args:
+        entry: the selection's own, which `write` fills by way of `write_rows` if this machine lacks it.
+        series: names the selection whatever the lake's version, so that a later one's columns replace these.
+    """
+
+    def __init__(self, snapshot: Snapshot, entry: Path, write: Callable[[Path], cache.Facts], series: object) -> None:
+        self._snapshot, self._entries, self._series = snapshot, [entry], series
+        self.facts, files = cache.fill_and_map(entry, write)
+        self.schema: pa.Schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.facts["schema"])))
+        self._picked = np.frombuffer(files[_PICKED], np.uint8)
+        self._slots = map_column(files, self.facts["slots"], pa.int64())
+        self._columns = {
+            name: _Mapped(map_column(files, layout, self.schema.field(name).type), by_slot=False)
+            for name, layout in self.facts["own"].items()
+        }
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return len(self._slots)
 
-    def batches(self) -> Iterator[pa.RecordBatch]:
-        return map(self._batch, range(len(self._starts) - 1))
+    def keep(self, columns: Iterable[str]) -> None:
+        """Copy and map these columns now, so that reading them needs neither the index nor the cache folder."""
+        for name in columns:
+            self._column(name)
 
-    def table(self) -> pa.Table:
-        return pa.Table.from_batches(self.batches(), self.schema)
+    def keep_cached(self) -> None:
+        """Note that the columns are still in use, for the processes that have yet to map them."""
+        for entry in self._entries:
+            cache.touch(entry)
 
-    def take(self, numbers: Sequence[int], columns: Sequence[str]) -> list[dict[str, Any]]:
-        return self.take_batch(np.array(numbers, np.int64), columns).to_pylist()
+    def batches(self, columns: Columns, size: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
+        """Yield all rows in order."""
+        fields = self._fields(columns)
+        for first in range(0, len(self), size):
+            yield self.take_batch(np.arange(first, min(first + size, len(self))), fields)
 
-    def take_batch(self, numbers: NDArray[Any], columns: Sequence[str]) -> pa.RecordBatch:
-        """Return these rows, in this order. Table.take would first copy each whole column into one piece."""
-        owners = np.searchsorted(self._starts, numbers, side="right") - 1
-        order = owners.argsort(kind="stable")
-        distinct, firsts = np.unique(owners[order], return_index=True)
-        pieces = []
-        for which, inside in zip(distinct.tolist(), np.split(numbers[order], firsts[1:]), strict=True):
-            batch, rows = self._batch(which).select(columns), inside - self._starts[which]
-            pieces += [batch.take(rows)] if len(rows) >= _WORTH_A_TAKE else [batch.slice(n, 1) for n in rows.tolist()]
-        if len(pieces) == 1:
-            return pieces[0]
-        return pa.concat_batches(pieces).take(order.argsort())
+    def scan(self, columns: Columns) -> Iterator[pa.RecordBatch]:
+        """Yield all rows in no certain order, which is quicker. Text and lists may be of Arrow's large types."""
+        fields = self._fields(columns)
+        mapped = [self._column(field.name) for field in fields]
+        if not fields or self._slots.null_count or len({column.by_slot for column in mapped}) > 1:
+            yield from self.batches(fields)
+            return
+        for first in range(0, len(self), BATCH_ROWS):
+            count = min(BATCH_ROWS, len(self) - first)
+            arrays = [
+                pa.nulls(count, field.type) if values is None else _slice(values, first, count, field.type)
+                for field, (values, _) in zip(fields, mapped, strict=True)
+            ]
+            yield pa.record_batch(arrays, names=[field.name for field in fields])
 
-    def _batch(self, number: int) -> pa.RecordBatch:
-        if number not in self._batches:
-            self._batches[number] = self._file.get_batch(number)
-        return self._batches[number]
+    def ids(self) -> pa.Array:
+        """Return all ids in order, without a copy. They may be of Arrow's large type."""
+        return self._columns["id"].values
+
+    def take_batch(self, numbers: ArrayLike, columns: Columns) -> pa.RecordBatch:
+        """Return these rows, in this order."""
+        fields, rows = self._fields(columns), pa.array(np.asarray(numbers, np.int64))
+        slots, arrays = self._slots.take(rows), []
+        for field in fields:
+            values, by_slot = self._column(field.name)
+            if values is None:
+                arrays.append(pa.nulls(len(rows), field.type))
+            else:
+                taken = _only(values, field.type).take(slots if by_slot else rows)
+                arrays.append(taken if taken.type == field.type else taken.cast(field.type))
+        return pa.record_batch(arrays, schema=pa.schema(fields)) if fields else pa.record_batch({"": rows}).select([])
+
+    def take(self, numbers: ArrayLike, columns: Columns) -> list[dict[str, Any]]:
+        return self.take_batch(numbers, columns).to_pylist()
+
+    def read(self, columns: Iterable[str], numbers: ArrayLike | None = None) -> pa.Table:
+        """Return some distinct rows, or all, in memory. For rows that are read once: no column is copied to disk."""
+        fields = self._fields(columns)
+        rows = np.arange(len(self)) if numbers is None else np.asarray(numbers, np.int64)
+        slots = self._slots.take(rows)
+        direct = pa.schema(field for field in fields if field.name not in self._columns and not slots.null_count)
+        found: dict[str, pa.ChunkedArray] = {}
+        if len(direct) and len(rows):
+            wanted, order = np.unique(slots.to_numpy(), return_inverse=True)
+            table = take_rows(pa.concat_tables(read_picks(self._snapshot, self._picks(wanted), direct)), order)
+            found = dict(zip(direct.names, table.columns, strict=True))
+        rest = [field for field in fields if field.name not in found]
+        batches = [self.take_batch(rows[at : at + BATCH_ROWS], rest) for at in range(0, len(rows), BATCH_ROWS)]
+        found |= {field.name: pa.chunked_array([one[field.name] for one in batches], field.type) for field in rest}
+        return pa.table([found[field.name] for field in fields], schema=pa.schema(fields))
+
+    def _fields(self, columns: Columns) -> list[pa.Field]:
+        fields = (self.schema.field(column) if isinstance(column, str) else column for column in columns)
+        return list({field.name: field for field in fields}.values())
+
+    def _column(self, name: str) -> _Mapped:
+        if name not in self._columns:
+            field = self.schema.field(name)
+            entry = cache.entry(self._entries[0].name, name, series=(self._series, name))
+            layout, files = cache.fill_and_map(entry, partial(self._copy, field))
+            self._entries.append(entry)
+            self._columns[name] = _Mapped(map_column(files, layout, field.type) if layout else None, by_slot=True)
+        return self._columns[name]
+
+    def _copy(self, field: pa.Field, folder: Path) -> cache.Facts:
+        """Write one column of the selected rows, and return its layout. One of nothing but nulls has none."""
+        writer, is_started, waiting = ColumnWriter(folder / "column", field.type), False, list[int]()
+        for piece in read_picks(self._snapshot, self._picks(), pa.schema([field]), as_stored=True):
+            if not is_started and piece.column(0).null_count == len(piece):
+                waiting.append(len(piece))
+                continue
+            for values in (*(pa.nulls(count, field.type) for count in waiting), *piece.column(0).chunks):
+                writer.append(values)
+            is_started, waiting = True, []
+        pa.default_memory_pool().release_unused()
+        return writer.finish() if is_started else {}
+
+    def _picks(self, slots: NDArray[Any] | None = None) -> Picks:
+        """Yield where in the index the rows in some rising slots lie, or all."""
+        places, first_slots = self.facts["first_places"], self.facts["first_slots"]
+        bounds = np.array(first_slots) if slots is None else np.searchsorted(slots, np.array(first_slots))
+        for number, name in enumerate(self.facts["files"]):
+            if bounds[number] < bounds[number + 1]:
+                start, stop = places[number : number + 2]
+                bits = np.unpackbits(self._picked[start // 8 : stop // 8 + 1])[start % 8 :][: stop - start]
+                rows = np.flatnonzero(bits.view(bool))
+                if slots is not None:
+                    rows = rows[slots[bounds[number] : bounds[number + 1]].astype(np.int64) - first_slots[number]]
+                yield name, rows
+
+
+def _only(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Leave out the fields of a struct that `kind` lacks, without reading any."""
+    if not pa.types.is_struct(kind) or kind.num_fields == values.type.num_fields:
+        return values
+    fields, inner = map(values.type.field, kind.names), list(map(values.field, kind.names))
+    return pa.Array.from_buffers(pa.struct(fields), len(values), values.buffers()[:1], values.null_count, 0, inner)
+
+
+def _slice(values: pa.Array, first: int, count: int, kind: pa.DataType) -> pa.Array:
+    """Return a run of a mapped column. A cast would work on all that a nested column holds, so that is taken first."""
+    if kind.num_fields:
+        return _only(values, kind).take(np.arange(first, first + count)).cast(kind)
+    piece = values.slice(first, count)
+    return piece if pa.types.is_large_string(piece.type) or pa.types.is_large_binary(piece.type) else piece.cast(kind)

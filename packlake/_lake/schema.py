@@ -82,6 +82,11 @@ def is_locator(kind: pa.DataType) -> bool:
     return pa.types.is_struct(item) and {field.name for field in item} == set(LOCATOR.names)
 
 
+def locator_fields(column: str, *names: str) -> pa.Field:
+    """Return the field that asks a selection for only some parts of a column's locators."""
+    return pa.field(column, pa.struct(map(LOCATOR.field, names)))
+
+
 def is_list(kind: pa.DataType) -> bool:
     return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
 

@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     import polars as pl
 
 MAX_REPEAT = 1_000_000
-_ROWS_FILE = "rows.arrow"
 
 
 class Selection:
@@ -56,7 +55,7 @@ class Selection:
 
     def to_polars(self) -> pl.DataFrame:
         """The selected rows and columns, in order."""
-        return to_frame(self._rows.table().select(self._facts["columns"]))
+        return to_frame(self._rows.read(self._facts["columns"]))
 
     def repeat(self, times: float | str) -> Selection:
         """Use each row this often per epoch: a number, a fraction (the rows take turns), or a column of either.
@@ -92,15 +91,16 @@ class Selection:
     @cached_property
     def _rows(self) -> Rows:
         # After unpickling, this may be another machine. The same SQL on a later version replaces this entry.
-        self._entry: Path = cache.entry(*self._key, series=(self._snapshot.table_id, self._sql))
-        facts, file = cache.fill_and_map(self._entry, self._write, _ROWS_FILE)
-        self._facts: cache.Facts = facts
-        return Rows(file, facts["starts"])
+        series = self._snapshot.table_id, self._sql
+        self._entry: Path = cache.entry(*self._key, series=series)
+        rows = Rows(self._snapshot, self._entry, self._write, series)
+        self._facts: cache.Facts = rows.facts
+        return rows
 
     def _write(self, folder: Path) -> dict[str, Any]:
         from packlake._lake.sql.selecting import write_selection  # a rank that finds the file needs no DuckDB
 
-        return write_selection(folder / _ROWS_FILE, self._snapshot, self._sql, self._tables)
+        return write_selection(folder, self._snapshot, self._sql, self._tables)
 
     def _at_version(self, version: int) -> Selection:
         if version == self._snapshot.version:

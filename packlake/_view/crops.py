@@ -80,13 +80,12 @@ class Crops:
         checksums = {row["id"]: row["media"]["checksum"] for row in rows}
         for number in self._parts:
             catalog = self._plan.parts[number].catalog
-            table = catalog.selection._rows.table()
-            chosen = pc.is_in(table["id"], pa.array(list(fates), table["id"].type))
-            places = np.flatnonzero(chosen.to_numpy())
+            selected = catalog.selection._rows
+            places = pc.indices_nonzero(pc.is_in(selected.ids(), pa.array(list(fates), pa.string()))).to_numpy()
             entries = np.flatnonzero(np.isin(catalog.entries["row"], places))
             owners = catalog.entries["row"][entries]
             for place in places.tolist():
-                (row,) = table.slice(place, 1).combine_chunks().to_batches()
+                row = selected.take_batch([place], [*catalog.columns, "id", "media"])
                 sample_id = row["id"][0].as_py()
                 if row["media"][0]["checksum"].as_py() != checksums[sample_id]:
                     fate = Fate([], 0, f"the recipe reads version {self._version}, where its media is another")

@@ -137,7 +137,7 @@ class Viewer:
     def sample(self, version: int, sample_id: str, epoch: int) -> Answer:
         samples = self._versions(version)
         schema = samples.rows.schema
-        (row,) = samples.take([sample_id], schema.names)
+        row = samples.whole(sample_id)
         captions = caption_columns(schema)
         blobs = [name for name in visible(schema) if is_locator(schema.field(name).type)]
         others = [name for name in visible(schema) if name not in captions + blobs]

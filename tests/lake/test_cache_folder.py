@@ -6,6 +6,7 @@ import time
 import pytest
 from fixtures import lake_of, write
 
+import packlake
 from packlake import PacklakeError
 from packlake._lake.sql import selecting
 from packlake._lake.store import cache, eviction
@@ -18,7 +19,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def selections(folder):
-    return list(folder.glob("*/*/rows.arrow"))
+    return [path.parent for path in folder.glob("*/*-*/picked")]
 
 
 def age(path, days):
@@ -44,17 +45,22 @@ def test_only_its_user_can_read_it(photos, folder):
 
 @pytest.mark.parametrize("counts_as_large", [False, True])
 @pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
-@pytest.mark.parametrize("name", ["rows.arrow", "record"])
+@pytest.mark.parametrize("name", ["0.data", "column.data", "record"])
 def test_a_damaged_selection_is_made_again(photos, folder, monkeypatch, name, harm, counts_as_large):
     monkeypatch.setattr(cache, "_ALWAYS_CHECKED_BYTES", 0 if counts_as_large else 1 << 20)
-    expected = photos.select("n < 9").to_polars().rows()
-    path = selections(folder)[0].with_name(name)
+
+    def captions():
+        batches = packlake.Dataset(photos.select("n < 9"), batch_size=9, size=8, shuffle=False)
+        return [(batch["id"], batch["caption"]) for batch in batches]
+
+    expected, path = captions(), selections(folder)[0] / name
+    if name == "column.data":
+        (path,) = (one for one in folder.rglob(name) if b"short 3" in one.read_bytes())
     data, before = path.read_bytes(), path.stat()
-    path.write_bytes(data[:-20] if harm == "cut" else data.replace(b"short 3", b"short 2").replace(b" 9]", b" 8]"))
+    path.write_bytes(data[:-20] if harm == "cut" else data.replace(b"3", b"2").replace(b" 9]", b" 8]"))
     assert path.read_bytes() != data
     path.unlink() if harm == "remove" else os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    selection = photos.select("n < 9")
-    assert selection.to_polars().rows() == expected and len(selection) == 9
+    assert captions() == expected and len(expected[0][0]) == 9
 
 
 def test_a_large_entry_is_read_in_full_once_an_hour(monkeypatch):
@@ -99,10 +105,10 @@ def test_a_sweep_removes_only_what_the_cache_made_and_nobody_uses(folder):
 def test_a_full_disk_is_cleared_and_then_named(photos, folder, monkeypatch):
     write_rows = selecting.write_rows
 
-    def write_if_alone(path, reader):
+    def write_if_alone(*arguments):
         if len(selections(folder)) > 0:
             raise OSError(errno.ENOSPC, "No space left on device")
-        return write_rows(path, reader)
+        return write_rows(*arguments)
 
     photos.select("n < 3")
     monkeypatch.setattr(selecting, "write_rows", write_if_alone)

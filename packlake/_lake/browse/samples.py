@@ -12,18 +12,23 @@ from packlake._lake.selection import Selection
 
 
 class Samples:
-    """All samples of one version, mapped and sorted by id. It is the same file that `lake.select()` uses."""
+    """All samples of one version, mapped and sorted by id. They are the same files that `lake.select()` uses."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._version = snapshot.version
         self.rows = Selection(snapshot, None, {})._rows
-        self.ids = self.rows.table()["id"]
+        self.ids = self.rows.ids()
 
     def take(self, ids: Sequence[str], columns: Sequence[str]) -> list[dict[str, Any]]:
         places: list[int] = []
         for one in ids:
             places.append(self._place(one, places[-1] + 1 if places else 0))
-        return self.rows.take(places, list(dict.fromkeys(columns))) if places else []
+        return self.rows.take(places, columns) if places else []
+
+    def whole(self, sample_id: str) -> dict[str, Any]:
+        """Return all columns of one sample, without copying any for the other samples."""
+        row: dict[str, Any] = self.rows.read(self.rows.schema.names, [self._place(sample_id, 0)]).to_pylist()[0]
+        return row
 
     def _place(self, sample_id: str, guess: int) -> int:
         if self._holds(guess, sample_id):

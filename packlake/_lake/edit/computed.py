@@ -133,9 +133,9 @@ def finished_rows(rows: Rows, snapshot: Snapshot, name: str, revision: str) -> I
 
     def selected() -> Iterator[pa.RecordBatch]:
         start = 0
-        for batch in rows.batches():
+        for batch in rows.batches(keys.names):
             places = pa.array(np.arange(start, start := start + len(batch)))
-            yield batch.select(keys.names).cast(keys).append_column("_place", places)
+            yield batch.cast(keys).append_column("_place", places)
 
     tables = {
         "_done": pa.RecordBatchReader.from_batches(layout, done()),

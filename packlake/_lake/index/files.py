@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,16 +20,26 @@ _BATCH_ROWS = 16384
 
 
 @contextmanager
-def open_index_file(snapshot: Snapshot, name: str) -> Iterator[pq.ParquetFile]:
+def open_index_file(snapshot: Snapshot, name: str, **options: Any) -> Iterator[pq.ParquetFile]:
     """Open an index file that has been checked. A failure to read it leaves as a PacklakeError that names it."""
     path = snapshot.path_of(name)
     try:
         with pa.OSFile(path) as file:
-            yield pq.ParquetFile(file, page_checksum_verification=True)
+            yield pq.ParquetFile(file, page_checksum_verification=True, **options)
     except (OSError, pa.ArrowInvalid) as error:
         if is_disk_fault(error):
             raise StorageFailure(f"The index file {path} cannot be read: {error}. Check its disk.") from None
         raise snapshot.unreadable(name, error) from None
+
+
+def count_rows(snapshot: Snapshot) -> dict[str, int]:
+    """Return the rows of each index file, in the order of their names, by their footers: the log need not say."""
+    counts = {}
+    snapshot.paths  # noqa: B018 (downloaded and checked side by side)
+    for name in sorted(snapshot.files):
+        with open_index_file(snapshot, name) as parquet:
+            counts[name] = parquet.metadata.num_rows
+    return counts
 
 
 def read_index_file(snapshot: Snapshot, name: str, schema: pa.Schema) -> pa.Table:

@@ -53,12 +53,12 @@ def selection_html(snapshot: Snapshot, sql: str | None, rows: Rows, columns: Seq
         title += f'<pre style="margin:4px 0;white-space:pre-wrap">{_text(sql.strip()[:2000])}</pre>'
     facts = [counted(len(rows), "sample")]
     if len(rows) <= _COUNTED_ROWS:
-        table = rows.table()
+        table = rows.read(["source", "media"])
         media = {name: pc.struct_field(table["media"], name) for name in ("kind", "size")}
         groups = pa.table({"source": table["source"], **media}).group_by(["source", "kind"])
         totals = groups.aggregate([([], "count_all"), ("size", "sum")]).to_pylist()
         facts = _totals([(one["source"], one["kind"], one["count_all"], one["size_sum"]) for one in totals])
-    first = rows.take(range(min(len(rows), _THUMBNAILS)), _shown_columns(rows.schema)) if len(rows) else []
+    first = rows.read(_shown_columns(rows.schema), range(min(len(rows), _THUMBNAILS))).to_pylist()
     return _page(title, facts, snapshot.storage, rows.schema, columns, first)
 
 

@@ -44,5 +44,5 @@ def find_successors(db: duckdb.DuckDBPyConnection, snapshot: Snapshot, rows: str
         return {}
 
     series = ("successors", snapshot.table_id, best)
-    _, ids = cache.fill_and_map(cache.entry(*series, sorted(snapshot.files), series=series), write, "ids")
-    return pa.ipc.open_file(ids).read_all()
+    _, files = cache.fill_and_map(cache.entry(*series, sorted(snapshot.files), series=series), write)
+    return pa.ipc.open_file(files["ids"]).read_all()

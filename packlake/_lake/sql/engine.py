@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib import resources
+from itertools import accumulate
 
 import duckdb
 import numpy as np
@@ -32,6 +33,8 @@ Connection = duckdb.DuckDBPyConnection
 
 STORED = "_stored_samples"
 """The rows of `samples` in no certain order, whatever that view has been made into."""
+PLACED = "_placed_samples"
+"""The same with `_place`, for those who ask `connect` for it."""
 NO_VIDEO_FLAG = "CASE WHEN {kind} != 'video' THEN false END"
 """What SQL sees in one of `VIDEO_FLAGS` where nothing is stored."""
 
@@ -66,6 +69,7 @@ def connect(
     tables: Mapping[str, pa.Table] | None = None,
     *,
     reveal: Sequence[str] = (),
+    placed: Mapping[str, int] | None = None,
     earlier: Snapshot | None = None,
     frugal: bool = False,
     settings: Mapping[str, str] | None = None,
@@ -73,6 +77,7 @@ def connect(
     """With the view `samples`, the macros and `tables`. DuckDB's errors leave as PacklakeError.
 
     `reveal` adds reserved columns to `samples`; `_file` and `_row` say where in the index a sample lies.
+    `placed` has all index files with their rows, and adds the view `PLACED`, whose `_place` counts through those.
     `earlier` is a second version, seen as `earlier`. With `frugal`, large joins and sorts spill to disk early.
     `settings` are DuckDB's own, and replace ours.
     """
@@ -85,7 +90,11 @@ def connect(
                 db.execute(f"SET threads = {threads}; SET memory_limit = '{_FRUGAL_MB + 100 * threads}MB'")
             for name, value in (settings or {}).items():
                 db.execute(f"SET {name} = {literal(value)}")
-            paths = _create_view(db, STORED, snapshot, reveal)
+            if placed is None:
+                paths = _create_view(db, STORED, snapshot, reveal)
+            else:
+                paths = _create_view(db, PLACED, snapshot, reveal, placed)
+                db.execute(f"CREATE VIEW {STORED} AS SELECT * EXCLUDE (_place) FROM {PLACED}")
             db.execute(f"CREATE VIEW samples AS FROM {STORED}")
             paths += _create_view(db, "earlier", earlier, reveal) if earlier else []
             db.execute(f"SET allowed_paths = [{', '.join(map(literal, paths))}]::VARCHAR[]")
@@ -113,7 +122,14 @@ def connect(
             raise failure(_reword(str(error), list(dict.fromkeys(columns)))) from None
 
 
-def _create_view(db: Connection, view: str, snapshot: Snapshot, reveal: Sequence[str]) -> list[str]:
+def computed_on_reading(schema: pa.Schema) -> list[str]:
+    """Return the columns in which SQL may see other values than are stored, besides NULL for NaN."""
+    return [*VIDEO_FLAGS, *(best for _, best in dedupe_columns(schema))]
+
+
+def _create_view(
+    db: Connection, view: str, snapshot: Snapshot, reveal: Sequence[str], placed: Mapping[str, int] | None = None
+) -> list[str]:
     """Create the view of a version's live rows, and return the paths that DuckDB must be allowed to read for it."""
     # The empty table supplies the columns that no file holds yet.
     db.register(f"_{view}_schema", snapshot.schema.empty_table())
@@ -135,6 +151,9 @@ def _create_view(db: Connection, view: str, snapshot: Snapshot, reveal: Sequence
             values[field.name] = _without_nan(quote(field.name), field.type)
         if field.name in VIDEO_FLAGS and field.type == pa.bool_():
             values[field.name] = f"coalesce({quote(field.name)}, {NO_VIDEO_FLAG.format(kind='kind')})"
+    if placed is not None:
+        names, starts = ", ".join(map(literal, placed)), list(accumulate(placed.values(), initial=0))
+        values["_place"] = f"({starts}::BIGINT[])[list_position([{names}]::VARCHAR[], _file)] + _row"
     columns = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
     rows = f"SELECT {columns} FROM ({rows}) WHERE _deleted IS NOT true"
     for number, (group, best) in enumerate(dedupe_columns(snapshot.schema)):

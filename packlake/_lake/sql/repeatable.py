@@ -45,7 +45,7 @@ def repeatable_sql(db: Connection, tree: Node, *, keep_memory_limit: bool = Fals
 
 def with_ties_settled(db: Connection, tree: Node, *, keep_memory_limit: bool = False) -> str:
     """Return the statement with its rows in a total order, and prepare the connection to run it alike everywhere."""
-    row_by_row = _is_row_by_row(tree)
+    row_by_row = is_row_by_row(tree)
     sql = to_sql(db, sort_by_id(db, tree))
     if not row_by_row:
         if not keep_memory_limit:
@@ -78,7 +78,7 @@ def sort_by_id(db: Connection, tree: Node) -> Node:
         _extend_if_valid(db, tree, order["orders"], by_place)
     elif not _modifier(tree, "LIMIT"):
         tree.setdefault("modifiers", []).append(by_place)
-    elif _is_row_by_row(tree):
+    elif is_row_by_row(tree):
         tree["modifiers"].insert(0, by_place)
     else:  # the limit takes the first rows as they come, which may be from a sorted subquery
         return parse(db, f"FROM ({to_sql(db, tree)})") | {"modifiers": [by_place]}
@@ -102,7 +102,7 @@ def ties_can_choose_rows(tree: Node) -> bool:
     return not _tests_each_row_alone(tree) or _modifier(tree, "LIMIT") is not None
 
 
-def _is_row_by_row(tree: Node) -> bool:
+def is_row_by_row(tree: Node) -> bool:
     """True if it is certain that neither the order of rows nor the number of threads can change the result."""
     return _tests_each_row_alone(tree) and tree["from_table"]["table_name"].lower() == "samples"
 

@@ -6,42 +6,103 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import duckdb
 import pyarrow as pa
 
+from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, counted, listed
+from packlake._lake.index.files import count_rows
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.rows import BATCH_ROWS, Rows, write_rows
+from packlake._lake.rows import BATCH_ROWS, write_rows
 from packlake._lake.schema import find_column, visible
-from packlake._lake.sql.engine import STORED, Connection, connect, guarded, quote
-from packlake._lake.sql.repeatable import is_plain_filter, repeatable_sql
-from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql
+from packlake._lake.sql.engine import PLACED, STORED, Connection, computed_on_reading, connect, guarded, quote
+from packlake._lake.sql.lineage import unchanged_columns
+from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql
+from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql, walk
+from packlake._lake.store.flat import is_flat
 
 _FOR_THE_LOADER = ("_frame_index",)
+# A sort of more ids than this holds goes on in the cache folder.
+_SORT_MB, _SORT_MB_PER_CORE = 2000, 250
 
 
-def write_selection(path: Path, snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table]) -> dict[str, Any]:
-    """Write the selected rows with all their columns, also those that the SQL left out."""
-    with connect(snapshot, tables, reveal=_FOR_THE_LOADER) as db:
+def write_selection(
+    folder: Path, snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table]
+) -> dict[str, Any]:
+    """Write the selected ids, where their rows lie in the index, and the columns that are not to be found there.
+
+    A selection has all columns of the lake, also those that its SQL leaves out.
+    """
+    files = count_rows(snapshot)
+    with connect(snapshot, tables, reveal=_FOR_THE_LOADER, placed=files) as db:
+        db.execute(f"SET memory_limit = '{_SORT_MB + _SORT_MB_PER_CORE * usable_cores()}MB'")
         tree = parse(db, as_statement(db, sql))
-        given = output_columns(db, tree)
-        result = guarded(repeatable_sql(db, tree))
-        known = [*visible(snapshot.schema), *_FOR_THE_LOADER]
+        given, known = output_columns(db, tree), [*visible(snapshot.schema), *_FOR_THE_LOADER]
+        unchanged = unchanged_columns(tree, known, {name: table.schema.names for name, table in tables.items()})
+        can_tell_places = "id" in unchanged and is_row_by_row(tree)
+        statement = repeatable_sql(db, tree)
+        result, stored = _schema_of(db, guarded(statement)), _schema_of(db, STORED)
         spelled = [find_column(name, known) or name for name in given]
-        chosen = [f"chosen.{quote(name)} AS {quote(spelling)}" for name, spelling in zip(given, spelled, strict=True)]
-        others = [f"samples.{quote(name)}" for name in known if name not in spelled]
-        query = f"SELECT {', '.join(chosen + others)} FROM "
-        if others:
-            query += f"(SELECT *, row_number() OVER () AS _place FROM {result}) AS chosen"
-            query += f" LEFT JOIN {STORED} AS samples USING (id) ORDER BY _place"
+        others = [name for name in known if name not in spelled]
+        schema = pa.schema([*zip(spelled, result.types, strict=True), *map(stored.field, others)])
+        in_index = {name for name in _as_in_index(snapshot, schema) if name in others or name.lower() in unchanged}
+
+        pairs = zip(given, spelled, strict=True)
+        own = [f"chosen.{quote(one)} AS {quote(name)}" for one, name in pairs if name not in in_index]
+        added = [quote(name) for name in others if name not in in_index]
+        if can_tell_places and (placed := _with_places(db, statement, [*added, "_place"])):
+            source, rest = "chosen", f"{guarded(placed)} AS chosen"
         else:
-            query += f"{result} AS chosen"
-        facts = write_rows(path, db.sql(query).to_arrow_reader(BATCH_ROWS))
-        if not is_plain_filter(tree):
-            check_unique(db, Rows(pa.memory_map(str(path)).read_buffer(), facts["starts"]).table())
+            source = "samples"
+            rest = f"(SELECT *, row_number() OVER () AS _turn FROM {guarded(statement)}) AS chosen"
+            rest += f" LEFT JOIN {PLACED} AS samples USING (id) ORDER BY _turn"
+        listing = ", ".join([*own, *(f"{source}.{name}" for name in added), f"{source}._place"])
+        facts = write_rows(folder, db.sql(f"SELECT {listing} FROM {rest}").to_arrow_reader(BATCH_ROWS), schema, files)
+        if not facts["has_distinct_places"]:
+            check_unique(db, db.sql(f"SELECT id FROM {guarded(statement)}").to_arrow_table())
     return facts | {
         "columns": [name for name in spelled if name not in _FOR_THE_LOADER],
         "excluded": sorted(excluded_columns(tree)),
     }
+
+
+def _schema_of(db: Connection, table: str) -> pa.Schema:
+    return db.sql(f"FROM {table} LIMIT 0").to_arrow_table().schema
+
+
+def _as_in_index(snapshot: Snapshot, schema: pa.Schema) -> set[str]:
+    """Return the columns whose values in the index files are those that SQL sees. The ids are always kept."""
+    kinds = dict(zip(schema.names, schema.types, strict=True))
+    found = {field.name for field in snapshot.schema if is_flat(field.type) and kinds.get(field.name) == field.type}
+    return found - {"id", *computed_on_reading(snapshot.schema)}
+
+
+def _with_places(db: Connection, statement: str, columns: list[str]) -> str | None:
+    """Return a filter of `samples` that also gives these columns of `PLACED`, which spares a join.
+
+    None if it might see `_place` by itself, as in COLUMNS(*) or hash(samples).
+    """
+    tree = parse(db, statement)
+    alias = tree["from_table"]["alias"] or "samples"
+    nodes = list(walk(tree))
+    items = {id(item) for node in nodes for item in node.get("select_list", ())}
+    for node in nodes:
+        if node.get("class") == "STAR" and (id(node) not in items or node["columns"] or node["expr"]):
+            return None
+        if any(name.lower() == "_place" for name in [*node.get("column_names", ()), node.get("alias", "")]):
+            return None
+        if [name.lower() for name in node.get("column_names", ())][-1:] == [alias.lower()]:
+            return None
+    for item in tree["select_list"]:
+        if item["class"] == "STAR" and item["relation_name"].lower() in ("", alias.lower()):
+            item["exclude_list"].append("_place")
+    more = parse(db, f"SELECT {', '.join(columns)} FROM {PLACED} AS {quote(alias)}")
+    tree |= {"select_list": tree["select_list"] + more["select_list"], "from_table": more["from_table"]}
+    try:
+        output_columns(db, tree)
+    except duckdb.Error:  # as for main.samples.id
+        return None
+    return to_sql(db, tree)
 
 
 def check_unique(db: Connection, rows: pa.Table) -> None:

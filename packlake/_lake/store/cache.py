@@ -27,8 +27,10 @@ from packlake._errors import StorageFailure
 from packlake._lake.store import eviction
 
 Facts = dict[str, Any]
+_Record = dict[str, Any]
+"""Of an entry: its `facts`, and its `files` with their checksums."""
 
-_FORMAT = 2
+_FORMAT = 3
 """Part of every key. Raise it when the same key would now give another result."""
 _RECORD, _CHECKED = "record", "checked"
 _PARTS = ("entries", "scratch", "media")
@@ -65,24 +67,17 @@ def lock_file(*key: object) -> Path:
 
 def fill(path: Path, write: Callable[[Path], Facts]) -> Facts:
     """Return the facts that `write` returned when it filled the entry's folder. Only one process runs it."""
-    try:
-        if (facts := _read(path, may_read_all=False)) is None:
-            with FileLock(path.with_suffix(".lock")):
-                if (facts := _read(path, may_read_all=True)) is None:
-                    facts = _write_with_room(path, write)
-    except OSError as error:
-        raise unusable(error) from error
-    touch(path)
+    facts: Facts = _fill(path, write)["facts"]
     return facts
 
 
-def fill_and_map(path: Path, write: Callable[[Path], Facts], name: str) -> tuple[Facts, pa.Buffer]:
-    """As `fill`, and map one of the entry's files. The entry is not removed while any process has that buffer."""
-    facts = fill(path, write)
+def fill_and_map(path: Path, write: Callable[[Path], Facts]) -> tuple[Facts, dict[str, pa.Buffer]]:
+    """As `fill`, and map the entry's files by their names. It is not removed while any process has one of those."""
+    record = _fill(path, write)
     try:
-        return facts, eviction.map_file(path / name)
+        return record["facts"], {name: eviction.map_file(path / name) for name in record["files"]}
     except FileNotFoundError:  # another process has removed it in between
-        return fill_and_map(path, write, name)
+        return fill_and_map(path, write)
 
 
 def touch(path: Path) -> None:
@@ -100,8 +95,20 @@ def unusable(error: OSError) -> StorageFailure:
     )
 
 
-def _read(path: Path, *, may_read_all: bool) -> Facts | None:
-    """Return the entry's facts, or None if it is missing or damaged, or may be."""
+def _fill(path: Path, write: Callable[[Path], Facts]) -> _Record:
+    try:
+        if (record := _read(path, may_read_all=False)) is None:
+            with FileLock(path.with_suffix(".lock")):
+                if (record := _read(path, may_read_all=True)) is None:
+                    record = _write_with_room(path, write)
+    except OSError as error:
+        raise unusable(error) from error
+    touch(path)
+    return record
+
+
+def _read(path: Path, *, may_read_all: bool) -> _Record | None:
+    """Return the entry's record, or None if it is missing or damaged, or may be."""
     try:
         checksum, _, text = (path / _RECORD).read_bytes().partition(b"\n")
         if checksum.decode(errors="replace") != xxhash.xxh3_64_hexdigest(text):
@@ -109,7 +116,7 @@ def _read(path: Path, *, may_read_all: bool) -> Facts | None:
         record = json.loads(text)
         stamp, size = _stamp(path, record["files"])
         if size > _ALWAYS_CHECKED_BYTES and _was_checked(path, stamp):
-            return record["facts"]
+            return record
         if size > _ALWAYS_CHECKED_BYTES and not may_read_all:
             return None
         if any(_checksum(path / name) != expected for name, expected in record["files"].items()):
@@ -117,10 +124,10 @@ def _read(path: Path, *, may_read_all: bool) -> Facts | None:
     except OSError:
         return None
     _note_checked(path, stamp, size)
-    return record["facts"]
+    return record
 
 
-def _write_with_room(path: Path, write: Callable[[Path], Facts]) -> Facts:
+def _write_with_room(path: Path, write: Callable[[Path], Facts]) -> _Record:
     eviction.remove_earlier(path)
     with suppress(CacheFull):
         return _write(path, write)
@@ -128,7 +135,7 @@ def _write_with_room(path: Path, write: Callable[[Path], Facts]) -> Facts:
     return _write(path, write)
 
 
-def _write(path: Path, write: Callable[[Path], Facts]) -> Facts:
+def _write(path: Path, write: Callable[[Path], Facts]) -> _Record:
     draft = path.with_suffix(".draft")
     for stale in (path, draft):
         shutil.rmtree(stale, ignore_errors=True)
@@ -150,7 +157,7 @@ def _write(path: Path, write: Callable[[Path], Facts]) -> Facts:
     stamp, size = _stamp(path, files)
     _note_checked(path, stamp, size)
     eviction.sweep_if_due(path, scratch_folder(), size)
-    return json.loads(text)["facts"]  # as every later reader gets them, with lists for tuples
+    return json.loads(text)  # as every later reader gets them, with lists for tuples
 
 
 def _stamp(path: Path, files: dict[str, str]) -> tuple[bytes, int]:

@@ -134,8 +134,9 @@ class Keys:
             rates = np.full(count, clips.fps, "<f8").view(_WORD) if clips.fps else frame_steps(clips, planned.fps)
             frames[:, 1:] = np.column_stack([planned.starts, rates]) * (window & is_video)[:, None]
         frames[:, 0] = planned.frames * length * self.has_clips
+        hashes = np.array(self.parts[planned.parts[0]].hashes(planned.entries), "S64")
         return {
-            "media": planned.hashes.astype("S64").view(_WORD).reshape(count, -1) * media[:, None],
+            "media": hashes.view(_WORD).reshape(count, -1) * media[:, None],
             "smaller copy": read[:, None],
             "size, crop or flip": planned.crops * crop,
             "frames": frames,

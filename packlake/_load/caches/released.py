@@ -50,7 +50,8 @@ def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
         rate = f"@{clips.fps!r}" if clips.fps else f"/{frame_step(clips, planned.fps[row])}"
         whens[row] = f"{planned.starts[row]}+{planned.frames[row]}{rate}"
     unders = ["" if name == "jpeg" and not columns else colour for name in media["format"].tolist()]
-    fields = planned.hashes.tolist(), media["checksum"].tolist(), *planned.crops.T.tolist(), whens, unders
+    hashes = keys.parts[planned.parts[0]].hashes(planned.entries)
+    fields = hashes, media["checksum"].tolist(), *planned.crops.T.tolist(), whens, unders
     texts = list(map("{} {} {}x{} {},{} {}x{} {} {} {}".format, *fields))
     if columns:
         rows = zip(texts, *columns, strict=True)

@@ -43,7 +43,6 @@ class BatchPlan:
     """All that is known of some samples before any is read. Each array has one row for each sample."""
 
     ids: Objects
-    hashes: Objects
     parts: Ints
     entries: Ints
     captions: Objects
@@ -92,8 +91,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
     selection, starts = catalog.selection, catalog.entries["start"][uses.entries].astype(np.int64)
     starts, barred = starts.clip(min=RANDOM_START), (RANDOM_START - starts).clip(min=0)  # see Found.start
     spelled = {name: find_column(name, selection._rows.schema.names) for name in columns}
-    video = ["fps", "duration", "_frame_index"] if options.clips else []
-    rows = part.rows(uses.entries, ["hash", "media", part.media, *filter(None, spelled.values()), *video])
+    rows = part.rows(uses.entries, part.planned_from(columns))
 
     ids, frames = rows["id"].to_pylist(), uses.shapes[:, 2]
     originals = locators_from_arrow(selection._snapshot.storage, rows["media"])
@@ -127,7 +125,6 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
     nothing = np.full(count, None)
     return BatchPlan(
         ids=_objects(ids),
-        hashes=_objects(rows["hash"].to_pylist()),
         parts=uses.parts,
         entries=uses.entries,
         captions=_objects(captions),

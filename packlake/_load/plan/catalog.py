@@ -15,7 +15,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from packlake._lake.rows import has_text
-from packlake._lake.schema import is_list
+from packlake._lake.schema import LOCATOR, is_list, locator_fields
 from packlake._lake.selection import Selection
 from packlake._lake.store import cache
 from packlake._load.plan.finding import Found, find_entries
@@ -52,6 +52,15 @@ class Catalog:
     def entries(self) -> NDArray[Any]:
         return np.asarray(np.load(self._fill()[0] / _ENTRIES_FILE, mmap_mode="r"))
 
+    @property
+    def columns(self) -> list[str | pa.Field]:
+        """Those that `find` needs."""
+        repeats = ["id", self.selection._repeat_column] if self.selection._repeat_column else []
+        times = ["fps", "duration"] if self.options.clips else []
+        if self.followers:
+            return ["media", "_frame_index", *self.followers, *times, *repeats]
+        return [locator_fields("media", "kind", "width", "height", "frames"), *times, *repeats]
+
     def find(self, batch: pa.RecordBatch) -> Found:
         ends = early_ends(self.selection._snapshot.storage, batch, self.followers) if self.followers else {}
         return find_entries(batch, self.options, self.selection._repeat_column, ends)
@@ -68,12 +77,10 @@ class Catalog:
         return [pool["cropped"] / pool["size"] for pool in self._pools]
 
     def count_uncaptioned(self, columns: Sequence[str]) -> int:
-        return _count(
-            self.selection, ("uncaptioned", columns), lambda batch: len(batch) - has_text(batch, columns).sum()
-        )
+        return _count(self.selection, "uncaptioned", columns, lambda batch: len(batch) - has_text(batch, columns).sum())
 
     def count_null(self, column: str) -> int:
-        return _count(self.selection, ("null", column), lambda batch: batch[column].null_count)
+        return _count(self.selection, "null", [column], lambda batch: batch[column].null_count)
 
     def _bucket(self, key: list[int]) -> Bucket:
         return Bucket(*key)
@@ -82,7 +89,7 @@ class Catalog:
         selection, options = self.selection, self.options
         settings = options.size, options.clips, selection._repeat_column, *self.followers
         entry = cache.entry(selection._entry.name, ORDER_VERSION, *settings)
-        return entry, cache.fill(entry, lambda folder: write_entries(folder, selection, self.find))
+        return entry, cache.fill(entry, lambda folder: write_entries(folder, self))
 
 
 def count_kind(selection: Selection, column: str, kind: str) -> int:
@@ -92,25 +99,28 @@ def count_kind(selection: Selection, column: str, kind: str) -> int:
         locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
         return pc.sum(pc.equal(pc.struct_field(locators, "kind"), kind)).as_py() or 0
 
-    return _count(selection, ("kind", column, kind), count)
+    is_single = selection._rows.schema.field(column).type == LOCATOR
+    return _count(selection, ("kind", kind), [locator_fields(column, "kind") if is_single else column], count)
 
 
-def _count(selection: Selection, key: object, count: Callable[[pa.RecordBatch], Any]) -> int:
+def _count(
+    selection: Selection, key: object, columns: Sequence[str | pa.Field], count: Callable[[pa.RecordBatch], Any]
+) -> int:
     def write(_: Path) -> dict[str, Any]:
-        total = int(sum(map(count, selection._rows.batches())))
+        total = int(sum(map(count, selection._rows.scan(columns))))
         pa.default_memory_pool().release_unused()
         return {"count": total}
 
-    return cache.fill(cache.entry(selection._entry.name, key), write)["count"]
+    return cache.fill(cache.entry(selection._entry.name, key, list(columns)), write)["count"]
 
 
-def write_entries(folder: Path, selection: Selection, find: Callable[[pa.RecordBatch], Found]) -> dict[str, Any]:
+def write_entries(folder: Path, catalog: Catalog) -> dict[str, Any]:
     left_out: Counter[str] = Counter()
     labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, class of repeat) → label, in order of first sight
     sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
     pieces, piece_labels, first_row, upscaled = [np.empty(0, _ENTRY)], [np.empty(0, np.uint32)], 0, 0
-    for batch in selection._rows.batches():
-        found = find(batch)
+    for batch in catalog.selection._rows.batches(catalog.columns):
+        found = catalog.find(batch)
         left_out.update({reason: len(rows) for reason, rows in found.left_out.items()})
         keys, local = _distinct(found.shape, repeat_classes(found.repeat))
         totals = np.stack([np.bincount(local, weights) for weights in (None, found.repeat, found.cropped)], axis=1)

@@ -147,7 +147,7 @@ def _caption_shares(plan: Plan, delivered: list[NDArray[np.int32]]) -> dict[str,
     for part, uses in zip(plan.parts, delivered, strict=True):
         by_row, first, kept = row_uses(part, uses), 0, 1 - part.captions.dropout
         samples["(dropout)"] += part.captions.dropout * by_row.sum()
-        for batch in part.catalog.selection._rows.batches():
+        for batch in part.catalog.selection._rows.batches(part.caption_columns.values()):
             own, first = by_row[first : first + len(batch)] * kept, first + len(batch)
             weights = {
                 name: part.captions.weights[name] * has_text(batch, [column])

@@ -32,7 +32,7 @@ def left_out(plan: Plan, schedule: Schedule, epoch: int) -> Iterator[LeftOut]:
         usable = np.zeros_like(planned)
         usable[part.catalog.entries["row"]] = True
         first = 0
-        for batch in part.catalog.selection._rows.batches():
+        for batch in part.catalog.selection._rows.batches(["id", *part.catalog.columns]):
             own, first = slice(first, first + len(batch)), first + len(batch)
             if not usable[own].all():
                 unusable = batch.filter(~usable[own])
@@ -51,7 +51,9 @@ def _unselected(selections: list[Selection]) -> Iterator[LeftOut]:
     """Of one version of one lake."""
     if any(selection._sql is None for selection in selections):
         return
-    chosen = pa.concat_tables(selection._rows.table().select(["id"]) for selection in selections)
+    chosen = pa.concat_tables(
+        pa.table({"id": selection._rows.ids().cast(pa.large_string())}) for selection in selections
+    )
     sql = "SELECT id FROM samples ANTI JOIN chosen USING (id) ORDER BY id"
     with stream_query(selections[0]._snapshot, sql, {"chosen": chosen}) as reader:
         yield from (LeftOut(UNSELECTED, None, batch["id"]) for batch in reader if len(batch))

@@ -59,6 +59,19 @@ class Part(NamedTuple):
         wanted = list(dict.fromkeys(["id", *self.caption_columns.values(), *columns]))
         return self.catalog.selection._rows.take_batch(self.catalog.entries["row"][np.asarray(entries)], wanted)
 
+    def hashes(self, entries: ArrayLike) -> list[str]:
+        """Return the `hash` of the rows of some entries. Training on pixels alone never needs it."""
+        rows = self.catalog.selection._rows.take_batch(self.catalog.entries["row"][np.asarray(entries)], ["hash"])
+        hashes: list[str] = rows["hash"].to_pylist()
+        return hashes
+
+    def planned_from(self, columns: Iterable[str]) -> list[str]:
+        """Return all that planning a sample with these further columns reads. This part's lake may lack some."""
+        known = self.catalog.selection._rows.schema.names
+        spelled = filter(None, (find_column(name, known) for name in columns))
+        video = ["fps", "duration", "_frame_index"] if self.catalog.options.clips else []
+        return ["id", *self.caption_columns.values(), "media", self.media, *spelled, *video]
+
     def fixed_captions(self, entries: ArrayLike, variants: int | None) -> list[list[str]]:
         """Return all the captions that each of some entries can get, but for dropout."""
         rows = self.rows(entries)

@@ -11,7 +11,6 @@ import numpy as np
 import xxhash
 
 from packlake._errors import PacklakeError
-from packlake._lake.store import cache
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import BoundCache, columns_behind_caches
 from packlake._load.column import BATCH_KEYS, BoundColumn, Column, bind_column
@@ -37,6 +36,9 @@ class Plan:
         catalogs = [part.catalog for part in self.parts]
         self.has_clips = any(catalog.options.clips for catalog in catalogs)
         self.columns = self._bind(columns)
+        named = [bound.name for bound in self.columns.values() if bound.name] + ["hash"] * bool(settings.derived)
+        for part in self.parts:
+            part.catalog.selection._rows.keep(part.planned_from(named))
         pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
         shares = quotas(pools, settings.mix.weights, settings.mix.epoch_size)
         self.buckets = bucket_slots(pools, shares, seed=settings.seed, shuffle=settings.shuffle)
@@ -78,7 +80,7 @@ class Plan:
 
     def keep_cached(self) -> None:
         for part in self.settings.mix.parts:
-            cache.touch(part._entry)
+            part._rows.keep_cached()
         for bound in self.caches:
             for lookup in bound.lookups.values():
                 lookup.keep_cached()
@@ -121,6 +123,13 @@ class Plan:
             planned.cached = {bound.name: bound.locators(planned) for bound in self.caches}
             plans.append(planned)
         return plans[0] if len(plans) == 1 else concatenate(plans)[uses.parts.argsort(kind="stable").argsort()]
+
+    def hashes(self, planned: BatchPlan) -> list[str]:
+        """Return the `hash` of each of these samples."""
+        hashes = np.empty(len(planned), object)
+        for number in set(planned.parts.tolist()):
+            hashes[planned.parts == number] = self.parts[number].hashes(planned.entries[planned.parts == number])
+        return list(hashes)
 
     def _bind(self, columns: Mapping[str, Column]) -> dict[str, BoundColumn]:
         catalogs = [part.catalog for part in self.parts]

@@ -54,6 +54,10 @@ class ShapeCatalog(Catalog):
             del self.entries
         self.largest_bytes = self._facts["largest"]
 
+    @property
+    def columns(self) -> list[str | pa.Field]:
+        return ["id", *filter(None, [self.selection._repeat_column]), *(name for _, name, _ in self._columns)]
+
     def find(self, batch: pa.RecordBatch) -> Found:
         """In place of a shape, an entry has the number of its bucket, in order of first sight."""
         column = self.selection._repeat_column
@@ -78,7 +82,7 @@ class ShapeCatalog(Catalog):
         return entry, cache.fill(entry, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
-        facts = write_entries(folder, self.selection, self.find)
+        facts = write_entries(folder, self)
         buckets = [list(vars(bucket).values()) for bucket in self._numbers]
         return facts | {"largest": self.largest_bytes, "buckets": buckets, "unreadable": self._unreadable}
 

@@ -1,0 +1,93 @@
+"""Reading some columns of some rows of the index. Only the row groups that hold one of them are decoded."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from packlake._cores import usable_cores
+from packlake._lake.index.arrays import conform
+from packlake._lake.index.files import open_index_file
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.schema import holds_floats
+
+Picks = Iterable[tuple[str, NDArray[Any]]]
+"""Index files, each with some of its row numbers in rising order."""
+
+_MOST_THREADS = 8
+_BATCH_ROWS, _BATCH_BYTES = 65536, 64 << 20
+# A dictionary's codes have at most this many bytes each. More than that, and its writer has gone on without it.
+_CODE_BYTES = 3
+
+
+def read_picks(snapshot: Snapshot, picks: Picks, schema: pa.Schema, *, as_stored: bool = False) -> Iterator[pa.Table]:
+    """Yield these rows in order, in pieces that are decoded side by side.
+
+    With `as_stored`, text that a file holds as a dictionary may stay one, whatever `schema` says.
+    """
+    threads, waiting = min(usable_cores(), _MOST_THREADS), deque[Future[list[pa.Table]]]()
+    with RequestThreads(threads, "packlake-index") as pool:
+        for name, rows in picks:
+            with open_index_file(snapshot, name) as parquet:
+                footer = parquet.metadata
+            starts = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
+            for group, inside in enumerate(np.split(rows, np.searchsorted(rows, starts[1:-1]))):
+                if len(inside):
+                    task = snapshot, name, footer, group, inside - starts[group], schema, as_stored
+                    waiting.append(pool.submit(_read_group, *task))
+                if len(waiting) > threads:
+                    yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()
+
+
+def _read_group(
+    snapshot: Snapshot,
+    name: str,
+    footer: pq.FileMetaData,
+    group: int,
+    rows: NDArray[Any],
+    schema: pa.Schema,
+    as_stored: bool,
+) -> list[pa.Table]:
+    stored = footer.schema.to_arrow_schema()
+    columns = [column for column in schema.names if column in stored.names]
+    if not columns:
+        return [pa.table([pa.nulls(len(rows), kind) for kind in schema.types], schema=schema)]
+    is_ready = as_stored and all(
+        field.name in columns and stored.field(field.name).type == field.type and not holds_floats(field.type)
+        for field in schema
+    )
+    about, prefixes = footer.row_group(group), tuple(f"{column}." for column in columns)
+    chunks = [about.column(number) for number in range(about.num_columns)]
+    chunks = [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
+    dictionaries = [chunk.path_in_schema for chunk in chunks if is_ready and _is_dictionary(chunk)]
+    size = 1 + sum(chunk.total_uncompressed_size for chunk in chunks)
+    pieces, first = [], 0
+    with open_index_file(snapshot, name, metadata=footer, read_dictionary=dictionaries) as parquet:
+        at_once = min(_BATCH_ROWS, 1 + about.num_rows * _BATCH_BYTES // size)
+        for batch in parquet.iter_batches(at_once, [group], columns, use_threads=False):
+            start, stop = np.searchsorted(rows, [first, first + len(batch)])
+            if stop > start:
+                piece = pa.table(batch if stop - start == len(batch) else batch.take(rows[start:stop] - first))
+                pieces.append(piece.select(columns) if is_ready else conform(piece, schema))
+            first += len(batch)
+            if stop == len(rows):
+                break
+    return pieces
+
+
+def _is_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Whether a column of text is nothing but a dictionary and its codes. Any other is slow to read as one."""
+    if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
+        return False
+    after_dictionary = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)
+    return bool(after_dictionary <= _CODE_BYTES * chunk.num_values)
