@@ -12,6 +12,7 @@ import pyarrow as pa
 from packlake._export.files import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
 from packlake._lake import schema as rules
+from packlake._lake.index.arrays import mean_length
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.creating import create_lake
 from packlake._lake.index.log import log_name
@@ -31,8 +32,12 @@ def write_lake(samples: Samples, folder: Folder) -> None:
         table = pa.Table.from_pylist(_Pack(samples, storage).fill(shard), samples.schema)
 
         def prepare(edit: Edit, table: pa.Table = table) -> None:
-            edit.schema, edit.summary = schema, {"added": len(table)}
-            edit.append(table)
+            edit.summary = {"added": len(table)}
+            if not edit.snapshot.files:
+                edit.schema = schema
+                for name in set(schema.names) & set(table.schema.names):
+                    edit.settle_lists(name, mean_length([table[name]]))
+            edit.append(edit.store_vectors(table.select(["id"]), table))
 
         index.transact("export", prepare)
 
@@ -74,6 +79,7 @@ class _Pack:
     def _row(self, sample: Sample) -> dict[str, Any]:
         row = sample.row
         own = {k: v for k, v in self._samples.fields(sample).items() if k not in rules.SCHEMA.names and v is not None}
+        own = {name: value for name, value in own.items() if not rules.is_long_list(value)}
         captions = {name: row.get(name) for name in rules.CAPTION_COLUMNS}
         placed = {"media": self._add(sample.media, row, "media", **captions, metadata=to_json(own).decode())}
         for column, blobs in sample.blobs.items():

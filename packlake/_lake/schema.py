@@ -21,6 +21,10 @@ COMPUTED_BY = b"packlake.computedBy"
 """The name of the computation that owns a computed column; without it, the column's own name."""
 COMPUTED_WITH = b"packlake.computedWith"
 """The command that runs that computation."""
+VECTOR = b"packlake.vector"
+"""A column of locators with this mark is one of lists of numbers, which lie in packs. It is "float" or "double"."""
+VECTOR_LENGTH = 64
+"""A new column's lists of floats go to packs if they are this long on average."""
 
 LOCATOR = pa.struct(
     [
@@ -115,10 +119,50 @@ def has_mark(field: pa.Field, mark: bytes) -> bool:
     return mark in (field.metadata or {})
 
 
+def is_vector(field: pa.Field) -> bool:
+    """True for a stored column whose locators stand for lists of numbers."""
+    return has_mark(field, VECTOR) and field.type == LOCATOR and field.metadata[VECTOR] in (b"float", b"double")
+
+
+def is_float_list(kind: pa.DataType) -> bool:
+    return kind in (pa.list_(pa.float32()), pa.list_(pa.float64()))
+
+
+def as_seen(field: pa.Field) -> pa.Field:
+    """Return a stored column as SQL and datasets see it: one of vectors holds lists, and not locators."""
+    if not is_vector(field):
+        return field
+    marks = {mark: value for mark, value in field.metadata.items() if mark not in (BLOB, VECTOR)}
+    return pa.field(field.name, pa.list_(pa.type_for_alias(field.metadata[VECTOR].decode())), metadata=marks or None)
+
+
+def seen_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(map(as_seen, schema))
+
+
+def with_vectors(schema: pa.Schema, name: str) -> pa.Schema:
+    """Return the schema in which this column of lists of floats keeps them in packs."""
+    field = schema.field(name)
+    marks = (field.metadata or {}) | {BLOB: b"true", VECTOR: str(field.type.value_type).encode()}
+    return schema.set(schema.get_field_index(name), pa.field(name, LOCATOR, metadata=marks))
+
+
+def is_long_list(value: object) -> bool:
+    """True for a value in Python that a column of vectors may hold. Packs do not repeat it beside the media."""
+    return isinstance(value, list) and len(value) >= VECTOR_LENGTH and any(isinstance(one, float) for one in value)
+
+
+def has_same_columns(first: pa.Schema, second: pa.Schema) -> bool:
+    """Compare names and types, both as they are stored and as they are seen."""
+    return bool(first == second and seen_schema(first) == seen_schema(second))
+
+
 def with_column(schema: pa.Schema, name: str, kind: pa.DataType) -> pa.Schema:
-    """The schema with this column added, or with its type changed."""
+    """The schema with this column added, or with the type changed that it is seen in."""
     if name in schema.names:
-        return schema.set(schema.get_field_index(name), schema.field(name).with_type(kind))
+        old = schema.field(name)
+        schema = schema.set(schema.get_field_index(name), as_seen(old).with_type(kind))
+        return with_vectors(schema, name) if is_vector(old) and is_float_list(kind) else schema
     return schema.append(pa.field(name, kind, metadata={BLOB: b"true"} if is_locator(kind) else None))
 
 

@@ -16,7 +16,7 @@ from packlake._errors import PacklakeError, check_number, check_whole, counted, 
 from packlake._lake.frames import to_frame
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.rows import Rows
-from packlake._lake.schema import find_column, is_number, visible
+from packlake._lake.schema import find_column, is_number, seen_schema, visible
 from packlake._lake.store import cache
 from packlake._plan.options import checked_options
 
@@ -38,7 +38,7 @@ class Selection:
         self._options: dict[str, Any] = {}
         digests = sorted((name, _table_digest(table)) for name, table in tables.items())
         # Copies of a lake share their table id and may each go their own way, but never with the same file names.
-        self._key = ("selection", snapshot.table_id, sorted(snapshot.files), snapshot.schema.names, sql, digests)
+        self._key = ("selection", snapshot.table_id, sorted(snapshot.files), _columns(snapshot), sql, digests)
         self._rows  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
 
     def __len__(self) -> int:
@@ -142,6 +142,10 @@ def mix(parts: Iterable[Selection | tuple[Selection, float]], *, epoch_size: int
     if not all(weights):
         raise PacklakeError("A weight in a mix must be above 0. To use none of a part, leave it out.")
     return Mix(tuple(part for part, _ in given), weights, size)
+
+
+def _columns(snapshot: Snapshot) -> list[str]:
+    return [f"{field.name} {field.type}" for field in seen_schema(snapshot.schema)]
 
 
 def _table_digest(table: pa.Table) -> str:

@@ -22,7 +22,7 @@ from packlake._lake.browse.query import Query
 from packlake._lake.browse.samples import Samples
 from packlake._lake.index.snapshot import read_snapshot
 from packlake._lake.index.versions import history
-from packlake._lake.schema import BUILT_IN, describe, find_column, is_list, is_locator, is_number, visible
+from packlake._lake.schema import BUILT_IN, as_seen, describe, find_column, is_list, is_locator, is_number, visible
 from packlake._lake.show.thumbnails import caption_columns, first_caption
 from packlake._lake.store import cache
 from packlake._lake.store.blobs import Locator
@@ -73,7 +73,7 @@ class Viewer:
         for number in {snapshot.version, *latest.tags.values()} - versions.keys():
             tags = sorted(name for name, tagged in latest.tags.items() if tagged == number)
             versions[number] = {"version": number, "command": "", "changes": "", "time": None, "tags": tags}
-        fields = [snapshot.schema.field(name) for name in visible(snapshot.schema)]
+        fields = [as_seen(snapshot.schema.field(name)) for name in visible(snapshot.schema)]
         return {
             "root": self._storage.root,
             "version": snapshot.version,

@@ -13,6 +13,7 @@ from packlake._errors import BadSample
 from packlake._ingest.check.fields import Implied, Nested
 from packlake._lake import schema as rules
 from packlake._lake.edit.numbers import number_in
+from packlake._lake.index.commits import Edit
 
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _TEXTS = pa.list_(pa.string())
@@ -33,7 +34,7 @@ class Columns:
         self._huge: set[str] = set()
         self._full_objects: set[str] = set()
         self._kinds: dict[str, Counter[type]] = defaultdict(Counter)
-        self._types = {field.name: field.type for field in schema}
+        self._types = {field.name: rules.as_seen(field).type for field in schema}
         self._spellings = {name.lower(): name for name in schema.names}
         self._computed = {field.name.lower() for field in schema if rules.has_mark(field, rules.COMPUTED)}
 
@@ -41,7 +42,7 @@ class Columns:
     def schema(self) -> pa.Schema:
         schema = self._schema
         for name, kind in self._types.items():
-            if name not in schema.names or schema.field(name).type != kind:
+            if name not in schema.names or rules.as_seen(schema.field(name)).type != kind:
                 schema = rules.with_column(schema, name, kind)
         return schema
 
@@ -97,11 +98,17 @@ class Columns:
         """Add a text column of packlake's own, if the lake lacks it."""
         self._types.setdefault(name, pa.string())
 
-    def table(self, rows: list[dict[str, Any]]) -> pa.Table:
-        schema = self.schema
+    def table(self, edit: Edit, rows: list[dict[str, Any]]) -> pa.Table:
+        """Return the rows as the edit stores them. A vector may be a list, or the locator that it has already."""
+        schema = edit.schema
         arrays = []
         for name, kind in zip(schema.names, schema.types, strict=True):
             values = [row.get(name) for row in rows]
+            if rules.is_vector(schema.field(name)):
+                seen, ids = self._types[name], pa.table({"id": [row["id"] for row in rows]})
+                lists = pa.array([_as(value, seen) if isinstance(value, list) else None for value in values], seen)
+                stored = edit.store_vectors(ids, pa.table({name: lists}))[name].to_pylist()
+                values = [new or old for new, old in zip(stored, values, strict=True)]
             fits = name in rules.SCHEMA.names and name not in rules.CAPTION_COLUMNS and not pa.types.is_floating(kind)
             arrays.append(pa.array(values if fits else [_as(value, kind) for value in values], kind))
         return pa.table(arrays, schema=schema)

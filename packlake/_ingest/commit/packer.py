@@ -12,7 +12,7 @@ from packlake._errors import PacklakeError
 from packlake._ingest.check.samples import Sample
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.find.items import Item
-from packlake._lake.schema import CAPTION_COLUMNS
+from packlake._lake.schema import CAPTION_COLUMNS, is_long_list
 from packlake._lake.store.blobs import Locator, range_of
 from packlake._lake.store.packs import Blob, PackWriter, SealedPack, locator_of
 from packlake._lake.store.ranges import fetch
@@ -65,7 +65,7 @@ class Packer:
             "captions": [str(text) for text in values["captions"]]
             if isinstance(values.get("captions"), list)
             else None,
-            "metadata": _to_json({k: v for k, v in values.items() if k not in CAPTION_COLUMNS}),
+            "metadata": _to_json({k: v for k, v in values.items() if k not in CAPTION_COLUMNS and not is_long_list(v)}),
         }
         locators: dict[str, Any] = {}
         digests: dict[int, str] = {}

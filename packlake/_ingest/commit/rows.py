@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from packlake._errors import BadSample
+import pyarrow as pa
+
+from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.commit.columns import Columns
 from packlake._ingest.commit.ledger import Known, Ledger
 from packlake._ingest.commit.missing import is_list_of_samples
@@ -18,7 +21,16 @@ from packlake._ingest.commit.unrecorded import Inference
 from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.commits import Edit
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import COMPUTED, has_mark, is_locator, needed_frame_indexes
+from packlake._lake.schema import (
+    COMPUTED,
+    as_seen,
+    has_mark,
+    is_float_list,
+    is_locator,
+    is_vector,
+    needed_frame_indexes,
+)
+from packlake._lake.store.vectors import read_vectors
 
 
 @dataclass
@@ -72,12 +84,18 @@ class RowWriter:
                 outcome.rejected.append((row, error))
         outcome.columns.reserve(SUPPLIED)
         edit.schema = outcome.columns.schema
+        written = [*new, *(row for updates in changed.values() for row in updates.values())]
+        for column in (one.name for one in edit.schema if is_float_list(one.type)):
+            if lengths := [len(row[column]) for row in written if row.get(column) is not None]:
+                edit.settle_lists(column, sum(lengths) / len(lengths))
         edit.summary = {"added": outcome.counts["added"], "updated": outcome.counts["updated"]}
         edit.summary["sources"] = sorted({row.item.source.name for row in rows})
         for name, updates in changed.items():
-            edit.replace(name, patch(edit.read(name), list(updates), outcome.columns.table(list(updates.values()))))
+            edit.replace(
+                name, patch(edit.read(name), list(updates), outcome.columns.table(edit, list(updates.values())))
+            )
         if new:
-            edit.append(outcome.columns.table(new))
+            edit.append(outcome.columns.table(edit, new))
         return outcome
 
     def _is_settled(self, row: Row, known: Known) -> bool:
@@ -99,7 +117,9 @@ class RowWriter:
         is_overlay = old["_origin"] != source.origin and any(map(is_list_of_samples, (old["_origin"], source.origin)))
         is_complete = not is_overlay and (source.whole or not is_list_of_samples(source.origin))
         looked_for = [column for column, rule in self._attached.items() if rule not in row.item.empty_attachments]
-        merged = merge(old, before, values, looked_for, is_complete=is_complete)
+        at_stake = [name for name in {*before, *values} if not is_unchanged(before, name, values.get(name))]
+        stored = _with_lists(edit.snapshot, old, at_stake)
+        merged = merge(stored, before, values, looked_for, is_complete=is_complete)
         outcome.replaced += [f"{column} of {known.id}" for column in merged.replaced if not old["_deleted"]]
         outcome.doubtful += [f"{column} of {known.id}" for column in doubtful]
         return row.built_in | merged.values
@@ -112,7 +132,7 @@ class RowWriter:
             return json.loads(old[SUPPLIED]), []
         if self._inference is None or self._inference[0] is not snapshot:
             self._inference = snapshot, Inference(snapshot)
-        return self._inference[1].infer(old, row, self._attached, self.columns_in_use)
+        return self._inference[1].infer(_with_lists(snapshot, old, old), row, self._attached, self.columns_in_use)
 
 
 def _stored_rows(edit: Edit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
@@ -121,6 +141,17 @@ def _stored_rows(edit: Edit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
     for known in wanted:
         by_file[known.file].append(known.row)
     return {row["id"]: row for name, rows in by_file.items() for row in take_rows(edit.read(name), rows).to_pylist()}
+
+
+def _with_lists(snapshot: Snapshot, row: dict[str, Any], columns: Iterable[str]) -> dict[str, Any]:
+    """Return a stored row in which those of these columns that hold vectors have their lists, and not locators."""
+    row = dict(row)
+    for column in (snapshot.schema.field(name) for name in columns if isinstance(row.get(name), dict)):
+        if is_vector(column) and not has_mark(column, COMPUTED):
+            with suppress(PacklakeError):  # a damaged one counts as a person's value
+                locators = pa.array([row[column.name]], column.type)
+                row[column.name] = read_vectors(snapshot.storage, as_seen(column), locators)[0].as_py()
+    return row
 
 
 def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: Outcome) -> dict[str, Any] | None:

@@ -17,7 +17,7 @@ from packlake._ingest.commit.packer import Row
 from packlake._ingest.commit.supplied import OPTIONAL, Record, digest_of, is_blob
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import BUILT_IN, COMPUTED, has_mark, is_locator, visible
+from packlake._lake.schema import BUILT_IN, COMPUTED, as_seen, has_mark, is_locator, visible
 from packlake._lake.store.blobs import Locator, read_blob
 from packlake._lake.store.ranges import is_linked
 
@@ -37,7 +37,7 @@ class Inferred(NamedTuple):
 class Inference:
     def __init__(self, snapshot: Snapshot) -> None:
         self._storage = snapshot.storage
-        fields = [snapshot.schema.field(name) for name in visible(snapshot.schema) if name not in BUILT_IN]
+        fields = [as_seen(snapshot.schema.field(name)) for name in visible(snapshot.schema) if name not in BUILT_IN]
         self._columns = [field.name for field in fields if not has_mark(field, COMPUTED)]
         self._blob_columns = {field.name for field in fields if is_locator(field.type)}
         self._annotated = _annotated_columns(snapshot)

@@ -45,7 +45,7 @@ def changed_since(lake: Snapshot, versions: Iterable[int], columns: Sequence[str
         shared = [receipt] if receipt in lake.schema.names and receipt in earlier.schema.names else []
         differ = (f"{_text('samples', lake, c)} IS DISTINCT FROM {_text('earlier', earlier, c)}" for c in columns)
         same = ", ".join(map(quote, ["id", "hash", *shared]))
-        with connect(lake, reveal=shared, earlier=earlier, frugal=True) as db:
+        with connect(lake, reveal=shared, earlier=earlier, frugal=True, as_stored=True) as db:
             rows = db.sql(f"SELECT id FROM samples JOIN earlier USING ({same}) WHERE {' OR '.join(differ)}")
             found += rows.to_arrow_table()["id"].cast(pa.string()).chunks
     return pa.chunked_array(found).unique()

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -15,7 +16,7 @@ from packlake._lake import schema
 from packlake._lake.edit.computed import owner_of
 from packlake._lake.edit.numbers import typed
 from packlake._lake.edit.tables import UserTable, read_table
-from packlake._lake.index.arrays import patch, without_nan
+from packlake._lake.index.arrays import mean_length, without_nan
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, quote
@@ -68,7 +69,7 @@ def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> N
     own = schema.find_column(on, names)
     if own is None:
         raise PacklakeError(f'The table has no column "{on}". Its columns are {listed(names)}; on= names one of them.')
-    keys = _keys(given.table[own], on, edit.schema.field(on).type)
+    keys = _keys(given.table[own], on, schema.as_seen(edit.schema.field(on)).type)
     others = [name for name in names if name != own and not _repeats_the_lake(edit, given, name, keys, on)]
     values, mentioned = _values(edit, given, others, report.notes)
     if not values:
@@ -86,17 +87,32 @@ def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> N
 
 def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: str, report: AnnotateReport) -> None:
     """`values` gives each column's new value, as SQL over `samples` and what `join` adds to it."""
-    differs = " OR ".join(f"{value} IS DISTINCT FROM {_old_value(edit, name)}" for name, value in values.items())
+    # Vectors are compared by their checksums, so the old ones need not be read, nor even be readable.
+    vectors = [name for name in values if schema.is_vector(edit.schema.field(name))]
+    tests = [
+        f"{value} IS DISTINCT FROM {_old_value(edit, name)}" for name, value in values.items() if name not in vectors
+    ]
+    differs = " OR ".join(tests) or "false"
     listing = ", ".join(f"{value} AS {quote(name)}" for name, value in values.items())
-    changes = db.sql(f"SELECT _file, _row, {listing} FROM samples {join} WHERE {differs} ORDER BY _file")
+    changes = db.sql(
+        f"SELECT _file, _row, {differs} AS _differs, {listing} FROM samples {join} "
+        f"WHERE {'true' if vectors else differs} ORDER BY _file"
+    )
     for name, rows in by_file(changes.to_arrow_reader(batch_rows(BATCH_ROWS))):
-        report.changed += len(pc.unique(rows["_row"]))
+        old = edit.read(name)
         try:
-            table = patch(edit.read(name), rows["_row"].to_numpy(), rows.select(list(values)))
+            table = edit.patched(old, rows["_row"].to_numpy(), rows.select(list(values)))
         except pa.ArrowException as error:
             raise PacklakeError(f"{listed(values)} cannot be stored without changing a value: {error}") from None
-        edit.replace(name, table)
-        del table
+        is_changed = np.zeros(len(old), bool)
+        is_changed[rows["_row"].filter(rows["_differs"]).to_numpy()] = True
+        for column in vectors:
+            before, after = (pc.struct_field(side[column], "checksum").fill_null(0).to_numpy() for side in (old, table))
+            is_changed |= before != after
+        if is_changed.any():
+            report.changed += int(is_changed.sum())
+            edit.replace(name, table)
+        del old, table
         pa.default_memory_pool().release_unused()
     report.columns = list(values)
     edit.summary = {"columns": report.columns, "changed": report.changed}
@@ -146,7 +162,7 @@ def _values(
     mentioned: dict[str, pa.Array] = {}
     for name in names:
         column = column_for(edit, name, values, notes)
-        old = edit.schema.field(column) if column in edit.schema.names else None
+        old = schema.as_seen(edit.schema.field(column)) if column in edit.schema.names else None
         cells = given.table[name]
         if given.untyped and not (old and schema.is_text(old.type)):
             cells = typed(name, cells, notes, expect_numbers=old is not None and schema.is_number(old.type))
@@ -156,7 +172,8 @@ def _values(
             cells = pa.chunked_array([pa.nulls(len(cells))])
         try:
             if admit_column(edit, name, column, cells.type, notes):
-                values[column] = without_nan(cells.cast(edit.schema.field(column).type))
+                values[column] = without_nan(cells.cast(schema.as_seen(edit.schema.field(column)).type))
+                edit.settle_lists(column, mean_length([values[column]]))
                 if name in given.mentioned:
                     mentioned[column] = given.mentioned[name]
         except pa.ArrowException as error:
@@ -177,7 +194,7 @@ def column_for(edit: Edit, name: str, taken: Collection[str], notes: list[str]) 
 
 def admit_column(edit: Edit, name: str, column: str, given: pa.DataType, notes: list[str]) -> bool:
     """Add or widen a column of the edit's schema for values of this type. False for a new one without values."""
-    old = edit.schema.field(column).type if column in edit.schema.names else None
+    old = schema.as_seen(edit.schema.field(column)).type if column in edit.schema.names else None
     kind = schema.storable(name, given)
     if schema.is_locator(kind) or (old is not None and schema.is_locator(old)):
         raise PacklakeError(f'"{column}" is a column of stored files, which annotate cannot set. Use ingest.')

@@ -93,6 +93,9 @@ def set_columns(storage: Storage, expressions: Any, where: str | None, tables: T
                     edit, name, column, types.field(f"_{place}").type if filled else pa.null(), report.notes
                 ):
                     values[column] = f"_computed._{place}" if filled else "NULL"
+                    if schema.is_float_list(edit.schema.field(column).type):
+                        ((length,),) = db.execute(f"SELECT avg(len(_{place}::DOUBLE[])) FROM _computed").fetchall()
+                        edit.settle_lists(column, length)
             if values:
                 write_changes(edit, db, values, "JOIN _computed USING (_file, _row)", report)
 

@@ -27,7 +27,7 @@ from packlake._lake.edit.computed import (
     receipt_column,
     receipts,
 )
-from packlake._lake.index.arrays import conform, patch, take_rows, without_nan
+from packlake._lake.index.arrays import conform, mean_length, take_rows, without_nan
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
@@ -157,7 +157,8 @@ class Results:
 
     def _admit(self, values: Mapping[str, pa.Array], rows: int) -> dict[str, pa.Array]:
         """The values under their names and types in the lake."""
-        known, types, admitted = self._index.snapshot.schema, dict(self._types), dict[str, pa.Array]()
+        known = schema.seen_schema(self._index.snapshot.schema)
+        types, admitted = dict(self._types), dict[str, pa.Array]()
         for given, cells in values.items():
             column = checked_column(known, given, self._name, self._remedy)
             column = schema.find_column(column, types) or column
@@ -208,8 +209,10 @@ class Results:
         """Returns how many rows were stored, and the new names of the index files."""
         spellings = self._extend(edit)
         written = spellings.values() if self._is_partial else owned_by(edit.schema, self._name)
-        layout = pa.schema(map(edit.schema.field, written))
+        layout = schema.seen_schema(pa.schema(map(edit.schema.field, written)))
         pieces = [piece.rename_columns([spellings.get(name, name) for name in piece.schema.names]) for piece in pieces]
+        for column in layout.names:
+            edit.settle_lists(column, mean_length([piece[column] for piece in pieces if column in piece.schema.names]))
         stored, renamed = 0, {}
         for file, found in self._find(edit.snapshot, pieces):
             stored += len(found)
@@ -218,7 +221,7 @@ class Results:
             parts = zip(numbers[starts], np.split(places, starts[1:]), strict=True)
             values = pa.concat_tables(conform(take_rows(pieces[number], own), layout) for number, own in parts)
             old = edit.read(file)
-            new = patch(old, found["_row"].to_numpy(), values)
+            new = edit.patched(old, found["_row"].to_numpy(), values)
             if edit.schema != edit.snapshot.schema or not new.select(layout.names).equals(old.select(layout.names)):
                 edit.replace(file, new)
                 renamed[file] = edit.added[-1].path
@@ -232,7 +235,7 @@ class Results:
         for given, kind in (self._types | receipt).items():
             column = given if given in receipt else checked_column(edit.schema, given, self._name, self._remedy)
             if column in edit.schema.names:
-                merged = _merged(column, edit.schema.field(column).type, kind)
+                merged = _merged(column, schema.as_seen(edit.schema.field(column)).type, kind)
                 edit.schema = schema.with_column(edit.schema, column, merged)
             else:
                 edit.schema = edit.schema.append(computed_field(column, _settled(kind), self._name, self._command))

@@ -14,9 +14,10 @@ import pyarrow as pa
 from deltalake import CommitProperties, PostCommitHookProperties, Schema
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
+from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
-from packlake._lake.index.arrays import conform
+from packlake._lake.index.arrays import conform, patch, take_rows
 from packlake._lake.index.checksums import new_name
 from packlake._lake.index.durable import explain_panic, last_checkpoint, sync_commit, write_commit
 from packlake._lake.index.engines import why_unwritable
@@ -35,9 +36,19 @@ from packlake._lake.index.log import (
 from packlake._lake.index.merging import due_for_merging
 from packlake._lake.index.opening import open_table, replay
 from packlake._lake.index.snapshot import MIN_READER, MIN_WRITER, Snapshot, check_format, snapshot_of
-from packlake._lake.schema import locators_in
+from packlake._lake.schema import (
+    VECTOR_LENGTH,
+    as_seen,
+    has_same_columns,
+    is_float_list,
+    is_vector,
+    locators_in,
+    with_vectors,
+)
 from packlake._lake.store.compressed import any_compressed
+from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.vectors import write_vectors
 
 _ATTEMPTS = 100
 
@@ -56,12 +67,39 @@ class Edit:
         self.format = snapshot.format
         """The stored format that the added files need. A higher one is committed before them."""
         self._written: list[str] = []
+        self._packs: list[PackWriter] = []
 
     def read(self, name: str) -> pa.Table:
         try:
             return read_index_file(self.snapshot, name, self.schema)
         except pa.ArrowInvalid as error:
             raise PacklakeError(f"A column cannot be widened without changing its values: {error}") from None
+
+    def settle_lists(self, column: str, mean_length: float | None) -> None:
+        """Keep a column in packs if it is new and holds long lists of floats. Call it before writing any file."""
+        is_new = column not in self.snapshot.schema.names
+        if is_new and is_float_list(self.schema.field(column).type) and (mean_length or 0) >= VECTOR_LENGTH:
+            self.schema = with_vectors(self.schema, column)
+
+    def store_vectors(self, stored: pa.Table, values: pa.Table) -> pa.Table:
+        """Write the lists of the columns that are kept in packs, and return the values with locators in their place.
+
+        `stored` has the same rows' `id`, and their present locators if they have any. As with index files, a vacuum
+        that could remove the packs makes this edit's commit fail.
+        """
+        for field in (field for field in self.schema if is_vector(field) and field.name in values.schema.names):
+            rows = conform(stored, pa.schema([self.schema.field("id"), field]))
+            lists = values[field.name].cast(as_seen(field).type)
+            locators = write_vectors(self.snapshot.storage, rows, lists, self._packs)
+            values = values.set_column(values.schema.get_field_index(field.name), field, locators)
+        return values
+
+    def patched(self, table: pa.Table, rows: NDArray[Any], values: pa.Table) -> pa.Table:
+        """Return the rows of an index file with `values`, which are as SQL sees them, set in some."""
+        vectors = [name for name in values.schema.names if is_vector(self.schema.field(name))]
+        if vectors:
+            values = self.store_vectors(take_rows(table.select(["id", *vectors]), rows), values)
+        return patch(table, rows, values)
 
     def append(self, table: pa.Table) -> None:
         if not len(table):
@@ -98,6 +136,8 @@ class Edit:
         self.removed.update(names)
 
     def discard(self) -> None:
+        for pack in self._packs:
+            pack.discard()
         for name in self._written:
             self.snapshot.storage.remove(f"{self.snapshot.folder}/{name}")
 
@@ -213,7 +253,7 @@ class Index:
             steps.append(_Step(partial(set_properties, raised), {"command": command, "format": edit.format}, state))
         if edit.properties:
             change = partial(set_properties, edit.properties)
-        elif edit.removed == set(before.files) and edit.schema != before.schema:
+        elif edit.removed == set(before.files) and not has_same_columns(edit.schema, before.schema):
             # Only an overwrite changes files and schema in one commit.
             change = partial(write, [*edit.added], "overwrite", schema)
         else:
@@ -271,6 +311,8 @@ def format_properties(number: int) -> dict[str, str]:
 
 def _rewrite_if_reshaped(edit: Edit) -> None:
     """Delta wants every file in the table's types, so widening or dropping a column rewrites them all."""
-    types = {field.name: field.type for field in edit.schema}
-    if not edit.is_empty and any(types.get(field.name) != field.type for field in edit.snapshot.schema):
+    before, now = (
+        {(one.name, one.type, as_seen(one).type) for one in side} for side in (edit.snapshot.schema, edit.schema)
+    )
+    if not edit.is_empty and before - now:
         edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed])

@@ -17,12 +17,13 @@ from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.remote.retry import RequestThreads
-from packlake._lake.schema import holds_floats
+from packlake._lake.schema import as_seen, holds_floats, is_vector
+from packlake._lake.store.vectors import read_vectors
 
 Picks = Iterable[tuple[str, NDArray[Any]]]
 """Index files, each with some of its row numbers in rising order."""
 
-_MOST_THREADS = 8
+_MOST_THREADS, _VECTORS_AT_ONCE = 8, 8192
 _BATCH_ROWS, _BATCH_BYTES = 65536, 64 << 20
 # A dictionary's codes have at most this many bytes each. More than that, and its writer has gone on without it.
 _CODE_BYTES = 3
@@ -33,6 +34,19 @@ def read_picks(snapshot: Snapshot, picks: Picks, schema: pa.Schema, *, as_stored
 
     With `as_stored`, text that a file holds as a dictionary may stay one, whatever `schema` says.
     """
+    vectors = [field for field in snapshot.schema if is_vector(field) and field.name in schema.names]
+    layout = pa.schema({field.name: field for field in [*schema, *vectors]}.values())
+    for piece in _read_stored(snapshot, picks, layout, as_stored and not vectors):
+        step = _VECTORS_AT_ONCE if vectors else len(piece)
+        for first in range(0, len(piece), step):
+            rows = piece.slice(first, step)
+            for field in map(as_seen, vectors):
+                lists = read_vectors(snapshot.storage, field, rows[field.name])
+                rows = rows.set_column(schema.get_field_index(field.name), schema.field(field.name), lists)
+            yield rows
+
+
+def _read_stored(snapshot: Snapshot, picks: Picks, schema: pa.Schema, as_stored: bool) -> Iterator[pa.Table]:
     threads, waiting = min(usable_cores(), _MOST_THREADS), deque[Future[list[pa.Table]]]()
     with RequestThreads(threads, "packlake-index") as pool:
         for name, rows in picks:

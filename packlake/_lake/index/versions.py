@@ -15,7 +15,7 @@ from packlake._errors import PacklakeError, listed
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import TAGS, Snapshot, read_snapshot
-from packlake._lake.schema import VIDEO_FLAGS, common_type, is_list, is_locator, visible
+from packlake._lake.schema import VIDEO_FLAGS, common_type, has_same_columns, is_list, is_locator, visible
 from packlake._lake.sql.engine import NO_VIDEO_FLAG, connect, literal, quote
 from packlake._lake.store.storage import Storage
 
@@ -89,8 +89,8 @@ def restore(storage: Storage, version: int | str) -> int:
         for name in old.files:
             if name not in now.files:
                 edit.include(name, old.files[name], old.sizes[name])
-            elif old.schema != now.schema:  # a change of columns replaces all files, and cannot bring one back
-                edit.rewrite([name])
+            elif not has_same_columns(old.schema, now.schema):
+                edit.rewrite([name])  # a change of columns replaces all files, and cannot bring one back
         edit.summary = {"to_version": old.version}
 
     index = Index(storage)
@@ -116,7 +116,7 @@ def diff(old: Snapshot, new: Snapshot) -> pa.Table:
         else:
             differs = " IS DISTINCT FROM ".join(values)
         tests.append(f"CASE WHEN {differs} THEN {literal(name)} END")
-    with connect(without_shared(new, old), earlier=without_shared(old, new)) as db:
+    with connect(without_shared(new, old), earlier=without_shared(old, new), as_stored=True) as db:
         return db.sql(
             "FROM (SELECT id, "
             "CASE WHEN earlier.id IS NULL THEN 'added' "

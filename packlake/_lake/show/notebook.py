@@ -17,7 +17,7 @@ from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.rows import Rows
-from packlake._lake.schema import BUILT_IN, describe, visible
+from packlake._lake.schema import BUILT_IN, as_seen, describe, visible
 from packlake._lake.show.thumbnails import as_jpeg, caption_columns, first_caption, thumbnail
 from packlake._lake.sql.engine import connect, quote
 from packlake._lake.store.storage import Storage
@@ -94,7 +94,7 @@ def _page(
     columns: Sequence[str],
     rows: list[dict[str, Any]],
 ) -> str:
-    own = [f"{name} ({describe(schema.field(name).type)})" for name in columns if name not in BUILT_IN]
+    own = [f"{name} ({describe(as_seen(schema.field(name)).type)})" for name in columns if name not in BUILT_IN]
     lines = "".join(f"<div>{_text(line)}</div>" for line in [*facts, *([f"Columns: {listed(own, 30)}"] if own else [])])
     captions = caption_columns(schema)
     with RequestThreads(4) as pool:

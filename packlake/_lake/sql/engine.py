@@ -23,10 +23,11 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import VIDEO_FLAGS, holds_floats, visible
+from packlake._lake.schema import VIDEO_FLAGS, as_seen, holds_floats, is_vector, visible
 from packlake._lake.sql.duplicates import dedupe_columns, find_successors
 from packlake._lake.sql.memory import OutOfMemory, may_limit_memory
 from packlake._lake.store import cache
+from packlake._lake.store.vectors import read_vectors
 from packlake._plan.buckets import Buckets, assign
 
 Connection = duckdb.DuckDBPyConnection
@@ -72,6 +73,7 @@ def connect(
     placed: Mapping[str, int] | None = None,
     earlier: Snapshot | None = None,
     frugal: bool = False,
+    as_stored: bool = False,
     settings: Mapping[str, str] | None = None,
 ) -> Iterator[Connection]:
     """With the view `samples`, the macros and `tables`. DuckDB's errors leave as PacklakeError.
@@ -79,6 +81,7 @@ def connect(
     `reveal` adds reserved columns to `samples`; `_file` and `_row` say where in the index a sample lies.
     `placed` has all index files with their rows, and adds the view `PLACED`, whose `_place` counts through those.
     `earlier` is a second version, seen as `earlier`. With `frugal`, large joins and sorts spill to disk early.
+    With `as_stored`, columns of vectors hold their locators. Otherwise they are read for the rows that need them.
     `settings` are DuckDB's own, and replace ours.
     """
     tables = tables or {}
@@ -91,12 +94,12 @@ def connect(
             for name, value in (settings or {}).items():
                 db.execute(f"SET {name} = {literal(value)}")
             if placed is None:
-                paths = _create_view(db, STORED, snapshot, reveal)
+                paths = _create_view(db, STORED, snapshot, reveal, as_stored)
             else:
-                paths = _create_view(db, PLACED, snapshot, reveal, placed)
+                paths = _create_view(db, PLACED, snapshot, reveal, as_stored, placed)
                 db.execute(f"CREATE VIEW {STORED} AS SELECT * EXCLUDE (_place) FROM {PLACED}")
             db.execute(f"CREATE VIEW samples AS FROM {STORED}")
-            paths += _create_view(db, "earlier", earlier, reveal) if earlier else []
+            paths += _create_view(db, "earlier", earlier, reveal, as_stored) if earlier else []
             db.execute(f"SET allowed_paths = [{', '.join(map(literal, paths))}]::VARCHAR[]")
             db.create_function(
                 "_bucket",
@@ -128,7 +131,12 @@ def computed_on_reading(schema: pa.Schema) -> list[str]:
 
 
 def _create_view(
-    db: Connection, view: str, snapshot: Snapshot, reveal: Sequence[str], placed: Mapping[str, int] | None = None
+    db: Connection,
+    view: str,
+    snapshot: Snapshot,
+    reveal: Sequence[str],
+    as_stored: bool,
+    placed: Mapping[str, int] | None = None,
 ) -> list[str]:
     """Create the view of a version's live rows, and return the paths that DuckDB must be allowed to read for it."""
     # The empty table supplies the columns that no file holds yet.
@@ -160,8 +168,28 @@ def _create_view(
         if len(successors := find_successors(db, snapshot, rows, quote(group), quote(best))):
             db.register(name := f"_{view}_successors_{number}", successors)
             rows = f"SELECT * REPLACE ({quote(best)} OR id IN (FROM {name}) AS {quote(best)}) FROM ({rows})"
+    vectors = [] if as_stored else [field for field in snapshot.schema if is_vector(field) and field.name in values]
+    if readers := [_reader(db, f"_{view}_vectors_{number}", snapshot, one) for number, one in enumerate(vectors)]:
+        rows = f"SELECT * REPLACE ({', '.join(readers)}) FROM ({rows})"
     db.execute(f"CREATE VIEW {view} AS {rows}")
     return list(dict.fromkeys([*paths, *patterns]))
+
+
+def _reader(db: Connection, function: str, snapshot: Snapshot, stored: pa.Field) -> str:
+    """Create the function that reads a column's vectors, and return the SQL of that column.
+
+    DuckDB leaves out the calls whose results no part of a query uses.
+    """
+    field = as_seen(stored)
+    locator, result = db.from_arrow(pa.schema([stored, field.with_name("_seen")]).empty_table()).types
+
+    def read(locators: pa.ChunkedArray) -> pa.ChunkedArray:
+        return read_vectors(snapshot.storage, field, locators)
+
+    db.create_function(
+        function, read, [locator], result, type=PythonUDFType.ARROW, null_handling=FunctionNullHandling.SPECIAL
+    )
+    return f"{function}({quote(field.name)}) AS {quote(field.name)}"
 
 
 def _without_nan(value: str, kind: pa.DataType) -> str:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.schema import BUILT_IN, describe, visible
+from packlake._lake.schema import BUILT_IN, as_seen, describe, visible
 from packlake._lake.sql.engine import connect, guarded, quote
 from packlake._lake.sql.syntax import as_statement, parse
 from packlake._lake.store.compressed import FILE_SQL
@@ -26,7 +26,7 @@ def stream_query(snapshot: Snapshot, sql: str, tables: Mapping[str, pa.Table]) -
 
 def summarise(snapshot: Snapshot) -> dict[str, Any]:
     names = visible(snapshot.schema)
-    with connect(snapshot) as db:
+    with connect(snapshot, as_stored=True) as db:
 
         def rows(sql: str) -> list[dict[str, Any]]:
             return db.sql(sql).to_arrow_table().to_pylist()
@@ -44,7 +44,7 @@ def summarise(snapshot: Snapshot) -> dict[str, Any]:
     columns = [
         {
             "name": name,
-            "type": describe(snapshot.schema.field(name).type),
+            "type": describe(as_seen(snapshot.schema.field(name)).type),
             "filled": filled[name],
             "built_in": name in BUILT_IN,
         }

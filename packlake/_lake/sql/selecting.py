@@ -14,7 +14,7 @@ from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.files import count_rows
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS, write_rows
-from packlake._lake.schema import find_column, visible
+from packlake._lake.schema import find_column, seen_schema, visible
 from packlake._lake.sql.engine import PLACED, STORED, Connection, computed_on_reading, connect, guarded, quote
 from packlake._lake.sql.lineage import unchanged_columns
 from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql
@@ -73,7 +73,11 @@ def _schema_of(db: Connection, table: str) -> pa.Schema:
 def _as_in_index(snapshot: Snapshot, schema: pa.Schema) -> set[str]:
     """Return the columns whose values in the index files are those that SQL sees. The ids are always kept."""
     kinds = dict(zip(schema.names, schema.types, strict=True))
-    found = {field.name for field in snapshot.schema if is_flat(field.type) and kinds.get(field.name) == field.type}
+    found = {
+        field.name
+        for field in seen_schema(snapshot.schema)
+        if is_flat(field.type) and kinds.get(field.name) == field.type
+    }
     return found - {"id", *computed_on_reading(snapshot.schema)}
 
 

@@ -40,7 +40,14 @@ def connect_table(
         lacking = [SCHEMA.field(name) for name in ("_deleted", "_frame_index") if name not in table.schema.names]
         return replace(table, schema=pa.schema([*table.schema, *lacking]))
 
-    return connect(as_samples(snapshot), tables, reveal=reveal, earlier=earlier and as_samples(earlier), frugal=True)
+    return connect(
+        as_samples(snapshot),
+        tables,
+        reveal=reveal,
+        earlier=earlier and as_samples(earlier),
+        frugal=True,
+        as_stored=True,
+    )
 
 
 def references_sql(schema: pa.Schema, *further: str) -> str:
