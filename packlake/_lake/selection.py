@@ -17,6 +17,7 @@ from packlake._lake.frames import to_frame
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.rows import Rows
 from packlake._lake.schema import find_column, is_number, seen_schema, visible
+from packlake._lake.sql.memory import with_enough_memory
 from packlake._lake.store import cache
 from packlake._plan.options import checked_options
 
@@ -93,7 +94,7 @@ class Selection:
         # After unpickling, this may be another machine. The same SQL on a later version replaces this entry.
         series = self._snapshot.table_id, self._sql
         self._entry: Path = cache.entry(*self._key, series=series)
-        rows = Rows(self._snapshot, self._entry, self._write, series)
+        rows = with_enough_memory(Rows, self._snapshot, self._entry, self._write, series)
         self._facts: cache.Facts = rows.facts
         return rows
 

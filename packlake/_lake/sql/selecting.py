@@ -17,6 +17,7 @@ from packlake._lake.rows import BATCH_ROWS, write_rows
 from packlake._lake.schema import find_column, seen_schema, visible
 from packlake._lake.sql.engine import PLACED, STORED, Connection, computed_on_reading, connect, guarded, quote
 from packlake._lake.sql.lineage import unchanged_columns
+from packlake._lake.sql.memory import batch_rows, may_limit_memory
 from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql
 from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql, walk
 from packlake._lake.store.flat import is_flat
@@ -35,7 +36,8 @@ def write_selection(
     """
     files = count_rows(snapshot)
     with connect(snapshot, tables, reveal=_FOR_THE_LOADER, placed=files) as db:
-        db.execute(f"SET memory_limit = '{_SORT_MB + _SORT_MB_PER_CORE * usable_cores()}MB'")
+        if may_limit_memory.get():
+            db.execute(f"SET memory_limit = '{_SORT_MB + _SORT_MB_PER_CORE * usable_cores()}MB'")
         tree = parse(db, as_statement(db, sql))
         given, known = output_columns(db, tree), [*visible(snapshot.schema), *_FOR_THE_LOADER]
         unchanged = unchanged_columns(tree, known, {name: table.schema.names for name, table in tables.items()})
@@ -57,7 +59,8 @@ def write_selection(
             rest = f"(SELECT *, row_number() OVER () AS _turn FROM {guarded(statement)}) AS chosen"
             rest += f" LEFT JOIN {PLACED} AS samples USING (id) ORDER BY _turn"
         listing = ", ".join([*own, *(f"{source}.{name}" for name in added), f"{source}._place"])
-        facts = write_rows(folder, db.sql(f"SELECT {listing} FROM {rest}").to_arrow_reader(BATCH_ROWS), schema, files)
+        reader = db.sql(f"SELECT {listing} FROM {rest}").to_arrow_reader(batch_rows(BATCH_ROWS))
+        facts = write_rows(folder, reader, schema, files)
         if not facts["has_distinct_places"]:
             check_unique(db, db.sql(f"SELECT id FROM {guarded(statement)}").to_arrow_table())
     return facts | {
