@@ -249,7 +249,8 @@ class Run:
         if missing and self._given.prune and not scan.complete:
             self._report._note(f'Nothing was pruned from "{source.name}": a part of it could not be read.')
         elif missing and self._given.prune:
-            pruned = self._writer.prune(partial(self._coverage.prunable, self._ledger, source))
+            skipped = {name.rpartition("/")[2] for name, _ in self._report.skipped}
+            pruned = self._writer.prune(partial(self._coverage.prunable, self._ledger, source, skipped))
             self._report.pruned += pruned.total
             for note in pruned.notes:
                 self._report._note(note)

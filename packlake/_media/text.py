@@ -24,7 +24,7 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "UTF-16"),
     (codecs.BOM_UTF16_BE, "UTF-16"),
 )
-_NAME_THE_ENCODING = "save it as UTF-8, or name its encoding with --encoding"
+_NAME_THE_ENCODING = "save it as UTF-8, or name its encoding with --encoding if all the text files have that one"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 

@@ -33,6 +33,7 @@ def values_of(source, **options):
     [
         ({"pics/a.jpg": jpeg(1), "m.csv": "path,text\na.jpg,cat\n"}, "m.csv", "--root", {"root": "pics"}, CAT),
         ({"pics/a.jpg": jpeg(1), "m.csv": "path,text\nD:\\x\\a.jpg,cat\n"}, "m.csv", "--root", {"root": "pics"}, CAT),
+        ({"a.depth.png": jpeg(1), "a.txt": "cat"}, "", '"depth.png".*--media', {"media": "depth.png"}, CAT),
         ({"a.jpg": jpeg(1), "m.csv": "foto,text\na.jpg,cat\n"}, "m.csv", "foto.*--media", {"media": "foto"}, CAT),
         (
             {"a.jpg": jpeg(1), "m.tsv": "foto\ttext\na.jpg\tcat, grey, old\n"},
@@ -99,7 +100,7 @@ def test_a_manifest_that_was_not_read_is_renamed_or_given_instead(tmp_path, name
     write(tmp_path, {"a.jpg": jpeg(1), name: content or ""})
     if content is None:
         pq.write_table(pa.table({"path": ["a.jpg"], "text": ["cat"]}), tmp_path / name)
-    new_name = re.search(r"as the source instead of the folder, or rename it ([\w.]+)", said_about(tmp_path))[1]
+    new_name = re.search(r"rename it ([\w.]+), or .*instead of the folder", said_about(tmp_path))[1]
     assert values_of(tmp_path / name) == [CAT]
     (tmp_path / name).rename(tmp_path / new_name)
     assert values_of(tmp_path) == [CAT]
@@ -114,14 +115,14 @@ def test_the_title_of_a_list_without_a_header_is_removed(tmp_path):
 def test_a_coco_file_is_given_instead_of_its_folder(tmp_path):
     document = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "cat"}]}
     write(tmp_path, {"val2017/a.jpg": jpeg(1), "captions_val2017.json": document})
-    assert said_about(tmp_path).endswith("give it as the source instead of the folder")
+    assert said_about(tmp_path).endswith("instead of the folder, for a lake that does not have that folder yet")
     assert values_of(tmp_path / "captions_val2017.json") == [{"media": jpeg(1), "image_id": 1, "captions": ["cat"]}]
 
 
 def test_a_caption_without_media_is_renamed_or_given_as_a_list(cli, tmp_path):
     folder = write(tmp_path / "in", {"a.jpg": jpeg(1), "b.txt": "cat", "list.txt": "a.jpg cat\n"})
     said = cli("ingest", tmp_path / "lake", folder, "--dry-run").stdout
-    assert re.search(r"b\.txt\n.*list\.txt\n +Name each after its media file.*give it as the source", said)
+    assert re.search(r"b\.txt\n.*list\.txt\n +Name each after its media file.*\n.*give it as the source", said)
     assert values_of(folder / "list.txt") == [CAT]
     (folder / "list.txt").unlink()
     (folder / "b.txt").rename(folder / "a.txt")

@@ -88,3 +88,27 @@ def test_a_zip_with_names_in_a_code_page_and_text_in_utf8(tmp_path, has_unicode_
     found, report = samples_of(tmp_path)
     assert found == ({"café": {"media": jpeg(1), "caption": "thé"}} if has_unicode_path else {})
     assert has_unicode_path or "--encoding if its text files are in the same code page" in reasons(report)
+
+
+@pytest.mark.parametrize(
+    ("loose", "keys"), [(jpeg(1), {"photos/a.jpg"}), (png(2), {"photos/a.jpg", "photos/a"})], ids=["same", "other"]
+)
+def test_an_archive_that_was_unpacked_where_it_lies_is_not_read_too(tmp_path, loose, keys):
+    packed = archive({"__MACOSX/photos/._a.jpg": "", "photos/a.jpg": jpeg(1)}, "zip")
+    write(tmp_path, {"download.zip": packed, "photos/a.jpg": loose})
+    assert samples_of(tmp_path)[0].keys() == keys
+    assert samples_of(tmp_path / "download.zip")[0].keys() == {"photos/a"}
+
+
+def test_a_preview_beside_the_shards_does_not_have_them_pruned(tmp_path):
+    folder = write(tmp_path / "in", {"0.tar": archive({"a.jpg": jpeg(1)})})
+    packlake.ingest(tmp_path / "lake", folder)
+    write(folder, {"preview.png": png(2)})
+    report = packlake.ingest(tmp_path / "lake", folder, prune=True)
+    assert (report.missing, report.pruned) == (1, 0) and "0.tar" in report.notes[-1]
+
+
+def test_rows_that_hold_different_control_pictures_are_not_joined(tmp_path):
+    table = [{"id": 1, "image": jpeg(1), "control": png(number), "text": f"edit {number}"} for number in (1, 2)]
+    report = packlake.ingest(tmp_path / "lake", table, source="in", dry_run=True)
+    assert report.added == 1 and not report.remarks and "already has the id" in reasons(report)

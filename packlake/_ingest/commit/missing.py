@@ -62,7 +62,8 @@ class Coverage:
     def has_shard(self, source: Source, shard: str | None) -> bool:
         return shard is not None and shard in self._shards[source]
 
-    def prunable(self, ledger: Ledger, source: Source) -> Prunable:
+    def prunable(self, ledger: Ledger, source: Source, skipped: set[str]) -> Prunable:
+        """`skipped` has the names of the files that are there and were not read. Such a shard's samples stay."""
         rows: dict[str, list[int]] = defaultdict(list)
         gone_parts: Counter[str] = Counter()
         maybe_rejected = []
@@ -71,7 +72,8 @@ class Coverage:
                 self._folders[source].add(origin.removeprefix(f"{source.origin}/"))
         for name, table in ledger.missing(source, "id", "key", "shard", "bytes"):
             for row, sample_id, key, shard, size in zip(*table.to_pydict().values(), strict=True):
-                if part := self._gone_part(source, key, shard):
+                is_unread = shard and not self.has_shard(source, shard) and shard.rpartition("/")[2] in skipped
+                if part := shard if is_unread else self._gone_part(source, key, shard):
                     gone_parts[part] += 1
                 elif size in self._rejected_sizes[source] or sample_id in self._rejected_ids:
                     maybe_rejected.append(sample_id)

@@ -124,6 +124,22 @@ class Archive(Container):
                 return link
         return None
 
+    def lies_unpacked_beside(self) -> bool:
+        """True if its first picture or video is also where unpacking would put it, as photos/a.jpg of download.zip."""
+        paths = (f"{folder}/{name}" for folder, names in self._folders.items() for name in names)
+        first = next(
+            (
+                path
+                for path in paths
+                if split_name(path)[1] in MEDIA_EXTENSIONS and "/." not in path[len(self.file.path) :]
+            ),
+            None,
+        )
+        if first is None or (packed := self.find(first)) is None or first.rpartition("/")[0] == self.file.path:
+            return False
+        loose = File.find(self.file.filesystem, self.file.path.rpartition("/")[0] + first.removeprefix(self.file.path))
+        return loose is not None and loose.size == packed.size
+
     @property
     def is_zip(self) -> bool:
         return bool(self._zipped)

@@ -225,7 +225,9 @@ class Folder:
     def _wanted_in(self, groups: list[Group], listed: Listed) -> str | None:
         """--media names a manifest's field, or else one of each sample's files, unless plain folders have none such."""
         wanted = plain_name(self._scan.settings.media or "")
-        suffixes = (suffix.lower() for group in groups if len(group.blobs) > 1 for suffix, _ in group.blobs)
+        suffixes = (
+            suffix.lower() for group in groups for suffix, _ in group.blobs if len(group.blobs) > 1 or "." in suffix
+        )
         is_meant = self._archive or any(wanted in (suffix, suffix.rpartition(".")[0]) for suffix in suffixes)
         return self._scan.settings.media if wanted and is_meant and not listed.doubts else None
 

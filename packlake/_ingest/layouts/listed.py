@@ -128,7 +128,9 @@ def one_per_picture(items: Iterable[Item], settings: Settings) -> Iterator[Item]
 
 
 def _identity(item: Item) -> object:
-    return (item.key, item.media.data) if isinstance(item.media, Held) and not item.fault else object()
+    if not isinstance(item.media, Held) or item.fault:
+        return object()
+    return item.key, item.media.data, {column: _paths(files) for column, files in item.attached.items()}
 
 
 def _as_one(rows: list[Item], settings: Settings) -> Item:

@@ -12,7 +12,7 @@ from packlake._ingest.find.items import Item, archive_stem
 from packlake._ingest.find.scan import Scan, Shard
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.folder import archive_items
-from packlake._ingest.layouts.unused import if_it_lists_files
+from packlake._ingest.layouts.unused import PACKED_COPY, if_it_lists_files
 
 
 def unpacked(found: Iterable[Item | Shard]) -> Iterator[Item]:
@@ -35,7 +35,10 @@ def shard_items(file: File, prefix: str, scan: Scan, implied: dict[str, Any]) ->
         return
     if scan.settings.link:
         file.check_ranges()
-    if isinstance(opened, Archive):
+    if isinstance(opened, Archive) and scan.source.whole and opened.lies_unpacked_beside():
+        opened.close()
+        scan.pass_over(file.path, PACKED_COPY)
+    elif isinstance(opened, Archive):
         yield from archive_items(opened, prefix, scan, implied)
     elif arrow.is_download_log(opened):
         arrow.report_failed_downloads(file, scan)

@@ -10,15 +10,17 @@ from packlake._ingest.find.scan import Scan
 from packlake._ingest.report import shown
 
 PACKED_COPY = "it may be a packed copy of what lies beside it; if it is not, give it as a source of its own"
-COCO_FILE = "it is a COCO file; give it as the source instead of the folder"
+# As a further source, a manifest would add its folder's files a second time.
+INSTEAD = "give it as the source instead of the folder, for a lake that does not have that folder yet"
+COCO_FILE = f"it is a COCO file; {INSTEAD}"
 STRAY_ATTACHMENT = "it fits a pattern of --attach, and its sample is not there; if it is a sample itself, rename it"
 _UNMATCHED = "it matches no sample; to belong to one it must be named after it"
 _NAMES_THAT_ARE_READ = {"csv": "metadata.csv", "tsv": "metadata.csv", "jsonl": "metadata.jsonl"}
 
 
 def if_it_lists_files(new_name: str) -> str:
-    """Return the remedy for a possible manifest. As a further source, it would add its folder's files a second time."""
-    return f"if it lists samples, give it as the source instead of the folder, or rename it {new_name}"
+    """Return the remedy for a possible manifest."""
+    return f"if it lists samples, rename it {new_name}, or {INSTEAD}"
 
 
 def account_for(path: str, scan: Scan) -> None:

@@ -89,7 +89,8 @@ def _print(report: IngestReport, dry_run: bool) -> None:
         say("  Once they are mended or replaced, another run takes them in.")
     say_some("Captions without media", report.captions_without_media)
     if report.captions_without_media:
-        say("  Name each after its media file. If one lists paths, give it as the source instead of the folder.")
+        say("  Name each after its media file, or give their folder as --attach caption=FOLDER.")
+        say("  If one lists paths, give it as the source instead of the folder, for a lake that lacks that folder.")
     say_some("Taken in, with a remark", [f"{name}: {remark}" for name, remark in report.remarks])
     skipped: dict[str, list[str]] = {}
     for name, reason in report.skipped:
