@@ -112,3 +112,11 @@ def test_rows_that_hold_different_control_pictures_are_not_joined(tmp_path):
     table = [{"id": 1, "image": jpeg(1), "control": png(number), "text": f"edit {number}"} for number in (1, 2)]
     report = packlake.ingest(tmp_path / "lake", table, source="in", dry_run=True)
     assert report.added == 1 and not report.remarks and "already has the id" in reasons(report)
+
+
+@pytest.mark.parametrize(("mask", "source", "place"), [("images/a_mask.png", "", 0), ("masks/a.png", "images", 1)])
+def test_masks_that_became_samples_are_noted_with_a_remedy(tmp_path, mask, source, place):
+    write(tmp_path, {"images/a.jpg": jpeg(1), mask: png(1)})
+    (note,) = samples_of(tmp_path)[1].notes
+    found, report = samples_of(tmp_path / source, attach={"mask": re.findall(r'mask=([^"\s]+[^".\s])', note)[place]})
+    assert list(found.values()) == [{"media": jpeg(1), "mask": png(1)}] and not report.notes

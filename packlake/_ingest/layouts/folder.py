@@ -265,6 +265,8 @@ class Folder:
                 item.frames = self._frames_of(listing.clips[media.name])
             if not item.exported:
                 item.implied = listing.implied
+            if not (rows or item.texts or item.jsons):
+                unused.note_if_named_like_a_mask(listing.prefix + group.stem, scan)
             if not (rows or item.texts) and (doubt := listed.doubt_about(contents.folder)):
                 item.fault = f"its caption may be in {doubt}, which cannot be read; mend that"
             try:

@@ -31,6 +31,15 @@ def account_for(path: str, scan: Scan) -> None:
         scan.pass_over(path, _why_unused(name))
 
 
+def note_if_named_like_a_mask(stem: str, scan: Scan) -> None:
+    """The name alone does not settle it: gas_mask.jpg is a photo."""
+    if re.search(r"(?i)(^|/)(masks?|controls?|conditioning)(_images)?/|[_-]mask$", stem):
+        scan.report._note(
+            "Files that are named like masks or control pictures are samples of their own. To have them as a column, "
+            'add --attach "mask={stem}_mask" --prune; or make a new lake of images/ alone, with --attach mask=../masks.'
+        )
+
+
 def account_for_hidden(contents: Contents, scan: Scan) -> None:
     for name in contents.hidden:
         scan.report._skip_hidden(f"{contents.folder}/{name}")
