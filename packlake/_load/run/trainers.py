@@ -51,12 +51,13 @@ def follow_lightning(dataset: Dataset, caller: FrameType | None) -> None:
     """
     if not caller or caller.f_globals.get("__name__") != DataLoader.__module__:
         return
-    sampler = caller.f_locals["self"].sampler
-    while (caller := caller.f_back) and (module := caller.f_globals.get("__name__", "")).startswith(_LIGHTNING):
-        if caller.f_code.co_name != "setup_data":
+    sampler, frame = caller.f_locals["self"].sampler, caller.f_back
+    while frame and (module := frame.f_globals.get("__name__", "")).startswith(_LIGHTNING):
+        if frame.f_code.co_name != "setup_data":
+            frame = frame.f_back
             continue
         if module.endswith(".fit_loop"):
-            loop = caller.f_locals["self"]
+            loop = frame.f_locals["self"]
             counts = loop.epoch_progress.current
             # The first pass begins before Lightning names its epoch, or counts one that a checkpoint has just ended.
             epoch = counts.started if loop.epoch_loop.batch_progress.is_last_batch else counts.processed
