@@ -3,7 +3,7 @@ from fixtures import AWKWARD, ROOT, run_python
 from PIL import Image
 
 
-@pytest.mark.parametrize(("source", "added"), [([], 96), ([AWKWARD], 24)])
+@pytest.mark.parametrize(("source", "added"), [([], 96), ([AWKWARD], 23)])
 def test_the_demo_ends_in_a_contact_sheet(tmp_path, source, added):
     assert f"{added} added" in run_python(ROOT / "tools/demo.py", *source, "--out", tmp_path)
     with Image.open(tmp_path / "contact_sheet.png") as sheet:

@@ -26,8 +26,8 @@ loader = packlake.Loader(packlake.Dataset(selection, batch_size=2, size=packlake
 print(sorted(name for batch in loader for name in batch["id"]))
 """
 # Used where they are installed, and never required.
-OPTIONAL = {"torchcodec", "botocore"}
-PROVIDERS = {"PIL": "pillow"}
+OPTIONAL = {"botocore"}
+PROVIDERS = {"PIL": "pillow", "PyNvVideoCodec": "pynvvideocodec"}
 
 
 def run(*command, cwd):

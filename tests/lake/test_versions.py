@@ -89,6 +89,7 @@ def test_a_running_job_is_undisturbed_by_any_write(tmp_path):
         lambda: lake.restore(first),
         lambda: lake.delete("true"),
     ]
+    dataset.set_epoch(0)
     for batch, same, change in zip(dataset, expected, writes, strict=True):
         assert (batch["id"], batch["caption"], batch["pixels"].tolist()) == same
         change()

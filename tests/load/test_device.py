@@ -64,6 +64,7 @@ def lake(tmp_path_factory):
 
 
 def assert_alike(found, expected):
+    expected.set_epoch(0)
     for ours, theirs in zip(found, expected, strict=True):
         ours = map_tensors(ours, torch.Tensor.cpu)
         assert plain(ours | {"pixels": None}) == plain(theirs | {"pixels": None})

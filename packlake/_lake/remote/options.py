@@ -74,7 +74,8 @@ def client_for(url: str, options: Options) -> tuple[Any, str]:
     except PacklakeError:
         raise
     except ImportError as error:
-        remedy = f"pip install {STORES[protocol]}" if protocol in STORES else error
+        package = "'packlake[web]'" if protocol in (HUB, *WEB_PROTOCOLS) else STORES.get(protocol)
+        remedy = f"pip install {package}" if package else error
         raise PacklakeError(f"{protocol}:// needs another package: {remedy}") from None
     except Exception as error:
         remedy = " Check storage_options." if protocol in STORES else ""
