@@ -118,6 +118,11 @@ def test_sql_cannot_write_or_read_other_files(tmp_path, monkeypatch):
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
+def test_nan_in_a_table_is_null(photos):
+    scores = pl.DataFrame({"key": ["001.jpg", "002.jpg"], "level": [math.nan, 6.0]})
+    assert numbers(photos.select("key IN (SELECT key FROM t WHERE level >= 5.5)", tables={"t": scores})) == [2]
+
+
 def test_tables(photos, tmp_path):
     (tmp_path / "keep.csv").write_text("key;level\n001.jpg;2,5\n002.jpg;1\n")
     ignored = [f"photos/{n:03}.jpg" for n in range(2, 40)]

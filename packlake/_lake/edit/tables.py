@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
+from packlake._lake.index.arrays import without_nan
 from packlake._lake.schema import MAX_COLUMNS, clean_name
 from packlake._lake.store.storage import locate
 from packlake._media.text import check_encoding, decode_text, json_values
@@ -44,7 +45,7 @@ def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
         columns = {
             column: typed(column, read.table[column], [])
             if read.untyped and column.lower() not in ("id", "key", "source", "hash")
-            else read.table[column]
+            else without_nan(read.table[column])
             for column in read.table.schema.names
         }
         named[name] = pa.table(columns)
