@@ -106,15 +106,21 @@ def test_keys_that_repeat_are_rejected_until_key_tells_them_apart(tmp_path):
     assert list(column(lake, "id"))[2:4] == ["0.tar/002", "1.tar/000"]
 
 
-@pytest.mark.parametrize("damage", ["cut in a member", "cut between members", "bad header"])
+@pytest.mark.parametrize("damage", ["cut in a member", "cut between members", "bad header", "unfinished download"])
 def test_a_damaged_shard_is_named_and_nothing_is_pruned(tmp_path, damage):
     data = archive(PAIRS)
     lake, _ = lake_of(tmp_path, {"s.tar": data})
     at = data.index(b"002.txt")
     broken = {"cut in a member": data[: at - 700], "cut between members": data[:at]}
+    broken["unfinished download"] = data[:at] + bytes(3_000_000)
     _, report = lake_of(tmp_path, {"s.tar": broken.get(damage, data.replace(b"002.txt", b"002.tXt"))}, prune=True)
     assert counts(report) == (0, 0, 2) and "cut off or damaged" in reasons(report) and not report.pruned
     assert column(lake, "caption")["002"] == "cat 2"
+
+
+def test_padding_to_a_large_record_is_no_damage(tmp_path):
+    _, report = lake_of(tmp_path, {"s.tar": archive(PAIRS).ljust(2 << 20, b"\0")})
+    assert counts(report) == (3, 0, 0) and not report.rejected
 
 
 def test_joined_archives_and_hard_links(tmp_path):

@@ -13,6 +13,7 @@ from packlake._ingest.find.items import nfc
 from packlake._lake.store import cache
 
 _LONGEST_HEADER_BYTES = 1 << 20
+_LONGEST_PADDING_BYTES = 1 << 20
 
 
 class TarListing(NamedTuple):
@@ -73,10 +74,15 @@ def _another_tar_follows(stream: IO[bytes]) -> bool:
     """Read past the end mark, which must be there: Python's reader takes damage for the end."""
     if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError("it has no end mark")
+    end = stream.tell()
     while block := stream.read(tarfile.BLOCKSIZE):
         if any(block):
             stream.seek(-len(block), io.SEEK_CUR)
             return True
+    # tar pads to a whole record, and a very large record is a power of two. Other zeros are a download's reserved room.
+    padding = stream.tell() - end
+    if padding > _LONGEST_PADDING_BYTES and stream.tell() % (1 << (padding - 1).bit_length()):
+        raise tarfile.ReadError(f"its last {padding:,} bytes are zeros, as in an unfinished download")
     return False
 
 
