@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,8 @@ from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._ingest.check.checking import Stored, Wanted, accept, checked
 from packlake._ingest.check.samples import Sample, stamp_of
 from packlake._ingest.cluster import Driver
-from packlake._ingest.commit.ledger import Ledger
-from packlake._ingest.commit.matching import Matcher, listed_id
+from packlake._ingest.commit.ledger import Known, Ledger
+from packlake._ingest.commit.matching import Matcher, digests_of, listed_id
 from packlake._ingest.commit.missing import Coverage
 from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.commit.writer import Writer
@@ -114,14 +114,27 @@ class Run:
             elif item.fault:
                 self._report._reject(item.media.path, item.fault)
                 self._note_rejected(item)
-            elif (known := self._writer.ask(partial(self._ledger.known, item.id))) and known.deleted:
+            elif (known := self._writer.ask(partial(self._ledger.known, item.id))) and self._is_deleted(item, known):
                 self._report.deleted += 1
             elif known and known.stamp and known.stamp == stamp_of(item, self._settings):
                 self._report.unchanged += 1
             else:
+                if known:
+                    self._matcher.reopen(item.id)
                 yield item, self._writer.ask(partial(self._stored, item.id)) if known else None
                 continue
             self._advance()
+
+    def _is_deleted(self, item: Item, known: Known) -> bool:
+        """Return True if the input stays out. Another picture under a deleted sample's id may be a renumbered file."""
+        stamp = stamp_of(item, self._settings) if known.deleted else None
+        if not (known.deleted and self._may_wait and self._matcher.may_have_replaced(item, known, stamp)):
+            return known.deleted
+        with suppress(BadSample):
+            if digests_of(item, self._settings)[0] != known.hash:
+                return False
+        self._writer.touch(item, stamp)
+        return True
 
     def _stored(self, sample_id: str) -> Stored | None:
         if known := self._ledger.known(sample_id):

@@ -169,3 +169,13 @@ def test_real_photos_meet_their_copies_and_no_others(data_dir, tmp_path):
         expected[f"{number}.jpg"] = sorted(copies)
     assert groups(deduped(tmp_path, files)) == expected
     assert len(packlake.open(tmp_path / "lake").select("duplicate_best")) == len(expected) >= 60
+
+
+def test_a_duplicate_that_is_renumbered_to_the_name_of_its_lost_best_is_no_spare_copy(tmp_path):
+    best, other = picture(1, 128, 128), encoded(picture(2, 64, 64))
+    copy = encoded(best.resize((96, 96)))
+    lake = deduped(tmp_path, {"0.jpg": encoded(best), "1.jpg": copy, "2.jpg": other})
+    assert groups(lake) == {"0.jpg": ["1.jpg"]}
+    (tmp_path / "in/2.jpg").unlink()
+    lake_of(tmp_path, {"0.jpg": copy, "1.jpg": other}, prune=True)
+    assert lake.delete("NOT duplicate_best").deleted == 0 and lake.read("in/0.jpg") == copy

@@ -142,6 +142,48 @@ def test_a_renamed_file_keeps_its_sample_and_a_copy_gets_a_new_one(tmp_path):
     assert column(lake, "caption")["y/b.jpg"] == "new"
 
 
+def write_numbered(folder, container, pictures):
+    """Write these pictures as 0.jpg, 1.jpg and so on, in place of whatever was there."""
+    shutil.rmtree(folder, ignore_errors=True)
+    if container == "tar":
+        write_tar(folder / "s.tar", {f"{place}.jpg": number for place, number in enumerate(pictures)})
+    else:
+        write(folder, {f"{place}.jpg": PICTURES[number] for place, number in enumerate(pictures)})
+
+
+@pytest.mark.parametrize("container", ["folder", "tar"])
+@pytest.mark.parametrize("pictures", [[7, 0, 1, 2, 3], [1, 2, 3], [0, 1, 3, 2], [3, 2, 1, 0], [0, 1, 3]], ids=str)
+def test_renumbered_files_keep_their_annotations_and_deletions(tmp_path, container, pictures):
+    write_numbered(tmp_path / "in", container, range(4))
+    packlake.ingest(tmp_path / "lake", tmp_path / "in")
+    lake = curated(tmp_path, "today", deleted=2)
+    write_numbered(tmp_path / "in", container, pictures)
+    foreseen = packlake.ingest(tmp_path / "lake", tmp_path / "in", dry_run=True)
+    report = packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True)
+    assert (*counts(foreseen), foreseen.deleted) == (*counts(report), report.deleted)
+    found = lake.sql("SELECT key, hash, mark FROM samples ORDER BY key").rows()
+    assert [(int(key[0]), NUMBER_OF[digest], mark) for key, digest, mark in found] == [
+        (place, number, None if number == 7 else number) for place, number in enumerate(pictures) if number != 2
+    ]
+    assert packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True).version == report.version
+
+
+def test_a_sample_whose_id_goes_to_a_renumbered_file_stays_as_missing(tmp_path):
+    lake_of(tmp_path, {f"{number}.jpg": PICTURES[number] for number in range(4)})
+    lake = curated(tmp_path, "today", deleted=3)
+    write_numbered(tmp_path / "in", "folder", [1, 2])
+    assert packlake.ingest(tmp_path / "lake", tmp_path / "in").missing == 1
+    assert column(lake, "mark") == {f"0.jpg-{hashlib.sha256(PICTURES[0]).hexdigest()[:8]}": 0, "0.jpg": 1, "1.jpg": 2}
+
+
+def test_a_file_that_is_moved_over_another_replaces_its_media(tmp_path):
+    lake_of(tmp_path, {"a.jpg": PICTURES[0], "upscaled.jpg": PICTURES[1], "deleted.jpg": PICTURES[2]})
+    lake = curated(tmp_path, "today", deleted=2)
+    (tmp_path / "in/upscaled.jpg").replace(tmp_path / "in/a.jpg")
+    _, report = lake_of(tmp_path, {"deleted.jpg": PICTURES[3]}, prune=True)
+    assert marks(lake) == [(1, 0)] and (report.deleted, report.pruned) == (1, 1)
+
+
 def test_a_copy_in_a_further_shard_takes_nothing_over(tmp_path):
     for name in "ab":
         write_tar(tmp_path / f"in/{name}.tar", {f"{name}.jpg": 0})

@@ -69,7 +69,7 @@ class Ledger:
         self._ids, self._hashes = Lookup(), Lookup()
         self._hashes_are_of: Snapshot | None = None
         self._ids_at_start: Lookup | None = None
-        self._seen_keys = array("q")
+        self._seen_keys, self._further_old_keys = array("q"), array("q")
         self._origins: dict[str, list[tuple[str, str]]] = {}
         """Index file → the sources and origins of our rows in it."""
         self._tables: dict[str, list[pa.ChunkedArray]] = {}
@@ -92,6 +92,10 @@ class Ledger:
     def begin(self) -> None:
         """Mark the start of the listing. A row that another writer adds later may be of a file that it misses."""
         self._ids_at_start = self._ids.copy()
+
+    def count_as_old(self, sample_id: str) -> None:
+        """Note the id that this run gives a row which was there at the start, so that it can be found missing."""
+        self._further_old_keys.append(hash(sample_id))
 
     @property
     def began_empty(self) -> bool:
@@ -153,7 +157,9 @@ class Ledger:
     def missing(self, source: Source, *columns: str) -> Iterator[tuple[str, pa.Table]]:
         """Yield index files with the samples of this source that no input has claimed: `_row` and `columns`."""
         at_start, was_seen = self._ids_at_start or Lookup(), self._seen_test()
-        for name, rows in self._ids.rows_where(lambda keys: ~was_seen(keys) & at_start.has(keys)):
+        further = np.sort(np.array(self._further_old_keys, np.int64))
+        unclaimed = self._ids.rows_where(lambda keys: ~was_seen(keys) & (at_start.has(keys) | are_among(keys, further)))
+        for name, rows in unclaimed:
             if (source.name, source.origin) in self._origins[name]:
                 table = take_rows(self._read(name, "source", "_origin", "_deleted", *columns), rows)
                 is_ours = pc.and_(pc.equal(table["source"], source.name), pc.equal(table["_origin"], source.origin))

@@ -1,8 +1,10 @@
 """Telling which sample of the lake an input is, where its id does not.
 
-An input whose id the lake has is that sample. Any other takes over a row of its source that has the same media bytes,
-if no input claims that row's id any more. So annotations and deletions follow a picture when a file is renamed, or
-keys are chosen differently. A key that is a row's number says nothing, so those inputs always go by their content.
+An input whose id and media the lake has is that sample. Any other takes over a row of its source that has the same
+media bytes, if that row's id has no input any more, or one with other media. So annotations and deletions follow a
+picture when files are renamed or renumbered, or keys are chosen differently.
+
+A key that is a row's number says nothing, so those inputs always go by their content.
 """
 
 from __future__ import annotations
@@ -25,9 +27,18 @@ from packlake._ingest.find.items import Item, Settings, Source
 from packlake._media.tensors import to_safetensors
 
 _WAITING = """
-CREATE TABLE waiting (id, listed_id, source, hash, input, stamp, shard, taken_over);
+CREATE TABLE waiting (id, listed_id, source, hash, input, stamp, shard, is_id_in_use, taken_over);
 CREATE INDEX waiting_by_hash ON waiting (hash);
+CREATE INDEX waiting_by_id ON waiting (id);
+CREATE TABLE reopened (id TEXT PRIMARY KEY) WITHOUT ROWID;
 """
+# A file that was moved over another, with no further move before or after it, is a live sample's new media.
+_OVERWRITES = """
+WHERE is_id_in_use AND taken_over NOT IN (SELECT id FROM waiting)
+AND id NOT IN (SELECT taken_over FROM waiting WHERE taken_over IS NOT NULL)
+"""
+# Past this many, new pictures under known ids are written at once, so that re-encoding a source commits as it goes.
+_WAITING_REPLACEMENTS = 10_000
 _REPEATS = re.compile(r"/\d+_(?=[^/]+/)")
 _MAY_BE_DELETED = (
     "rows of its file have moved, and it may be {}, whose picture the lake has not recorded; "
@@ -36,7 +47,7 @@ _MAY_BE_DELETED = (
 
 
 class Waiting(NamedTuple):
-    """A checked input whose id is new to the lake, and whose sample may be there under another."""
+    """A checked input whose sample may be in the lake under another id."""
 
     id: str
     listed_id: str
@@ -45,6 +56,8 @@ class Waiting(NamedTuple):
     input: str
     stamp: str | None
     shard: str | None
+    is_id_in_use: bool
+    """True if the lake has other media under this id."""
     taken_over: str | None
     """The id of the row that it has turned out to be."""
 
@@ -68,6 +81,7 @@ class Matcher:
         ledger.scratch.executescript(_WAITING)
         self._sources: dict[Source, int] = {}
         self._shifted_tables: set[str] = set()
+        self._replacements = 0
         self._with_hash = lru_cache(64)(self._rows_with_hash)  # a placeholder picture may stand in thousands of rows
         self.matched_by_name: list[str] = []
         """The inputs that were taken for a deleted sample whose picture is unknown."""
@@ -97,24 +111,43 @@ class Matcher:
             keys = (f"{item.key}-{media_hash[:8]}{number or ''}" for number in count())
             self._rekey(item, next(key for key in keys if not self._ledger.known(f"{item.source.name}/{key}")))
 
+    def may_have_replaced(self, item: Item, deleted: Known, stamp: str | None) -> bool:
+        """Return True if the input under a deleted sample's id has to be read, to tell whether it is that picture."""
+        if item.numbered or item.place or not deleted.hash:  # with a `place`, its bytes are on a Ray worker
+            return False
+        return self._can_move(item) and not (stamp and stamp == deleted.stamp)
+
+    def reopen(self, sample_id: str) -> None:
+        """Note that the input of a known id is being read, and may turn out to have other media."""
+        self._ledger.scratch.execute("INSERT OR IGNORE INTO reopened VALUES (?)", (sample_id,))
+
     def holds_back(self, item: Item, built_in: Mapping[str, Any]) -> bool:
         """Return True if the input has to wait until the listing has shown which rows are unclaimed."""
-        shard = item.implied.get("shard")
-        if self._ledger.began_empty or not (item.source.whole or shard) or self._ledger.known(item.id):
+        if not self._can_move(item):
+            return False
+        known = self._ledger.known(item.id)
+        if known and known.hash in (None, built_in["hash"]):
             return False
         others = [row.id for row in self._with_hash(built_in["hash"]) if row.id.startswith(f"{item.source.name}/")]
-        if all(map(self._ledger.was_seen, (*others, *self._unknown_akin(item.id)))):
+        if known:
+            self._replacements += not others
+            if not (others or known.deleted) and self._replacements > _WAITING_REPLACEMENTS:
+                return False
+        elif all(map(self._is_claimed_for_good, (*others, *self._unknown_akin(item.id)))):
             return False
         source = self._sources.setdefault(item.source, len(self._sources))
-        facts = (item.id, listed_id(item), source, built_in["hash"], built_in["_input"], built_in["_stamp"], shard)
-        self._ledger.scratch.execute("INSERT INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?, NULL)", facts)
+        facts = (item.id, listed_id(item), source, built_in["hash"], built_in["_input"], built_in["_stamp"])
+        self._ledger.scratch.execute(
+            "INSERT INTO waiting VALUES (?, ?, ?, ?, ?, ?, ?, ?, NULL)",
+            (*facts, item.implied.get("shard"), bool(known)),
+        )
         return True
 
     def pair(self, was_read: Callable[[Source, str | None], bool]) -> None:
         """Pair the waiting inputs with unclaimed rows. `was_read` says whether a shard was among the inputs."""
-        for media_hash, group in groupby(self._select("ORDER BY hash, rowid"), lambda pair: pair[1].hash):
+        for media_hash, group in groupby(self._select("ORDER BY hash, is_id_in_use, rowid"), lambda pair: pair[1].hash):
             waiting = dict(group)
-            rows = [row for row in self._rows_with_hash(media_hash) if not self._ledger.was_seen(row.id)]
+            rows = [row for row in self._rows_with_hash(media_hash) if self._is_free(row.id)]
             for likeness in _LIKENESSES:
                 alike: dict[object, list[Known]] = defaultdict(list)
                 for row in rows:
@@ -126,6 +159,11 @@ class Matcher:
                         candidates.remove(old)
                         del waiting[number]
                 rows = [row for candidates in alike.values() for row in candidates]
+        for number, new in list(self._select(_OVERWRITES)):
+            if (known := self._ledger.known(new.id)) and not known.deleted:
+                self._take_over(number, None)
+        for _, new in self._select("WHERE taken_over IS NOT NULL"):
+            self._ledger.first_sight(str(new.taken_over))
         self._pair_by_name()
 
     def waiting(self) -> Iterator[Waiting]:
@@ -138,22 +176,35 @@ class Matcher:
     def _pair_by_name(self) -> None:
         """Pair the remaining inputs with deleted samples whose picture is unknown."""
         taken: set[str] = set()
-        for number, new in self._select("WHERE taken_over IS NULL ORDER BY rowid"):
+        for number, new in self._select("WHERE taken_over IS NULL AND NOT is_id_in_use ORDER BY rowid"):
             for old_id in self._unknown_akin(new.id):
                 # The sample "photo" may have been any of photo.v1 and photo.v2, so both stay out.
                 if not self._ledger.was_seen(old_id) or (old_id in taken and new.id.startswith(f"{old_id}.")):
                     self._take_over(number, old_id)
+                    self._ledger.first_sight(old_id)
                     taken.add(old_id)
                     self.matched_by_name.append(new.id)
                     break
+
+    def _can_move(self, item: Item) -> bool:
+        return not self._ledger.began_empty and bool(item.source.whole or item.implied.get("shard"))
+
+    def _is_claimed_for_good(self, row_id: str) -> bool:
+        return self._ledger.was_seen(row_id) and not self._is_in("reopened", row_id)
+
+    def _is_free(self, row_id: str) -> bool:
+        """Return True if the row's id has no input, or one with other media."""
+        return not self._ledger.was_seen(row_id) or self._is_in("waiting", row_id)
+
+    def _is_in(self, table: str, row_id: str) -> bool:
+        return bool(self._ledger.scratch.execute(f"SELECT 1 FROM {table} WHERE id = ?", (row_id,)).fetchone())
 
     def _select(self, clauses: str) -> Iterator[tuple[int, Waiting]]:
         sources = list(self._sources)
         for number, *facts in self._ledger.scratch.execute(f"SELECT rowid, * FROM waiting {clauses}"):
             yield number, Waiting(*facts)._replace(source=sources[facts[2]])
 
-    def _take_over(self, number: int, old_id: str) -> None:
-        self._ledger.first_sight(old_id)
+    def _take_over(self, number: int, old_id: str | None) -> None:
         self._ledger.scratch.execute("UPDATE waiting SET taken_over = ? WHERE rowid = ?", (old_id, number))
 
     def _rekey(self, item: Item, key: str) -> None:

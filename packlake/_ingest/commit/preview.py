@@ -38,6 +38,8 @@ class Preview(Writer):
     def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Mapping[str, str]) -> None:
         super().__init__(storage, ledger, report, attached)
         self._renamed: set[str] = set()
+        self._left: set[str | None] = set()
+        """The ids whose rows would move to another."""
         self._columns = Columns(read_snapshot(storage).schema if is_lake(storage) else schema.SCHEMA, set())
         self._filled = set(_SHOWN_BUILT_IN)
         self._added: list[_Added] = []
@@ -64,7 +66,8 @@ class Preview(Writer):
 
     def count(self, sample_id: str) -> bool:
         """Count an input as added or updated. Return True if it is new."""
-        is_new = sample_id not in self._renamed and self.ask(partial(self._ledger.known, sample_id)) is None
+        has_row = sample_id not in self._left and self.ask(partial(self._ledger.known, sample_id)) is not None
+        is_new = sample_id not in self._renamed and not has_row
         self._report.added += is_new
         self._report.updated += not is_new
         return is_new
@@ -82,7 +85,8 @@ class Preview(Writer):
 
     def take_over(self, waiting: Callable[[], Iterable[Waiting]]) -> Iterator[Waiting]:
         self._renamed = {new.id for new in waiting() if new.taken_over}
-        return self._unsettled((new, new.taken_over) for new in waiting())
+        self._left = {new.taken_over for new in waiting()}
+        return self._unsettled((new, new.taken_over or (None if new.id in self._left else new.id)) for new in waiting())
 
     def prune(self, choose: Callable[[], Prunable]) -> Prunable:
         return self.ask(choose)

@@ -182,7 +182,7 @@ class Writer:
 
     def _is_unrecorded(self, sample_id: str) -> bool:
         known = self._ledger.known(sample_id)
-        return known is not None and self._ledger.is_unrecorded(known)
+        return known is not None and not known.deleted and self._ledger.is_unrecorded(known)
 
     def _begin(self) -> None:
         cutoff_ms = self._index.snapshot.vacuum_cutoff_ms if self._index else 0
