@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
+import json
+from array import array
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from packlake._errors import counted, listed
 from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.lookup import are_among
+from packlake._ingest.commit.supplied import SUPPLIED, is_unchanged
 from packlake._ingest.find.files import File, origin_of
-from packlake._ingest.find.items import Item, Source, split_name
+from packlake._ingest.find.items import Item, Source, nfc, split_name
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
+from packlake._lake.schema import BUILT_IN, COMPUTED, has_mark, visible
 from packlake._lake.store.ranges import is_linked
+
+_FROM_ITS_PLACE_OR_BYTES = ("shard", "repeats", "class_tokens", "codec", "hdr")
 
 
 def is_list_of_samples(origin: str | None) -> bool:
@@ -43,14 +53,18 @@ class Coverage:
         """The path of each folder that holds further files of some input → its origin."""
         self._rejected_sizes: dict[Source, set[int]] = defaultdict(set)
         self._rejected_ids: set[str] = set()
+        self._pictures = array("q")
+        """The `_picture_key` of each input's media and further files."""
 
     def add(self, item: Item) -> None:
         self._shards[item.source].add(item.implied.get("shard"))
         folders, path = self._folders[item.source], item.key
         while (path := path.rpartition("/")[0]) not in folders:
             folders.add(path)
+        self._pictures.append(_picture_key(item.media.name, item.media.size))
         for files in item.attached.values():
             for file in files if isinstance(files, list) else [files]:
+                self._pictures.append(_picture_key(file.name, file.size))
                 if type(file) is File and (folder := file.path.rpartition("/")[0]) not in self._attached_from:
                     self._attached_from[folder] = origin_of(file.filesystem, folder)
 
@@ -66,7 +80,7 @@ class Coverage:
         """`skipped` has the names of the files that are there and were not read. Such a shard's samples stay."""
         rows: dict[str, list[int]] = defaultdict(list)
         gone_parts: Counter[str] = Counter()
-        maybe_rejected = []
+        maybe_rejected, annotated = [], set(self._annotated_and_still_there(ledger, source))
         for origin in self._attached_from.values():  # files that were samples may have become masks
             if origin.startswith(f"{source.origin}/"):
                 self._folders[source].add(origin.removeprefix(f"{source.origin}/"))
@@ -77,7 +91,7 @@ class Coverage:
                     gone_parts[part] += 1
                 elif size in self._rejected_sizes[source] or sample_id in self._rejected_ids:
                     maybe_rejected.append(sample_id)
-                else:
+                elif sample_id not in annotated:
                     rows[name].append(row)
         notes = []
         if gone_parts:
@@ -87,6 +101,11 @@ class Coverage:
             )
         if maybe_rejected:
             notes.append(f"Not pruned, since their files may be among the rejected: {listed(maybe_rejected, 5)}.")
+        if annotated:
+            notes.append(
+                "Not pruned, since they have annotations and their pictures are now part of other samples: "
+                f"{listed(sorted(annotated), 5)}. If they are unwanted, remove them with packlake delete."
+            )
         return Prunable(rows, notes)
 
     def unlinked(self, ledger: Ledger, source: Source) -> list[str]:
@@ -97,6 +116,19 @@ class Coverage:
             for row in table.flatten().select(["id", "shard", "media.pack"]).to_pylist()
             if self.has_shard(source, row["shard"]) and is_linked(row["media.pack"])
         ]
+
+    def _annotated_and_still_there(self, ledger: Ledger, source: Source) -> Iterator[str]:
+        """Yield the missing samples whose file an input has, and that hold a value which ingest may not have set."""
+        assert ledger.snapshot
+        schema, pictures = ledger.snapshot.schema, np.sort(np.array(self._pictures, np.int64))
+        own = [name for name in visible(schema) if name not in (*BUILT_IN, *_FROM_ITS_PLACE_OR_BYTES)]
+        own = [name for name in own if not has_mark(schema.field(name), COMPUTED)]
+        for _, table in ledger.missing(source, "id", "bytes", SUPPLIED, *own):
+            keys = map(_picture_key, table["id"].to_pylist(), table["bytes"].to_pylist())
+            for row in table.filter(are_among(np.fromiter(keys, np.int64), pictures)).to_pylist():
+                supplied = json.loads(row[SUPPLIED] or "{}")
+                if any(row[name] is not None and not is_unchanged(supplied, name, row[name]) for name in own):
+                    yield row["id"]
 
     def _gone_part(self, source: Source, key: str, shard: str | None) -> str | None:
         """Return the source, shard or folder of a missing sample if no input was found there."""
@@ -109,3 +141,8 @@ class Coverage:
             return None if shard in shards else shard
         folder = key.rpartition("/")[0]
         return None if folder in self._folders[source] else folder
+
+
+def _picture_key(path: str, size: int) -> int:
+    """Return a number for a file's name and size. The name ends at its first dot, as a key in an archive may."""
+    return hash((nfc(path).rpartition("/")[2].partition(".")[0], size))

@@ -25,7 +25,7 @@ from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, rank
 _PICTURES = MEDIA_EXTENSIONS | set(MEDIA_NAMES)
 _PICTURE_WORD = re.compile(r"\w+_(image|img|video|mask)|mask")  # as in k.input_image
 _SIDECARS = {*CAPTION_NAMES, *LABEL_EXTENSIONS, "json"}
-_ROLE = re.compile(r"(?i)(\w+_)?(mask|control|condition|conditioning|depth|thumbnail|seg)s?([_.]?\d+|_image|_map)?")
+_ROLE = re.compile(r"(?i)(\w+_)?(mask|control|condition|conditioning|depth|thumbnail|seg|ref)s?([_.]?\d+|_image|_map)?")
 _LABEL = re.compile(r"[\w-]{1,32}(\.[\w-]{1,32})?")
 _ONETRAINER = {"-masklabel": "mask", "-condlabel": "control"}
 _MOST_LABELS = 32
@@ -106,10 +106,10 @@ class _Pairing:
         self._labels: dict[str, set[str]] = {}
         """What stands before a picture's first dot → what stands between that and the extension."""
         for first, _, label in (stem.partition(".") for stem in pictures if "." in stem):
-            self._labels.setdefault(first, set()).add(re.sub(r"(?<=\D)\.\d+$", "", label))
+            self._labels.setdefault(first, set()).add(_without_number(label))
         self._firsts = len({stem.partition(".")[0] for stem in pictures})
-        uses = Counter(label for labels in self._labels.values() for label in labels)
-        self._usual = {label for label, count in uses.items() if 2 * count > self._firsts}
+        self._uses = Counter(label for labels in self._labels.values() for label in labels)
+        self._usual = {label for label, count in self._uses.items() if 2 * count > self._firsts}
         self._twins_are_one = rules.exported or (rules.in_archive and self._twins_are_regular())
 
     def add_pictures(self, stem: str) -> None:
@@ -175,6 +175,13 @@ class _Pairing:
         is_usual = base == first and not self._usual.isdisjoint(self._labels[first])
         if label[0].isdigit():  # cat.1.jpg and cat.2.jpg are samples, unless they share cat.txt as other stems' do
             return base if base in self._described and is_usual else stem
+        words = {other for other in self._labels[first] if not _ROLE.fullmatch(other)}
+        if base in self._pictures or len(words) > 1:  # a picture would cease to be a sample
+            own = _without_number(label)
+            is_usual = is_usual and self._usual.issuperset({own} if base in self._pictures else words)
+            is_asked = any(other.lower() in self._rules.named for other in words)
+            if not (self._rules.in_archive or is_asked):  # john.jpg and john.smith.jpg, or 01.jan.jpg and 01.feb.jpg
+                return base if base in self._described and is_usual and self._uses[own] > 1 else stem
         return base if base in self._described or (is_usual and (self._firsts > 1 or base in self._pictures)) else stem
 
     def _is_text_label(self, label: str) -> bool:
@@ -195,6 +202,11 @@ class _Pairing:
         if all(name in self._standalone or nfc(name) in self._captioned for _, name in twins):
             return True
         return not self._twins_are_one and all(extension in MEDIA_EXTENSIONS for extension, _ in twins)
+
+
+def _without_number(label: str) -> str:
+    """Return refs for refs.0."""
+    return re.sub(r"(?<=\D)\.\d+$", "", label)
 
 
 def _beginnings(stem: str) -> Iterator[str]:

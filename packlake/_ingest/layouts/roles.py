@@ -80,8 +80,9 @@ class Roles:
             )
         self._further.update(part.name for part in parts if part is not best)
         if others and others[0].is_tensor == best.is_tensor and not _preference(others[0])[0]:
+            apart = " If they are two samples, give each a caption file." if "." in others[0].name else ""
             self._scan.report._note(
-                f'"{best.name}" is the media, and "{others[0].name}" a further column. --media picks another.'
+                f'"{best.name}" is the media, and "{others[0].name}" a further column. --media picks another.{apart}'
             )
         return best
 

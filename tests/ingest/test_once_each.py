@@ -1,0 +1,35 @@
+"""Each picture goes in once, with its whole caption, and prune spares what is still there."""
+
+import pytest
+from fixtures import as_first_released, column, lake_of, write
+from layout_fixtures import jpeg, png, samples_of
+
+import packlake
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "x.y.jpg x.z.jpg x.txt",
+        "john.jpg john.smith.jpg",
+        "john.jpg john.txt john.smith.jpg anna.jpg anna.txt",
+        "01.jan.jpg 02.jan.jpg 01.feb.jpg 02.feb.jpg",
+        "anna.smith.jpg anna.jones.jpg bob.smith.jpg",
+    ],
+)
+def test_dotted_names_in_a_folder_are_a_sample_each(tmp_path, names):
+    found, report = samples_of(write(tmp_path, {name: jpeg(1) if "jpg" in name else "A" for name in names.split()}))
+    assert found.keys() == {name for name in names.split() if "jpg" in name} and not report.rejected
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_prune_spares_an_annotated_sample_that_has_become_a_part_of_another(tmp_path, is_old):
+    files = {"a.jpg": jpeg(1), "a_mask.png": png(1), "b.jpg": jpeg(2), "b_mask.png": png(2), "c.jpg": jpeg(3)}
+    lake, _ = lake_of(tmp_path, {f"5_dog/{name}": data for name, data in files.items()})
+    lake.annotate({"id": ["in/dog/a_mask.png", "in/dog/c.jpg"], "mark": [1, 2]})
+    if is_old:
+        as_first_released(tmp_path / "lake")
+    (tmp_path / "in/5_dog/c.jpg").unlink()
+    lake, report = lake_of(tmp_path, {}, attach={"mask": "{stem}_mask"}, prune=True)
+    assert column(lake, "mark") == {"dog/a.jpg": None, "dog/a_mask.png": 1, "dog/b.jpg": None}
+    assert "in/dog/a_mask.png" in report.notes[-1]
