@@ -2,7 +2,7 @@
 
 import pytest
 from fixtures import as_first_released, column, lake_of, write
-from layout_fixtures import jpeg, png, samples_of
+from layout_fixtures import archive, jpeg, png, samples_of
 
 import packlake
 
@@ -33,3 +33,18 @@ def test_prune_spares_an_annotated_sample_that_has_become_a_part_of_another(tmp_
     lake, report = lake_of(tmp_path, {}, attach={"mask": "{stem}_mask"}, prune=True)
     assert column(lake, "mark") == {"dog/a.jpg": None, "dog/a_mask.png": 1, "dog/b.jpg": None}
     assert "in/dog/a_mask.png" in report.notes[-1]
+
+
+UPWARDS = {"a/1.jpg": jpeg(1), "a/m.png": png(1), "z/2.jpg": jpeg(2)}
+UPWARDS["meta/metadata.csv"] = "file_name,mask_path,text\n../a/1.jpg,../a/m.png,A\n../z/2.jpg,,B\n"
+
+
+@pytest.mark.parametrize("source", ["", "meta/metadata.csv", "s.zip"])
+def test_a_manifest_names_pictures_in_the_folders_beside_its_own(tmp_path, source):
+    write(tmp_path, {"s.zip": archive(UPWARDS, "zip")} if source == "s.zip" else UPWARDS)
+    found, report = samples_of(tmp_path / source)
+    assert {key.removesuffix(".jpg"): fields for key, fields in found.items()} == {
+        "a/1": {"media": jpeg(1), "mask": png(1), "caption": "A"},
+        "z/2": {"media": jpeg(2), "caption": "B"},
+    }
+    assert not report.rejected and not report.skipped

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
@@ -66,6 +66,8 @@ class Folder:
         self._archive = filesystem if isinstance(filesystem, Archive) else None
         self._exported = bool(self._archive and self._archive.comment == _EXPORT_COMMENT)
         self._named = {plain_name(name) for name in (scan.settings.media, *scan.settings.blobs) if name}
+        self._taken: dict[str, set[str] | None] = {}
+        """Folder → the manifests and lists that were read there; None if one is faulty."""
 
     def count(self) -> int | None:
         total = 0
@@ -90,6 +92,13 @@ class Folder:
         for listing in self._walk(prefix, implied, quiet=False):
             contents = listing.contents
             if (
+                contents.folder == self._root and contents.folders
+            ):  # a manifest may name ../a.jpg, which comes before it
+                for ahead in self._walk(prefix, implied, quiet=True):
+                    # Rows keep the archives beside them open, so those manifests wait for their turn.
+                    if not any(name == "state.json" or archive_stem(name) for name in ahead.contents.files):
+                        yield from self._take_manifests(ahead, listed)
+            if (
                 not self._archive
                 and "state.json" in contents.files
                 and any(n.endswith(".arrow") for n in contents.files)
@@ -98,12 +107,11 @@ class Folder:
                 yield from saved_dataset_items(state, listing.prefix, listing.in_dataset_dict, self._scan)
                 unused.account_for_strays_in_saved_dataset(contents, self._scan)
                 continue
-            try:
-                names = yield from self._take_manifests(listing, listed)
-            except BadSample:
+            yield from self._take_manifests(listing, listed)
+            if (taken := self._taken.pop(contents.folder, set())) is None:
                 contents.folders.clear()
-                continue
-            yield from self._items_in(listing, names, listed)
+            else:
+                yield from self._items_in(listing, [name for name in contents.files if name not in taken], listed)
 
     def _walk(self, prefix: str, implied: dict[str, Any], quiet: bool) -> Iterator[_Listing]:
         name = self._root.rpartition("/")[2]
@@ -159,11 +167,11 @@ class Folder:
         names = (name for at in self._walk("", {}, quiet=True) for name in (*at.contents.files, *at.clips))
         return not any(is_picture(split_name(name)[1]) or shard_stem(name) is not None for name in names)
 
-    def _take_manifests(self, listing: _Listing, listed: Listed) -> Generator[Item, None, list[str]]:
-        """Yield the rows that need no file of the walk, and return the names that are left."""
+    def _take_manifests(self, listing: _Listing, listed: Listed) -> Iterator[Item]:
+        """Read a folder's manifests, unless that has been done. Yield the rows that need no file of the walk."""
         contents, scan = listing.contents, self._scan
         taken: set[str] = set()
-        for name in contents.files:
+        for name in () if contents.folder in self._taken else contents.files:
             lists = lists_paired_with(name, contents.files)
             if name.lower() not in OWN_MANIFESTS and not lists:
                 continue
@@ -187,8 +195,11 @@ class Folder:
             except BadSample as error:
                 scan.fail(file.path, f"{error}; its folder was left out")
                 listed.forget(contents.folder)
-                raise
-        return [name for name in contents.files if name not in taken]
+                self._taken[contents.folder] = None
+                contents.folders.clear()
+                return
+        if taken:
+            self._taken[contents.folder] = taken
 
     def _items_in(self, listing: _Listing, names: list[str], listed: Listed) -> Iterator[Item | Shard]:
         contents, scan = listing.contents, self._scan

@@ -79,7 +79,7 @@ class Manifest:
         self.first_unread: str | None = None
         """The name of the first row that could not be read."""
         self._file, self._base, self._scan = RemoteFile.if_remote(file), base, scan
-        self._paths = Paths(base, scan, in_archives=True)
+        self._paths = Paths(base, scan, of_manifest=True)
         self._records = Records(scan, self._paths, prefix=prefix, implied=implied)
         self._extension = split_name(file.name)[1]
         self._layout = f"{'Parquet' if self._extension == 'parquet' else self._extension.upper()} manifest"

@@ -26,11 +26,12 @@ def find_file(filesystem: Any, path: str) -> File | None:
 
 
 class Paths:
-    def __init__(self, base: Place, scan: Scan, *, in_archives: bool = False) -> None:
-        """With `in_archives`, a file that is not there is looked for in the archives on its way."""
+    def __init__(self, base: Place, scan: Scan, *, of_manifest: bool = False) -> None:
+        """A manifest's files are also looked for in the archives on their way, and its keys may begin with ../."""
         self._filesystem, self._base = scan.root or base
         self._base, self._scan = self._base.rstrip("/"), scan
-        self._in_archives = in_archives and not isinstance(self._filesystem, Container)
+        self._of_manifest = of_manifest
+        self._in_archives = of_manifest and not isinstance(self._filesystem, Container)
         self._moved_from: str | None = None
         self._stems = lru_cache(4)(self._list_stems)
 
@@ -61,6 +62,8 @@ class Paths:
             file = self._at(path) or (self._at(self._below(also_in, text)) if also_in else None)
             if not file and self._in_archives and not text.startswith(".."):
                 return self._key(self._filesystem, path), self._scan.archives.find(self._filesystem, self._base, text)
+            if self._of_manifest and text.startswith("../") and not path.startswith(f"{self._base}/"):
+                return nfc(posixpath.relpath(file.path if file else path, self._base)), file
         return self._key(self._filesystem, file.path if file else path), file
 
     def not_found(self, written: str) -> str:

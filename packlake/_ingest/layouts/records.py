@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import os
+import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
@@ -100,6 +101,8 @@ class Records:
             name: part.name for name in item.attached for part in parts if part.files is item.attached[name]
         }
         item.key = self._prefix + self._key(item, row, key)
+        if key and key.startswith("../"):  # it starts at the source, or else at the folder that the path climbs to
+            item.key = re.sub(r"^(\.\./)+", "", posixpath.normpath(item.key))
         if not item.exported:
             item.implied = dict(self._implied)
         return item
