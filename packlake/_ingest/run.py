@@ -15,6 +15,7 @@ from packlake._ingest.cluster import Driver
 from packlake._ingest.commit.ledger import Known, Ledger
 from packlake._ingest.commit.matching import Matcher, digests_of, listed_id
 from packlake._ingest.commit.missing import Coverage
+from packlake._ingest.commit.overlap import Overlap
 from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.commit.writer import Writer
 from packlake._ingest.find.files import Held
@@ -48,6 +49,7 @@ class Run:
         self._given, self._settings, self._writer, self._ledger = given, given.settings, writer, ledger
         self._threads, self._driver, self._report, self._advance = threads, driver, report, advance
         self._matcher, self._coverage = Matcher(ledger, given.settings), Coverage()
+        self._overlap = Overlap(ledger)
         self._interval = _FIRST_COMMIT_SECONDS
         self._may_wait = not isinstance(given.given, Iterator)
         self._kept: dict[str, Item] = {}
@@ -57,6 +59,7 @@ class Run:
     def take(self, inputs: list[Input]) -> None:
         for scan, _ in inputs:
             self._writer.check_name(scan.source)
+            self._overlap.sources.append(scan.source)
         self._ledger.begin()
         try:
             self._pack_for_good(self._all_wanted(inputs))
@@ -118,6 +121,9 @@ class Run:
                 self._report.deleted += 1
             elif known and known.stamp and known.stamp == stamp_of(item, self._settings):
                 self._report.unchanged += 1
+            elif not known and (fault := self._writer.ask(partial(self._overlap.fault_of, item))):
+                self._report._reject(item.media.path, fault)
+                self._note_rejected(item)
             else:
                 if known:
                     self._matcher.reopen(item.id)

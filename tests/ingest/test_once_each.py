@@ -2,7 +2,7 @@
 
 import pytest
 from fixtures import as_first_released, column, lake_of, write
-from layout_fixtures import archive, jpeg, png, samples_of
+from layout_fixtures import archive, jpeg, png, reasons, samples_of
 
 import packlake
 
@@ -48,3 +48,24 @@ def test_a_manifest_names_pictures_in_the_folders_beside_its_own(tmp_path, sourc
         "z/2": {"media": jpeg(2), "caption": "B"},
     }
     assert not report.rejected and not report.skipped
+
+
+@pytest.mark.parametrize(
+    ("runs", "first"),
+    [([["ds"], ["ds/train.csv"]], "ds"), ([["ds/train.csv"], ["ds"]], "train"), ([["ds", "ds/train.csv"]], "ds")],
+)
+def test_a_folder_and_its_manifest_do_not_double_the_samples(tmp_path, runs, first):
+    write(tmp_path, {"ds/i/a.jpg": jpeg(1), "ds/train.csv": "path,text\ni/a.jpg,A\n"})
+    for sources in runs:
+        report = packlake.ingest(tmp_path / "lake", [tmp_path / source for source in sources])
+    assert f'--source "{first}" adds its fields' in reasons(report)
+    packlake.ingest(tmp_path / "lake", tmp_path / sources[-1], source=first)
+    lake = packlake.open(tmp_path / "lake")
+    assert column(lake, "caption", by="id") == {f"{first}/i/a.jpg": "A"}
+    assert packlake.ingest(tmp_path / "lake", tmp_path / sources[-1], source="twice").added == 1
+
+
+def test_a_manifest_of_other_files_may_lie_in_a_folder_that_the_lake_has(tmp_path):
+    lake_of(tmp_path, {"a.jpg": jpeg(1)})
+    write(tmp_path, {"in/b.jpg": jpeg(1), "in/more.csv": "path,text\nb.jpg,B\n"})
+    assert packlake.ingest(tmp_path / "lake", tmp_path / "in/more.csv").added == 1

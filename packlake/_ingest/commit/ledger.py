@@ -183,6 +183,10 @@ class Ledger:
         """Yield, for each index file, these columns of the rows of our sources, and the rows' numbers."""
         return (self._ours(name, *columns) for name in self._our_files())
 
+    def all_rows(self, *columns: str) -> Iterator[pa.Table]:
+        """Yield these columns of each index file, whatever its sources."""
+        return (self._read(name, *columns) for name in self._origins)
+
     def tombstones(self, *columns: str) -> Iterator[pa.Table]:
         """Yield these columns of the tombstones of our sources, for each index file that has any."""
         for name in self._our_files():
