@@ -69,3 +69,18 @@ def test_a_manifest_of_other_files_may_lie_in_a_folder_that_the_lake_has(tmp_pat
     lake_of(tmp_path, {"a.jpg": jpeg(1)})
     write(tmp_path, {"in/b.jpg": jpeg(1), "in/more.csv": "path,text\nb.jpg,B\n"})
     assert packlake.ingest(tmp_path / "lake", tmp_path / "in/more.csv").added == 1
+
+
+@pytest.mark.parametrize(
+    ("beside", "caption"),
+    [
+        ({"a.caption": "A", "a.json": {"text": "B"}}, "A"),
+        ({"a.json": {"caption": "A"}}, "A"),
+        ({"metadata.csv": "file_name,text\na.jpg,A\n"}, "A"),
+        ({"a.json": {"caption": None}}, ""),
+        ({}, ""),
+    ],
+)
+def test_an_empty_caption_file_hides_no_caption(tmp_path, beside, caption):
+    found, _ = samples_of(write(tmp_path, {"a.jpg": jpeg(1), "a.txt": "\n"} | beside))
+    assert found["a.jpg"]["caption"] == caption and "meta_caption" not in found["a.jpg"]

@@ -32,6 +32,7 @@ _FLATTENED_LEVELS = 2
 _FLATTENED_KEYS = 32
 
 Pairs = list[tuple[str, Any]]
+_NO_CAPTION: Pairs = [("caption", ""), ("captions", [])]
 
 
 class Nested(str):
@@ -73,7 +74,13 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fi
     beside = [pair for name, file in item.jsons.items() for pair in flatten(read_json(name, file, settings))]
     row = [pair for pair in flatten(item.fields) if not (item.exported and pair[0] in (*BUILT_IN, *reserved))]
     if not item.exported:
+        empty = [pair for pair in texts if pair in _NO_CAPTION and not renamed(pair[0], settings.rename)]
+        if empty:  # it stands only if nothing else has a caption
+            texts.remove(empty[0])
+            texts += [("caption", text) for name, text in texts if name == "caption_2" and text]
         _name_the_caption(texts, beside, row, settings.rename, fields)
+        if empty and not any(plain_name(name) == "caption" and value for name, value in (*texts, *beside, *row)):
+            texts.insert(0, empty[0])
     own = {name.lower() for name, _ in (*beside, *row)}
     implied = [(Implied(name), value) for name, value in item.implied.items() if name not in own]
     supplied = [*texts, *beside, *row, *implied]
