@@ -84,3 +84,18 @@ def test_a_manifest_of_other_files_may_lie_in_a_folder_that_the_lake_has(tmp_pat
 def test_an_empty_caption_file_hides_no_caption(tmp_path, beside, caption):
     found, _ = samples_of(write(tmp_path, {"a.jpg": jpeg(1), "a.txt": "\n"} | beside))
     assert found["a.jpg"]["caption"] == caption and "meta_caption" not in found["a.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("unclear", "mended", "fields"),
+    [
+        ("a.jpg,a cat, grey\nb.jpg,a dog, red\n", 'a.jpg,"a cat, grey"\n', {"caption": "a cat, grey"}),
+        ("a.jpg,b.jpg,B\n", "path,control_path,caption\na.jpg,b.jpg,B\n", {"caption": "B", "control": jpeg(2)}),
+    ],
+    ids=["commas", "paths"],
+)
+def test_a_list_without_a_header_is_refused_if_its_caption_is_unclear(tmp_path, unclear, mended, fields):
+    write(tmp_path, {"a.jpg": jpeg(1), "b.jpg": jpeg(2), "m.csv": unclear, "n.csv": mended})
+    with pytest.raises(packlake.PacklakeError, match=r"no header.*control_path.*double quotes"):
+        samples_of(tmp_path / "m.csv")
+    assert samples_of(tmp_path / "n.csv")[0] == {"a.jpg": {"media": jpeg(1)} | fields}

@@ -29,7 +29,7 @@ class Sheet:
 
     def __init__(self, lines: Callable[[], Iterator[str | None]], scan: Scan) -> None:
         self._lines, self._settings = lines, scan.settings
-        self._is_spaced = False
+        self._is_spaced = self._has_further_paths = False
         media = [plain_name(name) for name in fields_in(scan.settings.media or "")]
         self._header = self._without_header() or find_header(lines(), media or PATH_NAMES)
         self._names = [name or f"column_{place + 1}" for place, name in enumerate(self._header.names)]
@@ -82,7 +82,7 @@ class Sheet:
             rows = [cells for _, cells in islice(split_rows(lines, delimiter), 2)]
             named = [{place for place, cell in enumerate(cells) if _is_one_path(cell)} for cells in rows]
             if rows and len(rows[0]) > 1 and (places := set.intersection(*named)):
-                path_name = self._settings.media or "path"
+                path_name, self._has_further_paths = self._settings.media or "path", len(places) > 1
                 return Header(delimiter, [path_name if n == min(places) else "" for n in range(len(rows[0]))], 0)
         self._is_spaced = False
         return None
@@ -93,6 +93,13 @@ class Sheet:
             names = [name for name in self._names if name in self._surveys and self._surveys[name].type == kind]
             names = [name for name in names if name not in self._settings.rename]
             if names and new_name not in self._settings.rename.values():
+                may_be_cut = len(names) > 1 and self._header.delimiter != "\t"
+                if new_name == "caption" and (may_be_cut or self._has_further_paths):
+                    raise BadSample(
+                        "it has no header, so it is not clear which text is the caption; add a first line that names "
+                        'each column, as "path", "control_path" or "caption", and put captions that hold '
+                        f"{self._header.delimiter!r} in double quotes"
+                    )
                 self._names[self._names.index(names[0])] = new_name
 
 
