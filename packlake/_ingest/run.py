@@ -32,7 +32,7 @@ _FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0
 _REPACKS = 5
 # Inputs that wait for the end of the listing are kept up to these limits. The others are listed again.
 _KEPT_ITEMS, _KEPT_BYTES = 10_000, 64 << 20
-_OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}"'
+_OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}", or "{row}" within a Parquet file'
 
 
 class Run:

@@ -1,5 +1,7 @@
 """Each picture goes in once, with its whole caption, and prune spares what is still there."""
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fixtures import as_first_released, column, lake_of, write
 from layout_fixtures import archive, jpeg, png, reasons, samples_of
@@ -99,3 +101,21 @@ def test_a_list_without_a_header_is_refused_if_its_caption_is_unclear(tmp_path, 
     with pytest.raises(packlake.PacklakeError, match=r"no header.*control_path.*double quotes"):
         samples_of(tmp_path / "m.csv")
     assert samples_of(tmp_path / "n.csv")[0] == {"a.jpg": {"media": jpeg(1)} | fields}
+
+
+def test_ids_that_repeat_within_a_parquet_file_are_told_apart_as_advised(tmp_path):
+    def ingested(numbers, **options):
+        rows = [{"id": 1, "image": jpeg(number), "text": str(number)} for number in numbers]
+        pq.write_table(pa.Table.from_pylist(rows), write(tmp_path / "in", {"t.parquet": ""}) / "t.parquet")
+        return lake_of(tmp_path, {}, **options)
+
+    assert '"{row}" within a Parquet file' in reasons(ingested([1, 2])[1])
+    for numbers in ([1, 2], [2, 1]):
+        lake, report = ingested(numbers, key="{row}")
+        assert column(lake, "caption") == {"t/000000": "1", "t/000001": "2"} and not report.rejected
+
+
+def test_a_manifest_in_an_archive_is_to_be_unpacked_first(tmp_path):
+    write(tmp_path, {"s.zip": archive({"a.jpg": jpeg(1), "m.csv": "path,text\na.jpg,A\n"}, "zip")})
+    ((_, reason),) = samples_of(tmp_path)[1].skipped
+    assert "rename it metadata.csv" in reason and reason.endswith("unpack its archive first")

@@ -223,7 +223,7 @@ class Folder:
         for name in left_over if self._only is None else [name for name in left_over if name in self._only]:
             path = f"{contents.folder}/{name}"
             if shard_stem(name) is None or self._archive:
-                unused.account_for(path, scan)
+                unused.account_for(path, scan, in_archive=bool(self._archive))
             elif path in scan.archives.opened:  # rows are waiting for its members
                 items = archive_items(scan.archives.opened[path], listing.prefix, scan, listing.implied, listed)
                 yield from map(scan.attachments.add_to, items)

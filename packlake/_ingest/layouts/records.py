@@ -116,7 +116,8 @@ class Records:
         pattern = self._scan.settings.key
         item.numbered = bool(row.key) and not (item.exported or from_path or own) and "{key}" in (pattern or "{key}")
         if pattern:
-            return filled_in("--key", pattern, row.values, key=key, **self._implied)
+            item.numbered |= bool(row.key) and "row" not in names and "row" in fields_in(pattern)
+            return filled_in("--key", pattern, row.values, **{"key": key, "row": row.key} | self._implied)
         if own and item.fields.get("__key__") == own and key == self._id_prefix + own:
             del item.fields["__key__"]
         return str(key)

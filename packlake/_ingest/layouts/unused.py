@@ -23,12 +23,13 @@ def if_it_lists_files(new_name: str) -> str:
     return f"if it lists samples, rename it {new_name}, or {INSTEAD}"
 
 
-def account_for(path: str, scan: Scan) -> None:
+def account_for(path: str, scan: Scan, *, in_archive: bool = False) -> None:
     name = path.rpartition("/")[2]
     if split_name(name)[1] in CAPTION_NAMES:
         scan.report.captions_without_media.append(shown(path))
     elif name != "dataset_dict.json":
-        scan.pass_over(path, _why_unused(name))
+        reason = _why_unused(name)
+        scan.pass_over(path, f"{reason}; unpack its archive first" if in_archive and INSTEAD in reason else reason)
 
 
 def note_if_named_like_a_mask(stem: str, scan: Scan) -> None:
