@@ -142,6 +142,19 @@ def test_a_group_that_loses_its_best_keeps_its_next_best(tmp_path, cli, loss):
     assert column(lake, "x_duplicate_group")["1b.jpg"] == "in/1c.jpg"  # a split by group stays as it was
 
 
+@pytest.mark.parametrize("to", ["parquet", "webdataset", "lake"])
+def test_a_group_that_is_exported_without_its_best_keeps_its_next_best(tmp_path, cli, to):
+    sizes = {"a": (80, 60), "b": (160, 120), "c": (320, 240)}
+    lake, _ = lake_of(tmp_path, {f"{name}.jpg": encoded(picture(1, 320, 240).resize(sizes[name])) for name in sizes})
+    cli("dedupe", tmp_path / "lake")
+    packlake.export(lake.select("key != 'c.jpg'"), tmp_path / "out", to=to)
+    if to != "lake":
+        packlake.ingest(tmp_path / "other", tmp_path / "out")
+    other = packlake.open(tmp_path / ("out" if to == "lake" else "other"))
+    assert other.delete("NOT duplicate_best").deleted == 1
+    assert other.sql("SELECT width FROM samples").rows() == [(160,)]
+
+
 def test_of_identical_files_one_with_a_caption_is_the_best(tmp_path, cli):
     lake, _ = lake_of(tmp_path, {f"{name}.jpg": 1 for name in "abcd"} | {"b.txt": "a cat", "d.txt": "a cat too"})
     cli("dedupe", tmp_path / "lake")

@@ -12,17 +12,18 @@ import duckdb
 import pyarrow as pa
 
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import COMPUTED_WITH
 from packlake._lake.store import cache
 
 
 def dedupe_columns(schema: pa.Schema) -> Iterator[tuple[str, str]]:
-    """Yield the names of the group's column and the best's column, for each prefix that `dedupe` has run with."""
-    names = {
-        field.name.lower(): field.name for field in schema if (field.metadata or {}).get(COMPUTED_WITH) == b"dedupe"
-    }
-    for name, best in names.items():
-        if name.endswith("duplicate_best") and (group := names.get(name.removesuffix("best") + "group")):
+    """Yield the names of the group's column and the best's column, for each prefix that `dedupe` has run with.
+
+    They are known by their names and types, which they keep when an export is ingested into another lake.
+    """
+    groups = {field.name.lower(): field.name for field in schema if pa.types.is_string(field.type)}
+    for best in (field.name for field in schema if pa.types.is_boolean(field.type)):
+        name = best.lower()
+        if name.endswith("duplicate_best") and (group := groups.get(name.removesuffix("best") + "group")):
             yield group, best
 
 
