@@ -53,17 +53,25 @@ def test_a_manifest_names_pictures_in_the_folders_beside_its_own(tmp_path, sourc
 
 
 @pytest.mark.parametrize(
-    ("runs", "first"),
-    [([["ds"], ["ds/train.csv"]], "ds"), ([["ds/train.csv"], ["ds"]], "train"), ([["ds", "ds/train.csv"]], "ds")],
+    ("runs", "can_join"),
+    [
+        ([["ds"], ["ds/train.csv"]], True),
+        ([["ds", "ds/train.csv"]], True),
+        ([["ds/i"], ["ds/train.csv"]], False),
+        ([["ds/train.csv"], ["ds"]], False),
+    ],
 )
-def test_a_folder_and_its_manifest_do_not_double_the_samples(tmp_path, runs, first):
+def test_a_folder_and_its_manifest_do_not_double_the_samples(tmp_path, runs, can_join):
     write(tmp_path, {"ds/i/a.jpg": jpeg(1), "ds/train.csv": "path,text\ni/a.jpg,A\n"})
     for sources in runs:
         report = packlake.ingest(tmp_path / "lake", [tmp_path / source for source in sources])
-    assert f'--source "{first}" adds its fields' in reasons(report)
-    packlake.ingest(tmp_path / "lake", tmp_path / sources[-1], source=first)
     lake = packlake.open(tmp_path / "lake")
-    assert column(lake, "caption", by="id") == {f"{first}/i/a.jpg": "A"}
+    assert len(column(lake, "key", by="id")) == len(report.rejected) == 1
+    assert ('--source "ds" adds its fields' in reasons(report)) == can_join
+    if can_join:
+        packlake.ingest(tmp_path / "lake", tmp_path / "ds/train.csv", source="ds")
+        packlake.ingest(tmp_path / "lake", tmp_path / "ds", source="ds", prune=True)
+        assert column(lake, "caption", by="id") == {"ds/i/a.jpg": "A"}
     assert packlake.ingest(tmp_path / "lake", tmp_path / sources[-1], source="twice").added == 1
 
 

@@ -29,10 +29,14 @@ class Overlap:
     def fault_of(self, item: Item) -> str | None:
         """Return why a new input is rejected, if it is. A name that was given with --source settles the matter."""
         for other_id in self._ids_elsewhere(item) if item.source.named_by_default else ():
-            other = other_id.partition("/")[0]
+            other, _, key = other_id.partition("/")
             if self._ledger.was_seen(other_id) or are_among(np.array([hash(other_id)]), self._keys_of(other))[0]:
+                can_join = key == item.key and is_list_of_samples(item.source.origin)
+                remedy = (
+                    f'--source "{other}" adds its fields to that' if can_join else "a new lake can have it from here"
+                )
                 return (
-                    f'it is the sample "{other_id}" already; --source "{other}" adds its fields to that sample, '
+                    f'it is the sample "{other_id}" already; {remedy}, '
                     f'and --source "{item.source.name}" takes it in a second time'
                 )
         return None
