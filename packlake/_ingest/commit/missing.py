@@ -61,10 +61,10 @@ class Coverage:
         folders, path = self._folders[item.source], item.key
         while (path := path.rpartition("/")[0]) not in folders:
             folders.add(path)
-        self._pictures.append(_picture_key(item.media.name, item.media.size))
+        self._add_picture(item.media)
         for files in item.attached.values():
             for file in files if isinstance(files, list) else [files]:
-                self._pictures.append(_picture_key(file.name, file.size))
+                self._add_picture(file)
                 if type(file) is File and (folder := file.path.rpartition("/")[0]) not in self._attached_from:
                     self._attached_from[folder] = origin_of(file.filesystem, folder)
 
@@ -117,6 +117,10 @@ class Coverage:
             if self.has_shard(source, row["shard"]) and is_linked(row["media.pack"])
         ]
 
+    def _add_picture(self, file: File) -> None:
+        """A key ends in its file's name, or in an archive in its stem."""
+        self._pictures.extend(_picture_key(name, file.size) for name in (nfc(file.name), split_name(file.name)[0]))
+
     def _annotated_and_still_there(self, ledger: Ledger, source: Source) -> Iterator[str]:
         """Yield the missing samples whose file an input has, and that hold a value which ingest may not have set."""
         assert ledger.snapshot
@@ -144,5 +148,5 @@ class Coverage:
 
 
 def _picture_key(path: str, size: int) -> int:
-    """Return a number for a file's name and size. The name ends at its first dot, as a key in an archive may."""
-    return hash((nfc(path).rpartition("/")[2].partition(".")[0], size))
+    """Return a number for a file's name and size."""
+    return hash((path.rpartition("/")[2], size))
