@@ -91,8 +91,8 @@ def _read_group(
         for batch in parquet.iter_batches(at_once, [group], columns, use_threads=False):
             start, stop = np.searchsorted(rows, [first, first + len(batch)])
             if stop > start:
-                piece = pa.table(batch if stop - start == len(batch) else batch.take(rows[start:stop] - first))
-                pieces.append(piece.select(columns) if is_ready else conform(piece, schema))
+                piece = pa.table(batch).select(columns) if is_ready else conform(pa.table(batch), schema)
+                pieces.append(piece if stop - start == len(batch) else piece.take(rows[start:stop] - first))
             first += len(batch)
             if stop == len(rows):
                 break
