@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from packlake._errors import (
     PacklakeError,
@@ -33,8 +34,9 @@ class Column:
 
     Args:
         name: the lake's column. Without one, every row gets `default`.
-        default: for rows where the column is NULL: text, a number or an array. For a picture it is a grey level from 0
-            (black) to 1 (white), or with the modes "P" and "F" the number itself.
+        default: for rows where the column is NULL: text, a number or an array. Among lists of numbers, a number fills
+            a list of their length. For a picture it is a grey level from 0 (black) to 1 (white), or with the modes "P"
+            and "F" the number itself.
         align: whether a picture shares the sample's crop and flip. It does unless `size` is given.
         size: a picture's own output size, to which it is scaled and centre-cropped. With `align=False` and no size it
             stays as it is.
@@ -87,6 +89,8 @@ class BoundColumn(NamedTuple):
     """One of: value, whole, real (also lists of those two), tensor, image, video (perhaps mixed with images)."""
     is_list: bool
     collate: str | None
+    default_length: int | None = None
+    """How often a default that is one number is repeated, where it stands for a list."""
 
     @property
     def is_picture(self) -> bool:
@@ -159,6 +163,9 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
     if column.collate is None:
         uneven = listed_blobs or (bound.is_picture and not column.align and not isinstance(column.size, tuple))
         bound = bound._replace(collate="list" if uneven or (holds == "value" and column.default is None) else None)
+    is_stacked = holds in ("real", "whole") and bound.collate != "list"
+    if is_stacked and is_list(types[0]) and isinstance(column.default, Real):
+        bound = bound._replace(default_length=1 if bound.collate == "pad" else _first_length(having))
     # A list can be empty or hold None, and a real number can be NaN.
     tolerant = bound.collate == "list" or listed_blobs or all(map(pa.types.is_floating, types))
     if column.default is None and not tolerant:
@@ -169,6 +176,15 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
                 f'Column("{column.name}", default=0), or select with "{column.name} IS NOT NULL".'
             )
     return bound
+
+
+def _first_length(having: list[tuple[Catalog, str]]) -> int | None:
+    """Return the length of some list in a column, or None if no selected row has one."""
+    for catalog, name in having:
+        for batch in catalog.selection._rows.scan([name]):
+            if is_list(batch[name].type) and (length := pc.max(pc.list_value_length(batch[name])).as_py()):
+                return int(length)
+    return None
 
 
 def _mistakable(name: str, known: list[str]) -> list[str]:

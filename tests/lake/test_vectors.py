@@ -208,3 +208,20 @@ def test_on_object_storage(tmp_path, s3_url, s3_options):
     lake = packlake.open(s3_url, storage_options=s3_options)
     lake.annotate(as_table(IDS, list(VECTORS)))
     assert embeddings(lake) == VECTORS.tolist()
+
+
+@pytest.mark.parametrize("matrix", [VECTORS, np.asfortranarray(VECTORS), torch.tensor(VECTORS)])
+def test_a_matrix_gives_each_sample_a_row(lake, matrix):
+    lake.annotate({"id": IDS, "again": matrix})
+    assert lake.sql("SELECT again FROM samples ORDER BY id")["again"].to_list() == VECTORS.tolist()
+
+
+def test_a_number_as_default_fills_a_whole_vector(lake):
+    lake.annotate(as_table(IDS[:6], [None] * 6))
+    settings = {"batch_size": 4, "size": 8, "shuffle": False}
+    batches = packlake.Dataset(lake.select(), columns=[packlake.Column("embedding", default=0)], **settings)
+    expected = torch.cat([torch.zeros(6, 64), torch.tensor(VECTORS[6:])])
+    assert torch.equal(torch.cat([batch["embedding"] for batch in batches]), expected)
+    padded = packlake.Column("embedding", default=0, collate="pad")
+    _, mixed, _ = packlake.Dataset(lake.select(), columns=[padded], **settings)
+    assert torch.equal(mixed["embedding"], expected[4:8]) and mixed["embedding_mask"].sum(1).tolist() == [1, 1, 64, 64]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
@@ -131,8 +132,10 @@ def _column(name: str, values: Iterable[Any]) -> pa.Array:
     if isinstance(values, list) and {bool} < (kinds := set(map(type, values)) - {type(None)}) <= {bool, int, float}:
         raise BadSample(f'"{name}" must be a list of values of one type (it has {listed(k.__name__ for k in kinds)})')
     try:
+        if getattr(values, "ndim", 1) == 2:  # as embeddings come from a model: a list for each row
+            values = list(np.asarray(values))
         return values if isinstance(values, pa.Array | pa.ChunkedArray) else pa.array(values)
-    except (pa.ArrowException, TypeError, UnicodeError, OverflowError) as error:
+    except (pa.ArrowException, TypeError, UnicodeError, OverflowError, RuntimeError) as error:
         raise BadSample(f'"{name}" must be a list of values of one type ({error})') from None
 
 

@@ -72,6 +72,7 @@ class ColumnReader:
         plan, default = self._plan, bound.column.default
         if not bound.holds_blobs:
             stored = plan.values[bound.name].tolist() if bound.name else [None] * len(plan)
+            default = default if bound.default_length is None else [default] * bound.default_length
             values = [default if value is None else value for value in stored]
             is_numeric = bound.holds in ("real", "whole") and bound.collate != "list"
             return self._numbers(values, bound) if is_numeric else list(map(_plain, values))
