@@ -185,6 +185,17 @@ class LakeAgainstDict(RuleBasedStateMachine):
             (self.folder / "table").mkdir(exist_ok=True)
             pq.write_table(pa.Table.from_pylist(rows, layout), self.folder / "table/rows.parquet")
 
+    def follow_a_move(self, name, picture, undelete):
+        """A file takes over the row that has its picture under another name. A tombstone in its way steps aside."""
+        here = self.rows.get(name)
+        twins = sorted(key for key, row in self.rows.items() if isinstance(key, str) and row["picture"] == picture)
+        if not twins or name in twins or (here and "input" in here):
+            return
+        if here:
+            self.rows[f"{name}-{here['picture']}"] = here
+        is_moved = "input" in self.rows[twins[0]] or undelete
+        self.rows[name] = self.rows.pop(twins[0]) if is_moved else {"picture": picture}
+
     @initialize(files=FILES, table=TABLE)
     def create(self, files, table):
         self.ingest(files, table, prune=False, undelete=False, kill=None)
@@ -198,10 +209,8 @@ class LakeAgainstDict(RuleBasedStateMachine):
             len(PICTURES[picture]) for key, (picture, given) in inputs.items() if not (given or key in self.rows)
         }
         for name, (picture, given) in inputs.items():
-            twin = isinstance(name, str) and {"p": "q", "q": "p"}[name[0]] + name[1:]
-            if given and twin and name not in self.rows and self.rows.get(twin, {}).get("picture") == picture:
-                is_moved = "input" in self.rows[twin] or undelete
-                self.rows[name] = self.rows.pop(twin) if is_moved else {"picture": picture}
+            if given and isinstance(name, str):
+                self.follow_a_move(name, picture, undelete)
             if given and (undelete or name not in self.rows or "input" in self.rows[name]):
                 take_in(self.rows.setdefault(name, {"picture": picture}), picture, given)
         for name in visible(self.rows).keys() - inputs.keys() if prune else ():
