@@ -116,3 +116,15 @@ def test_a_full_disk_is_cleared_and_then_named(photos, folder, monkeypatch):
     with pytest.raises(PacklakeError, match=f"cache folder {folder}.*No space.*PACKLAKE_CACHE"):
         photos.select("n < 5")
     assert len(in_use) == 4
+
+
+def test_the_folder_may_be_removed_while_it_is_being_made(folder, monkeypatch):
+    mkdir, removals = os.mkdir, [folder]
+
+    def after_a_removal(path, *mode):
+        if removals and path != folder:
+            removals.pop().rmdir()
+        mkdir(path, *mode)
+
+    monkeypatch.setattr(os, "mkdir", after_a_removal)
+    assert cache.media_folder().is_dir() and not removals

@@ -209,7 +209,7 @@ def _root() -> Path:
     return Path(os.environ.get("PACKLAKE_CACHE") or usual).expanduser().absolute()
 
 
-def _folder(name: str) -> Path:
+def _folder(name: str, tries: int = 5) -> Path:
     """The folder that PACKLAKE_CACHE names may be anyone's, as /tmp is. Ours are the three inside it."""
     root = _root()
     path = root / f"packlake-{name}"
@@ -221,5 +221,7 @@ def _folder(name: str) -> Path:
             for folder in filter(Path.is_dir, ours):
                 folder.chmod(0o700)
     except OSError as error:
+        if tries > 1 and isinstance(error, FileNotFoundError | FileExistsError):  # it is being emptied right now
+            return _folder(name, tries - 1)
         raise unusable(error) from error
     return path
