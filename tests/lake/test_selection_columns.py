@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
-from fixtures import lake_of, photo_folder
+from fixtures import lake_of, photo_folder, photo_lake
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -141,3 +141,11 @@ def test_a_column_reads_back_as_its_pieces(tmp_path_factory, kind, values, data)
     column.validate(full=True)
     backwards = column.take(np.arange(len(column))[::-1]).cast(kind)
     assert backwards.to_pylist() == [value for piece in pieces for value in piece][::-1]
+
+
+def test_an_interval_is_refused_by_name_and_its_remedy_works(tmp_path):
+    lake = photo_lake(tmp_path, 1)
+    age = "TIMESTAMP '2026-01-02' - TIMESTAMP '2026-01-01'"
+    with pytest.raises(packlake.PacklakeError, match='INTERVAL in "age"'):
+        lake.select(f"SELECT id, {age} AS age FROM samples").to_polars()
+    assert lake.sql(f"SELECT epoch({age})").item() == 86400
