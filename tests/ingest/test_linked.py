@@ -242,3 +242,14 @@ def test_what_cannot_be_linked_is_copied_or_rejected(tmp_path):
     assert report.added == 7 and "cut.parquet" in reasons(report) and "copied in spite" in str(report.notes)
     shutil.rmtree(tmp_path / "in")
     assert not lake.verify().damaged and formats(lake) == "11"
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_a_null_among_pictures_is_passed_over(tmp_path, link):
+    lists = [[png(1), None, png(2)], [None], [png(3)]]
+    (tmp_path / "in").mkdir()
+    pq.write_table(pa.table({"image": [jpeg(n) for n in range(3)], "refs": lists}), tmp_path / "in/a.parquet")
+    lake, report = take(tmp_path, tmp_path / "in", link=link)
+    stored = lake.sql("SELECT refs FROM samples ORDER BY id")["refs"].to_list()
+    assert [[blob(lake, one) for one in refs or ()] for refs in stored] == [[png(1), png(2)], [], [png(3)]]
+    assert any("empty places" in note for note in report.notes)

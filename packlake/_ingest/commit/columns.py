@@ -183,5 +183,5 @@ def _as(value: Any, kind: pa.DataType) -> Any:
     if kind == pa.string():
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, list):
-        return [_as(entry, kind.value_type) for entry in value]
+        return [_as(entry, kind.value_type) for entry in value if entry is not None or not rules.is_locator(kind)]
     return float(value) if pa.types.is_floating(kind) else value

@@ -127,7 +127,7 @@ class Records:
         for name, value in row.values.items():
             if isinstance(value, str | list) and self._is_for_blobs(str(name)):
                 value = [_from_base64(entry) for entry in value] if isinstance(value, list) else _from_base64(value)
-            entries = value if isinstance(value, list) else [value]
+            entries = [entry for entry in value if entry is not None] if isinstance(value, list) else [value]
             if not entries or not all(isinstance(entry, bytes) or _is_file_struct(entry) for entry in entries):
                 continue
             name, stamp = str(name), row.stamp and f"{row.stamp} {name}"
@@ -146,6 +146,8 @@ class Records:
             del item.fields[name]
             if isinstance(value, dict) and value["bytes"] is None and not value["path"]:
                 continue
+            if isinstance(value, list) and len(entries) < len(value):
+                self._scan.report._note(f'Where a list in "{name}" has empty places, its later files move up.')
             files = [
                 self._file(entry["path"] or "", row)
                 if data is None
