@@ -51,8 +51,10 @@ def run_proxy(upstream, orders):
     with servers.Proxy(upstream) as proxy:
         orders.send(proxy.port)
         while order := orders.recv():
-            counts = proxy.media_gets(), len(faults)
-            proxy.delay_seconds, proxy.fault, proxy.requests, faults[:] = order[0], partial(fault, order[1]), [], []
+            sent = sum(size for path, size in proxy.sent_bytes.items() if "/packs/" in path)
+            counts = proxy.media_gets(), len(faults), sent
+            proxy.reset()
+            proxy.delay_seconds, proxy.fault, faults[:] = order[0], partial(fault, order[1]), []
             orders.send(counts)
 
 
@@ -86,7 +88,7 @@ def measure(options, port, orders):
 
     sound, failing = hashlib.sha256(), hashlib.sha256()
     epoch(digest=sound)
-    _, gets, faults = epoch(failing=0.02, digest=failing)
+    _, gets, faults, _ = epoch(failing=0.02, digest=failing)
     rates = interleaved({delay: lambda delay=delay: epoch(delay)[0] for delay in (0, 0.05)}, options.rounds)
     first, second = (epoch(0.05, cache_size="20GB") for _ in range(2))
     same = "identical" if sound.digest() == failing.digest() else "DIFFERENT"
@@ -102,8 +104,8 @@ def measure(options, port, orders):
     )
 
 
-def main():
-    options = arguments(__doc__, photos=256, rounds=2, weed="")
+def against_a_server(options, measure):
+    """Call `measure(options, port, orders)` with a server and its proxy running, and an empty cache folder."""
     for name, value in servers.quiet_environment().items():
         os.environ.pop(name) if value is None else os.environ.update({name: value})
     server = seaweed(options.weed, options.work) if options.weed else servers.moto()
@@ -117,4 +119,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    against_a_server(arguments(__doc__, photos=256, rounds=2, weed=""), measure)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets, Size
 from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
-from packlake._plan.options import Options, checked_options
+from packlake._plan.lanes import BlockSchedule
+from packlake._plan.options import Options, checked_options, checked_shuffle
 from packlake._plan.order import REMAINDERS, Position, Schedule
 from packlake._plan.variants import checked_variants
 
@@ -59,7 +61,8 @@ class Dataset(IterableDataset[Batch]):
             reads no media, and the batch has no `pixels`.
         derived: caches to read, each with its revision, as in {"vae": "v1"}; see `derive`.
         variants: limit each row's random crops, flips, windows and caption augmentations to this many fixed draws.
-        shuffle: False keeps the selection's order within each bucket.
+        shuffle: False keeps the selection's order within each bucket. "blocks" is for small samples on object storage:
+            it deals runs of neighbours to the ranks, to be read by one request each, and mixes them within a window.
         seed: the same on every rank.
         remainder: a bucket's last batch is "short", filled with marked repeats ("pad"), or dropped ("drop").
         same_bucket: all ranks get the same bucket at each step.
@@ -87,7 +90,7 @@ class Dataset(IterableDataset[Batch]):
         media: str | None = "media",
         derived: Mapping[str, str] | None = None,
         variants: int | None = None,
-        shuffle: bool = True,
+        shuffle: bool | str = True,
         seed: int = 0,
         remainder: str = "short",
         same_bucket: bool = False,
@@ -129,7 +132,7 @@ class Dataset(IterableDataset[Batch]):
             further,
             media,
             check_whole("seed", seed, least=0),
-            check_flag("shuffle", shuffle),
+            checked_shuffle(shuffle),
             self._output.background,
             checked_variants(variants),
             checked_derived(derived, further),
@@ -211,14 +214,14 @@ class Dataset(IterableDataset[Batch]):
     def _schedule(self, plan: Plan | None = None) -> Schedule:
         plan = plan or self._plan
         buckets = [slots.bucket for slots in plan.buckets]
-        schedule = Schedule(
+        schedule = (partial(BlockSchedule, dealer=plan.dealer) if plan.dealer else Schedule)(
             buckets,
             [slots.size for slots in plan.buckets],
             [self._batch_sizes[bucket] for bucket in buckets],
             self._coordinates.world_size,
             self._same_bucket,
             self._remainder,
-            plan.settings.shuffle,
+            bool(plan.settings.shuffle),
             plan.settings.seed,
         )
         if self._remainder == "drop" and not schedule.steps_left(schedule.start_of(0)):

@@ -17,6 +17,7 @@ from packlake._load.dataset import Dataset
 from packlake._load.device.choice import DeviceChoice
 from packlake._load.device.stage import DeviceStage, host_block
 from packlake._load.plan import ranks, state
+from packlake._load.plan.requests import Requests, advise_blocks, estimate_requests
 from packlake._load.run.orders import Pass
 from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
 from packlake._load.run.processes import Processes
@@ -73,6 +74,7 @@ class Loader:
         self._processes = check_whole("processes", processes, least=0)
         self._work, self._failures = Work(), FaultCount(dataset._output.faults, dataset._plan)
         self._buffers: Buffers | None = None
+        self._requests: Requests | None = None
         self._threads = None if threads is None else check_whole("threads", threads)
         self._epochs = None if epochs is None else check_whole("epochs", epochs)
         self._on_change = on_change
@@ -152,8 +154,15 @@ class Loader:
         self._first_epoch = min(int(saved.get("first_epoch", 0)), position.epoch)
 
     def stats(self) -> dict[str, Any]:
-        """Whether the loop has waited for data so far (`waiting_share`), and on which stage (`waiting_on`)."""
-        return summary(self._work, self._threads_each() * max(1, self._processes), self._processes)
+        """Whether the loop has waited for data so far (`waiting_share`), and on which stage (`waiting_on`).
+
+        If it has, `advice` says whether `shuffle="blocks"` would pay.
+        """
+        found = summary(self._work, self._threads_each() * max(1, self._processes), self._processes)
+        if found["waiting_on"] and self._requests is None and self._plan.settings.shuffle is True:
+            self._requests = estimate_requests(self._plan)
+        advice = advise_blocks(self._plan, self._requests) if found["waiting_on"] and self._requests else None
+        return found | {"advice": advice}
 
     def _start_epoch(self, epoch: int) -> None:
         self._plan, self._position = self.dataset._plan, self.dataset._schedule().start_of(epoch)

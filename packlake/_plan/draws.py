@@ -66,6 +66,11 @@ def uniforms(draws: Sequence[Draws], name: str) -> NDArray[np.float64]:
     return (np.frombuffer(b"".join([sample.digest(text) for sample in draws]), "<u8") >> 11) / (1 << 53)
 
 
+def hashes(names: NDArray[np.int64], key: int) -> NDArray[np.uint64]:
+    """Return 64 bits for each of some numbers. Different numbers get different bits."""
+    return _scramble(names.astype(np.uint64), key)
+
+
 def permute(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
     """The values at `positions` of the permutation of range(size) that `key` names.
 

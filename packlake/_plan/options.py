@@ -19,6 +19,14 @@ class Options(NamedTuple):
     clips: Clips | None
 
 
+def checked_shuffle(shuffle: object) -> bool | str:
+    if not isinstance(shuffle, str):
+        return check_flag("shuffle", shuffle)
+    if shuffle != "blocks":
+        raise PacklakeError(f'shuffle must be True, False or "blocks", not {shuffle!r}.')
+    return shuffle
+
+
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Any of the settings, in the form that `Options` holds."""
     checked = dict(options)

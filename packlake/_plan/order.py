@@ -21,11 +21,23 @@ from packlake._plan.draws import uniform
 REMAINDERS = ("short", "pad", "drop")
 
 
+class Leg(NamedTuple):
+    """Some steps of an epoch in blocks, with the settings that decided what they held."""
+
+    world_size: int
+    batch_sizes: tuple[int, ...]
+    same_bucket: bool
+    drops: bool
+    steps: int
+
+
 class Position(NamedTuple):
     """All there is to know about how far a run has come; the same on every rank."""
 
     epoch: int
     cursors: tuple[int, ...]
+    legs: tuple[Leg, ...] = ()
+    """In place of the cursors, with `shuffle="blocks"`."""
 
 
 class Chunk(NamedTuple):
@@ -44,9 +56,12 @@ class Share(NamedTuple):
     stride: int
     rows: int
     fresh: int
+    listed: tuple[int, ...] = ()
+    """If there are any, `start` and `stride` count among these slots."""
 
     def slots(self, bucket_size: int) -> NDArray[np.int64]:
-        return (self.start + self.stride * np.arange(self.rows, dtype=np.int64)) % bucket_size
+        numbers = self.start + self.stride * np.arange(self.rows, dtype=np.int64)
+        return (np.take(self.listed, numbers, mode="wrap") if self.listed else numbers) % bucket_size
 
 
 class Step(NamedTuple):
@@ -76,6 +91,10 @@ class Schedule:
     def dropped(self, bucket: int, cursor: int = 0) -> int:
         """The slots at the bucket's end that no step takes."""
         return (self.sizes[bucket] - cursor) % self.chunk_rows(bucket) if self.remainder == "drop" else 0
+
+    def dropped_slots(self, epoch: int, bucket: int) -> NDArray[np.int64]:
+        """Return the slots that no step takes, of an epoch that began at its start."""
+        return np.arange(self.sizes[bucket] - self.dropped(bucket), self.sizes[bucket])
 
     def steps_left(self, position: Position) -> int:
         chunks = sum(len(self._starts(bucket, cursor)) for bucket, cursor in enumerate(position.cursors))
@@ -128,8 +147,12 @@ class Schedule:
         if self.same_bucket:
             idle = sum(max(0, self.world_size - rest) for rest in rests if rest)
             return idle if self.remainder == "short" else filling
+        return filling + self._idle_rows(epoch)
+
+    def _idle_rows(self, epoch: int) -> int:
+        """Return the rows of the ranks for which the last step has no chunk."""
         last = self.last_step(epoch)
-        return filling + sum(self.share(last, rank).rows for rank in range(len(last.chunks), self.world_size))
+        return sum(self.share(last, rank).rows for rank in range(len(last.chunks), self.world_size))
 
     @property
     def _chunks_per_step(self) -> int:

@@ -138,7 +138,7 @@ class Crops:
         pool = slots.pools[owner]
         extra = np.zeros(pool.size, dtype=bool)
         extra[slots.entries(owner, epoch, np.arange(slots.quotas[owner] % pool.size)) - pool.start] = True
-        last = slots.picks(epoch, np.arange(slots.size - self._schedule.dropped(bucket), slots.size))
+        last = slots.picks(epoch, self._schedule.dropped_slots(epoch, bucket))
         return extra, {(entry, repeat) for part, entry, repeat in last.tolist() if part == pool.part}
 
     def _uses(self, pool: Pool, entry: int, repeats: list[int], epoch: int) -> list[Use]:

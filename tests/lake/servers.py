@@ -39,6 +39,15 @@ def options_for(port):
     return {"endpoint_url": f"http://127.0.0.1:{port}", "key": KEY, "secret": SECRET}
 
 
+def upload(folder, url, options):
+    """Copy a folder into a bucket."""
+    from packlake._lake.store.storage import locate
+
+    filesystem, root = locate(url, options)
+    for path in (path for path in folder.rglob("*") if path.is_file()):
+        filesystem.pipe_file(f"{root}/{path.relative_to(folder).as_posix()}", path.read_bytes())
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

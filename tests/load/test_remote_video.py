@@ -12,7 +12,6 @@ from video_fixtures import encode_animation, encode_video, moving_frames
 import packlake
 from packlake import Clips, Column, Dataset, Loader
 from packlake._lake.store import blobs
-from packlake._lake.store.storage import locate
 from packlake._load.stages import batch
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
@@ -36,9 +35,7 @@ def stored(s3_port, tmp_path_factory):
     packlake.ingest(top / "lake", top / "in", attach={"control": "control"}, animations=True)
     packlake.ingest(top / "lake", top / "more", frame_folders_fps=25)
     damage(top / "lake", "in/damaged.mp4")
-    filesystem, root = locate("s3://bucket/clips", servers.options_for(s3_port))
-    for path in (path for path in (top / "lake").rglob("*") if path.is_file()):
-        filesystem.pipe_file(f"{root}/{path.relative_to(top / 'lake').as_posix()}", path.read_bytes())
+    servers.upload(top / "lake", "s3://bucket/clips", servers.options_for(s3_port))
     return "s3://bucket/clips", top / "lake"
 
 

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
+from mmap import mmap
 from typing import Any, TypedDict
 
 import xxhash
@@ -14,6 +15,7 @@ import xxhash
 from packlake._errors import BadSample
 from packlake._lake.remote.ahead import read_ahead
 from packlake._lake.remote.disk_cache import DiskCache
+from packlake._lake.remote.held import is_held, take_held
 from packlake._lake.store.compressed import CompressedRange, file_of, is_compressed
 from packlake._lake.store.ranges import Range, address, cut, fetch, is_linked, is_remote, merged, stored_range
 from packlake._lake.store.storage import Storage
@@ -64,8 +66,8 @@ def read_blob(storage: Storage, locator: Locator) -> bytes:
     """Raises BadSample if the bytes are not those that were stored, and PacklakeError if they cannot be read."""
     whole, expected = range_of(locator), locator["checksum"]
     if remote := is_remote(storage, whole.pack):
-        key = _key(storage, whole, expected)
-        data = read_ahead().take(key)
+        key = blob_key(storage, whole, expected)
+        data = read_ahead().take(key) or take_held(key)
         if data is None and storage.cache_bytes:
             data = DiskCache(storage.cache_bytes).get(key)
         if data is not None and checksum(data) == expected:
@@ -105,8 +107,9 @@ def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
     if not wanted:
         return
     ahead, cached = read_ahead(), DiskCache(storage.cache_bytes) if storage.cache_bytes else ()
-    keys = {one: _key(storage, one, expected) for one, expected in wanted.items()}
-    places = {one: place for place, one in enumerate(keys) if keys[one] not in ahead and keys[one] not in cached}
+    keys = {one: blob_key(storage, one, expected) for one, expected in wanted.items()}
+    lacking = (one for one, key in keys.items() if not (key in ahead or is_held(key) or key in cached))
+    places = {one: place for place, one in enumerate(lacking)}
     for span, inside in sorted(merged(places), key=lambda pair: min(places[one] for one in pair[1])):
         request = partial(_fetch_span, storage, span, {one: wanted[one] for one in inside})
         ahead.expect([keys[one] for one in inside], span.size, request)
@@ -126,7 +129,7 @@ def read_range(storage: Storage, locator: Locator, offset: int, size: int) -> by
     cached, pieces = DiskCache(storage.cache_bytes), []
     for at in range(offset - offset % _BLOCK_BYTES, offset + size, _BLOCK_BYTES):
         block = Range(pack, start + at, min(_BLOCK_BYTES, locator["size"] - at))
-        key = _key(storage, block, locator["checksum"])
+        key = blob_key(storage, block, locator["checksum"])
         if (data := cached.get(key)) is None:
             cached.put(key, data := fetch(storage, block))
         pieces.append(data[max(0, offset - at) : offset + size - at])
@@ -151,15 +154,21 @@ def _change_mark(uri: str) -> tuple[int, int] | None:
     return None
 
 
-def _key(storage: Storage, wanted: Range, expected: int) -> tuple[str, int, int, int]:
+def blob_key(storage: Storage, wanted: Range, expected: int) -> tuple[str, int, int, int]:
+    """Return the name of some remote bytes, in memory and in the disk cache."""
     return address(storage, wanted.pack), wanted.offset, wanted.size, expected
 
 
 def _fetch_span(storage: Storage, span: Range, checksums: Mapping[Range, int]) -> list[bytes]:
-    blobs = cut(fetch(storage, span), span, checksums)
+    return cut_and_cache(storage, fetch(storage, span), span, checksums)
+
+
+def cut_and_cache(storage: Storage, data: bytes | mmap, span: Range, checksums: Mapping[Range, int]) -> list[bytes]:
+    """Return some blobs, given the bytes of a span that covers them. The sound ones go into the disk cache."""
+    blobs = cut(data, span, checksums)
     if storage.cache_bytes:
         cached = DiskCache(storage.cache_bytes)
         for (one, expected), blob in zip(checksums.items(), blobs, strict=True):
             if checksum(blob) == expected:
-                cached.put(_key(storage, one, expected), blob)
+                cached.put(blob_key(storage, one, expected), blob)
     return blobs

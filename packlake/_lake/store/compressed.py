@@ -84,5 +84,13 @@ def files_of(packs: pa.Array) -> pa.Array:
     return pc.list_element(pc.split_pattern(packs, SEPARATOR), 0) if any_compressed(packs) else packs
 
 
+def starts_in_files(packs: pa.Array, offsets: pa.Array) -> pa.Array:
+    """Return where in its file each blob starts, or the compressed range that holds it."""
+    if not any_compressed(packs):
+        return offsets
+    found = pc.extract_regex(packs, rf"{SEPARATOR}(?P<start>\d{{1,18}}):")
+    return pc.coalesce(pc.struct_field(found, "start").cast(pa.int64()), offsets)
+
+
 def _varint(number: int) -> bytes:
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + _varint(number >> 7)

@@ -20,7 +20,7 @@ ROOM_BYTES = 20 * 10**9
 _WEEK, _HOUR = 7 * 86400, 3600
 _BYTES_PER_SWEEP = 64 << 20
 _ENTRY = re.compile(r"(?P<series>[0-9a-f]{32}-)?[0-9a-f]{32}(?P<ending>\.lock|\.draft)?")
-_SCRATCH = re.compile(r"tmp\w{8}|(packs|index|derived)-.*[0-9a-f]{32}.*")  # temporary folders, and files to upload
+_SCRATCH = re.compile(r"tmp\w{8}|relayed|(packs|index|derived)-.*[0-9a-f]{32}.*")  # temporary folders; files to upload
 
 _next_sweep, _bytes_written = -math.inf, 0
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from mmap import mmap
 from typing import NamedTuple
 
 from packlake._errors import BadSample, PacklakeError, StorageFailure
@@ -57,12 +58,12 @@ def stored_range(wanted: Range) -> Range:
     return Range(file_of(wanted.pack), 0, 0)
 
 
-def merged(ranges: Iterable[Range]) -> Iterator[tuple[Range, list[Range]]]:
+def merged(ranges: Iterable[Range], gap_bytes: int = _MAX_GAP_BYTES) -> Iterator[tuple[Range, list[Range]]]:
     """Spans of files that cover neighbouring ranges, each with the ranges inside it."""
     span: Range | None = None
     inside: list[Range] = []
     for stored, wanted in sorted((stored_range(one), one) for one in set(ranges)):
-        if span and span.pack == stored.pack and stored.offset <= span.offset + span.size + _MAX_GAP_BYTES:
+        if span and span.pack == stored.pack and stored.offset <= span.offset + span.size + gap_bytes:
             size = max(span.size, stored.offset + stored.size - span.offset)
             if size <= _MAX_SPAN_BYTES or (stored == span and stored != wanted):  # a page is fetched once
                 span = span._replace(size=size)
@@ -75,7 +76,7 @@ def merged(ranges: Iterable[Range]) -> Iterator[tuple[Range, list[Range]]]:
         yield span, inside
 
 
-def cut(data: bytes, span: Range, inside: Iterable[Range]) -> list[bytes]:
+def cut(data: bytes | mmap, span: Range, inside: Iterable[Range]) -> list[bytes]:
     """Return the bytes of some ranges, given those of a span that covers them. Damage gives wrong or too few bytes."""
     blobs, last, expanded = [], None, memoryview(b"")
     for wanted in inside:

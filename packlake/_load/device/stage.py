@@ -20,6 +20,7 @@ from packlake._load.decoders.nvdec import NvDec
 from packlake._load.decoders.nvjpeg import NvJpeg
 from packlake._load.device.parcel import MOST_DEVICE_BYTES, Kind, Parcels, SealedParcel
 from packlake._load.device.resize import resize_into
+from packlake._load.plan.state import share_of
 from packlake._load.run.orders import make_share
 from packlake._load.stages.batch import MadeBatch, Pipeline
 from packlake._load.stages.finish import Batch, map_tensors
@@ -45,7 +46,7 @@ class DeviceStage:
         with made.work.timing("device"), self._on_stream():
             batch = made.batch
             if isinstance(batch.get("pixels"), Parcels):
-                share = Share(*(batch["position"][name] for name in Share._fields))
+                share = share_of(batch["position"])
                 pixels = self._pixels(batch, share)
                 if pixels is None:
                     made = make_share(self._on_cpu, share)._replace(after=made.after, work=made.work)

@@ -13,6 +13,7 @@ from packlake._errors import counted, listed
 from packlake._lake.rows import has_text
 from packlake._load.plan.parts import Part
 from packlake._load.plan.plan import Plan
+from packlake._load.plan.requests import advise_blocks, estimate_requests
 from packlake._plan.order import Schedule
 
 DROPPED = 'in a last, short batch, with remainder="drop"'
@@ -50,6 +51,12 @@ class Explanation:
     padding: int
     steps: int
     world_size: int
+    requests: int
+    """About how many requests object storage gets under the default shuffle, without a disk cache."""
+    requests_in_blocks: int
+    """The same with `shuffle="blocks"`."""
+    advice: str | None
+    """Says so if `shuffle="blocks"` would pay."""
 
     _by_bucket: dict[str, tuple[int, float]]
     """Bucket → its batch size and the share that the crop cuts away."""
@@ -68,6 +75,12 @@ class Explanation:
         ]
         if len(self.parts) > 1:
             lines.append("Samples by part: " + ", ".join(f"{samples:,}" for samples in self.parts))
+        if self.requests:
+            lines.append(
+                self.advice
+                or f"Requests to object storage: about {self.requests:,} with shuffle=True, "
+                f'and {self.requests_in_blocks:,} with shuffle="blocks"'
+            )
         wide = max(14, *map(len, self.buckets))
         lines += ["", f"{'bucket':>{wide}} {'batch':>6} {'cropped':>8} {'samples':>11}"]
         most = max(1, *self.buckets.values())
@@ -93,7 +106,7 @@ def entry_uses(plan: Plan, schedule: Schedule, epoch: int) -> tuple[list[NDArray
                 planned[pool.part][slots.entries(owner, epoch, np.arange(first, min(first + _BLOCK, rest)))] += 1
     delivered = [uses.copy() for uses in planned]
     for number, slots in enumerate(plan.buckets):
-        for part, entry, _ in slots.picks(epoch, np.arange(slots.size - schedule.dropped(number), slots.size)).tolist():
+        for part, entry, _ in slots.picks(epoch, schedule.dropped_slots(epoch, number)).tolist():
             delivered[part][entry] -= 1
     return planned, delivered
 
@@ -118,6 +131,7 @@ def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
         for pool, share in zip(catalog.pools(number), catalog.cropped(), strict=True):
             cropped[str(pool.bucket)] += share * int(delivered[number][pool.start :][: pool.size].sum(dtype=np.int64))
     buckets = {str(slots.bucket): slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
+    requests = estimate_requests(plan)
     return Explanation(
         epoch=epoch,
         selected=selected,
@@ -135,6 +149,9 @@ def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
         padding=schedule.padding(epoch),
         steps=schedule.steps_left(schedule.start_of(epoch)),
         world_size=schedule.world_size,
+        requests=requests.singly,
+        requests_in_blocks=requests.in_blocks,
+        advice=advise_blocks(plan, requests),
         _by_bucket={
             name: (batch_size, cropped[name] / max(1, samples))
             for (name, samples), batch_size in zip(buckets.items(), schedule.batch_sizes, strict=True)

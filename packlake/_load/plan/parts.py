@@ -31,7 +31,7 @@ class Settings:
     columns: Mapping[str, Column]
     media: str | None
     seed: int
-    shuffle: bool
+    shuffle: bool | str
     background: Colour
     variants: int | None = None
     derived: Mapping[str, str] = field(default_factory=dict)

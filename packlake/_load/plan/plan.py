@@ -11,12 +11,16 @@ import numpy as np
 import xxhash
 
 from packlake._errors import PacklakeError
+from packlake._lake.schema import LOCATOR, find_column
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import BoundCache, columns_behind_caches
 from packlake._load.column import BATCH_KEYS, BoundColumn, Column, bind_column
 from packlake._load.plan.batch_plan import BatchPlan, Uses, concatenate, plan_part
-from packlake._load.plan.parts import Settings, make_parts
+from packlake._load.plan.blocks import Blocks
+from packlake._load.plan.parts import Part, Settings, make_parts
+from packlake._plan.blocks import BlockSlots
 from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.lanes import Dealer
 from packlake._plan.mixing import bucket_slots, quotas
 from packlake._plan.order import Share
 
@@ -41,7 +45,14 @@ class Plan:
             part.catalog.selection._rows.keep(part.planned_from(named))
         pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
         shares = quotas(pools, settings.mix.weights, settings.mix.epoch_size)
-        self.buckets = bucket_slots(pools, shares, seed=settings.seed, shuffle=settings.shuffle)
+        self.buckets = bucket_slots(pools, shares, seed=settings.seed, shuffle=bool(settings.shuffle))
+        self.blocks: list[Blocks] = []
+        """Of each part, with `shuffle="blocks"`."""
+        self.dealer: Dealer | None = None
+        if settings.shuffle == "blocks":
+            self.blocks = [Blocks(part.catalog, self.stored_in(part), settings.seed) for part in self.parts]
+            in_blocks = [BlockSlots(slots, self.blocks) for slots in self.buckets]
+            self.buckets, self.dealer = list(in_blocks), Dealer(in_blocks, settings.seed)
         self.shapes = np.array([_shape(slots.bucket) for slots in self.buckets], np.int64)
         layout = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
         text = json.dumps([layout, [catalog.digest for catalog in catalogs]])
@@ -91,6 +102,13 @@ class Plan:
         cached = sum(max(lookup.largest_bytes for lookup in bound.lookups.values()) for bound in self.caches)
         return cached + max(part.catalog.largest_bytes for part in self.parts)
 
+    def stored_in(self, part: Part) -> str | None:
+        """Return the column whose blobs say where a part's samples lie, or None if only caches are read."""
+        schema = part.catalog.selection._rows.schema
+        found = (find_column(bound.name or "", schema.names) for bound in self.columns.values())
+        attached = (name for name in found if name and schema.field(name).type == LOCATOR)
+        return part.media if self.reads_pixels else next(attached, None)
+
     def storage(self, part: int) -> Storage:
         return self.settings.mix.parts[part]._snapshot.storage
 
@@ -104,12 +122,16 @@ class Plan:
         """Plan batches of one epoch in one go, which costs little more than planning one."""
         buckets = np.repeat([share.bucket for share in shares], [share.rows for share in shares])
         slots = np.concatenate([share.slots(self.buckets[share.bucket].size) for share in shares])
-        picks = np.empty((len(slots), 3), np.int64)
-        for bucket in {share.bucket for share in shares}:
-            picks[buckets == bucket] = self.buckets[bucket].picks(shares[0].epoch, slots[buckets == bucket])
-        planned = self.samples(Uses(picks[:, 0], picks[:, 1], self.shapes[buckets], picks[:, 2], shares[0].epoch))
+        planned = self.in_buckets(shares[0].epoch, buckets, slots)
         stops = np.cumsum([share.rows for share in shares]).tolist()
         return [planned[stop - share.rows : stop] for share, stop in zip(shares, stops, strict=True)]
+
+    def in_buckets(self, epoch: int, buckets: Ints, slots: Ints) -> BatchPlan:
+        """Plan what sits in some slots, each of which has a bucket of its own."""
+        picks = np.empty((len(slots), 3), np.int64)
+        for bucket in set(buckets.tolist()):
+            picks[buckets == bucket] = self.buckets[bucket].picks(epoch, slots[buckets == bucket])
+        return self.samples(Uses(picks[:, 0], picks[:, 1], self.shapes[buckets], picks[:, 2], epoch))
 
     def in_slots(self, epoch: int, bucket: int, slots: Ints, shape: Bucket) -> BatchPlan:
         """Plan what sits in these slots of a bucket, cut to any shape."""

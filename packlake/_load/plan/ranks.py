@@ -89,10 +89,15 @@ def _disagreements(ours: State, theirs: State, there: str) -> list[str]:
             for name, value in ours["settings"].items()
             if value != theirs["settings"][name]
         ]
-        if (ours["epoch"], ours["cursors"]) != (theirs["epoch"], theirs["cursors"]):
-            places = [f"row {sum(state['cursors']):,} of epoch {state['epoch']}" for state in (ours, theirs)]
-            found.append(f"the run is at {places[0]} here and at {places[1]} {there}")
+        if any(ours.get(key) != theirs.get(key) for key in ("epoch", "cursors", "legs")):
+            found.append(f"the run is at {_place(ours)} here and at {_place(theirs)} {there}")
     return found
+
+
+def _place(state: State) -> str:
+    legs = state.get("legs")
+    inside = f"step {sum(leg['steps'] for leg in legs):,}" if legs else f"row {sum(state['cursors']):,}"
+    return f"{inside} of epoch {state['epoch']}"
 
 
 def refuse_second_sharding(own: Coordinates) -> None:

@@ -12,7 +12,7 @@ import xxhash
 from packlake._errors import PacklakeError, StorageFailure, warn
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import ORDER_VERSION
-from packlake._plan.order import Position, Share
+from packlake._plan.order import Leg, Position, Share
 
 State = dict[str, Any]
 ON_CHANGE = ("error", "next_epoch")
@@ -31,6 +31,7 @@ def identity(plan: Plan) -> State:
         "shuffle": plan.settings.shuffle,
         "parts": parts,
         "buckets": plan.buckets_digest,
+        **({"blocks": [part.digest for part in plan.blocks]} if plan.blocks else {}),
     }
 
 
@@ -54,11 +55,15 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) 
             )
     if not other_rows and ours["buckets"] != theirs["buckets"]:
         found.append(f"the same rows have other buckets, windows, repeats or mix weights {there}")
+    if not (found or other_rows) and ours.get("blocks") != theirs.get("blocks"):
+        found.append(f"the same rows form other blocks {there}, because other files are read or they were compacted")
     return found + other_rows
 
 
 def save(plan: Plan, position: Position) -> State:
-    return identity(plan) | {"epoch": position.epoch, "cursors": list(position.cursors)}
+    legs = [leg._asdict() | {"batch_sizes": list(leg.batch_sizes)} for leg in position.legs]
+    place = {"epoch": position.epoch, "cursors": list(position.cursors)}
+    return identity(plan) | place | ({"legs": legs} if plan.blocks else {})
 
 
 def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan, Position]:
@@ -67,7 +72,8 @@ def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan,
         if state["order"] > ORDER_VERSION:
             raise PacklakeError("This state was saved by a newer packlake, with another order. Upgrade packlake.")
         changes = differences(identity(plan), state, "in the saved state")
-        position = Position(int(state["epoch"]), tuple(int(cursor) for cursor in state["cursors"]))
+        cursors, legs = tuple(map(int, state["cursors"])), tuple(map(_leg, state.get("legs", ())))
+        position = Position(int(state["epoch"]), cursors, legs)
         versions = [int(part["version"]) for part in state["parts"]]
     except (KeyError, TypeError, ValueError):
         raise PacklakeError("This is not a packlake state. Pass what state_dict() returned, unchanged.") from None
@@ -80,10 +86,7 @@ def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan,
             )
             plan = saved
     if not changes:
-        sizes = [slots.size for slots in plan.buckets]
-        if len(sizes) != len(position.cursors) or not all(
-            0 <= c <= n for c, n in zip(position.cursors, sizes, strict=True)
-        ):
+        if not _fits(plan, position):
             raise PacklakeError("The cursors of this state do not fit its buckets. Pass what state_dict() returned.")
         return plan, position
     if on_change == "error":
@@ -91,20 +94,29 @@ def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan,
             f"The saved state does not fit this dataset: {'; '.join(changes)}. Restore those settings, or pass "
             'on_change="next_epoch" to give up the rest of the saved epoch and start the next.'
         )
-    epoch = position.epoch + any(position.cursors)
+    epoch = position.epoch + (any(position.cursors) or bool(position.legs))
     warn(f"The saved state does not fit this dataset, so the run starts epoch {epoch} afresh: {'; '.join(changes)}.")
     return plan, Position(epoch, (0,) * len(plan.buckets))
 
 
 def describe_share(plan: Plan, share: Share) -> State:
     """It names slots and not a step, so it means the same for any rank, world size or batch size."""
-    return share._asdict() | {"versions": plan.versions, "digest": _order_digest(plan)}
+    fields = share._asdict()
+    if listed := fields.pop("listed"):
+        fields["listed"] = list(listed)
+    return fields | {"versions": plan.versions, "digest": _order_digest(plan)}
+
+
+def share_of(position: Mapping[str, Any]) -> Share:
+    """Undo `describe_share`."""
+    epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in Share._fields[:-1])
+    return Share(epoch, bucket, start, stride, rows, fresh, tuple(map(int, position.get("listed", ()))))
 
 
 def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
     """On the versions that the batch came from, so that its captions are the same too."""
     try:
-        share = Share(*(int(position[name]) for name in Share._fields))
+        share = share_of(position)
         versions, digest = [int(version) for version in position["versions"]], position["digest"]
     except (KeyError, TypeError, ValueError):
         raise PacklakeError('This is not a position. Pass batch["position"], unchanged.') from None
@@ -112,6 +124,23 @@ def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
         if candidate and _order_digest(candidate) == digest and 0 <= share.bucket < len(candidate.buckets):
             return candidate, share
     raise PacklakeError("This position is from a dataset with other rows, buckets or seed. Build it as that run did.")
+
+
+def _leg(saved: Mapping[str, Any]) -> Leg:
+    world_size, batch_sizes, same_bucket, drops, steps = (saved[name] for name in Leg._fields)
+    leg = Leg(int(world_size), tuple(map(int, batch_sizes)), bool(same_bucket), bool(drops), int(steps))
+    if min(leg.world_size, leg.steps, *leg.batch_sizes) < 1:
+        raise ValueError
+    return leg
+
+
+def _fits(plan: Plan, position: Position) -> bool:
+    sizes, cursors = tuple(slots.size for slots in plan.buckets), position.cursors
+    if len(cursors) != len(sizes) or any(len(leg.batch_sizes) != len(sizes) for leg in position.legs):
+        return False
+    if plan.blocks:
+        return not any(cursors) or (cursors == sizes and not position.legs)
+    return not position.legs and all(0 <= cursor <= size for cursor, size in zip(cursors, sizes, strict=True))
 
 
 def _order_digest(plan: Plan) -> str:

@@ -18,7 +18,7 @@ from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets
 from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
-from packlake._plan.options import Options, checked_options
+from packlake._plan.options import Options, checked_options, checked_shuffle
 from packlake._plan.order import REMAINDERS
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
@@ -62,6 +62,8 @@ def _setting(table: Table, name: str, value: Any) -> Any:
         PixelFormat.checked(torch.float32, value)
     elif name == "background":
         checked_colour(value)
+    elif name == "shuffle":
+        checked_shuffle(value)
     elif name == "remainder":
         check_choice(name, value, REMAINDERS)
     return value

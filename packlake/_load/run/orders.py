@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from itertools import count, groupby, islice
 
 from packlake._load.plan.plan import Plan
+from packlake._load.run.windows import WindowReader
 from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
 from packlake._load.stages.buffers import Buffers
+from packlake._plan.lanes import BlockSchedule
 from packlake._plan.order import Position, Schedule, Share, Step
 
 # Planning costs about as much for one row as for a hundred, so small batches are planned together.
@@ -27,7 +29,7 @@ class Pass:
 
     def orders(self, first: int = 0, every: int = 1) -> Iterator[Order]:
         """Of several processes, each takes its own `first` and then `every` n-th."""
-        return orders_of(self.pipeline.plan, self.schedule, self.rank, islice(self._steps(), first, None, every))
+        return orders_of(self.pipeline.plan, self.schedule, self.rank, islice(self._steps(), first, None, every), every)
 
     def _steps(self) -> Iterator[Step]:
         start, schedule = self.start, self.schedule
@@ -36,12 +38,17 @@ class Pass:
             yield from schedule.steps(start if epoch == start.epoch else schedule.start_of(epoch))
 
 
-def orders_of(plan: Plan, schedule: Schedule, rank: int, steps: Iterator[Step]) -> Iterator[Order]:
+def orders_of(plan: Plan, schedule: Schedule, rank: int, steps: Iterator[Step], every: int) -> Iterator[Order]:
+    """Plan the batches of some steps, which are `every` n-th of their rank."""
     at_once = max(1, _PLANNED_TOGETHER_ROWS // max(schedule.batch_sizes))
     for _, of_epoch in groupby(steps, lambda step: step.after.epoch):
+        windows = WindowReader(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
         while some := list(islice(of_epoch, at_once)):
             shares = [schedule.share(step, rank) for step in some]
-            yield from map(Order, plan.batches(shares), shares, [step.after for step in some])
+            for planned, share, step in zip(plan.batches(shares), shares, some, strict=True):
+                if windows:
+                    windows.reach(step)
+                yield Order(planned, share, step.after, windows)
 
 
 def make_now(pipeline: Pipeline, order: Order, buffers: Buffers) -> MadeBatch:

@@ -117,6 +117,7 @@ class Threads:
         self._ended = True
         self._decoders.shutdown(wait=False, cancel_futures=True)  # this also ends requests that are being repeated
         self._planner.shutdown(cancel_futures=True)
+        self._orders, self._upcoming = iter(()), None  # with whatever they have fetched ahead
         for task in self._tasks:
             task.end(CancelledError())
         self._in_order.put(CancelledError())

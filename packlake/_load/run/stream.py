@@ -68,11 +68,12 @@ class Stream(Iterator[Batch]):
         dataset, schedule = self._dataset, self._dataset._schedule()
         self._pipeline, self._position, self._skip = Pipeline(dataset._plan, dataset._output), position, skip
         steps = islice(schedule.steps(position), skip, None, self._workers)
-        self._orders = orders_of(dataset._plan, schedule, dataset._coordinates.rank, steps)
+        self._orders = orders_of(dataset._plan, schedule, dataset._coordinates.rank, steps, self._workers)
         self._count_down_to(len(range(skip, schedule.steps_left(position), self._workers)))
 
     def _count_down_to(self, steps_left: int) -> None:
         """A pass is finished with its last batch: a loop that counts up to len() asks for no more."""
         self._steps_left = steps_left
         if not steps_left:
+            self._orders = iter(())  # with whatever they have fetched ahead
             self._turn.finish()

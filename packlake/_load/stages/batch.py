@@ -81,6 +81,8 @@ class Order(NamedTuple):
     plan: BatchPlan
     share: Share
     after: Position
+    holder: object = None
+    """Keeps the blobs that were fetched for the batch with their block, for as long as the order exists."""
 
 
 class MadeBatch(NamedTuple):

@@ -1,0 +1,125 @@
+"""Where a part's samples lie in storage, and the blocks that they form for `shuffle="blocks"`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from packlake._lake.schema import locator_fields
+from packlake._lake.selection import Selection
+from packlake._lake.store import cache
+from packlake._lake.store.compressed import files_of, starts_in_files
+from packlake._lake.store.ranges import is_remote
+from packlake._load.plan.catalog import Catalog
+from packlake._plan.blocks import BLOCK_BYTES, arrange_blocks, block_numbers
+from packlake._plan.buckets import Ints
+
+_TABLE_FILE = "blocks.npy"
+_FIELDS = ("pack", "offset", "size", "kind")
+# Cached tensors are stored in the catalog's order. Their sizes may change with a cache, so the order must not use them.
+_CACHED_ENTRY_BYTES = BLOCK_BYTES // 32
+_SAMPLED_FILES, _SAMPLED_ENTRIES = 8, 256
+
+
+class Blocks:
+    """One part's blocks. Built once per machine from metadata, and mapped by every rank.
+
+    Args:
+        column: the blobs that are read. Where one is NULL, the row's media counts. None if only caches are read.
+    """
+
+    def __init__(self, catalog: Catalog, column: str | None, seed: int) -> None:
+        self._catalog, self._column, self._seed = catalog, column, seed
+        facts = self._fill()[1]
+        self.count: int = facts["count"]
+        self.digest: str = facts["digest"]
+        self.table  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "table"}
+
+    @cached_property
+    def table(self) -> NDArray[np.uint32]:
+        return np.asarray(np.load(self._fill()[0] / _TABLE_FILE, mmap_mode="r"))
+
+    def _fill(self) -> tuple[Path, dict[str, Any]]:
+        entry = cache.entry("blocks", self._catalog.key, self._column, self._seed)
+        return entry, cache.fill(entry, self._write)
+
+    def _write(self, folder: Path) -> dict[str, Any]:
+        rows = self._catalog.entries["row"]
+        if self._column is None:
+            stored, sizes = np.arange(len(rows)), np.full(len(rows), _CACHED_ENTRY_BYTES)
+        else:
+            pieces = map(_numbers, _locators(self._catalog.selection, self._column))
+            files, starts, sizes = (np.concatenate(arrays)[rows] for arrays in zip(*pieces, strict=True))
+            stored = _stored_order(files, starts)
+            del files, starts
+            sizes = sizes[stored]
+        table = arrange_blocks(stored, sizes, self._catalog.pools(0), self._seed)
+        np.save(folder / _TABLE_FILE, table)
+        return {"count": int(table[1].max()) + 1, "digest": xxhash.xxh3_64_hexdigest(table.ravel().view(np.uint8).data)}
+
+
+def sample_blocks(catalog: Catalog, column: str | None) -> tuple[Ints, Ints]:
+    """Return the entries of a few blocks, and the block of each, without sorting all rows. Local files give none."""
+    selection, rows = catalog.selection, catalog.entries["row"]
+    storage, spread = selection._snapshot.storage, np.linspace(0, len(rows) - 1, _SAMPLED_FILES).astype(np.int64)
+    if column is None:
+        entries = np.unique((spread[:, None] + np.arange(_SAMPLED_ENTRIES)).clip(max=len(rows) - 1))
+        entries = entries if storage.is_remote else entries[:0]
+        return entries, entries // (BLOCK_BYTES // _CACHED_ENTRY_BYTES)
+    files = files_of(_either(selection._rows.take_batch(rows[spread], _read(column)), column)["pack"]).unique()
+
+    def write(_: Path) -> dict[str, Any]:
+        inside = [pc.is_in(files_of(piece["pack"]), files) for piece in _locators(selection, column)]
+        entries = np.flatnonzero(np.asarray(pa.concat_arrays(inside))[rows])
+        numbers, starts, sizes = _numbers(_either(selection._rows.take_batch(rows[entries], _read(column)), column))
+        stored = _stored_order(numbers, starts)
+        by_file = np.split(stored, np.flatnonzero(np.diff(numbers[stored])) + 1)
+        chosen = np.concatenate([own[: _SAMPLED_FILES * _SAMPLED_ENTRIES // len(files)] for own in by_file])
+        return {"entries": entries[chosen].tolist(), "blocks": block_numbers(sizes[chosen]).tolist()}
+
+    if not any(is_remote(storage, file) for file in files.to_pylist()):
+        return spread[:0], spread[:0]
+    facts = cache.fill(cache.entry("sampled blocks", catalog.key, column), write)
+    return np.array(facts["entries"]), np.array(facts["blocks"])
+
+
+def _stored_order(files: NDArray[np.uint64], starts: Ints) -> Ints:
+    """Sort by file and start. Files go in order of first sight, since the names of packs are random."""
+    return np.lexsort((starts, pa.array(files).dictionary_encode().indices.to_numpy()))
+
+
+def _read(column: str) -> list[pa.Field]:
+    return [locator_fields(name, *_FIELDS) for name in ("media", column)]
+
+
+def _locators(selection: Selection, column: str) -> Iterator[pa.RecordBatch]:
+    return (_either(batch, column) for batch in selection._rows.batches(_read(column)))
+
+
+def _either(rows: pa.RecordBatch, column: str) -> pa.RecordBatch:
+    """Return the fields of the column's locators, and of the media's where it has none."""
+    fields = {
+        name: pc.coalesce(*(pc.struct_field(rows[blobs], name) for blobs in (column, "media"))) for name in _FIELDS
+    }
+    return pa.record_batch(fields)
+
+
+def _numbers(locators: pa.RecordBatch) -> tuple[NDArray[np.uint64], Ints, Ints]:
+    """Return a number for each blob's file, its start in that file, and the size that counts for its block."""
+    files = files_of(locators["pack"]).dictionary_encode()
+    numbers = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in files.dictionary.to_pylist()], np.uint64)
+    starts = starts_in_files(locators["pack"], locators["offset"])
+    # A clip has requests of its own, so it is a block by itself.
+    sizes = pc.if_else(pc.equal(locators["kind"], "video"), BLOCK_BYTES, locators["size"])
+    return numbers[files.indices.to_numpy()], starts.to_numpy(), sizes.to_numpy()

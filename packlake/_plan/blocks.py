@@ -1,0 +1,153 @@
+"""For `shuffle="blocks"`: runs of entries that are stored side by side, and the route that an epoch takes through them.
+
+An epoch visits a block once for each repeat of its entries. The route lists those visits, and so puts the slots of each
+bucket in a row. Which rank takes which part of it is the business of `lanes`.
+
+Checkpoints rely on these values: any change to them needs a new `ORDER_VERSION`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._plan.buckets import Ints
+from packlake._plan.draws import hash64, hashes, permute
+from packlake._plan.mixing import Pool, Slots
+
+BLOCK_BYTES = 4 << 20
+MOST_BLOCK_ENTRIES = 64
+# The route counts each bucket's slots once for this many visits, and lists them only on demand.
+STRETCH_VISITS = 32
+# A rank mixes the samples of this many stretches at a time.
+WINDOW_STRETCHES = 4
+_AT_ONCE = 1 << 20
+
+
+class PartBlocks(Protocol):
+    """The blocks of one part of a mix."""
+
+    count: int
+
+    @property
+    def table(self) -> NDArray[np.uint32]:
+        """What `arrange_blocks` returned."""
+
+
+def block_numbers(sizes: Ints) -> Ints:
+    """Cut a row of entries with these sizes into blocks, and return the number of each one's block."""
+    weights = sizes.clip(BLOCK_BYTES // MOST_BLOCK_ENTRIES, BLOCK_BYTES)
+    return (np.cumsum(weights) - weights) // BLOCK_BYTES
+
+
+def arrange_blocks(stored: Ints, sizes: Ints, pools: Sequence[Pool], seed: int) -> NDArray[np.uint32]:
+    """Cut a part's entries into blocks, which are numbered at random.
+
+    Args:
+        stored: the entries, in the order in which they are stored.
+        sizes: their bytes, in the same order.
+
+    Returns:
+        (2, entries): the entries of each pool sorted by block, in the pool's own place; and the block of each.
+    """
+    runs = block_numbers(sizes)
+    count, blocks = int(runs[-1]) + 1, np.empty(len(stored), np.uint32)
+    blocks[stored] = permute(np.arange(count), count, hash64(seed, "blocks"))[runs]
+    del runs
+    table = np.empty((2, len(stored)), np.uint32)
+    for pool in pools:
+        own = slice(pool.start, pool.start + pool.size)
+        order = _grouped_at_random(blocks[own], np.arange(pool.size), hash64(seed, "in a block"))
+        table[0, own], table[1, own] = pool.start + order, blocks[own][order]
+    return table
+
+
+class BlockSlots(Slots):
+    """One bucket's slots, which are not shuffled here. A pool whose entries take turns goes on from block to block."""
+
+    def __init__(self, slots: Slots, parts: Sequence[PartBlocks]) -> None:
+        super().__init__(slots.pools, slots.quotas, seed=0, shuffle=False)
+        self.parts = parts
+
+    def entries(self, owner: int, epoch: int, turns: Ints) -> Ints:
+        return self.parts[self.pools[owner].part].table[0][super().entries(owner, epoch, turns)].astype(np.int64)
+
+    def visits(self, epoch: int, *, only_last: bool = False) -> Iterator[tuple[int, Ints, Ints]]:
+        """Yield a part with the block and the repeat of some slots, until all are given, or the last of each entry."""
+        for owner, (pool, quota) in enumerate(zip(self.pools, self.quotas, strict=True)):
+            for first in range(max(0, quota - pool.size) if only_last else 0, quota, _AT_ONCE):
+                turns = np.arange(first, min(first + _AT_ONCE, quota))
+                blocks = self.parts[pool.part].table[1][super().entries(owner, epoch, turns)]
+                yield pool.part, blocks.astype(np.int64), turns // pool.size
+
+    def in_visits(self, epoch: int, parts: Ints, blocks: Ints, repeats: Ints) -> Ints:
+        """Return the slots that some visits fill, in the order of the visits."""
+        visits, slots = [], []
+        for pool, quota, first_slot in zip(self.pools, self.quotas, self._firsts.tolist(), strict=True):
+            own, of_pool = np.flatnonzero(parts == pool.part), self.parts[pool.part].table[1][pool.start :][: pool.size]
+            wanted = blocks[own].astype(np.uint32)  # or numpy would convert all that it searches
+            starts = of_pool.searchsorted(wanted)
+            counts = of_pool.searchsorted(wanted, "right") - starts
+            places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
+            visit = own.repeat(counts)
+            turns = repeats[visit] * pool.size + (places - epoch * quota % pool.size) % pool.size
+            visits.append(visit[turns < quota])
+            slots.append(first_slot + turns[turns < quota])
+        return np.concatenate(slots)[np.concatenate(visits).argsort(kind="stable")]
+
+
+class Route:
+    """One epoch's visits in a row: home after home, or `in_rounds` of one window from each home.
+
+    The `homes` are equally large. A visit has the same one in every epoch, so that a rank finds its blobs in its disk
+    cache. Within a home, each epoch has an order of its own.
+    """
+
+    before: Ints
+    """(buckets, stretches + 1): how many of each bucket's slots come before each stretch."""
+
+    def __init__(self, buckets: Sequence[BlockSlots], seed: int, epoch: int, homes: int, *, in_rounds: bool) -> None:
+        self._buckets, self._epoch = buckets, epoch
+        self._first_blocks = np.cumsum([0, *(part.count for part in buckets[0].parts)])
+        times = np.zeros(self._first_blocks[-1], np.int64)  # how often each block of each part is visited
+        for slots in buckets:
+            for part, blocks, repeats in slots.visits(epoch, only_last=True):
+                np.maximum.at(times, self._first_blocks[part] + blocks, repeats + 1)
+        first_visits, blocks = times.cumsum() - times, np.arange(len(times)).repeat(times)
+        count = len(blocks)
+        names = blocks + len(times) * (np.arange(count) - first_visits[blocks])
+        names = names[hashes(names, hash64(seed, "home")).argsort()]
+        home = np.arange(count) * homes // count
+        self._names = names[_grouped_at_random(home, names, hash64(seed, "route", epoch))]
+        if in_rounds:
+            windows = (np.arange(count) - home.searchsorted(home)) // (WINDOW_STRETCHES * STRETCH_VISITS)
+            self._names = self._names[windows.argsort(kind="stable")]
+
+        repeats, blocks = np.divmod(self._names, len(times))
+        stretch_of = np.empty(count, np.int64)
+        stretch_of[first_visits[blocks] + repeats] = np.arange(count) // STRETCH_VISITS
+        self.before = np.zeros((len(buckets), -(-count // STRETCH_VISITS) + 1), np.int64)
+        for counts, slots in zip(self.before[:, 1:], buckets, strict=True):
+            for part, blocks, repeats in slots.visits(epoch):
+                visits = first_visits[self._first_blocks[part] + blocks] + repeats
+                counts += np.bincount(stretch_of[visits], minlength=len(counts))
+        self.before.cumsum(axis=1, out=self.before)
+
+    def slots(self, bucket: int, places: Ints) -> Ints:
+        """Return the slots that have these places among those of their bucket along the route."""
+        before = self.before[bucket]
+        stretches, which = np.unique(before.searchsorted(places, "right") - 1, return_inverse=True)
+        visits = (stretches[:, None] * STRETCH_VISITS + np.arange(STRETCH_VISITS)).ravel()
+        repeats, blocks = np.divmod(self._names[visits[visits < len(self._names)]], self._first_blocks[-1])
+        parts = np.digitize(blocks.astype(np.int64), self._first_blocks) - 1
+        listed = self._buckets[bucket].in_visits(self._epoch, parts, blocks - self._first_blocks[parts], repeats)
+        ends = np.cumsum(before[stretches + 1] - before[stretches])
+        return listed[places + (ends - before[stretches + 1])[which]]
+
+
+def _grouped_at_random(groups: NDArray[np.integer], names: Ints, key: int) -> Ints:
+    """Return the order that sorts by group, and within a group by a hash of each name."""
+    return np.argsort(groups.astype(np.uint64) << 32 | hashes(names, key) >> 32, kind="stable")

@@ -1,0 +1,310 @@
+"""For `shuffle="blocks"`: dealing an epoch's route to the ranks, and mixing each rank's lane within windows.
+
+An epoch has as many batches of each bucket as in the default order. A run that resumes with other ranks or batch sizes
+works out what its earlier legs have delivered, and deals the rest anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from packlake._plan.blocks import WINDOW_STRETCHES, BlockSlots, Route
+from packlake._plan.buckets import Ints
+from packlake._plan.draws import hash64, hashes, permute
+from packlake._plan.order import Leg, Position, Schedule, Share, Step
+
+
+class Window(NamedTuple):
+    """The samples of one window of a lane. Each array has one row for each."""
+
+    buckets: Ints
+    slots: Ints
+    steps: Ints
+    """The step of the leg that delivers it."""
+
+
+class _Taken(NamedTuple):
+    """The runs of one bucket's places that a leg has delivered or drops, in order."""
+
+    starts: Ints
+    totals: Ints
+    """The places in the first 0, 1, 2, … runs."""
+
+    def restored(self, other: _Taken) -> _Taken:
+        """Return another's runs, which count only the places that these leave, as runs of all places."""
+        ends = other.starts + np.diff(other.totals)
+        edges = np.unique(np.concatenate([other.starts, ends, self.starts - self.totals[:-1]]))
+        is_inside = np.diff(other.left_before(edges)) == 0
+        return _Taken(self.places_of(edges[:-1][is_inside]), np.append(0, np.diff(edges)[is_inside].cumsum()))
+
+    def left_before(self, places: Ints) -> Ints:
+        """Return how many of the places before each of these are left."""
+        runs = self.starts.searchsorted(places, "right")
+        ends = np.append(0, self.starts + np.diff(self.totals))
+        return np.maximum(places, ends[runs]) - self.totals[runs]
+
+    def places_of(self, left: Ints) -> Ints:
+        """Return where the n-th place that is left lies, for each n."""
+        return left + self.totals[(self.starts - self.totals[:-1]).searchsorted(left, "right")]
+
+
+class Deal:
+    """What earlier legs have left of an epoch, cut into a lane for each rank.
+
+    A place counts those slots of a bucket along the route that are left, and that this leg does not drop.
+    """
+
+    def __init__(self, route: Route, key: int, earlier: Sequence[Sequence[_Taken]], leg: Leg) -> None:
+        self._route, self.key, self._earlier, self.leg = route, key, earlier, leg
+        before = route.before
+        for delivered in earlier:
+            before = np.stack([runs.left_before(row) for runs, row in zip(delivered, before, strict=True)])
+        self.batch_sizes = np.array(leg.batch_sizes)
+        chunk_rows = self.batch_sizes * (leg.world_size if leg.same_bucket else 1)
+        # These are drawn anew in each epoch. The end of the route would give the same rows again and again.
+        self._dropped = [
+            _Taken(np.sort(permute(np.arange(rest), size or 1, hash64(key, "drop", bucket))), np.arange(rest + 1))
+            for bucket, (size, rest) in enumerate(
+                np.stack([before[:, -1], before[:, -1] % chunk_rows * leg.drops]).T.tolist()
+            )
+        ]
+        before = np.stack([runs.left_before(row) for runs, row in zip(self._dropped, before, strict=True)])
+        self._before = before[:, np.append(True, np.diff(before.sum(axis=0)) > 0)]  # without the empty stretches
+        self._sizes = before[:, -1]
+        self._chunks = -(-self._sizes // chunk_rows)
+        self.steps = -(-int(self._chunks.sum()) // (1 if leg.same_bucket else leg.world_size))
+        # (buckets, stretches + 1): the chunks that have their middle before each stretch
+        self._passed = np.minimum((self._before.T + chunk_rows // 2) // chunk_rows, self._chunks).T
+        self._passed[:, -1] = self._chunks
+        self._all_passed = self._passed.sum(axis=0)
+        self._lane: tuple[int, Lane] | None = None
+
+    def lane(self, rank: int) -> Lane:
+        found = self._lane
+        if found is None or found[0] != rank:
+            found = self._lane = rank, self._lockstep_lane(rank) if self.leg.same_bucket else self._free_lane(rank)
+        return found[1]
+
+    def slots(self, bucket: int, places: Ints) -> Ints:
+        return self._slots_left(bucket, self._dropped[bucket].places_of(places))
+
+    def dropped_slots(self, bucket: int) -> Ints:
+        return self._slots_left(bucket, self._dropped[bucket].starts)
+
+    def _slots_left(self, bucket: int, places: Ints) -> Ints:
+        """Here `places` count the dropped slots too."""
+        for delivered in reversed(self._earlier):
+            places = delivered[bucket].places_of(places)
+        return self._route.slots(bucket, places)
+
+    def followed_by(self, steps: int, leg: Leg) -> Deal:
+        """Return the deal of what is left after some steps of this one."""
+        of_ranks = [self.lane(rank).delivered(steps) for rank in range(self.leg.world_size)]
+        delivered = []
+        for dropped, *runs in zip(self._dropped, *of_ranks, strict=True):
+            starts, lengths = np.concatenate(runs, axis=1)
+            order = np.flatnonzero(lengths)[starts[lengths > 0].argsort()]
+            delivered.append(dropped.restored(_Taken(starts[order], np.append(0, lengths[order].cumsum()))))
+        return Deal(self._route, hash64(self.key), [*self._earlier, delivered], leg)
+
+    def _free_lane(self, rank: int) -> Lane:
+        """Give the rank a piece of the route. It makes a batch whenever it has passed enough rows of a bucket."""
+        total, ranks = int(self._all_passed[-1]), self.leg.world_size
+        (start, firsts), (stop, ends) = (self._cut(-(-number * total // ranks)) for number in (rank, rank + 1))
+        first_places, end_places = (np.minimum(chunks * self.batch_sizes, self._sizes) for chunks in (firsts, ends))
+        windows = max(1, int((stop - start) / WINDOW_STRETCHES + 0.5))
+        edges = self._before[:, start + np.arange(windows + 1) * (stop - start) // windows]
+        edges = edges.clip(first_places[:, None], end_places[:, None])
+        edges[:, 0], edges[:, -1] = first_places, end_places
+        return Lane(self, edges - edges[:, :1], edges[:, :-1], self._times(edges, self.batch_sizes))
+
+    def _lockstep_lane(self, rank: int) -> Lane:
+        """Go along the route in rounds of a window for each rank, and give the rank an equal piece of each bucket."""
+        ranks = self.leg.world_size
+        rounds = np.column_stack([self._before[:, : -1 : ranks * WINDOW_STRETCHES], self._sizes])
+        each, spare = np.divmod(rounds, ranks)
+        starts = rounds[:, :-1] + np.diff(rank * each + np.minimum(rank, spare))
+        return Lane(self, each + (rank < spare), starts, self._times(rounds, self.batch_sizes * ranks))
+
+    def _times(self, edges: Ints, chunk_rows: Ints) -> list[NDArray[np.float64]]:
+        """Return for each bucket and chunk how many windows have passed when its last row comes, with some jitter."""
+        times = []
+        for bucket, (own, rows) in enumerate(zip(edges, chunk_rows.tolist(), strict=True)):
+            lasts = np.minimum(np.arange(own[0], own[-1], rows) + rows, own[-1]) - 1
+            window = own.searchsorted(lasts, "right") - 1
+            jitter = (hashes(lasts, hash64(self.key, "jitter", bucket)) >> 40) / (1 << 24)
+            times.append(window + (lasts - own[window] + jitter) / np.diff(own)[window])
+        return times
+
+    def _cut(self, chunks: int) -> tuple[int, Ints]:
+        """Return the stretch in which the route has passed this many chunks, and how many those are of each bucket."""
+        stretch = int(self._all_passed.searchsorted(chunks, "right")) - 1
+        passed, lacking = self._passed[:, stretch], chunks - self._all_passed[stretch]
+        if not lacking:
+            return stretch, passed
+        counts = self._passed[:, stretch + 1] - passed
+        times = np.concatenate([(np.arange(count) + 0.5) / max(1, count) for count in counts.tolist()])
+        buckets = np.arange(len(counts)).repeat(counts)[times.argsort(kind="stable")]
+        return stretch, passed + np.bincount(buckets[:lacking], minlength=len(counts))
+
+
+class Lane:
+    """One rank's batches in one deal.
+
+    Args:
+        edges: (buckets, windows + 1): how many rows the rank has before each window, and in all.
+        starts: (buckets, windows): the first place of each window.
+        times: per bucket and batch: how many windows the rank has passed when that batch is due. They rise.
+    """
+
+    def __init__(self, deal: Deal, edges: Ints, starts: Ints, times: Sequence[NDArray[np.float64]]) -> None:
+        self._deal, self._edges, self._starts = deal, edges, starts
+        self._first_batches = np.cumsum([0, *map(len, times)])
+        self._batches = np.concatenate(times).argsort(kind="stable")  # by step
+        self._steps = self._batches.argsort()  # by batch
+        self._times = np.concatenate(times)[self._batches]
+        self._slots_in = lru_cache(4 * len(edges))(self._list_slots)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def batch(self, step: int) -> tuple[int, list[int]]:
+        """Return the bucket and the slots of a step. With `same_bucket`, a bucket's last step may have none."""
+        bucket = int(self._first_batches.searchsorted(self._batches[step], "right")) - 1
+        edges, rows = self._edges[bucket], self._deal.leg.batch_sizes[bucket]
+        row = int(self._batches[step] - self._first_batches[bucket]) * rows
+        stop, slots = min(row + rows, edges[-1]), list[int]()
+        while row < stop:
+            window = int(edges.searchsorted(row, "right")) - 1
+            piece = self._slots_in(bucket, window)[row - edges[window] : stop - edges[window]].tolist()
+            slots, row = slots + piece, row + len(piece)
+        return bucket, slots
+
+    def open_windows(self, step: int, every: int = 1) -> range:
+        """Return the windows that a process needs at hand, or on their way, when it makes `every` n-th step.
+
+        A window opens half a window early.
+        """
+        if step >= len(self):
+            return range(0)
+        first = int(self._times[step - every]) if step >= every else 0
+        ahead = max(self._times[step] + 0.5, self._times[min(step + every, len(self) - 1)])
+        return range(first, min(int(ahead) + 1, self._edges.shape[1] - 1))
+
+    def window(self, number: int) -> Window:
+        counts = self._edges[:, number + 1] - self._edges[:, number]
+        slots, steps = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+        for bucket in np.flatnonzero(counts).tolist():
+            edges = self._edges[bucket]
+            batches = np.arange(edges[number], edges[number + 1]) // self._deal.batch_sizes[bucket]
+            slots.append(self._slots_in(bucket, number))
+            steps.append(self._steps[self._first_batches[bucket] + batches])
+        return Window(np.arange(len(counts)).repeat(counts), np.concatenate(slots), np.concatenate(steps))
+
+    def delivered(self, steps: int) -> list[Ints]:
+        """Return for each bucket the places that the first steps deliver, as (2, runs): starts and lengths."""
+        runs = []
+        for bucket, edges in enumerate(self._edges):
+            batches = self._steps[self._first_batches[bucket] : self._first_batches[bucket + 1]].searchsorted(steps)
+            rows = min(batches * self._deal.batch_sizes[bucket], edges[-1])
+            window = int(edges.searchsorted(rows, "right")) - 1
+            singles = self._mixed(bucket, window)[: rows - edges[window]] if rows > edges[window] else edges[:0]
+            whole = [self._starts[bucket, :window], np.diff(edges[: window + 1])]
+            runs.append(np.hstack([whole, [singles, np.ones_like(singles)]]))
+        return runs
+
+    def _mixed(self, bucket: int, window: int) -> Ints:
+        """Return a bucket's places in a window, in the order of their delivery."""
+        places = self._starts[bucket, window] + np.arange(self._edges[bucket, window + 1] - self._edges[bucket, window])
+        return places[hashes(places, hash64(self._deal.key, "window", bucket)).argsort()]
+
+    def _list_slots(self, bucket: int, window: int) -> Ints:
+        return self._deal.slots(bucket, self._mixed(bucket, window))
+
+
+class Dealer:
+    """Makes the deals of a dataset, and keeps the last two: the planner is an epoch ahead for a moment."""
+
+    def __init__(self, buckets: Sequence[BlockSlots], seed: int) -> None:
+        self._buckets, self._seed = buckets, seed
+        self.deal = lru_cache(2)(self._deal)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Dealer, (self._buckets, self._seed)
+
+    def _deal(self, epoch: int, earlier: tuple[Leg, ...], leg: Leg) -> Deal:
+        legs = (*earlier, leg)
+        route = Route(self._buckets, self._seed, epoch, legs[0].world_size, in_rounds=legs[0].same_bucket)
+        deal = Deal(route, hash64(self._seed, "deal", epoch), [], legs[0])
+        for later in legs[1:]:
+            deal = deal.followed_by(deal.leg.steps, later)
+        return deal
+
+
+@dataclass(frozen=True)
+class BlockSchedule(Schedule):
+    """A position's `legs` say how far the epoch has come. Its cursors stay at 0, unless the epoch was given up."""
+
+    dealer: Dealer = field(kw_only=True)
+
+    def steps_left(self, position: Position) -> int:
+        earlier, done = self._progress(position)
+        if earlier:
+            return max(0, self._deal(position).steps - done)
+        return max(0, super().steps_left(position) - done)
+
+    def steps(self, position: Position) -> Iterator[Step]:
+        earlier, done = self._progress(position)
+        for steps in range(done + 1, done + self.steps_left(position) + 1):
+            yield Step([], position._replace(legs=(*earlier, self._leg(steps))))
+
+    def share(self, step: Step, rank: int) -> Share:
+        lane, number = self.lane(step, rank)
+        if number < len(lane):
+            bucket, slots = lane.batch(number)
+            rows = max(1, len(slots))
+        else:
+            bucket, slots, rows = self._spare_bucket, [], self._spare_rows
+        fresh, size = len(slots), self.sizes[bucket]
+        if lacking := (self.batch_sizes[bucket] if self.remainder == "pad" else rows) - fresh:
+            spare = (rank * self.batch_sizes[bucket] + np.arange(lacking)) % size
+            slots += permute(spare, size, hash64(self.seed, "padding", step.after.epoch)).tolist()
+        return Share(step.after.epoch, bucket, 0, 1, len(slots), fresh, tuple(slots))
+
+    def lane(self, step: Step, rank: int) -> tuple[Lane, int]:
+        """Return a rank's lane, and the number that a step has in it."""
+        return self._deal(step.after).lane(rank), step.after.legs[-1].steps - 1
+
+    def dropped_slots(self, epoch: int, bucket: int) -> Ints:
+        return self._deal(self.start_of(epoch)).dropped_slots(bucket) if self.dropped(bucket) else np.arange(0)
+
+    def _idle_rows(self, epoch: int) -> int:
+        chunks = sum(len(self._starts(bucket, 0)) for bucket in range(len(self.buckets)))
+        return -chunks % self.world_size * self._spare_rows
+
+    @property
+    def _spare_bucket(self) -> int:
+        """A rank whose lane is a step shorter than others ends with repeats from the fullest bucket."""
+        return int(np.argmax(self.sizes))
+
+    @property
+    def _spare_rows(self) -> int:
+        full = self.batch_sizes[self._spare_bucket]
+        return full if self.remainder == "pad" else min(full, max(self.sizes))
+
+    def _leg(self, steps: int) -> Leg:
+        return Leg(self.world_size, tuple(self.batch_sizes), self.same_bucket, self.remainder == "drop", steps)
+
+    def _progress(self, position: Position) -> tuple[tuple[Leg, ...], int]:
+        """Return the legs before this schedule's own, and the steps that its own has made."""
+        legs = position.legs
+        return (legs[:-1], legs[-1].steps) if legs and legs[-1] == self._leg(legs[-1].steps) else (legs, 0)
+
+    def _deal(self, position: Position) -> Deal:
+        return self.dealer.deal(position.epoch, self._progress(position)[0], self._leg(0))
