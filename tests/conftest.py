@@ -134,3 +134,8 @@ def cli():
         return result
 
     return run
+
+
+def pytest_make_parametrize_id(val, argname):
+    """Name bytes by their argument. Archives hold the time, and parallel workers must collect the same names."""
+    return argname if isinstance(val, bytes) else None

@@ -91,7 +91,7 @@ def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan,
         return plan, position
     if on_change == "error":
         raise PacklakeError(
-            f"The saved state does not fit this dataset: {'; '.join(changes)}. Restore those settings, or pass "
+            f"The saved state does not fit this dataset: {'; '.join(changes)}. Undo that change, or pass "
             'on_change="next_epoch" to give up the rest of the saved epoch and start the next.'
         )
     epoch = position.epoch + (any(position.cursors) or bool(position.legs))
