@@ -96,10 +96,13 @@ def test_failing_at_every_step(tmp_path, command, how):
     failed = run_python(FAIL_AT_EACH_STEP, lake, source, COMMANDS[command], how).splitlines()
     exec(COMMANDS[command], {"packlake": packlake, "path": lake, "source": source})
     after = content(lake)
+    whole_versions = [before, after]
+    if command == "ingest":  # it commits the new file first, since a changed one may turn out to be a renamed one
+        whole_versions.append([*before, *(row for row in after if row["key"] == "new.jpg")])
     assert len(failed) >= (3 if how == "kill" else 1)
     for path in map(type(lake), failed):
         if command != "create" or (path / "index/_delta_log" / f"{0:020}.json").exists():
-            assert content(path) in (before, after)
+            assert content(path) in whole_versions
         exec(COMMANDS[command], {"packlake": packlake, "path": path, "source": source})
         assert content(path) == after
         if command == "vacuum":
