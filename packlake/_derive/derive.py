@@ -118,7 +118,7 @@ class _Run:
         origin, name, report = self._computation.origin, self._computation.name, self.report
         for attempt in range(_ATTEMPTS):
             with ExitStack() as stack:
-                target = (CacheTarget if origin.is_cache else ColumnTarget)(
+                target = (CacheTarget if origin.keys.is_cache else ColumnTarget)(
                     origin, parts, self._own, name, revision, stack
                 )
                 total = sum(map(len, target.lacking()))

@@ -81,6 +81,7 @@ class Feed:
     def _about(self, needs: Wanted, planned: BatchPlan, failed: dict[str, str]) -> About:
         origin = self._origin
         # A compaction drops the entries of media that are gone. One that other samples may share must name none.
-        hashes = origin.plan.hashes(planned) if origin.keys.is_framed or not origin.is_cache else [None] * len(planned)
+        names_media = origin.keys.is_framed or not origin.keys.is_cache
+        hashes = origin.plan.hashes(planned) if names_media else [None] * len(planned)
         fingerprints = as_bytes(origin.keys.fingerprints(planned)) if len(planned) else []
         return About(needs, planned.ids.tolist(), hashes, fingerprints, failed)

@@ -31,13 +31,9 @@ class Origin(NamedTuple):
     """The columns among those that were left out by default, and not by the caller's choice."""
 
     @property
-    def is_cache(self) -> bool:
-        return bool(self.keys.inputs["on"] != "sample")
-
-    @property
     def is_text(self) -> bool:
         """Whether it fills a cache from captions alone."""
-        return self.is_cache and self.keys.given == ["caption"]
+        return self.keys.is_cache and self.keys.is_caption_alone
 
     def given_of(self, batch: Batch) -> Batch:
         given = {key: value for key, value in batch.items() if key != "position" and key not in self.withheld}

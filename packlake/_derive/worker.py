@@ -114,7 +114,7 @@ class Worker:
             hint = origin.why_not_given(error.args[0]) if isinstance(error, KeyError) and error.args else ""
             raise failure(about.ids, origin, f"raised {_spelled(error)}", hint) from error
         try:
-            if not origin.is_cache:
+            if not origin.keys.is_cache:
                 columns = as_columns(returned, rows, self._computation.name)
                 columns[private_column(self._computation.name)] = pa.array(about.fingerprints, pa.binary())
                 done.columns.append((pa.table({"id": about.ids, "hash": about.hashes}), columns))

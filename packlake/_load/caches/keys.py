@@ -52,6 +52,9 @@ class Keys:
 
     def __init__(self, plan: Plan, inputs: Inputs) -> None:
         self.inputs, self.given = inputs, inputs["given"]
+        self.is_cache: bool = inputs["on"] != "sample"
+        """False for the keys of computed columns."""
+        self.is_caption_alone: bool = self.given == ["caption"]
         self.columns: dict[str, dict[str, Any]] = dict(sorted(inputs.get("columns", {}).items()))
         self.parts, self.has_clips, self.background = plan.parts, plan.has_clips, plan.settings.background
         self.pictures = [key for key, column in self.columns.items() if self._holds_pictures(column)]
@@ -59,13 +62,13 @@ class Keys:
         """Whether the function gets the sample's own picture or geometry."""
         self.follows_crop = self.is_framed or any(self.columns[key]["align"] for key in self.pictures)
         self.follows_window = self.is_framed or any(self._holds(self.columns[key], "video") for key in self.pictures)
-        self._caches = [key for key in self.given if key in plan.settings.derived and inputs["on"] == "sample"]
+        self._caches = [key for key in self.given if key in plan.settings.derived and not self.is_cache]
         number_format = [inputs.get("dtype"), inputs.get("normalize")]
         self._settings = {key: _digest(settings) for key, settings in {"": number_format, **self.columns}.items()}
 
     def of(self, planned: BatchPlan) -> list[bytes]:
         """Return the keys of samples that are all of one part."""
-        if self.given == ["caption"]:
+        if self.is_caption_alone:
             return text_keys(planned.captions)
         return _hash_rows(np.concatenate(list(self.facets(planned).values()), axis=1))
 

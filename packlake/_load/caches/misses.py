@@ -63,5 +63,5 @@ def _examine(plan: Plan, needs: Needs, missed: NDArray[Any], lookup: Lookup | No
             nearest = np.sum(list(changed.values()), axis=0).argmin()
             dropped = {"caption": "caption, which dropout empties"} if caption == EMPTY_CAPTION else {}
             causes += [dropped.get(name, name) for name, differs in changed.items() if differs[nearest]]
-    ids = planned.ids[missed["caption"] != EMPTY_CAPTION] if needs.keys.given == ["caption"] else planned.ids
+    ids = planned.ids[missed["caption"] != EMPTY_CAPTION] if needs.keys.is_caption_alone else planned.ids
     return list(dict.fromkeys(ids.tolist()))[:3], list(dict.fromkeys(causes))

@@ -39,8 +39,8 @@ class Needs:
 
     def __init__(self, plan: Plan, parts: Sequence[int], keys: Keys) -> None:
         self.parts, self.keys, self._plan = list(parts), keys, plan
-        self._is_cache, self._has_captions = keys.inputs["on"] != "sample", "caption" in keys.given
-        if self._is_cache and not plan.settings.variants:
+        self._has_captions = "caption" in keys.given
+        if self.keys.is_cache and not plan.settings.variants:
             self._refuse_endless()
         settings = [
             (
@@ -86,10 +86,10 @@ class Needs:
         total = sum(pool.size for _, pool in pools)
         shown = None if total >= _BAR_FROM_ENTRIES else False
         with (folder / "needs").open("wb") as file, progress_bar("Listing keys", lambda: total, shown) as advance:
-            if self._is_cache and self.keys.given == ["caption"]:
+            if self.keys.is_cache and self.keys.is_caption_alone:
                 file.write(_needs(text_keys([""]), 0, self.parts[0], 0, 0, EMPTY_CAPTION))
             for bucket, pool in pools:
-                views = count_views(self._options(pool.part), variants) if self._is_cache else 1
+                views = count_views(self._options(pool.part), variants) if self.keys.is_cache else 1
                 each = views * (variants if variants and self._has_captions else 1)
                 step, stop = max(1, _BLOCK // each), pool.start + pool.size
                 for first in range(pool.start, stop, step):
@@ -101,17 +101,17 @@ class Needs:
     def _needs_of(self, bucket: int, number: int, entries: Ints, views: int) -> bytes:
         """Return the needs of some entries of one part and bucket, as they are stored."""
         settings, part = self._plan.settings, self._plan.parts[number]
-        if not self._is_cache:
+        if not self.keys.is_cache:
             return _needs(text_keys(part.rows(entries)["id"].to_pylist()), bucket, number, entries, 0, 0)
         texts, captions = [""] * len(entries), np.zeros(len(entries), np.int64)
         if self._has_captions:
             # Dropout gives one more input for each row, unless the caption is all that the function gets.
-            dropped = [""] * (part.captions.dropout > 0 and self.keys.given != ["caption"])
+            dropped = [""] * (part.captions.dropout > 0 and not self.keys.is_caption_alone)
             offers = [[*dropped, *offer] for offer in part.fixed_captions(entries, settings.variants)]
             counts, texts = np.array(list(map(len, offers))), list(chain.from_iterable(offers))
             captions = np.arange(len(texts)) - np.repeat(counts.cumsum() - counts, counts) - len(dropped)
             entries = np.repeat(entries, counts)
-        if self.keys.given == ["caption"]:
+        if self.keys.is_caption_alone:
             return _needs(text_keys(texts), 0, number, entries, 0, captions)
         entries, turns = np.repeat(entries, views), np.tile(np.arange(views), len(entries))
         uses = Uses(
