@@ -35,7 +35,7 @@ from packlake._lake.index.log import (
 )
 from packlake._lake.index.merging import due_for_merging
 from packlake._lake.index.opening import open_table, replay
-from packlake._lake.index.snapshot import MIN_READER, MIN_WRITER, Snapshot, check_format, snapshot_of
+from packlake._lake.index.snapshot import MIN_WRITER, Snapshot, check_format, format_properties, snapshot_of
 from packlake._lake.schema import (
     VECTOR_LENGTH,
     as_seen,
@@ -303,10 +303,6 @@ class _Step(NamedTuple):
 def has_compressed_blobs(table: pa.Table) -> bool:
     """Tell whether these rows need format 2."""
     return any(any_compressed(locators.field("pack")) for locators in locators_in(table))
-
-
-def format_properties(number: int) -> dict[str, str]:
-    return dict.fromkeys((MIN_READER, MIN_WRITER), str(number))
 
 
 def _rewrite_if_reshaped(edit: Edit) -> None:

@@ -12,7 +12,7 @@ from deltalake import CommitProperties, DeltaTable
 from packlake._errors import PacklakeError
 from packlake._lake.index.durable import explain_panic, sync_commit, write_commit
 from packlake._lake.index.log import INDEX
-from packlake._lake.index.snapshot import MIN_READER, MIN_WRITER, has_table, is_lake
+from packlake._lake.index.snapshot import format_properties, has_table, is_lake
 from packlake._lake.schema import SCHEMA
 from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
 
@@ -45,8 +45,7 @@ def create_lake(storage: Storage) -> None:
 
 def create_table(storage: Storage, folder: str, schema: pa.Schema) -> None:
     properties = {
-        MIN_READER: "1",
-        MIN_WRITER: "1",
+        **format_properties(1),
         "delta.enableExpiredLogCleanup": "false",  # the clean-up would take old versions with it
     }
     storage.check_commits()

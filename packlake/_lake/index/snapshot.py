@@ -314,6 +314,11 @@ def _mended(snapshot: Snapshot, ours: Commit | None, later: list[Commit]) -> Sna
     )
 
 
+def format_properties(number: int) -> dict[str, str]:
+    """Return the table properties that declare a stored format."""
+    return dict.fromkeys((MIN_READER, MIN_WRITER), str(number))
+
+
 def check_format(storage: Storage, properties: dict[str, str], which: str) -> None:
     needed = properties.get(which, "")
     if not needed.isdecimal():

@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_folders
 from packlake._lake.index.checksums import checksum_in
-from packlake._lake.index.commits import Edit, Index, format_properties, has_compressed_blobs
+from packlake._lake.index.commits import Edit, Index, has_compressed_blobs
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.merging import groups_to_compact
-from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot import Snapshot, format_properties
 from packlake._lake.schema import LOCATOR, blob_fields, locators_in
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
 from packlake._lake.store import packs
