@@ -91,13 +91,8 @@ class Folder:
         """`listed` holds the rows of the manifests met so far, and keeps those whose files the walk does not meet."""
         for listing in self._walk(prefix, implied, quiet=False):
             contents = listing.contents
-            if (
-                contents.folder == self._root and contents.folders
-            ):  # a manifest may name ../a.jpg, which comes before it
-                for ahead in self._walk(prefix, implied, quiet=True):
-                    # Rows keep the archives beside them open, so those manifests wait for their turn.
-                    if not any(name == "state.json" or archive_stem(name) for name in ahead.contents.files):
-                        yield from self._take_manifests(ahead, listed)
+            if contents.folder == self._root and contents.folders:
+                yield from self._take_manifests_ahead(prefix, implied, listed)
             if (
                 not self._archive
                 and "state.json" in contents.files
@@ -166,6 +161,13 @@ class Folder:
     def _has_only_tensors(self) -> bool:
         names = (name for at in self._walk("", {}, quiet=True) for name in (*at.contents.files, *at.clips))
         return not any(is_picture(split_name(name)[1]) or shard_stem(name) is not None for name in names)
+
+    def _take_manifests_ahead(self, prefix: str, implied: dict[str, Any], listed: Listed) -> Iterator[Item]:
+        """Read the manifests of all folders first, since one may name ../a.jpg, which the walk meets before it."""
+        for listing in self._walk(prefix, implied, quiet=True):
+            # Rows keep the archives beside them open, so those manifests wait for their turn.
+            if not any(name == "state.json" or archive_stem(name) for name in listing.contents.files):
+                yield from self._take_manifests(listing, listed)
 
     def _take_manifests(self, listing: _Listing, listed: Listed) -> Iterator[Item]:
         """Read a folder's manifests, unless that has been done. Yield the rows that need no file of the walk."""
