@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from packlake._api.lake import Lake, open
     from packlake._derive.derive import derive
     from packlake._errors import PacklakeError
     from packlake._export.export import export
     from packlake._ingest.ingest import ingest
-    from packlake._lake.lake import Lake, open
     from packlake._lake.selection import Selection, mix
     from packlake._load.column import Column
     from packlake._load.dataset import Dataset
@@ -33,7 +33,7 @@ _HOMES = {
     "Clips": "_plan.clips",
     "Column": "_load.column",
     "Dataset": "_load.dataset",
-    "Lake": "_lake.lake",
+    "Lake": "_api.lake",
     "Loader": "_load.loader",
     "PacklakeError": "_errors",
     "Selection": "_lake.selection",
@@ -41,7 +41,7 @@ _HOMES = {
     "export": "_export.export",
     "ingest": "_ingest.ingest",
     "mix": "_lake.selection",
-    "open": "_lake.lake",
+    "open": "_api.lake",
     "pad": "_load.sequences",
     "patchify": "_load.sequences",
     "preprocess": "_load.preprocess",

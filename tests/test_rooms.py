@@ -16,8 +16,9 @@ ROOMS = {
     "_convert": {"_plan", "_media", "_lake", "_load"},
     "_derive": {"_plan", "_media", "_lake", "_load"},
     "_view": {"_plan", "_media", "_lake", "_load"},
-    "_cli": {"_plan", "_media", "_lake", "_ingest", "_export", "_load", "_convert", "_derive", "_view"},
 }
+ROOMS["_api"] = set(ROOMS)
+ROOMS["_cli"] = set(ROOMS)
 ONLY_IN = {"duckdb": {"_lake"}, "deltalake": {"_lake"}, "click": {"_cli"}, "ray": {"_ray"}}
 NOT_IN_PLAN = {"torch", "pyarrow", "fsspec", "PIL", "os", "io", "pathlib", "random"}
 

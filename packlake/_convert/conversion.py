@@ -15,7 +15,7 @@ from packlake._convert.keys import Keys, Places, not_carried
 from packlake._convert.parts import Part
 from packlake._convert.sources import Source, json_in
 from packlake._errors import PacklakeError, counted, listed
-from packlake._lake.lake import Lake
+from packlake._lake.lake import BaseLake
 from packlake._load.recipes.toml import Table, read_text, read_toml
 from packlake._media.text import check_encoding
 
@@ -61,7 +61,7 @@ class Conversion:
                 places.setdefault(text, []).append(part.place)
         return [*(f"{listed(names, 4)}: {text}" for text, names in places.items()), *self._shared]
 
-    def recipe(self, lake: Lake, lake_path: str) -> str:
+    def recipe(self, lake: BaseLake, lake_path: str) -> str:
         """Once the sources are in the lake."""
         found = {id(part): self._rows(lake, part) for part in self._parts}
         for number in {part.dataset for part in self._parts}:
@@ -93,7 +93,7 @@ class Conversion:
         self.sources.append(source)
         return source
 
-    def _rows(self, lake: Lake, part: Part) -> list[dict[str, Any]]:
+    def _rows(self, lake: BaseLake, part: Part) -> list[dict[str, Any]]:
         if not part.repeat:
             return []
         rows = lake.sql(f"SELECT {_FACTS} FROM samples WHERE {part.where} ORDER BY id").to_dicts()
@@ -106,7 +106,7 @@ class Conversion:
             part.differences.append(f"It is left out: {part.source.origin} has no file that it can use.")
         return rows
 
-    def _columns(self, lake: Lake, parts: list[Part]) -> dict[str, Any]:
+    def _columns(self, lake: BaseLake, parts: list[Part]) -> dict[str, Any]:
         columns: dict[str, Any] = {}
         for name in ("control", "controls"):
             if not (having := [part for part in parts if part.source.control_column == name]):

@@ -13,7 +13,7 @@ from packlake._export.lake import write_lake
 from packlake._export.parquet import write_parquet
 from packlake._export.samples import Samples
 from packlake._export.webdataset import write_webdataset
-from packlake._lake.lake import Lake
+from packlake._lake.lake import BaseLake
 from packlake._lake.selection import Selection
 from packlake._lake.store.storage import PathLike
 from packlake._progress import progress_bar
@@ -28,7 +28,7 @@ class ExportReport(NamedTuple):
 
 
 def export(
-    selection: Selection | Lake,
+    selection: Selection | BaseLake,
     destination: PathLike,
     *,
     to: str,
@@ -48,7 +48,7 @@ def export(
     """
     check_choice("to", to, list(_WRITERS))
     check_flag("overwrite", overwrite)
-    chosen = selection.select() if isinstance(selection, Lake) else selection
+    chosen = selection.select() if isinstance(selection, BaseLake) else selection
     if not isinstance(chosen, Selection):
         raise PacklakeError(f"export takes a selection or an opened lake, not {selection!r}. Use packlake.open(…).")
     if not len(chosen):

@@ -1,4 +1,4 @@
-"""The handle to a lake."""
+"""The part of a lake's handle that needs nothing but the stored lake: selecting, editing and upkeep."""
 
 from __future__ import annotations
 
@@ -28,31 +28,21 @@ if TYPE_CHECKING:
     from packlake._lake.upkeep.verify import VerifyReport
 
 
-def open(
-    lake: PathLike,
-    *,
-    version: int | str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    cache_size: int | str | None = None,
-) -> Lake:
-    """Open a lake: at `version` for good, or else following its latest version.
+class BaseLake:
+    """A handle to a lake, with the methods that need no other room. The public `Lake` adds those that do."""
 
-    Args:
-        lake: a folder, or a URL such as "s3://bucket/lake".
-        version: a number or a tag.
-        storage_options: endpoint and credentials; by default from the usual environment variables and files.
-        cache_size: keep up to this much remote media on this machine's disk, as in "200GB". By default none.
-    """
-    cache_bytes = 0 if cache_size is None else checked_size(cache_size)
-    return Lake(replace(Storage.at(lake, storage_options), cache_bytes=cache_bytes), version)
-
-
-class Lake:
-    """Made by `packlake.open`. It holds no connection, so it can be pickled and can cross a fork."""
-
-    def __init__(self, storage: Storage, version: int | str | None) -> None:
-        self._storage, self._pinned = storage, version is not None
-        self._seen = read_snapshot(storage, version)
+    def __init__(
+        self,
+        lake: PathLike,
+        *,
+        version: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        cache_size: int | str | None = None,
+    ) -> None:
+        cache_bytes = 0 if cache_size is None else checked_size(cache_size)
+        self._storage = replace(Storage.at(lake, storage_options), cache_bytes=cache_bytes)
+        self._pinned = version is not None
+        self._seen = read_snapshot(self._storage, version)
 
     def __repr__(self) -> str:
         return f"<Lake {self._storage.root} at version {self.version}>"

@@ -11,8 +11,7 @@ from typing import Any
 
 from packlake._errors import PacklakeError, PacklakeWarning, check_number, did_you_mean, listed
 from packlake._lake.edit.tables import named_tables
-from packlake._lake.lake import Lake
-from packlake._lake.lake import open as open_lake
+from packlake._lake.lake import BaseLake
 from packlake._lake.selection import Mix, Selection, mix
 from packlake._load.dataset import Dataset
 from packlake._load.plan.catalog import count_kind
@@ -21,7 +20,7 @@ from packlake._load.recipes.values import arguments, dataset_settings, keys
 from packlake._plan.buckets import Bucket
 from packlake._plan.options import Options
 
-_OPENING = tuple(arguments(open_lake))
+_OPENING = tuple(arguments(BaseLake))
 _ROWS = ("sql", "tables", "repeat")
 _SELECTING = (*_OPENING, *_ROWS)
 _PART = (*_SELECTING, "weight", *Options._fields, "buckets", "batch_size")
@@ -79,7 +78,7 @@ class _Selector:
 
     def __init__(self, recipe: Table, settings: Mapping[str, Any]) -> None:
         self._recipe, self._settings = recipe, settings
-        self._lakes: dict[str, Lake] = {}
+        self._lakes: dict[str, BaseLake] = {}
 
     def select(self, part: Table) -> Selection:
         lake = self._lake(part)
@@ -97,7 +96,7 @@ class _Selector:
     def _shared_tables(self) -> dict[str, Any]:
         return _tables(self._recipe) | named_tables(self._settings.get("tables"))
 
-    def _lake(self, part: Table) -> Lake:
+    def _lake(self, part: Table) -> BaseLake:
         given: dict[str, Any] = {}
         for table in (self._recipe, part):
             if "lake" in table.values:
@@ -110,10 +109,10 @@ class _Selector:
             raise part.error("lake", 'This key is needed, as in lake = "path/of/the/lake".')
         if (key := repr(sorted(given.items()))) not in self._lakes:
             with (self._recipe if "lake" in self._settings else owner).at("lake"):
-                self._lakes[key] = open_lake(**{name: one for name, one in given.items() if name != "version"})
+                self._lakes[key] = BaseLake(**{name: one for name, one in given.items() if name != "version"})
             if given.get("version") is not None:
                 with (part if "version" in part.values else self._recipe).at("version"):
-                    self._lakes[key] = open_lake(**given)
+                    self._lakes[key] = BaseLake(**given)
         return self._lakes[key]
 
 

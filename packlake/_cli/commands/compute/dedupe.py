@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.commands.compute.measure import prefix_option, refuse_failures
 from packlake._cli.options import json_option, threads_option
 from packlake._cli.output import say, say_some, to_json
@@ -24,10 +25,7 @@ def dedupe(lake: str, prefix: str, threads: int | None, as_json: bool) -> None:
       packlake dedupe lake
       packlake query lake "SELECT id, duplicate_group FROM samples WHERE NOT duplicate_best"
     """
-    from packlake._derive.dedupe import dedupe as run
-    from packlake._lake.store.storage import Storage
-
-    report = run(Storage.at(lake), prefix=prefix, threads=threads)
+    report = packlake.open(lake).dedupe(prefix=prefix, threads=threads)
     if as_json:
         click.echo(to_json(vars(report), indent=2))
     else:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import json_option, ray_option, threads_option
 from packlake._cli.output import say, say_some, to_json
 from packlake._errors import PacklakeError, counted, listed
@@ -32,11 +33,7 @@ def measure(lake: str, prefix: str, threads: int | None, ray: str | None, as_jso
       packlake measure lake
       packlake query lake "sharpness < 8 OR brightness < 0.1"
     """
-    from packlake._derive.measure import measure as run
-    from packlake._lake.store.storage import Storage
-    from packlake._spread import Cluster
-
-    report = run(Storage.at(lake), prefix=prefix, threads=threads, cluster=None if ray is None else Cluster(ray))
+    report = packlake.open(lake).measure(prefix=prefix, threads=threads, ray=ray)
     if as_json:
         click.echo(to_json(vars(report), indent=2))
     else:

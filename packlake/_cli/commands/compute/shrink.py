@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import json_option, ray_option, threads_option
 from packlake._cli.output import say, say_some, to_json
 from packlake._errors import PacklakeError, counted
@@ -26,12 +27,7 @@ def shrink(lake: str, size: str, name: str, quality: int, threads: int | None, r
     """
     from rich.filesize import decimal
 
-    from packlake._derive.shrink import shrink as run
-    from packlake._lake.store.storage import Storage
-    from packlake._spread import Cluster
-
-    cluster = None if ray is None else Cluster(ray)
-    report = run(Storage.at(lake), size=size, name=name, quality=quality, threads=threads, cluster=cluster)
+    report = packlake.open(lake).shrink(size, name=name, quality=quality, threads=threads, ray=ray)
     if as_json:
         click.echo(to_json(vars(report), indent=2))
     else:

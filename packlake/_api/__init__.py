@@ -1,0 +1,1 @@
+"""The public handle to a lake, which may call on every room above it."""
