@@ -65,10 +65,10 @@ def walk(ask):
 
 def turn_pages_in_chromium(url, pages):
     """Until the pictures in view have come. None without a browser."""
-    tools = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent.parent / "tools/chromium.py")))
-    if not tools.find():
+    tools = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent.parent / "tools/browsers.py")))
+    if not tools.find("chromium"):
         return None
-    with tools.chromium() as browser:
+    with tools.browser("chromium") as browser:
         browser.get(f"{url}&page={max(1, pages - TURNS)}")
         tools.settle(browser)
 

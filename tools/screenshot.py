@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from urllib.parse import urlencode
 
-from chromium import chromium, settle
+from browsers import browser, settle
 from landscapes import draw_set
 from PIL import Image
 
@@ -21,12 +21,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         lake = Path(folder) / "lake"
         packlake.ingest(lake, draw_set(Path(folder) / "landscapes"))
-        with serving(lake, port=0) as server, chromium(1280, 800) as browser:
+        with serving(lake, port=0) as server, browser("chromium", 1280, 800) as driver:
             threading.Thread(target=server.serve_forever, daemon=True).start()
-            browser.get(f"{server.url}&{urlencode(STATE)}")
-            settle(browser)
-            browser.execute_script("document.getElementById('lake-root').textContent = ''")  # a temporary path
-            shot = Image.open(io.BytesIO(browser.get_screenshot_as_png())).convert("RGB")
+            driver.get(f"{server.url}&{urlencode(STATE)}")
+            settle(driver)
+            driver.execute_script("document.getElementById('lake-root').textContent = ''")  # a temporary path
+            shot = Image.open(io.BytesIO(driver.get_screenshot_as_png())).convert("RGB")
             server.shutdown()
     target = Path(__file__).parent.parent / "docs/viewer.png"
     shot.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=20, dither=Image.Dither.NONE).save(target, optimize=True)

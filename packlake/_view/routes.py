@@ -80,7 +80,7 @@ def page_file(path: str) -> Reply | None:
     """Return one of the files that the page is made of, which are the same for every lake."""
     if path == "/icon.svg":
         return Reply.of("image/svg+xml", _ICON, _FOR_GOOD)
-    found = re.fullmatch(r"/([a-z]{1,20}\.(html|css|js))", "/index.html" if path == "/" else path)
+    found = re.fullmatch(r"/((?:edit/)?[a-z]{1,20}\.(html|css|js))", "/index.html" if path == "/" else path)
     if not found or not (file := resources.files(__package__) / "page" / found[1]).is_file():
         return None
     return Reply.of(f"{_PAGE_TYPES[found[2]]}; charset=utf-8", file.read_bytes())

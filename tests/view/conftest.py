@@ -1,4 +1,5 @@
 from contextlib import ExitStack
+from functools import cache
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from fixtures import damage, encoded, photo_folder, picture, write
 from PIL import Image
 from video_fixtures import encode_animation, encode_video, grey_frames
 from view.client import HOSTILE, HOSTILE_COLUMN, HOSTILE_NAME, viewing
+from view.page import SIZE, Page, tools
 
 import packlake
 
@@ -46,6 +48,37 @@ def lake(tmp_path_factory):
 def client(lake):
     with viewing(lake) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def browsers():
+    """Gives a browser by name. Each starts when it is first wanted, and serves all tests."""
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(tools.browser(name, *SIZE)))
+
+
+def _page_in(name, browsers, client):
+    if not tools.find(name):
+        pytest.skip(f"{name} and {tools.PROGRAMS[name][1]} are not on PATH")
+    page = Page(browsers(name), client)
+    yield page
+    errors = page.errors + tools.take_errors(page.driver)
+    if page.run("return [innerWidth, innerHeight]") != list(SIZE):
+        page.resize(*SIZE)
+    page.driver.get("about:blank")  # or a video would play on through other tests
+    assert errors == []
+
+
+@pytest.fixture(params=["chromium", "firefox"])
+def page(request, browsers, client):
+    """The page in each browser. A script's error, or a breach of the content policy, fails the test."""
+    yield from _page_in(request.param, browsers, client)
+
+
+@pytest.fixture
+def chromium_page(browsers, client):
+    """The page in one browser, for tests of what does not depend on it."""
+    yield from _page_in("chromium", browsers, client)
 
 
 @pytest.fixture(scope="session")

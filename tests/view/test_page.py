@@ -1,84 +1,32 @@
-"""The page in real Chromium."""
-
-import runpy
-from types import SimpleNamespace
-from urllib.parse import urlencode
+"""The page in real browsers."""
 
 import pytest
-from fixtures import ROOT
-from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver import Keys
 from view.client import HOSTILE, HOSTILE_COLUMN, HOSTILE_NAME, TOGETHER, run_copied
 
-tools = SimpleNamespace(**runpy.run_path(str(ROOT / "tools/chromium.py")))
-pytestmark = [TOGETHER, pytest.mark.skipif(not tools.find(), reason="chromium and chromedriver are not on PATH")]
-
-
-class Page:
-    def __init__(self, driver, client):
-        self.driver, self.client = driver, client
-
-    def open(self, **state):
-        self.driver.get(f"{self.client.url}&{urlencode(state)}")
-        tools.settle(self.driver)
-
-    def one(self, selector):
-        return self.driver.find_element("css selector", selector)
-
-    def each(self, selector, what="textContent"):
-        return self.driver.execute_script(
-            f"return [...document.querySelectorAll(arguments[0])].map(e => e.{what})", selector
-        )
-
-    def ids(self):
-        return self.each(".tile", "dataset.id")
-
-    def click(self, selector):
-        self.one(selector).click()
-        tools.settle(self.driver)
-
-    def press(self, *keys):
-        ActionChains(self.driver).send_keys(*keys).perform()
-        tools.settle(self.driver)
-
-    def until(self, expression):
-        return tools.until(self.driver, expression)
-
-
-@pytest.fixture(scope="module")
-def driver():
-    with tools.chromium(1000, 640) as driver:
-        yield driver
-
-
-@pytest.fixture
-def page(driver, client):
-    yield Page(driver, client)
-    # A script's error or a breach of the content policy. Replies of 400 are how the page is told what is wrong.
-    assert [entry for entry in driver.get_log("browser") if "status of 400" not in entry["message"]] == []
+pytestmark = TOGETHER
 
 
 def test_sql_filters_and_order_end_in_python_that_selects_the_same(page, lake):
     page.open(sql="n < 8")
     page.press("/", Keys.END, "0", Keys.ENTER)
     assert page.one("#count").text == "80 of 119 samples"
-    bars = page.driver.find_elements("css selector", "[data-column=score] .bars button")
-    ActionChains(page.driver).drag_and_drop(bars[2], bars[6]).perform()
+    bars = page.all("[data-column=score] .bars button")
+    page.actions().drag_and_drop(bars[2], bars[6]).perform()
     page.until("document.querySelector('[data-column=score].filtered')")
     page.click("[data-column=aspect] .bars button")
     page.click("#sort option[value=n]")
     expected = lake.sql(
         "SELECT id FROM samples WHERE n < 80 AND score BETWEEN 1.5 AND 3.5 AND aspect < 0.78 ORDER BY n DESC"
     )
-    page.driver.execute_cdp_cmd(
-        "Browser.grantPermissions", {"permissions": ["clipboardReadWrite", "clipboardSanitizedWrite"]}
-    )
     page.click("#copy")
     page.until("document.querySelector('#python[open]')")
-    copied = run_copied(page.driver.execute_script("return navigator.clipboard.readText()"))
+    page.press(Keys.ESCAPE, "/")
+    page.actions().key_down(Keys.CONTROL).send_keys("av").key_up(Keys.CONTROL).perform()
+    copied = run_copied(page.each("#sql", "value")[0])
     assert page.ids() == copied["id"].to_list() == expected["id"].to_list() != []
 
-    page.driver.refresh()
-    tools.settle(page.driver)
+    page.reload()
     assert page.ids() == expected["id"].to_list() and page.each("#sql", "value") == ["n < 80"]
     page.click("#chips button")
     assert len(page.ids()) == 16
@@ -114,7 +62,7 @@ def test_text_stays_text(page):
     for sql, where in (("SELECT max(caption) FROM samples WHERE source = 'odd'", "td"), ("caption::INT = 1", "#error")):
         page.one("#sql").clear()
         page.one("#sql").send_keys(sql.replace("caption::", "source = 'odd' AND caption::"), Keys.ENTER)
-        tools.settle(page.driver)
+        page.settle()
         assert HOSTILE[:60] in page.each(where)[0]
         assert not page.each("#injected, body script, img[src=x]") and page.driver.title == "lake · packlake"
 
@@ -182,16 +130,13 @@ def test_the_crop_is_drawn_where_it_lies(page, recipe_client):
 
 
 def test_a_narrow_window_and_the_dark_theme(page):
-    tools.resize(page.driver, 360, 640)
-    try:
-        page.open(sql="n < 12")
-        assert page.each("html", "scrollWidth") == [360] and not page.one("#side").is_displayed()
-        page.click("#show-side")
-        assert page.one(".histogram").is_displayed()
-        grounds = set()
-        for _ in range(2):
-            page.click("#theme")
-            grounds.add(page.one("body").value_of_css_property("background-color"))
-        assert len(grounds) == 2
-    finally:
-        tools.resize(page.driver, 1000, 640)
+    page.resize(360, 640)
+    page.open(sql="n < 12")
+    assert page.each("html", "scrollWidth") == [360] and not page.one("#side").is_displayed()
+    page.click("#show-side")
+    assert page.one(".histogram").is_displayed()
+    grounds = set()
+    for _ in range(2):
+        page.click("#theme")
+        grounds.add(page.one("body").value_of_css_property("background-color"))
+    assert len(grounds) == 2

@@ -2,6 +2,7 @@
 
 import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
 import { focusSample } from "./grid.js";
+import { runHooks } from "./hooks.js";
 import { blobAddress, broken, shapeOf, thumbnail } from "./pictures.js";
 import { clearStage, showBlob } from "./stage.js";
 import { address, channel, go, readState } from "./state.js";
@@ -61,7 +62,8 @@ function empty() {
   fill(byId("blobs")).hidden = true;
 }
 
-function render({ blobs, captions, columns, recipe }, place, epoch, computed) {
+function render(sample, place, epoch, computed) {
+  const { blobs, captions, columns, recipe } = sample;
   const media = blobs.find((blob) => blob.column === "media");
   let use = recipe?.uses[0];
   const select = (blob) => {
@@ -85,7 +87,7 @@ function render({ blobs, captions, columns, recipe }, place, epoch, computed) {
   });
   fill(byId("blobs"), blobButtons).hidden = blobs.length < 2;
   const paragraph = (text) => make("p", { dir: "auto" }, valueOrNull(text));
-  const texts = ([name, entries]) => [heading(name), entries.map(paragraph)];
+  const texts = ([name, entries]) => make("section", { "data-column": name }, heading(name), entries.map(paragraph));
   fill(
     byId("facts"),
     captions.length ? captions.map(texts) : [heading("caption"), make("p.faint", {}, "None")],
@@ -95,12 +97,13 @@ function render({ blobs, captions, columns, recipe }, place, epoch, computed) {
     list("Built in", columns.filter(([, value, builtIn]) => builtIn && value !== null)),
   );
   select(media);
+  runHooks("detail", sample);
 }
 
 const heading = (text) => make("h3", {}, text);
 
 function list(title, pairs) {
-  const pair = ([name, value]) => [make("dt", {}, name), make("dd", {}, valueOrNull(value))];
+  const pair = ([name, value]) => [make("dt", {}, name), make("dd", { "data-column": name }, valueOrNull(value))];
   return pairs.length > 0 && [heading(title), make("dl", {}, pairs.map(pair))];
 }
 

@@ -1,6 +1,7 @@
 // A page of thumbnails, or the table that SQL without an id gives.
 
 import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
+import { runHooks } from "./hooks.js";
 import { cropOver, shapeOf, stopLoading, thumbnail } from "./pictures.js";
 import { addressWith, go, narrow, readState } from "./state.js";
 
@@ -73,12 +74,14 @@ function tile(sample, version) {
     go({ id });
   };
   const aspect = Math.min(Math.max(width / height || 1, 0.5), 2.6);
-  return make(
+  const element = make(
     recipe?.reason ? "a.tile.left-out" : "a.tile",
     { href: addressWith({ id }), title: id, "data-id": id, tabindex: -1, "--aspect": aspect, onclick },
     frame,
     make(text ? `p${recipe?.reason ? ".faint" : ""}` : "p.faint.name", { dir: "auto" }, text || id),
   );
+  runHooks("tile", element, sample);
+  return element;
 }
 
 const allTiles = () => [...results.querySelectorAll(".tile")];

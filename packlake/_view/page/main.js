@@ -5,7 +5,8 @@ import { showDetail, stepSample } from "./detail.js";
 import { byId } from "./dom.js";
 import { moveFocus, showFailure, showResults } from "./grid.js";
 import { showChips, showHistograms } from "./histograms.js";
-import { address, channel, go, readState } from "./state.js";
+import { runHooks } from "./hooks.js";
+import { address, channel, go, queryFields, readState } from "./state.js";
 
 const [askLake, askPage, askHistograms] = [channel(), channel(), channel()];
 const drawn = {};
@@ -17,17 +18,18 @@ const isNew = (part, answer) => drawn[part] !== answer && (drawn[part] = answer)
 async function draw() {
   const turn = ++turns;
   const state = readState();
-  const { sql, filters, sort, descending, epoch } = state;
+  const { sql, filters, epoch } = state;
   document.body.classList.add("busy");
   showSql(state);
   let lake, page, failure;
   try {
     lake = await askLake(address("/lake", { version: state.version }));
+    if (lake.edit) await import("./edit/main.js");
     if (turn !== turns) return;
     if (isNew("lake", lake)) showLake(lake);
     showChips(state, lake.columns);
     const version = lake.version;
-    page = await askPage(address("/page", { version, sql, filters, sort, descending, page: state.page, epoch }));
+    page = await askPage(address("/page", { version, ...queryFields(state), page: state.page, epoch }));
   } catch (error) {
     failure = error.message;
   }
@@ -44,6 +46,7 @@ async function draw() {
   if (page?.rows) showChips({ filters: [] }); // they filter samples only
   showControls(state, lake, page ?? null);
   showDetail(state, lake.version, page);
+  runHooks("drawn", state, lake, page);
   if (page) drawHistograms(address("/histograms", { version: lake.version, sql, filters }), state, turn);
 }
 
@@ -66,10 +69,17 @@ function showError(message) {
   document.body.classList.toggle("failed", Boolean(message));
 }
 
-function actionFor({ key, target }) {
-  if (target.matches("textarea, select, video, input:not([type=checkbox])")) return null;
-  if (byId("detail").open) return { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }[key];
-  if (document.querySelector("dialog[open]")) return null;
+function actionFor(event) {
+  const { key, target } = event;
+  if (target.matches("textarea, select, video, [contenteditable], input:not([type=checkbox])")) return null;
+  if (document.querySelector("dialog[open]:not(#detail)")) return null;
+  const inDetail = byId("detail").open;
+  const id = inDetail ? readState().id : target.closest(".tile")?.dataset.id;
+  const hooked = runHooks("key", event, { id, inDetail }).find(Boolean);
+  // Some keyboards have their brackets behind AltGr or Option.
+  const held = event.metaKey || (event.ctrlKey && !event.altKey) || (event.altKey && !"[]".includes(key));
+  if (hooked || held) return hooked;
+  if (inDetail) return { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }[key];
   const amongTiles = !target.closest("aside") && document.querySelector(".tile");
   if (key.startsWith("Arrow")) return amongTiles && (() => moveFocus(key));
   return {
@@ -82,9 +92,7 @@ function actionFor({ key, target }) {
 }
 
 addEventListener("keydown", (event) => {
-  // Some keyboards have their brackets behind AltGr or Option.
-  const held = event.metaKey || (event.ctrlKey && !event.altKey) || (event.altKey && !"[]".includes(event.key));
-  const action = !held && actionFor(event);
+  const action = actionFor(event);
   if (!action) return;
   event.preventDefault();
   action();

@@ -42,6 +42,12 @@ export function go(changes, { replace = false } = {}) {
 /** A change that gives other rows, and so starts at their first page. */
 export const narrow = (changes) => go({ page: null, id: null, ...changes });
 
+/** The fields of a state that say which rows are in view, and in which order. */
+export const queryFields = ({ sql, filters, sort, descending }) => ({ sql, filters, sort, descending });
+
+/** Shows another version in place: the page, the scroll position and the open sample stay. */
+export const follow = (version) => go({ version }, { replace: true });
+
 export async function ask(url, signal) {
   let reply;
   try {

@@ -1,0 +1,14 @@
+// Where other modules, such as those for editing, add to the page. Each hook is a list of functions.
+
+export const hooks = {
+  /** `(element, card)`, after a tile of the grid is made. */
+  tile: [],
+  /** `(sample)`, after the open sample's captions and columns are shown. */
+  detail: [],
+  /** `(event, { id, inDetail })` gives the function that a key runs, if any. `id` is the open or focused sample's. */
+  key: [],
+  /** `(state, lake, page)`, after each drawing. `page` is missing after an error. */
+  drawn: [],
+};
+
+export const runHooks = (name, ...values) => hooks[name].map((hook) => hook(...values));
