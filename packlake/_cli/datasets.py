@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from packlake._cli.options import tables_option, version_option
+from packlake._cli.options import params_option, tables_option, version_option
 from packlake._cli.output import pairs
 
 if TYPE_CHECKING:
@@ -24,7 +24,9 @@ _Command = TypeVar("_Command", bound=Callable[..., Any])
 _OPTIONS = (
     click.argument("source", metavar="RECIPE|LAKE"),
     click.option("--where", metavar="SQL", help="A condition or a whole SELECT. [default: every sample]"),
+    click.option("--subset", metavar="NAME", help="Start from this named subset."),
     tables_option,
+    params_option,
     version_option,
     click.option("--size", metavar="SIZE", help="One size for all: 512, or 832x480."),
     click.option("--buckets", metavar="SIZE", help="Aspect buckets of about this size's area."),
@@ -89,11 +91,15 @@ def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:
         raise click.UsageError("--size and --buckets both set the size: give one of them.")
     if "fps" in given and "frames" not in given:
         raise click.UsageError("--fps goes with --frames.")
-    settings: dict[str, Any] = {name: given[name] for name in ("version", "size", "batch_size") if name in given}
+    settings: dict[str, Any] = {
+        name: given[name] for name in ("version", "subset", "size", "batch_size") if name in given
+    }
     if "where" in given:
         settings["sql"] = given["where"]
     if "tables" in given:
         settings["tables"] = pairs("--table", given["tables"])
+    if "params" in given:
+        settings["params"] = pairs("--param", given["params"])
     if "buckets" in given:
         settings["size"] = Buckets(given["buckets"])
     if "frames" in given:

@@ -65,3 +65,16 @@ class CsvListing:
             with path.open(encoding="utf-8-sig", errors="replace") as file:
                 if file.readline(100) not in ("", ",".join(self._header) + "\n"):
                     raise PacklakeError(f"{path} exists and is no earlier listing. Give {self._option} another name.")
+
+
+def sql_text(sql: str) -> str:
+    """Return the SQL that an argument holds, or that of the .sql file that it names."""
+    from packlake._errors import BadSample
+    from packlake._media.text import decode_text
+
+    if not sql.lower().endswith(".sql"):
+        return sql
+    try:
+        return decode_text(Path(sql).read_bytes())
+    except (OSError, BadSample) as error:
+        raise PacklakeError(f"{sql} cannot be read: {getattr(error, 'strerror', error)}.") from None

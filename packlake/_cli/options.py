@@ -15,6 +15,9 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 tables_option = click.option(
     "--table", "tables", metavar="NAME=FILE", multiple=True, help="A further table for the SQL."
 )
+params_option = click.option(
+    "--param", "params", metavar="NAME=TEXT", multiple=True, help="The value of $NAME in the SQL."
+)
 ray_option = click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster, such as auto.")
 threads_option = click.option("--threads", type=int, metavar="N", help="[default: one per core]")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")

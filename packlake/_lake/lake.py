@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole
-from packlake._lake.edit.tables import named_tables
 from packlake._lake.frames import to_frame
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.remote.disk_cache import checked_size
-from packlake._lake.selection import Selection
+from packlake._lake.selection import Selection, bind, bind_all, open_subset
 from packlake._lake.store.blobs import read_blob
 from packlake._lake.store.storage import PathLike, Storage
 
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
 
     from packlake._lake.edit.annotate import AnnotateReport
     from packlake._lake.edit.curation import DeleteReport
+    from packlake._lake.sql.params import Params
     from packlake._lake.upkeep.compact import CompactReport
     from packlake._lake.upkeep.vacuum import VacuumReport
     from packlake._lake.upkeep.verify import VerifyReport
@@ -56,18 +56,38 @@ class BaseLake:
     def version(self) -> int:
         return self._snapshot.version
 
-    def select(self, sql: str | None = None, *, tables: Mapping[str, Any] | None = None) -> Selection:
+    def select(
+        self, sql: str | None = None, *, tables: Mapping[str, Any] | None = None, params: Params | None = None
+    ) -> Selection:
         """The rows that a predicate or a whole `SELECT … FROM samples` gives, pinned to the current version.
 
         Args:
             sql: None selects every sample.
-            tables: further tables for the SQL, by name: data frames, files, or lists (which become a column `id`).
+            tables: further tables for the SQL, by name: selections, data frames, files, or lists (which become a
+                column `id`).
+            params: values for the SQL's placeholders: a dict for `$name`, or a list for `?`. Text stays text.
         """
-        return Selection(self._snapshot, sql, named_tables(tables))
+        return Selection(self._snapshot, *bind(sql, tables, params))
 
-    def sql(self, sql: str, *, tables: Mapping[str, Any] | None = None) -> pl.DataFrame:
-        """The result of any SELECT over `samples`. It cannot write, or read other files."""
-        return to_frame(self._query(sql, tables))
+    def sql(self, sql: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> pl.DataFrame:
+        """The result of any SELECT over `samples`. It cannot write, or read other files. See `select` for the rest."""
+        return to_frame(self._query(sql, tables, params))
+
+    def subset(self, name: str) -> Selection:
+        """The rows that `Selection.save` has recorded under this name, as they were then."""
+        return open_subset(self._snapshot, name)
+
+    def subsets(self) -> pl.DataFrame:
+        """Each named subset's `name`, `rows` and `version`, when it was `saved`, and its `sql`."""
+        from packlake._lake.index.subsets import list_subsets
+
+        return to_frame(list_subsets(self._snapshot))
+
+    def remove_subset(self, name: str) -> None:
+        """Forget a named subset, so that a vacuum may remove its version. No sample is deleted."""
+        from packlake._lake.index.subsets import remove_subset
+
+        remove_subset(self._writable(), name)
 
     def read(self, id: str) -> bytes:
         """A sample's media, exactly as it was ingested."""
@@ -93,6 +113,7 @@ class BaseLake:
         set: Mapping[str, str] | None = None,
         where: str | None = None,
         tables: Mapping[str, Any] | None = None,
+        params: Params | None = None,
         drop: str | Sequence[str] | None = None,
     ) -> AnnotateReport:
         """Set columns from a table or from SQL, or drop some. Media is not touched.
@@ -105,6 +126,7 @@ class BaseLake:
             set: column → a SQL expression, such as {"pixels": "width * height"}.
             where: the samples that `set` applies to; by default all.
             tables: further tables for `set` and `where`, as in `select`.
+            params: values for the placeholders of `set` and `where`, as in `select`.
             drop: columns to remove.
         """
         from packlake._lake.edit import curation
@@ -114,19 +136,25 @@ class BaseLake:
         if (table is not None) + (set is not None) + bool(drop) != 1:
             raise PacklakeError("annotate takes one of three: a table, set= (--set) or drop= (--drop).")
         if set is not None:
-            return curation.set_columns(storage, set, where, named_tables(tables))
-        if where is not None or tables:
-            raise PacklakeError("where= and tables= (--where, --table) go with set= (--set) only.")
+            if not isinstance(set, Mapping):
+                set = {}
+            (*values, where), named = bind_all([*set.values(), where], tables, params)
+            return curation.set_columns(storage, dict(zip(set, values, strict=True)), where, named)
+        if where is not None or tables or params:
+            raise PacklakeError("where=, tables= and params= (--where, --table, --param) go with set= (--set) only.")
         return curation.drop_columns(storage, drop) if drop else annotate(storage, table, on, encoding)
 
-    def delete(self, where: str, *, tables: Mapping[str, Any] | None = None) -> DeleteReport:
+    def delete(
+        self, where: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None
+    ) -> DeleteReport:
         """Delete the samples that a condition or a `SELECT id …` gives. Ingest leaves them out from then on.
 
         Earlier versions still have them, and their bytes stay until `compact` and `vacuum`.
         """
         from packlake._lake.edit.curation import delete
 
-        return delete(self._writable(), where, named_tables(tables))
+        (where,), named = bind_all([where], tables, params)
+        return delete(self._writable(), where, named)
 
     def history(self, *, limit: int | None = None) -> pl.DataFrame:
         """This version and those before it: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`."""
@@ -191,8 +219,9 @@ class BaseLake:
             raise PacklakeError(f"This lake was opened at version {self.version}. To change it, open it without one.")
         return self._storage
 
-    def _query(self, sql: str, tables: Mapping[str, Any] | None = None) -> pa.Table:
+    def _query(self, sql: str, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> pa.Table:
         from packlake._lake.sql.querying import stream_query
 
-        with stream_query(self._snapshot, sql, named_tables(tables)) as reader:
+        (sql,), named = bind_all([sql], tables, params)
+        with stream_query(self._snapshot, sql, named) as reader:
             return reader.read_all()

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, did_you_mean, listed
 
 FORMAT_VERSION = 2
 """The highest that this release knows. A lake has it only while it has a blob in a `CompressedRange`, and else 1."""
@@ -169,6 +169,17 @@ def with_column(schema: pa.Schema, name: str, kind: pa.DataType) -> pa.Schema:
 def find_column(name: str, names: Iterable[str]) -> str | None:
     """The existing spelling of a name. Delta and DuckDB both ignore letter case."""
     return next((other for other in names if other.lower() == name.lower()), None)
+
+
+def find_plain_column(name: object, schema: pa.Schema) -> str:
+    """Return the spelling of a column that holds one text, number, flag or date for each row. Others are refused."""
+    plain = [one for one in visible(schema) if not pa.types.is_nested(schema.field(one).type)]
+    if found := find_column(str(name), plain):
+        return found
+    raise PacklakeError(
+        f'"{name}" is no column with one value for each row.{did_you_mean(str(name), plain)} '
+        f"Those are: {listed(plain, 40)}."
+    )
 
 
 def clean_name(name: str) -> str:

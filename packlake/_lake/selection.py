@@ -3,43 +3,72 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 import xxhash
 
-from packlake._errors import PacklakeError, check_number, check_whole, counted, did_you_mean, listed
+from packlake._errors import PacklakeError, check_flag, check_number, check_whole, counted, did_you_mean, listed
+from packlake._lake.edit.tables import named_tables
 from packlake._lake.frames import to_frame
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import SUBSETS, Snapshot, read_snapshot
 from packlake._lake.rows import Rows
-from packlake._lake.schema import find_column, is_number, seen_schema, visible
+from packlake._lake.schema import find_column, find_plain_column, is_number, seen_schema, visible
 from packlake._lake.sql.memory import with_enough_memory
 from packlake._lake.store import cache
+from packlake._plan.balance import Balance
 from packlake._plan.options import checked_options
 
 if TYPE_CHECKING:
     import polars as pl
 
+    from packlake._lake.sql.params import Params
+    from packlake._lake.sql.selecting import Within
+
 MAX_REPEAT = 1_000_000
+
+Tables = Mapping[str, "pa.Table | Selection"]
+
+
+class _Subset(NamedTuple):
+    """A named subset, as the base of a selection."""
+
+    name: str
+    listed_in: Snapshot
+    record: dict[str, Any]
 
 
 class Selection:
-    """Some rows of one version of a lake, in a fixed order. Made by `Lake.select`."""
+    """Some rows of one version of a lake, in a fixed order. Made by `Lake.select` or `Lake.subset`.
 
-    def __init__(self, snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table]) -> None:
+    `a - b` has the rows of `a` whose ids are not in `b`.
+    """
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        sql: str | None,
+        tables: Tables,
+        base: Selection | _Subset | None = None,
+    ) -> None:
         if sql is not None and not isinstance(sql, str):
             raise PacklakeError(f"A selection is SQL text or None, not {sql!r}.")
-        self._snapshot, self._sql, self._tables = snapshot, sql, tables
+        self._snapshot, self._sql, self._tables, self._base = snapshot, sql, tables, base
         self._repeat: float = 1.0
         self._repeat_column: str | None = None
+        self._balance: Balance | None = None
         self._options: dict[str, Any] = {}
-        digests = sorted((name, _table_digest(table)) for name, table in tables.items())
+        inputs = [(name, _digest(table)) for name, table in sorted(tables.items())]
+        inputs += [("samples", _digest(base))] if base is not None else []
+        if "subset" in (sql or "").lower():
+            inputs += [(f"subset {name}", entry["file"]) for name, entry in snapshot.subsets.items()]
         # Copies of a lake share their table id and may each go their own way, but never with the same file names.
-        self._key = ("selection", snapshot.table_id, sorted(snapshot.files), _columns(snapshot), sql, digests)
+        self._key = ("selection", snapshot.table_id, sorted(snapshot.files), _columns(snapshot), sql, inputs)
         self._rows  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
 
     def __len__(self) -> int:
@@ -52,11 +81,44 @@ class Selection:
     def _repr_html_(self) -> str:
         from packlake._lake.show.notebook import selection_html
 
-        return selection_html(self._snapshot, self._sql, self._rows, self._facts["columns"])
+        return selection_html(self._snapshot, self._all_sql(), self._rows, self._facts["columns"])
 
     def to_polars(self) -> pl.DataFrame:
         """The selected rows and columns, in order."""
         return to_frame(self._rows.read(self._facts["columns"]))
+
+    def select(self, sql: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> Selection:
+        """Narrow this selection: as `Lake.select`, with these rows and their computed columns as `samples`.
+
+        The rows keep their order unless the SQL has an ORDER BY, and they keep their repeats, balance and options.
+        """
+        narrowed = Selection(self._snapshot, *bind(sql, tables, params), base=self)
+        return narrowed._used_as(self)
+
+    def __sub__(self, other: object) -> Selection:
+        if not isinstance(other, Selection):
+            return NotImplemented
+        return self.select("id NOT IN (FROM subtracted)", tables={"subtracted": other})
+
+    def save(self, name: str, *, replace: bool = False) -> Selection:
+        """Record these rows in the lake, for `Lake.subset` and for `subset('name')` in SQL. Returns the subset.
+
+        It keeps their order, version, computed columns, repeats and balance, and the SQL that chose them. No vacuum
+        removes what it needs.
+
+        Args:
+            name: letters, digits and . _ + -, as in "train-v3".
+            replace: allow the name to have meant other rows until now.
+        """
+        from packlake._lake.index.subsets import save_subset
+
+        if self._options:
+            raise PacklakeError("A subset holds rows, and no options of a dataset. Save it before calling .options().")
+        within = self._as_within()
+        record = {"sql": self._all_sql(), "columns": within.columns, "excluded": within.excluded}
+        uses = {"repeat": self._repeat, "repeat_column": self._repeat_column, "balance": self._balance}
+        save_subset(self._snapshot, name, within.rows, record | uses, check_flag("replace", replace))
+        return open_subset(read_snapshot(self._snapshot.storage), name)
 
     def repeat(self, times: float | str) -> Selection:
         """Use each row this often per epoch: a number, a fraction (the rows take turns), or a column of either.
@@ -80,6 +142,27 @@ class Selection:
             )
         return repeated
 
+    def balance(self, column: str, *, power: float = 0.5, max_repeat: float = 4) -> Selection:
+        """Give each value of a column a share of the epoch in proportion to its count to `power`.
+
+        The epoch keeps its length: the rows of rare values repeat, and those of common ones take turns.
+
+        Args:
+            column: of text, numbers, flags or dates. NULL counts as one more value.
+            power: from 0, which gives all values the same share, to 1, which changes nothing.
+            max_repeat: no row is used more than this many times as often as without the balance.
+        """
+        found = find_plain_column(column, self._rows.schema)
+        if self._balance:
+            raise PacklakeError(
+                f'This selection is already balanced by "{self._balance.column}". For two columns, join them in SQL, '
+                "as in SELECT *, concat(source, ' ', kind) AS both FROM samples."
+            )
+        limit = check_number("max_repeat", max_repeat, least=1, most=MAX_REPEAT)
+        balanced = copy.copy(self)
+        balanced._balance = Balance(found, check_number("power", power, most=1), limit)
+        return balanced
+
     def options(self, **options: Any) -> Selection:
         """Override the dataset's `size`, `crop`, `flip`, `captions` or `clips` for these rows."""
         changed = copy.copy(self)
@@ -92,7 +175,7 @@ class Selection:
     @cached_property
     def _rows(self) -> Rows:
         # After unpickling, this may be another machine. The same SQL on a later version replaces this entry.
-        series = self._snapshot.table_id, self._sql
+        series = self._snapshot.table_id, self._all_sql()
         self._entry: Path = cache.entry(*self._key, series=series)
         rows = with_enough_memory(Rows, self._snapshot, self._entry, self._write, series)
         self._facts: cache.Facts = rows.facts
@@ -101,19 +184,125 @@ class Selection:
     def _write(self, folder: Path) -> dict[str, Any]:
         from packlake._lake.sql.selecting import write_selection  # a rank that finds the file needs no DuckDB
 
-        return write_selection(folder, self._snapshot, self._sql, self._tables)
+        return write_selection(folder, *self._query())
+
+    def _query(self) -> tuple[Snapshot, str | None, dict[str, pa.Table], Within | None]:
+        """Return all that running the SQL takes."""
+        from packlake._lake.index.subsets import read_subset_rows
+        from packlake._lake.sql.selecting import Within
+
+        if isinstance(base := self._base, _Subset):
+            within = Within(
+                read_subset_rows(base.listed_in, base.name), base.record["columns"], base.record["excluded"]
+            )
+            return self._snapshot, self._sql, {}, within
+        return (
+            self._snapshot,
+            self._sql,
+            _as_arrow(self._sql, self._tables),
+            None if base is None else base._as_within(),
+        )
+
+    def _as_within(self) -> Within:
+        from packlake._lake.sql.selecting import Within
+
+        computed = self._rows.read(["id", *self._facts["computed"]])
+        return Within(computed, self._facts["columns"], self._facts["excluded"])
+
+    def _all_sql(self) -> str | None:
+        """Return the SQL of every step that led to these rows, for people to read."""
+        if isinstance(self._base, _Subset):
+            return "\n".join(filter(None, [f"-- The subset {self._base.name}", self._base.record["sql"]]))
+        steps = [None if self._base is None else self._base._all_sql(), self._sql]
+        text = "\n-- Of those:\n".join(filter(None, steps))
+        for name, table in self._tables.items():
+            if isinstance(table, Selection):
+                text += f"\n-- {name}: " + (table._all_sql() or "all samples").replace("\n", "\n--   ")
+        return text or None
+
+    def _recorded(self) -> dict[str, Any]:
+        """Return where these rows came from, as JSON values."""
+        subset = {"subset": self._base.name} if isinstance(self._base, _Subset) else {}
+        return {"version": self._snapshot.version, "sql": self._all_sql(), **subset}
+
+    def _used_as(self, other: Selection) -> Selection:
+        """Take on the repeats, balance and options of another selection, and return this one."""
+        self._repeat, self._repeat_column = other._repeat, other._repeat_column
+        self._balance, self._options = other._balance, other._options
+        return self
 
     def _at_version(self, version: int) -> Selection:
+        """Return what the same steps give on another version. Those of other lakes or versions stay as they are."""
         if version == self._snapshot.version:
             return self
-        other = Selection(read_snapshot(self._snapshot.storage, version), self._sql, self._tables)
-        other._repeat, other._repeat_column, other._options = self._repeat, self._repeat_column, self._options
-        return other
+
+        def moved(table: Any) -> Any:
+            if isinstance(table, Selection) and not table._is_of_subset() and _same(table._snapshot, self._snapshot):
+                return table._at_version(version)
+            return table
+
+        tables = {name: moved(table) for name, table in self._tables.items()}
+        base = self._base._at_version(version) if isinstance(self._base, Selection) else self._base
+        return Selection(read_snapshot(self._snapshot.storage, version), self._sql, tables, base)._used_as(self)
+
+    def _is_of_subset(self) -> bool:
+        return self._base._is_of_subset() if isinstance(self._base, Selection) else self._base is not None
 
     def _why_empty(self) -> str:
         from packlake._lake.sql.selecting import explain_empty
 
-        return explain_empty(self._snapshot, self._sql, self._tables)
+        return explain_empty(*self._query())
+
+
+def open_subset(snapshot: Snapshot, name: str) -> Selection:
+    """Return a subset that this version lists, at the version of its rows."""
+    from packlake._lake.index.subsets import read_subset_record
+
+    record = read_subset_record(snapshot, name)
+    saved_at = read_snapshot(snapshot.storage, snapshot.subsets[name]["version"])
+    saved_at.properties[SUBSETS] = snapshot.properties[SUBSETS]  # SQL that narrows it may name a younger subset
+    subset = Selection(saved_at, None, {}, _Subset(name, snapshot, record))
+    subset._repeat, subset._repeat_column = record["repeat"], record["repeat_column"]
+    subset._balance = record["balance"] and Balance(*record["balance"])
+    return subset
+
+
+def bind(sql: Any, tables: Mapping[str, Any] | None, params: Params | None) -> tuple[Any, Tables]:
+    """Return users' SQL with its `params` written in, and their `tables` as Arrow or as selections."""
+    (sql,), named = _bound([sql], tables, params)
+    return sql, named
+
+
+def bind_all(
+    texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Params | None
+) -> tuple[list[Any], dict[str, pa.Table]]:
+    """As `bind`, for several pieces of SQL that run at once. All tables come as Arrow."""
+    texts, named = _bound(texts, tables, params)
+    return texts, _as_arrow("\n".join(map(str, texts)), named)
+
+
+def _bound(texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Params | None) -> tuple[list[Any], Tables]:
+    given = tables if isinstance(tables, Mapping) else {}
+    selections = {name: table for name, table in given.items() if isinstance(table, Selection)}
+    read = named_tables({name: [] if name in selections else one for name, one in given.items()} or tables)
+    if params is not None or selections:
+        from packlake._lake.sql.params import complete
+
+        texts = complete(texts, params, selections)
+    return list(texts), read | selections
+
+
+def _as_arrow(sql: str | None, tables: Tables) -> dict[str, pa.Table]:
+    """Return the tables that `bind` gave, with each selection as those of its columns that the SQL may use."""
+    text = re.sub(r"\(\s*\*\s*\)|^\s*select\s+\*\s+from\s+samples\s+where\b", "", str(sql).lower())
+    takes_all = re.search(r"\*|\b(columns|natural)\b|(^|\()\s*from\b", text)
+
+    def columns(selection: Selection) -> list[str]:
+        given = selection._facts["columns"]
+        named = [name for name in visible(selection._rows.schema) if name.lower().replace('"', '""') in text]
+        return [*given, *named] if takes_all else ["id", *named]
+
+    return {name: one._rows.read(columns(one)) if isinstance(one, Selection) else one for name, one in tables.items()}
 
 
 @dataclass(frozen=True)
@@ -149,7 +338,15 @@ def _columns(snapshot: Snapshot) -> list[str]:
     return [f"{field.name} {field.type}" for field in seen_schema(snapshot.schema)]
 
 
-def _table_digest(table: pa.Table) -> str:
+def _same(one: Snapshot, other: Snapshot) -> bool:
+    return (one.storage.root, one.version) == (other.storage.root, other.version)
+
+
+def _digest(table: pa.Table | Selection | _Subset) -> str:
+    if isinstance(table, Selection):
+        return xxhash.xxh3_128_hexdigest(repr(table._key).encode())
+    if isinstance(table, _Subset):
+        return str(table.listed_in.subsets[table.name]["file"])
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table.combine_chunks())

@@ -22,7 +22,7 @@ from packlake._errors import (
 )
 from packlake._lake.schema import BUILT_IN, find_column, is_list, is_locator, is_number, visible
 from packlake._load.plan.catalog import Catalog, count_kind
-from packlake._plan.buckets import Buckets, Size
+from packlake._plan.buckets import Buckets, Size, refuse_min_rows
 from packlake._plan.options import checked_options
 
 BATCH_KEYS = ("pixels", "caption", "id", "geometry", "padding", "failed", "part", "position")
@@ -66,6 +66,7 @@ class Column:
     ) -> None:
         if not isinstance(name, str) and (name is not None or default is None):
             raise PacklakeError("A Column needs the name of a column of the lake, or a default to use as a constant.")
+        refuse_min_rows(size, "a Column")
         if align and size is not None:
             raise PacklakeError(f'Column "{name}" cannot both share the sample\'s crop (align) and have its own size.')
         check_choice("mode", mode, ("RGB", "L", "A", "P", "F"))

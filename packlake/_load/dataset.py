@@ -170,10 +170,13 @@ class Dataset(IterableDataset[Batch]):
         self._epoch.set(check_whole("epoch", epoch, least=0))
         self._begin(self._schedule().start_of(epoch))
 
-    def explain(self, *, epoch: int | None = None) -> Explanation:
-        """What an epoch (by default that of `set_epoch`, or 0) does with every selected row. It reads no media."""
+    def explain(self, *, epoch: int | None = None, by: str | None = None) -> Explanation:
+        """What an epoch (by default that of `set_epoch`, or 0) does with every selected row. It reads no media.
+
+        `by` names a column, to count the rows and samples of each of its values.
+        """
         chosen = self._epoch.chosen if epoch is None else check_whole("epoch", epoch, least=0)
-        return explain(self._plan, self._schedule(), chosen)
+        return explain(self._plan, self._schedule(), chosen, by)
 
     def batch_at(self, position: Mapping[str, Any]) -> Batch:
         """The batch that had this `batch["position"]`, on whichever rank, with the captions that it had then."""

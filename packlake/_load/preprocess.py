@@ -16,7 +16,7 @@ from packlake._load.stages.finish import Normalize, PixelFormat, first_row, geom
 from packlake._load.stages.read import Blobs, Window
 from packlake._media.colour import Colour, checked_colour
 from packlake._media.image import image_format, probe_image
-from packlake._plan.buckets import Buckets, Size, assign
+from packlake._plan.buckets import Buckets, Size, assign, refuse_min_rows
 from packlake._plan.clips import RANDOM_START, Clips, available, clip_rate, plan_windows, source_frames
 from packlake._plan.crop import covers, each_crop
 from packlake._plan.options import Options, checked_options
@@ -39,6 +39,7 @@ def preprocess(
     options = Options(
         **checked_options({"size": size, "crop": "center", "flip": False, "captions": None, "clips": clips})
     )
+    refuse_min_rows(size, "preprocess")
     if options.size is None:
         raise PacklakeError('preprocess needs a size, such as 512, "832x480" or packlake.Buckets(512).')
     form, colour = PixelFormat.checked(dtype, normalize), checked_colour(background)

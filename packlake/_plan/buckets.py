@@ -63,6 +63,7 @@ class Buckets:
         upscale: if False, a picture smaller than its bucket keeps its own size, rounded down to the step. With a
             list of sizes it takes the nearest size that it fills, and is left out if there is none.
         rule: "nearest" takes the nearest ratio in log space; "musubi" and "hunyuan" give those trainers' buckets.
+        min_rows: a bucket with fewer selected rows is folded into the most similar one, so that batches are full.
     """
 
     size: str | tuple[str, ...]
@@ -70,6 +71,7 @@ class Buckets:
     max_aspect: float | None
     upscale: bool
     rule: str
+    min_rows: int | None
 
     def __init__(
         self,
@@ -79,6 +81,7 @@ class Buckets:
         max_aspect: float | None = None,
         upscale: bool = True,
         rule: str = "nearest",
+        min_rows: int | None = None,
     ) -> None:
         check_choice("rule", rule, _RULES)
         spelled: str | tuple[str, ...]
@@ -95,9 +98,18 @@ class Buckets:
             max_aspect=None if max_aspect is None else check_number("max_aspect", max_aspect, least=1),
             upscale=check_flag("upscale", upscale),
             rule=rule,
+            min_rows=None if min_rows is None else check_whole("min_rows", min_rows),
         )
         if not len(shapes(self)):
             raise PacklakeError(f"No bucket of size {size!r} fits step={step} and this max_aspect. Use a smaller step.")
+
+
+def refuse_min_rows(size: object, where: str) -> None:
+    """Refuse `Buckets(min_rows=)` where pictures get their sizes one by one."""
+    if isinstance(size, Buckets) and size.min_rows:
+        raise PacklakeError(
+            f"min_rows counts the rows of a Dataset, so it cannot apply to {where}. Leave it out there."
+        )
 
 
 def _spell(size: object) -> str:

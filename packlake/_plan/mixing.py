@@ -27,6 +27,8 @@ class Pool(NamedTuple):
     start: int
     size: int
     demand: float
+    group: int = 0
+    """Stands for the entries' value in the column that their part is balanced by."""
 
 
 def repeat_classes(repeats: NDArray[np.float64]) -> Ints:
@@ -53,14 +55,27 @@ def apportion(total: int, demands: Sequence[float]) -> list[int]:
 
 def quotas(pools: Sequence[Pool], weights: Sequence[float] | None, epoch_size: int | None) -> list[int]:
     """Slots per epoch for each pool. `pools` is sorted by part, and every part has one."""
-    demands = [[pool.demand for pool in group] for _, group in groupby(pools, key=lambda pool: pool.part)]
-    totals = [max(1, round(sum(part))) for part in demands]
-    if weights is None and epoch_size is None:
+    parts = [list(own) for _, own in groupby(pools, key=lambda pool: pool.part)]
+    totals = [max(1, round(sum(pool.demand for pool in part))) for part in parts]
+    is_free = weights is None and epoch_size is None
+    if not is_free:
+        totals = apportion(epoch_size or sum(totals), weights or totals)
+    return [quota for part, total in zip(parts, totals, strict=True) for quota in _quotas_of_part(part, total, is_free)]
+
+
+def _quotas_of_part(pools: Sequence[Pool], total: int, is_free: bool) -> list[int]:
+    """Share out one part's slots. If it `is_free`, no weight or epoch size holds it to exactly that total."""
+    demands = np.array([pool.demand for pool in pools])
+    _, groups, sizes = np.unique([pool.group for pool in pools], return_inverse=True, return_counts=True)
+    if len(sizes) == 1 and is_free:
         # Rounding the running sum keeps whole repeats exact, and no pool pays for another's minimum of 1.
-        sums = [np.floor(np.cumsum([0, *part]) + 0.5 + 1e-9) for part in demands]
-        return [max(1, int(quota)) for part in sums for quota in np.diff(part)]
-    totals = apportion(epoch_size or sum(totals), weights or totals)
-    return [quota for total, part in zip(totals, demands, strict=True) for quota in apportion(total, part)]
+        return np.diff(np.floor(np.cumsum([0, *demands]) + 0.5 + 1e-9)).clip(min=1).astype(np.int64).tolist()
+    # First among the groups, so that rounding in many small buckets cannot add up to another share.
+    shares = np.empty(len(pools), np.int64)
+    members = np.split(groups.argsort(kind="stable"), sizes.cumsum()[:-1])
+    for own, slots in zip(members, apportion(total, np.bincount(groups, demands).tolist()), strict=True):
+        shares[own] = apportion(slots, demands[own].tolist())
+    return shares.tolist()
 
 
 class Slots:

@@ -46,6 +46,7 @@ _Reading = Callable[[Storage, "DeltaTable", str], "Snapshot"]
 
 MIN_READER, MIN_WRITER = "packlake.minReaderVersion", "packlake.minWriterVersion"
 VACUUM_CUTOFF, OLDEST_VERSION, TAGS = "packlake.vacuumCutoff", "packlake.oldestVersion", "packlake.tags"
+SUBSETS, SUBSETS_FOLDER, SUBSET_TAG = "packlake.subsets", "subsets", "subset:"
 
 _DOWNLOADS, _DOWNLOAD_BYTES = 8, 16 << 20
 
@@ -104,6 +105,27 @@ class Snapshot:
     def tags(self) -> dict[str, int]:
         return json.loads(self.properties.get(TAGS, "{}"))
 
+    @property
+    def subsets(self) -> dict[str, dict[str, Any]]:
+        """Named subset → its `file` and that file's `bytes`, its `rows` and `version`, and when it was `saved`."""
+        return json.loads(self.properties.get(SUBSETS, "{}"))
+
+    def find_subset(self, name: object) -> dict[str, Any]:
+        """Return one of `subsets`, or say which there are."""
+        if not isinstance(name, str) or name not in self.subsets:
+            raise PacklakeError(
+                f'The lake {self.storage.root} has no subset "{name}" at version {self.version}.'
+                f"{did_you_mean(str(name), self.subsets)} Subsets: {listed(self.subsets)}."
+            )
+        return self.subsets[name]
+
+    def subset_path(self, name: object, *, fetch: bool = True) -> str:
+        """Return where a subset's file lies on this machine; without `fetch`, where it would, unchecked."""
+        entry = self.find_subset(name)
+        file = entry["file"]
+        holder = replace(self, folder=SUBSETS_FOLDER, files={file: entry["rows"]}, sizes={file: entry["bytes"]})
+        return holder.path_of(file) if fetch else holder._local_path(file)
+
     def is_latest(self) -> bool:
         """Whether no commit has followed. A clean-up of the log may have removed the next, but then this one too."""
         this, following = (log_name(self.version + step, self.folder) for step in (0, 1))
@@ -137,14 +159,21 @@ class Snapshot:
         is downloaded and checked once per machine, and the cache folder watches over the copy.
         """
         try:
-            if not self.storage.is_remote:
-                checksums.check_once(path := self.storage.path(f"{self.folder}/{name}"), *self._facts(name))
-                return path
-            entry = cache.entry("index file", self.table_id, name)
-            cache.fill(entry, partial(self._download, name))
-            return str(entry / name)
+            if self.storage.is_remote:
+                cache.fill(self._download_entry(name), partial(self._download, name))
+            else:
+                checksums.check_once(self._local_path(name), *self._facts(name))
         except checksums.DamagedFile as error:
             raise self.unreadable(name, error) from None
+        return self._local_path(name)
+
+    def _local_path(self, name: str) -> str:
+        if self.storage.is_remote:
+            return str(self._download_entry(name) / name)
+        return self.storage.path(f"{self.folder}/{name}")
+
+    def _download_entry(self, name: str) -> Path:
+        return cache.entry("index file", self.table_id, name)
 
     def check_stored(self, name: str) -> None:
         """Check an index file as the lake holds it now, trusting neither a downloaded copy nor an earlier check."""
@@ -175,6 +204,8 @@ class Snapshot:
 
     def unreadable(self, name: str, reason: object) -> PacklakeError:
         path = self.storage.path(f"{self.folder}/{name}")
+        if self.folder == SUBSETS_FOLDER:
+            return PacklakeError(f"The subset file {path} cannot be read: {reason}. Restore it, or save it again.")
         return PacklakeError(
             f"The index file {path} of version {self.version} cannot be read: {reason}. "
             "If a vacuum has just removed that version, run this again; else restore the file from a copy."
@@ -304,7 +335,7 @@ def _mended(snapshot: Snapshot, ours: Commit | None, later: list[Commit]) -> Sna
     if not ours or not any(commit.changes_metadata for commit in later):
         return snapshot
     before = _through_log(snapshot.storage, ours.version, snapshot.folder, _as_logged)
-    names = before.properties.keys() & {TAGS, VACUUM_CUTOFF, OLDEST_VERSION}
+    names = before.properties.keys() & {TAGS, SUBSETS, VACUUM_CUTOFF, OLDEST_VERSION}
     lost = {name: before.properties[name] for name in names if snapshot.properties.get(name) != before.properties[name]}
     is_restored = any(commit.command == "RESTORE" for commit in later)  # then the marks are those of that version
     marks = {} if is_restored else engines.lost_marks(before.schema, snapshot.schema)

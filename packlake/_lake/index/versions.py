@@ -14,7 +14,7 @@ import pyarrow as pa
 from packlake._errors import PacklakeError, listed
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.log import commits_back_from
-from packlake._lake.index.snapshot import TAGS, Snapshot, read_snapshot
+from packlake._lake.index.snapshot import SUBSET_TAG, TAGS, Snapshot, read_snapshot
 from packlake._lake.schema import VIDEO_FLAGS, common_type, has_same_columns, is_list, is_locator, visible
 from packlake._lake.sql.engine import NO_VIDEO_FLAG, connect, literal, quote
 from packlake._lake.store.storage import Storage
@@ -54,6 +54,8 @@ def _in_words(name: str, value: Any) -> str:
 
 def tag(storage: Storage, name: str, version: int | str, remove: bool) -> int:
     """Returns the version that the tag names, or named."""
+    if str(name).startswith(SUBSET_TAG):
+        raise PacklakeError(f'The tag "{name}" belongs to a subset, and goes with it: see packlake subset.')
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name.isdecimal():
         raise PacklakeError(f'{name!r} cannot name a tag. Use letters, digits and . _ + -, and not a number: "v1".')
     number = 0

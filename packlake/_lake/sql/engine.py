@@ -71,6 +71,7 @@ def connect(
     *,
     reveal: Sequence[str] = (),
     placed: Mapping[str, int] | None = None,
+    within: pa.Table | None = None,
     earlier: Snapshot | None = None,
     frugal: bool = False,
     as_stored: bool = False,
@@ -80,6 +81,7 @@ def connect(
 
     `reveal` adds reserved columns to `samples`; `_file` and `_row` say where in the index a sample lies.
     `placed` has all index files with their rows, and adds the view `PLACED`, whose `_place` counts through those.
+    `within` confines `samples` to the rows with its ids, and its other columns replace theirs or join them.
     `earlier` is a second version, seen as `earlier`. With `frugal`, large joins and sorts spill to disk early.
     With `as_stored`, columns of vectors hold their locators. Otherwise they are read for the rows that need them.
     `settings` are DuckDB's own, and replace ours.
@@ -94,12 +96,13 @@ def connect(
             for name, value in (settings or {}).items():
                 db.execute(f"SET {name} = {literal(value)}")
             if placed is None:
-                paths = _create_view(db, STORED, snapshot, reveal, as_stored)
+                paths = _create_view(db, STORED, snapshot, reveal, as_stored, within=within)
             else:
-                paths = _create_view(db, PLACED, snapshot, reveal, as_stored, placed)
+                paths = _create_view(db, PLACED, snapshot, reveal, as_stored, placed, within)
                 db.execute(f"CREATE VIEW {STORED} AS SELECT * EXCLUDE (_place) FROM {PLACED}")
             db.execute(f"CREATE VIEW samples AS FROM {STORED}")
             paths += _create_view(db, "earlier", earlier, reveal, as_stored) if earlier else []
+            paths += _offer_subsets(db, snapshot)
             db.execute(f"SET allowed_paths = [{', '.join(map(literal, paths))}]::VARCHAR[]")
             db.create_function(
                 "_bucket",
@@ -119,6 +122,7 @@ def connect(
             if re.search("No space left|quota exceeded|max_temp_directory_size", str(error)) and not settings:
                 raise cache.unusable(OSError(errno.ENOSPC, "")) from None
             columns = visible(snapshot.schema) + [name for table in tables.values() for name in table.schema.names]
+            columns += [] if within is None else within.schema.names
             failure = (
                 OutOfMemory if re.search("Out of Memory Error|maximum total string size", str(error)) else PacklakeError
             )
@@ -137,6 +141,7 @@ def _create_view(
     reveal: Sequence[str],
     as_stored: bool,
     placed: Mapping[str, int] | None = None,
+    within: pa.Table | None = None,
 ) -> list[str]:
     """Create the view of a version's live rows, and return the paths that DuckDB must be allowed to read for it."""
     # The empty table supplies the columns that no file holds yet.
@@ -168,11 +173,39 @@ def _create_view(
         if len(successors := find_successors(db, snapshot, rows, quote(group), quote(best))):
             db.register(name := f"_{view}_successors_{number}", successors)
             rows = f"SELECT * REPLACE ({quote(best)} OR id IN (FROM {name}) AS {quote(best)}) FROM ({rows})"
+    if within is not None:  # before the vectors, so that only those of these rows are read
+        db.register("_within", within)
+        rows = f"FROM ({rows}) SEMI JOIN _within USING (id)"
     vectors = [] if as_stored else [field for field in snapshot.schema if is_vector(field) and field.name in values]
     if readers := [_reader(db, f"_{view}_vectors_{number}", snapshot, one) for number, one in enumerate(vectors)]:
         rows = f"SELECT * REPLACE ({', '.join(readers)}) FROM ({rows})"
+    if within is not None and len(within.schema) > 1:
+        owners = dict.fromkeys(values, "_lake") | dict.fromkeys(within.schema.names, "_within")
+        columns = ", ".join(f"{owner}.{quote(name)}" for name, owner in owners.items())
+        rows = f"SELECT {columns} FROM ({rows}) AS _lake JOIN _within USING (id)"
     db.execute(f"CREATE VIEW {view} AS {rows}")
     return list(dict.fromkeys([*paths, *patterns]))
+
+
+def _offer_subsets(db: Connection, snapshot: Snapshot) -> list[str]:
+    """Create the table macro `subset(name)`, and return the paths that it may read. A file is fetched at first use."""
+
+    def locate(names: pa.ChunkedArray) -> pa.Array:
+        return pa.array([glob.escape(snapshot.subset_path(name)) for name in names.to_pylist()])
+
+    db.create_function(
+        "_subset_file",
+        locate,
+        ["VARCHAR"],
+        "VARCHAR",
+        type=PythonUDFType.ARROW,
+        null_handling=FunctionNullHandling.SPECIAL,
+    )
+    db.execute(
+        "CREATE MACRO subset(name) AS TABLE SELECT id FROM read_parquet(_subset_file(name), hive_partitioning = false)"
+    )
+    paths = [snapshot.subset_path(name, fetch=False) for name in snapshot.subsets]
+    return [*paths, *map(glob.escape, paths)]
 
 
 def _reader(db: Connection, function: str, snapshot: Snapshot, stored: pa.Field) -> str:
@@ -228,6 +261,8 @@ def _reword(message: str, columns: list[str]) -> str:
         return ours[1]
     if found := re.search(r"(?:No files found|Cannot open file).*?([\w.-]+\.parquet)", message):
         return f"The index file {found[1]} is missing. If a vacuum has just removed it, run this again."
+    if found := re.search(r"not provided for the following .*parameters: (\w+)", message):
+        return f"The SQL has the placeholder ${found[1]}, and params (--param) lacks its value."
     if "Permission Error" in message:
         return "SQL reads only `samples`. To use another file, pass it in tables= (for packlake query, --table)."
     return "The SQL failed. " + re.sub(r"\s*LINE \d+:.*", "", message, flags=re.DOTALL).strip()

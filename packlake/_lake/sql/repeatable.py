@@ -85,6 +85,18 @@ def sort_by_id(db: Connection, tree: Node) -> Node:
     return tree
 
 
+def sort_by_default(db: Connection, tree: Node, key: str) -> None:
+    """Sort the result by an expression, if the statement has no ORDER BY and the expression is in scope."""
+    if not _modifier(tree, "ORDER"):
+        modifiers = tree.setdefault("modifiers", [])
+        place = len(modifiers) - (_modifier(tree, "LIMIT") is not None)
+        modifiers.insert(place, parse(db, f"SELECT 1 ORDER BY {key}")["modifiers"][0])
+        try:
+            output_columns(db, tree)
+        except duckdb.Error:
+            del modifiers[place]
+
+
 def is_plain_filter(tree: Node) -> bool:
     """True for SELECT * FROM samples WHERE …, which cannot repeat a row."""
     table, columns = tree.get("from_table") or {}, tree.get("select_list") or []
@@ -118,16 +130,19 @@ def _tests_each_row_alone(tree: Node) -> bool:
             return False
         if node.get("class") == "SUBQUERY":
             inner = node["subquery"]["node"]
-            if node["subquery_type"] != "ANY" or not _is_filter(inner) or inner["modifiers"]:
+            if node["subquery_type"] != "ANY" or not _is_filter(inner, of_function="subset") or inner["modifiers"]:
                 return False
     return not _modifier(tree, "DISTINCT")
 
 
-def _is_filter(query: Node) -> bool:
+def _is_filter(query: Node, of_function: str | None = None) -> bool:
     """True for a SELECT from one table that has no groups. Beside a bare column, no aggregate is allowed then."""
     return (
         query["type"] == "SELECT_NODE"
-        and query["from_table"]["type"] == "BASE_TABLE"
+        and (
+            query["from_table"]["type"] == "BASE_TABLE"
+            or function_name(query["from_table"].get("function", {})) == of_function
+        )
         and not (query["from_table"]["column_name_alias"] or query["cte_map"]["map"] or query["group_sets"])
         and query["aggregate_handling"] == "STANDARD_HANDLING"
         and any(column["class"] in ("STAR", "COLUMN_REF") for column in query["select_list"])

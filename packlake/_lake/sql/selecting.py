@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import duckdb
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, counted, listed
@@ -18,7 +20,7 @@ from packlake._lake.schema import find_column, seen_schema, visible
 from packlake._lake.sql.engine import PLACED, STORED, Connection, computed_on_reading, connect, guarded, quote
 from packlake._lake.sql.lineage import unchanged_columns
 from packlake._lake.sql.memory import batch_rows, may_limit_memory
-from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql
+from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql, sort_by_default
 from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql, walk
 from packlake._lake.store.flat import is_flat
 
@@ -27,19 +29,36 @@ _FOR_THE_LOADER = ("_frame_index",)
 _SORT_MB, _SORT_MB_PER_CORE = 2000, 250
 
 
+class Within(NamedTuple):
+    """The rows that a selection narrows, which its SQL sees as `samples`."""
+
+    rows: pa.Table
+    """Their ids, in order, and the columns that were computed for them."""
+    columns: list[str]
+    """What the SQL that chose them gives."""
+    excluded: list[str]
+    """What it has excluded by name."""
+
+
 def write_selection(
-    folder: Path, snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table]
+    folder: Path, snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table], within: Within | None = None
 ) -> dict[str, Any]:
     """Write the selected ids, where their rows lie in the index, and the columns that are not to be found there.
 
     A selection has all columns of the lake, also those that its SQL leaves out.
     """
     files = count_rows(snapshot)
-    with connect(snapshot, tables, reveal=_FOR_THE_LOADER, placed=files) as db:
+    inherited = within.rows.schema.names[1:] if within else []
+    with connect(snapshot, tables, reveal=_FOR_THE_LOADER, placed=files, within=within and within.rows) as db:
         if may_limit_memory.get():
             db.execute(f"SET memory_limit = '{_SORT_MB + _SORT_MB_PER_CORE * usable_cores()}MB'")
         tree = parse(db, as_statement(db, sql))
-        given, known = output_columns(db, tree), [*visible(snapshot.schema), *_FOR_THE_LOADER]
+        given, known = (
+            output_columns(db, tree),
+            list(dict.fromkeys([*visible(snapshot.schema), *inherited, *_FOR_THE_LOADER])),
+        )
+        if within:
+            _keep_order(db, tree, within.rows["id"])
         unchanged = unchanged_columns(tree, known, {name: table.schema.names for name, table in tables.items()})
         can_tell_places = "id" in unchanged and is_row_by_row(tree)
         statement = repeatable_sql(db, tree)
@@ -47,7 +66,10 @@ def write_selection(
         spelled = [find_column(name, known) or name for name in given]
         others = [name for name in known if name not in spelled]
         schema = pa.schema([*zip(spelled, result.types, strict=True), *map(stored.field, others)])
-        in_index = {name for name in _as_in_index(snapshot, schema) if name in others or name.lower() in unchanged}
+        computed = [
+            name for name in schema.names if name in inherited or not (name in others or name.lower() in unchanged)
+        ]
+        in_index = _as_in_index(snapshot, schema) - set(computed)
 
         pairs = zip(given, spelled, strict=True)
         own = [f"chosen.{quote(one)} AS {quote(name)}" for one, name in pairs if name not in in_index]
@@ -63,10 +85,29 @@ def write_selection(
         facts = write_rows(folder, reader, schema, files)
         if not facts["has_distinct_places"]:
             check_unique(db, db.sql(f"SELECT id FROM {guarded(statement)}").to_arrow_table())
+    columns = [name for name in spelled if name not in _FOR_THE_LOADER]
     return facts | {
-        "columns": [name for name in spelled if name not in _FOR_THE_LOADER],
-        "excluded": sorted(excluded_columns(tree)),
+        "columns": _still_given(columns, tree, known, within) if within else columns,
+        "excluded": sorted(excluded_columns(tree) | set(within.excluded if within else ())),
+        "computed": [name for name in computed if name not in ("id", *_FOR_THE_LOADER)],
     }
+
+
+def _still_given(columns: list[str], tree: Node, known: list[str], within: Within) -> list[str]:
+    """Take out the columns that only a `*` has brought back, after the SQL of the wider selection left them out."""
+    items = [item for node in walk(tree) for item in node.get("select_list", ())]
+    named = {(item["alias"] or item.get("column_names", [""])[-1]).lower() for item in items}
+    offered = (
+        [name for name in known if name.lower() not in within.excluded] if within.columns == ["id"] else within.columns
+    )
+    return [name for name in columns if name in offered or name not in known or name.lower() in named]
+
+
+def _keep_order(db: Connection, tree: Node, ids: pa.ChunkedArray) -> None:
+    """Sort a statement that has no order of its own as these ids are, unless that is the order it would get anyway."""
+    if pc.any(pc.greater(ids[:-1], ids[1:])).as_py():
+        db.register("_order", pa.table({"_id": ids, "_position": np.arange(len(ids))}))
+        sort_by_default(db, tree, "(SELECT _position FROM _order WHERE _id = id)")
 
 
 def _schema_of(db: Connection, table: str) -> pa.Schema:
@@ -122,9 +163,13 @@ def check_unique(db: Connection, rows: pa.Table) -> None:
         )
 
 
-def explain_empty(snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table]) -> str:
+def explain_empty(
+    snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table], within: Within | None = None
+) -> str:
     """What each condition of the WHERE clause keeps by itself."""
-    with connect(snapshot, tables) as db:
+    if within and not len(within.rows):
+        return "The subset or selection that it was made from has no samples."
+    with connect(snapshot, tables, within=within and within.rows) as db:
         total = _count(db, parse(db, "FROM samples"))
         if not total:
             return f"The lake {snapshot.storage.root} has no samples at version {snapshot.version}."

@@ -13,7 +13,9 @@ from packlake._lake.sql.engine import Connection, guarded
 Node = dict[str, Any]
 
 # Some other table functions write (enable_logging) or run further SQL (query).
-_TABLE_FUNCTIONS = re.compile(r"range|generate_series|unnest|repeat|json_each|json_tree|duckdb_(columns|functions)")
+_TABLE_FUNCTIONS = re.compile(
+    r"subset|range|generate_series|unnest|repeat|json_each|json_tree|duckdb_(columns|functions)"
+)
 _STATEMENT = re.compile(r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+(select|with|from)\b", re.IGNORECASE | re.DOTALL)
 _READ_ONLY = "SQL here can only read: give one SELECT statement. To change a lake, use ingest, annotate or delete."
 

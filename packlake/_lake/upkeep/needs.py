@@ -15,7 +15,7 @@ from packlake._errors import PacklakeError, StorageFailure, listed
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.log import INDEX, Commit, commits_back_from, table_in_words
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import SUBSETS_FOLDER, Snapshot, read_snapshot
 from packlake._lake.schema import SCHEMA, blob_fields, locators_in, storable
 from packlake._lake.store.compressed import files_of
 from packlake._lake.store.ranges import is_linked
@@ -111,6 +111,15 @@ def tagged_snapshot(latest: Snapshot, version: int) -> Snapshot:
     except PacklakeError as error:
         tags = listed(name for name, number in latest.tags.items() if number == version)
         raise PacklakeError(f"{error} To go on without that version, remove its tag: {tags}.") from None
+
+
+def files_of_subsets(latest: Snapshot, oldest: int) -> set[str]:
+    """Return the subset files that SQL can read in the oldest kept version, the latest and the tagged.
+
+    The file of a subset that came and went between the first two is younger than the cutoff.
+    """
+    kept = [latest, *(tagged_snapshot(latest, version) for version in {oldest, *latest.tags.values()})]
+    return {f"{SUBSETS_FOLDER}/{entry['file']}" for snapshot in kept for entry in snapshot.subsets.values()}
 
 
 def packs_of_stray_files(storage: Storage, files: Iterable[str]) -> set[str]:

@@ -16,14 +16,15 @@ from packlake._lake.derived.table import DERIVED, cache_folders
 from packlake._lake.index.checksums import OUR_FILE
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.log import INDEX
-from packlake._lake.index.snapshot import OLDEST_VERSION, VACUUM_CUTOFF, Snapshot
+from packlake._lake.index.snapshot import OLDEST_VERSION, SUBSETS_FOLDER, VACUUM_CUTOFF, Snapshot
 from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.store.storage import PROBE_PREFIX, Storage
-from packlake._lake.upkeep.needs import Needs, packs_of_stray_files
+from packlake._lake.upkeep.needs import Needs, files_of_subsets, packs_of_stray_files
 from packlake._lake.upkeep.suspects import NOTES, note_name
 
 _NAMED_BY_US = re.compile(
-    rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|({INDEX}|{DERIVED}/[^/]+)/{OUR_FILE.pattern}|{PROBE_PREFIX}[^/]+"
+    rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|{PROBE_PREFIX}[^/]+"
+    rf"|({INDEX}|{SUBSETS_FOLDER}|{DERIVED}/[^/]+)/{OUR_FILE.pattern}"
 )
 _CLOCK_SKEW_MS = 15 * 60_000
 _DELETERS = 16
@@ -48,7 +49,8 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
     def prepare(edit: Edit) -> None:
         nonlocal report
         snapshot = edit.snapshot
-        found = {name: stat for top in ("packs", INDEX, DERIVED) for name, stat in storage.files(top).items()}
+        tops = ("packs", INDEX, SUBSETS_FOLDER, DERIVED)
+        found = {name: stat for top in tops for name, stat in storage.files(top).items()}
         # After the listing: a cache that is younger than it has none of its files.
         caches = [Index(storage, folder) for folder in cache_folders(storage)]
         tables = [snapshot, *(cache.snapshot for cache in caches)]
@@ -61,6 +63,8 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
         sweep = _Sweep(cutoff, bool(keep_days), needs)
         sweep.unneeded = {name for name, at in times.items() if at <= cutoff and (only is None or name in only)}
         oldest, *_ = [sweep.spare(table) for table in tables]
+        if any(name.startswith(f"{SUBSETS_FOLDER}/") for name in sweep.unneeded):
+            sweep.unneeded -= files_of_subsets(snapshot, oldest)
         known = tuple(f"{table.folder}/" for table in tables)
         stray = [name for name in found if name.startswith(f"{DERIVED}/") and not name.startswith(known)]
         sweep.unneeded -= {*stray, *packs_of_stray_files(storage, stray)}

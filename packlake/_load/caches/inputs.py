@@ -52,7 +52,9 @@ def _describe_column(column: Column) -> dict[str, Any]:
         "name": column.name and column.name.lower(),
         "default": _describe_default(column.default),
         "align": column.align,
-        "size": vars(size) if isinstance(size, Buckets) else size and list(size),
+        "size": {name: one for name, one in vars(size).items() if name != "min_rows"}
+        if isinstance(size, Buckets)
+        else size and list(size),
         "mode": column.mode,
         "collate": column.collate,
     }

@@ -20,8 +20,11 @@ from packlake._lake.selection import Selection
 from packlake._lake.store import cache
 from packlake._load.plan.finding import Found, find_entries
 from packlake._load.plan.followers import early_ends
+from packlake._load.plan.values import MAX_VALUES, ValueNumbers
+from packlake._plan.balance import Balance, balanced_repeats
 from packlake._plan.buckets import Bucket, Ints
 from packlake._plan.draws import ORDER_VERSION
+from packlake._plan.folding import Folds
 from packlake._plan.mixing import FIRST_FRACTION_CLASS, Pool, repeat_classes
 from packlake._plan.options import Options
 
@@ -34,9 +37,12 @@ class Catalog:
     largest_bytes = 0
     """Of a row's tensors, where those decide its bucket."""
 
-    def __init__(self, selection: Selection, options: Options, followers: Sequence[str] = ()) -> None:
+    def __init__(
+        self, selection: Selection, options: Options, followers: Sequence[str] = (), folds: Folds = ()
+    ) -> None:
         """`followers` are the columns whose videos must last for each window."""
         self.selection, self.options, self.followers = selection, options, sorted(followers)
+        self.folds = folds
         entry, facts = self._fill()
         self.key, self._facts = entry.name, facts
         self.digest: str = facts["digest"]
@@ -48,6 +54,10 @@ class Catalog:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "entries"}
 
+    def with_folds(self, folds: Folds) -> Catalog:
+        """Return the catalog in which the entries of some buckets lie in others."""
+        return Catalog(self.selection, self.options, self.followers, folds)
+
     @cached_property
     def entries(self) -> NDArray[Any]:
         return np.asarray(np.load(self._fill()[0] / _ENTRIES_FILE, mmap_mode="r"))
@@ -55,20 +65,28 @@ class Catalog:
     @property
     def columns(self) -> list[str | pa.Field]:
         """Those that `find` needs."""
-        repeats = ["id", self.selection._repeat_column] if self.selection._repeat_column else []
+        repeats = self.repeat_columns
         times = ["fps", "duration"] if self.options.clips else []
         if self.followers:
             return ["media", "_frame_index", *self.followers, *times, *repeats]
         return [locator_fields("media", "kind", "width", "height", "frames"), *times, *repeats]
 
+    @property
+    def repeat_columns(self) -> list[str]:
+        """Those that decide how often a row is used, with the id by which to name a wrong value."""
+        column, balance = self.selection._repeat_column, self.selection._balance
+        return [*(["id", column] if column else []), *([balance.column] if balance else [])]
+
     def find(self, batch: pa.RecordBatch) -> Found:
         ends = early_ends(self.selection._snapshot.storage, batch, self.followers) if self.followers else {}
-        return find_entries(batch, self.options, self.selection._repeat_column, ends)
+        return find_entries(batch, self.options, self.selection._repeat_column, ends, self.folds)
 
     def pools(self, part: int) -> list[Pool]:
         times = self.selection._repeat
         return [
-            Pool(self._bucket(pool["bucket"]), part, pool["start"], pool["size"], pool["repeats"] * times)
+            Pool(
+                self._bucket(pool["bucket"]), part, pool["start"], pool["size"], pool["repeats"] * times, pool["group"]
+            )
             for pool in self._pools
         ]
 
@@ -87,7 +105,14 @@ class Catalog:
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
         selection, options = self.selection, self.options
-        settings = options.size, options.clips, selection._repeat_column, *self.followers
+        settings = (
+            options.size,
+            options.clips,
+            selection._repeat_column,
+            selection._balance,
+            self.folds,
+            *self.followers,
+        )
         entry = cache.entry(selection._entry.name, ORDER_VERSION, *settings)
         return entry, cache.fill(entry, lambda folder: write_entries(folder, self))
 
@@ -116,13 +141,16 @@ def _count(
 
 def write_entries(folder: Path, catalog: Catalog) -> dict[str, Any]:
     left_out: Counter[str] = Counter()
-    labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, class of repeat) → label, in order of first sight
+    labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, group, class of repeat) → label, by first sight
     sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
     pieces, piece_labels, first_row, upscaled = [np.empty(0, _ENTRY)], [np.empty(0, np.uint32)], 0, 0
+    balance = catalog.selection._balance
+    values = ValueNumbers(balance.column) if balance else None
     for batch in catalog.selection._rows.batches(catalog.columns):
         found = catalog.find(batch)
         left_out.update({reason: len(rows) for reason, rows in found.left_out.items()})
-        keys, local = _distinct(found.shape, repeat_classes(found.repeat))
+        groups = values.of(batch)[found.row] if values else np.zeros_like(found.row)
+        keys, local = _distinct(found.shape, groups, repeat_classes(found.repeat))
         totals = np.stack([np.bincount(local, weights) for weights in (None, found.repeat, found.cropped)], axis=1)
         for key, total in zip(keys, totals, strict=True):
             if labels.setdefault(key, len(labels)) == len(sums):
@@ -141,6 +169,8 @@ def write_entries(folder: Path, catalog: Catalog) -> dict[str, Any]:
     entries = entries[np.argsort(places[np.concatenate(piece_labels)], kind="stable")]
     np.save(folder / _ENTRIES_FILE, entries)
     pools = _pools({key: sums[label] for key, label in labels.items()})
+    if balance and pools:
+        _apply_balance(pools, balance)
     digest = xxhash.xxh3_128_hexdigest(entries.view(np.uint8).data)
     return {"pools": pools, "left_out": dict(left_out), "upscaled": upscaled, "digest": digest}
 
@@ -150,16 +180,28 @@ def _pools(sums: dict[tuple[int, ...], NDArray[np.float64]]) -> list[dict[str, A
     pools: list[dict[str, Any]] = []
     start, after_fraction = 0, False
     for key, (size, repeats, cropped) in sorted((key, total.tolist()) for key, total in sums.items()):
-        if not (after_fraction and pools[-1]["bucket"] == key[:3] and pools[-1]["repeats"] < 1):
-            pools.append({"bucket": key[:3], "start": start, "size": 0, "repeats": 0.0, "cropped": 0.0})
+        if not (after_fraction and (*pools[-1]["bucket"], pools[-1]["group"]) == key[:4] and pools[-1]["repeats"] < 1):
+            pools.append(
+                {"bucket": key[:3], "group": key[3], "start": start, "size": 0, "repeats": 0.0, "cropped": 0.0}
+            )
         for name, amount in (("size", int(size)), ("repeats", repeats), ("cropped", cropped)):
             pools[-1][name] += amount
-        start, after_fraction = start + int(size), key[3] >= FIRST_FRACTION_CLASS
+        start, after_fraction = start + int(size), key[4] >= FIRST_FRACTION_CLASS
     return pools
 
 
-def _distinct(shapes: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]:
-    """As np.unique over rows of (shape, class), which is many times slower."""
+def _apply_balance(pools: list[dict[str, Any]], balance: Balance) -> None:
+    """Scale the pools' repeats. It goes by the entries, so rows that are left out do not count, and windows do."""
+    _, groups = np.unique([pool["group"] for pool in pools], return_inverse=True)
+    counts = np.bincount(groups, [pool["repeats"] for pool in pools]).astype(np.float64)
+    for pool, times in zip(pools, balanced_repeats(counts, balance)[groups].tolist(), strict=True):
+        pool["repeats"] *= times
+
+
+def _distinct(shapes: Ints, groups: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]:
+    """As np.unique over rows of (shape, group, class), which is many times slower."""
     _, by_shape = np.unique(shapes @ [1 << 40, 1 << 20, 1], return_inverse=True)
-    _, first, inverse = np.unique(by_shape << 32 | classes, return_index=True, return_inverse=True)
-    return list(map(tuple, np.column_stack([shapes[first], classes[first]]).tolist())), inverse
+    _, first, inverse = np.unique(
+        (by_shape * MAX_VALUES + groups) << 25 | classes, return_index=True, return_inverse=True
+    )
+    return list(map(tuple, np.column_stack([shapes[first], groups[first], classes[first]]).tolist())), inverse

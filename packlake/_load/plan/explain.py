@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +15,13 @@ from packlake._lake.rows import has_text
 from packlake._load.plan.parts import Part
 from packlake._load.plan.plan import Plan
 from packlake._load.plan.requests import advise_blocks, estimate_requests
+from packlake._load.plan.values import count_by_value
 from packlake._plan.order import Schedule
 
 DROPPED = 'in a last, short batch, with remainder="drop"'
 _BLOCK = 1 << 20
 _BAR = 30
+_VALUES_SHOWN = 40
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +61,10 @@ class Explanation:
     advice: str | None
     """Says so if `shuffle="blocks"` would pay."""
 
+    by: dict[Any, dict[str, int]]
+    """With `explain(by=column)`: each value → its selected `rows` and its `samples`, the most rows first."""
+
+    _by_column: str | None
     _by_bucket: dict[str, tuple[int, float]]
     """Bucket → its batch size and the share that the crop cuts away."""
 
@@ -88,11 +95,25 @@ class Explanation:
             batch_size, cropped = self._by_bucket[name]
             bar = "█" * -(-_BAR * samples // most)
             lines.append(f"{name:>{wide}} {batch_size:>6,} {cropped:>8.1%} {samples:>11,} {bar}")
+        lines += ["", *self._value_lines()] if self.by else []
         resting = f", {self.resting:,} waiting for their turn in another epoch" if self.resting else ""
         lines += ["", f"Of {counted(self.selected, 'selected row')}, {self.used:,} used{resting}"]
         for reason, rows in self.left_out.items():
             lines += [f"  {rows:,} left out: {reason}", *(f"    {name}" for name in examples.get(reason, ()))]
         return "\n".join(lines)
+
+    def _value_lines(self) -> list[str]:
+        """Return the table of `by`, without the middle if it is long."""
+        names = ["NULL" if value is None else " ".join(str(value).split())[:40] for value in self.by]
+        wide = max(14, len(str(self._by_column)), *map(len, names))
+        lines = [
+            f"{name:>{wide}} {rows:>11,} {samples:>11,} {samples / max(1, self.samples):>7.1%} {samples / rows:>8.2f}"
+            for name, (rows, samples) in zip(names, map(dict.values, self.by.values()), strict=True)
+        ]
+        if len(lines) > _VALUES_SHOWN + 1:
+            half = _VALUES_SHOWN // 2
+            lines[half:-half] = [f"{'…':>{wide}} {len(lines) - _VALUES_SHOWN:,} more values"]
+        return [f"{self._by_column:>{wide}} {'rows':>11} {'samples':>11} {'share':>7} {'per row':>8}", *lines]
 
 
 def entry_uses(plan: Plan, schedule: Schedule, epoch: int) -> tuple[list[NDArray[np.int32]], list[NDArray[np.int32]]]:
@@ -116,7 +137,7 @@ def row_uses(part: Part, uses: NDArray[np.int32]) -> NDArray[np.float64]:
     return np.bincount(part.catalog.entries["row"], uses, len(part.catalog.selection)).astype(np.float64, copy=False)
 
 
-def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
+def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -> Explanation:
     catalogs = [part.catalog for part in plan.parts]
     planned, delivered = entry_uses(plan, schedule, epoch)
 
@@ -152,6 +173,10 @@ def explain(plan: Plan, schedule: Schedule, epoch: int) -> Explanation:
         requests=requests.singly,
         requests_in_blocks=requests.in_blocks,
         advice=advise_blocks(plan, requests),
+        by={}
+        if by is None
+        else count_by_value(by, [one.selection for one in catalogs], map(row_uses, plan.parts, delivered)),
+        _by_column=by,
         _by_bucket={
             name: (batch_size, cropped[name] / max(1, samples))
             for (name, samples), batch_size in zip(buckets.items(), schedule.batch_sizes, strict=True)

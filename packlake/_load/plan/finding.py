@@ -14,6 +14,7 @@ from packlake._errors import PacklakeError
 from packlake._lake.selection import MAX_REPEAT
 from packlake._plan.buckets import Ints, assign
 from packlake._plan.clips import RANDOM_START, Clips, available, plan_windows
+from packlake._plan.folding import Folds, folded
 from packlake._plan.options import Options
 
 
@@ -33,7 +34,11 @@ class Found(NamedTuple):
 
 
 def find_entries(
-    batch: pa.RecordBatch, options: Options, repeat_column: str | None, ends: Mapping[int, tuple[int, float]]
+    batch: pa.RecordBatch,
+    options: Options,
+    repeat_column: str | None,
+    ends: Mapping[int, tuple[int, float]],
+    folds: Folds = (),
 ) -> Found:
     """`ends` holds, by row, the frames and seconds to which a video's windows are confined."""
     assert options.size is not None
@@ -71,9 +76,9 @@ def find_entries(
         leave_out(unused, f"a video of fewer than {clips.frames[0]} frames")
         joined = np.concatenate([np.stack([row, start, length]), np.stack(windows)], axis=1)
         row, start, length = joined[:, np.argsort(joined[0], kind="stable")]
-    ratio = (widths[row] * out_heights[row]) / (heights[row] * out_widths[row])
-    upscaled = int((kept & ((out_widths > widths) | (out_heights > heights))).sum())
-    shape = np.column_stack([out_widths[row], out_heights[row], length])
+    shape = np.column_stack([*folded(folds, out_widths[row], out_heights[row], length), length])
+    ratio = (widths[row] * shape[:, 1]) / (heights[row] * shape[:, 0])
+    upscaled = int(np.count_nonzero(np.bincount(row[(shape[:, 0] > widths[row]) | (shape[:, 1] > heights[row])])))
     return Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled, left_out)
 
 

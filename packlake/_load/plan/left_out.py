@@ -49,7 +49,7 @@ def left_out(plan: Plan, schedule: Schedule, epoch: int) -> Iterator[LeftOut]:
 
 def _unselected(selections: list[Selection]) -> Iterator[LeftOut]:
     """Of one version of one lake."""
-    if any(selection._sql is None for selection in selections):
+    if any(selection._all_sql() is None for selection in selections):
         return
     chosen = pa.concat_tables(
         pa.table({"id": selection._rows.ids().cast(pa.large_string())}) for selection in selections

@@ -15,6 +15,7 @@ from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_l
 from packlake._lake.selection import Mix, Selection
 from packlake._load.column import Column
 from packlake._load.plan.catalog import Catalog, count_kind
+from packlake._load.plan.folds import with_rare_buckets_folded
 from packlake._load.plan.shapes import ShapeCatalog
 from packlake._media.colour import Colour
 from packlake._plan.captions import Captions
@@ -89,6 +90,7 @@ class Part(NamedTuple):
 def make_parts(settings: Settings, by_shapes_of: Mapping[str, Column] | None) -> list[Part]:
     """`by_shapes_of` holds the columns whose tensors decide the buckets, where there are no pictures to do so."""
     catalogs = [_catalog(settings, number, by_shapes_of) for number in range(len(settings.mix.parts))]
+    catalogs = catalogs if by_shapes_of is not None else with_rare_buckets_folded(catalogs)
     copies = list(dict.fromkeys(name for catalog in catalogs for name in _media_columns(catalog)))
     if settings.media is not None and not (isinstance(settings.media, str) and find_column(settings.media, copies)):
         raise PacklakeError(

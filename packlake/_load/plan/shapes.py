@@ -56,7 +56,7 @@ class ShapeCatalog(Catalog):
 
     @property
     def columns(self) -> list[str | pa.Field]:
-        return ["id", *filter(None, [self.selection._repeat_column]), *(name for _, name, _ in self._columns)]
+        return ["id", *self.repeat_columns, *(name for _, name, _ in self._columns)]
 
     def find(self, batch: pa.RecordBatch) -> Found:
         """In place of a shape, an entry has the number of its bucket, in order of first sight."""
@@ -77,7 +77,7 @@ class ShapeCatalog(Catalog):
         return TensorBucket(*self._facts["buckets"][key[2]])
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
-        settings = self._columns, self.selection._repeat_column, self._repairs
+        settings = self._columns, self.selection._repeat_column, self.selection._balance, self._repairs
         entry = cache.entry(self.selection._entry.name, ORDER_VERSION, *settings)
         return entry, cache.fill(entry, self._write)
 

@@ -12,7 +12,7 @@ from typing import Any
 from packlake._errors import PacklakeError, PacklakeWarning, check_number, did_you_mean, listed
 from packlake._lake.edit.tables import named_tables
 from packlake._lake.lake import BaseLake
-from packlake._lake.selection import Mix, Selection, mix
+from packlake._lake.selection import Mix, Selection, bind, mix
 from packlake._load.dataset import Dataset
 from packlake._load.plan.catalog import count_kind
 from packlake._load.recipes.toml import Table, read_text
@@ -21,7 +21,7 @@ from packlake._plan.buckets import Bucket
 from packlake._plan.options import Options
 
 _OPENING = tuple(arguments(BaseLake))
-_ROWS = ("sql", "tables", "repeat")
+_ROWS = ("subset", "sql", "tables", "params", "repeat", "balance")
 _SELECTING = (*_OPENING, *_ROWS)
 _PART = (*_SELECTING, "weight", *Options._fields, "buckets", "batch_size")
 
@@ -42,7 +42,7 @@ def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | 
     recipe.only(top)
     for part in parts:
         part.only(_PART, at_the_top=top)
-    for name in ("sql", "repeat"):
+    for name in ("subset", "sql", "params", "repeat", "balance"):
         if parts and (name in recipe.values or name in settings):
             raise recipe.error(name, f"In a mix each part has its own {name}: write it under that part's [[mix]].")
     recipe, *parts = (_without(table, settings) for table in (recipe, *parts))
@@ -83,18 +83,34 @@ class _Selector:
     def select(self, part: Table) -> Selection:
         lake = self._lake(part)
         tables = self._shared_tables | (_tables(part) if part is not self._recipe else {})
+        with part.at("subset"):
+            subset = None if (name := self._given(part, "subset")) is None else lake.subset(name)
         with part.at("sql"):
-            sql = self._settings.get("sql", part.values.get("sql"))
+            sql = self._given(part, "sql")
             if isinstance(sql, str) and sql.lower().endswith(".sql"):
                 sql = read_text(Path(sql if "sql" in self._settings else part.path("sql")))
-            selection = lake.select(sql, tables=tables)
+            params = self._given(part, "params")
+            if subset is None:
+                selection = lake.select(sql, tables=tables, params=params)
+            else:
+                selection = subset if sql is None else subset.select(sql, tables=tables, params=params)
+        with part.at("balance"):
+            if isinstance(balance := self._given(part, "balance"), dict):
+                part.table("balance").only(["column", "power", "max_repeat"])
+                options = dict(balance)
+                selection = selection.balance(options.pop("column", ""), **options)
+            elif balance is not None:
+                selection = selection.balance(balance)
         with part.at("repeat"):
-            repeat = self._settings.get("repeat", part.values.get("repeat"))
+            repeat = self._given(part, "repeat")
             return selection if repeat is None else selection.repeat(repeat)
+
+    def _given(self, part: Table, key: str) -> Any:
+        return self._settings.get(key, part.values.get(key))
 
     @cached_property
     def _shared_tables(self) -> dict[str, Any]:
-        return _tables(self._recipe) | named_tables(self._settings.get("tables"))
+        return _tables(self._recipe) | dict(bind(None, self._settings.get("tables"), None)[1])
 
     def _lake(self, part: Table) -> BaseLake:
         given: dict[str, Any] = {}

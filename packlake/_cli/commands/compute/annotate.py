@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from packlake._cli.options import json_option, tables_option
+from packlake._cli.options import json_option, params_option, tables_option
 from packlake._cli.output import pairs, say, say_some, to_json
 from packlake._errors import counted, listed
 
@@ -17,6 +17,7 @@ from packlake._errors import counted, listed
 @click.option("--set", "expressions", metavar="COLUMN=SQL", multiple=True, help="Compute a column, in place of FILE.")
 @click.option("--where", metavar="SQL", help="The samples that --set applies to. [default: all]")
 @tables_option
+@params_option
 @click.option("--drop", metavar="COLUMN", multiple=True, help="Remove a column, in place of FILE.")
 @json_option
 def annotate(
@@ -24,6 +25,7 @@ def annotate(
     file: str | None,
     expressions: tuple[str, ...],
     tables: tuple[str, ...],
+    params: tuple[str, ...],
     drop: tuple[str, ...],
     as_json: bool,
     **options: Any,
@@ -39,7 +41,12 @@ def annotate(
     import packlake
 
     report = packlake.open(lake).annotate(
-        file, set=pairs("--set", expressions) or None, tables=pairs("--table", tables), drop=drop, **options
+        file,
+        set=pairs("--set", expressions) or None,
+        tables=pairs("--table", tables),
+        params=pairs("--param", params) or None,
+        drop=drop,
+        **options,
     )
     if as_json:
         click.echo(to_json(vars(report), indent=2))

@@ -18,11 +18,14 @@ _SHOWN = 3
 @dataset_options
 @click.option("--world-size", type=click.IntRange(1), metavar="N", help="The number of ranks. [default: 1]")
 @epoch_option
+@click.option("--by", metavar="COLUMN", help="Count the rows and samples of each value of this column.")
 @click.option(
     "--left-out", "listing", type=click.Path(dir_okay=False), help="Write every row left out to this CSV file."
 )
 @json_option
-def explain(source: str, world_size: int | None, epoch: int, listing: str | None, as_json: bool, **flags: Any) -> None:
+def explain(
+    source: str, world_size: int | None, epoch: int, by: str | None, listing: str | None, as_json: bool, **flags: Any
+) -> None:
     """Print a dataset's steps, buckets, crop loss and caption shares, and the rows that it leaves out. Reads no media.
 
     Flags replace the keys of a RECIPE. A bare LAKE starts from --buckets 512 --frames 1,33 --batch-size 4.
@@ -37,7 +40,7 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
     dataset = make_dataset(source, flags, defaults=FIRST_LOOK, quiet=True, **ranks)
     from packlake._load.plan.left_out import UNSELECTED, left_out
 
-    explanation = dataset.explain(epoch=epoch)
+    explanation = dataset.explain(epoch=epoch, by=by)
     counts, examples = Counter[str](), dict[str, list[str]]()
     with file.writer() as write:
         for reason, part, ids in left_out(dataset._plan, dataset._schedule(), epoch):
@@ -46,6 +49,7 @@ def explain(source: str, world_size: int | None, epoch: int, listing: str | None
             write((name.as_py(), reason, "" if part is None else str(part)) for name in ids)
     if as_json:
         fields = {name: value for name, value in vars(explanation).items() if not name.startswith("_")}
+        fields["by"] = [{"value": value} | counts for value, counts in explanation.by.items()]
         click.echo(to_json(fields | {"not_selected": counts[UNSELECTED]}, indent=2))
         return
     say(explanation._text(examples))

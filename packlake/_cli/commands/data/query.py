@@ -4,14 +4,13 @@ import csv
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import click
 
-from packlake._cli.options import tables_option, version_option
+from packlake._cli.files import sql_text
+from packlake._cli.options import params_option, tables_option, version_option
 from packlake._cli.output import pairs, print_table, to_json
-from packlake._errors import BadSample, PacklakeError
 
 _TABLE_ROWS = 200
 
@@ -21,8 +20,11 @@ _TABLE_ROWS = 200
 @click.argument("sql")
 @click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True)
 @tables_option
+@params_option
 @version_option
-def query(lake: str, sql: str, form: str, tables: tuple[str, ...], version: str | None) -> None:
+def query(
+    lake: str, sql: str, form: str, tables: tuple[str, ...], params: tuple[str, ...], version: str | None
+) -> None:
     """Run a SELECT over the table `samples` of LAKE. SQL may also be a condition, or the path of a .sql file.
 
     \b
@@ -30,25 +32,15 @@ def query(lake: str, sql: str, form: str, tables: tuple[str, ...], version: str 
       packlake query lake "SELECT bucket(width, height, 512) AS b, count(*) FROM samples GROUP BY b"
     """
     import packlake
-    from packlake._lake.edit.tables import named_tables
+    from packlake._lake.selection import bind_all
     from packlake._lake.sql.querying import stream_query
 
     snapshot = packlake.open(lake, version=version)._snapshot
-    with stream_query(snapshot, _text_of(sql), named_tables(pairs("--table", tables))) as reader:
+    (sql,), named = bind_all([sql_text(sql)], pairs("--table", tables), pairs("--param", params) or None)
+    with stream_query(snapshot, sql, named) as reader:
         names = reader.schema.names
         rows = (row for batch in reader for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))
         {"table": _as_table, "csv": _as_csv, "json": _as_json}[form](names, rows)
-
-
-def _text_of(sql: str) -> str:
-    from packlake._media.text import decode_text
-
-    if not sql.lower().endswith(".sql"):
-        return sql
-    try:
-        return decode_text(Path(sql).read_bytes())
-    except (OSError, BadSample) as error:
-        raise PacklakeError(f"{sql} cannot be read: {getattr(error, 'strerror', error)}.") from None
 
 
 def _as_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:

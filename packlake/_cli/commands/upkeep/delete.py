@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import click
 
-from packlake._cli.options import confirm, json_option, tables_option, yes_option
+from packlake._cli.options import confirm, json_option, params_option, tables_option, yes_option
 from packlake._cli.output import harmless, pairs, say, to_json
 from packlake._errors import counted, listed
 
@@ -11,9 +11,10 @@ from packlake._errors import counted, listed
 @click.argument("lake")
 @click.option("--where", required=True, metavar="SQL", help="A condition, or a whole SELECT of ids.")
 @tables_option
+@params_option
 @yes_option
 @json_option
-def delete(lake: str, where: str, tables: tuple[str, ...], yes: bool, as_json: bool) -> None:
+def delete(lake: str, where: str, tables: tuple[str, ...], params: tuple[str, ...], yes: bool, as_json: bool) -> None:
     """Delete samples from LAKE, after showing how many. Earlier versions keep them, and ingest leaves them out.
 
     \b
@@ -22,10 +23,11 @@ def delete(lake: str, where: str, tables: tuple[str, ...], yes: bool, as_json: b
     """
     import packlake
     from packlake._lake.edit.curation import matching_ids
-    from packlake._lake.edit.tables import named_tables
+    from packlake._lake.selection import bind_all
 
     opened = packlake.open(lake)
-    ids = matching_ids(opened._snapshot, where, named_tables(pairs("--table", tables)))
+    (where,), named = bind_all([where], pairs("--table", tables), pairs("--param", params) or None)
+    ids = matching_ids(opened._snapshot, where, named)
     if len(ids) and not yes:
         total = opened._query("SELECT count(*) AS n FROM samples")["n"][0].as_py()
         examples = harmless(listed(ids["id"][:3].to_pylist()))
