@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from packlake._errors import PacklakeError
     from packlake._export.export import export
     from packlake._ingest.ingest import ingest
+    from packlake._ingest.sync import sync
     from packlake._lake.selection import Selection, mix
     from packlake._load.column import Column
     from packlake._load.dataset import Dataset
@@ -45,6 +46,7 @@ _HOMES = {
     "pad": "_load.sequences",
     "patchify": "_load.sequences",
     "preprocess": "_load.preprocess",
+    "sync": "_ingest.sync",
     "unpatchify": "_load.sequences",
 }
 __all__ = [
@@ -66,6 +68,7 @@ __all__ = [
     "pad",
     "patchify",
     "preprocess",
+    "sync",
     "unpatchify",
 ]
 

@@ -63,7 +63,7 @@ def samples_of(source, storage_options=None, root=None, **options):
     defaults = {"rename": {}, "kohya": True, "blobs": tuple(options.pop("blob", ()))}
     attach, report, found = options.pop("attach", {}), IngestReport(), {}
     settings = Settings(**dict.fromkeys(Settings.__dataclass_fields__) | defaults | options)
-    ((_, reader),) = Sources(gathered(source), "lake", "in", root, attach, settings, False, storage_options).open(
+    ((_, reader, *_),) = Sources(gathered(source), "lake", "in", root, attach, settings, False, storage_options).open(
         report
     )
     for item in unpacked(reader.items()):

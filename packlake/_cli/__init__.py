@@ -19,7 +19,7 @@ from packlake._errors import PacklakeError, PacklakeWarning
 from packlake._pandas import go_without_pandas
 
 _SECTIONS = {
-    "Bring data in and out": ("ingest", "convert", "export"),
+    "Bring data in and out": ("ingest", "sync", "convert", "export"),
     "Look at it": ("info", "query", "view", "explain", "preview"),
     "Add to it": ("annotate", "measure", "dedupe", "shrink", "derive"),
     "Keep it": ("history", "diff", "tag", "subset", "restore", "delete", "drop", "compact", "vacuum", "verify"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sqlite3
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
@@ -18,6 +19,7 @@ from packlake._ingest.commit.preview import Preview
 from packlake._ingest.commit.writer import Writer
 from packlake._ingest.find.items import Settings
 from packlake._ingest.find.sources import Input, Sources, are_paths, gathered
+from packlake._ingest.remembered import remember
 from packlake._ingest.report import IngestReport
 from packlake._ingest.run import Run
 from packlake._lake.index.creating import check_usable
@@ -27,6 +29,8 @@ from packlake._lake.store.storage import PathLike, Storage
 from packlake._media.text import check_encoding
 from packlake._progress import progress_bar
 from packlake._spread import Cluster, workers
+
+_OF_ONE_RUN = ("lake", "sources", "prune", "undelete", "dry_run", "storage_options", "threads", "ray", "progress")
 
 
 def ingest(
@@ -57,6 +61,8 @@ def ingest(
 ) -> IngestReport:
     """Pack media and captions into a lake, which is created if need be. Run it again to take in what has changed.
 
+    The lake remembers where each source lay and its options, for `sync`.
+
     Args:
         lake: the lake's folder.
         sources: paths, URLs or globs of folders, media files, shards (tar, zip, Parquet) and manifests; or dicts, or
@@ -85,6 +91,8 @@ def ingest(
         ray: the address of a Ray cluster, such as "auto", whose workers read, check and pack. A dry run stays here.
         progress: show a progress bar; by default only on a terminal.
     """
+    blob = [blob] if isinstance(blob, str) else list(blob)
+    options = _to_remember(locals())
     storage = Storage.at(lake, storage_options)
     check_usable(storage)
     check_encoding(encoding)
@@ -99,7 +107,7 @@ def ingest(
         _checked_field("key", key),
         check_flag("kohya", kohya),
         check_flag("link", link),
-        tuple(sorted(str(_checked_field("blob", name)) for name in ([blob] if isinstance(blob, str) else blob))),
+        tuple(sorted(str(_checked_field("blob", name)) for name in blob)),
     )
     threads = None if threads is None else check_whole("threads", threads)
     cluster = None if check_flag("dry_run", dry_run) or ray is None else Cluster(ray)
@@ -118,7 +126,12 @@ def ingest(
                 storage, ledger, report, _attached_columns(attach or {}, settings)
             )
             driver = Driver(run, report) if run else None
-            Run(given, writer, ledger, threads or usable_cores(), driver, report, advance).take(inputs)
+
+            def note_down(one: Input, origins_met: set[str]) -> None:
+                if ledger.snapshot and not dry_run:
+                    remember(storage, one, options, origins_met, ledger.snapshot.schema.names)
+
+            Run(given, writer, ledger, threads or usable_cores(), driver, report, advance, note_down).take(inputs)
     except sqlite3.OperationalError as error:
         raise PacklakeError(
             f"The cache folder cannot be used: {error}. Set PACKLAKE_CACHE to a disk with room."
@@ -131,6 +144,15 @@ def ingest(
             " ".join([f"No media files were found in {where}. Other files there: {others}.", *details[:3]])
         )
     return report
+
+
+def _to_remember(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the options of a call that `sync` is to repeat: all that were given, but for those of one run alone."""
+    return {
+        name: arguments[name]
+        for name, parameter in inspect.signature(ingest).parameters.items()
+        if name not in _OF_ONE_RUN and arguments[name] not in (parameter.default, [], {})
+    }
 
 
 def _total(inputs: list[Input]) -> int | None:

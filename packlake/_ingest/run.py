@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ from packlake._ingest.commit.overlap import Overlap
 from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.commit.writer import Writer
 from packlake._ingest.find.files import Held
-from packlake._ingest.find.items import Item
+from packlake._ingest.find.items import Item, Source
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.find.sources import Input, Sources
 from packlake._ingest.layouts.shards import unpacked
@@ -45,7 +46,9 @@ class Run:
         driver: Driver | None,
         report: IngestReport,
         advance: Advance,
+        remember: Callable[[Input, set[str]], None],
     ) -> None:
+        """`remember` gets each input that has given the lake a sample, with the origins that its ids had there."""
         self._given, self._settings, self._writer, self._ledger = given, given.settings, writer, ledger
         self._threads, self._driver, self._report, self._advance = threads, driver, report, advance
         self._matcher, self._coverage = Matcher(ledger, given.settings), Coverage()
@@ -55,19 +58,23 @@ class Run:
         self._kept: dict[str, Item] = {}
         self._kept_bytes = 0
         self._kept_despite_rejection: list[str] = []
+        self._remember = remember
+        self._origins_met: dict[Source, set[str]] = defaultdict(set)
+        self._unremembered: list[Input] = []
 
     def take(self, inputs: list[Input]) -> None:
-        for scan, _ in inputs:
+        for scan, *_ in inputs:
             self._writer.check_name(scan.source)
             self._overlap.sources.append(scan.source)
         self._ledger.begin()
+        self._unremembered = list(inputs)
         try:
             self._pack_for_good(self._all_wanted(inputs))
             self._may_wait = False
             self._pack_for_good((item, None) for item in self._settle_waiting())
         finally:
             self._writer.abandon()
-        for scan, _ in inputs:
+        for scan, *_ in inputs:
             scan.attachments.report_lacking(self._report)
             if scan.source.whole:
                 scan.attachments.report_unmatched(self._report)
@@ -82,9 +89,18 @@ class Run:
         for note in notes_on(self._report.link_costs):
             self._report._note(note)
         self._writer.finish()
+        self._remember_sources(inputs)
+
+    def _remember_sources(self, inputs: list[Input]) -> None:
+        """Note how the sources were given, once the lake has a sample from them: a slip in a flag may reject all."""
+        report = self._report
+        if report.added or report.updated or report.unchanged or report.deleted:
+            self._unremembered = []
+            for given in inputs:
+                self._remember(given, self._origins_met[given.scan.source])
 
     def _items(self, inputs: list[Input], driver: Driver | None) -> Iterator[Item]:
-        found = (entry for _, reader in inputs for entry in reader.items())
+        found = (entry for given in inputs for entry in given.reader.items())
         return driver.items(found) if driver else unpacked(found)
 
     def _all_wanted(self, inputs: list[Input]) -> Iterator[Wanted]:
@@ -117,7 +133,7 @@ class Run:
             elif item.fault:
                 self._report._reject(item.media.path, item.fault)
                 self._note_rejected(item)
-            elif (known := self._writer.ask(partial(self._ledger.known, item.id))) and self._is_deleted(item, known):
+            elif (known := self._known(item)) and self._is_deleted(item, known):
                 self._report.deleted += 1
             elif known and known.stamp and known.stamp == stamp_of(item, self._settings):
                 self._report.unchanged += 1
@@ -130,6 +146,12 @@ class Run:
                 yield item, self._writer.ask(partial(self._stored, item.id)) if known else None
                 continue
             self._advance()
+
+    def _known(self, item: Item) -> Known | None:
+        known = self._writer.ask(partial(self._ledger.known, item.id))
+        if known and known.origin and known.origin != item.source.origin:
+            self._origins_met[item.source].add(known.origin)
+        return known
 
     def _is_deleted(self, item: Item, known: Known) -> bool:
         """Return True if the input stays out. Another picture under a deleted sample's id may be a renumbered file."""
@@ -179,6 +201,7 @@ class Run:
             for _ in steps:
                 if self._writer.is_full or time.monotonic() > due:
                     again += self._writer.commit()
+                    self._remember_sources(self._unremembered)  # so that a sync can go on after a kill
                     self._interval = min(2 * self._interval, _LONGEST_COMMIT_SECONDS)
                     due = time.monotonic() + self._interval
         return again + self._writer.commit()

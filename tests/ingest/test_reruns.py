@@ -151,6 +151,7 @@ def test_packs_and_index_files_are_synced_before_the_commit(tmp_path, monkeypatc
         "packs",
         "index",
         "log",
+        "sources",
     ]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted
 from packlake._ingest.find.archives import Archive
-from packlake._ingest.find.files import Contents, File, is_hidden, list_folder, origin_of
+from packlake._ingest.find.files import Contents, File, address_of, is_hidden, list_folder, origin_of
 from packlake._ingest.find.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
@@ -65,6 +65,10 @@ class _Rule:
                 self.packed_folder = posixpath.normpath(folder)
             else:
                 raise PacklakeError(f'The folder "{folder}" to attach as "{column}" is neither in {root} nor here.')
+        self.absolute = text
+        """The same rule for any working folder."""
+        if self.folder and "{" not in self.folder:
+            self.absolute = address_of(self.filesystem, self.folder) + (f"/{pattern}" if "{stem}" in text else "")
         self._listed: tuple[str, dict[str, list[str]]] = ("", {})
         self.contents = Contents(None, "")
         """The folder that `names_for` has listed last."""
@@ -107,6 +111,10 @@ class Attachments:
     @staticmethod
     def of(attach: Mapping[str, PathLike], filesystem: Any, root: str, used: set[int], locate: _Locate) -> Attachments:
         return Attachments([_Rule(column, where, filesystem, root, locate) for column, where in attach.items()], used)
+
+    def as_absolute(self) -> dict[str, str]:
+        """Return the value of `attach` that gives these rules in any working folder."""
+        return {rule.column: rule.absolute for rule in self._rules}
 
     def for_archives(self) -> Attachments:
         """Return the rules whose files lie beside a sample, and so in its archive. A worker can apply these."""

@@ -305,6 +305,11 @@ def reason_of(error: BaseException) -> str:
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
+def address_of(filesystem: Any, path: str) -> str:
+    """Return the absolute path or the URL by which `locate` finds a place again. A URL keeps its secrets."""
+    return path if is_local(filesystem) else filesystem.unstrip_protocol(path)
+
+
 def origin_of(filesystem: Any, path: str) -> str:
     if isinstance(filesystem, Container):
         return path

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from packlake._ingest.find.archives import ArchivesBeside
 from packlake._ingest.find.attach import Attachments
-from packlake._ingest.find.files import File
+from packlake._ingest.find.files import File, address_of
 from packlake._ingest.find.items import Item, Settings, Source, split_name
 from packlake._ingest.report import IngestReport
 
@@ -44,6 +44,10 @@ class Scan:
     archives: ArchivesBeside
     complete: bool = True
     """False once a part could not be listed: what the lake has from there is then not known to be gone."""
+
+    @property
+    def root_address(self) -> str | None:
+        return address_of(*self.root) if self.root else None
 
     def found(self, layout: str) -> None:
         layouts = self.report.layouts.setdefault(self.source.name, [])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.find.archives import ArchivesBeside
 from packlake._ingest.find.attach import Attachments
-from packlake._ingest.find.files import File, is_hidden, list_folder, origin_of, without_query
+from packlake._ingest.find.files import File, address_of, is_hidden, list_folder, origin_of, without_query
 from packlake._ingest.find.items import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
@@ -42,8 +42,16 @@ _KINDS = "a folder, media files, shards (tar, zip, Parquet) or a manifest (CSV, 
 
 
 class Input(NamedTuple):
+    """A folder, a manifest or a table that was given, with its reader."""
+
     scan: Scan
     reader: Reader
+    location: str | None = None
+    """Its absolute path or URL, unless it is in memory."""
+    files: Collection[str] = ()
+    """If not the whole folder was given: the names of the files in it that were."""
+    patterns: Sequence[str] = ()
+    """The globs in that folder by which they were given, as absolute paths or URLs."""
 
 
 @dataclass(frozen=True)
@@ -92,10 +100,7 @@ class Sources:
         return inputs
 
     def _locate(self, path: PathLike) -> Place:
-        """Options that are meant for a lake in one kind of store would confuse another kind."""
-        lake_protocol, is_url, _ = str(self.lake).partition("://")
-        suits = not is_url or lake_protocol in ("file", str(path).partition("://")[0])
-        return locate(path, self.storage_options if suits else None)
+        return locate_beside(self.lake, path, self.storage_options)
 
     def _scan(self, source: Source, folder: Place, report: IngestReport, only: set[str] | None = None) -> Scan:
         root = None if self.root is None else self._locate(self.root)
@@ -113,14 +118,24 @@ class Sources:
         if isinstance(only, File):
             source = Source(_checked_name(self.name, split_name(default)[0]), origin, self.name is None)
             scan = self._scan(source, (filesystem, parent), report)
-            return Input(scan, open_manifest(only, scan))
+            return Input(scan, open_manifest(only, scan), address_of(*place))
         if self.settings.kohya and _NAMED_WITHOUT_REPEATS.fullmatch(default):
             with suppress(OSError):
                 default = names_in_keys(list_folder(filesystem, parent).folders).get(default, default)
                 origin = f"{origin_of(filesystem, parent)}/{printable(default)}"
         source = Source(_checked_name(self.name, default), origin, self.name is None, whole=only is None)
         scan = self._scan(source, place, report, only)
-        return Input(scan, Folder(filesystem, path, scan, only=only, skip=[origin_of(*self._locate(self.lake))]))
+        reader = Folder(filesystem, path, scan, only=only, skip=[origin_of(*self._locate(self.lake))])
+        return Input(scan, reader, address_of(*place), only or (), self._globs_in(place, only) if only else ())
+
+    def _globs_in(self, folder: Place, names: set[str]) -> list[str]:
+        """Return the given globs that lie in this folder, whose files have these names."""
+        globs = (self._locate(path) for path in self.given if re.search(r"[*?[]", posixpath.basename(path)))
+        return [
+            address_of(filesystem, path)
+            for filesystem, path in globs
+            if (filesystem, posixpath.dirname(path)) == folder and posixpath.basename(path) not in names
+        ]
 
     def _gather(self) -> dict[Place, set[str] | File | None]:
         """Folder → None, or the names of its files that were given one by one; manifest → its file."""
@@ -171,6 +186,13 @@ class Sources:
         except BadSample:
             return True  # to be rejected by name, like any damaged shard
         return arrow.holds_media(schema, self.settings.media) or arrow.is_download_log(schema)
+
+
+def locate_beside(lake: PathLike, path: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
+    """Locate a source. Options that are meant for a lake in one kind of store would confuse another kind."""
+    lake_protocol, is_url, _ = str(lake).partition("://")
+    suits = not is_url or lake_protocol in ("file", str(path).partition("://")[0])
+    return locate(path, storage_options if suits else None)
 
 
 def gathered(sources: Any) -> Any:

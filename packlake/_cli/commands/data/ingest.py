@@ -66,10 +66,9 @@ def ingest(
         lake, sources, attach=pairs("--attach", attach), rename=pairs("--rename", rename), **options
     )
     if as_json:
-        findings = {name: [found._asdict() for found in getattr(report, name)] for name in _FINDINGS}
-        click.echo(to_json(vars(report) | findings, indent=2))
+        click.echo(to_json(as_plain(report), indent=2))
     else:
-        _print(report, options["dry_run"])
+        print_report(report, options["dry_run"])
     with listing.writer() as write:
         write(report.rejected)
     if not (report.added or report.updated or report.unchanged or report.deleted):
@@ -78,7 +77,12 @@ def ingest(
         raise PacklakeError(f"{counted(len(report.rejected), 'input')} rejected, and --strict was given.")
 
 
-def _print(report: IngestReport, dry_run: bool) -> None:
+def as_plain(report: IngestReport) -> dict[str, Any]:
+    """Return a report as --json gives it."""
+    return vars(report) | {name: [found._asdict() for found in getattr(report, name)] for name in _FINDINGS}
+
+
+def print_report(report: IngestReport, dry_run: bool) -> None:
     for source, layouts in report.layouts.items():
         say(f"Found in {source}: {listed(layouts)}.")
     if report.rows:

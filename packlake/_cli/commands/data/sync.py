@@ -1,0 +1,50 @@
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import click
+
+from packlake._cli.commands.data.ingest import as_plain, print_report
+from packlake._cli.options import json_option, ray_option, threads_option
+from packlake._cli.output import say, to_json
+from packlake._errors import PacklakeError, listed
+
+
+@click.command(short_help="Ingest every source again, with the options that it had.")
+@click.argument("lake")
+@click.option("--source", metavar="NAME", multiple=True, help="Sync only this source. [default: all]")
+@click.option("--prune", is_flag=True, help="Remove the samples whose files are gone from their source.")
+@click.option("--dry-run", is_flag=True, help="Count what would change, and write nothing.")
+@threads_option
+@ray_option
+@json_option
+def sync(lake: str, source: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Take what has changed in the sources of LAKE into it. Each is read from where it lay, with the flags it had.
+
+    A source that cannot be read stops no other, and loses no sample.
+
+    \b
+    Example:
+      packlake sync lake
+    """
+    import packlake
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* could not be synced")
+        report = packlake.sync(lake, source=source or None, **options)
+    if as_json:
+        lists = {name: [one._asdict() for one in getattr(report, name)] for name in ("failed", "without_files")}
+        lists["synced"] = [one._asdict() | {"report": as_plain(one.report)} for one in report.synced]
+        click.echo(to_json(vars(report) | lists, indent=2))
+    else:
+        for synced in report.synced:
+            say(f"From {synced.location}:")
+            print_report(synced.report, options["dry_run"])
+        for name, reason in (*report.without_files, *report.failed):
+            say(f"Not synced: {name}. {reason}")
+        if report.missing > report.pruned and not (options["prune"] or report.failed):
+            say("--prune removes the samples that are missing from their source.")
+    if report.failed:
+        names = listed(dict.fromkeys(name for name, _ in report.failed))
+        raise PacklakeError(f"Not synced, and kept as before: {names}. --source NAME syncs only the sources it names.")
