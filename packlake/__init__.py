@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from packlake._plan.buckets import Bucket, Buckets
     from packlake._plan.captions import Captions
     from packlake._plan.clips import Clips
+    from packlake._plan.zoom import Zoom
 
 _HOMES = {
     "Bucket": "_plan.buckets",
@@ -38,6 +39,7 @@ _HOMES = {
     "Loader": "_load.loader",
     "PacklakeError": "_errors",
     "Selection": "_lake.selection",
+    "Zoom": "_plan.zoom",
     "derive": "_derive.derive",
     "export": "_export.export",
     "ingest": "_ingest.ingest",
@@ -60,6 +62,7 @@ __all__ = [
     "Loader",
     "PacklakeError",
     "Selection",
+    "Zoom",
     "derive",
     "export",
     "ingest",

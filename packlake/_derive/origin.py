@@ -10,7 +10,7 @@ from packlake._lake.derived.table import read_cache, stored_revision
 from packlake._lake.schema import find_column, visible
 from packlake._load.caches.inputs import describe_inputs
 from packlake._load.caches.keys import Keys
-from packlake._load.column import BATCH_KEYS
+from packlake._load.column import BATCH_KEYS, MASK_KEY
 from packlake._load.dataset import Dataset
 from packlake._load.plan.plan import Plan
 from packlake._load.stages.batch import Output
@@ -43,7 +43,7 @@ class Origin(NamedTuple):
         """Return a sentence to follow the KeyError of a function that asked for this, or nothing."""
         if not (isinstance(key, str) and key in self.withheld):
             return ""
-        wider = [*self.keys.given, key]
+        wider = [*self.keys.given, "geometry" if key == MASK_KEY else key]
         return f" The batch has no {key!r}, since results do not depend on it. To give it, use inputs={wider}."
 
 
@@ -90,6 +90,7 @@ def origin_of(
             "it used. Do that in the function, which the revision stands for, and leave transform= out here."
         )
     withheld = frozenset(offered) - given - ({"geometry"} if "pixels" in given else set())
+    withheld |= {MASK_KEY} if plan.pads and "geometry" in withheld else set()
     given -= {"geometry"} if "pixels" in given else set()  # it comes with them
     plan = plan.with_columns(given).giving(given)
     dataset._choose_batch_sizes(plan)

@@ -26,6 +26,8 @@ from packlake._plan.buckets import Buckets, Size, refuse_min_rows
 from packlake._plan.options import checked_options
 
 BATCH_KEYS = ("pixels", "caption", "id", "geometry", "padding", "failed", "part", "position")
+MASK_KEY = "pixels_mask"
+"""A batch has this too with `crop="pad"`."""
 
 
 @dataclass(frozen=True, init=False, eq=False)

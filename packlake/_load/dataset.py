@@ -35,6 +35,7 @@ from packlake._plan.lanes import BlockSchedule
 from packlake._plan.options import Options, checked_options, checked_shuffle
 from packlake._plan.order import REMAINDERS, Position, Schedule
 from packlake._plan.variants import checked_variants
+from packlake._plan.zoom import Zoom
 
 
 class Dataset(IterableDataset[Batch]):
@@ -47,7 +48,8 @@ class Dataset(IterableDataset[Batch]):
         batch_size: per rank: a number, or a function of the `Bucket`. None yields single rows for PyTorch to batch.
         size: 512, "832x480" or `Buckets`. A picture is scaled to cover it and then cropped. Samples that are tensors
             take no size, and are batched by their shapes.
-        crop: "center" or "random".
+        crop: "center" or "random"; `Zoom()` for a random scale and aspect; or "pad", which keeps the whole picture,
+            fills the rest of the output with `background`, and adds `pixels_mask`.
         flip: mirror half of the samples.
         captions: by default an even choice between `caption` and `captions`, as they are.
         clips: which frames of videos to use.
@@ -56,7 +58,7 @@ class Dataset(IterableDataset[Batch]):
             functions are seeded for that sample.
         dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels.
         normalize: (mean, std), each one number or three; None gives values from 0 to 1.
-        background: the colour under transparent pixels: a name, "#rrggbb" or (r, g, b).
+        background: the colour of bars and under transparent pixels: a name, "#rrggbb" or (r, g, b).
         media: the column of smaller copies to read (see `packlake shrink`), wherever the copy is large enough. None
             reads no media, and the batch has no `pixels`.
         derived: caches to read, each with its revision, as in {"vae": "v1"}; see `derive`.
@@ -78,7 +80,7 @@ class Dataset(IterableDataset[Batch]):
         *,
         batch_size: int | Callable[[Bucket], int] | None = 1,
         size: Size | Buckets | None = None,
-        crop: str = "center",
+        crop: str | Zoom = "center",
         flip: bool = False,
         captions: Captions | None = None,
         clips: Clips | None = None,

@@ -10,22 +10,26 @@ import torch
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.store.locators import blank_locators
 from packlake._lake.store.storage import PathLike, locate
+from packlake._load.column import MASK_KEY
 from packlake._load.stages.batch import CPU_DECODERS
 from packlake._load.stages.decode import Pictures, decode
 from packlake._load.stages.finish import Normalize, PixelFormat, first_row, geometry_of
+from packlake._load.stages.padding import inside_bars, picture_masks
 from packlake._load.stages.read import Blobs, Window
 from packlake._media.colour import Colour, checked_colour
 from packlake._media.image import image_format, probe_image
 from packlake._plan.buckets import Buckets, Size, assign, refuse_min_rows
 from packlake._plan.clips import RANDOM_START, Clips, available, clip_rate, plan_windows, source_frames
-from packlake._plan.crop import covers, each_crop
+from packlake._plan.crop import covers, each_crop, fits
 from packlake._plan.options import Options, checked_options
+from packlake._plan.zoom import Zoom
 
 
 def preprocess(
     file: PathLike | bytes,
     *,
     size: Size | Buckets,
+    crop: str | Zoom = "center",
     clips: Clips | None = None,
     dtype: torch.dtype = torch.float32,
     normalize: Normalize = (0.5, 0.5),
@@ -34,11 +38,10 @@ def preprocess(
     """`pixels` and `geometry` of one image or video, exactly as a `Dataset` with these settings gives them.
 
     It is for inference, so nothing is random: the crop is central, and of a video's windows the first and longest is
-    taken (the middle one for "random"). There is no batch axis. With `clips`, an animation counts as a video.
+    taken (the middle one for "random"). `crop="pad"` keeps the whole picture, and adds `pixels_mask`. There is no batch
+    axis. With `clips`, an animation counts as a video.
     """
-    options = Options(
-        **checked_options({"size": size, "crop": "center", "flip": False, "captions": None, "clips": clips})
-    )
+    options = Options(**checked_options({"size": size, "crop": crop, "flip": False, "captions": None, "clips": clips}))
     refuse_min_rows(size, "preprocess")
     if options.size is None:
         raise PacklakeError('preprocess needs a size, such as 512, "832x480" or packlake.Buckets(512).')
@@ -48,13 +51,19 @@ def preprocess(
         if not isinstance(file, bytes):
             filesystem, path = locate(file)
             file = filesystem.cat_file(path)
-        return first_row(_batch_of(file, options.size, options.clips, form, colour))
+        return first_row(_batch_of(file, options.size, options.clips, form, colour, pads=crop == "pad"))
     except (BadSample, OSError) as error:
         raise PacklakeError(f"{name} cannot be used: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def _batch_of(
-    data: bytes, size: Buckets | tuple[int, int], clips: Clips | None, form: PixelFormat, background: Colour
+    data: bytes,
+    size: Buckets | tuple[int, int],
+    clips: Clips | None,
+    form: PixelFormat,
+    background: Colour,
+    *,
+    pads: bool,
 ) -> dict[str, Any]:
     """Plan a batch of one from the file itself, in place of a lake's row, then decode and finish it as any other."""
     from packlake._media import video
@@ -76,14 +85,16 @@ def _batch_of(
     (width,), (height,) = assign(size, locators["width"], locators["height"])
     if not width:
         raise BadSample("it is smaller than every size, with upscale=False")
-    crops = covers(np.stack([locators["width"], locators["height"]], axis=1), (width, height))
-    levels = np.empty((1, 3, len(numbers), height, width), np.uint8)
+    crops = (fits if pads else covers)(np.stack([locators["width"], locators["height"]], axis=1), (width, height))
+    bars, levels = (width, height) - crops[:, 4:6], np.empty((1, 3, len(numbers), height, width), np.uint8)
+    canvases = inside_bars(levels, crops, bars, background)
     blobs = Blobs(np.frombuffer(data, np.uint8), [0, len(data)], windows, {})
-    decode(Pictures(locators, blobs, each_crop(crops), background, levels.__getitem__), CPU_DECODERS)
+    decode(Pictures(locators, blobs, each_crop(crops), background, canvases.__getitem__), CPU_DECODERS)
     if blobs.faults:
         raise blobs.faults[0]
     pixels = form.convert(torch.from_numpy(levels if clips else levels[:, :, 0]), 1)
-    return {"pixels": pixels, "geometry": geometry_of(locators, crops, numbers[:1], [rate] if clips else [])}
+    batch = {"pixels": pixels, "geometry": geometry_of(locators, crops, bars, numbers[:1], [rate] if clips else [])}
+    return batch | {MASK_KEY: picture_masks(crops, bars, has_clips=bool(clips))} if pads else batch
 
 
 def _first_window(clips: Clips, frames: int, fps: float, duration: float) -> tuple[int, int]:

@@ -223,4 +223,5 @@ def _chosen(by_exif: int, by_other_tags: int, size: tuple[int, int], crop: Crop 
 
 
 def _lies_as_stored(size: tuple[int, int], crop: Crop) -> bool:
-    return (size[0] - size[1]) * (crop.resized_width - crop.resized_height) > 0
+    width, height = crop.planned_for or crop[:2]
+    return (size[0] - size[1]) * (width - height) > 0

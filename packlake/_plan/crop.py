@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Crops = NDArray[np.int64]
-"""(N, 7): each row holds the fields of a `Crop`."""
+"""(N, 7): each row holds the fields of a `Crop`, up to `flipped`."""
+CROP_COLUMNS = 7
 
 
 class Crop(NamedTuple):
@@ -21,6 +23,8 @@ class Crop(NamedTuple):
     width: int
     height: int
     flipped: bool = False
+    planned_for: Sequence[int] | None = None
+    """The picture's width and height by its metadata. Without it, `resized_*` are taken to have their ratio."""
 
 
 def covers(originals: ArrayLike, outputs: ArrayLike, where: ArrayLike = 0.5, flipped: ArrayLike = False) -> Crops:
@@ -36,14 +40,37 @@ def covers(originals: ArrayLike, outputs: ArrayLike, where: ArrayLike = 0.5, fli
     # Each side as it would be, rounded, if the other side fitted exactly.
     resized = np.maximum(wanted, (2 * given * wanted[..., ::-1] + other) // (2 * other))
     overhang = resized - wanted
-    crops = np.empty((len(given), len(Crop._fields)), np.int64)
+    crops = np.empty((len(given), CROP_COLUMNS), np.int64)
     crops[:, :2], crops[:, 4:6], crops[:, 6] = resized, wanted, flipped
     crops[:, 2:4] = np.where(where == 0.5, overhang // 2, where * (overhang + 1))
     return crops
 
 
-def each_crop(crops: Crops) -> list[Crop]:
-    return list(map(Crop._make, zip(*crops[:, :6].T.tolist(), (crops[:, 6] != 0).tolist(), strict=True)))
+def fits(originals: ArrayLike, outputs: ArrayLike, flipped: ArrayLike = False) -> Crops:
+    """Scale each picture until it just fits into its output, and keep all of it. The arguments are those of `covers`.
+
+    Such a crop may be narrower or lower than its output. The difference is its *bars*.
+    """
+    given, wanted = np.asarray(originals, np.int64), np.asarray(outputs, np.int64)
+    other = given[:, ::-1]
+    crops = np.zeros((len(given), CROP_COLUMNS), np.int64)
+    crops[:, :2] = crops[:, 4:6] = ((2 * given * wanted[..., ::-1] + other) // (2 * other)).clip(1, wanted)
+    crops[:, 6] = flipped
+    return crops
+
+
+def corners_in_outputs(crops: Crops, bars: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Return (N, 2): the left and top of each crop, in the middle of an output that is larger by `bars`.
+
+    A flip mirrors the bars with the picture.
+    """
+    return (bars + crops[:, 6:] * (1, 0)) // 2
+
+
+def each_crop(crops: Crops, originals: NDArray[Any] | None = None) -> list[Crop]:
+    """`originals` are records, such as locators, with the `width` and `height` that the crops were planned for."""
+    sizes = [None] * len(crops) if originals is None else originals[["width", "height"]].tolist()
+    return list(map(Crop._make, zip(*crops[:, :6].T.tolist(), (crops[:, 6] != 0).tolist(), sizes, strict=True)))
 
 
 def cover(

@@ -66,6 +66,12 @@ def uniforms(draws: Sequence[Draws], name: str) -> NDArray[np.float64]:
     return (np.frombuffer(b"".join([sample.digest(text) for sample in draws]), "<u8") >> 11) / (1 << 53)
 
 
+def many_uniforms(draws: Sequence[Draws], name: str, count: int) -> NDArray[np.float64]:
+    """Return (samples, count) numbers in [0, 1), for the cost of one draw of each sample."""
+    keys = np.frombuffer(b"".join([sample.digest(name.encode()) for sample in draws]), "<u8")
+    return (_scramble(np.arange(count, dtype=np.uint64), keys[:, None]) >> 11) / (1 << 53)
+
+
 def hashes(names: NDArray[np.int64], key: int) -> NDArray[np.uint64]:
     """Return 64 bits for each of some numbers. Different numbers get different bits."""
     return _scramble(names.astype(np.uint64), key)
@@ -112,9 +118,9 @@ def _feistel(values: NDArray[np.int64], rounds: list[NDArray[np.int32]]) -> NDAr
     return row * columns + column
 
 
-def _scramble(values: NDArray[np.uint64], key: int) -> NDArray[np.uint64]:
+def _scramble(values: NDArray[np.uint64], key: int | NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's output function, over a counter that starts at `key`."""
-    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)
     return (mixed ^ (mixed >> 31)).astype(np.uint64, copy=False)

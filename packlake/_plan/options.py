@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from packlake._errors import PacklakeError, check_choice, check_flag, did_you_mean, listed
+from packlake._errors import PacklakeError, check_flag, did_you_mean, listed
 from packlake._plan.buckets import Buckets, parse_size
 from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
+from packlake._plan.zoom import Zoom
 
 
 class Options(NamedTuple):
     size: Buckets | tuple[int, int] | None
-    crop: str
+    crop: str | Zoom
     flip: bool
     captions: Captions | None
     clips: Clips | None
@@ -34,7 +35,11 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
         if name == "size":
             checked[name] = value if value is None or isinstance(value, Buckets) else parse_size(value)
         elif name == "crop":
-            check_choice("crop", value, ("center", "random"))
+            if not isinstance(value, Zoom) and value not in ("center", "random", "pad"):
+                raise PacklakeError(
+                    f'crop={value!r} is not known. Use "center", "random", "pad", or packlake.Zoom(), which in a '
+                    "recipe is crop = {scale = [0.08, 1]}."
+                )
         elif name == "flip":
             check_flag("flip", value)
         elif name == "captions":

@@ -14,9 +14,10 @@ from packlake._errors import PacklakeError, check_whole
 from packlake._plan.buckets import Ints
 from packlake._plan.captions import Captions, augment, offered
 from packlake._plan.clips import RANDOM_START
-from packlake._plan.crop import Crops, covers
+from packlake._plan.crop import Crops, covers, fits
 from packlake._plan.draws import Draws, uniforms
 from packlake._plan.options import Options
+from packlake._plan.zoom import Zoom, zooms
 
 MAX_VARIANTS = 1000
 
@@ -39,8 +40,14 @@ def draw_views(
 
     `originals` and `outputs` are (N, 2) sizes. A start that is `RANDOM_START` is drawn from 0 to its `spare_frames`.
     """
-    where = np.stack([uniforms(draws, "crop x"), uniforms(draws, "crop y")], 1) if options.crop == "random" else 0.5
-    crops = covers(originals, outputs, where, uniforms(draws, "flip") < 0.5 if options.flip else False)
+    flipped = uniforms(draws, "flip") < 0.5 if options.flip else False
+    if isinstance(options.crop, Zoom):
+        crops = zooms(options.crop, originals, outputs, draws, flipped)
+    elif options.crop == "pad":
+        crops = fits(originals, outputs, flipped)
+    else:
+        where = [uniforms(draws, "crop x"), uniforms(draws, "crop y")] if options.crop == "random" else 0.5
+        crops = covers(originals, outputs, np.transpose(where), flipped)
     if (drawn := starts == RANDOM_START).any():
         starts = np.where(drawn, (uniforms(draws, "window") * (spare_frames + 1)).astype(np.int64), starts)
     return crops, starts
@@ -62,6 +69,8 @@ def fixed_captions(captions: Captions, variants: int | None, sample_id: str, tex
 
 def endless_views(options: Options) -> str | None:
     """The setting that draws afresh in every epoch, unless there are variants."""
+    if isinstance(options.crop, Zoom):
+        return "crop=Zoom()"
     if options.crop == "random":
         return 'crop="random"'
     return 'window="random"' if options.clips and options.clips.window == "random" else None

@@ -18,9 +18,10 @@ from packlake._lake.show.thumbnails import video_frame
 from packlake._lake.store.blobs import read_blob
 from packlake._load.dataset import Dataset
 from packlake._load.plan.batch_plan import Uses
+from packlake._load.stages.padding import with_bars
 from packlake._media.image import decode_image
 from packlake._plan.clips import Clips, clip_rate, source_frames
-from packlake._plan.crop import Crop, each_crop
+from packlake._plan.crop import CROP_COLUMNS, Crop, each_crop
 from packlake._plan.mixing import Pool
 from packlake._view.media import Blob
 
@@ -31,6 +32,8 @@ class Use(NamedTuple):
     """One use of a sample in an epoch."""
 
     crop: Crop
+    bars: list[int]
+    """By how much the output is wider and higher than the crop."""
     caption: str
     frames: int
     clips: Clips | None
@@ -39,7 +42,11 @@ class Use(NamedTuple):
     fps: float
 
     def described(self) -> dict[str, Any]:
-        found = {**self.crop._asdict(), "caption": self.caption, "frames": self.frames}
+        crop, (across, down) = self.crop, self.bars
+        # With bars, the output reaches beyond the picture.
+        box = crop.left - across // 2, crop.top - down // 2, crop.width + across, crop.height + down
+        found: dict[str, Any] = dict(zip(Crop._fields, (*crop[:2], *box, crop.flipped), strict=False))
+        found |= {"caption": self.caption, "frames": self.frames}
         if self.clips:
             rate = clip_rate(self.clips, self.fps)
             found |= {"start_frame": self.start, "start_seconds": self.start / rate, "fps": rate}
@@ -103,6 +110,11 @@ class Crops:
         if use >= len(uses) or blob.locator != blob.row["media"]:
             raise PacklakeError(f"Epoch {epoch} of the recipe has no such use of this sample.")
         sample = uses[use]
+        shown = np.asarray(self._inside_bars(blob, sample)).transpose(2, 0, 1)[:, None]
+        output = with_bars(shown, np.array([sample.crop[:CROP_COLUMNS]]), np.array([sample.bars]), self._background)
+        return Image.fromarray(np.ascontiguousarray(output[:, 0].transpose(1, 2, 0)))
+
+    def _inside_bars(self, blob: Blob, sample: Use) -> Image.Image:
         if blob.locator["kind"] != "video":
             pixels = decode_image(read_blob(blob.storage, blob.locator), sample.crop, background=self._background)
             return Image.fromarray(np.ascontiguousarray(pixels))
@@ -147,5 +159,5 @@ class Crops:
         turns, shape = np.array(repeats), (pool.bucket.width, pool.bucket.height, pool.bucket.frames)
         parts, entries = np.full_like(turns, pool.part), np.full_like(turns, entry)
         plan = self._plan.samples(Uses(parts, entries, np.tile(shape, (len(turns), 1)), turns, epoch))
-        fields = plan.captions, plan.frames, plan.clips, plan.starts, plan.fps
-        return list(map(Use, each_crop(plan.crops), *(field.tolist() for field in fields)))
+        fields = plan.bars, plan.captions, plan.frames, plan.clips, plan.starts, plan.fps
+        return list(map(Use, each_crop(plan.crops, plan.originals), *(field.tolist() for field in fields)))

@@ -13,7 +13,7 @@ from PIL import Image, ImageCms
 from software_gpu import SoftwareNvDec, SoftwareNvJpeg
 from video_fixtures import encode_video, moving_frames
 
-from packlake import Buckets, Clips, Column, Dataset, Loader, PacklakeError
+from packlake import Buckets, Clips, Column, Dataset, Loader, PacklakeError, Zoom
 from packlake._errors import BadSample
 from packlake._load.decoders import image, nvdec, nvjpeg
 from packlake._load.device import resize, stage
@@ -93,6 +93,14 @@ def test_every_split_gives_the_cpus_plan_and_nearly_its_pixels(lake, split, wher
     assert_alike(Loader(dataset, device=DEVICE, **split), dataset)
 
 
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("crop", [Zoom(scale=(0.3, 1)), "pad"])
+def test_zooms_and_bars_are_the_cpus(lake, split, crop):
+    selection = lake.select("key IN ('turned5.jpg', 'turned2.jpg', 'profile.jpg', 'turned.mp4')")
+    dataset = Dataset(selection, batch_size=3, size="45x38", clips=[1, 2], crop=crop, flip=True, background="#f04010")
+    assert_alike(Loader(dataset, device=DEVICE, **split), dataset)
+
+
 def test_the_kernels_give_pillows_resize_in_tiles_of_any_size(tmp_path, monkeypatch):
     noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (30, 75, 3), np.uint8))
     monkeypatch.setattr(resize, "TILE", {"ROWS": 16, "COLUMNS": 32})
@@ -115,7 +123,7 @@ from packlake._load.device import kernels
 types = {"source": "*u8", "middle": "*u8", "out": "*bf16", "layouts": "*i64", "targets": "*i64", "grids": "*fp32"}
 types |= {"colours": "*fp32", "ROWS": "constexpr", "COLUMNS": "constexpr"}
 for kernel in (kernels.resize_down, kernels.resize_across):
-    signature = {name: types.get(name, "i32") for name in kernel.arg_names}
+    signature = {name: types[name] for name in kernel.arg_names}
     source = triton.compiler.ASTSource(kernel, signature, {"ROWS": 8, "COLUMNS": 128})
     assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 """

@@ -61,5 +61,15 @@ def test_a_recipe_is_shown_before_its_cache_is_filled(photos, tmp_path):
         assert client.picture("photos/000.jpg", use=0).shape == (8, 8, 3)
 
 
+@pytest.mark.parametrize("crop", ["'pad'", "{scale = [0.2, 0.5]}"])
+def test_bars_and_zooms_are_shown_as_training_gets_them(photos, tmp_path, crop):
+    text = f"lake = '{photos._storage.root}'\nsql = 'n = 3'\nsize = 96\ncrop = {crop}"
+    (batch,) = packlake.Dataset.from_config(write(tmp_path, {"r.toml": text}) / "r.toml", dtype=torch.uint8)
+    with viewing(photos, recipe=tmp_path / "r.toml") as client:
+        (use,) = client.json("/sample", id="photos/003.jpg")["recipe"]["uses"]
+        assert psnr(client.picture("photos/003.jpg", use=0), batch["pixels"][0].permute(1, 2, 0)) > 33
+    assert [use[name] for name in (*GEOMETRY, "width", "height")] == [*(batch["geometry"][n] for n in GEOMETRY), 96, 96]
+
+
 def test_a_recipe_in_place_of_the_lake_gets_the_command(cli):
     assert "packlake view LAKE --recipe r.toml" in cli("view", "r.toml", code=2).stderr

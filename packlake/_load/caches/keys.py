@@ -26,6 +26,7 @@ from packlake._load.plan.catalog import count_kind
 from packlake._media.revisions import may_be_turned
 from packlake._plan.buckets import Ints
 from packlake._plan.clips import frame_steps
+from packlake._plan.crop import Crops
 
 if TYPE_CHECKING:
     from packlake._load.plan.plan import Plan
@@ -120,10 +121,10 @@ class Keys:
         count, is_video = len(planned), planned.originals["kind"] == "video"
         media, window, length = np.full((3, count), self.is_framed)  # whether each counts
         crop, backed = np.full(planned.crops.shape, self.is_framed), np.zeros(count, bool)
-        read = np.zeros(count, _WORD)
+        read, has_bars = np.zeros(count, _WORD), planned.bars.any(axis=1)
         if "pixels" in self.given:
             sources = self.sources(planned)
-            backed, read = sources["format"] != "jpeg", sources["checksum"] ^ planned.originals["checksum"]
+            backed, read = (sources["format"] != "jpeg") | has_bars, sources["checksum"] ^ planned.originals["checksum"]
         for key in self.pictures:
             column, (rows, blobs) = self.columns[key], attached(planned, columns[key])
             following, missing = rows[blobs["kind"] == "video"], np.bincount(rows, minlength=count) == 0
@@ -131,6 +132,7 @@ class Keys:
             backed[rows[blobs["format"] != "jpeg"]] |= column["mode"] == "RGB"
             crop[missing, 4:6] |= not isinstance(column["size"], list)  # a default has the sample's output size
             if column["align"]:
+                crop[has_bars], backed[has_bars & (column["mode"] == "RGB")] = True, True
                 crop[rows] = media[rows[may_be_turned(blobs, planned.originals[rows])]] = True
         frames = np.zeros((count, 3), _WORD)
         if clips := self.parts[planned.parts[0]].catalog.options.clips:
@@ -141,7 +143,7 @@ class Keys:
         return {
             "media": hashes.view(_WORD).reshape(count, -1) * media[:, None],
             "smaller copy": read[:, None],
-            "size, crop or flip": planned.crops * crop,
+            "size, crop or flip": crop_words(planned) * crop,
             "frames": frames,
             "background": backed[:, None] * (1 + int.from_bytes(self.background)),
             "dtype or normalize": self._constant("", planned),
@@ -163,6 +165,13 @@ class Keys:
             schema = selection._rows.schema
             if (name := find_column(column["name"] or "", schema.names)) and is_locator(schema.field(name).type):
                 yield selection, name
+
+
+def crop_words(planned: BatchPlan) -> Crops:
+    """Return the samples' crops, with their bars in the upper halves of the width and the height."""
+    words = planned.crops.copy()
+    words[:, 4:6] += planned.bars << 32
+    return words
 
 
 def attached(planned: BatchPlan, values: pa.Array) -> tuple[Ints, Locators]:

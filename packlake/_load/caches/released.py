@@ -22,7 +22,7 @@ from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import LOCATOR
 from packlake._lake.store.blobs import read_blob
 from packlake._lake.store.locators import Locators, locator_at
-from packlake._load.caches.keys import Keys, attached, text_keys
+from packlake._load.caches.keys import Keys, attached, crop_words, text_keys
 from packlake._load.caches.needs import plan_needs
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.run.stats import Work
@@ -51,7 +51,7 @@ def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
         whens[row] = f"{planned.starts[row]}+{planned.frames[row]}{rate}"
     unders = ["" if name == "jpeg" and not columns else colour for name in media["format"].tolist()]
     hashes = keys.parts[planned.parts[0]].hashes(planned.entries)
-    fields = hashes, media["checksum"].tolist(), *planned.crops.T.tolist(), whens, unders
+    fields = hashes, media["checksum"].tolist(), *crop_words(planned).T.tolist(), whens, unders
     texts = list(map("{} {} {}x{} {},{} {}x{} {} {} {}".format, *fields))
     if columns:
         rows = zip(texts, *columns, strict=True)

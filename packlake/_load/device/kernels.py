@@ -38,11 +38,11 @@ def _level(value):
 
 
 @triton.jit
-def resize_down(source, middle, layouts, grids, height, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Bring each plane to the output's height, in just those columns that the crop needs."""
-    layout, grid = layouts + tl.program_id(0) * 6, grids + tl.program_id(0) * 4
-    width = tl.load(layout + 3)
-    if tl.program_id(2) * COLUMNS < width:
+def resize_down(source, middle, layouts, grids, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Bring each plane to its crop's height, in just those columns that the crop needs."""
+    layout, grid = layouts + tl.program_id(0) * 7, grids + tl.program_id(0) * 4
+    width, height = tl.load(layout + 3), tl.load(layout + 6)
+    if (tl.program_id(1) * ROWS < height) & (tl.program_id(2) * COLUMNS < width):
         rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
         columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         inside = (rows < height) & (columns < width)
@@ -54,37 +54,29 @@ def resize_down(source, middle, layouts, grids, height, ROWS: tl.constexpr, COLU
 
 @triton.jit
 def _across(middle, layouts, grids, plane, rows, columns, inside):
-    layout, grid = layouts + plane * 6, grids + plane * 4
+    layout, grid = layouts + plane * 7, grids + plane * 4
     width = tl.load(layout + 3)
     lines = middle + tl.load(layout + 5) + rows * width
     return _sampled(lines, 1, width, tl.load(grid), tl.load(grid + 2), columns, inside)
 
 
 @triton.jit
-def resize_across(
-    middle,
-    out,
-    layouts,
-    grids,
-    targets,
-    colours,
-    height,
-    width,
-    channel_stride,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):
-    """Bring each frame's planes to the output's width, mix them to RGB, and write that in the batch's format."""
+def resize_across(middle, out, layouts, grids, targets, colours, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """Bring each frame's planes to its crop's width, mix them to RGB, and write that in the batch's format."""
     frame = tl.program_id(0)
-    rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    inside = (rows < height) & (columns < width)
-    first = _across(middle, layouts, grids, 3 * frame, rows, columns, inside)
-    second = _across(middle, layouts, grids, 3 * frame + 1, rows, columns, inside)
-    third = _across(middle, layouts, grids, 3 * frame + 2, rows, columns, inside)
-    places = out + tl.load(targets + frame) + rows * width + columns
-    for channel in tl.static_range(3):
-        mix = colours + (3 * frame + channel) * 6
-        level = _level(first * tl.load(mix) + second * tl.load(mix + 1) + third * tl.load(mix + 2) + tl.load(mix + 3))
-        tl.store(places, (level * tl.load(mix + 4) + tl.load(mix + 5)).to(out.dtype.element_ty), mask=inside)
-        places += channel_stride
+    target = targets + frame * 5
+    width, height = tl.load(target + 3), tl.load(target + 4)
+    if (tl.program_id(1) * ROWS < height) & (tl.program_id(2) * COLUMNS < width):
+        rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
+        columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        inside = (rows < height) & (columns < width)
+        first = _across(middle, layouts, grids, 3 * frame, rows, columns, inside)
+        second = _across(middle, layouts, grids, 3 * frame + 1, rows, columns, inside)
+        third = _across(middle, layouts, grids, 3 * frame + 2, rows, columns, inside)
+        places = out + tl.load(target) + rows * tl.load(target + 1) + columns
+        for channel in tl.static_range(3):
+            mix = colours + (3 * frame + channel) * 6
+            mixed = first * tl.load(mix) + second * tl.load(mix + 1) + third * tl.load(mix + 2) + tl.load(mix + 3)
+            value = _level(mixed) * tl.load(mix + 4) + tl.load(mix + 5)
+            tl.store(places, value.to(out.dtype.element_ty), mask=inside)
+            places += tl.load(target + 2)

@@ -9,11 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._load.stages.buffers import Allocate
+from packlake._load.stages.pixels import PixelLayout
 from packlake._media.image import Stored
 from packlake._media.jpeg import Header
 from packlake._media.orientation import STEPS
 from packlake._media.resample import Pixels
-from packlake._plan.crop import Crops
+from packlake._plan.buckets import Ints
+from packlake._plan.crop import Crop, Crops
 
 if TYPE_CHECKING:
     from packlake._media.video.coded import CodedWindow
@@ -66,25 +68,26 @@ class SealedParcel(NamedTuple):
 class Parcels(NamedTuple):
     """Stands in for a batch's `pixels` until the device has made them."""
 
-    shape: tuple[int, ...]
-    """(B, 3, T, H, W)."""
+    layout: PixelLayout
     crops: Crops
+    bars: Ints
     sealed: list[SealedParcel]
     """Of several sources for one row, the last counts: it is that of a stand-in."""
 
 
 class Parcel:
-    """Collects the pictures of the rows from `first_row` on. Each is to become an array of `shape`, (3, T, H, W)."""
+    """Collects the pictures of the rows from `first_row` on. Each is to become its crop, of so many `frames`."""
 
-    def __init__(self, first_row: int, shape: tuple[int, ...]) -> None:
-        self._first_row, self._shape = first_row, shape
+    def __init__(self, first_row: int, crops: list[Crop], frames: int) -> None:
+        self._first_row, self._crops, self._frames = first_row, crops, frames
         self._decoded: list[tuple[list[Any], Pixels]] = []
         self._coded: list[tuple[list[Any], int]] = []
         self._videos: dict[int, CodedWindow] = {}
 
     def canvas(self, number: int) -> Pixels:
         """Return the array in which a decoder on the CPU finishes a picture."""
-        pixels, size = np.empty(self._shape, np.uint8), self._shape[:1:-1]
+        size = self._crops[number].width, self._crops[number].height
+        pixels = np.empty((3, self._frames, *size[::-1]), np.uint8)
         self._decoded.append(([number, Kind.FINISHED, 0, (0, 0), size, size, _UNTURNED, _NO_MATRIX], pixels))
         return pixels
 
@@ -101,7 +104,7 @@ class Parcel:
     def add_video(self, number: int, window: CodedWindow) -> None:
         size, matrix = (window.width, window.height), (window.red_share, window.blue_share, window.full_range)
         source = [number, Kind.VIDEO, 0, (0, 0), size, size, tuple(window.orientation), matrix]
-        self._coded.append((source, self._shape[1] * window.width * window.height * 3 // 2))
+        self._coded.append((source, self._frames * window.width * window.height * 3 // 2))
         self._videos[self._first_row + number] = window
 
     def seal(self, files: NDArray[np.uint8], allocate: Allocate) -> SealedParcel:

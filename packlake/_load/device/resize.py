@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._load.device.parcel import Kind
+from packlake._load.device.parcel import Kind, Parcels
 from packlake._load.stages.finish import PixelFormat
 from packlake._plan.buckets import Ints
 from packlake._plan.clips import Floats
-from packlake._plan.crop import Crops
+from packlake._plan.crop import corners_in_outputs
 
 TILE = {"ROWS": 8, "COLUMNS": 128}
 """The pixels that one program of a kernel makes."""
@@ -25,56 +25,64 @@ def resize_into(
     out: torch.Tensor,
     memory: torch.Tensor,
     sources: NDArray[Any],
-    crops: Crops,
+    parcels: Parcels,
     form: PixelFormat,
     upload: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
-    """Fill the sources' rows of `out`, which is (B, 3, T, H, W), from the bytes in `memory`."""
+    """Fill the sources' crops in `out`, which is a batch's flat memory, from the bytes in `memory`."""
     from packlake._load.device import kernels  # Triton comes only with the builds of torch that have a use for it
 
-    (_, _, frames, height, width), count = out.shape, len(sources)
-    starts, frame_bytes, strides, sizes, extents = _planes(sources, frames)
+    crops, bars = parcels.crops[sources["row"]], parcels.bars[sources["row"]]
+    row_starts, frames, out_heights, out_widths = parcels.layout.places()[sources["row"]].T
+    (lefts, tops), (widths, heights) = corners_in_outputs(crops, bars).T, crops[:, 4:6].T
+    starts, frame_bytes, strides, sizes, extents = _planes(sources, frames[:, None])
     swap, reverse = sources["turn"][:, None, :1], sources["turn"][:, None, 1:]
     strides, sizes, extents = (np.where(swap, pairs[..., ::-1], pairs) for pairs in (strides, sizes, extents))
-    crops = np.where((sources["kind"] == Kind.FINISHED)[:, None], (width, height, 0, 0, width, height, 0), crops)
+    unchanged = crops[:, [4, 5, 2, 3, 4, 5, 6]] * (1, 1, 0, 0, 1, 1, 0)
+    crops = np.where((sources["kind"] == Kind.FINISHED)[:, None], unchanged, crops)
 
     # (N, 3, 2): where each plane's first output pixel begins, and how far apart they are, across and down
     steps = extents / crops[:, None, :2]
     origins = steps * crops[:, None, 2:4]
     flip = crops[:, None, 6:] * (1, 0) != 0
-    origins, steps = np.where(flip, origins + steps * width, origins), np.where(flip, -steps, steps)
+    origins, steps = np.where(flip, origins + steps * widths[:, None, None], origins), np.where(flip, -steps, steps)
     origins, steps = np.where(reverse, extents - origins, origins), np.where(reverse, -steps, steps)
 
     # (N, 3): the columns that the filter reaches
-    ends, reach = origins[..., 0] + steps[..., 0] * width, 2 * np.maximum(np.abs(steps[..., 0]), 1) + 1
+    ends, reach = origins[..., 0] + steps[..., 0] * widths[:, None], 2 * np.maximum(np.abs(steps[..., 0]), 1) + 1
     first = np.maximum(np.minimum(origins[..., 0], ends) - reach, 0).astype(np.int64)
     columns = np.minimum(np.maximum(origins[..., 0], ends) + reach + 1, sizes[..., 0]).astype(np.int64) - first
     origins[..., 0] -= first
 
-    # Per source, frame and plane: its first byte, its strides across and down, its columns and rows, and its place
-    # in `middle`; and its origins and steps.
-    layouts = np.empty((count, frames, 3, 6), np.int64)
-    layouts[..., 0] = (starts + first * strides[..., 0])[:, None] + frame_bytes[:, None, None] * np.arange(frames)[
-        :, None
-    ]
-    layouts[..., 1:5] = np.dstack([strides, columns, sizes[..., 1]])[:, None]
-    middle_bytes = layouts[..., 3] * height
+    owners = np.arange(len(sources)).repeat(frames)  # of each frame
+    numbers = np.arange(len(owners)) - (frames.cumsum() - frames)[owners]
+    # Per frame and plane: its first byte, its strides across and down, its columns and rows, its place in `middle`
+    # and its rows there; and its origins and steps.
+    layouts = np.empty((len(owners), 3, 7), np.int64)
+    layouts[..., 0] = (starts + first * strides[..., 0])[owners] + (frame_bytes[owners] * numbers)[:, None]
+    layouts[..., 1:5], layouts[..., 6] = np.dstack([strides, columns, sizes[..., 1]])[owners], heights[owners, None]
+    middle_bytes = layouts[..., 3] * layouts[..., 6]
     layouts[..., 5] = middle_bytes.cumsum().reshape(middle_bytes.shape) - middle_bytes
-    grids = np.dstack([origins, steps])[:, None].repeat(frames, 1).astype(np.float32)
-    colours = _colours(sources, form)[:, None].repeat(frames, 1).astype(np.float32)
-    targets = (sources["row"][:, None] * 3 * frames + np.arange(frames)) * height * width
+    grids, colours = (
+        table[owners].astype(np.float32) for table in (np.dstack([origins, steps]), _colours(sources, form))
+    )
+    # Per frame: the place of its crop in `out`, the strides from row to row and from channel to channel, and its size.
+    areas = out_heights * out_widths
+    targets = np.column_stack([row_starts + tops * out_widths + lefts, out_widths, frames * areas, widths, heights])
+    targets = targets[owners]
+    targets[:, 0] += numbers * areas[owners]
 
-    tables = [upload(torch.from_numpy(table)) for table in (layouts, grids, targets, colours)]
+    tables = [upload(torch.from_numpy(np.ascontiguousarray(table))) for table in (layouts, grids, targets, colours)]
     middle = torch.empty(int(middle_bytes.sum()), dtype=torch.uint8, device=out.device)
-    tiles_down, across = -(-height // TILE["ROWS"]), TILE["COLUMNS"]
-    down_grid = count * frames * 3, tiles_down, -(-int(columns.max()) // across)
-    across_grid = count * frames, tiles_down, -(-width // across)
+    tiles_down, across = -(-int(heights.max()) // TILE["ROWS"]), TILE["COLUMNS"]
+    down_grid = len(owners) * 3, tiles_down, -(-int(columns.max()) // across)
+    across_grid = len(owners), tiles_down, -(-int(widths.max()) // across)
     with _launching:
-        kernels.resize_down[down_grid](memory, middle, *tables[:2], height, **TILE)
-        kernels.resize_across[across_grid](middle, out, *tables, height, width, frames * height * width, **TILE)
+        kernels.resize_down[down_grid](memory, middle, *tables[:2], **TILE)
+        kernels.resize_across[across_grid](middle, out, *tables, **TILE)
 
 
-def _planes(sources: NDArray[Any], frames: int) -> tuple[Ints, Ints, Ints, Ints, Floats]:
+def _planes(sources: NDArray[Any], frames: Ints) -> tuple[Ints, Ints, Ints, Ints, Floats]:
     """Return how the sources lie in memory, in their stored axes.
 
     That is each plane's first byte (N, 3), the bytes from frame to frame (N,), and each plane's strides, size and

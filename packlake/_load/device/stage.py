@@ -70,21 +70,26 @@ class DeviceStage:
     def _pixels(self, batch: Batch, share: Share) -> torch.Tensor | None:
         """Return None if a sample that the hardware refuses is unreadable on the CPU too, and so needs a stand-in."""
         parcels: Parcels = batch["pixels"]
-        form = self._conversion.pixels
-        out = torch.empty(parcels.shape, dtype=form.dtype, device=self._device)
-        pixels = out if self._conversion.has_clips else out[:, :, 0]
+        form, layout = self._conversion.pixels, parcels.layout
+        out = torch.empty(layout.size, dtype=form.dtype, device=self._device)
+        if parcels.bars.any():
+            levels = torch.tensor(self._on_cpu.output.background, dtype=torch.uint8, device="cpu")
+            background = form.convert(self._upload(levels).view(3, 1, 1, 1), 0)
+            for run in layout.runs:
+                layout.block(out, run.rows.start, len(run.rows)).copy_(background)
+        pixels, frames = layout.pixels(out), layout.places()[:, 1].tolist()
         for group in _in_groups(_without_replaced(parcels.sealed)):
-            memory, sources, refused = self._decode(group, parcels.shape[2])
-            resize_into(out, memory, sources, parcels.crops[sources["row"]], form, self._upload)
+            memory, sources, refused = self._decode(group, frames)
+            resize_into(out, memory, sources, parcels, form, self._upload)
             for row in refused:
                 _log.info('The GPU did not decode "%s", so the CPU does.', batch["id"][row])
                 alone = make_share(self._on_cpu, share._replace(start=share.start + row * share.stride, rows=1)).batch
                 if alone["id"][0] != batch["id"][row]:
                     return None
-                pixels[row] = form.convert(self._upload(alone["pixels"]), 1)[0]
+                pixels[row].copy_(form.convert(self._upload(alone["pixels"][0]), 0))
         return pixels
 
-    def _decode(self, group: Sequence[SealedParcel], frames: int) -> tuple[torch.Tensor, NDArray[Any], list[int]]:
+    def _decode(self, group: Sequence[SealedParcel], frames: list[int]) -> tuple[torch.Tensor, NDArray[Any], list[int]]:
         """Return the memory that holds some parcels' pictures, their sources in it, and the rows that were refused."""
         counts = [len(parcel.sources) for parcel in group]
         starts = np.cumsum([0, *(parcel.room_bytes for parcel in group)])
@@ -96,7 +101,7 @@ class DeviceStage:
         windows = {row: window for parcel in group for row, window in parcel.videos.items()}
         videos = {}
         for row, at in sources[sources["kind"] == Kind.VIDEO][["row", "at"]].tolist():
-            shape = frames, windows[row].height * 3 // 2, windows[row].width
+            shape = frames[row], windows[row].height * 3 // 2, windows[row].width
             target = memory[at : at + shape[0] * shape[1] * shape[2]].view(shape)
             videos[row] = self._video_threads.submit(self._decode_video, windows[row], target)
         for parcel, start in zip(group, starts.tolist(), strict=False):

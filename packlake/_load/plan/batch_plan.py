@@ -16,7 +16,7 @@ from packlake._load.plan.parts import Part, Settings
 from packlake._plan.buckets import Ints
 from packlake._plan.captions import draw_caption
 from packlake._plan.clips import RANDOM_START, Floats, available
-from packlake._plan.crop import Crop, Crops
+from packlake._plan.crop import CROP_COLUMNS, Crops
 from packlake._plan.draws import Draws
 from packlake._plan.variants import draw_views, fixed_captions, variant
 
@@ -52,6 +52,8 @@ class BatchPlan:
     sources: Locators
     """What is read for `pixels`: the original, or a smaller copy that is large enough."""
     crops: Crops
+    bars: Ints
+    """(N, 2): by how much each output is wider and higher than its crop, with `crop="pad"`."""
     clips: Objects
     """The `Clips` of the sample's part if it is a video, and otherwise None."""
     starts: Ints
@@ -108,7 +110,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
         of_views, of_captions = (_variants(settings, ids, draws, name) for name in ("variant", "caption variant"))
         captions = list(map(draw_caption, [part.captions] * count, part.texts(rows), draws, of_captions))
 
-    crops, sources = np.zeros((count, len(Crop._fields)), np.int64), originals
+    crops, sources = np.zeros((count, CROP_COLUMNS), np.int64), originals
     if options.size is not None:
         spare = np.zeros(count, np.int64)
         if options.clips and (drawn := starts == RANDOM_START).any():
@@ -132,6 +134,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
         originals=originals,
         sources=sources,
         crops=crops,
+        bars=(uses.shapes[:, :2] - crops[:, 4:6]) * (options.size is not None),
         clips=_objects([options.clips if used else None for used in is_video.tolist()]),
         starts=starts,
         frames=frames,

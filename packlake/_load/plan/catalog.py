@@ -91,7 +91,7 @@ class Catalog:
         ]
 
     def cropped(self) -> list[float]:
-        """Per pool: the mean share of a picture that the crop cuts away."""
+        """Per pool: the mean share of a picture that overhangs its output, which is also that of an output's bars."""
         return [pool["cropped"] / pool["size"] for pool in self._pools]
 
     def count_uncaptioned(self, columns: Sequence[str]) -> int:
@@ -108,6 +108,7 @@ class Catalog:
         settings = (
             options.size,
             options.clips,
+            options.crop == "pad",
             selection._repeat_column,
             selection._balance,
             self.folds,

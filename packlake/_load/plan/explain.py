@@ -12,16 +12,20 @@ from numpy.typing import NDArray
 
 from packlake._errors import counted, listed
 from packlake._lake.rows import has_text
+from packlake._load.plan.batch_plan import Uses
 from packlake._load.plan.parts import Part
 from packlake._load.plan.plan import Plan
 from packlake._load.plan.requests import advise_blocks, estimate_requests
 from packlake._load.plan.values import count_by_value
+from packlake._plan.mixing import Pool
 from packlake._plan.order import Schedule
+from packlake._plan.zoom import Zoom
 
 DROPPED = 'in a last, short batch, with remainder="drop"'
 _BLOCK = 1 << 20
 _BAR = 30
 _VALUES_SHOWN = 40
+_MEASURED_ZOOMS = 4096
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +49,9 @@ class Explanation:
     parts: list[int]
     """Samples from each part of the mix."""
     cropped: float
-    """The mean share of a picture that the crop cuts away."""
+    """The mean share of a picture that the crop cuts away. With `Zoom` it is measured on some thousand samples."""
+    bars: float
+    """The mean share of an output that `crop="pad"` leaves empty."""
     upscaled: int
     """Rows that are smaller than their output."""
     without_caption: int
@@ -78,6 +84,7 @@ class Explanation:
             f"{counted(self.samples, 'sample')} ({self.repeated:,} of them repeats), {self.padding:,} of padding",
             f"{self.cropped:.1%} of the pixels cropped away, {counted(self.upscaled, 'row')} upscaled, "
             f"{self.without_caption:,} without caption",
+            *[f'{self.bars:.1%} of the output is bars, from crop="pad"'] * (self.bars > 0),
             "Captions: " + ", ".join(f"{share:.1%} {name}" for name, share in self.captions.items()),
         ]
         if len(self.parts) > 1:
@@ -148,9 +155,16 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
     never = _never_used(plan)
     parts = [int(uses.sum(dtype=np.int64)) for uses in delivered]
     cropped: dict[str, float] = defaultdict(float)  # per bucket, summed over its samples
+    bars = 0.0
     for number, catalog in enumerate(catalogs):
-        for pool, share in zip(catalog.pools(number), catalog.cropped(), strict=True):
-            cropped[str(pool.bucket)] += share * int(delivered[number][pool.start :][: pool.size].sum(dtype=np.int64))
+        pools, crop = catalog.pools(number), catalog.options.crop
+        is_zoomed = isinstance(crop, Zoom) and not plan.by_shape
+        for pool, share in zip(
+            pools, _zoomed_away(plan, pools, epoch) if is_zoomed else catalog.cropped(), strict=True
+        ):
+            amount = share * int(delivered[number][pool.start :][: pool.size].sum(dtype=np.int64))
+            cropped[str(pool.bucket)] += amount * (crop != "pad")
+            bars += amount * (crop == "pad")
     buckets = {str(slots.bucket): slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
     requests = estimate_requests(plan)
     return Explanation(
@@ -164,6 +178,7 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         buckets=buckets,
         parts=parts,
         cropped=sum(cropped.values()) / max(1, sum(parts)),
+        bars=bars / max(1, sum(parts)),
         upscaled=sum(catalog.upscaled for catalog in catalogs),
         without_caption=count_uncaptioned(plan),
         captions=_caption_shares(plan, delivered),
@@ -182,6 +197,18 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
             for (name, samples), batch_size in zip(buckets.items(), schedule.batch_sizes, strict=True)
         },
     )
+
+
+def _zoomed_away(plan: Plan, pools: Sequence[Pool], epoch: int) -> list[float]:
+    """Plan some entries of each pool of a part, and return the mean share of their pictures that is cut away."""
+    total, shares = sum(pool.size for pool in pools), []
+    for pool in pools:
+        count = min(pool.size, 1 + _MEASURED_ZOOMS * pool.size // total)
+        entries, bucket = pool.start + np.arange(count) * pool.size // count, pool.bucket
+        shapes = np.tile((bucket.width, bucket.height, bucket.frames), (count, 1))
+        crops = plan.samples(Uses(np.full(count, pool.part), entries, shapes, np.zeros_like(entries), epoch)).crops
+        shares.append(1 - float((crops[:, 4:6] / crops[:, :2]).prod(axis=1).mean()))
+    return shares
 
 
 def _caption_shares(plan: Plan, delivered: list[NDArray[np.int32]]) -> dict[str, float]:

@@ -78,7 +78,9 @@ def find_entries(
         row, start, length = joined[:, np.argsort(joined[0], kind="stable")]
     shape = np.column_stack([*folded(folds, out_widths[row], out_heights[row], length), length])
     ratio = (widths[row] * shape[:, 1]) / (heights[row] * shape[:, 0])
-    upscaled = int(np.count_nonzero(np.bincount(row[(shape[:, 0] > widths[row]) | (shape[:, 1] > heights[row])])))
+    joined_by = np.logical_and if options.crop == "pad" else np.logical_or
+    is_upscaled = joined_by(shape[:, 0] > widths[row], shape[:, 1] > heights[row])
+    upscaled = int(np.count_nonzero(np.bincount(row[is_upscaled])))
     return Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled, left_out)
 
 

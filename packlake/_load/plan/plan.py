@@ -14,7 +14,7 @@ from packlake._errors import PacklakeError
 from packlake._lake.schema import LOCATOR, find_column
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import BoundCache, columns_behind_caches
-from packlake._load.column import BATCH_KEYS, BoundColumn, Column, bind_column
+from packlake._load.column import BATCH_KEYS, MASK_KEY, BoundColumn, Column, bind_column
 from packlake._load.plan.batch_plan import BatchPlan, Uses, concatenate, plan_part
 from packlake._load.plan.blocks import Blocks
 from packlake._load.plan.parts import Part, Settings, make_parts
@@ -39,6 +39,8 @@ class Plan:
         self.parts = make_parts(followed, columns if self.by_shape else None)
         catalogs = [part.catalog for part in self.parts]
         self.has_clips = any(catalog.options.clips for catalog in catalogs)
+        self.pads = not self.by_shape and any(catalog.options.crop == "pad" for catalog in catalogs)
+        """Whether samples may have bars, and so the batches have a mask."""
         self.columns = self._bind(columns)
         named = [bound.name for bound in self.columns.values() if bound.name] + ["hash"] * bool(settings.derived)
         for part in self.parts:
@@ -162,6 +164,8 @@ class Plan:
                 f'Column "{aligned[0]}" holds pictures, and without size= there is no crop for it to share. '
                 "Give the dataset or the Column a size."
             )
+        if self.pads and MASK_KEY in {*columns, *self.settings.derived}:
+            raise PacklakeError(f'With crop="pad" the batch has "{MASK_KEY}". Give the column or cache another name.')
         return bound
 
 

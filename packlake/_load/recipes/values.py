@@ -20,8 +20,10 @@ from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
 from packlake._plan.options import Options, checked_options, checked_shuffle
 from packlake._plan.order import REMAINDERS
+from packlake._plan.zoom import Zoom
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
+_TABLES = {"captions": Captions, "clips": Clips, "crop": Zoom}
 _BUCKET = re.compile(r"(\d{1,9}|\*)x(\d{1,9}|\*)(?:x(\d{1,9}|\*))?")
 
 
@@ -47,8 +49,8 @@ def dataset_settings(table: Table) -> dict[str, Any]:
 def _setting(table: Table, name: str, value: Any) -> Any:
     if name == "transform":
         raise PacklakeError("A function cannot be written in TOML. Pass it: Dataset.from_config(path, transform=fn).")
-    if name in ("captions", "clips") and isinstance(value, dict):
-        return _made(Captions if name == "captions" else Clips, table.table(name))
+    if name in _TABLES and isinstance(value, dict):
+        return _made(_TABLES[name], table.table(name))
     if name == "batch_size" and value is not None:
         return _batch_sizes(table.table(name)) if isinstance(value, dict) else check_whole(name, value)
     if name == "columns":

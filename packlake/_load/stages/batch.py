@@ -13,6 +13,7 @@ import torch
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.store.locators import Locators, announce_blobs, any_remote
 from packlake._lake.store.ranges import is_linked
+from packlake._load.column import MASK_KEY
 from packlake._load.decoders.image import IMAGES
 from packlake._load.decoders.video import VIDEOS, is_video
 from packlake._load.device.parcel import Parcel, Parcels, SealedParcel
@@ -27,10 +28,13 @@ from packlake._load.stages.columns import ColumnReader, blobs_of, media_of
 from packlake._load.stages.decode import Decoder, Pictures, decode
 from packlake._load.stages.faults import Failure, FaultPolicy
 from packlake._load.stages.finish import RAW, Batch, Conversion, PixelFormat, geometry_of
+from packlake._load.stages.padding import inside_bars, picture_masks
+from packlake._load.stages.pixels import PixelLayout
 from packlake._load.stages.read import Fetched, Window, read, whole_reads
 from packlake._load.stages.transform import SeededTransform
 from packlake._media.colour import Colour
 from packlake._media.resample import Pixels
+from packlake._plan.buckets import Ints
 from packlake._plan.clips import Floats, clip_rate, first_frame, source_frames
 from packlake._plan.crop import each_crop
 from packlake._plan.order import Position, Share
@@ -101,9 +105,9 @@ class BatchMaker:
         self._plan, self._output, self._samples = pipeline.plan, pipeline.output, order.plan
         self._format = RAW if pipeline.finished_on_device else self._output.pixel_format
         count, bucket = len(order.plan), self._plan.buckets[order.share.bucket].bucket
-        self._shape = (3, bucket.frames, bucket.height, bucket.width)
+        self._layout = PixelLayout([(bucket, count)], has_clips=self._plan.has_clips)
         on_cpu = self._plan.reads_pixels and not pipeline.device_decoders
-        self._pixels = allocate((count, *self._shape), self._format.storage) if on_cpu else None
+        self._pixels = allocate((self._layout.size,), self._format.storage) if on_cpu else None
         self._parcels: list[SealedParcel] = []
         self._captions, self._first_frames = order.plan.captions.copy(), np.zeros(count, np.int64)
         self._values = np.full(count, {})  # per row: the further columns, and what a transform adds
@@ -126,7 +130,7 @@ class BatchMaker:
         threads = 1 if self.is_light else threads
         piece_pixels = _PIECE_PIXELS * (4 if len(self._pipeline.device_decoders) > 1 else 1)  # those only read
         step = max(1, min(-(-count // threads), piece_pixels // (self._pixels_each or 1)))
-        has_work = plan.reads_pixels or plan.has_clips or plan.columns or self._output.transform
+        has_work = plan.reads_pixels or plan.has_clips or plan.columns or plan.pads or self._output.transform
         firsts = range(0, count if has_work else 0, step)
         fills = [partial(self._fill, samples if step >= count else samples[n : n + step], n) for n in firsts]
         return [self._read_caches, *fills] if plan.caches else list(fills)
@@ -171,24 +175,33 @@ class BatchMaker:
         with work.timing("decode"):
             if self._pixels is not None:
                 is_raw = self._format.dtype == torch.uint8
-                levels = self._pixels[rows] if is_raw else np.empty((len(samples), *self._shape), np.uint8)
+                target = self._layout.block(self._pixels, first, len(samples))
+                levels = target if is_raw else np.empty(target.shape, np.uint8)
             with work.timing("read"):
                 fetched = self._clips.take(range(first, first + len(samples))) if self._clips else {}
             windows, faults = self._media(samples, first, levels, work, fetched)
-            background, dtype = self._output.background, self._output.pixel_format.dtype
-            reader = ColumnReader(samples, windows, background, dtype, plan.has_clips, work, fetched)
-            if plan.columns:
-                columns = map(reader.values, plan.columns.values())
-                self._values[rows] = [dict(zip(plan.columns, row, strict=True)) for row in zip(*columns, strict=True)]
-            faults = reader.faults | faults
+            if plan.columns or plan.pads:
+                faults = self._columns(samples, rows, windows, work, fetched) | faults
             if self._output.transform:
                 with work.timing("transform"):
                     for row in sorted(set(range(len(samples))) - faults.keys()):
                         self._transform(samples, row, first + row, None if levels is None else levels[row])
-            if self._pixels is not None and levels is not None and not is_raw:
-                self._format.write(levels, self._pixels[rows])
+            if levels is not None and not is_raw:
+                self._format.write(levels, target)
         work["decode"] -= work["read"] + work["transform"]
         self._faults |= {first + row: error for row, error in faults.items()}
+
+    def _columns(
+        self, samples: BatchPlan, rows: slice, windows: dict[int, Window], work: Work, fetched: Fetched
+    ) -> dict[int, BadSample]:
+        """Read the samples' further columns and make their masks. Return what failed."""
+        plan, background, dtype = self._plan, self._output.background, self._output.pixel_format.dtype
+        reader = ColumnReader(samples, windows, background, dtype, plan.has_clips, work, fetched)
+        columns = {name: reader.values(bound) for name, bound in plan.columns.items()}
+        if plan.pads:
+            columns[MASK_KEY] = picture_masks(samples.crops, samples.bars, has_clips=plan.has_clips)
+        self._values[rows] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return reader.faults
 
     def _media(
         self, samples: BatchPlan, first: int, levels: Pixels | None, work: Work, fetched: Fetched
@@ -214,9 +227,13 @@ class BatchMaker:
         locators = samples.sources if plan.reads_pixels else samples.sources[rows]
         blobs = read(locators, samples.frame_indexes[rows], choose, work, fetched)
         if plan.reads_pixels:
-            parcel = Parcel(first, self._shape)
-            canvas = parcel.canvas if levels is None else levels.__getitem__
-            pictures = Pictures(locators, blobs, each_crop(samples.crops), self._output.background, canvas, parcel)
+            background, crops = self._output.background, each_crop(samples.crops, samples.originals)
+            parcel = Parcel(first, crops, int(samples.frames[0]))
+            canvases: Pixels | list[Pixels] | None = levels
+            if levels is not None and plan.pads:
+                canvases = inside_bars(levels, samples.crops, samples.bars, background)
+            canvas = parcel.canvas if canvases is None else canvases.__getitem__
+            pictures = Pictures(locators, blobs, crops, background, canvas, parcel)
             decode(pictures, (*self._pipeline.device_decoders, *CPU_DECODERS))
             if levels is None:
                 self._parcels.append(parcel.seal(blobs.buffer, self._allocate))
@@ -276,16 +293,20 @@ class BatchMaker:
                     self._fill(other, row)
             else:
                 kept = np.delete(np.arange(len(self._samples)), list(faults))
-                self._samples, self._captions, self._values = (
-                    self._samples[kept],
-                    self._captions[kept],
-                    self._values[kept],
-                )
-                self._first_frames, planned_rows = self._first_frames[kept], planned_rows[kept]
-                self._pixels = None if self._pixels is None else self._pixels[kept]
+                self._keep(kept)
+                planned_rows = planned_rows[kept]
             if len(self._samples):
                 self._read_caches()
         return failures
+
+    def _keep(self, rows: Ints) -> None:
+        """Leave the other rows out of a batch of one shape."""
+        if self._pixels is not None:
+            self._pixels = self._layout.block(self._pixels, 0, len(self._samples))[rows].ravel()
+        bucket = self._plan.buckets[self._order.share.bucket].bucket
+        self._layout = PixelLayout([(bucket, len(rows))], has_clips=self._plan.has_clips)
+        self._samples, self._captions = self._samples[rows], self._captions[rows]
+        self._values, self._first_frames = self._values[rows], self._first_frames[rows]
 
     def _has_linked_files(self, samples: BatchPlan) -> bool:
         return any(is_linked(pack) for _, locators in media_of(self._plan, samples) for pack in locators["pack"])
@@ -294,15 +315,14 @@ class BatchMaker:
         plan, samples, share = self._plan, self._samples, self._order.share
         batch: Batch = {}
         if self._pixels is not None:
-            pixels = torch.from_numpy(self._pixels if plan.has_clips else self._pixels[:, :, 0])
-            batch["pixels"] = pixels.view(self._format.dtype)
+            batch["pixels"] = self._layout.pixels(torch.from_numpy(self._pixels).view(self._format.dtype))
         elif plan.reads_pixels:
-            batch["pixels"] = Parcels((len(samples), *self._shape), samples.crops, self._parcels)
+            batch["pixels"] = Parcels(self._layout, samples.crops, samples.bars, self._parcels)
         batch |= {"caption": self._captions.tolist(), "id": samples.ids.tolist()}
         if not plan.by_shape:
             pairs = zip(samples.clips.tolist(), samples.fps.tolist(), strict=True) if plan.has_clips else ()
             rates = [clip_rate(clips, fps) if clips and fps else 0.0 for clips, fps in pairs]
-            batch["geometry"] = geometry_of(samples.originals, samples.crops, self._first_frames, rates)
+            batch["geometry"] = geometry_of(samples.originals, samples.crops, samples.bars, self._first_frames, rates)
         failed = np.zeros(len(samples), bool)
         failed[replaced] = True
         batch |= {

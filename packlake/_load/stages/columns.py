@@ -20,6 +20,7 @@ from packlake._load.plan.plan import Plan
 from packlake._load.run.stats import Work
 from packlake._load.stages.collate import as_tensor
 from packlake._load.stages.decode import Pictures
+from packlake._load.stages.padding import with_bars
 from packlake._load.stages.read import STILL, Blobs, Fetched, Window, read
 from packlake._media.colour import Colour
 from packlake._media.planes import inherited_orientation
@@ -66,6 +67,7 @@ class ColumnReader:
         self._background, self._dtype, self._has_clips = background, dtype, has_clips
         self.faults: dict[int, BadSample] = {}
         """By row."""
+        self._has_bars = plan.bars.sum(axis=1) > 0
 
     def values(self, bound: BoundColumn) -> Sequence[Any]:
         """Return one value for each row. Pictures of 8-bit levels come as uint8 tensors, and others finished."""
@@ -122,7 +124,8 @@ class ColumnReader:
 
     def _pictures(self, bound: BoundColumn, rows: list[int], locators: Locators, blobs: Blobs) -> list[torch.Tensor]:
         sizes = np.stack([locators["width"], locators["height"]], axis=1).clip(min=1)
-        crops = each_crop(self._crops(bound, rows, sizes))
+        planned_for = self._plan.originals[rows] if bound.column.align else None
+        crops = each_crop(self._crops(bound, rows, sizes), planned_for)
         shapes = [(self._frames(bound, row), crop.height, crop.width) for row, crop in zip(rows, crops, strict=True)]
 
         def canvas(number: int) -> Pixels:
@@ -132,7 +135,7 @@ class ColumnReader:
         pictures = Pictures(locators, blobs, crops, self._background, canvas)
         decoded = decode_attached(pictures, mode, orientations, as_levels=self._dtype == torch.uint8)
         tensors = [
-            self._tensor(decoded[number] if number in decoded else _filled(mode, 0), shape)
+            self._tensor(bound, rows[number], decoded[number] if number in decoded else _filled(mode, 0), shape)
             for number, shape in enumerate(shapes)
         ]
         return [t.to(self._dtype) if mode == "L" and t.is_floating_point() else t for t in tensors]
@@ -155,9 +158,9 @@ class ColumnReader:
         default = bound.column.default
         if not bound.is_picture or (default is None and bound.collate != "pad"):
             return [] if default is None and bound.is_list else _plain(default)
-        (crop,) = each_crop(self._crops(bound, [row], self._plan.crops[[row], 4:6]))
+        (crop,) = each_crop(self._crops(bound, [row], self._plan.crops[[row], 4:6] + self._plan.bars[[row]]))
         shape = self._frames(bound, row), crop.height, crop.width
-        picture = self._tensor(_filled(bound.column.mode, default or 0), shape)
+        picture = self._tensor(bound, row, _filled(bound.column.mode, default or 0), shape)
         if default is None:
             return picture[None][:0]  # no pictures, of the right shape
         return [picture] if bound.is_list else picture
@@ -171,9 +174,16 @@ class ColumnReader:
     def _frames(self, bound: BoundColumn, row: int) -> int:
         return len(self._windows[row].numbers) if bound.holds == "video" and row in self._windows else 1
 
-    def _tensor(self, values: NDArray[Any], shape: tuple[int, int, int]) -> torch.Tensor:
-        """Spread (C, T, H, W) values over the frames, height and width of `shape`. Beside a clip, a still fills it."""
-        if values.shape[1:] != shape or not (values.flags.owndata and values.flags.c_contiguous):
+    def _tensor(self, bound: BoundColumn, row: int, values: NDArray[Any], shape: tuple[int, int, int]) -> torch.Tensor:
+        """Spread (C, T, H, W) values over the frames, height and width of `shape`. Beside a clip, a still fills it.
+
+        A picture that shares its sample's crop gets its bars too: of the background if it has colours, and else of 0.
+        """
+        if bound.column.align and self._has_bars[row]:
+            fill = self._background if bound.column.mode == "RGB" else [0]
+            inside = np.broadcast_to(values, (len(values), *shape))
+            values = with_bars(inside, self._plan.crops[[row]], self._plan.bars[[row]], fill)
+        elif values.shape[1:] != shape or not (values.flags.owndata and values.flags.c_contiguous):
             values = np.broadcast_to(values, (len(values), *shape)).copy()
         return torch.from_numpy(values if self._has_clips else values[:, 0])
 

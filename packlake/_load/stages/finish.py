@@ -120,10 +120,10 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
 
 
 def geometry_of(
-    originals: Locators, crops: Crops, first_frames: Ints, rates: Sequence[float]
+    originals: Locators, crops: Crops, bars: Ints, first_frames: Ints, rates: Sequence[float]
 ) -> dict[str, torch.Tensor]:
     """Return a batch's `geometry`. `rates` holds each clip's frames per second, and is empty without clips."""
-    columns = originals["width"], originals["height"], *crops.T[:4]
+    columns = originals["width"], originals["height"], *crops.T[:2], *(crops[:, 2:4] - bars // 2).T
     geometry = {name: np.array(column) for name, column in zip(_GEOMETRY, columns, strict=True)}
     geometry["flipped"] = crops[:, -1] != 0
     if rates:

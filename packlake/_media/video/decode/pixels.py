@@ -109,7 +109,7 @@ class _ScaleThenToneMap:
         self._scaler = VideoReformatter()
 
     def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
-        resized_width, resized_height, left, top, width, height, _ = self._crop
+        resized_width, resized_height, left, top, width, height = self._crop[:6]
         scaled = self._scaler.reformat(
             frame, resized_width, resized_height, "gbrp12le", interpolation=Interpolation.BICUBIC, threads=1
         )

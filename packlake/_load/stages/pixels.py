@@ -1,0 +1,64 @@
+"""Where the pixels of each sample lie in a batch's memory, on the CPU and on a device alike."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from packlake._plan.buckets import Bucket, Ints
+
+Flat = TypeVar("Flat", NDArray[Any], torch.Tensor)
+
+
+class Run(NamedTuple):
+    """Neighbouring rows of one shape."""
+
+    rows: range
+    shape: tuple[int, int, int, int]
+    """(3, T, H, W)."""
+    start: int
+    """The place of its first value in the batch's memory."""
+
+
+class PixelLayout:
+    """A batch's memory is one flat array, in which its samples follow one another.
+
+    Args:
+        counts: the buckets of the rows in order, each with the number of rows that follow one another in it.
+        has_clips: whether the batch's pictures keep their axis of frames.
+    """
+
+    def __init__(self, counts: Iterable[tuple[Bucket, int]], *, has_clips: bool) -> None:
+        self.runs: list[Run] = []
+        self._has_clips, self.size, first = has_clips, 0, 0
+        for bucket, count in counts:
+            shape = 3, bucket.frames, bucket.height, bucket.width
+            self.runs.append(Run(range(first, first + count), shape, self.size))
+            first, self.size = first + count, self.size + count * math.prod(shape)
+
+    def block(self, flat: Flat, first: int, count: int) -> Flat:
+        """Return a (count, 3, T, H, W) view of some rows of one run."""
+        rows, shape, start = next(run for run in self.runs if first in run.rows)
+        each = math.prod(shape)
+        start += (first - rows.start) * each
+        return flat[start : start + count * each].reshape(count, *shape)
+
+    def places(self) -> Ints:
+        """Return (rows, 4): the place of each row's first value, and its frames, height and width."""
+        return np.array(
+            [
+                (start + number * math.prod(shape), *shape[1:])
+                for rows, shape, start in self.runs
+                for number in range(len(rows))
+            ]
+        )
+
+    def pixels(self, flat: torch.Tensor) -> torch.Tensor:
+        """Return the batch's `pixels`, as a view."""
+        block = self.block(flat, 0, len(self.runs[0].rows))
+        return block if self._has_clips else block[:, :, 0]
