@@ -65,8 +65,8 @@ def ingest(
 
     Args:
         lake: the lake's folder.
-        sources: paths, URLs or globs of folders, media files, shards (tar, zip, Parquet) and manifests; or dicts, or
-            an Arrow, Polars or Hugging Face table.
+        sources: paths, URLs or globs of folders, media files, shards (tar, zip, Parquet), manifests and other lakes;
+            or dicts, or an Arrow, Polars or Hugging Face table.
         source: the first part of these samples' ids; by default the name of the folder or manifest.
         attach: column → a folder whose files are named after the samples, or a pattern such as "{stem}_mask.png" or
             "refs/{stem}_{n}".

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import safetensors
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from packlake._errors import BadSample
 
@@ -90,6 +91,15 @@ def _from_zip(data: bytes) -> bytes:
 def _check_size(size: int) -> None:
     if size > MAX_TENSOR_BYTES:
         raise ValueError(f"its tensors have {size >> 20:,} MiB, and the limit is {MAX_TENSOR_BYTES >> 20:,} MiB")
+
+
+def decode_array(data: bytes) -> NDArray[Any]:
+    """Return the only tensor of a file as a NumPy array, without importing torch."""
+    try:
+        (array,) = safetensors.numpy.load(data).values()
+    except (safetensors.SafetensorError, ValueError, KeyError) as error:
+        raise BadSample(f"the stored tensor cannot be read ({error})") from None
+    return array
 
 
 def decode_tensors(data: bytes) -> torch.Tensor | dict[str, torch.Tensor]:

@@ -23,6 +23,7 @@ from packlake._ingest.find.items import (
     plain_name,
     split_name,
 )
+from packlake._ingest.find.stored import StoredVector
 from packlake._lake.schema import BUILT_IN, clean_name, user_column
 from packlake._media.text import decode_text, parse_json
 
@@ -63,6 +64,10 @@ class Fields:
 def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fields:
     """`reserved` names further columns that ingest itself fills for this sample."""
     fields = Fields()
+    if item.declared is not None:
+        fields.values = {name: v.read() if isinstance(v, StoredVector) else v for name, v in item.fields.items()}
+        fields.values |= {column: _read_text(file, settings).strip() for column, file in item.texts.items()}
+        return fields
     texts: Pairs = []
     for column, file in item.texts.items():
         text = _read_text(file, settings).strip()

@@ -16,13 +16,14 @@ from packlake._ingest.check.fields import Fields, read_fields
 from packlake._ingest.check.remarks import Checked, remarks_on
 from packlake._ingest.find.files import File, Link
 from packlake._ingest.find.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
+from packlake._ingest.find.stored import StoredFile
 from packlake._ingest.report import printable
 from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
 from packlake._media.image import image_format, is_turned_outside_exif, probe_image
 from packlake._media.plugins import MissingExtra
 from packlake._media.tensors import is_tensor, to_safetensors
 
-_to_json = json.JSONEncoder(sort_keys=True).encode
+_to_json = json.JSONEncoder(sort_keys=True, default=str).encode
 PROBED = ("kind", "format", "width", "height", "frames", "fps", "duration")
 """The columns that a check reads from the media's bytes."""
 _VIDEO_COLUMNS = ("codec", "hdr")
@@ -137,7 +138,7 @@ def check_sample(item: Item, settings: Settings, unchecked: Unchecked) -> Sample
 
 def _read(file: File, link: bool, animations: bool) -> _Content:
     data = file.read(MAX_BLOB_BYTES)
-    kind = kind_of(data, animations=animations)
+    kind = file.locator["kind"] if isinstance(file, StoredFile) else kind_of(data, animations=animations)
     if kind is None:  # the name decides which complaint the file gets
         extension = split_name(file.name)[1]
         kind = "video" if extension in VIDEO_EXTENSIONS else "tensor" if extension in TENSOR_EXTENSIONS else "image"

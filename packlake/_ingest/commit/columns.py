@@ -12,6 +12,7 @@ import pyarrow as pa
 from packlake._errors import BadSample
 from packlake._ingest.check.fields import Implied, Nested
 from packlake._lake import schema as rules
+from packlake._lake.edit.computed import owner_of
 from packlake._lake.edit.numbers import number_in
 from packlake._lake.index.commits import Edit
 
@@ -36,7 +37,10 @@ class Columns:
         self._kinds: dict[str, Counter[type]] = defaultdict(Counter)
         self._types = {field.name: rules.as_seen(field).type for field in schema}
         self._spellings = {name.lower(): name for name in schema.names}
-        self._computed = {field.name.lower() for field in schema if rules.has_mark(field, rules.COMPUTED)}
+        self._owners = {field.name.lower(): owner.lower() for field in schema if (owner := owner_of(field))}
+        """Computed column → the name of its computation, both in lower case."""
+        self._marks: dict[str, dict[bytes, bytes]] = {}
+        """Of the computed columns that come from another lake, and are new here."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -44,6 +48,8 @@ class Columns:
         for name, kind in self._types.items():
             if name not in schema.names or rules.as_seen(schema.field(name)).type != kind:
                 schema = rules.with_column(schema, name, kind)
+            if name in self._marks:
+                schema = schema.set(schema.get_field_index(name), schema.field(name).with_metadata(self._marks[name]))
         return schema
 
     def expect(self, rows: Iterable[Mapping[str, Any]]) -> None:
@@ -52,14 +58,21 @@ class Columns:
             for field, value in values.items():
                 self._kinds[field.lower()][type(value)] += 1
 
-    def admit(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
-        """The values under the lake's spelling of each column. A sample that does not fit changes nothing."""
-        spelled, types, left_over = {}, {}, {}
-        room = _MOST_COLUMNS - len(self._types)
+    def admit(
+        self, name: str, values: dict[str, Any], declared: Mapping[str, pa.Field] | None = None
+    ) -> dict[str, Any]:
+        """Return the values under the lake's spelling of each column. A sample that does not fit changes nothing.
+
+        `declared` has the columns of the lake that the sample comes from. What is computed there is so here too.
+        """
+        spelled, types, left_over, computed = {}, {}, {}, {}
+        room = (rules.MAX_COLUMNS if declared else _MOST_COLUMNS) - len(self._types)
         for field, value in values.items():
-            if (given := field).lower() in self._computed:  # the next computation would overwrite it
-                field = f"meta_{field}"
-                while field.lower() in self._computed | {other.lower() for other in values}:
+            theirs = declared.get(field) if declared else None
+            owner = (owner_of(theirs) or "").lower() if theirs else ""
+            if self._owners.get((given := field).lower(), owner) != owner:  # the next computation would overwrite it
+                field, owner = f"meta_{field}", ""
+                while field.lower() in self._owners.keys() | {other.lower() for other in values}:
                     field = f"meta_{field}"
                 self.notes[given] = f'"{given}" is a computed column, so that field is stored as "{field}".'
             column = self._spellings.get(field.lower(), str(field))
@@ -68,7 +81,9 @@ class Columns:
                 continue
             if isinstance(value, str):
                 value = self._among_numbers(column, value)
-            kind = _type_of(value)
+            kind = theirs.type if theirs and value is values[given] else _type_of(value)
+            if theirs and owner and column not in self._types:
+                computed[column] = owner, theirs.metadata
             if isinstance(value, int) and abs(value) > _EXACT_IN_FLOAT:
                 self._huge.add(column)
             if column in self._types:
@@ -89,6 +104,8 @@ class Columns:
         new = types.keys() - self._types.keys()
         if len(self._types) + len(new) > rules.MAX_COLUMNS:
             raise BadSample(f"its fields would take the lake past {rules.MAX_COLUMNS} columns; nest them in one field")
+        for column in computed.keys() & new:
+            self._owners[column.lower()], self._marks[column] = computed[column]
         self.created |= new
         self._types |= types
         self._spellings |= {column.lower(): column for column in new}
@@ -178,10 +195,10 @@ def _type_of(value: Any) -> pa.DataType:
 def _as(value: Any, kind: pa.DataType) -> Any:
     if isinstance(value, str):
         return [value] if kind == _TEXTS else value
-    if value is None or isinstance(value, dict):
+    if value is None or (isinstance(value, dict) and kind != pa.string()):
         return value
     if kind == pa.string():
-        return json.dumps(value, ensure_ascii=False)
+        return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, list):
         return [_as(entry, kind.value_type) for entry in value if entry is not None or not rules.is_locator(kind)]
     return float(value) if pa.types.is_floating(kind) else value

@@ -16,6 +16,7 @@ from packlake._ingest.commit.lookup import are_among
 from packlake._ingest.commit.supplied import SUPPLIED, is_unchanged
 from packlake._ingest.find.files import File, origin_of
 from packlake._ingest.find.items import Item, Source, nfc, split_name
+from packlake._ingest.find.stored import LAKE_ORIGIN
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
 from packlake._lake.schema import BUILT_IN, COMPUTED, has_mark, visible
 from packlake._lake.store.ranges import is_linked
@@ -24,8 +25,10 @@ _FROM_ITS_PLACE_OR_BYTES = ("shard", "repeats", "class_tokens", "codec", "hdr")
 
 
 def is_list_of_samples(origin: str | None) -> bool:
-    """Return True for the origin of a manifest or of rows from Python, and False for that of a folder."""
-    return origin in (None, "python") or split_name(str(origin))[1] in MANIFEST_EXTENSIONS
+    """Return True for the origin of a manifest, a lake or rows from Python, and False for that of a folder."""
+    if origin is None or origin == "python" or origin.startswith(LAKE_ORIGIN):
+        return True
+    return split_name(origin)[1] in MANIFEST_EXTENSIONS
 
 
 class Prunable(NamedTuple):

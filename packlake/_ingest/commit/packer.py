@@ -12,13 +12,13 @@ from packlake._errors import PacklakeError
 from packlake._ingest.check.samples import Sample
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.find.items import Item
-from packlake._lake.schema import CAPTION_COLUMNS, is_long_list
+from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_long_list
 from packlake._lake.store.blobs import Locator, range_of
 from packlake._lake.store.packs import Blob, PackWriter, SealedPack, locator_of
 from packlake._lake.store.ranges import fetch
 from packlake._lake.store.storage import Storage
 
-_to_json = json.JSONEncoder(ensure_ascii=False).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
 class Row(NamedTuple):
@@ -59,13 +59,15 @@ class Packer:
 
     def add(self, item: Item, sample: Sample) -> None:
         values = sample.fields.values
+        computed = [name for name, column in (item.declared or {}).items() if has_mark(column, COMPUTED)]
+        left_out = {*CAPTION_COLUMNS, *computed}
         described = {
             "id": item.id,
             "caption": values["caption"] if isinstance(values.get("caption"), str) else None,
             "captions": [str(text) for text in values["captions"]]
             if isinstance(values.get("captions"), list)
             else None,
-            "metadata": _to_json({k: v for k, v in values.items() if k not in CAPTION_COLUMNS and not is_long_list(v)}),
+            "metadata": _to_json({k: v for k, v in values.items() if k not in left_out and not is_long_list(v)}),
         }
         locators: dict[str, Any] = {}
         digests: dict[int, str] = {}

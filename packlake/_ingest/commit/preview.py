@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+
 from packlake._errors import BadSample
 from packlake._ingest.check.samples import Sample
 from packlake._ingest.commit.columns import Columns
@@ -32,6 +34,7 @@ class _Added(NamedTuple):
     values: dict[str, Any]
     built_in: dict[str, Any]
     blobs: dict[str, Any]
+    declared: Mapping[str, pa.Field] | None
 
 
 class Preview(Writer):
@@ -49,20 +52,20 @@ class Preview(Writer):
         stand_ins: dict[str, Any] = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
         shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}
         described = {column: _described(one) for column, one in blobs.items()}
-        self._added.append(_Added(item.media.path, sample.fields.values | stand_ins, shown, described))
+        self._added.append(_Added(item.media.path, sample.fields.values | stand_ins, shown, described, item.declared))
 
     def _admit(self, added: _Added) -> None:
         try:
-            row = self._columns.admit(added.path, added.values)
+            row = self._columns.admit(added.path, added.values, added.declared)
         except BadSample as error:
             self._report._reject(added.path, error)
             return
         is_new = self.count(added.built_in["id"])
-        self._filled.update(name for name, value in row.items() if value is not None)
+        self._filled.update(name for name, value in row.items() if value is not None and name[0] != "_")
         has_caption = any(value for name, value in row.items() if name.startswith("caption"))
         self._report.without_caption += is_new and not has_caption
         if len(self._report.rows) < _SHOWN_ROWS:
-            self._report.rows.append(added.built_in | row | added.blobs)
+            self._report.rows.append(added.built_in | {k: v for k, v in row.items() if k[0] != "_"} | added.blobs)
 
     def count(self, sample_id: str) -> bool:
         """Count an input as added or updated. Return True if it is new."""

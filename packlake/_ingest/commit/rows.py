@@ -70,7 +70,7 @@ class RowWriter:
         for row, known in pairs:
             try:
                 if known is None:
-                    values = outcome.columns.admit(row.item.media.path, row.fields)
+                    values = outcome.columns.admit(row.item.media.path, row.fields, row.item.declared)
                     new.append(row.built_in | values | {SUPPLIED: record_text(record_of(values, self._attached))})
                     outcome.counts["added"] += 1
                 elif self._is_settled(row, known):
@@ -107,11 +107,17 @@ class RowWriter:
         if known.damaged and (mended := _mended(edit, known, row.built_in | row.fields, outcome)) is not None:
             return mended
         before, doubtful = self._record(edit.snapshot, old, row)
+        if _has_other_media(old, row.built_in):  # computed columns are emptied, so those of another lake are new again
+            computed = {column.name for column in edit.schema if has_mark(column, COMPUTED)}
+            before, old = (
+                {k: v for k, v in before.items() if k not in computed},
+                old | dict.fromkeys(computed & old.keys()),
+            )
         # A column that a person has dropped comes back only with a changed value.
         dropped = {name: row.fields[name] for name in row.fields.keys() - old.keys()}
         dropped = {name: value for name, value in dropped.items() if is_unchanged(before, name, value)}
         kept = {name: value for name, value in row.fields.items() if name not in dropped}
-        values = outcome.columns.admit(row.item.media.path, kept) | dropped
+        values = outcome.columns.admit(row.item.media.path, kept, row.item.declared) | dropped
         source = row.item.source
         # Another list may add fields to the samples of a folder, and rows from Python may name just some fields.
         is_overlay = old["_origin"] != source.origin and any(map(is_list_of_samples, (old["_origin"], source.origin)))
@@ -132,7 +138,8 @@ class RowWriter:
             return json.loads(old[SUPPLIED]), []
         if self._inference is None or self._inference[0] is not snapshot:
             self._inference = snapshot, Inference(snapshot)
-        return self._inference[1].infer(_with_lists(snapshot, old, old), row, self._attached, self.columns_in_use)
+        supplied = [column.name for column in snapshot.schema if not has_mark(column, COMPUTED)]
+        return self._inference[1].infer(_with_lists(snapshot, old, supplied), row, self._attached, self.columns_in_use)
 
 
 def _stored_rows(edit: Edit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
@@ -147,7 +154,7 @@ def _with_lists(snapshot: Snapshot, row: dict[str, Any], columns: Iterable[str])
     """Return a stored row in which those of these columns that hold vectors have their lists, and not locators."""
     row = dict(row)
     for column in (snapshot.schema.field(name) for name in columns if isinstance(row.get(name), dict)):
-        if is_vector(column) and not has_mark(column, COMPUTED):
+        if is_vector(column):
             with suppress(PacklakeError):  # a damaged one counts as a person's value
                 locators = pa.array([row[column.name]], column.type)
                 row[column.name] = read_vectors(snapshot.storage, as_seen(column), locators)[0].as_py()
@@ -170,11 +177,15 @@ def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: Outcome) -> 
     return mended if known.input_when_sound == row["_input"] else None
 
 
+def _has_other_media(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
+    """The same bytes are other media once they count as an animation, are turned upright, or give another track."""
+    return any(old[name] != new.get(name, old[name]) for name in ("hash", "kind", "width", "height", "frames"))
+
+
 def _updated(edit: Edit, old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Return the whole row with its changes. What was computed from the old media goes with that media."""
     row = dict(old)
-    # The same bytes are other media once they are taken as an animation, turned upright, or read from another track.
-    if any(old[name] != changes.get(name, old[name]) for name in ("hash", "kind", "width", "height", "frames")):
+    if _has_other_media(old, changes):
         row |= dict.fromkeys(column.name for column in edit.schema if has_mark(column, COMPUTED))
     row |= changes
     # A video that an earlier run attached stays, and so must its frame index.

@@ -21,7 +21,7 @@ _WITHDRAWN = "-"
 Record = dict[str, str]
 """Column → digest."""
 
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 
 
 class Merged(NamedTuple):
@@ -50,7 +50,8 @@ def record_text(record: Record) -> str:
 
 def is_blob(value: Any) -> bool:
     """Return True for a locator or a list of them, among the values of an input."""
-    return isinstance(value[0] if isinstance(value, list) and value else value, dict)
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and {"pack", "checksum"} <= first.keys()
 
 
 def is_unchanged(record: Record, column: str, value: Any) -> bool:
@@ -102,7 +103,7 @@ def _as_text(value: Any) -> str:
         entries = [_as_text(entry) for entry in value]
         return entries[0] if len(entries) == 1 else _to_json(entries)
     if isinstance(value, dict):
-        return f"{value.get('size')} {value.get('checksum')}"
+        return f"{value['size']} {value['checksum']}" if is_blob(value) else _to_json(value)
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     return _to_json(value) if value is None or isinstance(value, bool) else str(value)

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from packlake._ingest.find.files import File, is_gzipped
 
 if TYPE_CHECKING:
@@ -58,6 +60,8 @@ class Item:
     """For the report, if it is taken in."""
     exported: bool = False
     """True if `fields` is a row that `export` wrote, with packlake's own columns."""
+    declared: Mapping[str, pa.Field] | None = None
+    """For a sample of another lake: the type and the marks of each column. Its `fields` are stored as they are."""
     place: tuple[Shard, int] | None = None
     """On a cluster, if its bytes were left behind: its shard, and its number there."""
     numbered: bool = False

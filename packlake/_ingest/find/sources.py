@@ -25,20 +25,23 @@ from packlake._ingest.find.items import (
     split_name,
 )
 from packlake._ingest.find.scan import Place, Reader, Scan
+from packlake._ingest.find.stored import LAKE_ORIGIN
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.folder import OWN_MANIFESTS, Folder
 from packlake._ingest.layouts.folder_names import names_in_keys
+from packlake._ingest.layouts.lake import OtherLake, sources_by_file
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS, open_manifest
 from packlake._ingest.layouts.memory import Memory, is_table
 from packlake._ingest.report import IngestReport, printable
-from packlake._lake.store.storage import PathLike, is_local, locate
+from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.store.storage import PathLike, Storage, is_local, locate
 
 _BRACES = re.compile(r"\{(?:(\d{1,9})\.\.(\d{1,9})|([^{}]*,[^{}]*))\}")
 # WebDataset joins shards with "::", which fsspec also puts after a protocol (simplecache::s3://).
 _JOINT = re.compile(r"(?i)(?<=\.tar|\.tgz|\.zip|r\.gz|\.bz2|r\.xz|quet|...\})::")
 # The kohya folders that give their name to a source without the number. Lakes hold the others under their whole name.
 _NAMED_WITHOUT_REPEATS = re.compile(r"[1-9]\d{0,2}_[^\W\d_].*")
-_KINDS = "a folder, media files, shards (tar, zip, Parquet) or a manifest (CSV, TSV, JSON, JSON Lines, Parquet)"
+_KINDS = "a folder, a lake, media files, shards (tar, zip, Parquet) or a manifest (CSV, TSV, JSON, JSON Lines, Parquet)"
 
 
 class Input(NamedTuple):
@@ -89,7 +92,13 @@ class Sources:
             source = Source(_checked_name(self.name, ""), origin, False, whole=self.prune)
             scan = self._scan(source, self._locate("."), report)
             return [Input(scan, Memory(self.given, scan))]
-        inputs = [self._open(place, only, report) for place, only in self._gather().items()]
+        inputs: list[Input] = []
+        for place, found in self._gather().items():
+            inputs += (
+                self._open_lake(place, found, report)
+                if isinstance(found, Snapshot)
+                else [self._open(place, found, report)]
+            )
         origins: dict[str, str] = {}
         for source in (one.scan.source for one in inputs):
             if self.name is None and origins.setdefault(source.name, source.origin) != source.origin:
@@ -137,9 +146,27 @@ class Sources:
             if (filesystem, posixpath.dirname(path)) == folder and posixpath.basename(path) not in names
         ]
 
-    def _gather(self) -> dict[Place, set[str] | File | None]:
-        """Folder → None, or the names of its files that were given one by one; manifest → its file."""
-        gathered: dict[Place, set[str] | File | None] = {}
+    def _open_lake(self, place: Place, lake: Snapshot, report: IngestReport) -> Iterator[Input]:
+        """Yield an input for each source of another lake, or one for all of them if they get a name."""
+        counts, origin = sources_by_file(lake), LAKE_ORIGIN + origin_of(*place)
+        names = sorted(set().union(*counts.values()))
+        if not names:
+            raise PacklakeError(f"The lake {lake.storage.root} has no samples to take in.")
+        for only in names if self.name is None else [None]:
+            files = {file: found.total() if only is None else found[only] for file, found in counts.items()}
+            scan = self._scan(Source(_checked_name(self.name, only or ""), origin, self.name is None), place, report)
+            reader = OtherLake(lake, {file: count for file, count in files.items() if count}, only, scan)
+            yield Input(scan, reader, address_of(*place))
+
+    def _other_lake(self, place: Place) -> Snapshot:
+        if origin_of(*place) == origin_of(*self._locate(self.lake)):
+            raise PacklakeError(f"{self.lake} cannot be ingested into itself. To read its sources again: packlake sync")
+        address = address_of(*place)
+        return read_snapshot(Storage.at(address, _options_for(self.lake, address, self.storage_options)))
+
+    def _gather(self) -> dict[Place, set[str] | File | Snapshot | None]:
+        """Folder → None, or the names of those of its files that were given; manifest → its file; lake → its index."""
+        gathered: dict[Place, set[str] | File | Snapshot | None] = {}
         located = [place for path in self.given for place in _expanded(path, self._locate)]
         stems = {split_name(path)[0] for _, path in located if split_name(path)[1] in MEDIA_EXTENSIONS}
         stems |= {f"{stem}_stats" for _, path in located if (stem := shard_stem(path))}
@@ -150,11 +177,8 @@ class Sources:
             is_known = extension in (*MEDIA_EXTENSIONS, *MANIFEST_EXTENSIONS) or shard_stem(name) is not None
             # A web server calls every address both a file and a folder.
             if (is_local(filesystem) or not is_known) and filesystem.isdir(path):
-                if filesystem.isdir(f"{path}/index/_delta_log"):
-                    raise PacklakeError(
-                        f"The source {path} is a lake. The lake comes first: packlake ingest LAKE SOURCE"
-                    )
-                gathered[filesystem, path] = None
+                is_a_lake = filesystem.isdir(f"{path}/index/_delta_log")
+                gathered[filesystem, path] = self._other_lake((filesystem, path)) if is_a_lake else None
             elif (file := File.find(filesystem, path)) is None:
                 raise PacklakeError(f"The source {path} does not exist. Give {_KINDS}.")
             elif file.size < 0 and not is_local(filesystem):
@@ -189,10 +213,14 @@ class Sources:
 
 
 def locate_beside(lake: PathLike, path: PathLike, storage_options: Mapping[str, Any] | None) -> Place:
-    """Locate a source. Options that are meant for a lake in one kind of store would confuse another kind."""
+    """Return the filesystem and the path of a source, given the storage options of its ingest."""
+    return locate(path, _options_for(lake, path, storage_options))
+
+
+def _options_for(lake: PathLike, path: PathLike, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """Options that are meant for a lake in one kind of store would confuse another kind."""
     lake_protocol, is_url, _ = str(lake).partition("://")
-    suits = not is_url or lake_protocol in ("file", str(path).partition("://")[0])
-    return locate(path, storage_options if suits else None)
+    return options if not is_url or lake_protocol in ("file", str(path).partition("://")[0]) else None
 
 
 def gathered(sources: Any) -> Any:

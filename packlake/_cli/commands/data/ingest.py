@@ -50,7 +50,7 @@ def ingest(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Pack folders, media files, shards or manifests into LAKE, which is created if need be.
+    """Pack folders, media files, shards, manifests or other lakes into LAKE, which is created if need be.
 
     A SOURCE may be a URL or a glob, and its layout is recognised.
     Run it again to continue after an interruption, or to take in what has changed.

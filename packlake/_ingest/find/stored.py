@@ -1,0 +1,63 @@
+"""The blobs and vectors of another lake, as the files and values of an item."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from packlake._errors import BadSample
+from packlake._ingest.find.files import File, Link
+from packlake._lake.store.blobs import Locator, read_blob
+from packlake._lake.store.ranges import Lost, is_linked
+from packlake._lake.store.storage import Storage
+from packlake._media.tensors import decode_array
+
+LAKE_ORIGIN = "lake:"
+"""Stands in front of the other lake's location in the column `_origin`."""
+
+
+@dataclass(slots=True)
+class StoredFile(File):
+    """A blob of another lake. `path` only names it in messages, and its checksum tells whether it has changed."""
+
+    storage: Storage
+    locator: Locator
+
+    @staticmethod
+    def of(storage: Storage, locator: Locator, name: str) -> StoredFile:
+        place = f" {locator['pack']} {locator['offset']}" if is_linked(locator["pack"]) else ""
+        return StoredFile(
+            None, name, locator["size"], f"{locator['size']} {locator['checksum']}{place}", storage, locator
+        )
+
+    @property
+    def link(self) -> Link | None:
+        """Only what the other lake links to itself stays put. Its own packs go with a compaction and a vacuum."""
+        return (self.locator["pack"], self.locator["offset"]) if is_linked(self.locator["pack"]) else None
+
+    def is_as_found(self) -> bool:
+        return True
+
+    def _fetch(self) -> bytes:
+        try:
+            return read_blob(self.storage, self.locator)
+        except Lost as error:
+            raise BadSample(error.reason) from None
+
+
+@dataclass(frozen=True, slots=True)
+class StoredVector:
+    """A list of numbers in another lake's pack. It is read only for a sample that is new or has changed."""
+
+    file: StoredFile
+
+    def __repr__(self) -> str:
+        """Name its content, since this text is a part of the sample's stamp."""
+        return f"StoredVector({self.file.stamp})"
+
+    def read(self) -> list[float | None]:
+        numbers: list[float | None] = pa.array(
+            decode_array(self.file.read(self.file.size)), from_pandas=True
+        ).to_pylist()
+        return numbers
