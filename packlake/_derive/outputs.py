@@ -11,8 +11,9 @@ import pyarrow as pa
 import torch
 
 from packlake._errors import counted
+from packlake._lake.derived.table import LONE_FIELD
 from packlake._lake.store.packs import MAX_BLOB_BYTES
-from packlake._load.caches.entries import DTYPES, LONE_FIELD, encode_entry
+from packlake._load.caches.entries import DTYPES, encode_entry
 from packlake._load.stages.collate import as_tensor
 
 

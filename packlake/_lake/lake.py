@@ -20,6 +20,7 @@ from packlake._lake.store.storage import PathLike, Storage
 if TYPE_CHECKING:
     import polars as pl
 
+    from packlake._lake.derived.entries import Entry
     from packlake._lake.edit.annotate import AnnotateReport
     from packlake._lake.edit.curation import DeleteReport
     from packlake._lake.sql.params import Params
@@ -103,6 +104,25 @@ class BaseLake:
             return read_blob(self._storage, found[0][0])
         except BadSample as error:
             raise PacklakeError(f'The sample "{id}" is damaged: {error}. Ingest its source again.') from None
+
+    def cached(
+        self, name: str, revision: str | None = None, *, caption: str | None = None, id: str | None = None
+    ) -> Entry | list[Entry]:
+        """Look up an entry of a cache: a tensor, or a dict of them, on the CPU and without a batch axis.
+
+        Args:
+            name: of the cache.
+            revision: needed only if the cache has several.
+            caption: gives the entry of this text, in a cache of captions. That of "" is always there.
+            id: gives a list of the entries of this sample's media, in a cache of pixels: one for each crop and window.
+        """
+        from packlake._lake.derived.entries import entries_of_sample, entry_of_caption
+
+        if (caption is None) == (id is None):
+            raise PacklakeError('cached takes either caption= or id=, as in lake.cached("t5", caption="").')
+        if id is None:
+            return entry_of_caption(self._snapshot, name, revision, caption)
+        return entries_of_sample(self._snapshot, name, revision, id)
 
     def annotate(
         self,

@@ -19,6 +19,8 @@ from packlake._lake.schema import BLOB, LOCATOR
 from packlake._lake.store.storage import Storage
 
 DERIVED = "derived"
+LONE_FIELD = "_value"
+"""The name of an entry's only tensor, if its function returned no dict."""
 SCHEMA = pa.schema(
     [
         pa.field("revision", pa.string(), nullable=False),

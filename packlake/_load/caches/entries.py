@@ -11,11 +11,10 @@ import numpy as np
 import torch
 
 from packlake._errors import PacklakeError, listed
+from packlake._lake.derived.table import LONE_FIELD
 from packlake._load.caches.layout import Field, Layout
 from packlake._load.stages.buffers import Allocate
 
-LONE_FIELD = "_value"
-"""Of a function that returns no dict."""
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
