@@ -5,11 +5,13 @@ from __future__ import annotations
 import difflib
 import math
 import numbers
+import operator
 import re
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 _USER_IN_URL = re.compile(r"(?<=://)[^/?\s]*@")
 # The query ends before a quote, a space, or the punctuation of the sentence around it.
@@ -36,6 +38,14 @@ class StorageFailure(PacklakeError):
     This says nothing about any one file, so it ends the work: no sample is rejected, replaced, pruned or called damaged
     because of it. It is no `OSError`, so that code which handles a missing or damaged file lets it pass.
     """
+
+
+class NoLength(PacklakeError, TypeError):
+    """Something endless was asked for its length. A TypeError is how list(), tqdm and trainers learn that."""
+
+
+class NoSuchStep(PacklakeError, IndexError):
+    """An index lies outside an epoch."""
 
 
 class PacklakeWarning(UserWarning):
@@ -90,6 +100,17 @@ def check_whole(option: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise PacklakeError(f"{option} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
+
+
+def checked_index(index: Any, steps: int) -> int:
+    """Return the step of an epoch that an index means. A negative one counts from the end."""
+    try:
+        number = operator.index(index)
+    except TypeError:
+        raise PacklakeError(f"An index is the whole number of a step, not {index!r}.") from None
+    if not -steps <= number < steps:
+        raise NoSuchStep(f"There is no step {number:,}: an epoch has {counted(steps, 'step')}.")
+    return number % steps
 
 
 def check_number(option: str, value: object, least: float = 0, most: float = math.inf) -> float:

@@ -10,7 +10,17 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from packlake._errors import PacklakeError, check_choice, check_flag, check_number, check_whole, counted, warn
+from packlake._errors import (
+    NoLength,
+    PacklakeError,
+    check_choice,
+    check_flag,
+    check_number,
+    check_whole,
+    checked_index,
+    counted,
+    warn,
+)
 from packlake._lake.selection import Mix, Selection
 from packlake._lake.store.storage import PathLike
 from packlake._load.caches.derived import checked_derived
@@ -19,8 +29,9 @@ from packlake._load.plan import ranks, state
 from packlake._load.plan.explain import Explanation, count_uncaptioned, explain, left_out_warning
 from packlake._load.plan.parts import Settings
 from packlake._load.plan.plan import Plan
-from packlake._load.run.epoch import SharedEpoch
+from packlake._load.run.epochs import Epochs
 from packlake._load.run.orders import make_share
+from packlake._load.run.shared_epoch import SharedEpoch
 from packlake._load.run.stream import Stream
 from packlake._load.run.trainers import follow_lightning
 from packlake._load.stages.batch import Output, Pipeline
@@ -33,7 +44,7 @@ from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
 from packlake._plan.lanes import BlockSchedule
 from packlake._plan.options import Options, checked_options, checked_shuffle
-from packlake._plan.order import REMAINDERS, Position, Schedule
+from packlake._plan.order import REMAINDERS, Position, Schedule, Share
 from packlake._plan.variants import checked_variants
 from packlake._plan.zoom import Zoom
 
@@ -66,6 +77,8 @@ class Dataset(IterableDataset[Batch]):
         shuffle: False keeps the selection's order within each bucket. "blocks" is for small samples on object storage:
             it deals runs of neighbours to the ranks, to be read by one request each, and mixes them within a window.
         seed: the same on every rank.
+        frozen: every epoch has the same order, crops and captions, as validation needs.
+        endless: a pass goes on from epoch to epoch without end, and the dataset has no length.
         remainder: a bucket's last batch is "short", filled with marked repeats ("pad"), or dropped ("drop").
         same_bucket: all ranks get the same bucket at each step.
         rank: this process's data-parallel rank; by default torch.distributed's or torchrun's.
@@ -94,6 +107,8 @@ class Dataset(IterableDataset[Batch]):
         variants: int | None = None,
         shuffle: bool | str = True,
         seed: int = 0,
+        frozen: bool = False,
+        endless: bool = False,
         remainder: str = "short",
         same_bucket: bool = False,
         rank: int | None = None,
@@ -110,7 +125,7 @@ class Dataset(IterableDataset[Batch]):
             raise PacklakeError(f"transform must be a function fn(sample, rng), not {transform!r}.")
         check_choice("remainder", remainder, REMAINDERS)
         self._remainder, self._same_bucket = remainder, check_flag("same_bucket", same_bucket)
-        self._batch_size = batch_size
+        self._batch_size, self._endless = batch_size, check_flag("endless", endless)
         self._given = ranks.checked_coordinates(rank, world_size)
         self._parents = ranks.Coordinates(0, 1)
         self._epoch = SharedEpoch()
@@ -138,6 +153,7 @@ class Dataset(IterableDataset[Batch]):
             self._output.background,
             checked_variants(variants),
             checked_derived(derived, further),
+            frozen=check_flag("frozen", frozen),
         )
         self._batch_sizes: dict[Bucket, int] = {}
         self._use(Plan(settings))
@@ -159,8 +175,21 @@ class Dataset(IterableDataset[Batch]):
     def __len__(self) -> int:
         """Steps per epoch: the same on every rank and in every epoch."""
         follow_lightning(self, sys._getframe().f_back)
+        if self._endless:
+            raise NoLength("An endless Dataset has no length. explain().steps gives the steps of one epoch.")
         schedule = self._schedule()
         return schedule.steps_left(schedule.start_of(0))
+
+    def __getitem__(self, index: int) -> Batch:
+        """This rank's batch at one step of the next pass, or with `batch_size=None` its sample.
+
+        `torch.utils.data.Subset(dataset, range(len(dataset)))` is a map-style dataset, which takes any sampler.
+        """
+        if not self._given:
+            ranks.refuse_indexing(self._coordinates)
+        epoch, schedule = self._plan.settings.drawn_as(self._epoch.current), self._schedule()
+        step = schedule.step_at(epoch, checked_index(index, schedule.steps_left(schedule.start_of(epoch))))
+        return self._batch_of(self._plan, schedule.share(step, self._coordinates.rank))
 
     def __iter__(self) -> Iterator[Batch]:
         turn = self._epoch.begin_pass()
@@ -182,7 +211,9 @@ class Dataset(IterableDataset[Batch]):
 
     def batch_at(self, position: Mapping[str, Any]) -> Batch:
         """The batch that had this `batch["position"]`, on whichever rank, with the captions that it had then."""
-        plan, share = state.find_share(self._plan, position)
+        return self._batch_of(*state.find_share(self._plan, position))
+
+    def _batch_of(self, plan: Plan, share: Share) -> Batch:
         batch = make_share(Pipeline(plan, self._output), share).batch
         return first_row(batch) if self._output.single_rows else batch
 
@@ -228,6 +259,7 @@ class Dataset(IterableDataset[Batch]):
             self._remainder,
             bool(plan.settings.shuffle),
             plan.settings.seed,
+            [slots.part for slots in plan.buckets if slots.part is not None],
         )
         if self._remainder == "drop" and not schedule.steps_left(schedule.start_of(0)):
             raise PacklakeError(
@@ -238,6 +270,9 @@ class Dataset(IterableDataset[Batch]):
             self._warned = True
             warn(warning)
         return schedule
+
+    def _epochs(self) -> Epochs:
+        return Epochs(self._plan, self._schedule())
 
     def _layout(self) -> dict[str, Any]:
         """What decides how an epoch is cut into steps."""

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from packlake._cores import cores_per_rank
-from packlake._errors import PacklakeError, check_choice, check_whole
+from packlake._errors import NoLength, PacklakeError, check_choice, check_whole
 from packlake._load.dataset import Dataset
 from packlake._load.device.choice import DeviceChoice
 from packlake._load.device.stage import DeviceStage, host_block
 from packlake._load.plan import ranks, state
 from packlake._load.plan.requests import Requests, advise_blocks, estimate_requests
+from packlake._load.run.epochs import Epochs
 from packlake._load.run.orders import Pass
 from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
 from packlake._load.run.processes import Processes
@@ -32,10 +33,6 @@ from packlake._plan.order import Position
 _MOST_THREADS = 16
 
 
-class _NoLength(PacklakeError, TypeError):
-    """A TypeError too, which is how list(), tqdm and trainers learn that there is no length."""
-
-
 class Loader:
     """The fast way to run a Dataset: the same batches, decoded on threads, delivered on the device.
 
@@ -48,7 +45,7 @@ class Loader:
         decode: "gpu" decodes plain JPEGs and videos on an NVIDIA GPU too; the rest still goes through the CPU.
         threads: for decoding, in each process; by default this rank's share of the cores, at most 16 per process.
         processes: run the threads in this many subprocesses, away from the training loop's GIL.
-        epochs: per pass; None is endless.
+        epochs: per pass; None is endless, as is a Loader of an endless dataset.
         on_change: what `load_state_dict` does with a state that does not fit: "error", or "next_epoch".
     """
 
@@ -76,7 +73,9 @@ class Loader:
         self._buffers: Buffers | None = None
         self._requests: Requests | None = None
         self._threads = None if threads is None else check_whole("threads", threads)
-        self._epochs = None if epochs is None else check_whole("epochs", epochs)
+        if dataset._endless and epochs not in (None, 1):
+            raise PacklakeError(f"The dataset is endless, so it cannot stop after epochs={epochs!r}. Give one of them.")
+        self._epochs = None if epochs is None or dataset._endless else check_whole("epochs", epochs)
         self._on_change = on_change
         self._datasets_epoch = dataset._epoch.chosen
         self._start_epoch(self._datasets_epoch)
@@ -84,7 +83,7 @@ class Loader:
     def __len__(self) -> int:
         """The steps of a whole pass."""
         if self._epochs is None:
-            raise _NoLength("A Loader with epochs=None has no length. len(dataset) gives the steps of one epoch.")
+            raise NoLength("An endless Loader has no length. dataset.explain().steps gives those of one epoch.")
         return self._epochs * len(self.dataset)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -103,13 +102,14 @@ class Loader:
             self._restored, moved = False, False
             at, end = self._position, self._end_of_pass()
             phase, asked = "starting", time.perf_counter()
-            source, schedule = self._source(at, end), self.dataset._schedule()
+            epochs = self._run()
+            source = self._source(epochs, at, end)
             try:
                 while not moved and (made := source.next()):
                     self._failures.add(len(made.batch["id"]), made.failures)
                     self._work.add({**made.work, phase: (given := time.perf_counter()) - asked})
                     self._position = at = made.after
-                    is_last = at.epoch + 1 == end and not schedule.steps_left(at)
+                    is_last = at.epoch + 1 == end and not epochs.steps_left(at)
                     with last_batch_of_pass() if is_last else nullcontext():
                         yield first_row(made.batch) if self.dataset._output.single_rows else made.batch
                     del made  # or its memory could not serve the next batch
@@ -174,9 +174,11 @@ class Loader:
         A restored position stays at the end of its epoch: the loop that saved it there has yet to see that epoch end,
         and would otherwise be sent through it again by its own set_epoch.
         """
-        schedule = self.dataset._schedule()
-        if not self._restored and not schedule.steps_left(self._position):
-            self._position = schedule.start_of(self._position.epoch + 1)
+        if not self._restored and not self._run().steps_left(self._position):
+            self._position = self.dataset._schedule().start_of(self._position.epoch + 1)
+
+    def _run(self) -> Epochs:
+        return self.dataset._epochs()
 
     def _end_of_pass(self) -> int | None:
         """A pass that was interrupted or restored ends where it would have ended."""
@@ -187,12 +189,12 @@ class Loader:
     def _threads_each(self) -> int:
         return self._threads or default_threads(self._processes)
 
-    def _source(self, start: Position, end: int | None) -> Source:
+    def _source(self, epochs: Epochs, start: Position, end: int | None) -> Source:
         dataset = self.dataset
         if self._plan is not dataset._plan:
             raise PacklakeError("Another Loader has moved this Dataset to an earlier lake version. Give each its own.")
         pipeline, device = self._choice.pipeline(self._plan, dataset._output), self._choice.current_device()
-        job = Pass(pipeline, dataset._schedule(), dataset._coordinates.rank, start, end)
+        job = Pass(pipeline, epochs, dataset._coordinates.rank, start, end)
         stage = DeviceStage(device, pipeline) if pipeline.finished_on_device else None
         buffers = self._buffers = self._buffers or Buffers(partial(host_block, device))
         if self._processes:

@@ -69,7 +69,7 @@ class BlockSlots(Slots):
     """One bucket's slots, which are not shuffled here. A pool whose entries take turns goes on from block to block."""
 
     def __init__(self, slots: Slots, parts: Sequence[PartBlocks]) -> None:
-        super().__init__(slots.pools, slots.quotas, seed=0, shuffle=False)
+        super().__init__(slots.pools, slots.quotas, seed=0, shuffle=False, by_part=slots.part is not None)
         self.parts = parts
 
     def entries(self, owner: int, epoch: int, turns: Ints) -> Ints:

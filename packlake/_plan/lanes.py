@@ -264,6 +264,9 @@ class BlockSchedule(Schedule):
         for steps in range(done + 1, done + self.steps_left(position) + 1):
             yield Step([], position._replace(legs=(*earlier, self._leg(steps))))
 
+    def step_at(self, epoch: int, number: int) -> Step:
+        return Step([], self.start_of(epoch)._replace(legs=(self._leg(number + 1),)))
+
     def share(self, step: Step, rank: int) -> Share:
         lane, number = self.lane(step, rank)
         if number < len(lane):

@@ -79,10 +79,13 @@ def _quotas_of_part(pools: Sequence[Pool], total: int, is_free: bool) -> list[in
 
 
 class Slots:
-    """One bucket's slots, over all epochs."""
+    """One bucket's slots, over all epochs. If they are `by_part`, other parts have their own in the same bucket."""
 
-    def __init__(self, pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool) -> None:
-        self.bucket = pools[0].bucket
+    def __init__(
+        self, pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
+    ) -> None:
+        self.bucket, self.part = pools[0].bucket, pools[0].part if by_part else None
+        self.name = bucket_name(self.bucket, self.part)
         self.pools, self.quotas = list(pools), list(quotas)
         self.size = sum(quotas)
         self._firsts = np.cumsum([0, *quotas[:-1]])
@@ -91,7 +94,7 @@ class Slots:
     def picks(self, epoch: int, slots: Ints) -> Ints:
         """Return each slot's part, its entry of that part, and how many earlier turns that entry has in this epoch."""
         if self._shuffle:
-            slots = permute(slots, self.size, hash64(self._seed, "epoch", epoch, str(self.bucket)))
+            slots = permute(slots, self.size, hash64(self._seed, "epoch", epoch, self.name))
         owners = np.searchsorted(self._firsts, slots, side="right") - 1
         turns = slots - self._firsts[owners]
         picks = np.empty((len(slots), 3), dtype=np.int64)
@@ -107,12 +110,22 @@ class Slots:
         pool, quota = self.pools[owner], self.quotas[owner]
         positions = (epoch * quota % pool.size + turns) % pool.size
         if self._shuffle and quota % pool.size:  # a quota of whole rounds takes every entry, in any order
-            positions = permute(positions, pool.size, hash64(self._seed, "pool", str(self.bucket), owner))
+            positions = permute(positions, pool.size, hash64(self._seed, "pool", self.name, owner))
         return pool.start + positions
 
 
-def bucket_slots(pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool) -> list[Slots]:
-    """The pools gathered by bucket, in the buckets' order."""
+def bucket_slots(
+    pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
+) -> list[Slots]:
+    """The pools gathered by bucket, in the buckets' order, and `by_part` within a bucket too."""
     pairs = sorted(zip(pools, quotas, strict=True))
-    groups = [list(group) for _, group in groupby(pairs, key=lambda pair: pair[0].bucket)]
-    return [Slots([p for p, _ in group], [q for _, q in group], seed=seed, shuffle=shuffle) for group in groups]
+    groups = [list(group) for _, group in groupby(pairs, key=lambda pair: (pair[0].bucket, by_part and pair[0].part))]
+    return [
+        Slots([p for p, _ in group], [q for _, q in group], seed=seed, shuffle=shuffle, by_part=by_part)
+        for group in groups
+    ]
+
+
+def bucket_name(bucket: Bucket, part: int | None) -> str:
+    """Return the name of a bucket that all parts share, or that one has to itself. Draws hash it."""
+    return str(bucket) if part is None else f"{bucket} of part {part}"

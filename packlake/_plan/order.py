@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from packlake._plan.buckets import Bucket
 from packlake._plan.draws import uniform
+from packlake._plan.mixing import bucket_name
 
 REMAINDERS = ("short", "pad", "drop")
 
@@ -81,6 +82,11 @@ class Schedule:
     remainder: str = "short"
     shuffle: bool = True
     seed: int = 0
+    parts: Sequence[int] = ()
+    """The part that fills each bucket, where each batch is of one part."""
+
+    def name(self, bucket: int) -> str:
+        return bucket_name(self.buckets[bucket], self.parts[bucket] if self.parts else None)
 
     def start_of(self, epoch: int) -> Position:
         return Position(epoch, (0,) * len(self.buckets))
@@ -111,6 +117,23 @@ class Schedule:
             for chunk in chunks:
                 cursors[chunk.bucket] += chunk.rows
             yield Step(chunks, Position(epoch, tuple(cursors)))
+
+    def step_at(self, epoch: int, number: int) -> Step:
+        """Return one step of an epoch that began at its start, at a cost that does not grow with its number."""
+        buckets, per_step = range(len(self.buckets)), self._chunks_per_step
+        rates = [self.sizes[bucket] / self.chunk_rows(bucket) for bucket in buckets]
+        # The chunks below any key are a start of the epoch, and those below this one all come before the step.
+        key, cursors, passed = max(0, number * per_step - len(rates) - 1) / sum(rates), [], 0
+        for bucket in buckets:
+            starts, count = self._starts(bucket, 0), max(0, int(key * rates[bucket]) - 1)
+            later = self._chunks(epoch, bucket, count * starts.step)
+            count = min(len(starts), count + sum(chunk.key < key for chunk in islice(later, 3)))
+            cursors.append(min(count * starts.step, self.sizes[bucket]))
+            passed += count
+        merged = heapq.merge(*(self._chunks(epoch, bucket, cursor) for bucket, cursor in enumerate(cursors)))
+        for chunk in islice(merged, number * per_step - passed):
+            cursors[chunk.bucket] += chunk.rows
+        return next(self.steps(Position(epoch, tuple(cursors))))
 
     def share(self, step: Step, rank: int) -> Share:
         if self.same_bucket:
@@ -162,7 +185,7 @@ class Schedule:
         return range(cursor, self.sizes[bucket] - self.dropped(bucket, cursor), self.chunk_rows(bucket))
 
     def _chunks(self, epoch: int, bucket: int, cursor: int) -> Iterator[Chunk]:
-        size, name, full = self.sizes[bucket], str(self.buckets[bucket]), self.chunk_rows(bucket)
+        size, name, full = self.sizes[bucket], self.name(bucket), self.chunk_rows(bucket)
         for start in self._starts(bucket, cursor):
             rows = min(full, size - start)
             jitter = uniform(self.seed, epoch, name, start) if self.shuffle else 0.0

@@ -55,11 +55,12 @@ def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Imag
     pipeline = Pipeline(plan, output, finished_on_device=True)
     columns = [name for name, bound in plan.columns.items() if bound.is_picture]
     tiles: list[_Tile] = []
-    for number, step in enumerate(islice(schedule.steps(schedule.start_of(epoch)), count)):
+    for number, step in enumerate(islice(schedule.steps(schedule.start_of(plan.settings.drawn_as(epoch))), count)):
         share = schedule.share(step, 0)
         rows = min(share.rows, _SAMPLES_OF_A_BATCH)
         batch = make_share(pipeline, share._replace(rows=rows, fresh=min(share.fresh, rows))).batch
         title = _title(number, batch) + (f", {rows} of {share.rows}" if rows < share.rows else "")
+        title += f", part {int(batch['part'][0])}" if schedule.parts else ""
         tiles += _tiles(batch, title, columns)
         if count is None and len(tiles) >= _SAMPLES:
             break

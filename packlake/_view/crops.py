@@ -97,7 +97,7 @@ class Crops:
                 if row["media"][0]["checksum"].as_py() != checksums[sample_id]:
                     fate = Fate([], 0, f"the recipe reads version {self._version}, where its media is another")
                 elif len(own := entries[owners == place]):
-                    fate = self._fate(number, own.tolist(), epoch)
+                    fate = self._fate(number, own.tolist(), self._plan.settings.drawn_as(epoch))
                 else:
                     fate = Fate([], 0, ", ".join(catalog.find(row).left_out))
                 before = fates[sample_id]

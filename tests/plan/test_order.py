@@ -66,6 +66,7 @@ def test_a_resume_at_every_step_gives_the_same_remainder(schedule):
     steps = list(schedule.steps(schedule.start_of(1)))
     for done, step in enumerate(steps, 1):
         assert list(schedule.steps(step.after)) == steps[done:]
+        assert schedule.step_at(1, done - 1) == step
 
 
 @given(st.data())

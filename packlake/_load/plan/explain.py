@@ -17,7 +17,7 @@ from packlake._load.plan.parts import Part
 from packlake._load.plan.plan import Plan
 from packlake._load.plan.requests import advise_blocks, estimate_requests
 from packlake._load.plan.values import count_by_value
-from packlake._plan.mixing import Pool
+from packlake._plan.mixing import Pool, bucket_name
 from packlake._plan.order import Schedule
 from packlake._plan.zoom import Zoom
 
@@ -45,7 +45,7 @@ class Explanation:
     repeated: int
     """Samples beyond the first of a row (or of a window), as `repeat` or a mix weight asks."""
     buckets: dict[str, int]
-    """Bucket → samples."""
+    """Bucket → samples. With `per="batch"`, each part has buckets of its own."""
     parts: list[int]
     """Samples from each part of the mix."""
     cropped: float
@@ -66,6 +66,8 @@ class Explanation:
     """The same with `shuffle="blocks"`."""
     advice: str | None
     """Says so if `shuffle="blocks"` would pay."""
+    frozen: bool
+    """Whether every other epoch is the same."""
 
     by: dict[Any, dict[str, int]]
     """With `explain(by=column)`: each value → its selected `rows` and its `samples`, the most rows first."""
@@ -79,8 +81,9 @@ class Explanation:
 
     def _text(self, examples: Mapping[str, Sequence[str]]) -> str:
         """`examples` has some ids for each reason."""
+        which = "Every epoch" if self.frozen else f"Epoch {self.epoch}"
         lines = [
-            f"Epoch {self.epoch}: {counted(self.steps, 'step')} on {counted(self.world_size, 'rank')}, "
+            f"{which}: {counted(self.steps, 'step')} on {counted(self.world_size, 'rank')}, "
             f"{counted(self.samples, 'sample')} ({self.repeated:,} of them repeats), {self.padding:,} of padding",
             f"{self.cropped:.1%} of the pixels cropped away, {counted(self.upscaled, 'row')} upscaled, "
             f"{self.without_caption:,} without caption",
@@ -125,6 +128,7 @@ class Explanation:
 
 def entry_uses(plan: Plan, schedule: Schedule, epoch: int) -> tuple[list[NDArray[np.int32]], list[NDArray[np.int32]]]:
     """Per part and entry: how often the epoch plans to use it, and how often it does without the dropped batches."""
+    epoch = plan.settings.drawn_as(epoch)
     planned = [np.zeros(len(part.catalog.entries), dtype=np.int32) for part in plan.parts]
     for slots in plan.buckets:
         for owner, (pool, quota) in enumerate(zip(slots.pools, slots.quotas, strict=True)):
@@ -160,12 +164,14 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         pools, crop = catalog.pools(number), catalog.options.crop
         is_zoomed = isinstance(crop, Zoom) and not plan.by_shape
         for pool, share in zip(
-            pools, _zoomed_away(plan, pools, epoch) if is_zoomed else catalog.cropped(), strict=True
+            pools,
+            _zoomed_away(plan, pools, plan.settings.drawn_as(epoch)) if is_zoomed else catalog.cropped(),
+            strict=True,
         ):
             amount = share * int(delivered[number][pool.start :][: pool.size].sum(dtype=np.int64))
-            cropped[str(pool.bucket)] += amount * (crop != "pad")
+            cropped[bucket_name(pool.bucket, number if schedule.parts else None)] += amount * (crop != "pad")
             bars += amount * (crop == "pad")
-    buckets = {str(slots.bucket): slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
+    buckets = {slots.name: slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
     requests = estimate_requests(plan)
     return Explanation(
         epoch=epoch,
@@ -182,8 +188,8 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         upscaled=sum(catalog.upscaled for catalog in catalogs),
         without_caption=count_uncaptioned(plan),
         captions=_caption_shares(plan, delivered),
-        padding=schedule.padding(epoch),
-        steps=schedule.steps_left(schedule.start_of(epoch)),
+        padding=schedule.padding(plan.settings.drawn_as(epoch)),
+        steps=schedule.steps_left(schedule.start_of(plan.settings.drawn_as(epoch))),
         world_size=schedule.world_size,
         requests=requests.singly,
         requests_in_blocks=requests.in_blocks,
@@ -192,6 +198,7 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         if by is None
         else count_by_value(by, [one.selection for one in catalogs], map(row_uses, plan.parts, delivered)),
         _by_column=by,
+        frozen=plan.settings.frozen,
         _by_bucket={
             name: (batch_size, cropped[name] / max(1, samples))
             for (name, samples), batch_size in zip(buckets.items(), schedule.batch_sizes, strict=True)

@@ -16,6 +16,7 @@ from packlake._lake.selection import Mix, Selection
 from packlake._load.column import Column
 from packlake._load.plan.catalog import Catalog, count_kind
 from packlake._load.plan.folds import with_rare_buckets_folded
+from packlake._load.plan.layout import Ordering
 from packlake._load.plan.shapes import ShapeCatalog
 from packlake._media.colour import Colour
 from packlake._plan.captions import Captions
@@ -37,6 +38,15 @@ class Settings:
     variants: int | None = None
     derived: Mapping[str, str] = field(default_factory=dict)
     """Cache → revision."""
+    frozen: bool = False
+
+    @property
+    def ordering(self) -> Ordering:
+        return Ordering(self.mix.weights, self.mix.epoch_size, self.mix.per, self.seed, self.shuffle, self.frozen)
+
+    def drawn_as(self, epoch: int) -> int:
+        """Return the epoch whose order, crops and captions an epoch has."""
+        return 0 if self.frozen else epoch
 
     @property
     def by_shape(self) -> bool:

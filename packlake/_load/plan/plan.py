@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
-import xxhash
 
 from packlake._errors import PacklakeError
 from packlake._lake.schema import LOCATOR, find_column
@@ -16,12 +14,9 @@ from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import BoundCache, columns_behind_caches
 from packlake._load.column import BATCH_KEYS, MASK_KEY, BoundColumn, Column, bind_column
 from packlake._load.plan.batch_plan import BatchPlan, Uses, concatenate, plan_part
-from packlake._load.plan.blocks import Blocks
+from packlake._load.plan.layout import lay_out
 from packlake._load.plan.parts import Part, Settings, make_parts
-from packlake._plan.blocks import BlockSlots
 from packlake._plan.buckets import Bucket, Ints
-from packlake._plan.lanes import Dealer
-from packlake._plan.mixing import bucket_slots, quotas
 from packlake._plan.order import Share
 
 
@@ -45,20 +40,9 @@ class Plan:
         named = [bound.name for bound in self.columns.values() if bound.name] + ["hash"] * bool(settings.derived)
         for part in self.parts:
             part.catalog.selection._rows.keep(part.planned_from(named))
-        pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
-        shares = quotas(pools, settings.mix.weights, settings.mix.epoch_size)
-        self.buckets = bucket_slots(pools, shares, seed=settings.seed, shuffle=bool(settings.shuffle))
-        self.blocks: list[Blocks] = []
-        """Of each part, with `shuffle="blocks"`."""
-        self.dealer: Dealer | None = None
-        if settings.shuffle == "blocks":
-            self.blocks = [Blocks(part.catalog, self.stored_in(part), settings.seed) for part in self.parts]
-            in_blocks = [BlockSlots(slots, self.blocks) for slots in self.buckets]
-            self.buckets, self.dealer = list(in_blocks), Dealer(in_blocks, settings.seed)
+        layout = lay_out(catalogs, settings.ordering, list(map(self.stored_in, self.parts)))
+        self.buckets, self.blocks, self.dealer, self.buckets_digest = layout
         self.shapes = np.array([_shape(slots.bucket) for slots in self.buckets], np.int64)
-        layout = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
-        text = json.dumps([layout, [catalog.digest for catalog in catalogs]])
-        self.buckets_digest = xxhash.xxh3_64_hexdigest(text.encode())
         self.caches: list[BoundCache] = []  # a cache that lacks entries plans samples, to say why
         self.caches = [BoundCache(self, name, revision) for name, revision in settings.derived.items()]
 

@@ -100,6 +100,16 @@ def _place(state: State) -> str:
     return f"{inside} of epoch {state['epoch']}"
 
 
+def refuse_indexing(found: Coordinates) -> None:
+    """A sampler that splits the indices over the ranks would split each rank's share again, and that cannot be seen."""
+    if found.world_size > 1:
+        raise PacklakeError(
+            f"On {found.world_size} ranks, dataset[i] has to know who splits the data. If a sampler does, as "
+            "DistributedSampler, Lightning and Accelerate do, give the Dataset world_size=1. If each rank reads all of "
+            "its own indices, give it rank= and world_size=."
+        )
+
+
 def refuse_second_sharding(own: Coordinates) -> None:
     """Accelerate's wrappers do not ask whether a dataset shards itself, so the only sign of them is on the stack."""
     frame: FrameType | None = sys._getframe()

@@ -32,6 +32,8 @@ def identity(plan: Plan) -> State:
         "parts": parts,
         "buckets": plan.buckets_digest,
         **({"blocks": [part.digest for part in plan.blocks]} if plan.blocks else {}),
+        **({"per": "batch"} if plan.settings.mix.per == "batch" else {}),
+        **({"frozen": True} if plan.settings.frozen else {}),
     }
 
 
@@ -41,6 +43,11 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) 
         f"{name} is {ours[key]!r} here and {theirs[key]!r} {there}"
         for key, name in (("order", "packlake's order version"), ("seed", "seed"), ("shuffle", "shuffle"))
         if ours[key] != theirs[key]
+    ]
+    found += [
+        f"{key} is {ours.get(key, usual)!r} here and {theirs.get(key, usual)!r} {there}"
+        for key, usual in (("per", "sample"), ("frozen", False))
+        if ours.get(key) != theirs.get(key)
     ]
     if len(ours["parts"]) != len(theirs["parts"]):
         return [*found, f"the mix has {len(ours['parts'])} parts here and {len(theirs['parts'])} {there}"]

@@ -9,10 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from packlake._errors import PacklakeError, PacklakeWarning, check_number, did_you_mean, listed
+from packlake._errors import PacklakeError, PacklakeWarning, check_choice, check_number, did_you_mean, listed
 from packlake._lake.edit.tables import named_tables
 from packlake._lake.lake import BaseLake
-from packlake._lake.selection import Mix, Selection, bind, mix
+from packlake._lake.selection import MIX_PER, Mix, Selection, bind, mix
 from packlake._load.dataset import Dataset
 from packlake._load.plan.catalog import count_kind
 from packlake._load.recipes.toml import Table, read_text
@@ -28,11 +28,11 @@ _PART = (*_SELECTING, "weight", *Options._fields, "buckets", "batch_size")
 
 def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
     """`settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too."""
-    known = [*_SELECTING, "epoch_size", *arguments(Dataset)]
+    known = [*_SELECTING, "epoch_size", "per", *arguments(Dataset)]
     for name in settings:
         if name not in known:
             raise PacklakeError(f'"{name}" is not a setting.{did_you_mean(name, known)} Settings: {listed(known, 40)}.')
-    top = [*_SELECTING, "mix", "epoch_size", *keys(Dataset)]
+    top = [*_SELECTING, "mix", "epoch_size", "per", *keys(Dataset)]
     if "datasets" in recipe.values:
         raise recipe.error("", "This is a trainer's dataset file, not a recipe. packlake convert makes one from it.")
     parts = recipe.tables("mix")
@@ -61,11 +61,14 @@ def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | 
     if any(sizes):
         found["batch_size"] = _batch_size_by_part(parts, selections, sizes, found)
     epoch_size = settings.get("epoch_size", recipe.values.get("epoch_size"))
+    per = settings.get("per", recipe.values.get("per", "sample"))
+    with recipe.at("per"):
+        check_choice("per", per, MIX_PER)
     if not parts and epoch_size is None:
         return selections[0], found
     weighted = _weighted(parts, selections)
     with recipe.at("epoch_size"):
-        return mix(weighted or selections, epoch_size=epoch_size), found
+        return mix(weighted or selections, epoch_size=epoch_size, per=per), found
 
 
 def _without(table: Table, settings: Mapping[str, Any]) -> Table:

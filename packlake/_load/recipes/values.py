@@ -97,7 +97,7 @@ def _plain(table: Table, function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _made(kind: Callable[..., Any], table: Table) -> Any:
-    table.only(keys(kind), at_the_top=["lake", "version", "sql", "repeat", "epoch_size", *keys(Dataset)])
+    table.only(keys(kind), at_the_top=["lake", "version", "sql", "repeat", "epoch_size", "per", *keys(Dataset)])
     for name, parameter in arguments(kind).items():
         if parameter.default is parameter.empty and name not in table.values:
             raise table.error(name, "This key is needed.")

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, groupby, islice
+from operator import itemgetter
 
-from packlake._load.plan.plan import Plan
+from packlake._load.run.epochs import Epoch, Epochs
 from packlake._load.run.windows import WindowReader
 from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
 from packlake._load.stages.buffers import Buffers
 from packlake._plan.lanes import BlockSchedule
-from packlake._plan.order import Position, Schedule, Share, Step
+from packlake._plan.order import Position, Share, Step
 
 # Planning costs about as much for one row as for a hundred, so small batches are planned together.
 _PLANNED_TOGETHER_ROWS = 512
@@ -22,33 +23,35 @@ class Pass:
     """One rank's batches, from `start` up to the epoch `end`."""
 
     pipeline: Pipeline
-    schedule: Schedule
+    epochs: Epochs
     rank: int
     start: Position
     end: int | None
 
     def orders(self, first: int = 0, every: int = 1) -> Iterator[Order]:
         """Of several processes, each takes its own `first` and then `every` n-th."""
-        return orders_of(self.pipeline.plan, self.schedule, self.rank, islice(self._steps(), first, None, every), every)
+        for epoch, steps in groupby(islice(self._steps(), first, None, every), itemgetter(0)):
+            yield from _orders_of(epoch, self.rank, map(itemgetter(1), steps), every)
 
-    def _steps(self) -> Iterator[Step]:
-        start, schedule = self.start, self.schedule
-        for epoch in count(start.epoch) if self.end is None else range(start.epoch, self.end):
+    def _steps(self) -> Iterator[tuple[Epoch, Step]]:
+        start = self.start
+        for number in count(start.epoch) if self.end is None else range(start.epoch, self.end):
             self.pipeline.plan.keep_cached()
-            yield from schedule.steps(start if epoch == start.epoch else schedule.start_of(epoch))
+            epoch = self.epochs[number]
+            yield from ((epoch, step) for step in epoch.steps(start if number == start.epoch else epoch.start()))
 
 
-def orders_of(plan: Plan, schedule: Schedule, rank: int, steps: Iterator[Step], every: int) -> Iterator[Order]:
-    """Plan the batches of some steps, which are `every` n-th of their rank."""
+def _orders_of(epoch: Epoch, rank: int, steps: Iterator[Step], every: int) -> Iterator[Order]:
+    """Plan the batches of some steps of an epoch, which are `every` n-th of their rank."""
+    plan, schedule = epoch.plan, epoch.schedule
     at_once = max(1, _PLANNED_TOGETHER_ROWS // max(schedule.batch_sizes))
-    for _, of_epoch in groupby(steps, lambda step: step.after.epoch):
-        windows = WindowReader(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
-        while some := list(islice(of_epoch, at_once)):
-            shares = [schedule.share(step, rank) for step in some]
-            for planned, share, step in zip(plan.batches(shares), shares, some, strict=True):
-                if windows:
-                    windows.reach(step)
-                yield Order(planned, share, step.after, windows)
+    windows = WindowReader(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
+    while some := list(islice(steps, at_once)):
+        shares = [schedule.share(step, rank) for step in some]
+        for planned, share, step in zip(plan.batches(shares), shares, some, strict=True):
+            if windows:
+                windows.reach(step)
+            yield Order(planned, share, epoch.after(step), windows)
 
 
 def make_now(pipeline: Pipeline, order: Order, buffers: Buffers) -> MadeBatch:

@@ -45,7 +45,8 @@ class Processes:
         self._buffers = buffers
         self._workers: list[_Worker] = []
         self._receiving = threading.Lock()
-        largest = max(batch_bytes(job.pipeline, bucket, rows) for bucket, rows in enumerate(job.schedule.batch_sizes))
+        batch_sizes = job.epochs.schedule.batch_sizes
+        largest = max(batch_bytes(job.pipeline, bucket, rows) for bucket, rows in enumerate(batch_sizes))
         try:
             for number in range(processes):
                 # Unlinked as soon as it is mapped, so that no way of ending leaves it behind.

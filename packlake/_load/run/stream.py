@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from packlake._errors import PacklakeError
 from packlake._load.plan import state
-from packlake._load.run.epoch import WorkersPass
-from packlake._load.run.orders import make_now, orders_of
+from packlake._load.run.orders import Pass, make_now
+from packlake._load.run.shared_epoch import WorkersPass
 from packlake._load.stages.batch import Order, Pipeline
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
@@ -29,7 +29,7 @@ class Stream(Iterator[Batch]):
     _position: Position
     _skip: int
     _orders: Iterator[Order]
-    _steps_left: int
+    _steps_left: float
 
     def __init__(self, dataset: Dataset, turn: WorkersPass) -> None:
         self._dataset, self._turn, self._workers = dataset, turn, turn.workers
@@ -65,13 +65,14 @@ class Stream(Iterator[Batch]):
         self._start(position, int(saved.get("skip", 0)))
 
     def _start(self, position: Position, skip: int) -> None:
-        dataset, schedule = self._dataset, self._dataset._schedule()
+        dataset, epochs = self._dataset, self._dataset._epochs()
         self._pipeline, self._position, self._skip = Pipeline(dataset._plan, dataset._output), position, skip
-        steps = islice(schedule.steps(position), skip, None, self._workers)
-        self._orders = orders_of(dataset._plan, schedule, dataset._coordinates.rank, steps, self._workers)
-        self._count_down_to(len(range(skip, schedule.steps_left(position), self._workers)))
+        end = None if dataset._endless else position.epoch + 1
+        job = Pass(self._pipeline, epochs, dataset._coordinates.rank, position, end)
+        self._orders = job.orders(skip, self._workers)
+        self._count_down_to(len(range(skip, epochs.steps_left(position), self._workers)) if end else math.inf)
 
-    def _count_down_to(self, steps_left: int) -> None:
+    def _count_down_to(self, steps_left: float) -> None:
         """A pass is finished with its last batch: a loop that counts up to len() asks for no more."""
         self._steps_left = steps_left
         if not steps_left:

@@ -35,7 +35,7 @@ def meet_lightning(loader: Loader, caller: FrameType | None) -> None:
             if loader._epochs != 1:
                 raise PacklakeError(
                     "Lightning counts the epochs, and would lose or repeat batches of a Loader that counts them too. "
-                    "Leave epochs= out of the Loader, and give the Trainer max_epochs or max_steps."
+                    "Leave out epochs= and endless=, and give the Trainer max_epochs or max_steps."
                 )
             loop = caller.f_locals["self"]
             if not is_trial and loop._combined_loader.flattened == [loader]:  # among several, no one sets the count
@@ -82,7 +82,7 @@ def _align_fit_loop(loader: Loader, loop: Any) -> None:
     if not loader._restored:
         return
     epoch, steps = loader._position.epoch, len(loader)
-    done = steps - loader.dataset._schedule().steps_left(loader._position)
+    done = steps - loader._run().steps_left(loader._position)
     has_ended = done == steps or (done and batches.is_last_batch)  # the latter by limit_train_batches
     if has_ended and epochs.current.processed > epoch:
         _set_counts(epochs, started=epoch + 1, finished=epoch + 1)

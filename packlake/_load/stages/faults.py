@@ -39,10 +39,11 @@ class FaultPolicy:
 
     def stand_ins(self, plan: Plan, share: Share, failed: BatchPlan) -> Iterator[BatchPlan]:
         """Yield other rows of the bucket, the same on every run. If it has none, rows of other buckets, cut to fit."""
-        shape = plan.buckets[share.bucket].bucket
+        shape, part = plan.buckets[share.bucket].bucket, plan.buckets[share.bucket].part
         others = [
             n for n, slots in enumerate(plan.buckets) if n != share.bucket and slots.bucket.frames >= shape.frames
         ]
+        others = [n for n in others if plan.buckets[n].part == part]
         if plan.by_shape or any(bound.follows_shape for bound in plan.caches):  # a tensor cannot be cut to fit
             others = []
         ratios = [slots.bucket.width * shape.height / slots.bucket.height / shape.width for slots in plan.buckets]

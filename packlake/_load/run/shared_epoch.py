@@ -66,6 +66,11 @@ class SharedEpoch:
         cell = self._own_cell()
         self.chosen, cell.choices, cell.epoch, cell.is_chosen = epoch, cell.choices + 1, epoch, True
 
+    @property
+    def current(self) -> int:
+        """The epoch that the training process has reached by now, also as seen from a worker."""
+        return int(self._own_cell().epoch)
+
     def begin_pass(self) -> WorkersPass:
         cell, is_new_worker = self._own_cell(), get_worker_info() and not self._passes
         self._passes += bool(get_worker_info())

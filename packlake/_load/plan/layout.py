@@ -1,0 +1,51 @@
+"""The slots of a dataset's epochs: which entry of which part sits in each slot of each bucket."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import xxhash
+
+from packlake._load.plan.blocks import Blocks
+from packlake._load.plan.catalog import Catalog
+from packlake._plan.blocks import BlockSlots
+from packlake._plan.lanes import Dealer
+from packlake._plan.mixing import Slots, bucket_slots, quotas
+
+
+class Ordering(NamedTuple):
+    """The settings of a dataset and its mix that put the entries of its catalogs in order."""
+
+    weights: Sequence[float] | None
+    epoch_size: int | None
+    per: str
+    seed: int
+    shuffle: bool | str
+    frozen: bool
+
+
+class Layout(NamedTuple):
+    """The slots that some catalogs fill."""
+
+    buckets: list[Slots]
+    """With `per="batch"`, each part has buckets of its own."""
+    blocks: list[Blocks]
+    """Of each part, with `shuffle="blocks"`."""
+    dealer: Dealer | None
+    digest: str
+
+
+def lay_out(catalogs: Sequence[Catalog], ordering: Ordering, stored_in: Sequence[str | None]) -> Layout:
+    """Return the slots of these parts. `stored_in` names the column whose blobs form each one's blocks."""
+    pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
+    shares, seed = quotas(pools, ordering.weights, ordering.epoch_size), ordering.seed
+    buckets = bucket_slots(pools, shares, seed=seed, shuffle=bool(ordering.shuffle), by_part=ordering.per == "batch")
+    filled = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
+    digest = xxhash.xxh3_64_hexdigest(json.dumps([filled, [catalog.digest for catalog in catalogs]]).encode())
+    if ordering.shuffle != "blocks":
+        return Layout(buckets, [], None, digest)
+    blocks = [Blocks(catalog, column, seed) for catalog, column in zip(catalogs, stored_in, strict=True)]
+    in_blocks = [BlockSlots(slots, blocks) for slots in buckets]
+    return Layout(list(in_blocks), blocks, Dealer(in_blocks, seed), digest)
