@@ -104,6 +104,17 @@ def is_text(kind: pa.DataType) -> bool:
     return is_string(kind.value_type if is_list(kind) else kind)
 
 
+def is_named_as_caption(name: str) -> bool:
+    """Tell whether a column of text with this name is taken for a caption where people look and search."""
+    return bool(re.search(r"(?i)caption|prompt|description|^(text|txt|tags)$", name))
+
+
+def caption_columns(schema: pa.Schema) -> list[str]:
+    """Return the columns of text that look like captions by their names, the usual two first."""
+    named = [name for name in visible(schema) if is_text(schema.field(name).type) and is_named_as_caption(name)]
+    return sorted(named, key=lambda name: name not in CAPTION_COLUMNS)
+
+
 def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 

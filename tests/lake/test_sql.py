@@ -95,6 +95,45 @@ def test_errors_name_the_cause(photos, sql, message):
         photos.select(sql)
 
 
+@pytest.mark.parametrize(
+    ("sql", "marked", "hint"),
+    [
+        ("SELCT * FROM samples", "SELCT * FROM samples", "Did you mean SELECT?"),
+        ("SELECT * FORM samples", "FORM samples", "Did you mean FROM?"),
+        ("WHERE n > 1 ADN n < 3", "ADN n < 3", "Did you mean AND?"),
+        ("SELECT *\nFROM samples\nWHER n > 3", "WHER n > 3", "Did you mean WHERE?"),
+        ("caption = ')' AND (width > 30", "(width > 30", "never closed"),
+        ("n IN (1, 2))", ")", "never opened"),
+        ("caption = 'é' OR key = 'a", "'a", "never closed"),
+        ("caption ILIKE %cat%", "%cat%", "single quotes"),
+        ("order > 3", "order > 3", 'write "order"'),
+        ("n > 1, n < 3", ", n < 3", "AND or OR"),
+        ("caption = 'é' AND n > 1 n < 3", "n < 3", "at the mark"),
+        ("n > 1 AND AND n < 3", "AND n < 3", "one too many"),
+        ("n >", "", "ends too early"),
+    ],
+)
+def test_a_slip_in_sql_is_marked_where_it_is(photos, sql, marked, hint):
+    with pytest.raises(PacklakeError) as raised:
+        photos.sql(sql)
+    sentence, line, carets = str(raised.value).split("\n")
+    assert hint in sentence and line[carets.index("^") :] == marked
+
+
+def test_mentions_searches_every_caption_column(tmp_path):
+    fields = {"a": {"captions": ["x", "A Bathroom"]}, "b": {"prompt": "100% bathroom"}, "c": {"place": "bathroom"}}
+    files = {f"{name}.jpg": seed for seed, name in enumerate("abcd")} | {"d.txt": "BATHROOMS"}
+    lake, _ = lake_of(tmp_path, files | {f"{name}.json": value for name, value in fields.items()})
+    for sql, keys in (
+        ("mentions(id, 'bathRoom')", "abd"),
+        ("NOT mentions(id, 'bath')", "c"),
+        ("mentions(id, '%')", "b"),
+    ):
+        assert lake.select(sql).to_polars()["key"].to_list() == [f"{key}.jpg" for key in keys]
+    with pytest.raises(PacklakeError, match=r"mentions\(id, 'cat'\) searches all"):
+        lake.select("captions ILIKE '%bathroom%'")
+
+
 def test_sql_cannot_write_or_read_other_files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lake, _ = lake_of(tmp_path, {"a.jpg": 1, "other.csv": "a\n1\n"})

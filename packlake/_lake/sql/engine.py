@@ -23,7 +23,7 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import VIDEO_FLAGS, as_seen, holds_floats, is_vector, visible
+from packlake._lake.schema import VIDEO_FLAGS, as_seen, caption_columns, holds_floats, is_list, is_vector, visible
 from packlake._lake.sql.duplicates import dedupe_columns, find_successors
 from packlake._lake.sql.memory import OutOfMemory, may_limit_memory
 from packlake._lake.store import cache
@@ -113,6 +113,7 @@ def connect(
                 null_handling=FunctionNullHandling.SPECIAL,
             )
             db.execute(resources.files(__package__).joinpath("macros.sql").read_text())
+            db.execute(_mentions_macro(snapshot.schema))
             for name, table in tables.items():
                 db.register(name, table)
             db.execute(f"SET Calendar = 'gregorian'; SET allowed_configs = {_OURS_TO_SET}")
@@ -208,6 +209,21 @@ def _offer_subsets(db: Connection, snapshot: Snapshot) -> list[str]:
     return [*paths, *map(glob.escape, paths)]
 
 
+def _mentions_macro(schema: pa.Schema) -> str:
+    """Return the SQL that creates `mentions(id, words)`, which searches all caption columns of this schema.
+
+    A macro sees no columns but its arguments, so it looks the captions up. Its table seems to depend on an argument,
+    which keeps DuckDB from opening the index files merely to check the definition.
+    """
+    texts = [
+        f"array_to_string({quote(name)}, chr(10))" if is_list(schema.field(name).type) else quote(name)
+        for name in caption_columns(schema)
+    ]
+    found = " OR ".join(f"contains(lower({text}), lower(_words))" for text in texts) or "false"
+    table = f"query_table(if(_words IS NULL, '{STORED}', '{STORED}'))"
+    return f"CREATE MACRO mentions(_id, _words) AS _id IN (SELECT id FROM {table} WHERE {found})"
+
+
 def _reader(db: Connection, function: str, snapshot: Snapshot, stored: pa.Field) -> str:
     """Create the function that reads a column's vectors, and return the SQL of that column.
 
@@ -263,6 +279,11 @@ def _reword(message: str, columns: list[str]) -> str:
         return f"The index file {found[1]} is missing. If a vacuum has just removed it, run this again."
     if found := re.search(r"not provided for the following .*parameters: (\w+)", message):
         return f"The SQL has the placeholder ${found[1]}, and params (--param) lacks its value."
+    if re.search(r"No function matches .*?(~~|like|lower|upper|regexp_|_with)\S*\(VARCHAR\[\]", message):
+        return (
+            "The SQL uses a list of texts, such as `captions`, as one text. mentions(id, 'cat') searches all captions; "
+            "for one list, write array_to_string(captions, ' ') ILIKE '%cat%'."
+        )
     if "Permission Error" in message:
         return "SQL reads only `samples`. To use another file, pass it in tables= (for packlake query, --table)."
     return "The SQL failed. " + re.sub(r"\s*LINE \d+:.*", "", message, flags=re.DOTALL).strip()

@@ -9,6 +9,7 @@ from typing import Any
 
 from packlake._errors import PacklakeError
 from packlake._lake.sql.engine import Connection, guarded
+from packlake._lake.sql.slips import describe_slip
 
 Node = dict[str, Any]
 
@@ -17,13 +18,19 @@ _TABLE_FUNCTIONS = re.compile(
     r"subset|range|generate_series|unnest|repeat|json_each|json_tree|duckdb_(columns|functions)"
 )
 _STATEMENT = re.compile(r"(?:[\s(]|--[^\n]*|/\*.*?\*/)*+(select|with|from)\b", re.IGNORECASE | re.DOTALL)
+# The second space tells it from a statement that a user began with the same words.
+_FILTERING = "SELECT * FROM samples WHERE  "
 _READ_ONLY = "SQL here can only read: give one SELECT statement. To change a lake, use ingest, annotate or delete."
 
 
 def parse(db: Connection, sql: str) -> Node:
     answer = _serialise(db, sql)
     if answer["error"] and answer.get("error_type") == "parser":
-        raise PacklakeError(f"The SQL does not parse: {answer['error_message']}")
+        written = sql.removeprefix(_FILTERING)  # as the user wrote it, if it is a condition
+        read = sql.encode()[len(sql) - len(written) : int(answer.get("position") or 0)]  # it counts bytes
+        stopped_at = len(read.decode(errors="ignore"))
+        slip = describe_slip(written, stopped_at, lambda text: parses(db, as_statement(db, text)))
+        raise PacklakeError(f"The SQL does not parse. {slip}")
     if answer["error"] or len(answer["statements"]) != 1:
         if re.search(r"(?i)\bpivot\b", sql):  # DuckDB makes two statements of it, of which one writes a type
             raise PacklakeError("PIVOT needs its values listed here, as in ON kind IN ('image', 'video').")
@@ -48,7 +55,7 @@ def as_statement(db: Connection, sql: str | None) -> str:
         raise PacklakeError("The SQL is not text in this system's encoding. Use a UTF-8 locale, or a .sql file.")
     if sql is None or not sql.strip():
         return "SELECT * FROM samples"
-    filtered = "SELECT * FROM samples WHERE " + without_where(sql)
+    filtered = _FILTERING + without_where(sql)
     if parses(db, filtered):
         return filtered
     return sql if _STATEMENT.match(sql) or parses(db, sql) else filtered
