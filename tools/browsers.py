@@ -119,7 +119,7 @@ def until(driver, expression, seconds=40):
 
 def settle(driver, histograms=True):
     """Wait for the page's answers, and for the pictures that are in view."""
-    waiting = "body.busy, #detail[open] #stage:empty" + (", #histograms.stale" if histograms else "")
+    waiting = "body.busy, #detail[open].loading" + (", #histograms.stale" if histograms else "")
     loaded = (
         "[...document.images].every(image => { const { top, bottom } = image.getBoundingClientRect();"
         " return image.complete || top >= innerHeight || bottom <= 0 })"

@@ -78,12 +78,14 @@ class Crops:
             raise PacklakeError(f"The recipe reads {others}, and not {lake.storage.root}. View that lake instead.")
         if any(part.catalog.options.size is None for part in self._plan.parts):
             raise PacklakeError("The recipe has no size, so there is no crop to draw. Leave --recipe out.")
-        self._version = snapshots[self._parts[0]].version
+        self.version = snapshots[self._parts[0]].version
+        self.reads_other_lakes = len(self._parts) < len(snapshots)
         self._turns = lru_cache(maxsize=64)(self._count_turns)
 
-    def fates(self, rows: Sequence[Mapping[str, Any]], epoch: int) -> list[Fate]:
-        """For rows with `id` and `media`, of any version."""
-        fates = {row["id"]: Fate([], 0, "the recipe does not select it") for row in rows}
+    def fates(self, rows: Sequence[Mapping[str, Any]], epoch: int, version: int | None = None) -> list[Fate]:
+        """Return what becomes of some rows, which have `id` and `media`. `version` is the one that they are from."""
+        where = "" if version in (None, self.version) else f" in version {self.version}, which it reads"
+        fates = {row["id"]: Fate([], 0, f"the recipe does not select it{where}") for row in rows}
         checksums = {row["id"]: row["media"]["checksum"] for row in rows}
         for number in self._parts:
             catalog = self._plan.parts[number].catalog
@@ -95,7 +97,7 @@ class Crops:
                 row = selected.take_batch([place], [*catalog.columns, "id", "media"])
                 sample_id = row["id"][0].as_py()
                 if row["media"][0]["checksum"].as_py() != checksums[sample_id]:
-                    fate = Fate([], 0, f"the recipe reads version {self._version}, where its media is another")
+                    fate = Fate([], 0, f"the recipe reads version {self.version}, where its media is another")
                 elif len(own := entries[owners == place]):
                     fate = self._fate(number, own.tolist(), self._plan.settings.drawn_as(epoch))
                 else:

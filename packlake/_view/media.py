@@ -45,6 +45,11 @@ class Blob:
             return read_blob(self.storage, self.locator)
         return read_range(self.storage, self.locator, offset, size)
 
+    def check_present(self) -> None:
+        """Raise the error that reading would, if the blob's file is missing or ends too early."""
+        if size := self.locator["size"]:
+            self.read(size - 1, 1)
+
     def picture(self, box: tuple[int, int], frame: int | None = None) -> Image.Image:
         if frame is None or self.locator["kind"] != "video":
             return thumbnail(self.storage, self.row, self.locator, box)

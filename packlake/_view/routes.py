@@ -59,8 +59,20 @@ class Reply(NamedTuple):
 
 
 def answer(viewer: Viewer, request: Request) -> Reply | None:
+    """Return the reply to a request for data, or None if there is no such address."""
+    try:
+        return _route(viewer, request)
+    except PacklakeError:
+        if "version" in request.fields:  # if a vacuum has removed it, that is the error to tell
+            viewer.versions.newest().resolve(request.fields["version"])
+        raise
+
+
+def _route(viewer: Viewer, request: Request) -> Reply | None:
     fields, number = request.fields, request.number
     match request.path:
+        case "/newest":
+            return _json(viewer.newest())
         case "/lake":
             return _json(viewer.lake(fields.get("version")))
         case "/page":
@@ -97,9 +109,9 @@ def _picture(viewer: Viewer, blob: Blob, request: Request) -> Reply:
         if request.unwanted():
             raise ConnectionAbortedError
         if "use" in request.fields:
-            if viewer.recipe is None:
-                raise PacklakeError("This viewer has no recipe. Start it with --recipe.")
-            picture = viewer.recipe[1].picture(blob, request.number("epoch", 0), request.number("use"))
+            if not (crops := viewer.recipe and viewer.recipe.crops):
+                raise PacklakeError("This viewer has no recipe that it can use. Reload the page.")
+            picture = crops.picture(blob, request.number("epoch", 0), request.number("use"))
             return Reply.of("image/jpeg", as_jpeg(picture, 95))
         frame = request.number("frame") if "frame" in request.fields else None
         picture = blob.picture(_BOXES.get(size, _BOXES["small"]), frame)
@@ -122,16 +134,20 @@ def _blob(blob: Blob, request: Request) -> Reply:
 
 def _query(fields: Mapping[str, str]) -> Query:
     try:
-        filters = tuple(Filter(**one) for one in json.loads(fields.get("filters", "[]")))
+        given = [Filter(**one) for one in json.loads(fields.get("filters", "[]"))]
+        filters = tuple(one._replace(values=tuple(one.values)) for one in given)
         sound = len(filters) <= _MOST_FILTERS and all(map(_is_sound, filters))
     except (ValueError, TypeError, RecursionError, OverflowError):
         sound = False
     if not sound:
         raise PacklakeError("The filters in the address are damaged. Start over.")
-    return Query(fields.get("sql", "").strip(), filters, fields.get("sort"), "descending" in fields)
+    return Query(
+        fields.get("sql", "").strip(), filters, fields.get("sort"), "descending" in fields, fields.get("search", "")
+    )
 
 
 def _is_sound(one: Filter) -> bool:
     ends: list[Any] = [one.low, one.high]
     ranged = all(type(end) in (int, float) and math.isfinite(end) for end in ends)
-    return isinstance(one.column, str) and (ranged or ends == [None, None]) and isinstance(one.value, str | bool | None)
+    listed = bool(one.values) and all(isinstance(value, str | bool | None) for value in one.values)
+    return isinstance(one.column, str) and (ranged or ends == [None, None]) and listed

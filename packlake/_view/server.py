@@ -12,14 +12,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 from socketserver import TCPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from packlake._errors import PacklakeError
 from packlake._lake.browse.bounded import Limits
-from packlake._lake.index.snapshot import read_snapshot
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._view.routes import Request, answer, page_file
 from packlake._view.viewer import Viewer, sentence
@@ -53,16 +51,9 @@ def serving(
     limits: Limits = Limits(),  # noqa: B008
 ) -> Iterator[Server]:
     """A server that listens, and answers once `serve_forever` runs."""
-    snapshot = read_snapshot(Storage.at(lake))
-    viewer = Viewer(snapshot.storage, limits, linked=linked)
+    viewer = Viewer(Storage.at(lake), limits, recipe=recipe, linked=linked)
     try:
         with _listen(viewer, port) as server:
-            if recipe is not None:  # only this needs torch
-                from packlake._load.dataset import Dataset
-                from packlake._view.crops import Crops
-
-                # People look at the crops before they fill a cache with them.
-                viewer.recipe = Path(recipe).name, Crops(Dataset.from_config(recipe, derived=None), snapshot)
             yield server
     finally:
         viewer.close()

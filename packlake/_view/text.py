@@ -6,20 +6,40 @@ import json
 import re
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+
+from packlake._lake.schema import is_list
+
 _MOST_CHARACTERS = 50_000
 
 
-def as_text(value: Any, most: int = _MOST_CHARACTERS) -> str | None:
-    """Numbers too are sent as text, because JavaScript would round a 64-bit integer and has no NaN in JSON."""
+def as_text(value: Any, kind: pa.DataType | None = None, most: int = _MOST_CHARACTERS) -> str | None:
+    """Return a value of the type `kind` as text. A number gets the fewest digits that tell it from every other.
+
+    Numbers too are sent as text, because JavaScript would round a 64-bit integer and has no NaN in JSON.
+    """
     if value is None:
         return None
+    value = _shortened(value, kind) if kind else value
     if isinstance(value, bytes):
         text = value[:most].hex()
     elif isinstance(value, list | dict | bool):
         text = json.dumps(value, ensure_ascii=False, default=str)
     else:
-        text = f"{value:.7g}" if isinstance(value, float) and abs(value) < 10_000 else str(value)
+        text = str(value)
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _shortened(value: Any, kind: pa.DataType) -> Any:
+    """Return the value with each 32-bit float as its decimal: Python widens 0.1 to 0.10000000149011612."""
+    if isinstance(value, float) and pa.types.is_float32(kind):
+        return float(str(np.float32(value)))
+    if isinstance(value, list) and is_list(kind):
+        return [_shortened(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        return {field.name: _shortened(value[field.name], field.type) for field in kind}
+    return value
 
 
 def as_python(root: str, version: int, sql: str, *, table: bool) -> str:

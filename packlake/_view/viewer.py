@@ -8,7 +8,6 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,27 +17,35 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._lake.browse.bounded import Limits, Runner
 from packlake._lake.browse.histograms import histograms
 from packlake._lake.browse.listing import TABLE_ROWS, Table, read_listing, write_listing
-from packlake._lake.browse.query import Query
-from packlake._lake.browse.samples import Samples
-from packlake._lake.index.snapshot import read_snapshot
-from packlake._lake.index.versions import history
-from packlake._lake.schema import BUILT_IN, as_seen, describe, find_column, is_list, is_locator, is_number, visible
-from packlake._lake.show.thumbnails import caption_columns, first_caption
+from packlake._lake.browse.query import Query, as_written
+from packlake._lake.schema import (
+    BUILT_IN,
+    as_seen,
+    caption_columns,
+    describe,
+    find_column,
+    is_list,
+    is_locator,
+    is_number,
+    visible,
+)
+from packlake._lake.show.thumbnails import first_caption
 from packlake._lake.store import cache
 from packlake._lake.store.blobs import Locator
-from packlake._lake.store.storage import Storage
+from packlake._lake.store.storage import PathLike, Storage
 from packlake._view.converted import PART_SECONDS
 from packlake._view.media import VIDEO_TYPES, Blob
 from packlake._view.text import as_python, as_text
+from packlake._view.versions import Versions
 
 if TYPE_CHECKING:
-    from packlake._view.crops import Crops
+    from packlake._view.recipe import Recipe
 
 Answer = dict[str, Any]
 Unwanted = Callable[[], bool]
 
 PAGE_SAMPLES = 100
-_KEPT_ANSWERS, _KEPT_VERSIONS, _LISTED_VERSIONS = 12, 4, 200
+_KEPT_ANSWERS = 12
 _CARD_CHARACTERS, _MOST_BLOBS = 400, 200
 
 
@@ -50,13 +57,18 @@ class _Listing(NamedTuple):
 class Viewer:
     """Safe to call from many threads. Whatever is shown of a sample is looked up in the index by its id."""
 
-    def __init__(self, storage: Storage, limits: Limits, *, linked: bool = False) -> None:
+    def __init__(
+        self, storage: Storage, limits: Limits, *, recipe: PathLike | None = None, linked: bool = False
+    ) -> None:
         self._storage, self._linked = storage, linked
-        self.recipe: tuple[str, Crops] | None = None
+        self.versions = Versions(storage)
+        self.recipe: Recipe | None = None
+        if recipe is not None:
+            from packlake._view import recipe as recipes  # only this needs torch
+
+            self.recipe = recipes.Recipe(recipe, self.versions)
         self._scratch = tempfile.TemporaryDirectory(dir=cache.scratch_folder(), ignore_cleanup_errors=True)
         self._runner = Runner(Path(self._scratch.name), limits)
-        self._snapshots = lru_cache(_KEPT_VERSIONS)(lambda number: read_snapshot(storage, number))
-        self._versions = lru_cache(_KEPT_VERSIONS)(lambda number: Samples(self._snapshots(number)))
         self._answers: OrderedDict[object, Any] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -64,26 +76,30 @@ class Viewer:
         self._runner.close()
         self._scratch.cleanup()
 
-    def lake(self, version: str | None) -> Answer:
-        """The versions to pick from, and the columns of one: by default the latest."""
-        self._runner.prepare()
-        latest = read_snapshot(self._storage)
-        snapshot = latest if version is None else self._snapshots(latest.resolve(version))
-        versions = {row["version"]: row for row in history(latest, _LISTED_VERSIONS).to_pylist() if row["kept"]}
-        for number in {snapshot.version, *latest.tags.values()} - versions.keys():
-            tags = sorted(name for name, tagged in latest.tags.items() if tagged == number)
-            versions[number] = {"version": number, "command": "", "changes": "", "time": None, "tags": tags}
-        fields = [as_seen(snapshot.schema.field(name)) for name in visible(snapshot.schema)]
+    def newest(self) -> Answer:
+        """Return the newest version's number, and stamps that change when the lake is replaced or the recipe edited."""
         return {
+            "newest": self.versions.newest().version,
+            "lake_stamp": self.versions.generation,
+            "recipe_stamp": self.recipe and self.recipe.stamp(),
+        }
+
+    def lake(self, version: str | None) -> Answer:
+        """Return the versions to pick from, and the columns of one: by default the newest."""
+        self._runner.prepare()
+        stamps = self.newest()
+        number = stamps["newest"] if version is None else self.versions.newest().resolve(version)
+        schema = self.versions.snapshot(number).schema
+        fields = [as_seen(schema.field(name)) for name in visible(schema)]
+        return stamps | {
             "root": self._storage.root,
-            "version": snapshot.version,
-            "versions": [
-                row | {"time": row["time"] and row["time"].isoformat()} for _, row in sorted(versions.items())[::-1]
-            ],
+            "version": number,
+            "versions": self.versions.listed(number),
             "columns": [
-                {"name": one.name, "type": describe(one.type), "numeric": is_number(one.type)} for one in fields
+                {"name": name, "sql": as_written(name), "type": describe(kind), "numeric": is_number(kind)}
+                for name, kind in ((field.name, field.type) for field in fields)
             ],
-            "recipe": self.recipe and self.recipe[0],
+            "recipe": self.recipe and _refreshed(self.recipe),
         }
 
     def page(self, version: int, query: Query, page: int, epoch: int, unwanted: Unwanted) -> Answer:
@@ -95,14 +111,14 @@ class Viewer:
                 "more": len(listing.rows) > TABLE_ROWS,
                 "python": as_python(self._storage.root, version, listing.sql, table=True),
             }
-        samples = self._versions(version)
+        samples = self.versions.samples(version)
         pages = max(1, -(-len(listing.rows) // PAGE_SAMPLES))
         page = min(max(page, 1), pages)
         listed = listing.rows.slice((page - 1) * PAGE_SAMPLES, PAGE_SAMPLES).to_pylist()
         captions = caption_columns(samples.rows.schema)
         sort = find_column(query.sort or "", visible(samples.rows.schema))
         rows = samples.take([one["id"] for one in listed], ["id", "media", "duration", *captions, sort or "id"])
-        cards = []
+        cards, types = [], dict(zip(samples.rows.schema.names, samples.rows.schema.types, strict=True))
         for row, own in zip(rows, listed, strict=True):
             values = row | own
             cards.append(
@@ -111,13 +127,16 @@ class Viewer:
                     **_facts(row["media"]),
                     "duration": row["duration"],
                     "caption": first_caption(values, captions)[:_CARD_CHARACTERS],
-                    "sorted_by": as_text(values.get(sort or query.sort or ""), 40),
+                    "sorted_by": own.get(query.sort)
+                    if query.sort in own
+                    else sort and as_text(row[sort], types[sort], 40),
                     "computed": list(own.items()),
                 }
             )
-        self._add_fates(cards, rows, epoch, most=1)
+        self._add_fates(cards, rows, version, epoch, most=1)
         return {
             "samples": cards,
+            "computed": listing.rows.column_names[1:],
             "count": len(listing.rows),
             "total": len(samples.ids),
             "first": (page - 1) * PAGE_SAMPLES,
@@ -127,7 +146,7 @@ class Viewer:
         }
 
     def histograms(self, version: int, query: Query, unwanted: Unwanted) -> Answer:
-        unsorted, snapshot = Query(query.sql, query.filters), self._snapshots(version)
+        unsorted, snapshot = query._replace(sort=None, descending=False), self.versions.snapshot(version)
         found = self._remembered(
             ("histograms", version, unsorted),
             lambda: self._runner.run(snapshot, histograms, unsorted, unwanted=unwanted),
@@ -135,7 +154,7 @@ class Viewer:
         return {"histograms": found}
 
     def sample(self, version: int, sample_id: str, epoch: int) -> Answer:
-        samples = self._versions(version)
+        samples = self.versions.samples(version)
         schema = samples.rows.schema
         row = samples.whole(sample_id)
         captions = caption_columns(schema)
@@ -149,7 +168,9 @@ class Viewer:
                 for name in captions
                 if row[name] not in (None, [])
             ],
-            "columns": [[name, as_text(row[name]), name in BUILT_IN] for name in others if name != "id"],
+            "columns": [
+                [name, as_text(row[name], schema.field(name).type), name in BUILT_IN] for name in others if name != "id"
+            ],
             "blobs": [
                 self._describe(row, name, at if is_list(schema.field(name).type) else None, locator)
                 for name in blobs
@@ -157,11 +178,11 @@ class Viewer:
                 if locator
             ],
         }
-        self._add_fates([answer], [row], epoch)
+        self._add_fates([answer], [row], version, epoch)
         return answer
 
     def blob(self, version: int, sample_id: str, column: str, at: int) -> Blob:
-        samples = self._versions(version)
+        samples = self.versions.samples(version)
         schema = samples.rows.schema
         if column in visible(schema) and is_locator(schema.field(column).type):
             (row,) = samples.take([sample_id], ["id", "media", column, "_frame_index"])
@@ -173,6 +194,7 @@ class Viewer:
         found = {"column": column, "at": at, **_facts(locator), "bytes": locator["size"]}
         try:
             blob = Blob(self._storage, row, locator, linked=self._linked)
+            blob.check_present()
             if locator["kind"] == "tensor":
                 found["tensors"] = blob.tensors()
             elif locator["kind"] == "video":
@@ -184,20 +206,21 @@ class Viewer:
         return found
 
     def _add_fates(
-        self, answers: list[Answer], rows: list[dict[str, Any]], epoch: int, most: int | None = None
+        self, answers: list[Answer], rows: list[dict[str, Any]], version: int, epoch: int, most: int | None = None
     ) -> None:
-        if self.recipe and rows:
-            for answer, fate in zip(answers, self.recipe[1].fates(rows, epoch), strict=True):
+        if self.recipe and (crops := self.recipe.crops) and rows:
+            for answer, fate in zip(answers, crops.fates(rows, epoch, version), strict=True):
                 answer["recipe"] = fate.described(most)
 
     def _listing(self, version: int, query: Query, unwanted: Unwanted) -> _Listing | Table:
         if query == Query():
-            return _Listing("", pa.table({"id": self._versions(version).ids}))
+            return _Listing("", pa.table({"id": self.versions.samples(version).ids}))
 
         def run() -> _Listing | Table:
             path = Path(self._scratch.name) / f"{os.urandom(8).hex()}.arrow"
             try:
-                found = self._runner.run(self._snapshots(version), write_listing, query, path, unwanted=unwanted)
+                snapshot = self.versions.snapshot(version)
+                found = self._runner.run(snapshot, write_listing, query, path, unwanted=unwanted)
                 return found if isinstance(found, Table) else _Listing(found, read_listing(path))
             finally:
                 with suppress(OSError):  # a mapped file needs no name; on Windows it stays until the viewer ends
@@ -206,6 +229,7 @@ class Viewer:
         return self._remembered(("listing", version, query), run)
 
     def _remembered(self, key: object, find: Callable[[], Any]) -> Any:
+        key = self.versions.generation, key
         with self._lock:
             answer = self._answers.get(key)
         answer = find() if answer is None else answer
@@ -221,12 +245,21 @@ def sentence(error: PacklakeError) -> str:
     return f"This cannot be shown: {error}." if isinstance(error, BadSample) else str(error)
 
 
+def _refreshed(recipe: Recipe) -> Answer:
+    """Read the recipe as it is now, and return its name with the version that it reads, or with its error."""
+    try:
+        recipe.refresh()
+    except PacklakeError as error:
+        return {"name": recipe.name, "error": str(error)}
+    return {"name": recipe.name, "version": recipe.crops and recipe.crops.version}
+
+
 def _locators(value: Any) -> list[Locator]:
     return value if isinstance(value, list) else [value]
 
 
 def _facts(locator: Locator) -> Answer:
-    """`stamp` goes into a picture's address, so that a browser may keep the picture for good."""
+    """`stamp` goes into a picture's address, so that a browser may keep the picture."""
     facts: Any = locator
     stamp = f"{(locator['checksum'] or 0) % 2**64:x}"
     return {name: facts[name] for name in ("kind", "format", "width", "height", "frames")} | {"stamp": stamp}

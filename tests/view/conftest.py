@@ -39,7 +39,7 @@ def lake(tmp_path_factory):
     packlake.ingest(folder / "lake", odd, attach={"mask": masks}, animations=True)
     packlake.ingest(folder / "lake", [{"key": "latent", "latent": np.zeros((4, 6), np.float32)}], source="tensors")
     lake.annotate(set={"narrow": "(n / 10)::FLOAT", "likes": "if(n = 7, 90000, n % 5)", "even": "n % 2 = 0"})
-    lake.annotate(set={"odds": "CASE n WHEN 1 THEN 'nan' WHEN 2 THEN 'inf' ELSE -n / 7 END::DOUBLE"})
+    lake.annotate(set={"odds": "CASE n WHEN 1 THEN 'nan' WHEN 2 THEN 'inf' ELSE -n / 7 END::DOUBLE", "order": "n"})
     damage(folder / "lake", "odd/damaged.jpg")
     return lake
 

@@ -35,7 +35,7 @@ def test_only_its_own_names_and_page_are_answered(client):
 def test_nothing_of_the_lake_is_served_without_the_token(client):
     assert client.url.endswith(f"/?token={client.server.token}")
     for token in ("", "é", client.server.token[:-1]):
-        for path in ("/lake", "/page", "/histograms", "/sample", "/picture", "/blob"):
+        for path in ("/newest", "/lake", "/page", "/histograms", "/sample", "/picture", "/blob"):
             assert client.get(path, id="photos/000.jpg", token=token).status == 403
     for reply in (client.get("/", token=""), client.get("/", {"Host": "site.test"}, token="")):
         assert client.server.token.encode() not in reply.body

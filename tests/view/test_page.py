@@ -52,6 +52,72 @@ def test_keys_lead_through_pages_and_samples(page):
     assert page.one(".empty h2").text == "This version has no samples"
 
 
+def test_bars_and_values_are_chosen_by_pointer_and_keys(page):
+    page.open()
+    bars = page.all("[data-column=score] .bars button")
+    beyond = bars[-1].rect["width"] / 2 + 12
+    page.actions().click_and_hold(bars[-5]).move_to_element_with_offset(bars[-1], beyond, 0).release().perform()
+    page.settle()
+    assert page.each("#chips button") == ["7.5 ≤ score < 10\u2002✕"] and page.one("#count").text.startswith("33 of")
+    page.all("[data-column=score] .bars button")[0].send_keys(Keys.ENTER)
+    page.settle()
+    assert page.one("#count").text.startswith("11 of")
+    page.click("#chips button")
+    for kind, count in (("video", 4), ("tensor", 5), ("video", 1)):
+        choice = page.one(f'[data-key=\'["kind","{kind}"]\']')
+        page.run("arguments[0].scrollIntoView({ block: 'center' })", choice)
+        page.actions().key_down(Keys.SHIFT).click(choice).key_up(Keys.SHIFT).perform()
+        page.settle()
+        assert len(page.ids()) == count
+
+
+def test_what_is_typed_is_run_before_it_is_copied_or_filtered(chromium_page):
+    page = chromium_page
+    page.open()
+    page.press("s", "word")
+    assert page.one("#unrun").is_displayed()
+    page.click("[data-column=even] .choice")
+    assert page.one("#count").text == "55 of 119 samples" and not page.one("#unrun").is_displayed()
+    page.press("/", "SELECT id, -n AS minus FROM samples WHERE n < 5")
+    page.click("#copy")
+    page.until("document.querySelector('#python[open]')")
+    assert run_copied(page.each("#python pre")[0])["id"].to_list() == page.ids() and len(page.ids()) == 2
+    page.press(Keys.ESCAPE)
+    page.click("#sort option[value=minus]")
+    assert page.each(".badge.upper") == ["-1", "-3"]
+
+
+def test_a_table_keeps_its_filters_in_view_and_its_digits(chromium_page):
+    page, sql = chromium_page, "SELECT count(*), 5.49999999::DOUBLE, 0.1::FLOAT FROM samples"
+    page.open(sql=sql, filters=[{"column": "kind", "values": ["video"]}])
+    assert page.each("td") == ["4", "5.49999999", "0.1"]
+    page.click("#chips button")
+    assert page.each("td")[0] == "119"
+
+
+def test_a_column_that_is_named_as_a_keyword_is_put_in_quotes(chromium_page):
+    page = chromium_page
+    page.open(sql="n = 0")
+    page.one("#sql").clear()
+    page.run("document.querySelector('#columns').open = true")
+    page.all("#columns button")[page.each("#columns button span:first-child").index("order")].click()
+    page.press(" = 3", Keys.ENTER)
+    assert page.ids() == ["photos/003.jpg"]
+
+
+def test_keys_scroll_a_sample_and_nothing_of_it_stands_under_the_next(page):
+    page.resize(1000, 400)
+    page.open(sql="n < 3", id="photos/000.jpg")
+    page.press(Keys.DOWN)
+    assert page.each("#facts", "scrollTop") == [60]
+    page.press(Keys.END, Keys.RIGHT)
+    assert page.each("#facts", "scrollTop") == [0] and page.each("#facts p")[0] == "short 1"
+    page.run("window.fetch = () => new Promise(() => {})")
+    page.run("return import('./state.js').then((state) => state.go({ id: 'photos/050.jpg' }))")
+    page.until("document.querySelector('#detail-id').textContent === 'photos/050.jpg'")
+    assert page.each("#facts, #stage") == ["", ""] and not page.each("#stage img")
+
+
 def test_text_stays_text(page):
     id = f"odd/{HOSTILE_NAME}.jpg"
     page.open(sql="source = 'odd'", id=id)
@@ -101,6 +167,8 @@ def test_video_plays_and_seeks(page, name, converted, frame):
 def test_errors_and_no_matches(page):
     page.open(sql="scoer > 1")
     assert 'Did you mean "score"?' in page.one("#error").text and not page.one("#copy").is_enabled()
+    page.open(sql="SELCT * FROM samples")
+    assert page.each("#error pre") == ["  SELCT * FROM samples\n  ^^^^^"]
     page.open(version="gone")
     assert 'no tag "gone"' in page.one("#error").text
     page.open(sql="n > 1000", page=2)

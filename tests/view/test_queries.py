@@ -1,5 +1,6 @@
 import pytest
-from view.client import HOSTILE, HOSTILE_COLUMN, TOGETHER, run_copied
+from fixtures import lake_of
+from view.client import HOSTILE, HOSTILE_COLUMN, TOGETHER, run_copied, viewing
 
 pytestmark = TOGETHER
 
@@ -20,14 +21,20 @@ def ids(samples):
             f"(n < 9 OR n > 100) AND {IN_SCORES} ORDER BY id",
         ),
         ({"sql": "n < 50;", "sort": "score", "descending": 1}, "n < 50 ORDER BY score DESC, id"),
-        ({"sort": "_shuffled", "filters": [{"column": "even", "value": True}]}, "even ORDER BY shuffle(id)"),
+        ({"sort": "_shuffled", "filters": [{"column": "even", "values": [True]}]}, "even ORDER BY shuffle(id)"),
         ({"sql": "n > 3 ORDER BY n DESC LIMIT 20", "filters": [SCORES]}, f"n >= 90 AND {IN_SCORES} ORDER BY n DESC"),
         ({"sql": "SELECT id FROM samples ORDER BY height;", "filters": [SCORES]}, f"{IN_SCORES} ORDER BY height, id"),
         ({"sql": "SELECT id, -n AS score FROM samples WHERE n < 9", "sort": "score"}, "n < 9 ORDER BY n DESC"),
         ({"filters": [{"column": HOSTILE_COLUMN, "low": 4, "high": 9}]}, "key = 'turned.jpg'"),
-        ({"filters": [{"column": "caption", "value": HOSTILE}]}, "caption LIKE '<img%'"),
+        ({"filters": [{"column": "caption", "values": [HOSTILE]}]}, "caption LIKE '<img%'"),
         ({"sql": 'regexp_matches("caption", \'^short \\d$\') OR key = \'"""\''}, "n < 10 ORDER BY id"),
         ({"sql": 'n < 3 AND n = "n"'}, "n < 3 ORDER BY id"),
+        ({"search": 'WORD "long 1"', "sql": "n > 5"}, "n > 5 AND n::VARCHAR LIKE '1%' ORDER BY id"),
+        ({"search": "'ran' $a$", "sql": "SELECT id FROM samples"}, "caption LIKE '<img%'"),
+        (
+            {"filters": [{"column": "codec", "values": ["gif", "mpeg4", None]}]},
+            "codec IS DISTINCT FROM 'h264' ORDER BY id",
+        ),
         ({"version": 1, "sql": "width > 60"}, "width > 60 AND source = 'photos' ORDER BY id"),
     ],
 )
@@ -44,6 +51,24 @@ def test_sql_without_ids_gives_a_table(client):
     assert run_copied(answer["python"]).row(0)[:2] == ("image", 114)
     endless = client.json("/page", sql="FROM range(100_000_000_000)")
     assert len(endless["rows"]) == 500 and endless["more"]
+
+
+def test_a_table_heeds_the_filters_and_the_search(client):
+    fields = {"sql": "SELECT even, count(*) FROM samples GROUP BY even ORDER BY even DESC;", "filters": [SCORES]}
+    answer = client.json("/page", search='"short 1"', **fields)
+    assert answer["rows"] == [["true", "4"], ["false", "4"]]  # 12 to 15, and 102 to 105
+    assert run_copied(answer["python"]).rows() == [(True, 4), (False, 4)]
+    totals = {one["column"]: sum(one["counts"]) for one in client.json("/histograms", **fields)["histograms"]}
+    assert (totals["score"], totals["even"]) == (110, 44)
+
+
+def test_numbers_are_shown_with_the_digits_that_they_have(tmp_path):
+    lake, _ = lake_of(tmp_path, {"a.jpg": 1})
+    lake.annotate(set={"near": "5.49999999::DOUBLE", "tenth": "0.1::FLOAT", "pair": "[0.1::FLOAT, 16777216]"})
+    with viewing(lake) as client:
+        shown = {name: text for name, text, _ in client.json("/sample", id="in/a.jpg")["columns"]}
+        assert (shown["near"], shown["tenth"], shown["pair"]) == ("5.49999999", "0.1", "[0.1, 16777216.0]")
+        assert [client.samples(sort=name)[0]["sorted_by"] for name in ("near", "tenth")] == ["5.49999999", "0.1"]
 
 
 def test_computed_columns_are_shown(client):
@@ -92,6 +117,7 @@ def test_every_bar_counts_the_rows_that_a_click_on_it_selects(client, lake):
         numbers = [len(value) if histogram["unit"] else round(value, 6) for value in values]
         bars = zip(histogram["edges"], histogram["edges"][1:], strict=False)
         assert histogram["counts"] == [sum(low <= one < high for one in numbers) for low, high in bars], name
+    assert histograms["codec"]["values"] == ["h264", "gif", "mpeg4"]
     assert histograms["likes"]["edges"][:5] == [0, 1, 2, 5, 10]  # one outlier does not squeeze the rest into a bar
     for name, at in (("narrow", 7), ("aspect", 0), ("caption", 1)):
         low, high = histograms[name]["edges"][at : at + 2]

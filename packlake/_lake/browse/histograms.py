@@ -11,14 +11,14 @@ from decimal import ROUND_FLOOR, Decimal
 from itertools import pairwise
 from typing import Any
 
-from packlake._lake.browse.query import Query, Source, is_numeric
-from packlake._lake.schema import BUILT_IN
+from packlake._lake.browse.query import Query, Source, as_written, is_numeric
+from packlake._lake.schema import BUILT_IN, is_named_as_caption
 from packlake._lake.sql.engine import Connection, guarded
 
 _BARS, _CHOICES, _CHOICE_CHARACTERS = 32, 12, 60
 _NUMBER_COLUMNS, _TEXT_COLUMNS, _FLAG_COLUMNS = 10, 8, 8
 _SHAPES = ("aspect", "duration", "frames", "width", "height")
-_LABELS = ("kind", "source", "format")
+_LABELS = ("kind", "source", "format", "codec")
 _TEXT_KINDS = ("VARCHAR", "VARCHAR[]")
 # Square, 4:3, 3:2, 16:9 and their reverses each lie well inside a bar.
 _ASPECT_EDGES = "0.01 0.2 0.3 0.4 0.47 0.53 0.61 0.7 0.78 0.86 0.95 1.05 1.16 1.28 1.42 1.63 1.9 2.15 2.5 3.3 5 100"
@@ -30,13 +30,13 @@ Histogram = dict[str, Any]
 def histograms(db: Connection, query: Query) -> list[Histogram]:
     """Each has `column`, `counts` and `missing`; and `values`, or `edges` (one more than counts) and their `unit`."""
     source = Source(db, query.sql)
-    if not source.has_ids:
-        return []
+    if not source.has_ids:  # the filters then choose the samples that the SQL reads
+        source = Source(db, "")
     filtered = [source.find(one.column) for one in query.filters]
     columns = _columns(source, filtered)
     values = [f"({source.condition(one)}) AS kept{n}" for n, one in enumerate(query.filters)]
     for n, column in enumerate(columns):
-        name, kind = source.name(column), source.types[column]
+        name, kind = as_written(column), source.types[column]
         if kind != "BOOLEAN":
             finite = f"isfinite({name})" if kind in ("FLOAT", "DOUBLE") else "true"
             values.append(f"CASE WHEN {finite} THEN {source.measure(column)} END AS number{n}")
@@ -44,12 +44,13 @@ def histograms(db: Connection, query: Query) -> list[Histogram]:
             short = "true" if kind == "BOOLEAN" or column in _LABELS else f"strlen({name}) <= {_CHOICE_CHARACTERS}"
             values.append(f"CASE WHEN {short} THEN {name} END AS label{n}")
     rows = f"SELECT {', '.join(values)} FROM {source.table([*columns, *filtered])}"
+    rows += f" WHERE {' AND '.join(['true', *query.conditions_on_id()])}"
     db.execute(f"CREATE TEMP TABLE _values AS FROM {guarded(rows)}")
     found = []
     for n, column in enumerate(columns):
         others = " AND ".join(["true", *(f"kept{at}" for at, other in enumerate(filtered) if other != column)])
         kind = source.types[column]
-        if kind == "BOOLEAN" or column in _LABELS or (kind == "VARCHAR" and _has_few_values(db, n)):
+        if kind == "BOOLEAN" or column in _LABELS or (kind == "VARCHAR" and _holds_labels(db, n, column)):
             counted = _count_values(db, f"label{n}", others)
         else:
             unit = "characters" if kind == "VARCHAR" else "entries" if kind.endswith("[]") else ""
@@ -71,12 +72,14 @@ def _columns(source: Source, filtered: Sequence[str]) -> list[str]:
     return [name for name in dict.fromkeys([*numbers, *_SHAPES, *flags, *_LABELS, *texts, *filtered]) if name in usable]
 
 
-def _has_few_values(db: Connection, n: int) -> bool:
+def _holds_labels(db: Connection, n: int, column: str) -> bool:
+    """Tell whether a column of text is better shown by its values than by their lengths."""
     filled, short = db.execute(f"SELECT count(number{n}), count(label{n}) FROM _values").fetchall()[0]
     if not filled or short < filled:
         return False
-    distinct = db.execute(f"SELECT DISTINCT label{n} FROM _values LIMIT {_CHOICES + 1}").fetchall()
-    return len(distinct) <= min(_CHOICES, filled / 2)
+    distinct = db.execute(f"SELECT count(DISTINCT label{n}) FROM _values").fetchall()[0][0]
+    are_few, recur = distinct <= _CHOICES, distinct <= filled / 2
+    return bool(are_few and recur if is_named_as_caption(column) else are_few or recur)
 
 
 def _count_values(db: Connection, value: str, others: str) -> Histogram:

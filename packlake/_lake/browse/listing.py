@@ -32,13 +32,13 @@ class Table(NamedTuple):
 
 
 def write_listing(db: Connection, query: Query, path: Path) -> str | Table:
-    """Write `id` and, as text, the columns that the SQL computes. Returns the selection's SQL.
+    """Write `id` and, as text, the columns that the SQL computes. Return the selection's SQL.
 
     SQL that gives no `id` writes nothing, and its first rows are returned.
     """
     source = Source(db, query.sql)
     if not source.has_ids:
-        return _table(db, source, query.sql.strip())
+        return _table(db, source, source.over_filtered_samples(query))
     sql = source.narrowed(query)
     statement = repeatable_sql(db, parse(db, as_statement(db, sql)), keep_memory_limit=True)
     columns = ", ".join(["id::VARCHAR AS id", *map(_as_text, _computed(source))])

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
+
+import duckdb
 
 from packlake._errors import PacklakeError, did_you_mean
 from packlake._lake.schema import find_column
@@ -20,19 +23,43 @@ _RESERVED = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category !
 
 
 class Filter(NamedTuple):
-    """With `low` and `high` a range, which for text is one of its length. Else one `value`; None is "missing"."""
+    """What a histogram lets through. `low` and `high` are a range, which for text is one of its length.
+
+    Without them a row has one of `values`, in which None stands for a missing value.
+    """
 
     column: str
     low: float | None = None
     high: float | None = None
-    value: str | bool | None = None
+    values: tuple[str | bool | None, ...] = (None,)
 
 
 class Query(NamedTuple):
+    """Which rows the page shows, and in which order."""
+
     sql: str = ""
     filters: tuple[Filter, ...] = ()
     sort: str | None = None
     descending: bool = False
+    search: str = ""
+    """Words, or phrases in double quotes, that must all be in a sample's captions."""
+
+    def conditions_on_id(self) -> list[str]:
+        """Return the conditions, besides the SQL's and the filters', that need no column but `id`."""
+        terms = (phrase or word for phrase, word in re.findall(r'"([^"]+)"|([^\s"]+)', self.search))
+        return [f"mentions(id, {literal(term)})" for term in dict.fromkeys(terms)]
+
+
+def as_written(column: str) -> str:
+    """Return a column's name as people would write it in SQL: in quotes only if it needs them."""
+    is_plain = re.fullmatch(r"[a-z_][a-z0-9_]*", column) and column not in _keywords()
+    return column if is_plain else quote(column)
+
+
+@cache
+def _keywords() -> set[str]:
+    with duckdb.connect() as db:
+        return {row[0] for row in db.execute(_RESERVED).fetchall()}
 
 
 def is_numeric(kind: str) -> bool:
@@ -50,35 +77,35 @@ class Source:
         self.lake = self._describe("samples")
         self.types = self.own | {name: kind for name, kind in self.lake.items() if not find_column(name, self.own)}
         """Column → DuckDB's name of its type."""
-        self._keywords = {row[0] for row in db.execute(_RESERVED).fetchall()}
 
     @property
     def has_ids(self) -> bool:
         return find_column("id", self.own) is not None
 
-    def name(self, column: str) -> str:
-        """As people would write it."""
-        plain = re.fullmatch(r"[a-z_][a-z0-9_]*", column) and column not in self._keywords
-        return column if plain else quote(column)
-
     def measure(self, column: str) -> str:
         """The number that a histogram shows for this column."""
         kind = self.types[column]
         if is_numeric(kind):
-            return self.name(column)
+            return as_written(column)
         if kind == "VARCHAR" or kind.endswith("[]"):
-            return f"length({self.name(column)})"
+            return f"length({as_written(column)})"
         raise PacklakeError(f'Column "{column}" holds no numbers or text, so it has no range. Remove that filter.')
 
     def condition(self, one: Filter) -> str:
         column = self.find(one.column)
-        name = self.name(column)
+        name = as_written(column)
         if one.low is not None and one.high is not None:
             return f"{self.measure(column)} >= {one.low!r} AND {self.measure(column)} < {one.high!r}"
-        if one.value is None:
-            real = self.types[column] in ("FLOAT", "DOUBLE")
-            return f"isfinite({name}) IS NOT true" if real else f"{name} IS NULL"
-        return f"{name} = {literal(one.value) if isinstance(one.value, str) else str(one.value).lower()}"
+        texts = [
+            literal(value) if isinstance(value, str) else str(value).lower()
+            for value in one.values
+            if value is not None
+        ]
+        tests = [f"{name} IN ({', '.join(texts)})" if texts[1:] else f"{name} = {texts[0]}"] if texts else []
+        if None in one.values:
+            is_real = self.types[column] in ("FLOAT", "DOUBLE")
+            tests.append(f"isfinite({name}) IS NOT true" if is_real else f"{name} IS NULL")
+        return f"({' OR '.join(tests)})" if tests[1:] else tests[0]
 
     def find(self, column: str) -> str:
         if found := find_column(column, self.types):
@@ -90,23 +117,20 @@ class Source:
 
     def table(self, needed: Iterable[str], statement: str | None = None) -> str:
         """What follows FROM, with at least these columns."""
-        statement = statement or self._statement
-        if not parses(self._db, f"FROM {_bracketed(statement)}"):  # a closing semicolon
-            statement = to_sql(self._db, self.tree)
-        lacking = [self.name(name) for name in dict.fromkeys(needed) if name not in self.own]
+        lacking = [as_written(name) for name in dict.fromkeys(needed) if name not in self.own]
         joined = f"\nJOIN (SELECT id, {', '.join(lacking)} FROM samples) USING (id)" if lacking else ""
-        return _bracketed(statement) + joined
+        return self._as_subquery(statement or self._statement) + joined
 
     def narrowed(self, query: Query) -> str:
         """The user's own text stays as it is wherever it can."""
-        conditions = [self.condition(one) for one in query.filters]
+        conditions = [*query.conditions_on_id(), *map(self.condition, query.filters)]
         needed = [self.find(one.column) for one in query.filters]
         order = ""
         if query.sort == SHUFFLED:
             order = "\nORDER BY shuffle(id)"
         elif query.sort is not None:
             needed.append(self.find(query.sort))
-            order = f"\nORDER BY {self.name(needed[-1])}{' DESC' if query.descending else ''}"
+            order = f"\nORDER BY {as_written(needed[-1])}{' DESC' if query.descending else ''}"
         if not conditions and not order:
             return self._sql
         start = "SELECT * FROM samples"
@@ -121,6 +145,18 @@ class Source:
             numbered = f"SELECT *, row_number() OVER () AS _place FROM ({to_sql(self._db, tree)})"
             start, order = f"SELECT * EXCLUDE (_place) FROM {self.table(needed, numbered)}", "\nORDER BY _place"
         return start + ("\nWHERE " + " AND ".join(conditions) if conditions else "") + order
+
+    def over_filtered_samples(self, query: Query) -> str:
+        """Return SQL that gives no ids, such as a GROUP BY, reading only what passes the search and the filters."""
+        conditions = [*query.conditions_on_id(), *map(Source(self._db, "").condition, query.filters)]
+        if not conditions:
+            return self._sql
+        filtered = f"SELECT * FROM main.samples WHERE {' AND '.join(conditions)}"
+        return f"WITH samples AS ({filtered})\nSELECT * FROM {self._as_subquery(self._statement)}"
+
+    def _as_subquery(self, statement: str) -> str:
+        has_semicolon = not parses(self._db, f"FROM {_bracketed(statement)}")
+        return _bracketed(to_sql(self._db, self.tree) if has_semicolon else statement)
 
     def _is_condition(self) -> bool:
         if not self._sql:

@@ -17,8 +17,8 @@ from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.rows import Rows
-from packlake._lake.schema import BUILT_IN, as_seen, describe, visible
-from packlake._lake.show.thumbnails import as_jpeg, caption_columns, first_caption, thumbnail
+from packlake._lake.schema import BUILT_IN, as_seen, caption_columns, describe, visible
+from packlake._lake.show.thumbnails import as_jpeg, first_caption, thumbnail
 from packlake._lake.sql.engine import connect, quote
 from packlake._lake.store.storage import Storage
 

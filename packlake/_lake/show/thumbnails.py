@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import io
-import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._lake.schema import CAPTION_COLUMNS, is_text, visible
 from packlake._lake.store.blobs import Locator, frame_index_of, read_blob, read_range
 from packlake._lake.store.storage import Storage
 from packlake._media.colour import WHITE, Colour
@@ -86,13 +83,6 @@ def as_jpeg(picture: Image.Image, quality: int = 85) -> bytes:
     file = io.BytesIO()
     picture.save(file, "jpeg", quality=quality, subsampling="4:4:4")
     return file.getvalue()
-
-
-def caption_columns(schema: pa.Schema) -> list[str]:
-    """The columns that look like captions by their names, the usual two first."""
-    texts = [name for name in visible(schema) if is_text(schema.field(name).type)]
-    named = [name for name in texts if re.search(r"(?i)caption|prompt|description|^(text|txt|tags)$", name)]
-    return sorted(named, key=lambda name: name not in CAPTION_COLUMNS)
 
 
 def first_caption(row: Mapping[str, Any], columns: Iterable[str]) -> str:

@@ -1,16 +1,20 @@
 // The header and the bar above the grid: SQL, version, order, pages, and "copy as Python".
 
 import { byId, fill, make, number } from "./dom.js";
-import { go, narrow, readState } from "./state.js";
+import { go, narrow, readState, typedFields } from "./state.js";
 
 const SHUFFLED = "_shuffled";
 const sql = byId("sql");
+const boxes = [...document.querySelectorAll("[data-field]")];
+const shownInBoxes = new Map();
 let current = null;
-let shownSql = null;
+let copiesNext = false;
 
 const on = (id, event, listener) => byId(id).addEventListener(event, listener);
 const isColumn = (sort) => Boolean(sort) && sort !== SHUFFLED;
-const run = () => narrow({ sql: sql.value.trim() });
+const run = () => narrow({});
+const isUnrun = () => Object.entries(typedFields()).some(([name, text]) => text !== (readState()[name] ?? "").trim());
+const markUnrun = () => document.body.classList.toggle("unrun", isUnrun());
 
 function fitSql() {
   sql.style.height = "auto";
@@ -19,12 +23,15 @@ function fitSql() {
 
 on("sql", "input", fitSql);
 addEventListener("resize", fitSql);
-on("sql", "keydown", (event) => {
-  if (event.key === "Escape") byId("results").focus();
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  run();
-});
+for (const box of boxes) {
+  box.addEventListener("input", markUnrun);
+  box.addEventListener("keydown", (event) => {
+    if (event.key === "Escape") byId("results").focus();
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    run();
+  });
+}
 on("run", "click", run);
 on("copy", "click", copyAsPython);
 on("version", "change", ({ target }) => narrow({ version: target.value }));
@@ -55,7 +62,10 @@ function turnTo(wanted) {
 
 export const turnPage = (step) => turnTo(Math.min(Number(readState().page) || 1, current?.pages ?? 1) + step);
 
+/** What has been typed is run first, so that the code is that of the boxes and of the rows alike. */
 export async function copyAsPython() {
+  copiesNext = isUnrun();
+  if (copiesNext) return run();
   if (!current) return;
   const dialog = byId("python");
   const code = fill(dialog.querySelector("pre"), current.python);
@@ -65,18 +75,21 @@ export async function copyAsPython() {
   if (!copied) getSelection().selectAllChildren(code);
 }
 
-/** What has been typed but not run stays, unless the address brings other SQL. */
-export function showSql(state) {
-  if ((state.sql ?? "") === shownSql) return;
-  shownSql = sql.value = state.sql ?? "";
+/** What has been typed but not run stays, unless the address brings other text. */
+export function showBoxes(state) {
+  for (const box of boxes) {
+    const text = state[box.dataset.field] ?? "";
+    if (text !== shownInBoxes.get(box)) shownInBoxes.set(box, (box.value = text));
+  }
   fitSql();
+  markUnrun();
 }
 
 export function showLake({ root, version, versions, columns, recipe }) {
   const name = root.split("/").at(-1);
   document.title = `${name} · packlake`;
   byId("lake-name").textContent = name;
-  byId("lake-root").textContent = recipe ? `${root} · with ${recipe}` : root;
+  byId("lake-root").textContent = recipe ? `${root} · with ${recipe.name}` : root;
   const option = ({ version: value, tags, command, changes, time }) => {
     const when = time && new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
     const words = [`Version ${value}`, ...tags, command, when];
@@ -84,11 +97,11 @@ export function showLake({ root, version, versions, columns, recipe }) {
   };
   fill(byId("version"), versions.map(option)).value = version;
   byId("epoch-control").hidden = !recipe;
-  const column = ({ name: text, type }) => {
-    const written = /^[a-z_][a-z0-9_]*$/.test(text) ? text : `"${text.replaceAll('"', '""')}"`;
+  const column = ({ name: text, sql: written, type }) => {
     const onclick = () => {
       sql.setRangeText(written, sql.selectionStart, sql.selectionEnd, "end");
       sql.focus();
+      markUnrun();
     };
     const words = [make("span", {}, text), make("span.faint", {}, type)];
     return make("button", { title: "Put it in the SQL", onclick }, words);
@@ -96,12 +109,15 @@ export function showLake({ root, version, versions, columns, recipe }) {
   fill(byId("columns").lastChild, columns.map(column));
 }
 
-/** `answer` is null after an error. */
-export function showControls(state, { columns }, answer) {
+/** `answer` is null after an error, and `lake` is missing if the version cannot be shown. */
+export function showControls(state, lake, answer) {
   current = answer;
+  if (copiesNext) copyAsPython();
+  byId("version").value = lake?.version ?? "";
   byId("copy").disabled = !answer;
-  byId("controls").hidden = Boolean(answer?.rows);
-  const sortable = new Set(columns.filter(({ numeric }) => numeric).map(({ name }) => name));
+  byId("controls").hidden = Boolean(answer?.rows) || !lake;
+  const numbers = (lake?.columns ?? []).filter(({ numeric }) => numeric).map(({ name }) => name);
+  const sortable = new Set([...(answer?.computed ?? []), ...numbers]);
   if (isColumn(state.sort)) sortable.add(state.sort);
   fill(
     byId("sort"),

@@ -5,10 +5,12 @@ import { focusSample } from "./grid.js";
 import { runHooks } from "./hooks.js";
 import { blobAddress, broken, shapeOf, thumbnail } from "./pictures.js";
 import { clearStage, showBlob } from "./stage.js";
-import { address, channel, go, readState } from "./state.js";
+import { address, ask, go, readState } from "./state.js";
 
 const dialog = byId("detail");
-const askSample = channel();
+const facts = byId("facts");
+/** The answers for the open sample's neighbours, by address, so that a step to either need not wait. */
+let ahead = new Map();
 let shown = {};
 
 dialog.addEventListener("close", () => dialog.open || (readState().id !== undefined && go({ id: null })));
@@ -21,28 +23,56 @@ export async function showDetail({ id, epoch }, version, page) {
     if (dialog.open) dialog.close();
     clearStage();
     if (shown.id !== undefined) focusSample(shown.id);
-    shown = {};
+    [shown, ahead] = [{}, new Map()];
     return;
   }
   const url = address("/sample", { version, id, epoch });
   const at = page?.samples?.findIndex((one) => one.id === id) ?? -1;
   const same = shown.url === url && dialog.open;
+  const sameSample = shown.id === id && dialog.open;
   shown = { url, id, page, at };
   byId("detail-id").textContent = byId("detail-id").title = id;
   byId("detail-place").textContent = at < 0 ? "" : `${number(page.first + at + 1)} of ${number(page.count)}`;
   byId("previous-sample").disabled = at < 0 || page.first + at === 0;
   byId("next-sample").disabled = at < 0 || page.first + at + 1 === page.count;
   if (same) return;
-  clearStage(); // the last sample's picture must not stand under this one's name
-  if (!dialog.open) {
-    empty();
-    dialog.showModal();
-  }
-  const sample = await askSample(url).catch((error) => error);
+  if (!sameSample) empty(); // nothing of the last sample may stand under this one's name
+  if (!dialog.open) dialog.showModal();
+  dialog.classList.add("loading");
+  const sample = await (ahead.get(url) ?? ask(url)).catch((error) => error);
   if (shown.url !== url) return;
-  empty();
-  if (sample instanceof Error) fill(byId("stage"), broken(sample.message));
-  else render(sample, { version, id }, epoch ?? 0, page?.samples?.[at]?.computed ?? []);
+  dialog.classList.remove("loading");
+  if (sample instanceof Error) {
+    empty();
+    fill(byId("stage"), broken(sample.message));
+  } else render(sample, { version, id }, epoch ?? 0, page?.samples?.[at]?.computed ?? []);
+  if (!sameSample) facts.scrollTo(0, 0);
+  fetchAhead(at < 0 ? [] : [page.samples[at + 1], page.samples[at - 1]].filter(Boolean), version, epoch);
+}
+
+function fetchAhead(cards, version, epoch) {
+  ahead = new Map();
+  for (const card of cards) {
+    const url = address("/sample", { version, id: card.id, epoch });
+    ahead.set(url, ask(url));
+    ahead.get(url).catch(() => ahead.delete(url));
+    if (card.kind === "image") new Image().src = blobAddress("/picture", { version, id: card.id }, card, { size: "large" });
+  }
+}
+
+/** The function that a key runs while a sample is open, if any. */
+export function detailActionFor({ key }) {
+  const scroll = (top) => () => facts.scrollBy(0, top);
+  return {
+    ArrowLeft: () => stepSample(-1),
+    ArrowRight: () => stepSample(1),
+    ArrowUp: scroll(-60),
+    ArrowDown: scroll(60),
+    PageUp: scroll(40 - facts.clientHeight),
+    PageDown: scroll(facts.clientHeight - 40),
+    Home: scroll(-facts.scrollHeight),
+    End: scroll(facts.scrollHeight),
+  }[key];
 }
 
 /** Past either end of the page it turns the page; `edge` then says which of its samples to open. */
@@ -58,7 +88,7 @@ export function stepSample(step) {
 
 function empty() {
   clearStage();
-  fill(byId("facts"));
+  fill(facts);
   fill(byId("blobs")).hidden = true;
 }
 
@@ -89,7 +119,7 @@ function render(sample, place, epoch, computed) {
   const paragraph = (text) => make("p", { dir: "auto" }, valueOrNull(text));
   const texts = ([name, entries]) => make("section", { "data-column": name }, heading(name), entries.map(paragraph));
   fill(
-    byId("facts"),
+    facts,
     captions.length ? captions.map(texts) : [heading("caption"), make("p.faint", {}, "None")],
     recipe && [heading(`In epoch ${epoch} of the recipe`), useButtons, fate(recipe)],
     list("From the SQL", computed),

@@ -7,23 +7,34 @@ import { addressWith, go, narrow, readState } from "./state.js";
 
 const TABLE_NOTE = " · to see samples, select their id";
 const results = byId("results");
+/** The pictures on show, by their sample and its bytes. Another version of the same page takes them over. */
+let pictures = new Map();
+let shownView = null;
 
 export function showResults(answer, version) {
-  stopLoading(results);
+  const view = addressWith({ version: null, id: null });
+  const [stays, top] = [view === shownView, results.scrollTop];
+  const focused = allTiles().indexOf(document.activeElement);
+  const focusedId = document.activeElement.dataset.id;
+  const before = [...results.children];
+  shownView = view;
   if (answer.rows) {
     fill(byId("count"), (answer.more ? "The first " : "") + counted(answer.rows.length, "row"), faint(TABLE_NOTE));
     fill(results, table(answer));
   } else {
     const all = counted(answer.total, "sample");
     fill(byId("count"), answer.count < answer.total ? [number(answer.count), faint(` of ${all}`)] : all);
-    fill(results, answer.count ? grid(answer, version) : nothing(answer));
+    fill(results, answer.count ? grid(answer, version, stays ? pictures : new Map()) : nothing(answer));
   }
-  results.scrollTo(0, 0);
+  before.forEach(stopLoading);
+  results.scrollTo(0, stays ? top : 0);
+  const tiles = allTiles();
+  if (stays && focused >= 0) focus(tiles.find((one) => one.dataset.id === focusedId) ?? tiles[focused] ?? tiles.at(-1));
 }
 
-/** The last results stay, dimmed. */
 export function showFailure() {
-  if (results.querySelector(".tile, table")) return;
+  shownView = null;
+  stopLoading(results);
   fill(byId("count"));
   fill(results, empty("Nothing to show", "The message above says why.", make("a", { href: "/" }, "Start over")));
 }
@@ -33,38 +44,46 @@ const empty = (title, text, action) => make("div.empty", {}, make("h2", {}, titl
 
 function nothing({ total }) {
   if (!total) return empty("This version has no samples", "Pick another version, or add some with packlake ingest.");
-  const hint = "A comparison with a missing value is never true; IS NULL finds those.";
-  const clear = make("button", { onclick: () => narrow({ sql: null, filters: null }) }, "Show all samples");
+  const { sql = "" } = readState();
+  const hint = /\bcaption\b/i.test(sql)
+    ? "Captions may be in other columns than caption. The search box looks in all, as mentions(id, 'cat') does."
+    : sql && "A comparison with a missing value is never true; IS NULL finds those.";
+  const clear = make("button", { onclick: () => narrow({ sql: null, search: null, filters: null }) }, "Show all samples");
   return empty("No sample matches", hint, clear);
 }
 
 function table({ columns, numeric, rows }) {
   const row = (tag, cells) =>
     make("tr", {}, cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, cell)));
-  const rounded = (cell, at) => (numeric[at] && /^-?\d{1,7}\.\d{8,}$/.test(cell) ? +Number(cell).toPrecision(7) : cell);
-  const body = rows.map((cells) => row("td", cells.map(rounded).map(valueOrNull)));
+  const body = rows.map((cells) => row("td", cells.map(valueOrNull)));
   return make("table.result", {}, make("thead", {}, row("th", columns)), make("tbody", {}, body));
 }
 
-function grid({ samples, page, pages }, version) {
-  const tiles = samples.map((sample) => tile(sample, version));
+function grid({ samples, page, pages }, version, kept) {
+  pictures = new Map();
+  const tiles = samples.map((sample) => {
+    const key = JSON.stringify([sample.id, sample.stamp]);
+    const known = kept.get(key);
+    pictures.set(key, known?.naturalWidth ? known : thumbnail({ version, id: sample.id }, sample));
+    return tile(sample, pictures.get(key));
+  });
   tiles[0].tabIndex = 0;
   const next = page < pages && make("button.more", { onclick: () => go({ page: page + 1 }) }, "Next page");
   return [make("div.grid", {}, tiles), next];
 }
 
-function tile(sample, version) {
+function tile(sample, picture) {
   const { id, width, height, recipe } = sample;
   const use = recipe?.uses[0];
   const { sort } = readState();
   const frame = make(
     "div.frame",
     {},
-    thumbnail({ version, id }, sample),
+    picture,
     use && cropOver(sample, use),
     sample.kind === "video" && make("span.badge", {}, `▶ ${clock(sample.duration ?? 0)}`),
     width && make("span.badge.size", {}, `${width}×${height}`, use && ` → ${shapeOf(use)}`),
-    sample.sorted_by !== null && make("span.badge.upper", { title: sort }, sample.sorted_by),
+    sample.sorted_by !== null && make("span.badge.upper", { title: `${sort}: ${sample.sorted_by}` }, sample.sorted_by),
     recipe?.reason && make("span.badge.fate", {}, "left out"),
   );
   const text = recipe?.reason ? `Left out: ${recipe.reason}` : sample.caption;

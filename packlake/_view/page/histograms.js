@@ -15,15 +15,25 @@ function toggle(column, filter) {
 }
 
 const isRange = (filter) => typeof filter?.low === "number" && typeof filter.high === "number";
-const isMissing = (filter) => Boolean(filter) && !isRange(filter) && (filter.value ?? null) === null;
-const label = (value) => (value === "" ? "(empty)" : String(value));
+/** The values that a filter lets through, where null is a missing one. */
+const valuesOf = (filter) => (!filter || isRange(filter) ? [] : Array.isArray(filter.values) ? filter.values : [null]);
+const isMissing = (filter) => valuesOf(filter).includes(null);
+const label = (value) => (value === "" ? "(empty)" : String(value ?? "missing"));
+
+/** With Shift a value joins those that are chosen, or leaves them. */
+function chooseValue(column, filter, value, { shiftKey }) {
+  const chosen = shiftKey ? valuesOf(filter) : [];
+  const values = chosen.includes(value) ? chosen.filter((other) => other !== value) : [...chosen, value];
+  toggle(column, { values: values.length ? values : chosen });
+}
 
 export function showChips({ filters }, columns) {
   const chip = (filter) => {
-    const { column, low, high, value } = filter;
+    const { column, low, high } = filter;
+    const values = valuesOf(filter);
     const type = columns.find((one) => one.name === column)?.type;
     const measured = /^(text|list)/.test(type) ? `length(${column})` : column;
-    const set = isMissing(filter) ? `${column} is missing` : `${column} = ${label(value)}`;
+    const set = `${column} is ${values.map(label).join(" or ")}`;
     const text = isRange(filter) ? `${number(low)} ≤ ${measured} < ${number(high)}` : set;
     const onclick = () => narrow({ filters: filters.filter((other) => other !== filter) });
     return make("button", { title: "Remove this filter", onclick }, `${text}\u2002✕`);
@@ -54,10 +64,10 @@ function choices({ column, values, counts, missing, more }, filter) {
     make(
       "button.choice",
       {
-        "aria-pressed": value === null ? isMissing(filter) : filter?.value === value,
+        "aria-pressed": valuesOf(filter).includes(value),
         "data-key": JSON.stringify([column, value]),
         "--share": `${(100 * count) / most}%`,
-        onclick: () => toggle(column, { value }),
+        onclick: (event) => chooseValue(column, filter, value, event),
       },
       value === null ? make("span.faint", {}, "missing") : make("span", {}, label(value)),
       make("span.faint", {}, number(count)),
@@ -95,7 +105,7 @@ function ranges({ column, edges, counts, missing, whole }, filter, readout) {
         onfocus: tell,
         onpointerleave: forget,
         onblur: forget,
-        onclick: (event) => choose(between(at, at), event),
+        onclick: (event) => event.detail || choose(between(at, at), event), // by a key; the row handles pointers
       },
       make("i"),
     );
@@ -103,22 +113,24 @@ function ranges({ column, edges, counts, missing, whole }, filter, readout) {
   const restore = () => mark(...(isRange(filter) ? [filter.low, filter.high] : [0, -Infinity]));
   restore();
 
-  // A drag that ends on another bar is no click on either.
+  // The row holds on to the pointer, so that a drag may end anywhere: it then counts as on the nearest bar.
   let from = -1;
-  const under = (event) => bars.indexOf(event.target);
+  const under = ({ clientX }) => {
+    const { left, width } = row.getBoundingClientRect();
+    return Math.min(Math.max(Math.floor(((clientX - left) / width) * bars.length), 0), bars.length - 1);
+  };
   const row = make("div.bars", {
-    onpointerdown: (event) => (from = event.button ? -1 : under(event)),
-    onpointermove: (event) => {
-      if (!event.buttons) from = -1;
-      if (from >= 0 && under(event) >= 0) mark(...Object.values(between(from, under(event))));
+    onpointerdown: (event) => {
+      from = event.button ? -1 : under(event);
+      if (from >= 0) row.setPointerCapture(event.pointerId);
     },
-    onpointerup: (event) => {
-      if (from >= 0 && under(event) >= 0 && under(event) !== from) choose(between(from, under(event)), event);
-    },
-    onpointerleave: (event) => event.buttons && restore(),
+    onpointermove: (event) => from >= 0 && mark(...Object.values(between(from, under(event)))),
+    onpointerup: (event) => from >= 0 && choose(between(from, under(event)), event),
+    onlostpointercapture: () => (from = -1),
+    onpointercancel: restore,
     onkeydown: (event) => {
       const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-      if (step) bars[under(event) + step]?.focus();
+      if (step) bars[bars.indexOf(event.target) + step]?.focus();
     },
   });
   const gaps = { "aria-pressed": isMissing(filter), "data-key": JSON.stringify([column, null]) };
@@ -129,7 +141,7 @@ function ranges({ column, edges, counts, missing, whole }, filter, readout) {
     !missing && squareAt > 0.15 && squareAt < 0.85 && make("span.mark", { "--at": `${100 * squareAt}%` }, "1:1"),
     edges.length > 0 && make("span", {}, number(edges[0])),
     (missing > 0 || isMissing(filter)) &&
-      make("button", { ...gaps, onclick: () => toggle(column, { value: null }) }, `${number(missing)} missing`),
+      make("button", { ...gaps, onclick: () => toggle(column, { values: [null] }) }, `${number(missing)} missing`),
     edges.length > 0 && make("span", {}, number(upTo(counts.length - 1))),
   );
   return [fill(row, bars), axis];

@@ -9,6 +9,8 @@ export const hooks = {
   key: [],
   /** `(state, lake, page)`, after each drawing. `page` is missing after an error. */
   drawn: [],
+  /** `(version)` is true if that newer version is known to the module, so that the page need not point to it. */
+  newer: [],
 };
 
 export const runHooks = (name, ...values) => hooks[name].map((hook) => hook(...values));

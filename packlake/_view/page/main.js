@@ -1,35 +1,39 @@
 // Draws the page from its address whenever that changes, and routes the keys.
 
-import { copyAsPython, showControls, showLake, showSql, turnPage } from "./controls.js";
-import { showDetail, stepSample } from "./detail.js";
-import { byId } from "./dom.js";
+import { copyAsPython, showBoxes, showControls, showLake, turnPage } from "./controls.js";
+import { detailActionFor, showDetail } from "./detail.js";
+import { byId, fill, make } from "./dom.js";
 import { moveFocus, showFailure, showResults } from "./grid.js";
 import { showChips, showHistograms } from "./histograms.js";
 import { runHooks } from "./hooks.js";
-import { address, channel, go, queryFields, readState } from "./state.js";
+import { showNotice } from "./notice.js";
+import { address, channel, go, pinVersion, queryFields, readState } from "./state.js";
 
 const [askLake, askPage, askHistograms] = [channel(), channel(), channel()];
 const drawn = {};
 let turns = 0;
 
 /** Whether this answer is not yet on the page. It counts as drawn from now on. */
-const isNew = (part, answer) => drawn[part] !== answer && (drawn[part] = answer);
+const isNew = (part, answer) => drawn[part] !== answer && ((drawn[part] = answer), true);
 
 async function draw() {
   const turn = ++turns;
-  const state = readState();
-  const { sql, filters, epoch } = state;
+  let state = readState();
   document.body.classList.add("busy");
-  showSql(state);
+  showBoxes(state);
   let lake, page, failure;
   try {
-    lake = await askLake(address("/lake", { version: state.version }));
+    const isShown = state.version !== undefined && state.version === drawn.version;
+    lake = isShown ? drawn.lake : await askLake(address("/lake", { version: state.version }));
     if (lake.edit) await import("./edit/main.js");
     if (turn !== turns) return;
-    if (isNew("lake", lake)) showLake(lake);
+    if (!isShown) pinVersion(lake);
+    state = readState();
+    drawn.version = state.version;
+    if (isNew("lake", lake)) [showLake, showNotice].forEach((show) => show(lake));
     showChips(state, lake.columns);
-    const version = lake.version;
-    page = await askPage(address("/page", { version, ...queryFields(state), page: state.page, epoch }));
+    const fields = { version: lake.version, ...queryFields(state), page: state.page, epoch: state.epoch };
+    page = await askPage(address("/page", fields));
   } catch (error) {
     failure = error.message;
   }
@@ -40,14 +44,24 @@ async function draw() {
   }
   document.body.classList.remove("busy");
   showError(failure);
-  if (isNew("page", page)) showResults(page, lake.version);
-  else if (failure) showFailure();
-  if (!lake) return;
-  if (page?.rows) showChips({ filters: [] }); // they filter samples only
+  if (failure) clearResults(lake);
+  else if (isNew("page", page)) showResults(page, lake.version);
   showControls(state, lake, page ?? null);
-  showDetail(state, lake.version, page);
-  runHooks("drawn", state, lake, page);
-  if (page) drawHistograms(address("/histograms", { version: lake.version, sql, filters }), state, turn);
+  showDetail(lake ? state : {}, lake?.version, page);
+  if (lake) runHooks("drawn", state, lake, page);
+  const unsorted = { ...queryFields(state), sort: null, descending: null };
+  if (page) drawHistograms(address("/histograms", { version: lake.version, ...unsorted }), state, turn);
+}
+
+/** After an error, nothing stays that was the answer to something else. */
+function clearResults(lake) {
+  drawn.page = drawn.histograms = null;
+  showFailure();
+  fill(byId("histograms")).classList.remove("stale");
+  byId("columns").open = true;
+  if (lake) return;
+  drawn.lake = drawn.version = null;
+  showNotice(null);
 }
 
 /** After the samples, which are what people wait for. */
@@ -63,10 +77,10 @@ async function drawHistograms(url, state, turn) {
   if (!answer.histograms?.length) byId("columns").open = true;
 }
 
-function showError(message) {
-  byId("error").textContent = message ?? "";
-  byId("error").hidden = !message;
-  document.body.classList.toggle("failed", Boolean(message));
+/** A message may end in a line of SQL, and one of carets under the place. */
+function showError(message = "") {
+  const [, text, marked] = /^(.*?)(?:\n( {2}[^\n]*\n +\^+))?$/s.exec(message);
+  fill(byId("error"), text, marked && make("pre", {}, marked)).hidden = !message;
 }
 
 function actionFor(event) {
@@ -79,11 +93,12 @@ function actionFor(event) {
   // Some keyboards have their brackets behind AltGr or Option.
   const held = event.metaKey || (event.ctrlKey && !event.altKey) || (event.altKey && !"[]".includes(key));
   if (hooked || held) return hooked;
-  if (inDetail) return { ArrowLeft: () => stepSample(-1), ArrowRight: () => stepSample(1) }[key];
+  if (inDetail) return detailActionFor(event);
   const amongTiles = !target.closest("aside") && document.querySelector(".tile");
   if (key.startsWith("Arrow")) return amongTiles && (() => moveFocus(key));
   return {
     "/": () => byId("sql").focus(),
+    s: () => byId("search").select(),
     "?": () => byId("keys").showModal(),
     "[": () => turnPage(-1),
     "]": () => turnPage(1),

@@ -4,11 +4,13 @@ import { make } from "./dom.js";
 import { address, ask } from "./state.js";
 
 export const THUMBNAIL = devicePixelRatio > 1.3 ? "sharp" : "small";
+// The browser keeps pictures only until the page is loaded again, since their files may have gone by then.
+const VISIT = Date.now().toString(36);
 
 /** `place` has `version` and `id`. A blob without a column is the sample's media. */
 export function blobAddress(path, place, blob, more = {}) {
   const column = blob.column === "media" ? null : blob.column;
-  return address(path, { ...place, column, at: blob.at, stamp: blob.stamp, ...more });
+  return address(path, { ...place, column, at: blob.at, stamp: blob.stamp, visit: VISIT, ...more });
 }
 
 export const blank = (sign, ...text) => make("div.blank", {}, make("b", {}, sign), make("span", {}, text));

@@ -8,6 +8,18 @@ if (printed.searchParams.has("token")) {
   history.replaceState(null, "", printed);
 }
 
+// The address always has a version, so that a bookmark does. A tab that showed the newest one moves on when reloaded.
+if (history.state?.showsNewest && performance.getEntriesByType("navigation")[0]?.type === "reload") {
+  printed.searchParams.delete("version");
+  history.replaceState(null, "", printed);
+}
+
+/** Notes in the address which version the server has answered with. A tag's name stays. */
+export function pinVersion({ version, newest }) {
+  const named = readState().version ?? String(version);
+  history.replaceState({ showsNewest: named === String(newest) }, "", addressWith({ version: named }));
+}
+
 export function readState() {
   const state = Object.fromEntries(new URLSearchParams(location.search));
   let filters = [];
@@ -35,15 +47,19 @@ export const addressWith = (changes) => address("/", { ...readState(), ...change
 export function go(changes, { replace = false } = {}) {
   const next = addressWith(changes);
   const same = next === location.pathname + location.search;
-  history[replace || same ? "replaceState" : "pushState"](null, "", next);
+  history[replace || same ? "replaceState" : "pushState"](history.state, "", next);
   dispatchEvent(new PopStateEvent("popstate"));
 }
 
-/** A change that gives other rows, and so starts at their first page. */
-export const narrow = (changes) => go({ page: null, id: null, ...changes });
+/** What the boxes for SQL and search hold, which may not have been run. */
+export const typedFields = () =>
+  Object.fromEntries([...document.querySelectorAll("[data-field]")].map((box) => [box.dataset.field, box.value.trim()]));
+
+/** A change that gives other rows, and so starts at their first page. It also runs what has been typed. */
+export const narrow = (changes) => go({ page: null, id: null, ...typedFields(), ...changes });
 
 /** The fields of a state that say which rows are in view, and in which order. */
-export const queryFields = ({ sql, filters, sort, descending }) => ({ sql, filters, sort, descending });
+export const queryFields = ({ sql, search, filters, sort, descending }) => ({ sql, search, filters, sort, descending });
 
 /** Shows another version in place: the page, the scroll position and the open sample stay. */
 export const follow = (version) => go({ version }, { replace: true });
