@@ -37,8 +37,9 @@ class Lake(BaseLake):
     """An opened lake, made by `packlake.open`. It holds no connection, so it can be pickled and can cross a fork."""
 
     def measure(self, *, prefix: str = "", threads: int | None = None, ray: str | None = None) -> MeasureReport:
-        """Fill the columns `sharpness`, `brightness`, `phash` and, for video, `motion`. What is done is skipped.
+        """Fill the columns `sharpness`, `brightness`, `phash` and `border_left`, `_top`, `_right` and `_bottom`.
 
+        A video also gets `motion`, `stills`, `longest_still` and `still_share`. What is done is skipped.
         The report's `failed` names the samples that could not be read.
 
         Args:

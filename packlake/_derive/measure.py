@@ -9,21 +9,32 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._derive.threads import Row, on_threads
+from packlake._derive.threads import Row, ThreadShares, on_threads, until_stopped
 from packlake._errors import BadSample, check_whole
 from packlake._lake.edit.computed import checked_column, open_index, private_column, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.store.blobs import frame_index_of, read_blob, read_range
 from packlake._lake.store.storage import Storage
-from packlake._media.measures import REVISION, Measures, measure_image, measure_video
+from packlake._media.borders import Borders
+from packlake._media.footage.stills import find_stills
+from packlake._media.footage.thumbnails import thumbnails
+from packlake._media.measures import REVISION, measure_image, measure_video
+from packlake._media.video.decode.decoder import Effort
+from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex
 from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers
 
 PREFIX_REMEDY = "Give the new columns other names with --prefix, such as --prefix my_."
-_TYPES = {"sharpness": pa.float64(), "brightness": pa.float64(), "motion": pa.float64(), "phash": pa.string()}
-_TASK_IMAGES, _IMAGES_PER_VIDEO = 1024, 8
+_TYPES = {
+    **dict.fromkeys(("sharpness", "brightness", "motion"), pa.float64()),
+    "phash": pa.string(),
+    **{f"border_{side}": pa.int64() for side in Borders._fields},
+    **dict.fromkeys(("still_share", "longest_still"), pa.float64()),
+    "stills": pa.list_(pa.struct([("start", pa.float64()), ("stop", pa.float64())])),
+}
+_TASK_IMAGES, _IMAGES_PER_VIDEO, _FRAMES_PER_IMAGE = 1024, 8, 32
 
 
 @dataclass
@@ -54,12 +65,12 @@ def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Clus
         for outcomes in run(_tasks(snapshot, name, report, advance)):
             advance(len(outcomes) if cluster else 0)
             report.failed |= {row["id"]: reason for row, reason in outcomes if isinstance(reason, str)}
-            good = [(row, found) for row, found in outcomes if isinstance(found, Measures)]
+            good = [(row, found) for row, found in outcomes if isinstance(found, dict)]
             values = {
-                column: pa.array([getattr(found, what) for _, found in good], _TYPES[what])
+                column: pa.array([found.get(what) for _, found in good], _TYPES[what])
                 for what, column in columns.items()
             }
-            values[sketch_column(prefix)] = pa.array([found.sketch for _, found in good], pa.binary())
+            values[sketch_column(prefix)] = pa.array([found["sketch"] for _, found in good], pa.binary())
             results.add(pa.Table.from_pylist([row for row, _ in good]), values)
     report.measured = results.stored
     return report
@@ -67,14 +78,14 @@ def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Clus
 
 def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advance) -> Iterator[list[Row]]:
     task, weight = list[Row](), 0
-    for table, done in unfinished(snapshot, name, REVISION, ["kind", "media", "_frame_index"]):
+    for table, done in unfinished(snapshot, name, REVISION, ["kind", "duration", "media", "_frame_index"]):
         pictures = table.filter(pc.not_equal(table["kind"], "tensor"))
         report.done_before += done
         report.tensors += len(table) - len(pictures)
         advance(done + len(table) - len(pictures))
         for row in (row for batch in pictures.to_batches(4096) for row in batch.to_pylist()):
             task.append(row)
-            weight += _IMAGES_PER_VIDEO if row["kind"] == "video" else 1
+            weight += _IMAGES_PER_VIDEO + row["media"]["frames"] // _FRAMES_PER_IMAGE if row["kind"] == "video" else 1
             if weight >= _TASK_IMAGES:
                 yield task
                 task, weight = [], 0
@@ -84,10 +95,10 @@ def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advanc
 
 def _start(
     storage: Storage, threads: int | None, advance: Advance | None
-) -> Callable[[list[Row]], list[tuple[Row, Measures | str]]]:
-    def run(rows: list[Row]) -> list[tuple[Row, Measures | str]]:
-        outcomes: list[tuple[Row, Measures | str]] = []
-        for row, found in on_threads(partial(_measure, storage), rows, storage, threads):
+) -> Callable[[list[Row]], list[tuple[Row, Row | str]]]:
+    def run(rows: list[Row]) -> list[tuple[Row, Row | str]]:
+        outcomes: list[tuple[Row, Row | str]] = []
+        for row, found in on_threads(partial(_measure, storage, ThreadShares(rows, threads)), rows, storage, threads):
             names = {key: row[key] for key in ("id", "hash", "_file")}
             outcomes.append((names, str(found) if isinstance(found, BadSample) else found))
             if advance:
@@ -97,9 +108,26 @@ def _start(
     return run
 
 
-def _measure(storage: Storage, row: Row) -> Measures:
-    media = row["media"]
+def _measure(storage: Storage, shares: ThreadShares, row: Row) -> Row:
+    """Return a sample's values, by their names in `_TYPES`, and its sketch."""
+    media, stills = row["media"], dict[str, object]()
     if row["kind"] == "image":
-        return measure_image(read_blob(storage, media), media["width"], media["height"])
-    index = FrameIndex(read_blob(storage, frame_index_of(row, media)))
-    return measure_video(partial(read_range, storage, media), index, media["width"], media["height"])
+        found = measure_image(read_blob(storage, media), media["width"], media["height"])
+    else:
+        read, index = (
+            until_stopped(partial(read_range, storage, media)),
+            FrameIndex(read_blob(storage, frame_index_of(row, media))),
+        )
+        found = measure_video(read, index, media["width"], media["height"])
+        stills = _stills(read, index, row["duration"], shares.of(row))
+    return found._asdict() | {f"border_{side}": width for side, width in found.borders._asdict().items()} | stills
+
+
+def _stills(read: Read, index: FrameIndex, duration: float, threads: int) -> Row:
+    stills = find_stills(thumbnails(read, index, Effort(threads)), index.seconds, duration)
+    lengths = [stop - start for start, stop in stills]
+    return {
+        "still_share": round(min(1, sum(lengths) / duration), 3) if duration else 1.0,
+        "longest_still": round(max(lengths, default=0), 3),
+        "stills": [{"start": start, "stop": stop} for start, stop in stills],
+    }

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from concurrent.futures import CancelledError, Future
+from typing import Any, ParamSpec, TypeVar
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample
@@ -18,7 +19,34 @@ from packlake._load.run.prefetch import work_alone
 Row = dict[str, Any]
 Result = TypeVar("Result")
 
+Arguments = ParamSpec("Arguments")
+
 _ROWS_PER_THREAD = 16
+_MOST_THREADS_PER_VIDEO = 16
+_worker = threading.local()
+
+
+class ThreadShares:
+    """Divides the threads among the rows of a task by their frames, so that one long video does not run on one core."""
+
+    def __init__(self, rows: Sequence[Row], threads: int | None) -> None:
+        self._per_frame = (threads or usable_cores()) / max(1, sum(row["media"]["frames"] or 1 for row in rows))
+
+    def of(self, row: Row) -> int:
+        """Return how many threads the codec of this row's video may use."""
+        return int(min(max(1, round(row["media"]["frames"] * self._per_frame)), _MOST_THREADS_PER_VIDEO))
+
+
+def until_stopped(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Wrap what long work under `on_threads` calls often, so that the work ends once its result is no longer wanted."""
+    stopped: threading.Event = _worker.stopped
+
+    def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
+        if stopped.is_set():
+            raise CancelledError
+        return function(*arguments, **options)
+
+    return call
 
 
 def on_threads(
@@ -26,7 +54,10 @@ def on_threads(
 ) -> Iterator[tuple[Row, Result | BadSample]]:
     """Each row in order, with its result or with what is wrong with it."""
 
+    stopped = threading.Event()
+
     def attempt(row: Row) -> tuple[Row, Result | BadSample]:
+        _worker.stopped = stopped
         try:
             return row, function(row)
         except BadSample as error:
@@ -47,4 +78,5 @@ def on_threads(
         while waiting:
             yield waiting.popleft().result()
     finally:
+        stopped.set()
         pool.shutdown(cancel_futures=True)

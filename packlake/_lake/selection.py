@@ -174,7 +174,7 @@ class Selection:
         return balanced
 
     def options(self, **options: Any) -> Selection:
-        """Override the dataset's `size`, `crop`, `flip`, `captions` or `clips` for these rows."""
+        """Override the dataset's `size`, `crop`, `trim_borders`, `flip`, `captions` or `clips` for these rows."""
         changed = copy.copy(self)
         changed._options = self._options | checked_options(options)
         return changed

@@ -61,6 +61,7 @@ class Dataset(IterableDataset[Batch]):
             take no size, and are batched by their shapes.
         crop: "center" or "random"; `Zoom()` for a random scale and aspect; or "pad", which keeps the whole picture,
             fills the rest of the output with `background`, and adds `pixels_mask`.
+        trim_borders: leave out the black borders that `measure` has found. Buckets and crops go by what is inside.
         flip: mirror half of the samples.
         captions: by default an even choice between `caption` and `captions`, as they are.
         clips: which frames of videos to use.
@@ -94,6 +95,7 @@ class Dataset(IterableDataset[Batch]):
         batch_size: int | Callable[[Bucket], int] | None = 1,
         size: Size | Buckets | None = None,
         crop: str | Zoom = "center",
+        trim_borders: bool = False,
         flip: bool = False,
         captions: Captions | None = None,
         clips: Clips | None = None,
@@ -142,6 +144,7 @@ class Dataset(IterableDataset[Batch]):
             single_rows=batch_size is None,
         )
         options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
+        options |= checked_options({"trim_borders": trim_borders})
         further = checked_columns(columns)
         settings = Settings(
             selection if isinstance(selection, Mix) else Mix((selection,)),
@@ -160,6 +163,8 @@ class Dataset(IterableDataset[Batch]):
         self._schedule()
         if lacking := count_uncaptioned(self._plan):
             warn(f"There is no caption for {counted(lacking, 'selected row')}; they get the empty string.")
+        if unmeasured := sum(part.catalog.count_unmeasured() for part in self._plan.parts):
+            warn(f"The borders of {counted(unmeasured, 'selected row')} are not known, and stay. Run packlake measure.")
 
     @classmethod
     def from_config(cls, path: PathLike, **settings: Any) -> Dataset:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from packlake._errors import BadSample, PacklakeError
+from packlake._errors import BadSample, PacklakeError, check_flag
 from packlake._lake.store.locators import blank_locators
 from packlake._lake.store.storage import PathLike, locate
 from packlake._load.column import MASK_KEY
@@ -16,8 +16,10 @@ from packlake._load.stages.decode import Pictures, decode
 from packlake._load.stages.finish import Normalize, PixelFormat, first_row, geometry_of
 from packlake._load.stages.padding import inside_bars, picture_masks
 from packlake._load.stages.read import Blobs, Window
+from packlake._media.borders import Borders
 from packlake._media.colour import Colour, checked_colour
 from packlake._media.image import image_format, probe_image
+from packlake._plan.borders import in_whole_pictures, inner_sizes
 from packlake._plan.buckets import Buckets, Size, assign, refuse_min_rows
 from packlake._plan.clips import RANDOM_START, Clips, available, clip_rate, plan_windows, source_frames
 from packlake._plan.crop import covers, each_crop, fits
@@ -30,6 +32,7 @@ def preprocess(
     *,
     size: Size | Buckets,
     crop: str | Zoom = "center",
+    trim_borders: bool = False,
     clips: Clips | None = None,
     dtype: torch.dtype = torch.float32,
     normalize: Normalize = (0.5, 0.5),
@@ -39,7 +42,7 @@ def preprocess(
 
     It is for inference, so nothing is random: the crop is central, and of a video's windows the first and longest is
     taken (the middle one for "random"). `crop="pad"` keeps the whole picture, and adds `pixels_mask`. There is no batch
-    axis. With `clips`, an animation counts as a video.
+    axis. With `clips`, an animation counts as a video. `trim_borders` finds the black borders as `measure` does.
     """
     options = Options(**checked_options({"size": size, "crop": crop, "flip": False, "captions": None, "clips": clips}))
     refuse_min_rows(size, "preprocess")
@@ -51,7 +54,8 @@ def preprocess(
         if not isinstance(file, bytes):
             filesystem, path = locate(file)
             file = filesystem.cat_file(path)
-        return first_row(_batch_of(file, options.size, options.clips, form, colour, pads=crop == "pad"))
+        trims = check_flag("trim_borders", trim_borders)
+        return first_row(_batch_of(file, options.size, options.clips, form, colour, pads=crop == "pad", trims=trims))
     except (BadSample, OSError) as error:
         raise PacklakeError(f"{name} cannot be used: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -64,9 +68,11 @@ def _batch_of(
     background: Colour,
     *,
     pads: bool,
+    trims: bool,
 ) -> dict[str, Any]:
     """Plan a batch of one from the file itself, in place of a lake's row, then decode and finish it as any other."""
     from packlake._media import video
+    from packlake._media.measures import measure_image, measure_video
 
     locators, windows, rate = blank_locators(None, 1), {}, 0.0
     if video.is_video(data[:1024]) or (clips and image_format(data) and video.is_animated(data)):
@@ -79,17 +85,21 @@ def _batch_of(
         )
         windows[0] = Window(lambda offset, count: data[offset : offset + count], index, numbers)
         locators[["kind", "width", "height"]] = "video", info.width, info.height
+        found = measure_video(windows[0].read, index, info.width, info.height).borders if trims else Borders()
     else:
         numbers = np.zeros(1, np.int64)
         locators[["kind", "width", "height"]] = "image", *probe_image(data)[1:]
-    (width,), (height,) = assign(size, locators["width"], locators["height"])
+        found = measure_image(data, *locators[["width", "height"]].item()).borders if trims else Borders()
+    sizes, borders = np.stack([locators["width"], locators["height"]], axis=1), np.array([found])
+    inner = inner_sizes(sizes, borders)
+    (width,), (height,) = assign(size, *inner.T)
     if not width:
         raise BadSample("it is smaller than every size, with upscale=False")
-    crops = (fits if pads else covers)(np.stack([locators["width"], locators["height"]], axis=1), (width, height))
+    crops = in_whole_pictures((fits if pads else covers)(inner, (width, height)), sizes, borders)
     bars, levels = (width, height) - crops[:, 4:6], np.empty((1, 3, len(numbers), height, width), np.uint8)
     canvases = inside_bars(levels, crops, bars, background)
     blobs = Blobs(np.frombuffer(data, np.uint8), [0, len(data)], windows, {})
-    decode(Pictures(locators, blobs, each_crop(crops), background, canvases.__getitem__), CPU_DECODERS)
+    decode(Pictures(locators, blobs, each_crop(crops, locators), background, canvases.__getitem__), CPU_DECODERS)
     if blobs.faults:
         raise blobs.faults[0]
     pixels = form.convert(torch.from_numpy(levels if clips else levels[:, :, 0]), 1)

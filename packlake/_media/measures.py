@@ -1,4 +1,4 @@
-"""Sharpness, brightness, motion and a perceptual fingerprint, from pixels alone. Lakes store these: see REVISION."""
+"""Sharpness, brightness, motion, borders and a fingerprint, from pixels alone. Lakes store these: see REVISION."""
 
 from __future__ import annotations
 
@@ -11,14 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from packlake._media.borders import Borders, find_borders, may_have_borders
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
 from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex
 from packlake._plan.crop import Crop
 
-REVISION = "1"
-"""Raise it with any change to a value, so that old and new ones are never compared."""
+REVISION = "2"
+"""Raise it with any new or changed value, so that old and new ones are never compared."""
 
 HASH_BYTES = 32
 SKETCH_GREYS, SKETCH_BYTES = 64, 96
@@ -44,6 +45,7 @@ class Measures(NamedTuple):
     motion: float | None
     phash: str | None
     sketch: bytes
+    borders: Borders
 
 
 class _Frame(NamedTuple):
@@ -55,7 +57,10 @@ class _Frame(NamedTuple):
 
 
 def measure_image(data: bytes, width: int, height: int) -> Measures:
-    return _summary([_frame(decode_image(data, _whole(width, height), preview=True))], None)
+    frame, borders = _frame(decode_image(data, _whole(width, height), preview=True)), Borders()
+    if may_have_borders(frame.grey):
+        borders = find_borders(_grey(decode_image(data, Crop(width, height, 0, 0, width, height))))
+    return _summary([frame], None, borders)
 
 
 def measure_video(read: Read, index: FrameIndex, width: int, height: int) -> Measures:
@@ -79,7 +84,20 @@ def measure_video(read: Read, index: FrameIndex, width: int, height: int) -> Mea
         else 0.0
         for one, other in pairs
     ]
-    return _summary([frames[number] for number in chosen], round(float(np.mean(changes)), 3))
+    borders = Borders()
+    if may_have_borders(np.max([frames[number].grey for number in chosen], axis=0)):
+        brightest = np.zeros((height, width), np.uint8)  # a border is black in every frame
+
+        def brighten(_: int, picture: Pixels) -> None:
+            np.maximum(brightest, _grey(picture.transpose(1, 2, 0)), out=brightest)
+
+        decode_clip(read, index, sorted(set(chosen)), Crop(width, height, 0, 0, width, height), brighten)
+        borders = find_borders(brightest)
+    return _summary([frames[number] for number in chosen], round(float(np.mean(changes)), 3), borders)
+
+
+def _grey(pixels: Pixels) -> Pixels:
+    return np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).convert("L"))
 
 
 def _partner(seconds: NDArray[np.float64], number: int) -> int:
@@ -108,7 +126,7 @@ def _frame(pixels: Pixels) -> _Frame:
     return _Frame(sharpness, grey, np.asarray(small, np.float64), sketch)
 
 
-def _summary(frames: Sequence[_Frame], motion: float | None) -> Measures:
+def _summary(frames: Sequence[_Frame], motion: float | None, borders: Borders) -> Measures:
     small = np.mean([frame.small for frame in frames], axis=0)
     return Measures(
         sharpness=round(statistics.median(frame.sharpness for frame in frames), 3),
@@ -116,6 +134,7 @@ def _summary(frames: Sequence[_Frame], motion: float | None) -> Measures:
         motion=motion,
         phash=_hash(_content(small, frames)),
         sketch=b"".join(frame.sketch for frame in frames),
+        borders=borders,
     )
 
 

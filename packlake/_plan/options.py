@@ -18,6 +18,7 @@ class Options(NamedTuple):
     flip: bool
     captions: Captions | None
     clips: Clips | None
+    trim_borders: bool = False
 
 
 def checked_shuffle(shuffle: object) -> bool | str:
@@ -40,8 +41,8 @@ def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
                     f'crop={value!r} is not known. Use "center", "random", "pad", or packlake.Zoom(), which in a '
                     "recipe is crop = {scale = [0.08, 1]}."
                 )
-        elif name == "flip":
-            check_flag("flip", value)
+        elif name in ("flip", "trim_borders"):
+            check_flag(name, value)
         elif name == "captions":
             checked[name] = value if value is None or isinstance(value, Captions) else Captions(value)
         elif name == "clips":

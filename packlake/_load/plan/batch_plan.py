@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from packlake._lake.schema import find_column
 from packlake._lake.store.locators import Locators, locators_from_arrow
+from packlake._load.plan.borders import borders_of
 from packlake._load.plan.parts import Part, Settings
+from packlake._plan.borders import in_whole_pictures, inner_sizes
 from packlake._plan.buckets import Ints
 from packlake._plan.captions import draw_caption
 from packlake._plan.clips import RANDOM_START, Floats, available
@@ -117,7 +119,10 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
             facts = originals["frames"][drawn], fps[drawn], _floats(rows["duration"])[drawn]
             spare[drawn] = available(options.clips, *facts) - frames[drawn] - barred[drawn]
         sizes = np.stack([originals["width"], originals["height"]], axis=1)
-        crops, starts = draw_views(options, sizes, uses.shapes[:, :2], starts, spare, of_views)
+        borders = borders_of(rows, catalog.borders, sizes) if catalog.borders else None
+        inner = sizes if borders is None else inner_sizes(sizes, borders)
+        crops, starts = draw_views(options, inner, uses.shapes[:, :2], starts, spare, of_views)
+        crops = crops if borders is None else in_whole_pictures(crops, sizes, borders)
         if uses.epoch is None and options.flip and not settings.variants:  # the picture, and its mirror image
             crops[:, -1] = uses.turns != 0
     if part.media != "media":

@@ -18,6 +18,7 @@ from packlake._lake.rows import has_text
 from packlake._lake.schema import LOCATOR, is_list, locator_fields
 from packlake._lake.selection import Selection
 from packlake._lake.store import cache
+from packlake._load.plan.borders import border_columns
 from packlake._load.plan.finding import Found, find_entries
 from packlake._load.plan.followers import early_ends
 from packlake._load.plan.values import MAX_VALUES, ValueNumbers
@@ -43,6 +44,8 @@ class Catalog:
         """`followers` are the columns whose videos must last for each window."""
         self.selection, self.options, self.followers = selection, options, sorted(followers)
         self.folds = folds
+        self.borders = border_columns(selection) if options.trim_borders and options.size else []
+        """The columns of the borders that are left out, or none."""
         entry, facts = self._fill()
         self.key, self._facts = entry.name, facts
         self.digest: str = facts["digest"]
@@ -67,9 +70,10 @@ class Catalog:
         """Those that `find` needs."""
         repeats = self.repeat_columns
         times = ["fps", "duration"] if self.options.clips else []
+        others = [*times, *repeats, *(["id", *self.borders] if self.borders else [])]
         if self.followers:
-            return ["media", "_frame_index", *self.followers, *times, *repeats]
-        return [locator_fields("media", "kind", "width", "height", "frames"), *times, *repeats]
+            return ["media", "_frame_index", *self.followers, *others]
+        return [locator_fields("media", "kind", "width", "height", "frames"), *others]
 
     @property
     def repeat_columns(self) -> list[str]:
@@ -79,7 +83,7 @@ class Catalog:
 
     def find(self, batch: pa.RecordBatch) -> Found:
         ends = early_ends(self.selection._snapshot.storage, batch, self.followers) if self.followers else {}
-        return find_entries(batch, self.options, self.selection._repeat_column, ends, self.folds)
+        return find_entries(batch, self.options, self.selection._repeat_column, ends, self.folds, self.borders)
 
     def pools(self, part: int) -> list[Pool]:
         times = self.selection._repeat
@@ -97,6 +101,11 @@ class Catalog:
     def count_uncaptioned(self, columns: Sequence[str]) -> int:
         return _count(self.selection, "uncaptioned", columns, lambda batch: len(batch) - has_text(batch, columns).sum())
 
+    def count_unmeasured(self) -> int:
+        """Return the number of pictures whose borders are to be left out, and are NULL."""
+        lacking = self.count_null(self.borders[0]) if self.borders else 0
+        return lacking and max(0, lacking - count_kind(self.selection, "media", "tensor"))
+
     def count_null(self, column: str) -> int:
         return _count(self.selection, "null", [column], lambda batch: batch[column].null_count)
 
@@ -113,6 +122,7 @@ class Catalog:
             selection._balance,
             self.folds,
             *self.followers,
+            *self.borders,
         )
         entry = cache.entry(selection._entry.name, ORDER_VERSION, *settings)
         return entry, cache.fill(entry, lambda folder: write_entries(folder, self))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake.selection import MAX_REPEAT
+from packlake._load.plan.borders import borders_of
+from packlake._plan.borders import inner_sizes
 from packlake._plan.buckets import Ints, assign
 from packlake._plan.clips import RANDOM_START, Clips, available, plan_windows
 from packlake._plan.folding import Folds, folded
@@ -39,14 +41,21 @@ def find_entries(
     repeat_column: str | None,
     ends: Mapping[int, tuple[int, float]],
     folds: Folds = (),
+    borders: Sequence[str] = (),
 ) -> Found:
-    """`ends` holds, by row, the frames and seconds to which a video's windows are confined."""
+    """`ends` holds, by row, the frames and seconds to which a video's windows are confined.
+
+    `borders` names the columns of the borders that are left out, if any are.
+    """
     assert options.size is not None
     media = batch["media"]
     is_image, is_video = (
         pc.equal(media.field("kind"), kind).to_numpy(zero_copy_only=False) for kind in ("image", "video")
     )
     widths, heights, frames = (pc.fill_null(media.field(name), 1).to_numpy() for name in ("width", "height", "frames"))
+    if borders:
+        sizes = np.stack([widths, heights], axis=1)
+        widths, heights = inner_sizes(sizes, borders_of(batch, borders, sizes)).T
     repeats = repeats_of(batch, repeat_column)
     out_widths, out_heights = assign(options.size, widths, heights)
     kept, left_out = np.ones(len(batch), dtype=bool), dict[str, Ints]()

@@ -81,7 +81,7 @@ class Part(NamedTuple):
         known = self.catalog.selection._rows.schema.names
         spelled = filter(None, (find_column(name, known) for name in columns))
         video = ["fps", "duration", "_frame_index"] if self.catalog.options.clips else []
-        return ["id", *self.caption_columns.values(), "media", self.media, *spelled, *video]
+        return ["id", *self.caption_columns.values(), "media", self.media, *spelled, *video, *self.catalog.borders]
 
     def fixed_captions(self, entries: ArrayLike, variants: int | None) -> list[list[str]]:
         """Return all the captions that each of some entries can get, but for dropout."""

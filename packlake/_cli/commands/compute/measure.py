@@ -17,15 +17,16 @@ def refuse_failures(failed: dict[str, str]) -> None:
         raise PacklakeError(f"{counted(len(failed), 'sample')} could not be read. Run packlake verify.")
 
 
-@click.command(short_help="Add sharpness, brightness, motion and a perceptual hash.")
+@click.command(short_help="Add sharpness, brightness, motion, borders and a perceptual hash.")
 @click.argument("lake")
 @prefix_option
 @threads_option
 @ray_option
 @json_option
 def measure(lake: str, prefix: str, threads: int | None, ray: str | None, as_json: bool) -> None:
-    """Fill LAKE's columns sharpness, brightness, phash and, for video, motion. No model is needed.
+    """Fill LAKE's columns sharpness, brightness, phash and border_left, _top, _right and _bottom.
 
+    A video also gets motion, stills, longest_still and still_share. No model is needed.
     Run it again to continue after an interruption, or after a later ingest.
 
     \b

@@ -17,6 +17,8 @@ from packlake._media.video.index import FrameIndex
 from packlake._media.video.locate import packet_extents
 from packlake._plan.crop import Crop
 
+_PIECE_FRAMES = 8192
+
 
 def decode_clip(
     read: Read,
@@ -63,6 +65,22 @@ def decode_clip_into(
     for position, number in enumerate(numbers):
         if position != last_positions[number]:
             out[position] = out[last_positions[number]]
+
+
+def clip_pictures(
+    read: Read, index: FrameIndex, crop: Crop, *, background: tuple[int, int, int] = (255, 255, 255)
+) -> Iterator[np.ndarray]:
+    """Yield the picture of every frame, as `decode_clip` would emit it. Each is overwritten by the next."""
+    picture = np.empty((3, crop.height, crop.width), np.uint8)
+    for piece in long_pieces(index):
+        for _ in _paint(read, index, dict.fromkeys(index.checked_numbers(piece), picture), crop, background):
+            yield picture
+
+
+def long_pieces(index: FrameIndex) -> list[range]:
+    """Split all frames into runs that are planned one at a time, so that memory does not grow with the video."""
+    length = index.frames if index.kind == "animation" else _PIECE_FRAMES  # an animation decodes only from its start
+    return [range(first, min(first + length, index.frames)) for first in range(0, index.frames, length)]
 
 
 def planned_reads(index: FrameIndex, frames: Sequence[int]) -> list[tuple[int, int]]:

@@ -33,10 +33,21 @@ _PALETTE_BYTES = 1024
 _DECODERS = {"av1": "libdav1d"}  # the decoder that is called "av1" works with hardware only
 
 
+class Effort(NamedTuple):
+    """How a decoder works. The default gives exact pixels, on the calling thread."""
+
+    threads: int = 1
+    is_rough: bool = False
+    """Leave out the deblocking filter, which is quicker, and does not show in a thumbnail."""
+
+
+EXACT = Effort()
+
+
 class Decoder:
     """An FFmpeg decoder, set up from an index's header. Each frame carries the number of its packet as its `pts`."""
 
-    def __init__(self, header: Mapping[str, Any], first_packet: int) -> None:
+    def __init__(self, header: Mapping[str, Any], first_packet: int, effort: Effort = EXACT) -> None:
         self._extradata = _changes_from(header["extradata"], first_packet)
         decoder_name = _DECODERS.get(header["codec"], header["codec"])
         try:
@@ -47,8 +58,9 @@ class Decoder:
             setattr(self._context, name, header[name])
         self._context.extradata = self._extradata.pop(first_packet) or None
         self._palettes = _changes_from(header.get("palettes") or _palette_in_extradata(header), first_packet)
-        self._context.thread_count = 1
-        self._context.options = {"max_pixels": str(MAX_PIXELS)}
+        self._context.thread_count, self._context.thread_type = effort.threads, "AUTO"
+        rough = {"skip_loop_filter": "all"} if effort.is_rough else {}
+        self._context.options = {"max_pixels": str(MAX_PIXELS), **rough}
 
     def send(self, number: int, payload: bytes | memoryview, flags: int) -> list[av.VideoFrame]:
         """Decode a packet on the calling thread, and return the frames that are now ready to be shown."""
@@ -101,7 +113,7 @@ class PacketRun(NamedTuple):
 
 
 def decode_frames(
-    read: Read, index: FrameIndex, wanted: Sequence[int], *, allow_concealed: bool = False
+    read: Read, index: FrameIndex, wanted: Sequence[int], *, allow_concealed: bool = False, effort: Effort = EXACT
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any.
 
@@ -114,7 +126,7 @@ def decode_frames(
         waiting = iter(run.wanted)
         due = next(waiting, None)
         leading = {packet for packet, flags in zip(run.packets, run.flags, strict=True) if flags & PacketFlag.LEADING}
-        for frame, alpha in _decode_run(index, run, islice(payloads, len(run.packets))):
+        for frame, alpha in _decode_run(index, run, islice(payloads, len(run.packets)), effort):
             if frame.is_corrupt and not allow_concealed and (frame.pts == due or frame.pts not in leading):
                 raise BadSample(f"its video is damaged inside the picture of packet {frame.pts}")
             if due is not None and frame.pts == due:
@@ -125,9 +137,9 @@ def decode_frames(
 
 
 def _decode_run(
-    index: FrameIndex, run: PacketRun, payloads: Iterator[tuple[bytes | memoryview, memoryview]]
+    index: FrameIndex, run: PacketRun, payloads: Iterator[tuple[bytes | memoryview, memoryview]], effort: Effort
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
-    decoder = Decoder(index.header, run.packets[0])
+    decoder = Decoder(index.header, run.packets[0], effort)
     alpha_decoder = Decoder(index.header, run.packets[0]) if index.header["alpha"] else None
     for number, flags, (payload, alpha_payload) in zip(run.packets, run.flags, payloads, strict=True):
         try:

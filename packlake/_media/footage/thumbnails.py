@@ -1,0 +1,64 @@
+"""A tiny picture of every frame of a video, made at little more than the cost of decoding it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+import av
+import numpy as np
+from av.video.reformatter import Interpolation, VideoReformatter
+from numpy.typing import NDArray
+from PIL import Image
+
+from packlake._errors import BadSample
+from packlake._media.video.decode.clip import clip_pictures, long_pieces
+from packlake._media.video.decode.decoder import Effort, decode_frames
+from packlake._media.video.decode.planes import as_frame, padded_planes
+from packlake._media.video.decode.reading import Read
+from packlake._media.video.index import FrameIndex
+from packlake._plan.crop import Crop
+
+WIDTH, HEIGHT = 64, 36
+Thumbnails = NDArray[np.uint8]
+"""(frames, 3, HEIGHT, WIDTH): Y, Cb and Cr of the frames as they are stored, whatever their shape."""
+
+_FRAMES_AT_ONCE = 256
+_ROWS_PER_CELL = 4
+_PLANAR_420 = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv420p10le": "yuv420p10le"}
+
+
+def thumbnails(read: Read, index: FrameIndex, effort: Effort) -> Iterator[Thumbnails]:
+    """Yield the thumbnails of all frames in order, a few hundred at a time."""
+    each = _of_stream(read, index, effort) if index.kind == "stream" else _of_pictures(read, index)
+    while some := list(islice(each, _FRAMES_AT_ONCE)):
+        yield np.stack(some)
+
+
+def _of_stream(read: Read, index: FrameIndex, effort: Effort) -> Iterator[NDArray[np.uint8]]:
+    scaler = VideoReformatter()
+    for piece in long_pieces(index):
+        for frame, _ in decode_frames(read, index, index.checked_numbers(piece), allow_concealed=True, effort=effort):
+            try:
+                small = scaler.reformat(
+                    _fewer_rows(frame), WIDTH, HEIGHT, "yuv444p", interpolation=Interpolation.AREA, threads=1
+                )
+            except av.FFmpegError as error:
+                raise BadSample(f"its colours ({frame.format.name}) cannot be converted") from error
+            yield np.array([plane[:, :WIDTH] for plane in padded_planes(small)])
+
+
+def _fewer_rows(frame: av.VideoFrame) -> av.VideoFrame:
+    """Return a view of every n-th row of a frame, since the scaler's time goes with the rows that it reads."""
+    step = frame.height // (HEIGHT * _ROWS_PER_CELL)
+    if step < 2 or frame.format.name not in _PLANAR_420:
+        return frame
+    pairs, columns = frame.height // (2 * step), frame.width // 2
+    luma, *chroma = padded_planes(frame)
+    planes = [luma[::step][: 2 * pairs, : 2 * columns], *(plane[::step][:pairs, :columns] for plane in chroma)]
+    return as_frame(planes, _PLANAR_420[frame.format.name])
+
+
+def _of_pictures(read: Read, index: FrameIndex) -> Iterator[NDArray[np.uint8]]:
+    for picture in clip_pictures(read, index, Crop(WIDTH, HEIGHT, 0, 0, WIDTH, HEIGHT)):
+        yield np.asarray(Image.fromarray(picture.transpose(1, 2, 0)).convert("YCbCr")).transpose(2, 0, 1)
