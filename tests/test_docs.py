@@ -10,6 +10,7 @@ import polars
 import pytest
 from fixtures import AWKWARD, ROOT, photo_folder, write
 from layout_fixtures import archive, jpeg
+from model_fixtures import tiny_clip
 
 import packlake
 from packlake import _cli
@@ -23,6 +24,8 @@ STAND_INS = {
     r"\bcuda\b": "cpu",
     r"s3://bucket/": "",
     r" --ray \S+| --gpus \S+|torchrun .* -m ": "",
+    r"facebook/dinov2-small|google/siglip[\w-]+": "tiny-clip",
+    r"holdout\(duplicate_group, 0.1": "holdout(duplicate_group, 1",  # a tenth of so few groups is none
     r"00099": "00001",
     r"\b(256|512)\b": "50",  # the photos here are small
 }
@@ -76,6 +79,8 @@ def test_examples(page, project, tmp_path, monkeypatch, cli):
     packlake.open("lake").annotate(set={"aesthetic": "score", "old_score": "score"})
     if page.name == "switching.md":
         (tmp_path / "project/recipe.toml").unlink()
+    if page.name == "embeddings.md":
+        tiny_clip("tiny-clip")
     steps = []
     names = {"packlake": packlake, "polars": polars, "lake": packlake.open("lake")}
     names["step"] = lambda pixels, captions: steps.append(len(captions))

@@ -12,14 +12,15 @@ ROOMS = {
     "_ray": {"_lake"},
     "_ingest": {"_plan", "_media", "_lake"},
     "_export": {"_plan", "_media", "_lake"},
+    "_search": {"_lake"},
     "_load": {"_plan", "_media", "_lake"},
     "_convert": {"_plan", "_media", "_lake", "_load"},
-    "_derive": {"_plan", "_media", "_lake", "_load"},
-    "_view": {"_plan", "_media", "_lake", "_load"},
+    "_derive": {"_search", "_plan", "_media", "_lake", "_load"},
+    "_view": {"_search", "_plan", "_media", "_lake", "_load"},
 }
 ROOMS["_api"] = set(ROOMS)
 ROOMS["_cli"] = set(ROOMS)
-ONLY_IN = {"duckdb": {"_lake"}, "deltalake": {"_lake"}, "click": {"_cli"}, "ray": {"_ray"}}
+ONLY_IN = {"duckdb": {"_lake"}, "deltalake": {"_lake"}, "click": {"_cli"}, "faiss": {"_search"}, "ray": {"_ray"}}
 NOT_IN_PLAN = {"torch", "pyarrow", "fsspec", "PIL", "os", "io", "pathlib", "random"}
 
 

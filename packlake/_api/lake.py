@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from packlake._lake.lake import BaseLake
 from packlake._lake.store.storage import PathLike
 
 if TYPE_CHECKING:
+    import os
+
+    import torch
+    from numpy.typing import ArrayLike
+
     from packlake._derive.dedupe import DedupeReport
+    from packlake._derive.embed import EmbedReport
     from packlake._derive.measure import MeasureReport
     from packlake._derive.shrink import ShrinkReport
+    from packlake._lake.selection import Selection
     from packlake._plan.buckets import Size
+    from packlake._search.cluster import ClusterReport
+    from packlake._search.nearest import NearestReport
 
 
 def open(
@@ -72,13 +81,110 @@ class Lake(BaseLake):
         cluster = None if ray is None else Cluster(ray)
         return shrink(self._writable(), size=size, name=name, quality=quality, threads=threads, cluster=cluster)
 
-    def dedupe(self, *, prefix: str = "", threads: int | None = None) -> DedupeReport:
+    def dedupe(
+        self, *, by: str | None = None, threshold: float | None = None, prefix: str = "", threads: int | None = None
+    ) -> DedupeReport:
         """Fill the columns `duplicate_group` and `duplicate_best`. Nothing is deleted.
 
         Args:
+            by: a column of vectors, such as "embedding", which also finds cropped, mirrored and watermarked copies.
+                By default perceptual hashes are compared, which find resized and recompressed ones.
+            threshold: with `by`: the least cosine similarity of a sample to its group's best; by default 0.9.
             prefix: goes before the new columns' names, if yours have the same.
-            threads: for measuring the samples that `measure` has not; by default one per core.
+            threads: how many cores to use; by default all.
         """
         from packlake._derive.dedupe import dedupe
 
-        return dedupe(self._writable(), prefix=prefix, threads=threads)
+        return dedupe(self._writable(), by=by, threshold=threshold, prefix=prefix, threads=threads)
+
+    def embed(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        name: str = "embedding",
+        where: str | None = None,
+        captions: str | Sequence[str] | None = None,
+        media: str = "media",
+        batch_size: int = 32,
+        device: str | int | torch.device | None = None,
+        ray: str | None = None,
+        gpus: float = 0,
+        progress: bool | None = None,
+    ) -> EmbedReport:
+        """Store a model's vector for each image and video, and for a CLIP-like model how well each caption fits.
+
+        What is done is skipped. Under torchrun, call it on every rank. It needs `pip install 'packlake[embed]'`.
+
+        Args:
+            model: a Hugging Face vision or CLIP-like model: its name, "name@revision", or its folder. By default the
+                one that the column was begun with, or else "facebook/dinov2-small".
+            name: of the column of vectors. `NAME_model` records the model, and `NAME_caption_fit` has the fits.
+            where: SQL for the samples to embed, as `select` takes it; by default all.
+            captions: the columns of text that get a column of fits; by default `caption`, `captions` and those that
+                have one already.
+            media: a column of smaller copies to read (see `shrink`), wherever the copy is large enough.
+            batch_size: how many pictures the model is given at once.
+            device: where the model runs; by default on a GPU if there is one.
+            ray: the address of a Ray cluster to spread the work over, such as "auto".
+            gpus: for each worker on that cluster.
+            progress: show a bar; by default on a terminal, on rank 0.
+        """
+        from packlake._derive.embed import embed
+
+        return embed(
+            self._writable(),
+            None if model is None else str(model),
+            name=name,
+            where=where,
+            captions=captions,
+            media=media,
+            batch_size=batch_size,
+            device=device,
+            ray=ray,
+            gpus=gpus,
+            progress=progress,
+        )
+
+    def similar(
+        self, query: str | ArrayLike, *, by: str = "embedding", k: int = 50, where: str | None = None
+    ) -> Selection:
+        """Select the samples that are most like a sample, a vector or a text, best first.
+
+        The selection has their cosines as the column `similarity`, or `query_similarity` if the lake has that name.
+
+        Args:
+            query: a sample's id, which finds that sample too; a vector; or a text, if a CLIP-like model made `by`.
+            by: the column of vectors.
+            k: how many samples to select at most.
+            where: SQL for the samples that may be found, as `select` takes it; by default all.
+        """
+        from packlake._search.similar import similar
+
+        return similar(self._snapshot, query, by, k, where)
+
+    def nearest(self, to: Selection | Lake, *, by: str = "embedding", name: str = "nearest") -> NearestReport:
+        """Give each sample the id of the most similar one in `to`, and their cosine: `NAME_id` and `NAME_similarity`.
+
+        Args:
+            to: a selection of this lake or another, or a whole lake. A sample in it is its own nearest.
+            by: the column of vectors, which the same model must have made in both lakes.
+            name: begins the names of the two columns.
+        """
+        from packlake._search.nearest import nearest
+
+        return nearest(self._writable(), to.select() if isinstance(to, Lake) else to, by, name)
+
+    def cluster(
+        self, by: str = "embedding", *, k: int | None = None, name: str = "cluster", seed: int = 0
+    ) -> ClusterReport:
+        """Sort the samples into clusters of like vectors, which are numbered from 0, the largest first.
+
+        Args:
+            by: the column of vectors.
+            k: how many clusters; by default the square root of the number of vectors.
+            name: of the column of clusters. `NAME_similarity` has each sample's cosine with its cluster's centre.
+            seed: the same seed and samples give the same clusters.
+        """
+        from packlake._search.cluster import cluster
+
+        return cluster(self._writable(), by, k, name, seed)

@@ -22,6 +22,7 @@ _SECTIONS = {
     "Bring data in and out": ("ingest", "sync", "convert", "export"),
     "Look at it": ("info", "query", "view", "explain", "preview"),
     "Add to it": ("annotate", "measure", "dedupe", "shrink", "derive"),
+    "Curate by meaning": ("embed", "similar", "nearest", "cluster"),
     "Keep it": ("history", "diff", "tag", "subset", "restore", "delete", "drop", "compact", "vacuum", "verify"),
 }
 _WITHOUT_TORCH = {"info", "query", "annotate", "export", *_SECTIONS["Keep it"]}

@@ -20,6 +20,9 @@ params_option = click.option(
 )
 ray_option = click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster, such as auto.")
 threads_option = click.option("--threads", type=int, metavar="N", help="[default: one per core]")
+by_option = click.option(
+    "--by", metavar="COLUMN", default="embedding", show_default=True, help="The column of vectors."
+)
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 
 

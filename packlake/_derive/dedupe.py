@@ -12,17 +12,25 @@ from numpy.typing import NDArray
 
 from packlake._derive.grouping import Fingerprints, Numbers, leaders
 from packlake._derive.measure import PREFIX_REMEDY, measure, sketch_column
+from packlake._errors import PacklakeError, check_number, counted, warn
 from packlake._lake.edit.computed import checked_column, open_index, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.rows import has_text
+from packlake._lake.rows import BATCH_ROWS, has_text
 from packlake._lake.schema import CAPTION_COLUMNS, find_column
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
+from packlake._search.extra import faiss_threads
+from packlake._search.neighbours import vector_leaders
+from packlake._search.vectors import Vectors
+
+_THRESHOLD = 0.9
 
 
 @dataclass
 class DedupeReport:
+    """What `Lake.dedupe` found."""
+
     samples: int = 0
     groups: int = 0
     """Of two or more."""
@@ -30,32 +38,47 @@ class DedupeReport:
     """Samples that are not the best of their group."""
     measured: int = 0
     failed: dict[str, str] = field(default_factory=dict)
+    without_vector: int = 0
+    """With `by`: the images and videos that have no vector, and so were grouped only with identical files."""
     columns: list[str] = field(default_factory=list)
 
 
-def dedupe(storage: Storage, *, prefix: str, threads: int | None) -> DedupeReport:
-    """Measures first what has not been measured."""
+def dedupe(
+    storage: Storage, *, prefix: str, threads: int | None, by: str | None = None, threshold: float | None = None
+) -> DedupeReport:
+    """Group by the vectors of the column `by`, or else by perceptual hashes, after measuring any that lack."""
+    if by is None and threshold is not None:
+        raise PacklakeError('threshold= (--threshold) goes with by= (--by), as in by="embedding".')
+    least = _THRESHOLD if threshold is None else check_number("threshold", threshold, most=1)
     index, name = open_index(storage), f"{prefix}dedupe"
     group, best = (
         checked_column(index.snapshot.schema, f"{prefix}duplicate_{what}", name, PREFIX_REMEDY)
         for what in ("group", "best")
     )
-    measured = measure(storage, prefix=prefix, threads=threads)
-    report = DedupeReport(measured=measured.measured, failed=measured.failed, columns=[group, best])
-    index.refresh()
-    files = _read(index.snapshot, name, prefix)
-    if not files:
-        return report
-    ids = pa.concat_arrays([chunk.cast(pa.large_string()) for table in files for chunk in table["id"].chunks])
-    leader = _leaders(pa.concat_tables(files), ids)
-    is_best = leader == np.arange(len(leader))
+    report = DedupeReport(columns=[group, best])
+    if by is None:
+        measured = measure(storage, prefix=prefix, threads=threads)
+        report.measured, report.failed = measured.measured, measured.failed
+        index.refresh()
+        if not (files := _read(index.snapshot, name, prefix)):
+            return report
+        samples = pa.concat_tables(files)
+        leader = _hash_leaders(samples)
+    else:
+        with faiss_threads(threads):
+            samples, leader, report.without_vector = _vector_leaders(index.snapshot, by, least)
+    ids, is_best = samples["id"].cast(pa.large_string()).combine_chunks(), leader == np.arange(len(leader))
     report.samples, report.duplicates = len(leader), int((~is_best).sum())
     report.groups = int(np.count_nonzero(np.bincount(leader[~is_best])))
     with Results(index, "dedupe", name, None, PREFIX_REMEDY) as results:
-        start = 0
-        for table in files:
-            own = slice(start, start := start + len(table))
-            results.add(table, {group: ids.take(leader[own]), best: pa.array(is_best[own])})
+        for first in range(0, len(samples), BATCH_ROWS):
+            own = slice(first, first + BATCH_ROWS)
+            results.add(samples[own], {group: ids.take(leader[own]), best: pa.array(is_best[own])})
+    if report.without_vector:
+        warn(
+            f'{counted(report.without_vector, "sample")} without a vector in "{by}" could be grouped only with '
+            "identical files. Run packlake embed, and then dedupe again."
+        )
     return report
 
 
@@ -63,28 +86,58 @@ def _read(snapshot: Snapshot, name: str, prefix: str) -> list[pa.Table]:
     phash = pa.field(find_column(f"{prefix}phash", snapshot.schema.names) or f"{prefix}phash", pa.string())
     columns = ["width", "height", "bytes", "duration", phash, pa.field(sketch_column(prefix), pa.binary())]
     renamed = {phash.name: "phash", sketch_column(prefix): "sketch"}
-    tables = []
-    for table, _ in unfinished(snapshot, name, None, [*columns, *CAPTION_COLUMNS]):
-        if len(table):
-            lacks_caption = pa.array(~has_text(table, CAPTION_COLUMNS))
-            table = table.drop_columns(list(CAPTION_COLUMNS)).append_column("_lacks_caption", lacks_caption)
-            tables.append(table.rename_columns(renamed))
-    return tables
+    files = unfinished(snapshot, name, None, [*columns, *CAPTION_COLUMNS])
+    return [_without_captions(table).rename_columns(renamed) for table, _ in files if len(table)]
 
 
-def _leaders(table: pa.Table, ids: pa.Array) -> Numbers:
-    """The best has the most pixels, then the most bytes; among identical files, the first id with a caption."""
+def _without_captions(table: pa.Table) -> pa.Table:
+    """Replace the captions, which are large, by `_lacks_caption`."""
+    lacks_caption = pa.array(~has_text(table, CAPTION_COLUMNS))
+    return table.drop_columns(list(CAPTION_COLUMNS)).append_column("_lacks_caption", lacks_caption)
+
+
+def _identical_files(table: pa.Table) -> tuple[Numbers, Numbers]:
+    """Return one row for each distinct file, in the order of their hashes, and for each row that of its file.
+
+    Among identical files it is the first id that has a caption.
+    """
     digests = _unhex(table["hash"], 32).view(">u8")[:, :2].astype(np.uint64)
-    keys = pa.table({"high": digests[:, 0], "low": digests[:, 1], "lacks": table["_lacks_caption"], "id": ids})
+    keys = pa.table({"high": digests[:, 0], "low": digests[:, 1], "lacks": table["_lacks_caption"], "id": table["id"]})
     order = pc.sort_indices(keys, [(name, "ascending") for name in keys.schema.names]).to_numpy().astype(np.int64)
     digests = digests.take(order, axis=0)
     is_first = np.concatenate([[True], (digests[1:] != digests[:-1]).any(1)])
     distinct, leader = order[is_first], np.empty(len(table), np.int64)
     leader[order] = distinct[np.cumsum(is_first) - 1]
+    return distinct, leader
 
-    width, height, size, seconds = (
-        pc.fill_null(table[name], 0).to_numpy() for name in ("width", "height", "bytes", "duration")
+
+def _best_first(table: pa.Table, rows: Numbers) -> Numbers:
+    """Sort some rows by the most pixels, and then the most bytes."""
+    width, height, size = (pc.fill_null(table[name], 0).to_numpy()[rows] for name in ("width", "height", "bytes"))
+    return rows[np.lexsort((-size, -width * height))]
+
+
+def _vector_leaders(snapshot: Snapshot, by: str, threshold: float) -> tuple[pa.Table, Numbers, int]:
+    """Return all samples, the row of each one's best, and how many pictures have no vector. Kinds are kept apart."""
+    vectors = Vectors(
+        snapshot, by, columns=["kind", "width", "height", "bytes", *CAPTION_COLUMNS], trim=_without_captions
     )
+    table = vectors.samples
+    distinct, leader = _identical_files(table)
+    vector_of, near = np.full(len(table), -1), np.arange(len(table))
+    vector_of[leader[vectors.rows]] = np.arange(len(vectors))  # any copy of a file may be the one that has it
+    for kind in pc.unique(table["kind"]):
+        is_wanted = pc.equal(table["kind"], kind).to_numpy() & (vector_of >= 0)
+        if len(rows := _best_first(table, distinct[is_wanted[distinct]])) > 1:
+            near[rows] = rows[vector_leaders(vectors, vector_of[rows], threshold)]
+    lacking = (vector_of[leader] < 0) & pc.not_equal(table["kind"], "tensor").to_numpy()
+    return table.select(["id", "hash", "_file"]), near[leader], int(lacking.sum())
+
+
+def _hash_leaders(table: pa.Table) -> Numbers:
+    """Return the row of each sample's best, going by the columns of `measure`."""
+    distinct, leader = _identical_files(table)
+    seconds = pc.fill_null(table["duration"], 0).to_numpy()
     # Blank pictures have no hash, and a user may have set another kind. Those are grouped by their bytes alone.
     has_hash = pc.match_substring_regex(table["phash"], f"^[0-9a-f]{{{2 * HASH_BYTES}}}$")
     lengths = pc.fill_null(pc.if_else(has_hash, pc.binary_length(table["sketch"]), 0), 0).to_numpy()
@@ -92,7 +145,7 @@ def _leaders(table: pa.Table, ids: pa.Array) -> Numbers:
     for length in (SKETCH_BYTES, VIDEO_FRAMES * SKETCH_BYTES):
         rows = distinct[lengths[distinct] == length]
         if len(rows) > 1:
-            rows = rows[np.lexsort((-size[rows], -(width * height)[rows]))]
+            rows = _best_first(table, rows)
             chosen = lengths == length
             places = (np.cumsum(chosen) - 1)[rows]
             prints = Fingerprints(

@@ -12,6 +12,7 @@ import torch
 
 from packlake._errors import counted
 from packlake._lake.derived.table import LONE_FIELD
+from packlake._lake.schema import TEXT_DIGEST_PREFIX
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 from packlake._load.caches.entries import DTYPES, encode_entry
 from packlake._load.stages.collate import as_tensor
@@ -52,7 +53,8 @@ def _fields(returned: object, rows: int, lone: str) -> dict[str, Any]:
     if not fields:
         raise ValueError("returned an empty dict")
     for field, values in fields.items():
-        if not isinstance(field, str) or not field or (field.startswith("_") and isinstance(returned, Mapping)):
+        is_reserved = str(field).startswith("_") and not str(field).startswith(TEXT_DIGEST_PREFIX)
+        if not isinstance(field, str) or not field or (is_reserved and isinstance(returned, Mapping)):
             raise ValueError(f"returned the field {field!r}. A field's name is text that does not start with _")
         what = _as(field) if isinstance(returned, Mapping) else ""
         if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):

@@ -23,6 +23,8 @@ COMPUTED_WITH = b"packlake.computedWith"
 """The command that runs that computation."""
 VECTOR = b"packlake.vector"
 """A column of locators with this mark is one of lists of numbers, which lie in packs. It is "float" or "double"."""
+TEXT_DIGEST_PREFIX = "_digest_of_"
+"""Begins the name of a hidden column that tells which text a computed value was made from; see sql/fits.py."""
 VECTOR_LENGTH = 64
 """A new column's lists of floats go to packs if they are this long on average."""
 

@@ -43,6 +43,8 @@ def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "C
     """The lake's spelling of a column that is new, or already belongs to the computation `name`."""
     if column == private_column(name):
         return private_column(name)
+    if isinstance(column, str) and column.startswith(schema.TEXT_DIGEST_PREFIX) and column.endswith(name):
+        return column
     if not isinstance(column, str) or schema.user_column(schema.clean_name(column)) != column:
         raise PacklakeError(f"{column!r} is packlake's own name, or not allowed as that of a column. {remedy}")
     spelling = schema.find_column(column, known.names)

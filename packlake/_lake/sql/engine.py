@@ -25,6 +25,7 @@ from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import VIDEO_FLAGS, as_seen, caption_columns, holds_floats, is_list, is_vector, visible
 from packlake._lake.sql.duplicates import dedupe_columns, find_successors
+from packlake._lake.sql.fits import digest_sql, fitted_columns
 from packlake._lake.sql.memory import OutOfMemory, may_limit_memory
 from packlake._lake.store import cache
 from packlake._lake.store.vectors import read_vectors
@@ -132,7 +133,7 @@ def connect(
 
 def computed_on_reading(schema: pa.Schema) -> list[str]:
     """Return the columns in which SQL may see other values than are stored, besides NULL for NaN."""
-    return [*VIDEO_FLAGS, *(best for _, best in dedupe_columns(schema))]
+    return [*VIDEO_FLAGS, *(best for _, best in dedupe_columns(schema)), *(fit for fit, *_ in fitted_columns(schema))]
 
 
 def _create_view(
@@ -165,6 +166,9 @@ def _create_view(
             values[field.name] = _without_nan(quote(field.name), field.type)
         if field.name in VIDEO_FLAGS and field.type == pa.bool_():
             values[field.name] = f"coalesce({quote(field.name)}, {NO_VIDEO_FLAG.format(kind='kind')})"
+    for fit, captions, digest in fitted_columns(snapshot.schema):
+        now = digest_sql(snapshot.schema.field(captions)) if captions in values else "NULL"
+        values[fit] = f"CASE WHEN {quote(digest)} = {now} THEN {values[fit]} END"
     if placed is not None:
         names, starts = ", ".join(map(literal, placed)), list(accumulate(placed.values(), initial=0))
         values["_place"] = f"({starts}::BIGINT[])[list_position([{names}]::VARCHAR[], _file)] + _row"

@@ -11,21 +11,25 @@ from packlake._errors import counted
 
 @click.command(short_help="Mark groups of near-duplicates, and the best of each.")
 @click.argument("lake")
+@click.option("--by", metavar="COLUMN", help="Compare these vectors, such as embedding. [default: perceptual hashes]")
+@click.option("--threshold", type=float, metavar="0-1", help="With --by: the least cosine. [default: 0.9]")
 @prefix_option
 @threads_option
 @json_option
-def dedupe(lake: str, prefix: str, threads: int | None, as_json: bool) -> None:
+def dedupe(lake: str, by: str | None, threshold: float | None, prefix: str, threads: int | None, as_json: bool) -> None:
     """Fill LAKE's columns duplicate_group and duplicate_best. Nothing is deleted.
 
     Resized and recompressed copies form a group, whose best has the most pixels. Samples that have not been measured
-    are measured first. Run it again after an ingest.
+    are measured first. After `packlake embed`, --by embedding also finds cropped, mirrored and watermarked copies.
+    Run it again after an ingest.
 
     \b
     Example:
       packlake dedupe lake
+      packlake dedupe lake --by embedding --threshold 0.9
       packlake query lake "SELECT id, duplicate_group FROM samples WHERE NOT duplicate_best"
     """
-    report = packlake.open(lake).dedupe(prefix=prefix, threads=threads)
+    report = packlake.open(lake).dedupe(by=by, threshold=threshold, prefix=prefix, threads=threads)
     if as_json:
         click.echo(to_json(vars(report), indent=2))
     else:

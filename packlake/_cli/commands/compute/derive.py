@@ -67,18 +67,15 @@ def derive(
     if not module or not attribute:
         raise click.UsageError(f'The function is MODULE:FUNCTION, as in models:score; "{function}" does not fit.')
     settings: dict[str, Any] = {"derived": None} | ({} if variants is None else {"variants": variants})
-    keyed, given = _names(on), None if inputs is None else _names(inputs)
+    keyed, given = comma_separated(on), None if inputs is None else comma_separated(inputs)
     takes_pixels = "pixels" in [*keyed, *(given or ())] or (on == "sample" and given is None)
     defaults = None if takes_pixels or flags["size"] or flags["buckets"] else {"media": False}
     dataset = make_dataset(source, flags, defaults=defaults, **settings)
     if takes_pixels and not (dataset._plan.reads_pixels or dataset._plan.by_shape):
         dataset = make_dataset(source, flags, quiet=True, media="media", **settings)
-    import torch
-
     import packlake
 
-    if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdecimal() and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    take_own_gpu(device)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* could not be read and got no result")
@@ -111,7 +108,15 @@ def derive(
         raise PacklakeError(f"{counted(len(report.failed), 'sample')} could not be read. Run packlake verify.")
 
 
-def _names(text: str) -> list[str]:
+def take_own_gpu(device: str | None) -> None:
+    """Under torchrun, make "cuda" mean this rank's GPU."""
+    import torch
+
+    if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdecimal() and torch.cuda.is_available():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+
+
+def comma_separated(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]
 
 

@@ -14,11 +14,15 @@ from packlake._cli.output import pairs, print_table, to_json
 
 _TABLE_ROWS = 200
 
+format_option = click.option(
+    "--format", "form", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
+)
+
 
 @click.command(short_help="Run SQL over the samples.")
 @click.argument("lake")
 @click.argument("sql")
-@click.option("--format", "form", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True)
+@format_option
 @tables_option
 @params_option
 @version_option
@@ -40,7 +44,12 @@ def query(
     with stream_query(snapshot, sql, named) as reader:
         names = reader.schema.names
         rows = (row for batch in reader for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))
-        {"table": _as_table, "csv": _as_csv, "json": _as_json}[form](names, rows)
+        print_rows(form, names, rows)
+
+
+def print_rows(form: str, names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:
+    """Print rows in one of the forms of `format_option`."""
+    {"table": _as_table, "csv": _as_csv, "json": _as_json}[form](names, rows)
 
 
 def _as_table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> None:

@@ -1,0 +1,1 @@
+"""Embedding models, and searches among the vectors that a lake holds."""

@@ -1,0 +1,79 @@
+"""Sorting samples into clusters of like vectors, by spherical k-means."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from packlake._errors import PacklakeError, check_whole, counted
+from packlake._lake.edit.computed import checked_column, open_index
+from packlake._lake.edit.results import Results
+from packlake._lake.store.storage import Storage
+from packlake._progress import progress_bar
+from packlake._search.extra import faiss_threads, import_extra
+from packlake._search.nearest import NAME_REMEDY
+from packlake._search.vectors import Matrix, Vectors
+
+_PASSES = 20
+# The centres are found on a sample of the vectors, which has to fit in memory.
+_ROWS_PER_CENTRE, _FEWEST_PER_CENTRE, _FEWEST_ROWS, _SAMPLE_BYTES = 100, 10, 20_000, 1 << 30
+
+
+@dataclass
+class ClusterReport:
+    """What `Lake.cluster` did."""
+
+    samples: int
+    """How many got a cluster."""
+    sizes: list[int]
+    """The samples of each cluster, by its number. Identical vectors can leave fewer than `k` clusters."""
+    without_vector: int
+    """How many got NULL, since they have no vector."""
+    columns: list[str]
+
+
+def cluster(storage: Storage, by: str, k: int | None, name: str, seed: int) -> ClusterReport:
+    """Fill the columns `NAME` and `NAME_similarity`. See `Lake.cluster`."""
+    k, seed = None if k is None else check_whole("k", k), check_whole("seed", seed, least=0)
+    index = open_index(storage)
+    columns = [checked_column(index.snapshot.schema, one, name, NAME_REMEDY) for one in (name, f"{name}_similarity")]
+    with faiss_threads(), Results(index, "cluster", name, None, NAME_REMEDY) as results:
+        vectors = Vectors(index.snapshot, by)
+        k = k or math.isqrt(len(vectors))
+        if k > len(vectors):
+            raise PacklakeError(f"{counted(len(vectors), 'vector')} cannot form {k:,} clusters. Choose a smaller k.")
+        with progress_bar("Clustering", lambda: len(vectors), None) as advance:
+            centres, found = _centres(vectors, k, seed), []
+            for block in vectors.blocks():
+                to_centres = block @ centres.T
+                found.append((to_centres.argmax(1), to_centres.max(1).clip(-1, 1)))
+                advance(len(block))
+        nearest, cosines = map(np.concatenate, zip(*found, strict=True))
+        sizes = np.bincount(nearest)
+        by_size = np.argsort(-sizes, kind="stable")
+        values = pa.array(np.argsort(by_size)[nearest]), pa.array(cosines)
+        results.add(vectors.samples, dict(zip(columns, map(vectors.for_samples, values), strict=True)))
+    filled = sizes[by_size][: np.count_nonzero(sizes)].tolist()
+    return ClusterReport(len(vectors), filled, len(vectors.samples) - len(vectors), columns)
+
+
+def _centres(vectors: Vectors, k: int, seed: int) -> Matrix:
+    faiss, random = import_extra("faiss"), np.random.default_rng(seed)
+    rows = min(max(_ROWS_PER_CENTRE * k, _FEWEST_ROWS), _SAMPLE_BYTES // (4 * vectors.length))
+    sample = vectors.take(random.permutation(vectors.in_order_of_ids())[: max(rows, _FEWEST_PER_CENTRE * k)])
+    means = faiss.Kmeans(
+        vectors.length,
+        k,
+        niter=_PASSES,
+        spherical=True,
+        seed=int(random.integers(1 << 30)),
+        init_method=faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS,
+        min_points_per_centroid=1,
+        max_points_per_centroid=len(sample),
+    )
+    means.train(sample)
+    centres: Matrix = means.centroids
+    return centres

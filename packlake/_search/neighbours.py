@@ -1,0 +1,88 @@
+"""Finding each of many vectors' nearest neighbour with faiss, and grouping near-duplicates by that."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from packlake._progress import progress_bar
+from packlake._search.extra import import_extra
+from packlake._search.vectors import Matrix, Numbers, Vectors
+
+EXACT_TARGETS, EXACT_MEMBERS = 65_536, 20_000
+"""Up to this many vectors to search in, or to group, every pair is compared."""
+
+# Beyond that, vectors are reduced to their main components and sorted into cells. Only the nearest cells are searched.
+_COMPONENTS, _CELL_ROWS, _CELLS_SEARCHED, _CANDIDATES = 256, 512, 16, 4
+_TRAINING_ROWS_PER_CELL, _TRAINING_PASSES, _ROWS_FOR_COMPONENTS = 40, 6, 20_000
+_BLOCK_ROWS = 1024
+# The cosine of a vector with itself can be this far below 1.
+_ROUNDING = 1e-5
+
+
+class NeighbourIndex:
+    """Holds some of `vectors`, and finds the nearest of those to any other vector.
+
+    Args:
+        order: the numbers of all vectors that may be added. The same vectors in the same order give the same index.
+        is_exact: compare every pair.
+    """
+
+    def __init__(self, vectors: Vectors, order: Numbers, *, is_exact: bool) -> None:
+        faiss = import_extra("faiss")
+        self._vectors, self._candidates = vectors, 1 if is_exact else _CANDIDATES
+        if is_exact:
+            self._index = faiss.IndexIDMap(faiss.IndexFlatIP(vectors.length))
+            return
+        random, count = np.random.default_rng(0), len(order)
+        cells = max(1, min(count // _CELL_ROWS, 4 * math.isqrt(count)))
+        reduction = f"PCA{_COMPONENTS}," if vectors.length > _COMPONENTS else ""
+        self._index = faiss.index_factory(vectors.length, f"{reduction}IVF{cells},SQ8")
+        if reduction:
+            self._index.chain.at(0).train(vectors.take(random.permutation(order)[:_ROWS_FOR_COMPONENTS]))
+        lists = faiss.downcast_index(faiss.extract_index_ivf(self._index))
+        lists.nprobe, lists.by_residual, lists.cp.niter = _CELLS_SEARCHED, False, _TRAINING_PASSES
+        self._index.train(vectors.take(random.permutation(order)[: cells * _TRAINING_ROWS_PER_CELL]))
+
+    def add(self, numbers: Numbers) -> None:
+        for first in range(0, len(numbers), _BLOCK_ROWS):
+            block = numbers[first : first + _BLOCK_ROWS]
+            self._index.add_with_ids(self._vectors.take(block), block)
+
+    def nearest(self, queries: Matrix) -> tuple[Numbers, Matrix]:
+        """Return the number of each query's nearest vector, and their exact cosine. With none added, that is -inf."""
+        found = self._index.search(queries, self._candidates)[1]
+        candidates = self._vectors.take(found.ravel()).reshape(*found.shape, -1)
+        cosines = np.where(found < 0, -np.inf, np.einsum("ijk,ik->ij", candidates, queries).clip(-1, 1))
+        best = np.arange(len(queries)), cosines.argmax(1)
+        return found[best], cosines[best].astype(np.float32)
+
+
+def vector_leaders(vectors: Vectors, order: Numbers, threshold: float) -> Numbers:
+    """Return, for each place in `order`, the place of its group's leader. So give the vectors best first.
+
+    A vector joins the nearest earlier leader whose cosine with it reaches `threshold`, and else becomes one. So
+    similarity never chains. Only leaders are searched, so that any number of copies costs no more than other vectors.
+    """
+    index = NeighbourIndex(vectors, order, is_exact=len(order) <= EXACT_MEMBERS)
+    leader, place_of, least = np.arange(len(order)), np.zeros(len(vectors), np.int64), threshold - _ROUNDING
+    place_of[order] = leader
+    with progress_bar("Grouping", lambda: len(order), False if len(order) <= EXACT_MEMBERS else None) as advance:
+        for first in range(0, len(order), _BLOCK_ROWS):
+            numbers = order[first : first + _BLOCK_ROWS]
+            block = vectors.take(numbers)
+            nearest, cosines = index.nearest(block)
+            leads = cosines < least
+            own = np.where(leads, place_of[numbers], place_of[nearest])
+            free = np.flatnonzero(leads)
+            # The leaders that this block may bring are not in the index yet.
+            within = np.where(free < np.arange(len(block))[:, None], block @ block[free].T, -np.inf)
+            for row in np.flatnonzero((within >= least).any(1)):
+                offered = np.where(leads[free], within[row], -np.inf)
+                if offered.max() >= least and offered.max() > cosines[row]:
+                    own[row], leads[row] = first + free[offered.argmax()], False
+            leader[first : first + len(block)] = own
+            index.add(numbers[leads])
+            advance(len(block))
+    return leader
