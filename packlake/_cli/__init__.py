@@ -21,11 +21,11 @@ from packlake._pandas import go_without_pandas
 _SECTIONS = {
     "Bring data in and out": ("ingest", "sync", "convert", "export"),
     "Look at it": ("info", "query", "view", "explain", "preview"),
-    "Add to it": ("annotate", "measure", "dedupe", "shrink", "derive"),
+    "Add to it": ("annotate", "retag", "measure", "dedupe", "shrink", "derive"),
     "Curate by meaning": ("embed", "similar", "nearest", "cluster"),
-    "Keep it": ("history", "diff", "tag", "subset", "restore", "delete", "drop", "compact", "vacuum", "verify"),
+    "Keep it": ("history", "diff", "tag", "subset", "restore", "undo", "delete", "drop", "compact", "vacuum", "verify"),
 }
-_WITHOUT_TORCH = {"info", "query", "annotate", "export", *_SECTIONS["Keep it"]}
+_WITHOUT_TORCH = {"info", "query", "annotate", "retag", "export", *_SECTIONS["Keep it"]}
 
 
 class _Group(click.Group):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from packlake._lake.derived.entries import Entry
     from packlake._lake.edit.annotate import AnnotateReport
     from packlake._lake.edit.curation import DeleteReport
+    from packlake._lake.edit.undoable.calls import RetagReport, UndoReport
     from packlake._lake.sql.params import Params
     from packlake._lake.upkeep.compact import CompactReport
     from packlake._lake.upkeep.vacuum import VacuumReport
@@ -175,6 +176,70 @@ class BaseLake:
 
         (where,), named = bind_all([where], tables, params)
         return delete(self._writable(), where, named)
+
+    def retag(
+        self,
+        *,
+        add: str | Sequence[str] | None = None,
+        remove: str | Sequence[str] | None = None,
+        replace: Mapping[str, str] | None = None,
+        where: str | None = None,
+        tables: Mapping[str, Any] | None = None,
+        params: Params | None = None,
+        column: str | Sequence[str] | None = None,
+        first: bool = False,
+        text: bool = False,
+        separator: str = ",",
+        dry_run: bool = False,
+    ) -> RetagReport:
+        """Add, remove and replace tags or text in captions, as one edit that `undo` can take back.
+
+        Args:
+            add: tags to add where they are missing, as a list or as in "a, b".
+            remove: tags to remove. A tag matches only as a whole, and in the same letter case.
+            replace: old tag → new tag.
+            where: a condition, or a whole SELECT of ids; by default all samples.
+            tables: further tables for `where`, as in `select`.
+            params: values for the placeholders in `where`, as in `select`.
+            column: one or several columns of text, or of lists of text; by default `caption` and `captions`. Tags are
+                added to those in which a sample has text, or else to the first.
+            first: put the added tags in front, and move them there if a caption has them elsewhere.
+            text: work on any piece of text, exactly as it is given, in place of whole tags.
+            separator: what separates tags.
+            dry_run: change nothing, and only report the count and examples.
+        """
+        from packlake._lake.edit.undoable.calls import retag
+        from packlake._lake.edit.undoable.tags import checked_change
+
+        if not check_flag("dry_run", dry_run):
+            self._writable()
+        change = checked_change(add, remove, replace, first, text, separator)
+        (where,), named = bind_all([where], tables, params)
+        return retag(self._snapshot, change, column, where, named, dry_run=dry_run)
+
+    def edits(self, *, limit: int | None = None) -> pl.DataFrame:
+        """List the edits of the viewer and of `retag`, newest first.
+
+        The columns are `edit`, which is its name, `version`, `time`, `title`, `samples` and `undone`.
+
+        Args:
+            limit: list only so many.
+        """
+        from packlake._lake.edit.undoable.calls import list_edits
+
+        return to_frame(list_edits(self._snapshot, None if limit is None else check_whole("limit", limit)))
+
+    def undo(self, edit: str | None = None, *, redo: bool = False) -> UndoReport:
+        """Take back one edit of the viewer or of `retag`, in a new version. What others have done since stays.
+
+        Args:
+            edit: its name, as `edits` lists it; by default the latest that is not undone.
+            redo: make an undone edit again; by default the one that was undone last.
+        """
+        from packlake._lake.edit.undoable.calls import undo
+
+        self._writable()
+        return undo(self._snapshot, edit, redo=check_flag("redo", redo))
 
     def history(self, *, limit: int | None = None) -> pl.DataFrame:
         """This version and those before it: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`."""

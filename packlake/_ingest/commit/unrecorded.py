@@ -157,7 +157,7 @@ def _annotated_columns(snapshot: Snapshot) -> set[str] | None:
     for commit in commits_back_from(snapshot.storage, snapshot.version):
         named = [name for key in ("columns", "dropped", "new_columns") for name in commit.summary.get(key, ())]
         if commit.command not in _SET_NO_VALUES:
-            if not named:
+            if not named and commit.command != "edit":  # edits that only reject name no column
                 return None
             columns.update(map(str.lower, named))
     return columns

@@ -41,17 +41,21 @@ def matching_ids(snapshot: Snapshot, where: str, tables: Tables) -> pa.Table:
         return db.sql(f"SELECT id FROM samples WHERE {_condition(db, where)} ORDER BY id").to_arrow_table()
 
 
+def tombstone_values(columns: pa.Schema, count: int) -> pa.Table:
+    """Return the values that make tombstones of so many rows."""
+    values = {field.name: pa.nulls(count, field.type) for field in columns if field.name not in _IN_A_TOMBSTONE}
+    return pa.table(values | {"_deleted": pa.repeat(True, count)})
+
+
 def delete(storage: Storage, where: str, tables: Tables) -> DeleteReport:
     index, report = Index(storage), DeleteReport()
 
     def prepare(edit: Edit) -> None:
         report.deleted = 0
-        emptied = [field for field in edit.schema if field.name not in (*_IN_A_TOMBSTONE, "_deleted")]
         with connect(edit.snapshot, tables, reveal=("_file", "_row"), frugal=True) as db:
             found = db.sql(f"SELECT _file, _row FROM samples WHERE {_condition(db, where)} ORDER BY _file")
             for name, rows in by_file(found.to_arrow_reader(BATCH_ROWS)):
-                values = {field.name: pa.nulls(len(rows), field.type) for field in emptied}
-                tombstones = pa.table(values | {"_deleted": pa.repeat(True, len(rows))})
+                tombstones = tombstone_values(edit.schema, len(rows))
                 edit.replace(name, patch(edit.read(name), rows["_row"].to_numpy(), tombstones))
                 report.deleted += len(rows)
         edit.summary = {"deleted": report.deleted}

@@ -38,7 +38,7 @@ def history(snapshot: Snapshot, limit: int | None) -> pa.Table:
             "version": commit.version,
             "time": datetime.fromtimestamp(commit.time_ms / 1000, UTC),
             "command": commit.command,
-            "changes": "; ".join(_in_words(*item) for item in sorted(commit.summary.items())),
+            "changes": "; ".join(_in_words(*item) for item in sorted(commit.summary.items()) if item[0] != "record"),
             "tags": sorted(name for name, version in latest.tags.items() if version == commit.version),
             "kept": latest.keeps(commit.version),
         }

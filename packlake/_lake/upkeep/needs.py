@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError, StorageFailure, listed
+from packlake._lake.edit.undoable.records import record_of
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.log import INDEX, Commit, commits_back_from, table_in_words
@@ -65,6 +66,15 @@ class Needs:
         for name in sizes:
             needed |= {f"{latest.folder}/{name}", *self._packs_of(kept, name).named}
         return oldest, needed
+
+    def to_undo(self, latest: Snapshot, oldest: int, listing: Mapping[str, Stat]) -> set[str]:
+        """Return the records of the edits since a version, and the packs of the samples that those have rejected."""
+        records = {
+            record: commit.summary.get("rejected")
+            for commit in self._log(latest)
+            if commit.version > oldest and (record := record_of(commit)) and record in listing
+        }
+        return {*records, *packs_of_stray_files(latest.storage, filter(records.get, records))}
 
     def removed_from(self, latest: Snapshot) -> set[str]:
         """Return the files, relative to the lake, that the log shows to have been the table's, whoever wrote them."""
@@ -123,7 +133,7 @@ def files_of_subsets(latest: Snapshot, oldest: int) -> set[str]:
 
 
 def packs_of_stray_files(storage: Storage, files: Iterable[str]) -> set[str]:
-    """Return the packs named by a table under derived/ that has lost its log, or is another program's."""
+    """Return the packs named by files that no log lists: records of edits, or a table under derived/ without one."""
 
     def read(name: str) -> set[str]:
         with storage.open(name) as file:

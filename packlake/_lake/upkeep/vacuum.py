@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import DERIVED, cache_folders
+from packlake._lake.edit.undoable.records import EDITS, RECORD_FILE
 from packlake._lake.index.checksums import OUR_FILE
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.log import INDEX
@@ -23,7 +24,7 @@ from packlake._lake.upkeep.needs import Needs, files_of_subsets, packs_of_stray_
 from packlake._lake.upkeep.suspects import NOTES, note_name
 
 _NAMED_BY_US = re.compile(
-    rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|{PROBE_PREFIX}[^/]+"
+    rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|{PROBE_PREFIX}[^/]+|{RECORD_FILE.pattern}"
     rf"|({INDEX}|{SUBSETS_FOLDER}|{DERIVED}/[^/]+)/{OUR_FILE.pattern}"
 )
 _CLOCK_SKEW_MS = 15 * 60_000
@@ -35,7 +36,7 @@ class VacuumReport:
     """What `vacuum` removed, or would remove."""
 
     files: list[str] = field(default_factory=list)
-    """Packs and index files, relative to the lake."""
+    """Packs, index files and records of edits, relative to the lake."""
     bytes: int = 0
     oldest_version: int = 0
     """Of the versions before it, only the tagged remain."""
@@ -49,7 +50,7 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
     def prepare(edit: Edit) -> None:
         nonlocal report
         snapshot = edit.snapshot
-        tops = ("packs", INDEX, SUBSETS_FOLDER, DERIVED)
+        tops = ("packs", INDEX, SUBSETS_FOLDER, DERIVED, EDITS)
         found = {name: stat for top in tops for name, stat in storage.files(top).items()}
         # After the listing: a cache that is younger than it has none of its files.
         caches = [Index(storage, folder) for folder in cache_folders(storage)]
@@ -68,6 +69,7 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
         known = tuple(f"{table.folder}/" for table in tables)
         stray = [name for name in found if name.startswith(f"{DERIVED}/") and not name.startswith(known)]
         sweep.unneeded -= {*stray, *packs_of_stray_files(storage, stray)}
+        sweep.unneeded -= needs.to_undo(snapshot, oldest, found)
         for table in tables:
             needs.account_for(table, found)
         _check_inside(storage, sweep.unneeded)

@@ -1,0 +1,234 @@
+"""Applying edits to some rows in memory. Saving and showing unsaved edits both do it this way, so they agree."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._errors import PacklakeError
+from packlake._lake import schema
+from packlake._lake.edit.curation import tombstone_values
+from packlake._lake.edit.undoable.actions import Clash, Outcome, Reject, Retag, SetValue, UserEdit
+from packlake._lake.edit.undoable.cells import Cell, as_cells, editable_columns, from_cells
+from packlake._lake.edit.undoable.records import REJECTED, RETURNED, SET
+from packlake._lake.edit.undoable.tags import TagChange, has_words, undone_in_caption, undone_in_list
+from packlake._lake.index.arrays import conform, patch, take_rows
+
+REJECTED_IN = "_rejected_in"
+"""The column in which a tombstone names the edit that made it, so that no undo takes back another deletion."""
+
+_OTHER_MEDIA = "It has other media than the one that was shown."
+_DELETED = "It has been rejected or deleted meanwhile."
+
+
+def retagged(rows: pa.Table, columns: Sequence[str], change: TagChange) -> Iterator[tuple[str, dict[int, Any]]]:
+    """Yield each column with its new values by row. Tags are added where a row has text, else to the first column."""
+    values = [rows[column].to_pylist() for column in columns]
+    is_blank = [not any(map(has_words, texts)) for texts in zip(*values, strict=True)] if change.add else []
+    for column, olds in zip(columns, values, strict=True):
+        is_list, changes = schema.is_list(rows[column].type), {}
+        holds_captions = "caption" in column.lower()
+        for row, old in enumerate(olds):
+            may_add = bool(is_blank) and (column == columns[0] if is_blank[row] else has_words(old))
+            if old or may_add:
+                if is_list:
+                    new: Any = change.of_list(old or [], holds_captions=holds_captions, may_add=may_add)
+                else:
+                    new = change.of_caption(old or "", may_add=may_add)
+                if new != old:
+                    changes[row] = new or None
+        yield column, changes
+
+
+class EditedRows:
+    """Rows with distinct ids, tombstones too. They need `id`, `hash`, `_deleted` and `REJECTED_IN`."""
+
+    def __init__(self, rows: pa.Table) -> None:
+        self.rows = rows
+        self.records: dict[str, list[pa.Table]] = defaultdict(list)
+        """The rows for the record, by edit."""
+        self._ids = rows["id"].combine_chunks()
+        self._editable = {field.name: field for field in editable_columns(rows.schema)}
+        self._name, self._outcome, self._changed = "", Outcome(), set[int]()
+
+    def apply(self, edit: UserEdit, outcome: Outcome, undone: Sequence[pa.RecordBatch] | None = None) -> None:
+        """Apply an edit, and add to its outcome. `undone` is the record of the saved edit that it undoes."""
+        self._name, self._outcome, self._changed = edit.name, outcome, set()
+        for action in edit.actions:
+            if isinstance(action, SetValue):
+                self._set_value(action)
+            elif isinstance(action, Reject):
+                self._reject_unless_replaced(action.samples)
+            elif isinstance(action, Retag):
+                self._retag(action)
+            else:
+                self._undo(action.of, self.records.get(action.of, []) if undone is None else undone)
+        outcome.changed += len(self._changed)
+
+    def _places(self, ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+        """Return the row of each id, or null where these rows lack it."""
+        return pc.index_in(ids, self._ids)
+
+    def _cells(self, column: str, places: Sequence[int]) -> list[Any]:
+        return list(take_rows(self.rows.select([column]), places)[column].to_pylist())
+
+    def _clash(self, place: int, reason: str, *values: Any) -> None:
+        self._outcome.add_clash(Clash(self._ids[place].as_py(), reason, *values))
+
+    def _set_value(self, action: SetValue) -> None:
+        if (place := self._ids.index(action.id).as_py()) < 0:
+            return
+        if self.rows["_deleted"][place].as_py():
+            self._clash(place, _DELETED)
+        elif self.rows["hash"][place].as_py() != action.hash and action.column in self._editable:
+            (now,) = as_cells(self.rows[action.column].slice(place, 1)).to_pylist()
+            self._clash(place, _OTHER_MEDIA, action.column, now, action.value)
+        else:
+            self._swap(action.column, [place], [action.seen], [action.value], may_merge=False)
+
+    def _swap(self, column: str, places: list[int], seen: list[Cell], wanted: list[Cell], *, may_merge: bool) -> None:
+        """Set values where the lake still has those that were seen."""
+        if (field := self._editable.get(column)) is None:
+            for place in places:
+                self._clash(place, f'The column "{column}" has been dropped.')
+            return
+        present = as_cells(take_rows(self.rows.select([column]), places)[column]).to_pylist()
+        changes: dict[int, Cell] = {}
+        for place, is_deleted, now, old, new in zip(
+            places, self._cells("_deleted", places), present, seen, wanted, strict=True
+        ):
+            if is_deleted:
+                self._clash(place, _DELETED)
+            elif now == new:
+                continue
+            elif now == old:
+                changes[place] = new
+            elif may_merge and schema.is_text(field.type) and (merged := _merged(field, new, old, now)):
+                changes |= {place: merged} if merged != now else {}
+            else:
+                self._clash(place, f'Its "{column}" has been changed meanwhile.', column, now, new)
+        try:
+            values = from_cells(list(changes.values()), field)
+        except PacklakeError as error:  # the column has another type by now
+            for place in changes:
+                self._clash(place, str(error))
+        else:
+            self._set(column, list(changes), values)
+
+    def _set(self, column: str, places: list[int], values: pa.Array | pa.ChunkedArray) -> None:
+        if places:
+            old = take_rows(self.rows.select(["id", column]), places)
+            cells = {
+                "_column": pa.repeat(column, len(old)),
+                "_before": as_cells(old[column]),
+                "_after": as_cells(values),
+            }
+            self._record(SET, places, pa.table({"id": old["id"], **cells}))
+            self.rows = patch(self.rows, places, pa.table({column: values}))
+
+    def _record(self, change: str, places: list[int], rows: pa.Table) -> None:
+        rows = rows.append_column("_edit", pa.repeat(self._name, len(rows)))
+        self.records[self._name].append(rows.append_column("_change", pa.repeat(change, len(rows))))
+        self._changed.update(places)
+
+    def _live(self, places: pa.Array | pa.ChunkedArray) -> list[int]:
+        numbers = np.unique(places.drop_null().to_numpy())
+        return list(numbers[~self.rows["_deleted"].fill_null(False).to_numpy()[numbers]].tolist())
+
+    def _retag(self, action: Retag) -> None:
+        places = self._live(self._places(action.ids))
+        columns = [name for name in action.columns if name in self._editable and schema.is_text(self.rows[name].type)]
+        if len(columns) < len(action.columns):
+            self._outcome.refusal = "A column that it was to change has been dropped."
+        elif places:
+            for column, changes in retagged(take_rows(self.rows.select(columns), places), columns, action.change):
+                values = pa.array(changes.values(), self.rows[column].type)
+                self._set(column, [places[row] for row in changes], values)
+
+    def _reject_unless_replaced(self, samples: pa.Table) -> None:
+        places = self._places(samples["id"])
+        seen = dict(
+            zip(places.drop_null().to_pylist(), samples["hash"].filter(places.is_valid()).to_pylist(), strict=True)
+        )
+        live, same = self._live(places), []
+        for place, now in zip(live, self._cells("hash", live), strict=True):
+            if now == seen[place]:
+                same.append(place)
+            else:
+                self._clash(place, _OTHER_MEDIA)
+        if same:
+            self._record(REJECTED, same, take_rows(self.rows, same))
+            emptied = tombstone_values(self.rows.schema, len(same))
+            marks = pa.repeat(self._name, len(same))
+            emptied = emptied.set_column(emptied.schema.get_field_index(REJECTED_IN), REJECTED_IN, marks)
+            self.rows = patch(self.rows, same, emptied)
+
+    def _undo(self, name: str, record: Sequence[pa.Table | pa.RecordBatch]) -> None:
+        """Go through a record's rows for these samples. An edit changes a value of a sample at most once."""
+        pieces: dict[tuple[str, str | None], list[pa.Table]] = defaultdict(list)
+        for piece in record:
+            if len(ours := pa.table(piece.filter(self._places(piece["id"]).is_valid()))):
+                for change in pc.unique(ours["_change"]).to_pylist():
+                    rows = ours.filter(pc.equal(ours["_change"], change))
+                    for column in pc.unique(rows["_column"]).to_pylist() if change == SET else [None]:
+                        pieces[change, column].append(
+                            rows.filter(pc.equal(rows["_column"], column)) if column else rows
+                        )
+        for change, column in sorted(pieces, key=lambda key: (REJECTED, SET, RETURNED).index(key[0])):
+            rows = pa.concat_tables(pieces[change, column])
+            places = self._places(rows["id"]).to_pylist()
+            if column:
+                self._swap(column, places, rows["_after"].to_pylist(), rows["_before"].to_pylist(), may_merge=True)
+            elif change == RETURNED:
+                self._reject_unless_replaced(rows)
+            else:
+                self._bring_back(name, places, rows)
+
+    def _bring_back(self, name: str, places: list[int], rows: pa.Table) -> None:
+        now = take_rows(self.rows.select(["_deleted", "hash", REJECTED_IN]), places).to_pylist()
+        returning = {}
+        for row, (place, old_hash, present) in enumerate(zip(places, rows["hash"].to_pylist(), now, strict=True)):
+            if present["_deleted"] and (present[REJECTED_IN], present["hash"]) == (name, old_hash):
+                returning[place] = row
+            elif present["_deleted"]:
+                self._clash(place, "It has been deleted or replaced since, by something other than this edit.")
+        if returning:
+            rows = take_rows(rows, list(returning.values()))
+            # A column that was dropped and has come back as something else gets no value.
+            fitting = [field.name for field in self.rows.schema if _fits(rows.schema, field)]
+            self.rows = patch(self.rows, list(returning), conform(rows.select(fitting), self.rows.schema))
+            self._record(RETURNED, list(returning), rows.select(["id", "hash"]))
+
+
+def _fits(recorded: pa.Schema, field: pa.Field) -> bool:
+    if field.name not in recorded.names:
+        return False
+    old = recorded.field(field.name)
+    return schema.is_vector(old) == schema.is_vector(field) and schema.common_type(field.type, old.type) == field.type
+
+
+def _merged(field: pa.Field, before: Cell, after: Cell, now: Cell) -> Cell:
+    """Return the text or list `now` without one earlier edit, or None if that cannot be told apart from later ones."""
+    if not (after and now):
+        return None
+    if not schema.is_list(field.type):
+        merged = undone_in_caption((before or [""])[0] or "", after[0] or "", now[0] or "")
+        return [merged] if merged else None
+    if (entries := undone_in_list(before or [], after, now)) is not None or not before:
+        return entries
+    if not len(before) == len(after) == len(now):
+        return None
+    entries = [
+        old
+        if new == present
+        else present
+        if old in (new, present)
+        else undone_in_caption(old or "", new or "", present or "")
+        for old, new, present in zip(before, after, now, strict=True)
+    ]
+    return None if None in entries else entries
