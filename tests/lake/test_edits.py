@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import packlake
 from packlake import PacklakeError
-from packlake._lake.edit.undoable.actions import Reject, Retag, SetValue, Undo, UserEdit
+from packlake._lake.edit.undoable.actions import BringBack, Reject, Retag, SetValue, Undo, UserEdit
 from packlake._lake.edit.undoable.cells import as_cells, editable_columns, from_cells
 from packlake._lake.edit.undoable.saving import Editor
 from packlake._lake.edit.undoable.tags import checked_change, undone_in_caption
@@ -52,7 +52,7 @@ class Person:
         return self.edit(Reject(pa.table({"id": ids, "hash": [self.hashes[one] for one in ids]})))
 
     def save(self, *edits):
-        return list(Editor(self.lake._storage).save(edits)[1].values())
+        return list(Editor(self.lake._snapshot).save(edits)[1].values())
 
 
 @pytest.mark.parametrize(
@@ -229,6 +229,15 @@ def test_a_rejected_sample_comes_back_whole_until_a_vacuum(lake, tmp_path):
         lake.undo(second.name)
 
 
+def test_one_of_many_rejected_samples_comes_back_alone(lake):
+    person = Person(lake)
+    person.save(rejection := person.reject("abc"))
+    person.save(back := person.edit(BringBack("in/b.jpg")), person.set("b", CAPTIONS["b"], "since"))
+    assert captions(lake) == {"b": "since", "d": None}
+    assert lake.undo(back.name).changed == 1 and lake.undo(rejection.name).changed == 3
+    assert captions(lake) == CAPTIONS | {"b": "since", "d": None}
+
+
 def test_undo_does_not_take_back_a_later_deletion(lake):
     person = Person(lake)
     person.save(person.reject("ab"))
@@ -268,7 +277,7 @@ STEPS = st.tuples(st.sampled_from(["set", "reject", "retag", "undo"]), st.sample
 @given(steps=st.lists(STEPS, min_size=5, max_size=10))
 def test_however_edits_are_gathered_they_show_and_save_the_same(tmp_path_factory, steps):
     lake = lake_of(tmp_path_factory.mktemp("gathered"), FILES)[0]
-    person, editor = Person(lake), Editor(lake._storage)
+    person, editor = Person(lake), Editor(lake._snapshot)
     model, done, unsaved = captions(lake), [], []
     for number, (kind, key, saves) in enumerate(steps):
         if kind == "undo" and done:

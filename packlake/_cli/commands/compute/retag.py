@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from packlake._cli.options import confirm, json_option, tables_option, yes_option
+from packlake._cli.options import confirm, json_option, params_option, tables_option, yes_option
 from packlake._cli.output import harmless, pairs, say, to_json
 from packlake._errors import counted
 
@@ -22,12 +22,11 @@ _SHOWN_CHARACTERS = 300
 @click.option("--separator", default=",", show_default=True, metavar="TEXT", help="What separates tags.")
 @click.option("--where", metavar="SQL", help="A condition, or a whole SELECT of ids. [default: all]")
 @tables_option
+@params_option
 @click.option("--dry-run", is_flag=True, help="Only show the count and examples.")
 @yes_option
 @json_option
-def retag(
-    lake: str, where: str | None, tables: tuple[str, ...], dry_run: bool, yes: bool, as_json: bool, **options: Any
-) -> None:
+def retag(lake: str, where: str | None, dry_run: bool, yes: bool, as_json: bool, **options: Any) -> None:
     """Change the tags in the captions of LAKE, after showing how many and some examples. `undo` takes it back.
 
     \b
@@ -37,10 +36,12 @@ def retag(
     """
     import packlake
     from packlake._lake.edit.curation import matching_ids
-    from packlake._lake.edit.tables import named_tables
+    from packlake._lake.selection import bind_all
 
     opened = packlake.open(lake)
-    ids = matching_ids(opened._snapshot, "true" if where is None else where, named_tables(pairs("--table", tables)))
+    tables, params = pairs("--table", options.pop("tables")), pairs("--param", options.pop("params"))
+    (condition,), named = bind_all(["true" if where is None else where], tables, params or None)
+    ids = matching_ids(opened._snapshot, condition, named)
     options |= {"replace": dict(options["replace"]), "column": options["column"] or None}
     options |= {"where": "SELECT id FROM shown", "tables": {"shown": ids}}  # not what matches after the question
     report = opened.retag(**options, dry_run=dry_run or not yes)

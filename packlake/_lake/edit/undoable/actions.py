@@ -30,6 +30,12 @@ class Reject(NamedTuple):
     samples: pa.Table
 
 
+class BringBack(NamedTuple):
+    """Bring back one sample, whichever edit has rejected it."""
+
+    id: str
+
+
 class Retag(NamedTuple):
     """Change the tags that samples have at the time of saving, so that nobody's earlier change is lost."""
 
@@ -44,7 +50,7 @@ class Undo(NamedTuple):
     of: str
 
 
-Action = SetValue | Reject | Retag | Undo
+Action = SetValue | Reject | BringBack | Retag | Undo
 
 
 @dataclass(frozen=True)

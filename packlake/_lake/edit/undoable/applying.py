@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake import schema
 from packlake._lake.edit.curation import tombstone_values
-from packlake._lake.edit.undoable.actions import Clash, Outcome, Reject, Retag, SetValue, UserEdit
+from packlake._lake.edit.undoable.actions import BringBack, Clash, Outcome, Reject, Retag, SetValue, UserEdit
 from packlake._lake.edit.undoable.cells import Cell, as_cells, editable_columns, from_cells
 from packlake._lake.edit.undoable.records import REJECTED, RETURNED, SET
 from packlake._lake.edit.undoable.tags import TagChange, has_words, undone_in_caption, undone_in_list
 from packlake._lake.index.arrays import conform, patch, take_rows
 
 REJECTED_IN = "_rejected_in"
-"""The column in which a tombstone names the edit that made it, so that no undo takes back another deletion."""
+"""The column in which a tombstone names the edit that made it, so that no undo takes back another deletion.
+
+If the sample has come back and gone again by an undo, that undo's name follows after a space. The last has the row.
+"""
 
 _OTHER_MEDIA = "It has other media than the one that was shown."
 _DELETED = "It has been rejected or deleted meanwhile."
@@ -46,18 +50,22 @@ def retagged(rows: pa.Table, columns: Sequence[str], change: TagChange) -> Itera
 
 
 class EditedRows:
-    """Rows with distinct ids, tombstones too. They need `id`, `hash`, `_deleted` and `REJECTED_IN`."""
+    """Rows with distinct ids, tombstones too. They need `id`, `hash`, `_deleted` and `REJECTED_IN`.
 
-    def __init__(self, rows: pa.Table) -> None:
-        self.rows = rows
-        self.records: dict[str, list[pa.Table]] = defaultdict(list)
+    `saved_record` returns the rows that the saved edit of a name has in its record.
+    """
+
+    def __init__(self, rows: pa.Table, saved_record: Callable[[str], Sequence[pa.RecordBatch]]) -> None:
+        self.rows, self._saved_record = rows, saved_record
+        self.records: dict[str, list[pa.Table]] = {}
         """The rows for the record, by edit."""
         self._ids = rows["id"].combine_chunks()
         self._editable = {field.name: field for field in editable_columns(rows.schema)}
         self._name, self._outcome, self._changed = "", Outcome(), set[int]()
 
-    def apply(self, edit: UserEdit, outcome: Outcome, undone: Sequence[pa.RecordBatch] | None = None) -> None:
-        """Apply an edit, and add to its outcome. `undone` is the record of the saved edit that it undoes."""
+    def apply(self, edit: UserEdit, outcome: Outcome) -> None:
+        """Apply an edit to those of its samples that are among these rows, and add to its outcome."""
+        self.records[edit.name] = []
         self._name, self._outcome, self._changed = edit.name, outcome, set()
         for action in edit.actions:
             if isinstance(action, SetValue):
@@ -66,8 +74,10 @@ class EditedRows:
                 self._reject_unless_replaced(action.samples)
             elif isinstance(action, Retag):
                 self._retag(action)
+            elif isinstance(action, BringBack):
+                self._bring_back(self._places(pa.array([action.id])).drop_null().to_pylist())
             else:
-                self._undo(action.of, self.records.get(action.of, []) if undone is None else undone)
+                self._undo(action.of)
         outcome.changed += len(self._changed)
 
     def _places(self, ids: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
@@ -152,57 +162,72 @@ class EditedRows:
 
     def _reject_unless_replaced(self, samples: pa.Table) -> None:
         places = self._places(samples["id"])
-        seen = dict(
-            zip(places.drop_null().to_pylist(), samples["hash"].filter(places.is_valid()).to_pylist(), strict=True)
-        )
-        live, same = self._live(places), []
+        samples = samples.filter(places.is_valid())
+        rows = dict(zip(places.drop_null().to_pylist(), count()))
+        live, seen, same = self._live(places), samples["hash"].to_pylist(), []
         for place, now in zip(live, self._cells("hash", live), strict=True):
-            if now == seen[place]:
+            if now == seen[rows[place]]:
                 same.append(place)
             else:
                 self._clash(place, _OTHER_MEDIA)
         if same:
-            self._record(REJECTED, same, take_rows(self.rows, same))
-            emptied = tombstone_values(self.rows.schema, len(same))
             marks = pa.repeat(self._name, len(same))
-            emptied = emptied.set_column(emptied.schema.get_field_index(REJECTED_IN), REJECTED_IN, marks)
-            self.rows = patch(self.rows, same, emptied)
+            if REJECTED_IN in samples.schema.names:
+                earlier = samples[REJECTED_IN].take([rows[place] for place in same])
+                marks = pc.binary_join_element_wise(earlier, marks, " ")
+            self._record(REJECTED, same, take_rows(self.rows, same))
+            emptied = tombstone_values(self.rows.schema, len(same)).drop_columns(REJECTED_IN)
+            self.rows = patch(self.rows, same, emptied.append_column(REJECTED_IN, marks))
 
-    def _undo(self, name: str, record: Sequence[pa.Table | pa.RecordBatch]) -> None:
-        """Go through a record's rows for these samples. An edit changes a value of a sample at most once."""
+    def _recorded(self, name: str) -> dict[tuple[str, str | None], pa.Table]:
+        """Return an edit's record for these samples, by change and column. It changed each value at most once."""
         pieces: dict[tuple[str, str | None], list[pa.Table]] = defaultdict(list)
-        for piece in record:
+        for piece in self.records[name] if name in self.records else self._saved_record(name):
             if len(ours := pa.table(piece.filter(self._places(piece["id"]).is_valid()))):
                 for change in pc.unique(ours["_change"]).to_pylist():
                     rows = ours.filter(pc.equal(ours["_change"], change))
                     for column in pc.unique(rows["_column"]).to_pylist() if change == SET else [None]:
-                        pieces[change, column].append(
-                            rows.filter(pc.equal(rows["_column"], column)) if column else rows
-                        )
-        for change, column in sorted(pieces, key=lambda key: (REJECTED, SET, RETURNED).index(key[0])):
-            rows = pa.concat_tables(pieces[change, column])
+                        pieces[change, column] += [rows.filter(pc.equal(rows["_column"], column)) if column else rows]
+        return {key: pa.concat_tables(tables) for key, tables in pieces.items()}
+
+    def _undo(self, name: str) -> None:
+        recorded = self._recorded(name)
+        for change, column in sorted(recorded, key=lambda key: (REJECTED, SET, RETURNED).index(key[0])):
+            rows = recorded[change, column]
             places = self._places(rows["id"]).to_pylist()
             if column:
                 self._swap(column, places, rows["_after"].to_pylist(), rows["_before"].to_pylist(), may_merge=True)
             elif change == RETURNED:
                 self._reject_unless_replaced(rows)
             else:
-                self._bring_back(name, places, rows)
+                self._bring_back(places, name)
 
-    def _bring_back(self, name: str, places: list[int], rows: pa.Table) -> None:
-        now = take_rows(self.rows.select(["_deleted", "hash", REJECTED_IN]), places).to_pylist()
-        returning = {}
-        for row, (place, old_hash, present) in enumerate(zip(places, rows["hash"].to_pylist(), now, strict=True)):
-            if present["_deleted"] and (present[REJECTED_IN], present["hash"]) == (name, old_hash):
-                returning[place] = row
-            elif present["_deleted"]:
-                self._clash(place, "It has been deleted or replaced since, by something other than this edit.")
-        if returning:
-            rows = take_rows(rows, list(returning.values()))
-            # A column that was dropped and has come back as something else gets no value.
-            fitting = [field.name for field in self.rows.schema if _fits(rows.schema, field)]
-            self.rows = patch(self.rows, list(returning), conform(rows.select(fitting), self.rows.schema))
-            self._record(RETURNED, list(returning), rows.select(["id", "hash"]))
+    def _bring_back(self, places: list[int], rejected_in: str | None = None) -> None:
+        """Give tombstones their rows again: those that this edit made, or else any edit."""
+        by_last_edit: dict[str, list[int]] = defaultdict(list)
+        for place, is_deleted, mark in zip(
+            places, self._cells("_deleted", places), self._cells(REJECTED_IN, places), strict=True
+        ):
+            if is_deleted and mark and rejected_in in (None, *mark.split()):
+                by_last_edit[mark.split()[-1]].append(place)
+            elif is_deleted:
+                self._clash(place, "Something other than this edit has deleted it.")
+        for name, wanted in by_last_edit.items():
+            try:
+                rows = self._recorded(name)[REJECTED, None]
+            except StorageFailure:
+                raise
+            except (PacklakeError, KeyError):
+                rows = self.rows.slice(0, 0)
+            row_of = dict(zip(self._places(rows["id"]).to_pylist(), count()))
+            for place in (place for place in wanted if place not in row_of):
+                self._clash(place, "The record of its rejection is gone. ingest --undelete reads it from its source.")
+            if wanted := [place for place in wanted if place in row_of]:
+                self._record(RETURNED, wanted, take_rows(self.rows.select(["id", "hash", REJECTED_IN]), wanted))
+                # A column that was dropped and has come back as something else gets no value.
+                rows = rows.select([field.name for field in self.rows.schema if _fits(rows.schema, field)])
+                rows = take_rows(rows, [row_of[place] for place in wanted])
+                self.rows = patch(self.rows, wanted, conform(rows, self.rows.schema))
 
 
 def _fits(recorded: pa.Schema, field: pa.Field) -> bool:

@@ -94,7 +94,7 @@ def retag(
 ) -> RetagReport:
     columns = text_columns(snapshot.schema, column)
     ids = matching_ids(snapshot, "true" if where is None else where, tables)["id"].cast(pa.string())
-    editor, action = Editor(snapshot.storage), Retag(ids, columns, change)
+    editor, action = Editor(snapshot), Retag(ids, columns, change)
     report = preview_retag(editor, snapshot, action, None if dry_run else _EXAMPLES)
     if dry_run:
         return report
@@ -143,7 +143,7 @@ def find_edit(log: EditLog, snapshot: Snapshot, name: str | None, *, redo: bool)
 
 
 def undo(snapshot: Snapshot, name: str | None, *, redo: bool) -> UndoReport:
-    editor = Editor(snapshot.storage)
+    editor = Editor(snapshot)
     target, _, last = find_edit(editor.log, snapshot, name, redo=redo)
     edit = UserEdit(target.title, (Undo(last),), snapshot.version)
     latest, outcomes = editor.save([edit])

@@ -36,6 +36,7 @@ SET, REJECTED, RETURNED = "set", "rejected", "returned"
 """The values of `_change`."""
 
 _LISTING = "packlake.edits"
+_ONLY_EDITS = ("edit", "subset", "tag")
 _AT_ONCE, _BATCH_ROWS = 32, 16384
 
 
@@ -103,6 +104,7 @@ class EditLog:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
         self._by_version: dict[int, list[SavedEdit]] = {}
+        self._commands: dict[int, str] = {}
         self._first_commit: int | None = None
         self._lock = threading.Lock()
 
@@ -117,6 +119,12 @@ class EditLog:
                 if version not in self._by_version:
                     self._read(version, max(last, version - _AT_ONCE + 1))
             yield from reversed(self._by_version[version])
+
+    def has_only_edits(self, snapshot: Snapshot, since: int) -> bool:
+        """Tell whether nothing but edits has changed samples after the version `since`."""
+        for _ in self.newest_first(snapshot, since):
+            pass
+        return all(self._commands.get(version + 1) in _ONLY_EDITS for version in range(since, snapshot.version))
 
     def listed(self, snapshot: Snapshot) -> Iterator[ListedEdit]:
         """Yield the edits, newest first, without the undos and redos."""
@@ -151,7 +159,7 @@ class EditLog:
         commits = list(commits_back_from(self._storage, newest, first=oldest))
         with RequestThreads(_AT_ONCE if self._storage.is_remote else 1) as pool:
             for commit, edits in zip(commits, pool.map(self._edits_of, commits), strict=True):
-                self._by_version[commit.version] = edits
+                self._commands[commit.version], self._by_version[commit.version] = commit.command, edits
 
     def _edits_of(self, commit: Commit) -> list[SavedEdit]:
         """Return none for a lost or damaged record: the lake is whole without it, and other edits can be undone."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, StorageFailure
-from packlake._lake.edit.undoable.actions import Clash, Outcome, Reject, Retag, SetValue, UserEdit
+from packlake._lake.edit.undoable.actions import BringBack, Clash, Outcome, Reject, Retag, SetValue, UserEdit
 from packlake._lake.edit.undoable.applying import REJECTED_IN, EditedRows
 from packlake._lake.edit.undoable.cells import editable_columns
 from packlake._lake.edit.undoable.records import REJECTED, RETURNED, EditLog, RecordWriter
@@ -21,7 +23,6 @@ from packlake._lake.index.files import read_index_file
 from packlake._lake.index.picking import read_picks
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import SCHEMA, with_column
-from packlake._lake.store.storage import Storage
 
 _IDS = pa.schema([SCHEMA.field("id")])
 _BOOKKEEPING = [*map(SCHEMA.field, ("id", "hash", "_deleted")), pa.field(REJECTED_IN, pa.string())]
@@ -31,9 +32,9 @@ _KEPT_READS = 256
 class Editor:
     """Edits one lake. It remembers the ids of the index files that it has read, and one thread at a time may save."""
 
-    def __init__(self, storage: Storage) -> None:
-        self.log = EditLog(storage)
-        self._storage = storage
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.log, self.table_id = EditLog(snapshot.storage), snapshot.table_id
+        self._storage = snapshot.storage
         self._ids: dict[str, pa.ChunkedArray] = {}
         self._reads: dict[tuple[str, bytes, pa.Schema], pa.Table] = {}
 
@@ -47,8 +48,10 @@ class Editor:
             nonlocal outcomes
             while records:  # of an attempt that another writer got ahead of
                 records.pop().discard()
+            if commit.snapshot.table_id != self.table_id:
+                raise PacklakeError(f"Another lake has taken the place of {self._storage.root}, so nothing was saved.")
             batch = _Batch(self.log, commit.snapshot, edits)
-            if any(isinstance(action, Reject) for edit in batch.edits for action in edit.actions) or batch.undone:
+            if any(isinstance(action, Reject) for edit in batch.edits for action in edit.actions):
                 commit.schema = with_column(commit.schema, REJECTED_IN, pa.string())
             record = RecordWriter(self._storage, commit.schema)
             try:
@@ -132,31 +135,31 @@ class _Batch:
         self.edits: list[UserEdit] = []
         self.ids: dict[str, pa.ChunkedArray] = {}
         """By edit, the samples that it is about. An undo of another of these edits has none of its own."""
-        self.undone: dict[str, list[pa.RecordBatch]] = {}
-        """By undo, the record of the saved edit that it undoes."""
+        self._record = cache(partial(_saved_record, log, snapshot))
         for edit in (edit for edit in edits if edit.name not in saved):
+            chunks: list[Any] = []
             try:
                 if edit.undoes and any(other.undoes == edit.undoes for other in self.edits):
                     raise _already_undone()
                 if edit.undoes and edit.undoes not in self.ids:
-                    self.undone[edit.name] = _record_to_undo(log, snapshot, edit.undoes)
+                    _check_not_undone(log, snapshot, edit.undoes)
+                    chunks += [batch["id"] for batch in self._record(edit.undoes)]
             except StorageFailure:
                 raise
             except PacklakeError as error:
                 self.outcomes[edit.name].refusal = str(error)
                 continue
-            chunks = [batch["id"] for batch in self.undone.get(edit.name, ())]
             for action in edit.actions:
-                chunks += [[action.id]] if isinstance(action, SetValue) else []
+                chunks += [[action.id]] if isinstance(action, SetValue | BringBack) else []
                 chunks += action.ids.chunks if isinstance(action, Retag) else []
                 chunks += action.samples["id"].chunks if isinstance(action, Reject) else []
             self.ids[edit.name] = pa.chunked_array(chunks, pa.string())
             self.edits.append(edit)
 
     def apply(self, rows: pa.Table) -> EditedRows:
-        edited = EditedRows(rows)
+        edited = EditedRows(rows, self._record)
         for edit in self.edits:
-            edited.apply(edit, self.outcomes[edit.name], self.undone.get(edit.name))
+            edited.apply(edit, self.outcomes[edit.name])
         return edited
 
     def note_missing(self, found: pa.ChunkedArray) -> None:
@@ -166,10 +169,13 @@ class _Batch:
                 self.outcomes[name].add_clash(Clash(sample_id, "It has been renamed or pruned meanwhile."))
 
 
-def _record_to_undo(log: EditLog, snapshot: Snapshot, name: str) -> list[pa.RecordBatch]:
+def _check_not_undone(log: EditLog, snapshot: Snapshot, name: str) -> None:
+    if any(edit.undoes == name for edit in takewhile(lambda edit: edit.name != name, log.newest_first(snapshot))):
+        raise _already_undone()
+
+
+def _saved_record(log: EditLog, snapshot: Snapshot, name: str) -> list[pa.RecordBatch]:
     for edit in log.newest_first(snapshot):
-        if edit.undoes == name:
-            raise _already_undone()
         if edit.name == name:
             return log.rows_of(edit)
     raise PacklakeError("There is nothing to undo: that edit changed nothing, or a vacuum has removed its record.")
