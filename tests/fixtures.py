@@ -116,3 +116,11 @@ def as_first_released(lake_folder):
             edit.replace(file, pa.Table.from_pylist(rows, edit.schema))
 
     Index(Storage.at(lake_folder, None)).transact("ingest", prepare)
+
+
+def plain_index(lake):
+    """The index as Polars reads it, with the `start_frame` that a lake without ranges does not store."""
+    import polars as pl
+
+    index = pl.read_delta(lake._storage.path("index"))
+    return index.with_columns(pl.col("media").struct.with_fields(start_frame=pl.lit(None, pl.Int64)))

@@ -14,8 +14,9 @@ from packlake._errors import BadSample, check_whole
 from packlake._lake.edit.computed import checked_column, open_index, private_column, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.store.blobs import frame_index_of, read_blob, read_range
+from packlake._lake.store.blobs import read_blob, read_range
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.videos import open_video
 from packlake._media.borders import Borders
 from packlake._media.footage.stills import find_stills
 from packlake._media.footage.thumbnails import thumbnails
@@ -116,7 +117,7 @@ def _measure(storage: Storage, shares: ThreadShares, row: Row) -> Row:
     else:
         read, index = (
             until_stopped(partial(read_range, storage, media)),
-            FrameIndex(read_blob(storage, frame_index_of(row, media))),
+            open_video(storage, row, media),
         )
         found = measure_video(read, index, media["width"], media["height"])
         stills = _stills(read, index, row["duration"], shares.of(row))

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from packlake._errors import PacklakeError, did_you_mean, listed
 
-FORMAT_VERSION = 2
-"""The highest that this release knows. A lake has it only while it has a blob in a `CompressedRange`, and else 1."""
+FORMAT_VERSION = 3
+"""The highest stored format that this release knows. A lake has the lowest that its locators allow."""
 MAX_COLUMNS = 1000
 
 # Field metadata. A blob column holds a locator or a list of them; a computed one is emptied when the media changes.
@@ -39,8 +39,10 @@ LOCATOR = pa.struct(
         ("width", pa.int64()),
         ("height", pa.int64()),
         ("frames", pa.int64()),
+        ("start_frame", pa.int64()),
     ]
 )
+"""With a `start_frame` it stands for a range: `frames` frames of the video that the other fields describe."""
 # One per video blob of the row: `video` is that blob's checksum, and `blob` locates its frame index.
 FRAME_INDEX = pa.struct([("video", pa.int64()), ("blob", LOCATOR)])
 
@@ -85,7 +87,26 @@ def visible(schema: pa.Schema) -> list[str]:
 def is_locator(kind: pa.DataType) -> bool:
     """True for a locator and for a list of them, in whichever of Arrow's equivalent types an engine has stored it."""
     item = kind.value_type if is_list(kind) else kind
-    return pa.types.is_struct(item) and {field.name for field in item} == set(LOCATOR.names)
+    return pa.types.is_struct(item) and {"start_frame", *item.names} == set(LOCATOR.names)
+
+
+def with_start_frames(schema: pa.Schema, present: bool = True) -> pa.Schema:
+    """Return the schema in which every locator has its `start_frame`, or in which none has.
+
+    A table stores that field only once it has a range. packlake's own code always sees it.
+    """
+    without = pa.struct(list(LOCATOR)[:-1])
+
+    def changed(field: pa.Field) -> pa.Field:
+        kind = field.type
+        if kind in (LOCATOR, without):
+            return field.with_type(LOCATOR if present else without)
+        if pa.types.is_list(kind):
+            return field.with_type(pa.list_(changed(kind.value_field)))
+        is_frame_index = pa.types.is_struct(kind) and kind.names == FRAME_INDEX.names
+        return field.with_type(pa.struct(map(changed, kind))) if is_frame_index else field
+
+    return pa.schema(map(changed, schema), schema.metadata)
 
 
 def locator_fields(column: str, *names: str) -> pa.Field:

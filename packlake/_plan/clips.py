@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -93,6 +93,16 @@ class Clips:
         )
 
 
+class Times(Protocol):
+    """When each frame of a video is shown, in seconds: an array, or something that reads only the rows it needs."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, numbers: Any, /) -> Any: ...
+
+    def searchsorted(self, seconds: Any, /, side: Any = ...) -> Any: ...
+
+
 class Windows(NamedTuple):
     """Per window: the video it belongs to, its first frame (or `RANDOM_START`) and its length."""
 
@@ -150,12 +160,12 @@ def _lengths(clips: Clips, frames: Ints) -> tuple[Ints, Ints]:
     return video, np.where(fits[video, 0] == 0, trimmed[video], wanted[which])
 
 
-def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Floats) -> Ints:
-    """The numbers of a window's frames in the file. With `fps`, each is the frame on show at its moment."""
+def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Times) -> Ints:
+    """The numbers of a window's frames in its video. With `fps`, each is the frame on show at its moment."""
     wanted = start + np.arange(length)
     if clips.fps is None:
         return wanted * frame_steps(clips, np.array(fps))
-    return np.searchsorted(seconds, wanted / clips.fps + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
+    return seconds.searchsorted(wanted / clips.fps + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
 
 
 def first_frame(clips: Clips, start: int, fps: float) -> int:
@@ -168,7 +178,7 @@ def clip_rate(clips: Clips, fps: float) -> float:
     return clips.fps or fps / frame_step(clips, fps)
 
 
-def follow_frames(numbers: Ints, target_seconds: Floats, seconds: Floats) -> Ints | None:
+def follow_frames(numbers: Ints, target_seconds: Times, seconds: Times) -> Ints | None:
     """The frames of a second video that go with these frames of its target; None if it ends too soon.
 
     Videos of equally many frames go frame by frame, whatever their rates say. Others go by time.
@@ -177,11 +187,12 @@ def follow_frames(numbers: Ints, target_seconds: Floats, seconds: Floats) -> Int
         return numbers
     if numbers[-1] >= followed_frames(target_seconds, seconds):
         return None
-    return np.searchsorted(seconds, target_seconds[numbers] + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
+    return seconds.searchsorted(target_seconds[numbers] + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
 
 
-def followed_frames(target_seconds: Floats, seconds: Floats) -> int:
+def followed_frames(target_seconds: Times, seconds: Times) -> int:
     """How many of its target's first frames a second video lasts for. One of a single frame stands for all."""
     if len(seconds) in (1, len(target_seconds)):
         return len(target_seconds)
-    return int(np.searchsorted(target_seconds + _TIMESTAMP_SLACK_SECONDS, 2 * seconds[-1] - seconds[-2]))
+    end_seconds = 2 * seconds[len(seconds) - 1] - seconds[len(seconds) - 2]
+    return int(target_seconds.searchsorted(end_seconds - _TIMESTAMP_SLACK_SECONDS))

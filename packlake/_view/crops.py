@@ -122,7 +122,7 @@ class Crops:
             return Image.fromarray(np.ascontiguousarray(pixels))
         assert sample.clips is not None
         index = blob.frame_index()
-        (first,) = source_frames(sample.clips, sample.start, 1, sample.fps, index.seconds).tolist()
+        (first,) = source_frames(sample.clips, sample.start, 1, sample.fps, index.times).tolist()
         return video_frame(blob.storage, blob.locator, index, first, sample.crop, self._background)
 
     def _fate(self, part: int, entries: list[int], epoch: int) -> Fate:

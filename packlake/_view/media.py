@@ -12,9 +12,10 @@ from PIL import Image
 
 from packlake._errors import BadSample
 from packlake._lake.show.thumbnails import thumbnail, video_frame, whole
-from packlake._lake.store.blobs import Locator, frame_index_of, read_blob, read_range
+from packlake._lake.store.blobs import Locator, read_blob, read_range
 from packlake._lake.store.ranges import is_linked
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.videos import frame_index_of, open_video
 
 if TYPE_CHECKING:
     from packlake._media.video import FrameIndex
@@ -56,9 +57,7 @@ class Blob:
         return video_frame(self.storage, self.locator, self.frame_index(), frame, whole(self.locator, box))
 
     def frame_index(self) -> FrameIndex:
-        from packlake._media.video import FrameIndex
-
-        return FrameIndex(read_blob(self.storage, frame_index_of(self.row, self.locator)))
+        return open_video(self.storage, self.row, self.locator)
 
     def tensors(self) -> list[dict[str, Any]]:
         """Name, dtype and shape of each, from the safetensors header."""

@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
-from fixtures import damage, lake_of, photo_lake, run_python
+from fixtures import damage, lake_of, photo_lake, plain_index, run_python
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -30,8 +30,9 @@ def test_other_engines_read_the_packs_and_the_index(tmp_path):
     frame = pl.read_parquet(files)
     assert dict(frame.select("id", "media").rows()) == expected
     assert frame.filter(id="photos/003.jpg")["caption"].item() == "short 3"
-    index = pl.read_delta(str(tmp_path / "lake/index")).sort("id")
+    index = plain_index(lake).sort("id")
     ours = lake.select().to_polars()
+    assert "start_frame" not in pl.read_delta(str(tmp_path / "lake/index"))["media"].struct.fields
     assert index.select(ours.columns).to_dicts() == ours.to_dicts()
 
 
@@ -53,11 +54,11 @@ def test_a_newer_format_is_refused(tmp_path):
     lake_of(tmp_path, {"a.jpg": 1})
     table = DeltaTable(tmp_path / "lake/index")
     assert table.metadata().configuration["delta.enableExpiredLogCleanup"] == "false"
-    table.alter.set_table_properties({"packlake.minWriterVersion": "3"}, raise_if_not_exists=False)
+    table.alter.set_table_properties({"packlake.minWriterVersion": "4"}, raise_if_not_exists=False)
     assert len(packlake.open(tmp_path / "lake").select()) == 1
     with pytest.raises(PacklakeError, match=r"Writing to.*Upgrade"):
         lake_of(tmp_path, {"b.jpg": 2})
-    table.alter.set_table_properties({"packlake.minReaderVersion": "3"}, raise_if_not_exists=False)
+    table.alter.set_table_properties({"packlake.minReaderVersion": "4"}, raise_if_not_exists=False)
     with pytest.raises(PacklakeError, match=r"Reading.*Upgrade"):
         packlake.open(tmp_path / "lake")
 

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 import pytest
-from fixtures import lake_of, photo_folder, photo_lake
+from fixtures import lake_of, photo_folder, photo_lake, plain_index
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -42,7 +42,7 @@ def lake(tmp_path_factory):
         ("SELECT * REPLACE (upper(caption) AS caption) FROM samples", "caption"),
         ("SELECT * RENAME (n AS score, score AS n) FROM samples", "n score"),
         ("SELECT n AS score, id, score AS n FROM samples", "n score"),
-        ("SELECT id, media.* FROM samples", "pack offset size checksum kind format width height frames"),
+        ("SELECT id, media.* FROM samples", "pack offset size checksum kind format width height frames start_frame"),
         ("SELECT unnest({'n': 1}) AS other, id FROM samples", "n"),
         ("SELECT id, lag(n) OVER (ORDER BY id) AS n FROM samples", "n"),
         ("SELECT id, n FROM samples WHERE main.samples.n > 3", ""),
@@ -63,7 +63,7 @@ def lake(tmp_path_factory):
     ],
 )
 def test_it_has_the_values_of_plain_duckdb_and_stores_only_those_that_the_index_lacks(lake, sql, kept):
-    index = pl.read_delta(lake._storage.path("index")).filter(~pl.col("_deleted").fill_null(False))
+    index = plain_index(lake).filter(~pl.col("_deleted").fill_null(False))
     index = index.select(pl.exclude("^_.*$"))
     with duckdb.connect() as db:
         db.register("stored", index.to_arrow())

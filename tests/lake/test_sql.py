@@ -7,7 +7,7 @@ import duckdb
 import numpy as np
 import polars as pl
 import pytest
-from fixtures import ROOT, SIZES, encoded, lake_of, picture
+from fixtures import ROOT, SIZES, encoded, lake_of, picture, plain_index
 
 import packlake
 from packlake import Buckets, PacklakeError
@@ -30,7 +30,7 @@ def numbers(selection):
 )
 def test_a_predicate_selects_what_plain_duckdb_does(photos, predicate):
     with duckdb.connect() as db:
-        db.register("samples", pl.read_delta(photos._storage.path("index")).to_arrow())
+        db.register("samples", plain_index(photos).to_arrow())
         expected = db.sql(f"SELECT id FROM samples WHERE {predicate.removeprefix('WHERE')}").fetchall()
     assert photos.select(predicate).to_polars()["id"].to_list() == sorted(row[0] for row in expected) != []
 

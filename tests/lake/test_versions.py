@@ -2,7 +2,7 @@ import json
 
 import polars as pl
 import pytest
-from fixtures import column, lake_of, photo_folder, photo_lake
+from fixtures import column, lake_of, photo_folder, photo_lake, plain_index
 
 import packlake
 
@@ -56,7 +56,7 @@ def test_restore_brings_back_rows_columns_and_types_but_keeps_tags(lake, tmp_pat
     for version in (*seen, *reversed(seen), "last"):
         assert lake.restore(version) == lake.version
         assert rows(lake) == seen.get(version, seen[max(seen)])
-        delta = pl.read_delta(str(tmp_path / "lake/index")).filter(~pl.col("_deleted")).sort("id")
+        delta = plain_index(lake).filter(~pl.col("_deleted")).sort("id")
         assert delta.select(pl.exclude("^_.*$")).to_dicts() == rows(lake)
 
 

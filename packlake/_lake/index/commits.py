@@ -7,10 +7,12 @@ import random
 import time
 import uuid
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 from deltalake import CommitProperties, PostCommitHookProperties, Schema
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import AddAction, RemoveAction
@@ -43,10 +45,11 @@ from packlake._lake.schema import (
     is_float_list,
     is_vector,
     locators_in,
+    with_start_frames,
     with_vectors,
 )
 from packlake._lake.store.compressed import any_compressed
-from packlake._lake.store.packs import PackWriter
+from packlake._lake.store.packs import MAX_BLOB_BYTES, PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.vectors import write_vectors
 
@@ -66,6 +69,8 @@ class Edit:
         """Table properties to set. They are a commit of their own, so an edit has either these or files."""
         self.format = snapshot.format
         """The stored format that the added files need. A higher one is committed before them."""
+        self.stores_start_frames = snapshot.stores_start_frames
+        """Whether locators are stored with `start_frame`. The first range turns it on, and all files are rewritten."""
         self._written: list[str] = []
         self._packs: list[PackWriter] = []
 
@@ -105,9 +110,11 @@ class Edit:
         if not len(table):
             return
         table = conform(table, self.schema)
-        if self.format == 1 and has_compressed_blobs(table):
-            self.format = 2
-        content = encode(table)
+        self.format = max(self.format, format_needed(table))
+        if not self.stores_start_frames and has_ranges(table):
+            self.stores_start_frames = True
+            self._write_added_again()
+        content = encode(table.cast(self.stored_schema))
         storage, name = self.snapshot.storage, new_name(content)
         self._written.append(name)
         path = f"{self.snapshot.folder}/{name}"
@@ -140,6 +147,25 @@ class Edit:
             pack.discard()
         for name in self._written:
             self.snapshot.storage.remove(f"{self.snapshot.folder}/{name}")
+
+    @property
+    def stored_schema(self) -> pa.Schema:
+        """`schema` as the log and the files hold it."""
+        return with_start_frames(self.schema, self.stores_start_frames)
+
+    @property
+    def is_reshaped(self) -> bool:
+        """Whether the stored columns differ in any way from those of the version that the edit starts from."""
+        is_alike = self.stores_start_frames == self.snapshot.stores_start_frames
+        return not (is_alike and has_same_columns(self.schema, self.snapshot.schema))
+
+    def _write_added_again(self) -> None:
+        """Replace the files that this edit has written with ones in its present `stored_schema`."""
+        files, self.added = self.added, []
+        written = replace(self.snapshot, sizes={file.path: file.size for file in files})
+        for file in files:
+            self.append(read_index_file(written, file.path, self.schema))
+            self.snapshot.storage.remove(f"{self.snapshot.folder}/{file.path}")
 
     @property
     def is_empty(self) -> bool:
@@ -237,7 +263,7 @@ class Index:
     def _try_commit(self, command: str, edit: Edit) -> bool:
         """Commit an edit, after the commits that must come before it. False if another writer has got in between."""
         before, table = edit.snapshot, self._table
-        schema, write = Schema.from_arrow(edit.schema), table.create_write_transaction
+        schema, write = Schema.from_arrow(edit.stored_schema), table.create_write_transaction
         set_properties = partial(table.alter.set_table_properties, raise_if_not_exists=False)
         steps = [
             _Step(partial(table.alter.set_column_metadata, column, marks), {"command": MEND, "column": column})
@@ -253,11 +279,11 @@ class Index:
             steps.append(_Step(partial(set_properties, raised), {"command": command, "format": edit.format}, state))
         if edit.properties:
             change = partial(set_properties, edit.properties)
-        elif edit.removed == set(before.files) and not has_same_columns(edit.schema, before.schema):
+        elif edit.removed == set(before.files) and edit.is_reshaped:
             # Only an overwrite changes files and schema in one commit.
             change = partial(write, [*edit.added], "overwrite", schema)
         else:
-            if new_fields := [field for field in edit.schema if field.name not in before.schema.names]:
+            if new_fields := [field for field in edit.stored_schema if field.name not in before.schema.names]:
                 add = partial(table.alter.add_columns, Schema.from_arrow(pa.schema(new_fields)).fields)
                 summary = {"command": command, "new_columns": [field.name for field in new_fields]}
                 steps.append(_Step(add, summary, state_digest(before.sizes, columns, properties)))
@@ -300,9 +326,17 @@ class _Step(NamedTuple):
     state: str | None = None
 
 
-def has_compressed_blobs(table: pa.Table) -> bool:
-    """Tell whether these rows need format 2."""
-    return any(any_compressed(locators.field("pack")) for locators in locators_in(table))
+def has_ranges(table: pa.Table) -> bool:
+    """Tell whether some locator in these rows stands for a range of a video."""
+    return any(some.field("start_frame").null_count < len(some) for some in locators_in(table))
+
+
+def format_needed(table: pa.Table) -> int:
+    """Return the lowest stored format that can hold these rows."""
+    locators = list(locators_in(table))
+    if has_ranges(table) or any((pc.max(some.field("size")).as_py() or 0) > MAX_BLOB_BYTES for some in locators):
+        return 3
+    return 2 if any(any_compressed(some.field("pack")) for some in locators) else 1
 
 
 def _rewrite_if_reshaped(edit: Edit) -> None:
@@ -310,5 +344,5 @@ def _rewrite_if_reshaped(edit: Edit) -> None:
     before, now = (
         {(one.name, one.type, as_seen(one).type) for one in side} for side in (edit.snapshot.schema, edit.schema)
     )
-    if not edit.is_empty and before - now:
+    if not edit.is_empty and (before - now or edit.stores_start_frames != edit.snapshot.stores_start_frames):
         edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed])

@@ -13,7 +13,7 @@ from packlake._errors import PacklakeError
 from packlake._lake.index.durable import explain_panic, sync_commit, write_commit
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.snapshot import format_properties, has_table, is_lake
-from packlake._lake.schema import SCHEMA
+from packlake._lake.schema import SCHEMA, with_start_frames
 from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
 
 _CLUTTER = {".DS_Store", "Thumbs.db", "desktop.ini", "lost+found"}
@@ -52,7 +52,7 @@ def create_table(storage: Storage, folder: str, schema: pa.Schema) -> None:
     create = partial(
         DeltaTable.create,
         storage.path(folder),
-        schema,
+        with_start_frames(schema, False),
         configuration=properties,
         storage_options=storage.delta_options(),
         raise_if_key_not_exists=False,

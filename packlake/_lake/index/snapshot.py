@@ -34,7 +34,7 @@ from packlake._lake.index.log import (
 from packlake._lake.index.opening import LOG_REMEDY, is_panic, open_table, replay
 from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.remote.secrets import dumps_for_worker
-from packlake._lake.schema import FORMAT_VERSION
+from packlake._lake.schema import FORMAT_VERSION, with_start_frames
 from packlake._lake.store import cache
 from packlake._lake.store.ranges import Lost, Range, fetch
 from packlake._lake.store.storage import Storage
@@ -78,6 +78,8 @@ class Snapshot:
     """Those of `properties` that another engine has rolled back in the log. The next write puts them back."""
     lost_marks: dict[str, dict[str, str]] = field(default_factory=dict)
     """Likewise the field metadata of `schema`, by column."""
+    stores_start_frames: bool = False
+    """Whether the stored locators have the field `start_frame`. Those of `schema` always do."""
 
     @property
     def paths(self) -> list[str]:
@@ -302,7 +304,9 @@ def _as_logged(storage: Storage, table: DeltaTable, folder: str) -> Snapshot:
     rows = {name: count or 0 for _, name, count, _ in files}
     sizes = {name: size for _, name, _, size in files}
     check_format(storage, properties, MIN_READER)
-    return Snapshot(storage, str(metadata.id), table.version(), schema, rows, properties, sizes, folder)
+    seen = with_start_frames(schema)
+    snapshot = Snapshot(storage, str(metadata.id), table.version(), seen, rows, properties, sizes, folder)
+    return replace(snapshot, stores_start_frames=schema != with_start_frames(schema, False))
 
 
 def _last_commit_of_ours(snapshot: Snapshot) -> tuple[Commit | None, list[Commit]]:

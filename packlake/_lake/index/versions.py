@@ -15,7 +15,7 @@ from packlake._errors import PacklakeError, listed
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import SUBSET_TAG, TAGS, Snapshot, read_snapshot
-from packlake._lake.schema import VIDEO_FLAGS, common_type, has_same_columns, is_list, is_locator, visible
+from packlake._lake.schema import VIDEO_FLAGS, common_type, is_list, is_locator, visible
 from packlake._lake.sql.engine import NO_VIDEO_FLAG, connect, literal, quote
 from packlake._lake.store.storage import Storage
 
@@ -86,12 +86,12 @@ def restore(storage: Storage, version: int | str) -> int:
         old = read_snapshot(storage, now.resolve(version))
         if gone := [name for name in old.files if name not in now.files and not storage.stat(f"index/{name}")]:
             raise old.unreadable(gone[0], "it is missing")
-        edit.schema, edit.format = old.schema, old.format
+        edit.schema, edit.format, edit.stores_start_frames = old.schema, old.format, old.stores_start_frames
         edit.removed = now.files.keys() - old.files.keys()
         for name in old.files:
             if name not in now.files:
                 edit.include(name, old.files[name], old.sizes[name])
-            elif not has_same_columns(old.schema, now.schema):
+            elif edit.is_reshaped:
                 edit.rewrite([name])  # a change of columns replaces all files, and cannot bring one back
         edit.summary = {"to_version": old.version}
 
@@ -135,5 +135,8 @@ def _comparable(view: str, name: str, kind: pa.DataType | None) -> str:
     if kind is None:
         return "NULL"
     if is_locator(kind):
-        return f"[locator.checksum FOR locator IN {column}]" if is_list(kind) else f"{column}.checksum"
+        identity = "[{0}.checksum, {0}.start_frame]"
+        if is_list(kind):
+            return f"[{identity.format('locator')} FOR locator IN {column}]"
+        return f"CASE WHEN {column}.checksum IS NOT NULL THEN {identity.format(column)} END"
     return column

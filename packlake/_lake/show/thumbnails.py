@@ -11,8 +11,9 @@ import numpy as np
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._lake.store.blobs import Locator, frame_index_of, read_blob, read_range
+from packlake._lake.store.blobs import Locator, read_blob, read_range
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.videos import open_video
 from packlake._media.colour import WHITE, Colour
 from packlake._media.image import cropped, decode_stored
 from packlake._media.orientation import displayed_size
@@ -63,7 +64,8 @@ def poster_frame(index: FrameIndex) -> int:
     middle = index.frames // 2
     if index.kind != "stream":
         return min(middle, _POSTER_FRAMES)
-    since_key = index.take("packet", [middle])[0] - index.take("start", [middle])[0]
+    in_file = index.checked_numbers([middle])
+    since_key = index.take("packet", in_file)[0] - index.take("start", in_file)[0]
     return middle if since_key <= _POSTER_FRAMES else max(middle - since_key + _POSTER_FRAMES // 2, 0)
 
 
@@ -73,9 +75,7 @@ def thumbnail(storage: Storage, row: Mapping[str, Any], locator: Locator, box: t
         return image_thumbnail(storage, locator, box)
     if locator["kind"] != "video":
         raise BadSample(f"it is a {locator['kind']}, and no picture")
-    from packlake._media.video import FrameIndex  # a lake of images need not load FFmpeg
-
-    index = FrameIndex(read_blob(storage, frame_index_of(row, locator)))
+    index = open_video(storage, row, locator)
     return video_frame(storage, locator, index, poster_frame(index), whole(locator, box))
 
 

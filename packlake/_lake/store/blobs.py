@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from mmap import mmap
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import xxhash
 
@@ -44,6 +44,7 @@ class Locator(TypedDict):
     width: int | None
     height: int | None
     frames: int | None
+    start_frame: int | None
 
 
 def checksum(data: bytes) -> int:
@@ -83,14 +84,6 @@ def read_blob(storage: Storage, locator: Locator) -> bytes:
     raise BadSample(mismatch(storage, whole.pack))
 
 
-def frame_index_of(row: Mapping[str, Any], video: Locator) -> Locator:
-    """Where the frame index of one of a row's videos lies."""
-    for one in row["_frame_index"] or ():
-        if one["video"] == video["checksum"]:
-            return one["blob"]
-    raise BadSample("its video has no frame index")
-
-
 def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
     """Start fetching blobs that `read_blob` will soon be asked for, so that no decoder waits for disk or network."""
     wanted: dict[Range, int] = {}
@@ -115,20 +108,20 @@ def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
         ahead.expect([keys[one] for one in inside], span.size, request)
 
 
-def read_range(storage: Storage, locator: Locator, offset: int, size: int) -> bytes:
+def read_range(storage: Storage, locator: Locator, offset: int, size: int, *, block_bytes: int = _BLOCK_BYTES) -> bytes:
     """Part of a blob, unchecked. One that lies compressed has to be read whole."""
     pack, start = locator["pack"], locator["offset"]
     if is_compressed(pack):
         return read_blob(storage, locator)[offset : offset + size]
-    if not (storage.cache_bytes >= 2 * min(_BLOCK_BYTES, locator["size"]) and is_remote(storage, pack)):
+    if not (storage.cache_bytes >= 2 * min(block_bytes, locator["size"]) and is_remote(storage, pack)):
         return fetch(storage, Range(pack, start + offset, size))
-    if locator["size"] <= _BLOCK_BYTES:
+    if locator["size"] <= block_bytes:
         with suppress(BadSample):  # the part may be sound all the same
             return read_blob(storage, locator)[offset : offset + size]
         return fetch(storage, Range(pack, start + offset, size))
     cached, pieces = DiskCache(storage.cache_bytes), []
-    for at in range(offset - offset % _BLOCK_BYTES, offset + size, _BLOCK_BYTES):
-        block = Range(pack, start + at, min(_BLOCK_BYTES, locator["size"] - at))
+    for at in range(offset - offset % block_bytes, offset + size, block_bytes):
+        block = Range(pack, start + at, min(block_bytes, locator["size"] - at))
         key = blob_key(storage, block, locator["checksum"])
         if (data := cached.get(key)) is None:
             cached.put(key, data := fetch(storage, block))

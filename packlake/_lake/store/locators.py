@@ -20,39 +20,49 @@ from packlake._lake.store.storage import Storage
 
 _TEXT, _NUMBER = np.dtype(object), np.dtype(np.int64)
 _STORED = {"pack": _TEXT, "offset": _NUMBER, "size": _NUMBER, "checksum": _NUMBER, "kind": _TEXT, "format": _TEXT}
-_STORED |= {"width": _NUMBER, "height": _NUMBER, "frames": _NUMBER}
+_STORED |= {"width": _NUMBER, "height": _NUMBER, "frames": _NUMBER, "start_frame": _NUMBER}
 LOCATORS = np.dtype([("storage", object), *_STORED.items()])
 Locators = NDArray[Any]
-"""Of the type `LOCATORS`: the fields of a locator, and the lake that it belongs to. A NULL number is 0."""
+"""Of the type `LOCATORS`: the fields of a locator, and the lake that it belongs to.
+
+A NULL number is 0, but a NULL `start_frame` is -1, since a range may start at 0.
+"""
 
 # Smaller blobs are read so quickly that announcing them would cost about as much again.
 _ANNOUNCED_FROM_BYTES = 32 << 10
 _CAN_READ_DIRECTLY = all(hasattr(os, name) for name in ("preadv", "RWF_NOWAIT", "posix_fadvise"))
+_WHOLE_FILE = -1
 _UNSIGNED = (1 << 64) - 1
 
 
 def blank_locators(storage: Storage | None, count: int) -> Locators:
     locators = np.zeros(count, LOCATORS)
-    locators["storage"] = storage
+    locators["storage"], locators["start_frame"] = storage, _WHOLE_FILE
     return locators
 
 
 def locators_from_arrow(storage: Storage, column: pa.StructArray) -> Locators:
     locators = blank_locators(storage, len(column))
     for field, values in zip(column.type, column.flatten(), strict=True):
-        has_null_numbers = values.null_count and _STORED[field.name] == _NUMBER
-        locators[field.name] = (values.fill_null(0) if has_null_numbers else values).to_numpy(zero_copy_only=False)
+        if values.null_count and _STORED[field.name] == _NUMBER:
+            if values.null_count == len(values):
+                continue
+            values = values.fill_null(_WHOLE_FILE if field.name == "start_frame" else 0)
+        locators[field.name] = values.to_numpy(zero_copy_only=False)
     return locators
 
 
 def locators_from_rows(storages: Sequence[Storage], rows: Sequence[Locator]) -> Locators:
     pairs = zip(storages, cast(Sequence[dict[str, Any]], rows), strict=True)
-    return np.array([(storage, *(row[name] or 0 for name in _STORED)) for storage, row in pairs], LOCATORS)
+    locators = np.array([(storage, *(row[name] or 0 for name in _STORED)) for storage, row in pairs], LOCATORS)
+    locators["start_frame"] = [_WHOLE_FILE if row["start_frame"] is None else row["start_frame"] for row in rows]
+    return locators
 
 
 def locator_at(locators: Locators, number: int) -> tuple[Storage, Locator]:
     """Return one entry as the first two arguments of `read_blob` and `read_range`."""
-    storage, *fields = locators[number].item()
+    storage, *fields, start_frame = locators[number].item()
+    fields.append(None if start_frame == _WHOLE_FILE else start_frame)
     return storage, cast(Locator, dict(zip(_STORED, fields, strict=True)))
 
 

@@ -86,6 +86,7 @@ def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
         width=blob.width,
         height=blob.height,
         frames=blob.frames,
+        start_frame=None,
     )
 
 

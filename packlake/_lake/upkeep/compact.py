@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_folders
 from packlake._lake.index.checksums import checksum_in
-from packlake._lake.index.commits import Edit, Index, has_compressed_blobs
+from packlake._lake.index.commits import Edit, Index, format_needed, has_ranges
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.merging import groups_to_compact
@@ -72,6 +72,7 @@ class _Pack(NamedTuple):
 def compact(storage: Storage, rewrite_all: bool, adopt: bool) -> CompactReport:
     index, report = Index(storage), CompactReport()
     with_enough_memory(_compact_table, index, report, rewrite_all=rewrite_all, adopt=adopt)
+    index.transact("compact", _drop_start_frames)
     index.transact("compact", _lower_format)
     for folder in cache_folders(storage):
         cache = Index(storage, folder)
@@ -108,7 +109,7 @@ def _choose(snapshot: Snapshot, rewrite_all: bool) -> list[_Pack]:
     dead, small = [], []
     with connect_table(snapshot) as db:
         reader = db.sql(
-            'SELECT * EXCLUDE ("column", checksum, kind, format, width, height, frames) '
+            'SELECT * EXCLUDE ("column", checksum, kind, format, width, height, frames, start_frame) '
             f"FROM ({_described_references_sql(snapshot, with_computed=True)}) "
             "WHERE starts_with(pack, 'packs/') ORDER BY pack"
         ).to_arrow_reader(batch_rows(8192))
@@ -132,12 +133,24 @@ def _linked_files(snapshot: Snapshot) -> list[_Pack]:
         return [_Pack(*row) for row in found.fetchall()]
 
 
+def _locator_tables(snapshot: Snapshot) -> Iterator[pa.Table]:
+    return (read_index_file(snapshot, name, pa.schema(blob_fields(snapshot.schema))) for name in snapshot.files)
+
+
+def _drop_start_frames(edit: Edit) -> None:
+    """Store the locators without `start_frame` again once no sample is a range."""
+    if edit.stores_start_frames and not any(map(has_ranges, _locator_tables(edit.snapshot))):
+        edit.stores_start_frames = False
+        edit.rewrite(edit.snapshot.files)
+
+
 def _lower_format(edit: Edit) -> None:
-    """Return to format 1 if nothing needs more. Earlier versions keep their number."""
-    snapshot, columns = edit.snapshot, pa.schema(blob_fields(edit.schema))
-    tables = (read_index_file(snapshot, name, columns) for name in snapshot.files)
-    if snapshot.format > 1 and not any(map(has_compressed_blobs, tables)):
-        edit.properties, edit.summary = format_properties(1), {"format": 1}
+    """Return to the lowest format that holds the rows. Earlier versions keep their number."""
+    snapshot = edit.snapshot
+    if snapshot.format > 1 and not snapshot.stores_start_frames:
+        needed = max(map(format_needed, _locator_tables(snapshot)), default=1)
+        if needed < snapshot.format:
+            edit.properties, edit.summary = format_properties(needed), {"format": needed}
 
 
 def _described_references_sql(snapshot: Snapshot, *, with_computed: bool) -> str:

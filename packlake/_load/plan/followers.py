@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 from packlake._errors import BadSample
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.schema import is_list
-from packlake._lake.store.blobs import Locator, frame_index_of, read_blob
+from packlake._lake.store.blobs import Locator
 from packlake._lake.store.storage import Storage
-from packlake._plan.clips import Floats, followed_frames
+from packlake._lake.store.videos import open_video
+from packlake._plan.clips import Times, followed_frames
 
 _AT_ONCE = 4096
 
@@ -27,10 +28,8 @@ def early_ends(storage: Storage, batch: pa.RecordBatch, columns: Sequence[str]) 
     """
 
     def end_of(row: dict[str, Any]) -> tuple[int, float] | None:
-        def seconds_of(video: Locator) -> Floats:
-            from packlake._media.video import FrameIndex  # image runs need not load FFmpeg
-
-            return FrameIndex(read_blob(storage, frame_index_of(row, video))).seconds
+        def seconds_of(video: Locator) -> Times:
+            return open_video(storage, row, video).times
 
         blobs = [blob for name in columns for blob in (row[name] if isinstance(row[name], list) else [row[name]])]
         try:

@@ -35,7 +35,7 @@ from packlake._load.stages.transform import SeededTransform
 from packlake._media.colour import Colour
 from packlake._media.resample import Pixels
 from packlake._plan.buckets import Ints
-from packlake._plan.clips import Floats, clip_rate, first_frame, source_frames
+from packlake._plan.clips import Times, clip_rate, first_frame, source_frames
 from packlake._plan.crop import each_crop
 from packlake._plan.order import Position, Share
 
@@ -164,7 +164,9 @@ class BatchMaker:
         samples, wanted = self._samples, list(self._samples.cached.values())
         for rows, locators in media_of(self._plan, samples):
             whole = whole_reads(locators, samples.frame_indexes[rows])[0]
-            wanted.append(whole[~(is_video(locators) & np.isin(rows, but_videos_of))] if but_videos_of else whole)
+            if whole is not locators:
+                whole = whole[(whole["size"] > 0) & ~(is_video(locators) & np.isin(rows, but_videos_of))]
+            wanted.append(whole)
         return wanted
 
     def _fill(self, samples: BatchPlan, first: int) -> None:
@@ -218,7 +220,7 @@ class BatchMaker:
             if not len(rows):
                 return {}, {}
 
-        def choose(number: int, seconds: Floats) -> Any:
+        def choose(number: int, seconds: Times) -> Any:
             row = rows[number]
             return source_frames(
                 samples.clips[row], samples.starts[row], samples.frames[row], samples.fps[row], seconds

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from packlake._errors import BadSample
 from packlake._lake.remote.ahead import read_ahead, result_or_none
-from packlake._lake.store.blobs import frame_index_of, read_blob, read_range
+from packlake._lake.store.blobs import Locator, read_range
 from packlake._lake.store.locators import Locators, locator_at, where_remote
+from packlake._lake.store.storage import Storage
+from packlake._lake.store.videos import frame_index_of, open_index, read_index_part
 from packlake._load.decoders.video import is_video
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.stages.read import STILL, Fetched
@@ -54,7 +57,7 @@ class ClipsAhead:
 
 def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes: int) -> Fetched:
     """Fetch the videos among one sample's blobs, of which the first is its own."""
-    from packlake._media.video import FrameIndex, planned_reads  # image runs need not load FFmpeg
+    from packlake._media.video import planned_reads  # image runs need not load FFmpeg
 
     fetched: Fetched = {}
     followed, times = STILL
@@ -62,13 +65,17 @@ def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes
         for number in np.flatnonzero(is_video(blobs)).tolist():
             storage, video = locator_at(blobs, number)
             stored = frame_index_of({"_frame_index": sample.frame_indexes[0]}, video)
-            data = fetched[stored["checksum"], 0, stored["size"]] = read_blob(storage, stored)
-            index = FrameIndex(data)
+            index = open_index(storage, stored, video, partial(_fetch_index_part, storage, stored, fetched))
             if not number:
                 window = sample.clips[0], sample.starts[0], sample.frames[0], sample.fps[0]
-                followed, times = source_frames(*window, index.seconds), index.seconds
-            frames = follow_frames(followed, times, index.seconds) if number else followed if decodes_own else None
+                followed, times = source_frames(*window, index.times), index.times
+            frames = follow_frames(followed, times, index.times) if number else followed if decodes_own else None
             for offset, size in () if frames is None else planned_reads(index, frames.tolist()):
                 if (room_bytes := room_bytes - size) >= 0:
                     fetched[video["checksum"], offset, size] = read_range(storage, video, offset, size)
     return fetched
+
+
+def _fetch_index_part(storage: Storage, stored: Locator, fetched: Fetched, offset: int, size: int) -> bytes:
+    data = fetched[stored["checksum"], offset, size] = read_index_part(storage, stored, offset, size)
+    return data

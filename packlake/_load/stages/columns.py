@@ -28,7 +28,7 @@ from packlake._media.resample import Pixels
 from packlake._media.revisions import may_be_turned
 from packlake._media.tensors import decode_tensors
 from packlake._plan.buckets import Ints, assign
-from packlake._plan.clips import Floats, follow_frames
+from packlake._plan.clips import Times, follow_frames
 from packlake._plan.crop import Crops, covers, each_crop
 
 _NUMBER_TYPES = {"P": np.int64, "F": np.float32}
@@ -114,9 +114,9 @@ class ColumnReader:
                 values[row] = []
         return list(map(tensor, values))
 
-    def _follow(self, bound: BoundColumn, row: int, seconds: Floats) -> Ints:
+    def _follow(self, bound: BoundColumn, row: int, seconds: Times) -> Ints:
         window = self._windows.get(row)
-        followed, times = (window.numbers, window.frame_index.seconds) if window else STILL
+        followed, times = (window.numbers, window.frame_index.times) if window else STILL
         numbers = follow_frames(followed, times, seconds)
         if numbers is None:
             raise BadSample(f'its "{bound.name}" video ends before the window does')

@@ -127,7 +127,8 @@ def geometry_of(
     geometry = {name: np.array(column) for name, column in zip(_GEOMETRY, columns, strict=True)}
     geometry["flipped"] = crops[:, -1] != 0
     if rates:
-        geometry |= {"start_frame": first_frames.copy(), "fps": np.array(rates, np.float32)}
+        in_file = first_frames + originals["start_frame"].clip(min=0)
+        geometry |= {"start_frame": in_file, "fps": np.array(rates, np.float32)}
     return {name: torch.from_numpy(column) for name, column in geometry.items()}
 
 

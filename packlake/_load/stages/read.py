@@ -11,26 +11,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._lake.store.blobs import Locator, frame_index_of, read_range
+from packlake._lake.store.blobs import Locator, read_range
 from packlake._lake.store.locators import Locators, locator_at, locators_from_rows, read_blobs, stored_bytes
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.videos import frame_index_of, is_read_whole, open_index, read_index_part
 from packlake._load.run.stats import Work
 from packlake._plan.buckets import Ints
-from packlake._plan.clips import Floats
+from packlake._plan.clips import Times
 
 if TYPE_CHECKING:
     from packlake._media.video import FrameIndex
 
-ChooseFrames = Callable[[int, Floats], Ints]
+ChooseFrames = Callable[[int, Times], Ints]
 """From a blob's number and the times of all its frames to the numbers of the frames that are wanted."""
 Fetched = dict[tuple[int, int, int], bytes]
 """Parts of videos, and frame indexes, that have been fetched ahead: by their blob's checksum, their offset and size."""
-STILL = np.zeros(1, dtype=np.int64), np.zeros(1)
+STILL: tuple[Ints, Times] = np.zeros(1, dtype=np.int64), np.zeros(1)
 """An image's frame numbers and times."""
 
 
 class Window(NamedTuple):
-    """Some frames of a video. Their packets are read as they are decoded, with `read(offset, size)`."""
+    """Some frames of a video. Their packets are read as they are decoded, with `read(offset, size)`.
+
+    `numbers` count from the start of the sample, which may be a range of the file.
+    """
 
     read: Callable[[int, int], bytes]
     frame_index: FrameIndex
@@ -38,7 +42,7 @@ class Window(NamedTuple):
 
 
 class Blobs(NamedTuple):
-    """A field's blobs, read and checked. Of a video, the buffer holds only the frame index."""
+    """A field's blobs, read and checked. Of a video, the buffer holds at most the frame index."""
 
     buffer: NDArray[np.uint8]
     offsets: list[int]
@@ -54,7 +58,10 @@ class Blobs(NamedTuple):
 def whole_reads(
     locators: Locators, frame_indexes: Sequence[Any] | NDArray[Any]
 ) -> tuple[Locators, dict[int, BadSample]]:
-    """Return what is read whole: the same locators, with its frame index in place of each video."""
+    """Return what is read whole: the same locators, with its frame index in place of each video.
+
+    The size is 0 where the index is lacking, or is read in parts.
+    """
     videos, faults = np.flatnonzero(locators["kind"] == "video").tolist(), {}
     wanted = locators.copy() if videos else locators
     for number in videos:
@@ -62,6 +69,7 @@ def whole_reads(
         try:
             index = frame_index_of({"_frame_index": frame_indexes[number]}, video)
             wanted[number] = locators_from_rows([storage], [index])[0]
+            wanted["size"][number] *= is_read_whole(index)
         except BadSample as error:
             faults[number], wanted["size"][number] = error, 0
     return wanted, faults
@@ -76,17 +84,22 @@ def read(
         offsets = list(accumulate(wanted["size"].tolist(), initial=0))
         buffer = np.empty(offsets[-1], np.uint8)
         memory = buffer.data
-        faults = _fill(wanted, [memory[start:stop] for start, stop in pairwise(offsets)], fetched) | faults
+        destinations = [memory[start:stop] for start, stop in pairwise(offsets)]
+        if wanted is locators:
+            faults = read_blobs(wanted, [[destination] for destination in destinations])
+        else:
+            faults = _fill(wanted, destinations, fetched) | faults
         work["bytes_read"] += stored_bytes(wanted)
     blobs = Blobs(buffer, offsets, {}, faults)
     if wanted is not locators:
-        from packlake._media.video import FrameIndex  # image runs need not load FFmpeg
-
         for number in set(np.flatnonzero(locators["kind"] == "video").tolist()) - faults.keys():
             try:
-                index = FrameIndex(blobs.bytes_of(number))
-                read_packets = partial(_read_packets, *locator_at(locators, number), work, fetched)
-                blobs.windows[number] = Window(read_packets, index, choose(number, index.seconds))
+                storage, video = locator_at(locators, number)
+                stored = frame_index_of({"_frame_index": frame_indexes[number]}, video)
+                whole = blobs.bytes_of(number)
+                index = open_index(storage, stored, video, partial(_read_index, storage, stored, whole, work, fetched))
+                read_packets = partial(_read_packets, storage, video, work, fetched)
+                blobs.windows[number] = Window(read_packets, index, choose(number, index.times))
             except BadSample as error:
                 faults[number] = error
     return blobs
@@ -94,16 +107,25 @@ def read(
 
 def _fill(wanted: Locators, destinations: list[memoryview], fetched: Fetched) -> dict[int, BadSample]:
     """Copy the blobs that have been fetched, and read the others. Return those that are damaged."""
-    if not fetched:
-        return read_blobs(wanted, [[destination] for destination in destinations])
     lacking = []
     for number, (checksum, size) in enumerate(wanted[["checksum", "size"]].tolist()):
         if (checksum, 0, size) in fetched:
             destinations[number][:] = fetched[checksum, 0, size]
-        else:
+        elif size:
             lacking.append(number)
-    faults = _fill(wanted[lacking], [destinations[number] for number in lacking], {})
+    faults = read_blobs(wanted[lacking], [[destinations[number]] for number in lacking])
     return {lacking[place]: error for place, error in faults.items()}
+
+
+def _read_index(
+    storage: Storage, stored: Locator, whole: bytes, work: Work, fetched: Fetched, offset: int, size: int
+) -> bytes:
+    """Return a part of a frame index. `whole` is all of it if that has been read, and else empty."""
+    if whole:
+        return whole
+    work["bytes_read"] += size
+    with work.timing("read"):
+        return fetched.get((stored["checksum"], offset, size)) or read_index_part(storage, stored, offset, size)
 
 
 def _read_packets(storage: Storage, video: Locator, work: Work, fetched: Fetched, offset: int, size: int) -> bytes:

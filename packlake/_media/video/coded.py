@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from packlake._media.video.probe.nal import length_bytes, nal_units, stored_para
 _CODECS = ("h264", "hevc", "vp8", "vp9", "av1")
 # The shares of red and blue in luma, by a matrix's number in ITU-T H.273.
 _LUMA_SHARES = {1: (0.2126, 0.0722), 5: (0.299, 0.114), 6: (0.299, 0.114), 9: (0.2627, 0.0593)}
+_MOST_REORDERED = 32  # frames between where a frame is decoded and where it is shown
 _START_CODE = b"\0\0\0\1"
 
 
@@ -57,9 +58,8 @@ def coded_window(read: Read, index: FrameIndex, frames: Sequence[int]) -> CodedW
     if index.kind != "stream" or header["codec"] not in _CODECS or header["alpha"] or len(header["extradata"]) > 1:
         return None
     numbers = index.checked_numbers(frames)
-    frame_of_packet = np.full(header["packets"], -1)
-    frame_of_packet[index.column("packet", index.frames)] = np.arange(index.frames)
     runs = plan_runs(index, list(dict.fromkeys(numbers)))
+    frame_of_packet = _frames_near(index, runs)
     if header["codec"] == "hevc":
         runs = [_without_leading_frames(run, frame_of_packet) for run in runs]
     if not all(_gives_known_frames(run, frame_of_packet) for run in runs):
@@ -77,11 +77,23 @@ def coded_window(read: Read, index: FrameIndex, frames: Sequence[int]) -> CodedW
         elif codec in ("h264", "hevc") and not (packets := _annex_b(codec, packets, extradata)):
             return None
         frames_of_run = set(run.wanted.values())
-        shown = np.sort(frame_of_packet[run.packets])
+        shown = np.sort([frame_of_packet[packet] for packet in run.packets])
         coded_runs.append(CodedRun(packets, shown.searchsorted([n for n in numbers if n in frames_of_run]).tolist()))
     frame = stream.frame
     colours = (*_LUMA_SHARES[frame.matrix], frame.range == FULL_RANGE)
     return CodedWindow(codec, frame.width, frame.height, *colours, Orientation(*header["orientation"]), coded_runs)
+
+
+def _frames_near(index: FrameIndex, runs: Sequence[PacketRun]) -> dict[int, int]:
+    """Return the number of the frame that each packet of these runs gives, or -1 if it gives none."""
+    found = {packet: -1 for run in runs for packet in run.packets}
+    for run in runs:
+        reach = run.packets[-1] - run.packets[0] + _MOST_REORDERED
+        numbers = range(
+            max(0, min(run.wanted.values()) - reach), min(max(run.wanted.values()) + reach, index.file_frames)
+        )
+        found.update(zip(index.take("packet", numbers), numbers, strict=True))
+    return found
 
 
 def _is_plain(stream: StreamFormat) -> bool:
@@ -97,7 +109,7 @@ def _is_plain(stream: StreamFormat) -> bool:
     )
 
 
-def _without_leading_frames(run: PacketRun, frame_of_packet: np.ndarray) -> PacketRun:
+def _without_leading_frames(run: PacketRun, frame_of_packet: Mapping[int, int]) -> PacketRun:
     """Leave out the frames that are shown before the run's keyframe. In HEVC no later frame needs them."""
     first = frame_of_packet[run.packets[0]]
     kept = [
@@ -108,12 +120,12 @@ def _without_leading_frames(run: PacketRun, frame_of_packet: np.ndarray) -> Pack
     return PacketRun([packet for packet, _ in kept], [flags for _, flags in kept], run.wanted)
 
 
-def _gives_known_frames(run: PacketRun, frame_of_packet: np.ndarray) -> bool:
+def _gives_known_frames(run: PacketRun, frame_of_packet: Mapping[int, int]) -> bool:
     """Whether the run starts at a keyframe, and every decoder gives one frame for each packet, in a known order.
 
     Frames that an edit list hides have no number, and decoders differ on those that are shown before the keyframe.
     """
-    numbers = frame_of_packet[run.packets]
+    numbers = np.array([frame_of_packet[packet] for packet in run.packets])
     return bool(run.flags[0] & PacketFlag.KEY and numbers[0] >= 0 and (numbers >= numbers[0]).all())
 
 

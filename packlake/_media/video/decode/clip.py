@@ -31,8 +31,8 @@ def decode_clip(
 ) -> None:
     """Call `emit(position, picture)` for each of `frames`, in order.
 
-    `frames` are frame numbers in presentation order; they may repeat or skip, but not go back. A picture is uint8
-    RGB of shape (3, crop.height, crop.width). It is overwritten after `emit` returns.
+    `frames` count in presentation order from the start of the index's range; they may repeat or skip, but not go
+    back. A picture is uint8 RGB of shape (3, crop.height, crop.width). It is overwritten after `emit` returns.
     `read(offset, size)` gives bytes of the video file. Exceptions from `read` and `emit` pass through unchanged.
     """
     numbers = index.checked_numbers(frames)

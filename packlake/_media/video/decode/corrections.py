@@ -18,7 +18,7 @@ from packlake._media.video.index import FrameIndex
 def corrected_frames(
     read: Read, index: FrameIndex, wanted: Sequence[int]
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
-    """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any."""
+    """Yield the frames with these rising numbers in the file, each with its frame of transparency, if any."""
     frames = _progressive_frames(read, index, wanted)
     first = next(frames)
     stream = stream_format(read, index, first[0])
@@ -76,7 +76,8 @@ def _starts_interlaced(index: FrameIndex) -> bool:
 
 
 def _with_neighbours(index: FrameIndex, wanted: Sequence[int]) -> list[int]:
-    return sorted({near for number in wanted for near in range(max(0, number - 1), min(number + 2, index.frames))})
+    near = {number + step for number in wanted for step in (-1, 0, 1)}
+    return sorted(number for number in near if 0 <= number < index.file_frames)
 
 
 def _filtered(frames: Iterable[av.VideoFrame], name: str, arguments: str) -> Iterator[av.VideoFrame]:
