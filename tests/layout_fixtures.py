@@ -60,7 +60,7 @@ def take(folder, sources, **options):
 
 def samples_of(source, storage_options=None, root=None, **options):
     """What the readers find, without the cost of a lake: key → each column's value or bytes; and the report."""
-    defaults = {"rename": {}, "kohya": True, "blobs": tuple(options.pop("blob", ()))}
+    defaults = {"rename": {}, "kohya": True, "range_fields": {}, "blobs": tuple(options.pop("blob", ()))}
     attach, report, found = options.pop("attach", {}), IngestReport(), {}
     settings = Settings(**dict.fromkeys(Settings.__dataclass_fields__) | defaults | options)
     ((_, reader, *_),) = Sources(gathered(source), "lake", "in", root, attach, settings, False, storage_options).open(

@@ -48,6 +48,7 @@ def project(tmp_path_factory):
     files = {f"shards/{n:05}.tar": archive({f"{n}.jpg": jpeg(n), f"{n}.txt": b"in a shard"}) for n in range(2)}
     files |= {"clip.mp4": video, "clips/a.mp4": video, "data/a.jpg": 0, "clips.csv": "path,caption\nclip.mp4,a clip\n"}
     files |= {"scores.csv": "key,aesthetic\n007.jpg,7.5\n", "bad.csv": "id\nphotos/002.jpg\n", "models.py": MODELS}
+    files["shots.csv"] = "path,start,end\nclip.mp4,0,1.5\n"
     files |= dict.fromkeys(["recipe.toml", "train.toml"], 'lake = "lake"\nbuckets = 64\n')
     files["dataset.toml"] = "[[datasets]]\nimage_directory = 'mine'\ncaption_extension = '.txt'\nresolution = 64\n"
     shutil.copytree(ROOT / "sql", folder / "sql")

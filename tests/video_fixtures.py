@@ -134,6 +134,22 @@ def copy_stream(data: bytes, container: str, *, skip_packets: int = 0, hide_seco
     return file.getvalue()
 
 
+def repeated(data: bytes, times: int) -> bytes:
+    """An mp4 that plays this one's video so many times over. No frame is encoded again."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", format="mp4") as output:
+        video = source.streams.video[0]
+        stream = output.add_stream_from_template(video)
+        packets = [(bytes(p), p.pts, p.dts, p.duration, p.is_keyframe) for p in source.demux(video) if p.size]
+        for shift in range(0, times * video.duration, video.duration):
+            for payload, pts, dts, duration, is_keyframe in packets:
+                packet = av.Packet(payload)
+                packet.pts, packet.dts, packet.duration = pts + shift, dts + shift, duration
+                packet.stream, packet.time_base, packet.is_keyframe = stream, video.time_base, is_keyframe
+                output.mux(packet)
+    return file.getvalue()
+
+
 def encode_animation(frames: Sequence[np.ndarray], kind: str, delays_ms: int | Sequence[int] = 40) -> bytes:
     """An animated "gif", "webp" or "png"."""
     first, *rest = (Image.fromarray(frame) for frame in frames)

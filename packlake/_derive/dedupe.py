@@ -17,7 +17,7 @@ from packlake._lake.edit.computed import checked_column, open_index, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS, has_text
-from packlake._lake.schema import CAPTION_COLUMNS, find_column
+from packlake._lake.schema import CAPTION_COLUMNS, find_column, locator_fields
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
 from packlake._search.extra import faiss_threads
@@ -85,6 +85,7 @@ def dedupe(
 def _read(snapshot: Snapshot, name: str, prefix: str) -> list[pa.Table]:
     phash = pa.field(find_column(f"{prefix}phash", snapshot.schema.names) or f"{prefix}phash", pa.string())
     columns = ["width", "height", "bytes", "duration", phash, pa.field(sketch_column(prefix), pa.binary())]
+    columns.append(locator_fields("media", "checksum"))
     renamed = {phash.name: "phash", sketch_column(prefix): "sketch"}
     files = unfinished(snapshot, name, None, [*columns, *CAPTION_COLUMNS])
     return [_without_captions(table).rename_columns(renamed) for table, _ in files if len(table)]
@@ -154,6 +155,7 @@ def _hash_leaders(table: pa.Table) -> Numbers:
                 .reshape(-1, length)
                 .take(places, axis=0),
                 seconds[rows].astype(np.float32),
+                pc.struct_field(table["media"], "checksum").to_numpy()[rows],
             )
             near[rows] = rows[leaders(prints)]
     return near[leader]

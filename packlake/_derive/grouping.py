@@ -37,6 +37,8 @@ class Fingerprints(NamedTuple):
     sketches: NDArray[np.uint8]
     """(n, frames × SKETCH_BYTES)"""
     seconds: NDArray[np.float32]
+    files: NDArray[np.int64]
+    """The checksum of each one's file. Different ranges of one file may look alike, and are no copies of each other."""
 
 
 def leaders(prints: Fingerprints) -> Numbers:
@@ -116,7 +118,9 @@ def _similar(prints: Fingerprints, one: Numbers, other: Numbers) -> NDArray[np.b
         )
         longer = np.maximum(first.seconds, second.seconds)
         same_length = np.abs(first.seconds - second.seconds) <= _SECONDS + _SHARE_OF_SECONDS * longer
-        verdicts[part] = same_shapes & same_length & _same_look(first.sketches, second.sketches)
+        verdicts[part] = (
+            same_shapes & same_length & (first.files != second.files) & _same_look(first.sketches, second.sketches)
+        )
     return verdicts
 
 

@@ -100,14 +100,15 @@ def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
         limit = min(PACK_BYTES, max(_FIRST_TASK_BYTES, total // _TASK_SHARE))
         if item.place and task and (last := task[-1][0].place) and last[0] is item.place[0]:
             limit = max(_PIECE_BYTES, item.place[0].file.size // _MOST_PIECES)
-        if size >= limit or sent >= _SENT_BYTES:
+        continues = bool(task) and item.continues(task[-1][0])
+        if not continues and (size >= limit or sent >= _SENT_BYTES):
             yield task
             task, size, sent, total = [], 0, 0, total + size
         for file in _held(item):
             file.hold()
         task.append((item, stored))
-        size += max(item.size, _LEAST_ITEM_BYTES)
-        sent += 0 if item.place else sum(file.size for file in _held(item))
+        size += _LEAST_ITEM_BYTES if continues else max(item.size, _LEAST_ITEM_BYTES)
+        sent += 0 if item.place or continues else sum(file.size for file in _held(item))
     if task:
         yield task
 
@@ -150,7 +151,7 @@ class Worker:
                     elif outcome is None:
                         done.unchanged.append(item)
                     accept(item, outcome, done.report, packer.add)
-                    if packer.size >= PACK_BYTES:
+                    if packer.size >= PACK_BYTES and not item.is_continued:
                         done.packed.append(packer.seal())
                         packer = self._packer()
             done.packed.append(packer.seal())

@@ -43,6 +43,9 @@ def ingest(
     media: str | None = None,
     blob: Iterable[str] = (),
     key: str | None = None,
+    start: str | None = None,
+    end: str | None = None,
+    ranges: str | None = None,
     root: PathLike | None = None,
     kohya: bool = True,
     link: bool = False,
@@ -75,6 +78,11 @@ def ingest(
             pattern that makes the path from fields, such as "{folder}/{name}.mp4".
         blob: further fields that hold the paths of pictures, videos or tensors, to be stored as blob columns.
         key: the field that names each sample of a shard or manifest, or a pattern such as "{shard}/{key}".
+        start: the field that says when a row's sample starts in its video, in seconds or as HH:MM:SS.mmm. The video's
+            bytes are stored once, however many rows name it.
+        end: the field that says when it ends. A frame at exactly that time is left out.
+        ranges: in place of those two, a field with a list of [start, end], each of which becomes a sample. Panda-70M's
+            `timestamp` and video2dataset's `clips` need not be named.
         root: the folder that a manifest's paths start from; by default its own.
         kohya: read a folder name such as 10_dog as `repeats` and `class_tokens`.
         link: leave loose files, Parquet, zips and uncompressed tars where they are, and only index them.
@@ -108,6 +116,7 @@ def ingest(
         check_flag("kohya", kohya),
         check_flag("link", link),
         tuple(sorted(str(_checked_field("blob", name)) for name in blob)),
+        _range_fields(start=start, end=end, ranges=ranges),
     )
     threads = None if threads is None else check_whole("threads", threads)
     cluster = None if check_flag("dry_run", dry_run) or ray is None else Cluster(ray)
@@ -170,6 +179,13 @@ def _checked_field(option: str, name: str | None) -> str | None:
     if name is not None and not (isinstance(name, str) and name.strip()):
         raise PacklakeError(f"{option} must be the name of a field, not {name!r}.")
     return name
+
+
+def _range_fields(**fields: str | None) -> dict[str, str]:
+    named = {f"--{option}": name for option, field in fields.items() if (name := _checked_field(option, field))}
+    if "--ranges" in named and len(named) > 1:
+        raise PacklakeError("ranges (--ranges) stands in place of start and end (--start, --end). Give it alone.")
+    return named
 
 
 def _checked_rename(rename: Mapping[str, str]) -> dict[str, str]:

@@ -126,19 +126,19 @@ class Run:
             self._coverage.add(item)
             self._writer.saw(item)
             if printable(item.key) != item.key:
-                self._report._reject(item.media.path, "its name is not valid text; rename the file")
+                self._report._reject(item.name, "its name is not valid text; rename the file")
             elif not self._claim(item):
-                self._report._reject(item.media.path, f'an earlier input already has the id "{item.id}"; {_OTHER_KEYS}')
+                self._report._reject(item.name, f'an earlier input already has the id "{item.id}"; {_OTHER_KEYS}')
                 self._coverage.add_rejected(item, listed_id(item))
             elif item.fault:
-                self._report._reject(item.media.path, item.fault)
+                self._report._reject(item.name, item.fault)
                 self._note_rejected(item)
             elif (known := self._known(item)) and self._is_deleted(item, known):
                 self._report.deleted += 1
             elif known and known.stamp and known.stamp == stamp_of(item, self._settings):
                 self._report.unchanged += 1
             elif not known and (fault := self._writer.ask(partial(self._overlap.fault_of, item))):
-                self._report._reject(item.media.path, fault)
+                self._report._reject(item.name, fault)
                 self._note_rejected(item)
             else:
                 if known:
@@ -229,7 +229,8 @@ class Run:
                 if not (isinstance(outcome, Sample) and self._holds_back(item, outcome.built_in)):
                     accept(item, outcome, self._report, self._writer.add)
                 self._advance()
-                yield
+                if not item.is_continued:
+                    yield
 
     def _holds_back(self, item: Item, built_in: Mapping[str, Any]) -> bool:
         if not (self._may_wait and self._writer.ask(partial(self._matcher.holds_back, item, built_in))):

@@ -33,11 +33,21 @@ class TimeRange(NamedTuple):
         return f"#{start}-{end}"
 
 
-def frames_in(times: TimeRange, index: FrameIndex, duration: float) -> tuple[int, int]:
+class FrameRange(NamedTuple):
+    """A stretch of a video, by the number of its first frame and of the one after its last."""
+
+    first: int
+    stop: int
+
+
+def frames_in(times: TimeRange | FrameRange, index: FrameIndex, duration: float) -> tuple[int, int]:
     """Return the first frame whose time lies in a range, and the one after the last. `duration` is the video's.
 
     Raises `BadSample` if the range reaches outside the video, or holds no frame.
     """
+    if isinstance(times, FrameRange):
+        index.of_range(times.first, times.stop - times.first)
+        return times
     end = duration if times.end is None else times.end
     overhang = max(_OVERHANG_SECONDS, duration / index.frames) + _ROUNDING_SECONDS
     described = f"its range from {times.start:.10g} s" + ("" if times.end is None else f" to {end:.10g} s")

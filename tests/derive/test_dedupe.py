@@ -34,7 +34,7 @@ def deduped(folder, files):
 def prints(bits, sketches=None):
     hashes = np.packbits(bits, axis=1).view(np.uint64)
     sketches = np.zeros((len(bits), 96), np.uint8) if sketches is None else sketches
-    return grouping.Fingerprints(hashes, sketches, np.zeros(len(bits), np.float32))
+    return grouping.Fingerprints(hashes, sketches, np.zeros(len(bits), np.float32), np.arange(len(bits)))
 
 
 @settings(max_examples=15)

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from packlake._errors import BadSample
+from packlake._ingest.check.contents import Contents
 from packlake._ingest.check.samples import PROBED, Sample, Unchecked, check_sample, read_sample
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.link.costs import count_costs
@@ -55,17 +56,18 @@ def checked(wanted: Iterable[Wanted], settings: Settings, threads: int) -> Gener
 
 
 def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[Item, Sample], None]) -> None:
+    if isinstance(outcome, Sample):
+        outcome = _tried(add, item, outcome) or outcome  # a long video is read again, and may have changed
     if isinstance(outcome, BadSample):
-        report._reject(item.media.path, outcome)
+        report._reject(item.name, outcome)
     elif outcome is None:
         report.unchanged += 1
     else:
         for remark in (*item.remarks, *outcome.fields.remarks):
-            report._remark(item.media.path, remark)
+            report._remark(item.name, remark)
         for note in outcome.fields.notes:
             report._note(note)
         count_costs(report.link_costs, outcome.blobs.values())
-        add(item, outcome)
     for file in item.files:
         file.release()
 
@@ -73,32 +75,43 @@ def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[It
 def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
     handful: list[Wanted] = []
     size = 0
-    for pair in wanted:
-        for file in pair[0].files:
+    for item, stored in wanted:
+        continues = bool(handful) and item.continues(handful[-1][0])
+        if handful and not continues and _is_full(handful, size):
+            yield handful, size
+            handful, size = [], 0
+        for file in item.files[continues:]:
             file.hold()
-        handful.append(pair)
-        size += pair[0].size
-        if size >= _HANDFUL_BYTES or len(handful) == _HANDFUL_ITEMS:
+        handful.append((item, stored))
+        size += sum(file.held_size for file in item.files[continues:])
+        if not item.times and _is_full(handful, size):  # the next range may be of the same file
             yield handful, size
             handful, size = [], 0
     if handful:
         yield handful, size
 
 
+def _is_full(handful: list[Wanted], size: int) -> bool:
+    return size >= _HANDFUL_BYTES or len(handful) >= _HANDFUL_ITEMS
+
+
 def _check(handful: list[Wanted], settings: Settings) -> list[tuple[Item, Outcome]]:
     """All are read before any is decoded: a decoder sweeps the interpreter's code out of the processor's caches."""
+    contents = Contents(settings)
     read = [
-        _tried(read_sample, item, settings, stored.input if stored and not stored.probed else None)
+        _tried(read_sample, item, settings, contents, stored.input if stored and not stored.probed else None)
         for item, stored in handful
     ]
     return [
-        (item, _tried(_check_read, item, settings, found, stored) if isinstance(found, Unchecked) else found)
+        (item, _tried(_check_read, item, settings, contents, found, stored) if isinstance(found, Unchecked) else found)
         for (item, stored), found in zip(handful, read, strict=True)
     ]
 
 
-def _check_read(item: Item, settings: Settings, found: Unchecked, stored: Stored | None) -> Sample | None:
-    sample = check_sample(item, settings, found)
+def _check_read(
+    item: Item, settings: Settings, contents: Contents, found: Unchecked, stored: Stored | None
+) -> Sample | None:
+    sample = check_sample(item, settings, contents, found)
     is_same = stored and stored == Stored(found.digest, {name: sample.built_in[name] for name in PROBED})
     return None if is_same else sample
 

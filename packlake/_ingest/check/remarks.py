@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from packlake._lake.store.packs import Blob
 from packlake._media.image import may_have_frames, opened
 from packlake._media.orientation import has_swapped_ratio
 from packlake._media.planes import inherited_orientation
 from packlake._plan.clips import followed_frames
+
+if TYPE_CHECKING:
+    from packlake._media.video import FrameIndex
 
 
 class Checked(NamedTuple):
@@ -25,21 +28,19 @@ def remarks_on(media: Blob, attached: Sequence[Checked], frame_indexes: Mapping[
     for subject, blob in (Checked("it", media), *attached):
         if blob.kind == "image" and (unused := _unused_frames(blob)):
             yield f"{subject} {unused}"
-        elif blob.kind == "video" and (gap := _gap(frame_indexes[blob.checksum])):
+        elif blob.kind == "video" and (gap := _gap(_index_of(blob, frame_indexes))):
             yield f"{subject} has {gap}; a clip may join them, so cut it there if they do not belong together"
     size = media.width or 0, media.height or 0
     for subject, blob in attached:
         if media.kind == blob.kind == "image":
             is_swapped = has_swapped_ratio((blob.width or 0, blob.height or 0), size)
-            if is_swapped and inherited_orientation(blob.data, media.data) > 1:
+            if is_swapped and inherited_orientation(blob.data[:], media.data[:]) > 1:
                 yield (
                     f"{subject} is {blob.width}x{blob.height}, and the photo is shown as {size[0]}x{size[1]} by its "
                     "orientation tag; where it shares the photo's crop, it is turned with the photo"
                 )
         elif media.kind == blob.kind == "video" and media.frames != blob.frames:
-            from packlake._media.video import FrameIndex  # a run over images need not load FFmpeg
-
-            shared = followed_frames(*(FrameIndex(frame_indexes[v.checksum].data).seconds for v in (media, blob)))
+            shared = followed_frames(*(_index_of(video, frame_indexes).times for video in (media, blob)))
             if shared < (media.frames or 0):
                 yield (
                     f"it has {media.frames} frames, and {subject} has {blob.frames} and ends sooner; "
@@ -47,21 +48,27 @@ def remarks_on(media: Blob, attached: Sequence[Checked], frame_indexes: Mapping[
                 )
 
 
-def _gap(frame_index: Blob) -> str | None:
-    from packlake._media.video import FrameIndex, describe_gap
+def _index_of(video: Blob, frame_indexes: Mapping[int, Blob]) -> FrameIndex:
+    from packlake._media.video import FrameIndex  # a run over images need not load FFmpeg
 
-    index = FrameIndex(frame_index.data)
+    index = FrameIndex(frame_indexes[video.checksum].data[:])
+    return index if video.start_frame is None else index.of_range(video.start_frame, video.frames or 0)
+
+
+def _gap(index: FrameIndex) -> str | None:
+    from packlake._media.video import describe_gap
+
     return describe_gap(index.seconds) if index.kind == "stream" else None  # animations pause by design
 
 
 def _unused_frames(blob: Blob) -> str | None:
-    if may_have_frames(blob.data) or blob.data[4:12] == b"ftypavis":
+    if may_have_frames(blob.data[:]) or blob.data[4:12] == b"ftypavis":
         from packlake._media.video import is_animated
 
-        if is_animated(blob.data):
+        if is_animated(blob.data[:]):
             return "is an animation, and was taken as a still; --animations takes all its frames, as a video"
     elif blob.format in ("tiff", "avif"):
-        with opened(blob.data) as (image, _):
+        with opened(blob.data[:]) as (image, _):
             if getattr(image, "is_animated", False):
                 return "holds several pictures, and only the first is used; save each as a file to use them all"
     return None

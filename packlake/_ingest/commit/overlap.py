@@ -28,7 +28,7 @@ class Overlap:
 
     def fault_of(self, item: Item) -> str | None:
         """Return why a new input is rejected, if it is. A name that was given with --source settles the matter."""
-        for other_id in self._ids_elsewhere(item) if item.source.named_by_default else ():
+        for other_id in self._ids_elsewhere(item) if item.source.named_by_default and not item.times else ():
             other, _, key = other_id.partition("/")
             if self._ledger.was_seen(other_id) or are_among(np.array([hash(other_id)]), self._keys_of(other))[0]:
                 can_join = key == item.key and is_list_of_samples(item.source.origin)

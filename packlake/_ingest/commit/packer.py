@@ -13,10 +13,10 @@ from packlake._ingest.check.samples import Sample
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.find.items import Item
 from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_long_list
-from packlake._lake.store.blobs import Locator, range_of
+from packlake._lake.store.blobs import Locator, digest_and_checksum, fetch_blob, range_of
 from packlake._lake.store.packs import Blob, PackWriter, SealedPack, locator_of
-from packlake._lake.store.ranges import fetch
 from packlake._lake.store.storage import Storage
+from packlake._media.file_bytes import Bytes
 
 _to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
@@ -28,6 +28,20 @@ class Row(NamedTuple):
     """The values of the user's columns, with locators for the blobs."""
     digests: dict[int, str]
     """Checksum → SHA-256, for the blobs among `fields`."""
+    ranges: dict[tuple[str, int], dict[str, int | None]]
+    """By column and place in it: the `start_frame` and `frames` of each video."""
+
+    def with_ranges(self) -> Row:
+        """Return the row as it is stored. Until their pack is sealed, the ranges of one file share its locator."""
+        if not self.ranges:
+            return self
+        values = self.fields | {"media": self.built_in["media"]}
+        for (column, place), frames in self.ranges.items():
+            if isinstance(values[column], list):
+                values[column] = [one | frames if at == place else one for at, one in enumerate(values[column])]
+            else:
+                values[column] = values[column] | frames
+        return self._replace(built_in=self.built_in | {"media": values.pop("media")}, fields=values)
 
 
 @dataclass
@@ -52,6 +66,7 @@ class Packer:
         self.packed = Packed(cutoff_ms)
         self._storage, self._stored, self._before_writing = storage, stored, before_writing
         self._pack: PackWriter | None = None
+        self._borrowed: dict[bytes, Locator] = {}
 
     @property
     def size(self) -> int:
@@ -71,18 +86,24 @@ class Packer:
         }
         locators: dict[str, Any] = {}
         digests: dict[int, str] = {}
+        ranges: dict[tuple[str, int], dict[str, int | None]] = {}
+        # A pack names no range beside its video, or deleting that range would have the whole file copied again.
+        owner = {} if item.times else {"id": item.id}
         for column, blobs in sample.blobs.items():
-            about = (described if column == "media" else {"id": item.id}) | {"column": column}
+            about = (described if column == "media" and owner else owner) | {"column": column}
             listed = blobs if isinstance(blobs, list) else [blobs]
             placed = [self._place(blob, about) for blob in listed]
             digests |= {blob.checksum: blob.digest.hex() for blob in listed if column != "media"}
             locators[column] = placed if isinstance(blobs, list) else placed[0]
+            for place, blob in enumerate(listed):
+                if blob.kind == "video":
+                    ranges[column, place] = {"start_frame": blob.start_frame, "frames": blob.frames}
         indexes = [
-            {"video": video, "blob": self._place(blob, {"id": item.id, "column": "_frame_index"})}
+            {"video": video, "blob": self._place(blob, owner | {"column": "_frame_index"})}
             for video, blob in sample.frame_indexes.items()
         ]
         built_in = sample.built_in | {"media": locators.pop("media"), "_frame_index": indexes or None}
-        self.packed.rows.append(Row(item, built_in, values | locators, digests))
+        self.packed.rows.append(Row(item, built_in, values | locators, digests, ranges))
         self.packed.text_bytes += sum(len(str(text)) for text in described.values())
 
     def seal(self) -> Packed:
@@ -95,12 +116,12 @@ class Packer:
         if self._pack:
             self._pack.discard()
 
-    def borrow(self, locator: Locator, is_same: Callable[[bytes], bool]) -> bool:
+    def borrow(self, locator: Locator, is_same: Callable[[Bytes], bool]) -> bool:
         """Point it at the lake's copy, if there is one. That is read and compared, so a damaged one is never reused."""
         for pack, offset, size in self._stored.places(locator["checksum"])[-1:]:
             copy: Locator = {**locator, "pack": pack, "offset": offset}
             with suppress(PacklakeError):
-                if size == locator["size"] and is_same(fetch(self._storage, range_of(copy))):
+                if size == locator["size"] and is_same(fetch_blob(self._storage, range_of(copy))):
                     locator.update(copy)
                     self.packed.borrowed.append(locator)
                     return True
@@ -111,11 +132,19 @@ class Packer:
         if blob.link:
             return locator_of(blob, *blob.link)
         placed = self.packed.placed
+        if blob.digest in self._borrowed:
+            return self._borrowed[blob.digest]
         if blob.digest not in placed:
-            if self.borrow(locator := locator_of(blob, "", -1), lambda data: data == blob.data):
-                return locator
+            locator = locator_of(blob, "", -1)
+            if self.borrow(locator, lambda data: data == blob.data or has_digest(blob.digest, data)):
+                return self._borrowed.setdefault(blob.digest, locator)
             if self._pack is None:
                 self._before_writing()
                 self._pack = PackWriter(self._storage)
             placed[blob.digest] = self._pack.add(blob, **described)
         return placed[blob.digest]
+
+
+def has_digest(digest: bytes, data: Bytes) -> bool:
+    """Tell whether these bytes have this SHA-256."""
+    return digest_and_checksum(data)[0] == digest

@@ -52,7 +52,7 @@ class Preview(Writer):
         stand_ins: dict[str, Any] = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
         shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}
         described = {column: _described(one) for column, one in blobs.items()}
-        self._added.append(_Added(item.media.path, sample.fields.values | stand_ins, shown, described, item.declared))
+        self._added.append(_Added(item.name, sample.fields.values | stand_ins, shown, described, item.declared))
 
     def _admit(self, added: _Added) -> None:
         try:

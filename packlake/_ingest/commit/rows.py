@@ -70,7 +70,7 @@ class RowWriter:
         for row, known in pairs:
             try:
                 if known is None:
-                    values = outcome.columns.admit(row.item.media.path, row.fields, row.item.declared)
+                    values = outcome.columns.admit(row.item.name, row.fields, row.item.declared)
                     new.append(row.built_in | values | {SUPPLIED: record_text(record_of(values, self._attached))})
                     outcome.counts["added"] += 1
                 elif self._is_settled(row, known):
@@ -117,7 +117,7 @@ class RowWriter:
         dropped = {name: row.fields[name] for name in row.fields.keys() - old.keys()}
         dropped = {name: value for name, value in dropped.items() if is_unchanged(before, name, value)}
         kept = {name: value for name, value in row.fields.items() if name not in dropped}
-        values = outcome.columns.admit(row.item.media.path, kept, row.item.declared) | dropped
+        values = outcome.columns.admit(row.item.name, kept, row.item.declared) | dropped
         source = row.item.source
         # Another list may add fields to the samples of a folder, and rows from Python may name just some fields.
         is_overlay = old["_origin"] != source.origin and any(map(is_list_of_samples, (old["_origin"], source.origin)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import TypeVar
@@ -15,7 +14,7 @@ from packlake._ingest.commit import relabel
 from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.commit.matching import Waiting
 from packlake._ingest.commit.missing import Prunable
-from packlake._ingest.commit.packer import Packed, Packer
+from packlake._ingest.commit.packer import Packed, Packer, has_digest
 from packlake._ingest.commit.rows import Outcome, RowWriter
 from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
@@ -34,6 +33,7 @@ _GROUP_ROWS = 10_000
 _GROUP_TEXT_BYTES = 16 << 20
 # New stamps spare later runs the reading of files that were only touched. Fewer than this are not worth a version.
 _RESTAMPED_ROWS = 1000
+_BYTES_PER_TOUCH = 1 << 20  # a large file counts as several
 _FIELD_NOTES = {
     "beyond_healing": "Still damaged, for this ingest does not supply them: {}.",
     "replaced": "Annotations gave way to a changed input: {}. The earlier version still has them.",
@@ -88,7 +88,7 @@ class Writer:
         if stamp and (known := self.ask(partial(self._ledger.known, item.id))):
             facts = item.id, known.input, stamp, item.source.origin
             self._ledger.scratch.execute("INSERT INTO touched VALUES (?, ?, ?, ?)", facts)
-            self._touched += 1
+            self._touched += 1 + item.size // _BYTES_PER_TOUCH
             self._has_checked_again = self._has_checked_again or self.ask(partial(self._is_unrecorded, item.id))
 
     def add(self, item: Item, sample: Sample) -> None:
@@ -100,7 +100,7 @@ class Writer:
         for digest, locator in part.placed.items():
             if first := self._adopted.get(digest):
                 locator["pack"], locator["offset"] = first["pack"], first["offset"]
-            elif not self._packer.borrow(locator, partial(_has_digest, digest)):
+            elif not self._packer.borrow(locator, partial(has_digest, digest)):
                 self._adopted[digest], is_needed = locator, True
         if part.pack and not is_needed:
             self._storage.remove(part.pack.name)
@@ -119,7 +119,8 @@ class Writer:
             nonlocal outcome
             for source in {row.item.source for row in rows}:
                 self.check_name(source)
-            outcome = self._rows.write(edit, rows) if all(self._is_safe(part, edit) for part in self._parts) else None
+            is_safe = all(self._is_safe(part, edit) for part in self._parts)
+            outcome = self._rows.write(edit, [row.with_ranges() for row in rows]) if is_safe else None
 
         self._packer.seal()
         self._may_be_committed = True
@@ -240,7 +241,7 @@ class Writer:
         for what, count in outcome.counts.items():
             setattr(self._report, what, getattr(self._report, what) + count)
         for row, reason in outcome.rejected:
-            self._report._reject(row.item.media.path, reason)
+            self._report._reject(row.item.name, reason)
         for column, note in outcome.columns.notes.items():
             if not any(other.startswith(f'"{column}" is stored as text') for other in self._report.notes):
                 self._report._note(note)
@@ -249,7 +250,3 @@ class Writer:
             fields += getattr(outcome, kind)
         self._rows.created_columns = outcome.columns.created
         return outcome.counts["added"] + outcome.counts["updated"]
-
-
-def _has_digest(digest: bytes, data: bytes) -> bool:
-    return hashlib.sha256(data).digest() == digest

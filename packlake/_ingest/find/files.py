@@ -23,8 +23,10 @@ from packlake._lake.store.disk import is_folder
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 from packlake._lake.store.ranges import read_local
 from packlake._lake.store.storage import is_local
+from packlake._media.file_bytes import HELD_BYTES, FileBytes
 
 _CLUTTER = ("__MACOSX", "@eaDir")
+_LONG_VIDEO_ENDINGS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts")
 
 Link = tuple[str, int]
 """The `pack` and `offset` by which a locator reaches bytes where they lie."""
@@ -79,6 +81,12 @@ class File:
         is_text = uri == uri.encode(errors="replace").decode()
         return (uri, 0) if is_plain and is_text and not is_compressed(uri) else None
 
+    @property
+    def held_size(self) -> int:
+        """About how much of this machine's memory and scratch space it takes while it is checked."""
+        is_long_video = self.size > HELD_BYTES and self.name.lower().endswith(_LONG_VIDEO_ENDINGS)
+        return HELD_BYTES if is_long_video and type(self) is File and is_local(self.filesystem) else max(self.size, 0)
+
     def is_as_found(self) -> bool:
         """On another machine. Mounts of one filesystem agree on a file's size and time to the second, but no more."""
         if not self.stamp:
@@ -106,6 +114,29 @@ class File:
         if len(data) > limit:
             raise BadSample(f"unpacked, it has more than the limit of {limit >> 20:,} MiB")
         return data
+
+    def in_parts(self) -> FileBytes | None:
+        """Return the bytes of a large file without reading them. None if it is small, or can only be read whole."""
+        if self.size <= HELD_BYTES or is_gzipped(self.path) or not (found := self._container_and_offset()):
+            return None
+        container, start = found
+
+        def read(offset: int, size: int) -> bytes:
+            try:
+                data = container.read_part(start + offset, size)
+            except (OSError, ValueError) as error:  # a failing store or disk raises neither
+                raise BadSample(f"it cannot be read ({reason_of(error)})") from None
+            if len(data) != size:
+                raise BadSample("it is cut off, or changed while it was read")
+            return data
+
+        return FileBytes(read, self.size)
+
+    def _container_and_offset(self) -> tuple[File, int] | None:
+        """Return the file whose `read_part` gives these bytes, and where in it they start."""
+        if type(self) is not File:
+            return None
+        return self if is_local(self.filesystem) else RemoteFile(self.filesystem, self.path, self.size, self.stamp), 0
 
     def read_part(self, offset: int, size: int) -> bytes:
         """Return a range of a local file or a `RemoteFile`, as it is stored. It comes short where the file ends."""
@@ -201,6 +232,9 @@ class Stretch(File):
     @property
     def link(self) -> Link | None:
         return (whole[0], self.offset) if (whole := self.container.link) and not is_gzipped(self.path) else None
+
+    def _container_and_offset(self) -> tuple[File, int] | None:
+        return (self.container, self.offset) if self._held is None else None
 
     def hold(self) -> None:
         if isinstance(self.container, RemoteFile):

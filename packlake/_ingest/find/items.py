@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow as pa
 
 from packlake._ingest.find.files import File, is_gzipped
+from packlake._lake.ranges import FrameRange, TimeRange
 
 if TYPE_CHECKING:
     from packlake._ingest.find.scan import Shard
@@ -70,6 +71,27 @@ class Item:
     """The hash of a numbered item's media and the digest of its whole input, if a worker has found them out."""
     listed_key: str | None = None
     """The key that the reader gave a numbered item, if the item has since taken that of its sample in the lake."""
+    times: TimeRange | FrameRange | None = None
+    """The stretch of its video that the sample is; None for all of its media."""
+    row: str | None = None
+    """The name of its row in a table, if that was searched for ranges."""
+    is_continued: bool = False
+    """True if the next item is a further range of the same file. Nothing is sealed or committed between the two."""
+
+    @property
+    def name(self) -> str:
+        """What messages call it."""
+        if self.row is None:
+            return self.media.path
+        return f"{self.row} ({self.key})"
+
+    def continues(self, previous: Item) -> bool:
+        """Tell whether both are ranges of one file. If so, they share its bytes from now on."""
+        is_same = bool(self.times and previous.times and self.media.path == previous.media.path and not self.frames)
+        previous.is_continued = is_same
+        if is_same:
+            self.media = previous.media
+        return is_same
 
     @property
     def id(self) -> str:
@@ -119,6 +141,8 @@ class Settings:
     kohya: bool
     link: bool
     blobs: tuple[str, ...] = ()
+    range_fields: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """The field that each of --start, --end and --ranges names. A sample's stamp has its times instead."""
 
     @cached_property
     def text(self) -> str:

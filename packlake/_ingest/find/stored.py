@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from packlake._errors import BadSample
 from packlake._ingest.find.files import File, Link
-from packlake._lake.store.blobs import Locator, read_blob
+from packlake._lake.store.blobs import Locator, open_blob, read_blob
+from packlake._lake.store.compressed import is_compressed
 from packlake._lake.store.ranges import Lost, is_linked
 from packlake._lake.store.storage import Storage
+from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes
 from packlake._media.tensors import decode_array
 
 LAKE_ORIGIN = "lake:"
@@ -39,9 +42,17 @@ class StoredFile(File):
     def is_as_found(self) -> bool:
         return True
 
+    def in_parts(self) -> FileBytes | None:
+        is_long = self.size > HELD_BYTES and self.locator["kind"] == "video" and not is_compressed(self.locator["pack"])
+        data = self._read_by(open_blob) if is_long else None
+        return data if isinstance(data, FileBytes) else None
+
     def _fetch(self) -> bytes:
+        return self._read_by(read_blob)[:]
+
+    def _read_by(self, read: Callable[[Storage, Locator], Bytes]) -> Bytes:
         try:
-            return read_blob(self.storage, self.locator)
+            return read(self.storage, self.locator)
         except Lost as error:
             raise BadSample(error.reason) from None
 

@@ -21,8 +21,9 @@ from packlake._ingest.find.items import MAX_SIDECAR_BYTES, Item, plain_name, spl
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
-from packlake._ingest.layouts.records import KEY_NAMES, PATH_NAMES, Records, Row, download_failure
+from packlake._ingest.layouts.records import KEY_NAMES, PATH_NAMES, VIDEO_ID_NAMES, Records, Row, download_failure
 from packlake._ingest.layouts.roles import key_text
+from packlake._ingest.layouts.time_ranges import LIST_NAMES
 from packlake._ingest.link.parquet import RowGroupLinks
 from packlake._lake.schema import is_list, is_number
 from packlake._media.tensors import encode_tensors
@@ -162,8 +163,7 @@ def _row_items(
                 row = Row(f"{file.path}, row {number}", values, next(keys), file.stamp and f"{file.stamp} {number}")
                 if scan.settings.link and links:
                     row = row._replace(link_to=links.find)
-                if item := records.item(row, blobs):
-                    yield item
+                yield from records.items(row, blobs)
     except (BadSample, OSError, ValueError, OverflowError, pa.ArrowException) as error:
         where = f" after row {number:,}" if number else ""
         scan.fail(file.path, error if isinstance(error, BadSample) else f"it cannot be read{where} ({error})")
@@ -223,8 +223,11 @@ def _tensor_fields(schema: pa.Schema) -> list[str]:
     has_picture = any(_holds_bytes(field.type) for field in schema) or any(
         plain_name(name) in PATH_NAMES for name in schema.names
     )
+    names_a_video = any(plain_name(name) in ("url", *VIDEO_ID_NAMES) for name in schema.names)
     found = []
     for field in schema:
+        if names_a_video and field.name in (*LIST_NAMES, "timestamps", "ranges", "segments"):
+            continue  # pairs of times
         declared = getattr(field.type, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name")
         kind, levels = field.type, 0
         while is_list(kind):

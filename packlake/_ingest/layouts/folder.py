@@ -283,7 +283,7 @@ class Folder:
             if not (rows or item.texts) and (doubt := listed.doubt_about(contents.folder)):
                 item.fault = f"its caption may be in {doubt}, which cannot be read; mend that"
             try:
-                if self._archive and not (rows and (item.exported or scan.settings.key)):
+                if self._archive and not (rows and (item.exported or item.row or scan.settings.key)):
                     self._name_member(item, key, listing.prefix)
             except BadSample as error:
                 scan.fail(media.path, error)

@@ -20,6 +20,7 @@ from packlake._lake.derived.table import cache_folders
 from packlake._lake.edit.computed import owner_of, receipt_column
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.ranges import FrameRange
 
 _ROWS_AT_ONCE = 1024
 
@@ -66,6 +67,9 @@ class OtherLake:
     def _item(self, row: dict[str, Any]) -> Item:
         key = row["key"] if row["source"] == self._scan.source.name else row["id"]
         item = Item(self._scan.source, key, self._file(row["media"], row["id"]), declared=self._declared)
+        if (first := (media := row["media"])["start_frame"]) is not None:
+            item.times, item.row = FrameRange(first, first + media["frames"]), self._lake.storage.root
+            item.media = self._file(media, f"{media['pack']}@{media['offset']}")  # one name for all of its ranges
         for field in (field for field in self._stored if row[field.name] is not None):
             column, value = self._columns[field.name].name, row[field.name]
             if rules.is_vector(field):

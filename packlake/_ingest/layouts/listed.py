@@ -93,12 +93,12 @@ class Listed:
         return self._db.execute(query, values) if self._db else ()
 
     def _merged(self, rows: Iterable[bytes]) -> list[Item]:
-        by_key: dict[str, list[Item]] = {}
+        by_key: dict[object, list[Item]] = {}
         for row in rows:
             unpickler = _Unpickler(io.BytesIO(row))
             unpickler.shared = self._shared
             item = unpickler.load()
-            by_key.setdefault(item.key, []).append(item)
+            by_key.setdefault((item.key, item.times, item.row and item.fault and item.row), []).append(item)
         return [_as_one(items, self._settings) for items in by_key.values()]
 
 
@@ -130,7 +130,7 @@ def one_per_picture(items: Iterable[Item], settings: Settings) -> Iterator[Item]
 def _identity(item: Item) -> object:
     if not isinstance(item.media, Held) or item.fault:
         return object()
-    return item.key, item.media.data, {column: _paths(files) for column, files in item.attached.items()}
+    return item.key, item.times, item.media.data, {column: _paths(files) for column, files in item.attached.items()}
 
 
 def _as_one(rows: list[Item], settings: Settings) -> Item:

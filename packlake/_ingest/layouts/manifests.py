@@ -17,7 +17,7 @@ import pyarrow as pa
 from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._ingest.check.fields import flatten
 from packlake._ingest.find.files import File, RemoteFile, is_gzipped, reason_of
-from packlake._ingest.find.items import MAX_SIDECAR_BYTES, MEDIA_EXTENSIONS, Item, split_name
+from packlake._ingest.find.items import MAX_SIDECAR_BYTES, MEDIA_EXTENSIONS, Item, plain_name, split_name
 from packlake._ingest.find.members import with_members_read
 from packlake._ingest.find.scan import Place, Reader, Scan
 from packlake._ingest.layouts.arrow import parquet_batches, rows_of
@@ -25,7 +25,7 @@ from packlake._ingest.layouts.coco import Coco, is_coco
 from packlake._ingest.layouts.folder_names import implied_by
 from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
-from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, names_media
+from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, lists_ranges_of_videos, names_media
 from packlake._ingest.layouts.sheets import Sheet, begins_with_a_path
 from packlake._ingest.layouts.unused import COCO_FILE
 from packlake._lake.edit.delimited import NoSuchColumn
@@ -90,8 +90,13 @@ class Manifest:
         if not rows:
             raise BadSample(f"{first[0][0]}: {first[0][1]}") if first else NoManifest("it has no rows")
         names = dict.fromkeys(name for row in rows for name, _ in flatten(row.values))
-        if not names_media(names, scan.settings.media):
+        has_ranges = any(lists_ranges_of_videos(row.values, scan.settings) for row in rows)
+        if not (has_ranges or names_media(names, scan.settings.media)):
             raise self._no_paths(list(names))
+        present = {plain_name(str(name)) for row in rows for name in row.values}
+        for option, field in scan.settings.range_fields.items():
+            if plain_name(field) not in present:
+                raise BadSample(f'it has no field "{field}", which {option} names; it has {listed(names)}')
 
     def count(self) -> int | None:
         return self._count
@@ -120,8 +125,8 @@ class Manifest:
             if not isinstance(row, Row):
                 self._scan.fail(*row)
                 self.first_unread = self.first_unread or row[0]
-            elif item := self._records.item(row):
-                yield item
+            else:
+                yield from self._records.items(row)
 
     def _no_paths(self, names: list[str]) -> NoManifest:
         wanted = self._scan.settings.media

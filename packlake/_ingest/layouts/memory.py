@@ -66,8 +66,7 @@ class Memory:
             except BadSample as error:
                 self._scan.fail(name, error)
                 continue
-            if item := records.item(Row(name, fields, digested=partial(_for_key, pictures)), blobs):
-                yield item
+            yield from records.items(Row(name, fields, digested=partial(_for_key, pictures)), blobs)
 
 
 def _rows(given: Any) -> Iterator[tuple[Any, list[str]]]:

@@ -12,13 +12,23 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample
+from packlake._ingest.check.contents import kind_of
 from packlake._ingest.check.fields import flatten
-from packlake._ingest.check.samples import kind_of
-from packlake._ingest.find.files import File, Held, Link
-from packlake._ingest.find.items import CAPTION_NAMES, MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, Item, plain_name, split_name
+from packlake._ingest.find.files import File, Held, Link, without_query
+from packlake._ingest.find.items import (
+    CAPTION_NAMES,
+    MEDIA_EXTENSIONS,
+    TENSOR_EXTENSIONS,
+    VIDEO_EXTENSIONS,
+    Item,
+    Settings,
+    plain_name,
+    split_name,
+)
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, Roles, filled_in, is_exported, key_text, rank
+from packlake._ingest.layouts.time_ranges import RangeOfRow, ranges_of
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 
 # What manifests call the path of the media, best first.
@@ -30,6 +40,7 @@ PATH_NAMES = (
 _LIST_NAMES = tuple(f"{name}s" for name in PATH_NAMES)
 _BASE64 = re.compile(r"data:[^,]{0,100};base64,|(?=[\w+/\s=-]{88,}\Z)", re.ASCII)
 _LONGEST_PATH = 1024
+VIDEO_ID_NAMES = ("videoid", "video_id")
 KEY_NAMES = ("key", "__key__", "id")
 _FURTHER_PATH = re.compile(r"(?P<column>.+?)_(?P<ending>path|file_name)s?(?P<number>_\d+)?")
 _LONGEST_PLAIN_BYTES = 64  # a digest or a UUID
@@ -69,16 +80,40 @@ class Records:
         self._blobs = set(map(plain_name, scan.settings.blobs))
         self._examined: set[str] = set()
 
-    def item(self, row: Row, blob_fields: Collection[str] = ()) -> Item | None:
-        """None if it had to be rejected before its key was known. `blob_fields` hold blobs in other rows."""
+    def items(self, row: Row, blob_fields: Collection[str] = ()) -> list[Item]:
+        """Return a row's sample, or one for each range of time that it names; none if it was rejected without a key.
+
+        `blob_fields` hold blobs in other rows.
+        """
+        ranges = ranges_of(row.values, self._scan.settings)
+        if ranges and not self._scan.settings.range_fields and _is_cut_already(row.values):
+            ranges = None
         try:
-            return self._item(row, blob_fields)
+            if ranges is None:
+                return [self._item(row, blob_fields)]
+            return [self._range_item(row, blob_fields, one, len(ranges) > 1) for one in ranges]
         except BadSample as error:
             if failure := download_failure(row.values):
                 self._scan.report._reject(row.name, failure)
             else:
                 self._scan.fail(row.name, error)
-            return None
+            return []
+
+    def _range_item(self, row: Row, blob_fields: Collection[str], part: RangeOfRow, is_one_of_many: bool) -> Item:
+        """Return the sample of one range. Its key ends in its times, unless --key gives it one of its own."""
+        values = {name: value for name, value in row.values.items() if name not in part.values}
+        values |= {name: value for name, value in part.values.items() if value is not None}
+        settings = self._scan.settings
+        if not (settings.media or blob_fields or names_media(values, None)) and (named := _videos_named(values)):
+            values[PATH_NAMES[0]] = named[0]
+        item = self._item(row._replace(values=values), blob_fields)
+        item.times, item.row, item.numbered, item.fault = part.times, row.name, False, item.fault or part.fault
+        fields = set(map(plain_name, fields_in(settings.key or "{key}")))
+        is_own_key = fields & set(map(plain_name, part.values)) or not (
+            is_one_of_many or "{key}" in (settings.key or "{key}")
+        )
+        item.key += "" if is_own_key else part.label
+        return item
 
     def _item(self, row: Row, blob_fields: Collection[str]) -> Item:
         item = Item(self._scan.source, "", Held.of(row.name, b""), dict(row.values), exported=is_exported(row.values))
@@ -246,6 +281,24 @@ def names_media(names: Collection[str], wanted: str | None) -> bool:
     if wanted:
         return present.issuperset(map(plain_name, fields_in(wanted)))
     return not present.isdisjoint((*PATH_NAMES, *_LIST_NAMES))
+
+
+def lists_ranges_of_videos(values: Mapping[str, Any], settings: Settings) -> bool:
+    """Tell whether a row without a path names ranges of a video by its id or URL, as Panda-70M's rows do."""
+    return bool(not settings.media and _videos_named(values) and ranges_of(values, settings))
+
+
+def _is_cut_already(values: Mapping[str, Any]) -> bool:
+    """Tell whether a row is one that video2dataset or an export wrote, which has the range beside the cut clip."""
+    holds_files = any(isinstance(value, bytes) or _is_file_struct(value) for value in values.values())
+    return holds_files or is_exported(values) or {"status", "error_message"} <= values.keys()
+
+
+def _videos_named(values: Mapping[str, Any]) -> list[str]:
+    """Return a row's video id, which is the stem of a downloaded file, and its URL if that is a file's."""
+    named = {plain_name(str(name)): key_text(value) or "" for name, value in values.items()}
+    found = [named[name] for name in VIDEO_ID_NAMES if named.get(name)]
+    return found + [url for url in [named.get("url", "")] if split_name(without_query(url))[1] in VIDEO_EXTENSIONS]
 
 
 def fields_in(pattern: str) -> list[str]:

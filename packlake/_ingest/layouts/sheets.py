@@ -11,7 +11,8 @@ import pyarrow as pa
 from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.find.items import CAPTION_NAMES, MEDIA_EXTENSIONS, plain_name, split_name
 from packlake._ingest.find.scan import Scan
-from packlake._ingest.layouts.records import PATH_NAMES, Row, fields_in
+from packlake._ingest.layouts.records import PATH_NAMES, VIDEO_ID_NAMES, Row, fields_in
+from packlake._ingest.layouts.time_ranges import LIST_NAMES
 from packlake._lake.edit.delimited import DELIMITERS, Header, cell_batches, find_header, split_rows
 from packlake._lake.edit.numbers import CellSurvey
 from packlake._lake.edit.tables import check_names
@@ -31,10 +32,12 @@ class Sheet:
         self._lines, self._settings = lines, scan.settings
         self._is_spaced = self._has_further_paths = False
         media = [plain_name(name) for name in fields_in(scan.settings.media or "")]
-        self._header = self._without_header() or find_header(lines(), media or PATH_NAMES)
+        times = [plain_name(name) for name in scan.settings.range_fields.values()]
+        self._header = self._without_header() or find_header(lines(), media or (*PATH_NAMES, *LIST_NAMES, *times))
         self._names = [name or f"column_{place + 1}" for place, name in enumerate(self._header.names)]
         check_names(self._names)
         stay_text = {*PATH_NAMES, *CAPTION_NAMES, "key", *media, plain_name(scan.settings.key or "")}
+        stay_text |= {*times, *(VIDEO_ID_NAMES if times or set(LIST_NAMES) & set(map(plain_name, self._names)) else ())}
         stay_text |= {plain_name(name) for name, column in scan.settings.rename.items() if column.startswith("caption")}
         self._surveys = {
             name: CellSurvey(name)

@@ -10,10 +10,11 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import IO
 
 from packlake._errors import StorageFailure
 from packlake._lake.store import cache
+from packlake._media.file_bytes import RangeReader
 
 ReadRange = Callable[[int, int], bytes]
 """Takes a start and an end, and returns the bytes between them, or fewer if the file ends before."""
@@ -98,38 +99,6 @@ class Download:
 
 class _FileChanged(OSError):
     """The remote file was removed or replaced after it was opened."""
-
-
-class RangeReader(io.RawIOBase):
-    """A seekable stream over a function that reads ranges."""
-
-    def __init__(self, read_range: ReadRange, size: int) -> None:
-        self._read_range, self.size, self._position = read_range, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        if (position := offset + (0, self._position, self.size)[whence]) < 0:
-            raise OSError("it points before its own start")
-        self._position = position
-        return position
-
-    def readall(self) -> bytes:
-        return self._take(self.size)
-
-    def readinto(self, buffer: Any) -> int:
-        data = self._take(len(buffer))
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _take(self, count: int) -> bytes:
-        data = self._read_range(self._position, min(self._position + count, self.size))
-        self._position += len(data)
-        return data
 
 
 class Upload(io.BufferedWriter):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import threading
 from collections.abc import Iterable, Mapping
@@ -19,6 +20,7 @@ from packlake._lake.remote.held import is_held, take_held
 from packlake._lake.store.compressed import CompressedRange, file_of, is_compressed
 from packlake._lake.store.ranges import Range, address, cut, fetch, is_linked, is_remote, merged, stored_range
 from packlake._lake.store.storage import Storage
+from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes, chunks
 
 # With a disk cache, parts of a blob are fetched in blocks, so that the next epoch's window finds its bytes too.
 _BLOCK_BYTES = 8 << 20
@@ -47,9 +49,39 @@ class Locator(TypedDict):
     start_frame: int | None
 
 
-def checksum(data: bytes) -> int:
-    """XXH3-64, read as a signed number because Delta has no unsigned ones."""
-    return int.from_bytes(xxhash.xxh3_64_digest(data), signed=True)
+def checksum(data: Bytes) -> int:
+    """Return XXH3-64, read as a signed number because Delta has no unsigned ones."""
+    if not isinstance(data, FileBytes):
+        return int.from_bytes(xxhash.xxh3_64_digest(data), signed=True)
+    digest = xxhash.xxh3_64()
+    for chunk in chunks(data):
+        digest.update(chunk)
+    return int.from_bytes(digest.digest(), signed=True)
+
+
+def digest_and_checksum(data: Bytes) -> tuple[bytes, int]:
+    """Return the SHA-256 and the `checksum`, from one pass."""
+    long, short = hashlib.sha256(), xxhash.xxh3_64()
+    for chunk in chunks(data) if isinstance(data, FileBytes) else [data]:
+        long.update(chunk)
+        short.update(chunk)
+    return long.digest(), int.from_bytes(short.digest(), signed=True)
+
+
+def fetch_blob(storage: Storage, wanted: Range) -> Bytes:
+    """Return a blob's bytes from no cache, unchecked. Those of a large one are fetched as they are asked for."""
+    if wanted.size <= HELD_BYTES:
+        return fetch(storage, wanted)
+    return FileBytes(lambda offset, size: fetch(storage, Range(wanted.pack, wanted.offset + offset, size)), wanted.size)
+
+
+def open_blob(storage: Storage, locator: Locator) -> Bytes:
+    """Do what `read_blob` does, without holding a large blob: that is checked now, and read again when it is used."""
+    if locator["size"] <= HELD_BYTES or is_compressed(locator["pack"]):
+        return read_blob(storage, locator)
+    if checksum(data := fetch_blob(storage, range_of(locator))) != locator["checksum"]:
+        raise BadSample(mismatch(storage, locator["pack"]))
+    return data
 
 
 def range_of(locator: Locator) -> Range:

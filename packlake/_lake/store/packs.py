@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import struct
 import uuid
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
-from packlake._errors import PacklakeError
+from packlake._errors import BadSample, PacklakeError
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.store.blobs import Locator, checksum
+from packlake._lake.store.blobs import Locator, checksum, digest_and_checksum
 from packlake._lake.store.storage import Storage
 from packlake._lake.upkeep.suspects import mark_sound
+from packlake._media.file_bytes import Bytes, FileBytes, chunks
 
 PACK_BYTES = 256 << 20
 # A Parquet page must stay under 2 GiB, and the writer holds a blob in memory about three times over.
@@ -45,7 +47,7 @@ PACK_SCHEMA = pa.schema(
 
 
 class Blob(NamedTuple):
-    data: bytes
+    data: Bytes
     checksum: int
     digest: bytes
     """SHA-256."""
@@ -56,6 +58,8 @@ class Blob(NamedTuple):
     frames: int | None = None
     link: tuple[str, int] | None = None
     """The `pack` and `offset` at which the bytes already lie, if they are to stay there."""
+    start_frame: int | None = None
+    """Where a range starts. Then `frames` is the range's, and all else the file's."""
 
     @classmethod
     def of(
@@ -66,16 +70,14 @@ class Blob(NamedTuple):
         width: int | None = None,
         height: int | None = None,
         frames: int | None = None,
-        *,
-        digest: bytes | None = None,
-        link: tuple[str, int] | None = None,
     ) -> Blob:
-        """`digest` is for a caller that has it already."""
-        digest = digest or hashlib.sha256(data).digest()
-        return cls(data, checksum(data), digest, kind, format, width, height, frames, link)
+        """Return the blob of these bytes, with its digests."""
+        digest, checksum = digest_and_checksum(data)
+        return cls(data, checksum, digest, kind, format, width, height, frames)
 
 
 def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
+    """Return the locator of a blob's bytes. Ranges of one file share it, and so it has no `start_frame`."""
     return Locator(
         pack=pack,
         offset=offset,
@@ -118,9 +120,10 @@ class PackWriter:
         # The earliest time at which a vacuum can see it, by the clock that a vacuum reads; 0 once one has taken it.
         self.started_ms = os.fstat(self._file.fileno()).st_mtime_ns // 1_000_000
         others = [name for name in PACK_SCHEMA.names[1:] if name != "captions"] + ["captions.list.element"]
+        self._sink = pa.PythonFile(self._file, "w")
         with storage.writing():
             self._writer = pq.ParquetWriter(
-                self._file,
+                self._sink,
                 PACK_SCHEMA,
                 use_dictionary=False,
                 compression={"media": "none"} | dict.fromkeys(others, "zstd"),
@@ -141,8 +144,14 @@ class PackWriter:
             self._flush()
             self._sync_early()
         locator = locator_of(blob, self.name, -1)
-        self._rows.append({**locator, **described, "media": blob.data})
-        self._groups[-1].append(locator)
+        row = {**locator, **described} | ({} if blob.start_frame is None else {"frames": None})
+        if size > MAX_BLOB_BYTES:
+            locator["offset"] = self._write_between_row_groups(blob)
+            self._rows.append(row | {"media": b""})
+            self._groups[-1].append({**locator, "size": 0, "checksum": checksum(b"")})
+        else:
+            self._rows.append(row | {"media": b"".join(_checked_chunks(blob))})
+            self._groups[-1].append(locator)
         texts = (described.get("caption"), described.get("metadata"), *(described.get("captions") or ()))
         self._buffered += size + sum(map(len, filter(None, texts)))
         self.size += size
@@ -190,6 +199,15 @@ class PackWriter:
         mark_sound(self._storage, self.name)
         self._storage.sync(self.name)
 
+    def _write_between_row_groups(self, blob: Blob) -> int:
+        """Write a blob that is too large for a Parquet value, and return its offset. Readers pass over such bytes."""
+        offset: int = self._sink.tell()
+        for chunk in _checked_chunks(blob):
+            with self._storage.writing():
+                self._sink.write(chunk)
+            self._sync_early()
+        return offset
+
     def _flush(self) -> None:
         if self._rows:
             with self._storage.writing():
@@ -218,6 +236,19 @@ class PackWriter:
                     f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
                     f"committed. Check the disk; if it is sound, report this with pyarrow's version ({pa.__version__})."
                 )
+
+
+def _checked_chunks(blob: Blob) -> Iterator[bytes]:
+    """Yield a blob's bytes. Those that are read again from their file must still be the ones that were checked."""
+    if not isinstance(blob.data, FileBytes):
+        yield blob.data
+        return
+    digest = xxhash.xxh3_64()
+    for chunk in chunks(blob.data):
+        digest.update(chunk)
+        yield chunk
+    if int.from_bytes(digest.digest(), signed=True) != blob.checksum:
+        raise BadSample("its file changed while it was being copied; run this again")
 
 
 def _table(rows: list[dict[str, Any]]) -> pa.Table:

@@ -155,8 +155,10 @@ def _lower_format(edit: Edit) -> None:
 
 def _described_references_sql(snapshot: Snapshot, *, with_computed: bool) -> str:
     """Return `references_sql` with each sample's description. The entries of a cache have none."""
-    further = description_sql(snapshot.schema, with_computed=with_computed) if snapshot.folder == INDEX else ()
-    return references_sql(snapshot.schema, *further)
+    if snapshot.folder != INDEX:
+        return references_sql(snapshot.schema)
+    further = description_sql(snapshot.schema, with_computed=with_computed)
+    return references_sql(snapshot.schema, *further, "media.start_frame IS NOT NULL AS of_range")
 
 
 def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
@@ -219,11 +221,12 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
                 if written:
                     written[-1].seal()
                 written.append(PackWriter(snapshot.storage))
-            row = min(rows, key=lambda row: row["column"] != "media")
-            about = ("id", "column", *(DESCRIPTION if row["column"] == "media" else ()))
-            blob = Blob(
-                data, row["checksum"], b"", *(row[key] for key in ("kind", "format", "width", "height", "frames"))
-            )
+            row = min(rows, key=lambda row: (row.get("of_range"), row["column"] != "media"))
+            about: tuple[str, ...] = ("id", "column", *(DESCRIPTION if row["column"] == "media" else ()))
+            if row.get("of_range") and row["kind"] in ("video", "frame_index"):
+                about = ("column",)  # or deleting one range would have its whole file copied again
+            facts = (row[key] for key in ("kind", "format", "width", "height", "frames"))
+            blob = Blob(data, row["checksum"], b"", *facts)._replace(start_frame=row["start_frame"])
             old = ":".join(str(row[key]) for key in _IDENTITY)
             moved.append((old, written[-1].add(blob, **{key: row[key] for key in about})))
     if written:

@@ -17,10 +17,11 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import LOCATOR, SCHEMA, blob_fields, is_list
 from packlake._lake.sql.engine import Connection, connect, literal, quote
-from packlake._lake.store.blobs import checksum, mismatch
+from packlake._lake.store.blobs import checksum, fetch_blob, mismatch
 from packlake._lake.store.compressed import file_of
 from packlake._lake.store.ranges import Lost, Range, cut, fetch, merged, stored_range
 from packlake._lake.store.storage import Storage
+from packlake._media.file_bytes import HELD_BYTES, Bytes
 
 Row = dict[str, Any]
 _READERS = 8
@@ -71,23 +72,26 @@ def range_in(row: Row) -> Range:
     return Range(row["pack"], row["offset"], row["size"])
 
 
-def read_checked(storage: Storage, rows: Iterable[Row]) -> Iterator[tuple[list[Row], bytes | str]]:
+def read_checked(storage: Storage, rows: Iterable[Row]) -> Iterator[tuple[list[Row], Bytes | str]]:
     """Each blob once, with the rows that point to it: its bytes, or what is wrong with them. No cache is asked."""
 
-    def read(span: Range, inside: list[list[Row]]) -> list[tuple[list[Row], bytes | str]]:
+    def read(span: Range, inside: list[list[Row]]) -> list[tuple[list[Row], Bytes | str]]:
+        wanted = [range_in(own[0]) for own in inside]
         try:
-            data = fetch(storage, span)
+            is_large = span.size > HELD_BYTES and wanted[0] == span
+            blobs = (
+                [fetch_blob(storage, one) for one in wanted] if is_large else cut(fetch(storage, span), span, wanted)
+            )
+            return [
+                (own, blob if checksum(blob) == own[0]["checksum"] else mismatch(storage, span.pack))
+                for own, blob in zip(inside, blobs, strict=True)
+            ]
         except Lost as error:
             if len(inside) == 1 or error.reason.endswith("is missing"):
                 return [(own, error.reason) for own in inside]
             return [result for own in inside for result in read(stored_range(range_in(own[0])), [own])]
-        blobs = cut(data, span, (range_in(own[0]) for own in inside))
-        return [
-            (own, blob if checksum(blob) == own[0]["checksum"] else mismatch(storage, span.pack))
-            for own, blob in zip(inside, blobs, strict=True)
-        ]
 
-    waiting: deque[tuple[Future[list[tuple[list[Row], bytes | str]]], int]] = deque()
+    waiting: deque[tuple[Future[list[tuple[list[Row], Bytes | str]]], int]] = deque()
     with RequestThreads(_READERS) as pool:
         for _, of_pack in groupby(rows, key=lambda row: file_of(row["pack"])):
             sharing: dict[Range, dict[int, list[Row]]] = {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.reading import Extent, Read, extent_columns, extent_of, read_extents, stored_extents
+from packlake._media.file_bytes import Bytes
+from packlake._media.video.decode.reading import Extent, Read, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex
 from packlake._media.video.probe.containers import HEAD_BYTES
 from packlake._media.video.transport import CellLayout, StreamMap, stream_bytes, transport_layout
@@ -31,12 +33,16 @@ class _PacketPlace(NamedTuple):
     stream_size: int = 0
 
 
+_COLUMNS = (*Extent._fields, *(f"alpha_{name}" for name in Extent._fields), *_PacketPlace._fields[2:])
+
+
 class PacketLocator:
     """Collects the places of one stream's packets, given in decoding order."""
 
-    def __init__(self, data: bytes, container: str, stream_id: int) -> None:
+    def __init__(self, data: Bytes, container: str, stream_id: int) -> None:
         self._data = data
-        self._places: list[_PacketPlace] = []
+        self._places = array("Q")
+        """The numbers of `_COLUMNS`, for one packet after the other."""
         self._literals: dict[bytes, int] = {}
         self._literal_bytes = 0
         self._end = 0
@@ -53,20 +59,17 @@ class PacketLocator:
             if offset < 0:
                 raise BadSample("its transparency is stored in a way that cannot be read in parts")
             place = place._replace(alpha_extent=extent_of(self._data, offset, len(alpha)))
-        self._places.append(place)
+        self._places.extend((*place.extent, *place.alpha_extent, *place[2:]))
 
     def header(self) -> dict[str, Any]:
         """Return the index's header entries that say how packets are stored."""
-        return {"transport": self._transport, "alpha": any(place.alpha_extent.size for place in self._places)}
+        return {"transport": self._transport, "alpha": bool(np.any(self.columns()["alpha_size"]))}
 
     def columns(self) -> dict[str, ArrayLike]:
         """Return the index's columns that say where each packet is."""
-        return {
-            **extent_columns([place.extent for place in self._places]),
-            **extent_columns([place.alpha_extent for place in self._places], "alpha_"),
-            **{name: [getattr(place, name) for place in self._places] for name in _PacketPlace._fields[2:]},
-            "literals": np.frombuffer(b"".join(self._literals), np.uint8),
-        }
+        table = np.frombuffer(self._places, np.uint64).reshape(-1, len(_COLUMNS))  # (packets, columns)
+        literals = np.frombuffer(b"".join(self._literals), np.uint8)
+        return {**dict(zip(_COLUMNS, table.T, strict=True)), "literals": literals}
 
     def _in_cells(self, payload: bytes, near: int | None) -> _PacketPlace | None:
         """Find a packet of MPEG-TS, which is spread over cells."""
@@ -84,17 +87,18 @@ class PacketLocator:
             offset = self._find(rest, self._end if near is None else near)
             if offset >= 0:
                 self._end = offset + len(rest)
-                return _PacketPlace(
-                    extent_of(self._data, offset, len(rest)), _NOWHERE, self._keep(payload[:stripped]), stripped
-                )
+                extent = extent_of(rest, 0, len(rest))._replace(offset=offset)
+                return _PacketPlace(extent, _NOWHERE, self._keep(payload[:stripped]), stripped)
         return None
 
     def _find(self, piece: bytes, start: int, further: int = 0) -> int:
         # Compare first: a search spends time on preparing a long pattern, even if it matches at once.
-        for offset in range(start, start + 8):
-            if self._data.startswith(piece, offset):
-                return offset
-        return self._data.find(piece, start, start + further + len(piece) + _SEARCH_BYTES)
+        near = self._data[start : start + 8 + len(piece)]
+        for skipped in range(8):
+            if near.startswith(piece, skipped):
+                return start + skipped
+        found = self._data[start : start + further + len(piece) + _SEARCH_BYTES].find(piece)
+        return found if found < 0 else start + found
 
     def _keep(self, literal: bytes) -> int:
         """Store bytes in the index itself, once for equal ones, and return their offset there."""

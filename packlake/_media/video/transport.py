@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packlake._media.file_bytes import Bytes, chunks
+
 _CELL_BYTES = 188
 _SYNC = 0x47
 _SEARCH_BYTES = 1 << 16
+_CELLS_AT_ONCE = 1 << 15
 
 
 class CellLayout(NamedTuple):
@@ -33,44 +36,71 @@ def stream_bytes(data: bytes | memoryview, layout: CellLayout, stream_id: int) -
     return _joined(cells, _payload_starts(cells, stream_id))
 
 
-def first_break(data: bytes, layout: CellLayout, stream_id: int) -> int | None:
+def first_break(data: Bytes, layout: CellLayout, stream_id: int) -> int | None:
     """Return the offset of the first cell that lacks its sync byte, or that follows lost cells within a packet."""
-    cells = _cells(data, layout)
-    broken = cells[:, 0] != _SYNC
-    rows = np.flatnonzero(_carry_stream(cells, stream_id))
-    # Each cell counts one up, modulo 16, or repeats the one before. Where recordings were joined the count jumps
-    # too, but there a packet starts.
-    jumps = np.diff(cells[rows, 3]) & 0x0F > 1
-    broken[rows[1:][jumps & (cells[rows[1:], 1] & 0x40 == 0)]] = True
-    return int(broken.argmax()) * layout.cell_bytes if broken.any() else None
+    last_count = np.zeros(0, np.uint8)
+    for number, chunk in enumerate(chunks(data, _CELLS_AT_ONCE * layout.cell_bytes)):
+        cells = _cells(chunk, layout)
+        broken = cells[:, 0] != _SYNC
+        rows = np.flatnonzero(_carry_stream(cells, stream_id))
+        # Each cell counts one up, modulo 16, or repeats the one before. Where recordings were joined the count jumps
+        # too, but there a packet starts.
+        counts, rows = np.concatenate([last_count, cells[rows, 3]]), rows[1 - len(last_count) :]
+        broken[rows[(np.diff(counts) & 0x0F > 1) & (cells[rows, 1] & 0x40 == 0)]] = True
+        if broken.any():
+            return (number * _CELLS_AT_ONCE + int(broken.argmax())) * layout.cell_bytes
+        last_count = counts[-1:]
+    return None
 
 
 class StreamMap:
-    """Finds which cells of a file hold each packet of one stream. Packets must be asked for in order."""
+    """Finds which cells of a file hold each packet of one stream. Packets must be asked for in order.
 
-    def __init__(self, data: bytes, layout: CellLayout, stream_id: int) -> None:
-        self._cell_bytes = layout.cell_bytes
-        self._cells = _cells(data, layout)
-        self._starts = _payload_starts(self._cells, stream_id)
-        self._before = np.zeros(len(self._cells) + 1, np.int64)  # how many of the stream's bytes precede each cell
-        np.cumsum(_CELL_BYTES - self._starts, out=self._before[1:])
-        self._cursor = 0
+    It holds a few megabytes of cells at a time, and counts the stream's bytes from the first of those.
+    """
+
+    def __init__(self, data: Bytes, layout: CellLayout, stream_id: int) -> None:
+        self._data, self._layout, self._stream_id = data, layout, stream_id
+        self._file_cells = len(data) // layout.cell_bytes
+        self._hold(0, _CELLS_AT_ONCE)
+        self._cursor = 0, 0
+        """Where the last packet has ended: a cell of the file, and how many stream bytes after its start."""
 
     def find(self, payload: bytes, near: int | None) -> tuple[int, int, int] | None:
         """Return the offset and size of a packet's cells, and how many of their stream bytes precede the packet."""
-        tries = [(self._cursor, 0), (self._cursor, _SEARCH_BYTES)]
-        if near is not None and (cell := near // self._cell_bytes) < len(self._cells):
-            tries.append((int(self._before[cell]), _SEARCH_BYTES))
-        for start, slack in tries:
+        cell_bytes = self._layout.cell_bytes
+        tries = [(*self._cursor, 0), (*self._cursor, _SEARCH_BYTES)]
+        if near is not None and near // cell_bytes < self._file_cells:
+            tries.append((near // cell_bytes, 0, _SEARCH_BYTES))
+        for cell, further, slack in tries:
+            start = self._reach(cell, further + len(payload) + slack) + further
             rows, skip = self._cover(start, len(payload) + slack)
             text = _joined(self._cells[rows], self._starts[rows])
             found = skip if text.startswith(payload, skip) else text.find(payload, skip)
             if found >= 0:
-                start += found - skip
-                self._cursor = start + len(payload)
-                rows, skip = self._cover(start, len(payload))
-                return rows.start * self._cell_bytes, (rows.stop - rows.start) * self._cell_bytes, skip
+                rows, skip = self._cover(start + found - skip, len(payload))
+                self._cursor = self._first + rows.start, skip + len(payload)
+                return self._cursor[0] * cell_bytes, (rows.stop - rows.start) * cell_bytes, skip
         return None
+
+    def _hold(self, first: int, count: int) -> None:
+        cell_bytes = self._layout.cell_bytes
+        self._first = first
+        self._cells = _cells(self._data[first * cell_bytes : (first + count) * cell_bytes], self._layout)
+        self._starts = _payload_starts(self._cells, self._stream_id)
+        self._before = np.zeros(len(self._cells) + 1, np.int64)  # how many of the stream's bytes precede each cell
+        np.cumsum(_CELL_BYTES - self._starts, out=self._before[1:])
+
+    def _reach(self, cell: int, size: int) -> int:
+        """Hold the cells with this many stream bytes from a cell on, and return how many bytes precede that cell."""
+        count = _CELLS_AT_ONCE
+        while True:
+            if 0 <= cell - self._first <= len(self._cells):
+                start = int(self._before[cell - self._first])
+                if start + size <= self._before[-1] or self._first + len(self._cells) == self._file_cells:
+                    return start
+            self._hold(cell, count)
+            count *= 2
 
     def _cover(self, start: int, size: int) -> tuple[slice, int]:
         """Return the cells that hold a range of the stream, and how many stream bytes of the first come before it."""

@@ -9,6 +9,7 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import Bytes
 from packlake._media.video.index import FrameIndex
 
 Read = Callable[[int, int], bytes]
@@ -27,9 +28,9 @@ class Extent(NamedTuple):
     checksum: int
 
 
-def extent_of(data: bytes, offset: int, size: int) -> Extent:
+def extent_of(data: Bytes, offset: int, size: int) -> Extent:
     """Return a range of `data` with its checksum."""
-    return Extent(offset, size, xxhash.xxh3_64_intdigest(memoryview(data)[offset : offset + size]) if size else 0)
+    return Extent(offset, size, xxhash.xxh3_64_intdigest(data[offset : offset + size]) if size else 0)
 
 
 def extent_columns(extents: Sequence[Extent], prefix: str = "") -> dict[str, ArrayLike]:

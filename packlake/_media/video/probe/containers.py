@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import Bytes
 from packlake._media.video.probe import matroska
 from packlake._media.video.transport import transport_layout
 
@@ -61,18 +62,18 @@ def why_unreadable(head: bytes) -> str:
     return f"it is not a video in a known container ({known})"
 
 
-def check_whole(data: bytes, container: str) -> None:
+def check_whole(data: Bytes, container: str) -> None:
     """Refuse a file that ends early. FFmpeg reads most of these without complaint, as a shorter video."""
     end = {"mov": _boxes_end, "matroska": _elements_end, "avi": _riff_end, "mpegts": _cells_end}[DEMUXERS[container]]
     if (needed := end(data)) > len(data):
         raise BadSample(f"the file is truncated: it has {len(data):,} bytes, but needs at least {needed:,}")
 
 
-def _boxes_end(data: bytes) -> int:
+def _boxes_end(data: Bytes) -> int:
     """Return how many bytes an MP4 or QuickTime file needs, by the sizes of its boxes."""
     at, has_index = 0, False
     while at + 8 <= len(data):
-        size, kind = struct.unpack_from(">I4s", data, at)
+        size, kind = struct.unpack(">I4s", data[at : at + 8])
         if size == 1:
             size = int.from_bytes(data[at + 8 : at + 16])
         elif size == 0:
@@ -86,7 +87,7 @@ def _boxes_end(data: bytes) -> int:
     return len(data)
 
 
-def _elements_end(data: bytes) -> int:
+def _elements_end(data: Bytes) -> int:
     """Return how many bytes a Matroska file needs, by the sizes of its elements."""
     at = 0
     while at < len(data) and (element := matroska.read_element(data[at : at + matroska.MAX_HEADER_BYTES], at)):
@@ -98,7 +99,7 @@ def _elements_end(data: bytes) -> int:
     return at
 
 
-def _riff_end(data: bytes) -> int:
+def _riff_end(data: Bytes) -> int:
     """Return how many bytes an AVI file needs, by the sizes of its RIFF chunks."""
     at = 0
     while data[at : at + 4] == b"RIFF":
@@ -111,7 +112,7 @@ def _riff_end(data: bytes) -> int:
     return len(data)
 
 
-def _cells_end(data: bytes) -> int:
+def _cells_end(data: Bytes) -> int:
     """Return how many bytes an MPEG-TS file needs for its last cell to be whole."""
     layout = transport_layout(data[:HEAD_BYTES])
     return len(data) + -len(data) % layout.cell_bytes if layout else len(data)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import Bytes, open_bytes
 from packlake._media.video.decode.decoder import DECODER_SETTINGS
 from packlake._media.video.info import MAX_PIXELS, check_size
 from packlake._media.video.locate import PacketLocator
@@ -51,7 +51,7 @@ class DemuxedTrack:
     first_frames: list[av.VideoFrame] = field(default_factory=list)  # as a plain sequential decode gives them
 
 
-def demux(data: bytes, container: str) -> DemuxedTrack:
+def demux(data: Bytes, container: str) -> DemuxedTrack:
     """Read the main video track of a file, or raise `BadSample`."""
     try:
         with _open(data, container) as opened:
@@ -65,10 +65,10 @@ def demux(data: bytes, container: str) -> DemuxedTrack:
         raise BadSample(f"its {container} container is damaged ({getattr(error, 'strerror', error)})") from error
 
 
-def _open(data: bytes, container: str) -> InputContainer:
-    # BytesIO shares the memory of a bytes object. With no protocol allowed, nothing else can be opened.
+def _open(data: Bytes, container: str) -> InputContainer:
+    # With no protocol allowed, nothing else can be opened.
     return av.open(
-        io.BytesIO(data),
+        open_bytes(data),
         "r",
         format=DEMUXERS[container],
         container_options={"protocol_whitelist": "none"},
@@ -77,7 +77,7 @@ def _open(data: bytes, container: str) -> InputContainer:
     )
 
 
-def _main_track(data: bytes, container: str, opened: InputContainer) -> VideoStream:
+def _main_track(data: Bytes, container: str, opened: InputContainer) -> VideoStream:
     """Return the first video track that is neither a cover nor a row of thumbnails. Those are not always marked."""
     tracks = [stream for stream in opened.streams.video if not stream.disposition & Disposition.attached_pic]
     if not tracks:
@@ -98,7 +98,7 @@ def _packets(opened: InputContainer, tracks: list[int]) -> Iterator[av.Packet[An
             return  # the end: past it PyAV raises IndexError if another stream began in mid-file
 
 
-def _read_stream(data: bytes, container: str, opened: InputContainer, stream: VideoStream) -> DemuxedTrack:
+def _read_stream(data: Bytes, container: str, opened: InputContainer, stream: VideoStream) -> DemuxedTrack:
     context = stream.codec_context
     context.thread_count = 1
     context.options = {"max_pixels": str(MAX_PIXELS)}

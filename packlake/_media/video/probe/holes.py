@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import Bytes
 from packlake._media.video.probe import matroska
 from packlake._media.video.probe.containers import DEMUXERS, HEAD_BYTES
 from packlake._media.video.transport import first_break, transport_layout
 
 _MAX_PADDING_BYTES = 2048  # writers may fill up the last sector with zeros
+_SEARCH_BYTES = 8 << 20
 
 
-def check_no_holes(data: bytes, container: str, stream_id: int) -> None:
+def check_no_holes(data: Bytes, container: str, stream_id: int) -> None:
     """Raise `BadSample` if the container's structure breaks off, as where a download left zeros or lost packets."""
     if container == "ts":
         layout = transport_layout(data[:HEAD_BYTES])
@@ -23,11 +25,11 @@ def check_no_holes(data: bytes, container: str, stream_id: int) -> None:
         raise BadSample(f"the file is damaged: a stretch is missing or overwritten at byte {hole:,}; copy it again")
 
 
-def _is_padding(data: bytes, start: int, end: int) -> bool:
+def _is_padding(data: Bytes, start: int, end: int) -> bool:
     return end - start < _MAX_PADDING_BYTES and not np.frombuffer(data[start:end], np.uint8).any()
 
 
-def _hole_in_mp4(data: bytes) -> int | None:
+def _hole_in_mp4(data: Bytes) -> int | None:
     """Find a lost fragment. Other MP4 files list all their packets in one table, so that none can go unnoticed."""
     at, is_fragmented = 0, False
     while at + 8 <= len(data):
@@ -39,14 +41,14 @@ def _hole_in_mp4(data: bytes) -> int | None:
     return None
 
 
-def _hole_in_matroska(data: bytes) -> int | None:
+def _hole_in_matroska(data: Bytes) -> int | None:
     at = 0
     ends: list[int] = []  # of the elements around `at` that state their size
     while at < len(data):
         element = matroska.read_element(data[at : at + matroska.MAX_HEADER_BYTES], at)
         if element is None or (ends and (element.end or element.body) > ends[-1]):
             # A live recording states no sizes, so what follows its last frames cannot be told from damage.
-            return at if ends or data.find(matroska.CLUSTER.to_bytes(4), at) >= 0 else None
+            return at if ends or _has_cluster(data, at) else None
         if element.end is None or element.name in (matroska.SEGMENT, matroska.CLUSTER, matroska.BLOCK_GROUP):
             ends += [element.end] if element.end else []
             at = element.body
@@ -57,7 +59,12 @@ def _hole_in_matroska(data: bytes) -> int | None:
     return None
 
 
-def _hole_in_avi(data: bytes) -> int | None:
+def _has_cluster(data: Bytes, start: int) -> bool:
+    name = matroska.CLUSTER.to_bytes(4)
+    return any(name in data[at : at + _SEARCH_BYTES + len(name)] for at in range(start, len(data), _SEARCH_BYTES))
+
+
+def _hole_in_avi(data: Bytes) -> int | None:
     at, frames_end = 0, 0
     while at + 8 <= len(data):
         kind, size = data[at : at + 4], int.from_bytes(data[at + 4 : at + 8], "little")

@@ -10,6 +10,7 @@ import av
 import numpy as np
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import Bytes
 from packlake._media.video.decode.corrections import set_matrix
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.geometry import Orientation, orientation_of
@@ -40,7 +41,7 @@ class _BuiltIndex(NamedTuple):
     timing: Timing
 
 
-def probe_stream(data: bytes, container: str, *, decode_all: bool) -> VideoInfo:
+def probe_stream(data: Bytes, container: str, *, decode_all: bool) -> VideoInfo:
     """Measure a video in a container and build its frame index, or raise `BadSample`."""
 
     def read(offset: int, size: int) -> bytes:
