@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from packlake._api.lake import Lake, open
+    from packlake._convert.convert import convert
     from packlake._derive.derive import derive
     from packlake._errors import PacklakeError
     from packlake._export.export import export
@@ -40,6 +41,7 @@ _HOMES = {
     "PacklakeError": "_errors",
     "Selection": "_lake.selection",
     "Zoom": "_plan.zoom",
+    "convert": "_convert.convert",
     "derive": "_derive.derive",
     "export": "_export.export",
     "ingest": "_ingest.ingest",
@@ -63,6 +65,7 @@ __all__ = [
     "PacklakeError",
     "Selection",
     "Zoom",
+    "convert",
     "derive",
     "export",
     "ingest",

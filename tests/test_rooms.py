@@ -14,7 +14,7 @@ ROOMS = {
     "_export": {"_plan", "_media", "_lake"},
     "_search": {"_lake"},
     "_load": {"_plan", "_media", "_lake"},
-    "_convert": {"_plan", "_media", "_lake", "_load"},
+    "_convert": {"_ingest", "_plan", "_media", "_lake", "_load"},
     "_derive": {"_search", "_plan", "_media", "_lake", "_load"},
     "_view": {"_search", "_plan", "_media", "_lake", "_load"},
 }

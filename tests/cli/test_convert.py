@@ -299,3 +299,15 @@ def test_a_converted_folder_is_the_same_source_for_ingest(convert):
     )
     report = packlake.ingest("lake", "photos")
     assert (report.added, report.updated + report.unchanged, report.missing) == (0, 1, 0)
+
+
+def test_the_python_call_reports_what_the_command_prints(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = "[[datasets]]\nimage_directory = 'a'\ncaption_extension = '.txt'\nresolution = 64\ncolour = 1\n"
+    write(tmp_path, {"dataset.toml": config, "a/bad.jpg": b"", "a/bad.txt": "bad"})
+    with pytest.raises(packlake.PacklakeError, match=r"gives no samples.*Rejected: .*bad.jpg"):
+        packlake.convert("lake", "dataset.toml")
+    write(tmp_path, {"a/one.jpg": 1, "a/one.txt": "one"})
+    report = packlake.convert(tmp_path / "lake", "dataset.toml")
+    assert (report.trainer, report.ingested["a"].added, len(report.not_carried)) == ("musubi-tuner", 1, 1)
+    assert [batch["caption"] for batch in Dataset.from_config(report.recipe)] == [["one"]]

@@ -2,18 +2,14 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
+import packlake
 from packlake._cli.datasets import make_dataset
-from packlake._cli.files import replacing
 from packlake._cli.options import threads_option
 from packlake._cli.output import say
-from packlake._errors import PacklakeError, counted, listed
-
-if TYPE_CHECKING:
-    from packlake._convert.conversion import Conversion
+from packlake._errors import counted
 
 
 @click.command(short_help="Turn a musubi-tuner or sd-scripts dataset into a lake and a recipe.")
@@ -46,73 +42,23 @@ def convert(
     """
     if lake.lower().endswith(".toml") and not os.path.isdir(lake):
         raise click.UsageError(f"The lake comes first: packlake convert {config} {lake}")
-    import packlake
-    from packlake._convert.conversion import Conversion
-    from packlake._convert.sources import MEDIA_FIELD
-    from packlake._ingest.find.sources import RowsOfFolder
-
-    conversion = Conversion(config, root, fps, encoding)
-    _check_free(lake, out, conversion, overwrite)
-    rejected = []
-    for source in conversion.sources:
-        rows = RowsOfFolder(source.origin, source.records())
-        report = packlake.ingest(
-            lake, rows, source=source.name, media=MEDIA_FIELD, key="key", prune=True, threads=threads
-        )
-        counts = (f"{getattr(report, what):,} {what}" for what in ("added", "updated", "unchanged", "pruned"))
-        say(f"{source.name}, from {source.origin}: {', '.join(counts)}.")
-        rejected += [f"{name}: {reason}" for name, reason in report.rejected]
-    _say_all("Rejected", rejected)
-    _say_all("Not taken in", conversion.skipped)
-    text = conversion.recipe(packlake.open(lake), _seen_from(out, lake))
-    with replacing(out, lambda path: _check_recipe(path, overwrite)) as draft:
-        draft.write_text(text, encoding="utf-8")
-    _say_all("Not carried over", conversion.not_carried)
-    _say_all(f"Differs from {conversion.trainer}", conversion.differences)
-    if conversion.trainer == "sd-scripts":
+    report = packlake.convert(
+        lake, config, out=out, root=root, fps=fps, encoding=encoding, overwrite=overwrite, threads=threads
+    )
+    for name, ingested in report.ingested.items():
+        counts = (f"{getattr(ingested, what):,} {what}" for what in ("added", "updated", "unchanged", "pruned"))
+        say(f"{name}, from {report.origins[name]}: {', '.join(counts)}.")
+    _say_all("Rejected", [f"{name}: {why}" for ingested in report.ingested.values() for name, why in ingested.rejected])
+    _say_all("Not taken in", report.skipped)
+    _say_all("Not carried over", report.not_carried)
+    _say_all(f"Differs from {report.trainer}", report.differences)
+    if report.trainer == "sd-scripts":
         say(f"If sd-scripts gets options such as --enable_bucket on its command line, write them into {config} first.")
     epoch = make_dataset(str(out), {}, rank=0, world_size=1).explain()
     say(
         f"Wrote {out}: {counted(epoch.samples, 'sample')} in {counted(len(epoch.buckets), 'bucket')}, "
         f"{counted(epoch.steps, 'step')} an epoch. To look at it: packlake preview {out}"
     )
-
-
-def _check_free(lake: str, out: Path, conversion: Conversion, overwrite: bool) -> None:
-    import packlake
-    from packlake._lake.index.log import log_name
-    from packlake._lake.store.storage import Storage
-
-    if out.is_dir() or not out.parent.is_dir():
-        raise PacklakeError(f"{out} cannot be written. Give --out the name of a file, in a folder that exists.")
-    if out.exists() and out.samefile(conversion.config):
-        raise PacklakeError(f"{out} is the trainer's own file. Give --out another name.")
-    _check_recipe(out, overwrite)
-    if not overwrite and Storage.at(lake).stat(log_name(0)):
-        present = set(packlake.open(lake).sql("SELECT DISTINCT source FROM samples")["source"])
-        if taken := [source.name for source in conversion.sources if source.name in present]:
-            raise PacklakeError(
-                f"The lake already has samples from {listed(taken)}. If those are the same files, --overwrite brings "
-                "them up to date; if not, use another lake."
-            )
-
-
-def _check_recipe(out: Path, overwrite: bool) -> None:
-    from packlake._convert.conversion import MADE_BY
-
-    if not out.exists():
-        return
-    with out.open(encoding="utf-8-sig", errors="replace") as file:
-        if not file.readline(100).startswith(f"# {MADE_BY}"):
-            raise PacklakeError(f"{out} exists and is no recipe that convert wrote. Give --out another name.")
-    if not overwrite:
-        raise PacklakeError(f"{out} exists. Give --out another name, or --overwrite to replace it.")
-
-
-def _seen_from(recipe: Path, lake: str) -> str:
-    if "://" in lake or os.path.isabs(lake) or lake.startswith("~"):
-        return lake
-    return Path(os.path.relpath(os.path.realpath(lake), os.path.realpath(recipe.parent))).as_posix()
 
 
 def _say_all(title: str, lines: list[str]) -> None:

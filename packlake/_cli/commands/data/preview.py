@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, make_dataset
-from packlake._cli.files import replacing
 from packlake._cli.output import say
 from packlake._errors import PacklakeError
+from packlake._replacing import replacing
 
 _MARK = ("Software", "packlake preview")
 
