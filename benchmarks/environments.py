@@ -14,6 +14,7 @@ PACKAGES = {
     "dali": ["nvidia-dali-cuda130"],
     "decord": ["decord"],
     "torchcodec": ["torchcodec"],
+    "usearch": ["usearch"],
 }
 
 
