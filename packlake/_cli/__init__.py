@@ -23,7 +23,20 @@ _SECTIONS = {
     "Look at it": ("info", "query", "view", "explain", "preview"),
     "Add to it": ("annotate", "retag", "measure", "dedupe", "shrink", "derive"),
     "Curate by meaning": ("embed", "similar", "nearest", "cluster"),
-    "Keep it": ("history", "diff", "tag", "subset", "restore", "undo", "delete", "drop", "compact", "vacuum", "verify"),
+    "Keep it": (
+        "history",
+        "diff",
+        "tag",
+        "subset",
+        "restore",
+        "undo",
+        "delete",
+        "drop",
+        "compact",
+        "vacuum",
+        "verify",
+        "reindex",
+    ),
 }
 _WITHOUT_TORCH = {"info", "query", "annotate", "retag", "export", *_SECTIONS["Keep it"]}
 

@@ -71,6 +71,7 @@ def origin_of(
         raise PacklakeError(f"derive takes a packlake.Dataset, not a {type(dataset).__name__}.")
     plan, output, is_cache = dataset._plan, dataset._output, on != "sample"
     offered = [*["pixels"] * plan.reads_pixels, *["geometry"] * (not plan.by_shape), "caption", *plan.columns]
+    offered += ["audio"] * bool(plan.audio)
     offered += [] if is_cache else plan.settings.derived
     given = _checked_names("on", on, plan, offered) if is_cache else set()
     unasked: set[str] = set()
@@ -81,7 +82,7 @@ def origin_of(
     elif on == "pixels":
         blobs = {key for key, bound in plan.columns.items() if bound.holds_blobs}
         given |= blobs | _given_before(plan, name, revision).intersection(plan.columns)
-        unasked = plan.columns.keys() - given
+        unasked = {*plan.columns, *["audio"] * bool(plan.audio)} - given
     if not given:
         raise PacklakeError('on= and inputs= leave the function nothing to compute from. Name one, such as "pixels".')
     if output.transform and (given != {"caption"} if is_cache else not given >= set(offered) - {"geometry"}):
@@ -108,6 +109,8 @@ def _checked_names(option: str, names: object, plan: Plan, offered: list[str]) -
             raise PacklakeError(
                 f'{option}="{name}" needs a dataset that has {name}: one with a size, and without media=None.'
             )
+        if name == "audio" and not find_column(name, in_lakes):
+            raise PacklakeError(f'{option}="audio" needs clips with sound, as in Clips(33, audio=16000).')
         if name in plan.settings.derived:
             raise PacklakeError(f'"{name}" is a cache, and only columns can be computed from one, with on="sample".')
         if name in BATCH_KEYS or not find_column(name, in_lakes):

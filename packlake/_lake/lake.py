@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from packlake._lake.edit.undoable.calls import RetagReport, UndoReport
     from packlake._lake.sql.params import Params
     from packlake._lake.upkeep.compact import CompactReport
+    from packlake._lake.upkeep.reindex import ReindexReport
     from packlake._lake.upkeep.vacuum import VacuumReport
     from packlake._lake.upkeep.verify import VerifyReport
 
@@ -286,6 +287,12 @@ class BaseLake:
         from packlake._lake.upkeep.vacuum import vacuum
 
         return vacuum(self._writable(), check_number("keep_days", keep_days), check_flag("dry_run", dry_run))
+
+    def reindex(self, *, progress: bool | None = None) -> ReindexReport:
+        """Index the sound of the videos that an earlier release has ingested, and fill their `has_audio`."""
+        from packlake._lake.upkeep.reindex import reindex
+
+        return reindex(self._writable(), progress)
 
     def verify(self, *, progress: bool | None = None) -> VerifyReport:
         """Read every blob and compare it with its checksum. The report's `damaged` names the samples that fail."""

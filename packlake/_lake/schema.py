@@ -72,7 +72,7 @@ SCHEMA = pa.schema(
     ]
 )
 CAPTION_COLUMNS = ("caption", "captions")
-VIDEO_FLAGS = ("hdr",)
+VIDEO_FLAGS = ("hdr", "has_audio")
 """The true/false columns that ingest fills for videos. SQL sees them as false for every other sample."""
 BUILT_IN = frozenset(SCHEMA.names) - set(CAPTION_COLUMNS)
 """The columns that only packlake may set."""

@@ -11,6 +11,7 @@ from packlake._errors import BadSample, PacklakeError, check_flag
 from packlake._lake.store.locators import blank_locators
 from packlake._lake.store.storage import PathLike, locate
 from packlake._load.column import MASK_KEY
+from packlake._load.decoders.audio import ClipSpan, collate_audio, decode_clip_audio
 from packlake._load.stages.batch import CPU_DECODERS
 from packlake._load.stages.decode import Pictures, decode
 from packlake._load.stages.finish import Normalize, PixelFormat, first_row, geometry_of
@@ -80,9 +81,8 @@ def _batch_of(
             raise BadSample("it is a video, so say which frames to take, as in clips=packlake.Clips(33)")
         info = video.probe_video(data)
         index, rate = video.FrameIndex(info.frame_index), clip_rate(clips, info.fps)
-        numbers = source_frames(
-            clips, *_first_window(clips, info.frames, info.fps, info.duration), info.fps, index.seconds
-        )
+        span = ClipSpan(clips, *_first_window(clips, info.frames, info.fps, info.duration), info.fps, info.duration)
+        numbers = source_frames(*span[:4], index.seconds)
         windows[0] = Window(lambda offset, count: data[offset : offset + count], index, numbers)
         locators[["kind", "width", "height"]] = "video", info.width, info.height
         found = measure_video(windows[0].read, index, info.width, info.height).borders if trims else Borders()
@@ -104,6 +104,10 @@ def _batch_of(
         raise blobs.faults[0]
     pixels = form.convert(torch.from_numpy(levels if clips else levels[:, :, 0]), 1)
     batch = {"pixels": pixels, "geometry": geometry_of(locators, crops, bars, numbers[:1], [rate] if clips else [])}
+    if clips and (audio := clips._audio_format):
+        batch |= collate_audio(
+            [decode_clip_audio(windows[0], span, audio) if windows else torch.zeros(audio.channels, 0)]
+        )
     return batch | {MASK_KEY: picture_masks(crops, bars, has_clips=bool(clips))} if pads else batch
 
 

@@ -24,6 +24,13 @@ _WINDOWS = ("head", "middle", "random", "chunk", "slide", "uniform", "full")
 _TIMESTAMP_SLACK_SECONDS = 0.0011
 
 
+class AudioFormat(NamedTuple):
+    """What the sound of every clip is converted to."""
+
+    rate: int
+    channels: int
+
+
 @dataclass(frozen=True, init=False)
 class Clips:
     """Which frames of each video to use. An image joins as one frame when `frames` holds 1.
@@ -38,6 +45,8 @@ class Clips:
         frame_step_min_fps: apply `frame_step` only to videos of at least this rate.
         lengths: "longest" uses the longest length that fits a video, "all" every length that does.
         short: a video shorter than every length is left out ("skip"), or cut to `multiple`·k + 1 frames ("trim").
+        audio: a rate in Hz, such as 16000, to get each clip's sound as `batch["audio"]`.
+        channels: of that sound: 1 or 2. Others are mixed down, and mono is copied to both.
     """
 
     frames: tuple[int, ...]
@@ -50,6 +59,8 @@ class Clips:
     lengths: str
     short: str
     multiple: int
+    audio: int | None
+    channels: int
 
     def __init__(
         self,
@@ -64,6 +75,8 @@ class Clips:
         lengths: str = "longest",
         short: str = "skip",
         multiple: int = 4,
+        audio: int | None = None,
+        channels: int = 1,
     ) -> None:
         given = frames if isinstance(frames, list | tuple | range) else [frames]
         checked = tuple(sorted({check_whole("A clip length in frames", length) for length in given}))
@@ -79,6 +92,10 @@ class Clips:
             raise PacklakeError("fps and frame_step both choose frames: give one of them.")
         if frame_step_min_fps and frame_step == 1:
             raise PacklakeError("frame_step_min_fps has no effect without a frame_step above 1.")
+        if audio is not None and not 1000 <= check_whole("audio, a rate in Hz such as 16000,", audio) <= 384_000:
+            raise PacklakeError(f"audio is a rate from 1,000 to 384,000 Hz, such as 16000; not {audio}.")
+        if check_whole("channels", channels) > (1 if audio is None else 2):
+            raise PacklakeError("channels is 1 or 2, and goes with a rate such as audio=16000.")
         vars(self).update(
             frames=checked,
             window=window,
@@ -90,7 +107,13 @@ class Clips:
             lengths=lengths,
             short=short,
             multiple=check_whole("multiple", multiple),
+            audio=None if audio is None else int(audio),
+            channels=int(channels),
         )
+
+    @property
+    def _audio_format(self) -> AudioFormat | None:
+        return None if self.audio is None else AudioFormat(self.audio, self.channels)
 
 
 class Times(Protocol):
@@ -166,6 +189,14 @@ def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Ti
     if clips.fps is None:
         return wanted * frame_steps(clips, np.array(fps))
     return seconds.searchsorted(wanted / clips.fps + _TIMESTAMP_SLACK_SECONDS, side="right") - 1
+
+
+def clip_seconds(clips: Clips, start: int, length: int, fps: float, seconds: Times, end: float) -> tuple[float, float]:
+    """When a window begins and ends, in a video that ends at `end`. Its last frame may last beyond that."""
+    if clips.fps is not None:
+        return start / clips.fps, (start + length) / clips.fps
+    first, after = (number * frame_step(clips, fps) for number in (start, start + length))
+    return float(seconds[first]), float(seconds[after]) if after < len(seconds) else end + (after - len(seconds)) / fps
 
 
 def first_frame(clips: Clips, start: int, fps: float) -> int:

@@ -150,5 +150,11 @@ def _probe(content: Content, settings: Settings) -> Probed:
 
     info = probe_video(data, decode_all=settings.decode_all)
     blob = Blob(data, checksum, digest, kind, info.format, info.width, info.height, info.frames, link)
-    facts = {"fps": info.fps, "duration": info.duration, "codec": info.codec, "hdr": info.hdr}
+    facts = {
+        "fps": info.fps,
+        "duration": info.duration,
+        "codec": info.codec,
+        "hdr": info.hdr,
+        "has_audio": info.has_audio,
+    }
     return Probed(blob, facts, Blob.of(info.frame_index, "frame_index", "packlake"))

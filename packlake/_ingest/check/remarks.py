@@ -30,6 +30,8 @@ def remarks_on(media: Blob, attached: Sequence[Checked], frame_indexes: Mapping[
             yield f"{subject} {unused}"
         elif blob.kind == "video" and (gap := _gap(_index_of(blob, frame_indexes))):
             yield f"{subject} has {gap}; a clip may join them, so cut it there if they do not belong together"
+    if media.kind == "video" and (problem := _index_of(media, frame_indexes).header.get("audio_problem")):
+        yield f"its sound counts as none, because {problem}; to use it, encode it as AAC (ffmpeg -c:v copy -c:a aac)"
     size = media.width or 0, media.height or 0
     for subject, blob in attached:
         if media.kind == blob.kind == "image":

@@ -20,7 +20,7 @@ from packlake._lake.store.packs import Blob
 _to_json = json.JSONEncoder(sort_keys=True, default=str).encode
 PROBED = ("kind", "format", "width", "height", "frames", "fps", "duration")
 """The columns that a check reads from the media's bytes."""
-_VIDEO_COLUMNS = ("codec", "hdr")
+_VIDEO_COLUMNS = ("codec", "hdr", "has_audio")
 _COPIED = (
     "Some files were copied in spite of --link: converted tensors, folders of frames, URLs with a secret, "
     "or data in an encoding that cannot be read in place."

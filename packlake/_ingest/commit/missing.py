@@ -21,7 +21,7 @@ from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
 from packlake._lake.schema import BUILT_IN, COMPUTED, has_mark, visible
 from packlake._lake.store.ranges import is_linked
 
-_FROM_ITS_PLACE_OR_BYTES = ("shard", "repeats", "class_tokens", "codec", "hdr")
+_FROM_ITS_PLACE_OR_BYTES = ("shard", "repeats", "class_tokens", "codec", "hdr", "has_audio")
 
 
 def is_list_of_samples(origin: str | None) -> bool:

@@ -23,8 +23,8 @@ from packlake._lake.store.ranges import is_linked
 
 _ABSENT: Any = object()
 _MOST_TRIES = 200
-_SET_NO_VALUES = ("create", "ingest", "delete", "compact", "vacuum", "tag", "restore", "OPTIMIZE")
-_FROM_THE_VIDEO = ("codec", "hdr")
+_SET_NO_VALUES = ("create", "ingest", "delete", "compact", "vacuum", "tag", "subset", "reindex", "restore", "OPTIMIZE")
+_FROM_THE_VIDEO = ("codec", "hdr", "has_audio")
 _to_json = json.JSONEncoder(sort_keys=True).encode
 
 

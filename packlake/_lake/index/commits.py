@@ -48,8 +48,9 @@ from packlake._lake.schema import (
     with_start_frames,
     with_vectors,
 )
+from packlake._lake.store.blobs import Locator
 from packlake._lake.store.compressed import any_compressed
-from packlake._lake.store.packs import MAX_BLOB_BYTES, PackWriter
+from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob, PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.vectors import write_vectors
 
@@ -98,6 +99,15 @@ class Edit:
             locators = write_vectors(self.snapshot.storage, rows, lists, self._packs)
             values = values.set_column(values.schema.get_field_index(field.name), field, locators)
         return values
+
+    def store_blobs(self, blobs: Iterable[Blob], column: str) -> list[Locator]:
+        """Write some small blobs into one pack, and return their locators. It is as safe as those of vectors."""
+        if not (blobs := list(blobs)):
+            return []
+        self._packs.append(pack := PackWriter(self.snapshot.storage))
+        locators = [pack.add(blob, column=column) for blob in blobs]
+        pack.seal()
+        return locators
 
     def patched(self, table: pa.Table, rows: NDArray[Any], values: pa.Table) -> pa.Table:
         """Return the rows of an index file with `values`, which are as SQL sees them, set in some."""

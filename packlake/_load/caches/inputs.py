@@ -21,7 +21,8 @@ if TYPE_CHECKING:
     from packlake._load.plan.plan import Plan
 
 Inputs = dict[str, Any]
-"""Has `on` and `given`, the sorted names in the batch. Where they matter: `dtype`, `normalize`, `media`, `columns`."""
+"""Has `on` and `given`, the sorted names in the batch. Where they matter: `dtype`, `normalize`, `media`, `columns`
+and `audio`."""
 
 
 def describe_inputs(plan: Plan, form: PixelFormat, given: Collection[str], *, is_cache: bool) -> Inputs:
@@ -33,6 +34,8 @@ def describe_inputs(plan: Plan, form: PixelFormat, given: Collection[str], *, is
         inputs |= {"dtype": str(form.dtype).removeprefix("torch."), "normalize": _mean_and_std(form)}
     if "pixels" in given:
         inputs["media"] = (plan.settings.media or "").lower()
+    if plan.audio and "audio" in given:
+        inputs["audio"] = list(plan.audio)
     if "pixels" in given or columns:
         inputs["columns"] = {key: _describe_column(bound.column) for key, bound in columns.items()}
     return inputs

@@ -62,7 +62,10 @@ class Keys:
         self.is_framed = "pixels" in self.given or "geometry" in self.given
         """Whether the function gets the sample's own picture or geometry."""
         self.follows_crop = self.is_framed or any(self.columns[key]["align"] for key in self.pictures)
-        self.follows_window = self.is_framed or any(self._holds(self.columns[key], "video") for key in self.pictures)
+        self.hears = "audio" in inputs
+        self.follows_window = (
+            self.is_framed or self.hears or any(self._holds(self.columns[key], "video") for key in self.pictures)
+        )
         self._caches = [key for key in self.given if key in plan.settings.derived and not self.is_cache]
         number_format = [inputs.get("dtype"), inputs.get("normalize")]
         self._settings = {key: _digest(settings) for key, settings in {"": number_format, **self.columns}.items()}
@@ -87,7 +90,9 @@ class Keys:
     def facets(self, planned: BatchPlan) -> Facets:
         """Return the facets of samples that are all of one part. Which facets there are depends only on `inputs`."""
         columns = self.values(planned) if self.columns else {}
-        facets = self._view(planned, columns) if self.is_framed or columns else {}
+        facets = self._view(planned, columns) if self.is_framed or self.hears or columns else {}
+        if self.hears:
+            facets["audio rate or channels"] = np.tile(self.inputs["audio"], (len(planned), 1))
         for key, texts in (("caption", planned.captions), ("id", planned.ids)):
             if key in self.given:
                 facets[key] = _words(text_keys(texts))
@@ -119,7 +124,7 @@ class Keys:
     def _view(self, planned: BatchPlan, columns: dict[str, pa.Array]) -> Facets:
         """Return the facets that shape pictures. Each is zero wherever it has no effect on what is given."""
         count, is_video = len(planned), planned.originals["kind"] == "video"
-        media, window, length = np.full((3, count), self.is_framed)  # whether each counts
+        media, window, length = np.full((3, count), self.is_framed or self.hears)  # whether each counts
         crop, backed = np.full(planned.crops.shape, self.is_framed), np.zeros(count, bool)
         read, has_bars = np.zeros(count, _WORD), planned.bars.any(axis=1)
         if "pixels" in self.given:

@@ -62,6 +62,7 @@ class BatchPlan:
     """The first frame of each window, counted after `fps` or `frame_step`."""
     frames: Ints
     fps: Floats
+    durations: Floats
     frame_indexes: Objects
     """The row's `_frame_index`, which says where the frame index of each of its videos lies."""
     values: dict[str, Objects]
@@ -100,7 +101,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
     ids, frames = rows["id"].to_pylist(), uses.shapes[:, 2]
     originals = locators_from_arrow(selection._snapshot.storage, rows["media"])
     is_video = originals["kind"] == "video"
-    fps = _floats(rows["fps"]) if options.clips else np.zeros(count)
+    fps, durations = (_floats(rows[name]) if options.clips else np.zeros(count) for name in ("fps", "duration"))
     if uses.epoch is None:
         draws = of_views = list(map(variant, ids, uses.turns.tolist()))
         pairs = zip(ids, part.texts(rows), strict=True)
@@ -116,7 +117,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
     if options.size is not None:
         spare = np.zeros(count, np.int64)
         if options.clips and (drawn := starts == RANDOM_START).any():
-            facts = originals["frames"][drawn], fps[drawn], _floats(rows["duration"])[drawn]
+            facts = originals["frames"][drawn], fps[drawn], durations[drawn]
             spare[drawn] = available(options.clips, *facts) - frames[drawn] - barred[drawn]
         sizes = np.stack([originals["width"], originals["height"]], axis=1)
         borders = borders_of(rows, catalog.borders, sizes) if catalog.borders else None
@@ -144,6 +145,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
         starts=starts,
         frames=frames,
         fps=fps,
+        durations=durations,
         frame_indexes=_objects(rows["_frame_index"].to_pylist()) if options.clips else nothing,
         values={name: _objects(rows[column].to_pylist()) if column else nothing for name, column in spelled.items()},
         cached={},

@@ -99,7 +99,9 @@ class Catalog:
         return [pool["cropped"] / pool["size"] for pool in self._pools]
 
     def count_uncaptioned(self, columns: Sequence[str]) -> int:
-        return _count(self.selection, "uncaptioned", columns, lambda batch: len(batch) - has_text(batch, columns).sum())
+        return count_rows(
+            self.selection, "uncaptioned", columns, lambda batch: len(batch) - has_text(batch, columns).sum()
+        )
 
     def count_unmeasured(self) -> int:
         """Return the number of pictures whose borders are to be left out, and are NULL."""
@@ -107,7 +109,7 @@ class Catalog:
         return lacking and max(0, lacking - count_kind(self.selection, "media", "tensor"))
 
     def count_null(self, column: str) -> int:
-        return _count(self.selection, "null", [column], lambda batch: batch[column].null_count)
+        return count_rows(self.selection, "null", [column], lambda batch: batch[column].null_count)
 
     def _bucket(self, key: list[int]) -> Bucket:
         return Bucket(*key)
@@ -136,12 +138,14 @@ def count_kind(selection: Selection, column: str, kind: str) -> int:
         return pc.sum(pc.equal(pc.struct_field(locators, "kind"), kind)).as_py() or 0
 
     is_single = selection._rows.schema.field(column).type == LOCATOR
-    return _count(selection, ("kind", kind), [locator_fields(column, "kind") if is_single else column], count)
+    return count_rows(selection, ("kind", kind), [locator_fields(column, "kind") if is_single else column], count)
 
 
-def _count(
+def count_rows(
     selection: Selection, key: object, columns: Sequence[str | pa.Field], count: Callable[[pa.RecordBatch], Any]
 ) -> int:
+    """Return the sum of `count` over batches of these columns. It is kept on this machine under `key`."""
+
     def write(_: Path) -> dict[str, Any]:
         total = int(sum(map(count, selection._rows.scan(columns))))
         pa.default_memory_pool().release_unused()

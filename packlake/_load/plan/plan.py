@@ -13,6 +13,7 @@ from packlake._lake.schema import LOCATOR, find_column
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import BoundCache, columns_behind_caches
 from packlake._load.column import BATCH_KEYS, MASK_KEY, BoundColumn, Column, bind_column
+from packlake._load.plan.audio import checked_audio
 from packlake._load.plan.batch_plan import BatchPlan, Uses, concatenate, plan_part
 from packlake._load.plan.layout import lay_out
 from packlake._load.plan.parts import Part, Settings, make_parts
@@ -36,6 +37,7 @@ class Plan:
         self.has_clips = any(catalog.options.clips for catalog in catalogs)
         self.pads = not self.by_shape and any(catalog.options.crop == "pad" for catalog in catalogs)
         """Whether samples may have bars, and so the batches have a mask."""
+        self.audio = checked_audio(catalogs, [*columns, *settings.derived])
         self.columns = self._bind(columns)
         named = [bound.name for bound in self.columns.values() if bound.name] + ["hash"] * bool(settings.derived)
         for part in self.parts:
@@ -51,7 +53,7 @@ class Plan:
 
         Its samples are the same, unless their videos confine the windows.
         """
-        taken = {*BATCH_KEYS, *self.columns, *self.settings.derived}
+        taken = {*BATCH_KEYS, *["audio"] * bool(self.audio), *self.columns, *self.settings.derived}
         added = {name: Column(name) for name in sorted(names) if name not in taken}
         if added and self.has_clips:
             return Plan(replace(self.settings, columns={**self.settings.columns, **added}))
@@ -60,9 +62,10 @@ class Plan:
         return plan
 
     def giving(self, names: Collection[str]) -> Plan:
-        """Return a plan of the same samples that reads only these of its pixels, columns and caches."""
+        """Return a plan of the same samples that reads only these of its pixels, sound, columns and caches."""
         plan = copy.copy(self)
         plan.columns = {name: bound for name, bound in self.columns.items() if name in names}
+        plan.audio = self.audio if "audio" in names else None
         plan.reads_pixels, plan.caches = "pixels" in names, [bound for bound in self.caches if bound.name in names]
         return plan
 

@@ -14,6 +14,7 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._lake.store.locators import Locators, announce_blobs, any_remote
 from packlake._lake.store.ranges import is_linked
 from packlake._load.column import MASK_KEY
+from packlake._load.decoders.audio import collate_audio, read_audio
 from packlake._load.decoders.image import IMAGES
 from packlake._load.decoders.video import VIDEOS, is_video
 from packlake._load.device.parcel import Parcel, Parcels, SealedParcel
@@ -119,7 +120,9 @@ class BatchMaker:
         stored = order.plan.sources["width"] @ order.plan.sources["height"] // count if pictures else 0
         self._pixels_each = pictures * bucket.frames * (int(stored) + bucket.width * bucket.height)
         is_small = self._pixels_each < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
-        self.is_light = is_small and not self._output.transform and not self._may_wait_for_a_store()
+        self.is_light = (
+            is_small and not (self._output.transform or self._plan.audio) and not self._may_wait_for_a_store()
+        )
         """Whether the batch is best made on one thread, since it waits for neither a decoder nor a network."""
 
     def pieces(self, threads: int) -> list[Callable[[], None]]:
@@ -154,7 +157,9 @@ class BatchMaker:
         fetching: list[int] = []
         if plan.has_clips:
             attached = [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds == "video"]
-            self._clips = ClipsAhead(samples, attached, decodes_own=plan.reads_pixels, room_bytes=room_bytes)
+            self._clips = ClipsAhead(
+                samples, attached, decodes_own=plan.reads_pixels, hears=bool(plan.audio), room_bytes=room_bytes
+            )
             fetching = [row for row in range(len(samples)) if row in self._clips]
         for locators in self._blobs(but_videos_of=fetching):
             announce_blobs(locators)
@@ -184,6 +189,10 @@ class BatchMaker:
             windows, faults = self._media(samples, first, levels, work, fetched)
             if plan.columns or plan.pads:
                 faults = self._columns(samples, rows, windows, work, fetched) | faults
+            if plan.audio:
+                sounds, unheard = read_audio(samples, windows, plan.audio, work, fetched)
+                self._values[rows] = [row | {"audio": one} for row, one in zip(self._values[rows], sounds, strict=True)]
+                faults = unheard | faults
             if self._output.transform:
                 with work.timing("transform"):
                     for row in sorted(set(range(len(samples))) - faults.keys()):
@@ -340,5 +349,5 @@ class BatchMaker:
             values = [row.get(name) for row in rows]
             if name in plan.columns and plan.columns[name].column.mode == "L":
                 values = self._pipeline.conversion.evened(name, values)
-            batch |= collate(name, values, how)
+            batch |= collate_audio(values) if name == "audio" and plan.audio else collate(name, values, how)
         return batch if self._pipeline.finished_on_device else self._pipeline.conversion.apply(batch)

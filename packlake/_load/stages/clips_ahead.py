@@ -15,6 +15,7 @@ from packlake._lake.store.blobs import Locator, read_range
 from packlake._lake.store.locators import Locators, locator_at, where_remote
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_index, read_index_part
+from packlake._load.decoders.audio import clip_span
 from packlake._load.decoders.video import is_video
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.stages.read import STILL, Fetched
@@ -29,11 +30,18 @@ class ClipsAhead:
     Args:
         attached: for each column of videos, what `blobs_of` returned.
         decodes_own: whether the samples' own videos are decoded. If not, they only say which frames the others follow.
+        hears: whether the sound of the original videos is decoded.
         room_bytes: for the packets of each row.
     """
 
     def __init__(
-        self, samples: BatchPlan, attached: Sequence[tuple[list[int], Locators]], *, decodes_own: bool, room_bytes: int
+        self,
+        samples: BatchPlan,
+        attached: Sequence[tuple[list[int], Locators]],
+        *,
+        decodes_own: bool,
+        hears: bool,
+        room_bytes: int,
     ) -> None:
         self._futures: dict[int, Future[Fetched]] = {}
         owners = np.concatenate([np.arange(len(samples)), *(np.array(rows, np.int64) for rows, _ in attached)])
@@ -45,13 +53,18 @@ class ClipsAhead:
         for row in sorted(set(rows.tolist())):
             arguments = samples[row : row + 1], blobs[owners == row], decodes_own, room_bytes
             self._futures[row] = read_ahead().submit(_fetch_row, *arguments)
+        heard = np.flatnonzero(is_video(samples.originals) & hears)
+        self._sounds = {
+            row: read_ahead().submit(_fetch_sound, samples[row : row + 1], room_bytes)
+            for row in heard[where_remote(samples.originals[heard])].tolist()
+        }
 
     def __contains__(self, row: int) -> bool:
         return row in self._futures
 
     def take(self, rows: range) -> Fetched:
         """Wait for what is being fetched for some rows, and hand it over."""
-        futures = [self._futures.pop(row) for row in rows if row in self._futures]
+        futures = [kind.pop(row) for kind in (self._futures, self._sounds) for row in rows if row in kind]
         return {key: data for future in futures for key, data in (result_or_none(future) or {}).items()}
 
 
@@ -73,6 +86,21 @@ def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes
             for offset, size in () if frames is None else planned_reads(index, frames.tolist()):
                 if (room_bytes := room_bytes - size) >= 0:
                     fetched[video["checksum"], offset, size] = read_range(storage, video, offset, size)
+    return fetched
+
+
+def _fetch_sound(sample: BatchPlan, room_bytes: int) -> Fetched:
+    """Fetch the packets of one sample's sound."""
+    from packlake._media.video.decode.audio import planned_audio_reads  # image runs need not load FFmpeg
+
+    fetched: Fetched = {}
+    with suppress(BadSample):
+        storage, video = locator_at(sample.originals, 0)
+        stored = frame_index_of({"_frame_index": sample.frame_indexes[0]}, video)
+        index = open_index(storage, stored, video, partial(_fetch_index_part, storage, stored, fetched))
+        for offset, size in planned_audio_reads(index, *clip_span(sample, 0).in_file(index)[:2]):
+            if (room_bytes := room_bytes - size) >= 0:
+                fetched[video["checksum"], offset, size] = read_range(storage, video, offset, size)
     return fetched
 
 

@@ -21,7 +21,9 @@ from packlake._media.video.pages import FRAMES_PER_PAGE, PagedColumn, Pages, row
 
 MAGIC = b"PLFI"
 VERSION = 2
-SEARCHED = ("seconds",)
+AUDIO = "audio_"
+"""How the names of the columns for sound begin."""
+SEARCHED = ("seconds", AUDIO + "time")
 """The columns of rising values that `FrameIndex.rising` gives."""
 WHOLE_BYTES = 32 << 10
 """An index whose columns take more than this also gets pages. One that is no larger is always read whole."""
@@ -129,9 +131,9 @@ class FrameIndex:
         chosen = np.asarray(rows, np.intp)
         return self._columns[name][chosen].tolist() if name in self._columns else [0] * len(chosen)
 
-    def literal(self, start: int, size: int) -> bytes:
+    def literal(self, start: int, size: int, prefix: str = "") -> bytes:
         """Return the bytes of a packet that the index holds itself, because the file does not hold them as they are."""
-        return self._columns["literals"][np.arange(start, start + size)].tobytes() if size else b""
+        return self._columns[prefix + "literals"][np.arange(start, start + size)].tobytes() if size else b""
 
 
 class FrameTimes:
@@ -180,7 +182,7 @@ def build_index(header: Mapping[str, Any], seconds: np.ndarray, columns: Mapping
     arrays = {"seconds": np.asarray(seconds, "<f8")}
     for name, values in columns.items():
         array = np.asarray(values, np.uint64)
-        if array.any() or (array.size and name in ("literals", *SEARCHED)):
+        if array.any() or (array.size and name in ("literals", AUDIO + "literals", *SEARCHED)):
             arrays[name] = array.astype(np.min_scalar_type(int(array.max())).newbyteorder("<"))
     is_long = sum(array.nbytes for array in arrays.values()) > WHOLE_BYTES
     pages = -(-len(seconds) // FRAMES_PER_PAGE) if is_long else 0
@@ -201,6 +203,16 @@ def build_index(header: Mapping[str, Any], seconds: np.ndarray, columns: Mapping
     if pages:
         blob += write_pages(arrays, pages, int(described[_HEAD_CHECKSUM][0]))
     return bytes(blob)
+
+
+def with_audio_of(blob: bytes, other: bytes) -> bytes:
+    """Return an index with the frames of one index of a video, and the sound of another."""
+    frames, sound = FrameIndex(blob), FrameIndex(other)
+    header = {name: value for name, value in frames.header.items() if name != "pages"}
+    header |= {name: value for name, value in sound.header.items() if name.startswith("audio")}
+    names = [(frames, name) for name, _, _ in frames.header["columns"] if not name.startswith((_OF_PAGES, "seconds"))]
+    names += [(sound, name) for name, _, _ in sound.header["columns"] if name.startswith(AUDIO)]
+    return build_index(header, frames.seconds, {name: index.column(name, 0) for index, name in names})
 
 
 @contextmanager

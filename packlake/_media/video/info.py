@@ -22,6 +22,7 @@ class VideoInfo:
     codec: str
     hdr: bool
     frame_index: bytes = field(repr=False)
+    has_audio: bool = False
 
 
 def check_size(width: int, height: int) -> None:

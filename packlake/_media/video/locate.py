@@ -113,23 +113,23 @@ class PacketLocator:
         return self._literals.get(literal, 0)
 
 
-def packet_extents(index: FrameIndex, packets: Sequence[int]) -> list[Extent]:
-    """Return two extents for each packet: its own, and that of its transparency."""
-    pairs = zip(stored_extents(index, packets), stored_extents(index, packets, "alpha_"), strict=True)
+def packet_extents(index: FrameIndex, packets: Sequence[int], prefix: str = "") -> list[Extent]:
+    """Return two extents for each packet: its own, and that of its transparency. `AUDIO` is the prefix for sound."""
+    pairs = zip(*(stored_extents(index, packets, prefix + part) for part in ("", "alpha_")), strict=True)
     return [extent for pair in pairs for extent in pair]
 
 
 def read_packets(
-    read: Read, index: FrameIndex, packets: Sequence[int]
+    read: Read, index: FrameIndex, packets: Sequence[int], prefix: str = ""
 ) -> Iterator[tuple[bytes | memoryview, memoryview]]:
     """Yield each packet's verified bytes, with those of its transparency (empty if it has none)."""
-    pieces = read_extents(read, packet_extents(index, packets))
-    transport = index.header["transport"]
-    details = zip(*(index.take(name, packets) for name in _PacketPlace._fields[2:]), strict=True)
+    pieces = read_extents(read, packet_extents(index, packets, prefix))
+    transport = (index.header["audio"] if prefix else index.header)["transport"]
+    details = zip(*(index.take(prefix + name, packets) for name in _PacketPlace._fields[2:]), strict=True)
     for literal_start, literal_size, skip, size in details:
         payload: bytes | memoryview = next(pieces)
         if transport and size:
             payload = stream_bytes(payload, CellLayout(*transport[:2]), transport[2])[skip : skip + size]
         if literal_size:
-            payload = index.literal(literal_start, literal_size) + payload
+            payload = index.literal(literal_start, literal_size, prefix) + payload
         yield payload, next(pieces)

@@ -1,4 +1,4 @@
-"""One pass over a container: every video packet's place and timestamps, and the first few frames."""
+"""One pass over a container: the place and timestamps of every packet of video and sound, and the first few frames."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from packlake._media.file_bytes import Bytes, open_bytes
 from packlake._media.video.decode.decoder import DECODER_SETTINGS
 from packlake._media.video.info import MAX_PIXELS, check_size
 from packlake._media.video.locate import PacketLocator
+from packlake._media.video.probe.audio import AudioTrack, main_audio_stream
 from packlake._media.video.probe.bitstream import PacketInspector, PacketTraits, starts_alpha
 from packlake._media.video.probe.containers import DEMUXERS
 from packlake._media.video.probe.holes import check_no_holes
@@ -47,6 +48,7 @@ class DemuxedTrack:
     tick_seconds: Fraction
     stated_rates: list[Fraction | None]
     pixel_aspect: Fraction
+    audio: AudioTrack | None
     packets: list[Packet] = field(default_factory=list)
     first_frames: list[av.VideoFrame] = field(default_factory=list)  # as a plain sequential decode gives them
 
@@ -103,6 +105,7 @@ def _read_stream(data: Bytes, container: str, opened: InputContainer, stream: Vi
     context.thread_count = 1
     context.options = {"max_pixels": str(MAX_PIXELS)}
     codec, extradata = context.codec.canonical_name, context.extradata or b""
+    sound = main_audio_stream(opened)
     track = DemuxedTrack(
         header={
             "kind": "stream",
@@ -114,10 +117,14 @@ def _read_stream(data: Bytes, container: str, opened: InputContainer, stream: Vi
         tick_seconds=_fraction(stream.time_base) or Fraction(1, 1000),
         stated_rates=[_fraction(rate) for rate in (stream.guessed_rate, stream.average_rate, stream.base_rate)],
         pixel_aspect=_fraction(stream.sample_aspect_ratio) or Fraction(1),
+        audio=None if sound is None else AudioTrack(sound, PacketLocator(data, container, sound.id)),
     )
     inspector = PacketInspector(codec, extradata)
     has_alpha = codec in ("vp8", "vp9") and "1" in (stream.metadata.get(key) for key in ("alpha_mode", "ALPHA_MODE"))
-    for packet in _packets(opened, [stream.index]):
+    for packet in _packets(opened, [stream.index] if sound is None else [stream.index, sound.index]):
+        if track.audio and packet.stream_index != stream.index:
+            track.audio.add(packet)
+            continue
         # In MPEG-TS the flag only means a jump in the cells' counter, which joining two whole files causes too.
         if packet.is_corrupt and container != "ts":
             raise BadSample(f"the file is truncated or damaged at packet {len(track.packets)} of its video")

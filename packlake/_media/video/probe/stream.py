@@ -74,6 +74,7 @@ def probe_stream(data: Bytes, container: str, *, decode_all: bool) -> VideoInfo:
         codec=track.header["codec"],
         hdr=is_hdr(first),
         frame_index=blob,
+        has_audio=bool(FrameIndex(blob).header.get("audio")),
     )
 
 
@@ -131,11 +132,14 @@ class _Indexer:
             return None
 
     def _build(self, order: Sequence[int], keys: Iterable[int]) -> _BuiltIndex:
-        timing = self._timing([number for number in order if not self._track.packets[number].discarded])
-        columns = frame_columns(self._track.packets, order, keys)
-        return _BuiltIndex(build_index(self._track.header, timing.seconds, {**columns, **self._places}), timing)
+        track = self._track
+        timing, stamps = self._timing([number for number in order if not track.packets[number].discarded])
+        header, sound = track.audio.index(stamps, timing.seconds) if track.audio else ({"audio": None}, {})
+        columns = {**frame_columns(track.packets, order, keys), **self._places, **sound}
+        return _BuiltIndex(build_index(track.header | header, timing.seconds, columns), timing)
 
-    def _timing(self, shown: Sequence[int]) -> Timing:
+    def _timing(self, shown: Sequence[int]) -> tuple[Timing, np.ndarray]:
+        """Return the timing of these packets' frames, and each frame's stamp in seconds."""
         track = self._track
         if not shown:
             raise BadSample(f"no frame of its {track.header['codec']} video can be decoded")
@@ -149,4 +153,5 @@ class _Indexer:
             stamps = [0] * len(packets)  # the stated rate is all there is
         # Where frames are reordered, a packet's duration is the step in decoding time, not its frame's.
         last_ticks = packets[-1].duration if list(shown) == sorted(shown) else 0
-        return measure_timing(stamps, track.tick_seconds, last_ticks, track.stated_rates)
+        timing = measure_timing(stamps, track.tick_seconds, last_ticks, track.stated_rates)
+        return timing, np.array(stamps) * float(track.tick_seconds)

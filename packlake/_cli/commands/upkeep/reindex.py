@@ -1,0 +1,29 @@
+from __future__ import annotations
+
+import click
+
+from packlake._cli.options import json_option
+from packlake._cli.output import say, say_some, to_json
+from packlake._errors import counted
+
+
+@click.command(short_help="Index the sound of videos that an earlier release has ingested.")
+@click.argument("lake")
+@json_option
+def reindex(lake: str, as_json: bool) -> None:
+    """Read once each video of LAKE whose has_audio is NULL, so that clips can have its sound. No pixel changes.
+
+    \b
+    Example:
+      packlake reindex lake
+    """
+    import packlake
+
+    report = packlake.open(lake).reindex()
+    if as_json:
+        click.echo(to_json(vars(report), indent=2))
+    else:
+        say_some("Could not be read", [f"{name}: {reason}" for name, reason in report.failed.items()])
+        say(f"{counted(report.samples, 'sample')} reindexed. The lake is at version {report.version}.")
+    if report.failed:
+        raise SystemExit(1)

@@ -1,0 +1,93 @@
+"""The sound of clips, which is always that of the original video: a smaller copy has none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+
+from packlake._errors import BadSample, PacklakeError
+from packlake._load.decoders.video import is_video
+from packlake._load.plan.audio import REINDEX
+from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.run.stats import Work
+from packlake._load.stages.read import Fetched, Window, read
+from packlake._plan.clips import AudioFormat, Clips, Times, clip_seconds, source_frames
+
+if TYPE_CHECKING:
+    from packlake._media.video import FrameIndex
+
+
+class ClipSpan(NamedTuple):
+    """Which part of its video a clip is."""
+
+    clips: Clips
+    start: int
+    length: int
+    fps: float
+    duration: float
+    """Like `fps`, that of the whole sample, which may be a range."""
+
+    def in_file(self, index: FrameIndex) -> tuple[float, float, float]:
+        """Return when in the file the clip starts, when its sound ends, and when it ends itself, which may be later."""
+        start, stop = clip_seconds(self.clips, self.start, self.length, self.fps, index.times, self.duration)
+        return index.start_seconds + start, index.start_seconds + min(stop, self.duration), index.start_seconds + stop
+
+
+def clip_span(samples: BatchPlan, row: int) -> ClipSpan:
+    """Return the span of a planned sample that is a video."""
+    return ClipSpan(
+        samples.clips[row], samples.starts[row], samples.frames[row], samples.fps[row], samples.durations[row]
+    )
+
+
+def read_audio(
+    samples: BatchPlan, opened: Mapping[int, Window], form: AudioFormat, work: Work, fetched: Fetched
+) -> tuple[list[torch.Tensor], dict[int, BadSample]]:
+    """Return each sample's (channels, samples), and what failed. `opened` has the windows that pixels came from."""
+    is_original = samples.sources["checksum"] == samples.originals["checksum"]
+    windows = {row: window for row, window in opened.items() if is_original[row]}
+    rows = np.setdiff1d(np.flatnonzero(is_video(samples.originals)), list(windows))
+
+    def choose(number: int, times: Times) -> Any:
+        return source_frames(*clip_span(samples, rows[number])[:4], times)
+
+    blobs = read(samples.originals[rows], samples.frame_indexes[rows], choose, work, fetched)
+    windows |= {int(rows[number]): window for number, window in blobs.windows.items()}
+    faults = {int(rows[number]): error for number, error in blobs.faults.items()}
+    sounds = [torch.zeros(form.channels, 0)] * len(samples)
+    for row, window in windows.items():
+        try:
+            sounds[row] = decode_clip_audio(window, clip_span(samples, row), form)
+        except BadSample as error:
+            faults[row] = error
+    return sounds, faults
+
+
+def decode_clip_audio(window: Window, span: ClipSpan, form: AudioFormat) -> torch.Tensor:
+    """Return the sound of one clip: zeros wherever its video has none."""
+    from packlake._media.video.decode.audio import decode_audio_into  # image runs need not load FFmpeg
+
+    index = window.frame_index
+    if index.kind == "stream" and "audio" not in index.header:
+        raise PacklakeError(f"A video's has_audio was not set by packlake. Drop that column. {REINDEX}")
+    start, end, stop = span.in_file(index)
+    # All clips of one length get the same count, also where that lies half-way between two numbers.
+    sound = np.zeros((form.channels, int((stop - start) * form.rate + 0.501)), np.float32)
+    if index.header.get("audio"):
+        decode_audio_into(window.read, index, start, end, form.rate, sound)
+    return torch.from_numpy(sound)
+
+
+def collate_audio(sounds: Sequence[Any]) -> dict[str, torch.Tensor]:
+    """Return a batch's `audio`, filled with zeros to its longest clip, with `audio_length` and `silent`."""
+    if not all(isinstance(one, torch.Tensor) and one.ndim == 2 and len(one) == len(sounds[0]) for one in sounds):
+        raise PacklakeError('A transform must keep "audio" as a tensor of (channels, samples). Add others by new keys.')
+    lengths = [sound.shape[1] for sound in sounds]
+    audio = np.zeros((len(sounds), len(sounds[0]), max(lengths)), np.float32)
+    for row, sound in zip(audio, sounds, strict=True):
+        row[:, : sound.shape[1]] = sound.float().numpy()
+    values = {"audio": audio, "audio_length": np.array(lengths), "silent": ~audio.any(axis=(1, 2))}
+    return {name: torch.from_numpy(np.asarray(value)) for name, value in values.items()}
