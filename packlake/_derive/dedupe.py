@@ -120,9 +120,8 @@ def _best_first(table: pa.Table, rows: Numbers) -> Numbers:
 
 def _vector_leaders(snapshot: Snapshot, by: str, threshold: float) -> tuple[pa.Table, Numbers, int]:
     """Return all samples, the row of each one's best, and how many pictures have no vector. Kinds are kept apart."""
-    vectors = Vectors(
-        snapshot, by, columns=["kind", "width", "height", "bytes", *CAPTION_COLUMNS], trim=_without_captions
-    )
+    columns = ["kind", "width", "height", "bytes", locator_fields("media", "checksum"), *CAPTION_COLUMNS]
+    vectors = Vectors(snapshot, by, columns=columns, trim=_without_captions)
     table = vectors.samples
     distinct, leader = _identical_files(table)
     vector_of, near = np.full(len(table), -1), np.arange(len(table))
@@ -131,6 +130,8 @@ def _vector_leaders(snapshot: Snapshot, by: str, threshold: float) -> tuple[pa.T
         is_wanted = pc.equal(table["kind"], kind).to_numpy() & (vector_of >= 0)
         if len(rows := _best_first(table, distinct[is_wanted[distinct]])) > 1:
             near[rows] = rows[vector_leaders(vectors, vector_of[rows], threshold)]
+    files = pc.struct_field(table["media"], "checksum").to_numpy()
+    near = np.where(files[near] == files, np.arange(len(table)), near)  # ranges of one file are no copies of each other
     lacking = (vector_of[leader] < 0) & pc.not_equal(table["kind"], "tensor").to_numpy()
     return table.select(["id", "hash", "_file"]), near[leader], int(lacking.sum())
 

@@ -49,7 +49,7 @@ class Vectors:
         snapshot: Snapshot,
         column: str,
         among: pa.Array | None = None,
-        columns: Sequence[str] = (),
+        columns: Sequence[str | pa.Field] = (),
         trim: Callable[[pa.Table], pa.Table] = lambda table: table,
     ) -> None:
         self.snapshot, self.column = snapshot, vector_column(snapshot.schema, column)

@@ -117,6 +117,7 @@ def test_a_file_too_large_for_a_parquet_value(tmp_path, small_limits, link):
     assert last_frames(lake, "kind = 'video'") == expected and not lake.verify().damaged
     (pack,) = (tmp_path / "lake/packs").rglob("*.parquet")
     sizes = sorted(len(data) for data in pq.read_table(pack)["media"].to_pylist())
+    assert (tmp_path / "mid.mp4").read_bytes() in pq.read_table(pack)["media"].to_pylist()
     assert sizes[0] == 0 and sizes == sorted(pl.read_parquet(pack)["media"].bin.size())
     assert sizes == [size for (size,) in duckdb.sql(f"SELECT octet_length(media) FROM '{pack}' ORDER BY 1").fetchall()]
     (media,) = lake.sql("SELECT media FROM samples WHERE key LIKE '%#1-2'")["media"]
@@ -141,7 +142,7 @@ def test_a_whole_long_file_needs_format_3_and_must_not_change_while_it_is_copied
     assert packlake.open(tmp_path / "lake").read("in/long.mp4") == LONG
 
 
-def test_memory_does_not_grow_with_a_files_bytes(tmp_path, small_limits):
+def test_memory_does_not_grow_with_a_files_bytes(tmp_path):
     with (write(tmp_path, {"a.mp4": SHORT}) / "a.mp4").open("ab") as file:
         file.write((100 << 20).to_bytes(4) + b"free")
         file.truncate(len(SHORT) + (100 << 20))

@@ -144,6 +144,8 @@ def test_ranges_of_one_still_scene_are_no_duplicates_but_those_of_a_copy_are(tmp
     lake = packlake.open(tmp_path / "lake")
     lake.dedupe()
     assert all(column(lake, "duplicate_best").values())
+    lake.annotate(set={"look": "[1.0, 0.5]::FLOAT[]"})
+    assert lake.dedupe(by="look").duplicates == 0
     packlake.ingest(tmp_path / "lake", [{"video": tmp_path / "copy.mkv", "clips": [[0, 0.8]]}], source="t")
     lake.dedupe()
     assert not all(column(lake, "duplicate_best").values())

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import pyarrow.parquet as pq
 
+from packlake._lake.store.thrift import signed_varint, varint
+
 ERRORS = (IndexError, KeyError, TypeError, ValueError, RecursionError)
 
 # The numbers of parquet.thrift: kinds of page, encodings, and the types of Thrift's compact protocol.
@@ -89,22 +91,6 @@ def values_in(page: Page, data: memoryview) -> Iterator[Value]:
         yield from map(Value, accumulate(lengths, initial=at), lengths, shared or [0] * len(lengths))
 
 
-def varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
-    """Return a number of seven bits a byte, and where it ends."""
-    number = 0
-    for shift in range(0, 70, 7):
-        number |= (data[at] & 127) << shift
-        at += 1
-        if data[at - 1] < 128:
-            return number, at
-    raise ValueError("a number does not end")
-
-
-def _signed_varint(data: bytes | memoryview, at: int) -> tuple[int, int]:
-    number, at = varint(data, at)
-    return (number >> 1) ^ -(number & 1), at
-
-
 def _page_header(read: Callable[[int, int], bytes], at: int, end: int) -> tuple[dict[int, Any], int]:
     """Return a header's fields by number, and where it ends. Its statistics may hold two whole pictures."""
     length = _HEADER_BYTES
@@ -123,13 +109,13 @@ def _thrift_struct(data: bytes, at: int) -> tuple[dict[int, Any], int]:
     number = 0
     while tag := data[at]:
         kind = tag & 15
-        number, at = (number + (tag >> 4), at + 1) if tag >> 4 else _signed_varint(data, at + 1)
+        number, at = (number + (tag >> 4), at + 1) if tag >> 4 else signed_varint(data, at + 1)
         if kind == _STRUCT:
             fields[number], at = _thrift_struct(data, at)
         elif kind in (_TRUE, _FALSE):
             fields[number] = kind == _TRUE
         elif kind in _INTEGERS:
-            fields[number], at = _signed_varint(data, at)
+            fields[number], at = signed_varint(data, at)
         elif kind == _BINARY:
             at = sum(varint(data, at))
         else:
@@ -142,12 +128,12 @@ def _delta_packed(data: memoryview, at: int, most: int) -> tuple[list[int], int]
     block_size, at = varint(data, at)
     miniblocks, at = varint(data, at)
     count, at = varint(data, at)
-    first, at = _signed_varint(data, at)
+    first, at = signed_varint(data, at)
     if count > most or not 0 < miniblocks <= block_size:
         raise ValueError("a run of lengths is malformed")
     numbers, each = [first], block_size // miniblocks
     while len(numbers) < count:
-        least, at = _signed_varint(data, at)
+        least, at = signed_varint(data, at)
         widths, at = data[at : at + miniblocks], at + miniblocks
         for width in widths:
             if wanted := min(each, count - len(numbers)):  # the miniblocks after the last number are left out

@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 import xxhash
 
 from packlake._ingest.find.files import File, Link
-from packlake._ingest.link.pages import ERRORS, Page, Value, pages_of, values_in, varint
+from packlake._ingest.link.pages import ERRORS, Page, Value, pages_of, values_in
 from packlake._lake.store.compressed import CompressedRange
 from packlake._lake.store.ranges import Range, cut
+from packlake._lake.store.thrift import varint
 
 # By pyarrow's names. Its "LZ4" is the raw kind.
 _CODECS = {name: name.lower() for name in ("SNAPPY", "ZSTD", "GZIP", "BROTLI", "LZ4_RAW")}

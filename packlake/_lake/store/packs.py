@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 import struct
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
@@ -18,16 +20,17 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.store.blobs import Locator, checksum, digest_and_checksum
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.thrift import page_start, with_pages
 from packlake._lake.upkeep.suspects import mark_sound
-from packlake._media.file_bytes import Bytes, FileBytes, chunks
+from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes, chunks
 
 PACK_BYTES = 256 << 20
-# A Parquet page must stay under 2 GiB, and the writer holds a blob in memory about three times over.
+# A Parquet page must stay under 2 GiB, and readers hold it in memory. Only videos may be larger.
 MAX_BLOB_BYTES = 1 << 30
 _ROW_GROUP_BYTES = 4 << 20
 _ROW_GROUP_ROWS = 4096
 _COPIED_BLOB_BYTES = 32 << 10
-_LENGTH_BYTES = 4
+_LENGTH_BYTES, _TAIL_BYTES = 4, 8
 
 PACK_SCHEMA = pa.schema(
     [
@@ -132,6 +135,8 @@ class PackWriter:
                 write_batch_size=_ROW_GROUP_ROWS,
             )
         self._groups: list[list[Locator]] = [[]]
+        self._pages: dict[int, tuple[int, int]] = {}
+        """By row group: the offset and size of the page that was written for it in parts."""
         self._rows: list[dict[str, Any]] = []
         self._buffered = 0
         self._syncer = ThreadPoolExecutor(1, "packlake-sync")
@@ -145,15 +150,13 @@ class PackWriter:
             self._sync_early()
         locator = locator_of(blob, self.name, -1)
         row = {**locator, **described} | ({} if blob.start_frame is None else {"frames": None})
-        if size > MAX_BLOB_BYTES:
-            locator["offset"] = self._write_between_row_groups(blob)
-            self._rows.append(row | {"media": b""})
-            self._groups[-1].append({**locator, "size": 0, "checksum": checksum(b"")})
+        if isinstance(blob.data, FileBytes) or size > MAX_BLOB_BYTES:
+            self._add_in_parts(blob, locator, row)
         else:
-            self._rows.append(row | {"media": b"".join(_checked_chunks(blob))})
+            self._rows.append(row | {"media": blob.data})
             self._groups[-1].append(locator)
         texts = (described.get("caption"), described.get("metadata"), *(described.get("captions") or ()))
-        self._buffered += size + sum(map(len, filter(None, texts)))
+        self._buffered += size + sum(map(len, filter(None, texts))) if self._rows else 0
         self.size += size
         return locator
 
@@ -192,21 +195,34 @@ class PackWriter:
 
     def _finish(self) -> None:
         draft = self._storage.draft(self.name)
-        with self._storage.writing(), open(draft, "rb") as file:
+        with self._storage.writing(), open(draft, "r+b" if self._pages else "rb") as file:
+            if self._pages:
+                _point_at_pages(file, self._pages)
             footer = pq.read_metadata(file)
             for number, locators in enumerate(self._groups[:-1]):
                 self._locate(file, footer.row_group(number).column(0), locators)
         mark_sound(self._storage, self.name)
         self._storage.sync(self.name)
 
-    def _write_between_row_groups(self, blob: Blob) -> int:
-        """Write a blob that is too large for a Parquet value, and return its offset. Readers pass over such bytes."""
-        offset: int = self._sink.tell()
-        for chunk in _checked_chunks(blob):
+    def _add_in_parts(self, blob: Blob, locator: Locator, row: dict[str, Any]) -> None:
+        """Copy a large blob without holding it, in front of a row group of its own whose value is empty.
+
+        It is written as a page, which `_finish` makes that row group's. One that is too large for a Parquet value is
+        written bare, and readers pass over it.
+        """
+        self._flush()
+        is_value, start = locator["size"] <= MAX_BLOB_BYTES, self._sink.tell()
+        header = page_start(locator["size"]) if is_value else b""
+        for chunk in chain([header], _checked_chunks(blob)):
             with self._storage.writing():
                 self._sink.write(chunk)
             self._sync_early()
-        return offset
+        locator["offset"] = start + len(header)
+        if is_value:
+            self._pages[len(self._groups) - 1] = start, len(header) + locator["size"]
+            self._groups[-1].append(locator)
+        self._rows.append(row | {"media": b""})
+        self._flush()
 
     def _flush(self) -> None:
         if self._rows:
@@ -231,11 +247,31 @@ class PackWriter:
             locator["offset"] = at - locator["size"]
             at = locator["offset"] - _LENGTH_BYTES
             file.seek(locator["offset"])
-            if checksum(file.read(locator["size"])) != locator["checksum"]:
+            size = locator["size"]
+            data = (
+                file.read(size) if size <= HELD_BYTES else FileBytes(partial(_read_at, file, locator["offset"]), size)
+            )
+            if checksum(data) != locator["checksum"]:
                 raise PacklakeError(
                     f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
                     f"committed. Check the disk; if it is sound, report this with pyarrow's version ({pa.__version__})."
                 )
+
+
+def _point_at_pages(file: BinaryIO, pages: Mapping[int, tuple[int, int]]) -> None:
+    """Write a finished pack's footer again, so that these pages hold the media of their row groups."""
+    file.seek(-_TAIL_BYTES, os.SEEK_END)
+    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+    start = file.seek(-_TAIL_BYTES - length, os.SEEK_END)
+    footer = with_pages(file.read(length), pages)
+    file.seek(start)
+    file.write(footer + len(footer).to_bytes(_LENGTH_BYTES, "little") + b"PAR1")
+    file.truncate()
+
+
+def _read_at(file: BinaryIO, start: int, offset: int, size: int) -> bytes:
+    file.seek(start + offset)
+    return file.read(size)
 
 
 def _checked_chunks(blob: Blob) -> Iterator[bytes]:
