@@ -46,12 +46,19 @@ def main():
     rows = lake.sql("SELECT media, caption FROM samples WHERE source = 'web'").rows()
     dataset = partial(packlake.Dataset, lake.select("source = 'web'"), size=options.side, batch_size=options.batch_size)
     captions = packlake.Captions({"caption_long": 0.7, "caption": 0.3}, prefix_rate=0.5, dropout=0.1)
+    buckets, tokens = (
+        packlake.Buckets(options.side),
+        packlake.Tokens(options.batch_size * options.side**2 // 16, patch=4),
+    )
     contenders = {
         "a bare loop": partial(bare, path, rows, options.side, options.batch_size),
         "Loader": packlake.Loader(dataset()).__iter__,
         "Loader, with random crops, flips and weighted captions": packlake.Loader(
             dataset(crop="random", flip=True, captions=captions)
         ).__iter__,
+        "Loader, with Zoom": packlake.Loader(dataset(crop=packlake.Zoom())).__iter__,
+        'Loader, with crop="pad"': packlake.Loader(dataset(crop="pad")).__iter__,
+        "Loader, with Tokens and Buckets": packlake.Loader(dataset(size=buckets, batch_size=tokens)).__iter__,
     }
     found = interleaved({name: partial(microseconds, batches) for name, batches in contenders.items()}, options.rounds)
     rows = ([name, spent, spent / found["a bare loop"]] for name, spent in found.items())

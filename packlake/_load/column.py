@@ -103,6 +103,11 @@ class BoundColumn(NamedTuple):
     def holds_blobs(self) -> bool:
         return self.holds in ("image", "video", "tensor")
 
+    @property
+    def is_ragged(self) -> bool:
+        """Whether its values may have another shape in each bucket."""
+        return self.holds in ("video", "tensor") or (self.is_picture and self.column.align)
+
 
 def checked_columns(columns: Iterable[str | Column] | Mapping[str, str | Column] | None) -> dict[str, Column]:
     """Output name → Column."""

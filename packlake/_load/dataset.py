@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -35,6 +35,7 @@ from packlake._load.run.shared_epoch import SharedEpoch
 from packlake._load.run.stream import Stream
 from packlake._load.run.trainers import follow_lightning
 from packlake._load.stages.batch import Output, Pipeline
+from packlake._load.stages.collate_function import Collate, CollateFunction
 from packlake._load.stages.faults import FaultPolicy
 from packlake._load.stages.finish import Batch, Normalize, PixelFormat, first_row
 from packlake._load.stages.transform import SeededTransform, Transform
@@ -45,18 +46,20 @@ from packlake._plan.clips import Clips
 from packlake._plan.lanes import BlockSchedule
 from packlake._plan.options import Options, checked_options, checked_shuffle
 from packlake._plan.order import REMAINDERS, Position, Schedule, Share
+from packlake._plan.tokens import Tokens, TokenSchedule, check_buckets, refuse_beside_tokens, tokens_of
 from packlake._plan.variants import checked_variants
 from packlake._plan.zoom import Zoom
 
 
-class Dataset(IterableDataset[Batch]):
+class Dataset(IterableDataset[Any]):
     """Finished batches on the CPU, by itself or inside `DataLoader(dataset, batch_size=None, num_workers=n)`.
 
     `Loader` gives the same batches faster. A finished pass is followed by the next epoch, unless `set_epoch` chooses.
 
     Args:
         selection: from `Lake.select` or `mix`.
-        batch_size: per rank: a number, or a function of the `Bucket`. None yields single rows for PyTorch to batch.
+        batch_size: per rank: a number, a function of the `Bucket`, or `Tokens` for batches of different shapes. None
+            yields single rows for PyTorch to batch.
         size: 512, "832x480" or `Buckets`. A picture is scaled to cover it and then cropped. Samples that are tensors
             take no size, and are batched by their shapes.
         crop: "center" or "random"; `Zoom()` for a random scale and aspect; or "pad", which keeps the whole picture,
@@ -68,6 +71,8 @@ class Dataset(IterableDataset[Batch]):
         columns: further columns: a list of names, or a dict of output name → `Column`.
         transform: `fn(sample, rng)`, called on each cropped uint8 sample, which it returns. `rng` and torch's random
             functions are seeded for that sample.
+        collate: `fn(batch)`, called on each finished batch, to tokenise or to make a tuple. The loop gets what it
+            returns. A `Loader` calls it on a thread of its own, in order, with the tensors already on the device.
         dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels.
         normalize: (mean, std), each one number or three; None gives values from 0 to 1.
         background: the colour of bars and under transparent pixels: a name, "#rrggbb" or (r, g, b).
@@ -92,7 +97,7 @@ class Dataset(IterableDataset[Batch]):
         self,
         selection: Selection | Mix,
         *,
-        batch_size: int | Callable[[Bucket], int] | None = 1,
+        batch_size: int | Callable[[Bucket], int] | Tokens | None = 1,
         size: Size | Buckets | None = None,
         crop: str | Zoom = "center",
         trim_borders: bool = False,
@@ -101,6 +106,7 @@ class Dataset(IterableDataset[Batch]):
         clips: Clips | None = None,
         columns: Iterable[str | Column] | Mapping[str, str | Column] | None = None,
         transform: Transform | None = None,
+        collate: Collate | None = None,
         dtype: torch.dtype = torch.float32,
         normalize: Normalize = (0.5, 0.5),
         background: str | tuple[int, int, int] = "white",
@@ -142,7 +148,16 @@ class Dataset(IterableDataset[Batch]):
                 check_number("max_failed_share", max_failed_share, most=1),
             ),
             single_rows=batch_size is None,
+            tokens=batch_size if isinstance(batch_size, Tokens) else None,
         )
+        self._collate = None if collate is None else CollateFunction(collate, seed)
+        if self._collate and batch_size is None:
+            raise PacklakeError(
+                "With batch_size=None PyTorch does the batching. Give the function to the DataLoader as collate_fn, or "
+                "give the Dataset a batch_size."
+            )
+        if self._output.tokens:
+            refuse_beside_tokens(remainder, same_bucket, shuffle)
         options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
         options |= checked_options({"trim_borders": trim_borders})
         further = checked_columns(columns)
@@ -185,7 +200,7 @@ class Dataset(IterableDataset[Batch]):
         schedule = self._schedule()
         return schedule.steps_left(schedule.start_of(0))
 
-    def __getitem__(self, index: int) -> Batch:
+    def __getitem__(self, index: int) -> Any:
         """This rank's batch at one step of the next pass, or with `batch_size=None` its sample.
 
         `torch.utils.data.Subset(dataset, range(len(dataset)))` is a map-style dataset, which takes any sampler.
@@ -196,7 +211,7 @@ class Dataset(IterableDataset[Batch]):
         step = schedule.step_at(epoch, checked_index(index, schedule.steps_left(schedule.start_of(epoch))))
         return self._batch_of(self._plan, schedule.share(step, self._coordinates.rank))
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         turn = self._epoch.begin_pass()
         self._begin(self._schedule().start_of(turn.epoch))
         return Stream(self, turn)
@@ -214,12 +229,17 @@ class Dataset(IterableDataset[Batch]):
         chosen = self._epoch.chosen if epoch is None else check_whole("epoch", epoch, least=0)
         return explain(self._plan, self._schedule(), chosen, by)
 
-    def batch_at(self, position: Mapping[str, Any]) -> Batch:
+    def batch_at(self, position: Mapping[str, Any]) -> Any:
         """The batch that had this `batch["position"]`, on whichever rank, with the captions that it had then."""
         return self._batch_of(*state.find_share(self._plan, position))
 
-    def _batch_of(self, plan: Plan, share: Share) -> Batch:
-        batch = make_share(Pipeline(plan, self._output), share).batch
+    def _batch_of(self, plan: Plan, share: Share) -> Any:
+        return self._delivered(make_share(Pipeline(plan, self._output), share).batch)
+
+    def _delivered(self, batch: Batch) -> Any:
+        """Return what the user's loop gets of a batch."""
+        if self._collate:
+            return self._collate(batch)
         return first_row(batch) if self._output.single_rows else batch
 
     def __getstate__(self) -> dict[str, Any]:
@@ -247,6 +267,9 @@ class Dataset(IterableDataset[Batch]):
                 "With batch_size=None PyTorch does the batching, and it cannot keep buckets apart. "
                 "Give the Dataset a batch_size, and the DataLoader batch_size=None."
             )
+        if tokens := self._output.tokens:
+            check_buckets(tokens, buckets)
+            self._batch_sizes |= {bucket: tokens.tokens // tokens_of(tokens, bucket) for bucket in buckets}
         for bucket in set(buckets) - self._batch_sizes.keys():
             wanted = self._batch_size(bucket) if callable(self._batch_size) else self._batch_size
             what = f"The batch size of bucket {bucket}" if callable(self._batch_size) else "batch_size"
@@ -255,7 +278,8 @@ class Dataset(IterableDataset[Batch]):
     def _schedule(self, plan: Plan | None = None) -> Schedule:
         plan = plan or self._plan
         buckets = [slots.bucket for slots in plan.buckets]
-        schedule = (partial(BlockSchedule, dealer=plan.dealer) if plan.dealer else Schedule)(
+        kind: Callable[..., Schedule] = partial(BlockSchedule, dealer=plan.dealer) if plan.dealer else Schedule
+        schedule = (partial(TokenSchedule, tokens=self._output.tokens) if self._output.tokens else kind)(
             buckets,
             [slots.size for slots in plan.buckets],
             [self._batch_sizes[bucket] for bucket in buckets],
@@ -281,7 +305,7 @@ class Dataset(IterableDataset[Batch]):
 
     def _layout(self) -> dict[str, Any]:
         """What decides how an epoch is cut into steps."""
-        sizes = self._schedule().batch_sizes
+        sizes: Sequence[object] = [repr(tokens)] if (tokens := self._output.tokens) else self._schedule().batch_sizes
         return {
             "world_size": self._coordinates.world_size,
             "batch_size": sizes[0] if len(set(sizes)) == 1 else list(sizes),

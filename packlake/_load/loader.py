@@ -20,13 +20,12 @@ from packlake._load.plan import ranks, state
 from packlake._load.plan.requests import Requests, advise_blocks, estimate_requests
 from packlake._load.run.epochs import Epochs
 from packlake._load.run.orders import Pass
-from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
+from packlake._load.run.prefetch import AHEAD_BYTES, COLLATED, Source, Staged, Threads
 from packlake._load.run.processes import Processes
 from packlake._load.run.stats import Work, summary
 from packlake._load.run.trainers import last_batch_of_pass, meet_lightning
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
-from packlake._load.stages.finish import Batch, first_row
 from packlake._plan.order import Position
 
 # Past this, threads mostly wait for the GIL.
@@ -72,6 +71,7 @@ class Loader:
         self._work, self._failures = Work(), FaultCount(dataset._output.faults, dataset._plan)
         self._buffers: Buffers | None = None
         self._requests: Requests | None = None
+        self._batch_position: dict[str, Any] | None = None
         self._threads = None if threads is None else check_whole("threads", threads)
         if dataset._endless and epochs not in (None, 1):
             raise PacklakeError(f"The dataset is endless, so it cannot stop after epochs={epochs!r}. Give one of them.")
@@ -86,12 +86,12 @@ class Loader:
             raise NoLength("An endless Loader has no length. dataset.explain().steps gives those of one epoch.")
         return self._epochs * len(self.dataset)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         """Nothing happens until the first batch is asked for: trainers call iter() before they restore or set_epoch."""
         meet_lightning(self, sys._getframe().f_back)
         return self._batches()
 
-    def _batches(self) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[Any]:
         if self._datasets_epoch != self.dataset._epoch.chosen:  # a loop written for DataLoader tells the dataset
             self._datasets_epoch = self.dataset._epoch.chosen
             self.set_epoch(self._datasets_epoch)
@@ -109,9 +109,10 @@ class Loader:
                     self._failures.add(len(made.batch["id"]), made.failures)
                     self._work.add({**made.work, phase: (given := time.perf_counter()) - asked})
                     self._position = at = made.after
+                    self._batch_position = made.batch["position"]
                     is_last = at.epoch + 1 == end and not epochs.steps_left(at)
                     with last_batch_of_pass() if is_last else nullcontext():
-                        yield first_row(made.batch) if self.dataset._output.single_rows else made.batch
+                        yield made.batch[COLLATED] if self.dataset._collate else self.dataset._delivered(made.batch)
                     del made  # or its memory could not serve the next batch
                     phase, asked = "waiting", time.perf_counter()
                     self._work["training"] += asked - given
@@ -129,6 +130,11 @@ class Loader:
     def sampler(self) -> Loader:
         """Lightning announces each epoch to `loader.sampler.set_epoch`."""
         return self
+
+    @property
+    def position(self) -> dict[str, Any] | None:
+        """The `batch["position"]` of the last delivered batch, whatever `collate` made of it; at first None."""
+        return self._batch_position
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. With the current epoch it keeps the position, so it is safe after a resume."""
@@ -159,7 +165,8 @@ class Loader:
         If it has, `advice` says whether `shuffle="blocks"` would pay.
         """
         found = summary(self._work, self._threads_each() * max(1, self._processes), self._processes)
-        if found["waiting_on"] and self._requests is None and self._plan.settings.shuffle is True:
+        can_use_blocks = self._plan.settings.shuffle is True and not self.dataset._output.tokens
+        if found["waiting_on"] and self._requests is None and can_use_blocks:
             self._requests = estimate_requests(self._plan)
         advice = advise_blocks(self._plan, self._requests) if found["waiting_on"] and self._requests else None
         return found | {"advice": advice}
@@ -198,9 +205,9 @@ class Loader:
         stage = DeviceStage(device, pipeline) if pipeline.finished_on_device else None
         buffers = self._buffers = self._buffers or Buffers(partial(host_block, device))
         if self._processes:
-            return Staged(Processes(job, buffers, self._processes, self._threads_each()), stage)
+            return Staged(Processes(job, buffers, self._processes, self._threads_each()), stage, dataset._collate)
         threads = Threads(pipeline, job.orders(), buffers, self._threads_each(), AHEAD_BYTES)
-        return Staged(threads, stage) if stage else threads
+        return Staged(threads, stage, dataset._collate) if stage or dataset._collate else threads
 
 
 def default_threads(processes: int = 0) -> int:

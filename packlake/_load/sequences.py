@@ -3,25 +3,58 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any, Literal, overload
 
+import numpy as np
 import torch
 
-from packlake._errors import PacklakeError, check_whole, listed
+from packlake._errors import PacklakeError, check_flag, check_whole, listed
 
 _LAYOUTS = ("CTHW", "TCHW", "CHW", "BCTHW", "BTCHW", "BCHW")
+Tensors = torch.Tensor | Sequence[torch.Tensor]
 
 
-def patchify(tensor: torch.Tensor, patch_size: int, *, layout: str | None = None) -> torch.Tensor:
+@overload
+def patchify(
+    tensor: Tensors, patch_size: int, *, layout: str | None = None, positions: Literal[False] = False
+) -> torch.Tensor: ...
+@overload
+def patchify(
+    tensor: Tensors, patch_size: int, *, layout: str | None = None, positions: Literal[True]
+) -> tuple[torch.Tensor, torch.Tensor]: ...
+def patchify(
+    tensor: Tensors, patch_size: int, *, layout: str | None = None, positions: bool = False
+) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
     """Cut a video, picture or latent into (S, C, P, P) patches, frame by frame and row by row. A batch keeps its B.
 
     Rows at the bottom and columns at the right that do not fill a patch are dropped.
 
     Args:
+        tensor: one tensor, or a list of samples of any sizes, whose patches then form one sequence.
+        patch_size: P.
         layout: required, since a shape does not tell: "CTHW" (packlake's clips), "TCHW" (Open-Sora's) or "CHW",
             with a B in front for a batch.
+        positions: return a pair: the patches, and (S, 3) int64 with each one's frame, row and column in its sample.
     """
+    tensors = _checked_list(tensor, layout) if isinstance(tensor, list | tuple) else [_checked_tensor(tensor)]
+    pieces = [_patches(one, patch_size, layout) for one in tensors]
+    if len(kinds := {f"{piece.shape[1]} channels of {piece.dtype} on {piece.device}" for piece in pieces}) > 1:
+        raise PacklakeError(f"One sequence cannot hold {listed(sorted(kinds))}. Check layout, and cut each kind alone.")
+    patches = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+    if not check_flag("positions", positions):
+        return patches
+    grids = (_grid(one.shape, layout or "", patch_size) for one in tensors)
+    places = np.concatenate(
+        [np.indices((frames, rows, columns)).reshape(3, -1).T for _, frames, _, rows, columns in grids]
+    )
+    return patches, torch.from_numpy(places.astype(np.int64, order="C")).to(
+        patches.device, non_blocking=patches.is_cuda
+    )
+
+
+def _patches(tensor: torch.Tensor, patch_size: int, layout: str | None) -> torch.Tensor:
     size = check_whole("patch_size", patch_size)
-    letters = _checked_layout(layout, _checked_tensor(tensor).shape)
+    letters = _checked_layout(layout, tensor.shape)
     batch, frames, channels, rows, columns = _grid(tensor.shape, letters, size)
     whole = tensor[..., : rows * size, : columns * size]
     whole = whole.transpose(-4, -3) if "CT" in letters else whole
@@ -30,13 +63,32 @@ def patchify(tensor: torch.Tensor, patch_size: int, *, layout: str | None = None
     return patches if "B" in letters else patches[0]
 
 
-def unpatchify(patches: torch.Tensor, shape: Sequence[int], *, layout: str | None = None) -> torch.Tensor:
+@overload
+def unpatchify(patches: torch.Tensor, shape: Sequence[int], *, layout: str | None = None) -> torch.Tensor: ...
+@overload
+def unpatchify(
+    patches: torch.Tensor, shape: Sequence[Sequence[int]], *, layout: str | None = None
+) -> list[torch.Tensor]: ...
+def unpatchify(patches: torch.Tensor, shape: Sequence[Any], *, layout: str | None = None) -> Tensors:
     """The inverse of `patchify`, exactly, without the edges that it dropped.
 
     Args:
-        shape: of the tensor that was cut.
+        shape: of the tensor that was cut. For a list that was cut, a list of its shapes; the result is then a list.
         layout: of `shape` and of the result, as for `patchify`.
     """
+    if not (isinstance(shape, Sequence) and shape and all(isinstance(one, list | tuple) for one in shape)):
+        return _whole(patches, shape, layout)
+    size = max(1, _checked_tensor(patches).shape[-1]) if _checked_tensor(patches).ndim else 1
+    grids = (_grid(one, _checked_layout(layout, one), size) for one in shape)
+    lengths = [frames * rows * columns for _, frames, _, rows, columns in grids]
+    if patches.shape[:1] != (sum(lengths),):
+        raise PacklakeError(
+            f"These shapes have {sum(lengths):,} patches together, and there are {tuple(patches.shape)}."
+        )
+    return [_whole(own, one, layout) for own, one in zip(patches.split(lengths), shape, strict=True)]
+
+
+def _whole(patches: torch.Tensor, shape: Sequence[int], layout: str | None) -> torch.Tensor:
     if not isinstance(shape, Sequence):
         raise PacklakeError(f"shape must be that of the tensor that was cut, such as video.shape, not {shape!r}.")
     shape = tuple(check_whole("Each number of shape", length, least=0) for length in shape)
@@ -77,6 +129,12 @@ def _checked_tensor(value: object) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise PacklakeError(f"A torch.Tensor is needed, not {type(value).__name__}.")
     return value
+
+
+def _checked_list(tensors: Sequence[object], layout: str | None) -> list[torch.Tensor]:
+    if not tensors or "B" in str(layout):
+        raise PacklakeError('A list must hold one or more single samples, with a layout such as "CTHW" or "CHW".')
+    return list(map(_checked_tensor, tensors))
 
 
 def _checked_layout(layout: str | None, shape: Sequence[int]) -> str:

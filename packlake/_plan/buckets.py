@@ -32,6 +32,11 @@ class Bucket:
     def __str__(self) -> str:
         return f"{self.width}x{self.height}" + (f"x{self.frames}" if self.frames > 1 else "")
 
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """The width, height and frames of what is cut into patches."""
+        return self.width, self.height, self.frames
+
 
 def parse_size(size: object) -> tuple[int, int]:
     """(width, height) of an int or a "WIDTHxHEIGHT" string."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,16 @@ class Leg(NamedTuple):
     steps: int
 
 
+class Packed(NamedTuple):
+    """How far an epoch with a budget of tokens has come."""
+
+    digest: str
+    """Of the settings that decide what its batches hold."""
+    cursors: tuple[int, ...]
+    """Those from which the rest of the epoch was packed; empty at its start."""
+    batches: int
+
+
 class Position(NamedTuple):
     """All there is to know about how far a run has come; the same on every rank."""
 
@@ -39,6 +49,8 @@ class Position(NamedTuple):
     cursors: tuple[int, ...]
     legs: tuple[Leg, ...] = ()
     """In place of the cursors, with `shuffle="blocks"`."""
+    packed: Packed | None = None
+    """Beside the cursors, with `Tokens`."""
 
 
 class Chunk(NamedTuple):
@@ -59,10 +71,21 @@ class Share(NamedTuple):
     fresh: int
     listed: tuple[int, ...] = ()
     """If there are any, `start` and `stride` count among these slots."""
+    buckets: tuple[int, ...] = ()
+    """With `Tokens`, the bucket of each listed slot."""
 
     def slots(self, bucket_size: int) -> NDArray[np.int64]:
         numbers = self.start + self.stride * np.arange(self.rows, dtype=np.int64)
-        return (np.take(self.listed, numbers, mode="wrap") if self.listed else numbers) % bucket_size
+        slots = np.take(self.listed, numbers, mode="wrap") if self.listed else numbers
+        return slots if self.buckets else slots % bucket_size
+
+    def row_buckets(self) -> list[int]:
+        """Return the bucket of each row."""
+        return list(self.buckets[self.start :][: self.rows]) if self.buckets else [self.bucket] * self.rows
+
+    def runs(self) -> list[tuple[int, int]]:
+        """Return the rows' buckets in order, each with the number of rows that follow one another in it."""
+        return [(bucket, len(list(rows))) for bucket, rows in groupby(self.row_buckets())]
 
 
 class Step(NamedTuple):

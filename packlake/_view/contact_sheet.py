@@ -68,8 +68,12 @@ def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Imag
 
 
 def _title(number: int, batch: Batch) -> str:
-    *frames, height, width = batch["pixels"].shape[2:]
-    return f"Batch {number}: {width}x{height}" + "".join(f"x{count}" for count in frames if count > 1)
+    return f"Batch {number}: " + ("packed" if "cu_seqlens" in batch else _shape(batch["pixels"][0]))
+
+
+def _shape(pixels: torch.Tensor) -> str:
+    *frames, height, width = pixels.shape[1:]
+    return f"{width}x{height}" + "".join(f"x{count}" for count in frames if count > 1)
 
 
 def _tiles(batch: Batch, title: str, columns: Sequence[str]) -> Iterator[_Tile]:
@@ -82,6 +86,8 @@ def _tiles(batch: Batch, title: str, columns: Sequence[str]) -> Iterator[_Tile]:
         width = max(picture.width, _LEAST_WIDTH)
         lines = [(line, "black") for line in _wrapped(caption, width, _LINES)] or [("(empty caption)", "grey")]
         lines += [(line, "grey") for line in _wrapped(batch["id"][place], width, 2)]
+        if "cu_seqlens" in batch:
+            lines.append((f"{_shape(pixels)}, {int(batch['cu_seqlens'].diff()[place]):,} tokens", "grey"))
         for key, remark in (("padding", "padding"), ("failed", "replaces a damaged one")):
             if batch[key][place]:
                 lines.append((remark, "red"))

@@ -13,7 +13,7 @@ from PIL import Image, ImageCms
 from software_gpu import SoftwareNvDec, SoftwareNvJpeg
 from video_fixtures import encode_video, moving_frames
 
-from packlake import Buckets, Clips, Column, Dataset, Loader, PacklakeError, Zoom
+from packlake import Buckets, Clips, Column, Dataset, Loader, PacklakeError, Tokens, Zoom
 from packlake._errors import BadSample
 from packlake._load.decoders import image, nvdec, nvjpeg
 from packlake._load.device import resize, stage
@@ -68,8 +68,9 @@ def assert_alike(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
         ours = map_tensors(ours, torch.Tensor.cpu)
         assert plain(ours | {"pixels": None}) == plain(theirs | {"pixels": None})
-        assert ours["pixels"].dtype == theirs["pixels"].dtype and ours["pixels"].is_contiguous()
+        assert type(ours["pixels"]) is type(theirs["pixels"])
         for name, one, other in zip(ours["id"], ours["pixels"], theirs["pixels"], strict=True):
+            assert one.dtype == other.dtype and one.is_contiguous()
             assert psnr(one.float().numpy() * 127.5, other.float().numpy() * 127.5) > 38, name
 
 
@@ -98,6 +99,16 @@ def test_every_split_gives_the_cpus_plan_and_nearly_its_pixels(lake, split, wher
 def test_zooms_and_bars_are_the_cpus(lake, split, crop):
     selection = lake.select("key IN ('turned5.jpg', 'turned2.jpg', 'profile.jpg', 'turned.mp4')")
     dataset = Dataset(selection, batch_size=3, size="45x38", clips=[1, 2], crop=crop, flip=True, background="#f04010")
+    assert_alike(Loader(dataset, device=DEVICE, **split), dataset)
+
+
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("crop", ["random", "pad"])
+def test_samples_of_different_shapes_share_the_launches(lake, gpu, split, crop):
+    selection = lake.select("key IN ('turned5.jpg', 'exact.jpg', 'profile.jpg', 'turned.mp4', 'clip.mp4')")
+    dataset = Dataset(selection, batch_size=Tokens(999, patch=8), size=Buckets(40), clips=[1, 2], crop=crop, flip=True)
+    if gpu:
+        gpu[1].loses_a_frame = lambda width: width == 128
     assert_alike(Loader(dataset, device=DEVICE, **split), dataset)
 
 

@@ -83,3 +83,27 @@ VIDEO = torch.zeros(3, 5, 4, 4)
 def test_mistakes_are_named(call, message):
     with pytest.raises(PacklakeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("layout", ["CTHW", "TCHW"])
+def test_a_list_becomes_one_sequence_and_a_list_again(layout):
+    clips = [torch.rand(3, 2, 4, 6, requires_grad=True), torch.rand(3, 1, 5, 2)]
+    clips = clips if layout == "CTHW" else [clip.transpose(0, 1) for clip in clips]
+    patches, positions = patchify(clips, 2, layout=layout, positions=True)
+    assert torch.equal(patches, torch.cat([patchify(clip, 2, layout=layout) for clip in clips]))
+    assert positions[[0, 1, 3, 11, 12, 13]].tolist() == [
+        [0, 0, 0],
+        [0, 0, 1],
+        [0, 1, 0],
+        [1, 1, 2],
+        [0, 0, 0],
+        [0, 1, 0],
+    ]
+    again = unpatchify(patches, [clip.shape for clip in clips], layout=layout)
+    assert torch.equal(again[0], clips[0]) and torch.equal(again[1], clips[1][..., :4, :]) and patches.requires_grad
+    with pytest.raises(PacklakeError, match="14 patches together"):
+        unpatchify(patches[1:], [clip.shape for clip in clips], layout=layout)
+    with pytest.raises(PacklakeError, match="One sequence cannot hold"):
+        patchify([clips[0], clips[1].half()], 2, layout=layout)
+    with pytest.raises(PacklakeError, match="single samples"):
+        patchify(clips, 2, layout="BCHW")

@@ -30,7 +30,7 @@ Facts = dict[str, Any]
 _Record = dict[str, Any]
 """Of an entry: its `facts`, and its `files` with their checksums."""
 
-_FORMAT = 4
+_FORMAT = 5
 """Part of every key. Raise it when the same key would now give another result."""
 _RECORD, _CHECKED = "record", "checked"
 _PARTS = ("entries", "scratch", "media")

@@ -88,8 +88,10 @@ class BoundCache:
             wanted += needs.count
             self._keys |= dict.fromkeys(parts, keys)
             self.lookups |= dict.fromkeys(parts, lookup) if lookup else {}
-        self.follows_shape = any(keys.is_framed or keys.pictures for keys in self._keys.values())
+        self.follows_shape = any(keys.is_framed or keys.pictures or keys.hears for keys in self._keys.values())
         """Whether an entry may be right for one bucket only."""
+        self.is_ragged = self.follows_shape or any(keys.gets_tensors for keys in self._keys.values())
+        """Whether entries may have another shape in each bucket."""
         if missed:
             raise self._lacking(missed, wanted, keys, any(lookup and lookup.has_released_keys for lookup in lookups))
 

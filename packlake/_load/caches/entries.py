@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,28 @@ def blank_entries(
         if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in layouts[0].fields:
             lengths = np.array([layout.fields[key].shape[0] for layout in layouts])
             stacked[f"{key}_mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+    return _named(name, stacked, layouts, rows)
+
+
+def blank_lists(
+    name: str, layouts: Sequence[Layout], allocate: Allocate
+) -> tuple[dict[str, Any], list[list[memoryview]]]:
+    """Do what `blank_entries` does, with a list of the entries' own tensors for each field. Nothing is padded."""
+    lists, rows = dict[str, list[torch.Tensor]](), dict[str, list[memoryview]]()
+    for key, first in layouts[0].fields.items():
+        fields, dtype = [layout.fields[key] for layout in layouts], DTYPES[first.dtype]
+        ends = list(accumulate((field.size for field in fields), initial=0))
+        out = allocate((ends[-1],), _BYTE)
+        rows[key] = [out.data[start:stop] for start, stop in pairwise(ends)]
+        flat = torch.from_numpy(out).view(dtype) if len(out) else torch.empty(0, dtype=dtype)
+        pieces = flat.split([field.size // dtype.itemsize for field in fields])
+        lists[key] = [piece.view(field.shape) for piece, field in zip(pieces, fields, strict=True)]
+    return _named(name, lists, layouts, rows)
+
+
+def _named(
+    name: str, stacked: Mapping[str, Any], layouts: Sequence[Layout], rows: Mapping[str, list[memoryview]]
+) -> tuple[dict[str, Any], list[list[memoryview]]]:
     targets = [
         [memoryview(bytearray(len(layout.header))), *(rows[key][place] for key in layout.order)]
         for place, layout in enumerate(layouts)

@@ -66,6 +66,7 @@ class Keys:
         self.follows_window = (
             self.is_framed or self.hears or any(self._holds(self.columns[key], "video") for key in self.pictures)
         )
+        self.gets_tensors = any(self._holds(column, "tensor") for column in self.columns.values())
         self._caches = [key for key in self.given if key in plan.settings.derived and not self.is_cache]
         number_format = [inputs.get("dtype"), inputs.get("normalize")]
         self._settings = {key: _digest(settings) for key, settings in {"": number_format, **self.columns}.items()}

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from packlake._errors import BadSample
 from packlake._lake.store.blobs import read_blob
 from packlake._lake.store.locators import Locators, copy_into, locator_at, read_blobs
-from packlake._load.caches.entries import blank_entries
+from packlake._load.caches.entries import blank_entries, blank_lists
 from packlake._load.caches.layout import Layout, layout_of
 from packlake._load.stages.buffers import Allocate
 
@@ -25,10 +27,16 @@ class EntryReader:
         self._name, self._of_text = name, of_text
         self._layouts: dict[tuple[int, int], Layout] = {}
 
-    def read(self, locators: Locators, bucket: int, allocate: Allocate) -> tuple[dict[str, Any], dict[int, BadSample]]:
-        """Return what the batch gets, which is of use only if the second result, the damaged entries, is empty."""
+    def read(
+        self, locators: Locators, buckets: Sequence[int], allocate: Allocate, *, as_lists: bool = False
+    ) -> tuple[dict[str, Any], dict[int, BadSample]]:
+        """Return what the batch gets, which is of use only if the second result, the damaged entries, is empty.
+
+        `as_lists` gives a tensor for each entry, in place of one for all.
+        """
+        blank = blank_lists if as_lists else partial(blank_entries, of_text=self._of_text)
         known = self._layouts = self._layouts if len(self._layouts) < _MOST_LAYOUTS else {}
-        keys = [(0 if self._of_text else bucket, size) for size in locators["size"].tolist()]
+        keys = list(zip([0] * len(buckets) if self._of_text else buckets, locators["size"].tolist(), strict=True))
         whole, faults = dict[int, bytes](), {}
         for number in [number for number, key in enumerate(keys) if key not in known]:
             try:
@@ -40,14 +48,14 @@ class EntryReader:
         if faults:
             return {}, faults
         layouts = [layout_of(whole[n]) if n in whole else known[key] for n, key in enumerate(keys)]
-        stacked, destinations = blank_entries(self._name, layouts, allocate, of_text=self._of_text)
+        stacked, destinations = blank(self._name, layouts, allocate)
         unread = [number for number in range(len(keys)) if number not in whole]
         if faults := read_blobs(locators[unread] if whole else locators, [destinations[number] for number in unread]):
             return {}, {unread[place]: error for place, error in faults.items()}
         if any(destinations[number][0] != layouts[number].header for number in unread):
             whole |= {number: b"".join(destinations[number]) for number in unread}
             layouts = [layout_of(whole[number]) for number in range(len(keys))]
-            stacked, destinations = blank_entries(self._name, layouts, allocate, of_text=self._of_text)
+            stacked, destinations = blank(self._name, layouts, allocate)
         for number, data in whole.items():
             copy_into(destinations[number], data)
         return stacked, {}

@@ -6,7 +6,7 @@ import ctypes
 import logging
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -53,6 +53,11 @@ class DeviceStage:
                 batch = made.batch if pixels is None else batch | {"pixels": pixels}
             return made._replace(batch=self._conversion.apply(map_tensors(batch, self._upload)))
 
+    def apply(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
+        """Call a function on a batch that `run` has finished, and bring the tensors that it adds to the device too."""
+        with self._on_stream():
+            return map_tensors(function(batch), self._upload)
+
     def hand_over(self, batch: Batch) -> Batch:
         if self._device.type != "cuda":
             return batch
@@ -67,7 +72,7 @@ class DeviceStage:
     def close(self) -> None:
         self._video_threads.shutdown(cancel_futures=True)
 
-    def _pixels(self, batch: Batch, share: Share) -> torch.Tensor | None:
+    def _pixels(self, batch: Batch, share: Share) -> torch.Tensor | list[torch.Tensor] | None:
         """Return None if a sample that the hardware refuses is unreadable on the CPU too, and so needs a stand-in."""
         parcels: Parcels = batch["pixels"]
         form, layout = self._conversion.pixels, parcels.layout

@@ -19,6 +19,7 @@ from packlake._load.plan.requests import advise_blocks, estimate_requests
 from packlake._load.plan.values import count_by_value
 from packlake._plan.mixing import Pool, bucket_name
 from packlake._plan.order import Schedule
+from packlake._plan.tokens import TokenSchedule
 from packlake._plan.zoom import Zoom
 
 DROPPED = 'in a last, short batch, with remainder="drop"'
@@ -58,6 +59,8 @@ class Explanation:
     captions: dict[str, float]
     """Column → the expected share of samples with its text; also "(dropout)", "(none)" and "(trigger only)"."""
     padding: int
+    filled: float | None
+    """With `Tokens`, the mean share of the budget that a batch fills, without the batches that are padding."""
     steps: int
     world_size: int
     requests: int
@@ -74,7 +77,7 @@ class Explanation:
 
     _by_column: str | None
     _by_bucket: dict[str, tuple[int, float]]
-    """Bucket → its batch size and the share that the crop cuts away."""
+    """Bucket → its batch size, or with `Tokens` those of a sample, and the share that the crop cuts away."""
 
     def __repr__(self) -> str:
         return self._text({})
@@ -90,6 +93,8 @@ class Explanation:
             *[f'{self.bars:.1%} of the output is bars, from crop="pad"'] * (self.bars > 0),
             "Captions: " + ", ".join(f"{share:.1%} {name}" for name, share in self.captions.items()),
         ]
+        if self.filled is not None:
+            lines.append(f"Batches fill {self.filled:.1%} of their tokens")
         if len(self.parts) > 1:
             lines.append("Samples by part: " + ", ".join(f"{samples:,}" for samples in self.parts))
         if self.requests:
@@ -99,7 +104,10 @@ class Explanation:
                 f'and {self.requests_in_blocks:,} with shuffle="blocks"'
             )
         wide = max(14, *map(len, self.buckets))
-        lines += ["", f"{'bucket':>{wide}} {'batch':>6} {'cropped':>8} {'samples':>11}"]
+        lines += [
+            "",
+            f"{'bucket':>{wide}} {'batch' if self.filled is None else 'tokens':>6} {'cropped':>8} {'samples':>11}",
+        ]
         most = max(1, *self.buckets.values())
         for name, samples in self.buckets.items():
             batch_size, cropped = self._by_bucket[name]
@@ -173,6 +181,7 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
             bars += amount * (crop == "pad")
     buckets = {slots.name: slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
     requests = estimate_requests(plan)
+    batch_sizes = schedule.costs if isinstance(schedule, TokenSchedule) else schedule.batch_sizes
     return Explanation(
         epoch=epoch,
         selected=selected,
@@ -189,11 +198,12 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         without_caption=count_uncaptioned(plan),
         captions=_caption_shares(plan, delivered),
         padding=schedule.padding(plan.settings.drawn_as(epoch)),
+        filled=schedule.filled if isinstance(schedule, TokenSchedule) else None,
         steps=schedule.steps_left(schedule.start_of(plan.settings.drawn_as(epoch))),
         world_size=schedule.world_size,
         requests=requests.singly,
         requests_in_blocks=requests.in_blocks,
-        advice=advise_blocks(plan, requests),
+        advice=None if isinstance(schedule, TokenSchedule) else advise_blocks(plan, requests),
         by={}
         if by is None
         else count_by_value(by, [one.selection for one in catalogs], map(row_uses, plan.parts, delivered)),
@@ -201,7 +211,7 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         frozen=plan.settings.frozen,
         _by_bucket={
             name: (batch_size, cropped[name] / max(1, samples))
-            for (name, samples), batch_size in zip(buckets.items(), schedule.batch_sizes, strict=True)
+            for (name, samples), batch_size in zip(buckets.items(), batch_sizes, strict=True)
         },
     )
 

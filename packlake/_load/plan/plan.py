@@ -109,7 +109,7 @@ class Plan:
 
     def batches(self, shares: Sequence[Share]) -> list[BatchPlan]:
         """Plan batches of one epoch in one go, which costs little more than planning one."""
-        buckets = np.repeat([share.bucket for share in shares], [share.rows for share in shares])
+        buckets = np.concatenate([share.row_buckets() for share in shares])
         slots = np.concatenate([share.slots(self.buckets[share.bucket].size) for share in shares])
         planned = self.in_buckets(shares[0].epoch, buckets, slots)
         stops = np.cumsum([share.rows for share in shares]).tolist()

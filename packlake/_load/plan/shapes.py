@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,13 @@ class TensorBucket(Bucket):
     """Width, height and frames are those of its first tensor, taken as (H, W), (C, H, W) or (C, T, H, W)."""
 
     shapes: str = ""
+    largest: Sequence[int] = field(default=(), compare=False)
+    """The shape of its unpadded tensor with the most axes and, among those, the most positions."""
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        frames, height, width = (1, *self.largest[1:])[-3:] if len(self.largest) > 2 else (0, 0, 0)
+        return width, height, frames
 
     def __str__(self) -> str:
         return self.shapes or "any"
@@ -102,6 +110,7 @@ class ShapeCatalog(Catalog):
 
     def _bucket_of(self, locators: Sequence[Locator | None]) -> tuple[TensorBucket | None, int]:
         storage, words, shapes, size = self.selection._snapshot.storage, [], [], 0
+        unpadded: list[tuple[int, ...]] = [()]
         for (key, _, padded), locator in zip(self._columns, locators, strict=True):
             if locator is None or locator["kind"] != "tensor":
                 continue
@@ -110,10 +119,12 @@ class ShapeCatalog(Catalog):
             except BadSample:
                 return None, 0
             size += locator["size"]
-            for name, field in fields.items():
-                shapes.append(field.shape[padded:])
+            for name, tensor in fields.items():
+                shapes.append(tensor.shape[padded:])
+                unpadded += [tensor.shape] * (not padded)
                 spelled = "x".join(["N"] * padded + list(map(str, shapes[-1]))) or "1"
-                words.append(f"{key}{f'.{name}' if len(fields) > 1 else ''} {spelled} {field.dtype}")
+                words.append(f"{key}{f'.{name}' if len(fields) > 1 else ''} {spelled} {tensor.dtype}")
         first = shapes[0] if shapes else ()
         frames, height, width = (1, 1, 1, *first)[-3:]
-        return TensorBucket(width, height, frames if len(first) > 3 else 1, ", ".join(words)), size
+        largest = max(unpadded, key=lambda shape: (len(shape), math.prod(shape[1:])))
+        return TensorBucket(width, height, frames if len(first) > 3 else 1, ", ".join(words), largest), size

@@ -12,7 +12,7 @@ import xxhash
 from packlake._errors import PacklakeError, StorageFailure, warn
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import ORDER_VERSION
-from packlake._plan.order import Leg, Position, Share
+from packlake._plan.order import Leg, Packed, Position, Share
 
 State = dict[str, Any]
 ON_CHANGE = ("error", "next_epoch")
@@ -70,6 +70,8 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) 
 def save(plan: Plan, position: Position) -> State:
     legs = [leg._asdict() | {"batch_sizes": list(leg.batch_sizes)} for leg in position.legs]
     place = {"epoch": position.epoch, "cursors": list(position.cursors)}
+    if packed := position.packed:
+        place["packed"] = packed._asdict() | {"cursors": list(packed.cursors)}
     return identity(plan) | place | ({"legs": legs} if plan.blocks else {})
 
 
@@ -80,7 +82,7 @@ def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan,
             raise PacklakeError("This state was saved by a newer packlake, with another order. Upgrade packlake.")
         changes = differences(identity(plan), state, "in the saved state")
         cursors, legs = tuple(map(int, state["cursors"])), tuple(map(_leg, state.get("legs", ())))
-        position = Position(int(state["epoch"]), cursors, legs)
+        position = Position(int(state["epoch"]), cursors, legs, _packed(state.get("packed")))
         versions = [int(part["version"]) for part in state["parts"]]
     except (KeyError, TypeError, ValueError):
         raise PacklakeError("This is not a packlake state. Pass what state_dict() returned, unchanged.") from None
@@ -109,15 +111,17 @@ def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan,
 def describe_share(plan: Plan, share: Share) -> State:
     """It names slots and not a step, so it means the same for any rank, world size or batch size."""
     fields = share._asdict()
-    if listed := fields.pop("listed"):
-        fields["listed"] = list(listed)
+    for name in ("listed", "buckets"):
+        if numbers := fields.pop(name):
+            fields[name] = list(numbers)
     return fields | {"versions": plan.versions, "digest": _order_digest(plan)}
 
 
 def share_of(position: Mapping[str, Any]) -> Share:
     """Undo `describe_share`."""
-    epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in Share._fields[:-1])
-    return Share(epoch, bucket, start, stride, rows, fresh, tuple(map(int, position.get("listed", ()))))
+    epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in Share._fields[:-2])
+    listed, buckets = (tuple(map(int, position.get(name, ()))) for name in Share._fields[-2:])
+    return Share(epoch, bucket, start, stride, rows, fresh, listed, buckets)
 
 
 def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
@@ -139,6 +143,10 @@ def _leg(saved: Mapping[str, Any]) -> Leg:
     if min(leg.world_size, leg.steps, *leg.batch_sizes) < 1:
         raise ValueError
     return leg
+
+
+def _packed(saved: Mapping[str, Any] | None) -> Packed | None:
+    return Packed(str(saved["digest"]), tuple(map(int, saved["cursors"])), int(saved["batches"])) if saved else None
 
 
 def _fits(plan: Plan, position: Position) -> bool:

@@ -19,6 +19,7 @@ from packlake._load.recipes.toml import Table, read_text
 from packlake._load.recipes.values import arguments, dataset_settings, keys
 from packlake._plan.buckets import Bucket
 from packlake._plan.options import Options
+from packlake._plan.tokens import Tokens
 
 _OPENING = tuple(arguments(BaseLake))
 _ROWS = ("subset", "sql", "tables", "params", "repeat", "balance")
@@ -58,6 +59,8 @@ def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | 
     sizes = [options.pop("batch_size", None) for options in own]
     for number, options in enumerate(own):
         selections[number] = selections[number].options(**options)
+    if any(sizes) and isinstance(found.get("batch_size"), Tokens):
+        raise recipe.error("batch_size", "All parts share the batches of a budget of tokens. Remove their batch_size.")
     if any(sizes):
         found["batch_size"] = _batch_size_by_part(parts, selections, sizes, found)
     epoch_size = settings.get("epoch_size", recipe.values.get("epoch_size"))

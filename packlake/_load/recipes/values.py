@@ -20,6 +20,7 @@ from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
 from packlake._plan.options import Options, checked_options, checked_shuffle
 from packlake._plan.order import REMAINDERS
+from packlake._plan.tokens import Tokens
 from packlake._plan.zoom import Zoom
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
@@ -47,8 +48,12 @@ def dataset_settings(table: Table) -> dict[str, Any]:
 
 
 def _setting(table: Table, name: str, value: Any) -> Any:
-    if name == "transform":
-        raise PacklakeError("A function cannot be written in TOML. Pass it: Dataset.from_config(path, transform=fn).")
+    if name in ("transform", "collate"):
+        raise PacklakeError(f"A function cannot be written in TOML. Pass it: Dataset.from_config(path, {name}=fn).")
+    if name == "batch_size" and isinstance(value, dict) and value.keys() & arguments(Tokens):
+        if table.place:
+            raise PacklakeError("All parts share the batches of a budget of tokens. Write it above the first [[mix]].")
+        return _made(Tokens, table.table(name))
     if name in _TABLES and isinstance(value, dict):
         return _made(_TABLES[name], table.table(name))
     if name == "batch_size" and value is not None:
@@ -126,7 +131,7 @@ def _batch_sizes(table: Table) -> Callable[[Bucket], int]:
     for key, value in table.values.items():
         if not _BUCKET.fullmatch(key):
             Table({key: value}, table.file, table.place).only(
-                ["default", "pixels", "WIDTHxHEIGHT", "WIDTHxHEIGHTxFRAMES"], at_the_top=keys(Dataset)
+                ["default", "pixels", "tokens", "WIDTHxHEIGHT", "WIDTHxHEIGHTxFRAMES"], at_the_top=keys(Dataset)
             )
         with table.at(key):
             sizes[key] = check_whole("This", value)

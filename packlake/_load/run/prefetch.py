@@ -18,6 +18,7 @@ from packlake._lake.remote.retry import RequestThreads, wait_for
 from packlake._load.device.stage import DeviceStage
 from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
 from packlake._load.stages.buffers import Buffers
+from packlake._load.stages.collate_function import Collate
 
 # One batch is always in the making. Further ones start only while their pixels fit into this.
 AHEAD_BYTES = 2 << 30
@@ -28,6 +29,7 @@ _COMFORTABLE_LEAD = 2
 # What waits for a device to resize it is reckoned as this many times its output.
 _UNRESIZED_GROWTH = 4
 _IN_FLIGHT = 2
+COLLATED = "collated"
 
 
 class Source(Protocol):
@@ -142,7 +144,7 @@ class Threads:
             self._ended = True
             self._in_order.put(None)
             return False
-        rows, size_bytes = order.share.rows, batch_bytes(self._pipeline, order.share.bucket, order.share.rows)
+        rows, size_bytes = order.share.rows, sum(batch_bytes(self._pipeline, *run) for run in order.share.runs())
         if self._tasks and not self._has_room(size_bytes):
             return False
         maker, self._upcoming = BatchMaker(self._pipeline, order, self._buffers.take), None
@@ -171,14 +173,16 @@ class Threads:
 class Staged:
     """Keeps the next batches of another source ready, on the device if there is a stage.
 
-    Two are in flight, each on a thread and a stream of its own, so one's decoding overlaps the other's launches.
+    Two are in flight, each on a thread and a stream of its own, so one's decoding overlaps the other's launches. A
+    user's `collate` then gets them in order, on one more thread: tokenisers must not be called from two at once.
     """
 
-    def __init__(self, source: Source, stage: DeviceStage | None) -> None:
-        self._source, self._stage, self._ended = source, stage, False
+    def __init__(self, source: Source, stage: DeviceStage | None, collate: Collate | None = None) -> None:
+        self._source, self._stage, self._collate, self._ended = source, stage, collate, False
+        self._collator = RequestThreads(1, "packlake-collate", initializer=work_alone)
         self._taker = ThreadPoolExecutor(1, "packlake-take")
         self._lanes = RequestThreads(_IN_FLIGHT, "packlake-device", initializer=work_alone)
-        self._ready = deque(self._start() for _ in range(_IN_FLIGHT if stage else 1))
+        self._ready = deque(self._start() for _ in range((_IN_FLIGHT if stage else 1) + bool(collate)))
 
     def next(self) -> MadeBatch | None:
         made = wait_for(self._ready[0])
@@ -192,12 +196,24 @@ class Staged:
         self._source.close()
         self._taker.shutdown(cancel_futures=True)
         self._lanes.shutdown(cancel_futures=True)
+        self._collator.shutdown(cancel_futures=True)
         if self._stage:
             self._stage.close()
 
     def _start(self) -> Future[MadeBatch | None]:
         taken, stage = self._taker.submit(self._take), self._stage
-        return self._lanes.submit(lambda: (made := taken.result()) and stage.run(made)) if stage else taken
+        finished = self._lanes.submit(lambda: (made := taken.result()) and stage.run(made)) if stage else taken
+        if not self._collate:
+            return finished
+        return self._collator.submit(lambda: (made := finished.result()) and self._collated(made))
+
+    def _collated(self, made: MadeBatch) -> MadeBatch:
+        """Return the batch with only its `id`, its `position`, and under `COLLATED` what the function makes of it."""
+        assert self._collate is not None
+        known = {"id": list(made.batch["id"]), "position": dict(made.batch["position"])}
+        with made.work.timing("collate"):
+            result = self._stage.apply(self._collate, made.batch) if self._stage else self._collate(made.batch)
+        return made._replace(batch=known | {COLLATED: result})
 
     def _take(self) -> MadeBatch | None:
         """Never asks the source again once it has ended or raised."""

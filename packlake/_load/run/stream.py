@@ -13,14 +13,13 @@ from packlake._load.run.shared_epoch import WorkersPass
 from packlake._load.stages.batch import Order, Pipeline
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
-from packlake._load.stages.finish import Batch, first_row
 from packlake._plan.order import Position
 
 if TYPE_CHECKING:
     from packlake._load.dataset import Dataset
 
 
-class Stream(Iterator[Batch]):
+class Stream(Iterator[Any]):
     """Worker w of n takes steps w, w + n, …, and DataLoader collects them in turn: the order is the same for any n.
 
     `state_dict` and `load_state_dict` are for torchdata's StatefulDataLoader, which calls them in each worker.
@@ -36,19 +35,20 @@ class Stream(Iterator[Batch]):
         self._buffers, self._failures = Buffers(), FaultCount(dataset._output.faults, dataset._plan)
         self._start(dataset._schedule().start_of(turn.epoch), turn.worker)
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Any:
         if not self._steps_left:
             raise StopIteration
         try:
             order = next(self._orders)
             made = make_now(self._pipeline, order, self._buffers)
             self._failures.add(order.share.rows, made.failures)
+            batch = self._dataset._delivered(made.batch)
         except BaseException:
             self._start(self._position, self._skip)  # whoever tries again gets this batch, not the one after it
             raise
         self._position, self._skip = order.after, self._workers - 1
         self._count_down_to(self._steps_left - 1)
-        return first_row(made.batch) if self._pipeline.output.single_rows else made.batch
+        return batch
 
     def state_dict(self) -> state.State:
         return state.save(self._pipeline.plan, self._position) | {"skip": self._skip, "layout": self._dataset._layout()}

@@ -39,6 +39,7 @@ from packlake._plan.buckets import Ints
 from packlake._plan.clips import Times, clip_rate, first_frame, source_frames
 from packlake._plan.crop import each_crop
 from packlake._plan.order import Position, Share
+from packlake._plan.tokens import Tokens, tokens_of
 
 CPU_DECODERS = (IMAGES, VIDEOS)
 # A piece of a batch is about eight web photos: enough to hide its fixed costs, and few enough to share a batch evenly.
@@ -59,6 +60,7 @@ class Output:
     faults: FaultPolicy | None
     """Without one, a sample that cannot be read is left out of its batch."""
     single_rows: bool
+    tokens: Tokens | None = None
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,9 @@ class BatchMaker:
         self._pipeline, self._order, self._allocate = pipeline, order, allocate
         self._plan, self._output, self._samples = pipeline.plan, pipeline.output, order.plan
         self._format = RAW if pipeline.finished_on_device else self._output.pixel_format
-        count, bucket = len(order.plan), self._plan.buckets[order.share.bucket].bucket
-        self._layout = PixelLayout([(bucket, count)], has_clips=self._plan.has_clips)
+        count, self._is_packed = len(order.plan), bool(order.share.buckets)
+        self._runs = [(self._plan.buckets[bucket].bucket, rows) for bucket, rows in order.share.runs()]
+        self._layout = PixelLayout(self._runs, has_clips=self._plan.has_clips, is_list=self._is_packed)
         on_cpu = self._plan.reads_pixels and not pipeline.device_decoders
         self._pixels = allocate((self._layout.size,), self._format.storage) if on_cpu else None
         self._parcels: list[SealedParcel] = []
@@ -118,8 +121,8 @@ class BatchMaker:
         self._clips: ClipsAhead | None = None
         pictures = self._plan.reads_pixels + sum(bound.is_picture for bound in self._plan.columns.values())
         stored = order.plan.sources["width"] @ order.plan.sources["height"] // count if pictures else 0
-        self._pixels_each = pictures * bucket.frames * (int(stored) + bucket.width * bucket.height)
-        is_small = self._pixels_each < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
+        self._pixels_each = [pictures * b.frames * (int(stored) + b.width * b.height) for b, _ in self._runs]
+        is_small = max(self._pixels_each) < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
         self.is_light = (
             is_small and not (self._output.transform or self._plan.audio) and not self._may_wait_for_a_store()
         )
@@ -132,10 +135,12 @@ class BatchMaker:
             self._fetch_ahead(_PACKETS_AHEAD_BYTES // max(count, threads))
         threads = 1 if self.is_light else threads
         piece_pixels = _PIECE_PIXELS * (4 if len(self._pipeline.device_decoders) > 1 else 1)  # those only read
-        step = max(1, min(-(-count // threads), piece_pixels // (self._pixels_each or 1)))
-        has_work = plan.reads_pixels or plan.has_clips or plan.columns or plan.pads or self._output.transform
-        firsts = range(0, count if has_work else 0, step)
-        fills = [partial(self._fill, samples if step >= count else samples[n : n + step], n) for n in firsts]
+        fills = []
+        if plan.reads_pixels or plan.has_clips or plan.columns or plan.pads or self._output.transform:
+            for (rows, _, _), pixels in zip(self._layout.runs, self._pixels_each, strict=True):
+                step = max(1, min(-(-count // threads), piece_pixels // (pixels or 1)))
+                pieces = (slice(first, min(first + step, rows.stop)) for first in rows[::step])
+                fills += [partial(self._fill, samples if n == slice(0, count) else samples[n], n.start) for n in pieces]
         return [self._read_caches, *fills] if plan.caches else list(fills)
 
     def finish(self) -> MadeBatch:
@@ -175,7 +180,7 @@ class BatchMaker:
         return wanted
 
     def _fill(self, samples: BatchPlan, first: int) -> None:
-        """Read, decode and finish the rows from `first` on, which hold these samples."""
+        """Read, decode and finish the rows from `first` on, which hold these samples and are of one bucket."""
         self._works.append(work := Work())
         rows, plan = slice(first, first + len(samples)), self._plan
         levels = None
@@ -277,7 +282,9 @@ class BatchMaker:
         with work.timing("read"):
             for bound in self._plan.caches:
                 locators = self._samples.cached[bound.name]
-                stacked, faults = bound.reader.read(locators, self._order.share.bucket, self._allocate)
+                buckets = self._order.share.row_buckets()[: len(locators)]  # only a batch of one bucket loses rows
+                as_lists = self._is_packed and bound.is_ragged
+                stacked, faults = bound.reader.read(locators, buckets, self._allocate, as_lists=as_lists)
                 self._cached |= stacked
                 self._faults |= faults
                 work["bytes_read"] += sum(locators["size"].tolist())
@@ -295,9 +302,8 @@ class BatchMaker:
                 for row in faults:
                     linked = self._has_linked_files(self._samples[[row]])
                     policy.check_replaceable(self._plan, failures[row][-1], is_linked=linked)
-                    others = stand_ins.setdefault(
-                        row, policy.stand_ins(self._plan, self._order.share, self._order.plan[[row]])
-                    )
+                    share = self._order.share._replace(bucket=self._order.share.row_buckets()[row])
+                    others = stand_ins.setdefault(row, policy.stand_ins(self._plan, share, self._order.plan[[row]]))
                     other = policy.next_stand_in(others, failures[row])
                     self._samples = concatenate([self._samples[:row], other, self._samples[row + 1 :]])
                     self._captions[row], self._values[row], self._first_frames[row] = other.captions[0], {}, 0
@@ -314,8 +320,7 @@ class BatchMaker:
         """Leave the other rows out of a batch of one shape."""
         if self._pixels is not None:
             self._pixels = self._layout.block(self._pixels, 0, len(self._samples))[rows].ravel()
-        bucket = self._plan.buckets[self._order.share.bucket].bucket
-        self._layout = PixelLayout([(bucket, len(rows))], has_clips=self._plan.has_clips)
+        self._layout = PixelLayout([(self._runs[0][0], len(rows))], has_clips=self._plan.has_clips)
         self._samples, self._captions = self._samples[rows], self._captions[rows]
         self._values, self._first_frames = self._values[rows], self._first_frames[rows]
 
@@ -343,11 +348,19 @@ class BatchMaker:
             "position": describe_share(plan, share),
             **self._cached,
         }
+        if self._is_packed and (tokens := self._output.tokens):
+            lengths = [tokens_of(tokens, bucket) for bucket, count in self._runs for _ in range(count)]
+            batch |= {
+                "cu_seqlens": torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
+                "max_seqlen": max(lengths),
+            }
         rows = self._values.tolist()
         for name in dict.fromkeys(name for row in rows for name in row):
             how = plan.columns[name].collate if name in plan.columns else None
             values = [row.get(name) for row in rows]
             if name in plan.columns and plan.columns[name].column.mode == "L":
                 values = self._pipeline.conversion.evened(name, values)
-            batch |= collate_audio(values) if name == "audio" and plan.audio else collate(name, values, how)
+            is_ragged = self._is_packed and (name not in plan.columns or plan.columns[name].is_ragged)
+            is_sound = name == "audio" and plan.audio
+            batch |= collate_audio(values) if is_sound else collate(name, values, how, is_ragged=is_ragged)
         return batch if self._pipeline.finished_on_device else self._pipeline.conversion.apply(batch)

@@ -11,12 +11,17 @@ import torch
 from packlake._errors import PacklakeError, listed
 
 
-def collate(name: str, values: Sequence[Any], how: str | None) -> dict[str, Any]:
-    """`name`, and for "pad" also `name_mask`. With `how=None`, whatever is numeric is stacked."""
+def collate(name: str, values: Sequence[Any], how: str | None, *, is_ragged: bool = False) -> dict[str, Any]:
+    """Return `name`, and for "pad" also `name_mask`.
+
+    With `how=None`, whatever is numeric is stacked; but if it `is_ragged`, arrays of several axes are listed.
+    """
+    if how is None and is_ragged and any(getattr(value, "ndim", 0) > 1 for value in values):
+        return {name: [as_tensor(value) if isinstance(value, np.ndarray) else value for value in values]}
     if how == "list":
         return {name: list(values)}
     if all(isinstance(value, dict) for value in values) and all(value.keys() == values[0].keys() for value in values):
-        fields = [collate(key, [value[key] for value in values], how) for key in values[0]]
+        fields = [collate(key, [value[key] for value in values], how, is_ragged=is_ragged) for key in values[0]]
         return {name: {key: value for field in fields for key, value in field.items()}}
     if all(isinstance(value, int | float | np.number | np.bool_) for value in values) and how != "pad":
         return {name: as_tensor(values)}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, MutableMapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -112,11 +113,24 @@ class Conversion(NamedTuple):
 
 
 def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    if isinstance(value, dict):
-        return {key: map_tensors(entry, change) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [map_tensors(entry, change) for entry in value]
-    return change(value) if isinstance(value, torch.Tensor) else value
+    """Return a value with each of its tensors changed, at any depth of lists, tuples, mappings and dataclasses."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if isinstance(value, str | int):
+        return value
+    if isinstance(value, list | tuple):
+        entries = [map_tensors(entry, change) for entry in value]
+        return getattr(type(value), "_make", type(value))(entries)
+    if isinstance(value, MutableMapping):  # a tokeniser's result is one
+        changed = copy.copy(value)
+        for key, entry in value.items():
+            changed[key] = map_tensors(entry, change)
+        return changed
+    if is_dataclass(value) and not isinstance(value, type):
+        value = copy.copy(value)
+        for field in fields(value):
+            object.__setattr__(value, field.name, map_tensors(getattr(value, field.name), change))  # it may be frozen
+    return value
 
 
 def geometry_of(

@@ -31,11 +31,12 @@ class PixelLayout:
     Args:
         counts: the buckets of the rows in order, each with the number of rows that follow one another in it.
         has_clips: whether the batch's pictures keep their axis of frames.
+        is_list: whether the batch has a tensor for each sample, and not one for all.
     """
 
-    def __init__(self, counts: Iterable[tuple[Bucket, int]], *, has_clips: bool) -> None:
+    def __init__(self, counts: Iterable[tuple[Bucket, int]], *, has_clips: bool, is_list: bool = False) -> None:
         self.runs: list[Run] = []
-        self._has_clips, self.size, first = has_clips, 0, 0
+        self._has_clips, self._is_list, self.size, first = has_clips, is_list, 0, 0
         for bucket, count in counts:
             shape = 3, bucket.frames, bucket.height, bucket.width
             self.runs.append(Run(range(first, first + count), shape, self.size))
@@ -58,7 +59,8 @@ class PixelLayout:
             ]
         )
 
-    def pixels(self, flat: torch.Tensor) -> torch.Tensor:
-        """Return the batch's `pixels`, as a view."""
-        block = self.block(flat, 0, len(self.runs[0].rows))
-        return block if self._has_clips else block[:, :, 0]
+    def pixels(self, flat: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
+        """Return the batch's `pixels`, as views."""
+        blocks = [self.block(flat, rows.start, len(rows)) for rows, _, _ in self.runs]
+        blocks = blocks if self._has_clips else [block[:, :, 0] for block in blocks]
+        return [sample for block in blocks for sample in block] if self._is_list else blocks[0]

@@ -38,7 +38,7 @@ class SeededTransform:
         self._samples += 1
         try:
             rng = draws.generator("transform")
-            with _OwnGenerator(draws), _watched() if self._samples <= _WATCHED_SAMPLES else nullcontext():
+            with OwnGenerator(draws), _watched() if self._samples <= _WATCHED_SAMPLES else nullcontext():
                 result = self._function(sample, rng)
         except Exception as error:
             error.add_note(f'The transform raised this for the sample "{sample_id}".')
@@ -47,8 +47,8 @@ class SeededTransform:
         return {key: value for key, value in result.items() if key != "id"}
 
 
-class _OwnGenerator(TorchFunctionMode):
-    """On this thread, torch's random functions draw from a sample's generator, and leave the model's alone."""
+class OwnGenerator(TorchFunctionMode):
+    """On this thread, torch's random functions draw from a generator of these draws, and leave the model's alone."""
 
     def __init__(self, draws: Draws) -> None:
         self._draws, self._generators = draws, dict[torch.device, torch.Generator]()
