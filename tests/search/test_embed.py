@@ -122,16 +122,19 @@ def slideshow(path, seconds, fps):
         file.mux(stream.encode())
 
 
-def test_a_video_gets_the_mean_of_frames_from_its_whole_length(tmp_path, clip):
+def test_a_video_or_a_range_gets_the_mean_of_frames_from_its_whole_length(tmp_path, clip):
     lake, _ = lake_of(tmp_path, {"a.png": 0})
     lake.embed(clip)
     for name, seconds, fps in (("slow", 11, 2), ("fast", 11, 5), ("short", 1, 1)):
         slideshow(tmp_path / f"in/{name}.mkv", seconds, fps)
     packlake.ingest(tmp_path / "lake", tmp_path / "in")
+    ranges = [{"path": str(tmp_path / "in/fast.mkv"), "key": f"{n}.mkv", "from": n, "to": n + 1} for n in (4, 8)]
+    packlake.ingest(tmp_path / "lake", ranges, source="ranges", key="key", start="from", end="to")
     report = lake.embed()
-    assert (report.computed, report.done_before) == (3, 1)
+    assert (report.computed, report.done_before) == (5, 1)
     frames = by_hand(clip, [picture(second, 64, 64) for second in range(0, 11, 2)])[0]
-    for name, expected in (("slow", frames), ("fast", frames), ("short", frames[:1])):
+    seen = {"slow": frames, "fast": frames, "short": frames[:1], "4": frames[2:3], "8": frames[4:5]}
+    for name, expected in seen.items():
         torch.testing.assert_close(stored(lake, f"{name}.mkv"), normalize(expected.mean(0), dim=0), atol=2e-3, rtol=0)
 
 

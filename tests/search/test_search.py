@@ -190,3 +190,11 @@ def test_cluster_finds_planted_clusters_and_numbers_them_by_size(tmp_path, cli):
     assert column(lake, "concept")["000.png"] is None
     lake.annotate(set={"embedding": "[1.0, 0.0]"})
     assert "23 samples in 1 cluster" in cli("cluster", tmp_path / "lake", "-k", 4, "--name", "concept").stdout
+
+
+def test_searches_on_object_storage(tmp_path, s3_url, s3_options):
+    packlake.ingest(s3_url, write(tmp_path / "in", {"a.png": 0, "b.png": 1}), storage_options=s3_options)
+    lake = packlake.open(s3_url, storage_options=s3_options)
+    lake.annotate({"id": ["in/a.png", "in/b.png"], "embedding": [[1.0] * 64, [1.0] * 63 + [2.0]]})
+    assert lake.dedupe(by="embedding").duplicates == 1
+    assert lake.similar("in/b.png").to_polars()["key"].to_list() == ["b.png", "a.png"]

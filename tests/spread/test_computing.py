@@ -8,6 +8,7 @@ import pytest
 import torch
 from fixtures import AWKWARD, damage, photo_folder, write
 from layout_fixtures import blob
+from model_fixtures import tiny_clip
 
 import packlake
 from packlake._derive import measure, shrink
@@ -73,6 +74,15 @@ def test_measure(lakes, address, cli, kill_at_task, monkeypatch):
     assert killed and here == there and here["measured"] == 40
     here, there = (packlake.open(lake).sql("SELECT * FROM samples ORDER BY id").to_dicts() for lake in lakes)
     assert here == there
+
+
+def test_embed(lakes, address, tmp_path):
+    for lake, ray in zip(map(packlake.open, lakes), (None, address), strict=True):
+        report = lake.embed(tiny_clip(tmp_path / "clip"), where="key < '003' OR kind = 'video'", ray=ray)
+        assert (report.computed, report.fits_computed) == (4, 3)
+    sql = "SELECT embedding || [coalesce(embedding_caption_fit, 0)] FROM samples WHERE embedding NOT NULL ORDER BY id"
+    here, there = (packlake.open(lake).sql(sql).to_series().to_list() for lake in lakes)
+    torch.testing.assert_close(torch.tensor(here), torch.tensor(there), atol=1e-5, rtol=0)
 
 
 def test_derive_loads_once_per_worker_and_keeps_what_it_did_before_an_error(
