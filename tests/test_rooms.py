@@ -11,7 +11,7 @@ ROOMS = {
     "_lake": {"_plan", "_media"},
     "_ray": {"_lake"},
     "_ingest": {"_plan", "_media", "_lake"},
-    "_export": {"_plan", "_media", "_lake"},
+    "_export": {"_plan", "_media", "_lake", "_load"},
     "_search": {"_lake"},
     "_load": {"_plan", "_media", "_lake"},
     "_convert": {"_ingest", "_plan", "_media", "_lake", "_load"},

@@ -130,13 +130,13 @@ class _Destination:
         if files is None or (earlier is not None and not files.items() <= waiting.items()):
             return False
         # A lake's log goes first and comes last, so that no part of a lake ever opens as a whole one.
-        doomed = sorted(self._folder.sizes().keys() & earlier.keys()) if earlier else []
+        doomed = sorted(self._folder.sizes().keys() & earlier.keys(), key=_log_first) if earlier else []
         for name in (*doomed, _LISTING):
             self._check_owner()
             self._folder.delete(name)
         self._folder.delete_if_empty({str(parent) for name in doomed for parent in PurePosixPath(name).parents[:-1]})
         self._check_owner()  # whoever takes over from here on finds no earlier listing, and so deletes nothing moved
-        for name in (*sorted(files.keys() & waiting.keys(), reverse=True), _LISTING):
+        for name in (*sorted(files.keys() & waiting.keys(), key=_log_first, reverse=True), _LISTING):
             draft.move(name, self._folder)
         return True
 
@@ -158,6 +158,10 @@ class _Destination:
 
     def _occupied(self) -> PacklakeError:
         return PacklakeError(f"{self._folder.url} holds an earlier export. Choose another folder, or give --overwrite.")
+
+
+def _log_first(name: str) -> tuple[bool, str]:
+    return not name.startswith("index/_delta_log/"), name
 
 
 def _listing(folder: Folder) -> dict[str, int] | None:

@@ -4,31 +4,36 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import Any
 
 import pyarrow as pa
 
+from packlake._errors import PacklakeError
 from packlake._export.files import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
 from packlake._lake import schema as rules
+from packlake._lake.derived.table import cache_folders
 from packlake._lake.index.arrays import mean_length
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.creating import create_lake
-from packlake._lake.index.log import log_name
+from packlake._lake.index.log import INDEX, log_name
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.ranges import is_absent
 from packlake._lake.store.storage import Storage
 
 
-def write_lake(samples: Samples, folder: Folder) -> None:
-    samples.check_built_in_columns()
+def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
+    """Write the samples of one selection or of several, which have no id in common."""
+    for samples in parts:
+        samples.check_built_in_columns()
     storage = Storage.at(folder.url, folder.storage_options)
-    schema = _schema(samples)
+    schema = reduce(_joined, map(_schema, parts))
     create_lake(storage)
-    _forget_location(folder)
     index = Index(storage)
-    for shard in shards(samples.read()):
+    for samples, shard in ((part, shard) for part in parts for shard in shards(part.read())):
         table = pa.Table.from_pylist(_Pack(samples, storage).fill(shard), samples.schema)
 
         def prepare(edit: Edit, table: pa.Table = table) -> None:
@@ -37,25 +42,43 @@ def write_lake(samples: Samples, folder: Folder) -> None:
                 edit.schema = schema
                 for name in set(schema.names) & set(table.schema.names):
                     edit.settle_lists(name, mean_length([table[name]]))
+            table = table.rename_columns([rules.find_column(n, edit.schema.names) or n for n in table.schema.names])
             edit.append(edit.store_vectors(table.select(["id"]), table))
 
         index.transact("export", prepare)
 
 
-def _forget_location(folder: Folder) -> None:
-    """Delta notes a new table's absolute path in its first commit, and an export is made to be handed on."""
-    actions = [json.loads(line) for line in (folder.read(log_name(0)) or b"").splitlines()]
-    for action in actions:
-        action.get("commitInfo", {}).get("operationParameters", {}).pop("location", None)
-    folder.delete(log_name(0))
-    folder.write(log_name(0), "\n".join(map(json.dumps, actions)).encode())
+def forget_locations(folder: Folder) -> None:
+    """Delta notes a new table's absolute path in its first commit, which here is that of a draft."""
+    for table in (INDEX, *cache_folders(Storage.at(folder.url, folder.storage_options))):
+        actions = [json.loads(line) for line in (folder.read(log_name(0, table)) or b"").splitlines()]
+        for action in actions:
+            action.get("commitInfo", {}).get("operationParameters", {}).pop("location", None)
+        folder.delete(log_name(0, table))
+        folder.write(log_name(0, table), "\n".join(map(json.dumps, actions)).encode())
+
+
+def _joined(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
+    """Return the columns of two parts. One that both have gets a type that holds the values of both."""
+    for field in other:
+        if (name := rules.find_column(field.name, schema.names)) is None:
+            schema = schema.append(field)
+            continue
+        ours, theirs = rules.as_seen(schema.field(name)).type, rules.as_seen(field).type
+        if (kind := rules.common_type(ours, theirs)) is None:
+            raise PacklakeError(
+                f'"{name}" is {rules.describe(ours)} in one part and {rules.describe(theirs)} in another. '
+                f"Leave it out of one, with SELECT * EXCLUDE ({name})."
+            )
+        schema = schema if kind == ours else rules.with_column(schema, name, kind)
+    return schema
 
 
 def _schema(samples: Samples) -> pa.Schema:
     """The old lake's, without the columns that the selection's SQL left out, and with those it made or changed."""
     kept = {*rules.SCHEMA.names, *samples.schema.names}
     schema = pa.schema([field for field in samples.snapshot.schema if field.name in kept])
-    for field in samples.plain:
+    for field in (*samples.plain, *map(samples.schema.field, samples.blob_columns)):
         if field.name not in rules.SCHEMA.names and not rules.is_unknown(field.type):
             schema = rules.with_column(schema, field.name, rules.storable(field.name, field.type))
     return schema
@@ -93,6 +116,8 @@ class _Pack:
         return row | placed | {"_frame_index": indexes or None}
 
     def _add(self, stored: Stored, row: dict[str, Any], column: str, **described: Any) -> Any:
+        if is_absent(stored.locator["pack"]):
+            return stored.locator
         old, digest = stored.locator, hashlib.sha256(stored.data).digest() + stored.locator["kind"].encode()
         if digest not in self._packed:
             shape = old["width"], old["height"], old["frames"]

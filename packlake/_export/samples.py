@@ -5,13 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from packlake._errors import BadSample, PacklakeError, listed
 from packlake._lake.remote.retry import RequestThreads
@@ -21,7 +22,9 @@ from packlake._lake.selection import Selection
 from packlake._lake.sql.engine import connect
 from packlake._lake.store.blobs import Locator, read_blob
 from packlake._lake.store.compressed import FILE_SQL
+from packlake._lake.store.ranges import ABSENT, is_absent
 from packlake._lake.upkeep.references import connect_table, references_sql
+from packlake._media.orientation import has_swapped_ratio
 
 SHARD_BYTES = 256 << 20
 SHARD_ROWS = 10_000
@@ -60,12 +63,27 @@ def columns_to_export(selection: Selection) -> list[str]:
 
 
 class Samples:
-    """A selection as the writers see it. A row has the exported columns and the built-in ones, and no others."""
+    """A selection as the writers see it. A row has the exported columns and the built-in ones, and no others.
 
-    def __init__(self, selection: Selection, advance: Callable[[], None]) -> None:
-        self._rows, self._advance = selection._rows, advance
+    Args:
+        further: columns to export even if the SQL leaves them out.
+        passed_over: for each row, whether it is left to another writer.
+        pictures_in: the only columns whose pictures and videos are read. The others come as absent. None is all.
+    """
+
+    def __init__(
+        self,
+        selection: Selection,
+        advance: Callable[[], None] = lambda: None,
+        further: Collection[str] = (),
+        passed_over: NDArray[np.bool_] | None = None,
+        pictures_in: Collection[str] | None = None,
+    ) -> None:
+        self._rows, self._advance, self._pictures_in = selection._rows, advance, pictures_in
+        self._passed_over = np.zeros(len(selection), bool) if passed_over is None else passed_over
         self.snapshot = selection._snapshot
-        shown = [self._rows.schema.field(name) for name in columns_to_export(selection)]
+        names = {*columns_to_export(selection), *further}
+        shown = [self._rows.schema.field(name) for name in visible(self._rows.schema) if name in names]
         built_in = [field for field in self._rows.schema if field.name in BUILT_IN and field not in shown]
         self.schema = pa.schema(shown + built_in)
         self.blob_columns = [field.name for field in shown if is_locator(field.type) and field.name != "media"]
@@ -116,7 +134,10 @@ class Samples:
         held = 0
         with RequestThreads(_THREADS, thread_name_prefix="packlake-export") as pool:
             for row in self._rows_of(source):
-                size = sum(one["size"] for name in ("media", *self.blob_columns) for one in as_list(row[name]))
+                if self._pictures_in is not None:
+                    row = self._without_pictures(row, self._pictures_in)
+                blobs = (one for name in ("media", *self.blob_columns) for one in as_list(row[name]))
+                size = sum(one["size"] for one in blobs if not is_absent(one["pack"]))
                 while waiting and (held + size > _READ_AHEAD_BYTES or len(waiting) >= _READ_AHEAD_ROWS):
                     held -= waiting[0][1]
                     yield self._counted(waiting.popleft()[0].result())
@@ -125,6 +146,8 @@ class Samples:
             yield from (self._counted(future.result()) for future, _ in waiting)
 
     def stored(self, locator: Locator, sample_id: str) -> Stored:
+        if is_absent(locator["pack"]) and self._pictures_in is not None:
+            return Stored(locator, b"")
         try:
             return Stored(locator, read_blob(self.snapshot.storage, locator))
         except BadSample as error:
@@ -139,8 +162,27 @@ class Samples:
         for number, batch in enumerate(self._rows.batches([] if source is None else ["source"])):
             rows = np.arange(len(batch)) if source is None else pc.indices_nonzero(pc.equal(batch["source"], source))
             rows = number * BATCH_ROWS + np.asarray(rows, np.int64)
+            rows = rows[~self._passed_over[rows]]
             for start in range(0, len(rows), _READ_AHEAD_ROWS):
                 yield from self._rows.take(rows[start : start + _READ_AHEAD_ROWS], self.schema.names)
+
+    def _without_pictures(self, row: dict[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        """Return a row whose pictures and videos are marked as absent, but for those of some columns.
+
+        A photo stays if one of those may take its turn from the photo's tag.
+        """
+
+        def size(blob: Locator) -> tuple[int, int]:
+            return blob["width"] or 1, blob["height"] or 1
+
+        stills = [blob for name in kept for blob in as_list(row.get(name)) if blob["kind"] == "image"]
+        is_needed = row["kind"] == "image" and any(has_swapped_ratio(size(one), size(row["media"])) for one in stills)
+        for name in {*self.blob_columns, *["media"] * (not is_needed)} - set(kept):
+            blobs = [
+                one if one["kind"] == "tensor" else one | {"pack": ABSENT, "offset": 0} for one in as_list(row[name])
+            ]
+            row[name] = blobs if isinstance(row[name], list) else next(iter(blobs), None)
+        return row
 
     def _sample(self, row: dict[str, Any], size: int) -> Sample:
         blobs: dict[str, Stored | list[Stored]] = {}

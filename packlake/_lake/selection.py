@@ -124,10 +124,7 @@ class Selection:
 
         if self._options:
             raise PacklakeError("A subset holds rows, and no options of a dataset. Save it before calling .options().")
-        within = self._as_within()
-        record = {"sql": self._all_sql(), "columns": within.columns, "excluded": within.excluded}
-        uses = {"repeat": self._repeat, "repeat_column": self._repeat_column, "balance": self._balance}
-        save_subset(self._snapshot, name, within.rows, record | uses, check_flag("replace", replace))
+        save_subset(self._snapshot, name, self._as_within().rows, self._subset_record(), check_flag("replace", replace))
         return open_subset(read_snapshot(self._snapshot.storage), name)
 
     def repeat(self, times: float | str) -> Selection:
@@ -229,6 +226,11 @@ class Selection:
             if isinstance(table, Selection):
                 text += f"\n-- {name}: " + (table._all_sql() or "all samples").replace("\n", "\n--   ")
         return text or None
+
+    def _subset_record(self) -> dict[str, Any]:
+        """Return what a subset of these rows keeps beside them."""
+        record = {"sql": self._all_sql(), "columns": self._facts["columns"], "excluded": self._facts["excluded"]}
+        return record | {"repeat": self._repeat, "repeat_column": self._repeat_column, "balance": self._balance}
 
     def _recorded(self) -> dict[str, Any]:
         """Return where these rows came from, as JSON values."""

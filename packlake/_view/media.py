@@ -13,7 +13,7 @@ from PIL import Image
 from packlake._errors import BadSample
 from packlake._lake.show.thumbnails import thumbnail, video_frame, whole
 from packlake._lake.store.blobs import Locator, read_blob, read_range
-from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.ranges import WHY_ABSENT, is_absent, is_linked
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_video
 
@@ -77,6 +77,8 @@ def _check_inside(storage: Storage, locator: Locator, linked: bool) -> None:
     pack, numbers = locator["pack"], (locator["offset"], locator["size"])
     if not pack or None in numbers or min(numbers) < 0:
         raise BadSample("the index does not say where its bytes are")
+    if is_absent(pack):
+        raise BadSample(WHY_ABSENT)
     outside = is_linked(pack)
     if not outside:
         parts = PurePosixPath(pack.replace("\\", "/")).parts

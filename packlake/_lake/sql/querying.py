@@ -32,7 +32,8 @@ def summarise(snapshot: Snapshot) -> dict[str, Any]:
             return db.sql(sql).to_arrow_table().to_pylist()
 
         totals = rows(
-            "SELECT count(*) AS samples, coalesce(sum(bytes), 0)::BIGINT AS bytes, count(DISTINCT file) AS packs,"
+            "SELECT count(*) AS samples, coalesce(sum(bytes) FILTER (file != ''), 0)::BIGINT AS bytes,"
+            " count(*) FILTER (file = '') AS without_media, count(DISTINCT file) FILTER (file != '') AS packs,"
             " count(DISTINCT file) FILTER (contains(file, '://')) AS linked_files"
             f" FROM (SELECT bytes, {FILE_SQL} AS file FROM (SELECT bytes, media.pack FROM samples))"
         )[0]

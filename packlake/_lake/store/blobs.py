@@ -18,7 +18,20 @@ from packlake._lake.remote.ahead import read_ahead
 from packlake._lake.remote.disk_cache import DiskCache
 from packlake._lake.remote.held import is_held, take_held
 from packlake._lake.store.compressed import CompressedRange, file_of, is_compressed
-from packlake._lake.store.ranges import Range, address, cut, fetch, is_linked, is_remote, merged, stored_range
+from packlake._lake.store.ranges import (
+    GET_ABSENT,
+    WHY_ABSENT,
+    Lost,
+    Range,
+    address,
+    cut,
+    fetch,
+    is_absent,
+    is_linked,
+    is_remote,
+    merged,
+    stored_range,
+)
 from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes, chunks
 
@@ -98,6 +111,8 @@ def mismatch(storage: Storage, pack: str) -> str:
 def read_blob(storage: Storage, locator: Locator) -> bytes:
     """Raises BadSample if the bytes are not those that were stored, and PacklakeError if they cannot be read."""
     whole, expected = range_of(locator), locator["checksum"]
+    if is_absent(whole.pack):
+        raise Lost(f"The lake {storage.root} was exported without this {locator['kind']}. {GET_ABSENT}", WHY_ABSENT)
     if remote := is_remote(storage, whole.pack):
         key = blob_key(storage, whole, expected)
         data = read_ahead().take(key) or take_held(key)

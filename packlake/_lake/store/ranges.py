@@ -12,13 +12,20 @@ from typing import NamedTuple
 from packlake._errors import BadSample, PacklakeError, StorageFailure
 from packlake._lake.remote.options import protocol_of
 from packlake._lake.remote.retry import from_disk
-from packlake._lake.store.compressed import CompressedRange, file_of, is_compressed
+from packlake._lake.store.compressed import SEPARATOR, CompressedRange, file_of, is_compressed
 from packlake._lake.store.storage import Storage, locate
 
 # Reading through a gap of this size costs less than another request.
 _MAX_GAP_BYTES = 128 << 10
 _MAX_SPAN_BYTES = 8 << 20
 _HEAL = "Ingest its sources again, or restore it from a copy; `packlake verify` names the samples."
+ABSENT = f"{SEPARATOR}absent"
+"""The `pack` of a blob that an export has left out. Like every `pack` with that separator, it needs stored format 2."""
+WHY_ABSENT = "the lake that holds it was exported without its media"
+GET_ABSENT = (
+    "Such a lake trains from its caches, with Dataset(media=None, derived=…). "
+    "For the media, use the lake that it came from, or ingest that into this one."
+)
 
 
 class Range(NamedTuple):
@@ -37,8 +44,17 @@ class Lost(PacklakeError):
         self.reason = reason
 
 
+def is_absent(pack: str) -> bool:
+    return pack == ABSENT
+
+
 def is_linked(pack: str) -> bool:
     return "://" in pack
+
+
+def is_own(file: str) -> bool:
+    """Tell whether the `file_of` a locator lies in the lake. That of an absent blob is empty."""
+    return bool(file) and not is_linked(file)
 
 
 def is_remote(storage: Storage, pack: str) -> bool:

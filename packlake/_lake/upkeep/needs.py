@@ -19,7 +19,7 @@ from packlake._lake.index.log import INDEX, Commit, commits_back_from, table_in_
 from packlake._lake.index.snapshot import SUBSETS_FOLDER, Snapshot, read_snapshot
 from packlake._lake.schema import SCHEMA, blob_fields, locators_in, storable
 from packlake._lake.store.compressed import files_of
-from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.ranges import is_own
 from packlake._lake.store.storage import Stat, Storage
 
 
@@ -86,7 +86,7 @@ class Needs:
         for name in latest.files:
             for pack, end in self._packs_of(latest, name).live_ends.items():
                 ends[pack] = max(end, ends.get(pack, 0))
-        stats = {pack: listing.get(pack) or latest.storage.stat(pack) for pack in ends if not is_linked(pack)}
+        stats = {pack: listing.get(pack) or latest.storage.stat(pack) for pack in ends if is_own(pack)}
         if lost := sorted(pack for pack, stat in stats.items() if not stat or stat.size < ends[pack]):
             remedy = "ingest their sources again or delete them" if latest.folder == INDEX else "derive them again"
             raise PacklakeError(

@@ -19,7 +19,7 @@ from packlake._lake.schema import LOCATOR, SCHEMA, blob_fields, is_list
 from packlake._lake.sql.engine import Connection, connect, literal, quote
 from packlake._lake.store.blobs import checksum, fetch_blob, mismatch
 from packlake._lake.store.compressed import file_of
-from packlake._lake.store.ranges import Lost, Range, cut, fetch, merged, stored_range
+from packlake._lake.store.ranges import ABSENT, Lost, Range, cut, fetch, merged, stored_range
 from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import HELD_BYTES, Bytes
 
@@ -52,14 +52,15 @@ def connect_table(
 
 
 def references_sql(schema: pa.Schema, *further: str) -> str:
-    """A row per locator of a sample: `id`, `column`, the locator's fields, and `further` expressions."""
+    """A row per stored blob of a sample: `id`, `column`, the locator's fields, and `further` expressions."""
     parts = []
     for field in blob_fields(schema):
         value = f"unnest({quote(field.name)})" if is_list(field.type) else quote(field.name)
         value += ".blob" if field.name == "_frame_index" else ""
         columns = ", ".join(["id", f'{literal(field.name)} AS "column"', *further, f"{value} AS _locator"])
         parts.append(f"SELECT {columns} FROM samples")
-    return f"SELECT * EXCLUDE (_locator), _locator.* FROM ({' UNION ALL '.join(parts)}) WHERE _locator.pack IS NOT NULL"
+    stored = f"WHERE _locator.pack != {literal(ABSENT)}"
+    return f"SELECT * EXCLUDE (_locator), _locator.* FROM ({' UNION ALL '.join(parts)}) {stored}"
 
 
 def rows_by_pack(reader: pa.RecordBatchReader) -> Iterator[tuple[str, list[Row]]]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import xxhash
 
 from packlake._errors import PacklakeError
-from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.ranges import is_linked, is_own
 from packlake._lake.store.storage import Storage
 
 NOTES = "damaged"
@@ -48,7 +48,7 @@ def suspects(storage: Storage, ends: Mapping[str, int]) -> set[str]:
     if not ends:
         return set()
     notes = {f"{NOTES}/{name}" for name in storage.names(NOTES)}
-    own = [pack for pack in ends if not is_linked(pack)]
+    own = list(filter(is_own, ends))
     stat = storage.files("packs").get if storage.is_remote else storage.stat
     return {pack for pack in ends if notes and note_name(pack) in notes} | {
         pack

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from packlake._errors import counted
 from packlake._lake.derived.table import cache_folders
 from packlake._lake.index.log import check_log
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.store.compressed import FILE_SQL, file_of
+from packlake._lake.store.ranges import ABSENT
 from packlake._lake.upkeep.references import connect_table, read_checked, references_sql
 from packlake._lake.upkeep.suspects import leave_note
 from packlake._progress import progress_bar
@@ -51,6 +53,7 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
         samples, blobs = db.execute(
             f"SELECT (SELECT count(*) FROM samples), count(*) FROM ({references_sql(snapshot.schema)})"
         ).fetchall()[0]
+        ((absent,),) = db.execute("SELECT count(*) FROM samples WHERE media.pack = ?", [ABSENT]).fetchall()
         flaws = db.execute(
             "SELECT id, 'id', 'several rows have this id' FROM samples GROUP BY id HAVING count(*) > 1 UNION ALL "
             "SELECT id, 'media', 'it has no locator' FROM samples WHERE media.pack IS NULL"
@@ -61,6 +64,8 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
             found = check_blobs(cache, advance=advance)
             report.blobs, report.bytes = report.blobs + found.blobs, report.bytes + found.bytes
             report.damaged += [one._replace(column=cache.folder) for one in found.damaged]
+    if absent:
+        report.notes.append(f"The lake was exported without the media of {counted(absent, 'sample')}.")
     report.samples, report.cache_entries = samples, entries
     report.damaged = sorted([*report.damaged, *(Damage(*flaw) for flaw in flaws)], key=lambda one: one[:3])
     if not all(leave_note(snapshot.storage, pack) for pack in {one.pack for one in report.damaged if one.pack}):

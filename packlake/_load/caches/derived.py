@@ -72,7 +72,8 @@ class BoundCache:
         inputs = self._inputs(plan, lookups)
         self.given: list[str] = inputs["given"]
         self.reader = EntryReader(name, of_text="caption" in self.given)
-        self._keys: dict[int, Keys] = {}
+        self.keys: dict[int, Keys] = {}
+        """By part, like `lookups`."""
         missed, wanted = list[Misses](), 0
         for parts, lookup in zip(lakes, lookups, strict=True):
             stored = lookup and lookup.revisions.get(revision)
@@ -86,18 +87,18 @@ class BoundCache:
                 lookup = lookup and _unpruned(plan, lookup, needs)
                 missed += [] if lookup else [misses]
             wanted += needs.count
-            self._keys |= dict.fromkeys(parts, keys)
+            self.keys |= dict.fromkeys(parts, keys)
             self.lookups |= dict.fromkeys(parts, lookup) if lookup else {}
-        self.follows_shape = any(keys.is_framed or keys.pictures or keys.hears for keys in self._keys.values())
+        self.follows_shape = any(keys.is_framed or keys.pictures or keys.hears for keys in self.keys.values())
         """Whether an entry may be right for one bucket only."""
-        self.is_ragged = self.follows_shape or any(keys.gets_tensors for keys in self._keys.values())
+        self.is_ragged = self.follows_shape or any(keys.gets_tensors for keys in self.keys.values())
         """Whether entries may have another shape in each bucket."""
         if missed:
             raise self._lacking(missed, wanted, keys, any(lookup and lookup.has_released_keys for lookup in lookups))
 
     def locators(self, plan: BatchPlan) -> Locators:
         """Return where the entries of some samples lie. The samples are of one part."""
-        lookup, keys = self.lookups[int(plan.parts[0])], self._keys[int(plan.parts[0])]
+        lookup, keys = self.lookups[int(plan.parts[0])], self.keys[int(plan.parts[0])]
         found = lookup.locators(keys.of(plan))
         if lookup.has_released_keys and (lacking := found["size"] == 0).any():  # `find_misses` has checked them
             found[lacking] = lookup.locators(released_keys(keys, plan[lacking]))

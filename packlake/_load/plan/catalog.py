@@ -18,6 +18,7 @@ from packlake._lake.rows import has_text
 from packlake._lake.schema import LOCATOR, is_list, locator_fields
 from packlake._lake.selection import Selection
 from packlake._lake.store import cache
+from packlake._lake.store.ranges import ABSENT
 from packlake._load.plan.borders import border_columns
 from packlake._load.plan.finding import Found, find_entries
 from packlake._load.plan.followers import early_ends
@@ -131,14 +132,22 @@ class Catalog:
 
 
 def count_kind(selection: Selection, column: str, kind: str) -> int:
-    """Of a locator column's blobs."""
+    """Return how many blobs of a locator column are of this kind."""
+    return _count_blobs(selection, column, "kind", kind)
 
+
+def count_absent(selection: Selection, column: str) -> int:
+    """Return how many blobs of a locator column an export has left out. A lake of format 1 has no such blob."""
+    return _count_blobs(selection, column, "pack", ABSENT) if selection._snapshot.format > 1 else 0
+
+
+def _count_blobs(selection: Selection, column: str, field: str, value: str) -> int:
     def count(batch: pa.RecordBatch) -> int:
         locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
-        return pc.sum(pc.equal(pc.struct_field(locators, "kind"), kind)).as_py() or 0
+        return pc.sum(pc.equal(pc.struct_field(locators, field), value)).as_py() or 0
 
     is_single = selection._rows.schema.field(column).type == LOCATOR
-    return count_rows(selection, ("kind", kind), [locator_fields(column, "kind") if is_single else column], count)
+    return count_rows(selection, (field, value), [locator_fields(column, field) if is_single else column], count)
 
 
 def count_rows(

@@ -8,13 +8,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, counted
 from packlake._lake.schema import LOCATOR, find_column
+from packlake._lake.store.ranges import GET_ABSENT
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import BoundCache, columns_behind_caches
 from packlake._load.column import BATCH_KEYS, MASK_KEY, BoundColumn, Column, bind_column
 from packlake._load.plan.audio import checked_audio
 from packlake._load.plan.batch_plan import BatchPlan, Uses, concatenate, plan_part
+from packlake._load.plan.catalog import count_absent
 from packlake._load.plan.layout import lay_out
 from packlake._load.plan.parts import Part, Settings, make_parts
 from packlake._plan.buckets import Bucket, Ints
@@ -38,6 +40,8 @@ class Plan:
         self.pads = not self.by_shape and any(catalog.options.crop == "pad" for catalog in catalogs)
         """Whether samples may have bars, and so the batches have a mask."""
         self.audio = checked_audio(catalogs, [*columns, *settings.derived])
+        if self.reads_pixels:
+            self._refuse_absent("media")
         self.columns = self._bind(columns)
         named = [bound.name for bound in self.columns.values() if bound.name] + ["hash"] * bool(settings.derived)
         for part in self.parts:
@@ -142,9 +146,20 @@ class Plan:
             hashes[planned.parts == number] = self.parts[number].hashes(planned.entries[planned.parts == number])
         return list(hashes)
 
+    def _refuse_absent(self, column: str) -> None:
+        for selection in self.settings.mix.parts:
+            name = find_column(column, selection._rows.schema.names)
+            if name and (count := count_absent(selection, name)):
+                raise PacklakeError(
+                    f'The lake {selection._snapshot.storage.root} was exported without the "{name}" of '
+                    f"{counted(count, 'selected sample')}. {GET_ABSENT}"
+                )
+
     def _bind(self, columns: Mapping[str, Column]) -> dict[str, BoundColumn]:
         catalogs = [part.catalog for part in self.parts]
         bound = {name: bind_column(name, column, catalogs) for name, column in columns.items()}
+        for name in {column.name for column in bound.values() if column.name and column.is_picture}:
+            self._refuse_absent(name)
         aligned = [name for name, column in columns.items() if bound[name].is_picture and column.align]
         if self.by_shape and aligned:
             raise PacklakeError(

@@ -23,17 +23,18 @@ from packlake._plan.tokens import Tokens
 
 _OPENING = tuple(arguments(BaseLake))
 _ROWS = ("subset", "sql", "tables", "params", "repeat", "balance")
-_SELECTING = (*_OPENING, *_ROWS)
-_PART = (*_SELECTING, "weight", *Options._fields, "buckets", "batch_size")
+SELECTING = (*_OPENING, *_ROWS)
+"""The keys that choose a lake, its rows and their repeats."""
+_PART = (*SELECTING, "weight", *Options._fields, "buckets", "batch_size")
 
 
 def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
     """`settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too."""
-    known = [*_SELECTING, "epoch_size", "per", *arguments(Dataset)]
+    known = [*SELECTING, "epoch_size", "per", *arguments(Dataset)]
     for name in settings:
         if name not in known:
             raise PacklakeError(f'"{name}" is not a setting.{did_you_mean(name, known)} Settings: {listed(known, 40)}.')
-    top = [*_SELECTING, "mix", "epoch_size", "per", *keys(Dataset)]
+    top = [*SELECTING, "mix", "epoch_size", "per", *keys(Dataset)]
     if "datasets" in recipe.values:
         raise recipe.error("", "This is a trainer's dataset file, not a recipe. packlake convert makes one from it.")
     parts = recipe.tables("mix")

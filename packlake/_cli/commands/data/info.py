@@ -21,12 +21,14 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
     from rich.filesize import decimal
 
     import packlake
+    from packlake._export.origin import read_origin
     from packlake._lake.derived.table import list_caches
     from packlake._lake.sql.querying import summarise
 
     snapshot = packlake.open(lake, version=version)._snapshot
     summary = summarise(snapshot)
     summary["caches"] = list_caches(snapshot.storage)
+    summary["exported_from"] = read_origin(snapshot.storage)
     if as_json:
         click.echo(to_json(summary, indent=2))
         return
@@ -34,8 +36,14 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
     holders = " and ".join(counted(count, noun) for noun, count in files.items() if count) or "0 packs"
     say(
         f"{summary['lake']}, version {summary['version']}: {counted(summary['samples'], 'sample')}, "
-        f"{decimal(summary['bytes'])} of media in {holders}\n"
+        f"{decimal(summary['bytes'])} of media in {holders}"
     )
+    if summary["without_media"]:
+        say(f"It was exported without the media of {counted(summary['without_media'], 'sample')}.")
+    for origin in summary["exported_from"]:
+        sql = f": {origin['sql']}" if origin.get("sql") else ""
+        say(f"Exported from {origin.get('lake')}, version {origin.get('version')}{sql}")
+    say("")
     print_table(
         ["source", "kind", "samples", "size", "formats"],
         (

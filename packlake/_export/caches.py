@@ -1,0 +1,139 @@
+"""Copying the entries of caches into an exported lake."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import xxhash
+
+from packlake._errors import PacklakeError
+from packlake._lake.derived.table import SCHEMA, Revision, cache_folders, name_of
+from packlake._lake.derived.writer import CacheWriter, Packed
+from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.schema import BUILT_IN, is_list, is_text, visible
+from packlake._lake.selection import Selection
+from packlake._lake.sql.engine import literal, quote
+from packlake._lake.store import packs
+from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.storage import Storage
+from packlake._lake.upkeep.references import connect_table, read_checked
+from packlake._progress import Advance
+
+ENTRY_COLUMNS = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
+_ROWS_AT_ONCE, _PACK_ROWS = 16384, 100_000
+
+
+class Entries(NamedTuple):
+    """Entries of one revision of a cache, in one lake."""
+
+    storage: Storage
+    name: str
+    revision: str
+    about: Revision
+    total: int
+    rows: Iterable[pa.Table]
+    """They have `ENTRY_COLUMNS`."""
+
+
+def entries_of_samples(selections: Sequence[Selection]) -> Iterator[Entries]:
+    """Yield the entries of all caches that were made from the media or the captions of these samples."""
+    for storage in dict.fromkeys(selection._snapshot.storage for selection in selections):
+        own = [selection for selection in selections if selection._snapshot.storage == storage]
+        if folders := cache_folders(storage):
+            tables = {
+                "_hashes": _joined("hash", (selection._rows.read(["hash"])["hash"] for selection in own)),
+                "_ids": _joined("id", map(_ids_with_these_captions, own)),
+                "_keys": _joined("key", (pa.chunked_array(_caption_keys(one), pa.string()) for one in own)),
+            }
+            for folder in folders:
+                yield from _entries_among(read_snapshot(storage, None, folder), tables)
+
+
+def copy_entries(entries: Entries, target: Storage, advance: Advance) -> int:
+    """Add entries to the cache of the same name in another lake, and return their bytes."""
+    writer = CacheWriter(target, entries.name, entries.revision, entries.about.inputs)
+    pack, rows, total = None, list[dict[str, Any]](), 0
+
+    def commit() -> None:
+        assert pack
+        pack.seal()
+        writer.commit([Packed(pack.sealed, pa.Table.from_pylist(rows, ENTRY_COLUMNS), entries.about.fields)])
+
+    try:
+        for sharing, data in read_checked(entries.storage, _in_stored_order(entries.rows)):
+            if isinstance(data, str):
+                raise PacklakeError(
+                    f'The cache "{entries.name}" has a damaged entry for "{sharing[0]["id"]}": {data}. '
+                    "Run packlake verify, and then derive again."
+                )
+            pack = pack or PackWriter(target)
+            blob = Blob(data, sharing[0]["checksum"], b"", "tensor", "safetensors")
+            locator = pack.add(blob, id=sharing[0]["id"], column=entries.name)
+            rows += [row | {"tensors": locator} for row in sharing]
+            total += len(data)
+            advance(len(sharing))
+            if pack.size >= packs.PACK_BYTES or len(rows) >= _PACK_ROWS:
+                commit()
+                pack, rows = None, []
+        if pack:
+            commit()
+    except BaseException:
+        if pack:
+            pack.discard()
+        raise
+    return total
+
+
+def _in_stored_order(tables: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:
+    for table in tables:
+        rows = [row | row["tensors"] for row in table.to_pylist()]
+        yield from sorted(rows, key=lambda row: (row["pack"], row["offset"]))
+
+
+def _entries_among(cache: Snapshot, tables: dict[str, pa.Table]) -> Iterator[Entries]:
+    """An entry without a `hash` may serve many samples, and names only the first that needed it."""
+    wanted = (
+        "FROM samples WHERE (hash IN (FROM _hashes) OR (hash IS NULL AND (id IN (FROM _ids) OR key IN (FROM _keys))))"
+    )
+    columns = ", ".join(name if name in cache.schema.names else f"NULL::BLOB AS {name}" for name in ENTRY_COLUMNS.names)
+
+    def rows(revision: str) -> Iterator[pa.Table]:
+        with connect_table(cache, tables) as db:
+            found = db.sql(f"SELECT {columns} {wanted} AND revision = {literal(revision)} ORDER BY tensors")
+            yield from (pa.Table.from_batches([batch]) for batch in found.to_arrow_reader(_ROWS_AT_ONCE))
+
+    with connect_table(cache, tables) as db:
+        found = db.sql(
+            f"SELECT revision, min(inputs), min(fields), count(*) {wanted} GROUP BY ALL ORDER BY ALL"
+        ).fetchall()
+    for revision, inputs, fields, count in found:
+        yield Entries(cache.storage, name_of(cache), revision, Revision(inputs, fields), count, rows(revision))
+
+
+def _ids_with_these_captions(selection: Selection) -> pa.ChunkedArray:
+    """Return the ids of the selected samples, and of the others that have one of their captions."""
+    names = [name for name in _text_columns(selection._snapshot.schema) if name.lower().startswith("caption")]
+    alike = (f"{name} IN (SELECT {name} FROM samples SEMI JOIN _chosen USING (id))" for name in map(quote, names))
+    with connect_table(selection._snapshot, {"_chosen": selection._rows.read(["id"])}) as db:
+        return db.sql(f"SELECT id FROM samples WHERE id IN (FROM _chosen) OR {' OR '.join(alike)}").to_arrow_table()[
+            "id"
+        ]
+
+
+def _caption_keys(selection: Selection) -> Iterator[list[str]]:
+    """Yield the keys of the empty caption, and of every text that the samples have."""
+    yield [xxhash.xxh3_128_hexdigest(b"")]
+    for name in _text_columns(selection._rows.schema):
+        for batch in selection._rows.scan([name]):
+            texts = batch[name].flatten() if is_list(batch[name].type) else batch[name]
+            yield [xxhash.xxh3_128_hexdigest(text.encode()) for text in texts.drop_null().unique().to_pylist()]
+
+
+def _text_columns(schema: pa.Schema) -> list[str]:
+    return [name for name in visible(schema) if name not in BUILT_IN and is_text(schema.field(name).type)]
+
+
+def _joined(name: str, columns: Iterable[pa.ChunkedArray]) -> pa.Table:
+    return pa.concat_tables(pa.table({name: column.cast(pa.large_string())}) for column in columns)
