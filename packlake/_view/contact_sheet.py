@@ -101,12 +101,17 @@ def _pictures(value: Any, axes: int) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) and value.ndim == axes else list(value)
 
 
+def as_levels(pixels: torch.Tensor) -> torch.Tensor:
+    """Return pixels as uint8. Of class numbers or depths, the highest becomes white."""
+    if pixels.dtype == torch.uint8:
+        return pixels
+    numbers = pixels.float().nan_to_num(0, 0, 0).clamp(min=0)
+    return (numbers * 255 / numbers.max().clamp(min=1)).round().to(torch.uint8)
+
+
 def _strip(pixels: torch.Tensor, height: int) -> Image.Image:
     """A picture, or frames from a clip's first to its last."""
-    frames = pixels if pixels.ndim == 4 else pixels[:, None]
-    if frames.dtype != torch.uint8:  # class numbers or depths: the highest is shown as white
-        numbers = frames.float().nan_to_num(0, 0, 0).clamp(min=0)
-        frames = (numbers * 255 / numbers.max().clamp(min=1)).round().to(torch.uint8)
+    frames = as_levels(pixels if pixels.ndim == 4 else pixels[:, None])
     chosen = np.linspace(0, frames.shape[1] - 1, min(_FRAMES, frames.shape[1])).round().astype(int)
     size = min(_WIDTH, max(1, round(height * frames.shape[3] / frames.shape[2]))), height
     return _joined([to_pil_image(frames[:, number]).resize(size) for number in chosen], across=True)

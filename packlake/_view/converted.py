@@ -1,4 +1,4 @@
-"""Video that a browser cannot play, converted a few seconds at a time from the frames that the loader decodes."""
+"""Video that a browser cannot play as the loader gives it, converted a few seconds at a time."""
 
 from __future__ import annotations
 
@@ -9,11 +9,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from packlake._errors import PacklakeError
-from packlake._lake.show.thumbnails import whole
-from packlake._plan.crop import Crop
-from packlake._view.media import Blob
+from packlake._view.views import View, fitted
 
 PART_SECONDS = 10
 _BOX, _MOST_FPS = (720, 540), 30
@@ -27,20 +26,14 @@ _BT601 = {"colorspace": "smpte170m", "color_primaries": "bt709", "color_trc": "i
 
 
 @lru_cache(maxsize=8)  # a player asks for one file in several ranges
-def converted(blob: Blob, part: int, plays_h264: bool) -> tuple[str, bytes]:
-    """The media type and the file. Parts count from 0."""
+def converted(view: View, part: int, plays_h264: bool) -> tuple[str, bytes]:
+    """Return the media type and the file of one part of a video. Parts count from 0."""
     import av
 
-    from packlake._media.video import decode_clip
-
-    if blob.locator["kind"] != "video":
-        raise PacklakeError("Only a video can be played.")
-    index = blob.frame_index()
-    if index.seconds[-1] < part * PART_SECONDS:
+    if view.seconds[-1] < part * PART_SECONDS - 0.002:  # the page has rounded times
         raise PacklakeError("The video ends before this part.")
-    numbers, stamps = _frames_on_show(index.seconds - part * PART_SECONDS)
-    fitted = whole(blob.locator, _BOX)
-    width, height = (side + side % 2 for side in (fitted.width, fitted.height))
+    numbers, stamps = _frames_on_show(view.seconds - part * PART_SECONDS)
+    width, height = (side + side % 2 for side in fitted(view.size, _BOX))
     file, container_name = io.BytesIO(), "mp4" if plays_h264 and "libx264" in av.codecs_available else "webm"
     codec, options = _ENCODERS[container_name]
     with av.open(file, "w", format=container_name) as container:
@@ -48,21 +41,22 @@ def converted(blob: Blob, part: int, plays_h264: bool) -> tuple[str, bytes]:
         stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         stream.time_base = stream.codec_context.time_base = _TICK
 
-        def encode(at: int, planes: NDArray[np.uint8]) -> None:
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(planes.transpose(1, 2, 0)), "rgb24")
-            frame.pts, frame.time_base = stamps[at], _TICK
+        def encode(picture: Image.Image) -> None:
+            frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")
+            frame.pts, frame.time_base = stamps.pop(0), _TICK
             container.mux(stream.encode(frame))
 
-        decode_clip(blob.read, index, numbers, Crop(width, height, 0, 0, width, height), encode)
+        view.draw(numbers, (width, height), encode)
         container.mux(stream.encode())
     return f"video/{container_name}", file.getvalue()
 
 
 def _frames_on_show(seconds: NDArray[np.float64]) -> tuple[list[int], list[int]]:
-    """Their numbers and their rising times in ticks. A fast video skips some, and a slow one repeats none."""
+    """Return a part's frames and their rising times in ticks. A fast video skips some, but never its last."""
     moments = np.arange(PART_SECONDS * _MOST_FPS) / _MOST_FPS
     shown = np.searchsorted(seconds, moments + 1e-4, side="right") - 1
-    numbers = np.unique(shown.clip(min=0))
+    last = np.searchsorted(seconds, PART_SECONDS) - 1
+    numbers = np.unique(np.append(shown, last).clip(min=0))
     stamps = np.round(seconds[numbers].clip(min=0) / float(_TICK)).astype(int)
     steps = np.arange(len(stamps))
     return numbers.tolist(), (np.maximum.accumulate(stamps - steps) + steps).tolist()

@@ -10,51 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from PIL import Image
 
 from packlake._errors import PacklakeError, listed
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.show.thumbnails import video_frame
-from packlake._lake.store.blobs import read_blob
 from packlake._load.dataset import Dataset
 from packlake._load.plan.batch_plan import Uses
-from packlake._load.stages.padding import with_bars
-from packlake._media.image import decode_image
-from packlake._plan.clips import Clips, clip_rate, source_frames
-from packlake._plan.crop import CROP_COLUMNS, Crop, each_crop
+from packlake._plan.clips import Floats
 from packlake._plan.mixing import Pool
-from packlake._view.media import Blob
+from packlake._view.uses import Use
 
 MOST_USES = 12
 
 
-class Use(NamedTuple):
-    """One use of a sample in an epoch."""
-
-    crop: Crop
-    bars: list[int]
-    """By how much the output is wider and higher than the crop."""
-    caption: str
-    frames: int
-    clips: Clips | None
-    """None for an image."""
-    start: int
-    fps: float
-
-    def described(self) -> dict[str, Any]:
-        crop, (across, down) = self.crop, self.bars
-        # With bars, the output reaches beyond the picture.
-        box = crop.left - across // 2, crop.top - down // 2, crop.width + across, crop.height + down
-        found: dict[str, Any] = dict(zip(Crop._fields, (*crop[:2], *box, crop.flipped), strict=False))
-        found |= {"caption": self.caption, "frames": self.frames}
-        if self.clips:
-            rate = clip_rate(self.clips, self.fps)
-            found |= {"start_frame": self.start, "start_seconds": self.start / rate, "fps": rate}
-        return found
-
-
 class Fate(NamedTuple):
-    """Of one sample in one epoch."""
+    """What one epoch does with one sample."""
 
     uses: list[Use]
     """The first `MOST_USES`, over its windows, repeats and the parts of a mix."""
@@ -62,15 +31,18 @@ class Fate(NamedTuple):
     reason: str
     """Why it has no use."""
 
-    def described(self, most: int | None) -> dict[str, Any]:
-        uses = [use.described() for use in self.uses[:most]]
+    def described(self, most: int | None = None, seconds: Floats | None = None) -> dict[str, Any]:
+        uses = [use.described(seconds) for use in self.uses[:most]]
         return {"uses": uses, "count": self.times, "reason": "" if uses else self.reason}
 
 
 class Crops:
+    """Tells what a dataset makes of the samples of one lake."""
+
     def __init__(self, dataset: Dataset, lake: Snapshot) -> None:
         self._plan, self._schedule = dataset._plan, dataset._schedule()
-        self._background = dataset._output.background
+        self._output = dataset._output
+        self._columns = {key: bound for key, bound in self._plan.columns.items() if bound.is_picture}
         snapshots = [part.catalog.selection._snapshot for part in self._plan.parts]
         self._parts = [number for number, snapshot in enumerate(snapshots) if snapshot.table_id == lake.table_id]
         if not self._parts:
@@ -81,6 +53,7 @@ class Crops:
         self.version = snapshots[self._parts[0]].version
         self.reads_other_lakes = len(self._parts) < len(snapshots)
         self._turns = lru_cache(maxsize=64)(self._count_turns)
+        self._uses_of = lru_cache(maxsize=64)(self._find_uses)
 
     def fates(self, rows: Sequence[Mapping[str, Any]], epoch: int, version: int | None = None) -> list[Fate]:
         """Return what becomes of some rows, which have `id` and `media`. `version` is the one that they are from."""
@@ -106,24 +79,15 @@ class Crops:
                 fates[sample_id] = Fate((before.uses + fate.uses)[:MOST_USES], before.times + fate.times, fate.reason)
         return [fates[row["id"]] for row in rows]
 
-    def picture(self, blob: Blob, epoch: int, use: int) -> Image.Image:
-        """The pixels of one use of a sample's media; of a clip, its first frame."""
-        uses = self.fates([blob.row], epoch)[0].uses
-        if use >= len(uses) or blob.locator != blob.row["media"]:
+    def use(self, row: Mapping[str, Any], epoch: int, number: int) -> Use:
+        """Return one of a row's uses. It is the same object each time, so what is made of it can be kept."""
+        uses = self._uses_of(row["id"], row["media"]["checksum"], epoch)
+        if number >= len(uses):
             raise PacklakeError(f"Epoch {epoch} of the recipe has no such use of this sample.")
-        sample = uses[use]
-        shown = np.asarray(self._inside_bars(blob, sample)).transpose(2, 0, 1)[:, None]
-        output = with_bars(shown, np.array([sample.crop[:CROP_COLUMNS]]), np.array([sample.bars]), self._background)
-        return Image.fromarray(np.ascontiguousarray(output[:, 0].transpose(1, 2, 0)))
+        return uses[number]
 
-    def _inside_bars(self, blob: Blob, sample: Use) -> Image.Image:
-        if blob.locator["kind"] != "video":
-            pixels = decode_image(read_blob(blob.storage, blob.locator), sample.crop, background=self._background)
-            return Image.fromarray(np.ascontiguousarray(pixels))
-        assert sample.clips is not None
-        index = blob.frame_index()
-        (first,) = source_frames(sample.clips, sample.start, 1, sample.fps, index.times).tolist()
-        return video_frame(blob.storage, blob.locator, index, first, sample.crop, self._background)
+    def _find_uses(self, sample_id: str, checksum: int, epoch: int) -> list[Use]:
+        return self.fates([{"id": sample_id, "media": {"checksum": checksum}}], epoch)[0].uses
 
     def _fate(self, part: int, entries: list[int], epoch: int) -> Fate:
         uses: list[Use] = []
@@ -161,5 +125,4 @@ class Crops:
         turns, shape = np.array(repeats), (pool.bucket.width, pool.bucket.height, pool.bucket.frames)
         parts, entries = np.full_like(turns, pool.part), np.full_like(turns, entry)
         plan = self._plan.samples(Uses(parts, entries, np.tile(shape, (len(turns), 1)), turns, epoch))
-        fields = plan.bars, plan.captions, plan.frames, plan.clips, plan.starts, plan.fps
-        return list(map(Use, each_crop(plan.crops, plan.originals), *(field.tolist() for field in fields)))
+        return [Use(plan[[row]], self._output, self._columns) for row in range(len(plan))]

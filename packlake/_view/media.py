@@ -8,10 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
-from PIL import Image
-
 from packlake._errors import BadSample
-from packlake._lake.show.thumbnails import thumbnail, video_frame, whole
 from packlake._lake.store.blobs import Locator, read_blob, read_range
 from packlake._lake.store.ranges import WHY_ABSENT, is_absent, is_linked
 from packlake._lake.store.storage import Storage
@@ -50,11 +47,6 @@ class Blob:
         """Raise the error that reading would, if the blob's file is missing or ends too early."""
         if size := self.locator["size"]:
             self.read(size - 1, 1)
-
-    def picture(self, box: tuple[int, int], frame: int | None = None) -> Image.Image:
-        if frame is None or self.locator["kind"] != "video":
-            return thumbnail(self.storage, self.row, self.locator, box)
-        return video_frame(self.storage, self.locator, self.frame_index(), frame, whole(self.locator, box))
 
     def frame_index(self) -> FrameIndex:
         return open_video(self.storage, self.row, self.locator)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import re
@@ -14,14 +15,16 @@ from urllib.parse import quote
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Filter, Query
-from packlake._lake.show.thumbnails import as_jpeg
+from packlake._lake.show.thumbnails import as_jpeg, poster_frame
 from packlake._media.plugins import FORMATS
 from packlake._view.converted import converted
+from packlake._view.masks import read_mask
 from packlake._view.media import VIDEO_TYPES, Blob
 from packlake._view.viewer import Viewer
+from packlake._view.views import AlignedView, StoredView, View, fitted, frames_of
 
 _PAGE_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
-_BOXES = {"small": (640, 256), "sharp": (1280, 512), "large": (2048, 2048)}
+_BOXES = {"small": (640, 256), "sharp": (1280, 512), "large": (2048, 2048), "full": (8192, 8192)}
 _FOR_GOOD = {"Cache-Control": "private, max-age=86400, immutable"}
 _ENDINGS = {*FORMATS, *VIDEO_TYPES, "avi", "ts", "safetensors"}
 _MOST_FILTERS = 32
@@ -82,9 +85,14 @@ def _route(viewer: Viewer, request: Request) -> Reply | None:
             return _json(viewer.histograms(number("version"), _query(fields), request.unwanted))
         case "/sample":
             return _json(viewer.sample(number("version"), fields.get("id", ""), number("epoch", 0)))
-        case "/picture" | "/blob":
+        case "/picture" | "/blob" | "/attached":
             blob = viewer.blob(number("version"), fields.get("id", ""), fields.get("column", "media"), number("at", 0))
-            return _picture(viewer, blob, request) if request.path == "/picture" else _blob(blob, request)
+            if request.path == "/blob" and "part" not in fields:
+                return _stored(blob)
+            with _decoders:
+                if request.unwanted():
+                    raise ConnectionAbortedError
+                return _drawn(_view(viewer, blob, request), blob, request)
     return None
 
 
@@ -102,27 +110,42 @@ def _json(value: object) -> Reply:
     return Reply.of("application/json", json.dumps(value, allow_nan=False).encode())
 
 
-def _picture(viewer: Viewer, blob: Blob, request: Request) -> Reply:
-    """Always encoded here, whatever was stored."""
-    size = request.fields.get("size", "small")
-    with _decoders:
-        if request.unwanted():
-            raise ConnectionAbortedError
-        if "use" in request.fields:
-            if not (crops := viewer.recipe and viewer.recipe.crops):
-                raise PacklakeError("This viewer has no recipe that it can use. Reload the page.")
-            picture = crops.picture(blob, request.number("epoch", 0), request.number("use"))
-            return Reply.of("image/jpeg", as_jpeg(picture, 95))
-        frame = request.number("frame") if "frame" in request.fields else None
-        picture = blob.picture(_BOXES.get(size, _BOXES["small"]), frame)
-        return Reply.of("image/jpeg", as_jpeg(picture, 92 if size == "large" else 82), _FOR_GOOD)
+def _view(viewer: Viewer, blob: Blob, request: Request) -> View:
+    """Return the blob as it is stored, as it lies on its sample (`aligned`), or as a batch has it (`use`)."""
+    fields, number = request.fields, request.number
+    if "use" in fields:
+        if not (crops := viewer.recipe and viewer.recipe.crops):
+            raise PacklakeError("This viewer has no recipe that it can use. Reload the page.")
+        from packlake._view.uses import UseView  # it needs torch, as the recipe does
+
+        use = crops.use(blob.row, number("epoch", 0), number("use"))
+        return UseView(use, viewer.linked, fields.get("key"), number("nth", 0))
+    if "aligned" in fields:
+        media = viewer.blob(number("version"), blob.row["id"], "media", 0)
+        return AlignedView(StoredView(blob), StoredView(media), is_overlay=fields["aligned"] == "over")
+    return StoredView(blob)
 
 
-def _blob(blob: Blob, request: Request) -> Reply:
+def _drawn(view: View, blob: Blob, request: Request) -> Reply:
+    """Return a picture, a part of a video, or the notes on an attached picture. None of it is stored bytes."""
+    fields, size = request.fields, request.fields.get("size", "small")
+    if request.path == "/attached":
+        mask = read_mask(blob)
+        return _json({"note": mask and mask.note, "turned": isinstance(view, AlignedView) and view.orientation != 1})
+    if request.path == "/blob":
+        return Reply.of(*converted(view, request.number("part"), "h264" in fields))
+    is_poster = isinstance(view, StoredView) and blob.locator["kind"] == "video" and "frame" not in fields
+    frame = poster_frame(blob.frame_index()) if is_poster else request.number("frame", 0)
+    (picture,) = frames_of(view, [frame], fitted(view.size, _BOXES.get(size, _BOXES["small"])))
+    kept = {} if "use" in fields else _FOR_GOOD  # a use changes with the recipe
+    if size == "full":  # for a close look, which must find no artefacts of ours
+        picture.save(file := io.BytesIO(), "png", compress_level=1)
+        return Reply.of("image/png", file.getvalue(), kept)
+    return Reply.of("image/jpeg", as_jpeg(picture, 92 if size == "large" else 82), kept)
+
+
+def _stored(blob: Blob) -> Reply:
     """Stored bytes are a video to play or a file to save, and never anything that a browser would open."""
-    if "part" in request.fields:
-        with _decoders:
-            return Reply.of(*converted(blob, request.number("part"), "h264" in request.fields))
     locator = blob.locator
     kind = VIDEO_TYPES.get(locator["format"]) if locator["kind"] == "video" else None
     # The ending is the format that was read from the bytes, so the saved file cannot pose as a page either.

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError
@@ -33,10 +34,12 @@ from packlake._lake.show.thumbnails import first_caption
 from packlake._lake.store import cache
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.storage import PathLike, Storage
+from packlake._plan.clips import Floats
 from packlake._view.converted import PART_SECONDS
 from packlake._view.media import VIDEO_TYPES, Blob
 from packlake._view.text import as_python, as_text
 from packlake._view.versions import Versions
+from packlake._view.views import StoredView
 
 if TYPE_CHECKING:
     from packlake._view.recipe import Recipe
@@ -60,7 +63,7 @@ class Viewer:
     def __init__(
         self, storage: Storage, limits: Limits, *, recipe: PathLike | None = None, linked: bool = False
     ) -> None:
-        self._storage, self._linked = storage, linked
+        self._storage, self.linked = storage, linked
         self.versions = Versions(storage)
         self.recipe: Recipe | None = None
         if recipe is not None:
@@ -133,7 +136,9 @@ class Viewer:
                     "computed": list(own.items()),
                 }
             )
-        self._add_fates(cards, rows, version, epoch, most=1)
+        if rows and (crops := self.recipe and self.recipe.crops):
+            for card, fate in zip(cards, crops.fates(rows, epoch, version), strict=True):
+                card["recipe"] = fate.described(most=1)
         return {
             "samples": cards,
             "computed": listing.rows.column_names[1:],
@@ -163,6 +168,7 @@ class Viewer:
         others.sort(key=lambda name: row[name] is None)
         answer = {
             "id": sample_id,
+            "part_seconds": PART_SECONDS,
             "captions": [
                 [name, [as_text(text) for text in (row[name] if isinstance(row[name], list) else [row[name]])]]
                 for name in captions
@@ -178,7 +184,11 @@ class Viewer:
                 if locator
             ],
         }
-        self._add_fates([answer], [row], version, epoch)
+        if crops := self.recipe and self.recipe.crops:
+            seconds = None
+            with suppress(PacklakeError):  # the blob's own entry has the reason
+                seconds = StoredView(Blob(self._storage, row, row["media"], linked=self.linked)).seconds
+            answer["recipe"] = crops.fates([row], epoch, version)[0].described(seconds=seconds)
         return answer
 
     def blob(self, version: int, sample_id: str, column: str, at: int) -> Blob:
@@ -187,30 +197,24 @@ class Viewer:
         if column in visible(schema) and is_locator(schema.field(column).type):
             (row,) = samples.take([sample_id], ["id", "media", column, "_frame_index"])
             if at < len(locators := _locators(row[column])) and locators[at]:
-                return Blob(self._storage, row, locators[at], linked=self._linked)
+                return Blob(self._storage, row, locators[at], linked=self.linked)
         raise PacklakeError(f'The sample "{sample_id}" has no such blob in column "{column}".')
 
     def _describe(self, row: dict[str, Any], column: str, at: int | None, locator: Locator) -> Answer:
         found = {"column": column, "at": at, **_facts(locator), "bytes": locator["size"]}
         try:
-            blob = Blob(self._storage, row, locator, linked=self._linked)
+            blob = Blob(self._storage, row, locator, linked=self.linked)
             blob.check_present()
             if locator["kind"] == "tensor":
                 found["tensors"] = blob.tensors()
             elif locator["kind"] == "video":
-                found["playable"] = locator["format"] in VIDEO_TYPES
-                found["parts"] = int(blob.frame_index().seconds[-1] // PART_SECONDS) + 1
-                found["part_seconds"] = PART_SECONDS
+                # A browser would play past a range's ends, and map HDR to other colours than the loader does.
+                is_whole, is_hdr = locator["start_frame"] is None, column == "media" and row.get("hdr") is True
+                found["playable"] = locator["format"] in VIDEO_TYPES and is_whole and not is_hdr
+                found |= {"start_frame": locator["start_frame"], **_timing(StoredView(blob).seconds)}
         except PacklakeError as error:
             found["error"] = sentence(error)
         return found
-
-    def _add_fates(
-        self, answers: list[Answer], rows: list[dict[str, Any]], version: int, epoch: int, most: int | None = None
-    ) -> None:
-        if self.recipe and (crops := self.recipe.crops) and rows:
-            for answer, fate in zip(answers, crops.fates(rows, epoch, version), strict=True):
-                answer["recipe"] = fate.described(most)
 
     def _listing(self, version: int, query: Query, unwanted: Unwanted) -> _Listing | Table:
         if query == Query():
@@ -252,6 +256,13 @@ def _refreshed(recipe: Recipe) -> Answer:
     except PacklakeError as error:
         return {"name": recipe.name, "error": str(error)}
     return {"name": recipe.name, "version": recipe.crops and recipe.crops.version}
+
+
+def _timing(seconds: Floats) -> Answer:
+    """Return when a video's frames are shown: their common `step`, or else each one's time."""
+    step = float(seconds[-1]) / (len(seconds) - 1) if len(seconds) > 1 else 1
+    is_steady = step > 0 and np.abs(seconds - step * np.arange(len(seconds))).max() < 0.001
+    return {"step": step} if is_steady else {"seconds": seconds.round(4).tolist()}
 
 
 def _locators(value: Any) -> list[Locator]:

@@ -53,7 +53,7 @@ class Client:
 
     def picture(self, id, **fields):
         reply = self.get("/picture", id=id, **fields)
-        assert reply.headers["Content-Type"] == "image/jpeg", reply.body
+        assert reply.headers["Content-Type"] in ("image/jpeg", "image/png"), reply.body
         return np.asarray(Image.open(io.BytesIO(reply.body)))
 
     def samples(self, **fields):

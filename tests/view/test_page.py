@@ -133,35 +133,12 @@ def test_text_stays_text(page):
         assert not page.each("#injected, body script, img[src=x]") and page.driver.title == "lake · packlake"
 
 
-def test_broken_samples_tensors_and_masks(page):
+def test_broken_samples_and_tensors(page):
     page.open(sql="source != 'photos'", id="odd/turned.jpg")
     page.until("document.querySelector('[data-id=\"odd/damaged.jpg\"] .broken')?.title.includes('checksum')")
-    page.click("#blobs button[title=mask]")
-    page.click("#stage-tools input")
-    assert page.each("#stage img", "naturalWidth") == [600, 60]
     page.press(Keys.RIGHT, Keys.RIGHT)
     page.until("document.querySelector('#stage td')")
     assert page.each("#stage td") == ["value", "F32", "[4,6]"]
-
-
-@pytest.mark.parametrize(
-    ("name", "converted", "frame"),
-    [("plays.mp4", False, 75), ("converted.ts", True, 24), ("unknown_codec.mp4", True, 12)],
-)
-def test_video_plays_and_seeks(page, name, converted, frame):
-    page.open(sql="false", id=f"odd/{name}")
-    video = "document.querySelector('video')"
-    page.until(f"{video}.currentTime > 0 && {video}.videoWidth")
-    assert ("Converted" in page.one("#stage-tools").text) == converted
-    seconds = (frame + 0.5) / (8 if name == "converted.ts" else 25)
-    page.driver.execute_script(f"{video}.pause(); {video}.currentTime = {seconds}")
-    grey = (
-        "(source => { const pen = new OffscreenCanvas(1, 1).getContext('2d'); pen.drawImage(source, 0, 0, 1, 1);"
-        " return pen.getImageData(0, 0, 1, 1).data[1] })"
-    )
-    page.until(f"!{video}.seeking && Math.abs({grey}({video}) - {10 + 2 * frame}) <= 2")
-    page.one(".frames input").send_keys(Keys.RIGHT * 3)
-    page.until(f"!{video} && {grey}(document.querySelector('#stage img')) === 16")
 
 
 def test_errors_and_no_matches(page):

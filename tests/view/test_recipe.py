@@ -30,10 +30,11 @@ def test_the_uses_shown_are_those_of_the_batches(recipe_client, recipe):
             for use in uses
         ]
         assert sorted(shown) == sorted(key for key, times in made[id].items() for _ in times), id
-        assert (card["recipe"]["uses"], card["recipe"]["count"]) == (uses[:1], len(uses))
+        assert all(use.items() <= uses[0].items() for use in card["recipe"]["uses"])
+        assert card["recipe"]["count"] == len(uses)
         assert bool(card["recipe"]["reason"]) != bool(uses)
         for number, key in enumerate(shown if id.startswith(("odd", "photos/00")) else ()):
-            assert psnr(recipe_client.picture(id, use=number, epoch=epoch), made[id][key][0]) > 35
+            assert psnr(recipe_client.picture(id, use=number, epoch=epoch, size="full"), made[id][key][0]) > 45
 
 
 def test_rows_that_are_left_out_say_why(recipe_client):

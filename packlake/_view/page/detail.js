@@ -1,17 +1,22 @@
 // One sample: its blobs, all its captions and columns, and what a recipe makes of it.
 
-import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
+import { byId, counted, fill, make, number, valueOrNull } from "./dom.js";
 import { focusSample } from "./grid.js";
 import { runHooks } from "./hooks.js";
-import { blobAddress, broken, shapeOf, thumbnail } from "./pictures.js";
-import { clearStage, showBlob } from "./stage.js";
+import { blobAddress, broken, picture, shapeOf, thumbnail } from "./pictures.js";
+import { clearStage, showBlob, stageActionFor } from "./stage.js";
 import { address, ask, go, readState } from "./state.js";
+import { resetZoom } from "./zoom.js";
 
 const dialog = byId("detail");
 const facts = byId("facts");
 /** The answers for the open sample's neighbours, by address, so that a step to either need not wait. */
 let ahead = new Map();
 let shown = {};
+/** The column and place of the blob that was last chosen, which the next sample opens with too. */
+let chosenBlob = {};
+/** What the stage was last given, so that another version with the same blobs leaves it alone. */
+let staged = null;
 
 dialog.addEventListener("close", () => dialog.open || (readState().id !== undefined && go({ id: null })));
 byId("previous-sample").addEventListener("click", () => stepSample(-1));
@@ -61,9 +66,9 @@ function fetchAhead(cards, version, epoch) {
 }
 
 /** The function that a key runs while a sample is open, if any. */
-export function detailActionFor({ key }) {
+export function detailActionFor(event) {
   const scroll = (top) => () => facts.scrollBy(0, top);
-  return {
+  return stageActionFor(event) ?? {
     ArrowLeft: () => stepSample(-1),
     ArrowRight: () => stepSample(1),
     ArrowUp: scroll(-60),
@@ -72,7 +77,7 @@ export function detailActionFor({ key }) {
     PageDown: scroll(facts.clientHeight - 40),
     Home: scroll(-facts.scrollHeight),
     End: scroll(facts.scrollHeight),
-  }[key];
+  }[event.key];
 }
 
 /** Past either end of the page it turns the page; `edge` then says which of its samples to open. */
@@ -87,6 +92,8 @@ export function stepSample(step) {
 }
 
 function empty() {
+  staged = null;
+  resetZoom();
   clearStage();
   fill(facts);
   fill(byId("blobs")).hidden = true;
@@ -95,25 +102,30 @@ function empty() {
 function render(sample, place, epoch, computed) {
   const { blobs, captions, columns, recipe } = sample;
   const media = blobs.find((blob) => blob.column === "media");
-  let use = recipe?.uses[0];
-  const select = (blob) => {
+  const uses = (recipe?.uses ?? []).map((one, at) => ({ ...one, number: at, epoch }));
+  const isChosen = (blob) => blob.column === chosenBlob.column && blob.at === chosenBlob.at;
+  let use = uses[0];
+  const select = (blob = blobs.find(isChosen) ?? media) => {
     blobButtons.forEach((button, at) => (button.ariaPressed = blobs[at] === blob));
-    useButtons.forEach((button, at) => (button.ariaPressed = blob === media && recipe.uses[at] === use));
-    showBlob(place, blob, media, use);
+    useButtons.forEach((button, at) => (button.ariaPressed = uses[at] === use));
+    const same = JSON.stringify([blob, media, { ...use, caption: null }]);
+    if (same !== staged) showBlob({ place, blob, media, use, partSeconds: sample.part_seconds });
+    staged = same;
   };
   const blobButtons = blobs.map((blob) => {
     const name = blob.at === null ? blob.column : `${blob.column} ${blob.at + 1}`;
     const frame = make("div.frame", {}, blobs.length > 1 && thumbnail(place, blob));
-    return make("button", { title: name, onclick: () => select(blob) }, frame, name);
+    return make("button", { title: name, onclick: () => select((chosenBlob = blob)) }, frame, name);
   });
-  const useButtons = (recipe?.uses ?? []).map((one, at) => {
-    const src = blobAddress("/picture", place, media, { epoch, use: at });
-    const result = !media.error && make("img", { alt: "", src });
+  const useButtons = uses.map((one) => {
+    const result = (title, more) =>
+      picture(blobAddress("/picture", place, media, { epoch, use: one.number, size: "sharp", ...more }), { title });
+    const further = one.columns.map(({ key, at, mode }) => result(`${key}, in mode ${mode}`, { key, nth: at }));
     const onclick = () => {
       use = one;
-      select(media);
+      select();
     };
-    return make("button.use", { onclick }, result, describeUse(one));
+    return make("button.use", { onclick }, !media.error && make("div", {}, result("pixels"), further), describeUse(one));
   });
   fill(byId("blobs"), blobButtons).hidden = blobs.length < 2;
   const paragraph = (text) => make("p", { dir: "auto" }, valueOrNull(text));
@@ -126,7 +138,7 @@ function render(sample, place, epoch, computed) {
     list("Columns", columns.filter(([, , builtIn]) => !builtIn)),
     list("Built in", columns.filter(([, value, builtIn]) => builtIn && value !== null)),
   );
-  select(media);
+  select();
   runHooks("detail", sample);
 }
 
@@ -139,8 +151,10 @@ function list(title, pairs) {
 
 function describeUse(use) {
   const resized = `${use.resized_width}×${use.resized_height}`;
-  const where = `at ${use.left}, ${use.top} of ${resized}${use.flipped ? ", flipped" : ""}`;
-  const when = use.fps && `from ${clock(use.start_seconds)}, at ${+use.fps.toFixed(2)} fps`;
+  const [left, top] = use.bars?.inside ?? [use.left, use.top];
+  const where = `at ${left}, ${top} of ${resized}${use.bars ? ", with bars" : ""}${use.flipped ? ", flipped" : ""}`;
+  const frames = `frames ${use.start_frame} to ${use.last_frame}`;
+  const when = use.last_frame >= 0 && `${frames}, from ${use.start_seconds.toFixed(2)} s, at ${+use.fps.toFixed(2)} fps`;
   return make(
     "span",
     {},

@@ -1,5 +1,7 @@
 // Making elements. Text only ever becomes text nodes: nothing on this page is parsed as HTML.
 
+export const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
+
 export const byId = (id) => document.getElementById(id);
 
 /** `kind` is a tag with classes, as in "p.faint". Among the attributes, "on…" are listeners and "--…" styles. */

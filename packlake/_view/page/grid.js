@@ -2,7 +2,7 @@
 
 import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
 import { runHooks } from "./hooks.js";
-import { cropOver, shapeOf, stopLoading, thumbnail } from "./pictures.js";
+import { cropOver, extentOf, placed, shapeOf, stopLoading, thumbnail } from "./pictures.js";
 import { addressWith, go, narrow, readState } from "./state.js";
 
 const TABLE_NOTE = " · to see samples, select their id";
@@ -79,7 +79,7 @@ function tile(sample, picture) {
   const frame = make(
     "div.frame",
     {},
-    picture,
+    placed(picture, width ? sample : { width: 1, height: 1 }, use),
     use && cropOver(sample, use),
     sample.kind === "video" && make("span.badge", {}, `▶ ${clock(sample.duration ?? 0)}`),
     width && make("span.badge.size", {}, `${width}×${height}`, use && ` → ${shapeOf(use)}`),
@@ -92,7 +92,8 @@ function tile(sample, picture) {
     event.preventDefault();
     go({ id });
   };
-  const aspect = Math.min(Math.max(width / height || 1, 0.5), 2.6);
+  const extent = extentOf(sample, use);
+  const aspect = use?.bars ? extent.width / extent.height : Math.min(Math.max(width / height || 1, 0.5), 2.6);
   const element = make(
     recipe?.reason ? "a.tile.left-out" : "a.tile",
     { href: addressWith({ id }), title: id, "data-id": id, tabindex: -1, "--aspect": aspect, onclick },

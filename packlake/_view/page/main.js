@@ -85,7 +85,9 @@ function showError(message = "") {
 
 function actionFor(event) {
   const { key, target } = event;
-  if (target.matches("textarea, select, video, [contenteditable], input:not([type=checkbox])")) return null;
+  if (target.matches("textarea, select, [contenteditable], input:not([type=checkbox], [type=range])")) return null;
+  if (target.matches("[type=range]") && /^(Arrow|Page|Home|End)/.test(key)) return null;
+  if (target.matches("[type=checkbox]") && key === " ") return null;
   if (document.querySelector("dialog[open]:not(#detail)")) return null;
   const inDetail = byId("detail").open;
   const id = inDetail ? readState().id : target.closest(".tile")?.dataset.id;

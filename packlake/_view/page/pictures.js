@@ -46,12 +46,39 @@ export function stopLoading(parent) {
   }
 }
 
-/** In the original's pixels. An SVG is fitted into its box just as an image with `object-fit: contain` is. */
-export function cropOver({ width, height }, use) {
+/** A use's output, or a box inside it, in the original's pixels. */
+function boxOf({ width, height }, use, [left, top, wide, high] = [use.left, use.top, use.width, use.height]) {
   const [across, down] = [width / use.resized_width, height / use.resized_height];
-  const box = { x: use.left * across, y: use.top * down, width: use.width * across, height: use.height * down };
-  const outside = `M0 0H${width}V${height}H0Z M${box.x} ${box.y}h${box.width}v${box.height}h${-box.width}Z`;
-  return make("svg.crop", { viewBox: `0 0 ${width} ${height}` }, make("path", { d: outside }), make("rect", box));
+  return { x: left * across, y: top * down, width: wide * across, height: high * down };
+}
+
+/** The box that holds a picture and, with `crop="pad"`, the bars of its use. */
+export function extentOf(blob, use) {
+  const box = use?.bars ? boxOf(blob, use) : { x: 0, y: 0, width: 0, height: 0 };
+  const [x, y] = [Math.min(0, box.x), Math.min(0, box.y)];
+  const [right, bottom] = [Math.max(blob.width, box.x + box.width), Math.max(blob.height, box.y + box.height)];
+  return { x, y, width: right - x, height: bottom - y };
+}
+
+/** Puts a picture's element where it lies in its extent, which its parent fills. */
+export function placed(element, blob, use) {
+  const { x, y, width, height } = extentOf(blob, use);
+  const shares = { left: -x / width, top: -y / height, width: blob.width / width, height: blob.height / height };
+  for (const [side, share] of Object.entries(shares)) element.style[side] = `${100 * share}%`;
+  return element;
+}
+
+/** An SVG is fitted into its box just as an image with `object-fit: contain` is. */
+export function cropOver(blob, use) {
+  const path = ({ x, y, width, height }) => `M${x} ${y}h${width}v${height}h${-width}Z`;
+  const [extent, box] = [extentOf(blob, use), boxOf(blob, use)];
+  return make(
+    "svg.crop",
+    { viewBox: Object.values(extent).join(" ") },
+    make("path.outside", { d: path(extent) + path(box) }),
+    use.bars && make("path", { d: path(box) + path(boxOf(blob, use, use.bars.inside)), fill: use.bars.colour }),
+    make("rect", box),
+  );
 }
 
 export const shapeOf = (use) => `${use.width}×${use.height}${use.frames > 1 ? `×${use.frames}` : ""}`;

@@ -1,128 +1,150 @@
 // One blob, large: a picture, a video, or the list of a file's tensors.
 
-import { byId, byteSize, clock, counted, fill, make, number } from "./dom.js";
-import { THUMBNAIL, blank, blobAddress, broken, cropOver, picture, stopLoading } from "./pictures.js";
+import { byId, byteSize, counted, fill, make, number } from "./dom.js";
+import { THUMBNAIL, blank, blobAddress, broken, cropOver, extentOf, picture, placed, stopLoading } from "./pictures.js";
+import { makePlayer } from "./player.js";
+import { ask } from "./state.js";
+import { isZoomed, setSheet, stepZoom, toggleZoom, zoomButton, zoomTo } from "./zoom.js";
 
 const stage = byId("stage");
 const tools = byId("stage-tools");
-const PLAYS_H264 = make("video").canPlayType('video/mp4; codecs="avc1.42c01f"') !== "";
+/** These stay as they are from sample to sample. */
+const wanted = { overlay: false, batch: false };
+let player = null;
 
 export function clearStage() {
+  player?.end();
+  player = null;
   stopLoading(stage);
+  setSheet(null);
   fill(stage);
   fill(tools);
 }
 
-/** `media` is the sample's own blob, and `use` one of a recipe's uses of it. */
-export function showBlob(place, blob, media, use) {
+/** The function that a key runs on the stage, if any. */
+export function stageActionFor({ key }) {
+  const flip = (name) => () => tools.querySelector(`input[name=${name}]`)?.click();
+  return {
+    ...(player && { " ": player.toggle, ",": () => player.step(-1), ".": () => player.step(1) }),
+    z: () => toggleZoom(),
+    "+": () => stepZoom(1),
+    "=": () => stepZoom(1),
+    "-": () => stepZoom(-1),
+    0: () => zoomTo(1),
+    o: flip("overlay"),
+    b: flip("batch"),
+  }[key];
+}
+
+const isPicture = (blob) => !blob.error && (blob.kind === "image" || blob.kind === "video");
+const sizeOf = ({ width, height }) => `${width}×${height}`;
+
+/**
+ * `shown` has the sample's `place`, the `blob` to show, the sample's own blob as `media`, `partSeconds`, and with a
+ * recipe one `use`, with its `number` and `epoch`. `frame` is where a video is to rest; without it, it plays.
+ */
+export function showBlob(shown, frame) {
+  const { place, blob } = shown;
   clearStage();
-  const size = blob.width && `${blob.width}×${blob.height}`;
-  const facts = [blob.format, size, blob.kind === "video" && counted(blob.frames, "frame"), byteSize(blob.bytes)];
+  const isRange = Number.isInteger(blob.start_frame);
+  const ends = isRange && [blob.start_frame, blob.start_frame + blob.frames - 1].map(number);
+  const frames = isRange ? `frames ${ends.join(" to ")} of the file` : blob.kind === "video" && counted(blob.frames, "frame");
+  const facts = [blob.format, blob.width && sizeOf(blob), frames, byteSize(blob.bytes)];
   const about = make("span.faint", {}, facts.filter(Boolean).join(" · "));
-  const save = make("a", { href: blobAddress("/blob", place, blob), download: "" }, "Save the original");
   if (blob.error) {
     fill(stage, broken(blob.error));
-    fill(tools, about, make("span"));
+    fill(tools, about);
     return;
   }
-  const crop = blob === media && use && cropOver(blob, use);
-  const show = { image: showImage, video: showVideo }[blob.kind] ?? showTensors;
-  fill(tools, about, show({ place, blob, media, use, crop }), save);
+  const saved = isRange ? "Save the whole file" : "Save the original";
+  const save = make("a", { href: blobAddress("/blob", place, blob), download: "" }, saved);
+  const { before, after } = isPicture(blob) ? showPicture(shown, frame) : showTensors(blob);
+  fill(tools, before, about, after, save);
 }
 
-function showTensors({ blob }) {
+function showTensors({ tensors = [] }) {
   const row = ({ name, dtype, shape }) =>
     make("tr", {}, [name, String(dtype), JSON.stringify(shape)].map((text) => make("td", {}, text)));
-  const tensors = blob.tensors ?? [];
   fill(stage, blank("▦", counted(tensors.length, "tensor"), make("table", {}, tensors.slice(0, 200).map(row))));
+  return {};
 }
 
-function large(place, blob, more) {
-  const coarse = Math.max(blob.width, blob.height) <= 128;
-  return picture(blobAddress("/picture", place, blob, { size: "large", ...more }), coarse ? { class: "coarse" } : {});
-}
-
-function showImage({ place, blob, media, crop }) {
-  const image = large(place, blob);
-  // The browser has the thumbnail already, so something is there at once.
-  const early = make("img", { alt: "", src: blobAddress("/picture", place, blob, { size: THUMBNAIL }) });
-  for (const event of ["load", "error"]) image.addEventListener(event, () => early.remove());
-  fill(stage, early, image, crop);
-  const alike = Math.abs(Math.log(blob.width / blob.height / (media.width / media.height))) < 0.02;
-  if (blob === media || media.kind !== "image" || media.error || !alike) return null;
-  const onchange = ({ target }) => {
-    image.classList.toggle("over", target.checked);
-    fill(stage, target.checked && large(place, media), image);
+/** What the choices come to: the `source` blob and `fields` to ask for, and whose `shape` and frames the answer has. */
+function viewOf({ blob, media, use }) {
+  const column = use?.columns.find((one) => one.column === blob.column && one.at === (blob.at ?? 0));
+  const offers = {
+    overlay: blob !== media && isPicture(media),
+    batch: Boolean(use) && isPicture(media) && (blob === media || Boolean(column)),
   };
-  return make("label", {}, make("input", { type: "checkbox", onchange }), "Lay over the sample");
+  if (offers.batch && wanted.batch) {
+    const fields = { use: use.number, epoch: use.epoch, ...(blob !== media && { key: column.key, nth: column.at }) };
+    const size = blob === media || column.aligned ? use : blob;
+    const shape = { width: size.width, height: size.height, frames: use.frames, step: 1 / (use.fps || 1) };
+    const isFilm = use.frames > 1 && blob.kind === "video";
+    return { offers: { batch: true }, source: media, fields, shape, isFilm, isLoose: size === blob };
+  }
+  const aligned = offers.overlay && (wanted.overlay ? "over" : column?.aligned && "alone");
+  const shape = aligned ? media : blob;
+  const isFilm = shape.kind === "video" && (aligned !== "alone" || blob.kind === "video");
+  return { offers, source: blob, fields: { aligned }, shape, isFilm, use: shape === media ? use : undefined };
 }
 
-function showVideo({ place, blob, use, crop }) {
-  const poster = blobAddress("/picture", place, blob, { size: THUMBNAIL });
-  const video = make("video", { controls: "", autoplay: "", loop: "", playsinline: "", poster });
-  video.muted = true;
-  const start = crop ? use.start_seconds : 0;
-  const note = make("span.faint");
-  const partOf = (at) => make("option", { value: at }, `from ${clock(at * blob.part_seconds)}`);
-  const parts = make("select", { "aria-label": "Part", hidden: "", onchange: () => convert(parts.value, 0) });
-  let converted = false;
-
-  function play(url, seconds) {
-    video.src = seconds ? `${url}#t=${seconds}` : url;
-    fill(stage, video, crop);
-  }
-  function convert(part, seconds) {
-    if (!converted) fill(parts, Array.from({ length: blob.parts }, (_, at) => partOf(at)));
-    converted = true;
-    parts.value = part;
-    parts.hidden = blob.parts < 2;
-    note.textContent = "Converted for this browser, without sound";
-    play(blobAddress("/blob", place, blob, { part, h264: PLAYS_H264 && 1 }), seconds);
-  }
-  async function fallBack() {
-    if (!video.getAttribute("src")) return;
-    if (!converted) return convert(Math.floor(start / blob.part_seconds), start % blob.part_seconds);
-    const reply = await fetch(video.src).then((one) => one.json()).catch(() => ({}));
-    video.replaceWith(broken(reply.error ?? "This browser cannot play it. The slider shows its frames."));
-  }
-  video.addEventListener("error", fallBack);
-  // A browser that knows the sound's codec but not the picture's plays the sound alone.
-  video.addEventListener("loadedmetadata", () => video.videoWidth || fallBack());
-  play(blobAddress("/blob", place, blob), start);
-  if (!blob.playable) fallBack();
-
-  const back = make("button", { hidden: "" }, "Play");
-  back.addEventListener("click", () => {
-    back.hidden = true;
-    fill(stage, video, crop);
-    video.play().catch(() => {});
-  });
-  const slider = frameSlider(blob.frames, (frame) => large(place, blob, { frame }), (image) => {
-    if (!back.isConnected) return;
-    back.hidden = false;
-    fill(stage, image, crop);
-  });
-  return [note, parts, slider, back];
-}
-
-/** Single frames as the loader decodes them. One is asked for at a time, and always the latest that is wanted. */
-function frameSlider(frames, load, show) {
-  const slider = make("input", { type: "range", min: 0, max: frames - 1, value: 0 });
-  const shown = make("output");
-  let loading = false;
-  function update() {
-    shown.value = number(slider.valueAsNumber);
-    if (loading) return;
-    loading = true;
-    const frame = slider.value;
-    const image = load(frame);
-    const done = () => {
-      loading = false;
-      show(image);
-      if (slider.value !== frame) update();
+function showPicture(shown, frame) {
+  const { place, blob, media, partSeconds } = shown;
+  const { offers, source, fields, shape, isFilm, isLoose, use } = viewOf(shown);
+  const at = (path, more) => blobAddress(path, place, source, { ...fields, ...more });
+  const still = (number) => at("/picture", { size: isZoomed() ? "full" : "large", frame: number });
+  const isPlain = !fields.aligned && fields.use === undefined;
+  // The browser has the thumbnail already, so something is there at once.
+  const early = isPlain && make("img", { alt: "", src: at("/picture", { size: THUMBNAIL }) });
+  const screen = placed(make(isLoose ? "div.screen.loose" : "div.screen", {}, early), shape, use);
+  const element = make("div.sheet", {}, screen, use && cropOver(shape, use));
+  const showStill = () => {
+    const image = picture(still());
+    screen.append(image);
+    const removeEarlier = () => {
+      while (image.previousSibling) image.previousSibling.remove();
     };
-    for (const event of ["load", "error"]) image.addEventListener(event, done);
-  }
-  slider.addEventListener("input", update);
-  return make("label.frames", {}, "Frame", slider, shown);
+    for (const event of ["load", "error"]) image.addEventListener(event, removeEarlier);
+  };
+  fill(stage, element);
+  if (isFilm) {
+    const stored = isPlain && blob.playable ? at("/blob") : null;
+    const film = { ...shape, partSeconds, aspect: shape.width / shape.height, stored, still, part: (more) => at("/blob", more) };
+    player = makePlayer(film, screen, use?.last_frame === undefined ? undefined : [use.start_frame, use.last_frame]);
+    player.start(frame);
+  } else showStill();
+  setSheet({ ...extentOf(shape, use), element, onzoom: isFilm ? player.refresh : showStill });
+
+  const choice = (name, label, key) => {
+    const onchange = ({ target }) => {
+      const hadFocus = document.activeElement === target;
+      wanted[name] = target.checked;
+      showBlob(shown, viewOf(shown).shape === shape ? player?.resting() : undefined);
+      if (hadFocus) tools.querySelector(`input[name=${name}]`).focus();
+    };
+    const box = make("input", { type: "checkbox", name, checked: wanted[name] ? "" : null, onchange });
+    return offers[name] && make("label", { title: `Key: ${key}` }, box, label);
+  };
+  const choices = [choice("overlay", "Lay over the sample", "o"), choice("batch", "As in the batch", "b")];
+  const notes = blob !== media && fields.use === undefined && notesOn(blob, media, fields.aligned, at("/attached"));
+  return { before: [player?.controls, notes], after: [zoomButton, choices] };
+}
+
+/** Says where an attached picture is not shown as it is stored. */
+function notesOn(blob, media, aligned, url) {
+  const element = make("p.note", { hidden: "" });
+  const tell = ({ note, turned }) => {
+    const [width, height] = turned ? [blob.height, blob.width] : [blob.width, blob.height];
+    const isStretched = aligned && Math.abs(width * media.height - height * media.width) > Math.max(width, height, media.width, media.height);
+    const notes = [
+      turned && "It is turned with its photo, as the loader turns it.",
+      isStretched && `It has another ratio than the sample's ${sizeOf(media)}, and is stretched as the loader stretches it.`,
+      note,
+    ];
+    element.textContent = notes.filter(Boolean).join(" ");
+    element.hidden = !element.textContent;
+  };
+  ask(url).then(tell, () => {}); // the picture says what is wrong
+  return element;
 }

@@ -1,0 +1,139 @@
+"""What the page can show large: a blob as it is stored, or an attached one as it lies on its sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from PIL import Image
+
+from packlake._errors import BadSample
+from packlake._lake.show.thumbnails import image_thumbnail
+from packlake._media.orientation import display, has_swapped_ratio
+from packlake._media.planes import inherited_orientation
+from packlake._plan.clips import Floats, follow_frames
+from packlake._plan.crop import Crop
+from packlake._view.masks import read_mask
+from packlake._view.media import Blob
+
+Size = tuple[int, int]
+Emit = Callable[[Image.Image], object]
+
+FRAMES_AT_ONCE = 48
+"""How many decoded frames a view may hold."""
+_OVERLAY_SHARE = 0.55
+
+
+class View(Protocol):
+    """A picture or a video that can be drawn at any size. Equal views give equal pixels."""
+
+    @property
+    def size(self) -> Size: ...
+
+    @property
+    def seconds(self) -> Floats:
+        """When each frame is shown. A still has one."""
+
+    def draw(self, numbers: Sequence[int], size: Size, emit: Emit) -> None:
+        """Call `emit` with each of these frames, whose numbers must not go back."""
+
+
+def fitted(size: Size, box: Size) -> Size:
+    """Return a size that is made to fit in a box, but never enlarged."""
+    scale = min(1, box[0] / size[0], box[1] / size[1])
+    return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+
+def frames_of(view: View, numbers: Sequence[int], size: Size) -> list[Image.Image]:
+    frames: list[Image.Image] = []
+    view.draw(numbers, size, frames.append)
+    return frames
+
+
+@dataclass(frozen=True)
+class StoredView:
+    """An image or a video by itself. Of a range of a video, it has only the range's frames."""
+
+    blob: Blob
+
+    @property
+    def size(self) -> Size:
+        return self.blob.locator["width"] or 1, self.blob.locator["height"] or 1
+
+    @cached_property
+    def seconds(self) -> Floats:
+        return self.blob.frame_index().seconds if self.blob.locator["kind"] == "video" else np.zeros(1)
+
+    def draw(self, numbers: Sequence[int], size: Size, emit: Emit) -> None:
+        blob = self.blob
+        if blob.locator["kind"] == "video":
+            from packlake._media.video import decode_clip
+
+            def emit_planes(_: int, planes: np.ndarray) -> None:
+                emit(Image.fromarray(planes.transpose(1, 2, 0).copy()))
+
+            decode_clip(blob.read, blob.frame_index(), numbers, Crop(*size, 0, 0, *size), emit_planes)
+            return
+        if blob.locator["kind"] != "image":
+            raise BadSample(f"it is a {blob.locator['kind']}, and no picture")
+        mask = read_mask(blob)
+        scale = max(size[0] / self.size[0], size[1] / self.size[1])
+        box = round(self.size[0] * scale), round(self.size[1] * scale)
+        still = mask.picture if mask else image_thumbnail(blob.storage, blob.locator, box)
+        still = still.resize(size, Image.Resampling.BICUBIC).convert("RGB")
+        for _ in numbers:
+            emit(still)
+
+
+@dataclass(frozen=True)
+class AlignedView:
+    """An attached picture or video as the loader fits it to its sample: stretched, turned, and frame by frame."""
+
+    attached: StoredView
+    sample: StoredView
+    is_overlay: bool
+    """Whether the sample shows through."""
+
+    @property
+    def size(self) -> Size:
+        return self.sample.size
+
+    @property
+    def seconds(self) -> Floats:
+        return self.sample.seconds
+
+    @cached_property
+    def orientation(self) -> int:
+        """The turn that the attached picture takes from its photo, or 1."""
+        blobs = self.attached.blob, self.sample.blob
+        are_stills = all(blob.locator["kind"] == "image" for blob in blobs)
+        if not (are_stills and has_swapped_ratio(self.attached.size, self.size)):
+            return 1
+        return inherited_orientation(*(blob.read(0, blob.locator["size"]) for blob in blobs))
+
+    def draw(self, numbers: Sequence[int], size: Size, emit: Emit) -> None:
+        for first in range(0, len(numbers), FRAMES_AT_ONCE):
+            some = numbers[first : first + FRAMES_AT_ONCE]
+            layers = self._layers(some, size)
+            if self.is_overlay:
+                self.sample.draw(some, size, lambda frame, of=layers: emit(_blended(frame, of.pop(0))))  # type: ignore[misc]
+            else:
+                list(map(emit, layers))
+
+    def _layers(self, numbers: Sequence[int], size: Size) -> list[Image.Image]:
+        if self.orientation != 1:
+            (stored,) = frames_of(self.attached, [0], size[::-1])
+            return [Image.fromarray(display(np.asarray(stored), self.orientation, False))]
+        if numbers[-1] >= len(self.seconds):
+            raise BadSample(f"frame {numbers[-1]} is wanted, but the sample has {len(self.seconds)}")
+        following = follow_frames(np.array(numbers), self.seconds, self.attached.seconds)
+        if following is None:
+            raise BadSample("the attached video ends before this frame, so no window of the loader reaches it")
+        return frames_of(self.attached, following.tolist(), size)
+
+
+def _blended(frame: Image.Image, layer: Image.Image) -> Image.Image:
+    return Image.blend(frame, layer, _OVERLAY_SHARE)
