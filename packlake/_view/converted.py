@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from packlake._errors import PacklakeError
-from packlake._view.views import View, fitted
+from packlake._view.views import SOUND_RATE, View, fitted
 
 PART_SECONDS = 10
 _BOX, _MOST_FPS = (720, 540), 30
@@ -22,6 +22,7 @@ _ENCODERS = {
     "mp4": ("libx264", {"preset": "ultrafast", "crf": "19"}),
     "webm": ("libvpx", {"deadline": "realtime", "cpu-used": "-12", "b": "3M"}),
 }
+_SOUND_ENCODERS = {"mp4": "aac", "webm": "libopus"}
 _BT601 = {"colorspace": "smpte170m", "color_primaries": "bt709", "color_trc": "iec61966-2-1", "color_range": "tv"}
 
 
@@ -40,6 +41,11 @@ def converted(view: View, part: int, plays_h264: bool) -> tuple[str, bytes]:
         stream: Any = container.add_stream(codec, _MOST_FPS, options | _BT601 | {"g": str(_MOST_FPS), "threads": "1"})
         stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
         stream.time_base = stream.codec_context.time_base = _TICK
+        if (sound := view.sound(part * PART_SECONDS, (part + 1) * PART_SECONDS)) is not None:
+            track: Any = container.add_stream(_SOUND_ENCODERS[container_name], SOUND_RATE, layout="stereo")
+            samples = av.AudioFrame.from_ndarray(sound, "fltp", "stereo")
+            samples.sample_rate, samples.pts = SOUND_RATE, 0
+            container.mux([*track.encode(samples), *track.encode()])
 
         def encode(picture: Image.Image) -> None:
             frame = av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")

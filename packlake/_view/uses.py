@@ -14,6 +14,7 @@ from PIL import Image
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.store.locators import Locators, locator_at
 from packlake._load.column import BoundColumn
+from packlake._load.decoders.audio import clip_span
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.run.stats import Work
 from packlake._load.stages.batch import Output
@@ -25,7 +26,7 @@ from packlake._plan.clips import Floats, clip_rate, source_frames
 from packlake._plan.crop import Crop, each_crop
 from packlake._view.contact_sheet import as_levels
 from packlake._view.media import Blob
-from packlake._view.views import FRAMES_AT_ONCE, Emit, Size
+from packlake._view.views import FRAMES_AT_ONCE, Emit, Size, Sound, sound_of
 
 _MOST_PICTURES = 8
 
@@ -47,6 +48,11 @@ class Use:
         """The clip's rate, or 0 for an image."""
         return clip_rate(self.plan.clips[0], float(self.plan.fps[0])) if self.plan.clips[0] else 0
 
+    @property
+    def has_sound(self) -> bool:
+        """Whether the batch gets the clip's sound."""
+        return bool(self.plan.clips[0] and self.plan.clips[0].audio)
+
     def frame_numbers(self, seconds: Floats) -> NDArray[np.int64]:
         """Return the window's frames, given the times of all frames of its video."""
         plan = self.plan
@@ -59,6 +65,7 @@ class Use:
         box = crop.left - across // 2, crop.top - down // 2, crop.width + across, crop.height + down
         found: dict[str, Any] = dict(zip(Crop._fields, (*crop[:2], *box, crop.flipped), strict=False))
         found |= {"caption": self.plan.captions[0], "frames": int(self.plan.frames[0]), "fps": self.fps}
+        found["sound"] = self.has_sound
         found["columns"] = [
             {"key": key, "column": bound.name, "at": at, "aligned": bound.column.align, "mode": bound.column.mode}
             for key, bound in self.columns.items()
@@ -101,6 +108,13 @@ class UseView:
             frames = self._own_frames(some) if self.key is None else self._column_frames(some)
             for frame in np.broadcast_to(frames, (3, len(some), *frames.shape[2:])).transpose(1, 2, 3, 0):
                 emit(Image.fromarray(np.ascontiguousarray(frame)).resize(size, Image.Resampling.BICUBIC))
+
+    def sound(self, start: float, stop: float) -> Sound | None:
+        if not self.use.has_sound:
+            return None
+        video = self._blob(self.use.plan.originals, 0)
+        first, end, _ = clip_span(self.use.plan, 0).in_file(video.frame_index())
+        return sound_of(video, first + start, min(first + stop, end))
 
     def _own_frames(self, numbers: Sequence[int]) -> NDArray[np.uint8]:
         """Return (3, T, H, W) levels."""

@@ -211,6 +211,7 @@ class Viewer:
                 # A browser would play past a range's ends, and map HDR to other colours than the loader does.
                 is_whole, is_hdr = locator["start_frame"] is None, column == "media" and row.get("hdr") is True
                 found["playable"] = locator["format"] in VIDEO_TYPES and is_whole and not is_hdr
+                found["sound"] = bool(blob.frame_index().header.get("audio"))
                 found |= {"start_frame": locator["start_frame"], **_timing(StoredView(blob).seconds)}
         except PacklakeError as error:
             found["error"] = sentence(error)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from packlake._errors import BadSample
@@ -21,13 +22,16 @@ from packlake._view.media import Blob
 
 Size = tuple[int, int]
 Emit = Callable[[Image.Image], object]
+Sound = NDArray[np.float32]
+"""(2, samples), at `SOUND_RATE`."""
 
-FRAMES_AT_ONCE = 48
+SOUND_RATE = 48000
+FRAMES_AT_ONCE = 50
 """How many decoded frames a view may hold."""
 _OVERLAY_SHARE = 0.55
 
 
-class View(Protocol):
+class View(Hashable, Protocol):
     """A picture or a video that can be drawn at any size. Equal views give equal pixels."""
 
     @property
@@ -40,6 +44,9 @@ class View(Protocol):
     def draw(self, numbers: Sequence[int], size: Size, emit: Emit) -> None:
         """Call `emit` with each of these frames, whose numbers must not go back."""
 
+    def sound(self, start: float, stop: float) -> Sound | None:
+        """Return the sound between two of its times, up to its end, or None if it has none."""
+
 
 def fitted(size: Size, box: Size) -> Size:
     """Return a size that is made to fit in a box, but never enlarged."""
@@ -51,6 +58,20 @@ def frames_of(view: View, numbers: Sequence[int], size: Size) -> list[Image.Imag
     frames: list[Image.Image] = []
     view.draw(numbers, size, frames.append)
     return frames
+
+
+def sound_of(video: Blob, start: float, stop: float) -> Sound | None:
+    """Return a video's sound between two times of its file, or None if it has none that can be decoded."""
+    from packlake._media.video.decode.audio import decode_audio_into
+
+    index, sound = video.frame_index(), np.zeros((2, max(0, round((stop - start) * SOUND_RATE))), np.float32)
+    if not index.header.get("audio") or not sound.size:
+        return None
+    try:
+        decode_audio_into(video.read, index, start, stop, SOUND_RATE, sound)
+    except BadSample:
+        return None
+    return sound
 
 
 @dataclass(frozen=True)
@@ -87,6 +108,12 @@ class StoredView:
         for _ in numbers:
             emit(still)
 
+    def sound(self, start: float, stop: float) -> Sound | None:
+        if len(seconds := self.seconds) < 2:
+            return None
+        origin, end = self.blob.frame_index().start_seconds, 2 * seconds[-1] - seconds[-2]
+        return sound_of(self.blob, origin + start, origin + min(stop, end))
+
 
 @dataclass(frozen=True)
 class AlignedView:
@@ -119,9 +146,13 @@ class AlignedView:
             some = numbers[first : first + FRAMES_AT_ONCE]
             layers = self._layers(some, size)
             if self.is_overlay:
-                self.sample.draw(some, size, lambda frame, of=layers: emit(_blended(frame, of.pop(0))))  # type: ignore[misc]
-            else:
-                list(map(emit, layers))
+                frames = frames_of(self.sample, some, size)
+                layers = [Image.blend(*pair, _OVERLAY_SHARE) for pair in zip(frames, layers, strict=True)]
+            for layer in layers:
+                emit(layer)
+
+    def sound(self, start: float, stop: float) -> Sound | None:
+        return self.sample.sound(start, stop)
 
     def _layers(self, numbers: Sequence[int], size: Size) -> list[Image.Image]:
         if self.orientation != 1:
@@ -133,7 +164,3 @@ class AlignedView:
         if following is None:
             raise BadSample("the attached video ends before this frame, so no window of the loader reaches it")
         return frames_of(self.attached, following.tolist(), size)
-
-
-def _blended(frame: Image.Image, layer: Image.Image) -> Image.Image:
-    return Image.blend(frame, layer, _OVERLAY_SHARE)

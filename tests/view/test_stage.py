@@ -9,6 +9,7 @@ import torch
 from fixtures import encoded, picture, psnr, write
 from PIL import Image
 from selenium.webdriver import Keys
+from sound_fixtures import lag_and_likeness, sounding_video
 from video_fixtures import encode_video, grey_frames, grey_number
 from view.client import TOGETHER, viewing
 
@@ -210,3 +211,38 @@ def test_a_small_window_leaves_room_for_the_picture(page, staged):
     page.resize(640, 400)
     page.open(id="in/a.jpg")
     assert page.each(".sheet", "clientHeight")[0] >= 200
+
+
+@pytest.fixture(scope="module")
+def ranged(tmp_path_factory):
+    """A lake of frames 15 to 39 of a video that browsers could play as it is."""
+    folder = write(tmp_path_factory.mktemp("ranged"), {"v.mp4": sounding_video(), "r.csv": "path,a,b\nv.mp4,0.6,1.6"})
+    packlake.ingest(folder / "lake", folder / "r.csv", start="a", end="b", source="in")
+    with viewing(packlake.open(folder / "lake")) as client:
+        yield client
+
+
+@pytest.mark.parametrize("h264", [{"h264": 1}, {}])
+def test_a_range_has_its_own_frames_and_sound_and_no_others(ranged, h264):
+    (card,) = ranged.samples()
+    assert grey_number(ranged.picture(card["id"])) in range(15, 40)
+    assert [grey_number(ranged.picture(card["id"], frame=frame)) for frame in (0, 24)] == [15, 39]
+    assert "has 25 frames" in ranged.error("/picture", id=card["id"], frame=25)
+    reply = ranged.get("/blob", id=card["id"], part=0, **h264)
+    played = list(map(grey_number, frames_in(reply)))
+    assert played == pytest.approx(range(15, 40), abs=1) and played[0] == 15
+    with av.open(io.BytesIO(reply.body)) as file:
+        sound = np.concatenate([frame.to_ndarray()[0] for frame in file.decode(audio=0)])
+    lag, likeness = lag_and_likeness(sound[:9600], 0.6, 48000)
+    assert abs(lag) < 10 and likeness > 0.9 and len(sound) == pytest.approx(48000, abs=1100)
+
+
+def test_the_player_keeps_within_a_range(page, ranged):
+    page.client = ranged
+    page.open(id=ranged.samples()[0]["id"])
+    page.until("document.querySelector('video')?.currentTime > 0")
+    assert page.each("video", "duration") == [pytest.approx(1, abs=0.06)]
+    assert "frames 15 to 39 of the file" in page.one("#stage-tools").text
+    page.run("document.querySelector('.frames [type=range]').focus()")
+    page.press(Keys.HOME, Keys.END, ".")
+    page.until(f"!document.querySelector('video') && Math.abs({GREEN}() - 88) <= 1")

@@ -9,7 +9,7 @@ const SLACK_SECONDS = 0.002;
 let hasSound = false;
 
 /**
- * `film` has `frames`; their common `step` or each one's `seconds`; `partSeconds`; `aspect`; `stored`, the address of a
+ * `film` has `frames`; their common `step` or each one's `seconds`; `partSeconds`; `aspect`; `sound`; `stored`, the address of a
  * file that a browser may play, if there is one; and `still(frame)` and `part(fields)`, which give addresses.
  * `screen` is the element to show it in. Playing that starts within `first` and `last` repeats those frames.
  */
@@ -34,8 +34,8 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
     if (document.activeElement !== box || !playing) box.value = at;
     clock.value = `of ${number(film.frames)} · ${timeOf(at).toFixed(2)} s`;
     button.textContent = playing ? "Pause" : "Play";
-    sound.hidden = !stored;
-    note.textContent = stored ? "" : "Converted, without sound";
+    sound.hidden = !stored && !film.sound;
+    note.textContent = stored ? "" : "Converted to play";
   }
 
   function release(element) {

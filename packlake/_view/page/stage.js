@@ -80,6 +80,7 @@ function viewOf({ blob, media, use }) {
     const fields = { use: use.number, epoch: use.epoch, ...(blob !== media && { key: column.key, nth: column.at }) };
     const size = blob === media || column.aligned ? use : blob;
     const shape = { width: size.width, height: size.height, frames: use.frames, step: 1 / (use.fps || 1) };
+    shape.sound = use.sound && media.sound;
     const isFilm = use.frames > 1 && blob.kind === "video";
     return { offers: { batch: true }, source: media, fields, shape, isFilm, isLoose: size === blob };
   }
