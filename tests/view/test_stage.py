@@ -84,7 +84,7 @@ def cropped(folder):
 
 def frames_in(reply):
     with av.open(io.BytesIO(reply.body)) as file:
-        return [frame.to_ndarray(format="rgb24") for frame in file.decode()]
+        return [frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)]
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,9 @@ export function showBlob(shown, frame) {
   }
   const saved = isRange ? "Save the whole file" : "Save the original";
   const save = make("a", { href: blobAddress("/blob", place, blob), download: "" }, saved);
-  const { before, after } = isPicture(blob) ? showPicture(shown, frame) : showTensors(blob);
+  const { before, after, sheet } = isPicture(blob) ? showPicture(shown, frame) : showTensors(blob);
   fill(tools, before, about, after, save);
+  setSheet(sheet); // now that the tools have taken their room
 }
 
 function showTensors({ tensors = [] }) {
@@ -115,7 +116,7 @@ function showPicture(shown, frame) {
     player = makePlayer(film, screen, use?.last_frame === undefined ? undefined : [use.start_frame, use.last_frame]);
     player.start(frame);
   } else showStill();
-  setSheet({ ...extentOf(shape, use), element, onzoom: isFilm ? player.refresh : showStill });
+  const sheet = { ...extentOf(shape, use), element, onzoom: isFilm ? player.refresh : showStill };
 
   const choice = (name, label, key) => {
     const onchange = ({ target }) => {
@@ -129,7 +130,7 @@ function showPicture(shown, frame) {
   };
   const choices = [choice("overlay", "Lay over the sample", "o"), choice("batch", "As in the batch", "b")];
   const notes = blob !== media && fields.use === undefined && notesOn(blob, media, fields.aligned, at("/attached"));
-  return { before: [player?.controls, notes], after: [zoomButton, choices] };
+  return { before: [player?.controls, notes], after: [zoomButton, choices], sheet };
 }
 
 /** Says where an attached picture is not shown as it is stored. */
