@@ -15,7 +15,9 @@ from model_fixtures import tiny_clip
 import packlake
 from packlake import _cli
 
-pytestmark = pytest.mark.filterwarnings("ignore:Each epoch leaves out", "ignore:There is no caption")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Each epoch leaves out", "ignore:There is no caption", "ignore:The dataset has changed"
+)
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"```(sh|python|toml)\n(.*?)```", re.DOTALL)

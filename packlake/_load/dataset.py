@@ -24,12 +24,12 @@ from packlake._errors import (
 from packlake._lake.selection import Mix, Selection
 from packlake._lake.store.storage import PathLike
 from packlake._load.caches.derived import checked_derived
+from packlake._load.changes.course import Course
 from packlake._load.column import Column, checked_columns
 from packlake._load.plan import ranks, state
 from packlake._load.plan.explain import Explanation, count_uncaptioned, explain, left_out_warning
 from packlake._load.plan.parts import Settings
 from packlake._load.plan.plan import Plan
-from packlake._load.run.epochs import Epochs
 from packlake._load.run.orders import make_share
 from packlake._load.run.shared_epoch import SharedEpoch
 from packlake._load.run.stream import Stream
@@ -300,9 +300,6 @@ class Dataset(IterableDataset[Any]):
             warn(warning)
         return schedule
 
-    def _epochs(self) -> Epochs:
-        return Epochs(self._plan, self._schedule())
-
     def _layout(self) -> dict[str, Any]:
         """What decides how an epoch is cut into steps."""
         sizes: Sequence[object] = [repr(tokens)] if (tokens := self._output.tokens) else self._schedule().batch_sizes
@@ -313,10 +310,11 @@ class Dataset(IterableDataset[Any]):
             "same_bucket": self._same_bucket,
         }
 
-    def _begin(self, position: Position, reader: str = "dataset") -> None:
+    def _begin(self, position: Position, reader: str = "dataset", course: Course | None = None) -> None:
         """The checks before reading starts. A Loader has a position of its own to compare."""
         ranks.refuse_second_sharding(self._coordinates)
         self._plan.keep_cached()
         if reader not in self._compared_by and not get_worker_info() and self._coordinates.world_size > 1:
             self._compared_by.add(reader)
-            ranks.check_agreement(self._coordinates, state.save(self._plan, position), self._layout())
+            saved = state.save(self._plan, position) | {"course": course and course.digest}
+            ranks.check_agreement(self._coordinates, saved, self._layout())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -13,10 +13,14 @@ import torch
 
 from packlake._cores import cores_per_rank
 from packlake._errors import NoLength, PacklakeError, check_choice, check_whole
+from packlake._lake.selection import Selection
+from packlake._load.changes.course import Course
+from packlake._load.changes.resume import ON_CHANGE, restore_run
 from packlake._load.dataset import Dataset
 from packlake._load.device.choice import DeviceChoice
 from packlake._load.device.stage import DeviceStage, host_block
-from packlake._load.plan import ranks, state
+from packlake._load.plan import ranks
+from packlake._load.plan.plan import Plan
 from packlake._load.plan.requests import Requests, advise_blocks, estimate_requests
 from packlake._load.run.epochs import Epochs
 from packlake._load.run.orders import Pass
@@ -45,9 +49,13 @@ class Loader:
         threads: for decoding, in each process; by default this rank's share of the cores, at most 16 per process.
         processes: run the threads in this many subprocesses, away from the training loop's GIL.
         epochs: per pass; None is endless, as is a Loader of an endless dataset.
-        on_change: what `load_state_dict` does with a state that does not fit: "error", or "next_epoch".
+        on_change: what `load_state_dict` does with a state of other rows, sizes or weights: "error"; "continue", which
+            goes on with what the run has not seen; or "next_epoch", which gives up the rest of the saved epoch.
+        earlier: selections that the run had before a change, where a state cannot describe them: those with long SQL,
+            with large tables, or of a lake on other storage. An error says when one is needed.
     """
 
+    _plan: Plan
     _position: Position
 
     def __init__(
@@ -61,10 +69,11 @@ class Loader:
         processes: int = 0,
         epochs: int | None = 1,
         on_change: str = "error",
+        earlier: Iterable[Selection] = (),
     ) -> None:
         if not isinstance(dataset, Dataset):
             raise PacklakeError(f"A Loader takes a packlake.Dataset, not a {type(dataset).__name__}.")
-        check_choice("on_change", on_change, state.ON_CHANGE)
+        check_choice("on_change", on_change, ON_CHANGE)
         self.dataset = dataset
         self._choice = DeviceChoice.checked(device, resize, decode, dataset._plan, dataset._output)
         self._processes = check_whole("processes", processes, least=0)
@@ -77,6 +86,10 @@ class Loader:
             raise PacklakeError(f"The dataset is endless, so it cannot stop after epochs={epochs!r}. Give one of them.")
         self._epochs = None if epochs is None or dataset._endless else check_whole("epochs", epochs)
         self._on_change = on_change
+        self._earlier = list(earlier) if isinstance(earlier, Iterable) else [earlier]
+        if not all(isinstance(selection, Selection) for selection in self._earlier):
+            raise PacklakeError(f"earlier takes a list of selections, not {earlier!r}.")
+        self._course: Course | None = None
         self._datasets_epoch = dataset._epoch.chosen
         self._start_epoch(self._datasets_epoch)
 
@@ -96,7 +109,7 @@ class Loader:
             self._datasets_epoch = self.dataset._epoch.chosen
             self.set_epoch(self._datasets_epoch)
         self._leave_finished_epoch()
-        self.dataset._begin(self._position, "loader")
+        self.dataset._begin(self._position, "loader", self._course)
         moved, is_finalizing = True, sys.is_finalizing
         while moved:
             self._restored, moved = False, False
@@ -139,24 +152,27 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of an epoch. With the current epoch it keeps the position, so it is safe after a resume."""
         if check_whole("epoch", epoch, least=0) != self._position.epoch:
+            if self._course and epoch < self._position.epoch and epoch <= self._course.first_epoch:
+                self._course = None  # back to before the change
             self._start_epoch(int(epoch))
 
     def reset(self) -> None:
         """Go back to the start of epoch 0, as for an evaluation that should see the same batches each time."""
+        self._course = None
         self._start_epoch(0)
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last delivered batch: small, JSON-able, and the same on every rank."""
-        return state.save(self._plan, self._position) | {"first_epoch": self._first_epoch}
+        return self._run().state(self._position) | {"first_epoch": self._first_epoch}
 
     def load_state_dict(self, saved: Mapping[str, Any], *, on_change: str | None = None) -> None:
         """Go on from a saved position. The world size, batch size and threads may differ from the saved run's."""
-        check_choice("on_change", on_change or self._on_change, state.ON_CHANGE)
-        plan, position = state.restore(self.dataset._plan, saved, on_change or self._on_change)
+        check_choice("on_change", on_change or self._on_change, ON_CHANGE)
+        plan, course, position = restore_run(self.dataset._plan, saved, on_change or self._on_change, self._earlier)
         self.dataset._use(plan)
         if position.epoch > saved["epoch"] and self._epochs != 1:  # the epoch that is given up may end the pass
             position = Position(position.epoch - 1, tuple(slots.size for slots in plan.buckets))
-        self._plan, self._position, self._restored = plan, position, True
+        self._plan, self._course, self._position, self._restored = plan, course, position, True
         self._first_epoch = min(int(saved.get("first_epoch", 0)), position.epoch)
 
     def stats(self) -> dict[str, Any]:
@@ -172,6 +188,7 @@ class Loader:
         return found | {"advice": advice}
 
     def _start_epoch(self, epoch: int) -> None:
+        self._course = self._course if self._course and self._plan is self.dataset._plan else None
         self._plan, self._position = self.dataset._plan, self.dataset._schedule().start_of(epoch)
         self._first_epoch, self._restored = epoch, False
 
@@ -185,7 +202,7 @@ class Loader:
             self._position = self.dataset._schedule().start_of(self._position.epoch + 1)
 
     def _run(self) -> Epochs:
-        return self.dataset._epochs()
+        return Epochs(self._plan, self.dataset._schedule(self._plan), self._course)
 
     def _end_of_pass(self) -> int | None:
         """A pass that was interrupted or restored ends where it would have ended."""

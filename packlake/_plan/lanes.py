@@ -19,6 +19,8 @@ from packlake._plan.buckets import Ints
 from packlake._plan.draws import hash64, hashes, permute
 from packlake._plan.order import Leg, Position, Schedule, Share, Step
 
+_AT_ONCE = 1 << 20
+
 
 class Window(NamedTuple):
     """The samples of one window of a lane. Each array has one row for each."""
@@ -76,8 +78,8 @@ class Deal:
         ]
         before = np.stack([runs.left_before(row) for runs, row in zip(self._dropped, before, strict=True)])
         self._before = before[:, np.append(True, np.diff(before.sum(axis=0)) > 0)]  # without the empty stretches
-        self._sizes = before[:, -1]
-        self._chunks = -(-self._sizes // chunk_rows)
+        self.sizes = before[:, -1]
+        self._chunks = -(-self.sizes // chunk_rows)
         self.steps = -(-int(self._chunks.sum()) // (1 if leg.same_bucket else leg.world_size))
         # (buckets, stretches + 1): the chunks that have their middle before each stretch
         self._passed = np.minimum((self._before.T + chunk_rows // 2) // chunk_rows, self._chunks).T
@@ -117,7 +119,7 @@ class Deal:
         """Give the rank a piece of the route. It makes a batch whenever it has passed enough rows of a bucket."""
         total, ranks = int(self._all_passed[-1]), self.leg.world_size
         (start, firsts), (stop, ends) = (self._cut(-(-number * total // ranks)) for number in (rank, rank + 1))
-        first_places, end_places = (np.minimum(chunks * self.batch_sizes, self._sizes) for chunks in (firsts, ends))
+        first_places, end_places = (np.minimum(chunks * self.batch_sizes, self.sizes) for chunks in (firsts, ends))
         windows = max(1, int((stop - start) / WINDOW_STRETCHES + 0.5))
         edges = self._before[:, start + np.arange(windows + 1) * (stop - start) // windows]
         edges = edges.clip(first_places[:, None], end_places[:, None])
@@ -127,7 +129,7 @@ class Deal:
     def _lockstep_lane(self, rank: int) -> Lane:
         """Go along the route in rounds of a window for each rank, and give the rank an equal piece of each bucket."""
         ranks = self.leg.world_size
-        rounds = np.column_stack([self._before[:, : -1 : ranks * WINDOW_STRETCHES], self._sizes])
+        rounds = np.column_stack([self._before[:, : -1 : ranks * WINDOW_STRETCHES], self.sizes])
         each, spare = np.divmod(rounds, ranks)
         starts = rounds[:, :-1] + np.diff(rank * each + np.minimum(rank, spare))
         return Lane(self, each + (rank < spare), starts, self._times(rounds, self.batch_sizes * ranks))
@@ -237,6 +239,15 @@ class Dealer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dealer, (self._buckets, self._seed)
+
+    def delivered(self, epoch: int, legs: tuple[Leg, ...]) -> Iterator[Ints]:
+        """Yield for each bucket the slots that some legs of an epoch have delivered."""
+        rest = self._deal(epoch, legs, legs[-1]._replace(drops=False))
+        for number, slots in enumerate(self._buckets):
+            is_delivered, left = np.ones(slots.size, bool), int(rest.sizes[number])
+            for first in range(0, left, _AT_ONCE):
+                is_delivered[rest.slots(number, np.arange(first, min(first + _AT_ONCE, left)))] = False
+            yield np.flatnonzero(is_delivered)
 
     def _deal(self, epoch: int, earlier: tuple[Leg, ...], leg: Leg) -> Deal:
         legs = (*earlier, leg)

@@ -73,6 +73,8 @@ class Share(NamedTuple):
     """If there are any, `start` and `stride` count among these slots."""
     buckets: tuple[int, ...] = ()
     """With `Tokens`, the bucket of each listed slot."""
+    picks: tuple[tuple[int, int, int], ...] = ()
+    """Each row's part, entry and turn, where a change of the dataset has put other entries into the slots."""
 
     def slots(self, bucket_size: int) -> NDArray[np.int64]:
         numbers = self.start + self.stride * np.arange(self.rows, dtype=np.int64)

@@ -73,6 +73,18 @@ def test_resumed_runs_give_every_row_once_per_epoch(rows, tmp_path, saved, runs)
     assert sorted(trained) == [(epoch, name) for epoch in range(3) for name in all_ids(rows)]
 
 
+@pytest.mark.parametrize("saved", [{"every_n_train_steps": 1}, {"save_on_train_epoch_end": True}])
+def test_a_run_whose_rows_change_gives_the_unseen_and_then_whole_epochs(photos, tmp_path, saved):
+    trained, path = [], None
+    for count, batch_size, stop in [(9, 3, 2), (12, 1, 4), (12, 4, 5), (15, 3, 7), (18, 2, 100)]:
+        dataset = Dataset(photos.select(f"n < {count}"), size=count, batch_size=batch_size, media=None)
+        saver, changing = ModelCheckpoint(tmp_path / str(stop), **saved), Loader(dataset, on_change="continue")
+        _, module = fit(changing, None, path, max_epochs=3, max_steps=stop, callbacks=[saver])
+        trained, path = trained + module.trained, saver.best_model_path
+    names = all_ids(photos.select())
+    assert sorted(trained) == [(epoch, name) for epoch, count in enumerate([12, 18, 18]) for name in names[:count]]
+
+
 def test_a_limit_on_training_batches_still_ends_the_epoch(rows, tmp_path):
     saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_top_k=-1, filename="{step}")
     options = {"max_epochs": 3, "limit_train_batches": 2}

@@ -40,7 +40,7 @@ def test_a_resume_at_every_step_continues_bit_for_bit(photos):
     for batch in loader:
         batches.append(plain(batch))
         states.append(json.loads(json.dumps(loader.state_dict())))
-    assert len(batches) == len(loader) and len(json.dumps(states[-1])) < 500
+    assert len(batches) == len(loader) and len(json.dumps(states[-1])) < 1500
     for done, state in enumerate(states):
         assert plain(list(resumed(dataset(parts), state, epochs=2, threads=1 + done % 3))) == batches[done:]
 

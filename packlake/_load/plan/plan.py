@@ -113,18 +113,28 @@ class Plan:
 
     def batches(self, shares: Sequence[Share]) -> list[BatchPlan]:
         """Plan batches of one epoch in one go, which costs little more than planning one."""
-        buckets = np.concatenate([share.row_buckets() for share in shares])
-        slots = np.concatenate([share.slots(self.buckets[share.bucket].size) for share in shares])
-        planned = self.in_buckets(shares[0].epoch, buckets, slots)
+        buckets, epoch = np.concatenate([share.row_buckets() for share in shares]), shares[0].epoch
+        picks = np.concatenate([share.picks for share in shares]) if shares[0].picks else self.picks(shares)
+        planned = self.samples(Uses(picks[:, 0], picks[:, 1], self.shapes[buckets], picks[:, 2], epoch))
         stops = np.cumsum([share.rows for share in shares]).tolist()
         return [planned[stop - share.rows : stop] for share, stop in zip(shares, stops, strict=True)]
 
+    def picks(self, shares: Sequence[Share]) -> Ints:
+        """Return the part, entry and turn of each row of some batches of one epoch."""
+        buckets = np.concatenate([share.row_buckets() for share in shares])
+        slots = np.concatenate([share.slots(self.buckets[share.bucket].size) for share in shares])
+        return self._picks(shares[0].epoch, buckets, slots)
+
     def in_buckets(self, epoch: int, buckets: Ints, slots: Ints) -> BatchPlan:
         """Plan what sits in some slots, each of which has a bucket of its own."""
+        picks = self._picks(epoch, buckets, slots)
+        return self.samples(Uses(picks[:, 0], picks[:, 1], self.shapes[buckets], picks[:, 2], epoch))
+
+    def _picks(self, epoch: int, buckets: Ints, slots: Ints) -> Ints:
         picks = np.empty((len(slots), 3), np.int64)
         for bucket in set(buckets.tolist()):
             picks[buckets == bucket] = self.buckets[bucket].picks(epoch, slots[buckets == bucket])
-        return self.samples(Uses(picks[:, 0], picks[:, 1], self.shapes[buckets], picks[:, 2], epoch))
+        return picks
 
     def in_slots(self, epoch: int, bucket: int, slots: Ints, shape: Bucket) -> BatchPlan:
         """Plan what sits in these slots of a bucket, cut to any shape."""

@@ -91,6 +91,8 @@ def _disagreements(ours: State, theirs: State, there: str) -> list[str]:
         ]
         if any(ours.get(key) != theirs.get(key) for key in ("epoch", "cursors", "legs")):
             found.append(f"the run is at {_place(ours)} here and at {_place(theirs)} {there}")
+        if ours.get("course") != theirs.get("course"):
+            found.append(f"the run has gone through other changes of its dataset {there}")
     return found
 
 

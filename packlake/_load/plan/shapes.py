@@ -50,7 +50,7 @@ class ShapeCatalog(Catalog):
     this reads the header of each of their blobs."""
 
     def __init__(self, selection: Selection, options: Options, columns: Sequence[tuple[str, str, bool]]) -> None:
-        self._columns = list(columns)
+        self.tensor_columns = list(columns)
         self._repairs = 0
         while True:  # a list that lacks damaged rows is used only while they are still damaged
             self._numbers: dict[TensorBucket, int] = {}
@@ -64,7 +64,7 @@ class ShapeCatalog(Catalog):
 
     @property
     def columns(self) -> list[str | pa.Field]:
-        return ["id", *self.repeat_columns, *(name for _, name, _ in self._columns)]
+        return ["id", *self.repeat_columns, *(name for _, name, _ in self.tensor_columns)]
 
     def find(self, batch: pa.RecordBatch) -> Found:
         """In place of a shape, an entry has the number of its bucket, in order of first sight."""
@@ -85,7 +85,7 @@ class ShapeCatalog(Catalog):
         return TensorBucket(*self._facts["buckets"][key[2]])
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
-        settings = self._columns, self.selection._repeat_column, self.selection._balance, self._repairs
+        settings = self.tensor_columns, self.selection._repeat_column, self.selection._balance, self._repairs
         entry = cache.entry(self.selection._entry.name, ORDER_VERSION, *settings)
         return entry, cache.fill(entry, self._write)
 
@@ -98,7 +98,7 @@ class ShapeCatalog(Catalog):
         """Of each row, with the bytes of its tensors."""
         for first in range(0, len(batch), _AT_ONCE):
             some = batch.slice(first, _AT_ONCE)
-            columns = [some[name].to_pylist() for _, name, _ in self._columns]
+            columns = [some[name].to_pylist() for _, name, _ in self.tensor_columns]
             rows = list(zip(*columns, strict=True)) if columns else [()] * len(some)
             found = self._buckets_of(rows)
             self._unreadable += [row for row, (bucket, _) in zip(rows, found, strict=True) if bucket is None]
@@ -111,7 +111,7 @@ class ShapeCatalog(Catalog):
     def _bucket_of(self, locators: Sequence[Locator | None]) -> tuple[TensorBucket | None, int]:
         storage, words, shapes, size = self.selection._snapshot.storage, [], [], 0
         unpadded: list[tuple[int, ...]] = [()]
-        for (key, _, padded), locator in zip(self._columns, locators, strict=True):
+        for (key, _, padded), locator in zip(self.tensor_columns, locators, strict=True):
             if locator is None or locator["kind"] != "tensor":
                 continue
             try:

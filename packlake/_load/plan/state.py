@@ -9,13 +9,12 @@ from weakref import WeakKeyDictionary
 
 import xxhash
 
-from packlake._errors import PacklakeError, StorageFailure, warn
+from packlake._errors import PacklakeError, StorageFailure
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import ORDER_VERSION
 from packlake._plan.order import Leg, Packed, Position, Share
 
 State = dict[str, Any]
-ON_CHANGE = ("error", "next_epoch")
 _digests: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
 
 
@@ -32,9 +31,13 @@ def identity(plan: Plan) -> State:
         "parts": parts,
         "buckets": plan.buckets_digest,
         **({"blocks": [part.digest for part in plan.blocks]} if plan.blocks else {}),
-        **({"per": "batch"} if plan.settings.mix.per == "batch" else {}),
-        **({"frozen": True} if plan.settings.frozen else {}),
+        **unusual_order(plan.settings.mix.per, frozen=plan.settings.frozen),
     }
+
+
+def unusual_order(per: str, *, frozen: bool) -> State:
+    """Return those of these settings that are not the default. Only they count, so earlier digests stay the same."""
+    return ({"per": per} if per != "sample" else {}) | ({"frozen": True} if frozen else {})
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) -> list[str]:
@@ -75,37 +78,36 @@ def save(plan: Plan, position: Position) -> State:
     return identity(plan) | place | ({"legs": legs} if plan.blocks else {})
 
 
-def restore(plan: Plan, state: Mapping[str, Any], on_change: str) -> tuple[Plan, Position]:
-    """The plan to go on with, and the position in it."""
+def read(plan: Plan, state: Mapping[str, Any]) -> tuple[Position, list[str]]:
+    """Return a state's position, and in words why the plan has another order, if it has."""
     try:
         if state["order"] > ORDER_VERSION:
             raise PacklakeError("This state was saved by a newer packlake, with another order. Upgrade packlake.")
         changes = differences(identity(plan), state, "in the saved state")
-        cursors, legs = tuple(map(int, state["cursors"])), tuple(map(_leg, state.get("legs", ())))
+        cursors, legs = tuple(map(int, state["cursors"])), tuple(map(read_leg, state.get("legs", ())))
         position = Position(int(state["epoch"]), cursors, legs, _packed(state.get("packed")))
-        versions = [int(part["version"]) for part in state["parts"]]
+        _versions(state)
     except (KeyError, TypeError, ValueError):
-        raise PacklakeError("This is not a packlake state. Pass what state_dict() returned, unchanged.") from None
-    if changes and (saved := _at_versions(plan, versions)):
-        changes = differences(identity(saved), state, "in the saved state")
-        if not changes:
-            warn(
-                f"The lake has changed since this state was saved, so the run continues on {_spell(versions)}. To use "
-                f"the new data instead, do not load the state, and call set_epoch({position.epoch + 1})."
-            )
-            plan = saved
-    if not changes:
-        if not _fits(plan, position):
-            raise PacklakeError("The cursors of this state do not fit its buckets. Pass what state_dict() returned.")
-        return plan, position
-    if on_change == "error":
-        raise PacklakeError(
-            f"The saved state does not fit this dataset: {'; '.join(changes)}. Undo that change, or pass "
-            'on_change="next_epoch" to give up the rest of the saved epoch and start the next.'
-        )
-    epoch = position.epoch + (any(position.cursors) or bool(position.legs))
-    warn(f"The saved state does not fit this dataset, so the run starts epoch {epoch} afresh: {'; '.join(changes)}.")
-    return plan, Position(epoch, (0,) * len(plan.buckets))
+        raise not_a_state() from None
+    return position, changes
+
+
+def not_a_state() -> PacklakeError:
+    return PacklakeError("This is not a packlake state. Pass what state_dict() returned, unchanged.")
+
+
+def at_saved_versions(plan: Plan, state: Mapping[str, Any]) -> Plan | None:
+    """Return the same dataset on the versions of a state, if those are others and it can be built there."""
+    return _at_versions(plan, _versions(state))
+
+
+def check_fit(plan: Plan, position: Position) -> None:
+    if not _fits(plan, position):
+        raise PacklakeError("The cursors of this state do not fit its buckets. Pass what state_dict() returned.")
+
+
+def _versions(state: Mapping[str, Any]) -> list[int]:
+    return [int(part["version"]) for part in state["parts"]]
 
 
 def describe_share(plan: Plan, share: Share) -> State:
@@ -114,14 +116,17 @@ def describe_share(plan: Plan, share: Share) -> State:
     for name in ("listed", "buckets"):
         if numbers := fields.pop(name):
             fields[name] = list(numbers)
+    if picks := fields.pop("picks"):
+        fields["picks"] = list(map(list, picks))
     return fields | {"versions": plan.versions, "digest": _order_digest(plan)}
 
 
 def share_of(position: Mapping[str, Any]) -> Share:
     """Undo `describe_share`."""
-    epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in Share._fields[:-2])
-    listed, buckets = (tuple(map(int, position.get(name, ()))) for name in Share._fields[-2:])
-    return Share(epoch, bucket, start, stride, rows, fresh, listed, buckets)
+    epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in Share._fields[:6])
+    listed, buckets = (tuple(map(int, position.get(name, ()))) for name in ("listed", "buckets"))
+    picks = tuple((int(part), int(entry), int(turn)) for part, entry, turn in position.get("picks", ()))
+    return Share(epoch, bucket, start, stride, rows, fresh, listed, buckets, picks)
 
 
 def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
@@ -137,7 +142,7 @@ def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
     raise PacklakeError("This position is from a dataset with other rows, buckets or seed. Build it as that run did.")
 
 
-def _leg(saved: Mapping[str, Any]) -> Leg:
+def read_leg(saved: Mapping[str, Any]) -> Leg:
     world_size, batch_sizes, same_bucket, drops, steps = (saved[name] for name in Leg._fields)
     leg = Leg(int(world_size), tuple(map(int, batch_sizes)), bool(same_bucket), bool(drops), int(steps))
     if min(leg.world_size, leg.steps, *leg.batch_sizes) < 1:
@@ -178,7 +183,3 @@ def _at_versions(plan: Plan, versions: list[int]) -> Plan | None:
         raise
     except PacklakeError:  # no such version, or the SQL needs a column that it lacks
         return None
-
-
-def _spell(versions: list[int]) -> str:
-    return f"version {versions[0]}" if len(set(versions)) == 1 else f"the versions {versions}"

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 
+from packlake._load.changes.course import Course
+from packlake._load.changes.resume import save_run
 from packlake._load.plan.plan import Plan
-from packlake._plan.order import Position, Schedule, Step
+from packlake._load.plan.state import State
+from packlake._plan.lanes import BlockSchedule
+from packlake._plan.order import Position, Schedule, Share, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +21,8 @@ class Epoch:
     number: int
     plan: Plan
     schedule: Schedule
+    is_usual: bool = True
+    """Whether its slots are those of a run whose dataset never changed."""
 
     def start(self) -> Position:
         return self.schedule.start_of(self.number)
@@ -27,6 +34,14 @@ class Epoch:
     def steps_left(self, position: Position) -> int:
         return self.schedule.steps_left(position._replace(epoch=self.plan.settings.drawn_as(self.number)))
 
+    def shares(self, steps: Sequence[Step], rank: int) -> list[Share]:
+        """Return a rank's batches, in a form that needs no history to make them again."""
+        shares = [self.schedule.share(step, rank) for step in steps]
+        if self.is_usual:
+            return shares
+        picks = iter(map(tuple, self.plan.picks(shares).tolist()))
+        return [share._replace(picks=tuple(islice(picks, share.rows))) for share in shares]
+
     def after(self, step: Step) -> Position:
         """Return the run's position once a step is delivered."""
         return step.after._replace(epoch=self.number)
@@ -34,13 +49,24 @@ class Epoch:
 
 @dataclass(frozen=True)
 class Epochs:
-    """All epochs of a run, by their numbers."""
+    """All epochs of a run, by their numbers. The `course` has those that follow a change of its dataset."""
 
     plan: Plan
     schedule: Schedule
+    course: Course | None = None
 
     def __getitem__(self, number: int) -> Epoch:
-        return Epoch(number, self.plan, self.schedule)
+        if not (self.course and self.course.covers(number)):
+            return Epoch(number, self.plan, self.schedule)
+        plan = self.course.plan(number)
+        schedule = replace(self.schedule, sizes=[slots.size for slots in plan.buckets], seed=self.course.seed)
+        if isinstance(schedule, BlockSchedule) and plan.dealer:
+            schedule = replace(schedule, dealer=plan.dealer)
+        return Epoch(number, plan, schedule, is_usual=False)
+
+    def state(self, position: Position) -> State:
+        """Return the state of the run at a position."""
+        return save_run(self.plan, self.course, position, has_ended=not self.steps_left(position))
 
     def steps_left(self, position: Position) -> int:
         """Return how many steps follow a position in its epoch."""

@@ -47,7 +47,7 @@ def _orders_of(epoch: Epoch, rank: int, steps: Iterator[Step], every: int) -> It
     at_once = max(1, _PLANNED_TOGETHER_ROWS // max(schedule.batch_sizes))
     windows = WindowReader(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
     while some := list(islice(steps, at_once)):
-        shares = [schedule.share(step, rank) for step in some]
+        shares = epoch.shares(some, rank)
         for planned, share, step in zip(plan.batches(shares), shares, some, strict=True):
             if windows:
                 windows.reach(step)

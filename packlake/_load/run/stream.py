@@ -7,7 +7,10 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from packlake._errors import PacklakeError
+from packlake._load.changes.course import Course
+from packlake._load.changes.resume import restore_run
 from packlake._load.plan import state
+from packlake._load.run.epochs import Epochs
 from packlake._load.run.orders import Pass, make_now
 from packlake._load.run.shared_epoch import WorkersPass
 from packlake._load.stages.batch import Order, Pipeline
@@ -26,6 +29,7 @@ class Stream(Iterator[Any]):
     """
 
     _position: Position
+    _epochs: Epochs
     _skip: int
     _orders: Iterator[Order]
     _steps_left: float
@@ -33,6 +37,7 @@ class Stream(Iterator[Any]):
     def __init__(self, dataset: Dataset, turn: WorkersPass) -> None:
         self._dataset, self._turn, self._workers = dataset, turn, turn.workers
         self._buffers, self._failures = Buffers(), FaultCount(dataset._output.faults, dataset._plan)
+        self._course: Course | None = None
         self._start(dataset._schedule().start_of(turn.epoch), turn.worker)
 
     def __next__(self) -> Any:
@@ -51,10 +56,10 @@ class Stream(Iterator[Any]):
         return batch
 
     def state_dict(self) -> state.State:
-        return state.save(self._pipeline.plan, self._position) | {"skip": self._skip, "layout": self._dataset._layout()}
+        return self._epochs.state(self._position) | {"skip": self._skip, "layout": self._dataset._layout()}
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        plan, position = state.restore(self._pipeline.plan, saved, "error")
+        plan, self._course, position = restore_run(self._pipeline.plan, saved, "error")
         self._dataset._use(plan)
         if self._workers > 1 and saved.get("layout") != self._dataset._layout():
             raise PacklakeError(
@@ -65,7 +70,8 @@ class Stream(Iterator[Any]):
         self._start(position, int(saved.get("skip", 0)))
 
     def _start(self, position: Position, skip: int) -> None:
-        dataset, epochs = self._dataset, self._dataset._epochs()
+        dataset = self._dataset
+        self._epochs = epochs = Epochs(dataset._plan, dataset._schedule(), self._course)
         self._pipeline, self._position, self._skip = Pipeline(dataset._plan, dataset._output), position, skip
         end = None if dataset._endless else position.epoch + 1
         job = Pass(self._pipeline, epochs, dataset._coordinates.rank, position, end)

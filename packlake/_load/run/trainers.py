@@ -35,7 +35,8 @@ def meet_lightning(loader: Loader, caller: FrameType | None) -> None:
             if loader._epochs != 1:
                 raise PacklakeError(
                     "Lightning counts the epochs, and would lose or repeat batches of a Loader that counts them too. "
-                    "Leave out epochs= and endless=, and give the Trainer max_epochs or max_steps."
+                    "Leave epochs= out of the Loader and endless= out of the Dataset, and give the Trainer "
+                    "max_epochs or max_steps."
                 )
             loop = caller.f_locals["self"]
             if not is_trial and loop._combined_loader.flattened == [loader]:  # among several, no one sets the count

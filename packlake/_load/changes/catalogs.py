@@ -1,0 +1,152 @@
+"""Describing a dataset's order in a state, making its catalogs again, and matching their entries with today's."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import json
+from collections.abc import Iterator
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+
+from packlake._errors import PacklakeError, StorageFailure
+from packlake._lake.selection import Selection
+from packlake._load.changes.selections import Described, SelectionFinder, describe_selection
+from packlake._load.plan.blocks import Blocks
+from packlake._load.plan.catalog import Catalog
+from packlake._load.plan.plan import Plan
+from packlake._load.plan.shapes import ShapeCatalog
+from packlake._plan.balance import Balance
+from packlake._plan.buckets import Buckets, Ints
+from packlake._plan.clips import Clips
+from packlake._plan.continued.progress import match_windows
+from packlake._plan.options import Options
+
+_described: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
+
+
+class LostRows(PacklakeError):
+    """Rows that a run has gone through cannot be listed again, so it is unknown which of them it has seen."""
+
+
+def describe_plan(plan: Plan) -> Described:
+    """Return all that decides a plan's order, as JSON values whose size does not depend on the rows."""
+    if plan not in _described:
+        parts = [_describe_part(plan, number) for number in range(len(plan.parts))]
+        _described[plan] = json.dumps({"ordering": plan.settings.ordering._asdict(), "parts": parts})
+    return json.loads(_described[plan])
+
+
+def _describe_part(plan: Plan, number: int) -> Described:
+    catalog = plan.parts[number].catalog
+    selection, options = catalog.selection, catalog.options
+    settings = {
+        "size": _arguments(options.size) if isinstance(options.size, Buckets) else options.size,
+        "clips": options.clips and _arguments(options.clips),
+        "pad": options.crop == "pad",
+        "borders": catalog.borders,
+        "repeat": selection._repeat != 1 and selection._repeat,
+        "repeat_column": selection._repeat_column,
+        "balance": selection._balance,
+        "followers": catalog.followers,
+        "folds": catalog.folds,
+        "tensors": isinstance(catalog, ShapeCatalog) and {"columns": catalog.tensor_columns},
+    }
+    pairs = (pair for slots in plan.buckets for pair in zip(slots.pools, slots.quotas, strict=True))
+    return {
+        "selection": describe_selection(selection),
+        "ids": selection._facts["digest"],
+        "settings": {name: value for name, value in settings.items() if value},
+        "entries": _digest(catalog),
+        "samples": sum(quota for pool, quota in pairs if pool.part == number),
+        **({"left_out": sum(catalog.left_out.values())} if catalog.left_out else {}),
+        **({"blocks": [plan.stored_in(plan.parts[number]), plan.blocks[number].digest]} if plan.blocks else {}),
+    }
+
+
+def _arguments(value: Buckets | Clips) -> dict[str, Any]:
+    """Return the arguments that make a value again, without those that are defaults."""
+    parameters = inspect.signature(type(value)).parameters
+    return {name: given for name, given in vars(value).items() if given != parameters[name].default}
+
+
+def _digest(catalog: Catalog) -> str:
+    """Return a name for a catalog's entries and pools. The repeat of the whole part is left out."""
+    times = catalog.selection._repeat
+    pools = [(str(pool.bucket), pool.size, f"{pool.demand / times:.6g}", pool.group) for pool in catalog.pools(0)]
+    return xxhash.xxh3_64_hexdigest(json.dumps([catalog.digest, pools]).encode())
+
+
+def find_catalog(part: Described, seed: int, finder: SelectionFinder) -> Catalog:
+    """Return the catalog of a described part, exactly as it was, or raise `LostRows`."""
+    described, reason = part["selection"], "They no longer have the same buckets, windows, repeats or blocks."
+    try:
+        for catalog in _catalogs(finder.candidates(described, part["ids"]), part["settings"]):
+            column, blocks = part.get("blocks", (None, None))
+            if _digest(catalog) == part["entries"] and not (blocks and Blocks(catalog, column, seed).digest != blocks):
+                return catalog
+    except StorageFailure:
+        raise
+    except PacklakeError as error:
+        reason = str(error).split(" Use a tag")[0]
+    raise LostRows(
+        f"To know what this run has seen, it needs the rows that it selected from version {described['version']} of "
+        f'{described["root"]}. {reason} Without them, on_change="next_epoch" gives up the rest of the epoch.'
+    )
+
+
+def _catalogs(selections: Iterator[Selection], settings: Described) -> Iterator[Catalog]:
+    size, clips, column, balance = map(settings.get, ("size", "clips", "repeat_column", "balance"))
+    options = Options(
+        size=Buckets(**size) if isinstance(size, dict) else size and (size[0], size[1]),
+        crop="pad" if settings.get("pad") else "center",
+        flip=False,
+        captions=None,
+        clips=Clips(**clips) if clips else None,
+        trim_borders="borders" in settings,
+    )
+    followers, tensors = settings.get("followers", ()), settings.get("tensors")
+    shaped = [(key, name, padded) for key, name, padded in tensors["columns"]] if tensors else []
+    needed = {column, balance and balance[0], *followers, *(name for _, name, _ in shaped)} - {None}
+    needed |= set(settings.get("borders", ()))
+    for found in selections:
+        if needed <= set(found._rows.schema.names):
+            selection = copy.copy(found)
+            selection._rows  # noqa: B018 (a copy finds its entry in the cache by itself)
+            selection._repeat, selection._repeat_column = settings.get("repeat", 1.0), column
+            selection._balance = Balance(*balance) if balance else None
+            folds = tuple(map(tuple, settings.get("folds", ())))
+            yield ShapeCatalog(selection, options, shaped) if tensors else Catalog(selection, options, followers, folds)
+
+
+def match_rows(selection: Selection, other: Selection, rows: Ints | None = None) -> Ints:
+    """Return where in `other` each row of a selection lies, or -1. Only these `rows` are sought, if any are named."""
+    if selection._facts["digest"] == other._facts["digest"]:
+        return np.arange(len(selection))
+    ids, others = (one._rows.ids().cast(pa.large_string()) for one in (selection, other))
+    found = pc.index_in(others, ids if rows is None else ids.take(rows)).fill_null(-1).to_numpy()
+    places, matched = np.full(len(selection), -1), np.flatnonzero(found >= 0)
+    places[found[matched] if rows is None else rows[found[matched]]] = matched
+    pa.default_memory_pool().release_unused()
+    return places
+
+
+def match_entries(catalog: Catalog, other: Catalog, rows: Ints) -> Ints:
+    """Return the entry of `other` that each entry stands for, or -1. `rows` is what `match_rows` gave."""
+    own, others = rows[catalog.entries["row"]], other.entries["row"].astype(np.int64)
+    if other.options.clips:
+        return match_windows(own, _windows(catalog), others, _windows(other))
+    entries = np.full(len(other.selection) + 1, -1)
+    entries[others] = np.arange(len(others))
+    return entries[own]
+
+
+def _windows(catalog: Catalog) -> Ints:
+    pools = catalog.pools(0)
+    frames = np.repeat([pool.bucket.frames for pool in pools], [pool.size for pool in pools])
+    return catalog.entries["start"].astype(np.int64).clip(min=0) << 16 | frames

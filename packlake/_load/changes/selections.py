@@ -1,0 +1,145 @@
+"""Describing a selection in a few JSON values, and finding its rows again from those."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import xxhash
+
+from packlake._errors import PacklakeError
+from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.selection import Selection, open_subset
+from packlake._lake.store.storage import Storage
+
+Described = dict[str, Any]
+# Longer SQL and longer lists of ids are named by a digest, and have to be found among the selections at hand.
+_MOST_CHARACTERS = 2000
+
+
+def describe_selection(selection: Selection, within: Snapshot | None = None) -> Described:
+    """Return the steps that made a selection. Its lake and version are left out where they are those of `within`."""
+    snapshot, sql, base = selection._snapshot, selection._sql, selection._base
+    described: Described = {}
+    if within is None or (within.table_id, within.version) != (snapshot.table_id, snapshot.version):
+        described = {"lake": snapshot.table_id, "root": snapshot.storage.root, "version": snapshot.version}
+    if sql is not None:
+        described |= {"sql": sql} if len(sql) <= _MOST_CHARACTERS else {"long_sql": _text_digest(sql)}
+    if selection._tables:
+        described["tables"] = {
+            name: describe_selection(table, snapshot) if isinstance(table, Selection) else _table(selection, name)
+            for name, table in selection._tables.items()
+        }
+    if isinstance(base, Selection):
+        described["base"] = describe_selection(base, snapshot)
+    elif base is not None:
+        described["subset"] = [base.name, base.listed_in.version, base.listed_in.subsets[base.name]["file"]]
+    return described
+
+
+def same_steps(one: Described, other: Described) -> bool:
+    """Return whether two selections ask the same of the same lake, whatever its version and their tables hold."""
+    if any(one.get(key) != other.get(key) for key in ("lake", "sql", "long_sql")):
+        return False
+    if "base" in one and "base" in other:
+        return same_steps(one["base"], other["base"])
+    return ("base" in one, one.get("subset", [])[:1]) == ("base" in other, other.get("subset", [])[:1])
+
+
+class SelectionFinder:
+    """Makes described selections again, with the lakes, SQL and tables of some that are at hand."""
+
+    def __init__(self, at_hand: Sequence[Selection]) -> None:
+        self._at_hand = [inner for selection in at_hand for inner in _with_inner(selection)]
+
+    def candidates(self, described: Described, ids: str) -> Iterator[Selection]:
+        """Yield the selections whose ids have this digest. Those that need no earlier version come first."""
+        yield from (selection for selection in self._at_hand if selection._facts["digest"] == ids)
+        made = self._make(described, None)
+        if made._facts["digest"] != ids:
+            raise PacklakeError(
+                "Its SQL and tables no longer give the same rows. Pass that selection as Loader(earlier=[selection])."
+            )
+        yield made
+
+    def _make(self, described: Described, within: Snapshot | None) -> Selection:
+        storage = self._storage(described) if "lake" in described or within is None else within.storage
+        if "subset" in described:
+            name, listed_at, file = described["subset"]
+            latest = read_snapshot(storage)
+            is_kept = latest.subsets.get(name, {}).get("file") == file
+            return open_subset(latest if is_kept else read_snapshot(storage, listed_at), name)
+        snapshot = read_snapshot(storage, described["version"]) if "lake" in described or within is None else within
+        base = self._make(described["base"], snapshot) if "base" in described else None
+        snapshot = snapshot if base is None else base._snapshot
+        tables = {
+            name: self._table(name, table) if "digest" in table else self._make(table, snapshot)
+            for name, table in described.get("tables", {}).items()
+        }
+        return Selection(snapshot, self._sql(described), tables, base)
+
+    def _storage(self, described: Described) -> Storage:
+        """A lake on object storage is opened only with the options of one at hand in the same bucket."""
+        snapshots, root = [selection._snapshot for selection in self._at_hand], described["root"]
+        same = [one.storage for one in snapshots if one.table_id == described["lake"]]
+        if same:
+            return next((storage for storage in same if storage.root == root), same[0])
+        if "://" not in root:
+            return Storage.at(root)
+        for storage in (snapshot.storage for snapshot in snapshots):
+            if storage.root.split("/")[:3] == root.split("/")[:3]:
+                return replace(storage, root=root)
+        raise PacklakeError("The dataset no longer reads that lake. Pass a selection of it as Loader(earlier=[…]).")
+
+    def _sql(self, described: Described) -> str | None:
+        if "long_sql" not in described:
+            return described.get("sql")
+        for selection in self._at_hand:
+            if selection._sql and _text_digest(selection._sql) == described["long_sql"]:
+                return selection._sql
+        raise PacklakeError("Its SQL was too long for a state. Pass that selection as Loader(earlier=[selection]).")
+
+    def _table(self, name: str, described: Described) -> pa.Table:
+        """A table that has only grown at its end serves too. If it has not, the selection's ids will show that."""
+        if "values" in described:
+            return pa.table({key: pa.array(texts, pa.string()) for key, texts in described["values"].items()})
+        tables = [
+            (other, table, _table_digest(selection, other))
+            for selection in self._at_hand
+            for other, table in selection._tables.items()
+            if not isinstance(table, Selection)
+        ]
+        same = [table for _, table, digest in tables if digest == described["digest"]]
+        same += [table.slice(0, described["rows"]) for other, table, _ in tables if other == name]
+        if not same:
+            raise PacklakeError(
+                f'Its table "{name}" was too large for a state. Pass that selection as Loader(earlier=[selection]).'
+            )
+        return same[0]
+
+
+def _with_inner(selection: Selection) -> Iterator[Selection]:
+    yield selection
+    for inner in (selection._base, *selection._tables.values()):
+        if isinstance(inner, Selection):
+            yield from _with_inner(inner)
+
+
+def _table(selection: Selection, name: str) -> Described:
+    table: pa.Table = selection._tables[name]
+    described = {"digest": _table_digest(selection, name), "rows": len(table)}
+    is_text = all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types)
+    if is_text and len(table) < _MOST_CHARACTERS and len(json.dumps(values := table.to_pydict())) <= _MOST_CHARACTERS:
+        return described | {"values": values}
+    return described
+
+
+def _table_digest(selection: Selection, name: str) -> str:
+    return dict(selection._key[-1])[name]
+
+
+def _text_digest(text: str) -> str:
+    return xxhash.xxh3_64_hexdigest(text.encode())
