@@ -90,7 +90,13 @@ def dedupe(path):
         "SELECT avg(same::INT) FROM (SELECT count(DISTINCT duplicate_group) = 1 AS same FROM samples "
         "WHERE shown >= 0 GROUP BY shown HAVING count(*) = 2)"
     ).item()
-    wrong = lake.sql("SELECT 1 FROM samples GROUP BY duplicate_group HAVING count(DISTINCT shown) > 1")
+    strangers = (
+        "SELECT id, duplicate_group FROM samples JOIN (SELECT id AS duplicate_group, shown AS best FROM samples) "
+    )
+    strangers = lake.sql(strangers + "USING (duplicate_group) WHERE shown != best")
+    ids = list({sample for pair in strangers.rows() for sample in pair}) or [""]
+    vectors = dict(lake.select("id IN (FROM ids)", tables={"ids": ids}).to_polars()["id", "embedding"].rows())
+    wrong = [1 for one, best in strangers.rows() if np.dot(vectors[one], vectors[best]) < THRESHOLD - 1e-3]
     started = time.process_time()
     lake.similar(np.ones(LENGTH))
     return [seconds, peak, f"{found:.2%}", len(wrong), time.process_time() - started]
@@ -165,7 +171,9 @@ if __name__ == "__main__" and sys.argv[1:2] == ["--call"]:
 elif __name__ == "__main__":
     given = arguments(__doc__, rows=[100_000, 1_000_000], shapes=["clustered"], library_rows=100_000)
     results = [scaling(Path(given.work), rows, shape) for shape in given.shapes for rows in given.rows]
-    print_table(["Vectors", "Rows", "Seconds", "Peak MB", "Pairs found", "Wrong groups", "similar, seconds"], results)
+    print_table(
+        ["Vectors", "Rows", "Seconds", "Peak MB", "Pairs found", "Grouped below 0.9", "similar, seconds"], results
+    )
     if given.library_rows:
         pythons = {
             name: python_of(given.work, name.partition("_")[0])

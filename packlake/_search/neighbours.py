@@ -13,9 +13,10 @@ from packlake._search.vectors import Matrix, Numbers, Vectors
 EXACT_TARGETS, EXACT_MEMBERS = 65_536, 20_000
 """Up to this many vectors to search in, or to group, every pair is compared."""
 
-# Beyond that, vectors are reduced to their main components and sorted into cells. Only the nearest cells are searched.
-_COMPONENTS, _CELL_ROWS, _CELLS_SEARCHED, _CANDIDATES = 256, 512, 16, 4
-_TRAINING_ROWS_PER_CELL, _TRAINING_PASSES, _ROWS_FOR_COMPONENTS = 40, 6, 20_000
+# Beyond that, vectors are reduced to their main components, coded in 64 bytes and sorted into cells. The nearest cells
+# give a few candidates, which are then compared whole.
+_COMPONENTS, _CELL_ROWS, _CELLS_SEARCHED, _CANDIDATES = 256, 2048, 16, 8
+_TRAINING_ROWS_PER_CELL, _TRAINING_PASSES, _FEWEST_TRAINING_ROWS = 40, 10, 20_000
 _BLOCK_ROWS = 1024
 # The cosine of a vector with itself can be this far below 1.
 _ROUNDING = 1e-5
@@ -37,13 +38,13 @@ class NeighbourIndex:
             return
         random, count = np.random.default_rng(0), len(order)
         cells = max(1, min(count // _CELL_ROWS, 4 * math.isqrt(count)))
-        reduction = f"PCA{_COMPONENTS}," if vectors.length > _COMPONENTS else ""
-        self._index = faiss.index_factory(vectors.length, f"{reduction}IVF{cells},SQ8")
-        if reduction:
-            self._index.chain.at(0).train(vectors.take(random.permutation(order)[:_ROWS_FOR_COMPONENTS]))
+        components = min(vectors.length, _COMPONENTS)
+        codes = components // 2 if components == _COMPONENTS else components  # of four bits each
+        self._index = faiss.index_factory(vectors.length, f"PCAR{components},IVF{cells},PQ{codes}x4fs")
         lists = faiss.downcast_index(faiss.extract_index_ivf(self._index))
-        lists.nprobe, lists.by_residual, lists.cp.niter = _CELLS_SEARCHED, False, _TRAINING_PASSES
-        self._index.train(vectors.take(random.permutation(order)[: cells * _TRAINING_ROWS_PER_CELL]))
+        lists.nprobe, lists.cp.niter = _CELLS_SEARCHED, _TRAINING_PASSES
+        sample = random.permutation(order)[: max(_FEWEST_TRAINING_ROWS, cells * _TRAINING_ROWS_PER_CELL)]
+        self._index.train(vectors.take(sample))
 
     def add(self, numbers: Numbers) -> None:
         for first in range(0, len(numbers), _BLOCK_ROWS):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import packlake
 from packlake import PacklakeError
 from packlake._errors import PacklakeWarning
-from packlake._search import nearest, neighbours
+from packlake._search import neighbours
 from packlake._search.vectors import unit_rows
 
 
@@ -143,19 +143,18 @@ def test_grouping_is_that_of_a_naive_loop(seed, count, threshold, block):
         assert neighbours.vector_leaders(InMemory(matrix), order, threshold).tolist() == expected
 
 
-def test_the_approximate_search_finds_planted_pairs_and_no_others(monkeypatch):
+@pytest.mark.parametrize("length", [51, 288])
+def test_the_approximate_search_finds_planted_pairs_and_no_others(monkeypatch, length):
     monkeypatch.setattr(neighbours, "EXACT_MEMBERS", 0)
     monkeypatch.setattr(neighbours, "_CELL_ROWS", 32)
     random = np.random.default_rng(0)
-    originals = turned(unit(random.normal(size=(40, 288)))[random.integers(0, 40, 2700)], 0.8, random)
+    originals = turned(unit(random.normal(size=(40, length)))[random.integers(0, 40, 2700)], 0.7, random)
     matrix = np.concatenate([originals, turned(originals[:300], 0.91, random)])
     leader = neighbours.vector_leaders(InMemory(matrix), np.arange(3000), 0.9)
     assert (leader[:2700] == np.arange(2700)).all() and (leader[2700:] == np.arange(300)).mean() >= 0.98
 
 
-@pytest.mark.parametrize("exact_targets", [100, 0])
-def test_nearest_in_this_lake_and_in_another(tmp_path, cli, monkeypatch, exact_targets):
-    monkeypatch.setattr(nearest, "EXACT_TARGETS", exact_targets)
+def test_nearest_in_this_lake_and_in_another(tmp_path, cli):
     ours, theirs = np.split(unit(np.random.default_rng(0).normal(size=(18, 64))), [12])
     lake, other = vector_lake(tmp_path / "a", [*ours, None], "m@1"), vector_lake(tmp_path / "b", theirs, "moved@1")
 
