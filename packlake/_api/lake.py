@@ -14,10 +14,11 @@ if TYPE_CHECKING:
     import torch
     from numpy.typing import ArrayLike
 
+    from packlake._derive.copies.settings import ShrinkReport
     from packlake._derive.dedupe import DedupeReport
     from packlake._derive.embed import EmbedReport
     from packlake._derive.measure import MeasureReport
-    from packlake._derive.shrink import ShrinkReport
+    from packlake._derive.shots import ShotsReport
     from packlake._lake.selection import Selection
     from packlake._plan.buckets import Size
     from packlake._search.cluster import ClusterReport
@@ -62,24 +63,79 @@ class Lake(BaseLake):
         return measure(self._writable(), prefix=prefix, threads=threads, cluster=None if ray is None else Cluster(ray))
 
     def shrink(
-        self, size: Size, *, name: str = "small", quality: int = 90, threads: int | None = None, ray: str | None = None
+        self,
+        size: Size,
+        *,
+        name: str = "small",
+        quality: int = 90,
+        where: str | None = None,
+        trim_borders: bool = False,
+        threads: int | None = None,
+        ray: str | None = None,
     ) -> ShrinkReport:
-        """Store smaller copies beside the originals, for `Dataset(media=name)`. What is done is skipped.
+        """Store smaller copies of images and videos, for `Dataset(media=name)`. What is done is skipped.
 
         The report's `failed` names the samples that could not be read.
 
         Args:
             size: each copy just covers this: 512, or "832x480".
             name: of the column of the copies.
-            quality: of the JPEG copies, from 1 to 100.
+            quality: from 1 to 100: that of a JPEG. For a video, 90 is x264's CRF 18.
+            where: SQL that keeps the samples to copy, such as "kind = 'image'"; by default all.
+            trim_borders: make the part inside the black borders cover `size`, for `Dataset(trim_borders=True)`.
             threads: how many samples are copied at once; by default one per core.
             ray: the address of a Ray cluster to spread the work over, such as "auto".
         """
         from packlake._derive.shrink import shrink
         from packlake._spread import Cluster
 
-        cluster = None if ray is None else Cluster(ray)
-        return shrink(self._writable(), size=size, name=name, quality=quality, threads=threads, cluster=cluster)
+        return shrink(
+            self._writable(),
+            size=size,
+            name=name,
+            quality=quality,
+            where=where,
+            trim_borders=trim_borders,
+            threads=threads,
+            cluster=None if ray is None else Cluster(ray),
+        )
+
+    def shots(
+        self,
+        *,
+        min_seconds: float = 1.0,
+        max_seconds: float | None = None,
+        where: str | None = None,
+        redo: bool = False,
+        threads: int | None = None,
+        ray: str | None = None,
+    ) -> ShotsReport:
+        """Find the cuts in videos, and add a sample for each shot. Videos that have been cut are skipped.
+
+        A shot is a range of its video's frames, with that video's captions and fields, and its id as `parent`. The
+        video gets the column `shots`, and a selection then leaves it out unless its SQL names that column.
+
+        Args:
+            min_seconds: shorter shots are left out.
+            max_seconds: longer shots are split into equal parts. By default none is.
+            where: SQL that keeps the videos to cut; by default all.
+            redo: also cut again the videos that were cut with other lengths. Shots that are not found again are
+                removed, with their captions and scores.
+            threads: for decoding; by default one per core.
+            ray: the address of a Ray cluster to spread the work over, such as "auto".
+        """
+        from packlake._derive.shots import shots
+        from packlake._spread import Cluster
+
+        return shots(
+            self._writable(),
+            min_seconds=min_seconds,
+            max_seconds=max_seconds,
+            where=where,
+            redo=redo,
+            threads=threads,
+            cluster=None if ray is None else Cluster(ray),
+        )
 
     def dedupe(
         self, *, by: str | None = None, threshold: float | None = None, prefix: str = "", threads: int | None = None

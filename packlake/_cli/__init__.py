@@ -21,7 +21,7 @@ from packlake._pandas import go_without_pandas
 _SECTIONS = {
     "Bring data in and out": ("ingest", "sync", "convert", "export"),
     "Look at it": ("info", "query", "view", "explain", "preview"),
-    "Add to it": ("annotate", "retag", "measure", "dedupe", "shrink", "derive"),
+    "Add to it": ("annotate", "retag", "measure", "dedupe", "shrink", "shots", "derive"),
     "Curate by meaning": ("embed", "similar", "nearest", "cluster"),
     "Keep it": (
         "history",

@@ -17,7 +17,7 @@ from packlake._lake.edit.computed import checked_column, open_index, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS, has_text
-from packlake._lake.schema import CAPTION_COLUMNS, find_column, locator_fields
+from packlake._lake.schema import CAPTION_COLUMNS, SHOTS, find_column, has_shots, locator_fields
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
 from packlake._search.extra import faiss_threads
@@ -87,12 +87,20 @@ def _read(snapshot: Snapshot, name: str, prefix: str) -> list[pa.Table]:
     columns = ["width", "height", "bytes", "duration", phash, pa.field(sketch_column(prefix), pa.binary())]
     columns.append(locator_fields("media", "checksum"))
     renamed = {phash.name: "phash", sketch_column(prefix): "sketch"}
-    files = unfinished(snapshot, name, None, [*columns, *CAPTION_COLUMNS])
-    return [_without_captions(table).rename_columns(renamed) for table, _ in files if len(table)]
+    files = unfinished(snapshot, name, None, [*columns, *_for_trimming(snapshot)])
+    return list(filter(len, (_trimmed(table).rename_columns(renamed) for table, _ in files)))
 
 
-def _without_captions(table: pa.Table) -> pa.Table:
-    """Replace the captions, which are large, by `_lacks_caption`."""
+def _for_trimming(snapshot: Snapshot) -> list[str]:
+    return [*CAPTION_COLUMNS, *[SHOTS] * has_shots(snapshot.schema)]
+
+
+def _trimmed(table: pa.Table) -> pa.Table:
+    """Replace the captions, which are large, by `_lacks_caption`.
+
+    Videos that were cut into shots are dropped: one could be the best of its only shot, and no selection holds it.
+    """
+    table = table.filter(table[SHOTS].is_null()) if SHOTS in table.schema.names else table
     lacks_caption = pa.array(~has_text(table, CAPTION_COLUMNS))
     return table.drop_columns(list(CAPTION_COLUMNS)).append_column("_lacks_caption", lacks_caption)
 
@@ -120,8 +128,8 @@ def _best_first(table: pa.Table, rows: Numbers) -> Numbers:
 
 def _vector_leaders(snapshot: Snapshot, by: str, threshold: float) -> tuple[pa.Table, Numbers, int]:
     """Return all samples, the row of each one's best, and how many pictures have no vector. Kinds are kept apart."""
-    columns = ["kind", "width", "height", "bytes", locator_fields("media", "checksum"), *CAPTION_COLUMNS]
-    vectors = Vectors(snapshot, by, columns=columns, trim=_without_captions)
+    columns = ["kind", "width", "height", "bytes", locator_fields("media", "checksum"), *_for_trimming(snapshot)]
+    vectors = Vectors(snapshot, by, columns=columns, trim=_trimmed)
     table = vectors.samples
     distinct, leader = _identical_files(table)
     vector_of, near = np.full(len(table), -1), np.arange(len(table))

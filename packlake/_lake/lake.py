@@ -65,7 +65,7 @@ class BaseLake:
         """The rows that a predicate or a whole `SELECT … FROM samples` gives, pinned to the current version.
 
         Args:
-            sql: None selects every sample.
+            sql: None selects every sample. A video that `shots` has cut is left out, unless the SQL names `shots`.
             tables: further tables for the SQL, by name: selections, data frames, files, or lists (which become a
                 column `id`).
             params: values for the SQL's placeholders: a dict for `$name`, or a list for `?`. Text stays text.

@@ -76,6 +76,10 @@ VIDEO_FLAGS = ("hdr", "has_audio")
 """The true/false columns that ingest fills for videos. SQL sees them as false for every other sample."""
 BUILT_IN = frozenset(SCHEMA.names) - set(CAPTION_COLUMNS)
 """The columns that only packlake may set."""
+PARENT, SHOTS = "parent", "shots"
+"""The columns that `shots` fills: in a shot, the id of its video; in that video, the number of its shots."""
+SHOTS_RECORD = "_private_shots"
+"""In a video that has been cut, and in its shots: the video's id, and the lengths that it was cut with."""
 ROW_NUMBER = "file_row_number"
 """DuckDB's name for a row's place in its file, which no column may take."""
 
@@ -151,6 +155,11 @@ def holds_floats(kind: pa.DataType) -> bool:
 
 def has_mark(field: pa.Field, mark: bytes) -> bool:
     return mark in (field.metadata or {})
+
+
+def has_shots(schema: pa.Schema) -> bool:
+    """True if the column `shots` is that of the command, so that a row with a value in it has been cut."""
+    return SHOTS in schema.names and (schema.field(SHOTS).metadata or {}).get(COMPUTED_WITH) == SHOTS.encode()
 
 
 def is_vector(field: pa.Field) -> bool:

@@ -14,7 +14,6 @@ from fixtures import ROOT, column
 
 import packlake
 from packlake import Clips, Column, Dataset, PacklakeError, derive
-from packlake._derive.shrink import shrink
 from packlake._load.caches import released
 from packlake._media import revisions
 
@@ -65,7 +64,7 @@ def test_a_revision_keeps_its_columns_and_loses_entries_of_changed_masks(lake):
 
 @pytest.mark.parametrize(("quality", "made"), [(80, 0), (30, 4)])
 def test_entries_of_copies_stay_until_the_copies_are_made_again(lake, quality, made):
-    assert shrink(lake._storage, size=24, name="small", quality=quality, threads=1).made == made
+    assert lake.shrink(24, quality=quality, threads=1, where="kind = 'image'").made == made
     assert len(computed(Dataset(lake.select(STILLS), media="small", **SETTINGS), "pixels", "copied")) == made
     check(lake.select(STILLS), "copied", media="small")
 

@@ -8,6 +8,7 @@ from PIL import Image
 
 from packlake import Buckets, Dataset, Loader, PacklakeError
 from packlake._derive import shrink
+from packlake._derive.copies import images
 from packlake._lake.edit.results import Results
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
@@ -85,7 +86,7 @@ def test_an_interrupted_run_continues(lake, run, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(PacklakeError, match="stopped"):
         patch.setattr(Results, "add", then_stop)
-        patch.setattr(shrink, "_tasks", lambda rows, most: ([row] for row in rows if row["id"] != "in/clear.png"))
+        patch.setattr(images, "_tasks", lambda rows, most: ([row] for row in rows if row["id"] != "in/clear.png"))
         shrink.shrink(lake._storage, size=200, name="small", quality=90, threads=1)
     report = run("--size", 200)
     assert (report["done_before"], report["made"]) == (1, 2)

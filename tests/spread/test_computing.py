@@ -1,4 +1,4 @@
-"""shrink, measure and derive on a cluster, each with a worker killed, against the same in one process."""
+"""shrink, measure, shots and derive on a cluster, each with a worker killed, against the same in one process."""
 
 import json
 import shutil
@@ -6,12 +6,14 @@ import sys
 
 import pytest
 import torch
-from fixtures import AWKWARD, damage, photo_folder, write
+from fixtures import AWKWARD, damage, lake_of, photo_folder, write
 from layout_fixtures import blob
 from model_fixtures import tiny_clip
+from video_fixtures import encode_video, moving_frames
 
 import packlake
-from packlake._derive import measure, shrink
+from packlake._derive import measure, shots
+from packlake._derive.copies import images
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -56,10 +58,10 @@ def reports(cli, command, lakes, address, *options):
 
 
 def test_shrink(lakes, address, cli, kill_at_task, monkeypatch):
-    monkeypatch.setattr(shrink, "_CLUSTER_TASK_ROWS", 4)
+    monkeypatch.setattr(images, "_CLUSTER_TASK_ROWS", 4)
     killed = kill_at_task(6)
     here, there = reports(cli, "shrink", lakes, address, "--size", 16, "--name", "small")
-    assert killed and here == there and here["made"] == 39 and list(here["failed"]) == ["in/007.jpg"]
+    assert killed and here == there and here["made"] == 40 and list(here["failed"]) == ["in/007.jpg"]
     here, there = (
         [copy and blob(lake, copy) for copy in lake.sql("SELECT small FROM samples ORDER BY id")["small"]]
         for lake in map(packlake.open, lakes)
@@ -83,6 +85,16 @@ def test_embed(lakes, address, tmp_path):
     sql = "SELECT embedding || [coalesce(embedding_caption_fit, 0)] FROM samples WHERE embedding NOT NULL ORDER BY id"
     here, there = (packlake.open(lake).sql(sql).to_series().to_list() for lake in lakes)
     torch.testing.assert_close(torch.tensor(here), torch.tensor(there), atol=1e-5, rtol=0)
+
+
+def test_shots(tmp_path, address, kill_at_task, monkeypatch):
+    films = {f"{n}.mp4": encode_video(moving_frames(9 + n) + moving_frames(9, seed=1), fps=5) for n in range(4)}
+    here, _ = lake_of(tmp_path, films)
+    there = packlake.open(shutil.copytree(tmp_path / "lake", tmp_path / "there"))
+    monkeypatch.setattr(shots, "_TASK_FRAMES_PER_CORE", 1)
+    killed = kill_at_task(2)
+    assert there.shots(ray=address) == here.shots() and killed and len(there.select()) == 8
+    assert here.select().to_polars().equals(there.select().to_polars())
 
 
 def test_derive_loads_once_per_worker_and_keeps_what_it_did_before_an_error(

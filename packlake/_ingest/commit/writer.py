@@ -22,6 +22,7 @@ from packlake._lake.index.arrays import take_rows
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.creating import create_lake
 from packlake._lake.index.snapshot import is_lake
+from packlake._lake.schema import SHOTS_RECORD
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import PACK_BYTES
 from packlake._lake.store.storage import Storage
@@ -155,6 +156,7 @@ class Writer:
         report, touched = self._report, partial(self._ledger.scratch.execute, "SELECT * FROM touched")
         if self._touched >= _RESTAMPED_ROWS or self._has_checked_again:
             self._transact(lambda edit: relabel.restamp(edit, self._ledger, touched()))
+        self._follow_videos()
         report.without_caption += self.ask(self._ledger.count_uncaptioned)
         if self._healed:
             report._note(f"Healed {counted(self._healed, 'damaged sample')}.")
@@ -180,6 +182,24 @@ class Writer:
             self._packer.packed.cutoff_ms = self._index.snapshot.vacuum_cutoff_ms
         self._index.check_commits()
         return self._index
+
+    def _follow_videos(self) -> None:
+        """Keep shots in step with the videos that this run, or an interrupted one, has changed, pruned or renamed."""
+        removed = 0
+
+        def prepare(edit: Edit) -> None:
+            from packlake._lake.edit.shots import follow_videos  # which loads DuckDB
+
+            nonlocal removed
+            removed = follow_videos(edit)
+
+        if self._index and SHOTS_RECORD in self._index.snapshot.schema.names:
+            self._transact(prepare)
+        if removed:
+            self._report._note(
+                f"Removed {counted(removed, 'shot')} of videos that have changed or gone. "
+                "To cut the changed ones again, run packlake shots."
+            )
 
     def _is_unrecorded(self, sample_id: str) -> bool:
         known = self._ledger.known(sample_id)

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from filelock import FileLock
+from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake import schema
@@ -27,7 +28,7 @@ from packlake._lake.edit.computed import (
     receipt_column,
     receipts,
 )
-from packlake._lake.index.arrays import conform, mean_length, take_rows, without_nan
+from packlake._lake.index.arrays import conform, mean_length, patch, take_rows, without_nan
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
@@ -39,6 +40,13 @@ COMMIT_SECONDS = 60.0
 # A commit rewrites each index file that it touches. Where that takes long, commits become rarer.
 _WORK_PER_COMMIT = 20
 _PIECE_BYTES, _PIECE_TABLES = 32 << 20, 1024
+_INDEXES = "_frame_index"
+
+
+def next_commit(started: float) -> float:
+    """Return when to commit again, after a commit that has just ended. Both times are those of `time.monotonic`."""
+    now = time.monotonic()
+    return now + max(COMMIT_SECONDS, _WORK_PER_COMMIT * (now - started)) if COMMIT_SECONDS else now
 
 
 class Results:
@@ -71,6 +79,7 @@ class Results:
         self._index, self._command, self._name, self._revision, self._remedy = index, command, name, revision, remedy
         self._before, self._is_partial = index.snapshot, is_partial
         self._types: dict[str, pa.DataType] = {}
+        self._has_indexes = False
         self._renamed: dict[str, str] = {}
         """An index file as `unfinished` named it → the one that has replaced it."""
         self._due = time.monotonic() + COMMIT_SECONDS
@@ -99,7 +108,7 @@ class Results:
 
         Args:
             samples: `id` and `hash` as they were when the media was read, and perhaps `_file`. Of two rows for one
-                sample, the later counts.
+                sample, the later counts. Where the values are videos, `_frame_index` has their frame indexes.
             values: column → one value per sample, of any type that `schema.storable` takes, or locators. The
                 computation's other columns become NULL for these samples.
             pack: `PackWriter.sealed` of the pack that those locators point into, begun after this object was made.
@@ -108,6 +117,8 @@ class Results:
             cells = self._admit(values, len(samples))
             if self._revision is not None:
                 cells[receipt_column(self._name)] = receipts(self._revision, cells, len(samples))
+            if _INDEXES in samples.schema.names:
+                cells[_INDEXES], self._has_indexes = samples[_INDEXES], True
             self._loose.append(pa.table({"id": samples["id"], "hash": samples["hash"], **cells}))
             self._loose_bytes += self._loose[-1].nbytes
             self._packs += [pack] if pack else []
@@ -144,8 +155,7 @@ class Results:
         self.stored += stored
         self.passed_over += sum(map(len, pieces)) - stored
         self._begin()
-        now = time.monotonic()
-        self._due = now + max(COMMIT_SECONDS, _WORK_PER_COMMIT * (now - started)) if COMMIT_SECONDS else now
+        self._due = next_commit(started)
 
     def _begin(self) -> None:
         self._pieces: list[pa.Table] = []
@@ -187,6 +197,7 @@ class Results:
     def _joined(self) -> list[pa.Table]:
         texts = ["id", "hash", *([] if self._revision is None else [receipt_column(self._name)])]
         layout = pa.schema(dict.fromkeys(texts, pa.string()) | self._types)
+        layout = layout.append(schema.SCHEMA.field(_INDEXES)) if self._has_indexes else layout
         tables = [table if table.schema == layout else conform(table, layout) for table in self._loose]
         return [pa.concat_tables(tables).combine_chunks()] if tables else []
 
@@ -219,9 +230,11 @@ class Results:
             numbers, places = found["_piece"].to_numpy(), found["_place"].to_numpy()
             starts = np.flatnonzero(np.diff(numbers, prepend=-1))
             parts = zip(numbers[starts], np.split(places, starts[1:]), strict=True)
-            values = pa.concat_tables(conform(take_rows(pieces[number], own), layout) for number, own in parts)
+            given, rows = [take_rows(pieces[number], own) for number, own in parts], found["_row"].to_numpy()
             old = edit.read(file)
-            new = edit.patched(old, found["_row"].to_numpy(), values)
+            new = edit.patched(old, rows, pa.concat_tables(conform(piece, layout) for piece in given))
+            if self._has_indexes:
+                new = _with_frame_indexes(new, rows, pa.concat_tables(piece.select([_INDEXES]) for piece in given))
             if edit.schema != edit.snapshot.schema or not new.select(layout.names).equals(old.select(layout.names)):
                 edit.replace(file, new)
                 renamed[file] = edit.added[-1].path
@@ -259,6 +272,15 @@ class Results:
                 "ORDER BY _file, _piece, _place"
             )
             yield from by_file(found.to_arrow_reader(BATCH_ROWS))
+
+
+def _with_frame_indexes(table: pa.Table, rows: NDArray[Any], added: pa.Table) -> pa.Table:
+    """Give some rows of an index file these further frame indexes, and drop those whose video they no longer hold."""
+    have_videos = table[_INDEXES].is_valid().to_numpy()[rows]
+    rows, blobs = rows[have_videos], table.select([field.name for field in schema.blob_fields(table.schema)])
+    pairs = zip(take_rows(blobs, rows).to_pylist(), added[_INDEXES].filter(have_videos).to_pylist(), strict=True)
+    kept = [schema.needed_frame_indexes([*row.pop(_INDEXES), *(new or ())], row.values()) for row, new in pairs]
+    return patch(table, rows, pa.table({_INDEXES: pa.array(kept, table[_INDEXES].type)})) if kept else table
 
 
 def _merged(column: str, old: pa.DataType, new: pa.DataType) -> pa.DataType:

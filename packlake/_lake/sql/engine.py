@@ -23,7 +23,17 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import VIDEO_FLAGS, as_seen, caption_columns, holds_floats, is_list, is_vector, visible
+from packlake._lake.schema import (
+    SHOTS,
+    VIDEO_FLAGS,
+    as_seen,
+    caption_columns,
+    has_shots,
+    holds_floats,
+    is_list,
+    is_vector,
+    visible,
+)
 from packlake._lake.sql.duplicates import dedupe_columns, find_successors
 from packlake._lake.sql.fits import digest_sql, fitted_columns
 from packlake._lake.sql.memory import OutOfMemory, may_limit_memory
@@ -37,6 +47,8 @@ STORED = "_stored_samples"
 """The rows of `samples` in no certain order, whatever that view has been made into."""
 PLACED = "_placed_samples"
 """The same with `_place`, for those who ask `connect` for it."""
+SHOWS_CUT_VIDEOS = "_shows_cut_videos()"
+"""A macro that is true. Once it is replaced by false, `samples` lacks the videos that have been cut into shots."""
 NO_VIDEO_FLAG = "CASE WHEN {kind} != 'video' THEN false END"
 """What SQL sees in one of `VIDEO_FLAGS` where nothing is stored."""
 
@@ -96,6 +108,7 @@ def connect(
                 db.execute(f"SET threads = {threads}; SET memory_limit = '{_FRUGAL_MB + 100 * threads}MB'")
             for name, value in (settings or {}).items():
                 db.execute(f"SET {name} = {literal(value)}")
+            db.execute(f"CREATE MACRO {SHOWS_CUT_VIDEOS} AS true")
             if placed is None:
                 paths = _create_view(db, STORED, snapshot, reveal, as_stored, within=within)
             else:
@@ -178,6 +191,8 @@ def _create_view(
         if len(successors := find_successors(db, snapshot, rows, quote(group), quote(best))):
             db.register(name := f"_{view}_successors_{number}", successors)
             rows = f"SELECT * REPLACE ({quote(best)} OR id IN (FROM {name}) AS {quote(best)}) FROM ({rows})"
+    if has_shots(snapshot.schema):
+        rows = f"FROM ({rows}) WHERE {SHOWS_CUT_VIDEOS} OR {SHOTS} IS NULL"
     if within is not None:  # before the vectors, so that only those of these rows are read
         db.register("_within", within)
         rows = f"FROM ({rows}) SEMI JOIN _within USING (id)"

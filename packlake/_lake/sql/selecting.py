@@ -16,8 +16,17 @@ from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.files import count_rows
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS, write_rows
-from packlake._lake.schema import find_column, seen_schema, visible
-from packlake._lake.sql.engine import PLACED, STORED, Connection, computed_on_reading, connect, guarded, quote
+from packlake._lake.schema import SHOTS, find_column, has_shots, seen_schema, visible
+from packlake._lake.sql.engine import (
+    PLACED,
+    SHOWS_CUT_VIDEOS,
+    STORED,
+    Connection,
+    computed_on_reading,
+    connect,
+    guarded,
+    quote,
+)
 from packlake._lake.sql.lineage import unchanged_columns
 from packlake._lake.sql.memory import batch_rows, may_limit_memory
 from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql, sort_by_default
@@ -53,6 +62,8 @@ def write_selection(
         if may_limit_memory.get():
             db.execute(f"SET memory_limit = '{_SORT_MB + _SORT_MB_PER_CORE * usable_cores()}MB'")
         tree = parse(db, as_statement(db, sql))
+        if not within:
+            _hide_cut_videos(db, tree)
         given, known = (
             output_columns(db, tree),
             list(dict.fromkeys([*visible(snapshot.schema), *inherited, *_FOR_THE_LOADER])),
@@ -108,6 +119,12 @@ def _keep_order(db: Connection, tree: Node, ids: pa.ChunkedArray) -> None:
     if pc.any(pc.greater(ids[:-1], ids[1:])).as_py():
         db.register("_order", pa.table({"_id": ids, "_position": np.arange(len(ids))}))
         sort_by_default(db, tree, "(SELECT _position FROM _order WHERE _id = id)")
+
+
+def _hide_cut_videos(db: Connection, tree: Node) -> None:
+    """Take the videos that have been cut into shots out of `samples`, unless the statement names their column."""
+    if not any(name.lower() == SHOTS for node in walk(tree) for name in node.get("column_names", ())[-1:]):
+        db.execute(f"CREATE OR REPLACE MACRO {SHOWS_CUT_VIDEOS} AS false")
 
 
 def _schema_of(db: Connection, table: str) -> pa.Schema:
@@ -174,6 +191,11 @@ def explain_empty(
         if not total:
             return f"The lake {snapshot.storage.root} has no samples at version {snapshot.version}."
         tree = parse(db, as_statement(db, sql))
+        if not within and has_shots(snapshot.schema) and (found := _count(db, tree)):
+            return (
+                f"The SQL keeps only {counted(found, 'video')} that packlake shots has cut, and a selection has the "
+                'shots in place of those. For such videos themselves, name their column "shots", as in "shots > 0".'
+            )
         where = tree.get("where_clause")
         if not where:
             return f"The lake has {counted(total, 'sample')}, and the joins or limits of this SQL keep none: {sql}"

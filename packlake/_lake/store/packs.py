@@ -67,7 +67,7 @@ class Blob(NamedTuple):
     @classmethod
     def of(
         cls,
-        data: bytes,
+        data: Bytes,
         kind: str,
         format: str,
         width: int | None = None,

@@ -154,7 +154,7 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
 
 def choose_sources(originals: Locators, copies: Locators, crops: Crops) -> Locators:
     """Return each sample's smaller copy if it has one that is large enough for its crop, and else its original."""
-    usable = (copies["kind"] == "image") & (originals["kind"] == "image")
+    usable = (copies["kind"] == originals["kind"]) & (copies["frames"] == originals["frames"])
     return np.where(usable & (copies["width"] >= crops[:, 0]) & (copies["height"] >= crops[:, 1]), copies, originals)
 
 

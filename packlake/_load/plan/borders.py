@@ -9,23 +9,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import COMPUTED_WITH, find_column, is_number
-from packlake._lake.selection import Selection
 from packlake._media.borders import Borders
 from packlake._plan.borders import inner_sizes
 from packlake._plan.buckets import Ints
 
 
-def border_columns(selection: Selection) -> list[str]:
-    """Return the columns of the left, top, right and bottom border, with the prefix that `measure` was given."""
-    measured = (one.name for one in selection._snapshot.schema if (one.metadata or {}).get(COMPUTED_WITH) == b"measure")
+def border_columns(snapshot: Snapshot, seen: pa.Schema) -> list[str]:
+    """Return those of the `seen` columns that hold the four borders, with the prefix that `measure` was given."""
+    measured = (one.name for one in snapshot.schema if (one.metadata or {}).get(COMPUTED_WITH) == b"measure")
     prefix = next((name.removesuffix("border_left") for name in measured if name.endswith("border_left")), "")
-    numbers = [field.name for field in selection._rows.schema if is_number(field.type)]
+    numbers = [field.name for field in seen if is_number(field.type)]
     found = [name for side in Borders._fields if (name := find_column(f"{prefix}border_{side}", numbers))]
     if len(found) < len(Borders._fields):
         raise PacklakeError(
-            f"trim_borders=True needs the columns {prefix}border_left, _top, _right and _bottom, which this version of "
-            f"the lake lacks. To fill them: packlake measure {selection._snapshot.storage.root}"
+            f"Trimming borders needs the columns {prefix}border_left, _top, _right and _bottom, which this version of "
+            f"the lake lacks. To fill them: packlake measure {snapshot.storage.root}"
         )
     return found
 

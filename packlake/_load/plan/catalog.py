@@ -45,7 +45,8 @@ class Catalog:
         """`followers` are the columns whose videos must last for each window."""
         self.selection, self.options, self.followers = selection, options, sorted(followers)
         self.folds = folds
-        self.borders = border_columns(selection) if options.trim_borders and options.size else []
+        trims = options.trim_borders and options.size
+        self.borders = border_columns(selection._snapshot, selection._rows.schema) if trims else []
         """The columns of the borders that are left out, or none."""
         entry, facts = self._fill()
         self.key, self._facts = entry.name, facts

@@ -215,6 +215,13 @@ def with_audio_of(blob: bytes, other: bytes) -> bytes:
     return build_index(header, frames.seconds, {name: index.column(name, 0) for index, name in names})
 
 
+def revised_index(index: FrameIndex, changes: Mapping[str, Any], seconds: np.ndarray) -> bytes:
+    """Write a whole file's index again, with these entries of its header and these times of its frames."""
+    header = {name: value for name, value in index.header.items() if name not in ("columns", "pages")}
+    stored = (column for column in index.header["columns"] if not column[0].startswith((_OF_PAGES, "seconds")))
+    return build_index({**header, **changes}, seconds, {name: index.column(name, rows) for name, _, rows in stored})
+
+
 @contextmanager
 def _damage_reported() -> Iterator[None]:
     try:

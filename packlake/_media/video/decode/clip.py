@@ -8,7 +8,7 @@ import numpy as np
 
 from packlake._media.video.animation import animation_pictures
 from packlake._media.video.decode.corrections import corrected_frames, frames_to_decode
-from packlake._media.video.decode.decoder import plan_runs
+from packlake._media.video.decode.decoder import EXACT, Effort, plan_runs
 from packlake._media.video.decode.geometry import Orientation
 from packlake._media.video.decode.pixels import FramePainter
 from packlake._media.video.decode.reading import Read, merged_reads, stored_extents
@@ -68,12 +68,17 @@ def decode_clip_into(
 
 
 def clip_pictures(
-    read: Read, index: FrameIndex, crop: Crop, *, background: tuple[int, int, int] = (255, 255, 255)
+    read: Read,
+    index: FrameIndex,
+    crop: Crop,
+    *,
+    background: tuple[int, int, int] = (255, 255, 255),
+    effort: Effort = EXACT,
 ) -> Iterator[np.ndarray]:
     """Yield the picture of every frame, as `decode_clip` would emit it. Each is overwritten by the next."""
     picture = np.empty((3, crop.height, crop.width), np.uint8)
     for piece in long_pieces(index):
-        for _ in _paint(read, index, dict.fromkeys(index.checked_numbers(piece), picture), crop, background):
+        for _ in _paint(read, index, dict.fromkeys(index.checked_numbers(piece), picture), crop, background, effort):
             yield picture
 
 
@@ -95,14 +100,20 @@ def planned_reads(index: FrameIndex, frames: Sequence[int]) -> list[tuple[int, i
 
 
 def _paint(
-    read: Read, index: FrameIndex, targets: Mapping[int, np.ndarray], crop: Crop, background: tuple[int, int, int]
+    read: Read,
+    index: FrameIndex,
+    targets: Mapping[int, np.ndarray],
+    crop: Crop,
+    background: tuple[int, int, int],
+    effort: Effort = EXACT,
 ) -> Iterator[None]:
     """Paint each frame into its array, and yield after each. The keys of `targets` are rising frame numbers."""
     if not targets:
         return
     if index.kind == "stream":
         painter = FramePainter(crop, Orientation(*index.header["orientation"]), background)
-        for target, (frame, alpha) in zip(targets.values(), corrected_frames(read, index, list(targets)), strict=True):
+        frames = corrected_frames(read, index, list(targets), effort)
+        for target, (frame, alpha) in zip(targets.values(), frames, strict=True):
             painter.paint(frame, alpha, target)
             yield
     else:

@@ -9,17 +9,17 @@ import av
 import av.filter
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.decoder import decode_frames
+from packlake._media.video.decode.decoder import EXACT, Effort, decode_frames
 from packlake._media.video.decode.reading import Read
 from packlake._media.video.frame_format import UNTAGGED_MATRICES, FrameFormat, stream_format
 from packlake._media.video.index import FrameIndex
 
 
 def corrected_frames(
-    read: Read, index: FrameIndex, wanted: Sequence[int]
+    read: Read, index: FrameIndex, wanted: Sequence[int], effort: Effort = EXACT
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     """Yield the frames with these rising numbers in the file, each with its frame of transparency, if any."""
-    frames = _progressive_frames(read, index, wanted)
+    frames = _progressive_frames(read, index, wanted, effort)
     first = next(frames)
     stream = stream_format(read, index, first[0])
     box = stream.visible
@@ -46,26 +46,26 @@ def set_matrix(frame: av.VideoFrame) -> None:
 
 
 def _progressive_frames(
-    read: Read, index: FrameIndex, wanted: Sequence[int]
+    read: Read, index: FrameIndex, wanted: Sequence[int], effort: Effort
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     done = 0
     if not _starts_interlaced(index):
-        for frame, alpha in decode_frames(read, index, wanted):
+        for frame, alpha in decode_frames(read, index, wanted, effort=effort):
             if frame.interlaced_frame:
                 break
             done += 1
             yield frame, alpha
     if done < len(wanted):  # VP8 and VP9, which alone have transparency in a second stream, are never interlaced
-        yield from ((frame, None) for frame in _deinterlaced(read, index, wanted[done:]))
+        yield from ((frame, None) for frame in _deinterlaced(read, index, wanted[done:], effort))
 
 
-def _deinterlaced(read: Read, index: FrameIndex, wanted: Sequence[int]) -> Iterator[av.VideoFrame]:
+def _deinterlaced(read: Read, index: FrameIndex, wanted: Sequence[int], effort: Effort) -> Iterator[av.VideoFrame]:
     """Keep each flagged frame's first field, and fill in the other where the picture moves.
 
     The filter looks at the frames before and after. It always gets both, so a frame is the same in every window.
     """
     chosen, numbers = set(wanted), _with_neighbours(index, wanted)
-    decoded = (frame for frame, _ in decode_frames(read, index, numbers))
+    decoded = (frame for frame, _ in decode_frames(read, index, numbers, effort=effort))
     alike = groupby(decoded, lambda frame: (frame.width, frame.height, frame.format.name))
     results = (result for _, frames in alike for result in _filtered(frames, "bwdif", "send_frame:deint=interlaced"))
     return (frame for number, frame in zip(numbers, results, strict=True) if number in chosen)

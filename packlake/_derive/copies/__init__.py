@@ -1,0 +1,1 @@
+"""Making the smaller copies that `shrink` stores."""

@@ -1,0 +1,68 @@
+"""What the copies of images and of videos have in common: their settings, and what a task and a run report."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from packlake._derive.threads import Row
+from packlake._lake.store.packs import SealedPack
+from packlake._plan.borders import in_whole_pictures, inner_sizes
+from packlake._plan.crop import Crop, covers
+
+
+@dataclass
+class ShrinkReport:
+    """What `Lake.shrink` did, in samples. The bytes count a file that several ranges share once."""
+
+    made: int = 0
+    done_before: int = 0
+    not_smaller: int = 0
+    transparent: int = 0
+    """Left alone, since their background is chosen when they are loaded."""
+    tensors: int = 0
+    failed: dict[str, str] = field(default_factory=dict)
+    original_bytes: int = 0
+    copy_bytes: int = 0
+
+
+class MadeCopies(NamedTuple):
+    """What one task has done."""
+
+    rows: list[Row]
+    """Those that got a `copy`, or lose the one that they had. A video also has the `indexes` of its copy."""
+    pack: SealedPack | None
+    counts: Counter[str]
+    """What to add to the report's fields of these names."""
+    failed: dict[str, str]
+
+
+class CopySettings(NamedTuple):
+    """Which copies are wanted."""
+
+    column: str
+    size: tuple[int, int]
+    quality: int
+    borders: list[str]
+    """The columns of the borders inside which a copy must cover `size`, or none."""
+    ids: pa.ChunkedArray | None
+    """The samples to copy, or None for all."""
+
+    def whole(self, row: Row) -> Crop:
+        """Return the crop that is all of a sample's picture, at the size that a dataset would scale it to."""
+        sizes = np.array([[row["media"]["width"], row["media"]["height"]]])
+        borders = np.array([[max(0, int(row[name] or 0)) for name in self.borders] or [0] * 4])
+        if (inner := inner_sizes(sizes, borders)).min() < 1 or not borders.any():
+            width, height = covers(sizes, self.size)[0, :2].tolist()
+        else:
+            width, height = in_whole_pictures(covers(inner, self.size), sizes, borders)[0, :2].tolist()
+        return Crop(width, height, 0, 0, width, height)
+
+    def has_copy(self, row: Row, crop: Crop) -> bool:
+        """Say whether a row's `copy` is of this size and quality."""
+        copy = row["copy"]
+        return bool(copy) and (copy["width"], copy["height"]) == crop[:2] and row["quality"] == bytes([self.quality])

@@ -1,0 +1,171 @@
+"""The part of `shrink` that copies videos. All samples that are ranges of one file share one copy of it."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from packlake._derive.copies.settings import CopySettings, MadeCopies, ShrinkReport
+from packlake._derive.threads import Row, ThreadShares, on_threads, until_stopped
+from packlake._errors import BadSample
+from packlake._lake.edit.computed import private_column
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.sql.engine import connect, quote
+from packlake._lake.store import cache
+from packlake._lake.store.blobs import Locator, read_range
+from packlake._lake.store.packs import PACK_BYTES, Blob, PackWriter, SealedPack
+from packlake._lake.store.storage import Storage
+from packlake._lake.store.videos import frame_index_of, open_video
+from packlake._media.file_bytes import FileBytes
+from packlake._media.video.decode.clip import clip_pictures
+from packlake._media.video.decode.decoder import Effort
+from packlake._media.video.probe.file import probe_video
+from packlake._media.video.smaller import encode_copy, index_of_copy, is_transparent
+from packlake._plan.crop import Crop
+from packlake._progress import Advance
+
+_PIXELS_PER_BYTE, _MOST_TASK_ROWS = 40, 4096
+
+
+class VideoTask(NamedTuple):
+    """Files whose copies become one pack. Each is a row for a whole file, with its `samples` and the copy's `crop`."""
+
+    files: list[Row]
+
+
+def video_tasks(
+    snapshot: Snapshot,
+    settings: CopySettings,
+    report: ShrinkReport,
+    share: Callable[[MadeCopies], None],
+    advance: Advance,
+    cores: int,
+) -> Iterator[VideoTask]:
+    """Yield the files that need a copy. The samples of a file that has one already go to `share`."""
+    files, pixels, rows = list[Row](), 0, 0
+    for samples in _samples_by_file(snapshot, settings):
+        media = samples[0]["media"]
+        crop = max(map(settings.whole, samples))
+        fitting = [row for row in samples if settings.has_copy(row, crop)]
+        if crop.width >= media["width"]:
+            report.not_smaller += len(samples)
+        elif fitting:
+            report.done_before += len(fitting)
+            if lacking := [row for row in samples if not settings.has_copy(row, crop)]:
+                share(_sharing(fitting[0], lacking))
+        else:
+            # The file's own length is in its frame index. Its ranges tell the least that it can be.
+            frames = max((row["media"]["start_frame"] or 0) + row["media"]["frames"] for row in samples)
+            whole = media | {"start_frame": None, "frames": frames}
+            files.append({"media": whole, "_frame_index": samples[0]["_frame_index"], "samples": samples, "crop": crop})
+            pixels, rows = pixels + frames * crop.width * crop.height, rows + len(samples)
+            if len(files) >= cores and (pixels >= PACK_BYTES * _PIXELS_PER_BYTE or rows >= _MOST_TASK_ROWS):
+                yield VideoTask(files)
+                files, pixels, rows = [], 0, 0
+            continue
+        advance(len(samples))
+    if files:
+        yield VideoTask(files)
+
+
+def _samples_by_file(snapshot: Snapshot, settings: CopySettings) -> Iterator[list[Row]]:
+    """Yield the video samples of each stored file, in the order in which the files lie."""
+    hidden = [name for name in ("_frame_index", private_column(settings.column)) if name in snapshot.schema.names]
+    copy, quality = (
+        quote(name) if name in snapshot.schema.names else "NULL"
+        for name in (settings.column, private_column(settings.column))
+    )
+    listing = ", ".join(["id, hash, _file, media, _frame_index", *map(quote, settings.borders)])
+    tables = {} if settings.ids is None else {"_chosen": pa.table({"id": settings.ids})}
+    with connect(snapshot, tables, reveal=[*hidden, "_file"], frugal=True, as_stored=True) as db:
+        found = db.sql(
+            f"SELECT {listing}, {copy} AS copy, {quality} AS quality FROM samples WHERE kind = 'video'"
+            f" {'AND id IN (FROM _chosen)' if tables else ''} ORDER BY media.pack, media.offset, id"
+        )
+        rows = (row for batch in found.to_arrow_reader(_MOST_TASK_ROWS) for row in batch.to_pylist())
+        for _, samples in groupby(rows, lambda row: (row["media"]["checksum"], row["media"]["width"])):
+            yield list(samples)
+
+
+def _sharing(owner: Row, samples: Sequence[Row]) -> MadeCopies:
+    """Give samples the copy that another range of their file has."""
+    copy = owner["copy"]
+    # Its pack is as old as can be, so that a vacuum in the meantime stops the commit.
+    return MadeCopies(
+        _with_copy(samples, copy, frame_index_of(owner, copy)), SealedPack(copy["pack"], 0, 1), Counter(), {}
+    )
+
+
+def _with_copy(samples: Sequence[Row], copy: Locator, frame_index: Locator) -> list[Row]:
+    """Return samples with their own frames of a file's copy."""
+    indexes = [{"video": copy["checksum"], "blob": frame_index}]
+    return [
+        row | {"copy": {**copy, **{key: row["media"][key] for key in ("start_frame", "frames")}}, "indexes": indexes}
+        for row in samples
+    ]
+
+
+@dataclass(frozen=True)
+class VideoCopier:
+    """Makes the copies of a `VideoTask`, in this process or on a cluster's worker."""
+
+    storage: Storage
+    column: str
+    quality: int
+    threads: int | None
+    advance: Advance
+
+    def __call__(self, task: VideoTask) -> MadeCopies:
+        pack, made = PackWriter(self.storage), MadeCopies([], None, Counter(), {})
+        placed: list[tuple[list[Row], Locator, Locator]] = []
+        with ExitStack() as stack:
+            stack.callback(lambda: None if made.pack else pack.discard())
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache.scratch_folder())))
+            copy = partial(self._copy, folder, ThreadShares(task.files, self.threads))
+            for file, blobs in on_threads(copy, task.files, self.storage, self.threads):
+                samples = file["samples"]
+                self.advance(len(samples))
+                if isinstance(blobs, BadSample):
+                    made.failed.update({row["id"]: str(blobs) for row in samples})
+                elif blobs is None:
+                    made.counts["transparent"] += len(samples)
+                    made.rows.extend(row | {"copy": None} for row in samples if row["copy"])
+                else:
+                    video, index = pack.add(blobs[0], column=self.column), pack.add(blobs[1], column="_frame_index")
+                    placed.append((samples, video, index))
+                    made.counts.update(original_bytes=file["media"]["size"], copy_bytes=video["size"])
+            if placed:
+                pack.seal()  # which gives the locators their offsets
+                made.rows.extend(row for copied in placed for row in _with_copy(*copied))
+                made = made._replace(pack=pack.sealed)
+        return made
+
+    def _copy(self, folder: Path, shares: ThreadShares, file: Row) -> tuple[Blob, Blob] | None:
+        """Return a file's copy, which lies in the folder, and its frame index; or None if the file is transparent."""
+        index, read = open_video(self.storage, file, file["media"]), partial(read_range, self.storage, file["media"])
+        crop: Crop = file["crop"]
+        if is_transparent(until_stopped(read), index):
+            return None
+        pictures = clip_pictures(read, index, crop, effort=Effort(shares.of(file)))
+        each: Iterator[Any] = map(until_stopped(lambda picture: picture), pictures)
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as written:
+            encode_copy(each, index.seconds, written, self.quality)
+        data = FileBytes(partial(_read_file, written.name), Path(written.name).stat().st_size)
+        frame_index = index_of_copy(probe_video(data).frame_index, index, crop.width, crop.height)
+        video = Blob.of(data, "video", "mp4", crop.width, crop.height, index.frames)
+        return video, Blob.of(frame_index, "frame_index", "packlake")
+
+
+def _read_file(path: str, offset: int, size: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(offset)
+        return file.read(size)
