@@ -45,6 +45,8 @@ class SourceNote:
     """Where the same data lay before."""
     had_secret: bool = False
     """Whether a URL has lost a password or a token here."""
+    is_forgotten: bool = False
+    """Whether the user has said that what came from `earlier_origins` is no longer to be synced."""
     since_ns: int = 0
     """When the source was first given in this way, which is the order of a sync."""
 
@@ -78,6 +80,19 @@ def remember(
         if merged := _absorbing(note, older, columns):
             note = merged
             stale.append(name)
+    _replace(storage, stale, note, stored)
+
+
+def forget_source(storage: Storage, source: str, origins: Collection[str]) -> None:
+    """Replace a source's notes with one that keeps `sync` from reading it, until it is ingested again."""
+    stored = read_notes(storage, source)
+    places = {*origins, *(origin for note in stored.values() for origin in (note.origin, *note.earlier_origins))}
+    _replace(
+        storage, stored, SourceNote(source, "", None, {}, earlier_origins=sorted(places), is_forgotten=True), stored
+    )
+
+
+def _replace(storage: Storage, stale: Collection[str], note: SourceNote, stored: Collection[str]) -> None:
     content = json.dumps(asdict(note), indent=1, sort_keys=True).encode()
     own = f"{_digest(note.source.encode())}-{_digest(content)}.json"
     if own not in stored:
@@ -103,15 +118,15 @@ def _note_of(given: Input, options: Mapping[str, Any], origins_met: Collection[s
         sorted(given.files),
         patterns,
         [origin for origin in moved_from if origin != source.origin],
-        public != whole,
-        time.time_ns(),
+        had_secret=public != whole,
+        since_ns=time.time_ns(),
     )
 
 
 def _absorbing(note: SourceNote, older: SourceNote, columns: Collection[str]) -> SourceNote | None:
     """Return the note that stands for both, or None if the older one is still needed beside the new."""
     origins, older_origins = ({one.origin, *one.earlier_origins} for one in (note, older))
-    if not origins & older_origins:
+    if older.is_forgotten or not origins & older_origins:
         return None
     # A run without an --attach leaves that column as it is, so the rule has not been withdrawn.
     rules = {

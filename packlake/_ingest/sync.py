@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError, check_flag, check_whole, counted, did_you_mean, listed, warn
 from packlake._ingest.find.files import File
 from packlake._ingest.find.sources import locate_beside
+from packlake._ingest.find.stored import LAKE_ORIGIN
 from packlake._ingest.ingest import ingest
-from packlake._ingest.remembered import SourceNote, read_notes
+from packlake._ingest.remembered import SourceNote, forget_source, read_notes
 from packlake._ingest.report import IngestReport
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
@@ -57,6 +58,7 @@ def sync(
     lake: PathLike,
     *,
     source: str | Iterable[str] | None = None,
+    forget: str | Iterable[str] = (),
     prune: bool = False,
     dry_run: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -71,6 +73,8 @@ def sync(
     Args:
         lake: the lake's folder or URL.
         source: the name of the only source to sync, or several names.
+        forget: a source, or several, not to sync from now on, as when its files have been removed for good. Its
+            samples stay, and the next `ingest` of it is remembered again.
         prune: remove the samples whose files are gone from a source that is still there. It is never remembered.
         dry_run: write nothing; the report says what would be done.
         storage_options: for a lake or sources in object storage. They are never remembered.
@@ -82,10 +86,14 @@ def sync(
     run |= {"threads": None if threads is None else check_whole("threads", threads), "progress": progress}
     storage = Storage.at(lake, storage_options)
     snapshot = read_snapshot(storage)
-    origins = _chosen(_origins(snapshot), source)
+    known = _origins(snapshot)
+    forgotten = _chosen(known, forget)
+    origins = {name: places for name, places in _chosen(known, source).items() if name not in forgotten}
+    for name, places in () if dry_run else forgotten.items():
+        forget_source(storage, name, set(filter(None, places)))
     notes = [note for note in read_notes(storage).values() if note.source in origins]
     report, done = SyncReport(), list[tuple[Any, ...]]()
-    for note in notes:
+    for note in (note for note in notes if not note.is_forgotten):
         if (call := (note.location, note.options, note.files)) in done:  # a lake brings several sources
             continue
         if note.origin == "python":
@@ -143,13 +151,17 @@ def _account_for_others(
     """Name the sources that have samples from a place of which there is no note."""
     for name, places in sorted(origins.items()):
         own = [note for note in notes if note.source == name]
+        if own and all(note.is_forgotten for note in own):
+            report.without_files.append(UnsyncedSource(name, "It has been forgotten."))
         for origin in sorted(places - {o for note in own for o in (note.origin, *note.earlier_origins)}, key=str):
             if origin == "python":
                 report.without_files.append(UnsyncedSource(name, "Its samples were given from Python."))
             elif origin is None and not own:
                 report.without_files.append(UnsyncedSource(name, "The lake does not say where its files lay."))
             elif origin is not None:
-                command = shlex.join(["packlake", "ingest", storage.root, origin, "--source", name])
+                command = shlex.join(
+                    ["packlake", "ingest", storage.root, origin.removeprefix(LAKE_ORIGIN), "--source", name]
+                )
                 reason = (
                     "Its options were not recorded, as by the first release, and others could change its samples. "
                     f"Run its ingest once more, with the flags that it had: {command} …"

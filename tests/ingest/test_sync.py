@@ -70,6 +70,10 @@ def test_a_source_that_is_gone_loses_nothing_and_stops_no_other(cli, is_mount_po
     cli("sync", "lake", "--source", "here")
     with pytest.raises(PacklakeError, match='Did you mean "here"'):
         packlake.sync("lake", source="hera")
+    cli("sync", "lake", "--forget", "disk")
+    assert "disk. It has been forgotten" in cli("sync", "lake").stdout and len(values("key")) == 2
+    packlake.ingest("lake", write("disk", {"a.jpg": 1}))
+    assert len(packlake.sync("lake").synced) == 2
 
 
 def test_a_moved_source_is_read_from_its_new_place_and_lists_that_add_to_it_follow():

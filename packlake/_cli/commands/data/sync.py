@@ -14,6 +14,7 @@ from packlake._errors import PacklakeError, listed
 @click.command(short_help="Ingest every source again, with the options that it had.")
 @click.argument("lake")
 @click.option("--source", metavar="NAME", multiple=True, help="Sync only this source. [default: all]")
+@click.option("--forget", metavar="NAME", multiple=True, help="Never sync this source again. Its samples stay.")
 @click.option("--prune", is_flag=True, help="Remove the samples whose files are gone from their source.")
 @click.option("--dry-run", is_flag=True, help="Count what would change, and write nothing.")
 @threads_option
@@ -47,4 +48,4 @@ def sync(lake: str, source: tuple[str, ...], as_json: bool, **options: Any) -> N
             say("--prune removes the samples that are missing from their source.")
     if report.failed:
         names = listed(dict.fromkeys(name for name, _ in report.failed))
-        raise PacklakeError(f"Not synced, and kept as before: {names}. --source NAME syncs only the sources it names.")
+        raise PacklakeError(f"Not synced, and kept as before: {names}. For one that is gone for good: --forget NAME")
