@@ -59,12 +59,18 @@ class Training:
                 f'The dataset reads the media as its column "{key}", so that cannot be left out. '
                 "Export a dataset without that column, or with the media."
             )
+        if self._plan.audio:
+            raise PacklakeError(
+                "The dataset reads sound from the media, so that cannot be left out. Cache what is made of the sound "
+                'with derive(on="audio"), and export a dataset whose Clips have no audio=.'
+            )
         return self._spelled(list(read.values()))
 
     @property
     def columns_used(self) -> set[str]:
         """The columns that the batches, the plan of an epoch or the keys of cached entries depend on."""
         names = [bound.name for bound in self._plan.columns.values()]
+        names += ["has_audio"] * bool(self._plan.audio)
         for part in self._plan.parts:
             names += part.planned_from(part.catalog.followers)
         for inputs in (keys.inputs for cache in self._plan.caches for keys in cache.keys.values()):
