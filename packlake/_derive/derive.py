@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
@@ -15,9 +16,13 @@ import torch
 from packlake._derive.feed import Feed, Wanted
 from packlake._derive.meeting import together
 from packlake._derive.origin import Origin, origin_of
+from packlake._derive.outputs import Storing
 from packlake._derive.targets import CacheTarget, ColumnTarget, Target, share
-from packlake._derive.worker import Computation, Done, Function, Worker
+from packlake._derive.worker import Computation, CroppedInput, Done, Function, Worker
 from packlake._errors import PacklakeError, check_flag, check_number, counted, warn
+from packlake._lake.edit.computed import columns_of
+from packlake._lake.edit.picture_columns import stored_kind
+from packlake._lake.index.snapshot import read_snapshot
 from packlake._lake.store import packs
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import checked_cache_name, checked_revision
@@ -55,6 +60,8 @@ def derive(
     revision: str,
     on: str | Sequence[str] = "sample",
     inputs: Sequence[str] | None = None,
+    pictures: str | Sequence[str] = (),
+    fill: str | None = None,
     device: str | int | torch.device | None = None,
     progress: bool | None = None,
     ray: str | None = None,
@@ -75,6 +82,10 @@ def derive(
         inputs: what the function is given, beside that which `on` names: "pixels", "geometry", "caption", "id",
             columns, and for "sample" the dataset's caches. A result is computed again when one of them changes. By
             default "sample" has all that the dataset gives, and "pixels" its columns of pictures and tensors.
+        pictures: the fields whose arrays are pictures, such as depths or masks. Pillow images, and arrays of the size
+            of `pixels`, are so without it. A function that returns pictures is given all of each sample, uncropped.
+        fill: a column of text, such as "caption". Only the samples in which it is empty are computed, and get the
+            function's text there. The column `name` keeps a copy.
         device: where the batches' tensors go; by default the CPU.
         progress: show a bar; by default on a terminal, on rank 0.
         ray: the address of a Ray cluster to spread the work over, such as "auto".
@@ -87,15 +98,19 @@ def derive(
         raise PacklakeError(f"derive takes a function fn(batch), or a class whose instances are one; not {function!r}.")
     if check_number("gpus", gpus) and ray is None:
         raise PacklakeError('gpus= (--gpus) goes with ray= (--ray). On this machine, use device="cuda".')
-    computation = Computation(
-        origin_of(dataset, on, inputs, name, revision), function, name, "cpu" if device is None else device
-    )
+    named = [pictures] if isinstance(pictures, str) else list(pictures)
+    if on != "sample" and (named or fill is not None):
+        raise PacklakeError('pictures= and fill= store columns, so they go with on="sample".')
+    origin = origin_of(dataset, on, inputs, name, revision, fill)
+    storing = Storing(name, _stored_kinds(origin, name, revision) | dict.fromkeys(map(str, named), "image"), fill)
+    origin = origin.uncropped() if "image" in storing.kinds.values() else origin
+    computation = Computation(origin, function, name, "cpu" if device is None else device, storing)
     own = dataset._coordinates
     shown = (False if own.rank else None) if progress is None else check_flag("progress", progress)
     run = _Run(computation, own, None if ray is None else Cluster(ray, gpus), shown)
     with together(own, f"{name}/{revision}"):
         for parts in computation.origin.plan.parts_by_lake():
-            run.fill(parts, revision)
+            run.fill_with_any_result(parts, revision)
     report = run.report
     if report.failed:
         sample, reason = next(iter(report.failed.items()))
@@ -106,6 +121,17 @@ def derive(
     return report
 
 
+def _stored_kinds(origin: Origin, name: str, revision: str) -> dict[str, str]:
+    """Return what the columns of a computation hold so far: lists, or the kind of blob that this revision stored."""
+    kinds = {}
+    for parts in () if origin.keys.is_cache else origin.plan.parts_by_lake():
+        lake = read_snapshot(origin.plan.storage(parts[0]))
+        for column in columns_of(lake.schema, str(name)):
+            if kind := stored_kind(lake, column, computed_as=(name, revision)):
+                kinds[column] = kind
+    return kinds
+
+
 class _Run:
     def __init__(self, computation: Computation, own: Coordinates, cluster: Cluster | None, shown: bool | None) -> None:
         self.report = DeriveReport()
@@ -113,13 +139,23 @@ class _Run:
         self._device = None if cluster else checked_device(computation.device)
         self._instance = cache(computation.instance)  # for this process: one for all lakes, and none if all is done
 
+    def fill_with_any_result(self, parts: list[int], revision: str) -> None:
+        """Do what `fill` does, and begin again on uncropped samples if the function turns out to return pictures."""
+        before = copy.deepcopy(self.report)
+        try:
+            self.fill(parts, revision)
+        except CroppedInput:
+            self.report = before
+            self._computation = replace(self._computation, origin=self._computation.origin.uncropped())
+            self.fill(parts, revision)
+
     def fill(self, parts: list[int], revision: str) -> None:
         """The parts are of one lake."""
         origin, name, report = self._computation.origin, self._computation.name, self.report
         for attempt in range(_ATTEMPTS):
             with ExitStack() as stack:
                 target = (CacheTarget if origin.keys.is_cache else ColumnTarget)(
-                    origin, parts, self._own, name, revision, stack
+                    origin, parts, self._own, self._computation.storing, revision, stack
                 )
                 total = sum(map(len, target.lacking()))
                 if not attempt:
@@ -178,8 +214,8 @@ class _Pace:
         self._computation, self._cost = computation, 0.0
 
     def learn(self, done: Done) -> None:
-        room = _COLUMN_BYTES if done.columns else 0.95 * packs.PACK_BYTES
-        self._cost = done.cost * min(_GROWTH, _TASK_SECONDS / (done.seconds or 1e-9), room / (done.size_bytes or 1))
+        room = min(_COLUMN_BYTES / (done.column_bytes or 1), 0.95 * packs.PACK_BYTES / (done.size_bytes or 1))
+        self._cost = done.cost * min(_GROWTH, _TASK_SECONDS / (done.seconds or 1e-9), room)
 
     def tasks(self, batches: Iterator[Wanted]) -> Iterator[list[Wanted]]:
         task, cost, rows = list[Wanted](), 0, 0

@@ -36,6 +36,7 @@ class About(NamedTuple):
     ids: list[str]
     hashes: list[str] | list[None]
     fingerprints: list[bytes]
+    planned: BatchPlan
     failed: dict[str, str]
     """The samples that were left out because they cannot be read, and why."""
 
@@ -84,4 +85,4 @@ class Feed:
         names_media = origin.keys.is_framed or not origin.keys.is_cache
         hashes = origin.plan.hashes(planned) if names_media else [None] * len(planned)
         fingerprints = as_bytes(origin.keys.fingerprints(planned)) if len(planned) else []
-        return About(needs, planned.ids.tolist(), hashes, fingerprints, failed)
+        return About(needs, planned.ids.tolist(), hashes, fingerprints, planned, failed)

@@ -35,6 +35,10 @@ class Origin(NamedTuple):
         """Whether it fills a cache from captions alone."""
         return self.keys.is_cache and self.keys.is_caption_alone
 
+    def uncropped(self) -> Origin:
+        """Return the origin whose pictures are whole, as a function that returns pictures needs them."""
+        return self._replace(plan=self.plan.uncropped()) if self.keys.follows_crop and not self.plan.by_shape else self
+
     def given_of(self, batch: Batch) -> Batch:
         given = {key: value for key, value in batch.items() if key != "position" and key not in self.withheld}
         return _GuardedBatch(given, self.unasked) if self.unasked else given
@@ -64,7 +68,12 @@ class _GuardedBatch(dict[str, Any]):
 
 
 def origin_of(
-    dataset: Dataset, on: str | Sequence[str], inputs: Sequence[str] | None, name: str, revision: str
+    dataset: Dataset,
+    on: str | Sequence[str],
+    inputs: Sequence[str] | None,
+    name: str,
+    revision: str,
+    fill: str | None = None,
 ) -> Origin:
     """Check `derive`'s arguments, and return what they ask for."""
     if not isinstance(dataset, Dataset):
@@ -78,7 +87,7 @@ def origin_of(
     if inputs is not None:
         given |= _checked_names("inputs", inputs, plan, offered)
     elif not is_cache:
-        given = set(offered)
+        given = set(offered) - ({"caption", fill} if fill and not output.transform else set())  # it is about to change
     elif on == "pixels":
         blobs = {key for key, bound in plan.columns.items() if bound.holds_blobs}
         given |= blobs | _given_before(plan, name, revision).intersection(plan.columns)

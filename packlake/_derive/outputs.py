@@ -3,29 +3,81 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
+from PIL import Image
 
-from packlake._errors import counted
+from packlake._errors import BadSample, counted
 from packlake._lake.derived.table import LONE_FIELD
-from packlake._lake.schema import TEXT_DIGEST_PREFIX
-from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.edit.pictures import Size, is_matrix, is_wide, picture_blob, picture_size, tensor_blob
+from packlake._lake.schema import TEXT_DIGEST_PREFIX, find_column
+from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
 from packlake._load.caches.entries import DTYPES, encode_entry
 from packlake._load.stages.collate import as_tensor
 
 
-def as_columns(returned: object, rows: int, name: str) -> dict[str, pa.Array]:
-    columns = {}
-    for field, values in _fields(returned, rows, name).items():
-        try:
-            columns[field] = _column(values)
-        except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-            raise ValueError(f'returned values for "{field}" that do not form a column ({error})') from None
-    return columns
+@dataclass(frozen=True)
+class Storing:
+    """What is known in advance about how a function's fields are to be stored as columns."""
+
+    name: str
+    """The computation's, which is also that of a result that is no dict."""
+    kinds: Mapping[str, str]
+    """Field → "image", "tensor" or "lists", as asked for or as the lake holds it."""
+    fill: str | None
+    """The field that holds captions, which are kept under `name`."""
+
+
+def column_fields(returned: object, rows: int, storing: Storing) -> dict[str, Any]:
+    """Return each column's values, as the function gave them."""
+    fields, name = _fields(returned, rows, storing.name), storing.name
+    if storing.fill is None:
+        if caption := find_column("caption", fields):
+            raise ValueError(
+                f'returned "{caption}". To fill the empty captions with it, use fill="caption" (--fill); for a '
+                "further column, give it another name"
+            )
+        return fields
+    given = [field for field in fields if field.lower() in (storing.fill.lower(), name.lower())]
+    if len(given) != 1 or not all(text is None or isinstance(text, str) for text in fields[given[0]]):
+        raise ValueError(f'must return one text for each sample, as a list or as the field "{storing.fill}"')
+    fields[name] = [None if text is None else str(text) for text in fields.pop(given[0])]
+    return fields
+
+
+def kind_of(values: Any, pixels: Size | None) -> str | None:
+    """Say how a field of pictures or matrices is stored: as "image", "tensor" or "lists". None for any other field.
+
+    An array is a picture if it has the size of the `pixels` that the function was given.
+    """
+    first = next((value for value in values if value is not None), None)
+    if isinstance(first, Image.Image) or (is_matrix(first) and pixels and picture_size(first) == pixels):
+        return "image"
+    return ("tensor" if is_wide(first) else "lists") if is_matrix(first) else None
+
+
+def as_blobs(field: str, values: Any, kind: str, sizes: Sequence[Size | None]) -> list[Blob | None]:
+    """Return a field's pictures or tensors as files. `sizes` are those of the samples that the pictures show."""
+    values = values.detach().cpu() if isinstance(values, torch.Tensor) else values
+    try:
+        return [
+            None if value is None else picture_blob(value, size) if kind == "image" else tensor_blob(value)
+            for value, size in zip(values, sizes, strict=True)
+        ]
+    except BadSample as error:
+        raise ValueError(f'returned a value for "{field}" that cannot be stored: {error}') from None
+
+
+def as_column(field: str, values: Any) -> pa.Array:
+    try:
+        return _column(values)
+    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f'returned values for "{field}" that do not form a column ({error})') from None
 
 
 def as_entries(returned: object, rows: int) -> tuple[list[bytes], str]:

@@ -5,22 +5,27 @@ from __future__ import annotations
 import json
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from packlake._derive.feed import Wanted
 from packlake._derive.origin import Origin
+from packlake._derive.outputs import Storing
 from packlake._derive.stale import StoredValues
 from packlake._derive.worker import Done, failure
 from packlake._errors import PacklakeError
 from packlake._lake.derived.lookup import Lookup
 from packlake._lake.derived.writer import CacheWriter, Packed
+from packlake._lake.edit.filling import checked_fill, fillable
 from packlake._lake.edit.results import Results
 from packlake._lake.index.commits import Index
-from packlake._load.caches.keys import as_bytes
+from packlake._lake.index.snapshot import Snapshot
+from packlake._load.caches.keys import as_bytes, text_keys
 from packlake._load.caches.needs import Needs, keys_of, plan_needs
 from packlake._load.caches.released import ReleasedEntries
 from packlake._load.plan.ranks import Coordinates
@@ -63,13 +68,13 @@ class CacheTarget:
     columns, passed_over = (), 0
 
     def __init__(
-        self, origin: Origin, parts: list[int], own: Coordinates, name: str, revision: str, stack: ExitStack
+        self, origin: Origin, parts: list[int], own: Coordinates, storing: Storing, revision: str, stack: ExitStack
     ) -> None:
         self.needs, self._own = Needs(origin.plan, parts, origin.keys), own
         self.stored = self.lost = 0
         self.changed = Counter[str]()
         inputs = json.dumps(origin.keys.inputs, sort_keys=True)
-        self._writer = CacheWriter(origin.plan.storage(parts[0]), name, revision, inputs)
+        self._writer = CacheWriter(origin.plan.storage(parts[0]), storing.name, revision, inputs)
         self._lookup = Lookup(self._writer.snapshot, revision) if self._writer.snapshot.files else None
         if self._lookup and self._lookup.has_released_keys:
             self._rename_released(origin, self._lookup)
@@ -113,14 +118,35 @@ class ColumnTarget:
     lost = 0
 
     def __init__(
-        self, origin: Origin, parts: list[int], own: Coordinates, name: str, revision: str, stack: ExitStack
+        self, origin: Origin, parts: list[int], own: Coordinates, storing: Storing, revision: str, stack: ExitStack
     ) -> None:
-        index = Index(origin.plan.storage(parts[0]))
-        self._results = stack.enter_context(Results(index, "derive", name, revision))
+        index, name = Index(origin.plan.storage(parts[0])), storing.name
+        self._results = stack.enter_context(Results(index, "derive", name, revision, fill=storing.fill))
         self.needs, self._origin, self._own = Needs(origin.plan, parts, origin.keys), origin, own
         with StoredValues(origin, index, name, revision) as stored:
             self._is_lacking = [~stored.are_right(share(block, own)) for block in self.needs.blocks()]
         self.changed = stored.changed
+        if storing.fill is not None:
+            self._keep_to_empty(index.snapshot, checked_fill(index.snapshot.schema, storing.fill, name), name)
+
+    def _keep_to_empty(self, lake: Snapshot, column: str, name: str) -> None:
+        """Lack only the samples whose text is empty, or is an earlier result that is out of date."""
+
+        def sorted_keys(pieces: Iterable[pa.ChunkedArray]) -> NDArray[np.uint64]:
+            keys = (np.frombuffer(b"".join(text_keys(ids.to_pylist())), ">u8")[::2] for ids in pieces)
+            return np.sort(np.concatenate([np.empty(0, np.uint64), *keys]))
+
+        def are_among(needs: Wanted, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
+            found: NDArray[np.bool_] = keys.searchsorted(needs["high"]) < keys.searchsorted(needs["high"], "right")
+            return found
+
+        found = list(fillable(lake, column, name))
+        allowed, emptied = (sorted_keys(pair[side] for pair in found) for side in (0, 1))
+        shares = (share(block, self._own) for block in self.needs.blocks())
+        self._is_lacking = [
+            (is_lacking & are_among(needs, allowed)) | are_among(needs, emptied)
+            for needs, is_lacking in zip(shares, self._is_lacking, strict=True)
+        ]
 
     @property
     def stored(self) -> int:
@@ -141,7 +167,7 @@ class ColumnTarget:
     def add(self, done: Done) -> None:
         for samples, columns in done.columns:
             try:
-                self._results.add(samples, columns)
+                self._results.add(samples, columns, *done.column_packs)
             except PacklakeError as error:
                 raise failure(
                     samples["id"].to_pylist(), self._origin, f"gave values that were not stored: {error}"

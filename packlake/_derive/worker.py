@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import Any
 
 import pyarrow as pa
@@ -15,14 +16,15 @@ import torch
 
 from packlake._derive.feed import About, Feed, Wanted
 from packlake._derive.origin import Origin
-from packlake._derive.outputs import as_columns, as_entries
+from packlake._derive.outputs import Storing, as_blobs, as_column, as_entries, column_fields, kind_of
 from packlake._errors import PacklakeError, listed
 from packlake._lake.derived.table import SCHEMA
 from packlake._lake.derived.writer import Packed
 from packlake._lake.edit.computed import private_column
+from packlake._lake.edit.pictures import ColumnPacks, locator_column
 from packlake._lake.store import packs
 from packlake._lake.store.blobs import checksum
-from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.packs import Blob, PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.needs import keys_of
 from packlake._load.device.choice import checked_device
@@ -32,18 +34,26 @@ Function = Callable[[Batch], object]
 _ENTRIES = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
 
 
+class CroppedInput(PacklakeError):
+    """The function has returned a picture of a crop. It has to be given all of each sample, since training crops it."""
+
+
 @dataclass
 class Done:
     """All that a task finished, also if it then met an error."""
 
     packs: list[Packed] = field(default_factory=list)
     columns: list[tuple[pa.Table, dict[str, pa.Array]]] = field(default_factory=list)
+    column_packs: list[SealedPack] = field(default_factory=list)
+    """Those that hold the pictures and tensors of `columns`."""
     failed: dict[str, str] = field(default_factory=dict)
     error: BaseException | None = None
     rows: int = 0
     cost: int = 0
     seconds: float = 0.0
     size_bytes: int = 0
+    """Of what went to packs."""
+    column_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,7 @@ class Computation:
     function: Function | type[Any]
     name: str
     device: str | int | torch.device
+    storing: Storing
 
     def instance(self) -> Function:
         if not isinstance(self.function, type):
@@ -80,6 +91,7 @@ class Worker:
         self._computation, self._feed, self._advance = computation, feed, advance
         self._device = checked_device(computation.device)
         self._fields: str | None = None
+        self._kinds = {field.lower(): kind for field, kind in computation.storing.kinds.items()}
         self._function = instance()
 
     def __call__(self, task: list[Wanted]) -> Done:
@@ -96,7 +108,7 @@ class Worker:
         except (Exception, KeyboardInterrupt) as error:
             done.error = error
         try:
-            packer.seal(self._fields)
+            packer.finish(self._fields)
         except PacklakeError as error:
             done.error = done.error or error
         done.seconds = time.monotonic() - started
@@ -115,10 +127,7 @@ class Worker:
             raise failure(about.ids, origin, f"raised {_spelled(error)}", hint) from error
         try:
             if not origin.keys.is_cache:
-                columns = as_columns(returned, rows, self._computation.name)
-                columns[private_column(self._computation.name)] = pa.array(about.fingerprints, pa.binary())
-                done.columns.append((pa.table({"id": about.ids, "hash": about.hashes}), columns))
-                done.size_bytes += sum(column.nbytes for column in columns.values())
+                self._store_columns(column_fields(returned, rows, self._computation.storing), about, packer)
                 return
             entries, fields = as_entries(returned, rows)
             if fields != (self._fields or fields):
@@ -131,12 +140,55 @@ class Worker:
         if packer.add(entries, about) >= packs.PACK_BYTES:
             packer.seal(fields)
 
+    def _store_columns(self, fields: dict[str, Any], about: About, packer: _Packer) -> None:
+        origin, planned = self._computation.origin, about.planned
+        is_framed = origin.keys.follows_crop and not origin.plan.by_shape
+        width, height = (planned.crops[0, 4:6] + planned.bars[0]).tolist()
+        sizes = planned.originals[["width", "height"]].tolist() if is_framed else [None] * len(planned)
+        columns: dict[str, pa.Array | list[Blob | None]] = {}
+        for name, values in fields.items():
+            if found := kind_of(values, (width, height) if is_framed else None):
+                self._kinds.setdefault(name.lower(), found)
+            kind = self._kinds.get(name.lower())
+            if kind == "image" and is_framed and not origin.plan.is_uncropped:
+                raise CroppedInput(f'"{name}" holds pictures.')
+            columns[name] = (
+                as_blobs(name, values, kind, sizes) if kind in ("image", "tensor") else as_column(name, values)
+            )
+        columns[private_column(self._computation.name)] = pa.array(about.fingerprints, pa.binary())
+        packer.add_columns(about, columns)
+
 
 class _Packer:
     def __init__(self, storage: Storage, name: str, done: Done) -> None:
         self._storage, self._name, self._done = storage, name, done
         self._pack: PackWriter | None = None
         self._rows: list[dict[str, Any]] = []
+        self._column_packs = ColumnPacks(storage)
+        self._columns: list[tuple[pa.Table, dict[str, Any]]] = []
+
+    def add_columns(self, about: About, columns: dict[str, Any]) -> None:
+        """Keep a batch's columns until `finish`. Those that are lists of blobs go to a pack."""
+        before = self._column_packs.size
+        for name, blobs in columns.items():
+            if isinstance(blobs, list):
+                columns[name] = list(map(self._column_packs.add, blobs, repeat(name), about.ids))
+        self._columns.append((pa.table({"id": about.ids, "hash": about.hashes}), columns))
+        in_memory = sum(column.nbytes for column in columns.values() if not isinstance(column, list))
+        self._done.column_bytes += in_memory
+        self._done.size_bytes += self._column_packs.size - before
+
+    def finish(self, fields: str | None) -> None:
+        """Make all packs durable, and hand them on with their rows."""
+        self.seal(fields)
+        try:
+            self._done.column_packs = self._column_packs.seal()
+        except BaseException:
+            self._column_packs.discard()
+            raise
+        for samples, columns in self._columns:
+            arrays = {name: locator_column(v) if isinstance(v, list) else v for name, v in columns.items()}
+            self._done.columns.append((samples, arrays))
 
     def add(self, entries: list[bytes], about: About) -> int:
         """Returns the size of the pack."""

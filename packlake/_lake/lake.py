@@ -132,6 +132,7 @@ class BaseLake:
         *,
         on: str = "id",
         encoding: str | None = None,
+        pictures: str | Sequence[str] = (),
         set: Mapping[str, str] | None = None,
         where: str | None = None,
         tables: Mapping[str, Any] | None = None,
@@ -142,9 +143,11 @@ class BaseLake:
 
         Args:
             table: a Polars, Arrow or pandas table, a dict of lists, a list of dicts, or the path of a CSV, TSV, JSON,
-                JSON Lines or Parquet file.
+                JSON Lines or Parquet file. In Python a value may also be a Pillow image, an array or a tensor.
             on: the column, in both the table and the lake, that says which sample a row belongs to.
             encoding: of a text file without a byte-order mark; by default UTF-8.
+            pictures: the table's columns whose arrays, bytes or paths are pictures, such as depths or masks. Pillow
+                images, and arrays of their samples' own size, are so without it.
             set: column → a SQL expression, such as {"pixels": "width * height"}.
             where: the samples that `set` applies to; by default all.
             tables: further tables for `set` and `where`, as in `select`.
@@ -164,7 +167,8 @@ class BaseLake:
             return curation.set_columns(storage, dict(zip(set, values, strict=True)), where, named)
         if where is not None or tables or params:
             raise PacklakeError("where=, tables= and params= (--where, --table, --param) go with set= (--set) only.")
-        return curation.drop_columns(storage, drop) if drop else annotate(storage, table, on, encoding)
+        named_pictures = [pictures] if isinstance(pictures, str) else list(pictures)
+        return curation.drop_columns(storage, drop) if drop else annotate(storage, table, on, encoding, named_pictures)
 
     def delete(
         self, where: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None

@@ -167,7 +167,8 @@ def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundC
         if holds == "video" and not all(catalog.options.clips for catalog, _ in having):
             raise PacklakeError(f'Column "{key}" holds videos, so the dataset needs clips=.')
     elif column.size is not None or column.mode != "RGB":
-        raise PacklakeError(f'Column "{key}" holds no pictures, so it cannot have a size or a mode.')
+        hint = " derive and annotate store arrays as pictures with pictures=." * (holds == "tensor")
+        raise PacklakeError(f'Column "{key}" holds no pictures, so it cannot have a size or a mode.{hint}')
     if column.collate is None:
         uneven = listed_blobs or (bound.is_picture and not column.align and not isinstance(column.size, tuple))
         bound = bound._replace(collate="list" if uneven or (holds == "value" and column.default is None) else None)

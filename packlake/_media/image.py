@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -69,6 +70,14 @@ def image_format(data: bytes) -> str | None:
         brands = {data[at : at + 4] for at in range(8, min(int.from_bytes(data[:4]), 64), 4)}
         return "avif" if brands & {b"avif", b"avis"} else "heic" if brands & {b"heic", b"heix", b"mif1"} else None
     return next((name for signature, name in _SIGNATURES.items() if data.startswith(signature)), None)
+
+
+def lossless(picture: Image.Image, **options: Any) -> bytes:
+    """Return a picture as a PNG file, or as a TIFF where PNG lacks its mode. `options` are Pillow's, for either."""
+    file, is_png = io.BytesIO(), picture.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    kept = {key: picture.info[key] for key in ("icc_profile", "exif") if picture.info.get(key)}
+    picture.save(file, "png" if is_png else "tiff", **kept, **options)
+    return file.getvalue()
 
 
 def probe_image(data: bytes) -> ImageInfo:

@@ -23,6 +23,7 @@ from packlake._lake.index.commits import Edit
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import (
     COMPUTED,
+    FILLS,
     as_seen,
     has_mark,
     is_float_list,
@@ -108,11 +109,8 @@ class RowWriter:
             return mended
         before, doubtful = self._record(edit.snapshot, old, row)
         if _has_other_media(old, row.built_in):  # computed columns are emptied, so those of another lake are new again
-            computed = {column.name for column in edit.schema if has_mark(column, COMPUTED)}
-            before, old = (
-                {k: v for k, v in before.items() if k not in computed},
-                old | dict.fromkeys(computed & old.keys()),
-            )
+            emptied = _emptied_with_media(edit.snapshot.schema, old)
+            before, old = {name: digest for name, digest in before.items() if name not in emptied}, old | emptied
         # A column that a person has dropped comes back only with a changed value.
         dropped = {name: row.fields[name] for name in row.fields.keys() - old.keys()}
         dropped = {name: value for name, value in dropped.items() if is_unchanged(before, name, value)}
@@ -177,6 +175,14 @@ def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: Outcome) -> 
     return mended if known.input_when_sound == row["_input"] else None
 
 
+def _emptied_with_media(schema: pa.Schema, row: Mapping[str, Any]) -> dict[str, None]:
+    """Return None for each computed column, and for a caption that is still what one of them has filled in."""
+    computed = [column for column in schema if has_mark(column, COMPUTED)]
+    copies = {column.metadata[FILLS].decode(): row.get(column.name) for column in computed if has_mark(column, FILLS)}
+    filled = [name for name, text in copies.items() if text is not None and row.get(name) == text]
+    return dict.fromkeys([*(column.name for column in computed), *filled])
+
+
 def _has_other_media(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     """The same bytes are other media once they count as an animation, are turned upright, or give another track."""
     return any(old[name] != new.get(name, old[name]) for name in ("hash", "kind", "width", "height", "frames"))
@@ -186,7 +192,7 @@ def _updated(edit: Edit, old: dict[str, Any], changes: dict[str, Any]) -> dict[s
     """Return the whole row with its changes. What was computed from the old media goes with that media."""
     row = dict(old)
     if _has_other_media(old, changes):
-        row |= dict.fromkeys(column.name for column in edit.schema if has_mark(column, COMPUTED))
+        row |= _emptied_with_media(edit.schema, old)
     row |= changes
     # A video that an earlier run attached stays, and so must its frame index.
     if indexes := (*(old["_frame_index"] or ()), *(changes.get("_frame_index") or ())):

@@ -21,9 +21,8 @@ from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import Records, Row
 from packlake._ingest.layouts.roles import MEDIA_NAMES
+from packlake._media.image import lossless
 from packlake._media.tensors import encode_tensors
-
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def is_table(given: Any) -> bool:
@@ -87,14 +86,7 @@ def _rows(given: Any) -> Iterator[tuple[Any, list[str]]]:
 
 def _for_key(pictures: dict[bytes, Image.Image], data: bytes) -> bytes:
     """A Pillow picture has the same key whether or not its file can still be found."""
-    return _lossless(pictures[data]) if data in pictures else data
-
-
-def _lossless(picture: Image.Image) -> bytes:
-    file = io.BytesIO()
-    kept = {key: picture.info[key] for key in ("icc_profile", "exif") if picture.info.get(key)}
-    picture.save(file, "png" if picture.mode in _PNG_MODES else "tiff", **kept)
-    return file.getvalue()
+    return lossless(pictures[data]) if data in pictures else data
 
 
 def _original(picture: Image.Image) -> bytes | None:
@@ -122,7 +114,7 @@ def _encoded(name: str, value: Any, pictures: dict[bytes, Image.Image]) -> Any:
         if isinstance(value, Image.Image):
             if original := _original(value):
                 pictures[original] = value
-            return original or _lossless(value)
+            return original or lossless(value)
         if hasattr(value, "shape") and hasattr(value, "dtype"):
             is_text = getattr(value.dtype, "kind", "") in ("U", "O")
             return encode_tensors(value) if len(value.shape) and not is_text else value.tolist()

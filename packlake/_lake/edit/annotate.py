@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,12 +16,15 @@ from packlake._errors import PacklakeError, counted, did_you_mean, listed
 from packlake._lake import schema
 from packlake._lake.edit.computed import owner_of
 from packlake._lake.edit.numbers import typed
+from packlake._lake.edit.picture_columns import pack_columns
+from packlake._lake.edit.pictures import ColumnPacks
 from packlake._lake.edit.tables import UserTable, read_table
 from packlake._lake.index.arrays import mean_length, without_nan
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, quote
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
+from packlake._lake.store.packs import SealedPack
 from packlake._lake.store.storage import Storage
 
 # One row may speak for many samples only where that is the point of the column.
@@ -42,7 +46,9 @@ class AnnotateReport:
     version: int = 0
 
 
-def annotate(storage: Storage, table: Any, on: str, encoding: str | None) -> AnnotateReport:
+def annotate(
+    storage: Storage, table: Any, on: str, encoding: str | None, pictures: Sequence[str] = ()
+) -> AnnotateReport:
     index = Index(storage)
     known = schema.visible(index.snapshot.schema)
     column = schema.find_column(on.strip(), known) if isinstance(on, str) else None
@@ -52,25 +58,35 @@ def annotate(storage: Storage, table: Any, on: str, encoding: str | None) -> Ann
             f"Columns: {listed(known, 40)}."
         )
     given = read_table(table, header_has=column, encoding=encoding)
-    report = AnnotateReport()
+    report, before, packer, sealed = AnnotateReport(), index.snapshot, ColumnPacks(storage), list[SealedPack]()
+    is_used = False
 
     def prepare(edit: Edit) -> None:
-        nonlocal report
-        report = AnnotateReport(notes=list(given.notes))
+        nonlocal report, is_used
+        report, is_used = AnnotateReport(notes=list(given.notes)), False
+        if not all(pack.is_safe(before, edit.snapshot) for pack in sealed):
+            raise PacklakeError("A vacuum may have removed the new pictures or tensors. Run this again.")
         _prepare(edit, given, column, report)
+        is_used = not edit.is_empty
 
-    with_enough_memory(index.transact, "annotate", prepare)
+    try:
+        if given.arrays or pictures:
+            index.check_commits()
+            keys = pa.table({column: _keys_in(given, column, before.schema)})
+            folder = os.path.dirname(table) if isinstance(table, str | os.PathLike) else ""
+            given, sealed = pack_columns(given, pictures, before, keys, folder, packer)
+        with_enough_memory(index.transact, "annotate", prepare)
+    finally:
+        if not is_used:
+            packer.discard()
     report.version = index.snapshot.version
     return report
 
 
 def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> None:
-    names = given.table.schema.names
-    own = schema.find_column(on, names)
-    if own is None:
-        raise PacklakeError(f'The table has no column "{on}". Its columns are {listed(names)}; on= names one of them.')
-    keys = _keys(given.table[own], on, schema.as_seen(edit.schema.field(on)).type)
-    others = [name for name in names if name != own and not _repeats_the_lake(edit, given, name, keys, on)]
+    keys, names = _keys_in(given, on, edit.schema), given.table.schema.names
+    others = [name for name in names if name.lower() != on.lower()]
+    others = [name for name in others if name in given.packed or not _repeats_the_lake(edit, given, name, keys, on)]
     values, mentioned = _values(edit, given, others, report.notes)
     if not values:
         raise PacklakeError(f'The table has no values besides "{on}". Add the columns to set.')
@@ -80,6 +96,10 @@ def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> N
     with connect(edit.snapshot, tables, reveal=("_file", "_row"), frugal=True) as db:
         _match(db, on, report)
         expressions = {name: f"_given.{quote(name)}" for name in values}
+        for name in (name for name in values if schema.is_locator(values[name].type)):
+            new, old = expressions[name], _old_value(edit, name)
+            if name in edit.snapshot.schema.names:  # the same bytes stay where they are
+                expressions[name] = f"CASE WHEN {new}.checksum = {old}.checksum THEN {old} ELSE {new} END"
         for name, flag in flags.items():
             expressions[name] = f"CASE WHEN _given.{flag} THEN {expressions[name]} ELSE {_old_value(edit, name)} END"
         write_changes(edit, db, expressions, f"JOIN _given ON samples.{quote(on)} = _on", report)
@@ -120,6 +140,14 @@ def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: s
 
 def _old_value(edit: Edit, column: str) -> str:
     return f"samples.{quote(column)}" if column in edit.snapshot.schema.names else "NULL"
+
+
+def _keys_in(given: UserTable, on: str, known: pa.Schema) -> pa.ChunkedArray:
+    """Return the table's column that says which sample a row belongs to, as the lake holds such values."""
+    names = given.table.schema.names
+    if (own := schema.find_column(on, names)) is None:
+        raise PacklakeError(f'The table has no column "{on}". Its columns are {listed(names)}; on= names one of them.')
+    return _keys(given.table[own], on, schema.as_seen(known.field(on)).type)
 
 
 def _keys(values: pa.ChunkedArray, on: str, kind: pa.DataType) -> pa.ChunkedArray:
@@ -164,14 +192,15 @@ def _values(
         column = column_for(edit, name, values, notes)
         old = schema.as_seen(edit.schema.field(column)) if column in edit.schema.names else None
         cells = given.table[name]
-        if given.untyped and not (old and schema.is_text(old.type)):
+        if given.untyped and name not in given.packed and not (old and schema.is_text(old.type)):
             cells = typed(name, cells, notes, expect_numbers=old is not None and schema.is_number(old.type))
         elif old and schema.is_list(old.type) and schema.is_string(cells.type):
             cells = _as_lists(cells)
-        if cells.null_count == len(cells):
+        is_clearing = cells.null_count == len(cells)
+        if is_clearing:
             cells = pa.chunked_array([pa.nulls(len(cells))])
         try:
-            if admit_column(edit, name, column, cells.type, notes):
+            if admit_column(edit, name, column, cells.type, notes, takes_blobs=is_clearing or name in given.packed):
                 values[column] = without_nan(cells.cast(schema.as_seen(edit.schema.field(column)).type))
                 edit.settle_lists(column, mean_length([values[column]]))
                 if name in given.mentioned:
@@ -192,12 +221,17 @@ def column_for(edit: Edit, name: str, taken: Collection[str], notes: list[str]) 
     return column
 
 
-def admit_column(edit: Edit, name: str, column: str, given: pa.DataType, notes: list[str]) -> bool:
+def admit_column(
+    edit: Edit, name: str, column: str, given: pa.DataType, notes: list[str], *, takes_blobs: bool = False
+) -> bool:
     """Add or widen a column of the edit's schema for values of this type. False for a new one without values."""
     old = schema.as_seen(edit.schema.field(column)).type if column in edit.schema.names else None
     kind = schema.storable(name, given)
-    if schema.is_locator(kind) or (old is not None and schema.is_locator(old)):
-        raise PacklakeError(f'"{column}" is a column of stored files, which annotate cannot set. Use ingest.')
+    if not takes_blobs and (schema.is_locator(kind) or (old is not None and schema.is_locator(old))):
+        raise PacklakeError(
+            f'"{column}" is a column of stored files, which only pictures and arrays can set. '
+            f'If it holds the paths of pictures, use pictures=["{name}"] (--picture).'
+        )
     if old is not None and (owner := owner_of(edit.schema.field(column))):
         notes.append(f'"{column}" is computed by "{owner}", which may replace these values when it runs again.')
     if old is None and schema.is_unknown(kind):

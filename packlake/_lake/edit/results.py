@@ -28,6 +28,7 @@ from packlake._lake.edit.computed import (
     receipt_column,
     receipts,
 )
+from packlake._lake.edit.filling import checked_fill, filled
 from packlake._lake.index.arrays import conform, mean_length, patch, take_rows, without_nan
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
@@ -60,6 +61,7 @@ class Results:
         revision: what `unfinished` and `finished_rows` will count as done. None leaves no receipts.
         remedy: ends the message about a column that is taken.
         is_partial: leave the computation's other columns as they are, where `add` would empty them.
+        fill: a column of text that gets the values of the column `name`, wherever no one else has written any.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Results:
         remedy: str = "Choose another name.",
         *,
         is_partial: bool = False,
+        fill: str | None = None,
     ) -> None:
         checked_column(pa.schema([]), name, str(name), remedy)
         check_command(index.snapshot.schema, name, command, remedy)
@@ -78,6 +81,7 @@ class Results:
         self.stored = self.passed_over = 0
         self._index, self._command, self._name, self._revision, self._remedy = index, command, name, revision, remedy
         self._before, self._is_partial = index.snapshot, is_partial
+        self._fill = None if fill is None else checked_fill(index.snapshot.schema, fill, name)
         self._types: dict[str, pa.DataType] = {}
         self._has_indexes = False
         self._renamed: dict[str, str] = {}
@@ -103,7 +107,7 @@ class Results:
                     raise
                 error.add_note(f"The newest results could not be committed either: {second}")
 
-    def add(self, samples: pa.Table, values: Mapping[str, pa.Array], pack: SealedPack | None = None) -> None:
+    def add(self, samples: pa.Table, values: Mapping[str, pa.Array], *packs: SealedPack | None) -> None:
         """Commits when it is time. Values that cannot be stored raise PacklakeError here, and the earlier ones stay.
 
         Args:
@@ -111,7 +115,7 @@ class Results:
                 sample, the later counts. Where the values are videos, `_frame_index` has their frame indexes.
             values: column → one value per sample, of any type that `schema.storable` takes, or locators. The
                 computation's other columns become NULL for these samples.
-            pack: `PackWriter.sealed` of the pack that those locators point into, begun after this object was made.
+            packs: `PackWriter.sealed` of each that those locators point into, begun after this object was made.
         """
         if len(samples):
             cells = self._admit(values, len(samples))
@@ -121,7 +125,7 @@ class Results:
                 cells[_INDEXES], self._has_indexes = samples[_INDEXES], True
             self._loose.append(pa.table({"id": samples["id"], "hash": samples["hash"], **cells}))
             self._loose_bytes += self._loose[-1].nbytes
-            self._packs += [pack] if pack else []
+            self._packs += filter(None, packs)
             if "_file" in samples.schema.names:
                 self._hints.update(pc.unique(samples["_file"]).to_pylist())
             if self._loose_bytes >= _PIECE_BYTES or len(self._loose) >= _PIECE_TABLES:
@@ -232,10 +236,14 @@ class Results:
             parts = zip(numbers[starts], np.split(places, starts[1:]), strict=True)
             given, rows = [take_rows(pieces[number], own) for number, own in parts], found["_row"].to_numpy()
             old = edit.read(file)
-            new = edit.patched(old, rows, pa.concat_tables(conform(piece, layout) for piece in given))
+            values = pa.concat_tables(conform(piece, layout) for piece in given)
+            if self._fill and (copy := schema.find_column(self._name, layout.names)):
+                before = take_rows(old.select(list({self._fill, copy, "captions"})), rows)
+                values = values.append_column(self._fill, filled(before, self._fill, copy, values[copy]))
+            new, names = edit.patched(old, rows, values), values.schema.names
             if self._has_indexes:
                 new = _with_frame_indexes(new, rows, pa.concat_tables(piece.select([_INDEXES]) for piece in given))
-            if edit.schema != edit.snapshot.schema or not new.select(layout.names).equals(old.select(layout.names)):
+            if edit.schema != edit.snapshot.schema or not new.select(names).equals(old.select(names)):
                 edit.replace(file, new)
                 renamed[file] = edit.added[-1].path
         edit.summary = {"columns": columns_of(edit.schema, self._name), "changed": stored}
@@ -251,7 +259,9 @@ class Results:
                 merged = _merged(column, schema.as_seen(edit.schema.field(column)).type, kind)
                 edit.schema = schema.with_column(edit.schema, column, merged)
             else:
-                edit.schema = edit.schema.append(computed_field(column, _settled(kind), self._name, self._command))
+                field = computed_field(column, _settled(kind), self._name, self._command)
+                fills = {schema.FILLS: self._fill} if self._fill and column == self._name else {}
+                edit.schema = edit.schema.append(field.with_metadata(field.metadata | fills))
             spellings[given] = column
         return spellings
 

@@ -27,6 +27,10 @@ class UserTable:
     notes: list[str] = field(default_factory=list)
     mentioned: dict[str, pa.Array] = field(default_factory=dict)
     """For each field that some JSON objects or dicts lack: which rows have it. Lacking a field is not giving null."""
+    arrays: dict[str, list[Any]] = field(default_factory=dict)
+    """The columns of Pillow images or of matrices, which Arrow cannot hold. In `table` they are all null."""
+    packed: set[str] = field(default_factory=set)
+    """The columns of locators that `annotate` has made of those."""
 
 
 def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
@@ -43,6 +47,8 @@ def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
             values = sorted(given, key=str) if isinstance(given, set | frozenset) else list(given)
             given = {"id": values or pa.array([], pa.string())}
         read = read_table(given)
+        if read.arrays:
+            raise PacklakeError(f"The table {name} has pictures or matrices in {listed(read.arrays)}. Leave those out.")
         columns = {
             column: typed(column, read.table[column], [])
             if read.untyped and column.lower() not in ("id", "key", "source", "hash")
@@ -96,14 +102,31 @@ def records_in(values: list[Any]) -> list[Any]:
 def _from_memory(given: Any) -> UserTable:
     if isinstance(given, list) and all(isinstance(row, Mapping) for row in given):
         return _from_records(given)
-    return UserTable(_from_columns(given))
-
-
-def _from_columns(given: Any) -> pa.Table:
     if isinstance(given, Mapping):
-        return pa.table({str(name): _column(str(name), values) for name, values in given.items()})
+        return _from_mapping(given)
     if type(given).__module__.startswith("pandas"):
-        return pa.Table.from_pandas(given, preserve_index=False)
+        objects = {name: given[name].tolist() for name in given if given[name].dtype == object}
+        arrays = {name: values for name, values in objects.items() if _holds_arrays(values)}
+        table = pa.Table.from_pandas(given.assign(**dict.fromkeys(arrays)), preserve_index=False)
+        return UserTable(table, arrays={clean_name(name): values for name, values in arrays.items()})
+    return UserTable(_from_stream(given))
+
+
+def _from_mapping(columns: Mapping[Any, Any]) -> UserTable:
+    arrays = {name: list(values) for name, values in columns.items() if _holds_arrays(values)}
+    table = {str(name): pa.nulls(len(v)) if name in arrays else _column(str(name), v) for name, v in columns.items()}
+    return UserTable(pa.table(table), arrays={clean_name(str(name)): values for name, values in arrays.items()})
+
+
+def _holds_arrays(values: Any) -> bool:
+    """Tell whether a column has a Pillow image or an array of two axes or more for each row, by its first value."""
+    if isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.dtype == object):
+        first = next((value for value in values if value is not None), None)
+        return hasattr(first, "getbands") or getattr(first, "ndim", 0) >= 2
+    return getattr(values, "ndim", 0) >= 3
+
+
+def _from_stream(given: Any) -> pa.Table:
     if hasattr(given, "to_arrow"):
         given = given.to_arrow()
     if not hasattr(given, "__arrow_c_stream__"):
@@ -117,13 +140,13 @@ def _from_records(records: list[Any]) -> UserTable:
     names = Counter(name for record in records for name in record)
     if len(names) > MAX_COLUMNS:
         raise BadSample(f"its rows have {len(names):,} different fields, and the limit is {MAX_COLUMNS:,}")
-    table = pa.table({str(name): _column(str(name), [record.get(name) for record in records]) for name in names})
-    mentioned = {
+    read = _from_mapping({name: [record.get(name) for record in records] for name in names})
+    read.mentioned = {
         clean_name(str(name)): pa.array([name in record for record in records])
         for name, count in names.items()
         if count < len(records)
     }
-    return UserTable(table, mentioned=mentioned)
+    return read
 
 
 def _column(name: str, values: Iterable[Any]) -> pa.Array:

@@ -11,7 +11,17 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake.schema import COMPUTED, LOCATOR, find_column, has_mark, is_locator, is_text, seen_schema, visible
+from packlake._lake.schema import (
+    COMPUTED,
+    COMPUTED_WITH,
+    LOCATOR,
+    find_column,
+    has_mark,
+    is_locator,
+    is_text,
+    seen_schema,
+    visible,
+)
 from packlake._lake.selection import Mix, Selection
 from packlake._load.column import Column
 from packlake._load.plan.catalog import Catalog, count_kind
@@ -167,7 +177,8 @@ def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column]
 def _media_columns(catalog: Catalog) -> list[str]:
     """Only a copy shows the same picture, so that the original can stand in for it."""
     schema = seen_schema(catalog.selection._snapshot.schema)
-    return ["media", *(field.name for field in schema if field.type == LOCATOR and has_mark(field, COMPUTED))]
+    computed = [field for field in schema if field.type == LOCATOR and has_mark(field, COMPUTED)]
+    return ["media", *(field.name for field in computed if field.metadata.get(COMPUTED_WITH) != b"derive")]
 
 
 def _text_columns(catalog: Catalog) -> list[str]:

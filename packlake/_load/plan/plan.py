@@ -20,6 +20,7 @@ from packlake._load.plan.catalog import count_absent
 from packlake._load.plan.layout import lay_out
 from packlake._load.plan.parts import Part, Settings, make_parts
 from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.crop import covers
 from packlake._plan.order import Share
 
 
@@ -40,8 +41,9 @@ class Plan:
         self.pads = not self.by_shape and any(catalog.options.crop == "pad" for catalog in catalogs)
         """Whether samples may have bars, and so the batches have a mask."""
         self.audio = checked_audio(catalogs, [*columns, *settings.derived])
-        if self.reads_pixels:
+        if self.reads_pixels or self.audio:
             self._refuse_absent("media")
+        self.is_uncropped = False
         self.columns = self._bind(columns)
         named = [bound.name for bound in self.columns.values() if bound.name] + ["hash"] * bool(settings.derived)
         for part in self.parts:
@@ -71,6 +73,12 @@ class Plan:
         plan.columns = {name: bound for name, bound in self.columns.items() if name in names}
         plan.audio = self.audio if "audio" in names else None
         plan.reads_pixels, plan.caches = "pixels" in names, [bound for bound in self.caches if bound.name in names]
+        return plan
+
+    def uncropped(self) -> Plan:
+        """Return a plan of the same samples in which all of each picture is stretched over its output, unflipped."""
+        plan = copy.copy(self)
+        plan.is_uncropped = True
         return plan
 
     def at_versions(self, versions: Sequence[int]) -> Plan:
@@ -146,6 +154,9 @@ class Plan:
         for number in sorted(set(uses.parts.tolist())):
             planned = plan_part(self.settings, self.parts[number], uses.where(uses.parts == number), columns)
             planned.cached = {bound.name: bound.locators(planned) for bound in self.caches}
+            if self.is_uncropped:
+                outputs = planned.crops[:, 4:6] + planned.bars
+                planned.crops, planned.bars = covers(outputs, outputs), np.zeros_like(planned.bars)
             plans.append(planned)
         return plans[0] if len(plans) == 1 else concatenate(plans)[uses.parts.argsort(kind="stable").argsort()]
 

@@ -32,6 +32,8 @@ from packlake._errors import PacklakeError, counted, listed
     help="sample stores columns. pixels, caption, a column or several, as in caption,control, fill a cache.",
 )
 @click.option("--inputs", metavar="NAMES", help="What the function is given and its results depend on: pixels,mask.")
+@click.option("--picture", "pictures", metavar="FIELD", multiple=True, help="A field whose arrays are pictures.")
+@click.option("--fill", metavar="COLUMN", help="Caption only the samples in which this column is empty.")
 @click.option("--variants", type=int, metavar="K", help="Fixed draws of each row's random crops and captions.")
 @click.option(
     "--device", metavar="DEVICE", help="Where the batches go, such as cuda. Under torchrun each rank takes its own GPU."
@@ -46,6 +48,8 @@ def derive(
     revision: str,
     on: str,
     inputs: str | None,
+    pictures: tuple[str, ...],
+    fill: str | None,
     variants: int | None,
     device: str | None,
     ray: str | None,
@@ -87,6 +91,8 @@ def derive(
                 revision=revision,
                 on=keyed if "," in on else on,
                 inputs=given,
+                pictures=pictures,
+                fill=fill,
                 device=device,
                 ray=ray,
                 gpus=gpus,
