@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import av
 from common import arguments, interleaved, memory_mb, print_table
@@ -44,8 +45,8 @@ def ingest(lake, video, start, link):
     import packlake
 
     began = time.perf_counter()
-    rows = [{"video": video, "caption": "a clip", "from": float(start), "to": None}]
-    assert packlake.ingest(lake, rows, source="videos", start="from", end="to", link=link == "linked").added == 1
+    (manifest := Path(f"{lake}.csv")).write_text(f"path,caption,from\n{Path(video).name},a clip,{start}\n")
+    assert packlake.ingest(lake, manifest, start="from", link=link == "linked").added == 1
     seconds, peak = time.perf_counter() - began, memory_mb("VmHWM")
     assert not packlake.open(lake).verify().damaged
     print(json.dumps([seconds, peak, memory_mb("VmHWM")]))

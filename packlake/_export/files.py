@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 from packlake._lake.store.storage import Stat, is_local, stat_of
+from packlake._media.file_bytes import Bytes, chunks
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class Folder:
         os.makedirs(posixpath.dirname(path), exist_ok=True)
         return open(path, "xb")  # two names that this filesystem takes for one are an error, and no loss
 
-    def write(self, name: str, data: bytes) -> None:
+    def write(self, name: str, data: Bytes) -> None:
         with self.create(name) as file:
-            file.write(data)
+            file.writelines(chunks(data))
 
     def read(self, name: str) -> bytes | None:
         """Return a file's bytes, or None if there is no such file."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -12,14 +11,14 @@ import pyarrow as pa
 
 from packlake._errors import PacklakeError
 from packlake._export.files import Folder
-from packlake._export.samples import Sample, Samples, Stored, as_list, shards, to_json
+from packlake._export.samples import Sample, Samples, Stored, as_list, damage_named, shards, to_json, video_key
 from packlake._lake import schema as rules
 from packlake._lake.derived.table import cache_folders
 from packlake._lake.index.arrays import mean_length
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.creating import create_lake
 from packlake._lake.index.log import INDEX, log_name
-from packlake._lake.store.blobs import Locator
+from packlake._lake.store.blobs import Locator, digest_and_checksum
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.ranges import is_absent
 from packlake._lake.store.storage import Storage
@@ -32,9 +31,9 @@ def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
     storage = Storage.at(folder.url, folder.storage_options)
     schema = reduce(_joined, map(_schema, parts))
     create_lake(storage)
-    index = Index(storage)
-    for samples, shard in ((part, shard) for part in parts for shard in shards(part.read())):
-        table = pa.Table.from_pylist(_Pack(samples, storage).fill(shard), samples.schema)
+    index, videos = Index(storage), dict[tuple[int, int], Locator]()
+    for samples, shard in ((part, shard) for part in parts for shard in shards(part.read(cut=False))):
+        table = pa.Table.from_pylist(_Pack(samples, storage, videos).fill(shard), samples.schema)
 
         def prepare(edit: Edit, table: pa.Table = table) -> None:
             edit.summary = {"added": len(table)}
@@ -85,9 +84,13 @@ def _schema(samples: Samples) -> pa.Schema:
 
 
 class _Pack:
-    def __init__(self, samples: Samples, storage: Storage) -> None:
-        self._samples, self._writer = samples, PackWriter(storage)
+    """One pack of the new lake. `videos` has the videos and frame indexes of all its packs, by their `video_key`."""
+
+    def __init__(self, samples: Samples, storage: Storage, videos: dict[tuple[int, int], Locator]) -> None:
+        self._samples, self._writer, self._videos = samples, PackWriter(storage), videos
         self._packed: dict[bytes, Locator] = {}
+        self._moved: list[tuple[Locator, Locator]] = []
+        """Each locator of the rows, with that of its bytes, whose offset is known once the pack is sealed."""
 
     def fill(self, shard: Iterator[Sample]) -> list[dict[str, Any]]:
         """The rows, with their new locators."""
@@ -97,6 +100,10 @@ class _Pack:
         except BaseException:
             self._writer.discard()
             raise
+        if not self._writer.size:
+            self._writer.discard()
+        for locator, placed in self._moved:
+            locator["pack"], locator["offset"] = placed["pack"], placed["offset"]
         return rows
 
     def _row(self, sample: Sample) -> dict[str, Any]:
@@ -110,17 +117,32 @@ class _Pack:
             placed[column] = locators if isinstance(blobs, list) else locators[0]
         blobs_held = [row[column] for column in placed]
         indexes = [
-            entry | {"blob": self._add(self._samples.stored(entry["blob"], row["id"]), row, "_frame_index")}
+            entry | {"blob": self._add(self._frame_index(entry["blob"], row), row, "_frame_index")}
             for entry in as_list(rules.needed_frame_indexes(as_list(row["_frame_index"]), blobs_held))
         ]
         return row | placed | {"_frame_index": indexes or None}
 
+    def _frame_index(self, locator: Locator, row: dict[str, Any]) -> Stored:
+        is_packed = video_key(locator) in self._videos
+        return Stored(locator, b"") if is_packed else self._samples.stored(locator, row["id"])
+
     def _add(self, stored: Stored, row: dict[str, Any], column: str, **described: Any) -> Any:
         if is_absent(stored.locator["pack"]):
             return stored.locator
-        old, digest = stored.locator, hashlib.sha256(stored.data).digest() + stored.locator["kind"].encode()
-        if digest not in self._packed:
-            shape = old["width"], old["height"], old["frames"]
-            blob = Blob(stored.data, old["checksum"], digest[:32], old["kind"], old["format"], *shape)
-            self._packed[digest] = self._writer.add(blob, id=row["id"], column=column, **described)
-        return self._packed[digest]
+        old = stored.locator
+        blob = Blob(stored.data, old["checksum"], b"", old["kind"], old["format"], old["width"], old["height"])
+        blob = blob._replace(frames=old["frames"], start_frame=old["start_frame"])
+        about = {"id": row["id"], **described}
+        if old["kind"] in ("video", "frame_index"):
+            if video_key(old) not in self._videos:
+                is_of_range = row["media"]["start_frame"] is not None  # as at ingest, a pack names no range
+                with damage_named(row["id"]):
+                    self._videos[video_key(old)] = self._writer.add(blob, column=column, **{} if is_of_range else about)
+            placed = self._videos[video_key(old)]
+        else:
+            digest = digest_and_checksum(stored.data)[0] + old["kind"].encode()
+            if digest not in self._packed:
+                self._packed[digest] = self._writer.add(blob, column=column, **about)
+            placed = self._packed[digest]
+        self._moved.append((old.copy(), placed))
+        return self._moved[-1][0]

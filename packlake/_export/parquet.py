@@ -9,11 +9,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from packlake._errors import PacklakeError
 from packlake._export.card import write_card
 from packlake._export.files import Folder
 from packlake._export.names import safe_name, safe_path
 from packlake._export.samples import Sample, Samples, Stored, shards
 from packlake._lake.schema import find_column, is_list
+from packlake._lake.store.packs import MAX_BLOB_BYTES
 
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _FEATURES = {"image": {"_type": "Image"}, "video": {"_type": "Video"}}
@@ -64,4 +66,9 @@ def _row_groups(samples: Samples, shard: Iterator[Sample], media: str) -> Iterat
 def _file(blobs: Stored | list[Stored], sample: Sample) -> Any:
     if isinstance(blobs, list):
         return [_file(one, sample) for one in blobs]
-    return {"bytes": blobs.data, "path": ".".join(safe_path(sample.row["key"], blobs.locator["format"], dots=True))}
+    if len(blobs.data) > MAX_BLOB_BYTES:
+        raise PacklakeError(
+            f'The sample "{sample.row["id"]}" has over 1 GiB, too much for a value in Parquet. '
+            "Export it to a lake, a folder or WebDataset, or leave it out with SQL."
+        )
+    return {"bytes": blobs.data[:], "path": ".".join(safe_path(sample.row["key"], blobs.locator["format"], dots=True))}

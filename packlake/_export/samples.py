@@ -7,6 +7,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,10 +21,12 @@ from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, is_string, visible
 from packlake._lake.selection import Selection
 from packlake._lake.sql.engine import connect
-from packlake._lake.store.blobs import Locator, read_blob
+from packlake._lake.store.blobs import Locator, digest_and_checksum, open_blob
 from packlake._lake.store.compressed import FILE_SQL
+from packlake._lake.store.cuts import CUT_FORMAT, cut_range
 from packlake._lake.store.ranges import ABSENT, is_absent
 from packlake._lake.upkeep.references import connect_table, references_sql
+from packlake._media.file_bytes import Bytes
 from packlake._media.orientation import has_swapped_ratio
 
 SHARD_BYTES = 256 << 20
@@ -37,7 +40,7 @@ _ALWAYS = ("id", "source", "key", "kind", "hash", "media")
 
 class Stored(NamedTuple):
     locator: Locator
-    data: bytes
+    data: Bytes
 
 
 class Sample(NamedTuple):
@@ -128,8 +131,13 @@ class Samples:
             files = db.sql(f"SELECT DISTINCT {FILE_SQL} AS file {linked}").to_arrow_table()["file"]
         yield from (file.as_py() for file in files)
 
-    def read(self, source: str | None = None) -> Iterator[Sample]:
-        """In the selection's order, a little ahead of the writer."""
+    def read(self, source: str | None = None, *, cut: bool = True) -> Iterator[Sample]:
+        """Yield the samples in the selection's order, a little ahead of the writer.
+
+        With `cut`, each range of a video comes as a file of its own. Without, a video comes whole, and only the first
+        sample that has it gets its bytes.
+        """
+        seen: set[tuple[int, int]] = set()
         waiting: deque[tuple[Future[Sample], int]] = deque()
         held = 0
         with RequestThreads(_THREADS, thread_name_prefix="packlake-export") as pool:
@@ -137,23 +145,27 @@ class Samples:
                 if self._pictures_in is not None:
                     row = self._without_pictures(row, self._pictures_in)
                 blobs = (one for name in ("media", *self.blob_columns) for one in as_list(row[name]))
-                size = sum(one["size"] for one in blobs if not is_absent(one["pack"]))
+                present = [one for one in blobs if not is_absent(one["pack"])]
+                videos = set() if cut else {video_key(one) for one in present if one["kind"] == "video"}
+                repeated = videos & seen
+                seen |= videos
+                size = sum(
+                    (row["bytes"] or 0) if cut and one["start_frame"] is not None else one["size"]
+                    for one in present
+                    if video_key(one) not in repeated
+                )
                 while waiting and (held + size > _READ_AHEAD_BYTES or len(waiting) >= _READ_AHEAD_ROWS):
                     held -= waiting[0][1]
                     yield self._counted(waiting.popleft()[0].result())
-                waiting.append((pool.submit(self._sample, row, size), size))
+                waiting.append((pool.submit(self._sample, row, cut, repeated), size))
                 held += size
             yield from (self._counted(future.result()) for future, _ in waiting)
 
     def stored(self, locator: Locator, sample_id: str) -> Stored:
         if is_absent(locator["pack"]) and self._pictures_in is not None:
             return Stored(locator, b"")
-        try:
-            return Stored(locator, read_blob(self.snapshot.storage, locator))
-        except BadSample as error:
-            raise PacklakeError(
-                f'The sample "{sample_id}" is damaged: {error}. Restore that file, or leave the sample out with SQL.'
-            ) from None
+        with damage_named(sample_id):
+            return Stored(locator, open_blob(self.snapshot.storage, locator))
 
     def fields(self, sample: Sample) -> dict[str, Any]:
         return {name: sample.row[name] for name in self.plain.names}
@@ -184,17 +196,48 @@ class Samples:
             row[name] = blobs if isinstance(row[name], list) else next(iter(blobs), None)
         return row
 
-    def _sample(self, row: dict[str, Any], size: int) -> Sample:
-        blobs: dict[str, Stored | list[Stored]] = {}
+    def _sample(self, row: dict[str, Any], cut: bool, repeated: Collection[tuple[int, int]]) -> Sample:
+        """Read a row's blobs, but for the videos that are `repeated`."""
+
+        def read(locator: Locator) -> Stored:
+            if video_key(locator) in repeated:
+                return Stored(locator, b"")
+            if not cut or locator["start_frame"] is None:
+                return self.stored(locator, row["id"])
+            with damage_named(row["id"]):
+                return Stored({**locator, "format": CUT_FORMAT}, cut_range(self.snapshot.storage, row, locator))
+
+        media, blobs = read(row["media"]), dict[str, Stored | list[Stored]]()
         for name in self.blob_columns:
-            if found := [self.stored(locator, row["id"]) for locator in as_list(row[name])]:
+            if found := list(map(read, as_list(row[name]))):
                 blobs[name] = found if isinstance(row[name], list) else found[0]
-        return Sample(row, self.stored(row["media"], row["id"]), blobs, size)
+        size = sum(len(one.data) for value in (media, *blobs.values()) for one in as_list(value))
+        if cut and media.locator["start_frame"] is not None:
+            digest, _ = digest_and_checksum(media.data)
+            of_cut = {"format": CUT_FORMAT, "codec": "h264", "bytes": len(media.data), "hash": digest.hex()}
+            row = row | {name: value for name, value in of_cut.items() if type(row.get(name)) is type(value)}
+        return Sample(row, media, blobs, size)
 
     def _counted(self, sample: Sample) -> Sample:
         self.bytes_read += sample.size
         self._advance()
         return sample
+
+
+def video_key(locator: Locator) -> tuple[int, int]:
+    """Return what all ranges of one file share."""
+    return locator["checksum"], locator["size"]
+
+
+@contextmanager
+def damage_named(sample_id: str) -> Iterator[None]:
+    """Turn damage that is met while a sample is read into an error that names it."""
+    try:
+        yield
+    except BadSample as error:
+        raise PacklakeError(
+            f'The sample "{sample_id}" is damaged: {error}. Restore that file, or leave the sample out with SQL.'
+        ) from None
 
 
 def shards(samples: Iterator[Sample]) -> Iterator[Iterator[Sample]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import tarfile
 from collections.abc import Iterator
 
@@ -12,6 +11,7 @@ from packlake._export.card import Feature, blob_feature, json_feature, write_car
 from packlake._export.files import Folder
 from packlake._export.names import Names, extension_of, safe_name, safe_path
 from packlake._export.samples import Sample, Samples, as_list, shards, to_json
+from packlake._media.file_bytes import Bytes, open_bytes
 
 _COMMENT = {"comment": "packlake export"}  # tells ingest to take the keys from the .json members
 
@@ -32,11 +32,11 @@ def write_webdataset(samples: Samples, folder: Folder) -> None:
                         kinds[suffix] = kind
                         member = tarfile.TarInfo(f"{stem}.{suffix}")
                         member.size = len(data)
-                        tar.addfile(member, io.BytesIO(data))
+                        tar.addfile(member, open_bytes(data))
     write_card(folder, ["*/*.tar"], _features(samples, kinds))
 
 
-def _members(samples: Samples, sample: Sample) -> Iterator[tuple[str, str, bytes]]:
+def _members(samples: Samples, sample: Sample) -> Iterator[tuple[str, str, Bytes]]:
     """Yield the suffix, the kind and the bytes of each member."""
     yield extension_of(sample.media.locator["format"]), sample.media.locator["kind"], sample.media.data
     yield "txt", "text", (sample.row.get("caption") or "").encode()  # readers expect the same members in every sample

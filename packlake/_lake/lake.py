@@ -93,17 +93,19 @@ class BaseLake:
         remove_subset(self._writable(), name)
 
     def read(self, id: str) -> bytes:
-        """A sample's media, exactly as it was ingested."""
+        """Return a sample's media, exactly as it was ingested. A range of a video is cut, and comes as an mp4."""
         from packlake._lake.sql.engine import connect
+        from packlake._lake.store.cuts import cut_range
 
-        with connect(self._snapshot) as db:
-            found = db.execute(
-                "SELECT media FROM samples WHERE id = ?", [unicodedata.normalize("NFC", str(id))]
-            ).fetchall()
+        with connect(self._snapshot, reveal=["_frame_index"]) as db:
+            query = "SELECT id, media, duration, _frame_index FROM samples WHERE id = ?"
+            found = db.sql(query, params=[unicodedata.normalize("NFC", str(id))]).to_arrow_table().to_pylist()
         if not found:
             raise PacklakeError(f'The lake has no sample "{id}". An id is source/key, as in "photos/cats/1.jpg".')
         try:
-            return read_blob(self._storage, found[0][0])
+            if (media := found[0]["media"])["start_frame"] is None:
+                return read_blob(self._storage, media)
+            return cut_range(self._storage, found[0], media)[:]
         except BadSample as error:
             raise PacklakeError(f'The sample "{id}" is damaged: {error}. Ingest its source again.') from None
 

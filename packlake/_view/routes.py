@@ -8,6 +8,7 @@ import math
 import re
 import threading
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from importlib import resources
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -16,6 +17,7 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Filter, Query
 from packlake._lake.show.thumbnails import as_jpeg, poster_frame
+from packlake._lake.store.cuts import CUT_FORMAT, cut_range
 from packlake._media.plugins import FORMATS
 from packlake._view.converted import converted
 from packlake._view.masks import read_mask
@@ -146,13 +148,23 @@ def _drawn(view: View, blob: Blob, request: Request) -> Reply:
 
 def _stored(blob: Blob) -> Reply:
     """Stored bytes are a video to play or a file to save, and never anything that a browser would open."""
-    locator = blob.locator
+    read: Callable[[int, int], bytes]
+    locator, size, read = blob.locator, blob.locator["size"], blob.read
+    if locator["start_frame"] is not None:
+        with _decoders:
+            data = _cut(blob)
+        locator, size, read = {**locator, "format": CUT_FORMAT}, len(data), lambda at, count: data[at : at + count]
     kind = VIDEO_TYPES.get(locator["format"]) if locator["kind"] == "video" else None
     # The ending is the format that was read from the bytes, so the saved file cannot pose as a page either.
-    stem = re.sub(r"\.\w{1,5}$", "", blob.row["id"].rpartition("/")[2])
+    stem = re.sub(r"\.(?=\d*[^\W\d])\w{1,5}$", "", blob.row["id"].rpartition("/")[2])
     ending = locator["format"] if locator["format"] in _ENDINGS else "bin"
     headers = {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(f'{stem}.{ending}', safe='')}"}
-    return Reply(kind or "application/octet-stream", locator["size"], blob.read, headers)
+    return Reply(kind or "application/octet-stream", size, read, headers)
+
+
+@lru_cache(maxsize=2)  # a download may come in several requests
+def _cut(blob: Blob) -> bytes:
+    return cut_range(blob.storage, blob.row, blob.locator)[:]
 
 
 def _query(fields: Mapping[str, str]) -> Query:

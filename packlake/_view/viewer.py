@@ -274,4 +274,5 @@ def _facts(locator: Locator) -> Answer:
     """`stamp` goes into a picture's address, so that a browser may keep the picture."""
     facts: Any = locator
     stamp = f"{(locator['checksum'] or 0) % 2**64:x}"
+    stamp += "" if locator["start_frame"] is None else f"-{locator['start_frame']}-{locator['frames']}"
     return {name: facts[name] for name in ("kind", "format", "width", "height", "frames")} | {"stamp": stamp}

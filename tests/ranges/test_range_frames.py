@@ -6,10 +6,11 @@ from fractions import Fraction
 
 import av
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from deltalake import DeltaTable
-from fixtures import column, lake_of, write
+from fixtures import column, damage, lake_of, write
 from video_fixtures import copy_stream, encode_video, grey_frames, grey_number, moving_frames, plain_decode, psnr
 
 import packlake
@@ -183,22 +184,37 @@ def test_format_3_lasts_as_long_as_a_range_and_the_bytes_as_long_as_their_last(t
     assert formats(lake) == (1, 1) and "start_frame" not in str(DeltaTable(tmp_path / "lake/index").schema().to_json())
 
 
+def add_range(lake, parent, first, stop):
+    def prepare(edit):
+        edit.rewrite(edit.snapshot.files)
+        (row,) = (row for name in edit.snapshot.files for row in edit.read(name).to_pylist() if row["key"] == parent)
+        index = open_video(edit.snapshot.storage, row, row["media"])
+        edit.append(pa.Table.from_pylist([range_row(row, index, first, stop)], edit.schema))
+
+    Index(lake._storage).transact("test", prepare)
+
+
 def test_a_range_of_a_stored_range_can_be_added_beside_other_changes(tmp_path):
-    import pyarrow as pa
-
     lake, _ = lake_of(tmp_path, {"v.mp4": encode_video(grey_frames(100, 32, 16))})
-
-    def add(parent, first, stop):
-        def prepare(edit):
-            edit.rewrite(edit.snapshot.files)
-            (row,) = (r for name in edit.snapshot.files for r in edit.read(name).to_pylist() if r["key"] == parent)
-            index = open_video(edit.snapshot.storage, row, row["media"])
-            edit.append(pa.Table.from_pylist([range_row(row, index, first, stop)], edit.schema))
-
-        Index(lake._storage).transact("test", prepare)
-
-    add("v.mp4", 25, 100)
-    add("v.mp4#1-4", 70, 75)
+    add_range(lake, "v.mp4", 25, 100)
+    add_range(lake, "v.mp4#1-4", 70, 75)
     (batch,) = epoch(lake.select("key = 'v.mp4#3.8-4'"), Clips(5), "32x16")
     assert numbers(batch) == [95, 96, 97, 98, 99] and len(lake.select("true")) >= 2 and not lake.verify().damaged
     assert packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True).missing == 0
+
+
+@pytest.mark.parametrize("link", [False, True])
+def test_added_ranges_follow_their_video_when_it_is_healed_or_has_moved(tmp_path, link):
+    lake, _ = lake_of(tmp_path, {"v.mp4": encode_video(grey_frames(100, 32, 16))}, link=link)
+    add_range(lake, "v.mp4", 25, 100)
+    if link:
+        (tmp_path / "in").rename(tmp_path / "moved")
+    else:
+        damage(tmp_path / "lake", "in/v.mp4")
+    assert len(lake.verify().damaged) == 2
+    source, version = tmp_path / ("moved" if link else "in"), lake.version
+    packlake.ingest(tmp_path / "lake", source, source="in", link=link, dry_run=True)
+    assert lake.version == version
+    packlake.ingest(tmp_path / "lake", source, source="in", link=link)
+    assert not lake.verify().damaged
+    assert packlake.ingest(tmp_path / "lake", source, source="in", link=link).version == lake.version == version + 2

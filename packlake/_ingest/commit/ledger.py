@@ -101,6 +101,11 @@ class Ledger:
     def began_empty(self) -> bool:
         return not self._ids_at_start
 
+    @property
+    def has_rows_without_origin(self) -> bool:
+        """Whether our sources have samples that no ingest has made, such as shots."""
+        return any(origin is None for pairs in self._origins.values() for _, origin in pairs)
+
     def find_damage(self, snapshot: Snapshot) -> None:
         """Check the blobs in those packs of our sources that give reason to, which as a rule is none."""
         ends: dict[str, int] = {}
@@ -151,7 +156,7 @@ class Ledger:
 
     def other_origin(self, source: str, origin: str) -> str | None:
         """Return where the lake has a source of this name from, unless it has it from `origin`."""
-        origins = [place for pairs in self._origins.values() for name, place in pairs if name == source]
+        origins = [place for pairs in self._origins.values() for name, place in pairs if name == source and place]
         return origins[0] if origins and origin not in origins else None
 
     def missing(self, source: Source, *columns: str) -> Iterator[tuple[str, pa.Table]]:

@@ -97,6 +97,9 @@ class Preview(Writer):
     def touch(self, item: Item, stamp: str | None) -> None:
         """A dry run stores no stamps."""
 
+    def _follow_moved_videos(self) -> None:
+        """A dry run moves nothing."""
+
 
 def _described(blobs: Blob | list[Blob]) -> Any:
     return [_described(one) for one in blobs] if isinstance(blobs, list) else f"<{blobs.format}>"

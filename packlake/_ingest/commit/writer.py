@@ -157,6 +157,8 @@ class Writer:
         if self._touched >= _RESTAMPED_ROWS or self._has_checked_again:
             self._transact(lambda edit: relabel.restamp(edit, self._ledger, touched()))
         self._follow_videos()
+        if self._ledger.has_rows_without_origin:
+            self._follow_moved_videos()
         report.without_caption += self.ask(self._ledger.count_uncaptioned)
         if self._healed:
             report._note(f"Healed {counted(self._healed, 'damaged sample')}.")
@@ -200,6 +202,11 @@ class Writer:
                 f"Removed {counted(removed, 'shot')} of videos that have changed or gone. "
                 "To cut the changed ones again, run packlake shots."
             )
+
+    def _follow_moved_videos(self) -> None:
+        from packlake._lake.upkeep.moves import follow_moved_videos  # most ingests need not load DuckDB
+
+        self._transact(follow_moved_videos)
 
     def _is_unrecorded(self, sample_id: str) -> bool:
         known = self._ledger.known(sample_id)

@@ -53,11 +53,13 @@ def selection_html(snapshot: Snapshot, sql: str | None, rows: Rows, columns: Seq
         title += f'<pre style="margin:4px 0;white-space:pre-wrap">{_text(sql.strip()[:2000])}</pre>'
     facts = [counted(len(rows), "sample")]
     if len(rows) <= _COUNTED_ROWS:
-        table = rows.read(["source", "media"])
-        media = {name: pc.struct_field(table["media"], name) for name in ("kind", "size")}
+        table = rows.read(["source", "media", "bytes"])
+        media = {name: pc.struct_field(table["media"], name) for name in ("kind", "size", "start_frame")}
+        if table["bytes"].type == pa.int64():  # SQL may have made it anything
+            media["size"] = pc.if_else(media["start_frame"].is_null(), media["size"], table["bytes"])
         groups = pa.table({"source": table["source"], **media}).group_by(["source", "kind"])
         totals = groups.aggregate([([], "count_all"), ("size", "sum")]).to_pylist()
-        facts = _totals([(one["source"], one["kind"], one["count_all"], one["size_sum"]) for one in totals])
+        facts = _totals([(one["source"], one["kind"], one["count_all"], one["size_sum"] or 0) for one in totals])
     first = rows.read(_shown_columns(rows.schema), range(min(len(rows), _THUMBNAILS))).to_pylist()
     return _page(title, facts, snapshot.storage, rows.schema, columns, first)
 

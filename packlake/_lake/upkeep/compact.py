@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_folders
@@ -18,7 +16,7 @@ from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.merging import groups_to_compact
 from packlake._lake.index.snapshot import Snapshot, format_properties
-from packlake._lake.schema import LOCATOR, blob_fields, locators_in
+from packlake._lake.schema import blob_fields
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
 from packlake._lake.store import packs
 from packlake._lake.store.compressed import FILE_SQL, file_of
@@ -26,11 +24,11 @@ from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.ranges import is_linked
 from packlake._lake.store.storage import Storage
 from packlake._lake.upkeep.descriptions import DESCRIPTION, description_sql, is_outdated, read_descriptions
+from packlake._lake.upkeep.moves import IDENTITY, repoint
 from packlake._lake.upkeep.prune import prune
 from packlake._lake.upkeep.references import (
     Row,
     connect_table,
-    map_locators,
     read_checked,
     references_sql,
     rows_by_pack,
@@ -40,8 +38,6 @@ from packlake._lake.upkeep.suspects import leave_note
 # One commit moves this much. A kill loses no more, and each commit rewrites the index files that it touches.
 _ROUND_BYTES, _ROUND_BLOBS = 16 << 30, 400_000
 _ATTEMPTS = 10
-# A linked file may have held other bytes at the same place before.
-_IDENTITY = ("pack", "offset", "checksum")
 
 
 @dataclass
@@ -183,7 +179,7 @@ def _move(index: Index, names: list[str], report: CompactReport, finished: set[s
             nonlocal safe, used
             safe = all(pack.is_safe(before, edit.snapshot) for pack in written)
             if safe and len(moves):
-                _repoint(edit, moves)
+                repoint(edit, moves)
             used = not edit.is_empty
             edit.summary = {"packs_replaced": len(names) - len(linked), "packs_written": len(written)}
             edit.summary |= {"files_adopted": len(linked)} if linked else {}
@@ -227,35 +223,12 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
                 about = ("column",)  # or deleting one range would have its whole file copied again
             facts = (row[key] for key in ("kind", "format", "width", "height", "frames"))
             blob = Blob(data, row["checksum"], b"", *facts)._replace(start_frame=row["start_frame"])
-            old = ":".join(str(row[key]) for key in _IDENTITY)
+            old = ":".join(str(row[key]) for key in IDENTITY)
             moved.append((old, written[-1].add(blob, **{key: row[key] for key in about})))
     if written:
         written[-1].seal()
     columns = {key: [locator[key] for _, locator in moved] for key in ("pack", "offset")}
     return pa.table({"old": [old for old, _ in moved], **columns}), damaged
-
-
-def _repoint(edit: Edit, moves: pa.Table) -> None:
-    """On the version being edited, which may have further rows that share the moved blobs."""
-    blob_columns = pa.schema(blob_fields(edit.schema))
-    old_packs = pc.unique(pc.replace_substring_regex(moves["old"], r":\d+:-?\d+$", ""))
-    for name in edit.snapshot.files:
-        locators = locators_in(read_index_file(edit.snapshot, name, blob_columns))
-        if any(pc.any(pc.is_in(some.field("pack"), old_packs)).as_py() for some in locators):
-            table = edit.read(name)
-            for column in blob_columns:
-                chunks = [map_locators(chunk, partial(_moved, moves)) for chunk in table[column.name].chunks]
-                place = table.schema.get_field_index(column.name)
-                table = table.set_column(place, column, pa.chunked_array(chunks, column.type))
-            edit.replace(name, table)
-
-
-def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
-    fields = dict(zip(LOCATOR.names, locators.flatten(), strict=True))
-    old = pc.binary_join_element_wise(*(fields[key].cast(pa.string()) for key in _IDENTITY), ":")
-    new = moves.take(pc.index_in(old, moves["old"].combine_chunks()))
-    fields |= {key: pc.coalesce(new[key].combine_chunks(), fields[key]) for key in ("pack", "offset")}
-    return pa.StructArray.from_arrays(list(fields.values()), fields=list(LOCATOR), mask=locators.is_null())
 
 
 def _merge_index_files(index: Index, report: CompactReport) -> None:

@@ -56,7 +56,7 @@ export function showBlob(shown, frame) {
     fill(tools, about);
     return;
   }
-  const saved = isRange ? "Save the whole file" : "Save the original";
+  const saved = isRange ? "Save this range" : "Save the original";
   const save = make("a", { href: blobAddress("/blob", place, blob), download: "" }, saved);
   const { before, after, sheet } = isPicture(blob) ? showPicture(shown, frame) : showTensors(blob);
   fill(tools, before, about, after, save);

@@ -1,0 +1,57 @@
+"""Pointing locators at the new places of their blobs."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._lake.index.commits import Edit
+from packlake._lake.index.files import read_index_file
+from packlake._lake.schema import LOCATOR, blob_fields, locators_in
+from packlake._lake.upkeep.references import connect_table, map_locators, references_sql
+
+IDENTITY = ("pack", "offset", "checksum")
+"""What names a blob's old place. A linked file may have held other bytes at the same place before."""
+
+
+def follow_moved_videos(edit: Edit) -> None:
+    """Take the ranges that no ingest has made, such as shots, to where an ingest has moved or healed their video."""
+    with connect_table(edit.snapshot, reveal=("_frame_index", "_origin")) as db:
+        references = references_sql(edit.schema, "source", "_origin IS NOT NULL AS is_ingested")
+        moves = db.sql(
+            "WITH places AS ("
+            '  SELECT source, pack, "offset", size, checksum, bool_or(is_ingested) AS is_ingested'
+            f" FROM ({references}) WHERE kind IN ('video', 'frame_index') GROUP BY ALL"
+            "), kept AS (FROM places WHERE is_ingested) "
+            "SELECT DISTINCT ON (old) concat_ws(':', lost.pack, lost.\"offset\", lost.checksum) AS old,"
+            ' kept.pack, kept."offset" FROM places AS lost JOIN kept USING (source, size, checksum) '
+            'WHERE (lost.pack, lost."offset") NOT IN (SELECT (pack, "offset") FROM kept) ORDER BY ALL'
+        ).to_arrow_table()
+    if len(moves):
+        repoint(edit, moves)
+        edit.summary = {"blobs_followed": len(moves)}
+
+
+def repoint(edit: Edit, moves: pa.Table) -> None:
+    """Give the `pack` and `offset` in `moves` to each locator whose `IDENTITY`, joined by colons, is its `old`."""
+    blob_columns = pa.schema(blob_fields(edit.schema))
+    old_packs = pc.unique(pc.replace_substring_regex(moves["old"], r":\d+:-?\d+$", ""))
+    for name in edit.snapshot.files:
+        locators = locators_in(read_index_file(edit.snapshot, name, blob_columns))
+        if any(pc.any(pc.is_in(some.field("pack"), old_packs)).as_py() for some in locators):
+            table = edit.read(name)
+            for column in blob_columns:
+                chunks = [map_locators(chunk, partial(_moved, moves)) for chunk in table[column.name].chunks]
+                place = table.schema.get_field_index(column.name)
+                table = table.set_column(place, column, pa.chunked_array(chunks, column.type))
+            edit.replace(name, table)
+
+
+def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
+    fields = dict(zip(LOCATOR.names, locators.flatten(), strict=True))
+    old = pc.binary_join_element_wise(*(fields[key].cast(pa.string()) for key in IDENTITY), ":")
+    new = moves.take(pc.index_in(old, moves["old"].combine_chunks()))
+    fields |= {key: pc.coalesce(new[key].combine_chunks(), fields[key]) for key in ("pack", "offset")}
+    return pa.StructArray.from_arrays(list(fields.values()), fields=list(LOCATOR), mask=locators.is_null())
