@@ -18,7 +18,7 @@ from packlake._lake.edit.computed import checked_column, columns_of, receipt_col
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
 from packlake._lake.schema import CAPTION_COLUMNS, find_column, is_list, is_text, visible
 from packlake._lake.selection import Mix, Selection
-from packlake._lake.sql.engine import connect, quote
+from packlake._lake.sql.engine import connect, literal, quote
 from packlake._lake.sql.fits import digest_column, digest_sql, fitted_columns
 from packlake._lake.store.storage import Storage
 from packlake._load.column import Column
@@ -71,7 +71,7 @@ def embed(
 ) -> EmbedReport:
     """Fill the columns `NAME`, `NAME_model` and `NAME_CAPTION_fit`. See `Lake.embed`."""
     snapshot, batch_size = read_snapshot(storage), check_whole("batch_size", batch_size)
-    name = checked_column(snapshot.schema, name, name, _REMEDY)
+    name = checked_column(snapshot.schema, name, str(name), _REMEDY)
     checked_column(snapshot.schema, model_column(name), name, _REMEDY)
     if device is None and (gpus if ray else torch.cuda.is_available()):
         device = "cuda"
@@ -168,8 +168,8 @@ class _Job:
         if self.name in schema.names:
             has_list = is_list(schema.field(column).type)
             text = f"array_to_string({quote(column)}, '')" if has_list else quote(column)
-            # The label stands for the vector, which SQL would have to read to tell that it is there.
-            wanted = f"{quote(model_column(self.name))} IS NOT NULL AND regexp_matches({text}, '\\S')"
+            is_ours = f"ends_with({quote(model_column(self.name))}, {literal(f'@{self.model.label.revision}')})"
+            wanted = f"{is_ours} AND regexp_matches({text}, '\\S')"
             wanted += f" AND {quote(fit)} IS NULL" if self._is_of_this_model(snapshot, fit) else ""
             listing = (
                 f"to_json({quote(column)})::VARCHAR AS fit_texts, {digest_sql(schema.field(column))} AS fit_digest"

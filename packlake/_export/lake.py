@@ -18,6 +18,7 @@ from packlake._lake.index.arrays import mean_length
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.creating import create_lake
 from packlake._lake.index.log import INDEX, log_name
+from packlake._lake.sql.fits import fitted_columns, with_digests
 from packlake._lake.store.blobs import Locator, digest_and_checksum
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.ranges import is_absent
@@ -42,7 +43,7 @@ def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
                 for name in set(schema.names) & set(table.schema.names):
                     edit.settle_lists(name, mean_length([table[name]]))
             table = table.rename_columns([rules.find_column(n, edit.schema.names) or n for n in table.schema.names])
-            edit.append(edit.store_vectors(table.select(["id"]), table))
+            edit.append(edit.store_vectors(table.select(["id"]), with_digests(table, edit.schema)))
 
         index.transact("export", prepare)
 
@@ -76,6 +77,7 @@ def _joined(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
 def _schema(samples: Samples) -> pa.Schema:
     """The old lake's, without the columns that the selection's SQL left out, and with those it made or changed."""
     kept = {*rules.SCHEMA.names, *samples.schema.names}
+    kept |= {digest for *columns, digest in fitted_columns(samples.snapshot.schema) if kept.issuperset(columns)}
     schema = pa.schema([field for field in samples.snapshot.schema if field.name in kept])
     for field in (*samples.plain, *map(samples.schema.field, samples.blob_columns)):
         if field.name not in rules.SCHEMA.names and not rules.is_unknown(field.type):

@@ -39,7 +39,9 @@ def cluster(storage: Storage, by: str, k: int | None, name: str, seed: int) -> C
     """Fill the columns `NAME` and `NAME_similarity`. See `Lake.cluster`."""
     k, seed = None if k is None else check_whole("k", k), check_whole("seed", seed, least=0)
     index = open_index(storage)
-    columns = [checked_column(index.snapshot.schema, one, name, NAME_REMEDY) for one in (name, f"{name}_similarity")]
+    columns = [
+        checked_column(index.snapshot.schema, one, str(name), NAME_REMEDY) for one in (name, f"{name}_similarity")
+    ]
     with faiss_threads(), Results(index, "cluster", name, None, NAME_REMEDY) as results:
         vectors = Vectors(index.snapshot, by)
         k = k or math.isqrt(len(vectors))

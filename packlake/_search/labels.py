@@ -44,9 +44,7 @@ def vector_column(schema: pa.Schema, name: object) -> str:
     """Return the lake's spelling of a column of lists of numbers."""
     seen = seen_schema(schema)
     columns = [
-        column
-        for column in visible(seen)
-        if is_list(kind := seen.field(column).type) and is_number(kind.value_type) and not column.endswith("_fit")
+        column for column in visible(seen) if is_list(kind := seen.field(column).type) and is_number(kind.value_type)
     ]
     if column := find_column(str(name), columns):
         return column

@@ -41,9 +41,8 @@ def nearest(storage: Storage, to: Selection, by: str, name: str) -> NearestRepor
     if not len(to):
         raise PacklakeError(f"There is nothing to compare with. {to._why_empty()}")
     index = open_index(storage)
-    columns = [
-        checked_column(index.snapshot.schema, f"{name}_{what}", name, NAME_REMEDY) for what in ("id", "similarity")
-    ]
+    checked_column(pa.schema([]), name, str(name), NAME_REMEDY)
+    columns = [checked_column(index.snapshot.schema, name + end, name, NAME_REMEDY) for end in ("_id", "_similarity")]
     with faiss_threads(), Results(index, "nearest", name, None, NAME_REMEDY) as results:
         vectors, targets = Vectors(index.snapshot, by), _targets(to, by)
         _check_comparable(vectors, targets)

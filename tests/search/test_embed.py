@@ -87,6 +87,10 @@ def test_a_fit_goes_with_its_caption_and_only_what_changed_is_computed(tmp_path,
     lake.restore(version)
     lake.compact()
     assert column(lake, "embedding_caption_fit") == before
+    packlake.export(lake, tmp_path / "copy", to="lake")
+    copy = packlake.open(tmp_path / "copy")
+    copy.annotate(set={"caption": "NULL"}, where="key = '2.png'")
+    assert column(copy, "embedding_caption_fit") == before | {"2.png": None}
 
 
 def test_a_column_keeps_to_one_model(tmp_path, clip):

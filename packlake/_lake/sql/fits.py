@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import duckdb
 import pyarrow as pa
 
 from packlake._lake.schema import COMPUTED_BY, TEXT_DIGEST_PREFIX, is_list
@@ -33,3 +34,14 @@ def digest_sql(captions: pa.Field) -> str:
     if is_list(captions.type):
         column = f"array_to_string(list_transform({column}, lambda _text: coalesce(_text::VARCHAR, '')), chr(31))"
     return f"left(md5({column}::VARCHAR), 16)"
+
+
+def with_digests(rows: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Add the digests that `schema` has columns for. The fits in `rows` are as SQL gave them, and so are current."""
+    for _, captions, digest in fitted_columns(schema):
+        if captions in rows.schema.names:
+            with duckdb.connect() as db:
+                texts = db.from_arrow(rows.select([captions]))
+                digests = texts.project(digest_sql(rows.schema.field(captions))).to_arrow_table()[0]
+            rows = rows.append_column(digest, digests)
+    return rows
