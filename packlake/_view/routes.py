@@ -176,8 +176,15 @@ def _query(fields: Mapping[str, str]) -> Query:
         sound = False
     if not sound:
         raise PacklakeError("The filters in the address are damaged. Start over.")
+    texts = {
+        name: fields.get(name, "").strip() for name in ("sql", "search", "search_by", "like_by", "subset", "clusters")
+    }
     return Query(
-        fields.get("sql", "").strip(), filters, fields.get("sort"), "descending" in fields, fields.get("search", "")
+        filters=filters,
+        sort=fields.get("sort"),
+        descending="descending" in fields,
+        like=fields.get("like", ""),
+        **texts,
     )
 
 

@@ -1,4 +1,4 @@
-"""Values and queries as the text that the page shows."""
+"""Values as the text that the page shows."""
 
 from __future__ import annotations
 
@@ -42,17 +42,8 @@ def _shortened(value: Any, kind: pa.DataType) -> Any:
     return value
 
 
-def as_python(root: str, version: int, sql: str, *, table: bool) -> str:
-    """A script that gives the same rows in the same order."""
-    call = "frame = lake.sql" if table else "selection = lake.select"
-    return (
-        f"import packlake\n\nlake = packlake.open({_string(root)}, version={version})\n"
-        f"{call}({_string(sql) if sql else ''})\n"
-    )
-
-
-def _string(text: str) -> str:
-    """In the plainest quotes that hold this text as it is."""
+def python_string(text: str) -> str:
+    """Return a text as Python code, in the plainest quotes that hold it as it is."""
     if text.replace("\n", "").isprintable() and not re.search(r'\\|"""|"$', text):
         return f'"""{text}"""' if re.search(r'["\n]', text) else f'"{text}"'
     return repr(text)

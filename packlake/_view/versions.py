@@ -8,7 +8,7 @@ from typing import Any
 
 from packlake._lake.browse.samples import Samples
 from packlake._lake.index.log import log_name
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import SUBSET_TAG, Snapshot, read_snapshot
 from packlake._lake.index.versions import history
 from packlake._lake.store.storage import Stat, Storage
 
@@ -51,6 +51,8 @@ class Versions:
         for number in {shown, *newest.tags.values()} - rows.keys():
             tags = sorted(name for name, tagged in newest.tags.items() if tagged == number)
             rows[number] = {"version": number, "command": "", "changes": "", "time": None, "tags": tags}
+        for row in rows.values():  # subsets are listed by themselves
+            row["tags"] = [tag for tag in row["tags"] if not tag.startswith(SUBSET_TAG)]
         return [row | {"time": row["time"] and row["time"].isoformat()} for _, row in sorted(rows.items())[::-1]]
 
     def _stat(self, number: int) -> Stat | None:

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
 import tempfile
-import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.browse.bounded import Limits, Runner
-from packlake._lake.browse.histograms import histograms
-from packlake._lake.browse.listing import TABLE_ROWS, Table, read_listing, write_listing
+from packlake._lake.browse.listing import TABLE_ROWS, Table
 from packlake._lake.browse.query import Query, as_written
 from packlake._lake.schema import (
     BUILT_IN,
@@ -36,8 +31,10 @@ from packlake._lake.store.blobs import Locator
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._plan.clips import Floats
 from packlake._view.converted import PART_SECONDS
+from packlake._view.listings import Listing, Listings
 from packlake._view.media import VIDEO_TYPES, Blob
-from packlake._view.text import as_python, as_text
+from packlake._view.search import searchable_columns
+from packlake._view.text import as_text
 from packlake._view.versions import Versions
 from packlake._view.views import StoredView
 
@@ -48,13 +45,7 @@ Answer = dict[str, Any]
 Unwanted = Callable[[], bool]
 
 PAGE_SAMPLES = 100
-_KEPT_ANSWERS = 12
 _CARD_CHARACTERS, _MOST_BLOBS = 400, 200
-
-
-class _Listing(NamedTuple):
-    sql: str
-    rows: pa.Table
 
 
 class Viewer:
@@ -72,8 +63,7 @@ class Viewer:
             self.recipe = recipes.Recipe(recipe, self.versions)
         self._scratch = tempfile.TemporaryDirectory(dir=cache.scratch_folder(), ignore_cleanup_errors=True)
         self._runner = Runner(Path(self._scratch.name), limits)
-        self._answers: OrderedDict[object, Any] = OrderedDict()
-        self._lock = threading.Lock()
+        self._listings = Listings(self.versions, self._runner, Path(self._scratch.name))
 
     def close(self) -> None:
         self._runner.close()
@@ -102,24 +92,29 @@ class Viewer:
                 {"name": name, "sql": as_written(name), "type": describe(kind), "numeric": is_number(kind)}
                 for name, kind in ((field.name, field.type) for field in fields)
             ],
+            **searchable_columns(schema),
+            "subsets": [
+                {"name": name, "rows": entry["rows"], "version": entry["version"]}
+                for name, entry in sorted(self.versions.newest().subsets.items())
+            ],
             "recipe": self.recipe and _refreshed(self.recipe),
         }
 
     def page(self, version: int, query: Query, page: int, epoch: int, unwanted: Unwanted) -> Answer:
         """Pages count from 1. Past the end is the last."""
-        listing = self._listing(version, query, unwanted)
+        listing = self.listing(version, query, unwanted)
         if isinstance(listing, Table):
             return listing._asdict() | {
                 "rows": listing.rows[:TABLE_ROWS],
                 "more": len(listing.rows) > TABLE_ROWS,
-                "python": as_python(self._storage.root, version, listing.sql, table=True),
             }
         samples = self.versions.samples(version)
         pages = max(1, -(-len(listing.rows) // PAGE_SAMPLES))
         page = min(max(page, 1), pages)
         listed = listing.rows.slice((page - 1) * PAGE_SAMPLES, PAGE_SAMPLES).to_pylist()
         captions = caption_columns(samples.rows.schema)
-        sort = find_column(query.sort or "", visible(samples.rows.schema))
+        badge = "similarity" if query.asks_for_similar else None if query.clusters else query.sort
+        sort = find_column(badge or "", visible(samples.rows.schema))
         rows = samples.take([one["id"] for one in listed], ["id", "media", "duration", *captions, sort or "id"])
         cards, types = [], dict(zip(samples.rows.schema.names, samples.rows.schema.types, strict=True))
         for row, own in zip(rows, listed, strict=True):
@@ -130,9 +125,7 @@ class Viewer:
                     **_facts(row["media"]),
                     "duration": row["duration"],
                     "caption": first_caption(values, captions)[:_CARD_CHARACTERS],
-                    "sorted_by": own.get(query.sort)
-                    if query.sort in own
-                    else sort and as_text(row[sort], types[sort], 40),
+                    "sorted_by": own.get(badge) if badge in own else sort and as_text(row[sort], types[sort], 40),
                     "computed": list(own.items()),
                 }
             )
@@ -147,16 +140,11 @@ class Viewer:
             "first": (page - 1) * PAGE_SAMPLES,
             "page": page,
             "pages": pages,
-            "python": as_python(self._storage.root, version, listing.sql, table=False),
+            "python": listing.python,
         }
 
     def histograms(self, version: int, query: Query, unwanted: Unwanted) -> Answer:
-        unsorted, snapshot = query._replace(sort=None, descending=False), self.versions.snapshot(version)
-        found = self._remembered(
-            ("histograms", version, unsorted),
-            lambda: self._runner.run(snapshot, histograms, unsorted, unwanted=unwanted),
-        )
-        return {"histograms": found}
+        return {"histograms": self._listings.histograms(version, query, unwanted)}
 
     def sample(self, version: int, sample_id: str, epoch: int) -> Answer:
         samples = self.versions.samples(version)
@@ -217,33 +205,9 @@ class Viewer:
             found["error"] = sentence(error)
         return found
 
-    def _listing(self, version: int, query: Query, unwanted: Unwanted) -> _Listing | Table:
-        if query == Query():
-            return _Listing("", pa.table({"id": self.versions.samples(version).ids}))
-
-        def run() -> _Listing | Table:
-            path = Path(self._scratch.name) / f"{os.urandom(8).hex()}.arrow"
-            try:
-                snapshot = self.versions.snapshot(version)
-                found = self._runner.run(snapshot, write_listing, query, path, unwanted=unwanted)
-                return found if isinstance(found, Table) else _Listing(found, read_listing(path))
-            finally:
-                with suppress(OSError):  # a mapped file needs no name; on Windows it stays until the viewer ends
-                    path.unlink()
-
-        return self._remembered(("listing", version, query), run)
-
-    def _remembered(self, key: object, find: Callable[[], Any]) -> Any:
-        key = self.versions.generation, key
-        with self._lock:
-            answer = self._answers.get(key)
-        answer = find() if answer is None else answer
-        with self._lock:
-            self._answers[key] = answer
-            self._answers.move_to_end(key)
-            if len(self._answers) > _KEPT_ANSWERS:
-                self._answers.popitem(last=False)
-        return answer
+    def listing(self, version: int, query: Query, unwanted: Unwanted) -> Listing | Table:
+        """Return the rows that a query gives. The last few answers are remembered."""
+        return self._listings.listing(version, query, unwanted)
 
 
 def sentence(error: PacklakeError) -> str:

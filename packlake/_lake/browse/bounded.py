@@ -18,6 +18,8 @@ from multiprocessing.connection import Connection as Pipe
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+import pyarrow as pa
+
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.index.snapshot import Snapshot
@@ -53,15 +55,25 @@ class Runner:
         if not self._workers:
             self._idle.append(self._start())
 
-    def run(self, snapshot: Snapshot, job: Callable[..., T], *arguments: Any, unwanted: Callable[[], bool]) -> T:
-        """`job(db, *arguments)`, on a connection to this version. It is given up once it is `unwanted`."""
+    def run(
+        self,
+        snapshot: Snapshot,
+        job: Callable[..., T],
+        *arguments: Any,
+        unwanted: Callable[[], bool],
+        within: pa.Table | None = None,
+    ) -> T:
+        """Return `job(db, *arguments)`, on a connection to this version. It is given up once it is `unwanted`.
+
+        `within` confines `samples` as it does for `connect`.
+        """
         snapshot.paths  # noqa: B018 (a remote index is downloaded before the clock starts)
         with self._turns:
             if unwanted():
                 raise ConnectionAbortedError
             worker = self._take()
             try:
-                answer = worker.ask((snapshot, job, arguments), unwanted)
+                answer = worker.ask((snapshot, within, job, arguments), unwanted)
             except BaseException:
                 self._workers.discard(worker)
                 worker.end()
@@ -147,9 +159,9 @@ def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
     with suppress(EOFError, ConnectionError):
         pipe.send(True)
         while True:
-            snapshot, job, arguments = pipe.recv()
+            snapshot, within, job, arguments = pipe.recv()
             try:
-                with connect(snapshot, settings=settings) as db:
+                with connect(snapshot, within=within, settings=settings) as db:
                     answer = job(db, *arguments)
             except PacklakeError as error:
                 answer = _too_large(limits) if "Out of Memory Error" in str(error) else error

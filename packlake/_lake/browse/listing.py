@@ -5,6 +5,7 @@ No locator is ever part of it, since SQL can make up any.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import find_column
 from packlake._lake.sql.engine import Connection, guarded, quote
 from packlake._lake.sql.repeatable import is_plain_filter, repeatable_sql
-from packlake._lake.sql.selecting import check_unique
+from packlake._lake.sql.selecting import check_unique, keep_order
 from packlake._lake.sql.syntax import as_statement, parse, walk
 
 TABLE_ROWS = 500
@@ -29,19 +30,34 @@ class Table(NamedTuple):
     numeric: list[bool]
     rows: list[tuple[str | None, ...]]
     """One more than `TABLE_ROWS` if there are more."""
+    python: str = ""
+    """A script that gives all rows as a data frame."""
 
 
-def write_listing(db: Connection, query: Query, path: Path) -> str | Table:
+def write_listing(
+    db: Connection, query: Query, path: Path, order: pa.ChunkedArray | None = None, inherited: Sequence[str] = ()
+) -> str | Table:
     """Write `id` and, as text, the columns that the SQL computes. Return the selection's SQL.
 
     SQL that gives no `id` writes nothing, and its first rows are returned.
+
+    Args:
+        order: if `samples` is a subset, its ids in order.
+        inherited: the columns that were computed for that subset.
     """
     source = Source(db, query.sql)
     if not source.has_ids:
         return _table(db, source, source.over_filtered_samples(query))
-    sql = source.narrowed(query)
-    statement = repeatable_sql(db, parse(db, as_statement(db, sql)), keep_memory_limit=True)
-    columns = ", ".join(["id::VARCHAR AS id", *map(_as_text, _computed(source))])
+    if query.clusters:
+        source = Source(db, sql := source.typical_of_clusters(query))
+    else:
+        sql = source.narrowed(query)
+    tree = parse(db, as_statement(db, sql))
+    if order is not None:
+        keep_order(db, tree, order)
+    statement = repeatable_sql(db, tree, keep_memory_limit=True)
+    computed = dict.fromkeys([*_computed(source), *(name for name in inherited if name in source.own)])
+    columns = ", ".join(["id::VARCHAR AS id", *map(_as_text, computed)])
     # More rows than the lake has are repeats or strays, and one of those is enough for the error.
     most = db.execute("SELECT count(*) + 1 FROM samples").fetchall()[0][0]
     reader = db.sql(f"SELECT {columns} FROM {guarded(statement)}").to_arrow_reader(BATCH_ROWS)

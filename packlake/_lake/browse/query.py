@@ -17,7 +17,9 @@ from packlake._lake.sql.syntax import as_statement, parse, parses, to_sql, witho
 
 SHUFFLED = "_shuffled"
 """As a sort column. No lake has a visible column whose name starts so."""
+CLUSTER_SIZE = "samples_in_cluster"
 
+_TYPICAL_ROWS = 5
 _NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)")
 _RESERVED = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category != 'unreserved'"
 
@@ -42,12 +44,29 @@ class Query(NamedTuple):
     sort: str | None = None
     descending: bool = False
     search: str = ""
-    """Words, or phrases in double quotes, that must all be in a sample's captions."""
+    """Words, or phrases in double quotes, that must all be in a sample's captions. With `search_by`, any text."""
+    search_by: str = ""
+    """The column of vectors that are compared with that of `search`."""
+    like: str = ""
+    """The id of a sample. The rows are then those most like it, by the vectors in the column `like_by`."""
+    like_by: str = ""
+    subset: str = ""
+    clusters: str = ""
+    """A column of clusters. The rows are then the most typical few of each."""
+
+    @property
+    def asks_for_similar(self) -> bool:
+        return bool(self.like or (self.search_by and self.search))
+
+    def candidates(self) -> Query:
+        """Return the query for the rows that this one sorts, or chooses the similar or typical ones from."""
+        return Query(self.sql, self.filters, search="" if self.search_by else self.search, subset=self.subset)
 
     def conditions_on_id(self) -> list[str]:
         """Return the conditions, besides the SQL's and the filters', that need no column but `id`."""
-        terms = (phrase or word for phrase, word in re.findall(r'"([^"]+)"|([^\s"]+)', self.search))
-        return [f"mentions(id, {literal(term)})" for term in dict.fromkeys(terms)]
+        terms = (phrase or word for phrase, word in re.findall(r'"([^"]+)"|([^\s"]+)', self.candidates().search))
+        in_subset = [f"id IN (FROM subset({literal(self.subset)}))"] if self.subset else []
+        return [*in_subset, *(f"mentions(id, {literal(term)})" for term in dict.fromkeys(terms))]
 
 
 def as_written(column: str) -> str:
@@ -145,6 +164,19 @@ class Source:
             numbered = f"SELECT *, row_number() OVER () AS _place FROM ({to_sql(self._db, tree)})"
             start, order = f"SELECT * EXCLUDE (_place) FROM {self.table(needed, numbered)}", "\nORDER BY _place"
         return start + ("\nWHERE " + " AND ".join(conditions) if conditions else "") + order
+
+    def typical_of_clusters(self, query: Query) -> str:
+        """Return SQL for the few rows of each cluster that are closest to its centre, with its size in this view."""
+        name, closeness = (as_written(self.find(query.clusters + ending)) for ending in ("", "_similarity"))
+        among = f"{name} IS NOT NULL"
+        if sql := self.narrowed(query.candidates()):
+            among += f" AND id IN (SELECT id FROM {Source(self._db, sql).table(())})"
+        return (
+            f"SELECT id, {name} AS {name}, count(*) OVER (PARTITION BY {name}) AS {CLUSTER_SIZE} FROM samples\n"
+            f"WHERE {among}\n"
+            f"QUALIFY row_number() OVER (PARTITION BY {name} ORDER BY {closeness} DESC) <= {_TYPICAL_ROWS}\n"
+            f"ORDER BY {name}, {closeness} DESC"
+        )
 
     def over_filtered_samples(self, query: Query) -> str:
         """Return SQL that gives no ids, such as a GROUP BY, reading only what passes the search and the filters."""

@@ -69,7 +69,7 @@ def write_selection(
             list(dict.fromkeys([*visible(snapshot.schema), *inherited, *_FOR_THE_LOADER])),
         )
         if within:
-            _keep_order(db, tree, within.rows["id"])
+            keep_order(db, tree, within.rows["id"])
         unchanged = unchanged_columns(tree, known, {name: table.schema.names for name, table in tables.items()})
         can_tell_places = "id" in unchanged and is_row_by_row(tree)
         statement = repeatable_sql(db, tree)
@@ -114,7 +114,7 @@ def _still_given(columns: list[str], tree: Node, known: list[str], within: Withi
     return [name for name in columns if name in offered or name not in known or name.lower() in named]
 
 
-def _keep_order(db: Connection, tree: Node, ids: pa.ChunkedArray) -> None:
+def keep_order(db: Connection, tree: Node, ids: pa.ChunkedArray) -> None:
     """Sort a statement that has no order of its own as these ids are, unless that is the order it would get anyway."""
     if pc.any(pc.greater(ids[:-1], ids[1:])).as_py():
         db.register("_order", pa.table({"_id": ids, "_position": np.arange(len(ids))}))

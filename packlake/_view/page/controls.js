@@ -1,6 +1,7 @@
 // The header and the bar above the grid: SQL, version, order, pages, and "copy as Python".
 
-import { byId, fill, make, number } from "./dom.js";
+import { byId, counted, fill, make, number } from "./dom.js";
+import { isRanked } from "./similar.js";
 import { go, narrow, readState, typedFields } from "./state.js";
 
 const SHUFFLED = "_shuffled";
@@ -12,7 +13,9 @@ let copiesNext = false;
 
 const on = (id, event, listener) => byId(id).addEventListener(event, listener);
 const isColumn = (sort) => Boolean(sort) && sort !== SHUFFLED;
-const run = () => narrow({});
+const SUBSET = "subset:";
+/** A new text to find pictures by takes the place of a sample to find them by. */
+const run = () => narrow(readState().search_by && typedFields().search ? { like: null, like_by: null, clusters: null } : {});
 const isUnrun = () => Object.entries(typedFields()).some(([name, text]) => text !== (readState()[name] ?? "").trim());
 const markUnrun = () => document.body.classList.toggle("unrun", isUnrun());
 
@@ -34,7 +37,10 @@ for (const box of boxes) {
 }
 on("run", "click", run);
 on("copy", "click", copyAsPython);
-on("version", "change", ({ target }) => narrow({ version: target.value }));
+on("version", "change", ({ target }) => {
+  const subset = target.value.startsWith(SUBSET) ? target.value.slice(SUBSET.length) : null;
+  narrow({ version: target.value, subset });
+});
 on("sort", "change", ({ target: { value } }) => narrow({ sort: value, descending: isColumn(value) && 1 }));
 on("direction", "click", () => narrow({ descending: !readState().descending && 1 }));
 on("epoch", "change", ({ target }) => target.reportValidity() && go({ epoch: target.valueAsNumber || null }));
@@ -85,7 +91,7 @@ export function showBoxes(state) {
   markUnrun();
 }
 
-export function showLake({ root, version, versions, columns, recipe }) {
+export function showLake({ root, versions, columns, recipe, subsets }) {
   const name = root.split("/").at(-1);
   document.title = `${name} · packlake`;
   byId("lake-name").textContent = name;
@@ -95,7 +101,8 @@ export function showLake({ root, version, versions, columns, recipe }) {
     const words = [`Version ${value}`, ...tags, command, when];
     return make("option", { value, title: changes }, words.filter(Boolean).join(" · "));
   };
-  fill(byId("version"), versions.map(option)).value = version;
+  const saved = (one) => make("option", { value: SUBSET + one.name }, `Subset ${one.name} · ${counted(one.rows, "sample")}`);
+  fill(byId("version"), subsets.length > 0 && make("optgroup", { label: "Subsets" }, subsets.map(saved)), versions.map(option));
   byId("epoch-control").hidden = !recipe;
   const column = ({ name: text, sql: written, type }) => {
     const onclick = () => {
@@ -113,7 +120,8 @@ export function showLake({ root, version, versions, columns, recipe }) {
 export function showControls(state, lake, answer) {
   current = answer;
   if (copiesNext) copyAsPython();
-  byId("version").value = lake?.version ?? "";
+  const isSubset = lake?.subsets.some(({ name, version }) => name === state.subset && version === lake.version);
+  byId("version").value = isSubset ? SUBSET + state.subset : (lake?.version ?? "");
   byId("copy").disabled = !answer;
   byId("controls").hidden = Boolean(answer?.rows) || !lake;
   const numbers = (lake?.columns ?? []).filter(({ numeric }) => numeric).map(({ name }) => name);
@@ -121,10 +129,11 @@ export function showControls(state, lake, answer) {
   if (isColumn(state.sort)) sortable.add(state.sort);
   fill(
     byId("sort"),
-    make("option", { value: "" }, /\border\s+by\b/i.test(state.sql ?? "") ? "In the SQL's order" : "By id"),
+    make("option", { value: "" }, /\border\s+by\b/i.test(state.sql ?? "") ? "In the SQL's order" : isSubset ? "In its order" : "By id"),
     make("option", { value: SHUFFLED }, "Shuffled"),
     [...sortable].map((name) => make("option", { value: name }, `By ${name}`)),
   ).value = state.sort ?? "";
+  byId("sort").parentElement.hidden = isRanked(state) || Boolean(state.clusters);
   const direction = byId("direction");
   direction.hidden = !isColumn(state.sort);
   direction.textContent = state.descending ? "↓" : "↑";

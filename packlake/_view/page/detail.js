@@ -4,6 +4,7 @@ import { byId, counted, fill, make, number, valueOrNull } from "./dom.js";
 import { focusSample } from "./grid.js";
 import { runHooks } from "./hooks.js";
 import { blobAddress, broken, picture, shapeOf, thumbnail } from "./pictures.js";
+import { moreLikeButtons } from "./similar.js";
 import { clearStage, showBlob, stageActionFor } from "./stage.js";
 import { address, ask, go, readState } from "./state.js";
 import { resetZoom } from "./zoom.js";
@@ -133,8 +134,9 @@ function render(sample, place, epoch, computed) {
   fill(
     facts,
     captions.length ? captions.map(texts) : [heading("caption"), make("p.faint", {}, "None")],
+    make("div.more-like", {}, moreLikeButtons(place.id)),
     recipe && [heading(`In epoch ${epoch} of the recipe`), useButtons, fate(recipe)],
-    list("From the SQL", computed),
+    list("Computed for this view", computed),
     list("Columns", columns.filter(([, , builtIn]) => !builtIn)),
     list("Built in", columns.filter(([, value, builtIn]) => builtIn && value !== null)),
   );

@@ -3,6 +3,7 @@
 import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
 import { runHooks } from "./hooks.js";
 import { cropOver, extentOf, placed, shapeOf, stopLoading, thumbnail } from "./pictures.js";
+import { isRanked, withClusterHeadings } from "./similar.js";
 import { addressWith, go, narrow, readState } from "./state.js";
 
 const TABLE_NOTE = " · to see samples, select their id";
@@ -23,7 +24,8 @@ export function showResults(answer, version) {
     fill(results, table(answer));
   } else {
     const all = counted(answer.total, "sample");
-    fill(byId("count"), answer.count < answer.total ? [number(answer.count), faint(` of ${all}`)] : all);
+    const chosen = isRanked(readState()) ? " most similar" : readState().clusters ? " typical" : "";
+    fill(byId("count"), chosen || answer.count < answer.total ? [number(answer.count), faint(`${chosen} of ${all}`)] : all);
     fill(results, answer.count ? grid(answer, version, stays ? pictures : new Map()) : nothing(answer));
   }
   before.forEach(stopLoading);
@@ -48,7 +50,7 @@ function nothing({ total }) {
   const hint = /\bcaption\b/i.test(sql)
     ? "Captions may be in other columns than caption. The search box looks in all, as mentions(id, 'cat') does."
     : sql && "A comparison with a missing value is never true; IS NULL finds those.";
-  const clear = make("button", { onclick: () => narrow({ sql: null, search: null, filters: null }) }, "Show all samples");
+  const clear = make("button", { onclick: () => narrow({ sql: null, search: null, subset: null, filters: null }) }, "Show all samples");
   return empty("No sample matches", hint, clear);
 }
 
@@ -69,13 +71,13 @@ function grid({ samples, page, pages }, version, kept) {
   });
   tiles[0].tabIndex = 0;
   const next = page < pages && make("button.more", { onclick: () => go({ page: page + 1 }) }, "Next page");
-  return [make("div.grid", {}, tiles), next];
+  return [make("div.grid", {}, withClusterHeadings(samples, tiles)), next];
 }
 
 function tile(sample, picture) {
   const { id, width, height, recipe } = sample;
   const use = recipe?.uses[0];
-  const { sort } = readState();
+  const sort = isRanked(readState()) ? "similarity" : readState().sort;
   const frame = make(
     "div.frame",
     {},

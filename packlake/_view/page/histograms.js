@@ -27,18 +27,24 @@ function chooseValue(column, filter, value, { shiftKey }) {
   toggle(column, { values: values.length ? values : chosen });
 }
 
-export function showChips({ filters }, columns) {
+export function showChips({ filters, like, subset }, columns) {
+  const remover = (text, changes) => make("button", { title: `Remove: ${text}`, onclick: () => narrow(changes) }, make("span", {}, text), "\u2002✕");
   const chip = (filter) => {
     const { column, low, high } = filter;
     const values = valuesOf(filter);
     const type = columns.find((one) => one.name === column)?.type;
     const measured = /^(text|list)/.test(type) ? `length(${column})` : column;
     const set = `${column} is ${values.map(label).join(" or ")}`;
-    const text = isRange(filter) ? `${number(low)} ≤ ${measured} < ${number(high)}` : set;
-    const onclick = () => narrow({ filters: filters.filter((other) => other !== filter) });
-    return make("button", { title: "Remove this filter", onclick }, `${text}\u2002✕`);
+    const isOne = type === "integer" && Number.isInteger(low) && high === low + 1;
+    const range = isRange(filter) && (isOne ? `${column} is ${low}` : `${number(low)} ≤ ${measured} < ${number(high)}`);
+    return remover(range || set, { filters: filters.filter((other) => other !== filter) });
   };
-  fill(byId("chips"), filters.map(chip));
+  fill(
+    byId("chips"),
+    subset && remover(`subset ${subset}`, { subset: null }),
+    like && remover(`like ${like}`, { like: null, like_by: null }),
+    filters.map(chip),
+  );
 }
 
 export function showHistograms(histograms, { filters }) {

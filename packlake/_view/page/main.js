@@ -7,6 +7,7 @@ import { moveFocus, showFailure, showResults } from "./grid.js";
 import { showChips, showHistograms } from "./histograms.js";
 import { runHooks } from "./hooks.js";
 import { showNotice } from "./notice.js";
+import { moreLike, showSimilar } from "./similar.js";
 import { address, channel, go, pinVersion, queryFields, readState } from "./state.js";
 
 const [askLake, askPage, askHistograms] = [channel(), channel(), channel()];
@@ -30,8 +31,10 @@ async function draw() {
     if (!isShown) pinVersion(lake);
     state = readState();
     drawn.version = state.version;
-    if (isNew("lake", lake)) [showLake, showNotice].forEach((show) => show(lake));
+    if (isNew("lake", lake)) showLake(lake);
+    showNotice(lake);
     showChips(state, lake.columns);
+    showSimilar(state, lake);
     const fields = { version: lake.version, ...queryFields(state), page: state.page, epoch: state.epoch };
     page = await askPage(address("/page", fields));
   } catch (error) {
@@ -95,6 +98,7 @@ function actionFor(event) {
   // Some keyboards have their brackets behind AltGr or Option.
   const held = event.metaKey || (event.ctrlKey && !event.altKey) || (event.altKey && !"[]".includes(key));
   if (hooked || held) return hooked;
+  if (key === "m") return moreLike(id);
   if (inDetail) return detailActionFor(event);
   const amongTiles = !target.closest("aside") && document.querySelector(".tile");
   if (key.startsWith("Arrow")) return amongTiles && (() => moveFocus(key));

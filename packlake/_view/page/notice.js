@@ -2,7 +2,7 @@
 
 import { byId, fill, make } from "./dom.js";
 import { runHooks } from "./hooks.js";
-import { address, addressWith, ask } from "./state.js";
+import { address, addressWith, ask, readState } from "./state.js";
 
 const WATCH_MS = 3000;
 let lake = null;
@@ -20,8 +20,12 @@ function findings() {
   if (!lake) return now ? [["", `Show the newest version, ${now.newest}`]] : [];
   const { recipe, version } = lake;
   if (now.lake_stamp !== lake.lake_stamp) return [["Another lake has taken this one's place.", "Show it"]];
-  const isOld = now.newest > version && !runHooks("newer", now.newest).some(Boolean);
+  const subset = lake.subsets.find(({ name }) => name === readState().subset);
+  const isSubset = subset?.version === version;
+  const isOld = !isSubset && now.newest > version && !runHooks("newer", now.newest).some(Boolean);
   return [
+    isSubset && [`The subset keeps its samples as they were in version ${version}.`, "Show them as they are now"],
+    subset && !isSubset && [`Training on the subset reads these samples as they were in version ${subset.version}.`],
     isOld && [`This is version ${version}, and the newest is ${now.newest}.`, "Show the newest"],
     now.recipe_stamp !== lake.recipe_stamp && [`${recipe.name} has changed.`, !isOld && "Read it again"],
     recipe?.error && [`No crops are shown. ${recipe.error}`],
@@ -40,7 +44,7 @@ function draw() {
 
 /** `answer` is the lake's, or null if the version in the address cannot be shown. */
 export function showNotice(answer) {
-  lake = now = answer;
+  if (answer !== lake) lake = now = answer;
   draw();
   if (!answer) watch();
 }

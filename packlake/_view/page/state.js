@@ -59,7 +59,10 @@ export const typedFields = () =>
 export const narrow = (changes) => go({ page: null, id: null, ...typedFields(), ...changes });
 
 /** The fields of a state that say which rows are in view, and in which order. */
-export const queryFields = ({ sql, search, filters, sort, descending }) => ({ sql, search, filters, sort, descending });
+export function queryFields(state) {
+  const names = ["sql", "search", "search_by", "like", "like_by", "subset", "clusters", "filters", "sort", "descending"];
+  return Object.fromEntries(names.map((name) => [name, state[name]]));
+}
 
 /** Shows another version in place: the page, the scroll position and the open sample stay. */
 export const follow = (version) => go({ version }, { replace: true });
