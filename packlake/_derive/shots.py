@@ -21,7 +21,7 @@ from packlake._lake import schema
 from packlake._lake.edit import results
 from packlake._lake.edit.computed import open_index, unfinished
 from packlake._lake.edit.curation import matching_ids
-from packlake._lake.edit.shots import RECORD_TYPE, Cut, Shot, check_columns, follow_videos, store_shots
+from packlake._lake.edit.shots import RECORD_TYPE, SHOT_ID, Cut, Shot, check_columns, follow_videos, store_shots
 from packlake._lake.index.commits import Edit, Index
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.ranges import range_facts
@@ -133,7 +133,8 @@ def _videos(snapshot: Snapshot, ids: pa.ChunkedArray | None) -> Iterator[pa.Tabl
     blobs = [field for field in schema.blob_fields(snapshot.schema) if not schema.has_mark(field, schema.COMPUTED)]
     own = pa.schema([(schema.PARENT, pa.string()), (schema.SHOTS, pa.int64()), (schema.SHOTS_RECORD, RECORD_TYPE)])
     for table, _ in unfinished(snapshot, schema.SHOTS, None, ["kind", "frames", "fps", "duration", *blobs, *own]):
-        videos = table.filter(pc.and_(pc.equal(table["kind"], "video"), table[schema.PARENT].is_null()))
+        is_shot = pc.or_(table[schema.PARENT].is_valid(), pc.match_substring_regex(table["id"], SHOT_ID))
+        videos = table.filter(pc.and_not(pc.equal(table["kind"], "video"), is_shot))
         yield videos if ids is None else videos.filter(pc.is_in(videos["id"], ids))
 
 

@@ -2,6 +2,7 @@ import json
 from functools import cache
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from fixtures import column, damage, lake_of, psnr, write
@@ -11,6 +12,7 @@ import packlake
 from packlake import Clips, Dataset, PacklakeError
 from packlake._derive import shots
 from packlake._lake.edit import results
+from packlake._lake.index.commits import Index
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 
@@ -86,17 +88,36 @@ def test_shots_follow_their_video(lake, tmp_path):
     _, report = lake_of(tmp_path, {"a.mp4": film(49, 12, seed=7)})
     assert "Removed 2 shots" in " ".join(report.notes) and ids(lake.select()) == ["in/a.mp4", "in/photo.jpg"]
     assert lake.shots().added == 2
-    for old in (tmp_path / "in").glob("a.*"):
-        old.rename(old.with_stem("b"))
-    packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True)
-    lake.shots()
-    assert spans(lake, "in/b.mp4") == [(0, 49), (49, 61)] and len(lake.select()) == 3
-    lake.delete("id = 'in/b.mp4'")
+    lake.delete("id = 'in/a.mp4'")
     lake_of(tmp_path, {"c.mp4": film(12, 12)})
     assert lake.shots().added == 2 and len(lake.select()) == 5
     (tmp_path / "in/c.mp4").unlink()
     packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True)
     assert spans(lake, "in/c.mp4") == [] and len(lake.select()) == 3
+
+
+def test_shots_that_went_to_another_lake_stay_and_are_not_doubled(lake, tmp_path):
+    lake.shots()
+    packlake.export(lake.select(), tmp_path / "exported", to="lake")
+    packlake.ingest(tmp_path / "merged", tmp_path / "lake")
+    for other in map(packlake.open, (tmp_path / "exported", tmp_path / "merged")):
+        packlake.ingest(other._storage.root, write(tmp_path / "more", {"b.mp4": film(12)}))
+        assert other.shots(redo=True).added == 1 and other.shots().removed == 0
+        assert ids(other.select("source = 'in'")) == ids(lake.select()) and len(other.select()) == 5
+
+
+def test_a_renamed_video_takes_its_shots_along(lake):
+    lake.shots()
+    lake.delete("media.start_frame = 49")
+
+    def rename(edit):
+        for file in edit.snapshot.files:
+            rows = [row | {"id": "in/b.mp4"} if row["id"] == "in/a.mp4" else row for row in edit.read(file).to_pylist()]
+            edit.replace(file, pa.Table.from_pylist(rows, edit.schema))
+
+    Index(lake._storage).transact("ingest", rename)
+    assert lake.shots(min_seconds=1.1, redo=True).deleted == 1
+    assert ids(lake.select("parent = 'in/b.mp4'")) == ["in/b.mp4#shot-000000-000014", "in/b.mp4#shot-000014-000044"]
 
 
 def test_ranges_are_cut_and_attached_videos_follow(tmp_path):

@@ -100,6 +100,7 @@ class OtherLake:
             if field.name in computed
             and not (field.name.startswith("_") or rules.is_locator(field.type))
             and receipt_column(computed[field.name]) not in lake.schema.names
+            and computed[field.name] != rules.SHOTS
         ]
         if relative:
             report._note(

@@ -24,7 +24,7 @@ Row = dict[str, Any]
 
 RECORD_TYPE = pa.struct([("id", pa.string()), ("min_seconds", pa.float64()), ("max_seconds", pa.float64())])
 _TYPES = {PARENT: pa.string(), SHOTS: pa.int64(), SHOTS_RECORD: RECORD_TYPE}
-_SHOT_ID = r"(?s)^(?P<parent>.*)#shot-(?P<first>\d+)-(?P<stop>\d+)$"
+SHOT_ID = r"(?s)^(?P<parent>.*)#shot-(?P<first>\d+)-(?P<stop>\d+)$"
 _REMEDY = "Give yours another name: packlake annotate LAKE --set my_NAME=NAME, and then --drop NAME."
 _ROWS_PER_FILE = 65536
 
@@ -83,7 +83,8 @@ def store_shots(edit: Edit, cuts: Mapping[str, Cut], lengths: Mapping[str, float
             for shot in cuts[video["id"]].shots:
                 if any(frames.start < shot.frames.stop and shot.frames.start < frames.stop for frames in deleted):
                     counts["deleted"] += 1
-                elif known.pop(shot.frames, None):
+                elif same := known.pop(shot.frames, None):
+                    changes.values[same[0]][same[1]["row"]] = {PARENT: video["id"]}
                     counts["kept"] += 1
                 else:
                     added.append(_shot_row(edit.schema, video, shot) | {SHOTS_RECORD: record})
@@ -105,29 +106,27 @@ def follow_videos(edit: Edit) -> int:
 
     The shots of a deleted video stay. Returns how many samples were removed.
     """
-    if SHOTS_RECORD not in edit.schema.names:
+    if SHOTS_RECORD not in edit.schema.names or not edit.snapshot.files:
         return 0
-    cut, deleted = [], []
-    for _, rows in _index_rows(edit.snapshot):
-        cut.append(rows.filter(pc.and_(rows["cut_as"].is_valid(), rows["of"].is_null())).select(["cut_as", "id"]))
+    changes, cut, deleted, removed = _Changes(), [], [], 0
+    for file, rows in _index_rows(edit.snapshot):
+        cut.append(rows.filter(pc.and_(rows["cut_as"].is_valid(), rows["of"].is_null())))
         deleted.append(rows["id"].filter(rows["is_deleted"]).combine_chunks())
-    videos = pa.concat_tables(cut).combine_chunks() if cut else None
-    changes, removed = _Changes(), 0
-    for file, rows in _index_rows(edit.snapshot) if videos is not None else ():
-        assert videos is not None
-        # Shots without a record came with an export, which need not hold their video.
-        shots = rows.filter(pc.and_(rows["of"].is_valid(), pc.or_(rows["cut_as"].is_valid(), rows["is_deleted"])))
+        for video in cut[-1].filter(pc.not_equal(cut[-1]["cut_as"], cut[-1]["id"])).to_pylist():
+            changes.values[file][video["row"]] = {SHOTS_RECORD: video[SHOTS_RECORD] | {"id": video["id"]}}
+    videos, deleted_ids = pa.concat_tables(cut).combine_chunks(), pa.concat_arrays(deleted)
+    for file, rows in _index_rows(edit.snapshot):
+        # Other shots came with an export or from another lake, and their video need not have come too.
+        is_own = pc.or_(rows["cut_as"].is_valid(), pc.and_not(rows["is_deleted"], rows["is_ingested"]))
+        shots = rows.filter(pc.and_(rows["of"].is_valid(), is_own))
         owners = videos["id"].take(pc.index_in(shots["of"], videos["cut_as"]))
-        is_gone = pc.and_not(owners.is_null(), pc.is_in(shots["of"], pa.concat_arrays(deleted)))
+        is_gone = pc.and_not(owners.is_null(), pc.is_in(shots["of"], deleted_ids))
         changes.removed[file] += shots["row"].filter(is_gone).to_pylist()
         removed += len(shots.filter(pc.and_not(is_gone, shots["is_deleted"])))
         for shot in shots.append_column("owner", owners).filter(pc.not_equal(owners, shots["of"])).to_pylist():
             sample_id = shot["owner"] + shot["id"].removeprefix(shot["of"])
             names = {"id": sample_id, "key": sample_id.partition("/")[2]}
             changes.values[file][shot["row"]] = names | {PARENT: None if shot["is_deleted"] else shot["owner"]}
-        renamed = rows.filter(pc.and_(rows["of"].is_null(), pc.not_equal(rows["cut_as"], rows["id"])))
-        for video in renamed.to_pylist():
-            changes.values[file][video["row"]] = {SHOTS_RECORD: video[SHOTS_RECORD] | {"id": video["id"]}}
     changes.write(edit)
     edit.summary = {"removed": removed}
     return removed
@@ -155,10 +154,11 @@ def _index_rows(snapshot: Snapshot) -> Iterator[tuple[str, pa.Table]]:
     layout = pa.schema([*map(schema.SCHEMA.field, ("id", "_origin", "_deleted")), (SHOTS_RECORD, RECORD_TYPE)])
     for file in snapshot.files:
         table = read_index_file(snapshot, file, layout)
-        parts = pc.extract_regex(pc.if_else(table["_origin"].is_null(), table["id"], None), _SHOT_ID)
+        parts = pc.extract_regex(table["id"], SHOT_ID)
         columns = {
             "row": np.arange(len(table)),
             "id": table["id"],
+            "is_ingested": table["_origin"].is_valid(),
             "is_deleted": pc.fill_null(table["_deleted"], False),
             SHOTS_RECORD: table[SHOTS_RECORD],
             "cut_as": pc.struct_field(table[SHOTS_RECORD], "id"),
