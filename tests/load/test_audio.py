@@ -1,7 +1,10 @@
 """`Clips(audio=)`: each clip's sound is that of its own time."""
 
+import gc
+
 import av
 import numpy as np
+import psutil
 import pytest
 import torch
 from batches import plain, rows
@@ -63,6 +66,19 @@ def test_sound_lies_well_within_a_millisecond_of_its_frames(lake, name):
         assert sound.shape == (2, 7 * 16000 // 25) and sound.dtype == np.float32
         lag, likeness = lag_and_likeness(sound[0], VIDEOS[name][1] + first / 25, 16000)
         assert abs(lag) <= (0.6 if "vorbis" in name else 0.2) and likeness > 0.85, (first, lag, likeness)
+
+
+def test_no_thread_is_left_that_a_forked_worker_would_wait_for(lake):
+    def hear():
+        list(heard(lake.select("key LIKE 'pcm.%'"), Clips(7, audio=16000)))
+        return {thread.id for thread in psutil.Process().threads()}
+
+    before = hear()
+    gc.disable()
+    try:
+        assert hear() <= before
+    finally:
+        gc.enable()
 
 
 def test_windows_join_up_to_a_plain_decode_of_the_whole(tmp_path):

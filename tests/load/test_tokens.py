@@ -107,6 +107,30 @@ def test_a_run_resumes_exactly_on_any_number_of_ranks(lake):
     assert plain(saved.dataset[1]) == plain(whole[3])
 
 
+@pytest.mark.filterwarnings("ignore::packlake._errors.PacklakeWarning")
+def test_a_run_continues_with_other_rows_and_sizes_and_then_resumes_exactly(lake):
+    def loader(rank=0, ranks=1):
+        settings = SETTINGS | {
+            "size": Buckets(32),
+            "batch_size": Tokens(90, patch=8),
+            "rank": rank,
+            "world_size": ranks,
+        }
+        return Loader(Dataset(lake.select(), **settings), on_change="continue")
+
+    earlier, later = Loader(Dataset(lake.select("n >= 3"), batch_size=TOKENS, **SETTINGS)), loader()
+    seen = next(iter(earlier))
+    later.load_state_dict(earlier.state_dict())
+    batches = iter(later)
+    first, state, rest = next(batches), json.loads(json.dumps(later.state_dict())), list(batches)
+    assert sorted(ids([seen, first, *rest])) == all_ids(lake.select())
+    resumed = [loader(rank, 2) for rank in range(2)]
+    for one in resumed:
+        one.load_state_dict(state)
+    assert plain([batch for step in zip(*resumed, strict=True) for batch in step][: len(rest)]) == plain(rest)
+    assert plain([later.dataset.batch_at(batch["position"]) for batch in rest]) == plain(rest)
+
+
 def test_epochs_differ_unless_frozen_and_parts_can_be_kept_apart(lake):
     mixed = packlake.mix([lake.select("n % 2 = 0"), lake.select("n % 2 = 1")], per="batch")
     for frozen in (False, True):

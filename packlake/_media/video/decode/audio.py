@@ -105,7 +105,8 @@ def _laid_out(
     Stamps are rounded and may jitter, so frames are joined end to end, and only a true gap or overlap moves them.
     """
     rate, layout = frames[0].sample_rate, "stereo" if min(channels, frames[0].layout.nb_channels) > 1 else "mono"
-    mixer = av.AudioResampler("fltp", layout, rate, options={"rematrix_maxval": "1"})  # a mix that cannot clip
+    # The mix cannot clip. A resampler's own threads would hang a forked process that collects it as garbage.
+    mixer = av.AudioResampler("fltp", layout, rate, options={"rematrix_maxval": "1"}, threads=1)
     joined = np.concatenate([one.to_ndarray() for frame in frames for one in mixer.resample(frame)], axis=1)
     bounds = np.cumsum([0, *(frame.samples for frame in frames)])
     shifts = times - bounds[:-1] / rate - start  # where the first sample would lie, going by each frame's stamp
@@ -126,5 +127,5 @@ def _resampled(line: Samples, source_rate: int, rate: int) -> Samples:
         return line
     frame = av.AudioFrame.from_ndarray(line, "fltp", "stereo" if len(line) > 1 else "mono")
     frame.sample_rate = source_rate
-    resampler = av.AudioResampler(rate=rate)
+    resampler = av.AudioResampler(rate=rate, threads=1)
     return np.concatenate([one.to_ndarray() for one in (*resampler.resample(frame), *resampler.resample(None))], axis=1)
