@@ -1,4 +1,4 @@
-"""Samples that are a range of a stored video's frames: which frames some times mean, and the row that holds them."""
+"""Samples that are a range of a stored video's frames: which frames some times mean, and their columns."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._lake.schema import needed_frame_indexes
 
 if TYPE_CHECKING:
     from packlake._media.video import FrameIndex
@@ -88,25 +87,3 @@ def range_facts(index: FrameIndex, first: int, stop: int, video: Mapping[str, An
         size = sum(index.take("size", index.take("packet", in_file) if index.kind == "stream" else in_file))
     identity = f"{video['checksum']} {video['size']} {in_file.start} {len(in_file)}"
     return RangeFacts(len(in_file), fps, duration, size, hashlib.sha256(identity.encode()).hexdigest())
-
-
-def range_row(row: Mapping[str, Any], index: FrameIndex, first: int, stop: int) -> dict[str, Any]:
-    """Return the built-in columns of a new sample: the frames from `first` up to `stop` of a stored one.
-
-    `row` is the stored sample's row of the index, and `index` what `open_video` gives for its media. The new row has
-    no origin, so no ingest takes it for a file that has gone.
-    """
-    media = row["media"]
-    facts = range_facts(index, first, stop, {**media, "fps": row["fps"], "duration": row["duration"]})
-    start = index.start_seconds + float(index.times[first])
-    file_key = row["key"] if media["start_frame"] is None else row["key"].rpartition("#")[0] or row["key"]
-    key = f"{file_key}{TimeRange(round(start, 3), round(start + facts.duration, 3))}"
-    return {
-        **{name: row[name] for name in ("source", "kind", "format", "width", "height", "aspect")},
-        **facts._asdict(),
-        "id": f"{row['source']}/{key}",
-        "key": key,
-        "media": media | {"start_frame": index.start_frame + first, "frames": facts.frames},
-        "_frame_index": needed_frame_indexes(row["_frame_index"], [media]),
-        "_deleted": False,
-    }

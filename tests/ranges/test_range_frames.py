@@ -7,6 +7,7 @@ from fractions import Fraction
 import av
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
 from deltalake import DeltaTable
@@ -16,8 +17,6 @@ from video_fixtures import copy_stream, encode_video, grey_frames, grey_number, 
 import packlake
 from packlake import Clips, Column, Dataset
 from packlake._lake.index.commits import Index
-from packlake._lake.ranges import range_row
-from packlake._lake.store.videos import open_video
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 
@@ -184,34 +183,30 @@ def test_format_3_lasts_as_long_as_a_range_and_the_bytes_as_long_as_their_last(t
     assert formats(lake) == (1, 1) and "start_frame" not in str(DeltaTable(tmp_path / "lake/index").schema().to_json())
 
 
-def add_range(lake, parent, first, stop):
+def test_the_first_range_may_come_after_other_files_of_its_commit(tmp_path):
+    lake, _ = lake_of(tmp_path, {"v.mp4": encode_video(grey_frames(100, 32, 16))})
+
     def prepare(edit):
         edit.rewrite(edit.snapshot.files)
-        (row,) = (row for name in edit.snapshot.files for row in edit.read(name).to_pylist() if row["key"] == parent)
-        index = open_video(edit.snapshot.storage, row, row["media"])
-        edit.append(pa.Table.from_pylist([range_row(row, index, first, stop)], edit.schema))
+        (row,) = edit.read(*edit.snapshot.files).to_pylist()
+        part = {"id": "in/part", "media": row["media"] | {"start_frame": 95, "frames": 5}}
+        edit.append(pa.Table.from_pylist([row | part], edit.schema))
 
     Index(lake._storage).transact("test", prepare)
-
-
-def test_a_range_of_a_stored_range_can_be_added_beside_other_changes(tmp_path):
-    lake, _ = lake_of(tmp_path, {"v.mp4": encode_video(grey_frames(100, 32, 16))})
-    add_range(lake, "v.mp4", 25, 100)
-    add_range(lake, "v.mp4#1-4", 70, 75)
-    (batch,) = epoch(lake.select("key = 'v.mp4#3.8-4'"), Clips(5), "32x16")
-    assert numbers(batch) == [95, 96, 97, 98, 99] and len(lake.select("true")) >= 2 and not lake.verify().damaged
-    assert packlake.ingest(tmp_path / "lake", tmp_path / "in", prune=True).missing == 0
+    files = list((tmp_path / "lake/index").glob("*.parquet"))
+    assert sorted("start_frame" in pq.read_schema(file).field("media").type.names for file in files) == [0, 1, 1]
+    assert [numbers(batch)[0] for batch in epoch(lake.select(), Clips(5), "32x16")] == [95, 0]
 
 
 @pytest.mark.parametrize("link", [False, True])
-def test_added_ranges_follow_their_video_when_it_is_healed_or_has_moved(tmp_path, link):
+def test_shots_follow_their_video_when_it_is_healed_or_has_moved(tmp_path, link):
     lake, _ = lake_of(tmp_path, {"v.mp4": encode_video(grey_frames(100, 32, 16))}, link=link)
-    add_range(lake, "v.mp4", 25, 100)
+    lake.shots(max_seconds=2)
     if link:
         (tmp_path / "in").rename(tmp_path / "moved")
     else:
         damage(tmp_path / "lake", "in/v.mp4")
-    assert len(lake.verify().damaged) == 2
+    assert len(lake.verify().damaged) == 3
     source, version = tmp_path / ("moved" if link else "in"), lake.version
     packlake.ingest(tmp_path / "lake", source, source="in", link=link, dry_run=True)
     assert lake.version == version

@@ -216,6 +216,8 @@ def test_reruns(tmp_path, monkeypatch):
     assert (counts(report), report.pruned) == ((1, 2, 0), 1)
     assert column(lake, "stars", "caption") == {"new": 25, "c2": 50, "c3": None}  # the same frames are the same sample
     assert len(packed_videos(tmp_path)) == 1
+    report = ingest(tmp_path, header, *rows[:-1], ("a.mp4", 3, "3.5x", "c3"), prune=True, **TIMES)
+    assert (report.missing, report.pruned) == (1, 0)  # a slip of the hand costs no sample
     damage(tmp_path / "lake", "clips/a.mp4#1-2")
     assert len(lake.verify().damaged) == 3
     assert "Healed 3" in " ".join(ingest(tmp_path, header, *rows, **TIMES).notes) and not lake.verify().damaged

@@ -44,8 +44,10 @@ def every_layout(folder):
     (folder / "tables").mkdir()
     pq.write_table(pa.Table.from_pylist(rows), folder / "tables/train-00000-of-00001.parquet")
     write(folder, {"listed/a.jpg": 150, "listed.csv": "path,caption\nlisted/a.jpg,listed\nlisted/gone.jpg,gone\n"})
+    ranges = {"path": "long.mp4", "clips": [[0, 1], [1, 2.5], [2, 99]], "caption": ["one", "two", "outside"]}
+    write(folder, {"cuts.jsonl": ranges, "long.mp4": (AWKWARD / "videos/exactly_89_frames.mp4").read_bytes()})
     write(folder / "depth", {"003.png": 160, "111.png": 161})
-    return [folder / name for name in ("loose", "shards", "damaged", "tables", "listed.csv")]
+    return [folder / name for name in ("loose", "shards", "damaged", "tables", "listed.csv", "cuts.jsonl")]
 
 
 def content(path):
@@ -139,7 +141,7 @@ def test_reruns_follow_changes_and_store_nothing_twice(tmp_path, wire):
 
 def test_the_media_of_files_and_shards_does_not_pass_through_the_driver(tmp_path, wire, monkeypatch):
     monkeypatch.setattr(ingest_cluster, "_PIECE_BYTES", 1)
-    assert both(tmp_path, every_layout(tmp_path), "auto").added == 50
+    assert both(tmp_path, every_layout(tmp_path), "auto").added == 52
     assert not any(signature in message for message in wire for signature in (b"JFIF", b"IHDR"))
 
 

@@ -56,6 +56,8 @@ class Coverage:
         """The path of each folder that holds further files of some input → its origin."""
         self._rejected_sizes: dict[Source, set[int]] = defaultdict(set)
         self._rejected_ids: set[str] = set()
+        self._with_unread_ranges: set[str] = set()
+        """The ids, without times, of the videos for which a row names ranges that cannot be read."""
         self._pictures = array("q")
         """The `_picture_key` of each input's media and further files."""
 
@@ -75,6 +77,8 @@ class Coverage:
         """Note a rejected input that has no sample under its id. It may still be the file of one under another."""
         self._rejected_sizes[item.source].add(item.media.size)
         self._rejected_ids.add(listed_id)
+        if item.row and not item.times:
+            self._with_unread_ranges.add(listed_id.rpartition("#")[0])
 
     def has_shard(self, source: Source, shard: str | None) -> bool:
         return shard is not None and shard in self._shards[source]
@@ -92,7 +96,7 @@ class Coverage:
                 is_unread = shard and not self.has_shard(source, shard) and shard.rpartition("/")[2] in skipped
                 if part := shard if is_unread else self._gone_part(source, key, shard):
                     gone_parts[part] += 1
-                elif size in self._rejected_sizes[source] or sample_id in self._rejected_ids:
+                elif self._may_be_rejected(source, sample_id, size):
                     maybe_rejected.append(sample_id)
                 elif sample_id not in annotated:
                     rows[name].append(row)
@@ -119,6 +123,10 @@ class Coverage:
             for row in table.flatten().select(["id", "shard", "media.pack"]).to_pylist()
             if self.has_shard(source, row["shard"]) and is_linked(row["media.pack"])
         ]
+
+    def _may_be_rejected(self, source: Source, sample_id: str, size: int) -> bool:
+        is_unread_range = "#" in sample_id and sample_id.rpartition("#")[0] in self._with_unread_ranges
+        return is_unread_range or size in self._rejected_sizes[source] or sample_id in self._rejected_ids
 
     def _add_picture(self, file: File) -> None:
         """A key ends in its file's name, or in an archive in its stem."""
