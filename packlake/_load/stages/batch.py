@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from packlake._errors import BadSample, PacklakeError
-from packlake._lake.store.locators import Locators, announce_blobs, any_remote
+from packlake._errors import BadSample
 from packlake._lake.store.ranges import is_linked
 from packlake._load.column import MASK_KEY
-from packlake._load.decoders.audio import collate_audio, read_audio
+from packlake._load.decoders.audio import read_audio
 from packlake._load.decoders.image import IMAGES
 from packlake._load.decoders.video import VIDEOS, is_video
 from packlake._load.device.parcel import Parcel, Parcels, SealedParcel
@@ -22,17 +21,18 @@ from packlake._load.plan.batch_plan import BatchPlan, concatenate
 from packlake._load.plan.plan import Plan
 from packlake._load.plan.state import describe_share
 from packlake._load.run.stats import Work
+from packlake._load.stages.announce import fetch_ahead, may_wait_for_a_store
 from packlake._load.stages.buffers import Allocate
 from packlake._load.stages.clips_ahead import ClipsAhead
-from packlake._load.stages.collate import collate
-from packlake._load.stages.columns import ColumnReader, blobs_of, media_of
+from packlake._load.stages.collate import collate_rows
+from packlake._load.stages.columns import ColumnReader, media_of
 from packlake._load.stages.decode import Decoder, Pictures, decode
 from packlake._load.stages.faults import Failure, FaultPolicy
 from packlake._load.stages.finish import RAW, Batch, Conversion, PixelFormat, geometry_of
 from packlake._load.stages.padding import inside_bars, picture_masks
 from packlake._load.stages.pixels import PixelLayout
-from packlake._load.stages.read import Fetched, Window, read, whole_reads
-from packlake._load.stages.transform import SeededTransform
+from packlake._load.stages.read import Fetched, Window, read
+from packlake._load.stages.transform import SeededTransform, check_beside_caches
 from packlake._media.colour import Colour
 from packlake._media.resample import Pixels
 from packlake._plan.buckets import Ints
@@ -123,16 +123,15 @@ class BatchMaker:
         stored = order.plan.sources["width"] @ order.plan.sources["height"] // count if pictures else 0
         self._pixels_each = [pictures * b.frames * (int(stored) + b.width * b.height) for b, _ in self._runs]
         is_small = max(self._pixels_each) < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
-        self.is_light = (
-            is_small and not (self._output.transform or self._plan.audio) and not self._may_wait_for_a_store()
-        )
+        is_plain = not (self._output.transform or self._plan.audio)
+        self.is_light = is_small and is_plain and not may_wait_for_a_store(self._plan, order.plan)
         """Whether the batch is best made on one thread, since it waits for neither a decoder nor a network."""
 
     def pieces(self, threads: int) -> list[Callable[[], None]]:
         """Start fetching the batch's blobs, and return the work before `finish`."""
         plan, samples, count = self._plan, self._samples, len(self._samples)
         if not self.is_light:
-            self._fetch_ahead(_PACKETS_AHEAD_BYTES // max(count, threads))
+            self._clips = fetch_ahead(plan, samples, _PACKETS_AHEAD_BYTES // max(count, threads))
         threads = 1 if self.is_light else threads
         piece_pixels = _PIECE_PIXELS * (4 if len(self._pipeline.device_decoders) > 1 else 1)  # those only read
         fills = []
@@ -152,32 +151,6 @@ class BatchMaker:
         with work.timing("collate"):
             batch = self._collate(list(failures) if self._output.faults else []) if len(self._samples) else {}
         return MadeBatch(batch, self._order.after, work, failures)
-
-    def _may_wait_for_a_store(self) -> bool:
-        """Frame indexes may be read for a clip's times alone."""
-        return any(map(any_remote, self._blobs())) or (self._plan.has_clips and any_remote(self._samples.sources))
-
-    def _fetch_ahead(self, room_bytes: int) -> None:
-        plan, samples = self._plan, self._samples
-        fetching: list[int] = []
-        if plan.has_clips:
-            attached = [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds == "video"]
-            self._clips = ClipsAhead(
-                samples, attached, decodes_own=plan.reads_pixels, hears=bool(plan.audio), room_bytes=room_bytes
-            )
-            fetching = [row for row in range(len(samples)) if row in self._clips]
-        for locators in self._blobs(but_videos_of=fetching):
-            announce_blobs(locators)
-
-    def _blobs(self, but_videos_of: Sequence[int] = ()) -> list[Locators]:
-        """Return the locators of all that the batch reads whole, without the frame indexes of some rows."""
-        samples, wanted = self._samples, list(self._samples.cached.values())
-        for rows, locators in media_of(self._plan, samples):
-            whole = whole_reads(locators, samples.frame_indexes[rows])[0]
-            if whole is not locators:
-                whole = whole[(whole["size"] > 0) & ~(is_video(locators) & np.isin(rows, but_videos_of))]
-            wanted.append(whole)
-        return wanted
 
     def _fill(self, samples: BatchPlan, first: int) -> None:
         """Read, decode and finish the rows from `first` on, which hold these samples and are of one bucket."""
@@ -267,14 +240,7 @@ class BatchMaker:
         values = self._output.transform.apply(sample, samples.draws[row])
         if pixels is not None:
             pixels[:] = values.pop("pixels").numpy()
-        for bound in self._plan.caches:
-            if bound.name in values:
-                raise PacklakeError(f'The transform added "{bound.name}", which names a cache. Choose another key.')
-            if "caption" in bound.given and values["caption"] != caption:
-                raise PacklakeError(
-                    f'The transform changed the caption of "{sample_id}", so its entry in the cache '
-                    f'"{bound.name}" would not belong to it. Change captions with Captions, or in SQL.'
-                )
+        check_beside_caches(values, sample_id, caption, self._plan.caches)
         self._captions[place], self._values[place] = values.pop("caption"), values
 
     def _read_caches(self) -> None:
@@ -328,7 +294,7 @@ class BatchMaker:
         return any(is_linked(pack) for _, locators in media_of(self._plan, samples) for pack in locators["pack"])
 
     def _collate(self, replaced: list[int]) -> Batch:
-        plan, samples, share = self._plan, self._samples, self._order.share
+        plan, samples, share, conversion = self._plan, self._samples, self._order.share, self._pipeline.conversion
         batch: Batch = {}
         if self._pixels is not None:
             batch["pixels"] = self._layout.pixels(torch.from_numpy(self._pixels).view(self._format.dtype))
@@ -350,17 +316,7 @@ class BatchMaker:
         }
         if self._is_packed and (tokens := self._output.tokens):
             lengths = [tokens_of(tokens, bucket) for bucket, count in self._runs for _ in range(count)]
-            batch |= {
-                "cu_seqlens": torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
-                "max_seqlen": max(lengths),
-            }
-        rows = self._values.tolist()
-        for name in dict.fromkeys(name for row in rows for name in row):
-            how = plan.columns[name].collate if name in plan.columns else None
-            values = [row.get(name) for row in rows]
-            if name in plan.columns and plan.columns[name].column.mode == "L":
-                values = self._pipeline.conversion.evened(name, values)
-            is_ragged = self._is_packed and (name not in plan.columns or plan.columns[name].is_ragged)
-            is_sound = name == "audio" and plan.audio
-            batch |= collate_audio(values) if is_sound else collate(name, values, how, is_ragged=is_ragged)
-        return batch if self._pipeline.finished_on_device else self._pipeline.conversion.apply(batch)
+            batch["cu_seqlens"] = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
+            batch["max_seqlen"] = max(lengths)
+        batch |= collate_rows(self._values.tolist(), plan, conversion, is_packed=self._is_packed)
+        return batch if self._pipeline.finished_on_device else conversion.apply(batch)

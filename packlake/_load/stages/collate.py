@@ -9,6 +9,24 @@ import numpy as np
 import torch
 
 from packlake._errors import PacklakeError, listed
+from packlake._load.decoders.audio import collate_audio
+from packlake._load.plan.plan import Plan
+from packlake._load.stages.finish import Batch, Conversion
+
+
+def collate_rows(rows: Sequence[dict[str, Any]], plan: Plan, conversion: Conversion, *, is_packed: bool) -> Batch:
+    """Return a batch's entries for the values of its rows: further columns, masks, sound and what a transform adds."""
+    batch: Batch = {}
+    for name in dict.fromkeys(name for row in rows for name in row):
+        bound, values = plan.columns.get(name), [row.get(name) for row in rows]
+        if name == "audio" and plan.audio:
+            batch |= collate_audio(values)
+        elif bound:
+            values = conversion.evened(name, values) if bound.column.mode == "L" else values
+            batch |= collate(name, values, bound.collate, is_ragged=is_packed and bound.is_ragged)
+        else:
+            batch |= collate(name, values, None, is_ragged=is_packed)
+    return batch
 
 
 def collate(name: str, values: Sequence[Any], how: str | None, *, is_ragged: bool = False) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from packlake._errors import PacklakeError
+from packlake._load.caches.derived import BoundCache
 from packlake._load.column import BATCH_KEYS
 from packlake._plan.draws import Draws
 
@@ -91,6 +92,18 @@ def _refuse_shared_generators(frame: FrameType, event: str, _: object) -> None:
             "The transform uses a torchvision class that draws from Python's random module, so a resumed run could "
             "not repeat it. Take RandomChoice and RandomOrder from torchvision.transforms.v2."
         )
+
+
+def check_beside_caches(result: dict[str, Any], sample_id: str, caption: str, caches: Iterable[BoundCache]) -> None:
+    """Refuse a transform's result that does not go with the sample's cached entries. `caption` is what it was given."""
+    for bound in caches:
+        if bound.name in result:
+            raise PacklakeError(f'The transform added "{bound.name}", which names a cache. Choose another key.')
+        if "caption" in bound.given and result["caption"] != caption:
+            raise PacklakeError(
+                f'The transform changed the caption of "{sample_id}", so its entry in the cache '
+                f'"{bound.name}" would not belong to it. Change captions with Captions, or in SQL.'
+            )
 
 
 def _check_result(result: object, sample_id: str, shape: torch.Size | None) -> None:
