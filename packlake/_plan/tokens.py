@@ -6,7 +6,7 @@ The batches of an epoch do not depend on the number of ranks: a step is simply t
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -18,6 +18,7 @@ from packlake._plan.order import Chunk, Packed, Position, Schedule, Share, Step
 from packlake._plan.packing import pack
 
 _MOST_TOKENS = 1 << 24
+_FULL = 0.95
 
 
 @dataclass(frozen=True, init=False)
@@ -129,6 +130,14 @@ class TokenSchedule(Schedule):
         """The mean share of the budget that an epoch's batches fill."""
         total = sum(size * cost for size, cost in zip(self.sizes, self.costs, strict=True))
         return total / (self._resumed(self.start_of(0))[0].count * self.tokens.tokens)
+
+    def fuller(self) -> TokenSchedule | None:
+        """If batches are less than 95% full, return the schedule of a near budget that fills so much, if any does."""
+        own = self.tokens
+        near = sorted({own.tokens * sixteenths // 16 for sixteenths in range(8, 49)}, key=lambda n: abs(n - own.tokens))
+        budgets = (budget for budget in near if max(self.costs) <= budget <= _MOST_TOKENS)
+        others = (replace(self, tokens=replace(own, tokens=budget)) for budget in budgets)
+        return next((other for other in others if other.filled >= _FULL), None) if self.filled < _FULL else None
 
     def steps_left(self, position: Position) -> int:
         packing, packed = self._resumed(position)

@@ -186,6 +186,14 @@ def test_samples_that_are_tensors_are_counted_by_their_latents(tmp_path):
         Dataset(selection, batch_size=Tokens(30, patch=2), columns={"z": Column("media", collate="pad")})
 
 
+def test_explain_names_a_budget_that_is_filled_better(lake):
+    def explained(budget):
+        return repr(Dataset(lake.select("n < 20"), size=48, batch_size=Tokens(budget, patch=8)).explain())
+
+    assert "fill 56.2% of their tokens; a budget of 72 would fill 100.0%" in explained(64)
+    assert "fill 100.0% of their tokens\n" in explained(72)
+
+
 def test_recipes_explain_and_preview(lake, tmp_path, cli):
     top = f"lake = '{lake._storage.root}'\nbuckets = 48\nclips = [1, 3]\n"
     budget = "batch_size = {tokens = 260, patch = 8}\n"

@@ -75,6 +75,8 @@ class Explanation:
     by: dict[Any, dict[str, int]]
     """With `explain(by=column)`: each value → its selected `rows` and its `samples`, the most rows first."""
 
+    _fuller: str
+    """Names a budget of tokens that the batches would fill better."""
     _by_column: str | None
     _by_bucket: dict[str, tuple[int, float]]
     """Bucket → its batch size, or with `Tokens` those of a sample, and the share that the crop cuts away."""
@@ -94,7 +96,7 @@ class Explanation:
             "Captions: " + ", ".join(f"{share:.1%} {name}" for name, share in self.captions.items()),
         ]
         if self.filled is not None:
-            lines.append(f"Batches fill {self.filled:.1%} of their tokens")
+            lines.append(f"Batches fill {self.filled:.1%} of their tokens{self._fuller}")
         if len(self.parts) > 1:
             lines.append("Samples by part: " + ", ".join(f"{samples:,}" for samples in self.parts))
         if self.requests:
@@ -181,7 +183,8 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
             bars += amount * (crop == "pad")
     buckets = {slots.name: slots.size - schedule.dropped(n) for n, slots in enumerate(plan.buckets)}
     requests = estimate_requests(plan)
-    batch_sizes = schedule.costs if isinstance(schedule, TokenSchedule) else schedule.batch_sizes
+    packed = schedule if isinstance(schedule, TokenSchedule) else None
+    batch_sizes, fuller = (packed.costs, packed.fuller()) if packed else (schedule.batch_sizes, None)
     return Explanation(
         epoch=epoch,
         selected=selected,
@@ -198,15 +201,16 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         without_caption=count_uncaptioned(plan),
         captions=_caption_shares(plan, delivered),
         padding=schedule.padding(plan.settings.drawn_as(epoch)),
-        filled=schedule.filled if isinstance(schedule, TokenSchedule) else None,
+        filled=packed.filled if packed else None,
         steps=schedule.steps_left(schedule.start_of(plan.settings.drawn_as(epoch))),
         world_size=schedule.world_size,
         requests=requests.singly,
         requests_in_blocks=requests.in_blocks,
-        advice=None if isinstance(schedule, TokenSchedule) else advise_blocks(plan, requests),
+        advice=None if packed else advise_blocks(plan, requests),
         by={}
         if by is None
         else count_by_value(by, [one.selection for one in catalogs], map(row_uses, plan.parts, delivered)),
+        _fuller=f"; a budget of {fuller.tokens.tokens:,} would fill {fuller.filled:.1%}" if fuller else "",
         _by_column=by,
         frozen=plan.settings.frozen,
         _by_bucket={
