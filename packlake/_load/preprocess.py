@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +11,8 @@ import torch
 
 from packlake._errors import BadSample, PacklakeError, check_flag
 from packlake._lake.store.locators import blank_locators
-from packlake._lake.store.storage import PathLike, locate
+from packlake._lake.store.ranges import read_local
+from packlake._lake.store.storage import PathLike, is_local, locate
 from packlake._load.column import MASK_KEY
 from packlake._load.decoders.audio import ClipSpan, collate_audio, decode_clip_audio
 from packlake._load.stages.batch import CPU_DECODERS
@@ -19,6 +22,7 @@ from packlake._load.stages.padding import inside_bars, picture_masks
 from packlake._load.stages.read import Blobs, Window
 from packlake._media.borders import Borders
 from packlake._media.colour import Colour, checked_colour
+from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes
 from packlake._media.image import image_format, probe_image
 from packlake._plan.borders import in_whole_pictures, inner_sizes
 from packlake._plan.buckets import Buckets, Size, assign, refuse_min_rows
@@ -52,17 +56,26 @@ def preprocess(
     form, colour = PixelFormat.checked(dtype, normalize), checked_colour(background)
     name = "The file" if isinstance(file, bytes) else str(file)
     try:
-        if not isinstance(file, bytes):
-            filesystem, path = locate(file)
-            file = filesystem.cat_file(path)
+        data = file if isinstance(file, bytes) else _bytes_of(file)
         trims = check_flag("trim_borders", trim_borders)
-        return first_row(_batch_of(file, options.size, options.clips, form, colour, pads=crop == "pad", trims=trims))
+        return first_row(_batch_of(data, options.size, options.clips, form, colour, pads=crop == "pad", trims=trims))
     except (BadSample, OSError) as error:
         raise PacklakeError(f"{name} cannot be used: {getattr(error, 'strerror', None) or error}.") from None
 
 
+def _bytes_of(file: PathLike) -> Bytes:
+    """Return a file's bytes. Those of a long video are read as they are needed."""
+    from packlake._media.video import is_video
+
+    filesystem, path = locate(file)
+    size = os.path.getsize(path) if is_local(filesystem) else 0
+    if size > HELD_BYTES and is_video((parts := FileBytes(partial(read_local, path), size))[:1024]):
+        return parts
+    return filesystem.cat_file(path)
+
+
 def _batch_of(
-    data: bytes,
+    data: Bytes,
     size: Buckets | tuple[int, int],
     clips: Clips | None,
     form: PixelFormat,
@@ -76,7 +89,7 @@ def _batch_of(
     from packlake._media.measures import measure_image, measure_video
 
     locators, windows, rate = blank_locators(None, 1), {}, 0.0
-    if video.is_video(data[:1024]) or (clips and image_format(data) and video.is_animated(data)):
+    if video.is_video(data[:1024]) or (clips and image_format(data[:]) and video.is_animated(data[:])):
         if clips is None:
             raise BadSample("it is a video, so say which frames to take, as in clips=packlake.Clips(33)")
         info = video.probe_video(data)
@@ -88,8 +101,8 @@ def _batch_of(
         found = measure_video(windows[0].read, index, info.width, info.height).borders if trims else Borders()
     else:
         numbers = np.zeros(1, np.int64)
-        locators[["kind", "width", "height"]] = "image", *probe_image(data)[1:]
-        found = measure_image(data, *locators[["width", "height"]].item()).borders if trims else Borders()
+        locators[["kind", "width", "height"]] = "image", *probe_image(data[:])[1:]
+        found = measure_image(data[:], *locators[["width", "height"]].item()).borders if trims else Borders()
     sizes, borders = np.stack([locators["width"], locators["height"]], axis=1), np.array([found])
     inner = inner_sizes(sizes, borders)
     (width,), (height,) = assign(size, *inner.T)
@@ -98,7 +111,8 @@ def _batch_of(
     crops = in_whole_pictures((fits if pads else covers)(inner, (width, height)), sizes, borders)
     bars, levels = (width, height) - crops[:, 4:6], np.empty((1, 3, len(numbers), height, width), np.uint8)
     canvases = inside_bars(levels, crops, bars, background)
-    blobs = Blobs(np.frombuffer(data, np.uint8), [0, len(data)], windows, {})
+    held = b"" if windows else data[:]
+    blobs = Blobs(np.frombuffer(held, np.uint8), [0, len(held)], windows, {})
     decode(Pictures(locators, blobs, each_crop(crops, locators), background, canvases.__getitem__), CPU_DECODERS)
     if blobs.faults:
         raise blobs.faults[0]

@@ -1,6 +1,7 @@
 """Long videos, with the limits turned down: they are read in parts, and a window reads only its own."""
 
 import tracemalloc
+from functools import partial
 
 import duckdb
 import numpy as np
@@ -147,10 +148,13 @@ def test_memory_does_not_grow_with_a_files_bytes(tmp_path):
         file.write((100 << 20).to_bytes(4) + b"free")
         file.truncate(len(SHORT) + (100 << 20))
     packlake.ingest(tmp_path / "warm", write(tmp_path, {"b.mp4": SHORT}) / "b.mp4")
+    first_frames = partial(packlake.preprocess, size=16, clips=Clips(3))
+    expected = plain(first_frames(SHORT))
     tracemalloc.start()
     try:
         assert packlake.ingest(tmp_path / "lake", tmp_path / "a.mp4").added == 1
         assert not packlake.open(tmp_path / "lake").verify().damaged
+        assert plain(first_frames(tmp_path / "a.mp4")) == expected
         assert tracemalloc.get_traced_memory()[1] < 40 << 20
     finally:
         tracemalloc.stop()
