@@ -41,15 +41,14 @@ def repeat(source, target, times, gigabytes):
 
 
 def ingest(lake, video, start, link):
-    """In a process of its own: ingest the last five seconds of a video, verify the lake, and print what that took."""
+    """In a process of its own: ingest the last five seconds of a video, verify the lake, and print the memory."""
     import packlake
 
-    began = time.perf_counter()
     (manifest := Path(f"{lake}.csv")).write_text(f"path,caption,from\n{Path(video).name},a clip,{start}\n")
     assert packlake.ingest(lake, manifest, start="from", link=link == "linked").added == 1
-    seconds, peak = time.perf_counter() - began, memory_mb("VmHWM")
+    peak = memory_mb("VmHWM")
     assert not packlake.open(lake).verify().damaged
-    print(json.dumps([seconds, peak, memory_mb("VmHWM")]))
+    print(json.dumps([peak, memory_mb("VmHWM")]))
 
 
 def windows(path):
@@ -68,7 +67,7 @@ def windows(path):
 
 
 def main():
-    options = arguments(__doc__, height=360, minutes=60, gigabytes=[2.0], rounds=7)
+    options = arguments(__doc__, height=360, minutes=60, gigabytes=[2.0], rounds=3)
     work = options.work / "long-files"
     work.mkdir(parents=True, exist_ok=True)
     encode(options.data / "videos/bigbuckbunny.mp4", short := work / "short.mp4", options.height)
@@ -95,7 +94,7 @@ def main():
                 shutil.rmtree(work / "long")
     finally:
         shutil.rmtree(work)
-    header = ["video", "GB", "", "ingest, s", "peak MB", "with verify", "window's CPU ÷ short", "its bytes ÷ short"]
+    header = ["video", "GB", "", "peak MB", "with verify", "window's CPU ÷ short", "its bytes ÷ short"]
     print_table(header, rows)
 
 
