@@ -15,6 +15,7 @@ PACKAGES = {
     "decord": ["decord"],
     "torchcodec": ["torchcodec"],
     "usearch": ["usearch"],
+    "scenedetect": ["scenedetect", "opencv-python-headless"],
 }
 
 
