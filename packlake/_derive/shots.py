@@ -28,9 +28,7 @@ from packlake._lake.ranges import range_facts
 from packlake._lake.store.blobs import read_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
-from packlake._media.footage.cuts import find_shots
-from packlake._media.footage.thumbnails import thumbnails
-from packlake._media.video.decode.decoder import Effort
+from packlake._media.footage.shots import video_shots
 from packlake._media.video.index import FrameIndex
 from packlake._plan.clips import Floats, follow_frames
 from packlake._progress import Advance, progress_bar
@@ -173,15 +171,9 @@ def _start(
         """Return a video's shots, and the number of those that were too short."""
         index = open_video(storage, row, row["media"])
         read = until_stopped(partial(read_range, storage, row["media"]))
-
-        def pictures() -> Iterator[np.ndarray]:
-            for some in thumbnails(read, index, Effort(shares.of(row), is_rough=True)):
-                yield some
-                if advance:
-                    advance(len(some))
-
+        whole = video_shots(read, index, row["fps"], shares.of(row), advance or (lambda _: None))
         edges = np.append(index.seconds, row["duration"])
-        found = [within_lengths(shot, edges, least, most) for shot in find_shots(pictures(), row["fps"])]
+        found = [within_lengths(shot, edges, least, most) for shot in whole]
         return _described(storage, row, index, [part for parts in found for part in parts]), found.count([])
 
     def run(rows: list[Row]) -> list[tuple[Row, tuple[list[Shot], int] | str]]:

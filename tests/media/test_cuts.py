@@ -1,16 +1,16 @@
 """Finding cuts in thumbnails, on footage whose cuts are known."""
 
+from itertools import chain
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from video_fixtures import Video, moving_frames
+from video_fixtures import Video, encode_video, moving_frames
 
 from packlake._derive.shots import within_lengths
-from packlake._media.footage import cuts
-from packlake._media.footage.thumbnails import thumbnails
-from packlake._media.video.decode.decoder import Effort
+from packlake._media.footage import cuts, shots
 
 
 def take(seed, lefts, zoom=1):
@@ -88,8 +88,20 @@ def test_shots_do_not_depend_on_how_many_frames_are_held(monkeypatch):
 )
 def test_real_footage(data_dir, name, starts):
     video = Video((data_dir / "videos" / name).read_bytes())
-    found = cuts.find_shots(thumbnails(video.read, video.index, Effort(2, is_rough=True)), video.info.fps)
+    found = shots.video_shots(video.read, video.index, video.info.fps, 2, lambda _: None)
     assert [shot.start for shot in found] == starts
+
+
+@pytest.mark.parametrize("eventful", [2, 1000])
+def test_cuts_are_exact_although_frames_are_skipped(monkeypatch, eventful):
+    takes = [moving_frames(count, seed=count) for count in (13, 14, 15, 16, 17)]
+    video = Video(encode_video([*chain(*takes[:4]), *[np.zeros((64, 96, 3), np.uint8)] * 12, *takes[4]], gop=50))
+    monkeypatch.setattr(shots, "_EVENTFUL", eventful)
+    monkeypatch.setattr("packlake._media.video.decode.clip._PIECE_FRAMES", 40)
+    assert len(shots._frames_to_watch(video.index)) < 0.8 * video.index.frames
+    done = []
+    found = shots.video_shots(video.read, video.index, 25, 1, done.append)
+    assert found == [range(13), range(13, 27), range(27, 42), range(42, 58), range(70, 87)] and sum(done) == 87
 
 
 @given(st.lists(st.sampled_from([0.04, 0.04, 0.1, 0.7]), min_size=1, max_size=80), st.floats(0, 1), st.floats(0, 2))

@@ -17,6 +17,7 @@ from packlake._media.video.decode.decoder import Effort, decode_frames
 from packlake._media.video.decode.planes import as_frame, padded_planes
 from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex
+from packlake._plan.buckets import Ints
 from packlake._plan.crop import Crop
 
 WIDTH, HEIGHT = 64, 36
@@ -28,17 +29,19 @@ _ROWS_PER_CELL = 4
 _PLANAR_420 = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv420p10le": "yuv420p10le"}
 
 
-def thumbnails(read: Read, index: FrameIndex, effort: Effort) -> Iterator[Thumbnails]:
-    """Yield the thumbnails of all frames in order, a few hundred at a time."""
-    each = _of_stream(read, index, effort) if index.kind == "stream" else _of_pictures(read, index)
-    while some := list(islice(each, _FRAMES_AT_ONCE)):
+def thumbnails(read: Read, index: FrameIndex, effort: Effort, frames: Ints | None = None) -> Iterator[Thumbnails]:
+    """Yield the thumbnails of all frames in order, a few hundred at a time; or of some rising `frames` of a stream."""
+    frames = np.arange(index.frames) if frames is None else frames
+    each = _of_stream(read, index, effort, frames) if index.kind == "stream" else _of_pictures(read, index)
+    while len(frames) and (some := list(islice(each, _FRAMES_AT_ONCE))):
         yield np.stack(some)
 
 
-def _of_stream(read: Read, index: FrameIndex, effort: Effort) -> Iterator[NDArray[np.uint8]]:
+def _of_stream(read: Read, index: FrameIndex, effort: Effort, frames: Ints) -> Iterator[NDArray[np.uint8]]:
     scaler = VideoReformatter()
     for piece in long_pieces(index):
-        for frame, _ in decode_frames(read, index, index.checked_numbers(piece), allow_concealed=True, effort=effort):
+        wanted = index.checked_numbers(frames[slice(*np.searchsorted(frames, [piece.start, piece.stop]))].tolist())
+        for frame, _ in decode_frames(read, index, wanted, allow_concealed=True, effort=effort):
             try:
                 small = scaler.reformat(
                     _fewer_rows(frame), WIDTH, HEIGHT, "yuv444p", interpolation=Interpolation.AREA, threads=1
