@@ -1,4 +1,4 @@
-"""The viewer on an index of a million rows: every page of it, queries, and turning pages in Chromium."""
+"""The viewer on an index of a million rows: every page of it, queries, and turning pages and editing in Chromium."""
 
 import http.client
 import json
@@ -23,6 +23,19 @@ QUERIES = {
     "a search in captions": ({"sql": "caption_long LIKE '%ee%'"}, "WHERE caption_long LIKE '%ee%' ORDER BY id"),
     "sorted by score": ({"sort": "score", "descending": 1}, "ORDER BY score DESC, id"),
 }
+# Notes how long after the next key press a frame has been painted in which an expression has another value.
+WATCH_FOR_CHANGE = """
+    const before = CHANGE;
+    window.shownAfter = null;
+    addEventListener("keydown", ({ timeStamp }) => {
+      const painted = () => (window.shownAfter = performance.now() - timeStamp);
+      const look = () => (CHANGE === before ? requestAnimationFrame(look) : setTimeout(painted));
+      requestAnimationFrame(look);
+    }, { once: true, capture: true });
+"""
+REJECTED = "document.querySelectorAll('.tile.rejected').length"
+OPEN_CAPTION = "document.querySelector('#fields textarea').value"
+LAST_CAPTION = "document.querySelector('.tile:last-child p').textContent"
 
 
 def timed(work, *arguments, **options):
@@ -79,6 +92,63 @@ def turn_pages_in_chromium(url, pages):
         return statistics.median(timed(turn)[0] for _ in range(TURNS))
 
 
+def measure_edits(original, folder):
+    """On a copy of the lake: from each key press to the next painted frame that has the edit, and on to the commit."""
+    from selenium.webdriver import ActionChains, Keys
+
+    import packlake
+    from packlake._view.server import serving
+
+    tools = SimpleNamespace(**runpy.run_path(str(Path(__file__).parent.parent / "tools/browsers.py")))
+    if not tools.find("chromium"):
+        return
+    shutil.rmtree(folder, ignore_errors=True)
+    lake, rows = packlake.open(shutil.copytree(original, folder, copy_function=os.link)), []
+    with serving(folder, port=0, edit=True) as server, tools.browser("chromium") as browser:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+        def press(*keys):
+            ActionChains(browser, duration=0).send_keys(*keys).perform()
+
+        def shown(key, change):
+            browser.execute_script(WATCH_FOR_CHANGE.replace("CHANGE", change))
+            press(key)
+            return tools.until(browser, "window.shownAfter")
+
+        def save():
+            ActionChains(browser, duration=0).key_down(Keys.CONTROL).send_keys("s").key_up(Keys.CONTROL).perform()
+            tools.until(browser, "document.querySelector('#toolbar .saved').dataset.state === 'saved'", 600)
+
+        def report(name, presses):
+            version, times = lake.version, presses()
+            saving = timed(save)[0]
+            rows.append([name, len(times), statistics.median(times), max(times), saving, lake.version - version])
+
+        def edit_caption():
+            press(", a tag")
+            return shown(Keys.ENTER, OPEN_CAPTION)
+
+        browser.get(server.url)
+        tools.until(browser, "document.querySelector('.tile')", 600)
+        tools.settle(browser)
+        press(Keys.RIGHT)
+        report("reject", lambda: [shown("x", REJECTED) for _ in range(40)])
+        report("undo", lambda: [shown("u", REJECTED) for _ in range(10)])
+        press("e")
+        report("caption, and on to the next", lambda: [edit_caption() for _ in range(20)])
+        press(Keys.ESCAPE, "t", "ohwx")
+        examples = timed(tools.until, browser, "document.querySelector('.preview ins')", 600)[0]
+        count = examples + timed(tools.until, browser, "!document.querySelector('#retag .primary').disabled", 600)[0]
+        report("a tag for all rows", lambda: [shown(Keys.ENTER, LAST_CAPTION)])
+        assert not len(lake.select("caption NOT LIKE '%, ohwx'"))
+        report("undo that", lambda: [shown("u", LAST_CAPTION)])
+        assert len(lake.diff(packlake.open(original).version)) == 30 + 20
+        server.shutdown()
+    shutil.rmtree(folder)
+    print_table(["edit", "presses", "shown, median ms", "slowest ms", "saving the rest, ms", "versions"], rows)
+    print_table(["before the tag for all rows", "ms"], [["examples", examples], ["the count", count]])
+
+
 def main():
     options = arguments(__doc__, rows=1_000_000)
     lake = options.work / f"index-{options.rows}"
@@ -106,6 +176,7 @@ def main():
         turn = turn_pages_in_chromium(server.url, ask("/page")["pages"])
         server.shutdown()
     summary = timed(packlake.open(lake)._repr_html_)[0]
+    measure_edits(lake, options.work / "viewer-edited")
     shutil.rmtree(cache)
     print_table(
         ["", ""],

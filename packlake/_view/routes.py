@@ -82,9 +82,9 @@ def _route(viewer: Viewer, request: Request) -> Reply | None:
             return _json(viewer.lake(fields.get("version")))
         case "/page":
             page, epoch = number("page", 1), number("epoch", 0)
-            return _json(viewer.page(number("version"), _query(fields), page, epoch, request.unwanted))
+            return _json(viewer.page(number("version"), query_of(fields), page, epoch, request.unwanted))
         case "/histograms":
-            return _json(viewer.histograms(number("version"), _query(fields), request.unwanted))
+            return _json(viewer.histograms(number("version"), query_of(fields), request.unwanted))
         case "/sample":
             return _json(viewer.sample(number("version"), fields.get("id", ""), number("epoch", 0)))
         case "/picture" | "/blob" | "/attached":
@@ -167,7 +167,8 @@ def _cut(blob: Blob) -> bytes:
     return cut_range(blob.storage, blob.row, blob.locator)[:]
 
 
-def _query(fields: Mapping[str, str]) -> Query:
+def query_of(fields: Mapping[str, str]) -> Query:
+    """Return the query that the fields of the page's address describe."""
     try:
         given = [Filter(**one) for one in json.loads(fields.get("filters", "[]"))]
         filters = tuple(one._replace(values=tuple(one.values)) for one in given)

@@ -1,4 +1,4 @@
-"""The viewer's HTTP server: read-only, on loopback, and giving data only to its own page, with its token."""
+"""The viewer's HTTP server: on loopback, and only for its own page, with its token. Only `--edit` lets it write."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import secrets
 import select
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from socketserver import TCPServer
@@ -19,7 +20,8 @@ from urllib.parse import parse_qsl, urlsplit
 from packlake._errors import PacklakeError
 from packlake._lake.browse.bounded import Limits
 from packlake._lake.store.storage import PathLike, Storage
-from packlake._view.routes import Request, answer, page_file
+from packlake._view.edit.editing import Editing
+from packlake._view.routes import Reply, Request, answer, page_file
 from packlake._view.viewer import Viewer, sentence
 
 _ADDRESS, _USUAL_PORT = "127.0.0.1", 8642
@@ -38,7 +40,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 _USE_PRINTED_ADDRESS = "Open the address that `packlake view` printed."
-_CHUNK_BYTES = 4 << 20
+_CHUNK_BYTES, _MOST_POSTED_BYTES = 4 << 20, 32 << 20
 
 
 @contextmanager
@@ -48,15 +50,17 @@ def serving(
     port: int | None = None,
     recipe: PathLike | None = None,
     linked: bool = False,
+    edit: bool = False,
     limits: Limits = Limits(),  # noqa: B008
 ) -> Iterator[Server]:
-    """A server that listens, and answers once `serve_forever` runs."""
-    viewer = Viewer(Storage.at(lake), limits, recipe=recipe, linked=linked)
-    try:
-        with _listen(viewer, port) as server:
-            yield server
-    finally:
-        viewer.close()
+    """A server that listens, and answers once `serve_forever` runs. Edits that are waiting are saved at its end."""
+    with ExitStack() as stack:
+        viewer = Viewer(Storage.at(lake), limits, recipe=recipe, linked=linked, edit=edit)
+        stack.callback(viewer.close)
+        editing = stack.enter_context(closing(Editing(viewer))) if edit else None
+        server = stack.enter_context(_listen(viewer, port))
+        server.editing = editing
+        yield server
 
 
 def _listen(viewer: Viewer, port: int | None) -> Server:
@@ -70,6 +74,7 @@ def _listen(viewer: Viewer, port: int | None) -> Server:
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 128
+    editing: Editing | None = None
 
     def __init__(self, viewer: Viewer, port: int) -> None:
         self.viewer, self.token = viewer, secrets.token_urlsafe(24)
@@ -114,6 +119,39 @@ class _Handler(BaseHTTPRequestHandler):
             has_token = secrets.compare_digest(fields.get("token", "").encode(), self.server.token.encode())
             self._answer(Request(address.path, fields, self._hung_up), has_token=has_token)
 
+    def do_POST(self) -> None:
+        """Edits. The token comes in a header, which no form can send, and no other site's script without consent."""
+        size = self.headers.get("Content-Length", "")
+        if refusal := self._why_not_allowed_to_edit():
+            self.close_connection = True
+            self._fail(HTTPStatus.FORBIDDEN, refusal)
+        elif not re.fullmatch(r"[0-9]{1,9}", size) or int(size) > _MOST_POSTED_BYTES:
+            self.close_connection = True
+            self._fail(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, f"The viewer takes {_MOST_POSTED_BYTES >> 20} MB at once.")
+        else:
+            self._send(partial(self._edit, self.rfile.read(int(size))), has_token=True)
+
+    def _why_not_allowed_to_edit(self) -> str | None:
+        hosts = self.headers.get_all("Host") or ()
+        if (
+            len(hosts) != 1
+            or not _OWN_HOST.fullmatch(hosts[0])
+            or self.headers.get_all("Origin") != [f"http://{hosts[0]}"]
+            or self.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin"
+        ):
+            return "This viewer takes edits only from its own page."
+        if not secrets.compare_digest(self.headers.get("X-Packlake-Token", "").encode(), self.server.token.encode()):
+            return f"This viewer needs its token. {_USE_PRINTED_ADDRESS}"
+        return None if self.server.editing else "This viewer is read-only. To edit, start it with --edit."
+
+    def _edit(self, posted: bytes) -> Reply | None:
+        try:
+            body = json.loads(posted)
+        except (ValueError, RecursionError):
+            raise PacklakeError("The page has sent something that is not JSON. Reload it.") from None
+        found = self.server.editing and self.server.editing.answer(self.path, body, self._hung_up)
+        return None if found is None else Reply.of("application/json", json.dumps(found).encode())
+
     def log_message(self, format: str, *arguments: Any) -> None:
         pass
 
@@ -126,8 +164,14 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, request: Request, *, has_token: bool) -> None:
         """The page's own files say nothing of the lake, so they need no token, and a bookmark needs none either."""
+        self._send(
+            lambda: page_file(request.path) or (answer(self.server.viewer, request) if has_token else None),
+            has_token=has_token,
+        )
+
+    def _send(self, find_reply: Callable[[], Reply | None], *, has_token: bool) -> None:
         try:
-            reply = page_file(request.path) or (answer(self.server.viewer, request) if has_token else None)
+            reply = find_reply()
             if reply is None and has_token:
                 self._fail(HTTPStatus.NOT_FOUND, "There is nothing at this address.")
                 return

@@ -14,6 +14,7 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._lake.browse.bounded import Limits, Runner
 from packlake._lake.browse.listing import TABLE_ROWS, Table
 from packlake._lake.browse.query import Query, as_written
+from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import (
     BUILT_IN,
     as_seen,
@@ -52,9 +53,15 @@ class Viewer:
     """Safe to call from many threads. Whatever is shown of a sample is looked up in the index by its id."""
 
     def __init__(
-        self, storage: Storage, limits: Limits, *, recipe: PathLike | None = None, linked: bool = False
+        self,
+        storage: Storage,
+        limits: Limits,
+        *,
+        recipe: PathLike | None = None,
+        linked: bool = False,
+        edit: bool = False,
     ) -> None:
-        self._storage, self.linked = storage, linked
+        self._storage, self.linked, self._edit = storage, linked, edit
         self.versions = Versions(storage)
         self.recipe: Recipe | None = None
         if recipe is not None:
@@ -86,6 +93,7 @@ class Viewer:
         fields = [as_seen(schema.field(name)) for name in visible(schema)]
         return stamps | {
             "root": self._storage.root,
+            "edit": self._edit and self.versions.snapshot(number).table_id,
             "version": number,
             "versions": self.versions.listed(number),
             "columns": [
@@ -204,6 +212,10 @@ class Viewer:
         except PacklakeError as error:
             found["error"] = sentence(error)
         return found
+
+    def run(self, snapshot: Snapshot, job: Callable[..., Any], *arguments: Any, unwanted: Unwanted) -> Any:
+        """Return `job(db, *arguments)`, which runs within the limits of any query."""
+        return self._runner.run(snapshot, job, *arguments, unwanted=unwanted)
 
     def listing(self, version: int, query: Query, unwanted: Unwanted) -> Listing | Table:
         """Return the rows that a query gives. The last few answers are remembered."""

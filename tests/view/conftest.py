@@ -7,6 +7,7 @@ from fixtures import damage, encoded, photo_folder, picture, write
 from PIL import Image
 from video_fixtures import encode_animation, encode_video, grey_frames
 from view.client import HOSTILE, HOSTILE_COLUMN, HOSTILE_NAME, viewing
+from view.editing import editable, editor, original  # noqa: F401 (fixtures)
 from view.page import SIZE, Page, tools
 
 import packlake

@@ -48,7 +48,7 @@ def test_only_the_pages_files_are_served(client):
     assert "default-src 'none'; script-src 'self';" in client.get("/").headers["Content-Security-Policy"]
     for path in ("/../server.py", "/%2e%2e/server.py", "/page/main.js", "/absent.js", "/index/_delta_log"):
         assert client.get(path).status == 404
-    assert {client.get("/page", method=method).status for method in ("POST", "PUT", "DELETE")} == {501}
+    assert {client.get("/page", method=method).status for method in ("POST", "PUT", "DELETE")} == {403, 501}
 
 
 def test_stored_bytes_are_never_a_page(client, lake):

@@ -7,6 +7,8 @@ export const hooks = {
   detail: [],
   /** `(event, { id, inDetail })` gives the function that a key runs, if any. `id` is the open or focused sample's. */
   key: [],
+  /** `(state)`, before each drawing, which waits for its promise. It may change the version in the address. */
+  beforeDrawing: [],
   /** `(state, lake, page)`, after each drawing. `page` is missing after an error. */
   drawn: [],
   /** `(version)` is true if that newer version is known to the module, so that the page need not point to it. */

@@ -22,11 +22,14 @@ async function draw() {
   let state = readState();
   document.body.classList.add("busy");
   showBoxes(state);
+  await Promise.all(runHooks("beforeDrawing", state));
+  if (turn !== turns) return;
+  state = readState();
   let lake, page, failure;
   try {
     const isShown = state.version !== undefined && state.version === drawn.version;
     lake = isShown ? drawn.lake : await askLake(address("/lake", { version: state.version }));
-    if (lake.edit) await import("./edit/main.js");
+    if (lake.edit) drawn.editing ??= await import("./edit/main.js");
     if (turn !== turns) return;
     if (!isShown) pinVersion(lake);
     state = readState();

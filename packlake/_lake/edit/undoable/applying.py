@@ -15,7 +15,7 @@ from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake import schema
 from packlake._lake.edit.curation import tombstone_values
 from packlake._lake.edit.undoable.actions import BringBack, Clash, Outcome, Reject, Retag, SetValue, UserEdit
-from packlake._lake.edit.undoable.cells import Cell, as_cells, editable_columns, from_cells
+from packlake._lake.edit.undoable.cells import Cell, as_cells, editable_columns, from_cells, holds_captions
 from packlake._lake.edit.undoable.records import REJECTED, RETURNED, SET
 from packlake._lake.edit.undoable.tags import TagChange, has_words, undone_in_caption, undone_in_list
 from packlake._lake.index.arrays import conform, patch, take_rows
@@ -36,12 +36,12 @@ def retagged(rows: pa.Table, columns: Sequence[str], change: TagChange) -> Itera
     is_blank = [not any(map(has_words, texts)) for texts in zip(*values, strict=True)] if change.add else []
     for column, olds in zip(columns, values, strict=True):
         is_list, changes = schema.is_list(rows[column].type), {}
-        holds_captions = "caption" in column.lower()
+        of_captions = holds_captions(column)
         for row, old in enumerate(olds):
             may_add = bool(is_blank) and (column == columns[0] if is_blank[row] else has_words(old))
             if old or may_add:
                 if is_list:
-                    new: Any = change.of_list(old or [], holds_captions=holds_captions, may_add=may_add)
+                    new: Any = change.of_list(old or [], holds_captions=of_captions, may_add=may_add)
                 else:
                     new = change.of_caption(old or "", may_add=may_add)
                 if new != old:

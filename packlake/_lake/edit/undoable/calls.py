@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import islice
@@ -73,8 +73,10 @@ class UndoReport:
     version: int
 
 
-def preview_retag(editor: Editor, snapshot: Snapshot, action: Retag, most: int | None = None) -> RetagReport:
-    """Count what a change of tags would do to this version. With `most`, stop at about as many changed samples."""
+def preview_retag(
+    editor: Editor, snapshot: Snapshot, action: Retag, most: int | None = None, unwanted: Callable[[], bool] = bool
+) -> RetagReport:
+    """Count what a change of tags would do to this version. It stops at `most` changed samples, or once `unwanted`."""
     report = RetagReport(version=snapshot.version, dry_run=True)
     for rows in editor.read(snapshot, action.ids, action.columns):
         changed: set[int] = set()
@@ -84,7 +86,7 @@ def preview_retag(editor: Editor, snapshot: Snapshot, action: Retag, most: int |
                 report.examples.append(Example(rows["id"][row].as_py(), column, rows[column][row].as_py(), new))
         report.matched += len(rows)
         report.changed += len(changed)
-        if most is not None and report.changed >= most:
+        if (most is not None and report.changed >= most) or unwanted():
             break
     return report
 

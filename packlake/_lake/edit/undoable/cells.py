@@ -46,6 +46,11 @@ def text_columns(columns: pa.Schema, wanted: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(found))
 
 
+def holds_captions(column: str) -> bool:
+    """Tell by a list column's name whether its entries are whole captions, and not single tags."""
+    return schema.is_named_as_caption(column) and "tag" not in column.lower()
+
+
 def as_cells(values: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
     """Return a `Cell` for each value. `from_cells` gives the same values again."""
     cells = []

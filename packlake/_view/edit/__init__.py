@@ -1,0 +1,1 @@
+"""The server's part of `packlake view --edit`. The page's part is in `page/edit/`."""
