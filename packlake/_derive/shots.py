@@ -177,7 +177,7 @@ def _start(
         return _described(storage, row, index, [part for parts in found for part in parts]), found.count([])
 
     def run(rows: list[Row]) -> list[tuple[Row, tuple[list[Shot], int] | str]]:
-        outcomes = on_threads(partial(cut, ThreadShares(rows, threads)), rows, storage, threads)
+        outcomes = on_threads(partial(cut, ThreadShares(rows, threads)), rows, storage, threads, uses_torch=False)
         return [
             ({key: row[key] for key in ("id", "hash", "frames")}, str(found) if isinstance(found, BadSample) else found)
             for row, found in outcomes

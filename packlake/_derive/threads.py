@@ -14,7 +14,6 @@ from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.store.blobs import will_read
 from packlake._lake.store.ranges import Lost
 from packlake._lake.store.storage import Storage
-from packlake._load.run.prefetch import work_alone
 
 Row = dict[str, Any]
 Result = TypeVar("Result")
@@ -50,7 +49,12 @@ def until_stopped(function: Callable[Arguments, Result]) -> Callable[Arguments, 
 
 
 def on_threads(
-    function: Callable[[Row], Result], rows: Sequence[Row], storage: Storage, threads: int | None
+    function: Callable[[Row], Result],
+    rows: Sequence[Row],
+    storage: Storage,
+    threads: int | None,
+    *,
+    uses_torch: bool = True,
 ) -> Iterator[tuple[Row, Result | BadSample]]:
     """Each row in order, with its result or with what is wrong with it."""
 
@@ -67,7 +71,7 @@ def on_threads(
 
     threads = threads or usable_cores()
     at_once, waiting = threads * _ROWS_PER_THREAD, deque[Future[tuple[Row, Result | BadSample]]]()
-    pool = RequestThreads(threads, "packlake-compute", initializer=work_alone)
+    pool = RequestThreads(threads, "packlake-compute", initializer=_torch_initializer() if uses_torch else None)
     try:
         for start in range(0, len(rows), at_once):
             some = rows[start : start + at_once]
@@ -80,3 +84,9 @@ def on_threads(
     finally:
         stopped.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _torch_initializer() -> Callable[[], None]:
+    from packlake._load.run.prefetch import work_alone  # importing torch takes seconds
+
+    return work_alone

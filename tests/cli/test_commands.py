@@ -89,6 +89,7 @@ assert not {"numpy", "pyarrow", "duckdb"} & set(sys.modules)
 main(["ingest", lake, *sources], standalone_mode=False)
 main(["query", lake, "SELECT bucket(width, height, 512) FROM samples"], standalone_mode=False)
 main(["info", lake], standalone_mode=False)
+main(["shots", lake], standalone_mode=False)
 print("torch" in sys.modules)
 """
     assert run_python(script, tmp_path / "lake", AWKWARD / "images", AWKWARD / "videos").endswith("False\n")
