@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,9 @@ def corners_in_outputs(crops: Crops, bars: NDArray[np.int64]) -> NDArray[np.int6
 
 def each_crop(crops: Crops, originals: NDArray[Any] | None = None) -> list[Crop]:
     """`originals` are records, such as locators, with the `width` and `height` that the crops were planned for."""
-    sizes = [None] * len(crops) if originals is None else originals[["width", "height"]].tolist()
+    sizes: Iterable[Any] = [None] * len(crops)
+    if originals is not None:
+        sizes = zip(originals["width"].tolist(), originals["height"].tolist(), strict=True)
     return list(map(Crop._make, zip(*crops[:, :6].T.tolist(), (crops[:, 6] != 0).tolist(), sizes, strict=True)))
 
 

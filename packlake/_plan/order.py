@@ -87,6 +87,8 @@ class Share(NamedTuple):
 
     def runs(self) -> list[tuple[int, int]]:
         """Return the rows' buckets in order, each with the number of rows that follow one another in it."""
+        if not self.buckets:
+            return [(self.bucket, self.rows)]
         return [(bucket, len(list(rows))) for bucket, rows in groupby(self.row_buckets())]
 
 

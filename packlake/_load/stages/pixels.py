@@ -61,6 +61,9 @@ class PixelLayout:
 
     def pixels(self, flat: torch.Tensor) -> torch.Tensor | list[torch.Tensor]:
         """Return the batch's `pixels`, as views."""
-        blocks = [self.block(flat, rows.start, len(rows)) for rows, _, _ in self.runs]
-        blocks = blocks if self._has_clips else [block[:, :, 0] for block in blocks]
+        pieces = flat.tensor_split([run.start for run in self.runs[1:]]) if self._is_list else [flat]
+        blocks = [
+            piece.view(len(rows), *(shape if self._has_clips else (3, *shape[2:])))
+            for piece, (rows, shape, _) in zip(pieces, self.runs, strict=True)
+        ]
         return [sample for block in blocks for sample in block] if self._is_list else blocks[0]
