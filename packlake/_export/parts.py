@@ -53,8 +53,8 @@ def save_subsets(storage: Storage, parts: Sequence[Part]) -> list[Selection]:
     exported = read_snapshot(storage)
     for name, subset in {name: subset for part in parts for name, subset in _subsets_behind(part.selection)}.items():
         ids = subset._rows.read(["id"])
-        is_exported = pc.is_in(ids["id"], Selection(exported, None, {})._rows.ids().cast(ids["id"].type))
-        _save(exported, name, subset, ids.filter(is_exported))
+        written = pa.concat_arrays([part.selection._rows.ids().cast(ids["id"].type) for part in parts])
+        _save(exported, name, subset, ids.filter(pc.is_in(ids["id"], written)))
     for number, part in enumerate(parts):
         rows, own = part.selection._rows.read(["id"]), sorted(part.own_columns)
         for name in own:

@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError, check_flag, check_whole, counted, did_you_mean, listed, warn
 from packlake._ingest.find.files import File
 from packlake._ingest.find.sources import locate_beside
-from packlake._ingest.find.stored import LAKE_ORIGIN
 from packlake._ingest.ingest import ingest
 from packlake._ingest.remembered import SourceNote, forget_source, read_notes
 from packlake._ingest.report import IngestReport
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.schema import LAKE_ORIGIN
 from packlake._lake.store.storage import PathLike, Storage
 
 
@@ -156,7 +156,7 @@ def _account_for_others(
         for origin in sorted(places - {o for note in own for o in (note.origin, *note.earlier_origins)}, key=str):
             if origin == "python":
                 report.without_files.append(UnsyncedSource(name, "Its samples were given from Python."))
-            elif origin is None and not own:
+            elif places == {None} and not own:
                 report.without_files.append(UnsyncedSource(name, "The lake does not say where its files lay."))
             elif origin is not None:
                 command = shlex.join(

@@ -82,6 +82,8 @@ PARENT, SHOTS = "parent", "shots"
 """The columns that `shots` fills: in a shot, the id of its video; in that video, the number of its shots."""
 SHOTS_RECORD = "_private_shots"
 """In a video that has been cut, and in its shots: the video's id, and the lengths that it was cut with."""
+LAKE_ORIGIN = "lake:"
+"""Stands in front of the location in `_origin`, in a sample that was ingested from another lake."""
 ROW_NUMBER = "file_row_number"
 """DuckDB's name for a row's place in its file, which no column may take."""
 

@@ -25,7 +25,6 @@ from packlake._ingest.find.items import (
     split_name,
 )
 from packlake._ingest.find.scan import Place, Reader, Scan
-from packlake._ingest.find.stored import LAKE_ORIGIN
 from packlake._ingest.layouts import arrow
 from packlake._ingest.layouts.folder import OWN_MANIFESTS, Folder
 from packlake._ingest.layouts.folder_names import names_in_keys
@@ -34,6 +33,7 @@ from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS, open_manifes
 from packlake._ingest.layouts.memory import Memory, is_table
 from packlake._ingest.report import IngestReport, printable
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.schema import LAKE_ORIGIN
 from packlake._lake.store.storage import PathLike, Storage, is_local, locate
 
 _BRACES = re.compile(r"\{(?:(\d{1,9})\.\.(\d{1,9})|([^{}]*,[^{}]*))\}")

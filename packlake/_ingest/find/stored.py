@@ -16,9 +16,6 @@ from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes
 from packlake._media.tensors import decode_array
 
-LAKE_ORIGIN = "lake:"
-"""Stands in front of the other lake's location in the column `_origin`."""
-
 
 @dataclass(slots=True)
 class StoredFile(File):

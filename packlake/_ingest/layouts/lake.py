@@ -45,6 +45,8 @@ class OtherLake:
     def __init__(self, lake: Snapshot, files: dict[str, int], only: str | None, scan: Scan) -> None:
         self._lake, self._files, self._only, self._scan = lake, files, only, scan
         self._stored = [field for field in lake.schema if _is_carried(field)]
+        self._copies = [one.name for one in self._stored if (one.metadata or {}).get(rules.COMPUTED_WITH) == b"shrink"]
+        """Those of a video are left out: its copy has a frame index that probing the copy would not give."""
         self._columns = {field.name: self._column(field) for field in self._stored}
         self._declared = {column.name: column for column in self._columns.values()}
         if twice := [
@@ -70,6 +72,10 @@ class OtherLake:
         if (first := (media := row["media"])["start_frame"]) is not None:
             item.times, item.row = FrameRange(first, first + media["frames"]), self._lake.storage.root
             item.media = self._file(media, f"{media['pack']}@{media['offset']}")  # one name for all of its ranges
+        if rules.has_shots(self._lake.schema):
+            row |= _of_shots(row, "" if key == row["key"] else f"{self._scan.source.name}/")
+        if row["kind"] == "video":
+            row |= dict.fromkeys(self._copies)
         for field in (field for field in self._stored if row[field.name] is not None):
             column, value = self._columns[field.name].name, row[field.name]
             if rules.is_vector(field):
@@ -99,6 +105,7 @@ class OtherLake:
             for field in self._stored
             if field.name in computed
             and not (field.name.startswith("_") or rules.is_locator(field.type))
+            and computed[field.name] != rules.SHOTS
             and receipt_column(computed[field.name]) not in lake.schema.names
             and computed[field.name] != rules.SHOTS
         ]
@@ -109,6 +116,17 @@ class OtherLake:
             )
         if caches := [folder.rpartition("/")[2] for folder in cache_folders(lake.storage)]:
             report._note(f"The caches of {lake.storage.root} are not taken in: {listed(caches)}. Derive them here.")
+
+
+def _of_shots(row: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the values by which a shot and its video name each other, once ids have this in front.
+
+    A shot loses the record by which it follows its video, since ingest keeps it in step with the other lake.
+    """
+    if parent := row[rules.PARENT]:
+        return {rules.PARENT: prefix + parent, rules.SHOTS_RECORD: None}
+    record = row.get(rules.SHOTS_RECORD)
+    return {rules.SHOTS_RECORD: record and record | {"id": prefix + record["id"]}}
 
 
 def _is_carried(field: pa.Field) -> bool:
