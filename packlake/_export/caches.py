@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import xxhash
 
-from packlake._errors import PacklakeError
+from packlake._errors import PacklakeError, listed, warn
 from packlake._lake.derived.table import SCHEMA, Revision, cache_folders, name_of
 from packlake._lake.derived.writer import CacheWriter, Packed
 from packlake._lake.index.snapshot import Snapshot, read_snapshot
@@ -49,6 +49,15 @@ def entries_of_samples(selections: Sequence[Selection]) -> Iterator[Entries]:
             }
             for folder in folders:
                 yield from _entries_among(read_snapshot(storage, None, folder), tables)
+
+
+def warn_of_released_keys(found: Sequence[Entries]) -> None:
+    """Warn of caches whose entries may have to be checked against the media before they are used."""
+    if names := sorted({entries.name for entries in found if entries.about.has_released_keys}):
+        warn(
+            f"The first release began the cache {listed(names)}. Unless derive has run on it since, training from it "
+            "needs the media. To be sure, export the Dataset or the recipe that trains from it."
+        )
 
 
 def copy_entries(entries: Entries, target: Storage, advance: Advance) -> int:

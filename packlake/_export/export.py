@@ -9,7 +9,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from packlake._errors import PacklakeError, check_choice, check_flag
-from packlake._export.caches import copy_entries, entries_of_samples
+from packlake._export.caches import Entries, copy_entries, entries_of_samples, warn_of_released_keys
 from packlake._export.destination import staged
 from packlake._export.files import Folder
 from packlake._export.folder import write_folder
@@ -98,7 +98,11 @@ def export(
             write_lake(written, folder) if to == "lake" else _WRITERS[to](written[0], folder)
         report.bytes = sum(samples.bytes_read for samples in written)
         if caches:
-            _copy_caches(selections, training, folder, report, progress)
+            is_exact = training and training.has_caches
+            entries = list(training.entries() if training and is_exact else entries_of_samples(selections))
+            if not (media or is_exact):
+                warn_of_released_keys(entries)
+            _copy_caches(entries, folder, report, progress)
         if is_for_training:
             storage = Storage.at(folder.url, storage_options)
             subsets = save_subsets(storage, parts)
@@ -131,10 +135,7 @@ def _repeated_by(selection: Selection) -> list[str]:
     return [name for name in (selection._repeat_column, selection._balance and selection._balance.column) if name]
 
 
-def _copy_caches(
-    selections: Sequence[Selection], training: Training | None, folder: Folder, report: ExportReport, shown: bool | None
-) -> None:
-    found = list(training.entries() if training and training.has_caches else entries_of_samples(selections))
+def _copy_caches(found: Sequence[Entries], folder: Folder, report: ExportReport, shown: bool | None) -> None:
     report.cache_entries = sum(entries.total for entries in found)
     with progress_bar("Copying caches", partial(int, report.cache_entries), shown) as advance:
         for entries in found:

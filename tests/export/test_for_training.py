@@ -4,10 +4,12 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import torch
 from batches import all_ids, plain
 from caches import cached, copy_of, embed, fill
-from fixtures import AWKWARD, encoded, lake_of, photo_lake, picture, write
+from fixtures import AWKWARD, ROOT, encoded, lake_of, photo_lake, picture, write
 from PIL import Image
+from view.client import viewing
 
 import packlake
 from packlake import Buckets, Captions, Clips, Column, Dataset, PacklakeError
@@ -189,3 +191,20 @@ def test_from_a_bucket_to_a_bucket_without_a_secret(exported, s3_url, s3_options
     assert epochs(cached(again.select(), **SETTINGS)) == epochs(cached(rows, **SETTINGS))
     origin = locate(s3_url, s3_options)[0].cat_file(f"{s3_url}2/.packlake-origin.json").decode()
     assert s3_url in origin and "hunter2" not in origin
+
+
+def test_entries_of_the_first_release_get_keys_that_need_no_media(tmp_path, monkeypatch):
+    monkeypatch.setenv("PACKLAKE_CACHE", str(tmp_path / "cache"))
+    rows = packlake.open(shutil.copytree(ROOT / "tests/data/format1/outdated", "old")).select("key != 'hd.mp4'")
+    settings = {"size": 16, "clips": Clips(1), "dtype": torch.uint8, "media": None, "derived": {"vae": "1"}}
+    packlake.export(Dataset(rows, **settings), "light", to="lake", media=False)
+    assert epochs(Dataset(packlake.open("light").select(), **settings)) == epochs(Dataset(rows, **settings))
+    with pytest.warns(UserWarning, match="The first release began the cache copied, masked, vae"):
+        packlake.export(rows, "unsure", to="lake", media=False)
+
+
+def test_the_viewer_lists_the_samples_and_says_why_it_has_no_pictures(exported):
+    with viewing(packlake.open(exported)) as client:
+        assert len(client.samples()) == 9 and client.json("/sample", id="photos/001.jpg")
+        for path in ("/picture", "/blob"):
+            assert b"without" in client.get(path, id="photos/001.jpg").body

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 from fixtures import AWKWARD, column, counts, damage, encoded, lake_of, picture, write
 from layout_fixtures import blob, jpeg
+from video_fixtures import encode_video, moving_frames
 
 import packlake
 from packlake import PacklakeError
@@ -104,3 +105,20 @@ def test_linking_keeps_links_but_never_points_into_the_other_lakes_packs(theirs)
     packlake.ingest("B", "A", link=True)
     linked = [key for key, media in column(packlake.open("B"), "media").items() if "://" in media["pack"]]
     assert linked == ["l.jpg"]
+
+
+def test_ranges_and_shots_stay_what_they_are(tmp_path):
+    film = encode_video([frame for seed in (0, 1) for frame in moving_frames(12, seed=seed)], fps=10)
+    write(tmp_path, {"a.mp4": film, "l.csv": "path,from,to\na.mp4,0.1,2.4\n"})
+    packlake.ingest(tmp_path / "A", tmp_path / "l.csv", start="from", end="to")
+    write(tmp_path, {"l.csv": "path,from,to\na.mp4,0.1,2.4\na.mp4,0,1.1\n"})
+    assert packlake.sync(tmp_path / "A").added == 1
+    theirs = packlake.open(tmp_path / "A")
+    assert theirs.shots().added == 3
+    packlake.ingest(tmp_path / "B", tmp_path / "A", source="x")
+    ours, facts = packlake.open(tmp_path / "B"), "hash, frames, media.start_frame FROM samples ORDER BY id"
+    assert (
+        ours.sql(f"SELECT id, parent, {facts}").rows()
+        == theirs.sql(f"SELECT 'x/' || id, 'x/' || parent, {facts}").rows()
+    )
+    assert ours.shots(min_seconds=0.9, redo=True).kept == len(ours.select()) == 3
