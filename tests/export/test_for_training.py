@@ -8,6 +8,7 @@ import torch
 from batches import all_ids, plain
 from caches import cached, copy_of, embed, fill
 from fixtures import AWKWARD, ROOT, encoded, lake_of, photo_lake, picture, write
+from lake import servers
 from PIL import Image
 from view.client import viewing
 
@@ -183,7 +184,7 @@ def test_every_export_says_where_it_came_from(lake, cli, to):
 
 
 def test_from_a_bucket_to_a_bucket_without_a_secret(exported, s3_url, s3_options):
-    packlake.export(packlake.open(exported), s3_url, to="lake", media=False, storage_options=s3_options)
+    servers.upload(exported, s3_url, s3_options)
     remote = packlake.open(s3_url, storage_options=s3_options)
     rows = remote.select("n < 2 AND caption != 'https://me:hunter2@127.0.0.1/a?token=hunter2'")
     packlake.export(cached(rows, **SETTINGS), f"{s3_url}2", to="lake", media=False, storage_options=s3_options)

@@ -107,7 +107,6 @@ class OtherLake:
             and not (field.name.startswith("_") or rules.is_locator(field.type))
             and computed[field.name] != rules.SHOTS
             and receipt_column(computed[field.name]) not in lake.schema.names
-            and computed[field.name] != rules.SHOTS
         ]
         if relative:
             report._note(
