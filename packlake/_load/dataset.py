@@ -175,6 +175,7 @@ class Dataset(IterableDataset[Any]):
         )
         self._batch_sizes: dict[Bucket, int] = {}
         self._use(Plan(settings))
+        self._versions = self._plan.versions  # as selected, whatever a state moves the plan to
         self._schedule()
         if lacking := count_uncaptioned(self._plan):
             warn(f"There is no caption for {counted(lacking, 'selected row')}; they get the empty string.")

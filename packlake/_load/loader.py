@@ -39,7 +39,8 @@ _MOST_THREADS = 16
 class Loader:
     """The fast way to run a Dataset: the same batches, decoded on threads, delivered on the device.
 
-    A pass runs `epochs` epochs, and the next pass goes on from there, also after a `break`.
+    A pass runs `epochs` epochs, and the next pass goes on from there, also after a `break`. Of a frozen dataset,
+    an unfinished epoch starts again.
 
     Args:
         dataset: what to load.
@@ -109,6 +110,9 @@ class Loader:
             self._datasets_epoch = self.dataset._epoch.chosen
             self.set_epoch(self._datasets_epoch)
         self._leave_finished_epoch()
+        if self._plan.settings.frozen and not self._restored:  # also after a pass that was left early
+            self._course = None
+            self._start_epoch(self._position.epoch)
         self.dataset._begin(self._position, "loader", self._course)
         moved, is_finalizing = True, sys.is_finalizing
         while moved:
@@ -166,9 +170,15 @@ class Loader:
         return self._run().state(self._position) | {"first_epoch": self._first_epoch}
 
     def load_state_dict(self, saved: Mapping[str, Any], *, on_change: str | None = None) -> None:
-        """Go on from a saved position. The world size, batch size and threads may differ from the saved run's."""
-        check_choice("on_change", on_change or self._on_change, ON_CHANGE)
-        plan, course, position = restore_run(self.dataset._plan, saved, on_change or self._on_change, self._earlier)
+        """Go on from a saved position. The world size, batch size and threads may differ from the saved run's.
+
+        `on_change` replaces the Loader's own for this call.
+        """
+        on_change, plan = on_change or self._on_change, self.dataset._plan
+        check_choice("on_change", on_change, ON_CHANGE)
+        if on_change == "continue" and plan.versions != self.dataset._versions:  # another load has moved it back
+            plan = plan.at_versions(self.dataset._versions)
+        plan, course, position = restore_run(plan, saved, on_change, self._earlier)
         self.dataset._use(plan)
         if position.epoch > saved["epoch"] and self._epochs != 1:  # the epoch that is given up may end the pass
             position = Position(position.epoch - 1, tuple(slots.size for slots in plan.buckets))

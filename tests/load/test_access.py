@@ -65,6 +65,7 @@ def test_every_frozen_pass_is_the_same(photos, shuffle):
     resumed = Loader(frozen)
     resumed.load_state_dict(loader.state_dict())
     assert plain(list(resumed)) == passes[0][1:] and resumed.state_dict()["epoch"] == 3
+    assert plain(list(loader)) == passes[0]
     assert repr(frozen.explain(epoch=5)) == repr(frozen.explain()) and "Every epoch" in repr(frozen.explain())
 
 

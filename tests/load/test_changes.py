@@ -1,6 +1,7 @@
 """on_change="continue", as users meet it. test_changes_model.py holds its order against naive models."""
 
 import json
+import pickle
 import shutil
 from collections import Counter
 from itertools import islice
@@ -47,6 +48,7 @@ def test_a_larger_size_gives_the_unseen_rows_as_they_would_have_come(photos, shu
         rest, _ = run(everything, state, **options)
     assert sorted(ids(early + rest)) == all_ids(everything)
     assert plain(run(everything, state, processes=2, **options)[0]) == plain(rest)
+    assert plain(list(pickle.loads(pickle.dumps(loader(everything, state, **options))))) == plain(rest)
     fresh = loader(everything, **options).dataset
     assert plain([fresh.batch_at(json.loads(json.dumps(batch["position"]))) for batch in rest]) == plain(rest)
     usual = {batch["id"][n]: plain(batch["pixels"][n]) for batch, n in rows(fresh)}
@@ -78,6 +80,16 @@ def test_a_fractional_repeat_goes_on_through_its_rows(photos):
     early, state = run(half, steps=5, epochs=2)
     rest, _ = run(half, state, size=16, epochs=4)
     assert sorted(ids(early + rest)) == all_ids(half)
+
+
+def test_cached_latents_go_on_at_another_size(tmp_path):
+    lake = photo_lake(tmp_path, 9)
+    for size in (8, 16):
+        source = Dataset(lake.select(), size=size, batch_size=9)
+        packlake.derive(source, lambda batch: batch["pixels"][..., ::4, ::4], name="vae", revision="1", on="pixels")
+    early, state = run(lake.select(), steps=1, derived={"vae": "1"})
+    rest, _ = run(lake.select(), state, size=16, derived={"vae": "1"})
+    assert sorted(ids(early + rest)) == all_ids(lake.select()) and rest[0]["vae"].shape == (3, 3, 4, 4)
 
 
 def test_a_balance_keeps_its_shares_and_repeats_nothing_too_often(photos):
@@ -148,7 +160,7 @@ def test_a_vacuumed_version_is_an_error_and_a_tag_keeps_it(tmp_path, monkeypatch
     packlake.ingest(tmp_path / "lake", photo_folder(tmp_path / "more", 3, first=50))
     lake.compact()
     lake.vacuum(keep_days=0)
-    with pytest.warns(UserWarning, match="14 rows of lake version .* also reads version 1 of .*tag it"):
+    with pytest.warns(UserWarning, match="14 rows of lake version .* reads version 1 of .*tag it"):
         middle, later = run(lake.select(), state, 1)
     assert sorted(ids(middle + run(lake.select(), later)[0])) == sorted(set(all_ids(lake.select())) - set(ids(early)))
     lake.tag("run", remove=True)
@@ -160,6 +172,16 @@ def test_a_vacuumed_version_is_an_error_and_a_tag_keeps_it(tmp_path, monkeypatch
     with pytest.warns(UserWarning, match="starts epoch 1 afresh"):
         assert len(ids(loader(lake.select(), later, on_change="next_epoch"))) == 14
     assert loader(lake.select()).dataset.batch_at(middle[0]["position"])["id"] == middle[0]["id"]
+
+
+def test_new_rows_can_be_taken_up_after_a_load_that_kept_the_saved_version(tmp_path):
+    lake = photo_lake(tmp_path, 6)
+    early, state = run(lake.select(), steps=1)
+    packlake.ingest(tmp_path / "lake", photo_folder(tmp_path / "more", 3, first=50))
+    with pytest.warns(UserWarning, match="continues on version 1"):
+        resumed = loader(lake.select(), state, on_change="error")
+    resumed.load_state_dict(state, on_change="continue")
+    assert sorted(ids([*early, *resumed])) == all_ids(lake.select())
 
 
 def test_selections_of_every_kind_are_found_again(tmp_path):

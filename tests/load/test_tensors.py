@@ -37,6 +37,15 @@ def test_tensor_samples_are_batched_by_shape(lake):
     assert dataset.explain().buckets == {"tensor 2x8x6 BF16": 3, "tensor 4x8x6 BF16": 4, "tensor 4x6x8 BF16": 4}
 
 
+def test_a_run_on_tensors_goes_on_without_a_deleted_row(lake):
+    first = Loader(Dataset(lake.select(), batch_size=2))
+    seen, fewer = next(iter(first))["id"], lake.select("caption != 't3'")
+    second = Loader(Dataset(fewer, batch_size=3), on_change="continue")
+    with pytest.warns(UserWarning, match="10 rows"):
+        second.load_state_dict(first.state_dict())
+    assert sorted(ids(second)) == sorted(set(all_ids(fewer)) - set(seen))
+
+
 def test_or_padded_along_their_first_axis_or_listed(lake):
     batches = list(Dataset(lake.select(), batch_size=11, columns={"z": Column("media", collate="pad")}))
     assert sorted(len(batch["id"]) for batch in batches) == [4, 7] and "tensor" not in batches[0]

@@ -22,6 +22,9 @@ from packlake._load.plan.plan import Plan
 from packlake._plan.order import Position
 
 ON_CHANGE = ("error", "continue", "next_epoch")
+_NAMED_SETTINGS = ("size", "clips", "repeat", "repeat_column", "balance")
+# With these, the same ids on a later version may form other pools.
+_BY_COLUMNS = {"repeat_column", "balance", "borders"}
 
 
 class Resumed(NamedTuple):
@@ -157,16 +160,12 @@ def _changes(plan: Plan, saved: Mapping[str, Any]) -> list[str]:
     """Return in words what differs from the saved dataset."""
     now, then = describe_plan(plan), saved["dataset"]
     named = _differing(now["ordering"], then["ordering"], ("weights", "epoch_size"))
-    for ours, theirs in (
-        zip(now["parts"], then["parts"], strict=False) if len(now["parts"]) == len(then["parts"]) else ()
-    ):
-        named += _differing(
-            ours["settings"], theirs["settings"], ("size", "clips", "repeat", "repeat_column", "balance")
-        )
+    if len(now["parts"]) == len(then["parts"]):
+        for ours, theirs in zip(now["parts"], then["parts"], strict=True):
+            named += _differing(ours["settings"], theirs["settings"], _NAMED_SETTINGS)
     found = state.differences(state.identity(plan), saved, "before")
-    return list(
-        dict.fromkeys(named + [text for text in found if not (named and text.startswith("the same rows have"))])
-    )
+    vague = [text for text in found if named and text.startswith("the same rows have other")]
+    return [text for text in dict.fromkeys(named + found) if text not in vague]
 
 
 def _differing(ours: Described, theirs: Described, names: Sequence[str]) -> list[str]:
@@ -184,6 +183,7 @@ def _differing(ours: Described, theirs: Described, names: Sequence[str]) -> list
 
 
 def _outlook(plan: Plan, epoch: int, record: Mapping[str, Any] | None) -> str:
+    """Return in words how the run goes on, and what it then depends on."""
     if not record or not record["is_rest"]:
         text = f"The run goes on with the whole of epoch {epoch}."
     else:
@@ -191,7 +191,11 @@ def _outlook(plan: Plan, epoch: int, record: Mapping[str, Any] | None) -> str:
         text = f"Epoch {epoch} goes on with the {left} left of it."
     current = {part["ids"] for part in describe_plan(plan)["parts"]}
     parts = [part for stage in (record["stages"].values() if record else ()) for part in stage["parts"]]
-    needed = [part["selection"] for part in parts if part["ids"] not in current or "blocks" in part]
+    needed = [
+        part["selection"]
+        for part in parts
+        if part["ids"] not in current or "blocks" in part or _BY_COLUMNS & part["settings"].keys()
+    ]
     if versions := dict.fromkeys(f"version {one['version']} of {one['root']}" for one in needed):
-        text += f" Until the round is over, a resume also reads {listed(versions)}: tag it before a vacuum."
+        text += f" Until all rows have had their turn, a resume reads {listed(versions)}: tag it before a vacuum."
     return text
