@@ -30,7 +30,7 @@ def rank(lake, shuffle, stage, state):
         packlake.open(lake).select(where),
         batch_size=32,
         size=packlake.Buckets(size),
-        shuffle=json.loads(shuffle),
+        shuffle=shuffle == "true" or shuffle,
         rank=3,
         world_size=64,
     )
@@ -50,11 +50,11 @@ def rank(lake, shuffle, stage, state):
 
 
 def main():
-    options = arguments(__doc__, rows=10_000_000)
+    options = arguments(__doc__, rows=10_000_000, shuffle=["true", "blocks"])
     lake, cache = synthetic_lake(options.work / f"index-{options.rows}", options.rows), options.work / "changes-cache"
     shutil.rmtree(cache, ignore_errors=True)
     lines = []
-    for shuffle in ("true", '"blocks"'):
+    for shuffle in options.shuffle:
         state = None
         for stage in STAGES:
             command = [sys.executable, __file__, "rank", lake, shuffle, stage, json.dumps(state)]
@@ -62,7 +62,7 @@ def main():
             first, second = (json.loads(subprocess.check_output(command, env=environment)) for _ in range(2))
             state = first["state"]
             figures = first["cpu"], second["cpu"], first["peak"], second["kept"], second["each"], len(json.dumps(state))
-            lines.append([f"{stage}, shuffle={json.loads(shuffle)!r}", *figures])
+            lines.append([f"{stage}, shuffle={shuffle}", *figures])
     shutil.rmtree(cache)
     names = "first rank, s of CPU", "other ranks, s of CPU", "first rank's peak, MB", "kept by a rank, MB"
     print_table(["", *names, "µs of CPU a sample", "state, bytes"], lines)

@@ -58,6 +58,7 @@ class Loader:
 
     _plan: Plan
     _position: Position
+    _restored: bool
 
     def __init__(
         self,

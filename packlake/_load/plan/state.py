@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 import xxhash
 
-from packlake._errors import PacklakeError, StorageFailure
+from packlake._errors import PacklakeError, StorageFailure, counted
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import ORDER_VERSION
 from packlake._plan.order import Leg, Packed, Position, Share
@@ -53,7 +53,7 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) 
         if ours.get(key) != theirs.get(key)
     ]
     if len(ours["parts"]) != len(theirs["parts"]):
-        return [*found, f"the mix has {len(ours['parts'])} parts here and {len(theirs['parts'])} {there}"]
+        return [*found, f"the mix has {counted(len(ours['parts']), 'part')} here and {len(theirs['parts'])} {there}"]
     other_rows = []
     for number, (own, other) in enumerate(zip(ours["parts"], theirs["parts"], strict=True)):
         if own["ids"] != other["ids"]:
