@@ -67,6 +67,7 @@ def test_derived_data_trains_and_counts_as_done(tmp_path, cli):
     source = packlake.Dataset(lake.select(), dtype=torch.uint8, **settings)
     for name, on in (("vae", "pixels"), ("text", "caption"), ("red", "sample")):
         assert packlake.derive(source, pytest.fail, name=name, revision="1", on=on).computed == 0
-    assert json.loads(cli("dedupe", path, "--json").stdout)["measured"] == 0
+    # Its measures lack the borders, so they are taken once more.
+    assert [json.loads(cli("dedupe", path, "--json").stdout)["measured"] for _ in range(2)] == [3, 0]
     assert lake.sql("SELECT count(red), count(small), count(phash) FROM samples").rows() == [(3, 3, 3)]
     assert not lake.verify().damaged
