@@ -20,7 +20,10 @@ TURNS = 11
 QUERIES = {
     "all rows": ({}, "ORDER BY id"),
     "a condition": ({"sql": "score >= 5"}, "WHERE score >= 5 ORDER BY id"),
-    "a search in captions": ({"sql": "caption_long LIKE '%ee%'"}, "WHERE caption_long LIKE '%ee%' ORDER BY id"),
+    "a word in the search box": (
+        {"search": "ee"},
+        "WHERE caption ILIKE '%ee%' OR caption_long ILIKE '%ee%' ORDER BY id",
+    ),
     "sorted by score": ({"sort": "score", "descending": 1}, "ORDER BY score DESC, id"),
 }
 # Notes how long after the next key press a frame has been painted in which an expression has another value.

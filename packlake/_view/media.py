@@ -51,6 +51,16 @@ class Blob:
     def frame_index(self) -> FrameIndex:
         return open_video(self.storage, self.row, self.locator)
 
+    def plays_as_stored(self) -> bool:
+        """Tell whether a browser that is given this video's file would show its frames, and no others.
+
+        It would play past the ends of a range, and Firefox shows the frames that an edit list hides.
+        """
+        if self.locator["format"] not in VIDEO_TYPES or self.locator["start_frame"] is not None:
+            return False
+        may_have_edit_list, index = self.locator["format"] in ("mp4", "mov"), self.frame_index()
+        return not may_have_edit_list or len(index.column("size", 0)) == index.frames  # a frame for each packet
+
     def tensors(self) -> list[dict[str, Any]]:
         """Name, dtype and shape of each, from the safetensors header."""
         length = int.from_bytes(self.read(0, min(8, self.locator["size"])), "little")

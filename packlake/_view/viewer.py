@@ -33,7 +33,7 @@ from packlake._lake.store.storage import PathLike, Storage
 from packlake._plan.clips import Floats
 from packlake._view.converted import PART_SECONDS
 from packlake._view.listings import Listing, Listings
-from packlake._view.media import VIDEO_TYPES, Blob
+from packlake._view.media import Blob
 from packlake._view.search import searchable_columns
 from packlake._view.text import as_text
 from packlake._view.versions import Versions
@@ -204,9 +204,8 @@ class Viewer:
             if locator["kind"] == "tensor":
                 found["tensors"] = blob.tensors()
             elif locator["kind"] == "video":
-                # A browser would play past a range's ends, and map HDR to other colours than the loader does.
-                is_whole, is_hdr = locator["start_frame"] is None, column == "media" and row.get("hdr") is True
-                found["playable"] = locator["format"] in VIDEO_TYPES and is_whole and not is_hdr
+                # A browser would map HDR to other colours than the loader does.
+                found["playable"] = blob.plays_as_stored() and not (column == "media" and row.get("hdr") is True)
                 found["sound"] = bool(blob.frame_index().header.get("audio"))
                 found |= {"start_frame": locator["start_frame"], **_timing(StoredView(blob).seconds)}
         except PacklakeError as error:

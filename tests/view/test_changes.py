@@ -90,6 +90,22 @@ def test_a_lake_that_is_rebuilt_or_loses_a_linked_file_shows_it(page, tmp_path):
         assert "is missing" in page.one("#stage").text and not page.each("#stage-tools :is(a, button, input)")
 
 
+def test_a_lake_on_object_storage_is_shown_and_followed(chromium_page, tmp_path, s3_url, s3_options, monkeypatch):
+    page = chromium_page
+    for name, value in (("ENDPOINT_URL", "endpoint_url"), ("ACCESS_KEY_ID", "key"), ("SECRET_ACCESS_KEY", "secret")):
+        monkeypatch.setenv(f"AWS_{name}", s3_options[value])
+    packlake.ingest(s3_url, photo_folder(tmp_path / "photos", 3))
+    lake = packlake.open(s3_url)
+    with viewing(lake) as page.client:
+        page.open(search="short", id="photos/001.jpg")
+        assert page.each("#stage img", "naturalWidth") == [48] and len(page.ids()) == 3
+        lake.delete("n = 0")
+        page.run("dispatchEvent(new Event('focus'))")
+        page.until("document.querySelector('#notice').textContent.includes('the newest is 2')")
+        page.reload()
+        assert page.ids() == ["photos/001.jpg", "photos/002.jpg"]
+
+
 @pytest.mark.parametrize("opened", [False, True])
 def test_following_a_version_keeps_the_place(chromium_page, tmp_path, opened):
     page, lake = chromium_page, photo_lake(tmp_path, 30)

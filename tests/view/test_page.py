@@ -141,7 +141,8 @@ def test_broken_samples_and_tensors(page):
     assert page.each("#stage td") == ["value", "F32", "[4,6]"]
 
 
-def test_errors_and_no_matches(page):
+def test_errors_and_no_matches(chromium_page):
+    page = chromium_page
     page.open(sql="scoer > 1")
     assert 'Did you mean "score"?' in page.one("#error").text and not page.one("#copy").is_enabled()
     page.open(sql="SELCT * FROM samples")

@@ -86,7 +86,7 @@ def test_clusters_lead_to_their_samples_and_those_to_similar_ones(page, vectored
         "SELECT cluster, list(id ORDER BY cluster_similarity DESC) FROM samples WHERE n > 0 GROUP BY 1 ORDER BY 1"
     )
     assert page.each(".cluster") == [f"cluster {n}{len(ids)} samples ›" for n, ids in ranked.rows()]
-    assert page.ids() == [one for _, ids in ranked.rows() for one in ids[:5]]
+    assert page.ids() == [one for _, ids in ranked.rows() for one in ids[:6]]
     page.all(".cluster")[1].click()
     page.settle()
     assert page.ids() == ranked.row(1)[1] and page.each("#chips span") == ["cluster is 1"]

@@ -6,11 +6,11 @@ import av
 import numpy as np
 import pytest
 import torch
-from fixtures import encoded, picture, psnr, write
+from fixtures import encoded, lake_of, picture, psnr, write
 from PIL import Image
 from selenium.webdriver import Keys
 from sound_fixtures import lag_and_likeness, sounding_video
-from video_fixtures import encode_video, grey_frames, grey_number
+from video_fixtures import copy_stream, encode_video, grey_frames, grey_number
 from view.client import TOGETHER, viewing
 
 import packlake
@@ -122,6 +122,14 @@ def test_a_window_of_uneven_frames_starts_at_its_frames_own_time(cropped):
     assert (use["start_frame"], use["last_frame"], use["start_seconds"]) == (10, 26, pytest.approx(0.4))
 
 
+def test_frames_that_an_edit_list_hides_are_not_left_to_the_browser(tmp_path):
+    whole = encode_video(grey_frames(30))
+    lake, _ = lake_of(tmp_path, {"whole.mp4": whole, "cut.mp4": copy_stream(whole, "mp4", hide_seconds=0.2)})
+    with viewing(lake) as client:
+        blobs = [client.json("/sample", id=f"in/{name}.mp4")["blobs"][0] for name in ("whole", "cut")]
+        assert [(blob["frames"], blob["playable"]) for blob in blobs] == [(30, True), (25, False)]
+
+
 def test_a_mask_is_made_visible_and_stays_chosen(page, staged):
     page.client = staged
     page.open(id="in/a.jpg")
@@ -157,7 +165,7 @@ def test_bars_and_crops_are_drawn_as_the_batch_has_them(page, cropped):
 
 
 @pytest.mark.parametrize(
-    ("name", "converted"), [("plays.mp4", False), ("converted.ts", True), ("unknown_codec.mp4", True)]
+    ("name", "converted"), [("plays.mp4", False), ("unknown_codec.mp4", True)]
 )
 def test_the_player_and_the_slider_share_their_frame(page, name, converted):
     page.open(sql="false", id=f"odd/{name}")

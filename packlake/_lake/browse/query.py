@@ -19,7 +19,7 @@ SHUFFLED = "_shuffled"
 """As a sort column. No lake has a visible column whose name starts so."""
 CLUSTER_SIZE = "samples_in_cluster"
 
-_TYPICAL_ROWS = 5
+_TYPICAL_ROWS = 6
 _NUMBER = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?|FLOAT|DOUBLE|DECIMAL\(\d+,\d+\)")
 _RESERVED = "SELECT keyword_name FROM duckdb_keywords() WHERE keyword_category != 'unreserved'"
 

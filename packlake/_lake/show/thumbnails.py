@@ -14,7 +14,6 @@ from packlake._errors import BadSample
 from packlake._lake.store.blobs import Locator, read_blob, read_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
-from packlake._media.colour import WHITE, Colour
 from packlake._media.image import cropped, decode_stored
 from packlake._media.orientation import displayed_size
 from packlake._plan.crop import Crop
@@ -45,9 +44,7 @@ def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) ->
     return Image.fromarray(cropped(stored, crop))
 
 
-def video_frame(
-    storage: Storage, locator: Locator, index: FrameIndex, number: int, crop: Crop, background: Colour = WHITE
-) -> Image.Image:
+def video_frame(storage: Storage, locator: Locator, index: FrameIndex, number: int, crop: Crop) -> Image.Image:
     from packlake._media.video import decode_clip
 
     found: list[Image.Image] = []
@@ -55,7 +52,7 @@ def video_frame(
     def keep(_: int, planes: np.ndarray) -> None:
         found.append(Image.fromarray(planes.transpose(1, 2, 0).copy()))
 
-    decode_clip(partial(read_range, storage, locator), index, [number], crop, keep, background=background)
+    decode_clip(partial(read_range, storage, locator), index, [number], crop, keep)
     return found[0]
 
 

@@ -15,7 +15,8 @@ const on = (id, event, listener) => byId(id).addEventListener(event, listener);
 const isColumn = (sort) => Boolean(sort) && sort !== SHUFFLED;
 const SUBSET = "subset:";
 /** A new text to find pictures by takes the place of a sample to find them by. */
-const run = () => narrow(readState().search_by && typedFields().search ? { like: null, like_by: null, clusters: null } : {});
+const run = () =>
+  narrow(readState().search_by && typedFields().search ? { like: null, like_by: null, clusters: null } : {});
 const isUnrun = () => Object.entries(typedFields()).some(([name, text]) => text !== (readState()[name] ?? "").trim());
 const markUnrun = () => document.body.classList.toggle("unrun", isUnrun());
 
@@ -75,7 +76,10 @@ export async function copyAsPython() {
   if (!current) return;
   const dialog = byId("python");
   const code = fill(dialog.querySelector("pre"), current.python);
-  const copied = await navigator.clipboard?.writeText(current.python).then(() => true, () => false);
+  const copied = await navigator.clipboard?.writeText(current.python).then(
+    () => true,
+    () => false,
+  );
   byId("python-title").textContent = copied ? "Copied" : "Copy this";
   dialog.showModal();
   if (!copied) getSelection().selectAllChildren(code);
@@ -101,8 +105,13 @@ export function showLake({ root, versions, columns, recipe, subsets }) {
     const words = [`Version ${value}`, ...tags, command, when];
     return make("option", { value, title: changes }, words.filter(Boolean).join(" · "));
   };
-  const saved = (one) => make("option", { value: SUBSET + one.name }, `Subset ${one.name} · ${counted(one.rows, "sample")}`);
-  fill(byId("version"), subsets.length > 0 && make("optgroup", { label: "Subsets" }, subsets.map(saved)), versions.map(option));
+  const saved = (one) =>
+    make("option", { value: SUBSET + one.name }, `Subset ${one.name} · ${counted(one.rows, "sample")}`);
+  fill(
+    byId("version"),
+    subsets.length > 0 && make("optgroup", { label: "Subsets" }, subsets.map(saved)),
+    versions.map(option),
+  );
   byId("epoch-control").hidden = !recipe;
   const column = ({ name: text, sql: written, type }) => {
     const onclick = () => {
@@ -129,7 +138,11 @@ export function showControls(state, lake, answer) {
   if (isColumn(state.sort)) sortable.add(state.sort);
   fill(
     byId("sort"),
-    make("option", { value: "" }, /\border\s+by\b/i.test(state.sql ?? "") ? "In the SQL's order" : isSubset ? "In its order" : "By id"),
+    make(
+      "option",
+      { value: "" },
+      /\border\s+by\b/i.test(state.sql ?? "") ? "In the SQL's order" : isSubset ? "In its order" : "By id",
+    ),
     make("option", { value: SHUFFLED }, "Shuffled"),
     [...sortable].map((name) => make("option", { value: name }, `By ${name}`)),
   ).value = state.sort ?? "";

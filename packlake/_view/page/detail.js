@@ -62,23 +62,27 @@ function fetchAhead(cards, version, epoch) {
     const url = address("/sample", { version, id: card.id, epoch });
     ahead.set(url, ask(url));
     ahead.get(url).catch(() => ahead.delete(url));
-    if (card.kind === "image") new Image().src = blobAddress("/picture", { version, id: card.id }, card, { size: "large" });
+    if (card.kind === "image")
+      new Image().src = blobAddress("/picture", { version, id: card.id }, card, { size: "large" });
   }
 }
 
 /** The function that a key runs while a sample is open, if any. */
 export function detailActionFor(event) {
   const scroll = (top) => () => facts.scrollBy(0, top);
-  return stageActionFor(event) ?? {
-    ArrowLeft: () => stepSample(-1),
-    ArrowRight: () => stepSample(1),
-    ArrowUp: scroll(-60),
-    ArrowDown: scroll(60),
-    PageUp: scroll(40 - facts.clientHeight),
-    PageDown: scroll(facts.clientHeight - 40),
-    Home: scroll(-facts.scrollHeight),
-    End: scroll(facts.scrollHeight),
-  }[event.key];
+  return (
+    stageActionFor(event) ??
+    {
+      ArrowLeft: () => stepSample(-1),
+      ArrowRight: () => stepSample(1),
+      ArrowUp: scroll(-60),
+      ArrowDown: scroll(60),
+      PageUp: scroll(40 - facts.clientHeight),
+      PageDown: scroll(facts.clientHeight - 40),
+      Home: scroll(-facts.scrollHeight),
+      End: scroll(facts.scrollHeight),
+    }[event.key]
+  );
 }
 
 /** Past either end of the page it turns the page; `edge` then says which of its samples to open. */
@@ -126,7 +130,12 @@ function render(sample, place, epoch, computed) {
       use = one;
       select();
     };
-    return make("button.use", { onclick }, !media.error && make("div", {}, result("pixels"), further), describeUse(one));
+    return make(
+      "button.use",
+      { onclick },
+      !media.error && make("div", {}, result("pixels"), further),
+      describeUse(one),
+    );
   });
   fill(byId("blobs"), blobButtons).hidden = blobs.length < 2;
   const paragraph = (text) => make("p", { dir: "auto" }, valueOrNull(text));
@@ -137,8 +146,14 @@ function render(sample, place, epoch, computed) {
     make("div.more-like", {}, moreLikeButtons(place.id)),
     recipe && [heading(`In epoch ${epoch} of the recipe`), useButtons, fate(recipe)],
     list("Computed for this view", computed),
-    list("Columns", columns.filter(([, , builtIn]) => !builtIn)),
-    list("Built in", columns.filter(([, value, builtIn]) => builtIn && value !== null)),
+    list(
+      "Columns",
+      columns.filter(([, , builtIn]) => !builtIn),
+    ),
+    list(
+      "Built in",
+      columns.filter(([, value, builtIn]) => builtIn && value !== null),
+    ),
   );
   select();
   runHooks("detail", sample);
@@ -156,7 +171,8 @@ function describeUse(use) {
   const [left, top] = use.bars?.inside ?? [use.left, use.top];
   const where = `at ${left}, ${top} of ${resized}${use.bars ? ", with bars" : ""}${use.flipped ? ", flipped" : ""}`;
   const frames = `frames ${use.start_frame} to ${use.last_frame}`;
-  const when = use.last_frame >= 0 && `${frames}, from ${use.start_seconds.toFixed(2)} s, at ${+use.fps.toFixed(2)} fps`;
+  const when =
+    use.last_frame >= 0 && `${frames}, from ${use.start_seconds.toFixed(2)} s, at ${+use.fps.toFixed(2)} fps`;
   return make(
     "span",
     {},

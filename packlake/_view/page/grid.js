@@ -25,7 +25,10 @@ export function showResults(answer, version) {
   } else {
     const all = counted(answer.total, "sample");
     const chosen = isRanked(readState()) ? " most similar" : readState().clusters ? " typical" : "";
-    fill(byId("count"), chosen || answer.count < answer.total ? [number(answer.count), faint(`${chosen} of ${all}`)] : all);
+    fill(
+      byId("count"),
+      chosen || answer.count < answer.total ? [number(answer.count), faint(`${chosen} of ${all}`)] : all,
+    );
     fill(results, answer.count ? grid(answer, version, stays ? pictures : new Map()) : nothing(answer));
   }
   before.forEach(stopLoading);
@@ -50,13 +53,21 @@ function nothing({ total }) {
   const hint = /\bcaption\b/i.test(sql)
     ? "Captions may be in other columns than caption. The search box looks in all, as mentions(id, 'cat') does."
     : sql && "A comparison with a missing value is never true; IS NULL finds those.";
-  const clear = make("button", { onclick: () => narrow({ sql: null, search: null, subset: null, filters: null }) }, "Show all samples");
+  const clear = make(
+    "button",
+    { onclick: () => narrow({ sql: null, search: null, subset: null, filters: null }) },
+    "Show all samples",
+  );
   return empty("No sample matches", hint, clear);
 }
 
 function table({ columns, numeric, rows }) {
   const row = (tag, cells) =>
-    make("tr", {}, cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, cell)));
+    make(
+      "tr",
+      {},
+      cells.map((cell, at) => make(numeric[at] ? `${tag}.number` : tag, {}, cell)),
+    );
   const body = rows.map((cells) => row("td", cells.map(valueOrNull)));
   return make("table.result", {}, make("thead", {}, row("th", columns)), make("tbody", {}, body));
 }

@@ -28,7 +28,8 @@ function chooseValue(column, filter, value, { shiftKey }) {
 }
 
 export function showChips({ filters, like, subset }, columns) {
-  const remover = (text, changes) => make("button", { title: `Remove: ${text}`, onclick: () => narrow(changes) }, make("span", {}, text), "\u2002✕");
+  const remover = (text, changes) =>
+    make("button", { title: `Remove: ${text}`, onclick: () => narrow(changes) }, make("span", {}, text), "\u2002✕");
   const chip = (filter) => {
     const { column, low, high } = filter;
     const values = valuesOf(filter);

@@ -30,7 +30,9 @@ function findings() {
     now.recipe_stamp !== lake.recipe_stamp && [`${recipe.name} has changed.`, !isOld && "Read it again"],
     recipe?.error && [`No crops are shown. ${recipe.error}`],
     recipe?.version >= 0 &&
-      recipe.version !== version && [`The crops and final captions are of version ${recipe.version}, as the recipe reads it.`],
+      recipe.version !== version && [
+        `The crops and final captions are of version ${recipe.version}, as the recipe reads it.`,
+      ],
   ].filter(Boolean);
 }
 
@@ -38,7 +40,10 @@ function draw() {
   const found = findings();
   if (shown === JSON.stringify(found)) return;
   shown = JSON.stringify(found);
-  const parts = ([text, label]) => [text && make("span", {}, text), label && make("button", { onclick: showNewest }, label)];
+  const parts = ([text, label]) => [
+    text && make("span", {}, text),
+    label && make("button", { onclick: showNewest }, label),
+  ];
   fill(byId("notice"), found.map(parts)).hidden = !found.length;
 }
 

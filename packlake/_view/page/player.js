@@ -9,8 +9,8 @@ const SLACK_SECONDS = 0.002;
 let hasSound = false;
 
 /**
- * `film` has `frames`; their common `step` or each one's `seconds`; `partSeconds`; `aspect`; `sound`; `stored`, the address of a
- * file that a browser may play, if there is one; and `still(frame)` and `part(fields)`, which give addresses.
+ * `film` has `frames`; their common `step` or each one's `seconds`; `partSeconds`; `aspect`; `sound`; `stored`, the
+ * address of a file that a browser may play, if any; and `still(frame)` and `part(fields)`, which give addresses.
  * `screen` is the element to show it in. Playing that starts within `first` and `last` repeats those frames.
  */
 export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
@@ -100,7 +100,8 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
       playing = false;
       video = null;
       tell(frame);
-      const text = reason instanceof SyntaxError ? "This browser cannot play it. The slider shows its frames." : reason.message;
+      const text =
+        reason instanceof SyntaxError ? "This browser cannot play it. The slider shows its frames." : reason.message;
       fill(screen, broken(text)).classList.remove("stale");
     };
     on("error", fail);
@@ -142,7 +143,12 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
   const step = (frames) => rest(frame + frames);
   const limits = { min: 0, max: film.frames - 1 };
   const button = make("button.play", { title: "Play or pause (Space)", onclick: toggle });
-  const slider = make("input", { type: "range", "aria-label": "Frame", ...limits, oninput: () => rest(slider.valueAsNumber) });
+  const slider = make("input", {
+    type: "range",
+    "aria-label": "Frame",
+    ...limits,
+    oninput: () => rest(slider.valueAsNumber),
+  });
   const box = make("input", {
     type: "number",
     ...limits,
@@ -154,9 +160,21 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
     hasSound = target.checked;
     if (video) video.muted = !hasSound;
   };
-  const sound = make("label", {}, make("input", { type: "checkbox", checked: hasSound ? "" : null, onchange }), "Sound");
-  const stepper = (sign, frames, title) => make("button.step", { title, "aria-label": title, onclick: () => step(frames) }, sign);
-  const steps = make("span.group", {}, button, stepper("‹", -1, "Previous frame (,)"), stepper("›", 1, "Next frame (.)"));
+  const sound = make(
+    "label",
+    {},
+    make("input", { type: "checkbox", checked: hasSound ? "" : null, onchange }),
+    "Sound",
+  );
+  const stepper = (sign, frames, title) =>
+    make("button.step", { title, "aria-label": title, onclick: () => step(frames) }, sign);
+  const steps = make(
+    "span.group",
+    {},
+    button,
+    stepper("‹", -1, "Previous frame (,)"),
+    stepper("›", 1, "Next frame (.)"),
+  );
   return {
     controls: make("div.frames", {}, steps, slider, make("label", {}, "Frame", box, clock), sound, note),
     toggle,

@@ -9,7 +9,9 @@ let lake = null;
 /** Whether the rows are the most similar to a sample or a text, and so have their order from that. */
 export const isRanked = ({ like, search, search_by: by }) => Boolean(like || (search && by));
 
-searchBy.addEventListener("change", () => narrow({ search_by: searchBy.value, like: null, like_by: null, clusters: null }));
+searchBy.addEventListener("change", () =>
+  narrow({ search_by: searchBy.value, like: null, like_by: null, clusters: null }),
+);
 
 /** The function that shows the samples most like one, if the lake has vectors. The other filters stay. */
 export function moreLike(id, column) {
@@ -22,7 +24,9 @@ export function moreLike(id, column) {
 /** The buttons for the open sample. */
 export function moreLikeButtons(id) {
   const label = (column) => (lake.vectors.length > 1 ? `More like this, by ${column}` : "More like this");
-  return lake.vectors.map((column) => make("button", { title: "Key: m", onclick: () => moreLike(id, column)() }, label(column)));
+  return lake.vectors.map((column) =>
+    make("button", { title: "Key: m", onclick: () => moreLike(id, column)() }, label(column)),
+  );
 }
 
 export function showSimilar(state, answer) {
@@ -34,8 +38,13 @@ export function showSimilar(state, answer) {
   byId("search").placeholder = texts.length ? "Search" : "Search the captions";
   const button = (column) => {
     const isOn = state.clusters === column;
-    const onclick = () => narrow({ clusters: isOn ? null : column, ...unranked(state), filters: without(state, column) });
-    return make("button", { "aria-pressed": isOn, onclick }, lake.clusters.length > 1 ? `Clusters: ${column}` : "Clusters");
+    const onclick = () =>
+      narrow({ clusters: isOn ? null : column, ...unranked(state), filters: without(state, column) });
+    return make(
+      "button",
+      { "aria-pressed": isOn, onclick },
+      lake.clusters.length > 1 ? `Clusters: ${column}` : "Clusters",
+    );
   };
   const columns = [...new Set([...lake.clusters, state.clusters].filter(Boolean))];
   fill(byId("clusters"), columns.map(button)).hidden = !columns.length;
@@ -43,7 +52,13 @@ export function showSimilar(state, answer) {
 
 const without = ({ filters }, column) => filters.filter((one) => one.column !== column);
 
-const unranked = ({ search_by: by }) => ({ like: null, like_by: null, sort: null, descending: null, ...(by && { search: null }) });
+const unranked = ({ search_by: by }) => ({
+  like: null,
+  like_by: null,
+  sort: null,
+  descending: null,
+  ...(by && { search: null }),
+});
 
 /** Puts a heading before the tiles of each cluster, which leads to all its samples, the most typical first. */
 export function withClusterHeadings(samples, tiles) {
@@ -57,6 +72,10 @@ export function withClusterHeadings(samples, tiles) {
     const filters = [...without(state, column), { column, low: cluster, high: cluster + 1 }];
     const onclick = () => narrow({ clusters: null, filters, sort: `${column}_similarity`, descending: 1 });
     const size = make("span.faint", {}, counted(valueOf(at, "samples_in_cluster"), "sample"), " ›");
-    return [at > 0 && make("i.rest"), make("button.cluster", { onclick }, make("b", {}, `${column} ${cluster}`), size), tile];
+    return [
+      at > 0 && make("i.rest"),
+      make("button.cluster", { onclick }, make("b", {}, `${column} ${cluster}`), size),
+      tile,
+    ];
   });
 }

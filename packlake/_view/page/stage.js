@@ -48,7 +48,9 @@ export function showBlob(shown, frame) {
   clearStage();
   const isRange = Number.isInteger(blob.start_frame);
   const ends = isRange && [blob.start_frame, blob.start_frame + blob.frames - 1].map(number);
-  const frames = isRange ? `frames ${ends.join(" to ")} of the file` : blob.kind === "video" && counted(blob.frames, "frame");
+  const frames = isRange
+    ? `frames ${ends.join(" to ")} of the file`
+    : blob.kind === "video" && counted(blob.frames, "frame");
   const facts = [blob.format, blob.width && sizeOf(blob), frames, byteSize(blob.bytes)];
   const about = make("span.faint", {}, facts.filter(Boolean).join(" · "));
   if (blob.error) {
@@ -65,7 +67,11 @@ export function showBlob(shown, frame) {
 
 function showTensors({ tensors = [] }) {
   const row = ({ name, dtype, shape }) =>
-    make("tr", {}, [name, String(dtype), JSON.stringify(shape)].map((text) => make("td", {}, text)));
+    make(
+      "tr",
+      {},
+      [name, String(dtype), JSON.stringify(shape)].map((text) => make("td", {}, text)),
+    );
   fill(stage, blank("▦", counted(tensors.length, "tensor"), make("table", {}, tensors.slice(0, 200).map(row))));
   return {};
 }
@@ -112,7 +118,14 @@ function showPicture(shown, frame) {
   fill(stage, element);
   if (isFilm) {
     const stored = isPlain && blob.playable ? at("/blob") : null;
-    const film = { ...shape, partSeconds, aspect: shape.width / shape.height, stored, still, part: (more) => at("/blob", more) };
+    const film = {
+      ...shape,
+      partSeconds,
+      aspect: shape.width / shape.height,
+      stored,
+      still,
+      part: (more) => at("/blob", more),
+    };
     player = makePlayer(film, screen, use?.last_frame === undefined ? undefined : [use.start_frame, use.last_frame]);
     player.start(frame);
   } else showStill();
@@ -138,10 +151,13 @@ function notesOn(blob, media, aligned, url) {
   const element = make("p.note", { hidden: "" });
   const tell = ({ note, turned }) => {
     const [width, height] = turned ? [blob.height, blob.width] : [blob.width, blob.height];
-    const isStretched = aligned && Math.abs(width * media.height - height * media.width) > Math.max(width, height, media.width, media.height);
+    const isStretched =
+      aligned &&
+      Math.abs(width * media.height - height * media.width) > Math.max(width, height, media.width, media.height);
     const notes = [
       turned && "It is turned with its photo, as the loader turns it.",
-      isStretched && `It has another ratio than the sample's ${sizeOf(media)}, and is stretched as the loader stretches it.`,
+      isStretched &&
+        `It has another ratio than the sample's ${sizeOf(media)}, and is stretched as the loader stretches it.`,
       note,
     ];
     element.textContent = notes.filter(Boolean).join(" ");

@@ -53,14 +53,27 @@ export function go(changes, { replace = false } = {}) {
 
 /** What the boxes for SQL and search hold, which may not have been run. */
 export const typedFields = () =>
-  Object.fromEntries([...document.querySelectorAll("[data-field]")].map((box) => [box.dataset.field, box.value.trim()]));
+  Object.fromEntries(
+    [...document.querySelectorAll("[data-field]")].map((box) => [box.dataset.field, box.value.trim()]),
+  );
 
 /** A change that gives other rows, and so starts at their first page. It also runs what has been typed. */
 export const narrow = (changes) => go({ page: null, id: null, ...typedFields(), ...changes });
 
 /** The fields of a state that say which rows are in view, and in which order. */
 export function queryFields(state) {
-  const names = ["sql", "search", "search_by", "like", "like_by", "subset", "clusters", "filters", "sort", "descending"];
+  const names = [
+    "sql",
+    "search",
+    "search_by",
+    "like",
+    "like_by",
+    "subset",
+    "clusters",
+    "filters",
+    "sort",
+    "descending",
+  ];
   return Object.fromEntries(names.map((name) => [name, state[name]]));
 }
 
