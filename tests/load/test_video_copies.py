@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from batches import plain
-from fixtures import column, lake_of, psnr
+from fixtures import column, lake_of, psnr, write
 from PIL import Image
 from video_fixtures import encode_animation, encode_video, moving_frames
 
@@ -103,3 +103,14 @@ def test_cache_keys_tell_a_copy_s_pixels_from_the_original_s(tmp_path):
         derive()
         (batch,) = dataset(derived={"vae": "1"})
         assert len(calls) == count and batch["vae"].equal(batch["pixels"].half())
+
+
+def test_the_end_of_a_long_video_in_a_bucket(tmp_path, s3_url, s3_options, monkeypatch):
+    monkeypatch.setattr("packlake._media.video.decode.clip._PIECE_FRAMES", 900)
+    frames = moving_frames(1, 48, 32) * 2100 + [frame[:32, :48] for frame in footage(40)]
+    packlake.ingest(s3_url, write(tmp_path / "in", {"a.mp4": encode_video(frames)}), storage_options=s3_options)
+    lake = packlake.open(s3_url, storage_options=s3_options)
+    assert lake.shrink(24).made == 1 and lake.shots().added == 2
+    lake.delete("media.start_frame = 0")
+    assert lake.sql("SELECT small.start_frame, small.frames FROM samples WHERE parent NOT NULL").rows() == [(2100, 40)]
+    assert_alike(lake, size=24, clips=Clips(5, window="random", fps=10), decibels=28)
