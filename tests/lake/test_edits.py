@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import packlake
 from packlake import PacklakeError
+from packlake._lake.edit.undoable import saving
 from packlake._lake.edit.undoable.actions import BringBack, Reject, Retag, SetValue, Undo, UserEdit
 from packlake._lake.edit.undoable.cells import as_cells, editable_columns, from_cells
 from packlake._lake.edit.undoable.saving import Editor
@@ -304,6 +305,15 @@ def test_however_edits_are_gathered_they_show_and_save_the_same(tmp_path_factory
     assert captions(lake) == model
     for name, before in reversed(done[-1:]):
         assert not person.save(person.edit(Undo(name)))[0].clashed and captions(lake) == before
+
+
+def test_an_edit_leaves_small_files_for_the_next(lake, monkeypatch):
+    monkeypatch.setattr(saving, "_PIECE_ROWS", 2)
+    lake.retag(add="x", where="key = 'a.jpg'")
+    before = lake._snapshot.files
+    lake.retag(add="y", where="key = 'a.jpg'")
+    assert list(before.values()) == [2, 2] and len(before.keys() & lake._snapshot.files) == 1
+    assert captions(lake) == CAPTIONS | {"a": CAPTIONS["a"] + ", x, y", "d": None}
 
 
 def test_a_damaged_record_costs_only_its_undo(lake, tmp_path):

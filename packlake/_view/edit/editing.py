@@ -47,6 +47,9 @@ class Editing:
         Index(newest.storage).check_commits()  # before anyone has typed what cannot be saved
         self._unsaved = UnsavedEdits(Editor(newest))
 
+    def count_unsaved(self) -> int:
+        return len(self._unsaved.progress().edits)
+
     def close(self) -> None:
         """Save what is waiting, or raise why that fails."""
         self._unsaved.close()

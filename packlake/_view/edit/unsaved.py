@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from packlake._errors import PacklakeError, counted
+from packlake._errors import PacklakeError, StorageFailure, counted
 from packlake._lake.edit.undoable.actions import Outcome, UserEdit
 from packlake._lake.edit.undoable.saving import Editor
 
@@ -51,7 +51,7 @@ class UnsavedEdits:
     def add(self, edit: UserEdit) -> None:
         with self._changed:
             if self._is_closed:
-                raise PacklakeError("The viewer is stopping.")
+                raise StorageFailure("The viewer is stopping. Start it again, and open its new address.")
             if edit.name not in self:
                 self._last_added = time.monotonic()
                 self._first_added = self._first_added if self._edits else self._last_added

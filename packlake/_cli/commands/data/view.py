@@ -9,6 +9,7 @@ from contextlib import suppress
 import click
 
 from packlake._cli.output import say
+from packlake._errors import counted
 
 
 @click.command(short_help="Look at the samples in a browser, or edit them.")
@@ -35,7 +36,11 @@ def view(lake: str, edit: bool, recipe: str | None, port: int | None, linked: bo
         say(f"Open {server.url} to {'edit' if edit else 'see'} {lake}. Ctrl-C stops this.")
         if not no_browser and _has_desktop():
             threading.Thread(target=click.launch, args=[server.url_for_one_visit()], daemon=True).start()
-        server.serve_forever()
+        try:
+            server.serve_forever()
+        finally:
+            if server.editing and (count := server.editing.count_unsaved()):
+                say(f"Saving {counted(count, 'edit')}…")
 
 
 def _has_desktop() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ from packlake._lake.schema import SCHEMA, with_column
 _IDS = pa.schema([SCHEMA.field("id")])
 _BOOKKEEPING = [*map(SCHEMA.field, ("id", "hash", "_deleted")), pa.field(REJECTED_IN, pa.string())]
 _KEPT_READS = 256
+_PIECE_ROWS = 32768  # smaller files would be merged again on the side
 
 
 class Editor:
@@ -110,7 +111,7 @@ class Editor:
             edited = batch.apply(rows)
             if pieces := [piece for pieces in edited.records.values() for piece in pieces]:
                 record.append(pieces)
-                commit.replace(file, patch(table, places, edited.rows.select(table.schema.names)))
+                _replace_in_pieces(commit, file, patch(table, places, edited.rows.select(table.schema.names)))
             for piece in pieces:
                 if (change := piece["_change"][0].as_py()) in counts:
                     counts[change] += len(piece)
@@ -123,6 +124,13 @@ class Editor:
             record.finish([(one.name, one.title, batch.outcomes[one.name].changed, one.undoes) for one in done])
             summary = {"edits": len(done), "columns": sorted(columns), **counts, "record": record.name}
             commit.summary = {key: value for key, value in summary.items() if value}
+
+
+def _replace_in_pieces(commit: Edit, file: str, rows: pa.Table) -> None:
+    """Write a large file again as several, since the next edits are likely to be close by and then rewrite less."""
+    bounds = np.linspace(0, len(rows), max(1, len(rows) // _PIECE_ROWS) + 1, dtype=np.int64).tolist()
+    for start, stop in pairwise(bounds):
+        commit.replace(file, rows.slice(start, stop - start))
 
 
 class _Batch:
