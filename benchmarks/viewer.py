@@ -118,8 +118,16 @@ def measure_edits(original, folder):
             press(key)
             return tools.until(browser, "window.shownAfter")
 
-        def save():
+        def begin_saving():
             ActionChains(browser, duration=0).key_down(Keys.CONTROL).send_keys("s").key_up(Keys.CONTROL).perform()
+
+        def reject_while_saving():
+            press("x")
+            begin_saving()
+            return [shown("x", REJECTED) for _ in range(19)]
+
+        def save():
+            begin_saving()
             tools.until(browser, "document.querySelector('#toolbar .saved').dataset.state === 'saved'", 600)
 
         def report(name, presses):
@@ -131,11 +139,12 @@ def measure_edits(original, folder):
             press(", a tag")
             return shown(Keys.ENTER, OPEN_CAPTION)
 
-        browser.get(server.url)
+        browser.get(f"{server.url}&page=50")
         tools.until(browser, "document.querySelector('.tile')", 600)
         tools.settle(browser)
         press(Keys.RIGHT)
-        report("reject", lambda: [shown("x", REJECTED) for _ in range(40)])
+        report("reject", lambda: [shown("x", REJECTED) for _ in range(20)])
+        report("reject, while a commit is written", reject_while_saving)
         report("undo", lambda: [shown("u", REJECTED) for _ in range(10)])
         press("e")
         report("caption, and on to the next", lambda: [edit_caption() for _ in range(20)])
@@ -143,7 +152,7 @@ def measure_edits(original, folder):
         examples = timed(tools.until, browser, "document.querySelector('.preview ins')", 600)[0]
         count = examples + timed(tools.until, browser, "!document.querySelector('#retag .primary').disabled", 600)[0]
         report("a tag for all rows", lambda: [shown(Keys.ENTER, LAST_CAPTION)])
-        assert not len(lake.select("caption NOT LIKE '%, ohwx'"))
+        assert not len(lake.select("caption NOT LIKE '%ohwx'"))
         report("undo that", lambda: [shown("u", LAST_CAPTION)])
         assert len(lake.diff(packlake.open(original).version)) == 30 + 20
         server.shutdown()

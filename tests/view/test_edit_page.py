@@ -48,6 +48,7 @@ def test_rejecting_singly_by_range_and_all(page, editor, editable):
     page.press(Keys.RIGHT, "xx", Keys.RIGHT)
     holding(page, Keys.SHIFT, Keys.RIGHT * 3, Keys.LEFT)
     page.press("x", Keys.LEFT, "x", Keys.LEFT, Keys.LEFT, Keys.LEFT, Keys.ENTER, Keys.RIGHT, "x", "u")
+    page.until("document.querySelectorAll('.tile.rejected').length === 4")
     assert page.each(".tile.rejected", "dataset.id") == [sample(n) for n in (0, 1, 3, 5)]
     assert page.state()["id"] == sample(2) and "6 edits not saved yet" in shown(page, "#detail .saved")
     assert editable.version == version
@@ -127,6 +128,7 @@ def test_a_clash_with_another_tab_is_explained_and_text_stays_text(page, editor,
     other = Tab(editor.port, editor.server.token, editable)
     start(page, editor, id=HOSTILE_ID)
     page.press("e", "<b id=injected>")
+    assert shown(page, "#detail .saved") == "1 edit not saved yet"
     theirs = {"kind": "set", "id": HOSTILE_ID, "column": "caption", "seen": [HOSTILE], "value": [HOSTILE + " too"]}
     other.save(other.edit(theirs), other.reject(0))
     page.until("document.querySelector('.tile.rejected')")

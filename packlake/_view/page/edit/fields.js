@@ -5,7 +5,7 @@ import { byId, fill, make } from "../dom.js";
 import { go } from "../state.js";
 import { addCompletion, learnTags } from "./completion.js";
 import { hints } from "./parts.js";
-import { messageActionFor, say } from "./status.js";
+import { messageActionFor, noteTyping, say } from "./status.js";
 import { sampleOf, setValue, settled, store } from "./store.js";
 import { cards, holdKeys, view } from "./view.js";
 
@@ -15,7 +15,7 @@ const PATTERNS = {
   "true/false": /^(true|false|0|1)$/i,
 };
 const panel = make("div.fields", { id: "fields" });
-const computed = make("details", { ontoggle: () => computed.querySelectorAll("textarea").forEach(fit) });
+const computed = make("details", { ontoggle: () => fit(allInputs()) });
 const facts = byId("facts");
 const beside = make("div.beside");
 facts.replaceWith(beside);
@@ -32,6 +32,7 @@ let drawing = false;
 
 const inputsOf = (row) => [...row.section.querySelectorAll("textarea")];
 const isChanged = (row) => inputsOf(row).some((input) => input.value !== input.drawnValue);
+const hasTypedText = () => [...shown.rows.values()].some(isChanged);
 const focusedRow = () => [...shown.rows.values()].find(({ section }) => section.contains(document.activeElement));
 
 /** A list of plain tags or numbers is typed as one line with commas. Any other has a field for each entry. */
@@ -63,16 +64,22 @@ function commit(row) {
     return false;
   }
   for (const input of inputsOf(row)) input.drawnValue = input.value;
+  noteTyping(hasTypedText());
   if (JSON.stringify(cell) === JSON.stringify(seen)) return true;
+  if (!column.list) row.seen = cell; // its field need not be drawn again
   if (column.text) learnTags(column.name, cell?.join(",") ?? "");
   setValue(id, column.name, seen, cell);
   return true;
 }
 
-function fit(input) {
-  input.style.height = "auto";
-  input.style.height = `${input.scrollHeight + 2}px`;
+/** Makes fields as high as their text. All are measured before any is set, so that the page is laid out once. */
+function fit(inputs) {
+  for (const input of inputs) input.style.height = "auto";
+  const heights = inputs.map((input) => input.scrollHeight);
+  inputs.forEach((input, at) => (input.style.height = heights[at] ? `${heights[at] + 2}px` : "auto"));
 }
+
+const allInputs = () => [...panel.querySelectorAll("textarea")].filter((one) => computed.open || !computed.contains(one));
 
 function leave() {
   carried = null;
@@ -90,7 +97,7 @@ export function stepOn(step, column = focusedRow()?.column.name) {
 }
 
 function neighbour(input, step) {
-  const inputs = [...panel.querySelectorAll("textarea")].filter((one) => computed.open || !computed.contains(one));
+  const inputs = allInputs();
   return inputs[inputs.indexOf(input) + step];
 }
 
@@ -130,7 +137,10 @@ function drawRow(row, cell, reject) {
     input.drawnValue = input.value;
     addCompletion(input, () => (column.text ? column.name : undefined));
     input.addEventListener("keydown", (event) => onKey(event, row, reject));
-    input.addEventListener("input", () => fit(input));
+    input.addEventListener("input", () => {
+      fit([input]);
+      noteTyping(hasTypedText());
+    });
     return make("div.field", {}, input);
   };
   const focused = inputsOf(row).indexOf(document.activeElement);
@@ -138,7 +148,6 @@ function drawRow(row, cell, reject) {
   row.seen = cell;
   section.classList.remove("misfit");
   fill(section, make("h3", { title: column.type }, column.name), make("div", {}, texts.map(field)));
-  inputsOf(row).forEach(fit);
   const input = inputsOf(row)[Math.min(focused, texts.length - 1)];
   input?.focus();
   input?.setSelectionRange(caret, caret);
@@ -160,9 +169,10 @@ function drawPanel(id, sample, reject) {
   const sections = (isComputed) => [...shown.rows.values()].filter(({ column }) => column.computed === isComputed).map(({ section }) => section);
   fill(computed, make("summary", {}, "Computed columns"), sections(true));
   fill(panel, sample === null && rejected, columns.length > 0 && [help, sections(false)], sections(true).length > 0 && computed);
+  for (const row of shown.rows.values()) drawRow(row, sample.get(row.column.name), reject);
+  fit(allInputs());
   panel.scrollTo(0, 0);
   if (hadFocus) panel.focus();
-  for (const row of shown.rows.values()) drawRow(row, sample.get(row.column.name), reject);
 }
 
 const stateOf = (sample) => JSON.stringify(sample && store.columns);
@@ -176,14 +186,17 @@ export function showFields(id, reject) {
   }
   const sample = view.editable && id !== undefined ? sampleOf(id) : undefined;
   drawing = true;
-  if (id !== shown.id || (stateOf(sample) !== shown.state && ![...shown.rows.values()].some(isChanged))) {
+  if (id !== shown.id || (stateOf(sample) !== shown.state && !hasTypedText())) {
     drawPanel(id, sample, reject);
   }
   for (const row of sample ? shown.rows.values() : []) {
     const cell = sample.get(row.column.name) ?? null;
-    if (JSON.stringify(cell) !== JSON.stringify(row.seen) && !isChanged(row)) drawRow(row, cell, reject);
+    if (JSON.stringify(cell) === JSON.stringify(row.seen) || isChanged(row)) continue;
+    drawRow(row, cell, reject);
+    fit(inputsOf(row));
   }
   drawing = false;
+  noteTyping(hasTypedText());
   byId("detail").classList.toggle("rejected", sample === null);
   panel.tabIndex = -1;
   if (id === undefined) [carried, cameFromGrid] = [null, false];
@@ -239,4 +252,4 @@ export function hideRepeats() {
   facts.classList.toggle("with-fields", shown.rows.size > 0);
 }
 
-addEventListener("beforeunload", (event) => [...shown.rows.values()].some(isChanged) && event.preventDefault());
+addEventListener("beforeunload", (event) => hasTypedText() && event.preventDefault());

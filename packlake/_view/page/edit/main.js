@@ -27,6 +27,7 @@ const KEYS = [
   ["h", "List all edits, to undo any"],
   ["r", "Refresh: hide what is rejected, and count again"],
 ];
+const BEHIND_DIALOG_MS = 300;
 const results = byId("results");
 const toolbar = make("div.toolbar", { id: "toolbar" });
 const marked = make("span.marked-count", { role: "status" });
@@ -43,10 +44,18 @@ const buttons = {
 const refreshButton = keyButton("Refresh", "r", update);
 const oldNote = make("span.faint", {}, "An old version cannot be edited.");
 const detailButton = keyButton("Reject", "x", () => reject(readState().id));
+let tilesTimer;
 
 const tiles = () => [...results.querySelectorAll(".tile")];
 const focusedId = () => tiles().find((tile) => tile.tabIndex === 0)?.dataset.id;
 const isOpen = () => byId("detail").open;
+
+/** Behind an open sample the tiles wait for a pause, since repainting them would hold up the next sample. */
+function showTilesSoon() {
+  clearTimeout(tilesTimer);
+  if (isOpen()) tilesTimer = setTimeout(showTiles, BEHIND_DIALOG_MS);
+  else showTiles();
+}
 
 function showTiles() {
   const unsaved = unsavedIds();
@@ -82,7 +91,7 @@ function showToolbar() {
 }
 
 function show() {
-  showTiles();
+  showTilesSoon();
   showToolbar();
   showFields(readState().id, reject);
 }
@@ -240,7 +249,7 @@ hooks.drawn.push((state, lake, page) => {
   if (state.id !== undefined && view.editable) loadTags(null);
 });
 listeners.samples.push(show);
-listeners.status.push(showTiles, showToolbar);
+listeners.status.push(showTilesSoon, showToolbar);
 
 const style = make("link", { rel: "stylesheet", href: "edit/edit.css" });
 const styled = new Promise((resolve) => ["load", "error"].forEach((name) => style.addEventListener(name, resolve)));

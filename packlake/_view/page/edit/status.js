@@ -14,6 +14,7 @@ const clashes = make("div");
 const lines = [];
 let open = [];
 let noteTimer;
+let isTyping = false;
 
 // Under a modal dialog nothing can be seen or clicked, so the messages move into the one on top.
 const placeMessages = () => ([...document.querySelectorAll("dialog[open]")].at(-1) ?? document.body).append(messages);
@@ -30,8 +31,15 @@ export function statusLine() {
   return lines.at(-1);
 }
 
+/** Text that is still in its field counts as one more edit that is not saved. */
+export function noteTyping(now) {
+  if (now === isTyping) return;
+  isTyping = now;
+  showStatus();
+}
+
 function showStatus() {
-  const count = unsavedCount() + store.elsewhere;
+  const count = unsavedCount() + store.elsewhere + isTyping;
   for (const line of lines) {
     line.hidden = !count && !store.columns.length; // until the server has answered
     line.dataset.state = !count ? "saved" : store.trouble ? "failed" : "unsaved";
