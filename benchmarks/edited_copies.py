@@ -60,7 +60,7 @@ def twins(lake, column, without_nearest=False):
     validation = lake.select(f"holdout({column}, {VALIDATION})")
     if without_nearest:
         lake.nearest(to=validation, name="eval")
-    train = lake.select("eval_similarity < 0.9" if without_nearest else f"NOT holdout({column}, {VALIDATION})")
+    train = lake.select("eval_similarity < 0.85" if without_nearest else f"NOT holdout({column}, {VALIDATION})")
     leaked = validation.to_polars()["photo"].is_in(train.to_polars()["photo"].to_list())
     return [len(validation), leaked.sum(), len(train)]
 
@@ -72,8 +72,8 @@ if __name__ == "__main__":
     copies, splits = [], [["hash", *twins(lake, "hash")]]
     for name, options in {
         "hashes": {},
-        "vectors, 0.85": {"by": "embedding", "threshold": 0.85},
         "vectors, 0.9": {"by": "embedding"},
+        "vectors, 0.85": {"by": "embedding", "threshold": 0.85},
     }.items():
         lake.dedupe(**options)
         copies.append([name, *found(lake)])

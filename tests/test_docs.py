@@ -27,7 +27,7 @@ STAND_INS = {
     r"s3://bucket/": "",
     r" --ray \S+| --gpus \S+|torchrun .* -m ": "",
     r"facebook/dinov2-small|google/siglip[\w-]+": "tiny-clip",
-    r"holdout\(duplicate_group, 0.1": "holdout(duplicate_group, 1",  # a tenth of so few groups is none
+    r"split_duplicate_group, 0.1": "split_duplicate_group, 1",  # a tenth of so few groups is none
     r"00099": "00001",
     r"\b(256|512)\b": "50",  # the photos here are small
 }
