@@ -33,9 +33,11 @@ class Recipe:
             newest = self._versions.newest()
             state = self._versions.generation, newest.version, self.stamp()
             if state != self._read_at or not self.crops or self.crops.reads_other_lakes:
-                self.crops = None
-                # People look at the crops before they fill a cache with them.
-                self.crops = Crops(Dataset.from_config(self._path, derived=None), newest)
+                crops = None
+                try:  # people look at the crops before they fill a cache with them
+                    crops = Crops(Dataset.from_config(self._path, derived=None), newest)
+                finally:
+                    self.crops = crops
                 self._read_at = state
 
     def stamp(self) -> str:

@@ -127,3 +127,19 @@ def test_pictures_are_searched_by_text(chromium_page, tmp_path):
         page.click("#copy")
         page.until("document.querySelector('#python[open]')")
         assert page.ids() == expected == run_copied(page.each("#python pre")[0])["id"].to_list() and len(expected) == 5
+
+
+def test_similar_samples_can_be_rejected_and_saved(chromium_page, tmp_path):
+    page, lake = chromium_page, photo_lake(tmp_path, 6)
+    lake.annotate({"key": [f"{n:03}.jpg" for n in range(6)], "embedding": VECTORS[:6].tolist()}, on="key")
+    with viewing(lake, edit=True) as page.client:
+        page.open(like="photos/004.jpg", like_by="embedding")
+        page.until("!document.querySelector('#toolbar .saved').hidden")
+        page.press(Keys.RIGHT, "xr")
+        page.until("document.querySelectorAll('.tile').length === 5")
+        page.settle()
+        page.press("n")
+        page.until("document.activeElement.matches('dialog input')")
+        page.press("close", Keys.ENTER)
+        page.until("!document.querySelector('dialog[open]')")
+        assert numbers(page.ids()) == numbers(lake.subset("close").to_polars()["id"]) == nearest(4, [0, 1, 2, 3, 5])

@@ -164,9 +164,7 @@ def test_bars_and_crops_are_drawn_as_the_batch_has_them(page, cropped):
     assert page.run(f"return {GREEN}(0.2, 0.02)") < 8
 
 
-@pytest.mark.parametrize(
-    ("name", "converted"), [("plays.mp4", False), ("unknown_codec.mp4", True)]
-)
+@pytest.mark.parametrize(("name", "converted"), [("plays.mp4", False), ("unknown_codec.mp4", True)])
 def test_the_player_and_the_slider_share_their_frame(page, name, converted):
     page.open(sql="false", id=f"odd/{name}")
     box = "document.querySelector('.frames [type=number]')"
