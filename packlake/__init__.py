@@ -8,7 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from packlake._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from packlake._api.lake import Lake, open

@@ -12,11 +12,11 @@ from typing import Any
 
 import click
 
-from packlake import __version__
 from packlake._cli import commands
 from packlake._cli.output import harmless
 from packlake._errors import PacklakeError, PacklakeWarning
 from packlake._pandas import go_without_pandas
+from packlake._version import __version__
 
 _SECTIONS = {
     "Bring data in and out": ("ingest", "sync", "convert", "export"),

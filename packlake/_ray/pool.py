@@ -17,12 +17,12 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from packlake import __version__
 from packlake._errors import PacklakeError, check_number, counted
 from packlake._lake.store.storage import PROBE_PREFIX, Storage
 from packlake._ray.modules import own_modules
 from packlake._ray.pickling import pickled
 from packlake._ray.worker import Job, Reply, Worker
+from packlake._version import __version__
 
 # Threads of one process share the GIL, so a large machine gets several workers.
 _CPUS_PER_WORKER = 4

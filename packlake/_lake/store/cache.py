@@ -22,9 +22,9 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
-from packlake import __version__
 from packlake._errors import StorageFailure
 from packlake._lake.store import eviction
+from packlake._version import __version__
 
 Facts = dict[str, Any]
 _Record = dict[str, Any]
