@@ -13,7 +13,7 @@ test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 benchmark: .venv/installed
-	$(BIN)/python benchmarks/images.py --chart docs/images.png
+	$(BIN)/python benchmarks/images.py --chart docs/pictures/images.png
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:Each epoch leaves out", "ignore:There is no caption", "ignore:The dataset has changed"
 )
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"```(sh|python|toml)\n(.*?)```", re.DOTALL)
 # What a test machine lacks, and what stands in for it. Ray, S3, torchrun and the viewer have tests of their own.
 STAND_INS = {
@@ -119,7 +119,7 @@ def test_links_lead_somewhere():
         return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
     for page in PAGES:
-        assert page.name == "README.md" or f"(docs/{page.name})" in PAGES[0].read_text()
+        assert page.name == "README.md" or f"({page.relative_to(ROOT)})" in PAGES[0].read_text()
         for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             assert linked.exists() and (not anchor or anchor in anchors(linked)), f"{page.name}: {target}#{anchor}"

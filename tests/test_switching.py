@@ -1,4 +1,4 @@
-"""Each row of docs/switching.md, as it is spelled there. The tests of each room go deeper."""
+"""Each row of docs/guides/collect/switching.md, as it is spelled there. The tests of each room go deeper."""
 
 import io
 import json

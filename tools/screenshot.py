@@ -1,4 +1,4 @@
-"""Remake docs/viewer.png and editing.png from the demo's data. Needs chromium and chromedriver on PATH."""
+"""Remake docs/pictures/viewer.png and editing.png from the demo's data. Needs chromium and chromedriver on PATH."""
 
 import io
 import json
@@ -33,7 +33,7 @@ def shoot(lake, name, state, act=None):
             act(driver)
         shot = Image.open(io.BytesIO(driver.get_screenshot_as_png())).convert("RGB")
         server.shutdown()
-    target = Path(__file__).parent.parent / "docs" / name
+    target = Path(__file__).parent.parent / "docs/pictures" / name
     shot.quantize(256, Image.Quantize.MAXCOVERAGE, kmeans=20, dither=Image.Dither.NONE).save(target, optimize=True)
     print(f"{target}: {target.stat().st_size // 1000} kB")
 

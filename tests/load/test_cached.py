@@ -181,7 +181,7 @@ def test_what_cannot_work_fails_when_the_dataset_is_built(lake, changes, message
 
 
 def test_keys_never_change(tmp_path):
-    """The text of each key is spelled out as docs/format.md describes it."""
+    """The text of each key is spelled out as docs/reference/format.md describes it."""
     selection = lake_of(tmp_path, {"a.png": 1, "a.txt": "cat"})[0].select()
     dataset = Dataset(selection, size=16, background="red")
     fill(dataset)

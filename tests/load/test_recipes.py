@@ -211,7 +211,7 @@ def test_the_recipes_of_the_manual(tmp_path, monkeypatch):
         tmp_path / "lake", [{"video": AWKWARD / "videos/exactly_89_frames.mp4", "caption": "v"}], source="v"
     )
     lake.annotate(set={"aesthetic": "score"})
-    page = (ROOT / "docs/recipes.md").read_text()
+    page = (ROOT / "docs/guides/train/recipes.md").read_text()
     texts, (python,) = (re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("toml", "python"))
     samples = [Dataset.from_config(write(tmp_path, {"r.toml": text}) / "r.toml").explain().samples for text in texts]
     assert samples == [3, 1000, 9]

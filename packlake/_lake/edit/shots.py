@@ -1,4 +1,4 @@
-"""The rows of shots: adding them beside their video's, and keeping them in step with it. See docs/shots.md."""
+"""The rows of shots: adding them beside their video's, and keeping them in step with it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The frame index, a stored format: a JSON header and columns of numbers. docs/frame-index.md describes it."""
+"""The frame index, a stored format: a JSON header and columns of numbers. See docs/reference/frame-index.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The pages of a long frame index, by which a window reads only its own rows. docs/frame-index.md describes them."""
+"""The pages of a long frame index, by which a window reads only its own rows. See docs/reference/frame-index.md."""
 
 from __future__ import annotations
 
