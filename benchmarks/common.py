@@ -84,7 +84,7 @@ def synthetic_lake(path, rows):
     from PIL import Image
 
     import packlake
-    from packlake._lake.index.commits import Index
+    from packlake._lake.index.commits import IndexWriter
     from packlake._lake.schema import with_column
     from packlake._lake.store.storage import Storage
 
@@ -94,7 +94,7 @@ def synthetic_lake(path, rows):
                 levels = np.random.default_rng(n).integers(0, 256, (4, 4, 3), np.uint8)
                 Image.fromarray(levels).resize((48 + 8 * (n % 8), 48 + 8 * (n // 8))).save(f"{folder}/{n}.jpg")
             packlake.ingest(path, folder, source="seed")
-    index = Index(Storage.at(path))
+    index = IndexWriter(Storage.at(path))
     seed = packlake.open(path).select("source = 'seed'").to_polars().to_arrow()
     random = np.random.default_rng(0)
     words = ["".join(random.choice(list("etaoinshrdlucmfw"), random.integers(2, 9))) for _ in range(3000)]

@@ -18,8 +18,8 @@ import packlake
 from packlake._derive.dedupe import dedupe
 from packlake._derive.measure import measure, sketch_column
 from packlake._lake.edit.computed import computed_field, receipt_column, receipts
-from packlake._lake.index.commits import Index
-from packlake._lake.index.creating import create_lake
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.new_table import create_lake
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import REVISION, SKETCH_BYTES
 
@@ -70,7 +70,7 @@ def measured_lake(path, rows):
                 edit.schema = pa.schema([*edit.schema, *fields, ("original", pa.int64()), ("changed", pa.int64())])
             edit.append(table)
 
-    Index(Storage.at(path)).transact("benchmark", add)
+    IndexWriter(Storage.at(path)).transact("benchmark", add)
     return path
 
 

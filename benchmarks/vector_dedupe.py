@@ -53,8 +53,8 @@ def made_up(rows, shape):
 def vector_lake(path, rows, shape):
     import pyarrow as pa
 
-    from packlake._lake.index.commits import Index
-    from packlake._lake.index.creating import create_lake
+    from packlake._lake.index.commits import IndexWriter
+    from packlake._lake.index.new_table import create_lake
     from packlake._lake.store.storage import Storage
 
     shutil.rmtree(path, ignore_errors=True)
@@ -73,7 +73,7 @@ def vector_lake(path, rows, shape):
             )
             edit.append(edit.store_vectors(table.select(["id"]), table))
 
-    Index(Storage.at(path)).transact("benchmark", add)
+    IndexWriter(Storage.at(path)).transact("benchmark", add)
 
 
 def dedupe(path):

@@ -78,7 +78,7 @@ def s3_relay(s3_port):
 @pytest.fixture
 def s3_proxy(s3_relay, tmp_path, monkeypatch):
     """A proxy before the S3 server, as yet without faults. The test gets an empty cache folder with it."""
-    from packlake._lake.remote import retry
+    from packlake._lake.local import retry
 
     s3_relay.reset()
     monkeypatch.setattr(retry, "_outages", {})

@@ -101,7 +101,7 @@ def run_python(script, *arguments, timeout=240, **options):
 
 def as_first_released(lake_folder):
     """Make the latest version what the first release wrote: no `_supplied`, and nothing but names in a tombstone."""
-    from packlake._lake.index.commits import Index
+    from packlake._lake.index.commits import IndexWriter
     from packlake._lake.store.storage import Storage
 
     def prepare(edit):
@@ -115,7 +115,7 @@ def as_first_released(lake_folder):
             ]
             edit.replace(file, pa.Table.from_pylist(rows, edit.schema))
 
-    Index(Storage.at(lake_folder, None)).transact("ingest", prepare)
+    IndexWriter(Storage.at(lake_folder, None)).transact("ingest", prepare)
 
 
 def plain_index(lake):

@@ -22,7 +22,7 @@ from packlake._derive.worker import Computation, CroppedInput, Done, Function, W
 from packlake._errors import PacklakeError, check_flag, check_number, counted, warn
 from packlake._lake.edit.computed import columns_of
 from packlake._lake.edit.picture_columns import stored_kind
-from packlake._lake.index.snapshot import read_snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.store import packs
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import checked_cache_name, checked_revision

@@ -15,7 +15,8 @@ from packlake._derive.derive import DeriveReport, derive
 from packlake._derive.meeting import together
 from packlake._errors import PacklakeError, PacklakeWarning, check_whole, did_you_mean, listed
 from packlake._lake.edit.computed import checked_column, columns_of, receipt_column
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.schema import CAPTION_COLUMNS, find_column, is_list, is_text, visible
 from packlake._lake.selection import Mix, Selection
 from packlake._lake.sql.engine import connect, literal, quote

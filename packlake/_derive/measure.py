@@ -14,7 +14,7 @@ from packlake._errors import BadSample, check_whole
 from packlake._lake.edit.computed import checked_column, open_index, private_column, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.store.blobs import read_blob, read_range
+from packlake._lake.store.blobs import read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
 from packlake._media.borders import Borders
@@ -116,7 +116,7 @@ def _measure(storage: Storage, shares: ThreadShares, row: Row) -> Row:
         found = measure_image(read_blob(storage, media), media["width"], media["height"])
     else:
         read, index = (
-            until_stopped(partial(read_range, storage, media)),
+            until_stopped(partial(read_byte_range, storage, media)),
             open_video(storage, row, media),
         )
         found = measure_video(read, index, media["width"], media["height"])

@@ -22,10 +22,11 @@ from packlake._lake.edit import results
 from packlake._lake.edit.computed import open_index, unfinished
 from packlake._lake.edit.curation import matching_ids
 from packlake._lake.edit.shots import RECORD_TYPE, SHOT_ID, Cut, Shot, check_columns, follow_videos, store_shots
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.ranges import range_facts
-from packlake._lake.store.blobs import read_range
+from packlake._lake.store.blobs import read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
 from packlake._media.footage.shots import video_shots
@@ -113,10 +114,10 @@ def shots(
     return report
 
 
-def _commit(index: Index, cuts: dict[str, Cut], lengths: dict[str, float | None], report: ShotsReport) -> None:
+def _commit(index: IndexWriter, cuts: dict[str, Cut], lengths: dict[str, float | None], report: ShotsReport) -> None:
     counts = Counter[str]()
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         nonlocal counts
         counts = store_shots(edit, cuts, lengths)
 
@@ -170,7 +171,7 @@ def _start(
     def cut(shares: ThreadShares, row: Row) -> tuple[list[Shot], int]:
         """Return a video's shots, and the number of those that were too short."""
         index = open_video(storage, row, row["media"])
-        read = until_stopped(partial(read_range, storage, row["media"]))
+        read = until_stopped(partial(read_byte_range, storage, row["media"]))
         whole = video_shots(read, index, row["fps"], shares.of(row), advance or (lambda _: None))
         edges = np.append(index.seconds, row["duration"])
         found = [within_lengths(shot, edges, least, most) for shot in whole]

@@ -17,8 +17,8 @@ from packlake._derive.origin import Origin
 from packlake._lake.derived.history import changed_since, versions_computed_in
 from packlake._lake.edit.computed import finished_rows, private_column, receipt_column
 from packlake._lake.edit.results import Results
-from packlake._lake.index.commits import Index
-from packlake._lake.store import cache
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.local import cache_folder
 from packlake._load.caches.keys import as_bytes, changed_facets
 from packlake._load.caches.needs import plan_needs
 from packlake._load.caches.released import is_among, is_decoded_otherwise
@@ -35,7 +35,7 @@ class StoredValues(ExitStack):
     against it, and it gets today's fingerprint, at the latest when the `with` block ends.
     """
 
-    def __init__(self, origin: Origin, index: Index, name: str, revision: str) -> None:
+    def __init__(self, origin: Origin, index: IndexWriter, name: str, revision: str) -> None:
         super().__init__()
         self.changed = Counter[str]()
         self._origin, self._lake, self._name, self._revision = origin, index.snapshot, name, revision
@@ -65,7 +65,7 @@ class StoredValues(ExitStack):
     def _read(self, number: int, width: int) -> NDArray[np.uint8]:
         """Return, for each row of a part's selection, what it holds and then its fingerprint. They lie on disk."""
         rows = self._origin.plan.parts[number].catalog.selection._rows
-        with tempfile.TemporaryFile(dir=cache.scratch_folder()) as file:
+        with tempfile.TemporaryFile(dir=cache_folder.scratch_folder()) as file:
             stored = np.memmap(file, np.uint8, "w+", shape=(len(rows), 1 + width))
         for places, fingerprints in finished_rows(rows, self._lake, self._name, self._revision):
             lengths = pc.binary_length(fingerprints).fill_null(0).to_numpy()

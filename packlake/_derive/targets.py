@@ -19,11 +19,11 @@ from packlake._derive.outputs import Storing
 from packlake._derive.stale import StoredValues
 from packlake._derive.worker import Done, failure
 from packlake._errors import PacklakeError
-from packlake._lake.derived.lookup import Lookup
-from packlake._lake.derived.writer import CacheWriter, Packed
+from packlake._lake.derived.lookup import EntryLookup
+from packlake._lake.derived.writer import CacheWriter, PackedEntries
 from packlake._lake.edit.filling import checked_fill, fillable
 from packlake._lake.edit.results import Results
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.snapshot import Snapshot
 from packlake._load.caches.keys import as_bytes, text_keys
 from packlake._load.caches.needs import Needs, keys_of, plan_needs
@@ -75,11 +75,11 @@ class CacheTarget:
         self.changed = Counter[str]()
         inputs = json.dumps(origin.keys.inputs, sort_keys=True)
         self._writer = CacheWriter(origin.plan.storage(parts[0]), storing.name, revision, inputs)
-        self._lookup = Lookup(self._writer.snapshot, revision) if self._writer.snapshot.files else None
+        self._lookup = EntryLookup(self._writer.snapshot, revision) if self._writer.snapshot.files else None
         if self._lookup and self._lookup.has_released_keys:
             self._rename_released(origin, self._lookup)
-            self._lookup = Lookup(self._writer.snapshot, revision)
-        self._waiting: list[Packed] = []
+            self._lookup = EntryLookup(self._writer.snapshot, revision)
+        self._waiting: list[PackedEntries] = []
         self._due = 0.0
         stack.callback(self._commit)
 
@@ -98,7 +98,7 @@ class CacheTarget:
             self.stored, self.lost = self.stored + stored, self.lost + sum(len(one.rows) for one in packs) - stored
             self._due = time.monotonic() + _WORK_PER_COMMIT * (time.monotonic() - started)
 
-    def _rename_released(self, origin: Origin, lookup: Lookup) -> None:
+    def _rename_released(self, origin: Origin, lookup: EntryLookup) -> None:
         """Give today's keys to the entries of the first release that are still right."""
         released, waiting = ReleasedEntries(origin.plan, origin.keys, lookup), list[pa.Table]()
         due = time.monotonic() + _RENAME_SECONDS
@@ -120,7 +120,7 @@ class ColumnTarget:
     def __init__(
         self, origin: Origin, parts: list[int], own: Coordinates, storing: Storing, revision: str, stack: ExitStack
     ) -> None:
-        index, name = Index(origin.plan.storage(parts[0])), storing.name
+        index, name = IndexWriter(origin.plan.storage(parts[0])), storing.name
         self._results = stack.enter_context(Results(index, "derive", name, revision, fill=storing.fill))
         self.needs, self._origin, self._own = Needs(origin.plan, parts, origin.keys), origin, own
         with StoredValues(origin, index, name, revision) as stored:

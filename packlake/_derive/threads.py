@@ -10,9 +10,9 @@ from typing import Any, ParamSpec, TypeVar
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.store.blobs import will_read
-from packlake._lake.store.ranges import Lost
+from packlake._lake.store.byte_ranges import BytesLost
 from packlake._lake.store.storage import Storage
 
 Row = dict[str, Any]
@@ -66,7 +66,7 @@ def on_threads(
             return row, function(row)
         except BadSample as error:
             return row, error
-        except Lost as error:
+        except BytesLost as error:
             return row, BadSample(error.reason or str(error))
 
     threads = threads or usable_cores()

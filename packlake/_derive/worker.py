@@ -18,8 +18,8 @@ from packlake._derive.feed import About, Feed, Wanted
 from packlake._derive.origin import Origin
 from packlake._derive.outputs import Storing, as_blobs, as_column, as_entries, column_fields, kind_of
 from packlake._errors import PacklakeError, listed
-from packlake._lake.derived.table import SCHEMA
-from packlake._lake.derived.writer import Packed
+from packlake._lake.derived.table import CACHE_SCHEMA
+from packlake._lake.derived.writer import PackedEntries
 from packlake._lake.edit.computed import private_column
 from packlake._lake.edit.pictures import ColumnPacks, locator_column
 from packlake._lake.store import packs
@@ -31,7 +31,7 @@ from packlake._load.device.choice import checked_device
 from packlake._load.stages.finish import Batch
 
 Function = Callable[[Batch], object]
-_ENTRIES = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
+_ENTRIES = pa.schema(map(CACHE_SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
 
 
 class CroppedInput(PacklakeError):
@@ -42,7 +42,7 @@ class CroppedInput(PacklakeError):
 class Done:
     """All that a task finished, also if it then met an error."""
 
-    packs: list[Packed] = field(default_factory=list)
+    packs: list[PackedEntries] = field(default_factory=list)
     columns: list[tuple[pa.Table, dict[str, pa.Array]]] = field(default_factory=list)
     column_packs: list[SealedPack] = field(default_factory=list)
     """Those that hold the pictures and tensors of `columns`."""
@@ -211,7 +211,7 @@ class _Packer:
             except BaseException:
                 pack.discard()
                 raise
-            self._done.packs.append(Packed(pack.sealed, pa.Table.from_pylist(rows, _ENTRIES), fields))
+            self._done.packs.append(PackedEntries(pack.sealed, pa.Table.from_pylist(rows, _ENTRIES), fields))
 
 
 def failure(ids: list[str], origin: Origin, what: str, hint: str = "") -> PacklakeError:

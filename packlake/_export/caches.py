@@ -9,19 +9,21 @@ import pyarrow as pa
 import xxhash
 
 from packlake._errors import PacklakeError, listed, warn
-from packlake._lake.derived.table import SCHEMA, Revision, cache_folders, name_of
-from packlake._lake.derived.writer import CacheWriter, Packed
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.derived.table import CACHE_SCHEMA, Revision, cache_name_of, cache_table_folders
+from packlake._lake.derived.writer import CacheWriter, PackedEntries
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.schema import BUILT_IN, is_list, is_text, visible
 from packlake._lake.selection import Selection
 from packlake._lake.sql.engine import literal, quote
+from packlake._lake.sql.references import connect_table
 from packlake._lake.store import packs
+from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.packs import Blob, PackWriter
 from packlake._lake.store.storage import Storage
-from packlake._lake.upkeep.references import connect_table, read_checked
 from packlake._progress import Advance
 
-ENTRY_COLUMNS = pa.schema(map(SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
+ENTRY_COLUMNS = pa.schema(map(CACHE_SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
 _ROWS_AT_ONCE, _PACK_ROWS = 16384, 100_000
 
 
@@ -41,7 +43,7 @@ def entries_of_samples(selections: Sequence[Selection]) -> Iterator[Entries]:
     """Yield the entries of all caches that were made from the media or the captions of these samples."""
     for storage in dict.fromkeys(selection._snapshot.storage for selection in selections):
         own = [selection for selection in selections if selection._snapshot.storage == storage]
-        if folders := cache_folders(storage):
+        if folders := cache_table_folders(storage):
             tables = {
                 "_hashes": _joined("hash", (selection._rows.read(["hash"])["hash"] for selection in own)),
                 "_ids": _joined("id", map(_ids_with_these_captions, own)),
@@ -68,7 +70,7 @@ def copy_entries(entries: Entries, target: Storage, advance: Advance) -> int:
     def commit() -> None:
         assert pack
         pack.seal()
-        writer.commit([Packed(pack.sealed, pa.Table.from_pylist(rows, ENTRY_COLUMNS), entries.about.fields)])
+        writer.commit([PackedEntries(pack.sealed, pa.Table.from_pylist(rows, ENTRY_COLUMNS), entries.about.fields)])
 
     try:
         for sharing, data in read_checked(entries.storage, _in_stored_order(entries.rows)):
@@ -118,7 +120,7 @@ def _entries_among(cache: Snapshot, tables: dict[str, pa.Table]) -> Iterator[Ent
             f"SELECT revision, min(inputs), min(fields), count(*) {wanted} GROUP BY ALL ORDER BY ALL"
         ).fetchall()
     for revision, inputs, fields, count in found:
-        yield Entries(cache.storage, name_of(cache), revision, Revision(inputs, fields), count, rows(revision))
+        yield Entries(cache.storage, cache_name_of(cache), revision, Revision(inputs, fields), count, rows(revision))
 
 
 def _ids_with_these_captions(selection: Selection) -> pa.ChunkedArray:

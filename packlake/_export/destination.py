@@ -23,7 +23,7 @@ from filelock import FileLock, Timeout
 
 from packlake._errors import PacklakeError, counted, listed
 from packlake._export.files import Folder
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 from packlake._lake.store.storage import PathLike, locate
 
 _LISTING = ".packlake-export"
@@ -45,7 +45,7 @@ def staged(
     folder = Folder(filesystem, root.rstrip("/"), storage_options)
     try:
         _check_place(folder, keep)
-        with FileLock(cache.lock_file("export", _real(folder.url)), blocking=False):
+        with FileLock(cache_folder.lock_file("export", _real(folder.url)), blocking=False):
             yield from _Destination(folder, overwrite).receive()
     except Timeout:
         raise PacklakeError(f"Another export is writing to {folder.url}. Wait for it, or choose another.") from None

@@ -13,15 +13,16 @@ from packlake._errors import PacklakeError
 from packlake._export.files import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, damage_named, shards, to_json, video_key
 from packlake._lake import schema as rules
-from packlake._lake.derived.table import cache_folders
+from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.index.arrays import mean_length
-from packlake._lake.index.commits import Edit, Index
-from packlake._lake.index.creating import create_lake
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.log import INDEX, log_name
+from packlake._lake.index.new_table import create_lake
 from packlake._lake.sql.fits import fitted_columns, with_digests
 from packlake._lake.store.blobs import Locator, digest_and_checksum
+from packlake._lake.store.byte_ranges import is_absent
 from packlake._lake.store.packs import Blob, PackWriter
-from packlake._lake.store.ranges import is_absent
 from packlake._lake.store.storage import Storage
 
 
@@ -32,11 +33,11 @@ def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
     storage = Storage.at(folder.url, folder.storage_options)
     schema = reduce(_joined, map(_schema, parts))
     create_lake(storage)
-    index, videos = Index(storage), dict[tuple[int, int], Locator]()
+    index, videos = IndexWriter(storage), dict[tuple[int, int], Locator]()
     for samples, shard in ((part, shard) for part in parts for shard in shards(part.read(cut=False))):
         table = pa.Table.from_pylist(_Pack(samples, storage, videos).fill(shard), samples.schema)
 
-        def prepare(edit: Edit, table: pa.Table = table) -> None:
+        def prepare(edit: IndexEdit, table: pa.Table = table) -> None:
             edit.summary = {"added": len(table)}
             if not edit.snapshot.files:
                 edit.schema = schema
@@ -50,7 +51,7 @@ def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
 
 def forget_locations(folder: Folder) -> None:
     """Delta notes a new table's absolute path in its first commit, which here is that of a draft."""
-    for table in (INDEX, *cache_folders(Storage.at(folder.url, folder.storage_options))):
+    for table in (INDEX, *cache_table_folders(Storage.at(folder.url, folder.storage_options))):
         actions = [json.loads(line) for line in (folder.read(log_name(0, table)) or b"").splitlines()]
         for action in actions:
             action.get("commitInfo", {}).get("operationParameters", {}).pop("location", None)

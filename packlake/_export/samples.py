@@ -16,16 +16,16 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample, PacklakeError, listed
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, is_string, visible
 from packlake._lake.selection import Selection
 from packlake._lake.sql.engine import connect
+from packlake._lake.sql.references import connect_table, references_sql
 from packlake._lake.store.blobs import Locator, digest_and_checksum, open_blob
+from packlake._lake.store.byte_ranges import ABSENT, is_absent
 from packlake._lake.store.compressed import FILE_SQL
 from packlake._lake.store.cuts import CUT_FORMAT, cut_range
-from packlake._lake.store.ranges import ABSENT, is_absent
-from packlake._lake.upkeep.references import connect_table, references_sql
 from packlake._media.file_bytes import Bytes
 from packlake._media.orientation import has_swapped_ratio
 

@@ -24,7 +24,7 @@ from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.find.scan import Shard
 from packlake._ingest.layouts.shards import shard_items
 from packlake._ingest.report import IngestReport, printable
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.packs import PACK_BYTES
 from packlake._lake.store.storage import Storage, is_local
 
@@ -116,7 +116,7 @@ def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
 class Worker:
     def __init__(self, storage: Storage, settings: Settings, threads: int | None) -> None:
         self._storage, self._settings, self._threads = storage, settings, threads or usable_cores()
-        self._index: Index | None = None
+        self._index: IndexWriter | None = None
         self._stored: StoredBlobs | None = None
         self._rows_at_first = 0
 
@@ -163,7 +163,7 @@ class Worker:
 
     def _packer(self) -> Packer:
         """It knows the blobs that have been committed by now, among the newest rows."""
-        self._index = self._index or Index(self._storage)
+        self._index = self._index or IndexWriter(self._storage)
         self._index.refresh()
         snapshot = self._index.snapshot
         rows = sum(snapshot.files.values())

@@ -22,9 +22,9 @@ from packlake._ingest.find.sources import Input, Sources, are_paths, gathered
 from packlake._ingest.remembered import remember
 from packlake._ingest.report import IngestReport
 from packlake._ingest.run import Run
-from packlake._lake.index.creating import check_usable
+from packlake._lake.index.new_table import check_usable
+from packlake._lake.local import cache_folder
 from packlake._lake.schema import clean_name, user_column
-from packlake._lake.store import cache
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._media.text import check_encoding
 from packlake._progress import progress_bar
@@ -126,7 +126,7 @@ def ingest(
     names = [one.scan.source.name for one in inputs]
     try:
         with (
-            tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as scratch,
+            tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as scratch,
             closing(Ledger(f"{scratch}/ledger.sqlite", names, undelete=undelete)) as ledger,
             workers(partial(Worker, storage, settings, threads), cluster, storage) if cluster else nullcontext() as run,
             progress_bar("Ingesting", lambda: _total(inputs), progress) as advance,

@@ -17,7 +17,8 @@ from packlake._ingest.ingest import ingest
 from packlake._ingest.remembered import SourceNote, forget_source, read_notes
 from packlake._ingest.report import IngestReport
 from packlake._lake.index.files import read_index_file
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.schema import LAKE_ORIGIN
 from packlake._lake.store.storage import PathLike, Storage
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole
 from packlake._lake.frames import to_frame
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.remote.disk_cache import checked_size
 from packlake._lake.selection import Selection, bind, bind_all, open_subset
 from packlake._lake.store.blobs import read_blob
@@ -250,25 +251,25 @@ class BaseLake:
 
     def history(self, *, limit: int | None = None) -> pl.DataFrame:
         """This version and those before it: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`."""
-        from packlake._lake.index.versions import history
+        from packlake._lake.upkeep.versions import history
 
         return to_frame(history(self._snapshot, None if limit is None else check_whole("limit", limit)))
 
     def diff(self, since: int | str) -> pl.DataFrame:
         """The samples that differ from an earlier version or tag: `id`, `change` and the changed `columns`."""
-        from packlake._lake.index.versions import diff
+        from packlake._lake.upkeep.versions import diff
 
         return to_frame(diff(read_snapshot(self._storage, since), self._snapshot))
 
     def tag(self, name: str, *, remove: bool = False) -> int:
         """Name this version, so that it opens by that name and no vacuum removes it. Returns its number."""
-        from packlake._lake.index.versions import tag
+        from packlake._lake.upkeep.versions import tag
 
         return tag(self._storage, name, self.version, check_flag("remove", remove))
 
     def restore(self, version: int | str) -> int:
         """Make a new version with the samples and columns of an earlier one or a tag. Returns its number."""
-        from packlake._lake.index.versions import restore
+        from packlake._lake.upkeep.versions import restore
 
         return restore(self._writable(), version)
 

@@ -20,11 +20,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake.index.arrays import take_rows
-from packlake._lake.index.picking import Picks, read_picks
+from packlake._lake.index.row_reader import RowsByFile, read_chosen_rows
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local import cache_folder
+from packlake._lake.local.flat_columns import ColumnWriter, map_column
 from packlake._lake.schema import is_list
-from packlake._lake.store import cache
-from packlake._lake.store.flat import ColumnWriter, map_column
 
 BATCH_ROWS = 65536
 
@@ -34,7 +34,9 @@ Columns = Iterable[str | pa.Field]
 _PICKED = "picked"
 
 
-def write_rows(folder: Path, reader: pa.RecordBatchReader, schema: pa.Schema, files: dict[str, int]) -> cache.Facts:
+def write_rows(
+    folder: Path, reader: pa.RecordBatchReader, schema: pa.Schema, files: dict[str, int]
+) -> cache_folder.Facts:
     """Write a selection's own entry, and return its facts. Their `digest` is that of the ids.
 
     Args:
@@ -104,9 +106,11 @@ class Rows:
         series: names the selection whatever the lake's version, so that a later one's columns replace these.
     """
 
-    def __init__(self, snapshot: Snapshot, entry: Path, write: Callable[[Path], cache.Facts], series: object) -> None:
+    def __init__(
+        self, snapshot: Snapshot, entry: Path, write: Callable[[Path], cache_folder.Facts], series: object
+    ) -> None:
         self._snapshot, self._entries, self._series = snapshot, [entry], series
-        self.facts, files = cache.fill_and_map(entry, write)
+        self.facts, files = cache_folder.fill_and_map(entry, write)
         self.schema: pa.Schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.facts["schema"])))
         self._picked = np.frombuffer(files[_PICKED], np.uint8)
         self._slots = map_column(files, self.facts["slots"], pa.int64())
@@ -126,7 +130,7 @@ class Rows:
     def keep_cached(self) -> None:
         """Note that the columns are still in use, for the processes that have yet to map them."""
         for entry in self._entries:
-            cache.touch(entry)
+            cache_folder.touch(entry)
 
     def batches(self, columns: Columns, size: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
         """Yield all rows in order."""
@@ -178,7 +182,7 @@ class Rows:
         found: dict[str, pa.ChunkedArray] = {}
         if len(direct) and len(rows):
             wanted, order = np.unique(slots.to_numpy(), return_inverse=True)
-            table = take_rows(pa.concat_tables(read_picks(self._snapshot, self._picks(wanted), direct)), order)
+            table = take_rows(pa.concat_tables(read_chosen_rows(self._snapshot, self._picks(wanted), direct)), order)
             found = dict(zip(direct.names, table.columns, strict=True))
         rest = [field for field in fields if field.name not in found]
         batches = [self.take_batch(rows[at : at + BATCH_ROWS], rest) for at in range(0, len(rows), BATCH_ROWS)]
@@ -192,16 +196,16 @@ class Rows:
     def _column(self, name: str) -> _Mapped:
         if name not in self._columns:
             field = self.schema.field(name)
-            entry = cache.entry(self._entries[0].name, name, series=(self._series, name))
-            layout, files = cache.fill_and_map(entry, partial(self._copy, field))
+            entry = cache_folder.result_path(self._entries[0].name, name, series=(self._series, name))
+            layout, files = cache_folder.fill_and_map(entry, partial(self._copy, field))
             self._entries.append(entry)
             self._columns[name] = _Mapped(map_column(files, layout, field.type) if layout else None, by_slot=True)
         return self._columns[name]
 
-    def _copy(self, field: pa.Field, folder: Path) -> cache.Facts:
+    def _copy(self, field: pa.Field, folder: Path) -> cache_folder.Facts:
         """Write one column of the selected rows, and return its layout. One of nothing but nulls has none."""
         writer, is_started, waiting = ColumnWriter(folder / "column", field.type), False, list[int]()
-        for piece in read_picks(self._snapshot, self._picks(), pa.schema([field]), as_stored=True):
+        for piece in read_chosen_rows(self._snapshot, self._picks(), pa.schema([field]), as_stored=True):
             if not is_started and piece.column(0).null_count == len(piece):
                 waiting.append(len(piece))
                 continue
@@ -211,7 +215,7 @@ class Rows:
         pa.default_memory_pool().release_unused()
         return writer.finish() if is_started else {}
 
-    def _picks(self, slots: NDArray[Any] | None = None) -> Picks:
+    def _picks(self, slots: NDArray[Any] | None = None) -> RowsByFile:
         """Yield where in the index the rows in some rising slots lie, or all."""
         places, first_slots = self.facts["first_places"], self.facts["first_slots"]
         bounds = np.array(first_slots) if slots is None else np.searchsorted(slots, np.array(first_slots))

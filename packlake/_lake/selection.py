@@ -25,11 +25,12 @@ from packlake._errors import (
 )
 from packlake._lake.edit.tables import named_tables
 from packlake._lake.frames import to_frame
-from packlake._lake.index.snapshot import SUBSETS, Snapshot, read_snapshot
+from packlake._lake.index.snapshot import SUBSETS, Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
+from packlake._lake.local import cache_folder
 from packlake._lake.rows import Rows
 from packlake._lake.schema import find_column, find_plain_column, is_number, seen_schema, visible
 from packlake._lake.sql.memory import with_enough_memory
-from packlake._lake.store import cache
 from packlake._plan.balance import Balance
 from packlake._plan.options import checked_options
 
@@ -183,9 +184,9 @@ class Selection:
     def _rows(self) -> Rows:
         # After unpickling, this may be another machine. The same SQL on a later version replaces this entry.
         series = self._snapshot.table_id, self._all_sql()
-        self._entry: Path = cache.entry(*self._key, series=series)
+        self._entry: Path = cache_folder.result_path(*self._key, series=series)
         rows = with_enough_memory(Rows, self._snapshot, self._entry, self._write, series)
-        self._facts: cache.Facts = rows.facts
+        self._facts: cache_folder.Facts = rows.facts
         return rows
 
     def _write(self, folder: Path) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from packlake._errors import BadSample, PacklakeError, check_flag
+from packlake._lake.store.byte_ranges import read_local
 from packlake._lake.store.locators import blank_locators
-from packlake._lake.store.ranges import read_local
 from packlake._lake.store.storage import PathLike, is_local, locate
 from packlake._load.column import MASK_KEY
 from packlake._load.decoders.audio import ClipSpan, collate_audio, decode_clip_audio

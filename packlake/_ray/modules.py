@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 
 _LARGEST_NEIGHBOUR_BYTES = 1 << 20
 
@@ -78,6 +78,8 @@ def _unpacked(files: dict[str, bytes]) -> str:
             (folder / name).write_bytes(content)
         return {}
 
-    entry = cache.entry("modules", sorted((name, xxhash.xxh3_128_hexdigest(data)) for name, data in files.items()))
-    cache.fill(entry, write)
+    entry = cache_folder.result_path(
+        "modules", sorted((name, xxhash.xxh3_128_hexdigest(data)) for name, data in files.items())
+    )
+    cache_folder.fill(entry, write)
     return str(entry)

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from packlake._errors import PacklakeError
 from packlake._lake.edit.computed import unfinished
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.vectors import read_vectors
+from packlake._lake.local import cache_folder
 from packlake._lake.schema import as_seen, is_vector
-from packlake._lake.store import cache
-from packlake._lake.store.vectors import read_vectors
 from packlake._progress import progress_bar
 from packlake._search.labels import recorded_model, vector_column
 
@@ -64,8 +64,8 @@ class Vectors:
             table = table.filter(pc.is_in(table["id"], among.cast(pa.string())))
         self.samples, stored = table.drop_columns(self.column), table[self.column]
         series = "vectors", snapshot.table_id, self.column, among is None
-        entry = cache.entry(*series, self._digest(stored), series=series)
-        facts, mapped = cache.fill_and_map(entry, lambda folder: self._write(folder, stored))
+        entry = cache_folder.result_path(*series, self._digest(stored), series=series)
+        facts, mapped = cache_folder.fill_and_map(entry, lambda folder: self._write(folder, stored))
         self.length: int = facts["length"]
         self.rows: Numbers = np.frombuffer(mapped["rows"], np.int64)
         self._halves = np.frombuffer(mapped["halves"], np.float16).reshape(len(self.rows), self.length)
@@ -106,7 +106,7 @@ class Vectors:
             digest.update(pc.fill_null(part, 0).to_numpy().tobytes() + part.is_valid().to_numpy().tobytes())
         return digest.hexdigest()
 
-    def _write(self, folder: Path, stored: pa.ChunkedArray) -> cache.Facts:
+    def _write(self, folder: Path, stored: pa.ChunkedArray) -> cache_folder.Facts:
         """Write the unit vectors as 16-bit floats, which moves a cosine by about 0.0001, and their rows."""
         field, length = self.snapshot.schema.field(self.column), 0
         shown = None if len(stored) >= _BAR_FROM_ROWS else False

@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
 
 from packlake._errors import BadSample
-from packlake._lake.store.blobs import Locator, read_blob, read_range
-from packlake._lake.store.ranges import WHY_ABSENT, is_absent, is_linked
+from packlake._lake.store.blobs import Locator, read_blob, read_byte_range
+from packlake._lake.store.byte_ranges import WHY_ABSENT, is_absent, is_linked
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_video
 
@@ -41,7 +41,7 @@ class Blob:
         """All of a blob is compared with its checksum."""
         if size == self.locator["size"]:
             return read_blob(self.storage, self.locator)
-        return read_range(self.storage, self.locator, offset, size)
+        return read_byte_range(self.storage, self.locator, offset, size)
 
     def check_present(self) -> None:
         """Raise the error that reading would, if the blob's file is missing or ends too early."""

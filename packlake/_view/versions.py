@@ -8,9 +8,10 @@ from typing import Any
 
 from packlake._lake.browse.samples import Samples
 from packlake._lake.index.log import log_name
-from packlake._lake.index.snapshot import SUBSET_TAG, Snapshot, read_snapshot
-from packlake._lake.index.versions import history
+from packlake._lake.index.snapshot import SUBSET_TAG, Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.store.storage import Stat, Storage
+from packlake._lake.upkeep.versions import history
 
 _KEPT_VERSIONS, _LISTED_VERSIONS = 4, 200
 

@@ -15,6 +15,7 @@ from packlake._lake.browse.bounded import Limits, Runner
 from packlake._lake.browse.listing import TABLE_ROWS, Table
 from packlake._lake.browse.query import Query, as_written
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local import cache_folder
 from packlake._lake.schema import (
     BUILT_IN,
     as_seen,
@@ -27,7 +28,6 @@ from packlake._lake.schema import (
     visible,
 )
 from packlake._lake.show.thumbnails import first_caption
-from packlake._lake.store import cache
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._plan.clips import Floats
@@ -68,7 +68,7 @@ class Viewer:
             from packlake._view import recipe as recipes  # only this needs torch
 
             self.recipe = recipes.Recipe(recipe, self.versions)
-        self._scratch = tempfile.TemporaryDirectory(dir=cache.scratch_folder(), ignore_cleanup_errors=True)
+        self._scratch = tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder(), ignore_cleanup_errors=True)
         self._runner = Runner(Path(self._scratch.name), limits)
         self._listings = Listings(self.versions, self._runner, Path(self._scratch.name))
 

@@ -12,7 +12,7 @@ import packlake
 from packlake import Clips, Dataset, PacklakeError
 from packlake._derive import shots
 from packlake._lake.edit import results
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 
@@ -115,7 +115,7 @@ def test_a_renamed_video_takes_its_shots_along(lake):
             rows = [row | {"id": "in/b.mp4"} if row["id"] == "in/a.mp4" else row for row in edit.read(file).to_pylist()]
             edit.replace(file, pa.Table.from_pylist(rows, edit.schema))
 
-    Index(lake._storage).transact("ingest", rename)
+    IndexWriter(lake._storage).transact("ingest", rename)
     assert lake.shots(min_seconds=1.1, redo=True).deleted == 1
     assert ids(lake.select("parent = 'in/b.mp4'")) == ["in/b.mp4#shot-000000-000014", "in/b.mp4#shot-000014-000044"]
 

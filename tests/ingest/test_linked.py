@@ -20,8 +20,8 @@ from PIL import Image
 import packlake
 from packlake._ingest.find.files import File
 from packlake._ingest.link.parquet import RowGroupLinks
+from packlake._lake.store.byte_ranges import ByteRange, cut_from_span, stored_byte_range
 from packlake._lake.store.compressed import _varint
-from packlake._lake.store.ranges import Range, cut, stored_range
 from packlake._lake.store.storage import DISK
 
 ENCODINGS = ("PLAIN", "DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY")
@@ -38,7 +38,9 @@ def read_back(path, field):
             for entry in value if isinstance(value, list) else [value]:
                 if data := entry["bytes"] if isinstance(entry, dict) else entry:
                     link = links.find(field, data)
-                    found.append(link and cut(whole, Range("", 0, len(whole)), [Range(*link, len(data))])[0])
+                    found.append(
+                        link and cut_from_span(whole, ByteRange("", 0, len(whole)), [ByteRange(*link, len(data))])[0]
+                    )
                     values.append(data)
     return found, values
 
@@ -155,7 +157,9 @@ def test_a_damaged_file_gets_no_wrong_link(tmp_path, codec):
         links = RowGroupLinks(File.at(DISK, str(path)), footer, 0)
         for cell in cells:
             link = links.find("v", cell)
-            assert not link or cut(damaged, Range("", 0, len(damaged)), [Range(*link, len(cell))]) == [cell]
+            assert not link or cut_from_span(
+                damaged, ByteRange("", 0, len(damaged)), [ByteRange(*link, len(cell))]
+            ) == [cell]
 
 
 @pytest.mark.parametrize(("codec", "most"), [("none", 1), ("snappy", 2.2)])
@@ -168,7 +172,7 @@ def test_a_sample_is_one_small_read(tmp_path, codec, most):
         link=True,
     )
     media = lake.sql("SELECT media FROM samples")["media"]
-    stored = sum(stored_range(Range(one["pack"], one["offset"], one["size"])).size for one in media)
+    stored = sum(stored_byte_range(ByteRange(one["pack"], one["offset"], one["size"])).size for one in media)
     assert stored <= most * sum(map(len, pictures)) and not report.notes and not packs_of(lake)
     assert formats(lake) == ("11" if codec == "none" else "22")
     loader = packlake.Loader(packlake.Dataset(lake.select(), batch_size=5, size=16))

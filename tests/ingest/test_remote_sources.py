@@ -19,7 +19,8 @@ import packlake
 from packlake._errors import BadSample, StorageFailure
 from packlake._ingest.find.archives import Archive
 from packlake._ingest.find.files import File
-from packlake._lake.remote import retry, streams
+from packlake._lake.local import retry
+from packlake._lake.remote import streams
 from packlake._lake.store.storage import locate
 
 SAMPLES = {f"{n:03}.{kind}": data for n in range(30) for kind, data in (("jpg", jpeg(n)), ("txt", f"caption {n}"))}
@@ -74,7 +75,7 @@ def downloads(proxy):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_whichever_request_fails_no_sample_is_blamed(layout, upload, s3_proxy, options, tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "BLOCK_BYTES", 8192)
-    monkeypatch.setattr(retry, "_sleep", lambda seconds: None)
+    monkeypatch.setattr(retry, "sleep", lambda seconds: None)
     files, runs = LAYOUTS[layout](), count()
     expected, url = samples_of(write(tmp_path / "in", files))[0], upload(files)
 
@@ -180,7 +181,7 @@ def test_a_failing_mount_is_waited_for_and_then_ends_the_run(call, source, tmp_p
         return real(path, *arguments, **options)
 
     monkeypatch.setattr(os, call, failing)
-    monkeypatch.setattr(retry, "_sleep", lambda seconds: None)
+    monkeypatch.setattr(retry, "sleep", lambda seconds: None)
     monkeypatch.setattr(retry, "_outages", {})
     is_down = lambda: next(turns) % 3 == 0  # noqa: E731
     found, report = samples_of(tmp_path / source)

@@ -10,10 +10,10 @@ from fixtures import AWKWARD, column, counts, damage, lake_of, photo_folder, wri
 import packlake
 from packlake._ingest.check import checking
 from packlake._ingest.commit import writer
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.store import checked_reads
 from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
-from packlake._lake.upkeep import references
 
 
 def packs(tmp_path):
@@ -89,13 +89,13 @@ def test_a_killed_run_continues(tmp_path):
     photo_folder(tmp_path / "in", 30)
     script = (
         "import os, sys, packlake; from packlake._ingest.commit import writer\n"
-        "from packlake._lake.index.commits import Index\n"
-        "writer._GROUP_ROWS = 8; real, calls = Index.transact, []\n"
+        "from packlake._lake.index.commits import IndexWriter\n"
+        "writer._GROUP_ROWS = 8; real, calls = IndexWriter.transact, []\n"
         "def transact(*a):\n"
         "    calls.append(1)\n"
         "    if len(calls) == 3: os.kill(os.getpid(), 9)\n"
         "    real(*a)\n"
-        "Index.transact = transact; packlake.ingest(*sys.argv[1:])"
+        "IndexWriter.transact = transact; packlake.ingest(*sys.argv[1:])"
     )
     assert (
         subprocess.run([sys.executable, "-c", script, tmp_path / "lake", tmp_path / "in"]).returncode == -signal.SIGKILL
@@ -108,14 +108,14 @@ def test_a_killed_run_continues(tmp_path):
 
 def before_first_commit(monkeypatch, interfere):
     """Run `interfere` after a writer has prepared its edit and before it commits."""
-    real = Index._try_commit
+    real = IndexWriter._try_commit
 
     def commit(*arguments):
-        monkeypatch.setattr(Index, "_try_commit", real)
+        monkeypatch.setattr(IndexWriter, "_try_commit", real)
         interfere()
         return real(*arguments)
 
-    monkeypatch.setattr(Index, "_try_commit", commit)
+    monkeypatch.setattr(IndexWriter, "_try_commit", commit)
 
 
 def test_a_writer_that_loses_the_race_matches_again(tmp_path, monkeypatch):
@@ -243,8 +243,8 @@ def test_damage_that_a_rerun_cannot_heal_is_reported(tmp_path):
 
 def test_a_rerun_reads_the_packs_of_a_copy_once_and_then_no_more(tmp_path, monkeypatch):
     lake_of(tmp_path, {"a.jpg": 1})
-    reads, real = [], references.fetch
-    monkeypatch.setattr(references, "fetch", lambda *arguments: (reads.append(1), real(*arguments))[1])
+    reads, real = [], checked_reads.fetch
+    monkeypatch.setattr(checked_reads, "fetch", lambda *arguments: (reads.append(1), real(*arguments))[1])
     lake_of(tmp_path, {})
     assert not reads
     os.utime(packs(tmp_path)[0], ns=(0, 123_456_700))

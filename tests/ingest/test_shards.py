@@ -19,7 +19,7 @@ import packlake
 from packlake._errors import BadSample
 from packlake._ingest.find.archives import Archive
 from packlake._ingest.find.files import File
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.storage import locate
 from packlake._media.tensors import decode_tensors, to_safetensors
 
@@ -160,17 +160,17 @@ def test_urls_and_globs(tmp_path):
 
 def test_streamed_samples_are_read_again_after_a_vacuum(tmp_path, monkeypatch):
     lake, _ = lake_of(tmp_path, {"first/a.jpg": 9})
-    real, kept = Index._try_commit, set((tmp_path / "lake/packs").rglob("*.parquet"))
+    real, kept = IndexWriter._try_commit, set((tmp_path / "lake/packs").rglob("*.parquet"))
 
     def commit(*arguments):
-        monkeypatch.setattr(Index, "_try_commit", real)
+        monkeypatch.setattr(IndexWriter, "_try_commit", real)
         (pack,) = set((tmp_path / "lake/packs").rglob("*.parquet")) - kept
         cutoff = {"packlake.vacuumCutoff": str(int(pack.stat().st_mtime * 1000) + 10)}
         DeltaTable(tmp_path / "lake/index").alter.set_table_properties(cutoff, raise_if_not_exists=False)
         pack.unlink()
         return real(*arguments)
 
-    monkeypatch.setattr(Index, "_try_commit", commit)
+    monkeypatch.setattr(IndexWriter, "_try_commit", commit)
     assert counts(lake_of(tmp_path, {"s.tgz": archive(PAIRS, "tgz")})[1]) == (3, 0, 1)
     assert lake.read("in/001") == jpeg(1)
 

@@ -8,8 +8,8 @@ from fixtures import lake_of, write
 
 import packlake
 from packlake import PacklakeError
+from packlake._lake.local import cache_folder, eviction
 from packlake._lake.sql import selecting
-from packlake._lake.store import cache, eviction
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +28,8 @@ def age(path, days):
 
 
 def filled(key, size=10, series=None):
-    path = cache.entry(key, series=series)
-    cache.fill(path, lambda draft: {"size": (draft / "file").write_bytes(bytes(size))})
+    path = cache_folder.result_path(key, series=series)
+    cache_folder.fill(path, lambda draft: {"size": (draft / "file").write_bytes(bytes(size))})
     return path
 
 
@@ -47,7 +47,7 @@ def test_only_its_user_can_read_it(photos, folder):
 @pytest.mark.parametrize("harm", ["flip", "cut", "remove"])
 @pytest.mark.parametrize("name", ["0.data", "column.data", "record"])
 def test_a_damaged_selection_is_made_again(photos, folder, monkeypatch, name, harm, counts_as_large):
-    monkeypatch.setattr(cache, "_ALWAYS_CHECKED_BYTES", 0 if counts_as_large else 1 << 20)
+    monkeypatch.setattr(cache_folder, "_ALWAYS_CHECKED_BYTES", 0 if counts_as_large else 1 << 20)
 
     def captions():
         batches = packlake.Dataset(photos.select("n < 9"), batch_size=9, size=8, shuffle=False)
@@ -64,11 +64,11 @@ def test_a_damaged_selection_is_made_again(photos, folder, monkeypatch, name, ha
 
 
 def test_a_large_entry_is_read_in_full_once_an_hour(monkeypatch):
-    path, read, checksum = filled("large", 2 << 20), [], cache._checksum
-    monkeypatch.setattr(cache, "_checksum", lambda file: read.append(file) or checksum(file))
-    assert cache.fill(path, None) == {"size": 2 << 20} and not read
+    path, read, checksum = filled("large", 2 << 20), [], cache_folder._checksum
+    monkeypatch.setattr(cache_folder, "_checksum", lambda file: read.append(file) or checksum(file))
+    assert cache_folder.fill(path, None) == {"size": 2 << 20} and not read
     age(path / "checked", 0.1)
-    assert cache.fill(path, None) == cache.fill(path, None) and read == [path / "file"]
+    assert cache_folder.fill(path, None) == cache_folder.fill(path, None) and read == [path / "file"]
 
 
 def test_a_selection_replaces_those_of_earlier_versions_unless_they_are_in_use(tmp_path, folder):
@@ -93,7 +93,7 @@ def test_the_least_recently_used_entries_go_when_there_are_too_many(folder, monk
 
 
 def test_a_sweep_removes_only_what_the_cache_made_and_nobody_uses(folder):
-    stale, scratch = filled("stale"), cache.scratch_folder()
+    stale, scratch = filled("stale"), cache_folder.scratch_folder()
     kept = {"packlake-entries/notes.txt": "x", "packlake-scratch/mine/a": "x", "packlake-scratch/tmpin_use_1/a/b": "x"}
     write(folder, kept | {"packlake-scratch/tmpleftover/a": "x", f"packlake-scratch/packs-{'0' * 32}.parquet": "x"})
     age(folder, 8)
@@ -127,4 +127,4 @@ def test_the_folder_may_be_removed_while_it_is_being_made(folder, monkeypatch):
         mkdir(path, *mode)
 
     monkeypatch.setattr(os, "mkdir", after_a_removal)
-    assert cache.media_folder().is_dir() and not removals
+    assert cache_folder.media_folder().is_dir() and not removals

@@ -8,7 +8,7 @@ from packlake import PacklakeError
 from packlake._lake.edit import results as results_module
 from packlake._lake.edit.computed import finished_rows, unfinished
 from packlake._lake.edit.results import Results
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.packs import SealedPack
 
 KEYS = [f"{n}.jpg" for n in range(6)]
@@ -24,7 +24,7 @@ def lake(tmp_path):
 
 def not_done(lake, revision="v1"):
     """Both ways of asking must agree."""
-    snapshot, selection = Index(lake._storage).snapshot, lake.select()
+    snapshot, selection = IndexWriter(lake._storage).snapshot, lake.select()
     table = pa.concat_tables(table for table, _ in unfinished(snapshot, "job", revision)).sort_by("id")
     done = {n for places, _ in finished_rows(selection._rows, snapshot, "job", revision) for n in places.tolist()}
     assert [name for n, name in enumerate(selection.to_polars()["id"]) if n not in done] == table["id"].to_pylist()
@@ -36,7 +36,7 @@ def left(lake, revision="v1"):
 
 
 def job(lake, revision="v1", name="job"):
-    return Results(Index(lake._storage), "derive", name, revision)
+    return Results(IndexWriter(lake._storage), "derive", name, revision)
 
 
 def test_null_counts_as_done_until_the_media_the_revision_or_the_value_changes(lake, tmp_path):

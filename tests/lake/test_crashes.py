@@ -12,7 +12,7 @@ from fixtures import column, lake_of, photo_folder, run_python, write
 
 import packlake
 from packlake import PacklakeError
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.packs import PackWriter
 
 COMMANDS = {
@@ -27,7 +27,7 @@ COMMANDS = {
 FAIL_AT_EACH_STEP = """
 import itertools, os, resource, shutil, sys
 import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.edit.curation, packlake._lake.upkeep.compact
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
 packlake._ingest.run._FIRST_COMMIT_SECONDS = 1e6
@@ -49,14 +49,14 @@ def create(storage, name, real=Storage.create):
 def after_a_step(real):
     return lambda *arguments: (step(), real(*arguments))[1]
 
-Storage.create, Index._commit = create, after_a_step(Index._commit)
+Storage.create, IndexWriter._commit = create, after_a_step(IndexWriter._commit)
 if how == "kill":
     Storage.delete, PackWriter._finish = after_a_step(Storage.delete), after_a_step(PackWriter._finish)
 for fatal in itertools.count():
     path, steps = f"{original}-{fatal}", itertools.count()
     shutil.copytree(original, path)
     if not (child := os.fork()):
-        packlake._lake.index.snapshot._forked_after_delta = False  # the parent has only imported it
+        packlake._lake.index.snapshot_reader._forked_after_delta = False  # the parent has only imported it
         try:
             exec(command)
         except packlake.PacklakeError:
@@ -162,7 +162,7 @@ def test_four_ingests_beside_annotate_compact_and_vacuum(tmp_path):
     assert all(row["media"] == (tmp_path / row["id"]).read_bytes() for row in rows)
 
 
-@pytest.mark.parametrize(("owner", "moment"), [(PackWriter, "seal"), (Index, "_try_commit")])
+@pytest.mark.parametrize(("owner", "moment"), [(PackWriter, "seal"), (IndexWriter, "_try_commit")])
 @pytest.mark.parametrize("command", ["ingest", "compact"])
 def test_a_vacuum_takes_the_uncommitted_pack(tmp_path, monkeypatch, owner, moment, command):
     lake, _ = lake_of(tmp_path, {"a.jpg": 1})
@@ -182,14 +182,14 @@ def test_a_vacuum_takes_the_uncommitted_pack(tmp_path, monkeypatch, owner, momen
 def test_a_vacuum_that_loses_to_a_restore_looks_again(tmp_path, monkeypatch):
     lake, report = lake_of(tmp_path, {"a.jpg": 1})
     lake.delete("true")
-    real = Index._try_commit
+    real = IndexWriter._try_commit
 
     def restore_first(*arguments):
-        monkeypatch.setattr(Index, "_try_commit", real)
+        monkeypatch.setattr(IndexWriter, "_try_commit", real)
         lake.restore(report.version)
         return real(*arguments)
 
-    monkeypatch.setattr(Index, "_try_commit", restore_first)
+    monkeypatch.setattr(IndexWriter, "_try_commit", restore_first)
     lake.vacuum(keep_days=0)
     assert lake.read("in/a.jpg") == (tmp_path / "in/a.jpg").read_bytes()
 

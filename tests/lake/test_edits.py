@@ -16,7 +16,7 @@ from packlake._lake.edit.undoable.actions import BringBack, Reject, Retag, SetVa
 from packlake._lake.edit.undoable.cells import as_cells, editable_columns, from_cells
 from packlake._lake.edit.undoable.saving import Editor
 from packlake._lake.edit.undoable.tags import checked_change, undone_in_caption
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 
 CAPTIONS = {"a": "cat, blurry, indoors", "b": "dog, black cat", "c": "cat"}
 FILES = {f"{key}.jpg": seed for seed, key in enumerate("abcd")} | {f"{k}.txt": text for k, text in CAPTIONS.items()}
@@ -201,14 +201,14 @@ def test_changes_made_meanwhile_are_kept_and_explained(lake, tmp_path):
 
 
 def test_an_edit_that_loses_the_race_is_made_on_the_newer_version(lake, tmp_path, monkeypatch):
-    commit = Index._try_commit
+    commit = IndexWriter._try_commit
 
     def after_another(*arguments):
         monkeypatch.undo()
         lake.annotate(set={"caption": "'theirs'"}, where="key = 'a.jpg'")
         return commit(*arguments)
 
-    monkeypatch.setattr(Index, "_try_commit", after_another)
+    monkeypatch.setattr(IndexWriter, "_try_commit", after_another)
     lake.retag(add="x", where="key = 'a.jpg'")
     assert captions(lake)["a"] == "theirs, x" and len(list((tmp_path / "lake/edits").iterdir())) == 1
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import packlake
-from packlake._lake.index import arrays, files, merging
+from packlake._lake.index import arrays, files, small_files
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.sql import engine
 
@@ -116,7 +116,7 @@ def test_row_groups_are_bounded_in_bytes(monkeypatch):
 
 
 def test_small_writes_merge_index_files_in_their_own_versions(tmp_path, monkeypatch):
-    monkeypatch.setattr(merging, "_TOLERATED_FILES", 3)
+    monkeypatch.setattr(small_files, "_TOLERATED_FILES", 3)
     for number in range(8):
         report = packlake.ingest(tmp_path / "lake", write(tmp_path / "in", {f"{number}.jpg": number}))
         lake = packlake.open(tmp_path / "lake")
@@ -131,7 +131,7 @@ def test_small_writes_merge_index_files_in_their_own_versions(tmp_path, monkeypa
 def test_merging_keeps_the_files_few_and_copies_each_row_a_few_times(most):
     random, rows, written, copied = np.random.default_rng(most), {}, 0, 0
     for number in range(1000):
-        if crowd := merging.due_for_merging(Snapshot(None, "", 0, None, rows, {}, rows), ()):
+        if crowd := small_files.due_for_merging(Snapshot(None, "", 0, None, rows, {}, rows), ()):
             rows[f"merged {number}"] = sum(map(rows.pop, crowd))
             copied += rows[f"merged {number}"]
         rows[f"new {number}"] = int(random.integers(1, most + 1))

@@ -27,7 +27,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 from PIL import Image
 
 import packlake
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.storage import Storage
 
 # A picture is flat, and its grey level is 20 times its number. Both sources draw on the same pictures.
@@ -48,7 +48,14 @@ CHANGES = st.fixed_dictionaries(
 )
 CHOICE = st.integers(0, 99)
 KILL = st.none() | st.integers(0, 6) | st.integers(0, 40)
-WRITES = [(Index, "_commit"), (Storage, "create"), (Storage, "sync"), (os, "rename"), (os, "replace"), (os, "unlink")]
+WRITES = [
+    (IndexWriter, "_commit"),
+    (Storage, "create"),
+    (Storage, "sync"),
+    (os, "rename"),
+    (os, "replace"),
+    (os, "unlink"),
+]
 COMMANDS = {"ingest", "annotate", "derive", "delete", "restore", "compact", "vacuum", "export", "outside"}
 steps_run, kills = Counter(), Counter()
 
@@ -63,7 +70,7 @@ def killed_at(step, folder, command):
     def counted(real):
         def call(*arguments, **options):
             with lock:
-                if (isinstance(arguments[0], Index | Storage) or str(folder) in str(arguments[0])) and (
+                if (isinstance(arguments[0], IndexWriter | Storage) or str(folder) in str(arguments[0])) and (
                     next(writes) == step
                 ):
                     shutil.copytree(folder, frozen)

@@ -16,7 +16,7 @@ from lake import servers
 import packlake
 from packlake import PacklakeError
 from packlake._derive.shrink import shrink
-from packlake._lake.remote import retry
+from packlake._lake.local import retry
 from packlake._lake.store import blobs
 from packlake._lake.store.storage import Storage
 

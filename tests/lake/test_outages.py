@@ -15,9 +15,11 @@ from lake import servers
 
 import packlake
 from packlake._errors import StorageFailure
-from packlake._lake.remote import ahead, retry, streams
-from packlake._lake.remote.retry import Abandoned, RequestThreads, TryAgain, retrying
-from packlake._lake.store import ranges
+from packlake._lake.local import retry
+from packlake._lake.local.retry import TryAgain, retrying
+from packlake._lake.local.threads import Abandoned, RequestThreads
+from packlake._lake.remote import ahead, streams
+from packlake._lake.store import byte_ranges
 from packlake._lake.store.storage import Storage, locate
 
 
@@ -38,7 +40,7 @@ class Clock:
 def clock(monkeypatch):
     clock = Clock()
     monkeypatch.setattr(retry, "time", clock)
-    monkeypatch.setattr(retry, "_sleep", clock.sleep)
+    monkeypatch.setattr(retry, "sleep", clock.sleep)
     monkeypatch.setattr(retry, "_outages", {})
     return clock
 
@@ -239,16 +241,16 @@ def test_a_download_gives_any_range_and_fetches_no_byte_twice(data, reads, room,
 
 
 def test_a_failing_disk_is_waited_for_and_never_called_damage(tmp_path, monkeypatch, clock):
-    storage, real = Storage.at(write(tmp_path, {"pack": "text"})), ranges.read_local
+    storage, real = Storage.at(write(tmp_path, {"pack": "text"})), byte_ranges.read_local
 
     def read_local(*arguments):
         if clock.now < mended_at:
             raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
         return real(*arguments)
 
-    monkeypatch.setattr(ranges, "read_local", read_local)
+    monkeypatch.setattr(byte_ranges, "read_local", read_local)
     mended_at = 30
-    assert ranges.fetch(storage, ranges.Range("pack", 1, 2)) == b"ex"
+    assert byte_ranges.fetch(storage, byte_ranges.ByteRange("pack", 1, 2)) == b"ex"
     mended_at = 1000
     with pytest.raises(StorageFailure, match=r"pack: Stale"):
-        ranges.fetch(storage, ranges.Range("pack", 1, 2))
+        byte_ranges.fetch(storage, byte_ranges.ByteRange("pack", 1, 2))

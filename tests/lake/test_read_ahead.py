@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from packlake import PacklakeError
 from packlake._lake.remote import ahead
 from packlake._lake.remote.disk_cache import DiskCache, checked_size
-from packlake._lake.store import ranges
-from packlake._lake.store.ranges import Range
+from packlake._lake.store import byte_ranges
+from packlake._lake.store.byte_ranges import ByteRange
 
 
-@given(st.lists(st.builds(Range, st.sampled_from("ab"), st.integers(0, 20 << 20), st.integers(0, 9 << 20))))
+@given(st.lists(st.builds(ByteRange, st.sampled_from("ab"), st.integers(0, 20 << 20), st.integers(0, 9 << 20))))
 def test_spans_cover_each_range_once(wanted):
-    spans = list(ranges.merged(wanted))
+    spans = list(byte_ranges.merge_into_spans(wanted))
     assert sorted(one for _, inside in spans for one in inside) == sorted(set(wanted))
     for span, inside in spans:
         assert {one.pack for one in inside} == {span.pack} and (span.size <= 8 << 20 or len(inside) == 1)

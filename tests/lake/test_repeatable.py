@@ -10,7 +10,7 @@ import pytest
 from fixtures import lake_of
 
 import packlake
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.sql import engine, repeatable, syntax
 
 ROWS = 6000
@@ -59,7 +59,7 @@ def lakes(tmp_path_factory):
             for rows in files:
                 edit.append(table.take(rows))
 
-        Index(lake._storage).transact("ingest", multiply)
+        IndexWriter(lake._storage).transact("ingest", multiply)
         lakes.append(lake)
     return lakes
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import packlake
 from packlake._lake.index import files
+from packlake._lake.local.flat_columns import ColumnWriter, map_column
 from packlake._lake.schema import locator_fields
-from packlake._lake.store.flat import ColumnWriter, map_column
 
 RATED = pa.table({"id": [f"in0/{n:03}.jpg" for n in (1, 2, 3)], "caption": ["x", "y", "z"], "stars": [3, 1, 2]})
 

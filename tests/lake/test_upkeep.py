@@ -12,7 +12,7 @@ import packlake
 from packlake import PacklakeError
 from packlake._derive.measure import measure
 from packlake._lake.index.arrays import patch
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store import packs
 from packlake._lake.upkeep import compact
 
@@ -210,7 +210,7 @@ def test_a_linked_file_is_left_alone_and_its_change_reported(tmp_path):
         media = table["media"][0].as_py() | {"pack": f"file://{linked}", "offset": 0}
         edit.replace(name, patch(table, [0], pa.table({"media": pa.array([media], table["media"].type)})))
 
-    Index(lake._storage).transact("link", link)
+    IndexWriter(lake._storage).transact("link", link)
     lake.compact(rewrite_all=True)
     lake.vacuum(keep_days=0)
     assert lake.read("in/a.jpg") == linked.read_bytes() and not files(tmp_path, "packs")

@@ -15,8 +15,8 @@ from fixtures import lake_of, photo_lake, write
 
 import packlake
 from packlake import PacklakeError
-from packlake._lake.index.commits import Index
-from packlake._lake.store import vectors
+from packlake._lake.index import vectors
+from packlake._lake.index.commits import IndexWriter
 
 VECTORS = np.random.default_rng(0).normal(size=(12, 64)).astype(np.float32)
 IDS = [f"photos/{n:03}.jpg" for n in range(12)]
@@ -144,8 +144,8 @@ def test_upkeep_keeps_them_and_forgets_those_of_deleted_samples(lake):
 
 
 def test_an_edit_that_loses_a_race_leaves_no_pack(lake, monkeypatch):
-    before, commit, lost = packs(lake), Index._try_commit, []
-    monkeypatch.setattr(Index, "_try_commit", lambda *given: commit(*given) if lost else lost.append(1))
+    before, commit, lost = packs(lake), IndexWriter._try_commit, []
+    monkeypatch.setattr(IndexWriter, "_try_commit", lambda *given: commit(*given) if lost else lost.append(1))
     lake.annotate(as_table(IDS, list(-VECTORS)))
     assert embeddings(lake) == (-VECTORS).tolist() and len(packs(lake) - before) == 1
 

@@ -21,8 +21,9 @@ from torch.utils.data import DataLoader
 import packlake
 from packlake import Buckets, Column, Dataset, Loader, PacklakeError
 from packlake._errors import StorageFailure
-from packlake._lake.remote import held, retry
-from packlake._lake.store import cache, neighbours, ranges
+from packlake._lake.local import cache_folder, retry
+from packlake._lake.remote import held
+from packlake._lake.store import byte_ranges, neighbours
 from packlake._load.plan import requests
 from packlake._plan import blocks
 
@@ -36,7 +37,7 @@ def small_blocks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(blocks, "MOST_BLOCK_ENTRIES", PER_BLOCK)
         patch.setattr(blocks, "STRETCH_VISITS", 2)
-        patch.setattr(ranges.merged, "__defaults__", (100,))
+        patch.setattr(byte_ranges.merge_into_spans, "__defaults__", (100,))
         patch.setattr(neighbours, "_WIDE_GAP_BYTES", 100)
         yield
 
@@ -101,7 +102,7 @@ def test_the_processes_of_a_rank_share_each_request(local, remote, s3_proxy, kin
     batches = {"bare": made, "processes": Loader(made, processes=2)}.get(kind)
     batches = batches or DataLoader(made, batch_size=None, num_workers=2, multiprocessing_context="fork")
     assert plain(list(batches)) == plain(list(dataset(local)))
-    assert s3_proxy.media_gets() <= COUNT / PER_BLOCK and not list(cache.scratch_folder().glob("relayed/*"))
+    assert s3_proxy.media_gets() <= COUNT / PER_BLOCK and not list(cache_folder.scratch_folder().glob("relayed/*"))
 
 
 def test_cached_tensors_come_in_blocks_too(local, remote, s3_proxy):

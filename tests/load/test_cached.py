@@ -18,10 +18,10 @@ from xxhash import xxh3_128_digest
 
 import packlake
 from packlake import Buckets, Captions, Clips, Dataset, Loader, PacklakeError
-from packlake._lake.derived.lookup import Lookup
-from packlake._lake.derived.table import SCHEMA
-from packlake._lake.index.commits import Index
-from packlake._lake.index.creating import create_table
+from packlake._lake.derived.lookup import EntryLookup
+from packlake._lake.derived.table import CACHE_SCHEMA
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.new_table import create_table
 from packlake._load.caches.keys import text_keys
 from packlake._plan.captions import draw_caption
 from packlake._plan.draws import Draws
@@ -209,19 +209,19 @@ def test_the_lookup_tells_keys_with_one_high_half_apart(lake, tmp_path):
     import pyarrow as pa
 
     storage = copy_of(lake, tmp_path)._storage
-    create_table(storage, "derived/x", SCHEMA)
+    create_table(storage, "derived/x", CACHE_SCHEMA)
     keys = [bytes([high] * 8 + [low] * 8) for high in (0, 7, 255) for low in (0, 9, 255)]
     locators = [{"pack": "p", "offset": n, "size": 1, "checksum": 0} for n in range(9)]
     stored = [
         {"revision": "r", "inputs": '{"on": "caption"}', "key": key.hex(), "tensors": one}
         for key, one in zip(keys, locators, strict=True)
     ]
-    index = Index(storage, "derived/x")
-    index.transact("test", lambda edit: edit.append(pa.Table.from_pylist(stored[1:-1], SCHEMA)))
-    found = Lookup(index.snapshot, "r").locators(keys)
+    index = IndexWriter(storage, "derived/x")
+    index.transact("test", lambda edit: edit.append(pa.Table.from_pylist(stored[1:-1], CACHE_SCHEMA)))
+    found = EntryLookup(index.snapshot, "r").locators(keys)
     assert [offset if size else None for offset, size in found[["offset", "size"]].tolist()] == [
         None,
         *range(1, 8),
         None,
     ]
-    assert not Lookup(index.snapshot, "other").has(np.zeros(1, np.uint64), np.zeros(1, np.uint64)).any()
+    assert not EntryLookup(index.snapshot, "other").has(np.zeros(1, np.uint64), np.zeros(1, np.uint64)).any()

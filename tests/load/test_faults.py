@@ -10,7 +10,7 @@ from batches import plain, rows
 from fixtures import damage, encoded, lake_of, photo_lake, picture
 
 from packlake import Buckets, Dataset, Loader, PacklakeError
-from packlake._lake.remote import retry
+from packlake._lake.local import retry
 from packlake._load.stages.faults import Failure, FaultCount, FaultPolicy
 
 

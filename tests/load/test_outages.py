@@ -9,7 +9,7 @@ from lake import servers
 
 import packlake
 from packlake._errors import StorageFailure
-from packlake._lake.remote import retry
+from packlake._lake.local import retry
 
 KINDS = {
     "images": lambda lake: packlake.Loader(images(lake)),

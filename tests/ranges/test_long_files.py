@@ -21,9 +21,8 @@ from packlake import Clips, Dataset, Loader
 from packlake._errors import BadSample
 from packlake._ingest.commit import packer
 from packlake._ingest.find import files
-from packlake._lake.index import commits
-from packlake._lake.store import blobs, packs, videos
-from packlake._lake.upkeep import references
+from packlake._lake.index import edit
+from packlake._lake.store import blobs, checked_reads, packs, videos
 from packlake._media import file_bytes
 from packlake._media.video import FrameIndex, coded_window, planned_reads, probe_video, transport
 from packlake._media.video.index import build_index, read_head
@@ -37,9 +36,9 @@ LONG = repeated(SHORT, 60)
 @pytest.fixture
 def small_limits(monkeypatch):
     """Files of over 20 KB are read in parts, and those of over 100 KB are too large for a Parquet value."""
-    for module in (files, blobs, references):
+    for module in (files, blobs, checked_reads):
         monkeypatch.setattr(module, "HELD_BYTES", 20_000)
-    for module in (packs, commits):
+    for module in (packs, edit):
         monkeypatch.setattr(module, "MAX_BLOB_BYTES", 100_000)
 
 

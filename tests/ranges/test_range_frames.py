@@ -16,7 +16,7 @@ from video_fixtures import copy_stream, encode_video, grey_frames, grey_number, 
 
 import packlake
 from packlake import Clips, Column, Dataset
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 
@@ -192,7 +192,7 @@ def test_the_first_range_may_come_after_other_files_of_its_commit(tmp_path):
         part = {"id": "in/part", "media": row["media"] | {"start_frame": 95, "frames": 5}}
         edit.append(pa.Table.from_pylist([row | part], edit.schema))
 
-    Index(lake._storage).transact("test", prepare)
+    IndexWriter(lake._storage).transact("test", prepare)
     files = list((tmp_path / "lake/index").glob("*.parquet"))
     assert sorted("start_frame" in pq.read_schema(file).field("media").type.names for file in files) == [0, 1, 1]
     assert [numbers(batch)[0] for batch in epoch(lake.select(), Clips(5), "32x16")] == [95, 0]

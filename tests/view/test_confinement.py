@@ -13,7 +13,7 @@ from view.client import HOSTILE_NAME, TOGETHER, viewing
 import packlake
 from packlake._lake.browse.bounded import Limits
 from packlake._lake.index.arrays import patch
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.blobs import checksum
 
 pytestmark = TOGETHER
@@ -114,7 +114,7 @@ def test_files_outside_the_lake_are_read_only_on_request(tmp_path):
         ]
         edit.replace(name, patch(table, rows, pa.table({"media": pa.array(media, table["media"].type)})))
 
-    Index(packlake.open(root)._storage).transact("forge", forge)
+    IndexWriter(packlake.open(root)._storage).transact("forge", forge)
     for linked, shown in ((False, []), (True, [0, 1])):
         with viewing(packlake.open(root), linked=linked) as client:
             for path in ("/picture", "/blob"):

@@ -14,7 +14,7 @@ from view.client import TOGETHER, viewing
 from view.editing import Tab, captions, rejected, sample
 
 from packlake._errors import StorageFailure
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._view.edit import unsaved
 
 pytestmark = TOGETHER
@@ -83,7 +83,7 @@ def test_edits_wait_while_the_lake_cannot_be_written(tab, editable, monkeypatch)
     def fail(*_):
         raise StorageFailure("The disk is full.")
 
-    monkeypatch.setattr(Index, "_try_commit", fail)
+    monkeypatch.setattr(IndexWriter, "_try_commit", fail)
     tab.sync(edit := tab.reject(3))
     assert tab.post("history", count=1) == (400, {"error": "1 edit could not be saved. The disk is full."})
     answer = tab.sync(edit)

@@ -19,10 +19,10 @@ from packlake._errors import BadSample
 from packlake._lake.edit.computed import private_column, unfinished
 from packlake._lake.edit.results import Results
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
-from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import LOCATOR
-from packlake._lake.store.blobs import read_blob, read_range
+from packlake._lake.store.blobs import read_blob, read_byte_range
 from packlake._lake.store.packs import PACK_BYTES, Blob, PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._media.image import decode_image
@@ -100,7 +100,9 @@ def _recognise(storage: Storage, settings: CopySettings, rows: list[Row], recogn
     tables = _quantization(_encode(np.zeros((8, 8, 3), np.uint8), settings.quality))
 
     def has_quality(row: Row) -> bool:
-        return _quantization(read_range(storage, row["copy"], 0, min(row["copy"]["size"], _HEADER_BYTES))) == tables
+        return (
+            _quantization(read_byte_range(storage, row["copy"], 0, min(row["copy"]["size"], _HEADER_BYTES))) == tables
+        )
 
     with RequestThreads(CONNECTIONS, "packlake-fetch") as pool:
         same = list(compress(rows, pool.map(has_quality, rows)))

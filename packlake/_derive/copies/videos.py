@@ -19,9 +19,9 @@ from packlake._derive.threads import Row, ThreadShares, on_threads, until_stoppe
 from packlake._errors import BadSample
 from packlake._lake.edit.computed import private_column
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local import cache_folder
 from packlake._lake.sql.engine import connect, quote
-from packlake._lake.store import cache
-from packlake._lake.store.blobs import Locator, read_range
+from packlake._lake.store.blobs import Locator, read_byte_range
 from packlake._lake.store.packs import PACK_BYTES, Blob, PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_video
@@ -129,7 +129,7 @@ class VideoCopier:
         placed: list[tuple[list[Row], Locator, Locator]] = []
         with ExitStack() as stack:
             stack.callback(lambda: None if made.pack else pack.discard())
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache.scratch_folder())))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder())))
             copy = partial(self._copy, folder, ThreadShares(task.files, self.threads))
             for file, blobs in on_threads(copy, task.files, self.storage, self.threads):
                 samples = file["samples"]
@@ -151,7 +151,10 @@ class VideoCopier:
 
     def _copy(self, folder: Path, shares: ThreadShares, file: Row) -> tuple[Blob, Blob] | None:
         """Return a file's copy, which lies in the folder, and its frame index; or None if the file is transparent."""
-        index, read = open_video(self.storage, file, file["media"]), partial(read_range, self.storage, file["media"])
+        index, read = (
+            open_video(self.storage, file, file["media"]),
+            partial(read_byte_range, self.storage, file["media"]),
+        )
         crop: Crop = file["crop"]
         if is_transparent(until_stopped(read), index):
             return None

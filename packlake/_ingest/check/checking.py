@@ -13,7 +13,7 @@ from packlake._ingest.check.samples import PROBED, Sample, Unchecked, check_samp
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.link.costs import count_costs
 from packlake._ingest.report import IngestReport
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.local.threads import RequestThreads
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from packlake._ingest.check.fields import Implied, Nested
 from packlake._lake import schema as rules
 from packlake._lake.edit.computed import owner_of
 from packlake._lake.edit.numbers import number_in
-from packlake._lake.index.commits import Edit
+from packlake._lake.index.edit import IndexEdit
 
 _SCALARS = {type(None): pa.null(), bool: pa.bool_(), int: pa.int64(), float: pa.float64(), str: pa.string()}
 _TEXTS = pa.list_(pa.string())
@@ -115,7 +115,7 @@ class Columns:
         """Add a text column of packlake's own, if the lake lacks it."""
         self._types.setdefault(name, pa.string())
 
-    def table(self, edit: Edit, rows: list[dict[str, Any]]) -> pa.Table:
+    def table(self, edit: IndexEdit, rows: list[dict[str, Any]]) -> pa.Table:
         """Return the rows as the edit stores them. A vector may be a list, or the locator that it has already."""
         schema = edit.schema
         arrays = []

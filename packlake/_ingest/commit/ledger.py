@@ -26,7 +26,7 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import has_text
 from packlake._lake.schema import blob_fields, is_string, is_text, locators_in
 from packlake._lake.store.compressed import files_of
-from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
+from packlake._lake.store.suspects import damage_note_of, mark_sound, suspect_packs
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -115,7 +115,7 @@ class Ledger:
                 last = pa.table({"pack": files_of(locators.field("pack")), "end": end}).group_by("pack")
                 for row in last.aggregate([("end", "max")]).drop_null().to_pylist():
                     ends[row["pack"]] = max(ends.get(row["pack"], 0), row["end_max"])
-        if packs := suspects(snapshot.storage, ends):
+        if packs := suspect_packs(snapshot.storage, ends):
             from packlake._lake.upkeep.verify import check_blobs
 
             damaged = check_blobs(snapshot, sorted(packs)).damaged
@@ -123,7 +123,7 @@ class Ledger:
             self._has_damage = bool(damaged)
             for pack in packs - {blob.pack for blob in damaged}:
                 mark_sound(snapshot.storage, pack)
-                snapshot.storage.remove(note_name(pack))
+                snapshot.storage.remove(damage_note_of(pack))
 
     def known(self, sample_id: str) -> Known | None:
         found = (self._row(name, row) for name, row in self._ids.find(hash(sample_id)))

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import StorageFailure
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 
 Numbers = NDArray[np.int64]
 
@@ -45,7 +45,7 @@ def set_aside(table: pa.Table) -> pa.Table:
     if table.nbytes <= _LARGEST_TABLE_IN_MEMORY:
         return table
     try:
-        with tempfile.TemporaryDirectory(dir=cache.scratch_folder(), ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder(), ignore_cleanup_errors=True) as folder:
             with pa.ipc.new_file(f"{folder}/table", table.schema) as writer:
                 writer.write_table(table)
             with pa.memory_map(f"{folder}/table") as file:

@@ -13,7 +13,7 @@ from packlake._ingest.check.samples import Sample
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.find.items import Item
 from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_long_list
-from packlake._lake.store.blobs import Locator, digest_and_checksum, fetch_blob, range_of
+from packlake._lake.store.blobs import Locator, byte_range_of, digest_and_checksum, fetch_blob
 from packlake._lake.store.packs import Blob, PackWriter, SealedPack, locator_of
 from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import Bytes
@@ -121,7 +121,7 @@ class Packer:
         for pack, offset, size in self._stored.places(locator["checksum"])[-1:]:
             copy: Locator = {**locator, "pack": pack, "offset": offset}
             with suppress(PacklakeError):
-                if size == locator["size"] and is_same(fetch_blob(self._storage, range_of(copy))):
+                if size == locator["size"] and is_same(fetch_blob(self._storage, byte_range_of(copy))):
                     locator.update(copy)
                     self.packed.borrowed.append(locator)
                     return True

@@ -18,7 +18,7 @@ from packlake._ingest.commit.writer import Writer
 from packlake._ingest.find.items import Item
 from packlake._ingest.report import IngestReport
 from packlake._lake import schema
-from packlake._lake.index.snapshot import is_lake, read_snapshot
+from packlake._lake.index.snapshot_reader import is_lake, read_snapshot
 from packlake._lake.store.packs import Blob
 from packlake._lake.store.storage import Storage
 

@@ -13,13 +13,13 @@ import pyarrow.compute as pc
 from packlake._ingest.commit.ledger import Known, Ledger
 from packlake._ingest.commit.matching import Waiting
 from packlake._lake.index.arrays import patch, take_rows
-from packlake._lake.index.commits import Edit
+from packlake._lake.index.edit import IndexEdit
 
 _Updates = dict[str, dict[int, dict[str, Any]]]
 """Index file → row → the values to set, which are of the same columns in every row."""
 
 
-def take_over(edit: Edit, ledger: Ledger, inputs: Iterable[Waiting]) -> None:
+def take_over(edit: IndexEdit, ledger: Ledger, inputs: Iterable[Waiting]) -> None:
     """Give the rows that these inputs have turned out to be the inputs' ids.
 
     A tombstone is copied instead, so that the sample stays out under both ids, unless its id has another picture now.
@@ -55,7 +55,7 @@ def take_over(edit: Edit, ledger: Ledger, inputs: Iterable[Waiting]) -> None:
     edit.summary = {"renamed": sum(map(len, updates.values())) + len(tombstones)}
 
 
-def restamp(edit: Edit, ledger: Ledger, touched: Iterable[tuple[str, str, str, str]]) -> None:
+def restamp(edit: IndexEdit, ledger: Ledger, touched: Iterable[tuple[str, str, str, str]]) -> None:
     """Store new stamps for inputs that have not changed. Each comes as its id, `_input`, `_stamp` and `_origin`."""
     updates: _Updates = defaultdict(dict)
     for sample_id, digest, stamp, origin in touched:
@@ -71,7 +71,7 @@ def _names(sample_id: str, origin: str | None) -> dict[str, Any]:
     return {"id": sample_id, "key": sample_id.partition("/")[2], "_origin": origin}
 
 
-def _patched(edit: Edit, name: str, rows: dict[int, dict[str, Any]]) -> pa.Table:
+def _patched(edit: IndexEdit, name: str, rows: dict[int, dict[str, Any]]) -> pa.Table:
     return patch(edit.read(name), list(rows), pa.Table.from_pylist(list(rows.values())))
 
 

@@ -19,8 +19,9 @@ from packlake._ingest.commit.packer import Row
 from packlake._ingest.commit.supplied import SUPPLIED, Record, is_blob, is_unchanged, merge, record_of, record_text
 from packlake._ingest.commit.unrecorded import Inference
 from packlake._lake.index.arrays import patch, take_rows
-from packlake._lake.index.commits import Edit
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.vectors import read_vectors
 from packlake._lake.schema import (
     COMPUTED,
     FILLS,
@@ -31,7 +32,6 @@ from packlake._lake.schema import (
     is_vector,
     needed_frame_indexes,
 )
-from packlake._lake.store.vectors import read_vectors
 
 
 @dataclass
@@ -59,7 +59,7 @@ class RowWriter:
         self.columns_in_use: set[str] = set()
         """Those that some input of this run fills, in lower case."""
 
-    def write(self, edit: Edit, rows: list[Row]) -> Outcome:
+    def write(self, edit: IndexEdit, rows: list[Row]) -> Outcome:
         """Match the rows against the version that the edit starts from: another writer may have been quicker."""
         outcome = Outcome(Columns(edit.schema, self.created_columns))
         outcome.columns.expect(row.fields for row in rows)
@@ -103,7 +103,9 @@ class RowWriter:
         is_same_input = known.input == row.built_in["_input"]
         return known.deleted or (is_same_input and self._ledger.probed(known).items() <= row.built_in.items())
 
-    def _changes(self, edit: Edit, row: Row, known: Known, old: dict[str, Any], outcome: Outcome) -> dict[str, Any]:
+    def _changes(
+        self, edit: IndexEdit, row: Row, known: Known, old: dict[str, Any], outcome: Outcome
+    ) -> dict[str, Any]:
         """Return the values to set in a known sample's row."""
         if known.damaged and (mended := _mended(edit, known, row.built_in | row.fields, outcome)) is not None:
             return mended
@@ -140,7 +142,7 @@ class RowWriter:
         return self._inference[1].infer(_with_lists(snapshot, old, supplied), row, self._attached, self.columns_in_use)
 
 
-def _stored_rows(edit: Edit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
+def _stored_rows(edit: IndexEdit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
     """Read these rows of the index, by id."""
     by_file: dict[str, list[int]] = defaultdict(list)
     for known in wanted:
@@ -159,7 +161,7 @@ def _with_lists(snapshot: Snapshot, row: dict[str, Any], columns: Iterable[str])
     return row
 
 
-def _mended(edit: Edit, known: Known, row: dict[str, Any], outcome: Outcome) -> dict[str, Any] | None:
+def _mended(edit: IndexEdit, known: Known, row: dict[str, Any], outcome: Outcome) -> dict[str, Any] | None:
     """Return new locators for just the damaged blobs of a sample, or None if its input has changed as well."""
     supplied = {name.lower(): value for name, value in row.items()}
     mended = {}
@@ -188,7 +190,7 @@ def _has_other_media(old: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
     return any(old[name] != new.get(name, old[name]) for name in ("hash", "kind", "width", "height", "frames"))
 
 
-def _updated(edit: Edit, old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _updated(edit: IndexEdit, old: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Return the whole row with its changes. What was computed from the old media goes with that media."""
     row = dict(old)
     if _has_other_media(old, changes):

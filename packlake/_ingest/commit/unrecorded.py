@@ -19,7 +19,7 @@ from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import BUILT_IN, COMPUTED, as_seen, has_mark, is_locator, visible
 from packlake._lake.store.blobs import Locator, read_blob
-from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.byte_ranges import is_linked
 
 _ABSENT: Any = object()
 _MOST_TRIES = 200

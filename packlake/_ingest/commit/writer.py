@@ -19,9 +19,10 @@ from packlake._ingest.commit.rows import Outcome, RowWriter
 from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
 from packlake._lake.index.arrays import take_rows
-from packlake._lake.index.commits import Edit, Index
-from packlake._lake.index.creating import create_lake
-from packlake._lake.index.snapshot import is_lake
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
+from packlake._lake.index.new_table import create_lake
+from packlake._lake.index.snapshot_reader import is_lake
 from packlake._lake.schema import SHOTS_RECORD
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import PACK_BYTES
@@ -46,7 +47,7 @@ class Writer:
     def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Mapping[str, str]) -> None:
         """`attached` maps each column that the run was asked to attach to the name of its rule."""
         self._storage, self._ledger, self._report = storage, ledger, report
-        self._index = Index(storage) if is_lake(storage) else None
+        self._index = IndexWriter(storage) if is_lake(storage) else None
         if self._index:
             self._follow(self._index, find_damage=True)
         self._rows = RowWriter(ledger, attached)
@@ -116,7 +117,7 @@ class Writer:
         self.open()
         outcome = None
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             nonlocal outcome
             for source in {row.item.source for row in rows}:
                 self.check_name(source)
@@ -140,7 +141,7 @@ class Writer:
         """Remove the samples whose files are gone. They leave no tombstone, so a file that returns is taken in."""
         chosen = Prunable({}, [])
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             nonlocal chosen
             chosen = choose()
             for name, rows in chosen.rows.items():
@@ -175,12 +176,12 @@ class Writer:
                     self._storage.remove(part.pack.name)
         self._begin()
 
-    def open(self) -> Index:
+    def open(self) -> IndexWriter:
         """Packs may be written from now on."""
         if self._index is None:
             if not is_lake(self._storage):
                 create_lake(self._storage)
-            self._index = Index(self._storage)
+            self._index = IndexWriter(self._storage)
             self._packer.packed.cutoff_ms = self._index.snapshot.vacuum_cutoff_ms
         self._index.check_commits()
         return self._index
@@ -189,7 +190,7 @@ class Writer:
         """Keep shots in step with the videos that this run, or an interrupted one, has changed, pruned or renamed."""
         removed = 0
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             from packlake._lake.edit.shots import follow_videos  # which loads DuckDB
 
             nonlocal removed
@@ -219,10 +220,10 @@ class Writer:
         self._adopted: dict[bytes, Locator] = {}
         self._may_be_committed = False
 
-    def _transact(self, prepare: Callable[[Edit], None]) -> None:
+    def _transact(self, prepare: Callable[[IndexEdit], None]) -> None:
         """Commit an edit, with the ledger at the version that the edit starts from."""
 
-        def follow_and_prepare(edit: Edit) -> None:
+        def follow_and_prepare(edit: IndexEdit) -> None:
             self._ledger.follow(edit.snapshot)
             prepare(edit)
 
@@ -241,7 +242,7 @@ class Writer:
             else:
                 yield new
 
-    def _follow(self, index: Index, *, find_damage: bool = False) -> None:
+    def _follow(self, index: IndexWriter, *, find_damage: bool = False) -> None:
         while True:
             snapshot = index.snapshot
             try:
@@ -254,7 +255,7 @@ class Writer:
                     raise
         self._report.version = index.snapshot.version
 
-    def _is_safe(self, part: Packed, edit: Edit) -> bool:
+    def _is_safe(self, part: Packed, edit: IndexEdit) -> bool:
         cutoff_ms = edit.snapshot.vacuum_cutoff_ms
         if part.pack and not part.pack.outlives(part.cutoff_ms, cutoff_ms):
             return False

@@ -27,8 +27,8 @@ from packlake._ingest.find.files import (
 from packlake._ingest.find.items import MEDIA_EXTENSIONS, archive_stem, nfc, split_name
 from packlake._ingest.find.tars import TarListing, list_tar, member_name, open_tar, remembered_listing
 from packlake._ingest.report import printable
-from packlake._lake.store.compressed import CompressedRange
-from packlake._lake.store.ranges import Range, cut, stored_range
+from packlake._lake.store.byte_ranges import ByteRange, cut_from_span, stored_byte_range
+from packlake._lake.store.compressed import CompressedByteRange
 
 _ERRORS = (OSError, EOFError, ValueError, OverflowError, RuntimeError, zlib.error, lzma.LZMAError)
 _ARCHIVE_ERRORS = (*_ERRORS, tarfile.TarError, zipfile.BadZipFile)
@@ -118,9 +118,9 @@ class Archive(Container):
             lengths = _LOCAL_HEADER.unpack(self.file.read_part(member.offset, _LOCAL_HEADER.size))
             link = whole[0], member.offset + _LOCAL_HEADER.size + sum(lengths)
             if info.compress_type == zipfile.ZIP_DEFLATED:
-                link = CompressedRange(*link, info.compress_size, "deflate", len(data)).pack, 0
-            stored = stored_range(wanted := Range(*link, len(data)))
-            if cut(self.file.read_part(stored.offset, stored.size), stored, [wanted]) == [data]:
+                link = CompressedByteRange(*link, info.compress_size, "deflate", len(data)).pack, 0
+            stored = stored_byte_range(wanted := ByteRange(*link, len(data)))
+            if cut_from_span(self.file.read_part(stored.offset, stored.size), stored, [wanted]) == [data]:
                 return link
         return None
 

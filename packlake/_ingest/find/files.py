@@ -16,12 +16,12 @@ from functools import partial
 from typing import IO, Any
 
 from packlake._errors import BadSample
-from packlake._lake.remote.retry import from_disk
+from packlake._lake.local.disk import is_folder
+from packlake._lake.local.retry import from_disk
 from packlake._lake.remote.streams import Download
+from packlake._lake.store.byte_ranges import read_local
 from packlake._lake.store.compressed import is_compressed
-from packlake._lake.store.disk import is_folder
 from packlake._lake.store.packs import MAX_BLOB_BYTES
-from packlake._lake.store.ranges import read_local
 from packlake._lake.store.storage import is_local
 from packlake._media.file_bytes import HELD_BYTES, FileBytes
 

@@ -32,7 +32,8 @@ from packlake._ingest.layouts.lake import OtherLake, sources_by_file
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS, open_manifest
 from packlake._ingest.layouts.memory import Memory, is_table
 from packlake._ingest.report import IngestReport, printable
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.schema import LAKE_ORIGIN
 from packlake._lake.store.storage import PathLike, Storage, is_local, locate
 

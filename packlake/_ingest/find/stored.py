@@ -10,8 +10,8 @@ import pyarrow as pa
 from packlake._errors import BadSample
 from packlake._ingest.find.files import File, Link
 from packlake._lake.store.blobs import Locator, open_blob, read_blob
+from packlake._lake.store.byte_ranges import BytesLost, is_linked
 from packlake._lake.store.compressed import is_compressed
-from packlake._lake.store.ranges import Lost, is_linked
 from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes
 from packlake._media.tensors import decode_array
@@ -50,7 +50,7 @@ class StoredFile(File):
     def _read_by(self, read: Callable[[Storage, Locator], Bytes]) -> Bytes:
         try:
             return read(self.storage, self.locator)
-        except Lost as error:
+        except BytesLost as error:
             raise BadSample(error.reason) from None
 
 

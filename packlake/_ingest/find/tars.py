@@ -10,7 +10,7 @@ from typing import IO, NamedTuple
 
 from packlake._ingest.find.files import File, reason_of
 from packlake._ingest.find.items import nfc
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 
 _LONGEST_HEADER_BYTES = 1 << 20
 _LONGEST_PADDING_BYTES = 1 << 20
@@ -60,8 +60,8 @@ def list_tar(stream: IO[bytes], *, is_plain: bool) -> TarListing:
 
 def remembered_listing(file: File, make: Callable[[], TarListing | None]) -> TarListing | None:
     """Return what `make` gave for this version of a remote file, so that a rerun need not download it to list it."""
-    entry = cache.entry("tar listing", file.filesystem.unstrip_protocol(file.path), file.stamp)
-    listing = cache.fill(entry, lambda _: {"listing": make()})["listing"]
+    entry = cache_folder.result_path("tar listing", file.filesystem.unstrip_protocol(file.path), file.stamp)
+    listing = cache_folder.fill(entry, lambda _: {"listing": make()})["listing"]
     return listing and TarListing(*listing)
 
 

@@ -16,7 +16,7 @@ from packlake._ingest.find.items import Item
 from packlake._ingest.find.scan import Scan
 from packlake._ingest.find.stored import StoredFile, StoredVector
 from packlake._lake import schema as rules
-from packlake._lake.derived.table import cache_folders
+from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.edit.computed import owner_of, receipt_column
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
@@ -113,7 +113,7 @@ class OtherLake:
                 f"These were computed among the samples of {lake.storage.root} alone: {listed(relative)}. "
                 "Compute them again here, if this lake has others too."
             )
-        if caches := [folder.rpartition("/")[2] for folder in cache_folders(lake.storage)]:
+        if caches := [folder.rpartition("/")[2] for folder in cache_table_folders(lake.storage)]:
             report._note(f"The caches of {lake.storage.root} are not taken in: {listed(caches)}. Derive them here.")
 
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from packlake._errors import counted
-from packlake._lake.store.compressed import CompressedRange, is_compressed
+from packlake._lake.store.compressed import CompressedByteRange, is_compressed
 from packlake._lake.store.packs import Blob
 
 # These expand little more than the blob, unless it is much smaller than one of Snappy's fragments.
@@ -19,7 +19,7 @@ def count_costs(costs: dict[str, Counter[str]], blobs: Iterable[Blob | list[Blob
     """Add a sample's blobs to `IngestReport.link_costs`."""
     for blob in (one for entry in blobs for one in (entry if isinstance(entry, list) else [entry])):
         if blob.link and is_compressed(blob.link[0]):
-            stored = CompressedRange.of(blob.link[0])
+            stored = CompressedByteRange.of(blob.link[0])
             cost = {"blobs": 1, "videos": int(blob.kind == "video"), "bytes": len(blob.data), "read": stored.length}
             costs.setdefault(stored.codec, Counter()).update(cost)
 

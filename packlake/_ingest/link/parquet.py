@@ -10,8 +10,8 @@ import xxhash
 
 from packlake._ingest.find.files import File, Link
 from packlake._ingest.link.pages import ERRORS, Page, Value, pages_of, values_in
-from packlake._lake.store.compressed import CompressedRange
-from packlake._lake.store.ranges import Range, cut
+from packlake._lake.store.byte_ranges import ByteRange, cut_from_span
+from packlake._lake.store.compressed import CompressedByteRange
 from packlake._lake.store.thrift import varint
 
 # By pyarrow's names. Its "LZ4" is the raw kind.
@@ -52,8 +52,8 @@ class RowGroupLinks:
 
 
 def _links_in(uri: str, page: Page, codec: str, stored: bytes) -> Iterator[tuple[bytes, Link]]:
-    span, skipped = Range(uri, page.start, page.length), varint(stored, 0)[1] if codec == "snappy" else 0
-    whole = CompressedRange(uri, page.start + skipped, page.length - skipped, codec, page.expanded_length)
+    span, skipped = ByteRange(uri, page.start, page.length), varint(stored, 0)[1] if codec == "snappy" else 0
+    whole = CompressedByteRange(uri, page.start + skipped, page.length - skipped, codec, page.expanded_length)
     expanded = whole.expand(memoryview(stored)[skipped:])
     fragments = _fragment_starts(stored, skipped) if codec == "snappy" and expanded else {}
     data, link = b"", None
@@ -65,13 +65,13 @@ def _links_in(uri: str, page: Page, codec: str, stored: bytes) -> Iterator[tuple
         if len(head) > _MOST_HEAD_BYTES or not value.length:
             continue
         link = _narrowed(whole._replace(head=head), page, value, fragments)
-        if codec in ("none", "snappy") and cut(stored, span, [Range(*link, len(data))]) != [data]:
+        if codec in ("none", "snappy") and cut_from_span(stored, span, [ByteRange(*link, len(data))]) != [data]:
             link = whole._replace(head=head).pack, value.offset
         # A link to the whole page has been read back already: that gave `data`.
         yield xxhash.xxh3_128_digest(data), link
 
 
-def _narrowed(whole: CompressedRange, page: Page, value: Value, fragments: dict[int, int]) -> Link:
+def _narrowed(whole: CompressedByteRange, page: Page, value: Value, fragments: dict[int, int]) -> Link:
     """Return the link that reads least of a page. If it leads into a Snappy stream, it may be wrong."""
     if whole.codec == "none":
         start = page.start + value.offset

@@ -11,8 +11,8 @@ import xxhash
 from packlake._errors import BadSample, PacklakeError, listed
 from packlake._lake.derived.table import LONE_FIELD, read_cache, revisions_named, stored_revision
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.sql.references import connect_table
 from packlake._lake.store.blobs import Locator, read_blob
-from packlake._lake.upkeep.references import connect_table
 
 if TYPE_CHECKING:
     import torch

@@ -9,7 +9,8 @@ import pyarrow as pa
 
 from packlake._lake.edit.computed import columns_of
 from packlake._lake.index.log import commits_back_from
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.schema import find_column, is_list, is_locator, visible
 from packlake._lake.sql.engine import connect, quote
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from packlake._lake.derived.table import Revision
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local import cache_folder
 from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.store import cache
 from packlake._lake.store.locators import Locators, blank_locators
 
 # A key has 128 bits. Its high halves lie in a file of their own, so that a search touches few pages.
@@ -22,12 +22,12 @@ _HIGH = np.dtype("<u8")
 _REST = np.dtype([("low", "<u8"), ("offset", "<i8"), ("checksum", "<i8"), ("size", "<u4"), ("pack", "<u4")])
 
 
-def mapped(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
+def map_array(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
     """An empty file cannot be mapped."""
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
-class Lookup:
+class EntryLookup:
     """One revision, in one version of its cache."""
 
     def __init__(self, snapshot: Snapshot, revision: str) -> None:
@@ -45,7 +45,7 @@ class Lookup:
         return {name: value for name, value in vars(self).items() if name != "_arrays"}
 
     def keep_cached(self) -> None:
-        cache.touch(self._entry)
+        cache_folder.touch(self._entry)
 
     def has(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.bool_]:
         order = np.argsort(high)  # so that the search walks through the file once
@@ -84,15 +84,15 @@ class Lookup:
     @cached_property
     def _arrays(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
         self._entry = self._fill()[0]  # after unpickling, this may be another machine
-        return mapped(self._entry / "high", _HIGH), mapped(self._entry / "rest", _REST)
+        return map_array(self._entry / "high", _HIGH), map_array(self._entry / "rest", _REST)
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
-        entry = cache.entry(*self.key)
-        return entry, cache.fill(entry, self._write)
+        entry = cache_folder.result_path(*self.key)
+        return entry, cache_folder.fill(entry, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
         from packlake._lake.sql.engine import literal  # a rank that finds the files needs no DuckDB
-        from packlake._lake.upkeep.references import connect_table
+        from packlake._lake.sql.references import connect_table
 
         own = f"FROM samples WHERE revision = {literal(self.revision)}"
         with (

@@ -11,17 +11,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import commits_back_from
-from packlake._lake.index.snapshot import Snapshot, has_table, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import has_table, read_snapshot
 from packlake._lake.schema import BLOB, LOCATOR
 from packlake._lake.store.storage import Storage
 
 DERIVED = "derived"
 LONE_FIELD = "_value"
 """The name of an entry's only tensor, if its function returned no dict."""
-SCHEMA = pa.schema(
+CACHE_SCHEMA = pa.schema(
     [
         pa.field("revision", pa.string(), nullable=False),
         pa.field("key", pa.string(), nullable=False),
@@ -58,24 +60,24 @@ class Revision(NamedTuple):
         return "given" not in inputs and inputs["on"] == "pixels"
 
 
-def folder_of(name: object) -> str:
+def table_folder_of(name: object) -> str:
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII):
         raise PacklakeError(f'{name!r} cannot name a cache. Start with a letter, and use digits, _ and -: "vae".')
     return f"{DERIVED}/{name}"
 
 
-def name_of(cache: Snapshot) -> str:
+def cache_name_of(cache: Snapshot) -> str:
     return cache.folder.removeprefix(f"{DERIVED}/")
 
 
-def cache_folders(storage: Storage) -> list[str]:
+def cache_table_folders(storage: Storage) -> list[str]:
     folders = (f"{DERIVED}/{name}" for name in sorted(storage.names(DERIVED)))
     return [folder for folder in folders if has_table(storage, folder)]
 
 
 def read_cache(storage: Storage, name: str) -> Snapshot | None:
     """Its latest version. Keys say what an entry was made from, so that one serves every version of the lake."""
-    folder = folder_of(name)
+    folder = table_folder_of(name)
     return read_snapshot(storage, None, folder) if has_table(storage, folder) else None
 
 
@@ -92,7 +94,7 @@ def before_pruning(cache: Snapshot, revision: str, lake_version: int) -> Iterato
 
 def revisions_in(cache: Snapshot, file: str) -> dict[str, Revision]:
     names = ["revision", *Revision._fields]
-    table = read_index_file(cache, file, pa.schema(map(SCHEMA.field, names)))
+    table = read_index_file(cache, file, pa.schema(map(CACHE_SCHEMA.field, names)))
     distinct = table.group_by(names, use_threads=False).aggregate([])
     return {row.pop("revision"): Revision(**row) for row in distinct.to_pylist()}
 
@@ -103,7 +105,7 @@ def stored_revision(cache: Snapshot, revision: str) -> Revision | None:
 
 def fingerprints_of(cache: Snapshot, revision: str, ids: list[str]) -> dict[str, list[bytes]]:
     """Return the fingerprints of the entries that were made for these samples."""
-    found, layout = dict[str, list[bytes]](), pa.schema(map(SCHEMA.field, ("revision", "id", "fingerprint")))
+    found, layout = dict[str, list[bytes]](), pa.schema(map(CACHE_SCHEMA.field, ("revision", "id", "fingerprint")))
     wanted = (pc.field("revision") == revision) & pc.field("id").isin(ids) & pc.field("fingerprint").is_valid()
     for file in cache.files:
         for row in read_index_file(cache, file, layout).filter(wanted).to_pylist():
@@ -113,10 +115,10 @@ def fingerprints_of(cache: Snapshot, revision: str, ids: list[str]) -> dict[str,
 
 def list_caches(storage: Storage) -> list[dict[str, Any]]:
     """A row for each revision of each cache."""
-    from packlake._lake.upkeep.references import connect_table
+    from packlake._lake.sql.references import connect_table
 
     found = []
-    for folder in cache_folders(storage):
+    for folder in cache_table_folders(storage):
         cache = read_snapshot(storage, None, folder)
         with connect_table(cache) as db:
             rows = db.sql(
@@ -125,7 +127,7 @@ def list_caches(storage: Storage) -> list[dict[str, Any]]:
             ).fetchall()
         found += [
             {
-                "name": name_of(cache),
+                "name": cache_name_of(cache),
                 "revision": revision,
                 "on": json.loads(inputs)["on"],
                 "fields": json.loads(fields),
@@ -155,7 +157,7 @@ def drop_cache(storage: Storage, name: str, revision: str | None = None) -> int:
     revisions_named(storage, name, revision)
     dropped = 0
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         nonlocal dropped
         if revision is None:
             edit.removed, dropped = set(edit.snapshot.files), sum(edit.snapshot.files.values())
@@ -163,11 +165,11 @@ def drop_cache(storage: Storage, name: str, revision: str | None = None) -> int:
             dropped = remove_entries(edit, lambda _, table: pc.equal(table["revision"], revision))
         edit.summary = {"dropped": dropped} | ({} if revision is None else {"revision": revision})
 
-    Index(storage, folder_of(name)).transact("drop", prepare)
+    IndexWriter(storage, table_folder_of(name)).transact("drop", prepare)
     return dropped
 
 
-def remove_entries(edit: Edit, choose: Callable[[str, pa.Table], Any]) -> int:
+def remove_entries(edit: IndexEdit, choose: Callable[[str, pa.Table], Any]) -> int:
     """`choose` gets each file's name and rows, and returns a mask. Returns how many it chose."""
     removed = 0
     for file in edit.snapshot.files:

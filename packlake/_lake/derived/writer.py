@@ -10,19 +10,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
-from packlake._lake.derived.table import SCHEMA, Revision, folder_of, name_of, remove_entries, revisions_in
+from packlake._lake.derived.table import (
+    CACHE_SCHEMA,
+    Revision,
+    cache_name_of,
+    remove_entries,
+    revisions_in,
+    table_folder_of,
+)
 from packlake._lake.index.arrays import patch
-from packlake._lake.index.commits import Edit, Index
-from packlake._lake.index.creating import create_table
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
-from packlake._lake.index.snapshot import Snapshot, has_table
+from packlake._lake.index.new_table import create_table
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import has_table
+from packlake._lake.sql.references import connect_table
+from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.packs import SealedPack
 from packlake._lake.store.storage import Storage
-from packlake._lake.upkeep.references import connect_table, read_checked
-from packlake._lake.upkeep.suspects import mark_sound, note_name, suspects
+from packlake._lake.store.suspects import damage_note_of, mark_sound, suspect_packs
 
 
-class Packed(NamedTuple):
+class PackedEntries(NamedTuple):
     """Entries in a pack that is durable, and that no commit names yet."""
 
     pack: SealedPack
@@ -35,9 +45,9 @@ class CacheWriter:
     """Make it before the packs that it is to commit: by the version that it reads now, it tells if they are safe."""
 
     def __init__(self, storage: Storage, name: str, revision: str, inputs: str) -> None:
-        if not has_table(storage, folder_of(name)):
-            create_table(storage, folder_of(name), SCHEMA)
-        self._index = Index(storage, folder_of(name))
+        if not has_table(storage, table_folder_of(name)):
+            create_table(storage, table_folder_of(name), CACHE_SCHEMA)
+        self._index = IndexWriter(storage, table_folder_of(name))
         self._revision, self._inputs = revision, inputs
         self._revisions: dict[str, dict[str, Revision]] = {}  # by file
         self._index.check_commits()
@@ -49,11 +59,11 @@ class CacheWriter:
     def snapshot(self) -> Snapshot:
         return self._index.snapshot
 
-    def commit(self, packs: Sequence[Packed]) -> int:
+    def commit(self, packs: Sequence[PackedEntries]) -> int:
         """Returns the entries that were stored. The others lie in packs that a vacuum may have taken."""
-        safe: list[Packed] = []
+        safe: list[PackedEntries] = []
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             safe[:] = [one for one in packs if one.pack.is_safe(self._before, edit.snapshot)]
             if safe:
                 fields = safe[0].fields
@@ -73,7 +83,7 @@ class CacheWriter:
     def rename(self, entries: pa.Table) -> None:
         """Give the entries whose key is an `old_key` of this table the `key` and `fingerprint` beside it."""
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             _add_fingerprints(edit)
             for file in edit.snapshot.files:
                 table = edit.read(file)
@@ -101,7 +111,7 @@ class CacheWriter:
         now = stored._replace(inputs=self._inputs).described | {"fields": json.loads(fields or stored.fields)}
         if before != now:
             which = next(key for key in ("on", "given", *now, *before) if before.get(key) != now.get(key))
-            name, was, wanted = name_of(self.snapshot), json.dumps(before.get(which)), json.dumps(now.get(which))
+            name, was, wanted = cache_name_of(self.snapshot), json.dumps(before.get(which)), json.dumps(now.get(which))
             which = "inputs" if which == "given" else which
             raise PacklakeError(
                 f'Revision "{self._revision}" of the cache "{name}" was made with {which}={was}, and this run has '
@@ -112,13 +122,13 @@ class CacheWriter:
         """From the packs that give reason to look, which as a rule is none. Those entries are then made again."""
         cache, ends = self.snapshot, dict[str, int]()
         for file in cache.files:
-            blobs = read_index_file(cache, file, pa.schema([SCHEMA.field("tensors")])).flatten()
+            blobs = read_index_file(cache, file, pa.schema([CACHE_SCHEMA.field("tensors")])).flatten()
             spans = pa.table(
                 {"pack": blobs["tensors.pack"], "end": pc.add(blobs["tensors.offset"], blobs["tensors.size"])}
             )
             for row in spans.group_by("pack").aggregate([("end", "max")]).to_pylist():
                 ends[row["pack"]] = max(row["end_max"], ends.get(row["pack"], 0))
-        if not (packs := sorted(suspects(cache.storage, ends))):
+        if not (packs := sorted(suspect_packs(cache.storage, ends))):
             return
         with connect_table(cache, {"_packs": pa.table({"pack": packs})}) as db:
             reader = db.sql("FROM (SELECT tensors.* FROM samples) SEMI JOIN _packs USING (pack) ORDER BY pack")
@@ -130,17 +140,17 @@ class CacheWriter:
             pack, offset = (pc.struct_field(table["tensors"], name).cast(pa.string()) for name in ("pack", "offset"))
             return pc.is_in(pc.binary_join_element_wise(pack, offset, ":"), places)
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             edit.summary = {"damaged": remove_entries(edit, is_damaged)}
 
         if damaged:
             self._index.transact("derive", prepare)
         for pack in packs:
             mark_sound(cache.storage, pack)
-            cache.storage.remove(note_name(pack))
+            cache.storage.remove(damage_note_of(pack))
 
 
-def _add_fingerprints(edit: Edit) -> None:
+def _add_fingerprints(edit: IndexEdit) -> None:
     """The tables of the first release lack that column."""
     if "fingerprint" not in edit.schema.names:
-        edit.schema = edit.schema.append(SCHEMA.field("fingerprint"))
+        edit.schema = edit.schema.append(CACHE_SCHEMA.field("fingerprint"))

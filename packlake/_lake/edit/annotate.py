@@ -20,7 +20,8 @@ from packlake._lake.edit.picture_columns import pack_columns
 from packlake._lake.edit.pictures import ColumnPacks
 from packlake._lake.edit.tables import UserTable, read_table
 from packlake._lake.index.arrays import mean_length, without_nan
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, quote
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
@@ -49,7 +50,7 @@ class AnnotateReport:
 def annotate(
     storage: Storage, table: Any, on: str, encoding: str | None, pictures: Sequence[str] = ()
 ) -> AnnotateReport:
-    index = Index(storage)
+    index = IndexWriter(storage)
     known = schema.visible(index.snapshot.schema)
     column = schema.find_column(on.strip(), known) if isinstance(on, str) else None
     if column is None:
@@ -61,7 +62,7 @@ def annotate(
     report, before, packer, sealed = AnnotateReport(), index.snapshot, ColumnPacks(storage), list[SealedPack]()
     is_used = False
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         nonlocal report, is_used
         report, is_used = AnnotateReport(notes=list(given.notes)), False
         if not all(pack.is_safe(before, edit.snapshot) for pack in sealed):
@@ -83,7 +84,7 @@ def annotate(
     return report
 
 
-def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> None:
+def _prepare(edit: IndexEdit, given: UserTable, on: str, report: AnnotateReport) -> None:
     keys, names = _keys_in(given, on, edit.schema), given.table.schema.names
     others = [name for name in names if name.lower() != on.lower()]
     others = [name for name in others if name in given.packed or not _repeats_the_lake(edit, given, name, keys, on)]
@@ -105,7 +106,9 @@ def _prepare(edit: Edit, given: UserTable, on: str, report: AnnotateReport) -> N
         write_changes(edit, db, expressions, f"JOIN _given ON samples.{quote(on)} = _on", report)
 
 
-def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: str, report: AnnotateReport) -> None:
+def write_changes(
+    edit: IndexEdit, db: Connection, values: Mapping[str, str], join: str, report: AnnotateReport
+) -> None:
     """`values` gives each column's new value, as SQL over `samples` and what `join` adds to it."""
     # Vectors are compared by their checksums, so the old ones need not be read, nor even be readable.
     vectors = [name for name in values if schema.is_vector(edit.schema.field(name))]
@@ -138,7 +141,7 @@ def write_changes(edit: Edit, db: Connection, values: Mapping[str, str], join: s
     edit.summary = {"columns": report.columns, "changed": report.changed}
 
 
-def _old_value(edit: Edit, column: str) -> str:
+def _old_value(edit: IndexEdit, column: str) -> str:
     return f"samples.{quote(column)}" if column in edit.snapshot.schema.names else "NULL"
 
 
@@ -166,7 +169,7 @@ def _as_stored(names: pa.Array) -> pa.Array:
     return names if plain.equals(names) else plain
 
 
-def _repeats_the_lake(edit: Edit, given: UserTable, name: str, keys: pa.ChunkedArray, on: str) -> bool:
+def _repeats_the_lake(edit: IndexEdit, given: UserTable, name: str, keys: pa.ChunkedArray, on: str) -> bool:
     """True for a built-in column that came along from a query and says nothing new."""
     column = schema.find_column(name, schema.BUILT_IN & set(schema.visible(edit.schema)))
     if column is None:
@@ -183,7 +186,7 @@ def _repeats_the_lake(edit: Edit, given: UserTable, name: str, keys: pa.ChunkedA
 
 
 def _values(
-    edit: Edit, given: UserTable, names: list[str], notes: list[str]
+    edit: IndexEdit, given: UserTable, names: list[str], notes: list[str]
 ) -> tuple[dict[str, pa.ChunkedArray], dict[str, pa.Array]]:
     """Return the table's columns and `given.mentioned` under the lake's names. The edit's schema gains the columns."""
     values: dict[str, pa.ChunkedArray] = {}
@@ -210,7 +213,7 @@ def _values(
     return values, mentioned
 
 
-def column_for(edit: Edit, name: str, taken: Collection[str], notes: list[str]) -> str:
+def column_for(edit: IndexEdit, name: str, taken: Collection[str], notes: list[str]) -> str:
     """The lake's name for a user's column."""
     column = schema.user_column(name)
     if column.lower() != name.lower():
@@ -222,7 +225,7 @@ def column_for(edit: Edit, name: str, taken: Collection[str], notes: list[str]) 
 
 
 def admit_column(
-    edit: Edit, name: str, column: str, given: pa.DataType, notes: list[str], *, takes_blobs: bool = False
+    edit: IndexEdit, name: str, column: str, given: pa.DataType, notes: list[str], *, takes_blobs: bool = False
 ) -> bool:
     """Add or widen a column of the edit's schema for values of this type. False for a new one without values."""
     old = schema.as_seen(edit.schema.field(column)).type if column in edit.schema.names else None

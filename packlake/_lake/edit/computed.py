@@ -25,18 +25,19 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake import schema
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.files import read_index_file
-from packlake._lake.index.snapshot import Snapshot, is_lake, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import is_lake, read_snapshot
 from packlake._lake.rows import BATCH_ROWS, Rows
 from packlake._lake.sql.engine import connect, quote
 from packlake._lake.store.storage import Storage
 
 
-def open_index(storage: Storage) -> Index:
+def open_index(storage: Storage) -> IndexWriter:
     if not is_lake(storage):
         read_snapshot(storage)  # says how to make one
-    return Index(storage)
+    return IndexWriter(storage)
 
 
 def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "Choose another name.") -> str:

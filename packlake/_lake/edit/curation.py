@@ -13,7 +13,8 @@ from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import schema
 from packlake._lake.edit.annotate import AnnotateReport, admit_column, by_file, column_for, write_changes
 from packlake._lake.index.arrays import patch
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect, guarded, quote
@@ -48,9 +49,9 @@ def tombstone_values(columns: pa.Schema, count: int) -> pa.Table:
 
 
 def delete(storage: Storage, where: str, tables: Tables) -> DeleteReport:
-    index, report = Index(storage), DeleteReport()
+    index, report = IndexWriter(storage), DeleteReport()
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         report.deleted = 0
         with connect(edit.snapshot, tables, reveal=("_file", "_row"), frugal=True) as db:
             found = db.sql(f"SELECT _file, _row FROM samples WHERE {_condition(db, where)} ORDER BY _file")
@@ -70,9 +71,9 @@ def set_columns(storage: Storage, expressions: Any, where: str | None, tables: T
         isinstance(part, str) and part.strip() for pair in expressions.items() for part in pair
     ):
         raise PacklakeError('set takes a dict of columns and SQL text, such as {"pixels": "width * height"}.')
-    index, report = Index(storage), AnnotateReport()
+    index, report = IndexWriter(storage), AnnotateReport()
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         nonlocal report
         report = AnnotateReport()
         with connect(edit.snapshot, tables, reveal=("_file", "_row"), frugal=True) as db:
@@ -109,9 +110,9 @@ def set_columns(storage: Storage, expressions: Any, where: str | None, tables: T
 
 
 def drop_columns(storage: Storage, names: str | Sequence[str]) -> AnnotateReport:
-    index, report = Index(storage), AnnotateReport()
+    index, report = IndexWriter(storage), AnnotateReport()
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         own = [name for name in schema.visible(edit.schema) if name not in schema.SCHEMA.names]
         report.columns = list(
             dict.fromkeys(_droppable(name, own) for name in ([names] if isinstance(names, str) else names))

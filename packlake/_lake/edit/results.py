@@ -30,11 +30,12 @@ from packlake._lake.edit.computed import (
 )
 from packlake._lake.edit.filling import checked_fill, filled
 from packlake._lake.index.arrays import conform, mean_length, patch, take_rows, without_nan
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local import cache_folder
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.sql.engine import connect
-from packlake._lake.store import cache
 from packlake._lake.store.packs import SealedPack
 
 COMMIT_SECONDS = 60.0
@@ -66,7 +67,7 @@ class Results:
 
     def __init__(
         self,
-        index: Index,
+        index: IndexWriter,
         command: str,
         name: str,
         revision: str | None,
@@ -140,7 +141,7 @@ class Results:
         if not pieces:
             return
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             nonlocal stored, renamed
             if not all(pack.is_safe(self._before, edit.snapshot) for pack in self._packs):
                 raise PacklakeError(
@@ -150,7 +151,7 @@ class Results:
 
         try:
             # Ranks that end together would each redo their commit as often as another wins.
-            with FileLock(cache.entry("commit", self._before.table_id).with_suffix(".lock")):
+            with FileLock(cache_folder.result_path("commit", self._before.table_id).with_suffix(".lock")):
                 self._index.transact(self._command, prepare)
         except Exception:
             self._begin()
@@ -209,7 +210,7 @@ class Results:
         (piece,) = self._joined()
         try:
             folder = self._scratch.enter_context(
-                tempfile.TemporaryDirectory(dir=cache.scratch_folder(), ignore_cleanup_errors=True)
+                tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder(), ignore_cleanup_errors=True)
             )
             with pa.ipc.new_file(f"{folder}/piece", piece.schema) as writer:
                 writer.write_table(piece)
@@ -220,7 +221,7 @@ class Results:
             self._pieces.append(pa.ipc.open_file(file).read_all())
         self._loose, self._loose_bytes = [], 0
 
-    def _write(self, edit: Edit, pieces: list[pa.Table]) -> tuple[int, dict[str, str]]:
+    def _write(self, edit: IndexEdit, pieces: list[pa.Table]) -> tuple[int, dict[str, str]]:
         """Returns how many rows were stored, and the new names of the index files."""
         spellings = self._extend(edit)
         written = spellings.values() if self._is_partial else owned_by(edit.schema, self._name)
@@ -249,7 +250,7 @@ class Results:
         edit.summary = {"columns": columns_of(edit.schema, self._name), "changed": stored}
         return stored, renamed
 
-    def _extend(self, edit: Edit) -> dict[str, str]:
+    def _extend(self, edit: IndexEdit) -> dict[str, str]:
         """Add or widen the columns, as another writer may just have done. Returns the lake's spellings."""
         spellings = {}
         receipt = {} if self._revision is None else {receipt_column(self._name): pa.string()}

@@ -14,7 +14,7 @@ from packlake._errors import PacklakeError
 from packlake._lake import schema
 from packlake._lake.edit.computed import check_command, checked_column, computed_field
 from packlake._lake.index.arrays import patch, take_rows
-from packlake._lake.index.commits import Edit
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.ranges import RangeFacts
@@ -55,7 +55,7 @@ def check_columns(known: pa.Schema) -> None:
             raise PacklakeError(f'The column "{spelling}" is in the way. {_REMEDY.replace("NAME", spelling)}')
 
 
-def store_shots(edit: Edit, cuts: Mapping[str, Cut], lengths: Mapping[str, float | None]) -> Counter[str]:
+def store_shots(edit: IndexEdit, cuts: Mapping[str, Cut], lengths: Mapping[str, float | None]) -> Counter[str]:
     """Make these the shots of the videos with these ids, unless a video has changed or gone meanwhile.
 
     A shot that is there already stays as it is, and the video's other shots are removed. None is added that shares a
@@ -101,7 +101,7 @@ def store_shots(edit: Edit, cuts: Mapping[str, Cut], lengths: Mapping[str, float
     return counts
 
 
-def follow_videos(edit: Edit) -> int:
+def follow_videos(edit: IndexEdit) -> int:
     """Remove the shots of videos that were changed or pruned, and rename those of videos that have another id.
 
     The shots of a deleted video stay. Returns how many samples were removed.
@@ -139,7 +139,7 @@ class _Changes:
         self.values: dict[str, dict[int, Row]] = defaultdict(dict)
         self.removed: dict[str, list[int]] = defaultdict(list)
 
-    def write(self, edit: Edit) -> None:
+    def write(self, edit: IndexEdit) -> None:
         for file in (file for file in edit.snapshot.files if self.values[file] or self.removed[file]):
             table, values = edit.read(file), self.values[file]
             for names in {tuple(row) for row in values.values()}:

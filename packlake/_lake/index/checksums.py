@@ -18,8 +18,8 @@ import pyarrow.parquet as pq
 import xxhash
 
 from packlake._errors import StorageFailure
-from packlake._lake.remote.retry import from_disk
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
+from packlake._lake.local.retry import from_disk
 
 OUR_FILE = re.compile(r"part-[0-9a-f]{32}(?:-(?P<checksum>[0-9a-f]{16}))?\.parquet")
 """The name of an index file that packlake wrote. Those of the first release have no checksum."""
@@ -77,7 +77,7 @@ def check_once(path: str, name: str, size: int, rows: int | None) -> None:
         return {}
 
     stamp = found.st_size, found.st_mtime_ns, found.st_ctime_ns, time.time() // _WEEK_SECONDS
-    cache.fill(cache.entry("sound index file", path, size, rows, *stamp), note_as_sound)
+    cache_folder.fill(cache_folder.result_path("sound index file", path, size, rows, *stamp), note_as_sound)
     return None
 
 

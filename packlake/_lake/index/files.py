@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from packlake._errors import StorageFailure
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.remote.retry import is_disk_fault
+from packlake._lake.local.retry import is_disk_fault
 
 _ROW_GROUP_ROWS, _ROW_GROUP_BYTES = 65536, 256 << 20
 # Arrow cannot read over 2 GiB of a list column at once.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from packlake._errors import PacklakeError
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.store.storage import Storage
 
 INDEX = "index"

@@ -13,7 +13,8 @@ import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
 from packlake._lake.index.checksums import new_name
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import SUBSET_TAG, SUBSETS, SUBSETS_FOLDER, TAGS, Snapshot
 from packlake._lake.store.storage import Storage
 
@@ -29,7 +30,7 @@ def save_subset(snapshot: Snapshot, name: object, rows: pa.Table, record: Mappin
     pq.write_table(stored, sink, compression="zstd", write_page_checksum=True)
     content = sink.getvalue()
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         latest = edit.snapshot
         if latest.table_id != snapshot.table_id:
             raise PacklakeError(f"The lake {storage.root} has been made anew since this selection. Select again.")
@@ -51,21 +52,21 @@ def save_subset(snapshot: Snapshot, name: object, rows: pa.Table, record: Mappin
         _register(edit, latest.subsets | {name: entry})
         edit.summary = {"saved": f"{name} (version {snapshot.version})", "rows": len(rows)}
 
-    Index(storage).transact("subset", prepare)
+    IndexWriter(storage).transact("subset", prepare)
 
 
 def remove_subset(storage: Storage, name: str) -> None:
     """Forget a subset. Its file and its version go with a later vacuum."""
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         edit.snapshot.find_subset(name)
         _register(edit, {other: entry for other, entry in edit.snapshot.subsets.items() if other != name})
         edit.summary = {"removed": name}
 
-    Index(storage).transact("subset", prepare)
+    IndexWriter(storage).transact("subset", prepare)
 
 
-def _register(edit: Edit, subsets: Mapping[str, Mapping[str, Any]]) -> None:
+def _register(edit: IndexEdit, subsets: Mapping[str, Mapping[str, Any]]) -> None:
     tags = {name: version for name, version in edit.snapshot.tags.items() if not name.startswith(SUBSET_TAG)}
     tags |= {SUBSET_TAG + name: entry["version"] for name, entry in subsets.items()}
     edit.properties = {SUBSETS: json.dumps(subsets, sort_keys=True), TAGS: json.dumps(tags, sort_keys=True)}

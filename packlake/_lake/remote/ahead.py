@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from packlake._errors import PacklakeError, StorageFailure
+from packlake._lake.local.threads import Abandoned, RequestThreads, wait_for
 from packlake._lake.remote.options import CONNECTIONS
-from packlake._lake.remote.retry import Abandoned, RequestThreads, wait_for
 
 T = TypeVar("T")
 

@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 from fsspec.asyn import sync
 
 from packlake._errors import PacklakeError
+from packlake._lake.local.retry import TryAgain, retrying
 from packlake._lake.remote.failures import no_credentials, refusal
 from packlake._lake.remote.filesystem import filesystem_at
 from packlake._lake.remote.options import ENCRYPTION_HEADERS, protocol_of, store_of
-from packlake._lake.remote.retry import TryAgain, retrying
 from packlake._lake.remote.secrets import StorageOptions, redact
 
 T = TypeVar("T")

@@ -20,7 +20,7 @@ import xxhash
 from filelock import FileLock
 
 from packlake._errors import PacklakeError
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 
 _CACHED_FILE_NAME = re.compile(r"[0-9a-f]{32}\.range")
 _TALLY = struct.Struct("<qd")  # bytes in use, and when they were last counted
@@ -50,7 +50,7 @@ class DiskCache:
     """Bytes under keys, which are told apart by their `ascii()`. Many threads and processes can use it at once."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self._limit, self._folder = limit_bytes, cache.media_folder()
+        self._limit, self._folder = limit_bytes, cache_folder.media_folder()
 
     def __contains__(self, key: object) -> bool:
         return self._path(key).exists()
@@ -63,7 +63,7 @@ class DiskCache:
                 check, data = file.read(_CHECK_BYTES), file.read()
         except OSError:
             return None
-        cache.touch(path)
+        cache_folder.touch(path)
         return data if xxhash.xxh3_64_digest(data) == check else None
 
     def put(self, key: object, data: bytes) -> None:

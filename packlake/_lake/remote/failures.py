@@ -7,8 +7,8 @@ import os
 from collections.abc import Iterator
 
 from packlake._errors import StorageFailure, without_url_secrets
+from packlake._lake.local.retry import TryAgain
 from packlake._lake.remote.options import WEB_PROTOCOLS, Options, protocol_of
-from packlake._lake.remote.retry import TryAgain
 from packlake._lake.remote.secrets import redact
 
 # Beside these and the 5xx, every status means that the same request would fail again. S3 gives 400 for a slow upload.

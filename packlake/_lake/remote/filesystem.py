@@ -14,9 +14,10 @@ from typing import IO, Any, TypeVar
 from fsspec import AbstractFileSystem
 
 from packlake._errors import PacklakeError, StorageFailure
+from packlake._lake.local.retry import TryAgain, retrying
+from packlake._lake.local.threads import wait_for
 from packlake._lake.remote.failures import classify_failure, http_status
 from packlake._lake.remote.options import HUB, STORES, WEB_PROTOCOLS, Options, client_for, protocol_of, store_of
-from packlake._lake.remote.retry import TryAgain, retrying, wait_for
 from packlake._lake.remote.secrets import StorageOptions, without_debug_logs
 from packlake._lake.remote.streams import Download, Upload
 from packlake._media.file_bytes import RangeReader

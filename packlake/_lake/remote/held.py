@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
 
-from packlake._lake.remote.retry import RequestThreads, wait_for
+from packlake._lake.local.threads import RequestThreads, wait_for
 
 MOST_HELD_BYTES = 2 << 30
 _CONNECTIONS = 32

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import xxhash
 
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 
 _FORGOTTEN_AFTER_SECONDS = 600
 
@@ -57,4 +57,4 @@ def remove_forgotten() -> None:
 
 
 def _folder() -> Path:
-    return cache.scratch_folder() / "relayed"
+    return cache_folder.scratch_folder() / "relayed"

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from packlake._errors import StorageFailure
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 from packlake._media.file_bytes import RangeReader
 
 ReadRange = Callable[[int, int], bytes]
@@ -85,7 +85,7 @@ class Download:
 
     def _keep(self, block: int, data: memoryview) -> None:
         if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=cache.scratch_folder())  # noqa: SIM115 (it lasts as long as self)
+            self._file = tempfile.TemporaryFile(dir=cache_folder.scratch_folder())  # noqa: SIM115 (it lasts as long as self)
             weakref.finalize(self, self._file.close)
         if block in self._slots:
             self._slots.move_to_end(block)
@@ -106,7 +106,7 @@ class Upload(io.BufferedWriter):
 
     def __init__(self, send: Callable[[str], None]) -> None:
         with _scratch_space():
-            descriptor, self._path = tempfile.mkstemp(dir=cache.scratch_folder())
+            descriptor, self._path = tempfile.mkstemp(dir=cache_folder.scratch_folder())
         super().__init__(io.FileIO(descriptor, "w"))
         self._send = send
 
@@ -144,6 +144,6 @@ def _scratch_space() -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageFailure(
-            f"A temporary file cannot be kept in {cache.scratch_folder()}: {error.strerror or error}. "
+            f"A temporary file cannot be kept in {cache_folder.scratch_folder()}: {error.strerror or error}. "
             "Set PACKLAKE_CACHE to a folder on a local disk with room."
         ) from None

@@ -15,7 +15,7 @@ from rich.filesize import decimal
 
 from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.rows import Rows
 from packlake._lake.schema import BUILT_IN, as_seen, caption_columns, describe, visible
 from packlake._lake.show.thumbnails import as_jpeg, first_caption, thumbnail

@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._lake.store.blobs import Locator, read_blob, read_range
+from packlake._lake.store.blobs import Locator, read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
 from packlake._media.image import cropped, decode_stored
@@ -52,7 +52,7 @@ def video_frame(storage: Storage, locator: Locator, index: FrameIndex, number: i
     def keep(_: int, planes: np.ndarray) -> None:
         found.append(Image.fromarray(planes.transpose(1, 2, 0).copy()))
 
-    decode_clip(partial(read_range, storage, locator), index, [number], crop, keep)
+    decode_clip(partial(read_byte_range, storage, locator), index, [number], crop, keep)
     return found[0]
 
 

@@ -12,7 +12,7 @@ import duckdb
 import pyarrow as pa
 
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 
 
 def dedupe_columns(schema: pa.Schema) -> Iterator[tuple[str, str]]:
@@ -33,7 +33,7 @@ def find_successors(db: duckdb.DuckDBPyConnection, snapshot: Snapshot, rows: str
     `rows` is SQL for the version's samples, and the columns' names are quoted already.
     """
 
-    def write(folder: Path) -> cache.Facts:
+    def write(folder: Path) -> cache_folder.Facts:
         found = db.sql(
             "SELECT min({'pixels': -width * height, 'bytes': -bytes, 'lacks_caption': NOT regexp_matches("
             "concat(caption, array_to_string(captions, '')), '\\S'), 'id': id}).id AS id"
@@ -45,5 +45,7 @@ def find_successors(db: duckdb.DuckDBPyConnection, snapshot: Snapshot, rows: str
         return {}
 
     series = ("successors", snapshot.table_id, best)
-    _, files = cache.fill_and_map(cache.entry(*series, sorted(snapshot.files), series=series), write)
+    _, files = cache_folder.fill_and_map(
+        cache_folder.result_path(*series, sorted(snapshot.files), series=series), write
+    )
     return pa.ipc.open_file(files["ids"]).read_all()

@@ -23,6 +23,8 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.vectors import read_vectors
+from packlake._lake.local import cache_folder
 from packlake._lake.schema import (
     SHOTS,
     VIDEO_FLAGS,
@@ -37,8 +39,6 @@ from packlake._lake.schema import (
 from packlake._lake.sql.duplicates import dedupe_columns, find_successors
 from packlake._lake.sql.fits import digest_sql, fitted_columns
 from packlake._lake.sql.memory import OutOfMemory, may_limit_memory
-from packlake._lake.store import cache
-from packlake._lake.store.vectors import read_vectors
 from packlake._plan.buckets import Buckets, assign
 
 Connection = duckdb.DuckDBPyConnection
@@ -100,7 +100,10 @@ def connect(
     `settings` are DuckDB's own, and replace ours.
     """
     tables = tables or {}
-    with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as spill, duckdb.connect(config=_SETTINGS) as db:
+    with (
+        tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as spill,
+        duckdb.connect(config=_SETTINGS) as db,
+    ):
         try:
             db.execute(f"SET temp_directory = {literal(spill)}; SET TimeZone = 'UTC'; SET enable_progress_bar = false")
             if frugal and may_limit_memory.get():
@@ -135,7 +138,7 @@ def connect(
             yield db
         except (duckdb.Error, OSError, pa.ArrowInvalid) as error:  # a failing stream raises the latter two
             if re.search("No space left|quota exceeded|max_temp_directory_size", str(error)) and not settings:
-                raise cache.unusable(OSError(errno.ENOSPC, "")) from None
+                raise cache_folder.unusable(OSError(errno.ENOSPC, "")) from None
             columns = visible(snapshot.schema) + [name for table in tables.values() for name in table.schema.names]
             columns += [] if within is None else within.schema.names
             failure = (

@@ -15,6 +15,7 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.index.files import count_rows
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local.flat_columns import is_flat
 from packlake._lake.rows import BATCH_ROWS, write_rows
 from packlake._lake.schema import SHOTS, find_column, has_shots, seen_schema, visible
 from packlake._lake.sql.engine import (
@@ -31,7 +32,6 @@ from packlake._lake.sql.lineage import unchanged_columns
 from packlake._lake.sql.memory import batch_rows, may_limit_memory
 from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql, sort_by_default
 from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql, walk
-from packlake._lake.store.flat import is_flat
 
 _FOR_THE_LOADER = ("_frame_index",)
 # A sort of more ids than this holds goes on in the cache folder.

@@ -17,21 +17,21 @@ from packlake._errors import BadSample
 from packlake._lake.remote.ahead import read_ahead
 from packlake._lake.remote.disk_cache import DiskCache
 from packlake._lake.remote.held import is_held, take_held
-from packlake._lake.store.compressed import CompressedRange, file_of, is_compressed
-from packlake._lake.store.ranges import (
+from packlake._lake.store.byte_ranges import (
     GET_ABSENT,
     WHY_ABSENT,
-    Lost,
-    Range,
+    ByteRange,
+    BytesLost,
     address,
-    cut,
+    cut_from_span,
     fetch,
     is_absent,
     is_linked,
     is_remote,
-    merged,
-    stored_range,
+    merge_into_spans,
+    stored_byte_range,
 )
+from packlake._lake.store.compressed import CompressedByteRange, file_of, is_compressed
 from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes, chunks
 
@@ -81,27 +81,29 @@ def digest_and_checksum(data: Bytes) -> tuple[bytes, int]:
     return long.digest(), int.from_bytes(short.digest(), signed=True)
 
 
-def fetch_blob(storage: Storage, wanted: Range) -> Bytes:
+def fetch_blob(storage: Storage, wanted: ByteRange) -> Bytes:
     """Return a blob's bytes from no cache, unchecked. Those of a large one are fetched as they are asked for."""
     if wanted.size <= HELD_BYTES:
         return fetch(storage, wanted)
-    return FileBytes(lambda offset, size: fetch(storage, Range(wanted.pack, wanted.offset + offset, size)), wanted.size)
+    return FileBytes(
+        lambda offset, size: fetch(storage, ByteRange(wanted.pack, wanted.offset + offset, size)), wanted.size
+    )
 
 
 def open_blob(storage: Storage, locator: Locator) -> Bytes:
     """Do what `read_blob` does, without holding a large blob: that is checked now, and read again when it is used."""
     if locator["size"] <= HELD_BYTES or is_compressed(locator["pack"]):
         return read_blob(storage, locator)
-    if checksum(data := fetch_blob(storage, range_of(locator))) != locator["checksum"]:
-        raise BadSample(mismatch(storage, locator["pack"]))
+    if checksum(data := fetch_blob(storage, byte_range_of(locator))) != locator["checksum"]:
+        raise BadSample(describe_mismatch(storage, locator["pack"]))
     return data
 
 
-def range_of(locator: Locator) -> Range:
-    return Range(locator["pack"], locator["offset"], locator["size"])
+def byte_range_of(locator: Locator) -> ByteRange:
+    return ByteRange(locator["pack"], locator["offset"], locator["size"])
 
 
-def mismatch(storage: Storage, pack: str) -> str:
+def describe_mismatch(storage: Storage, pack: str) -> str:
     if is_linked(pack):
         file = storage.redact(file_of(pack))
         return f"its linked file {file} has changed since it was ingested: a checksum does not match"
@@ -110,9 +112,11 @@ def mismatch(storage: Storage, pack: str) -> str:
 
 def read_blob(storage: Storage, locator: Locator) -> bytes:
     """Raises BadSample if the bytes are not those that were stored, and PacklakeError if they cannot be read."""
-    whole, expected = range_of(locator), locator["checksum"]
+    whole, expected = byte_range_of(locator), locator["checksum"]
     if is_absent(whole.pack):
-        raise Lost(f"The lake {storage.root} was exported without this {locator['kind']}. {GET_ABSENT}", WHY_ABSENT)
+        raise BytesLost(
+            f"The lake {storage.root} was exported without this {locator['kind']}. {GET_ABSENT}", WHY_ABSENT
+        )
     if remote := is_remote(storage, whole.pack):
         key = blob_key(storage, whole, expected)
         data = read_ahead().take(key) or take_held(key)
@@ -128,20 +132,20 @@ def read_blob(storage: Storage, locator: Locator) -> bytes:
             if remote and storage.cache_bytes:
                 DiskCache(storage.cache_bytes).put(key, data)
             return data
-    raise BadSample(mismatch(storage, whole.pack))
+    raise BadSample(describe_mismatch(storage, whole.pack))
 
 
 def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
     """Start fetching blobs that `read_blob` will soon be asked for, so that no decoder waits for disk or network."""
-    wanted: dict[Range, int] = {}
+    wanted: dict[ByteRange, int] = {}
     for locator in locators:
         if is_remote(storage, locator["pack"]):
-            wanted[range_of(locator)] = locator["checksum"]
+            wanted[byte_range_of(locator)] = locator["checksum"]
         elif hasattr(os, "posix_fadvise"):
             with suppress(OSError):  # the read itself reports it
                 descriptor = os.open(address(storage, locator["pack"]).removeprefix("file://"), os.O_RDONLY)
                 try:
-                    os.posix_fadvise(descriptor, *stored_range(range_of(locator))[1:], os.POSIX_FADV_WILLNEED)
+                    os.posix_fadvise(descriptor, *stored_byte_range(byte_range_of(locator))[1:], os.POSIX_FADV_WILLNEED)
                 finally:
                     os.close(descriptor)
     if not wanted:
@@ -150,25 +154,27 @@ def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
     keys = {one: blob_key(storage, one, expected) for one, expected in wanted.items()}
     lacking = (one for one, key in keys.items() if not (key in ahead or is_held(key) or key in cached))
     places = {one: place for place, one in enumerate(lacking)}
-    for span, inside in sorted(merged(places), key=lambda pair: min(places[one] for one in pair[1])):
+    for span, inside in sorted(merge_into_spans(places), key=lambda pair: min(places[one] for one in pair[1])):
         request = partial(_fetch_span, storage, span, {one: wanted[one] for one in inside})
         ahead.expect([keys[one] for one in inside], span.size, request)
 
 
-def read_range(storage: Storage, locator: Locator, offset: int, size: int, *, block_bytes: int = _BLOCK_BYTES) -> bytes:
+def read_byte_range(
+    storage: Storage, locator: Locator, offset: int, size: int, *, block_bytes: int = _BLOCK_BYTES
+) -> bytes:
     """Part of a blob, unchecked. One that lies compressed has to be read whole."""
     pack, start = locator["pack"], locator["offset"]
     if is_compressed(pack):
         return read_blob(storage, locator)[offset : offset + size]
     if not (storage.cache_bytes >= 2 * min(block_bytes, locator["size"]) and is_remote(storage, pack)):
-        return fetch(storage, Range(pack, start + offset, size))
+        return fetch(storage, ByteRange(pack, start + offset, size))
     if locator["size"] <= block_bytes:
         with suppress(BadSample):  # the part may be sound all the same
             return read_blob(storage, locator)[offset : offset + size]
-        return fetch(storage, Range(pack, start + offset, size))
+        return fetch(storage, ByteRange(pack, start + offset, size))
     cached, pieces = DiskCache(storage.cache_bytes), []
     for at in range(offset - offset % block_bytes, offset + size, block_bytes):
-        block = Range(pack, start + at, min(block_bytes, locator["size"] - at))
+        block = ByteRange(pack, start + at, min(block_bytes, locator["size"] - at))
         key = blob_key(storage, block, locator["checksum"])
         if (data := cached.get(key)) is None:
             cached.put(key, data := fetch(storage, block))
@@ -176,9 +182,9 @@ def read_range(storage: Storage, locator: Locator, offset: int, size: int, *, bl
     return b"".join(pieces)
 
 
-def _expanded(storage: Storage, wanted: Range, *, afresh: bool) -> bytes:
-    compressed, last = CompressedRange.of(wanted.pack), _last_expanded
-    stored = Range(*compressed[:3])
+def _expanded(storage: Storage, wanted: ByteRange, *, afresh: bool) -> bytes:
+    compressed, last = CompressedByteRange.of(wanted.pack), _last_expanded
+    stored = ByteRange(*compressed[:3])
     key = (*compressed[:5], None if is_remote(storage, stored.pack) else _change_mark(stored.pack))
     if afresh or key != last.key:
         last.key, last.data = None, memoryview(b"")  # a page may be large, so the old one goes first
@@ -194,18 +200,20 @@ def _change_mark(uri: str) -> tuple[int, int] | None:
     return None
 
 
-def blob_key(storage: Storage, wanted: Range, expected: int) -> tuple[str, int, int, int]:
+def blob_key(storage: Storage, wanted: ByteRange, expected: int) -> tuple[str, int, int, int]:
     """Return the name of some remote bytes, in memory and in the disk cache."""
     return address(storage, wanted.pack), wanted.offset, wanted.size, expected
 
 
-def _fetch_span(storage: Storage, span: Range, checksums: Mapping[Range, int]) -> list[bytes]:
+def _fetch_span(storage: Storage, span: ByteRange, checksums: Mapping[ByteRange, int]) -> list[bytes]:
     return cut_and_cache(storage, fetch(storage, span), span, checksums)
 
 
-def cut_and_cache(storage: Storage, data: bytes | mmap, span: Range, checksums: Mapping[Range, int]) -> list[bytes]:
+def cut_and_cache(
+    storage: Storage, data: bytes | mmap, span: ByteRange, checksums: Mapping[ByteRange, int]
+) -> list[bytes]:
     """Return some blobs, given the bytes of a span that covers them. The sound ones go into the disk cache."""
-    blobs = cut(data, span, checksums)
+    blobs = cut_from_span(data, span, checksums)
     if storage.cache_bytes:
         cached = DiskCache(storage.cache_bytes)
         for (one, expected), blob in zip(checksums.items(), blobs, strict=True):

@@ -23,7 +23,7 @@ _MOST_BYTES = 2**31 - 1  # as in a Parquet page
 _DESCRIPTION = re.compile(rf"(\d{{1,18}}):(\d{{1,10}}):({'|'.join(CODECS)}):(\d{{1,10}})(?::((?:[0-9a-f]{{2}})+))?")
 
 
-class CompressedRange(NamedTuple):
+class CompressedByteRange(NamedTuple):
     """Some bytes of a linked file that can be expanded by themselves."""
 
     file: str
@@ -35,13 +35,13 @@ class CompressedRange(NamedTuple):
     """The first bytes of the blob, where the file stores only how it differs from the value before it."""
 
     @staticmethod
-    def of(pack: str) -> CompressedRange:
+    def of(pack: str) -> CompressedByteRange:
         file, _, description = pack.partition(SEPARATOR)
         found = _DESCRIPTION.fullmatch(description)
         if not found or "://" not in file or max(int(found[2]), int(found[4])) > _MOST_BYTES:
             raise BadSample("the index does not say where its bytes are")
         head = bytes.fromhex(found[5] or "")
-        return CompressedRange(file, int(found[1]), int(found[2]), found[3], int(found[4]), head)
+        return CompressedByteRange(file, int(found[1]), int(found[2]), found[3], int(found[4]), head)
 
     @property
     def pack(self) -> str:

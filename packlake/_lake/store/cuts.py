@@ -9,8 +9,8 @@ from functools import partial
 from typing import IO, Any
 
 from packlake._errors import PacklakeError
-from packlake._lake.store import cache
-from packlake._lake.store.blobs import Locator, read_range
+from packlake._lake.local import cache_folder
+from packlake._lake.store.blobs import Locator, read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes
@@ -34,10 +34,10 @@ def cut_range(storage: Storage, row: Mapping[str, Any], video: Locator) -> Bytes
         duration = row["duration"]
     else:  # the index does not say how long the file's last frame lasts
         duration = float(index.times[index.frames - 1] + (times[stop - 1] - times[max(0, stop - 2)] or 1))
-    file = tempfile.SpooledTemporaryFile(HELD_BYTES, dir=str(cache.scratch_folder()))  # noqa: SIM115 (see below)
+    file = tempfile.SpooledTemporaryFile(HELD_BYTES, dir=str(cache_folder.scratch_folder()))  # noqa: SIM115 (see below)
     try:
         size = video["width"] or 1, video["height"] or 1
-        cut_video(partial(read_range, storage, video), index, size, duration, file)
+        cut_video(partial(read_byte_range, storage, video), index, size, duration, file)
         data = FileBytes(partial(_read, file), file.seek(0, 2))
     except BaseException:
         file.close()

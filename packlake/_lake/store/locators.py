@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from packlake._errors import BadSample
 from packlake._lake.store.blobs import Locator, read_blob, will_read
+from packlake._lake.store.byte_ranges import ByteRange, address, is_remote, stored_byte_range
 from packlake._lake.store.compressed import is_compressed
-from packlake._lake.store.ranges import Range, address, is_remote, stored_range
 from packlake._lake.store.storage import Storage
 
 _TEXT, _NUMBER = np.dtype(object), np.dtype(np.int64)
@@ -80,7 +80,7 @@ def stored_bytes(locators: Locators) -> int:
     packs, sizes = locators["pack"].tolist(), locators["size"].tolist()
     if not is_compressed("".join(packs)):
         return sum(sizes)
-    return sum(stored_range(Range(pack, 0, size)).size for pack, size in zip(packs, sizes, strict=True))
+    return sum(stored_byte_range(ByteRange(pack, 0, size)).size for pack, size in zip(packs, sizes, strict=True))
 
 
 def announce_blobs(locators: Locators) -> None:

@@ -12,19 +12,19 @@ from packlake._lake.remote.disk_cache import DiskCache
 from packlake._lake.remote.held import HeldBlob, HeldBlobs
 from packlake._lake.remote.relay import relayed
 from packlake._lake.store.blobs import blob_key, cut_and_cache
+from packlake._lake.store.byte_ranges import ByteRange, address, fetch, merge_into_spans, stored_byte_range
 from packlake._lake.store.locators import Locators, where_remote
-from packlake._lake.store.ranges import Range, address, fetch, merged, stored_range
 from packlake._lake.store.storage import Storage
 
 # A run is read through gaps of up to this size, as long as those are no more than this share of it.
 _WIDE_GAP_BYTES, _MOST_WASTE = 512 << 10, 0.1
 
 
-def runs_of(ranges: Iterable[Range]) -> Iterator[tuple[Range, list[Range]]]:
+def runs_of(ranges: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
     """As `merged`, but a few missing blobs do not break a run."""
-    for span, inside in merged(ranges, _WIDE_GAP_BYTES):
-        used = sum(stored.size for stored in set(map(stored_range, inside)))
-        yield from [(span, inside)] if used >= (1 - _MOST_WASTE) * span.size else merged(inside)
+    for span, inside in merge_into_spans(ranges, _WIDE_GAP_BYTES):
+        used = sum(stored.size for stored in set(map(stored_byte_range, inside)))
+        yield from [(span, inside)] if used >= (1 - _MOST_WASTE) * span.size else merge_into_spans(inside)
 
 
 def hold_neighbours(held: HeldBlobs, locators: Locators, readers: NDArray[np.int64], own: NDArray[np.bool_]) -> None:
@@ -35,11 +35,11 @@ def hold_neighbours(held: HeldBlobs, locators: Locators, readers: NDArray[np.int
         readers: which of those processes makes each read. They share the requests too.
         own: the reads that this process has yet to make.
     """
-    reads: dict[Storage, dict[Range, list[int]]] = {}
+    reads: dict[Storage, dict[ByteRange, list[int]]] = {}
     remote = np.flatnonzero(where_remote(locators) & (locators["size"] > 0))
     places = locators[["storage", "pack", "offset", "size"]][remote].tolist()
     for number, (storage, *place) in zip(remote.tolist(), places, strict=True):
-        reads.setdefault(storage, {}).setdefault(Range(*place), []).append(number)
+        reads.setdefault(storage, {}).setdefault(ByteRange(*place), []).append(number)
     runs = [
         (storage, span, {blob: of_lake[blob] for blob in inside})
         for storage, of_lake in reads.items()
@@ -60,6 +60,6 @@ def hold_neighbours(held: HeldBlobs, locators: Locators, readers: NDArray[np.int
             held.hold(blobs, partial(_fetch_run, storage, span, wanted, sharers))
 
 
-def _fetch_run(storage: Storage, span: Range, checksums: Mapping[Range, int], sharers: int) -> list[bytes]:
+def _fetch_run(storage: Storage, span: ByteRange, checksums: Mapping[ByteRange, int], sharers: int) -> list[bytes]:
     key = address(storage, span.pack), span.offset, span.size
     return cut_and_cache(storage, relayed(key, span.size, sharers, partial(fetch, storage, span)), span, checksums)

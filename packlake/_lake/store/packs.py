@@ -20,8 +20,8 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.store.blobs import Locator, checksum, digest_and_checksum
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.suspects import mark_sound
 from packlake._lake.store.thrift import page_start, with_pages
-from packlake._lake.upkeep.suspects import mark_sound
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes, chunks
 
 PACK_BYTES = 256 << 20

@@ -13,13 +13,13 @@ from functools import partial
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from packlake._errors import PacklakeError, StorageFailure
+from packlake._lake.local import cache_folder
+from packlake._lake.local.disk import DISK, files_below
+from packlake._lake.local.retry import from_disk
 from packlake._lake.remote.delta import ask_delta, delta_options
 from packlake._lake.remote.filesystem import filesystem_at
 from packlake._lake.remote.options import STORES, Options, protocol_of
-from packlake._lake.remote.retry import from_disk
 from packlake._lake.remote.secrets import StorageOptions, redact
-from packlake._lake.store import cache
-from packlake._lake.store.disk import DISK, files_below
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -146,7 +146,7 @@ class Storage:
 
     def draft(self, name: str) -> str:
         """Where on this machine a new file lies until `sync`."""
-        return f"{cache.scratch_folder()}/{name.replace('/', '-')}" if self.is_remote else self.path(name)
+        return f"{cache_folder.scratch_folder()}/{name.replace('/', '-')}" if self.is_remote else self.path(name)
 
     def create(self, name: str) -> BinaryIO:
         with self.writing():

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, cast
 
 from packlake._errors import BadSample
-from packlake._lake.store.blobs import Locator, read_blob, read_range
+from packlake._lake.store.blobs import Locator, read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def read_index_part(storage: Storage, stored: Locator, offset: int, size: int) -
     """Return some bytes of a frame index. All of one is checked here, and a part by the checksums inside it."""
     if size == stored["size"]:
         return read_blob(storage, stored)
-    return read_range(storage, stored, offset, size, block_bytes=_CACHED_BLOCK_BYTES)
+    return read_byte_range(storage, stored, offset, size, block_bytes=_CACHED_BLOCK_BYTES)
 
 
 @lru_cache(_KEPT_HEADS)

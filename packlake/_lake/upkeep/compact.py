@@ -9,31 +9,27 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from packlake._errors import PacklakeError
-from packlake._lake.derived.table import cache_folders
+from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.index.checksums import checksum_in
-from packlake._lake.index.commits import Edit, Index, format_needed, has_ranges
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit, format_needed, has_ranges
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import INDEX
-from packlake._lake.index.merging import groups_to_compact
+from packlake._lake.index.small_files import groups_to_compact
 from packlake._lake.index.snapshot import Snapshot, format_properties
 from packlake._lake.schema import blob_fields
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
+from packlake._lake.sql.references import Row, connect_table, references_sql, rows_by_pack
 from packlake._lake.store import packs
+from packlake._lake.store.byte_ranges import is_linked
+from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.compressed import FILE_SQL, file_of
 from packlake._lake.store.packs import Blob, PackWriter
-from packlake._lake.store.ranges import is_linked
 from packlake._lake.store.storage import Storage
+from packlake._lake.store.suspects import leave_damage_note
 from packlake._lake.upkeep.descriptions import DESCRIPTION, description_sql, is_outdated, read_descriptions
 from packlake._lake.upkeep.moves import IDENTITY, repoint
 from packlake._lake.upkeep.prune import prune
-from packlake._lake.upkeep.references import (
-    Row,
-    connect_table,
-    read_checked,
-    references_sql,
-    rows_by_pack,
-)
-from packlake._lake.upkeep.suspects import leave_note
 
 # One commit moves this much. A kill loses no more, and each commit rewrites the index files that it touches.
 _ROUND_BYTES, _ROUND_BLOBS = 16 << 30, 400_000
@@ -66,19 +62,21 @@ class _Pack(NamedTuple):
 
 
 def compact(storage: Storage, rewrite_all: bool, adopt: bool) -> CompactReport:
-    index, report = Index(storage), CompactReport()
+    index, report = IndexWriter(storage), CompactReport()
     with_enough_memory(_compact_table, index, report, rewrite_all=rewrite_all, adopt=adopt)
     index.transact("compact", _drop_start_frames)
     index.transact("compact", _lower_format)
-    for folder in cache_folders(storage):
-        cache = Index(storage, folder)
+    for folder in cache_table_folders(storage):
+        cache = IndexWriter(storage, folder)
         report.cache_entries_dropped += prune(cache)
         _compact_table(cache, report)  # its packs hold no captions or columns
     report.damaged, report.version = sorted(set(report.damaged)), index.snapshot.version
     return report
 
 
-def _compact_table(index: Index, report: CompactReport, *, rewrite_all: bool = False, adopt: bool = False) -> None:
+def _compact_table(
+    index: IndexWriter, report: CompactReport, *, rewrite_all: bool = False, adopt: bool = False
+) -> None:
     index.check_commits()
     storage = index.snapshot.storage
     finished: set[str] = set()
@@ -133,14 +131,14 @@ def _locator_tables(snapshot: Snapshot) -> Iterator[pa.Table]:
     return (read_index_file(snapshot, name, pa.schema(blob_fields(snapshot.schema))) for name in snapshot.files)
 
 
-def _drop_start_frames(edit: Edit) -> None:
+def _drop_start_frames(edit: IndexEdit) -> None:
     """Store the locators without `start_frame` again once no sample is a range."""
     if edit.stores_start_frames and not any(map(has_ranges, _locator_tables(edit.snapshot))):
         edit.stores_start_frames = False
         edit.rewrite(edit.snapshot.files)
 
 
-def _lower_format(edit: Edit) -> None:
+def _lower_format(edit: IndexEdit) -> None:
     """Return to the lowest format that holds the rows. Earlier versions keep their number."""
     snapshot = edit.snapshot
     if snapshot.format > 1 and not snapshot.stores_start_frames:
@@ -166,7 +164,7 @@ def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
             names, size, blobs = [], 0, 0
 
 
-def _move(index: Index, names: list[str], report: CompactReport, finished: set[str]) -> bool:
+def _move(index: IndexWriter, names: list[str], report: CompactReport, finished: set[str]) -> bool:
     """Copy the live blobs of these packs, and point the index at the copies. False if a vacuum got in between."""
     before, written, safe, used = index.snapshot, list[PackWriter](), True, False
     linked = set(filter(is_linked, names))
@@ -175,7 +173,7 @@ def _move(index: Index, names: list[str], report: CompactReport, finished: set[s
         if damaged and index.was_vacuumed(before):
             return False
 
-        def prepare(edit: Edit) -> None:
+        def prepare(edit: IndexEdit) -> None:
             nonlocal safe, used
             safe = all(pack.is_safe(before, edit.snapshot) for pack in written)
             if safe and len(moves):
@@ -190,7 +188,7 @@ def _move(index: Index, names: list[str], report: CompactReport, finished: set[s
             pack.discard()
     still_needed = {file_of(row["pack"]) for row in damaged}
     for pack_name in still_needed:
-        leave_note(before.storage, pack_name)
+        leave_damage_note(before.storage, pack_name)
     if safe:
         finished.update(names, (pack.name for pack in written))
         report.damaged += [row["id"] for row in damaged]
@@ -231,11 +229,11 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
     return pa.table({"old": [old for old, _ in moved], **columns}), damaged
 
 
-def _merge_index_files(index: Index, report: CompactReport) -> None:
+def _merge_index_files(index: IndexWriter, report: CompactReport) -> None:
     """Merge the small files, and write those again that have no checksum yet."""
     replaced, written = report.index_files_replaced, report.index_files_written
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         for group in groups_to_compact(edit.snapshot):
             edit.merge(group)
         edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed and not checksum_in(name)])

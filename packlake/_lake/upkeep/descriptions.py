@@ -12,8 +12,8 @@ import pyarrow.parquet as pq
 
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, COMPUTED, has_mark, is_locator, visible
 from packlake._lake.sql.engine import quote
+from packlake._lake.sql.references import Row
 from packlake._lake.store.storage import Storage
-from packlake._lake.upkeep.references import Row
 
 DESCRIPTION = (*CAPTION_COLUMNS, "metadata")
 """The columns of a pack that repeat what the index says of a sample."""

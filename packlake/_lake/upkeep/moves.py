@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._lake.index.commits import Edit
+from packlake._lake.index.arrays import with_items
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
-from packlake._lake.schema import LOCATOR, blob_fields, locators_in
-from packlake._lake.upkeep.references import connect_table, map_locators, references_sql
+from packlake._lake.schema import LOCATOR, blob_fields, is_list, locators_in
+from packlake._lake.sql.references import connect_table, references_sql
 
 IDENTITY = ("pack", "offset", "checksum")
 """What names a blob's old place. A linked file may have held other bytes at the same place before."""
 
 
-def follow_moved_videos(edit: Edit) -> None:
+def follow_moved_videos(edit: IndexEdit) -> None:
     """Take the ranges that no ingest has made, such as shots, to where an ingest has moved or healed their video."""
     with connect_table(edit.snapshot, reveal=("_frame_index", "_origin")) as db:
         references = references_sql(edit.schema, "source", "_origin IS NOT NULL AS is_ingested")
@@ -34,7 +36,7 @@ def follow_moved_videos(edit: Edit) -> None:
         edit.summary = {"blobs_followed": len(moves)}
 
 
-def repoint(edit: Edit, moves: pa.Table) -> None:
+def repoint(edit: IndexEdit, moves: pa.Table) -> None:
     """Give the `pack` and `offset` in `moves` to each locator whose `IDENTITY`, joined by colons, is its `old`."""
     blob_columns = pa.schema(blob_fields(edit.schema))
     old_packs = pc.unique(pc.replace_substring_regex(moves["old"], r":\d+:-?\d+$", ""))
@@ -55,3 +57,15 @@ def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
     new = moves.take(pc.index_in(old, moves["old"].combine_chunks()))
     fields |= {key: pc.coalesce(new[key].combine_chunks(), fields[key]) for key in ("pack", "offset")}
     return pa.StructArray.from_arrays(list(fields.values()), fields=list(LOCATOR), mask=locators.is_null())
+
+
+def map_locators(array: pa.Array, change: Callable[[pa.StructArray], pa.StructArray]) -> pa.Array:
+    """The same values, with `change` applied to the locators at whatever depth they lie."""
+    if array.type == LOCATOR:
+        return change(array)
+    if is_list(array.type):
+        return with_items(array, map_locators(array.flatten(), change))
+    if pa.types.is_struct(array.type):
+        children = [map_locators(child, change) for child in array.flatten()]
+        return pa.StructArray.from_arrays(children, fields=list(array.type), mask=array.is_null())
+    return array

@@ -8,17 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from packlake._lake.derived.table import PRUNED_FOR, remove_entries
-from packlake._lake.index.commits import Edit, Index
-from packlake._lake.index.snapshot import read_snapshot
-from packlake._lake.upkeep.needs import tagged_snapshot
-from packlake._lake.upkeep.references import connect_table
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
+from packlake._lake.index.snapshot_reader import read_snapshot
+from packlake._lake.sql.references import connect_table
+from packlake._lake.upkeep.needed_files import tagged_snapshot
 
 
-def prune(cache: Index) -> int:
+def prune(cache: IndexWriter) -> int:
     """Those of media that neither the latest version nor a tagged one has, and the spare one of two with one key."""
     dropped = 0
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         nonlocal dropped
         lake = read_snapshot(edit.snapshot.storage)  # after the cache, so that it has the media of every entry
         files, sizes = dict(lake.files), dict(lake.sizes)

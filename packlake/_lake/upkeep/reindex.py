@@ -13,12 +13,13 @@ from packlake._cores import usable_cores
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.edit.annotate import by_file
 from packlake._lake.index.arrays import patch, take_rows
-from packlake._lake.index.commits import Edit, Index
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import find_column
 from packlake._lake.sql.engine import connect
-from packlake._lake.store.blobs import read_blob, read_range
+from packlake._lake.store.blobs import read_blob, read_byte_range
 from packlake._lake.store.packs import Blob
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of
@@ -49,7 +50,7 @@ class _Sound(NamedTuple):
 
 def reindex(storage: Storage, progress: bool | None) -> ReindexReport:
     """Read each video whose `has_audio` is NULL, and commit its new index. It goes on where an earlier run stopped."""
-    index, report = Index(storage), ReindexReport()
+    index, report = IndexWriter(storage), ReindexReport()
     schema = index.snapshot.schema
     if (column := find_column("has_audio", schema.names)) and schema.field(column).type != pa.bool_():
         raise PacklakeError(f'The column "{column}" holds no flags. Copy it with annotate --set, and drop it.')
@@ -84,7 +85,9 @@ def _find_sound(storage: Storage, row: dict[str, Any]) -> _Sound | str:
         if known.kind != "stream" or "audio" in known.header:
             return _Sound(bool(known.header.get("audio")), None)
         is_held = media["size"] <= HELD_BYTES
-        data = read_blob(storage, media) if is_held else FileBytes(partial(read_range, storage, media), media["size"])
+        data = (
+            read_blob(storage, media) if is_held else FileBytes(partial(read_byte_range, storage, media), media["size"])
+        )
         info = probe_video(data)
         if info.frames != known.frames:
             return "its frames are counted otherwise today; ingest it into a new source"
@@ -93,7 +96,7 @@ def _find_sound(storage: Storage, row: dict[str, Any]) -> _Sound | str:
         return str(error)
 
 
-def _write(sounds: dict[int, _Sound], column: str, changed: list[int], edit: Edit) -> None:
+def _write(sounds: dict[int, _Sound], column: str, changed: list[int], edit: IndexEdit) -> None:
     """Give the new indexes and flags to all rows that have these videos now. Their number goes to `changed`."""
     if column not in edit.schema.names:
         edit.schema = edit.schema.append(pa.field(column, pa.bool_()))

@@ -1,6 +1,6 @@
 """Removing the files that no kept version needs.
 
-A file goes only if it is proved to be the lake's, by its name or by the log, and unused (see needs.py).
+A file goes only if it is proved to be the lake's, by its name or by the log, and unused (see needed_files.py).
 The order is what makes it safe beside other writers: list the files, commit the cutoff, and only then delete.
 """
 
@@ -12,16 +12,17 @@ import time
 from dataclasses import dataclass, field
 
 from packlake._errors import PacklakeError
-from packlake._lake.derived.table import DERIVED, cache_folders
+from packlake._lake.derived.table import DERIVED, cache_table_folders
 from packlake._lake.edit.undoable.records import EDITS, RECORD_FILE
 from packlake._lake.index.checksums import OUR_FILE
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.snapshot import OLDEST_VERSION, SUBSETS_FOLDER, VACUUM_CUTOFF, Snapshot
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.store.storage import PROBE_PREFIX, Storage
-from packlake._lake.upkeep.needs import Needs, files_of_subsets, packs_of_stray_files
-from packlake._lake.upkeep.suspects import NOTES, note_name
+from packlake._lake.store.suspects import DAMAGE_NOTES, damage_note_of
+from packlake._lake.upkeep.needed_files import NeededFiles, files_of_subsets, packs_of_stray_files
 
 _NAMED_BY_US = re.compile(
     rf"packs/\w\w/[0-9a-f]{{32}}\.parquet|{PROBE_PREFIX}[^/]+|{RECORD_FILE.pattern}"
@@ -45,15 +46,15 @@ class VacuumReport:
 
 def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | None = None) -> VacuumReport:
     """`only` limits it to the files that a dry run has shown."""
-    index, report, needs = Index(storage), VacuumReport(), Needs()
+    index, report, needs = IndexWriter(storage), VacuumReport(), NeededFiles()
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         nonlocal report
         snapshot = edit.snapshot
         tops = ("packs", INDEX, SUBSETS_FOLDER, DERIVED, EDITS)
         found = {name: stat for top in tops for name, stat in storage.files(top).items()}
         # After the listing: a cache that is younger than it has none of its files.
-        caches = [Index(storage, folder) for folder in cache_folders(storage)]
+        caches = [IndexWriter(storage, folder) for folder in cache_table_folders(storage)]
         tables = [snapshot, *(cache.snapshot for cache in caches)]
         logged = set[str]().union(*map(needs.removed_from, tables))
         ours = [name for name in found if _NAMED_BY_US.fullmatch(name) or (name in logged and _is_data(name))]
@@ -85,7 +86,7 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
 
     index.transact("vacuum", prepare)
     if report.files and not dry_run:
-        notes = storage.files(NOTES).keys() & set(map(note_name, report.files))
+        notes = storage.files(DAMAGE_NOTES).keys() & set(map(damage_note_of, report.files))
         with RequestThreads(_DELETERS if storage.is_remote else 1) as pool:
             list(pool.map(storage.delete, [*report.files, *notes]))
     if not dry_run:
@@ -103,7 +104,7 @@ def abort_leftover_uploads(storage: Storage, keep_days: float) -> None:
 class _Sweep:
     cutoff_ms: int
     keeps_recent: bool
-    needs: Needs
+    needs: NeededFiles
     unneeded: set[str] = field(default_factory=set)
 
     def spare(self, latest: Snapshot) -> int:
@@ -112,7 +113,7 @@ class _Sweep:
         self.unneeded -= needed
         return oldest
 
-    def announce(self, edit: Edit, oldest: int) -> None:
+    def announce(self, edit: IndexEdit, oldest: int) -> None:
         """In every table, since a commit is ordered only against those of its own.
 
         Writers tell by a change of the cutoff that a vacuum has run, so it always grows.

@@ -9,13 +9,15 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from packlake._errors import counted
-from packlake._lake.derived.table import cache_folders
+from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.index.log import check_log
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
+from packlake._lake.sql.references import connect_table, references_sql
+from packlake._lake.store.byte_ranges import ABSENT
+from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.compressed import FILE_SQL, file_of
-from packlake._lake.store.ranges import ABSENT
-from packlake._lake.upkeep.references import connect_table, read_checked, references_sql
-from packlake._lake.upkeep.suspects import leave_note
+from packlake._lake.store.suspects import leave_damage_note
 from packlake._progress import progress_bar
 
 
@@ -43,7 +45,7 @@ class VerifyReport:
 def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
     """Caches have no part in the lake's versions, so it is their latest that is read."""
     storage = snapshot.storage
-    caches = [read_snapshot(storage, None, folder) for folder in cache_folders(storage)]
+    caches = [read_snapshot(storage, None, folder) for folder in cache_table_folders(storage)]
     for table in (snapshot, *caches):
         for name in table.files:
             table.check_stored(name)
@@ -68,7 +70,7 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
         report.notes.append(f"The lake was exported without the media of {counted(absent, 'sample')}.")
     report.samples, report.cache_entries = samples, entries
     report.damaged = sorted([*report.damaged, *(Damage(*flaw) for flaw in flaws)], key=lambda one: one[:3])
-    if not all(leave_note(snapshot.storage, pack) for pack in {one.pack for one in report.damaged if one.pack}):
+    if not all(leave_damage_note(snapshot.storage, pack) for pack in {one.pack for one in report.damaged if one.pack}):
         report.notes.append("The lake could not be written to. Before healing it, verify it again with that right.")
     return report
 

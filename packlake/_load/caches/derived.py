@@ -8,8 +8,8 @@ from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
-from packlake._lake.derived.lookup import Lookup
-from packlake._lake.derived.table import before_pruning, folder_of, list_caches, read_cache, stored_revision
+from packlake._lake.derived.lookup import EntryLookup
+from packlake._lake.derived.table import before_pruning, list_caches, read_cache, stored_revision, table_folder_of
 from packlake._lake.store.locators import Locators
 from packlake._load.caches.inputs import Inputs
 from packlake._load.caches.keys import Keys
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def checked_cache_name(name: str) -> str:
-    folder_of(name)
+    table_folder_of(name)
     if name in BATCH_KEYS:
         raise PacklakeError(f'The batch already has "{name}", so a cache needs another name.')
     return name
@@ -65,10 +65,10 @@ class BoundCache:
 
     def __init__(self, plan: Plan, name: str, revision: str) -> None:
         self.name, self._revision = name, revision
-        self.lookups: dict[int, Lookup] = {}
+        self.lookups: dict[int, EntryLookup] = {}
         lakes = plan.parts_by_lake()
         caches = [read_cache(plan.storage(parts[0]), name) for parts in lakes]
-        lookups = [Lookup(cache, revision) if cache else None for cache in caches]
+        lookups = [EntryLookup(cache, revision) if cache else None for cache in caches]
         inputs = self._inputs(plan, lookups)
         self.given: list[str] = inputs["given"]
         self.reader = EntryReader(name, of_text="caption" in self.given)
@@ -109,7 +109,7 @@ class BoundCache:
             )
         return found
 
-    def _inputs(self, plan: Plan, lookups: list[Lookup | None]) -> Inputs:
+    def _inputs(self, plan: Plan, lookups: list[EntryLookup | None]) -> Inputs:
         known = [
             lookup.revisions[self._revision] for lookup in lookups if lookup and self._revision in lookup.revisions
         ]
@@ -165,9 +165,9 @@ class BoundCache:
         return f'packlake.derive(source, function, name="{self.name}", revision={revision}, on={on})'
 
 
-def _unpruned(plan: Plan, latest: Lookup, needs: Needs) -> Lookup | None:
+def _unpruned(plan: Plan, latest: EntryLookup, needs: Needs) -> EntryLookup | None:
     """So that a compaction does not keep a run from resuming on the version of the lake that it began with."""
     version, same = min(plan.versions[number] for number in needs.parts), latest.revisions.get(latest.revision)
-    older = (Lookup(cache, latest.revision) for cache in before_pruning(latest.snapshot, latest.revision, version))
+    older = (EntryLookup(cache, latest.revision) for cache in before_pruning(latest.snapshot, latest.revision, version))
     alike = (lookup for lookup in older if lookup.revisions.get(lookup.revision) == same)
     return next((lookup for lookup in alike if not find_misses(plan, needs, lookup).entries), None)

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._lake.derived.lookup import Lookup
+from packlake._lake.derived.lookup import EntryLookup
 from packlake._lake.derived.table import fingerprints_of
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 from packlake._load.caches.keys import changed_facets
 from packlake._load.caches.needs import EMPTY_CAPTION, NEED, Needs, plan_needs
 from packlake._load.caches.released import ReleasedEntries
@@ -33,7 +33,7 @@ class Misses(NamedTuple):
     """Checking the first release's entries reads media, so it ends soon after the first miss."""
 
 
-def find_misses(plan: Plan, needs: Needs, lookup: Lookup | None) -> Misses:
+def find_misses(plan: Plan, needs: Needs, lookup: EntryLookup | None) -> Misses:
     """Compare once on each machine what a dataset needs of one lake with what a version of its cache holds."""
 
     def count(_: Path) -> dict[str, Any]:
@@ -49,10 +49,10 @@ def find_misses(plan: Plan, needs: Needs, lookup: Lookup | None) -> Misses:
         ids, causes = _examine(plan, needs, first, lookup) if total else ([], [])
         return Misses(total, ids, causes, may_be_more)._asdict()
 
-    return Misses(**cache.fill(cache.entry(needs.name, lookup and lookup.key), count))
+    return Misses(**cache_folder.fill(cache_folder.result_path(needs.name, lookup and lookup.key), count))
 
 
-def _examine(plan: Plan, needs: Needs, missed: NDArray[Any], lookup: Lookup | None) -> tuple[list[str], list[str]]:
+def _examine(plan: Plan, needs: Needs, missed: NDArray[Any], lookup: EntryLookup | None) -> tuple[list[str], list[str]]:
     planned, causes = plan_needs(plan, missed), list[str]()
     names = list(needs.keys.facets(planned[:1]))
     stored = fingerprints_of(lookup.snapshot, lookup.revision, planned.ids.tolist()) if lookup else {}

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from packlake._errors import PacklakeError
-from packlake._lake.derived.lookup import Lookup, mapped
-from packlake._lake.store import cache
+from packlake._lake.derived.lookup import EntryLookup, map_array
+from packlake._lake.local import cache_folder
 from packlake._load.caches.keys import Keys, as_bytes, text_keys
 from packlake._load.plan.batch_plan import BatchPlan, Uses, plan_part
 from packlake._plan.buckets import Ints
@@ -54,11 +54,11 @@ class Needs:
         ]
         shaping = json.dumps(keys.inputs, sort_keys=True), keys.pictures, keys.has_clips, keys.background
         buckets = [str(slots.bucket) for slots in plan.buckets]
-        self._entry = cache.entry("needs", shaping, plan.settings.variants, buckets, settings)
+        self._entry = cache_folder.result_path("needs", shaping, plan.settings.variants, buckets, settings)
         self.name = self._entry.name
-        self.count: int = cache.fill(self._entry, self._write)["count"]
+        self.count: int = cache_folder.fill(self._entry, self._write)["count"]
 
-    def blocks(self, lacking_in: Lookup | None = None) -> Iterator[NDArray[Any]]:
+    def blocks(self, lacking_in: EntryLookup | None = None) -> Iterator[NDArray[Any]]:
         """Yield each key once, by bucket."""
         for block in _blocks(self._entry / "needs"):
             block = block[block["caption"] != _REPEATED]
@@ -149,7 +149,7 @@ def _needs(
 
 
 def _blocks(path: Path) -> Iterator[NDArray[Any]]:
-    needs = mapped(path, NEED)
+    needs = map_array(path, NEED)
     return (needs[first : first + 4 * _BLOCK] for first in range(0, len(needs), 4 * _BLOCK))
 
 

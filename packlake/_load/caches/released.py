@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._lake.derived.lookup import Lookup
+from packlake._lake.derived.lookup import EntryLookup
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
-from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.schema import LOCATOR
 from packlake._lake.store.blobs import read_blob
 from packlake._lake.store.locators import Locators, locator_at
@@ -62,7 +62,7 @@ def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
 class ReleasedEntries:
     """Finds the entries that the first release left in one lake's cache, and that are what it would compute today."""
 
-    def __init__(self, plan: Plan, keys: Keys, lookup: Lookup) -> None:
+    def __init__(self, plan: Plan, keys: Keys, lookup: EntryLookup) -> None:
         self._plan, self._keys, self._lookup = plan, keys, lookup
         self._copied_anew: dict[int, pa.Array] = {}
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 from packlake._load.changes.catalogs import describe_plan
 from packlake._load.changes.selections import Described
 from packlake._load.changes.stages import History, Source, first_needed, needed_stages, part_queues, sources_of
@@ -156,7 +156,7 @@ def load_queues(catalog: Catalog, part: Described, ordering: Mapping[str, Any], 
     first = first_needed(part, whole_epoch=True)
     sources = sources_of(part, first)
 
-    def write(folder: Path) -> cache.Facts:
+    def write(folder: Path) -> cache_folder.Facts:
         had = history.had(catalog, sources, first)
         for number, turns in had.items():
             np.save(folder / f"{number}.npy", turns)
@@ -165,7 +165,7 @@ def load_queues(catalog: Catalog, part: Described, ordering: Mapping[str, Any], 
     had: dict[int, Counts] = {}
     if sources:
         stages = needed_stages(history.stages, [(source, first) for source in sources])
-        entry = cache.entry("turns", catalog.key, first, json.dumps([sources, stages], sort_keys=True))
-        numbers = cache.fill(entry, write)["rounds"]
+        entry = cache_folder.result_path("turns", catalog.key, first, json.dumps([sources, stages], sort_keys=True))
+        numbers = cache_folder.fill(entry, write)["rounds"]
         had = {number: np.asarray(np.load(entry / f"{number}.npy", mmap_mode="r")) for number in numbers}
     return part_queues(catalog, part, ordering, had)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import xxhash
 
 from packlake._errors import PacklakeError, counted, listed, warn
+from packlake._lake.local import cache_folder
 from packlake._lake.selection import Selection
-from packlake._lake.store import cache
 from packlake._load.changes.catalogs import LostRows, describe_plan
 from packlake._load.changes.change import Change
 from packlake._load.changes.course import Course
@@ -124,11 +124,11 @@ def _continue(plan: Plan, saved: Mapping[str, Any], position: Position, finder: 
     for part, record in zip(stage["parts"], before.get("queues", ()), strict=False):
         part["queues"] = record
 
-    def write(_: Path) -> cache.Facts:
+    def write(_: Path) -> cache_folder.Facts:
         return {"course": Change(plan, stage, before["resting"], History(before["stages"], finder)).course()}
 
     key = json.dumps([stage, before, describe_plan(plan)]), [part.catalog.key for part in plan.parts]
-    record = cache.fill(cache.entry("change", *key), write)["course"]
+    record = cache_folder.fill(cache_folder.result_path("change", *key), write)["course"]
     course = record and Course(plan, stage["epoch"], record, History(record["stages"], finder))
     outlook = _outlook(plan, stage["epoch"], record)
     warn(f"The dataset has changed since this state was saved: {'; '.join(changes)}. {outlook}")

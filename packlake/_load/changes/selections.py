@@ -11,7 +11,8 @@ import pyarrow as pa
 import xxhash
 
 from packlake._errors import PacklakeError
-from packlake._lake.index.snapshot import Snapshot, read_snapshot
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.selection import Selection, open_subset
 from packlake._lake.store.storage import Storage
 

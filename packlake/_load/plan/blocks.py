@@ -13,11 +13,11 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from packlake._lake.local import cache_folder
 from packlake._lake.schema import locator_fields
 from packlake._lake.selection import Selection
-from packlake._lake.store import cache
+from packlake._lake.store.byte_ranges import is_remote
 from packlake._lake.store.compressed import files_of, starts_in_files
-from packlake._lake.store.ranges import is_remote
 from packlake._load.plan.catalog import Catalog
 from packlake._plan.blocks import BLOCK_BYTES, arrange_blocks, block_numbers
 from packlake._plan.buckets import Ints
@@ -51,8 +51,8 @@ class Blocks:
         return np.asarray(np.load(self._fill()[0] / _TABLE_FILE, mmap_mode="r"))
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
-        entry = cache.entry("blocks", self._catalog.key, self._column, self._seed)
-        return entry, cache.fill(entry, self._write)
+        entry = cache_folder.result_path("blocks", self._catalog.key, self._column, self._seed)
+        return entry, cache_folder.fill(entry, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
         rows = self._catalog.entries["row"]
@@ -90,7 +90,7 @@ def sample_blocks(catalog: Catalog, column: str | None) -> tuple[Ints, Ints]:
 
     if not any(is_remote(storage, file) for file in files.to_pylist()):
         return spread[:0], spread[:0]
-    facts = cache.fill(cache.entry("sampled blocks", catalog.key, column), write)
+    facts = cache_folder.fill(cache_folder.result_path("sampled blocks", catalog.key, column), write)
     return np.array(facts["entries"]), np.array(facts["blocks"])
 
 

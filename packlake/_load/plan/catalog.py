@@ -14,11 +14,11 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from packlake._lake.local import cache_folder
 from packlake._lake.rows import has_text
 from packlake._lake.schema import LOCATOR, is_list, locator_fields
 from packlake._lake.selection import Selection
-from packlake._lake.store import cache
-from packlake._lake.store.ranges import ABSENT
+from packlake._lake.store.byte_ranges import ABSENT
 from packlake._load.plan.borders import border_columns
 from packlake._load.plan.finding import Found, find_entries
 from packlake._load.plan.followers import early_ends
@@ -128,8 +128,8 @@ class Catalog:
             *self.followers,
             *self.borders,
         )
-        entry = cache.entry(selection._entry.name, ORDER_VERSION, *settings)
-        return entry, cache.fill(entry, lambda folder: write_entries(folder, self))
+        entry = cache_folder.result_path(selection._entry.name, ORDER_VERSION, *settings)
+        return entry, cache_folder.fill(entry, lambda folder: write_entries(folder, self))
 
 
 def count_kind(selection: Selection, column: str, kind: str) -> int:
@@ -161,7 +161,7 @@ def count_rows(
         pa.default_memory_pool().release_unused()
         return {"count": total}
 
-    return cache.fill(cache.entry(selection._entry.name, key, list(columns)), write)["count"]
+    return cache_folder.fill(cache_folder.result_path(selection._entry.name, key, list(columns)), write)["count"]
 
 
 def write_entries(folder: Path, catalog: Catalog) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 from packlake._load.plan.catalog import Catalog
 from packlake._plan.buckets import MAX_SIDE, Buckets
 from packlake._plan.folding import choose_folds
@@ -32,10 +32,10 @@ def with_rare_buckets_folded(catalogs: Sequence[Catalog]) -> list[Catalog]:
     return result
 
 
-def _count(catalog: Catalog) -> cache.Facts:
+def _count(catalog: Catalog) -> cache_folder.Facts:
     """Return, column by column, each bucket's shape, its entries, and the least width and height of their pictures."""
 
-    def write(_: Path) -> cache.Facts:
+    def write(_: Path) -> cache_folder.Facts:
         pieces = []
         for batch in catalog.selection._rows.batches(catalog.columns):
             found = catalog.find(batch)
@@ -44,7 +44,7 @@ def _count(catalog: Catalog) -> cache.Facts:
             pieces.append(_merged([pa.table(shapes | {"rows": np.ones_like(found.row)} | sides)]))
         return _merged(pieces).to_pydict()
 
-    return cache.fill(cache.entry(catalog.key, "rows of each bucket"), write)
+    return cache_folder.fill(cache_folder.result_path(catalog.key, "rows of each bucket"), write)
 
 
 def _merged(counts: list[pa.Table]) -> pa.Table:

@@ -10,7 +10,7 @@ import numpy as np
 
 from packlake._errors import PacklakeError, counted
 from packlake._lake.schema import LOCATOR, find_column
-from packlake._lake.store.ranges import GET_ABSENT
+from packlake._lake.store.byte_ranges import GET_ABSENT
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.derived import BoundCache, columns_behind_caches
 from packlake._load.column import BATCH_KEYS, MASK_KEY, BoundColumn, Column, bind_column

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packlake._lake.store.byte_ranges import ByteRange
 from packlake._lake.store.locators import where_remote
 from packlake._lake.store.neighbours import runs_of
-from packlake._lake.store.ranges import Range
 from packlake._load.decoders.video import is_video
 from packlake._load.plan.batch_plan import BatchPlan, Uses
 from packlake._load.plan.blocks import sample_blocks
@@ -61,7 +61,7 @@ def advise_blocks(plan: Plan, requests: Requests) -> str | None:
 def _count(plan: Plan, samples: BatchPlan, blocks: Ints) -> tuple[int, int]:
     """Return the requests of some samples, singly and in these blocks. A clip takes two either way."""
     fields = [*media_of(plan, samples), *((list(range(len(samples))), one) for one in samples.cached.values())]
-    for_clips, blobs, by_block = 0, 0, dict[int, list[Range]]()
+    for_clips, blobs, by_block = 0, 0, dict[int, list[ByteRange]]()
     for rows, locators in fields:
         remote = where_remote(locators)
         whole = remote & ~is_video(locators)
@@ -69,5 +69,5 @@ def _count(plan: Plan, samples: BatchPlan, blocks: Ints) -> tuple[int, int]:
         for block, place in zip(
             blocks[rows][whole].tolist(), locators[["pack", "offset", "size"]][whole].tolist(), strict=True
         ):
-            by_block.setdefault(block, []).append(Range(*place))
+            by_block.setdefault(block, []).append(ByteRange(*place))
     return for_clips + blobs, for_clips + sum(len(list(runs_of(ranges))) for ranges in by_block.values())

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from packlake._errors import BadSample
+from packlake._lake.local import cache_folder
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
-from packlake._lake.remote.retry import RequestThreads
 from packlake._lake.selection import Selection
-from packlake._lake.store import cache
-from packlake._lake.store.blobs import Locator, read_range
+from packlake._lake.store.blobs import Locator, read_byte_range
 from packlake._load.caches.layout import read_layout
 from packlake._load.plan.catalog import Catalog, write_entries
 from packlake._load.plan.finding import Found, repeats_of
@@ -86,8 +86,8 @@ class ShapeCatalog(Catalog):
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
         settings = self.tensor_columns, self.selection._repeat_column, self.selection._balance, self._repairs
-        entry = cache.entry(self.selection._entry.name, ORDER_VERSION, *settings)
-        return entry, cache.fill(entry, self._write)
+        entry = cache_folder.result_path(self.selection._entry.name, ORDER_VERSION, *settings)
+        return entry, cache_folder.fill(entry, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
         facts = write_entries(folder, self)
@@ -115,7 +115,7 @@ class ShapeCatalog(Catalog):
             if locator is None or locator["kind"] != "tensor":
                 continue
             try:
-                fields = read_layout(partial(read_range, storage, locator), locator["size"]).fields
+                fields = read_layout(partial(read_byte_range, storage, locator), locator["size"]).fields
             except BadSample:
                 return None, 0
             size += locator["size"]

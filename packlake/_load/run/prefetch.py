@@ -13,8 +13,8 @@ from typing import Any, Protocol
 
 import torch
 
+from packlake._lake.local.threads import RequestThreads, wait_for
 from packlake._lake.remote.ahead import read_ahead
-from packlake._lake.remote.retry import RequestThreads, wait_for
 from packlake._load.device.stage import DeviceStage
 from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
 from packlake._load.stages.buffers import Buffers

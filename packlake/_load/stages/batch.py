@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from packlake._errors import BadSample
-from packlake._lake.store.ranges import is_linked
+from packlake._lake.store.byte_ranges import is_linked
 from packlake._load.column import MASK_KEY
 from packlake._load.decoders.audio import read_audio
 from packlake._load.decoders.image import IMAGES

@@ -11,7 +11,7 @@ import numpy as np
 
 from packlake._errors import BadSample
 from packlake._lake.remote.ahead import read_ahead, result_or_none
-from packlake._lake.store.blobs import Locator, read_range
+from packlake._lake.store.blobs import Locator, read_byte_range
 from packlake._lake.store.locators import Locators, locator_at, where_remote
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_index, read_index_part
@@ -85,7 +85,7 @@ def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes
             frames = follow_frames(followed, times, index.times) if number else followed if decodes_own else None
             for offset, size in () if frames is None else planned_reads(index, frames.tolist()):
                 if (room_bytes := room_bytes - size) >= 0:
-                    fetched[video["checksum"], offset, size] = read_range(storage, video, offset, size)
+                    fetched[video["checksum"], offset, size] = read_byte_range(storage, video, offset, size)
     return fetched
 
 
@@ -100,7 +100,7 @@ def _fetch_sound(sample: BatchPlan, room_bytes: int) -> Fetched:
         index = open_index(storage, stored, video, partial(_fetch_index_part, storage, stored, fetched))
         for offset, size in planned_audio_reads(index, *clip_span(sample, 0).in_file(index)[:2]):
             if (room_bytes := room_bytes - size) >= 0:
-                fetched[video["checksum"], offset, size] = read_range(storage, video, offset, size)
+                fetched[video["checksum"], offset, size] = read_byte_range(storage, video, offset, size)
     return fetched
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._lake.store.blobs import Locator, read_range
+from packlake._lake.store.blobs import Locator, read_byte_range
 from packlake._lake.store.locators import Locators, locator_at, locators_from_rows, read_blobs, stored_bytes
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, is_read_whole, open_index, read_index_part
@@ -131,4 +131,4 @@ def _read_index(
 def _read_packets(storage: Storage, video: Locator, work: Work, fetched: Fetched, offset: int, size: int) -> bytes:
     work["bytes_read"] += size
     with work.timing("read"):
-        return fetched.get((video["checksum"], offset, size)) or read_range(storage, video, offset, size)
+        return fetched.get((video["checksum"], offset, size)) or read_byte_range(storage, video, offset, size)

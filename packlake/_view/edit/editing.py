@@ -18,7 +18,7 @@ from packlake._lake.edit.undoable.actions import UserEdit
 from packlake._lake.edit.undoable.calls import preview_retag
 from packlake._lake.edit.undoable.cells import as_cells, editable_columns, holds_captions, text_columns
 from packlake._lake.edit.undoable.saving import Editor
-from packlake._lake.index.commits import Index
+from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.selection import Selection
 from packlake._lake.sql.duplicates import dedupe_columns
@@ -44,7 +44,7 @@ class Editing:
     def __init__(self, viewer: Viewer) -> None:
         self._viewer, self._lock = viewer, threading.Lock()
         newest = viewer.versions.newest()
-        Index(newest.storage).check_commits()  # before anyone has typed what cannot be saved
+        IndexWriter(newest.storage).check_commits()  # before anyone has typed what cannot be saved
         self._unsaved = UnsavedEdits(Editor(newest))
 
     def count_unsaved(self) -> int:

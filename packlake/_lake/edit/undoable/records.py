@@ -22,8 +22,9 @@ from packlake._lake.edit.undoable.cells import CELL
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.log import INDEX, Commit, commits_back_from, list_log, log_name
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.remote.retry import RequestThreads, is_disk_fault
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
+from packlake._lake.local.retry import is_disk_fault
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.store.storage import Storage
 
 EDITS = "edits"
@@ -141,7 +142,7 @@ class EditLog:
     def rows_of(self, edit: SavedEdit) -> list[pa.RecordBatch]:
         """Return the rows that an edit has in its record, mapped from the cache folder."""
 
-        def write(folder: Path) -> cache.Facts:
+        def write(folder: Path) -> cache_folder.Facts:
             with self._reading(edit.file) as file, (folder / "copy").open("w+b") as copy:
                 shutil.copyfileobj(file, copy, 16 << 20)
                 record = pq.ParquetFile(copy, page_checksum_verification=True)
@@ -151,7 +152,7 @@ class EditLog:
             (folder / "copy").unlink()
             return {}
 
-        _, files = cache.fill_and_map(cache.entry("record of an edit", edit.file, edit.name), write)
+        _, files = cache_folder.fill_and_map(cache_folder.result_path("record of an edit", edit.file, edit.name), write)
         return list(pa.ipc.open_file(files["rows"]).read_all().to_batches())
 
     def _read(self, newest: int, oldest: int) -> None:

@@ -18,9 +18,10 @@ from packlake._lake.edit.undoable.applying import REJECTED_IN, EditedRows
 from packlake._lake.edit.undoable.cells import editable_columns
 from packlake._lake.edit.undoable.records import REJECTED, RETURNED, EditLog, RecordWriter
 from packlake._lake.index.arrays import patch, take_rows
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
-from packlake._lake.index.picking import read_picks
+from packlake._lake.index.row_reader import read_chosen_rows
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import SCHEMA, with_column
 
@@ -41,11 +42,11 @@ class Editor:
 
     def save(self, edits: Sequence[UserEdit]) -> tuple[Snapshot, dict[str, Outcome]]:
         """Commit these edits in order, on whatever version is the latest. Return the new one, and outcomes by name."""
-        index = Index(self._storage)
+        index = IndexWriter(self._storage)
         outcomes: dict[str, Outcome] = {}
         records: list[RecordWriter] = []
 
-        def prepare(commit: Edit) -> None:
+        def prepare(commit: IndexEdit) -> None:
             nonlocal outcomes
             while records:  # of an attempt that another writer got ahead of
                 records.pop().discard()
@@ -72,7 +73,7 @@ class Editor:
         pieces = [columns.empty_table()]
         for file, places in self.find(snapshot, pa.chunked_array([ids], pa.string())):
             if (piece := self._reads.pop(key := (file, places.tobytes(), columns), None)) is None:
-                piece = pa.concat_tables(read_picks(snapshot, [(file, places)], columns))
+                piece = pa.concat_tables(read_chosen_rows(snapshot, [(file, places)], columns))
             self._reads[key] = piece
             pieces.append(piece)
         for key in list(self._reads)[:-_KEPT_READS]:
@@ -82,7 +83,7 @@ class Editor:
     def read(self, snapshot: Snapshot, ids: pa.ChunkedArray, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Yield `id` and some columns of any number of samples, in pieces. Deleted ones are left out."""
         fields = pa.schema(map(snapshot.schema.field, ["id", "_deleted", *columns]))
-        for piece in read_picks(snapshot, self.find(snapshot, ids), fields):
+        for piece in read_chosen_rows(snapshot, self.find(snapshot, ids), fields):
             yield piece.filter(pc.invert(piece["_deleted"].fill_null(False))).drop_columns("_deleted")
 
     def find(self, snapshot: Snapshot, ids: pa.ChunkedArray) -> list[tuple[str, NDArray[Any]]]:
@@ -99,7 +100,7 @@ class Editor:
         inside = np.split(hits, np.searchsorted(hits, starts[1:-1]))
         return [(file, rows - start) for file, rows, start in zip(by_file, inside, starts, strict=False) if len(rows)]
 
-    def _write(self, commit: Edit, batch: _Batch, record: RecordWriter) -> None:
+    def _write(self, commit: IndexEdit, batch: _Batch, record: RecordWriter) -> None:
         found, columns, counts = [], set[str](), {REJECTED: 0, RETURNED: 0}
         wanted = pa.chunked_array([chunk for ids in batch.ids.values() for chunk in ids.chunks], pa.string())
         for file, places in self.find(commit.snapshot, wanted):
@@ -126,7 +127,7 @@ class Editor:
             commit.summary = {key: value for key, value in summary.items() if value}
 
 
-def _replace_in_pieces(commit: Edit, file: str, rows: pa.Table) -> None:
+def _replace_in_pieces(commit: IndexEdit, file: str, rows: pa.Table) -> None:
     """Write a large file again as several, since the next edits are likely to be close by and then rewrite less."""
     bounds = np.linspace(0, len(rows), max(1, len(rows) // _PIECE_ROWS) + 1, dtype=np.int64).tolist()
     for start, stop in pairwise(bounds):

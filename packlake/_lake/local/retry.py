@@ -5,17 +5,17 @@ from __future__ import annotations
 import errno
 import logging
 import random
-import threading
 import time
-import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import ParamSpec, TypeVar
+from typing import TypeVar
 
 from packlake._errors import StorageFailure
+from packlake._lake.local.threads import (
+    raise_if_abandoned,
+    sleep,
+)
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 60.0
@@ -24,7 +24,6 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 # A request that failed slowly, as on a silent server, counts as failing from its start. But a long upload may have
 # gone well for most of its time, so no more than this counts.
 _MOST_COUNTED_SECONDS = 35.0
-_POLL_SECONDS = 0.2
 # These errors tell of a disk, a mount or this machine's limits. Others, such as ENOENT and EACCES, tell of one file.
 _DISK_FAULTS = {
     getattr(errno, name, None)
@@ -41,10 +40,6 @@ class TryAgain(Exception):
     """A request failed in a way that may pass. The message says how, and holds no secret."""
 
 
-class Abandoned(StorageFailure):
-    """A request was given up because the `RequestThreads` that made it were shut down."""
-
-
 @dataclass
 class _Outage:
     """An unbroken run of failed requests to one store. Times are those of `time.monotonic`."""
@@ -55,8 +50,6 @@ class _Outage:
 
 
 _outages: dict[str, _Outage] = {}
-_this_thread = threading.local()
-_abandoned_at_exit = weakref.WeakSet[threading.Event]()
 
 
 def retrying(store: str, request: Callable[[], T], patience_seconds: float | None = None) -> T:
@@ -70,7 +63,7 @@ def retrying(store: str, request: Callable[[], T], patience_seconds: float | Non
         _outages.pop(store, None)  # nobody has tried for a while, so this is a new start
     failing_since = float("inf")
     while True:
-        _raise_if_abandoned()
+        raise_if_abandoned()
         sent = time.monotonic()
         try:
             answer = request()
@@ -96,7 +89,7 @@ def retrying(store: str, request: Callable[[], T], patience_seconds: float | Non
                 "Requests to %s are failing: %s. They are repeated for %.0f seconds more.", store, reason, left
             )
         # The pauses are random, so that ranks which failed together do not come back together.
-        _sleep(min(left, random.SystemRandom().uniform(pause / 2, pause)))
+        sleep(min(left, random.SystemRandom().uniform(pause / 2, pause)))
         pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
@@ -120,77 +113,3 @@ def from_disk(path: str, request: Callable[[], T]) -> T:
 def is_disk_fault(error: BaseException) -> bool:
     """Whether an error of a local file operation tells of the disk, the mount or the machine, and not of the file."""
     return isinstance(error, OSError) and error.errno in _DISK_FAULTS
-
-
-class _InterruptibleFuture(Future[T]):
-    """A future that is waited for in short spells. Once Polars is imported, Ctrl-C does not break a wait on a lock."""
-
-    def result(self, timeout: float | None = None) -> T:
-        while timeout is None and not self.done():
-            wait([self], _POLL_SECONDS)
-        return super().result(timeout)
-
-
-class RequestThreads(ThreadPoolExecutor):
-    """A thread pool for tasks that read from a store, which does not sit out an outage when its work is called off.
-
-    After `shutdown(cancel_futures=True)`, when an error leaves its `with` block, or when the program ends, the requests
-    of running tasks raise `Abandoned` within a moment.
-    """
-
-    def __init__(
-        self, max_workers: int, thread_name_prefix: str = "", initializer: Callable[[], object] | None = None
-    ) -> None:
-        abandoned = self._abandoned = threading.Event()
-        _abandoned_at_exit.add(abandoned)
-
-        def start_thread() -> None:
-            _this_thread.abandoned = abandoned
-            if initializer:
-                initializer()
-
-        super().__init__(max_workers, thread_name_prefix, start_thread)
-
-    def submit(self, task: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> Future[T]:
-        future = super().submit(task, *arguments, **options)
-        future.__class__ = _InterruptibleFuture  # the executor has no other way to choose its futures' class
-        return future
-
-    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        if cancel_futures:
-            self._abandoned.set()
-        super().shutdown(wait, cancel_futures=cancel_futures)
-
-    def __exit__(self, error_type: object, *_: object) -> None:
-        self.shutdown(cancel_futures=error_type is not None)
-
-
-def _abandon_all() -> None:
-    for abandoned in list(_abandoned_at_exit):
-        abandoned.set()
-
-
-# Python waits for the threads of all pools before it runs `atexit`, also after Ctrl-C. It does so from this same list
-# of hooks, in which later ones come first.
-threading._register_atexit(_abandon_all)  # type: ignore[attr-defined]
-
-
-def wait_for(future: Future[T]) -> T:
-    """Return the future's result, or raise `Abandoned` as soon as this thread's pool is shut down."""
-    while True:
-        try:
-            future.exception(_POLL_SECONDS)
-        except TimeoutError:
-            _raise_if_abandoned()
-        else:
-            return future.result()
-
-
-def _sleep(seconds: float) -> None:
-    """Pause, but no longer than until this thread's pool is shut down."""
-    (getattr(_this_thread, "abandoned", None) or threading.Event()).wait(seconds)
-
-
-def _raise_if_abandoned() -> None:
-    if (abandoned := getattr(_this_thread, "abandoned", None)) and abandoned.is_set():
-        raise Abandoned("A request was given up, because the work that needed it has ended.")

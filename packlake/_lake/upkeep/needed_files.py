@@ -16,10 +16,11 @@ from packlake._lake.edit.undoable.records import record_of
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.log import INDEX, Commit, commits_back_from, table_in_words
-from packlake._lake.index.snapshot import SUBSETS_FOLDER, Snapshot, read_snapshot
+from packlake._lake.index.snapshot import SUBSETS_FOLDER, Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.schema import SCHEMA, blob_fields, locators_in, storable
+from packlake._lake.store.byte_ranges import is_in_lake
 from packlake._lake.store.compressed import files_of
-from packlake._lake.store.ranges import is_own
 from packlake._lake.store.storage import Stat, Storage
 
 
@@ -32,7 +33,7 @@ class _Packs(NamedTuple):
 
 
 @dataclass
-class Needs:
+class NeededFiles:
     """Reads what each table needs. It remembers commits and index files, so that a retry reads only the new ones."""
 
     _logs: dict[str, list[Commit]] = field(default_factory=dict)
@@ -86,7 +87,7 @@ class Needs:
         for name in latest.files:
             for pack, end in self._packs_of(latest, name).live_ends.items():
                 ends[pack] = max(end, ends.get(pack, 0))
-        stats = {pack: listing.get(pack) or latest.storage.stat(pack) for pack in ends if is_own(pack)}
+        stats = {pack: listing.get(pack) or latest.storage.stat(pack) for pack in ends if is_in_lake(pack)}
         if lost := sorted(pack for pack, stat in stats.items() if not stat or stat.size < ends[pack]):
             remedy = "ingest their sources again or delete them" if latest.folder == INDEX else "derive them again"
             raise PacklakeError(

@@ -16,11 +16,11 @@ from packlake._cores import usable_cores
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.remote.retry import RequestThreads
+from packlake._lake.index.vectors import read_vectors
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.schema import as_seen, holds_floats, is_vector
-from packlake._lake.store.vectors import read_vectors
 
-Picks = Iterable[tuple[str, NDArray[Any]]]
+RowsByFile = Iterable[tuple[str, NDArray[Any]]]
 """Index files, each with some of its row numbers in rising order."""
 
 _MOST_THREADS, _VECTORS_AT_ONCE = 8, 8192
@@ -29,7 +29,9 @@ _BATCH_ROWS, _BATCH_BYTES = 65536, 64 << 20
 _CODE_BYTES = 3
 
 
-def read_picks(snapshot: Snapshot, picks: Picks, schema: pa.Schema, *, as_stored: bool = False) -> Iterator[pa.Table]:
+def read_chosen_rows(
+    snapshot: Snapshot, picks: RowsByFile, schema: pa.Schema, *, as_stored: bool = False
+) -> Iterator[pa.Table]:
     """Yield these rows in order, in pieces that are decoded side by side.
 
     With `as_stored`, text that a file holds as a dictionary may stay one, whatever `schema` says.
@@ -46,7 +48,7 @@ def read_picks(snapshot: Snapshot, picks: Picks, schema: pa.Schema, *, as_stored
             yield rows
 
 
-def _read_stored(snapshot: Snapshot, picks: Picks, schema: pa.Schema, as_stored: bool) -> Iterator[pa.Table]:
+def _read_stored(snapshot: Snapshot, picks: RowsByFile, schema: pa.Schema, as_stored: bool) -> Iterator[pa.Table]:
     threads, waiting = min(usable_cores(), _MOST_THREADS), deque[Future[list[pa.Table]]]()
     with RequestThreads(threads, "packlake-index") as pool:
         for name, rows in picks:

@@ -18,7 +18,7 @@ from packlake._lake.index.log import (
     table_in_words,
     unreadable_index,
 )
-from packlake._lake.store import cache
+from packlake._lake.local import cache_folder
 from packlake._lake.store.storage import Storage
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def replay(
     if log.commits[:1] > [last]:
         raise UnreadableLog(f"{table_in_words(storage, folder)} has lost version {last} to Delta's log clean-up.")
     check_log(storage, last, folder, 0)
-    with tempfile.TemporaryDirectory(dir=cache.scratch_folder()) as copy:
+    with tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as copy:
         Path(copy, "_delta_log").mkdir()
         for number in range(last + 1):
             Path(copy + log_name(number, "")).write_bytes(storage.read(log_name(number, folder)))

@@ -23,7 +23,7 @@ import xxhash
 from filelock import FileLock
 
 from packlake._errors import StorageFailure
-from packlake._lake.store import eviction
+from packlake._lake.local import eviction
 from packlake._version import __version__
 
 Facts = dict[str, Any]
@@ -52,7 +52,7 @@ def media_folder() -> Path:
     return _folder("media")
 
 
-def entry(*key: object, series: object = None) -> Path:
+def result_path(*key: object, series: object = None) -> Path:
     """Return where the result with this key lies, whether or not it has been written.
 
     Writing an entry of a `series` removes the others of that series, except those held by `fill_and_map`.
@@ -62,7 +62,7 @@ def entry(*key: object, series: object = None) -> Path:
 
 def lock_file(*key: object) -> Path:
     """Return the path of a lock that this user's processes on this machine share."""
-    return entry(*key).with_suffix(".lock")
+    return result_path(*key).with_suffix(".lock")
 
 
 def fill(path: Path, write: Callable[[Path], Facts]) -> Facts:

@@ -10,9 +10,9 @@ from mmap import mmap
 from typing import NamedTuple
 
 from packlake._errors import BadSample, PacklakeError, StorageFailure
+from packlake._lake.local.retry import from_disk
 from packlake._lake.remote.options import protocol_of
-from packlake._lake.remote.retry import from_disk
-from packlake._lake.store.compressed import SEPARATOR, CompressedRange, file_of, is_compressed
+from packlake._lake.store.compressed import SEPARATOR, CompressedByteRange, file_of, is_compressed
 from packlake._lake.store.storage import Storage, locate
 
 # Reading through a gap of this size costs less than another request.
@@ -28,15 +28,15 @@ GET_ABSENT = (
 )
 
 
-class Range(NamedTuple):
-    """Some bytes of a file, or of a `CompressedRange` once that is expanded."""
+class ByteRange(NamedTuple):
+    """Some bytes of a file, or of a `CompressedByteRange` once that is expanded."""
 
     pack: str
     offset: int
     size: int
 
 
-class Lost(PacklakeError):
+class BytesLost(PacklakeError):
     """The bytes are not there, so trying again is of no use."""
 
     def __init__(self, message: str, reason: str = "") -> None:
@@ -52,7 +52,7 @@ def is_linked(pack: str) -> bool:
     return "://" in pack
 
 
-def is_own(file: str) -> bool:
+def is_in_lake(file: str) -> bool:
     """Tell whether the `file_of` a locator lies in the lake. That of an absent blob is empty."""
     return bool(file) and not is_linked(file)
 
@@ -65,20 +65,22 @@ def address(storage: Storage, pack: str) -> str:
     return file_of(pack) if is_linked(pack) else storage.path(pack)
 
 
-def stored_range(wanted: Range) -> Range:
+def stored_byte_range(wanted: ByteRange) -> ByteRange:
     """Return the range of a file that has to be fetched for these bytes. It is empty if the locator is malformed."""
     if not is_compressed(wanted.pack):
         return wanted
     with suppress(BadSample):
-        return Range(*CompressedRange.of(wanted.pack)[:3])
-    return Range(file_of(wanted.pack), 0, 0)
+        return ByteRange(*CompressedByteRange.of(wanted.pack)[:3])
+    return ByteRange(file_of(wanted.pack), 0, 0)
 
 
-def merged(ranges: Iterable[Range], gap_bytes: int = _MAX_GAP_BYTES) -> Iterator[tuple[Range, list[Range]]]:
+def merge_into_spans(
+    ranges: Iterable[ByteRange], gap_bytes: int = _MAX_GAP_BYTES
+) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
     """Spans of files that cover neighbouring ranges, each with the ranges inside it."""
-    span: Range | None = None
-    inside: list[Range] = []
-    for stored, wanted in sorted((stored_range(one), one) for one in set(ranges)):
+    span: ByteRange | None = None
+    inside: list[ByteRange] = []
+    for stored, wanted in sorted((stored_byte_range(one), one) for one in set(ranges)):
         if span and span.pack == stored.pack and stored.offset <= span.offset + span.size + gap_bytes:
             size = max(span.size, stored.offset + stored.size - span.offset)
             if size <= _MAX_SPAN_BYTES or (stored == span and stored != wanted):  # a page is fetched once
@@ -92,26 +94,26 @@ def merged(ranges: Iterable[Range], gap_bytes: int = _MAX_GAP_BYTES) -> Iterator
         yield span, inside
 
 
-def cut(data: bytes | mmap, span: Range, inside: Iterable[Range]) -> list[bytes]:
+def cut_from_span(data: bytes | mmap, span: ByteRange, inside: Iterable[ByteRange]) -> list[bytes]:
     """Return the bytes of some ranges, given those of a span that covers them. Damage gives wrong or too few bytes."""
     blobs, last, expanded = [], None, memoryview(b"")
     for wanted in inside:
-        stored = stored_range(wanted)
+        stored = stored_byte_range(wanted)
         part = slice(stored.offset - span.offset, stored.offset - span.offset + stored.size)
         if stored is wanted or not stored.size:
             blobs.append(data[part])
             continue
-        compressed = CompressedRange.of(wanted.pack)
+        compressed = CompressedByteRange.of(wanted.pack)
         if stored != last:
             last, expanded = stored, compressed.expand(memoryview(data)[part])
         blobs.append(compressed.blob_in(expanded, wanted.offset, wanted.size))
     return blobs
 
 
-def fetch(storage: Storage, wanted: Range) -> bytes:
+def fetch(storage: Storage, wanted: ByteRange) -> bytes:
     """Return exactly these bytes of a file, from no cache.
 
-    Raises `Lost` if the file is missing or ends too early, and `StorageFailure` if its store or disk fails.
+    Raises `BytesLost` if the file is missing or ends too early, and `StorageFailure` if its store or disk fails.
     """
     path = address(storage, wanted.pack)
     if not wanted.size:
@@ -131,12 +133,12 @@ def fetch(storage: Storage, wanted: Range) -> bytes:
     return data
 
 
-def _lost(storage: Storage, pack: str, fault: str) -> Lost:
+def _lost(storage: Storage, pack: str, fault: str) -> BytesLost:
     path = storage.redact(address(storage, pack))
     if is_linked(pack):
         reason = f"linked file {path} has changed since it was ingested: it {fault}"
-        return Lost(f"The {reason}. Put it back as it was, or ingest it again.", f"its {reason}")
-    return Lost(f"The pack {path} {fault}. {_HEAL}", f"its pack {pack} {fault}")
+        return BytesLost(f"The {reason}. Put it back as it was, or ingest it again.", f"its {reason}")
+    return BytesLost(f"The pack {path} {fault}. {_HEAL}", f"its pack {pack} {fault}")
 
 
 def read_local(path: str, offset: int, size: int) -> bytes:

@@ -12,9 +12,11 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, listed
-from packlake._lake.index.commits import Edit, Index
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.log import commits_back_from
-from packlake._lake.index.snapshot import SUBSET_TAG, TAGS, Snapshot, read_snapshot
+from packlake._lake.index.snapshot import SUBSET_TAG, TAGS, Snapshot
+from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.schema import VIDEO_FLAGS, common_type, is_list, is_locator, visible
 from packlake._lake.sql.engine import NO_VIDEO_FLAG, connect, literal, quote
 from packlake._lake.store.storage import Storage
@@ -60,7 +62,7 @@ def tag(storage: Storage, name: str, version: int | str, remove: bool) -> int:
         raise PacklakeError(f'{name!r} cannot name a tag. Use letters, digits and . _ + -, and not a number: "v1".')
     number = 0
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         nonlocal number
         tags = edit.snapshot.tags
         number = edit.snapshot.resolve(name if remove else version)
@@ -74,14 +76,14 @@ def tag(storage: Storage, name: str, version: int | str, remove: bool) -> int:
             edit.properties = {TAGS: json.dumps(tags, sort_keys=True)}
             edit.summary = {"removed" if remove else "tagged": f"{name} (version {number})"}
 
-    Index(storage).transact("tag", prepare)
+    IndexWriter(storage).transact("tag", prepare)
     return number
 
 
 def restore(storage: Storage, version: int | str) -> int:
     """Commit the rows and columns of a version again. Delta's own restore would roll back tags and the cutoff too."""
 
-    def prepare(edit: Edit) -> None:
+    def prepare(edit: IndexEdit) -> None:
         now = edit.snapshot
         old = read_snapshot(storage, now.resolve(version))
         if gone := [name for name in old.files if name not in now.files and not storage.stat(f"index/{name}")]:
@@ -95,7 +97,7 @@ def restore(storage: Storage, version: int | str) -> int:
                 edit.rewrite([name])  # a change of columns replaces all files, and cannot bring one back
         edit.summary = {"to_version": old.version}
 
-    index = Index(storage)
+    index = IndexWriter(storage)
     index.transact("restore", prepare)
     return index.snapshot.version
 

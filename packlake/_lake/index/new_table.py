@@ -10,9 +10,10 @@ import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable
 
 from packlake._errors import PacklakeError
-from packlake._lake.index.durable import explain_panic, sync_commit, write_commit
+from packlake._lake.index.delta_commit import explain_panic, sync_commit, write_commit
 from packlake._lake.index.log import INDEX
-from packlake._lake.index.snapshot import format_properties, has_table, is_lake
+from packlake._lake.index.snapshot import format_properties
+from packlake._lake.index.snapshot_reader import has_table, is_lake
 from packlake._lake.schema import SCHEMA, with_start_frames
 from packlake._lake.store.storage import PROBE_PREFIX, Storage, sync_path
 

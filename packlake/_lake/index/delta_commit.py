@@ -8,9 +8,9 @@ from collections.abc import Callable
 from deltalake.exceptions import DeltaError
 
 from packlake._errors import PacklakeError, StorageFailure
+from packlake._lake.index.delta_table import is_panic
 from packlake._lake.index.log import log_name
-from packlake._lake.index.opening import is_panic
-from packlake._lake.remote.retry import TryAgain
+from packlake._lake.local.retry import TryAgain
 from packlake._lake.store.storage import Storage
 
 _VERSION_TAKEN = re.compile(r"already exists|Invalid table version|Failed to commit transaction: \d")

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from fsspec.implementations.local import LocalFileSystem
 
-from packlake._lake.remote.retry import from_disk
+from packlake._lake.local.retry import from_disk
 
 
 class Disk(LocalFileSystem):  # type: ignore[misc]

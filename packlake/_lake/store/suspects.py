@@ -12,10 +12,10 @@ from contextlib import suppress
 import xxhash
 
 from packlake._errors import PacklakeError
-from packlake._lake.store.ranges import is_linked, is_own
+from packlake._lake.store.byte_ranges import is_in_lake, is_linked
 from packlake._lake.store.storage import Storage
 
-NOTES = "damaged"
+DAMAGE_NOTES = "damaged"
 _MILLISECOND_NS = 1_000_000
 
 
@@ -29,28 +29,28 @@ def mark_sound(storage: Storage, pack: str) -> None:
             )
 
 
-def note_name(pack: str) -> str:
-    return f"{NOTES}/{xxhash.xxh3_128_hexdigest(pack.encode())}"
+def damage_note_of(pack: str) -> str:
+    return f"{DAMAGE_NOTES}/{xxhash.xxh3_128_hexdigest(pack.encode())}"
 
 
-def leave_note(storage: Storage, pack: str) -> bool:
+def leave_damage_note(storage: Storage, pack: str) -> bool:
     """False where the lake cannot be written to."""
     try:
-        storage.create(note_name(pack)).close()
-        storage.sync(note_name(pack))
+        storage.create(damage_note_of(pack)).close()
+        storage.sync(damage_note_of(pack))
     except PacklakeError:
         return False
     return True
 
 
-def suspects(storage: Storage, ends: Mapping[str, int]) -> set[str]:
+def suspect_packs(storage: Storage, ends: Mapping[str, int]) -> set[str]:
     """`ends` says for each pack where its last blob ends."""
     if not ends:
         return set()
-    notes = {f"{NOTES}/{name}" for name in storage.names(NOTES)}
-    own = list(filter(is_own, ends))
+    notes = {f"{DAMAGE_NOTES}/{name}" for name in storage.names(DAMAGE_NOTES)}
+    own = list(filter(is_in_lake, ends))
     stat = storage.files("packs").get if storage.is_remote else storage.stat
-    return {pack for pack in ends if notes and note_name(pack) in notes} | {
+    return {pack for pack in ends if notes and damage_note_of(pack) in notes} | {
         pack
         for pack in own
         if not (found := stat(pack)) or found.size < ends[pack] or found.modified_ns % _MILLISECOND_NS

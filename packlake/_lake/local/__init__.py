@@ -1,0 +1,1 @@
+"""What all reading and writing needs of this machine: threads, retries, its disks and its cache folder."""
