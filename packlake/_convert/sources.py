@@ -12,7 +12,7 @@ from typing import Any
 from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._lake.store.packs import MAX_BLOB_BYTES
 from packlake._load.recipes.toml import read_text
-from packlake._media.text import parse_json
+from packlake._media.json_text import parse_json
 
 IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".avif", ".jxl")
 VIDEOS = (".mp4", ".webm", ".avi", ".mkv", ".mov", ".flv", ".wmv", ".m4v", ".mpg", ".mpeg")

@@ -30,7 +30,7 @@ from packlake._load.stages.finish import Batch
 from packlake._plan.buckets import Buckets
 from packlake._plan.clips import Clips
 from packlake._search.labels import ModelLabel, model_column, recorded_model
-from packlake._search.models import EmbeddingModel, pinned
+from packlake._search.models import EmbeddingModel, pinned_label
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 
@@ -105,9 +105,9 @@ def _label(snapshot: Snapshot, name: str, model: str | None) -> ModelLabel:
     """Return the model to run. A column stays with the revision that it was begun with."""
     recorded = recorded_model(snapshot, name) if name in snapshot.schema.names else None
     if model is None:
-        return pinned(recorded or ModelLabel(DEFAULT_MODEL, None))
+        return pinned_label(recorded or ModelLabel(DEFAULT_MODEL, None))
     asked = ModelLabel(model, None) if os.path.isdir(model) else ModelLabel.parse(model)
-    label = pinned(recorded if recorded and asked == (recorded.place, None) else asked)
+    label = pinned_label(recorded if recorded and asked == (recorded.place, None) else asked)
     if recorded and not label.is_same(recorded):
         raise PacklakeError(
             f'"{name}" holds vectors of {recorded}, which cannot be compared with those of {label}. '

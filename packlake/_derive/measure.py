@@ -18,11 +18,11 @@ from packlake._lake.store.blobs import read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
 from packlake._media.borders import Borders
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.footage.stills import find_stills
 from packlake._media.footage.thumbnails import thumbnails
 from packlake._media.measures import REVISION, measure_image, measure_video
-from packlake._media.video.decode.decoder import Effort
-from packlake._media.video.decode.reading import Read
+from packlake._media.video.decode.decoder import DecoderEffort
 from packlake._media.video.index import FrameIndex
 from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers
@@ -124,8 +124,8 @@ def _measure(storage: Storage, shares: ThreadShares, row: Row) -> Row:
     return found._asdict() | {f"border_{side}": width for side, width in found.borders._asdict().items()} | stills
 
 
-def _stills(read: Read, index: FrameIndex, duration: float, threads: int) -> Row:
-    stills = find_stills(thumbnails(read, index, Effort(threads)), index.seconds, duration)
+def _stills(read: ReadBytes, index: FrameIndex, duration: float, threads: int) -> Row:
+    stills = find_stills(thumbnails(read, index, DecoderEffort(threads)), index.seconds, duration)
     lengths = [stop - start for start, stop in stills]
     return {
         "still_share": round(min(1, sum(lengths) / duration), 3) if duration else 1.0,

@@ -27,7 +27,7 @@ from packlake._lake.store.byte_ranges import ABSENT, is_absent
 from packlake._lake.store.compressed import FILE_SQL
 from packlake._lake.store.cuts import CUT_FORMAT, cut_range
 from packlake._media.file_bytes import Bytes
-from packlake._media.orientation import has_swapped_ratio
+from packlake._media.geometry import has_swapped_ratio
 
 SHARD_BYTES = 256 << 20
 SHARD_ROWS = 10_000

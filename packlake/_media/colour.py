@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageColor
 
 from packlake._errors import BadSample, PacklakeError
+from packlake._media import tonemap
 from packlake._media.resample import Pixels
 
 Colour = tuple[int, int, int]
@@ -84,8 +85,6 @@ def from_coded(image: Image.Image, primaries: int, transfer: int) -> Image.Image
 
     HDR is tone-mapped and wide primaries are converted, as in videos.
     """
-    from packlake._media.video.decode import tonemap  # a run over other images need not load FFmpeg
-
     if transfer not in tonemap.HDR_TRANSFERS and primaries not in tonemap.WIDE_PRIMARIES:
         return image
     planes = list(np.asarray(image.convert("RGB")).transpose(2, 0, 1))

@@ -6,6 +6,9 @@ import io
 from collections.abc import Callable, Iterator
 from typing import Any
 
+ReadBytes = Callable[[int, int], bytes]
+"""`read(offset, size)` returns those bytes of a file."""
+
 HELD_BYTES = 64 << 20
 """A blob that is larger is handled as `FileBytes` wherever it can be."""
 _WINDOW_BYTES, _CHUNK_BYTES = 1 << 20, 8 << 20
@@ -14,7 +17,7 @@ _WINDOW_BYTES, _CHUNK_BYTES = 1 << 20, 8 << 20
 class FileBytes:
     """Stands for `size` bytes, of which `read(offset, size)` gives any part. It keeps the last megabyte or so."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
+    def __init__(self, read: ReadBytes, size: int) -> None:
         self.read, self._size = read, size
         self._window = 0, b""
 
@@ -44,11 +47,13 @@ def chunks(data: Bytes, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[bytes]:
 def open_bytes(data: Bytes) -> Any:
     """Return a seekable stream of the bytes."""
     return (
-        RangeReader(lambda start, end: data[start:end], len(data)) if isinstance(data, FileBytes) else io.BytesIO(data)
+        ByteRangeReader(lambda start, end: data[start:end], len(data))
+        if isinstance(data, FileBytes)
+        else io.BytesIO(data)
     )
 
 
-class RangeReader(io.RawIOBase):
+class ByteRangeReader(io.RawIOBase):
     """A seekable stream over a function that reads from a start to an end."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:

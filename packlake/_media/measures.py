@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from packlake._media.borders import Borders, find_borders, may_have_borders
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
-from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex
 from packlake._plan.crop import Crop
 
@@ -63,7 +63,7 @@ def measure_image(data: bytes, width: int, height: int) -> Measures:
     return _summary([frame], None, borders)
 
 
-def measure_video(read: Read, index: FrameIndex, width: int, height: int) -> Measures:
+def measure_video(read: ReadBytes, index: FrameIndex, width: int, height: int) -> Measures:
     """From evenly spread frames, each with a partner for motion. They are chosen by time, whatever the frame rate."""
     from packlake._media.video import decode_clip
 

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._media.colour import is_deep
-from packlake._media.image import COARSE_JPEG_SHRINKS, JPEG_SHRINKS, decode_image, opened
-from packlake._media.orientation import has_swapped_ratio
+from packlake._media.geometry import has_swapped_ratio
+from packlake._media.image import decode_image, opened_image
+from packlake._media.image.decode import COARSE_JPEG_SHRINKS, JPEG_SHRINKS
 from packlake._plan.crop import Crop
 
 Facts = NDArray[Any]
@@ -54,5 +55,5 @@ def may_be_turned(attached: Facts, photos: Facts) -> NDArray[np.bool_]:
 
 def is_grey_otherwise(data: bytes) -> bool:
     """Say whether a picture's grey levels (`mode="L"`) have changed: clear is now 0, and depth is kept."""
-    with opened(data) as (image, _):
+    with opened_image(data) as (image, _):
         return image.has_transparency_data or is_deep(image)

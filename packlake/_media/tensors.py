@@ -13,6 +13,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
+from packlake._media.tensor_header import header_length
 
 if TYPE_CHECKING:
     import torch
@@ -25,7 +26,7 @@ _LONE_NAME = "value"
 
 
 def is_tensor(data: bytes) -> bool:
-    is_safetensors = data[8:9] == b"{" and int.from_bytes(data[:8], "little") <= len(data)
+    is_safetensors = data[8:9] == b"{" and header_length(data) <= len(data)
     is_zipped = data.startswith(_ZIP_SIGNATURE) and (b".npy" in data[30:300] or b"data.pkl" in data[30:300])
     return is_safetensors or is_zipped or data.startswith(_NPY_SIGNATURE)
 

@@ -19,7 +19,7 @@ _FILES_OF_A_MODEL = (".safetensors", ".bin", "config.json")
 _USUAL_SIDE, _USUAL_TOKENS = 384, 77
 
 
-def pinned(label: ModelLabel) -> ModelLabel:
+def pinned_label(label: ModelLabel) -> ModelLabel:
     """Return the label of the weights that a name, a name with a revision, or a folder stands for now."""
     folder = Path(label.place).expanduser()
     if folder.is_dir():
@@ -45,7 +45,7 @@ class EmbeddingModel:
     """A vision or CLIP-like model. Its weights are loaded when the first vector is asked for.
 
     Args:
-        label: as `pinned` gives it.
+        label: as `pinned_label` gives it.
     """
 
     def __init__(self, label: ModelLabel) -> None:

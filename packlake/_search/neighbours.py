@@ -8,7 +8,7 @@ import numpy as np
 
 from packlake._progress import progress_bar
 from packlake._search.extra import import_extra
-from packlake._search.vectors import Matrix, Numbers, Vectors
+from packlake._search.vectors import Matrix, VectorNumbers, Vectors
 
 EXACT_TARGETS, EXACT_MEMBERS = 65_536, 20_000
 """Up to this many vectors to search in, or to group, every pair is compared."""
@@ -30,7 +30,7 @@ class NeighbourIndex:
         is_exact: compare every pair.
     """
 
-    def __init__(self, vectors: Vectors, order: Numbers, *, is_exact: bool) -> None:
+    def __init__(self, vectors: Vectors, order: VectorNumbers, *, is_exact: bool) -> None:
         faiss = import_extra("faiss")
         self._vectors, self._candidates = vectors, 1 if is_exact else _CANDIDATES
         if is_exact:
@@ -46,12 +46,12 @@ class NeighbourIndex:
         sample = random.permutation(order)[: max(_FEWEST_TRAINING_ROWS, cells * _TRAINING_ROWS_PER_CELL)]
         self._index.train(vectors.take(sample))
 
-    def add(self, numbers: Numbers) -> None:
+    def add(self, numbers: VectorNumbers) -> None:
         for first in range(0, len(numbers), _BLOCK_ROWS):
             block = numbers[first : first + _BLOCK_ROWS]
             self._index.add_with_ids(self._vectors.take(block), block)
 
-    def nearest(self, queries: Matrix) -> tuple[Numbers, Matrix]:
+    def nearest(self, queries: Matrix) -> tuple[VectorNumbers, Matrix]:
         """Return the number of each query's nearest vector, and their exact cosine. With none added, that is -inf."""
         found = self._index.search(queries, self._candidates)[1]
         candidates = self._vectors.take(found.ravel()).reshape(*found.shape, -1)
@@ -60,7 +60,7 @@ class NeighbourIndex:
         return found[best], cosines[best].astype(np.float32)
 
 
-def vector_leaders(vectors: Vectors, order: Numbers, threshold: float) -> Numbers:
+def vector_leaders(vectors: Vectors, order: VectorNumbers, threshold: float) -> VectorNumbers:
     """Return, for each place in `order`, the place of its group's leader. So give the vectors best first.
 
     A vector joins the nearest earlier leader whose cosine with it reaches `threshold`, and else becomes one. So

@@ -105,6 +105,6 @@ def _checked_vector(vectors: Vectors, given: Any) -> Matrix:
 
 @lru_cache(maxsize=1)
 def _query_model(label: ModelLabel) -> EmbeddingModel:
-    from packlake._search.models import EmbeddingModel, pinned  # only a text needs torch
+    from packlake._search.models import EmbeddingModel, pinned_label  # only a text needs torch
 
-    return EmbeddingModel(pinned(label))
+    return EmbeddingModel(pinned_label(label))

@@ -22,7 +22,7 @@ from packlake._progress import progress_bar
 from packlake._search.labels import recorded_model, vector_column
 
 Matrix = NDArray[np.float32]
-Numbers = NDArray[np.int64]
+VectorNumbers = NDArray[np.int64]
 
 BLOCK_ROWS = 4096
 _BAR_FROM_ROWS = 100_000
@@ -67,7 +67,7 @@ class Vectors:
         entry = cache_folder.result_path(*series, self._digest(stored), series=series)
         facts, mapped = cache_folder.fill_and_map(entry, lambda folder: self._write(folder, stored))
         self.length: int = facts["length"]
-        self.rows: Numbers = np.frombuffer(mapped["rows"], np.int64)
+        self.rows: VectorNumbers = np.frombuffer(mapped["rows"], np.int64)
         self._halves = np.frombuffer(mapped["halves"], np.float16).reshape(len(self.rows), self.length)
 
     def __len__(self) -> int:
@@ -81,11 +81,11 @@ class Vectors:
         """Yield all vectors in order."""
         return (self.take(slice(first, first + BLOCK_ROWS)) for first in range(0, len(self), BLOCK_ROWS))
 
-    def ids(self, numbers: Numbers) -> pa.Array:
+    def ids(self, numbers: VectorNumbers) -> pa.Array:
         """Return the ids of the samples that have these vectors."""
         return self.samples["id"].cast(pa.large_string()).take(self.rows[numbers]).combine_chunks()
 
-    def in_order_of_ids(self) -> Numbers:
+    def in_order_of_ids(self) -> VectorNumbers:
         """Return the numbers of all vectors in an order that does not depend on how the lake is stored."""
         return np.asarray(pc.sort_indices(self.ids(np.arange(len(self)))), np.int64)
 

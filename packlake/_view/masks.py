@@ -9,7 +9,7 @@ from PIL import Image
 
 from packlake._errors import BadSample
 from packlake._lake.show.thumbnails import whole
-from packlake._media.planes import decode_alpha, decode_grey, decode_numbers
+from packlake._media.image.planes import decode_alpha, decode_grey, decode_numbers
 from packlake._view.media import Blob
 
 _LEAST_VISIBLE = 0.25

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -13,11 +12,12 @@ from packlake._lake.store.blobs import Locator, read_blob, read_byte_range
 from packlake._lake.store.byte_ranges import WHY_ABSENT, is_absent, is_linked
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_video
+from packlake._media.tensor_header import read_tensor_header
 
 if TYPE_CHECKING:
     from packlake._media.video import FrameIndex
 
-_TENSOR_HEADER_BYTES = 1 << 20
+_MOST_TENSOR_HEADER_BYTES = 1 << 20
 # Containers that browsers may play. None of these types is ever run or rendered as a page.
 VIDEO_TYPES = {"mp4": "video/mp4", "mov": "video/mp4", "webm": "video/webm", "mkv": "video/webm"}
 
@@ -62,16 +62,10 @@ class Blob:
         return not may_have_edit_list or len(index.column("size", 0)) == index.frames  # a frame for each packet
 
     def tensors(self) -> list[dict[str, Any]]:
-        """Name, dtype and shape of each, from the safetensors header."""
-        length = int.from_bytes(self.read(0, min(8, self.locator["size"])), "little")
-        try:
-            if length > min(_TENSOR_HEADER_BYTES, self.locator["size"] - 8):
-                raise ValueError
-            header = json.loads(self.read(8, length))
-            header.pop("__metadata__", None)
-            return [{"name": name, "dtype": one["dtype"], "shape": one["shape"]} for name, one in header.items()]
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise BadSample("its list of tensors is damaged or too long") from None
+        """Return the name, dtype and shape of each tensor in this safetensors file."""
+        header = read_tensor_header(self.read, min(self.locator["size"], _MOST_TENSOR_HEADER_BYTES))
+        tensors = ((name, header.fields[name]) for name in header.order)
+        return [{"name": name, "dtype": tensor.dtype, "shape": list(tensor.shape)} for name, tensor in tensors]
 
 
 def _check_inside(storage: Storage, locator: Locator, linked: bool) -> None:

@@ -18,7 +18,7 @@ from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Filter, Query
 from packlake._lake.show.thumbnails import as_jpeg, poster_frame
 from packlake._lake.store.cuts import CUT_FORMAT, cut_range
-from packlake._media.plugins import FORMATS
+from packlake._media.image.plugins import FORMATS
 from packlake._view.converted import converted
 from packlake._view.masks import read_mask
 from packlake._view.media import VIDEO_TYPES, Blob

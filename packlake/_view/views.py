@@ -13,8 +13,8 @@ from PIL import Image
 
 from packlake._errors import BadSample
 from packlake._lake.show.thumbnails import image_thumbnail
-from packlake._media.orientation import display, has_swapped_ratio
-from packlake._media.planes import inherited_orientation
+from packlake._media.geometry import as_displayed, has_swapped_ratio
+from packlake._media.image import inherited_orientation
 from packlake._plan.clips import Floats, follow_frames
 from packlake._plan.crop import Crop
 from packlake._view.masks import read_mask
@@ -157,7 +157,7 @@ class AlignedView:
     def _layers(self, numbers: Sequence[int], size: Size) -> list[Image.Image]:
         if self.orientation != 1:
             (stored,) = frames_of(self.attached, [0], size[::-1])
-            return [Image.fromarray(display(np.asarray(stored), self.orientation, False))]
+            return [Image.fromarray(as_displayed(np.asarray(stored), self.orientation, False))]
         if numbers[-1] >= len(self.seconds):
             raise BadSample(f"frame {numbers[-1]} is wanted, but the sample has {len(self.seconds)}")
         following = follow_frames(np.array(numbers), self.seconds, self.attached.seconds)

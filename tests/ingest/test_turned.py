@@ -8,7 +8,7 @@ from fixtures import counts, encoded, lake_of, picture, psnr
 
 import packlake
 from packlake._derive.shrink import shrink
-from packlake._media import jpeg
+from packlake._media.image import jpeg
 
 
 def test_a_rerun_turns_the_row_and_drops_its_smaller_copy(tmp_path, monkeypatch):

@@ -13,7 +13,8 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._lake.edit.delimited import guard_formula, read_delimited
 from packlake._lake.edit.numbers import typed
 from packlake._lake.edit.tables import read_table
-from packlake._media.text import decode_text, json_values, parse_json
+from packlake._media.json_text import json_values, parse_json
+from packlake._media.text import decode_text
 
 ROWS = [{"key": "007", "x": 1}, {"key": "8", "x": 2}]
 CELLS = st.text(st.sampled_from("ab1 ,;\t\n\"'=é"), min_size=1, max_size=8).filter(lambda cell: cell == cell.strip())

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageCms, ImageOps
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._media import plugins
-from packlake._media.boxes import coded_colours, jxl_size
-from packlake._media.image import decode_image, probe_image
+from packlake._media.image import decode_image, plugins, probe_image
+from packlake._media.image.box_fields import coded_colours, jxl_size
 from packlake._plan.crop import cover
 
 

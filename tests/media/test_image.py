@@ -9,8 +9,7 @@ from PIL import Image, ImageCms, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 from packlake._errors import BadSample
-from packlake._media import png
-from packlake._media.image import decode_image, probe_image
+from packlake._media.image import decode_image, png, probe_image
 from packlake._media.revisions import is_decoded_finer, shows_coarse_decode
 from packlake._plan.crop import cover
 

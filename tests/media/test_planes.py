@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image, ImageOps
 
 from packlake._errors import BadSample
-from packlake._media.orientation import display
-from packlake._media.planes import crop_before_turning, decode_alpha, decode_classes, decode_grey
+from packlake._media.geometry import as_displayed, crop_before_turning
+from packlake._media.image.planes import decode_alpha, decode_classes, decode_grey
 from packlake._plan.crop import cover
 
 
@@ -40,7 +40,7 @@ def test_any_crop_of_a_plane_lies_where_pillow_puts_it(size, out, where, orienta
     assert np.abs(decode_grey(data, crop) * 65535 - expected).max() < 3
 
     untagged = decode_grey(encoded(Image.fromarray(levels), "png"), crop_before_turning(crop, orientation))
-    assert (display(untagged[:, :, None], orientation, flipped)[:, :, 0] == decode_grey(data, crop)).all()
+    assert (as_displayed(untagged[:, :, None], orientation, flipped)[:, :, 0] == decode_grey(data, crop)).all()
 
     tagged(alpha, orientation)
     clear = Image.merge("LA", [Image.new("L", size), alpha])

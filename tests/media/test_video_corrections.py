@@ -11,7 +11,7 @@ from PIL import Image, ImageCms
 from video_fixtures import Video, encode_video, moving_frames, plain_crop, plain_decode, psnr
 
 from packlake._errors import BadSample
-from packlake._media.video import coded_window, pixel_revision
+from packlake._media.video import coded_clip, pixel_revision
 from packlake._media.video.probe import stream as probing
 from packlake._plan.crop import cover
 
@@ -28,7 +28,7 @@ def revision(video):
 
 
 def needs_cpu(video):
-    return coded_window(video.read, video.index, [0]) is None
+    return coded_clip(video.read, video.index, [0]) is None
 
 
 def flat_yuv(colour, red_share, blue_share, width, height, **tags):
@@ -64,7 +64,7 @@ def test_untagged_hd_is_bt709(released, size, tags, shares, changed):
     for crop in (video.whole, cover(size, 64, 64)):
         assert np.abs(video.clip([0], crop)[0, ::9, ::9].astype(int) - (30, 200, 60)).max() <= 3
     assert revision(video) == changed
-    window = coded_window(video.read, video.index, [0])
+    window = coded_clip(video.read, video.index, [0])
     assert (window.width, window.height, window.red_share, window.blue_share) == (*size, *shares)
     assert not window.full_range
 

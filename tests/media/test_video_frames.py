@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from video_fixtures import Video, copy_stream, encode_video, grey_frames, grey_number, moving_frames, plain_decode
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._media.video import coded_window
+from packlake._media.video import coded_clip
 from packlake._media.video.probe import stream
 
 FRAMES = moving_frames(40)
@@ -163,7 +163,7 @@ def test_every_container_and_codec(container, codec):
     assert Video(data, decode_all=True).info == info
     if not codec.startswith("mpeg"):
         numbers = [1, 1, 14, 15, 39]
-        assert np.array_equal(decode_coded(coded_window(video.read, video.index, numbers)), video.clip(numbers))
+        assert np.array_equal(decode_coded(coded_clip(video.read, video.index, numbers)), video.clip(numbers))
 
 
 @pytest.mark.parametrize("name", AWKWARD)
@@ -202,18 +202,18 @@ def decode_coded(window):
 
 
 @given(st.sampled_from(sorted(AWKWARD)), st.data())
-def test_a_coded_window_gives_its_frames_or_is_left_to_the_cpu(name, draw):
+def test_a_coded_clip_gives_its_frames_or_is_left_to_the_cpu(name, draw):
     video, expected = awkward(name)
     numbers = sorted(draw.draw(st.lists(st.integers(0, len(expected) - 1), min_size=1, max_size=6)))
-    window = coded_window(video.read, video.index, numbers)
+    window = coded_clip(video.read, video.index, numbers)
     assert window is None or np.array_equal(decode_coded(window), expected[numbers])
 
 
 @pytest.mark.parametrize("name", ["hevc open GOP", "hevc temporal layers", "parameter sets sent once", "fragmented"])
-def test_common_streams_have_coded_windows(name):
+def test_common_streams_have_coded_clips(name):
     video, expected = awkward(name)
     for start in range(0, 37, 3):
-        window = coded_window(video.read, video.index, range(start, start + 4))
+        window = coded_clip(video.read, video.index, range(start, start + 4))
         assert np.array_equal(decode_coded(window), expected[start : start + 4])
 
 

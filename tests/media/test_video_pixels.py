@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from video_fixtures import Video, encode_animation, encode_video, moving_frames, plain_crop, plain_decode, psnr
 
+from packlake._media.geometry import Orientation
 from packlake._media.video import decode_clip_into
-from packlake._media.video.decode.geometry import Orientation
-from packlake._media.video.decode.pixels import FramePainter
+from packlake._media.video.decode.painter import FramePainter
 from packlake._plan.crop import Crop, cover
 
 LEAST_DB = 38

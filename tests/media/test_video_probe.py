@@ -23,8 +23,7 @@ from video_fixtures import Video, encode_animation, encode_sound, encode_video, 
 
 import packlake
 from packlake._errors import BadSample, PacklakeError
-from packlake._media.video import FrameIndex, decode_clip, info, is_animated, is_video, probe_video
-from packlake._media.video.decode import reading
+from packlake._media.video import FrameIndex, decode_clip, extents, info, is_animated, is_video, probe_video
 
 FAULTS = ROOT / "tests/data/faults"
 FRAMES = moving_frames(36)
@@ -316,8 +315,8 @@ def test_cost_follows_the_window_not_the_file(container):
 def test_far_frames_are_read_apart_and_long_windows_in_pieces(monkeypatch):
     video = Video(encode_video(FRAMES * 10))
     expected = video.clip(range(360))
-    monkeypatch.setattr(reading, "MAX_GAP_BYTES", 2000)
-    monkeypatch.setattr(reading, "MAX_READ_BYTES", 10_000)
+    monkeypatch.setattr(extents, "MAX_GAP_BYTES", 2000)
+    monkeypatch.setattr(extents, "MAX_READ_BYTES", 10_000)
     video.reads.clear()
     assert np.array_equal(video.clip([2, 170, 350]), expected[[2, 170, 350]])
     assert len(video.reads) == 3

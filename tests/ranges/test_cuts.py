@@ -26,7 +26,7 @@ from view.client import viewing
 import packlake
 from packlake import PacklakeError
 from packlake._export import samples
-from packlake._media.video.cut import cut_video
+from packlake._media.video.encode.cut import cut_video
 
 SCENE = moving_frames(24)
 HDR = {"colorspace": 9, "color_trc": 16, "color_primaries": 9}

@@ -24,7 +24,8 @@ from packlake._ingest.find import files
 from packlake._lake.index import edit
 from packlake._lake.store import blobs, checked_reads, packs, videos
 from packlake._media import file_bytes
-from packlake._media.video import FrameIndex, coded_window, planned_reads, probe_video, transport
+from packlake._media.video import FrameIndex, coded_clip, planned_reads, probe_video
+from packlake._media.video.containers import transport
 from packlake._media.video.index import build_index, read_head
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
@@ -86,7 +87,7 @@ def test_damage_to_a_page_or_the_head_is_noticed():
     paged = FrameIndex(read_head(reader(blob), len(blob)), reader(blob))
     for numbers in ([0, 5], [7190, 7199], [250, 260]):
         assert planned_reads(paged, numbers) == planned_reads(video.index, numbers)
-        assert coded_window(video.read, paged, numbers) == coded_window(video.read, video.index, numbers) is not None
+        assert coded_clip(video.read, paged, numbers) == coded_clip(video.read, video.index, numbers) is not None
     assert not any(
         read_head(reader(blob[:at] + bytes([blob[at] ^ 1]) + blob[at + 1 :]), len(blob)) for at in range(0, 800, 7)
     )

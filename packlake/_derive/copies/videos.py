@@ -27,9 +27,9 @@ from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_video
 from packlake._media.file_bytes import FileBytes
 from packlake._media.video.decode.clip import clip_pictures
-from packlake._media.video.decode.decoder import Effort
+from packlake._media.video.decode.decoder import DecoderEffort
+from packlake._media.video.encode.smaller_copy import encode_copy, index_of_copy, is_transparent
 from packlake._media.video.probe.file import probe_video
-from packlake._media.video.smaller import encode_copy, index_of_copy, is_transparent
 from packlake._plan.crop import Crop
 from packlake._progress import Advance
 
@@ -158,7 +158,7 @@ class VideoCopier:
         crop: Crop = file["crop"]
         if is_transparent(until_stopped(read), index):
             return None
-        pictures = clip_pictures(read, index, crop, effort=Effort(shares.of(file)))
+        pictures = clip_pictures(read, index, crop, effort=DecoderEffort(shares.of(file)))
         each: Iterator[Any] = map(until_stopped(lambda picture: picture), pictures)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as written:
             encode_copy(each, index.seconds, written, self.quality)

@@ -16,7 +16,7 @@ from packlake._lake.store.blobs import digest_and_checksum
 from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
 from packlake._media.file_bytes import Bytes
 from packlake._media.image import image_format, is_turned_outside_exif, probe_image
-from packlake._media.plugins import MissingExtra
+from packlake._media.image.plugins import MissingExtra
 from packlake._media.tensors import is_tensor, to_safetensors
 
 T = TypeVar("T")

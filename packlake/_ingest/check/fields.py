@@ -25,7 +25,8 @@ from packlake._ingest.find.items import (
 )
 from packlake._ingest.find.stored import StoredVector
 from packlake._lake.schema import BUILT_IN, clean_name, user_column
-from packlake._media.text import decode_text, parse_json
+from packlake._media.json_text import parse_json
+from packlake._media.text import decode_text
 
 MAX_FIELDS = 200
 # An object is spread over columns only while it looks like a record. Deeper or wider ones are kept as JSON text.

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from packlake._lake.store.packs import Blob
-from packlake._media.image import may_have_frames, opened
-from packlake._media.orientation import has_swapped_ratio
-from packlake._media.planes import inherited_orientation
+from packlake._media.geometry import has_swapped_ratio
+from packlake._media.image import inherited_orientation, may_have_frames, opened_image
 from packlake._plan.clips import followed_frames
 
 if TYPE_CHECKING:
@@ -70,7 +69,7 @@ def _unused_frames(blob: Blob) -> str | None:
         if is_animated(blob.data[:]):
             return "is an animation, and was taken as a still; --animations takes all its frames, as a video"
     elif blob.format in ("tiff", "avif"):
-        with opened(blob.data[:]) as (image, _):
+        with opened_image(blob.data[:]) as (image, _):
             if getattr(image, "is_animated", False):
                 return "holds several pictures, and only the first is used; save each as a file to use them all"
     return None

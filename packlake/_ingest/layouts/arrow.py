@@ -26,8 +26,9 @@ from packlake._ingest.layouts.roles import key_text
 from packlake._ingest.layouts.time_ranges import LIST_NAMES
 from packlake._ingest.link.parquet import RowGroupLinks
 from packlake._lake.schema import is_list, is_number
+from packlake._media.json_text import parse_json
 from packlake._media.tensors import encode_tensors
-from packlake._media.text import decode_text, parse_json
+from packlake._media.text import decode_text
 
 _BATCH_BYTES = 4 << 20
 _BATCH_ROWS = 1024

@@ -30,7 +30,8 @@ from packlake._ingest.layouts.sheets import Sheet, begins_with_a_path
 from packlake._ingest.layouts.unused import COCO_FILE
 from packlake._lake.edit.delimited import NoSuchColumn
 from packlake._lake.edit.tables import records_in
-from packlake._media.text import LINE_TOO_LONG, decode_text, json_values, parse_json, text_lines
+from packlake._media.json_text import json_values, parse_json
+from packlake._media.text import LINE_TOO_LONG, decode_text, text_lines
 
 MAX_JSON_BYTES = 1 << 30
 MANIFEST_EXTENSIONS = ("csv", "tsv", "jsonl", "ndjson", "json", "parquet", "txt", "list")

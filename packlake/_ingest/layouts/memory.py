@@ -21,7 +21,7 @@ from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import Records, Row
 from packlake._ingest.layouts.roles import MEDIA_NAMES
-from packlake._media.image import lossless
+from packlake._media.image import encode_lossless
 from packlake._media.tensors import encode_tensors
 
 
@@ -86,7 +86,7 @@ def _rows(given: Any) -> Iterator[tuple[Any, list[str]]]:
 
 def _for_key(pictures: dict[bytes, Image.Image], data: bytes) -> bytes:
     """A Pillow picture has the same key whether or not its file can still be found."""
-    return lossless(pictures[data]) if data in pictures else data
+    return encode_lossless(pictures[data]) if data in pictures else data
 
 
 def _original(picture: Image.Image) -> bytes | None:
@@ -114,7 +114,7 @@ def _encoded(name: str, value: Any, pictures: dict[bytes, Image.Image]) -> Any:
         if isinstance(value, Image.Image):
             if original := _original(value):
                 pictures[original] = value
-            return original or lossless(value)
+            return original or encode_lossless(value)
         if hasattr(value, "shape") and hasattr(value, "dtype"):
             is_text = getattr(value.dtype, "kind", "") in ("U", "O")
             return encode_tensors(value) if len(value.shape) and not is_text else value.tolist()

@@ -17,8 +17,8 @@ from packlake._lake.store import packs
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import Blob, PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
-from packlake._media.image import lossless, probe_image
-from packlake._media.orientation import has_swapped_ratio
+from packlake._media.geometry import has_swapped_ratio
+from packlake._media.image import encode_lossless, probe_image
 from packlake._media.tensors import encode_tensors
 
 Size = tuple[int, int]
@@ -57,7 +57,7 @@ def picture_blob(value: Any, stretched_from: Size | None = None) -> Blob:
     if not isinstance(value, bytes):
         picture = value if isinstance(value, Image.Image) else _as_picture(value)
         try:
-            value = lossless(_in_ratio_of(picture, stretched_from or picture.size), **_QUICKLY)
+            value = encode_lossless(_in_ratio_of(picture, stretched_from or picture.size), **_QUICKLY)
         except (OSError, ValueError) as error:
             raise BadSample(f"it cannot be saved ({error})") from None
     return _within_limit(Blob.of(value, "image", *probe_image(value), 1))

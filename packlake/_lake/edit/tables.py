@@ -16,7 +16,8 @@ from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
 from packlake._lake.index.arrays import without_nan
 from packlake._lake.schema import MAX_COLUMNS, clean_name
 from packlake._lake.store.storage import locate
-from packlake._media.text import check_encoding, decode_text, json_values
+from packlake._media.json_text import json_values
+from packlake._media.text import check_encoding, decode_text
 
 
 @dataclass

@@ -20,7 +20,7 @@ from packlake._lake.remote.failures import classify_failure, http_status
 from packlake._lake.remote.options import HUB, STORES, WEB_PROTOCOLS, Options, client_for, protocol_of, store_of
 from packlake._lake.remote.secrets import StorageOptions, without_debug_logs
 from packlake._lake.remote.streams import Download, Upload
-from packlake._media.file_bytes import RangeReader
+from packlake._media.file_bytes import ByteRangeReader
 
 T = TypeVar("T")
 
@@ -184,7 +184,7 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         if mode != "rb":
             return Upload(partial(self.put_file, rpath=path))
         if options.get("cache_type") == "none":
-            return RangeReader(partial(self.cat_file, path), self.size(path) if size is None else size)  # type: ignore[return-value]
+            return ByteRangeReader(partial(self.cat_file, path), self.size(path) if size is None else size)  # type: ignore[return-value]
         return self.begin_download(path, size).open()
 
     def run_with_retries(self, path: str, request: Callable[[], T]) -> T:

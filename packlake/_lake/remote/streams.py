@@ -14,7 +14,7 @@ from typing import IO
 
 from packlake._errors import StorageFailure
 from packlake._lake.local import cache_folder
-from packlake._media.file_bytes import RangeReader
+from packlake._media.file_bytes import ByteRangeReader
 
 ReadRange = Callable[[int, int], bytes]
 """Takes a start and an end, and returns the bytes between them, or fewer if the file ends before."""
@@ -47,7 +47,7 @@ class Download:
 
     def open(self) -> IO[bytes]:
         """Return a seekable stream of the file. All streams share the blocks."""
-        return io.BufferedReader(RangeReader(self.read_range, self.size))
+        return io.BufferedReader(ByteRangeReader(self.read_range, self.size))
 
     def read_range(self, start: int, end: int) -> bytes:
         """Return the bytes from `start` to `end`. Raises an `OSError` if the file was removed or its size changed."""

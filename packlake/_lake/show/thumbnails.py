@@ -14,8 +14,8 @@ from packlake._errors import BadSample
 from packlake._lake.store.blobs import Locator, read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
-from packlake._media.image import cropped, decode_stored
-from packlake._media.orientation import displayed_size
+from packlake._media.geometry import displayed_size
+from packlake._media.image import crop_stored, decode_stored
 from packlake._plan.crop import Crop
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) ->
     area = (0, 0, stored.width / stored.shrink, stored.height / stored.shrink)
     small = Image.fromarray(stored.pixels).resize((width, height), Image.Resampling.BICUBIC, area, reducing_gap=3)
     stored = stored._replace(pixels=np.asarray(small), width=width, height=height, shrink=1)
-    return Image.fromarray(cropped(stored, crop))
+    return Image.fromarray(crop_stored(stored, crop))
 
 
 def video_frame(storage: Storage, locator: Locator, index: FrameIndex, number: int, crop: Crop) -> Image.Image:

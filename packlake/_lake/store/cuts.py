@@ -20,7 +20,7 @@ CUT_FORMAT = "mp4"
 
 def cut_range(storage: Storage, row: Mapping[str, Any], video: Locator) -> Bytes:
     """Return an mp4 of exactly the frames of one of a row's ranges, with its sound. Raises `BadSample` for damage."""
-    from packlake._media.video.cut import cut_video  # a lake of images need not load FFmpeg
+    from packlake._media.video.encode.cut import cut_video  # a lake of images need not load FFmpeg
 
     index = open_video(storage, row, video)
     if index.kind == "stream" and "audio" not in index.header:

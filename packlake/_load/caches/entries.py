@@ -13,8 +13,8 @@ import torch
 
 from packlake._errors import PacklakeError, listed
 from packlake._lake.derived.table import LONE_FIELD
-from packlake._load.caches.layout import Field, Layout
 from packlake._load.stages.buffers import Allocate
+from packlake._media.tensor_header import TensorHeader, TensorInfo
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -47,7 +47,7 @@ def encode_entry(tensors: Mapping[str, torch.Tensor], listed_fields: Collection[
 
 
 def blank_entries(
-    name: str, layouts: Sequence[Layout], allocate: Allocate, *, of_text: bool
+    name: str, layouts: Sequence[TensorHeader], allocate: Allocate, *, of_text: bool
 ) -> tuple[dict[str, Any], list[list[memoryview]]]:
     """What the batch gets, with only the padding filled in; and for each entry, where its header and fields go.
 
@@ -73,7 +73,7 @@ def blank_entries(
 
 
 def blank_lists(
-    name: str, layouts: Sequence[Layout], allocate: Allocate
+    name: str, layouts: Sequence[TensorHeader], allocate: Allocate
 ) -> tuple[dict[str, Any], list[list[memoryview]]]:
     """Do what `blank_entries` does, with a list of the entries' own tensors for each field. Nothing is padded."""
     lists, rows = dict[str, list[torch.Tensor]](), dict[str, list[memoryview]]()
@@ -89,7 +89,7 @@ def blank_lists(
 
 
 def _named(
-    name: str, stacked: Mapping[str, Any], layouts: Sequence[Layout], rows: Mapping[str, list[memoryview]]
+    name: str, stacked: Mapping[str, Any], layouts: Sequence[TensorHeader], rows: Mapping[str, list[memoryview]]
 ) -> tuple[dict[str, Any], list[list[memoryview]]]:
     targets = [
         [memoryview(bytearray(len(layout.header))), *(rows[key][place] for key in layout.order)]
@@ -100,7 +100,9 @@ def _named(
     return {name: stacked}, targets
 
 
-def _blank(fields: list[Field], shape: tuple[int, ...], allocate: Allocate) -> tuple[torch.Tensor, list[memoryview]]:
+def _blank(
+    fields: list[TensorInfo], shape: tuple[int, ...], allocate: Allocate
+) -> tuple[torch.Tensor, list[memoryview]]:
     dtype, count = DTYPES[fields[0].dtype], len(fields)
     each = math.prod(shape) * dtype.itemsize
     out = allocate((count, each), _BYTE)

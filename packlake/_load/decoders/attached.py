@@ -12,10 +12,9 @@ from packlake._errors import BadSample
 from packlake._load.decoders.image import IMAGES
 from packlake._load.decoders.video import VIDEOS
 from packlake._load.stages.decode import Decoder, Pictures, decode
-from packlake._media import planes
 from packlake._media.colour import WHITE, Colour
-from packlake._media.image import decode_image
-from packlake._media.orientation import display
+from packlake._media.geometry import as_displayed, crop_before_turning
+from packlake._media.image import decode_image, planes
 from packlake._media.resample import Pixels
 
 _PLANE_DECODERS = {
@@ -41,7 +40,7 @@ def decode_attached(
     def decode_still(pictures: Pictures, number: int) -> bool:
         data, crop = pictures.blobs.bytes_of(number), pictures.crops[number]
         orientation = orientations.get(number, 1)
-        stored_crop = crop if orientation == 1 else planes.crop_before_turning(crop, orientation)
+        stored_crop = crop if orientation == 1 else crop_before_turning(crop, orientation)
         if mode == "RGB":
             values: NDArray[Any] = decode_image(data, stored_crop, background=pictures.background)
         else:
@@ -49,7 +48,7 @@ def decode_attached(
         if mode == "L" and as_levels and values.dtype != np.uint8:
             values = _levels(values)
         if orientation != 1:
-            values = display(values, orientation, crop.flipped)
+            values = as_displayed(values, orientation, crop.flipped)
         decoded[number] = values.transpose(2, 0, 1)[:, None]
         return True
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from packlake._lake.store.locators import Locators
 from packlake._load.stages.decode import Decoder, Pictures
 from packlake._media.colour import needs_conversion
-from packlake._media.image import cropped, decode_image, decode_stored
+from packlake._media.image import crop_stored, decode_image, decode_stored
 
 
 def _is_image(locators: Locators) -> NDArray[np.bool_]:
@@ -26,7 +26,7 @@ def _decode_for_device(pictures: Pictures, number: int) -> bool:
     crop = pictures.crops[number]
     stored = decode_stored(pictures.blobs.bytes_of(number), crop, pictures.background)
     if needs_conversion(stored.profile):  # a profile is cheap to apply only after the resize, and only on the CPU
-        pictures.canvas(number)[:, 0] = cropped(stored, crop).transpose(2, 0, 1)
+        pictures.canvas(number)[:, 0] = crop_stored(stored, crop).transpose(2, 0, 1)
     else:
         pictures.parcel.add_decoded(number, stored)
     return True

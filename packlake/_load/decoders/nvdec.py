@@ -17,7 +17,7 @@ from packlake._load.device.parcel import MOST_DEVICE_BYTES
 from packlake._load.stages.decode import Decoder, Pictures
 
 if TYPE_CHECKING:
-    from packlake._media.video.coded import CodedWindow
+    from packlake._media.video.coded import CodedClip
 
 _CODECS = ("h264", "hevc", "vp8", "vp9", "av1")
 # Making a decoder takes longer than decoding a clip, and each holds some twenty frames of the device's memory.
@@ -53,7 +53,7 @@ def nvdec_decoder(gpu: int) -> Decoder:
 
 
 def _hand_over(limits: Limits, pictures: Pictures, number: int) -> bool:
-    from packlake._media.video import coded_window
+    from packlake._media.video import coded_clip
 
     assert pictures.parcel is not None
     read, index, numbers = pictures.blobs.windows[number]
@@ -63,7 +63,7 @@ def _hand_over(limits: Limits, pictures: Pictures, number: int) -> bool:
         or 1.5 * video["width"] * video["height"] * len(numbers) > MOST_DEVICE_BYTES
     ):
         return False
-    window = coded_window(read, index, numbers.tolist())
+    window = coded_clip(read, index, numbers.tolist())
     if not window or window.width not in limits[window.codec][0] or window.height not in limits[window.codec][1]:
         return False
     pictures.parcel.add_video(number, window)
@@ -76,7 +76,7 @@ class NvDec:
     def __init__(self, gpu: int, stream: int) -> None:
         self._decoder = lru_cache(_KEPT_DECODERS)(partial(_new_decoder, gpu, stream))
 
-    def decode(self, window: CodedWindow, out: torch.Tensor) -> bool:
+    def decode(self, window: CodedClip, out: torch.Tensor) -> bool:
         """Fill (T, H · 3/2, W) with the window's NV12 frames. Returns False if the hardware gives other frames."""
         try:
             if self._decode(window, out):
@@ -88,7 +88,7 @@ class NvDec:
         self._decoder.cache_clear()  # one of them is in the middle of a stream
         return False
 
-    def _decode(self, window: CodedWindow, out: torch.Tensor) -> bool:
+    def _decode(self, window: CodedClip, out: torch.Tensor) -> bool:
         decoder, first = self._decoder(window.codec, window.width, window.height), 0
         for packets, wanted in window.runs:
             places: dict[int, list[int]] = {}

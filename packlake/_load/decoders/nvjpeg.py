@@ -18,7 +18,7 @@ from packlake._lake.store.locators import Locators
 from packlake._load.stages.decode import Decoder, Pictures
 from packlake._media.colour import needs_conversion
 from packlake._media.image import jpeg_header
-from packlake._media.jpeg import is_plain_baseline
+from packlake._media.image.jpeg import is_plain_baseline
 from packlake._plan.buckets import Ints
 
 # From nvjpeg.h: two backends, a flag, an output format and two results.

@@ -10,8 +10,8 @@ from packlake._errors import BadSample
 from packlake._lake.store.blobs import read_blob
 from packlake._lake.store.locators import Locators, copy_into, locator_at, read_blobs
 from packlake._load.caches.entries import blank_entries, blank_lists
-from packlake._load.caches.layout import Layout, layout_of
 from packlake._load.stages.buffers import Allocate
+from packlake._media.tensor_header import TensorHeader, parse_tensor_header
 
 _MOST_LAYOUTS = 8192
 
@@ -25,7 +25,7 @@ class EntryReader:
 
     def __init__(self, name: str, *, of_text: bool) -> None:
         self._name, self._of_text = name, of_text
-        self._layouts: dict[tuple[int, int], Layout] = {}
+        self._layouts: dict[tuple[int, int], TensorHeader] = {}
 
     def read(
         self, locators: Locators, buckets: Sequence[int], allocate: Allocate, *, as_lists: bool = False
@@ -42,19 +42,19 @@ class EntryReader:
             try:
                 if keys[number] not in known:
                     whole[number] = read_blob(*locator_at(locators, number))
-                    known[keys[number]] = layout_of(whole[number])
+                    known[keys[number]] = parse_tensor_header(whole[number])
             except BadSample as error:
                 faults[number] = error
         if faults:
             return {}, faults
-        layouts = [layout_of(whole[n]) if n in whole else known[key] for n, key in enumerate(keys)]
+        layouts = [parse_tensor_header(whole[n]) if n in whole else known[key] for n, key in enumerate(keys)]
         stacked, destinations = blank(self._name, layouts, allocate)
         unread = [number for number in range(len(keys)) if number not in whole]
         if faults := read_blobs(locators[unread] if whole else locators, [destinations[number] for number in unread]):
             return {}, {unread[place]: error for place, error in faults.items()}
         if any(destinations[number][0] != layouts[number].header for number in unread):
             whole |= {number: b"".join(destinations[number]) for number in unread}
-            layouts = [layout_of(whole[number]) for number in range(len(keys))]
+            layouts = [parse_tensor_header(whole[number]) for number in range(len(keys))]
             stacked, destinations = blank(self._name, layouts, allocate)
         for number, data in whole.items():
             copy_into(destinations[number], data)

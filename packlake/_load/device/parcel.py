@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from packlake._load.stages.buffers import Allocate
 from packlake._load.stages.pixels import PixelLayout
-from packlake._media.image import Stored
-from packlake._media.jpeg import Header
-from packlake._media.orientation import STEPS
+from packlake._media.geometry import EXIF_ORIENTATIONS
+from packlake._media.image import StoredPicture
+from packlake._media.image.jpeg import JpegHeader
 from packlake._media.resample import Pixels
 from packlake._plan.buckets import Ints
 from packlake._plan.crop import Crop, Crops
 
 if TYPE_CHECKING:
-    from packlake._media.video.coded import CodedWindow
+    from packlake._media.video.coded import CodedClip
 
 MOST_DEVICE_BYTES = 1 << 30
 """How much of a device's memory unresized pictures take at a time. A clip that needs more is left to the CPU."""
@@ -61,7 +61,7 @@ class SealedParcel(NamedTuple):
     pixels: NDArray[np.uint8]
     """What the CPU decoded, as it is to lie at the start of the parcel's room."""
     files: NDArray[np.uint8]
-    videos: dict[int, CodedWindow]
+    videos: dict[int, CodedClip]
     """By row."""
 
 
@@ -82,7 +82,7 @@ class Parcel:
         self._first_row, self._crops, self._frames = first_row, crops, frames
         self._decoded: list[tuple[list[Any], Pixels]] = []
         self._coded: list[tuple[list[Any], int]] = []
-        self._videos: dict[int, CodedWindow] = {}
+        self._videos: dict[int, CodedClip] = {}
 
     def canvas(self, number: int) -> Pixels:
         """Return the array in which a decoder on the CPU finishes a picture."""
@@ -91,17 +91,17 @@ class Parcel:
         self._decoded.append(([number, Kind.FINISHED, 0, (0, 0), size, size, _UNTURNED, _NO_MATRIX], pixels))
         return pixels
 
-    def add_decoded(self, number: int, stored: Stored) -> None:
+    def add_decoded(self, number: int, stored: StoredPicture) -> None:
         size, extent = stored.pixels.shape[1::-1], (stored.width / stored.shrink, stored.height / stored.shrink)
-        source = [number, Kind.DECODED, 0, (0, 0), size, extent, STEPS[stored.orientation], _NO_MATRIX]
+        source = [number, Kind.DECODED, 0, (0, 0), size, extent, EXIF_ORIENTATIONS[stored.orientation], _NO_MATRIX]
         self._decoded.append((source, stored.pixels))
 
-    def add_jpeg(self, number: int, start: int, stop: int, header: Header) -> None:
+    def add_jpeg(self, number: int, start: int, stop: int, header: JpegHeader) -> None:
         size = header.width, header.height
-        source = [number, Kind.JPEG, 0, (start, stop), size, size, STEPS[header.orientation], _NO_MATRIX]
+        source = [number, Kind.JPEG, 0, (start, stop), size, size, EXIF_ORIENTATIONS[header.orientation], _NO_MATRIX]
         self._coded.append((source, 3 * header.width * header.height))
 
-    def add_video(self, number: int, window: CodedWindow) -> None:
+    def add_video(self, number: int, window: CodedClip) -> None:
         size, matrix = (window.width, window.height), (window.red_share, window.blue_share, window.full_range)
         source = [number, Kind.VIDEO, 0, (0, 0), size, size, tuple(window.orientation), matrix]
         self._coded.append((source, self._frames * window.width * window.height * 3 // 2))

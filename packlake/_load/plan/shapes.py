@@ -18,9 +18,9 @@ from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.selection import Selection
 from packlake._lake.store.blobs import Locator, read_byte_range
-from packlake._load.caches.layout import read_layout
 from packlake._load.plan.catalog import Catalog, write_entries
 from packlake._load.plan.finding import Found, repeats_of
+from packlake._media.tensor_header import read_tensor_header
 from packlake._plan.buckets import Bucket
 from packlake._plan.draws import ORDER_VERSION
 from packlake._plan.options import Options
@@ -115,7 +115,7 @@ class ShapeCatalog(Catalog):
             if locator is None or locator["kind"] != "tensor":
                 continue
             try:
-                fields = read_layout(partial(read_byte_range, storage, locator), locator["size"]).fields
+                fields = read_tensor_header(partial(read_byte_range, storage, locator), locator["size"]).fields
             except BadSample:
                 return None, 0
             size += locator["size"]

@@ -23,7 +23,7 @@ from packlake._load.stages.decode import Pictures
 from packlake._load.stages.padding import with_bars
 from packlake._load.stages.read import STILL, Blobs, Fetched, Window, read
 from packlake._media.colour import Colour
-from packlake._media.planes import inherited_orientation
+from packlake._media.image import inherited_orientation
 from packlake._media.resample import Pixels
 from packlake._media.revisions import may_be_turned
 from packlake._media.tensors import decode_tensors

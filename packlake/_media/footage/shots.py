@@ -8,11 +8,11 @@ from itertools import chain, islice
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.footage.cuts import find_shots
 from packlake._media.footage.thumbnails import Thumbnails, thumbnails
 from packlake._media.video.decode.clip import long_pieces
-from packlake._media.video.decode.decoder import Effort
-from packlake._media.video.decode.reading import Read
+from packlake._media.video.decode.decoder import DecoderEffort
 from packlake._media.video.index import FrameIndex, PacketFlag
 from packlake._plan.buckets import Ints
 
@@ -21,9 +21,11 @@ _EVENTFUL = 2
 """A group of frames whose largest packet is this many times that of a neighbouring group is decoded whole."""
 
 
-def video_shots(read: Read, index: FrameIndex, fps: float, threads: int, advance: Callable[[int], None]) -> list[range]:
+def video_shots(
+    read: ReadBytes, index: FrameIndex, fps: float, threads: int, advance: Callable[[int], None]
+) -> list[range]:
     """Return the frames of each shot. `advance` is told how many more frames have been dealt with."""
-    effort, watched = Effort(threads, is_rough=True), _frames_to_watch(index)
+    effort, watched = DecoderEffort(threads, is_rough=True), _frames_to_watch(index)
     places = np.append(watched, index.frames)
 
     def reported() -> Iterator[Thumbnails]:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.video.decode.clip import clip_pictures, long_pieces
-from packlake._media.video.decode.decoder import Effort, decode_frames
+from packlake._media.video.decode.decoder import DecoderEffort, decode_frames
 from packlake._media.video.decode.planes import as_frame, padded_planes
-from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex
 from packlake._plan.buckets import Ints
 from packlake._plan.crop import Crop
@@ -29,7 +29,9 @@ _ROWS_PER_CELL = 4
 _PLANAR_420 = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv420p10le": "yuv420p10le"}
 
 
-def thumbnails(read: Read, index: FrameIndex, effort: Effort, frames: Ints | None = None) -> Iterator[Thumbnails]:
+def thumbnails(
+    read: ReadBytes, index: FrameIndex, effort: DecoderEffort, frames: Ints | None = None
+) -> Iterator[Thumbnails]:
     """Yield the thumbnails of all frames in order, a few hundred at a time; or of some rising `frames` of a stream."""
     frames = np.arange(index.frames) if frames is None else frames
     each = _of_stream(read, index, effort, frames) if index.kind == "stream" else _of_pictures(read, index)
@@ -37,7 +39,7 @@ def thumbnails(read: Read, index: FrameIndex, effort: Effort, frames: Ints | Non
         yield np.stack(some)
 
 
-def _of_stream(read: Read, index: FrameIndex, effort: Effort, frames: Ints) -> Iterator[NDArray[np.uint8]]:
+def _of_stream(read: ReadBytes, index: FrameIndex, effort: DecoderEffort, frames: Ints) -> Iterator[NDArray[np.uint8]]:
     scaler = VideoReformatter()
     for piece in long_pieces(index):
         wanted = index.checked_numbers(frames[slice(*np.searchsorted(frames, [piece.start, piece.stop]))].tolist())
@@ -62,6 +64,6 @@ def _fewer_rows(frame: av.VideoFrame) -> av.VideoFrame:
     return as_frame(planes, _PLANAR_420[frame.format.name])
 
 
-def _of_pictures(read: Read, index: FrameIndex) -> Iterator[NDArray[np.uint8]]:
+def _of_pictures(read: ReadBytes, index: FrameIndex) -> Iterator[NDArray[np.uint8]]:
     for picture in clip_pictures(read, index, Crop(WIDTH, HEIGHT, 0, 0, WIDTH, HEIGHT)):
         yield np.asarray(Image.fromarray(picture.transpose(1, 2, 0)).convert("YCbCr")).transpose(2, 0, 1)

@@ -1,23 +1,23 @@
 """Probe a video once, then decode any of its windows from the bytes that window needs."""
 
 from packlake._media.video.animation import is_animated
-from packlake._media.video.coded import CodedRun, CodedWindow, coded_window
+from packlake._media.video.coded import CodedClip, CodedRun, coded_clip
+from packlake._media.video.containers.formats import is_video
 from packlake._media.video.decode.clip import decode_clip, decode_clip_into, planned_reads
 from packlake._media.video.folder import pack_frames
 from packlake._media.video.frame_format import pixel_revision
 from packlake._media.video.index import FrameIndex
 from packlake._media.video.info import MAX_PIXELS, VideoInfo
-from packlake._media.video.probe.containers import is_video
 from packlake._media.video.probe.file import probe_video
 from packlake._media.video.probe.timing import describe_gap
 
 __all__ = [
     "MAX_PIXELS",
+    "CodedClip",
     "CodedRun",
-    "CodedWindow",
     "FrameIndex",
     "VideoInfo",
-    "coded_window",
+    "coded_clip",
     "decode_clip",
     "decode_clip_into",
     "describe_gap",

@@ -13,13 +13,15 @@ import numpy as np
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._media import png
-from packlake._media.boxes import coded_colours
 from packlake._media.colour import flatten, from_coded, is_deep, needs_conversion, to_srgb
-from packlake._media.plugins import opener_of
-from packlake._media.video.decode.reading import Read, extent_columns, extent_of, read_extents, stored_extents
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.geometry import box_for_pillow, stored_axes
+from packlake._media.image import png
+from packlake._media.image.box_fields import coded_colours
+from packlake._media.image.plugins import opener_of
+from packlake._media.video.extents import extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex, build_index
-from packlake._media.video.info import VideoInfo, check_size
+from packlake._media.video.info import VideoInfo, check_frame_size
 from packlake._media.video.probe.timing import Timing, constant_timing, standard_rate
 from packlake._plan.crop import Crop
 
@@ -62,7 +64,7 @@ def probe_animation(data: bytes) -> VideoInfo:
         header = {"kind": "animation", "codec": kind, "converted": _needs_converting(image)}
         for number in _pillow_frame_numbers(image):
             image.seek(number)
-            check_size(*image.size)  # a GIF's frame may be larger than its screen
+            check_frame_size(*image.size)  # a GIF's frame may be larger than its screen
             image.load()
             delay = Fraction(image.info.get("duration") or 0).limit_denominator(65535)
             delays.append((delay if delay > _IGNORED_DELAY_MS else Fraction(_DEFAULT_DELAY_MS)) / 1000)
@@ -72,7 +74,7 @@ def probe_animation(data: bytes) -> VideoInfo:
 
 
 def animation_pictures(
-    read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
+    read: ReadBytes, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
 ) -> Iterator[np.ndarray]:
     """Yield the frames with these rising numbers over the background, cropped, as (3, height, width) in sRGB."""
     data, kind = _whole_file(read, index), index.header["codec"]
@@ -84,18 +86,13 @@ def animation_pictures(
             image.load()
             pixels, profile = flatten(from_coded(image, *coded) if coded else image, background)
             flat = Image.fromarray(pixels)
-            x, y = flat.width / crop.resized_width, flat.height / crop.resized_height
-            right, bottom = (
-                min((crop.left + crop.width) * x, flat.width),
-                min((crop.top + crop.height) * y, flat.height),
-            )
-            box = (crop.left * x, crop.top * y, right, bottom)
+            box = box_for_pillow(*stored_axes(crop, *flat.size), *flat.size)
             resized = flat.resize((crop.width, crop.height), Image.Resampling.BICUBIC, box)
             picture = to_srgb(np.asarray(resized), profile)
             yield (picture[:, ::-1] if crop.flipped else picture).transpose(2, 0, 1)
 
 
-def has_converted_colours(read: Read, index: FrameIndex) -> bool:
+def has_converted_colours(read: ReadBytes, index: FrameIndex) -> bool:
     """Whether an animation has 16-bit grey or a profile other than sRGB. Reads the file if the index does not say."""
     if "converted" in index.header:
         return bool(index.header["converted"])
@@ -108,7 +105,7 @@ def _needs_converting(image: Image.Image) -> bool:
     return is_deep(image) or needs_conversion(image.info.get("icc_profile") or b"")
 
 
-def _whole_file(read: Read, index: FrameIndex) -> bytes:
+def _whole_file(read: ReadBytes, index: FrameIndex) -> bytes:
     (data,) = read_extents(read, stored_extents(index, [0]))
     return bytes(data)
 
@@ -116,11 +113,11 @@ def _whole_file(read: Read, index: FrameIndex) -> bytes:
 def _open(data: bytes, kind: str) -> Image.Image:
     # The size is checked first, since Pillow would warn about a huge one, or allocate it.
     if kind == "gif":
-        check_size(*struct.unpack_from("<HH", data, 6))
+        check_frame_size(*struct.unpack_from("<HH", data, 6))
     elif kind == "png":
-        check_size(*struct.unpack_from(">II", data, 16))
+        check_frame_size(*struct.unpack_from(">II", data, 16))
     elif data[12:16] == b"VP8X":
-        check_size(int.from_bytes(data[24:27], "little") + 1, int.from_bytes(data[27:30], "little") + 1)
+        check_frame_size(int.from_bytes(data[24:27], "little") + 1, int.from_bytes(data[27:30], "little") + 1)
     image: Image.Image = opener_of(kind)(io.BytesIO(png.essential_chunks(data, frames=True) if kind == "png" else data))
     return image
 

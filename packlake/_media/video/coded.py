@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.geometry import Orientation
+from packlake._media.tonemap import HDR_TRANSFERS, WIDE_PRIMARIES
 from packlake._media.video.decode.decoder import PacketRun, plan_runs
-from packlake._media.video.decode.geometry import Orientation
 from packlake._media.video.decode.planes import FULL_RANGE
-from packlake._media.video.decode.reading import Read
-from packlake._media.video.decode.tonemap import HDR_TRANSFERS, WIDE_PRIMARIES
 from packlake._media.video.frame_format import StreamFormat, stream_format
 from packlake._media.video.index import FrameIndex, PacketFlag
-from packlake._media.video.locate import read_packets
-from packlake._media.video.probe.nal import length_bytes, nal_units, stored_parameter_sets
+from packlake._media.video.nal import length_bytes, nal_units, stored_parameter_sets
+from packlake._media.video.packets import read_packets
 
 _CODECS = ("h264", "hevc", "vp8", "vp9", "av1")
 # The shares of red and blue in luma, by a matrix's number in ITU-T H.273.
@@ -33,7 +33,7 @@ class CodedRun(NamedTuple):
     """For each frame of the window that this run gives, its place among the run's frames in display order."""
 
 
-class CodedWindow(NamedTuple):
+class CodedClip(NamedTuple):
     """A window of progressive 8-bit 4:2:0 SDR video. The runs' wanted frames, joined, are the window's frames."""
 
     codec: str
@@ -48,7 +48,7 @@ class CodedWindow(NamedTuple):
     runs: list[CodedRun]
 
 
-def coded_window(read: Read, index: FrameIndex, frames: Sequence[int]) -> CodedWindow | None:
+def coded_clip(read: ReadBytes, index: FrameIndex, frames: Sequence[int]) -> CodedClip | None:
     """Read the packets for these frames, or return None if only `decode_clip` can give their right pixels.
 
     `frames` are as `decode_clip` takes them. H.264 and HEVC come as Annex B with the parameter sets in each run's
@@ -81,7 +81,7 @@ def coded_window(read: Read, index: FrameIndex, frames: Sequence[int]) -> CodedW
         coded_runs.append(CodedRun(packets, shown.searchsorted([n for n in numbers if n in frames_of_run]).tolist()))
     frame = stream.frame
     colours = (*_LUMA_SHARES[frame.matrix], frame.range == FULL_RANGE)
-    return CodedWindow(codec, frame.width, frame.height, *colours, Orientation(*header["orientation"]), coded_runs)
+    return CodedClip(codec, frame.width, frame.height, *colours, Orientation(*header["orientation"]), coded_runs)
 
 
 def _frames_near(index: FrameIndex, runs: Sequence[PacketRun]) -> dict[int, int]:

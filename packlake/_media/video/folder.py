@@ -12,10 +12,11 @@ from fractions import Fraction
 import numpy as np
 
 from packlake._errors import BadSample, PacklakeError, check_number
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.image import decode_image, probe_image
-from packlake._media.video.decode.reading import Read, extent_columns, extent_of, read_extents, stored_extents
+from packlake._media.video.extents import extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex, build_index
-from packlake._media.video.info import VideoInfo, check_size
+from packlake._media.video.info import VideoInfo, check_frame_size
 from packlake._media.video.probe.timing import constant_timing
 from packlake._plan.crop import Crop
 
@@ -57,7 +58,7 @@ def probe_frames(data: bytes) -> VideoInfo:
         except BadSample as error:
             raise BadSample(f"frame {member.name}: {error}") from error
         first = first or image
-        check_size(image.width, image.height)
+        check_frame_size(image.width, image.height)
         if (image.width, image.height) != (first.width, first.height):
             raise BadSample(
                 f"frame {member.name} is {image.width}x{image.height}, "
@@ -75,7 +76,7 @@ def probe_frames(data: bytes) -> VideoInfo:
 
 
 def folder_pictures(
-    read: Read, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
+    read: ReadBytes, index: FrameIndex, wanted: Sequence[int], crop: Crop, background: tuple[int, int, int]
 ) -> Iterator[np.ndarray]:
     """Yield the frames with these rising numbers, cropped, as (3, height, width)."""
     for data in read_extents(read, stored_extents(index, wanted)):

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import av
 
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.tonemap import HDR_TRANSFERS, WIDE_PRIMARIES
 from packlake._media.video.animation import has_converted_colours
+from packlake._media.video.containers.aperture import Rectangle, stated_aperture
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.planes import colours_of
-from packlake._media.video.decode.reading import Read
-from packlake._media.video.decode.tonemap import HDR_TRANSFERS, WIDE_PRIMARIES
+from packlake._media.video.dolby_vision import refuse_dolby_only_colours
 from packlake._media.video.index import FrameIndex
-from packlake._media.video.probe.aperture import Box, stated_aperture
-from packlake._media.video.probe.dolby_vision import refuse_dolby_only_colours
 
 # Matrices and primaries have the numbers of ITU-T H.273, as in FFmpeg.
 BT709, BT601, BT2020 = 1, 6, 9
@@ -65,7 +65,7 @@ class StreamFormat(NamedTuple):
     """A stream's first frame, and the part that is shown of it and of every other frame of its size."""
 
     frame: FrameFormat
-    visible: Box
+    visible: Rectangle
 
     @property
     def is_cropped(self) -> bool:
@@ -76,7 +76,7 @@ class StreamFormat(NamedTuple):
         return {"first_frame": self.frame._asdict(), "visible": list(self.visible)}
 
 
-def measure_format(read: Read, known_bytes: int, header: Mapping[str, Any], first: av.VideoFrame) -> StreamFormat:
+def measure_format(read: ReadBytes, known_bytes: int, header: Mapping[str, Any], first: av.VideoFrame) -> StreamFormat:
     """Work out a stream's format from its first frame and its container, a file of at least `known_bytes`."""
     # To keep rows aligned in memory, FFmpeg leaves in the frame some of the columns that a codec crops on the left.
     uncut = first.width - header["width"]
@@ -84,20 +84,20 @@ def measure_format(read: Read, known_bytes: int, header: Mapping[str, Any], firs
         header["codec"] in ("h264", "hevc") and first.height == header["height"] and 0 < uncut < _MAX_UNCUT_COLUMNS
     ):
         uncut = 0
-    box = Box(0, 0, first.width - uncut, first.height)
+    box = Rectangle(0, 0, first.width - uncut, first.height)
     if not header["transport"]:
         box = stated_aperture(read, known_bytes, box.width, box.height)
     return StreamFormat(FrameFormat.of(first), box._replace(left=box.left + uncut))
 
 
-def stream_format(read: Read, index: FrameIndex, decoded: av.VideoFrame | None = None) -> StreamFormat:
+def stream_format(read: ReadBytes, index: FrameIndex, decoded: av.VideoFrame | None = None) -> StreamFormat:
     """Return the format that a stream's index stores, or find it from the file if the index has none.
 
     Finding it reads the container's header and decodes the first frame, unless any `decoded` frame can stand for it.
     """
     header = index.header
     if "first_frame" in header:
-        return StreamFormat(FrameFormat(**header["first_frame"]), Box(*header["visible"]))
+        return StreamFormat(FrameFormat(**header["first_frame"]), Rectangle(*header["visible"]))
     if decoded is None or (decoded.width, decoded.height) != (header["width"], header["height"]):
         decoded, _ = next(decode_frames(read, index, [0], allow_concealed=True))
     refuse_dolby_only_colours(read, index, decoded)
@@ -109,10 +109,10 @@ def stream_format(read: Read, index: FrameIndex, decoded: av.VideoFrame | None =
     scale = min(box.width / frame.width, box.height / frame.height)
     width, height = max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
     left, top = box.left + (box.width - width) // 2, box.top + (box.height - height) // 2
-    return StreamFormat(frame, Box(left, top, width, height))
+    return StreamFormat(frame, Rectangle(left, top, width, height))
 
 
-def pixel_revision(read: Read, index: FrameIndex) -> int:
+def pixel_revision(read: ReadBytes, index: FrameIndex) -> int:
     """Return 1 if this video's pixels differ from those that the first release decoded, else 0.
 
     Whatever is computed from the pixels and stored must be keyed on this number. `read` is called only for an index

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import IntFlag
 from functools import cached_property
@@ -17,6 +17,7 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample, PacklakeError, counted
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.video.pages import FRAMES_PER_PAGE, PagedColumn, Pages, rows_per_page, write_pages
 
 MAGIC = b"PLFI"
@@ -64,7 +65,7 @@ class FrameIndex:
         read: with a head, from an offset and a size to those bytes of the index.
     """
 
-    def __init__(self, blob: bytes | memoryview | IndexHead, read: Callable[[int, int], bytes] | None = None) -> None:
+    def __init__(self, blob: bytes | memoryview | IndexHead, read: ReadBytes | None = None) -> None:
         with _damage_reported():
             self.header: dict[str, Any] = blob.header if isinstance(blob, IndexHead) else _parse_header(blob)
             self._columns: dict[str, Column] = {}
@@ -154,7 +155,7 @@ class FrameTimes:
         return np.minimum(np.maximum(found, 0), self._index.frames)
 
 
-def read_head(read: Callable[[int, int], bytes], size: int) -> IndexHead | None:
+def read_head(read: ReadBytes, size: int) -> IndexHead | None:
     """Return the head of an index of this size, or None if it has no pages or its head is not sound."""
     data = read(0, min(size, _FIRST_READ_BYTES))
 

@@ -25,7 +25,7 @@ class VideoInfo:
     has_audio: bool = False
 
 
-def check_size(width: int, height: int) -> None:
+def check_frame_size(width: int, height: int) -> None:
     """Raise `BadSample` if frames of this size are larger than the limit."""
     if width * height > MAX_PIXELS:
         raise BadSample(f"its frames are {width}x{height}, more than the limit of {MAX_PIXELS:,} pixels")

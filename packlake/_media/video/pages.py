@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import ReadBytes
 
 FRAMES_PER_PAGE = 256
 _CHECKSUM_BYTES = 8
@@ -44,9 +45,7 @@ class Pages:
         offset: where the first page lies in it.
     """
 
-    def __init__(
-        self, read: Callable[[int, int], bytes], offset: int, layout: Layout, count: int, head_checksum: int
-    ) -> None:
+    def __init__(self, read: ReadBytes, offset: int, layout: Layout, count: int, head_checksum: int) -> None:
         self._read, self._offset, self._head_checksum = read, offset, head_checksum
         widths = [rows_per_page(rows, count) * np.dtype(dtype).itemsize for _, dtype, rows in layout]
         self._table = np.empty((count, sum(widths) + _CHECKSUM_BYTES), np.uint8)  # only what is read takes memory

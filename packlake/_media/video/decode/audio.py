@@ -12,9 +12,10 @@ from av.audio.codeccontext import AudioCodecContext
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.reading import Read, merged_reads
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.video.extents import merged_reads
 from packlake._media.video.index import AUDIO, FrameIndex
-from packlake._media.video.locate import packet_extents, read_packets
+from packlake._media.video.packets import packet_extents, read_packets
 
 MICROSECONDS = 1_000_000
 
@@ -52,7 +53,7 @@ def planned_audio_reads(index: FrameIndex, start: float, stop: float) -> list[tu
     return [span for span in dict.fromkeys(merged_reads(extents)) if span]
 
 
-def decode_audio_into(read: Read, index: FrameIndex, start: float, stop: float, rate: int, out: Samples) -> None:
+def decode_audio_into(read: ReadBytes, index: FrameIndex, start: float, stop: float, rate: int, out: Samples) -> None:
     """Add to `out` the sound from `start` to `stop`, in seconds from the file's first frame."""
     settings = index.header["audio"]
     first, last = max(start, settings["heard"][0]), min(stop, settings["heard"][1] or stop)
@@ -76,7 +77,9 @@ def _packets_for(index: FrameIndex, start: float, stop: float) -> range:
     return range(max(0, first - _SETTLING_PACKETS), end)
 
 
-def _timed_frames(read: Read, index: FrameIndex, start: float, stop: float) -> Iterator[tuple[float, av.AudioFrame]]:
+def _timed_frames(
+    read: ReadBytes, index: FrameIndex, start: float, stop: float
+) -> Iterator[tuple[float, av.AudioFrame]]:
     """Yield the frames from somewhat before `start` until `stop`, each with the time that its stamp gives."""
     settings, packets = index.header["audio"], _packets_for(index, start, stop)
     times = np.array(index.take(AUDIO + "time", packets)) / MICROSECONDS + settings["start"]

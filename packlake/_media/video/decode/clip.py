@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.geometry import Orientation
 from packlake._media.video.animation import animation_pictures
 from packlake._media.video.decode.corrections import corrected_frames, frames_to_decode
-from packlake._media.video.decode.decoder import EXACT, Effort, plan_runs
-from packlake._media.video.decode.geometry import Orientation
-from packlake._media.video.decode.pixels import FramePainter
-from packlake._media.video.decode.reading import Read, merged_reads, stored_extents
+from packlake._media.video.decode.decoder import EXACT, DecoderEffort, plan_runs
+from packlake._media.video.decode.painter import FramePainter
+from packlake._media.video.extents import merged_reads, stored_extents
 from packlake._media.video.folder import folder_pictures
 from packlake._media.video.index import FrameIndex
-from packlake._media.video.locate import packet_extents
+from packlake._media.video.packets import packet_extents
 from packlake._plan.crop import Crop
 
 _PIECE_FRAMES = 8192
 
 
 def decode_clip(
-    read: Read,
+    read: ReadBytes,
     index: FrameIndex,
     frames: Sequence[int],
     crop: Crop,
@@ -46,7 +47,7 @@ def decode_clip(
 
 
 def decode_clip_into(
-    read: Read,
+    read: ReadBytes,
     index: FrameIndex,
     frames: Sequence[int],
     crop: Crop,
@@ -68,12 +69,12 @@ def decode_clip_into(
 
 
 def clip_pictures(
-    read: Read,
+    read: ReadBytes,
     index: FrameIndex,
     crop: Crop,
     *,
     background: tuple[int, int, int] = (255, 255, 255),
-    effort: Effort = EXACT,
+    effort: DecoderEffort = EXACT,
 ) -> Iterator[np.ndarray]:
     """Yield the picture of every frame, as `decode_clip` would emit it. Each is overwritten by the next."""
     picture = np.empty((3, crop.height, crop.width), np.uint8)
@@ -100,12 +101,12 @@ def planned_reads(index: FrameIndex, frames: Sequence[int]) -> list[tuple[int, i
 
 
 def _paint(
-    read: Read,
+    read: ReadBytes,
     index: FrameIndex,
     targets: Mapping[int, np.ndarray],
     crop: Crop,
     background: tuple[int, int, int],
-    effort: Effort = EXACT,
+    effort: DecoderEffort = EXACT,
 ) -> Iterator[None]:
     """Paint each frame into its array, and yield after each. The keys of `targets` are rising frame numbers."""
     if not targets:

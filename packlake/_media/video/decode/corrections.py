@@ -9,14 +9,14 @@ import av
 import av.filter
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.decoder import EXACT, Effort, decode_frames
-from packlake._media.video.decode.reading import Read
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.video.decode.decoder import EXACT, DecoderEffort, decode_frames
 from packlake._media.video.frame_format import UNTAGGED_MATRICES, FrameFormat, stream_format
 from packlake._media.video.index import FrameIndex
 
 
 def corrected_frames(
-    read: Read, index: FrameIndex, wanted: Sequence[int], effort: Effort = EXACT
+    read: ReadBytes, index: FrameIndex, wanted: Sequence[int], effort: DecoderEffort = EXACT
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     """Yield the frames with these rising numbers in the file, each with its frame of transparency, if any."""
     frames = _progressive_frames(read, index, wanted, effort)
@@ -46,7 +46,7 @@ def set_matrix(frame: av.VideoFrame) -> None:
 
 
 def _progressive_frames(
-    read: Read, index: FrameIndex, wanted: Sequence[int], effort: Effort
+    read: ReadBytes, index: FrameIndex, wanted: Sequence[int], effort: DecoderEffort
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     done = 0
     if not _starts_interlaced(index):
@@ -59,7 +59,9 @@ def _progressive_frames(
         yield from ((frame, None) for frame in _deinterlaced(read, index, wanted[done:], effort))
 
 
-def _deinterlaced(read: Read, index: FrameIndex, wanted: Sequence[int], effort: Effort) -> Iterator[av.VideoFrame]:
+def _deinterlaced(
+    read: ReadBytes, index: FrameIndex, wanted: Sequence[int], effort: DecoderEffort
+) -> Iterator[av.VideoFrame]:
     """Keep each flagged frame's first field, and fill in the other where the picture moves.
 
     The filter looks at the frames before and after. It always gets both, so a frame is the same in every window.

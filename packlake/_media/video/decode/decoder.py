@@ -12,10 +12,10 @@ from av.packet import PacketSideData, packet_sidedata_type_from_literal
 from av.video.codeccontext import VideoCodecContext
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.reading import Read
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.video.index import FrameIndex, PacketFlag
 from packlake._media.video.info import MAX_PIXELS
-from packlake._media.video.locate import read_packets
+from packlake._media.video.packets import read_packets
 
 # Settings of the decoder that the container supplies, stored under their FFmpeg names.
 DECODER_SETTINGS = (
@@ -33,7 +33,7 @@ _PALETTE_BYTES = 1024
 _DECODERS = {"av1": "libdav1d"}  # the decoder that is called "av1" works with hardware only
 
 
-class Effort(NamedTuple):
+class DecoderEffort(NamedTuple):
     """How a decoder works. The default gives exact pixels, on the calling thread."""
 
     threads: int = 1
@@ -41,13 +41,13 @@ class Effort(NamedTuple):
     """Leave out the deblocking filter, which is quicker, and does not show in a thumbnail."""
 
 
-EXACT = Effort()
+EXACT = DecoderEffort()
 
 
-class Decoder:
+class PacketDecoder:
     """An FFmpeg decoder, set up from an index's header. Each frame carries the number of its packet as its `pts`."""
 
-    def __init__(self, header: Mapping[str, Any], first_packet: int, effort: Effort = EXACT) -> None:
+    def __init__(self, header: Mapping[str, Any], first_packet: int, effort: DecoderEffort = EXACT) -> None:
         self._extradata = _changes_from(header["extradata"], first_packet)
         decoder_name = _DECODERS.get(header["codec"], header["codec"])
         try:
@@ -113,7 +113,12 @@ class PacketRun(NamedTuple):
 
 
 def decode_frames(
-    read: Read, index: FrameIndex, wanted: Sequence[int], *, allow_concealed: bool = False, effort: Effort = EXACT
+    read: ReadBytes,
+    index: FrameIndex,
+    wanted: Sequence[int],
+    *,
+    allow_concealed: bool = False,
+    effort: DecoderEffort = EXACT,
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
     """Yield the frames with these rising numbers, each with the frame that holds its transparency, if any.
 
@@ -137,10 +142,10 @@ def decode_frames(
 
 
 def _decode_run(
-    index: FrameIndex, run: PacketRun, payloads: Iterator[tuple[bytes | memoryview, memoryview]], effort: Effort
+    index: FrameIndex, run: PacketRun, payloads: Iterator[tuple[bytes | memoryview, memoryview]], effort: DecoderEffort
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
-    decoder = Decoder(index.header, run.packets[0], effort)
-    alpha_decoder = Decoder(index.header, run.packets[0]) if index.header["alpha"] else None
+    decoder = PacketDecoder(index.header, run.packets[0], effort)
+    alpha_decoder = PacketDecoder(index.header, run.packets[0]) if index.header["alpha"] else None
     for number, flags, (payload, alpha_payload) in zip(run.packets, run.flags, payloads, strict=True):
         try:
             frames = decoder.send(number, payload, flags)

@@ -11,7 +11,7 @@ import numpy as np
 from av.video.plane import VideoPlane
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from packlake._media.video.decode.geometry import Span
+from packlake._media.geometry import AxisResize
 
 Planes = list[np.ndarray]
 
@@ -93,7 +93,7 @@ def cut_or_pad(plane: np.ndarray, height: int, width: int) -> np.ndarray:
 class Resizer:
     """Scales the rows and columns of frames that a crop needs, with a bicubic filter."""
 
-    def __init__(self, rows: Span, columns: Span) -> None:
+    def __init__(self, rows: AxisResize, columns: AxisResize) -> None:
         self.rows, self.columns = rows, columns
         self._scaler = VideoReformatter()  # keeps its filters from frame to frame
 
@@ -101,14 +101,14 @@ class Resizer:
         self, planes: Sequence[np.ndarray], pixel_format: str, to_format: str, kernel: int = Interpolation.BICUBIC
     ) -> Planes:
         """Scale planes that are already cut to `rows.source` and `columns.source`. The result is not yet cropped."""
-        source, size = as_frame(planes, pixel_format), (self.columns.scaled, self.rows.scaled)
+        source, size = as_frame(planes, pixel_format), (self.columns.length, self.rows.length)
         return padded_planes(self._scaler.reformat(source, *size, to_format, interpolation=kernel, threads=1))
 
     def resize(self, planes: Sequence[np.ndarray]) -> Planes:
         """Cut, scale and crop three or four whole planes of one size."""
         parts = [plane[self.rows.source, self.columns.source] for plane in planes]
-        if parts[0].shape != (self.rows.scaled, self.columns.scaled):
+        if parts[0].shape != (self.rows.length, self.columns.length):
             # Called YUV, each plane is scaled by itself. RGB would be converted to YUV and back.
             pixel_format = "yuv444p" if len(parts) == 3 else "yuva444p"
             parts = self.scale(parts, pixel_format, pixel_format)
-        return [part[self.rows.keep, self.columns.keep] for part in parts]
+        return [part[self.rows.kept, self.columns.kept] for part in parts]

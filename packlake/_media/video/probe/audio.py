@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, NDArray
 from packlake._errors import BadSample
 from packlake._media.video.decode.audio import MICROSECONDS, new_decoder
 from packlake._media.video.index import AUDIO
-from packlake._media.video.locate import PacketLocator
+from packlake._media.video.probe.locator import PacketLocator
 
 # Stamps may jitter, and B-frames are sorted by now. A longer step back is where two recordings were joined.
 _JUMP_SECONDS = 0.06

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from packlake._media.video.probe.nal import START_CODE, length_bytes, nal_units
+from packlake._media.video.nal import START_CODE, length_bytes, nal_units
 
 _MPEG4_PICTURE = START_CODE + b"\xb6"
 _MPEG4_EMPTY_PICTURE_BYTES = 8

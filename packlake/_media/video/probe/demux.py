@@ -15,20 +15,20 @@ from av.video.stream import VideoStream
 
 from packlake._errors import BadSample
 from packlake._media.file_bytes import Bytes, open_bytes
+from packlake._media.video.containers.damage import check_no_holes
+from packlake._media.video.containers.formats import DEMUXERS
 from packlake._media.video.decode.decoder import DECODER_SETTINGS
-from packlake._media.video.info import MAX_PIXELS, check_size
-from packlake._media.video.locate import PacketLocator
+from packlake._media.video.info import MAX_PIXELS, check_frame_size
 from packlake._media.video.probe.audio import AudioTrack, main_audio_stream
 from packlake._media.video.probe.bitstream import PacketInspector, PacketTraits, starts_alpha
-from packlake._media.video.probe.containers import DEMUXERS
-from packlake._media.video.probe.holes import check_no_holes
+from packlake._media.video.probe.locator import PacketLocator
 
 _FIRST_FRAMES = 2
 _MIN_TRACK_SHARE = 0.1  # of the longest video track's packets
 _ALPHA_ID = (1).to_bytes(8)
 
 
-class Packet(NamedTuple):
+class PacketInfo(NamedTuple):
     """A packet's timestamps, in the track's ticks, and what its container and its headers say about it."""
 
     pts: int | None
@@ -49,7 +49,7 @@ class DemuxedTrack:
     stated_rates: list[Fraction | None]
     pixel_aspect: Fraction
     audio: AudioTrack | None
-    packets: list[Packet] = field(default_factory=list)
+    packets: list[PacketInfo] = field(default_factory=list)
     first_frames: list[av.VideoFrame] = field(default_factory=list)  # as a plain sequential decode gives them
 
 
@@ -60,7 +60,7 @@ def demux(data: Bytes, container: str) -> DemuxedTrack:
             stream = _main_track(data, container, opened)
             if stream.codec_context is None:
                 raise BadSample("its video codec is unknown")
-            check_size(stream.codec_context.width, stream.codec_context.height)
+            check_frame_size(stream.codec_context.width, stream.codec_context.height)
             check_no_holes(data, container, stream.id)
             return _read_stream(data, container, opened, stream)
     except (av.FFmpegError, OverflowError) as error:
@@ -147,7 +147,7 @@ def _read_stream(data: Bytes, container: str, opened: InputContainer, stream: Vi
             traits = traits._replace(key=starts_alpha(codec, alpha))
         track.locator.add(payload, packet.pos, alpha)
         track.packets.append(
-            Packet(packet.pts, packet.dts, packet.duration or 0, packet.is_discard, packet.is_keyframe, traits)
+            PacketInfo(packet.pts, packet.dts, packet.duration or 0, packet.is_discard, packet.is_keyframe, traits)
         )
         if len(track.first_frames) < _FIRST_FRAMES:
             track.first_frames += _decode(stream, packet, traits.key)

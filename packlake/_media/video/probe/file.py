@@ -5,9 +5,9 @@ from __future__ import annotations
 from packlake._errors import BadSample
 from packlake._media.file_bytes import Bytes
 from packlake._media.video.animation import animation_format, probe_animation
+from packlake._media.video.containers.formats import HEAD_BYTES, container_format, why_unreadable
 from packlake._media.video.folder import is_packed_frames, probe_frames
 from packlake._media.video.info import VideoInfo
-from packlake._media.video.probe.containers import HEAD_BYTES, container_format, why_unreadable
 from packlake._media.video.probe.stream import probe_stream
 
 

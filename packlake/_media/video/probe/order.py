@@ -10,12 +10,12 @@ import xxhash
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.decoder import Decoder
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.video.decode.decoder import PacketDecoder
 from packlake._media.video.decode.planes import plane_rows
-from packlake._media.video.decode.reading import Read
 from packlake._media.video.index import FrameIndex, PacketFlag
-from packlake._media.video.locate import read_packets
-from packlake._media.video.probe.demux import DemuxedTrack, Packet
+from packlake._media.video.packets import read_packets
+from packlake._media.video.probe.demux import DemuxedTrack, PacketInfo
 
 
 def predicted_order(track: DemuxedTrack, container: str) -> list[int] | None:
@@ -40,17 +40,17 @@ def predicted_order(track: DemuxedTrack, container: str) -> list[int] | None:
     return order if order and order[0] == 0 else None
 
 
-def clock_jumps_back(packets: Sequence[Packet]) -> bool:
+def clock_jumps_back(packets: Sequence[PacketInfo]) -> bool:
     """Whether decoding times ever fall, as they do where two recordings were joined."""
     clock = [packet.dts for packet in packets if packet.dts is not None]
     return any(later < earlier for earlier, later in pairwise(clock))
 
 
-def _has_b_frames(packets: Sequence[Packet]) -> bool:
+def _has_b_frames(packets: Sequence[PacketInfo]) -> bool:
     return not all(packet.traits.referenced for packet in packets)
 
 
-def decoded_order(read: Read, index: FrameIndex, *, strict: bool) -> dict[int, int]:
+def decoded_order(read: ReadBytes, index: FrameIndex, *, strict: bool) -> dict[int, int]:
     """Decode the whole stream. The keys are the packets in the order shown; the values are their frames' digests."""
     digests: dict[int, int] = {}
     for frame in _all_frames(read, index):
@@ -61,8 +61,8 @@ def decoded_order(read: Read, index: FrameIndex, *, strict: bool) -> dict[int, i
     return digests
 
 
-def _all_frames(read: Read, index: FrameIndex) -> Iterator[av.VideoFrame]:
-    decoder = Decoder(index.header, 0)
+def _all_frames(read: ReadBytes, index: FrameIndex) -> Iterator[av.VideoFrame]:
+    decoder = PacketDecoder(index.header, 0)
     count = 0
     numbers = range(index.header["packets"])
     flags = index.take("flags", numbers)
@@ -87,7 +87,7 @@ def frame_digest(frame: av.VideoFrame) -> int:
     return xxhash.xxh3_64_intdigest(plane_rows(plane)[:, :row_bytes].tobytes() + palette)
 
 
-def frame_columns(packets: Sequence[Packet], order: Sequence[int], keys: Iterable[int]) -> dict[str, ArrayLike]:
+def frame_columns(packets: Sequence[PacketInfo], order: Sequence[int], keys: Iterable[int]) -> dict[str, ArrayLike]:
     """Return the index's `packet`, `start` and `flags`, if decoding may start at the first packet and at `keys`."""
     rank = {number: place for place, number in enumerate(order)}
     key_set = {key for key in keys if key in rank}

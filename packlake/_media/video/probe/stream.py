@@ -10,19 +10,18 @@ import av
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._media.file_bytes import Bytes
+from packlake._media.file_bytes import Bytes, ReadBytes
+from packlake._media.geometry import Orientation
+from packlake._media.tonemap import is_hdr
+from packlake._media.video.containers.damage import check_not_truncated
 from packlake._media.video.decode.corrections import set_matrix
 from packlake._media.video.decode.decoder import decode_frames
-from packlake._media.video.decode.geometry import Orientation, orientation_of
-from packlake._media.video.decode.pixels import FramePainter
-from packlake._media.video.decode.reading import Read
-from packlake._media.video.decode.tonemap import is_hdr
+from packlake._media.video.decode.painter import FramePainter
+from packlake._media.video.dolby_vision import refuse_dolby_only_colours
 from packlake._media.video.frame_format import measure_format
 from packlake._media.video.index import FrameIndex, build_index
-from packlake._media.video.info import VideoInfo, check_size
-from packlake._media.video.probe.containers import check_whole
+from packlake._media.video.info import VideoInfo, check_frame_size
 from packlake._media.video.probe.demux import DemuxedTrack, demux
-from packlake._media.video.probe.dolby_vision import refuse_dolby_only_colours
 from packlake._media.video.probe.order import (
     clock_jumps_back,
     decoded_order,
@@ -47,16 +46,15 @@ def probe_stream(data: Bytes, container: str, *, decode_all: bool) -> VideoInfo:
     def read(offset: int, size: int) -> bytes:
         return data[offset : offset + size]
 
-    check_whole(data, container)
+    check_not_truncated(data, container)
     track = demux(data, container)
     first = track.first_frames[0]
-    orientation = orientation_of(first)
+    orientation = _orientation_of(first)
     stream = measure_format(read, len(data), track.header, first)
     track.header |= {"orientation": list(orientation), **stream.header()}
-    width, height = max(1, round(stream.visible.width * track.pixel_aspect)), stream.visible.height
-    if orientation.transposed:
-        width, height = height, width
-    check_size(width, height)
+    square_pixel_width = max(1, round(stream.visible.width * track.pixel_aspect))
+    width, height = orientation.turned_size(square_pixel_width, stream.visible.height)
+    check_frame_size(width, height)
 
     indexer = _Indexer(read, container, track)
     blob, timing = (None if decode_all else indexer.from_timestamps()) or indexer.from_decoding(strict=decode_all)
@@ -78,10 +76,19 @@ def probe_stream(data: Bytes, container: str, *, decode_all: bool) -> VideoInfo:
     )
 
 
+def _orientation_of(frame: av.VideoFrame) -> Orientation:
+    """Return the quarter turn and mirroring nearest to a frame's display matrix."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return Orientation()
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()  # x' = a·x + c·y, y' = b·x + d·y
+    return Orientation(True, c < 0, b < 0) if abs(b) > abs(a) else Orientation(False, a < 0, d < 0)
+
+
 class _Indexer:
     """Builds a track's frame index: quickly from its timestamps, or else by decoding all of it."""
 
-    def __init__(self, read: Read, container: str, track: DemuxedTrack) -> None:
+    def __init__(self, read: ReadBytes, container: str, track: DemuxedTrack) -> None:
         self._read, self._container, self._track = read, container, track
         self._places = {name: np.asarray(values, np.uint64) for name, values in track.locator.columns().items()}
         self._keys = [number for number, packet in enumerate(track.packets) if packet.traits.key]

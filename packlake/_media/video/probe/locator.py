@@ -1,39 +1,24 @@
-"""Find where a demuxed packet's bytes lie in its file, and put the packet together again from there."""
+"""Finding where in its file the bytes of each demuxed packet lie."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample
 from packlake._media.file_bytes import Bytes
-from packlake._media.video.decode.reading import Extent, Read, extent_of, read_extents, stored_extents
-from packlake._media.video.index import FrameIndex
-from packlake._media.video.probe.containers import HEAD_BYTES
-from packlake._media.video.transport import CellLayout, StreamMap, stream_bytes, transport_layout
+from packlake._media.video.containers.formats import HEAD_BYTES
+from packlake._media.video.containers.transport import StreamMap, transport_layout
+from packlake._media.video.extents import Extent, extent_of
+from packlake._media.video.packets import NOWHERE, PacketPlace
 
 _MAX_LITERAL_BYTES = 4 << 20
 _MAX_STRIPPED_BYTES = 16
 _SEARCH_BYTES = 1 << 16
-_NOWHERE = Extent(0, 0, 0)
-
-
-class _PacketPlace(NamedTuple):
-    """Where one packet's bytes are. The last four fields are the index's columns of the same names."""
-
-    extent: Extent
-    alpha_extent: Extent = _NOWHERE
-    literal_start: int = 0
-    literal_size: int = 0
-    stream_skip: int = 0
-    stream_size: int = 0
-
-
-_COLUMNS = (*Extent._fields, *(f"alpha_{name}" for name in Extent._fields), *_PacketPlace._fields[2:])
+_COLUMNS = (*Extent._fields, *(f"alpha_{name}" for name in Extent._fields), *PacketPlace._fields[2:])
 
 
 class PacketLocator:
@@ -53,7 +38,7 @@ class PacketLocator:
     def add(self, payload: bytes, near: int | None, alpha: bytes) -> None:
         """Find the next packet in the file. `near` is the demuxer's offset of the packet, or of the block around it."""
         place = self._in_cells(payload, near) if self._map else self._in_one_piece(payload, near)
-        place = place or _PacketPlace(_NOWHERE, _NOWHERE, self._keep(payload), len(payload))
+        place = place or PacketPlace(NOWHERE, NOWHERE, self._keep(payload), len(payload))
         if alpha:
             offset = self._find(alpha, self._end if near is None else near, len(payload))
             if offset < 0:
@@ -71,15 +56,15 @@ class PacketLocator:
         literals = np.frombuffer(b"".join(self._literals), np.uint8)
         return {**dict(zip(_COLUMNS, table.T, strict=True)), "literals": literals}
 
-    def _in_cells(self, payload: bytes, near: int | None) -> _PacketPlace | None:
+    def _in_cells(self, payload: bytes, near: int | None) -> PacketPlace | None:
         """Find a packet of MPEG-TS, which is spread over cells."""
         found = self._map.find(payload, near) if self._map else None
         if found is None:
             return None
         offset, size, skip = found
-        return _PacketPlace(extent_of(self._data, offset, size), stream_skip=skip, stream_size=len(payload))
+        return PacketPlace(extent_of(self._data, offset, size), stream_skip=skip, stream_size=len(payload))
 
-    def _in_one_piece(self, payload: bytes, near: int | None) -> _PacketPlace | None:
+    def _in_one_piece(self, payload: bytes, near: int | None) -> PacketPlace | None:
         """Find a packet that the file holds as one range of bytes."""
         # Matroska may strip the first bytes, common to all packets, from each of them.
         for stripped in range(min(len(payload), _MAX_STRIPPED_BYTES + 1)):
@@ -88,7 +73,7 @@ class PacketLocator:
             if offset >= 0:
                 self._end = offset + len(rest)
                 extent = extent_of(rest, 0, len(rest))._replace(offset=offset)
-                return _PacketPlace(extent, _NOWHERE, self._keep(payload[:stripped]), stripped)
+                return PacketPlace(extent, NOWHERE, self._keep(payload[:stripped]), stripped)
         return None
 
     def _find(self, piece: bytes, start: int, further: int = 0) -> int:
@@ -111,25 +96,3 @@ class PacketLocator:
                     "copy the stream into a new file (ffmpeg -i IN -c copy OUT.mp4)"
                 )
         return self._literals.get(literal, 0)
-
-
-def packet_extents(index: FrameIndex, packets: Sequence[int], prefix: str = "") -> list[Extent]:
-    """Return two extents for each packet: its own, and that of its transparency. `AUDIO` is the prefix for sound."""
-    pairs = zip(*(stored_extents(index, packets, prefix + part) for part in ("", "alpha_")), strict=True)
-    return [extent for pair in pairs for extent in pair]
-
-
-def read_packets(
-    read: Read, index: FrameIndex, packets: Sequence[int], prefix: str = ""
-) -> Iterator[tuple[bytes | memoryview, memoryview]]:
-    """Yield each packet's verified bytes, with those of its transparency (empty if it has none)."""
-    pieces = read_extents(read, packet_extents(index, packets, prefix))
-    transport = (index.header["audio"] if prefix else index.header)["transport"]
-    details = zip(*(index.take(prefix + name, packets) for name in _PacketPlace._fields[2:]), strict=True)
-    for literal_start, literal_size, skip, size in details:
-        payload: bytes | memoryview = next(pieces)
-        if transport and size:
-            payload = stream_bytes(payload, CellLayout(*transport[:2]), transport[2])[skip : skip + size]
-        if literal_size:
-            payload = index.literal(literal_start, literal_size, prefix) + payload
-        yield payload, next(pieces)

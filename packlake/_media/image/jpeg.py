@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import simplejpeg
 
-from packlake._media.orientation import read_orientation, xmp_orientation
+from packlake._media.image.orientation_tags import exif_orientation, xmp_orientation
 from packlake._media.resample import Pixels
 
 _BASELINE, _START_OF_SCAN, _EXIF, _PROFILE, _ADOBE, _FILL = 0xC0, 0xDA, 0xE1, 0xE2, 0xEE, 0xFF
@@ -17,7 +17,7 @@ END_OF_IMAGE = b"\xff\xd9"
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     width: int
     height: int
     orientation: int
@@ -36,7 +36,7 @@ def segments(data: bytes) -> Iterator[tuple[int, int, int]]:
         at = stop
 
 
-def read_header(data: bytes, bits: int = 8, *, xmp: bool = True) -> Header | None:
+def read_header(data: bytes, bits: int = 8, *, xmp: bool = True) -> JpegHeader | None:
     """Return None unless this is a well-formed JPEG of grey or colour, with so many bits.
 
     The orientation is that of the EXIF data or, if that states none and `xmp` is true, that of the XMP packet.
@@ -57,8 +57,8 @@ def read_header(data: bytes, bits: int = 8, *, xmp: bool = True) -> Header | Non
     icc = b"".join(piece[2:] for piece in sorted(profile)) if profile else b""
     if icc[16:20] == b"GRAY" and frame[5] != 1:
         icc = b""
-    orientation = (exif and read_orientation(exif)) or (packet and xmp_orientation(packet)) or 1
-    return Header(int.from_bytes(frame[3:5]), int.from_bytes(frame[1:3]), orientation, icc)
+    orientation = (exif and exif_orientation(exif)) or (packet and xmp_orientation(packet)) or 1
+    return JpegHeader(int.from_bytes(frame[3:5]), int.from_bytes(frame[1:3]), orientation, icc)
 
 
 def has_closing_marker(data: bytes) -> bool:
@@ -80,7 +80,7 @@ def is_plain_baseline(data: bytes) -> bool:
     return is_common and scan[:1] == frame[:1] and has_closing_marker(data)
 
 
-def decode(data: bytes, header: Header, shrink: int) -> Pixels | None:
+def decode(data: bytes, header: JpegHeader, shrink: int) -> Pixels | None:
     """Return RGB at 1/`shrink` of the size (1, 2, 4 or 8), rounded up.
 
     None means that the file is irregular: `image.decode_stored` tells whether it is damaged, and else decodes it.

@@ -12,12 +12,12 @@ import numpy as np
 from av.video.reformatter import Colorspace, VideoReformatter
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.geometry import Orientation
 from packlake._media.video.decode.clip import clip_pictures
 from packlake._media.video.decode.decoder import decode_frames
-from packlake._media.video.decode.geometry import Orientation
-from packlake._media.video.decode.pixels import FramePainter
+from packlake._media.video.decode.painter import FramePainter
 from packlake._media.video.decode.planes import as_frame, blank_plane, padded_planes
-from packlake._media.video.decode.reading import Read
 from packlake._media.video.frame_format import BT709
 from packlake._media.video.index import FrameIndex, revised_index
 from packlake._plan.crop import Crop
@@ -30,7 +30,7 @@ _LONG_VIDEO_FRAMES, _LONG_VIDEO_THREADS = 2000, 4
 _PEEK = Crop(16, 16, 0, 0, 16, 16)
 
 
-def is_transparent(read: Read, index: FrameIndex) -> bool:
+def is_transparent(read: ReadBytes, index: FrameIndex) -> bool:
     """Say whether the background shows in any frame. Only a video whose format allows that is decoded."""
     if index.kind == "stream" and not index.header["alpha"]:
         frame, _ = next(decode_frames(read, index, index.checked_numbers([0]), allow_concealed=True))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import cast
 
 from packlake._errors import BadSample
-from packlake._media.orientation import read_orientation, xmp_orientation
+from packlake._media.image.orientation_tags import exif_orientation, xmp_orientation
 from packlake._media.resample import Pixels
 
 _TEXT = (b"tEXt", b"zTXt", b"iTXt")
@@ -66,14 +66,14 @@ def orientations(data: bytes) -> tuple[int, int]:
     by_chunk = by_text = by_xmp = 0
     for name, at, stop in _chunks(data):
         if name == b"eXIf":
-            by_chunk = read_orientation(data[at + 8 : stop - 4])
+            by_chunk = exif_orientation(data[at + 8 : stop - 4])
         elif name in _TEXT and data.startswith((_XMP_KEYWORD, *_EXIF_KEYWORDS), at + 8):
             try:
                 text = _text(name, data[at + 8 : stop - 4])
                 if data.startswith(_XMP_KEYWORD, at + 8):
                     by_xmp = xmp_orientation(text)
                 else:  # as ImageMagick writes it: an empty line, a name, a length, and hexadecimal digits
-                    by_text = by_text or read_orientation(bytes.fromhex(text.split(b"\n", 3)[-1].decode()))
+                    by_text = by_text or exif_orientation(bytes.fromhex(text.split(b"\n", 3)[-1].decode()))
             except (ValueError, zlib.error):
                 continue  # viewers skip a damaged side chunk too
     return by_chunk, by_text or by_xmp

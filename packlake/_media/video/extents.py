@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import xxhash
 from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample
-from packlake._media.file_bytes import Bytes
+from packlake._media.file_bytes import Bytes, ReadBytes
 from packlake._media.video.index import FrameIndex
-
-Read = Callable[[int, int], bytes]
-"""`read(offset, size)` returns those bytes of a video file."""
 
 # Reading through this much sound or unwanted video costs less than another request.
 MAX_GAP_BYTES = 256 << 10
@@ -43,7 +40,7 @@ def stored_extents(index: FrameIndex, rows: ArrayLike, prefix: str = "") -> list
     return [Extent(*row) for row in zip(*(index.take(prefix + name, rows) for name in Extent._fields), strict=True)]
 
 
-def read_extents(read: Read, extents: Sequence[Extent]) -> Iterator[memoryview]:
+def read_extents(read: ReadBytes, extents: Sequence[Extent]) -> Iterator[memoryview]:
     """Yield the verified bytes of each extent, holding one merged read at a time."""
     held, block = (0, 0), memoryview(b"")
     for (offset, size, checksum), span in zip(extents, merged_reads(extents), strict=True):

@@ -13,11 +13,11 @@ import numpy as np
 from av.container import OutputContainer
 
 from packlake._errors import BadSample
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.geometry import Orientation
 from packlake._media.video.decode.audio import decode_audio_into
 from packlake._media.video.decode.clip import clip_pictures, long_pieces
 from packlake._media.video.decode.corrections import corrected_frames
-from packlake._media.video.decode.geometry import Orientation
-from packlake._media.video.decode.reading import Read
 from packlake._media.video.frame_format import BT709, FrameFormat, stream_format
 from packlake._media.video.index import FrameIndex
 from packlake._plan.crop import Crop
@@ -41,7 +41,7 @@ _DISPLAY = {
 }
 
 
-def cut_video(read: Read, index: FrameIndex, size: tuple[int, int], duration: float, file: IO[bytes]) -> None:
+def cut_video(read: ReadBytes, index: FrameIndex, size: tuple[int, int], duration: float, file: IO[bytes]) -> None:
     """Encode all frames of an index's range into `file`, as H.264 and AAC in mp4. Raises `BadSample` for damage.
 
     Args:
@@ -62,7 +62,7 @@ def cut_video(read: Read, index: FrameIndex, size: tuple[int, int], duration: fl
 
 
 def _video_packets(
-    output: OutputContainer, read: Read, index: FrameIndex, size: tuple[int, int], duration: float
+    output: OutputContainer, read: ReadBytes, index: FrameIndex, size: tuple[int, int], duration: float
 ) -> Iterator[Any]:
     """Add the video's track, and return its packets, which are encoded as they are asked for."""
     frames, orientation = _frames(read, index, size)
@@ -80,7 +80,7 @@ def _video_packets(
     is_yuv = not (first.format.is_rgb or first.format.has_palette)
     codec.colorspace, codec.color_range = (tags.matrix, tags.range) if is_yuv else (BT709, _LIMITED_RANGE)
     codec.color_primaries, codec.color_trc = tags.primaries, tags.transfer
-    width, height = size[::-1] if orientation.transposed else size
+    width, height = orientation.turned_size(*size)
     codec.sample_aspect_ratio = Fraction(width * first.height, height * first.width)
     if orientation in _DISPLAY:
         stream.set_display_rotation(_DISPLAY[orientation][0], hflip=_DISPLAY[orientation][1])
@@ -100,7 +100,7 @@ def _video_packets(
     return map(with_duration, packets())
 
 
-def _frames(read: Read, index: FrameIndex, size: tuple[int, int]) -> tuple[Iterator[av.VideoFrame], Orientation]:
+def _frames(read: ReadBytes, index: FrameIndex, size: tuple[int, int]) -> tuple[Iterator[av.VideoFrame], Orientation]:
     """Return the frames and how they are to be turned. Animations and whatever is transparent come as RGB on white."""
     if index.kind == "stream" and not index.header["alpha"]:
         layout = av.VideoFormat(stream_format(read, index).frame.pixel_format)
@@ -118,7 +118,7 @@ def _pixel_format(frame: av.VideoFrame) -> str:
     return "yuv444p10le" if frame.format.components[0].bits > 8 else "yuv444p"
 
 
-def _sound_packets(output: OutputContainer, read: Read, index: FrameIndex, duration: float) -> Iterator[Any]:
+def _sound_packets(output: OutputContainer, read: ReadBytes, index: FrameIndex, duration: float) -> Iterator[Any]:
     """Add the sound's track, mono or stereo, and return its packets."""
     settings = index.header["audio"]
     rate = settings["rate"] if settings["rate"] in _AAC_RATES else 48000

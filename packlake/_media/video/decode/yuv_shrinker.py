@@ -6,7 +6,7 @@ import av
 import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from packlake._media.video.decode.geometry import plan_spans
+from packlake._media.geometry import resizes_for_ffmpeg
 from packlake._media.video.decode.planes import (
     CONVERTER_COLUMNS,
     Conversion,
@@ -50,7 +50,7 @@ class YuvShrinker:
     def __init__(self, frame: av.VideoFrame, crop: Crop, convert_first: Conversion) -> None:
         self._convert_first = convert_first
         self._format = _FORMATS[frame.format.name]
-        self._rows, self._columns = plan_spans(frame.width, frame.height, crop, step=2)
+        self._rows, self._columns = resizes_for_ffmpeg(crop, frame.width, frame.height, step=2)
         self._height, self._width = crop.height, crop.width
         self._pixel_step = max(1, round(frame.width / crop.resized_width / 2))  # in chroma samples
         self._per_pair = Resizer(self._rows, self._columns), VideoReformatter()
@@ -85,9 +85,9 @@ class YuvShrinker:
     def _colour_per_pair(self, source: Planes, colours: YuvColours) -> Planes:
         resizer, converter = self._per_pair
         luma, *chroma = resizer.scale(source, self._format, "yuv422p", Interpolation.BICUBLIN)
-        pair, odd = divmod(self._columns.keep.start, 2)
+        pair, odd = divmod(self._columns.kept.start, 2)
         height, width = _round_up(self._height, 2), _round_up(odd + self._width, CONVERTER_COLUMNS)
-        top = self._rows.keep.start
+        top = self._rows.kept.start
         planes = [cut_or_pad(luma[top:, 2 * pair :], height, width)]
         planes += [cut_or_pad(plane[top:, pair:], height, width // 2) for plane in chroma]
         rgb = converter.reformat(as_frame(planes, "yuv422p", colours), format="gbrp", threads=1)
@@ -96,7 +96,7 @@ class YuvShrinker:
     def _colour_per_pixel(self, source: Planes, colours: YuvColours) -> Planes:
         resizer, converter = self._per_pixel
         scaled = resizer.scale(source, self._format, "yuv444p")
-        luma, *chroma = (plane[self._rows.keep.start :, self._columns.keep.start :] for plane in scaled)
+        luma, *chroma = (plane[self._rows.kept.start :, self._columns.kept.start :] for plane in scaled)
         # FFmpeg has SIMD code to convert 4:2:2 but not 4:4:4. Widening luma to 16 bits makes 4:2:2 of twice the
         # width, whose even pixels, the low bytes of the result, are those of the 4:4:4 picture.
         self._wide_luma[: self._height, : self._width] = luma[: self._height, : self._width]

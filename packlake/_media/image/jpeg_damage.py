@@ -15,7 +15,7 @@ import simplejpeg
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._media.jpeg import END_OF_IMAGE, FRAME_MARKERS
+from packlake._media.image.jpeg import END_OF_IMAGE, FRAME_MARKERS
 
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _RESTART = re.compile(rb"(\xff[\xd0-\xd7])")

@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._media import jpeg, png
-from packlake._media.boxes import jxl_size
-from packlake._media.jpeg_damage import checked_jpeg
-from packlake._media.orientation import read_orientation, xmp_orientation
+from packlake._media.image import jpeg, png
+from packlake._media.image.box_fields import jxl_size
+from packlake._media.image.jpeg_damage import checked_jpeg
+from packlake._media.image.orientation_tags import exif_orientation, xmp_orientation
 
 MAX_PIXELS = 250_000_000
 
@@ -42,7 +42,7 @@ class MissingExtra(PacklakeError):
     """No fault of the sample: a loader must stop, and not put stand-ins in place of a whole format."""
 
 
-def check_size(width: int, height: int) -> None:
+def check_image_size(width: int, height: int) -> None:
     if not 0 < width * height <= MAX_PIXELS:
         raise BadSample(f"the image is {width}x{height}, and the limit is {MAX_PIXELS // 10**6} megapixels")
 
@@ -51,14 +51,14 @@ def open_image(data: bytes, name: str) -> Image.Image:
     """Return the first frame of a file of the format `name`. Its size is within the limit; it may not be loaded yet."""
     opener = opener_of(name)
     if name == "jxl":  # its plugin decodes on opening
-        check_size(*jxl_size(data))
+        check_image_size(*jxl_size(data))
     try:
         image: Image.Image = opener(io.BytesIO(png.essential_chunks(data) if name == "png" else data))
     except SyntaxError as error:
         if name in _FFMPEG_DECODERS and any(lack in str(error) for lack in _PILLOW_LACKS):
             return _with_ffmpeg(data, name)
         raise
-    check_size(*image.size)
+    check_image_size(*image.size)
     if name == "jpeg":
         image = opener(io.BytesIO(checked_jpeg(data, opener)))
     return image
@@ -75,7 +75,7 @@ def orientations(image: Any, data: bytes, name: str) -> tuple[int, int]:
     if image.format and (name in ("tiff", "heic") or (name == "jxl" and not image.jpeg)):
         return 0, 0
     exif, xmp = (value if isinstance(value := image.info.get(key), bytes) else b"" for key in ("exif", "xmp"))
-    return read_orientation(exif), 0 if name == "avif" else xmp_orientation(xmp)  # in AVIF only the boxes count
+    return exif_orientation(exif), 0 if name == "avif" else xmp_orientation(xmp)  # in AVIF only the boxes count
 
 
 def opener_of(name: str) -> Any:
@@ -99,7 +99,7 @@ def _without_settings(plugin: type) -> type:
 
     def check_limit(size: tuple[int, int], **_: object) -> None:
         if all(size):
-            check_size(*size)
+            check_image_size(*size)
 
     settings = {"LOAD_TRUNCATED_IMAGES": False, "_decompression_bomb_check": check_limit}
     modules = {
@@ -128,7 +128,7 @@ def _with_ffmpeg(data: bytes, name: str) -> Image.Image:
         header = jpeg.read_header(data, bits=12)
         if header is None or b"\xff\xd9" not in data[data.rfind(b"\xff\xda") :]:
             raise BadSample("the JPEG data is cut off, or of a kind that cannot be read")
-        check_size(header.width, header.height)
+        check_image_size(header.width, header.height)
         orientation, profile = header.orientation, header.profile
     else:
         tags = Image.Exif()

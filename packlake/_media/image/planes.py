@@ -10,9 +10,11 @@ from PIL import Image
 
 from packlake._errors import BadSample
 from packlake._media.colour import is_deep
-from packlake._media.image import decode_image, image_format, opened, stated_orientations
-from packlake._media.orientation import display, displayed_size, stored_spans
-from packlake._media.resample import Pixels, Span, resample
+from packlake._media.geometry import AxisCrop, as_displayed, box_for_pillow, stored_axes
+from packlake._media.image.decode import decode_image
+from packlake._media.image.formats import image_format
+from packlake._media.image.opening import opened_image
+from packlake._media.resample import Pixels, resample
 from packlake._plan.crop import Crop
 
 BLACK = (0, 0, 0)
@@ -26,7 +28,7 @@ def decode_grey(data: bytes, crop: Crop) -> Pixels | NDArray[np.float32]:
     A picture of 8 bits gives uint8. A deeper one gives float32: whole numbers over 65535, real numbers as they are.
     """
     if image_format(data) in ("png", "tiff", "jxl", "heic"):
-        with opened(data, crop) as (image, orientation):
+        with opened_image(data, crop) as (image, orientation):
             if is_deep(image):
                 values = np.array(image, np.float32)
                 if isinstance(clear := image.info.get("transparency"), int):
@@ -40,31 +42,31 @@ def decode_grey(data: bytes, crop: Crop) -> Pixels | NDArray[np.float32]:
 def decode_alpha(data: bytes, crop: Crop) -> Pixels:
     """Return the crop's (H, W) opacity, which is 255 throughout for a picture without transparency."""
     if image_format(data) != "jpeg":
-        with opened(data, crop) as (image, orientation):
+        with opened_image(data, crop) as (image, orientation):
             image.load()
             if image.has_transparency_data:
                 if is_deep(image):
                     alpha = (np.asarray(image) != image.info["transparency"]) * np.uint8(255)
                 else:
                     alpha = np.asarray(image.convert("RGBA").getchannel("A"))
-                spans = stored_spans(crop, *image.size, orientation or 1)
-                return display(resample(alpha[:, :, None], *spans), orientation or 1, crop.flipped)[:, :, 0]
+                axes = stored_axes(crop, *image.size, orientation or 1)
+                return as_displayed(resample(alpha[:, :, None], *axes), orientation or 1, crop.flipped)[:, :, 0]
     return np.full((crop.height, crop.width), 255, np.uint8)
 
 
 def decode_classes(data: bytes, crop: Crop) -> NDArray[np.int64]:
     """Return the crop's (H, W) palette numbers or grey levels, each that of the nearest stored pixel."""
-    with opened(data, crop) as (image, orientation):
+    with opened_image(data, crop) as (image, orientation):
         values = _one_channel(image, data, 'class numbers: mode="P" needs one with a palette, or a grey one')
-    classes = _nearest(values, *stored_spans(crop, values.shape[1], values.shape[0], orientation or 1))
+    classes = _nearest(values, *stored_axes(crop, values.shape[1], values.shape[0], orientation or 1))
     if classes.dtype.kind == "f" and not (np.isfinite(classes) & (classes == classes.round())).all():
         raise BadSample('the picture holds no class numbers, but fractions; mode="F" gives those')
-    return display(classes[:, :, None], orientation or 1, crop.flipped)[:, :, 0].astype(np.int64)
+    return as_displayed(classes, orientation or 1, crop.flipped).astype(np.int64)
 
 
 def decode_numbers(data: bytes, crop: Crop) -> NDArray[np.float32]:
     """Return the crop's (H, W) grey levels or real numbers as the file holds them, without any scale."""
-    with opened(data, crop) as (image, orientation):
+    with opened_image(data, crop) as (image, orientation):
         shown = image.convert("RGBA") if image.mode in ("P", "PA") else image
         values = _one_channel(shown, data, 'single numbers: mode="F" needs a grey one')
         return _smooth(values.astype(np.float32), crop, orientation or 1)
@@ -88,45 +90,23 @@ def luma(pixels: Pixels) -> Pixels:
     return grey
 
 
-def inherited_orientation(attached: bytes, photo: bytes) -> int:
-    """Return the orientation that an attached picture takes from its photo, or 1 if it takes none.
-
-    Call it where `has_swapped_ratio` holds for their displayed sizes. If the photo's tag turns it by a quarter and the
-    attached picture has no turn of its own, the latter was drawn on the photo's stored pixels.
-    """
-    turn, own_turn = (by_exif or by_others for by_exif, by_others in map(stated_orientations, (photo, attached)))
-    return turn if turn > 4 and own_turn <= 1 else 1
-
-
-def crop_before_turning(crop: Crop, orientation: int) -> Crop:
-    """Return the crop whose pixels, after `display(pixels, orientation, crop.flipped)`, are those of `crop`."""
-    size = displayed_size(crop.resized_width, crop.resized_height, orientation)
-    across, down = stored_spans(crop, *size, orientation)
-    return Crop(*size, across.start, down.start, across.length, down.length)
-
-
 def _smooth(values: NDArray[np.float32], crop: Crop, orientation: int) -> NDArray[np.float32]:
     """Resize real numbers like pixels, but never beyond their range, and without spreading NaN or infinity."""
     height, width = values.shape
-    across, down = stored_spans(crop, width, height, orientation)
+    across, down = stored_axes(crop, width, height, orientation)
     resized = _nearest(values, across, down)
     if across.scale != 1 or down.scale != 1:
-        box = (
-            across.start / across.scale,
-            down.start / down.scale,
-            min(width, (across.start + across.length) / across.scale),
-            min(height, (down.start + down.length) / down.scale),
-        )
+        box = box_for_pillow(across, down, width, height)
         smooth = np.asarray(Image.fromarray(values).resize((across.length, down.length), Image.Resampling.BICUBIC, box))
         finite = np.isfinite(values)
         within = smooth.clip(values.min(where=finite, initial=np.inf), values.max(where=finite, initial=-np.inf))
         resized = np.where(np.isfinite(smooth), within, resized)
-    return display(resized[:, :, None], orientation, crop.flipped)[:, :, 0]
+    return as_displayed(resized, orientation, crop.flipped)
 
 
-def _nearest(values: NDArray[Any], across: Span, down: Span) -> NDArray[Any]:
+def _nearest(values: NDArray[Any], across: AxisCrop, down: AxisCrop) -> NDArray[Any]:
     rows, columns = (
-        ((np.arange(span.start, span.start + span.length) + 0.5) / span.scale).astype(np.intp)
-        for span in (down, across)
+        ((np.arange(axis.start, axis.start + axis.length) + 0.5) / axis.scale).astype(np.intp)
+        for axis in (down, across)
     )
     return values[rows[:, None], columns]

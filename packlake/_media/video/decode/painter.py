@@ -7,7 +7,8 @@ import numpy as np
 from av.video.reformatter import Interpolation, VideoReformatter
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.geometry import Orientation, plan_spans, stored_crop
+from packlake._media.geometry import Orientation, resizes_for_ffmpeg
+from packlake._media.tonemap import WIDE_PRIMARIES, is_hdr, to_srgb_primaries, tone_map
 from packlake._media.video.decode.planes import (
     CONVERTER_COLUMNS,
     Conversion,
@@ -20,8 +21,7 @@ from packlake._media.video.decode.planes import (
     padded_planes,
     rgb_planes,
 )
-from packlake._media.video.decode.shrink import YuvShrinker
-from packlake._media.video.decode.tonemap import WIDE_PRIMARIES, is_hdr, to_srgb_primaries, tone_map
+from packlake._media.video.decode.yuv_shrinker import YuvShrinker
 from packlake._plan.crop import Crop
 
 _SIMD_CONVERTED = {"yuv420p": "yuv420p", "yuvj420p": "yuv420p", "yuv422p": "yuv422p", "yuvj422p": "yuv422p"}
@@ -31,7 +31,7 @@ class FramePainter:
     """Paints the frames of one clip, one after another. It keeps FFmpeg's scalers from frame to frame."""
 
     def __init__(self, crop: Crop, orientation: Orientation, background: tuple[int, int, int]) -> None:
-        self._crop = stored_crop(crop, orientation)
+        self._crop = orientation.stored_crop(crop)
         self._orientation = orientation._replace(mirror_x=orientation.mirror_x != crop.flipped)
         self._background = background
         self._unturned = np.empty((self._crop.height, self._crop.width), np.uint8)
@@ -80,7 +80,7 @@ class _ConvertThenScale:
     """Convert as a plain decode does, fill in the background, then scale."""
 
     def __init__(self, frame: av.VideoFrame, crop: Crop, background: tuple[int, int, int]) -> None:
-        self._resizer = Resizer(*plan_spans(frame.width, frame.height, crop, step=1))
+        self._resizer = Resizer(*resizes_for_ffmpeg(crop, frame.width, frame.height, step=1))
         self._converter = VideoReformatter()
         self._background = background
         has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)

@@ -9,16 +9,16 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from packlake._media.video.decode.reading import Read
-from packlake._media.video.probe import matroska
-from packlake._media.video.probe.containers import DEMUXERS, HEAD_BYTES, container_format
+from packlake._media.file_bytes import ReadBytes
+from packlake._media.video.containers import matroska
+from packlake._media.video.containers.formats import DEMUXERS, HEAD_BYTES, container_format
 
 _BLOCK_BYTES = 16 << 10
 _PATH_TO_SAMPLE_ENTRIES = (b"trak", b"mdia", b"minf", b"stbl", b"stsd")
 _SAMPLE_ENTRY_BYTES = 78  # the fixed fields, which come before the entry's boxes
 
 
-class Box(NamedTuple):
+class Rectangle(NamedTuple):
     """A rectangle of a frame, in pixels."""
 
     left: int
@@ -27,7 +27,7 @@ class Box(NamedTuple):
     height: int
 
 
-def stated_aperture(read: Read, known_bytes: int, width: int, height: int) -> Box:
+def stated_aperture(read: ReadBytes, known_bytes: int, width: int, height: int) -> Rectangle:
     """Return the box that the container states for its track of this size, or else the whole frame.
 
     The file has at least `known_bytes`. A track that states another size than the decoder gives is passed over: its
@@ -39,13 +39,13 @@ def stated_aperture(read: Read, known_bytes: int, width: int, height: int) -> Bo
     box = find(file, width, height) if find else None
     if box and 0 <= box.left < box.left + box.width <= width and 0 <= box.top < box.top + box.height <= height:
         return box
-    return Box(0, 0, width, height)
+    return Rectangle(0, 0, width, height)
 
 
 class _File:
     """Serves small reads from larger ones, which stay within the bytes that the file is known to have."""
 
-    def __init__(self, read: Read, known_bytes: int) -> None:
+    def __init__(self, read: ReadBytes, known_bytes: int) -> None:
         self.known_bytes = known_bytes
         self._read = read
         self._start, self._block = 0, b""
@@ -57,7 +57,7 @@ class _File:
         return self._block[offset - self._start : offset - self._start + size]
 
 
-def _clean_aperture(file: _File, width: int, height: int) -> Box | None:
+def _clean_aperture(file: _File, width: int, height: int) -> Rectangle | None:
     for start, end in _sample_entries(file):
         if end - start < _SAMPLE_ENTRY_BYTES or struct.unpack(">HH", file.take(start + 24, 4)) != (width, height):
             continue
@@ -67,7 +67,7 @@ def _clean_aperture(file: _File, width: int, height: int) -> Box | None:
                 if not all(numbers[1::2]):
                     return None
                 wide, high, x, y = (numbers[at] / numbers[at + 1] for at in range(0, 8, 2))
-                return Box(int(x + (width - wide) / 2), int(y + (height - high) / 2), round(wide), round(high))
+                return Rectangle(int(x + (width - wide) / 2), int(y + (height - high) / 2), round(wide), round(high))
         return None
     return None
 
@@ -102,7 +102,7 @@ def _boxes(file: _File, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
         at += size
 
 
-def _pixel_crop(file: _File, width: int, height: int) -> Box | None:
+def _pixel_crop(file: _File, width: int, height: int) -> Rectangle | None:
     spans = [(0, file.known_bytes)]
     for wanted in (matroska.SEGMENT, matroska.TRACKS, matroska.TRACK, matroska.VIDEO):
         spans = [(body, end) for span in spans for name, body, end in _elements(file, *span) if name == wanted]
@@ -110,7 +110,7 @@ def _pixel_crop(file: _File, width: int, height: int) -> Box | None:
         numbers = {name: int.from_bytes(file.take(at, min(end - at, 8))) for name, at, end in _elements(file, *span)}
         if (numbers.get(matroska.PIXEL_WIDTH), numbers.get(matroska.PIXEL_HEIGHT)) == (width, height):
             left, top, right, bottom = (numbers.get(name, 0) for name in matroska.PIXEL_CROPS)
-            return Box(left, top, width - left - right, height - top - bottom)
+            return Rectangle(left, top, width - left - right, height - top - bottom)
     return None
 
 

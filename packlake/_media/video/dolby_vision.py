@@ -5,16 +5,16 @@ from __future__ import annotations
 import av
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.reading import Read
+from packlake._media.file_bytes import ReadBytes
 from packlake._media.video.index import FrameIndex
-from packlake._media.video.locate import read_packets
-from packlake._media.video.probe.nal import length_bytes, nal_units
+from packlake._media.video.nal import length_bytes, nal_units
+from packlake._media.video.packets import read_packets
 
 _UNSPECIFIED_TRANSFER, _IPT_MATRIX = 2, 15  # numbers of ITU-T H.273
 _METADATA_UNIT, _SECOND_LAYER_UNIT = 62, 63  # the types of HEVC's NAL units that Dolby Vision uses
 
 
-def refuse_dolby_only_colours(read: Read, index: FrameIndex, frame: av.VideoFrame) -> None:
+def refuse_dolby_only_colours(read: ReadBytes, index: FrameIndex, frame: av.VideoFrame) -> None:
     """Raise `BadSample` if the stream that gave `frame` is coded in Dolby Vision's own colour space, IPT."""
     # Profile 5 mostly has no colour tags. The other profiles tag their base picture, or carry a second layer.
     is_suspect = (
@@ -29,7 +29,7 @@ def refuse_dolby_only_colours(read: Read, index: FrameIndex, frame: av.VideoFram
         )
 
 
-def _has_single_dolby_layer(read: Read, index: FrameIndex) -> bool:
+def _has_single_dolby_layer(read: ReadBytes, index: FrameIndex) -> bool:
     ((payload, _),) = read_packets(read, index, index.take("packet", [0]))
     prefix_bytes = length_bytes("hevc", bytes.fromhex(index.header["extradata"][0][1]))
     try:

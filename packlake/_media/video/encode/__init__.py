@@ -1,0 +1,1 @@
+"""Writing new video files from stored ones: a range as a file of its own, and a smaller copy."""
