@@ -9,7 +9,7 @@ import time
 from itertools import islice
 from pathlib import Path
 
-from landscapes import draw_set
+from packlake._view.landscapes import draw_set
 
 
 def command(*arguments):

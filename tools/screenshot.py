@@ -8,11 +8,11 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from browsers import browser, settle
-from landscapes import draw_set
 from PIL import Image
 from selenium.webdriver import ActionChains, Keys
 
 import packlake
+from packlake._view.landscapes import draw_set
 from packlake._view.server import serving
 
 STATE = {"sql": "aspect BETWEEN 0.5 AND 2", "filters": json.dumps([{"column": "aesthetic", "low": 5.6, "high": 9}])}

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from packlake._lake.lake import BaseLake
+from packlake._lake.sql.ready_made import spelled_out
 from packlake._lake.store.storage import PathLike
 
 if TYPE_CHECKING:
@@ -44,18 +45,55 @@ def open(
 
 
 class Lake(BaseLake):
-    """An opened lake, made by `packlake.open`. It holds no connection, so it can be pickled and can cross a fork."""
+    """An opened lake, made by `packlake.open`. It holds no connection, so it can be pickled and can cross a fork.
+
+    SQL sees it as the table `samples`, with one row for each image, video or tensor.
+
+    Columns:
+        id: `source/key`, which is unique.
+        source: the name of the input that the sample came from.
+        key: the sample's path or name inside that input.
+        kind: "image", "video" or "tensor".
+        format: "jpeg", "png", "mp4" and so on, as read from the bytes.
+        width: in pixels, as the picture is displayed.
+        height: in pixels, as the picture is displayed.
+        aspect: width / height.
+        frames: how many frames were counted; 1 for an image.
+        fps: the usual frame rate, or the mean if it varies much; NULL for an image.
+        duration: in seconds; NULL for an image.
+        bytes: the size of the media; for a range, that of its video packets.
+        hash: the SHA-256 of the media; for a range, a digest of its file and its frames.
+        media: the locator, which says where the bytes lie. `media.checksum` is the file's, and `media.start_frame` the
+            first frame of a range.
+        caption: the sample's text.
+        captions: a list of texts, for a sample that has several.
+    """
 
     def measure(self, *, prefix: str = "", threads: int | None = None, ray: str | None = None) -> MeasureReport:
-        """Fill the columns `sharpness`, `brightness`, `phash` and `border_left`, `_top`, `_right` and `_bottom`.
+        """Measure sharpness, brightness, motion and black borders, without a model. What is done is skipped.
 
-        A video also gets `motion`, `stills`, `longest_still` and `still_share`. What is done is skipped.
         The report's `failed` names the samples that could not be read.
 
         Args:
             prefix: goes before the new columns' names, if yours have the same.
             threads: how many samples are decoded at once; by default one per core.
             ray: the address of a Ray cluster to spread the work over, such as "auto".
+
+        Columns:
+            sharpness: the root mean square of the Laplacian, in grey levels, at the area of 256 × 256. Photos have
+                about 11 to 47, and 0 is flat.
+            brightness: the mean grey, from 0 to 1.
+            phash: a perceptual hash as hexadecimal text: 256 bits, one for each of the 16 × 16 lowest frequencies. It
+                is NULL for a blank picture. Copies differ in up to about 20 bits, and other photos in 100 or more.
+            border_left: the width of the black bar on the left, in pixels of the picture as it is displayed.
+            border_top: the same at the top.
+            border_right: the same on the right.
+            border_bottom: the same at the bottom.
+            motion: a video's mean change of grey in 0.2 s, at 64 × 64. A still has 0, and real clips about 0.5 to 14.
+                It is NULL for an image.
+            stills: a video's still stretches: a list of `{start, stop}`, in seconds from the sample's start.
+            longest_still: the seconds of the longest of those.
+            still_share: the share of the duration that they take together.
         """
         from packlake._derive.measure import measure
         from packlake._spread import Cluster
@@ -85,6 +123,9 @@ class Lake(BaseLake):
             trim_borders: make the part inside the black borders cover `size`, for `Dataset(trim_borders=True)`.
             threads: how many samples are copied at once; by default one per core.
             ray: the address of a Ray cluster to spread the work over, such as "auto".
+
+        Columns:
+            NAME: the locator of the sample's copy, or NULL if it has none. By default it is called `small`.
         """
         from packlake._derive.shrink import shrink
         from packlake._spread import Cluster
@@ -94,7 +135,7 @@ class Lake(BaseLake):
             size=size,
             name=name,
             quality=quality,
-            where=where,
+            where=spelled_out(where),
             trim_borders=trim_borders,
             threads=threads,
             cluster=None if ray is None else Cluster(ray),
@@ -123,6 +164,10 @@ class Lake(BaseLake):
                 removed, with their captions and scores.
             threads: for decoding; by default one per core.
             ray: the address of a Ray cluster to spread the work over, such as "auto".
+
+        Columns:
+            parent: in a shot, the id of its video.
+            shots: in a video that has been cut, the number of shots that were found.
         """
         from packlake._derive.shots import shots
         from packlake._spread import Cluster
@@ -131,7 +176,7 @@ class Lake(BaseLake):
             self._writable(),
             min_seconds=min_seconds,
             max_seconds=max_seconds,
-            where=where,
+            where=spelled_out(where),
             redo=redo,
             threads=threads,
             cluster=None if ray is None else Cluster(ray),
@@ -140,7 +185,7 @@ class Lake(BaseLake):
     def dedupe(
         self, *, by: str | None = None, threshold: float | None = None, prefix: str = "", threads: int | None = None
     ) -> DedupeReport:
-        """Fill the columns `duplicate_group` and `duplicate_best`. Nothing is deleted.
+        """Group near-duplicates, and mark the best of each group. Nothing is deleted.
 
         Args:
             by: a column of vectors, such as "embedding", which also finds cropped, mirrored and watermarked copies.
@@ -148,6 +193,11 @@ class Lake(BaseLake):
             threshold: with `by`: the least cosine similarity of a sample to its group's best; by default 0.9.
             prefix: goes before the new columns' names, if yours have the same.
             threads: how many cores to use; by default all.
+
+        Columns:
+            duplicate_group: the id of the group's best. A sample without a duplicate has its own.
+            duplicate_best: true for one sample of each group: the one with the most pixels, then the most bytes; of
+                identical files, the first id that has a caption.
         """
         from packlake._derive.dedupe import dedupe
 
@@ -184,6 +234,12 @@ class Lake(BaseLake):
             ray: the address of a Ray cluster to spread the work over, such as "auto".
             gpus: for each worker on that cluster.
             progress: show a bar; by default on a terminal, on rank 0.
+
+        Columns:
+            NAME: the vector, of length 1. By default it is called `embedding`.
+            NAME_model: the model and its revision, as `name@commit` or `folder@digest`.
+            NAME_caption_fit: with a CLIP-like model, the cosine of the vector and `caption`; NULL without a caption.
+            NAME_captions_fit: a list of such cosines, one for each of `captions`.
         """
         from packlake._derive.embed import embed
 
@@ -191,7 +247,7 @@ class Lake(BaseLake):
             self._writable(),
             None if model is None else str(model),
             name=name,
-            where=where,
+            where=spelled_out(where),
             captions=captions,
             media=media,
             batch_size=batch_size,
@@ -216,7 +272,7 @@ class Lake(BaseLake):
         """
         from packlake._search.similar import similar
 
-        return similar(self._snapshot, query, by, k, where)
+        return similar(self._snapshot, query, by, k, spelled_out(where))
 
     def nearest(self, to: Selection | Lake, *, by: str = "embedding", name: str = "nearest") -> NearestReport:
         """Give each sample the id of the most similar one in `to`, and their cosine: `NAME_id` and `NAME_similarity`.
@@ -225,6 +281,10 @@ class Lake(BaseLake):
             to: a selection of this lake or another, or a whole lake. A sample in it is its own nearest.
             by: the column of vectors, which the same model must have made in both lakes.
             name: begins the names of the two columns.
+
+        Columns:
+            NAME_id: the id of the most similar sample in `to`. By default NAME is `nearest`.
+            NAME_similarity: the cosine of the two vectors; NULL for a sample without a vector.
         """
         from packlake._search.nearest import nearest
 
@@ -240,6 +300,10 @@ class Lake(BaseLake):
             k: how many clusters; by default the square root of the number of vectors.
             name: of the column of clusters. `NAME_similarity` has each sample's cosine with its cluster's centre.
             seed: the same seed and samples give the same clusters.
+
+        Columns:
+            NAME: the number of the sample's cluster. By default it is called `cluster`.
+            NAME_similarity: the cosine of the sample's vector and its cluster's centre.
         """
         from packlake._search.cluster import cluster
 

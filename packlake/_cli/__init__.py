@@ -19,8 +19,8 @@ from packlake._pandas import go_without_pandas
 from packlake._version import __version__
 
 _SECTIONS = {
-    "Bring data in and out": ("ingest", "sync", "convert", "export"),
-    "Look at it": ("info", "query", "view", "explain", "preview"),
+    "Bring data in and out": ("ingest", "sync", "convert", "export", "draw"),
+    "Look at it": ("info", "query", "queries", "view", "explain", "preview"),
     "Add to it": ("annotate", "retag", "measure", "dedupe", "shrink", "shots", "derive"),
     "Curate by meaning": ("embed", "similar", "nearest", "cluster"),
     "Keep it": (

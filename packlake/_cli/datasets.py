@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 # What a first look at a bare lake assumes.
 FIRST_LOOK = {"buckets": 512, "clips": [1, 33], "batch_size": 4}
-epoch_option = click.option("--epoch", type=click.IntRange(0), default=0, metavar="N", help="[default: 0]")
+epoch_option = click.option(
+    "--epoch", type=click.IntRange(0), default=0, metavar="N", help="The epoch to show. [default: 0]"
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 _OPTIONS = (

@@ -19,7 +19,9 @@ params_option = click.option(
     "--param", "params", metavar="NAME=TEXT", multiple=True, help="The value of $NAME in the SQL."
 )
 ray_option = click.option("--ray", metavar="ADDRESS", help="Spread the work over this Ray cluster, such as auto.")
-threads_option = click.option("--threads", type=int, metavar="N", help="[default: one per core]")
+threads_option = click.option(
+    "--threads", type=int, metavar="N", help="How many threads do the work. [default: one per core]"
+)
 by_option = click.option(
     "--by", metavar="COLUMN", default="embedding", show_default=True, help="The column of vectors."
 )

@@ -25,6 +25,7 @@ class ConvertReport:
     """What `convert` did."""
 
     recipe: Path
+    """The path of the recipe that was written."""
     trainer: str
     """Whose file it was: "musubi-tuner" or "sd-scripts"."""
     ingested: dict[str, IngestReport]

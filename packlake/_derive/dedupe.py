@@ -32,15 +32,19 @@ class DedupeReport:
     """What `Lake.dedupe` found."""
 
     samples: int = 0
+    """How many samples were compared."""
     groups: int = 0
     """Of two or more."""
     duplicates: int = 0
     """Samples that are not the best of their group."""
     measured: int = 0
+    """How many had to be measured first."""
     failed: dict[str, str] = field(default_factory=dict)
+    """The id of each sample that could not be read, and why."""
     without_vector: int = 0
     """With `by`: the images and videos that have no vector, and so were grouped only with identical files."""
     columns: list[str] = field(default_factory=list)
+    """The names of the columns that were filled."""
 
 
 def dedupe(

@@ -44,10 +44,13 @@ class DeriveReport:
     """What `derive` did on this rank. It counts samples for columns, and entries for a cache."""
 
     computed: int = 0
+    """How many results were computed by this run."""
     done_before: int = 0
+    """How many were there already."""
     failed: dict[str, str] = field(default_factory=dict)
     """The samples that could not be read, and why."""
     columns: list[str] = field(default_factory=list)
+    """The names of the columns that were filled."""
     changed: dict[str, int] = field(default_factory=dict)
     """For columns: each input that had changed since a value was computed, and for how many samples."""
 

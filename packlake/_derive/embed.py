@@ -48,12 +48,15 @@ class EmbedReport:
     model: str
     """As it is recorded, with its revision."""
     computed: int = 0
+    """Samples that got a vector in this run."""
     done_before: int = 0
+    """Samples that had one already."""
     fits_computed: int = 0
     """How many values of the columns of fits were computed."""
     failed: dict[str, str] = field(default_factory=dict)
     """The samples that could not be read, and why."""
     columns: list[str] = field(default_factory=list)
+    """The names of the columns that were filled."""
 
 
 def embed(

@@ -40,12 +40,18 @@ _TASK_IMAGES, _IMAGES_PER_VIDEO, _FRAMES_PER_IMAGE = 1024, 8, 32
 
 @dataclass
 class MeasureReport:
+    """What `Lake.measure` did."""
+
     measured: int = 0
+    """Samples that this run measured."""
     done_before: int = 0
+    """Samples that had been measured already."""
     tensors: int = 0
     """Left alone, for they have no pixels."""
     failed: dict[str, str] = field(default_factory=dict)
+    """The id of each sample that could not be read, and why."""
     columns: list[str] = field(default_factory=list)
+    """The names of the columns that were filled."""
 
 
 def sketch_column(prefix: str) -> str:

@@ -59,6 +59,7 @@ class ShotsReport:
     without_shots: list[str] = field(default_factory=list)
     """The videos that gave none."""
     done_before: int = 0
+    """Videos that had been cut already."""
     other_lengths: int = 0
     """Those of `done_before` that were cut with other lengths."""
     failed: dict[str, str] = field(default_factory=dict)

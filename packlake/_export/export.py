@@ -36,9 +36,11 @@ class ExportReport:
     """What `export` wrote."""
 
     samples: int = 0
+    """How many samples were written."""
     bytes: int = 0
     """Of their media, further blobs and cached tensors."""
     cache_entries: int = 0
+    """How many entries of caches were copied."""
     subsets: list[str] = field(default_factory=list)
     """The subsets of the exported lake that give the selections back, in their order."""
 

@@ -98,6 +98,24 @@ def ingest(
         threads: by default one per core; on a cluster, of each worker.
         ray: the address of a Ray cluster, such as "auto", whose workers read, check and pack. A dry run stays here.
         progress: show a progress bar; by default only on a terminal.
+
+    Columns:
+        codec: FFmpeg's name of a video's codec.
+        hdr: whether a video is HDR; false for images.
+        has_audio: whether a video has a sound track; false for images.
+        caption_NAME: the text of a file such as `photo.long.txt`, which gives `caption_long`.
+        shard: the name of the archive or Parquet file that held the sample.
+        split: from a folder such as `train/`, or the name of a Parquet file.
+        label: from a folder such as `train/cat/`, or the number after a path in a list.
+        label_name: the name of a Hugging Face `ClassLabel`.
+        repeats: the number in a kohya folder's name, such as `10_dog`.
+        class_tokens: the rest of that name.
+        start_seconds: where a range from a list of ranges starts.
+        end_seconds: where it ends.
+        first_frame: the picture that `images.txt` names for a video.
+        more_media: the pictures after the first, where a field lists several.
+        meta_NAME: a field that has one of packlake's own names, such as `width`, with another value.
+        other_fields: as JSON, the fields beyond the limit on columns.
     """
     blob = [blob] if isinstance(blob, str) else list(blob)
     options = _to_remember(locals())

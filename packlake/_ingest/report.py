@@ -15,25 +15,35 @@ class Finding(NamedTuple):
     """An input, and what the report says about it."""
 
     name: str
+    """The file, member or row."""
     reason: str
+    """What is wrong or odd about it."""
 
 
 @dataclass
 class IngestReport:
+    """What `ingest` did. Every file, member and row becomes a part of a sample, or is named here."""
+
     layouts: dict[str, list[str]] = field(default_factory=dict)
     """Source → the layouts that were found in it."""
     added: int = 0
+    """Samples that are new in the lake."""
     updated: int = 0
+    """Samples whose media or fields have changed."""
     unchanged: int = 0
+    """Samples that the lake had already, as they are."""
     missing: int = 0
     """Samples of the lake whose file is no longer in its source. They stay in the lake unless pruned."""
     pruned: int = 0
+    """Those of the missing that were removed."""
     deleted: int = 0
     """Inputs that were passed over because their sample had been deleted from the lake."""
     rejected: list[Finding] = field(default_factory=list)
+    """The `name` and `reason` of each input that could not be taken in."""
     without_caption: int = 0
     """Of the added, updated and unchanged samples, those with an empty caption or none."""
     captions_without_media: list[str] = field(default_factory=list)
+    """The caption files that belong to no picture."""
     remarks: list[Finding] = field(default_factory=list)
     """What is odd about samples that were taken in. It is said by the run that adds or updates them."""
     skipped: list[Finding] = field(default_factory=list)
@@ -45,6 +55,7 @@ class IngestReport:
     link_costs: dict[str, Counter[str]] = field(default_factory=dict)
     """By codec, for what this run linked in compressed data: its `blobs`, `videos`, `bytes` and the bytes to `read`."""
     notes: list[str] = field(default_factory=list)
+    """Renamed and retyped fields, and other choices that hold for many samples."""
     version: int | None = None
     """The lake's version afterwards; None if there is no lake, because nothing could be read."""
     columns: dict[str, str] = field(default_factory=dict)

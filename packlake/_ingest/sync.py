@@ -27,15 +27,20 @@ class SyncedSource(NamedTuple):
     """A folder, manifest or lake that `sync` has ingested again."""
 
     source: str
+    """The name of the source."""
     location: str
+    """The path or URL that was read."""
     report: IngestReport
+    """What that ingest did."""
 
 
 class UnsyncedSource(NamedTuple):
     """A source that `sync` has not read. Its samples stay as they are."""
 
     source: str
+    """The name of the source."""
     reason: str
+    """Why it was not read, and what to do."""
 
 
 @dataclass
@@ -43,16 +48,21 @@ class SyncReport:
     """What `sync` did with each source."""
 
     synced: list[SyncedSource] = field(default_factory=list)
+    """The sources that were read, each with the `report` of its ingest."""
     failed: list[UnsyncedSource] = field(default_factory=list)
     """Sources that may have changed, and could not be read: they are gone, or their options are unknown."""
     without_files: list[UnsyncedSource] = field(default_factory=list)
     """Sources that have no files to read, such as rows from Python."""
     added: int = 0
+    """New samples, over all sources."""
     updated: int = 0
+    """Changed samples, over all sources."""
     missing: int = 0
     """Samples whose file is no longer in its source, the `pruned` among them."""
     pruned: int = 0
+    """Those of the missing that were removed."""
     version: int = 0
+    """The lake's version afterwards."""
 
 
 def sync(

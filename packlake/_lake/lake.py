@@ -58,15 +58,17 @@ class BaseLake:
 
     @property
     def version(self) -> int:
+        """The number of the version that this handle reads: the latest, unless it was opened at another."""
         return self._snapshot.version
 
     def select(
         self, sql: str | None = None, *, tables: Mapping[str, Any] | None = None, params: Params | None = None
     ) -> Selection:
-        """The rows that a predicate or a whole `SELECT … FROM samples` gives, pinned to the current version.
+        """Select the rows that a condition or a whole `SELECT … FROM samples` gives, pinned to the current version.
 
         Args:
-            sql: None selects every sample. A video that `shots` has cut is left out, unless the SQL names `shots`.
+            sql: that SQL, or "@NAME" for a ready-made query. None selects every sample. A video that `shots` has cut is
+                left out, unless the SQL names `shots`.
             tables: further tables for the SQL, by name: selections, data frames, files, or lists (which become a
                 column `id`).
             params: values for the SQL's placeholders: a dict for `$name`, or a list for `?`. Text stays text.
@@ -74,27 +76,45 @@ class BaseLake:
         return Selection(self._snapshot, *bind(sql, tables, params))
 
     def sql(self, sql: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> pl.DataFrame:
-        """The result of any SELECT over `samples`. It cannot write, or read other files. See `select` for the rest."""
+        """Run any SELECT over `samples`, and return its result. It cannot write, or read other files.
+
+        Args:
+            sql: a SELECT, a condition, or "@NAME" for a ready-made query.
+            tables: further tables for the SQL, as in `Lake.select`.
+            params: values for its placeholders, as in `Lake.select`.
+        """
         return to_frame(self._query(sql, tables, params))
 
     def subset(self, name: str) -> Selection:
-        """The rows that `Selection.save` has recorded under this name, as they were then."""
+        """Select the rows that `Selection.save` has recorded, as they were then.
+
+        Args:
+            name: the name that they were saved under.
+        """
         return open_subset(self._snapshot, name)
 
     def subsets(self) -> pl.DataFrame:
-        """Each named subset's `name`, `rows` and `version`, when it was `saved`, and its `sql`."""
+        """List each named subset's `name`, `rows` and `version`, when it was `saved`, and its `sql`."""
         from packlake._lake.index.subsets import list_subsets
 
         return to_frame(list_subsets(self._snapshot))
 
     def remove_subset(self, name: str) -> None:
-        """Forget a named subset, so that a vacuum may remove its version. No sample is deleted."""
+        """Forget a named subset, so that a vacuum may remove its version. No sample is deleted.
+
+        Args:
+            name: the name that it was saved under.
+        """
         from packlake._lake.index.subsets import remove_subset
 
         remove_subset(self._writable(), name)
 
     def read(self, id: str) -> bytes:
-        """Return a sample's media, exactly as it was ingested. A range of a video is cut, and comes as an mp4."""
+        """Return a sample's media, exactly as it was ingested. A range of a video is cut, and comes as an mp4.
+
+        Args:
+            id: the sample's, as in "photos/cats/1.jpg".
+        """
         from packlake._lake.sql.engine import connect
         from packlake._lake.store.cuts import cut_range
 
@@ -179,6 +199,11 @@ class BaseLake:
         """Delete the samples that a condition or a `SELECT id …` gives. Ingest leaves them out from then on.
 
         Earlier versions still have them, and their bytes stay until `compact` and `vacuum`.
+
+        Args:
+            where: the condition or SELECT.
+            tables: further tables for the SQL, as in `Lake.select`.
+            params: values for its placeholders, as in `Lake.select`.
         """
         from packlake._lake.edit.curation import delete
 
@@ -250,25 +275,42 @@ class BaseLake:
         return undo(self._snapshot, edit, redo=check_flag("redo", redo))
 
     def history(self, *, limit: int | None = None) -> pl.DataFrame:
-        """This version and those before it: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`."""
+        """List this version and earlier ones: `version`, `time`, `command`, `changes`, `tags`, and if it is `kept`.
+
+        Args:
+            limit: list only so many of the newest.
+        """
         from packlake._lake.upkeep.versions import history
 
         return to_frame(history(self._snapshot, None if limit is None else check_whole("limit", limit)))
 
     def diff(self, since: int | str) -> pl.DataFrame:
-        """The samples that differ from an earlier version or tag: `id`, `change` and the changed `columns`."""
+        """List the samples that differ from an earlier version: `id`, `change` and the changed `columns`.
+
+        Args:
+            since: that version's number or tag.
+        """
         from packlake._lake.upkeep.versions import diff
 
         return to_frame(diff(read_snapshot(self._storage, since), self._snapshot))
 
     def tag(self, name: str, *, remove: bool = False) -> int:
-        """Name this version, so that it opens by that name and no vacuum removes it. Returns its number."""
+        """Name this version, so that it opens by that name and no vacuum removes it. Returns its number.
+
+        Args:
+            name: the tag, as in "before-cleanup".
+            remove: take the tag away from whichever version has it.
+        """
         from packlake._lake.upkeep.versions import tag
 
         return tag(self._storage, name, self.version, check_flag("remove", remove))
 
     def restore(self, version: int | str) -> int:
-        """Make a new version with the samples and columns of an earlier one or a tag. Returns its number."""
+        """Make a new version with the samples and columns of an earlier one. Returns its number.
+
+        Args:
+            version: the earlier one's number or tag.
+        """
         from packlake._lake.upkeep.versions import restore
 
         return restore(self._writable(), version)
@@ -296,13 +338,21 @@ class BaseLake:
         return vacuum(self._writable(), check_number("keep_days", keep_days), check_flag("dry_run", dry_run))
 
     def reindex(self, *, progress: bool | None = None) -> ReindexReport:
-        """Index the sound of the videos that an earlier release has ingested, and fill their `has_audio`."""
+        """Index the sound of the videos that an earlier release has ingested, and fill their `has_audio`.
+
+        Args:
+            progress: show a progress bar; by default only on a terminal.
+        """
         from packlake._lake.upkeep.reindex import reindex
 
         return reindex(self._writable(), progress)
 
     def verify(self, *, progress: bool | None = None) -> VerifyReport:
-        """Read every blob and compare it with its checksum. The report's `damaged` names the samples that fail."""
+        """Read every blob and compare it with its checksum. The report's `damaged` names the samples that fail.
+
+        Args:
+            progress: show a progress bar; by default only on a terminal.
+        """
         from packlake._lake.upkeep.verify import verify
 
         return verify(self._snapshot, progress)

@@ -31,6 +31,7 @@ from packlake._lake.local import cache_folder
 from packlake._lake.rows import Rows
 from packlake._lake.schema import find_column, find_plain_column, is_number, seen_schema, visible
 from packlake._lake.sql.memory import with_enough_memory
+from packlake._lake.sql.ready_made import spelled_out
 from packlake._plan.balance import Balance
 from packlake._plan.options import checked_options
 
@@ -95,13 +96,18 @@ class Selection:
         return selection_html(self._snapshot, self._all_sql(), self._rows, self._facts["columns"])
 
     def to_polars(self) -> pl.DataFrame:
-        """The selected rows and columns, in order."""
+        """Return the selected rows and columns as a data frame, in order."""
         return to_frame(self._rows.read(self._facts["columns"]))
 
     def select(self, sql: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> Selection:
         """Narrow this selection: as `Lake.select`, with these rows and their computed columns as `samples`.
 
         The rows keep their order unless the SQL has an ORDER BY, and they keep their repeats, balance and options.
+
+        Args:
+            sql: a condition, a whole SELECT, or "@NAME" for a ready-made query.
+            tables: further tables for the SQL, as in `Lake.select`.
+            params: values for its placeholders, as in `Lake.select`.
         """
         narrowed = Selection(self._snapshot, *bind(sql, tables, params), base=self)
         return narrowed._used_as(self)
@@ -129,9 +135,11 @@ class Selection:
         return open_subset(read_snapshot(self._snapshot.storage), name)
 
     def repeat(self, times: float | str) -> Selection:
-        """Use each row this often per epoch: a number, a fraction (the rows take turns), or a column of either.
+        """Return a selection that uses each of these rows more or less often than once per epoch.
 
-        In a column, NULL means 1 and 0 leaves the row out.
+        Args:
+            times: a number; a fraction, with which the rows take turns; or the name of a column of either. In a column,
+                NULL means 1 and 0 leaves the row out.
         """
         repeated = copy.copy(self)
         if not isinstance(times, str):
@@ -172,7 +180,11 @@ class Selection:
         return balanced
 
     def options(self, **options: Any) -> Selection:
-        """Override the dataset's `size`, `crop`, `trim_borders`, `flip`, `captions` or `clips` for these rows."""
+        """Return a selection that overrides some of the dataset's settings for these rows, as for a part of a mix.
+
+        Args:
+            options: any of `size`, `crop`, `trim_borders`, `flip`, `captions` and `clips`, as `Dataset` takes them.
+        """
         changed = copy.copy(self)
         changed._options = self._options | checked_options(options)
         return changed
@@ -297,6 +309,7 @@ def bind_all(
 def _bound(texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Params | None) -> tuple[list[Any], Tables]:
     given = tables if isinstance(tables, Mapping) else {}
     selections = {name: table for name, table in given.items() if isinstance(table, Selection)}
+    texts = [spelled_out(sql) for sql in texts]
     read = named_tables({name: [] if name in selections else one for name, one in given.items()} or tables)
     if params is not None or selections:
         from packlake._lake.sql.params import complete
@@ -320,12 +333,16 @@ def _as_arrow(sql: str | None, tables: Tables) -> dict[str, pa.Table]:
 
 @dataclass(frozen=True)
 class Mix:
-    """Several selections that form one epoch. Made by `mix`."""
+    """Several selections that form one epoch. `mix` makes it, and `Dataset` and `export` take it."""
 
     parts: tuple[Selection, ...]
+    """The selections, in order."""
     weights: tuple[float, ...] | None = None
+    """The weight of each part; None if the parts are concatenated."""
     epoch_size: int | None = None
+    """The samples of an epoch; None for what the parts hold together."""
     per: str = "sample"
+    """Whether each "sample" or each "batch" is of one part."""
 
 
 def mix(

@@ -91,6 +91,27 @@ class Dataset(IterableDataset[Any]):
         world_size: the number of data-parallel ranks.
         max_failures: how many unreadable samples in a row are replaced before that is an error.
         max_failed_share: the share of the selected rows that may be unreadable before that is an error.
+
+    Batch:
+        pixels: `(B, 3, H, W)`, or `(B, 3, T, H, W)` with `clips`; by default float32 from -1 to 1. With `Tokens` it is
+            a list, and with `media=None` it is absent.
+        caption: a list with each sample's final text.
+        id: a list of the samples' ids.
+        geometry: a dict of `(B,)` tensors: `original_width`, `original_height`, `resized_width`, `resized_height`,
+            `left`, `top` and `flipped`. `left` and `top` count in the resized picture, before the flip. With `clips` it
+            also has `start_frame`, the first frame's number in the file, and the clip's `fps`, which is 0 for an image.
+        padding: `(B,)` bool: the sample is a repeat that only fills a batch or a step.
+        failed: `(B,)` bool: the sample stands in for an unreadable one.
+        part: `(B,)`: the number of the sample's part of the mix.
+        position: a JSON-able value, from which `batch_at` makes this batch again.
+        pixels_mask: with `crop="pad"`: false on the bars; `(B, 1, H, W)`, or `(B, 1, 1, H, W)` with `clips`.
+        audio: with `Clips(audio=)`: `(B, channels, samples)` float32, for exactly each clip's time.
+        audio_length: with `audio`: `(B,)`, how many of those samples are each clip's own; the rest are zeros.
+        silent: with `audio`: `(B,)` bool: the clip's sound is all zeros, as for a video without any.
+        cu_seqlens: with `Tokens`: `(B + 1,)` int32: where each sample starts in the sequence, and where the last ends.
+        max_seqlen: with `Tokens`: the tokens of the longest sample, as an int.
+        tensor: in place of `pixels`, for samples that are tensors: stacked, or a dict if the files hold several.
+        NAME: each of `columns`, and each cache of `derived`. One that is padded comes with `NAME_mask`.
     """
 
     def __init__(
@@ -184,7 +205,12 @@ class Dataset(IterableDataset[Any]):
 
     @classmethod
     def from_config(cls, path: PathLike, **settings: Any) -> Dataset:
-        """The dataset that a TOML recipe describes. `settings` add to the recipe's, or replace them."""
+        """Build the dataset that a TOML recipe describes.
+
+        Args:
+            path: the recipe's file.
+            settings: keys that add to the recipe's or replace them, in the parts of a mix too.
+        """
         from packlake._load.recipes.read import from_table
         from packlake._load.recipes.toml import read_toml
 
@@ -205,6 +231,9 @@ class Dataset(IterableDataset[Any]):
         """This rank's batch at one step of the next pass, or with `batch_size=None` its sample.
 
         `torch.utils.data.Subset(dataset, range(len(dataset)))` is a map-style dataset, which takes any sampler.
+
+        Args:
+            index: the step. A negative one counts from the end.
         """
         if not self._given:
             ranks.refuse_indexing(self._coordinates)
@@ -218,20 +247,30 @@ class Dataset(IterableDataset[Any]):
         return Stream(self, turn)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass, also in persistent workers."""
+        """Choose the epoch of the next pass, also in persistent workers.
+
+        Args:
+            epoch: counted from 0.
+        """
         self._epoch.set(check_whole("epoch", epoch, least=0))
         self._begin(self._schedule().start_of(epoch))
 
     def explain(self, *, epoch: int | None = None, by: str | None = None) -> Explanation:
-        """What an epoch (by default that of `set_epoch`, or 0) does with every selected row. It reads no media.
+        """Say what an epoch does with every selected row. It reads no media, and its result prints as a summary.
 
-        `by` names a column, to count the rows and samples of each of its values.
+        Args:
+            epoch: by default that of `set_epoch`, or 0.
+            by: a column, to count the rows and samples of each of its values.
         """
         chosen = self._epoch.chosen if epoch is None else check_whole("epoch", epoch, least=0)
         return explain(self._plan, self._schedule(), chosen, by)
 
     def batch_at(self, position: Mapping[str, Any]) -> Any:
-        """The batch that had this `batch["position"]`, on whichever rank, with the captions that it had then."""
+        """Make an earlier batch again, of whichever rank, with the captions that it had then.
+
+        Args:
+            position: its `batch["position"]`.
+        """
         return self._batch_of(*state.find_share(self._plan, position))
 
     def _batch_of(self, plan: Plan, share: Share) -> Any:

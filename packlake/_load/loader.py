@@ -155,7 +155,11 @@ class Loader:
         return self._batch_position
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of an epoch. With the current epoch it keeps the position, so it is safe after a resume."""
+        """Go to the start of an epoch. With the current epoch it keeps the position, so it is safe after a resume.
+
+        Args:
+            epoch: counted from 0.
+        """
         if check_whole("epoch", epoch, least=0) != self._position.epoch:
             if self._course and epoch < self._position.epoch and epoch <= self._course.first_epoch:
                 self._course = None  # back to before the change
@@ -167,13 +171,15 @@ class Loader:
         self._start_epoch(0)
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last delivered batch: small, JSON-able, and the same on every rank."""
+        """Return the position after the last delivered batch: small, JSON-able, and the same on every rank."""
         return self._run().state(self._position) | {"first_epoch": self._first_epoch}
 
     def load_state_dict(self, saved: Mapping[str, Any], *, on_change: str | None = None) -> None:
         """Go on from a saved position. The world size, batch size and threads may differ from the saved run's.
 
-        `on_change` replaces the Loader's own for this call.
+        Args:
+            saved: what `state_dict` returned.
+            on_change: replaces the Loader's own for this call.
         """
         on_change, plan = on_change or self._on_change, self.dataset._plan
         check_choice("on_change", on_change, ON_CHANGE)
@@ -187,9 +193,20 @@ class Loader:
         self._first_epoch = min(int(saved.get("first_epoch", 0)), position.epoch)
 
     def stats(self) -> dict[str, Any]:
-        """Whether the loop has waited for data so far (`waiting_share`), and on which stage (`waiting_on`).
+        """Return a dict that says whether the loop has waited for data so far, and on which stage.
 
-        If it has, `advice` says whether `shuffle="blocks"` would pay.
+        Keys:
+            waiting_share: the share of the loop's time that it spent waiting for a batch, without each pass's first.
+            starting_seconds: the time that it waited for those first batches.
+            waiting_on: None while that share is below 5%; else the busiest stage.
+            advice: a sentence if the loop waits and `shuffle="blocks"` would pay; else None.
+            stage_seconds: the time of each stage, summed over threads.
+            batches: how many were delivered.
+            samples: how many they held.
+            failed: how many of those stood in for an unreadable sample.
+            bytes_read: from disks and stores.
+            samples_per_second: the rate of delivery.
+            threads: how many decode.
         """
         found = summary(self._work, self._threads_each() * max(1, self._processes), self._processes)
         can_use_blocks = self._plan.settings.shuffle is True and not self.dataset._output.tokens

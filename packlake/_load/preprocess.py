@@ -43,11 +43,20 @@ def preprocess(
     normalize: Normalize = (0.5, 0.5),
     background: str | tuple[int, int, int] = "white",
 ) -> dict[str, Any]:
-    """`pixels` and `geometry` of one image or video, exactly as a `Dataset` with these settings gives them.
+    """Return `pixels` and `geometry` of one image or video, exactly as a `Dataset` with these settings gives them.
 
     It is for inference, so nothing is random: the crop is central, and of a video's windows the first and longest is
-    taken (the middle one for "random"). `crop="pad"` keeps the whole picture, and adds `pixels_mask`. There is no batch
-    axis. With `clips`, an animation counts as a video. `trim_borders` finds the black borders as `measure` does.
+    taken (the middle one for "random"). There is no batch axis.
+
+    Args:
+        file: a path, or the file's bytes.
+        size: 512, "832x480" or `Buckets`.
+        crop: as for `Dataset`. "pad" keeps the whole picture, and adds `pixels_mask`.
+        trim_borders: find the black borders as `measure` does, and leave them out.
+        clips: which frames of a video to take. With it, an animation counts as a video.
+        dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels.
+        normalize: (mean, std), each one number or three; None gives values from 0 to 1.
+        background: the colour of bars and under transparent pixels.
     """
     options = Options(**checked_options({"size": size, "crop": crop, "flip": False, "captions": None, "clips": clips}))
     refuse_min_rows(size, "preprocess")

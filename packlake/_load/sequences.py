@@ -73,6 +73,7 @@ def unpatchify(patches: torch.Tensor, shape: Sequence[Any], *, layout: str | Non
     """The inverse of `patchify`, exactly, without the edges that it dropped.
 
     Args:
+        patches: what `patchify` returned, or a model's output of that shape.
         shape: of the tensor that was cut. For a list that was cut, a list of its shapes; the result is then a list.
         layout: of `shape` and of the result, as for `patchify`.
     """
@@ -109,7 +110,11 @@ def _whole(patches: torch.Tensor, shape: Sequence[int], layout: str | None) -> t
 
 
 def pad(sequences: Iterable[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Stack (S, …) tensors that differ in S into (B, longest, …) with zeros, and a mask that is True where real."""
+    """Stack (S, …) tensors that differ in S into (B, longest, …) with zeros, and a mask that is True where real.
+
+    Args:
+        sequences: the tensors, which agree in all axes but the first.
+    """
     tensors = [_checked_tensor(one) for one in sequences] if isinstance(sequences, Iterable) else []
     if not tensors:
         raise PacklakeError("pad takes a list of one or more tensors.")

@@ -23,7 +23,13 @@ _RULES = ("nearest", "musubi", "hunyuan")
 
 @dataclass(frozen=True, order=True)
 class Bucket:
-    """The shape that all samples of one batch share."""
+    """The shape that all samples of one batch share. A `batch_size` that is a function is given one.
+
+    Args:
+        width: in pixels.
+        height: in pixels.
+        frames: 1 for images.
+    """
 
     width: int
     height: int

@@ -40,11 +40,14 @@ class Clips:
         window: "head", "middle", "random" (fresh each epoch), "chunk" (back to back), "slide" (every `stride` frames),
             "uniform" (`count` starts spread evenly), or "full" (the whole video, cut to at most the longest of
             `frames` and to `multiple`·k + 1).
+        stride: with "slide": the frames from one window's start to the next.
+        count: with "uniform": how many windows a video gives; fewer if it has fewer possible starts.
         fps: pick frames by timestamp at this rate. Without it nothing is retimed.
         frame_step: take every n-th frame instead.
         frame_step_min_fps: apply `frame_step` only to videos of at least this rate.
         lengths: "longest" uses the longest length that fits a video, "all" every length that does.
         short: a video shorter than every length is left out ("skip"), or cut to `multiple`·k + 1 frames ("trim").
+        multiple: with "full" and "trim": a clip has `multiple`·k + 1 frames, as video VAEs need.
         audio: a rate in Hz, such as 16000, to get each clip's sound as `batch["audio"]`.
         channels: of that sound: 1 or 2. Others are mixed down, and mono is copied to both.
     """

@@ -33,6 +33,7 @@ class ClusterReport:
     without_vector: int
     """How many got NULL, since they have no vector."""
     columns: list[str]
+    """The names of the columns that were filled."""
 
 
 def cluster(storage: Storage, by: str, k: int | None, name: str, seed: int) -> ClusterReport:

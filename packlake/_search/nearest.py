@@ -32,6 +32,7 @@ class NearestReport:
     without_vector: int
     """How many got NULL, since they have no vector."""
     columns: list[str]
+    """The names of the columns that were filled."""
 
 
 def nearest(storage: Storage, to: Selection, by: str, name: str) -> NearestReport:

@@ -17,6 +17,7 @@ from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Filter, Query
 from packlake._lake.show.thumbnails import as_jpeg, poster_frame
+from packlake._lake.sql.ready_made import spelled_out
 from packlake._lake.store.cuts import CUT_FORMAT, cut_range
 from packlake._media.image.plugins import FORMATS
 from packlake._view.converted import converted
@@ -180,6 +181,7 @@ def query_of(fields: Mapping[str, str]) -> Query:
     texts = {
         name: fields.get(name, "").strip() for name in ("sql", "search", "search_by", "like_by", "subset", "clusters")
     }
+    texts["sql"] = spelled_out(texts["sql"])
     return Query(
         filters=filters,
         sort=fields.get("sort"),

@@ -20,14 +20,21 @@ class ShrinkReport:
     """What `Lake.shrink` did, in samples. The bytes count a file that several ranges share once."""
 
     made: int = 0
+    """Samples that got a copy."""
     done_before: int = 0
+    """Samples that an earlier run had dealt with."""
     not_smaller: int = 0
+    """Left alone, since a copy would not be smaller."""
     transparent: int = 0
     """Left alone, since their background is chosen when they are loaded."""
     tensors: int = 0
+    """Left alone, since they have no pixels."""
     failed: dict[str, str] = field(default_factory=dict)
+    """The id of each sample that could not be read, and why."""
     original_bytes: int = 0
+    """The size of the originals that were copied."""
     copy_bytes: int = 0
+    """The size of their copies."""
 
 
 class MadeCopies(NamedTuple):

@@ -43,8 +43,11 @@ class AnnotateReport:
     unmatched: list[Any] = field(default_factory=list)
     """The `on` value of each row that belongs to no sample."""
     columns: list[str] = field(default_factory=list)
+    """The names of the columns that were set or dropped."""
     notes: list[str] = field(default_factory=list)
+    """Choices that were made in reading the table, such as a renamed column."""
     version: int = 0
+    """The lake's version afterwards."""
 
 
 def annotate(

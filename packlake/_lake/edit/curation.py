@@ -34,7 +34,9 @@ class DeleteReport:
     """What `delete` did."""
 
     deleted: int = 0
+    """How many samples were deleted."""
     version: int = 0
+    """The lake's version afterwards."""
 
 
 def matching_ids(snapshot: Snapshot, where: str, tables: Tables) -> pa.Table:

@@ -129,7 +129,7 @@ def connect(
                 type=PythonUDFType.ARROW,
                 null_handling=FunctionNullHandling.SPECIAL,
             )
-            db.execute(resources.files(__package__).joinpath("macros.sql").read_text())
+            db.execute(resources.files(__package__).joinpath("macros.sql").read_text("utf-8"))
             db.execute(_mentions_macro(snapshot.schema))
             for name, table in tables.items():
                 db.register(name, table)

@@ -41,16 +41,21 @@ class CompactReport:
     """What `compact` did. The replaced files stay until a vacuum."""
 
     packs_replaced: int = 0
+    """How many packs the latest version no longer uses."""
     packs_written: int = 0
+    """How many took their place."""
     files_adopted: int = 0
     """Linked files whose media has been copied into the lake."""
     index_files_replaced: int = 0
+    """How many index files the latest version no longer uses."""
     index_files_written: int = 0
+    """How many took their place."""
     cache_entries_dropped: int = 0
     """Made from media that the lake no longer has, or made twice."""
     damaged: list[str] = field(default_factory=list)
     """Samples whose bytes could not be read, and so were left where they are."""
     version: int = 0
+    """The lake's version afterwards."""
 
 
 class _Pack(NamedTuple):

@@ -40,6 +40,7 @@ class ReindexReport:
     failed: dict[str, str] = field(default_factory=dict)
     """Id → why its video could not be read."""
     version: int = 0
+    """The lake's version afterwards."""
 
 
 class _Sound(NamedTuple):

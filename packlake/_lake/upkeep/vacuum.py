@@ -39,9 +39,11 @@ class VacuumReport:
     files: list[str] = field(default_factory=list)
     """Packs, index files and records of edits, relative to the lake."""
     bytes: int = 0
+    """The size of those files."""
     oldest_version: int = 0
     """Of the versions before it, only the tagged remain."""
     dry_run: bool = False
+    """Whether this was a dry run, which removes nothing."""
 
 
 def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | None = None) -> VacuumReport:

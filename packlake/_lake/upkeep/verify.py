@@ -22,11 +22,16 @@ from packlake._progress import progress_bar
 
 
 class Damage(NamedTuple):
+    """A blob whose bytes are wrong or missing."""
+
     id: str
+    """The sample that it belongs to."""
     column: str
-    """Or derived/NAME, for an entry of a cache."""
+    """The column that holds it, or `derived/NAME` for an entry of a cache."""
     reason: str
+    """What is wrong."""
     pack: str | None = None
+    """The pack or linked file in which it lies."""
 
 
 @dataclass
@@ -34,12 +39,19 @@ class VerifyReport:
     """What `verify` found."""
 
     version: int
+    """The version that was checked."""
     samples: int = 0
+    """How many samples were checked."""
     cache_entries: int = 0
+    """How many entries of caches were checked."""
     blobs: int = 0
+    """How many blobs were read."""
     bytes: int = 0
+    """The size of those blobs."""
     damaged: list[Damage] = field(default_factory=list)
+    """Each blob whose bytes are wrong or missing, with its sample."""
     notes: list[str] = field(default_factory=list)
+    """What else was noticed."""
 
 
 def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:

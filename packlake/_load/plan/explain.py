@@ -34,7 +34,9 @@ class Explanation:
     """One epoch over all ranks. `selected` = `used` + `resting` + the sum of `left_out`."""
 
     epoch: int
+    """The epoch that is described."""
     selected: int
+    """Rows that the selection has."""
     used: int
     """Rows that the epoch holds at least once."""
     resting: int
@@ -56,13 +58,17 @@ class Explanation:
     upscaled: int
     """Rows that are smaller than their output."""
     without_caption: int
+    """Rows that have no caption."""
     captions: dict[str, float]
     """Column → the expected share of samples with its text; also "(dropout)", "(none)" and "(trigger only)"."""
     padding: int
+    """Repeats that only fill a batch or a step."""
     filled: float | None
     """With `Tokens`, the mean share of the budget that a batch fills, without the batches that are padding."""
     steps: int
+    """Batches for each rank."""
     world_size: int
+    """The number of ranks."""
     requests: int
     """About how many requests object storage gets under the default shuffle, without a disk cache."""
     requests_in_blocks: int

@@ -18,7 +18,9 @@ _SHOWN_CHARACTERS = 300
 @click.option("--replace", nargs=2, metavar="OLD NEW", multiple=True, help="Replace one tag by another.")
 @click.option("--first", is_flag=True, help="Put what is added in front.")
 @click.option("--text", is_flag=True, help="Work on any piece of text, exactly as given, and not on whole tags.")
-@click.option("--column", metavar="NAME", multiple=True, help="[default: caption and captions]")
+@click.option(
+    "--column", metavar="NAME", multiple=True, help="A column of text to change. [default: caption and captions]"
+)
 @click.option("--separator", default=",", show_default=True, metavar="TEXT", help="What separates tags.")
 @click.option("--where", metavar="SQL", help="A condition, or a whole SELECT of ids. [default: all]")
 @tables_option

@@ -16,7 +16,12 @@ _MARK = ("Software", "packlake preview")
 @click.command(short_help="Draw a contact sheet of real batches.")
 @dataset_options
 @click.option("--out", default="preview.png", show_default=True, metavar="FILE", help="The PNG file to write.")
-@click.option("--batches", type=click.IntRange(1, 100), metavar="N", help="[default: enough for 32 samples]")
+@click.option(
+    "--batches",
+    type=click.IntRange(1, 100),
+    metavar="N",
+    help="How many batches to draw. [default: enough for 32 samples]",
+)
 @epoch_option
 def preview(source: str, out: str, batches: int | None, epoch: int, **flags: Any) -> None:
     """Draw an epoch's first batches as the model gets them: cropped, flipped, and with their final captions.

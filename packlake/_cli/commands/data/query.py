@@ -15,7 +15,12 @@ from packlake._cli.output import pairs, print_table, to_json
 _TABLE_ROWS = 200
 
 format_option = click.option(
-    "--format", "form", type=click.Choice(["table", "csv", "json"]), default="table", show_default=True
+    "--format",
+    "form",
+    type=click.Choice(["table", "csv", "json"]),
+    default="table",
+    show_default=True,
+    help=f"How to print the rows. A table shows the first {_TABLE_ROWS}.",
 )
 
 
@@ -29,7 +34,9 @@ format_option = click.option(
 def query(
     lake: str, sql: str, form: str, tables: tuple[str, ...], params: tuple[str, ...], version: str | None
 ) -> None:
-    """Run a SELECT over the table `samples` of LAKE. SQL may also be a condition, or the path of a .sql file.
+    """Run a SELECT over the table `samples` of LAKE. SQL may also be a condition, a .sql file, or @NAME.
+
+    @NAME is a ready-made query; `packlake queries` lists them.
 
     \b
     Example:

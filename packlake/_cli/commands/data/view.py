@@ -16,7 +16,12 @@ from packlake._errors import counted
 @click.argument("lake")
 @click.option("--edit", is_flag=True, help="Let the page edit captions and columns, and reject samples.")
 @click.option("--recipe", metavar="FILE", help="Draw this recipe's crop on each sample.")
-@click.option("--port", type=click.IntRange(0, 65535), metavar="N", help="[default: 8642, or any that is free]")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    metavar="N",
+    help="The port to serve on. [default: 8642, or any that is free]",
+)
 @click.option("--linked", is_flag=True, help="Also read the files outside the lake that it links to (ingest --link).")
 @click.option("--no-browser", is_flag=True, help="Only print the address.")
 def view(lake: str, edit: bool, recipe: str | None, port: int | None, linked: bool, no_browser: bool) -> None:

@@ -10,7 +10,7 @@ from packlake._errors import PacklakeError, counted, listed
 @click.command(short_help="Drop a cache of tensors, or one revision of it.")
 @click.argument("lake")
 @click.argument("cache")
-@click.option("--revision", help="[default: all of them]")
+@click.option("--revision", help="The revision to drop. [default: all of them]")
 @yes_option
 def drop(lake: str, cache: str, revision: str | None, yes: bool) -> None:
     """Drop from LAKE a CACHE that derive has filled. It shows the size and asks. A vacuum then frees the space.

@@ -73,11 +73,15 @@ class Clash:
     """A sample that an edit has left as it is, because of what was done to it meanwhile."""
 
     id: str
+    """The sample's id."""
     reason: str
+    """What was done to it."""
     column: str | None = None
+    """The column, if only one value is concerned."""
     theirs: Cell = None
     """With a `column`, the value that stays."""
     yours: Cell = None
+    """With a `column`, the value that the edit would have set."""
     """With a `column`, the value that was not set."""
 
 

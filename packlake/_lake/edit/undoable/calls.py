@@ -37,9 +37,13 @@ class Example(NamedTuple):
     """One value that `retag` changes."""
 
     id: str
+    """The sample's id."""
     column: str
+    """The column of text."""
     before: Any
+    """Its value before the change."""
     after: Any
+    """Its value after the change."""
 
 
 @dataclass
@@ -55,7 +59,9 @@ class RetagReport:
     edit: str | None = None
     """The name by which `undo` knows this edit. None if nothing was changed."""
     version: int = 0
+    """The lake's version afterwards."""
     dry_run: bool = False
+    """Whether this was a dry run, which changes nothing."""
 
 
 @dataclass
@@ -63,7 +69,9 @@ class UndoReport:
     """What `undo` did."""
 
     edit: str
+    """The name of the edit."""
     title: str
+    """What that edit did, in words."""
     changed: int
     """The samples in which the edit was taken back, or made again."""
     clashed: int
@@ -71,6 +79,7 @@ class UndoReport:
     clashes: list[Clash]
     """The first hundred of those, each with `id` and `reason`."""
     version: int
+    """The lake's version afterwards."""
 
 
 def preview_retag(

@@ -1,10 +1,16 @@
-"""The demo's data: drawn landscapes, each with a short caption, a long one and a made-up score."""
+"""Pictures to practise on: drawn landscapes, each with a short caption, a long one and a made-up score."""
+
+from __future__ import annotations
 
 import json
 import math
 import random
+from pathlib import Path
 
 from PIL import Image, ImageColor, ImageDraw
+
+Colour = tuple[int, ...]
+Outline = list[tuple[float, float]]
 
 # The top of the sky, its horizon, the sun or moon, and the nearest land.
 LIGHTS = {
@@ -20,11 +26,12 @@ SIZES = [(640, 480), (480, 640), (512, 512), (768, 432), (720, 480)]
 SMOOTHING = 2
 
 
-def draw_set(folder, count=96):
+def draw_set(folder: Path, count: int = 96) -> Path:
+    """Write `count` landscapes and their sidecars into `folder`, and return it. They are the same every time."""
     folder.mkdir(parents=True, exist_ok=True)
     for number in range(count):
         draws = random.Random(number)
-        light, place, size = (draws.choice(list(kinds)) for kinds in (LIGHTS, PLACES, SIZES))
+        light, place, size = draws.choice(list(LIGHTS)), draws.choice(PLACES), draws.choice(SIZES)
         across = draws.uniform(0.15, 0.85)
         landscape(draws, size, light, place, across).save(folder / f"{number:03}.jpg", quality=92)
         side = "on the left" if across < 0.4 else "on the right" if across > 0.6 else "in the middle"
@@ -35,7 +42,8 @@ def draw_set(folder, count=96):
     return folder
 
 
-def landscape(draws, size, light, place, across):
+def landscape(draws: random.Random, size: tuple[int, int], light: str, place: str, across: float) -> Image.Image:
+    """Draw one landscape, with its sun or moon at the share `across` of the width."""
     width, height = (side * SMOOTHING for side in size)
     top, horizon, sun, land = map(ImageColor.getrgb, LIGHTS[light])
     picture = Image.new("RGB", (width, height))
@@ -65,28 +73,28 @@ def landscape(draws, size, light, place, across):
     return picture.reduce(SMOOTHING)
 
 
-def blend(first, second, share):
+def blend(first: Colour, second: Colour, share: float) -> Colour:
     return tuple(round(a + (b - a) * share) for a, b in zip(first, second, strict=True))
 
 
-def peaks(draws, width, base, reach):
+def peaks(draws: random.Random, width: int, base: float, reach: float) -> Outline:
     count = draws.randint(7, 11)
     heights = (draws.uniform(0.5, 1) if n % 2 else draws.uniform(0, 0.35) for n in range(count + 1))
     return [(width * (n - 0.5) / (count - 1), base - reach * rise) for n, rise in enumerate(heights)]
 
 
-def slopes(draws, width, base, reach):
+def slopes(draws: random.Random, width: int, base: float, reach: float) -> Outline:
     waves, phase = draws.uniform(4, 8), draws.uniform(0, 7)
     return [(width * n / 80, base + reach * math.sin(phase + waves * n / 80)) for n in range(81)]
 
 
-def pine(draw, x, y, tall, colour):
+def pine(draw: ImageDraw.ImageDraw, x: float, y: float, tall: float, colour: Colour) -> None:
     for tier in range(3):
         foot, half = y + tall * (0.1 - 0.3 * tier), tall * (0.3 - 0.07 * tier)
         draw.polygon([(x - half, foot), (x + half, foot), (x, foot - tall * 0.6)], colour)
 
 
-def boat(draw, x, y, half, hull, sail):
+def boat(draw: ImageDraw.ImageDraw, x: float, y: float, half: float, hull: Colour, sail: Colour) -> None:
     draw.polygon(
         [(x - half, y), (x + half, y), (x + half * 0.6, y + half * 0.4), (x - half * 0.7, y + half * 0.4)], hull
     )

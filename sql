@@ -1,0 +1,1 @@
+packlake/_lake/sql/queries
