@@ -32,6 +32,7 @@ from packlake._load.device.choice import checked_device
 from packlake._load.plan.ranks import Coordinates
 from packlake._progress import progress_bar
 from packlake._spread import Cluster, workers
+from packlake._tasks import cut_into_tasks
 
 # A kill loses the task in hand. The first ones are short, so that the time of the next can be told.
 _TASK_SECONDS, _FIRST_BATCHES, _GROWTH = 30.0, 4, 32
@@ -221,12 +222,7 @@ class _Pace:
         self._cost = done.cost * min(_GROWTH, _TASK_SECONDS / (done.seconds or 1e-9), room)
 
     def tasks(self, batches: Iterator[Wanted]) -> Iterator[list[Wanted]]:
-        task, cost, rows = list[Wanted](), 0, 0
-        for needs in batches:
-            task.append(needs)
-            cost, rows = cost + self._computation.cost(needs), rows + len(needs)
-            if rows >= _TASK_ROWS or (cost >= self._cost if self._cost else len(task) >= _FIRST_BATCHES):
-                yield task
-                task, cost, rows = [], 0, 0
-        if task:
-            yield task
+        def is_full(task: list[Wanted], cost: int, rows: int) -> bool:
+            return rows >= _TASK_ROWS or (cost >= self._cost if self._cost else len(task) >= _FIRST_BATCHES)
+
+        return cut_into_tasks(batches, lambda batch: (self._computation.cost(batch), len(batch)), is_full)

@@ -26,6 +26,7 @@ from packlake._media.video.decode.decoder import DecoderEffort
 from packlake._media.video.index import FrameIndex
 from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers
+from packlake._tasks import cut_into_tasks
 
 PREFIX_REMEDY = "Give the new columns other names with --prefix, such as --prefix my_."
 _TYPES = {
@@ -84,20 +85,20 @@ def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Clus
 
 
 def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advance) -> Iterator[list[Row]]:
-    task, weight = list[Row](), 0
+    def in_images(row: Row) -> list[int]:
+        return [_IMAGES_PER_VIDEO + row["media"]["frames"] // _FRAMES_PER_IMAGE if row["kind"] == "video" else 1]
+
+    rows = _unmeasured(snapshot, name, report, advance)
+    return cut_into_tasks(rows, in_images, lambda _, images: images >= _TASK_IMAGES)
+
+
+def _unmeasured(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advance) -> Iterator[Row]:
     for table, done in unfinished(snapshot, name, REVISION, ["kind", "duration", "media", "_frame_index"]):
         pictures = table.filter(pc.not_equal(table["kind"], "tensor"))
         report.done_before += done
         report.tensors += len(table) - len(pictures)
         advance(done + len(table) - len(pictures))
-        for row in (row for batch in pictures.to_batches(4096) for row in batch.to_pylist()):
-            task.append(row)
-            weight += _IMAGES_PER_VIDEO + row["media"]["frames"] // _FRAMES_PER_IMAGE if row["kind"] == "video" else 1
-            if weight >= _TASK_IMAGES:
-                yield task
-                task, weight = [], 0
-    if task:
-        yield task
+        yield from (row for batch in pictures.to_batches(4096) for row in batch.to_pylist())
 
 
 def _start(

@@ -34,6 +34,7 @@ from packlake._media.video.index import FrameIndex
 from packlake._plan.clips import Floats, follow_frames
 from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers
+from packlake._tasks import cut_into_tasks
 
 _TASK_FRAMES_PER_CORE, _FRAMES_PER_OPENING = 10_000, 30
 _MOST_WAITING_SHOTS = 100_000
@@ -155,15 +156,11 @@ def _to_cut(
 
 
 def _tasks(tables: Iterator[pa.Table], cores: int) -> Iterator[list[Row]]:
-    task, frames = list[Row](), 0
-    for row in (row for table in tables for batch in table.to_batches(4096) for row in batch.to_pylist()):
-        task.append(row)
-        frames += min(row["frames"], _TASK_FRAMES_PER_CORE) + _FRAMES_PER_OPENING
-        if frames >= _TASK_FRAMES_PER_CORE * cores:
-            yield task
-            task, frames = [], 0
-    if task:
-        yield task
+    return cut_into_tasks(
+        (row for table in tables for batch in table.to_batches(4096) for row in batch.to_pylist()),
+        lambda row: [min(row["frames"], _TASK_FRAMES_PER_CORE) + _FRAMES_PER_OPENING],
+        lambda _, frames: frames >= _TASK_FRAMES_PER_CORE * cores,
+    )
 
 
 def _start(

@@ -9,11 +9,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._errors import PacklakeError
 from packlake._export.files import Folder
 from packlake._export.samples import Sample, Samples, Stored, as_list, damage_named, shards, to_json, video_key
 from packlake._lake import schema as rules
 from packlake._lake.derived.table import cache_table_folders
+from packlake._lake.edit.widening import with_room_for
 from packlake._lake.index.arrays import mean_length
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
@@ -61,17 +61,14 @@ def forget_locations(folder: Folder) -> None:
 
 def _joined(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
     """Return the columns of two parts. One that both have gets a type that holds the values of both."""
+    refusal = (
+        '"{column}" is {old} in one part and {new} in another. Leave it out of one, with SELECT * EXCLUDE ({column}).'
+    )
     for field in other:
         if (name := rules.find_column(field.name, schema.names)) is None:
             schema = schema.append(field)
-            continue
-        ours, theirs = rules.as_seen(schema.field(name)).type, rules.as_seen(field).type
-        if (kind := rules.common_type(ours, theirs)) is None:
-            raise PacklakeError(
-                f'"{name}" is {rules.describe(ours)} in one part and {rules.describe(theirs)} in another. '
-                f"Leave it out of one, with SELECT * EXCLUDE ({name})."
-            )
-        schema = schema if kind == ours else rules.with_column(schema, name, kind)
+        else:
+            schema = with_room_for(schema, name, rules.as_seen(field).type, refusal)
     return schema
 
 

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import groupby, tee
+from itertools import chain, groupby, pairwise, tee
 from typing import Any, NamedTuple, cast
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.check.checking import Wanted, accept, checked
+from packlake._ingest.check.checking import Wanted, accept, checked, group_by_file
 from packlake._ingest.commit.blobs import DEDUPLICATED_ROWS, StoredBlobs
 from packlake._ingest.commit.matching import digests_of
 from packlake._ingest.commit.packer import Packed, Packer
@@ -27,6 +27,7 @@ from packlake._ingest.report import IngestReport, printable
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.packs import PACK_BYTES
 from packlake._lake.store.storage import Storage, is_local
+from packlake._tasks import cut_into_tasks
 
 # A task makes a pack. The first are small, so that a small job is spread too, and they grow with the work done.
 _FIRST_TASK_BYTES, _TASK_SHARE = 8 << 20, 32
@@ -94,23 +95,25 @@ def _detached(shard: Shard) -> Shard:
 
 
 def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
-    task: list[Wanted] = []
-    size = sent = total = 0
-    for item, stored in wanted:
-        limit = min(PACK_BYTES, max(_FIRST_TASK_BYTES, total // _TASK_SHARE))
-        if item.place and task and (last := task[-1][0].place) and last[0] is item.place[0]:
-            limit = max(_PIECE_BYTES, item.place[0].file.size // _MOST_PIECES)
-        continues = bool(task) and item.continues(task[-1][0])
-        if not continues and (size >= limit or sent >= _SENT_BYTES):
-            yield task
-            task, size, sent, total = [], 0, 0, total + size
-        for file in _held(item):
-            file.hold()
-        task.append((item, stored))
-        size += _LEAST_ITEM_BYTES if continues else max(item.size, _LEAST_ITEM_BYTES)
-        sent += 0 if item.place or continues else sum(file.size for file in _held(item))
-    if task:
-        yield task
+    """Cut the items into tasks, each of which fills about one pack or reads one piece of a shard."""
+    done_bytes = 0
+
+    def sizes_of(pair: tuple[list[Wanted], list[Wanted]]) -> tuple[int, int]:
+        """Return the bytes that a group's items count as, and those that go to the worker with the task."""
+        (item, _), *further_ranges = pair[0]
+        sent = 0 if item.place else sum(file.size for file in _held(item))
+        return max(item.size, _LEAST_ITEM_BYTES) + len(further_ranges) * _LEAST_ITEM_BYTES, sent
+
+    def is_full(task: list[tuple[list[Wanted], list[Wanted]]], size: int, sent: int) -> bool:
+        last, following = (group[0][0].place if group else None for group in task[-1])
+        if last and following and last[0] is following[0]:
+            return size >= max(_PIECE_BYTES, last[0].file.size // _MOST_PIECES) or sent >= _SENT_BYTES
+        return size >= min(PACK_BYTES, max(_FIRST_TASK_BYTES, done_bytes // _TASK_SHARE)) or sent >= _SENT_BYTES
+
+    groups = group_by_file(wanted, lambda file: file.hold() if isinstance(file, Held) else None)
+    for task in cut_into_tasks(pairwise(chain(groups, [[]])), sizes_of, is_full):
+        done_bytes += sum(sizes_of(pair)[0] for pair in task)
+        yield [item for group, _ in task for item in group]
 
 
 class Worker:

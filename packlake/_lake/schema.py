@@ -76,6 +76,8 @@ SCHEMA = pa.schema(
 CAPTION_COLUMNS = ("caption", "captions")
 VIDEO_FLAGS = ("hdr", "has_audio")
 """The true/false columns that ingest fills for videos. SQL sees them as false for every other sample."""
+VIDEO_COLUMNS = ("codec", *VIDEO_FLAGS)
+"""The columns that a lake gets with its first video. Ingest reads them from the file."""
 BUILT_IN = frozenset(SCHEMA.names) - set(CAPTION_COLUMNS)
 """The columns that only packlake may set."""
 PARENT, SHOTS = "parent", "shots"

@@ -136,7 +136,7 @@ def test_the_first_rerun_checks_the_samples_of_the_first_release_again(tmp_path,
     with monkeypatch.context() as lax:
         probe_video = video.probe_video
         lax.setattr(video, "probe_video", lambda *given, **options: replace(probe_video(*given, **options), fps=25.26))
-        lax.setattr("packlake._ingest.check.samples.probe_image", lambda data: ("jpeg", 64, 48))
+        lax.setattr("packlake._ingest.check.contents.probe_image", lambda data: ("jpeg", 64, 48))
         lake, _ = lake_of(tmp_path, {"cut.mp4": cut, "bad.jpg": damaged})
     lake_of(tmp_path, {"good.jpg": 1}, source="in")
     lake.annotate(set={"caption": "'edited'"})

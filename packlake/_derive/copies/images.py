@@ -28,6 +28,7 @@ from packlake._lake.store.storage import Storage
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
 from packlake._progress import Advance
+from packlake._tasks import cut_into_tasks
 
 # A task becomes one pack. On a cluster tasks are smaller, so that a modest lake keeps every worker busy.
 _TASK_ROWS, _CLUSTER_TASK_ROWS, _TASK_ORIGINAL_BYTES = 4096, 512, 4 << 30
@@ -59,15 +60,10 @@ def quality_cells(settings: CopySettings, rows: int) -> dict[str, pa.Array]:
 
 
 def _tasks(rows: Iterator[Row], most: int) -> Iterator[list[Row]]:
-    task, original_bytes, pixels = list[Row](), 0, 0
-    for row in rows:
-        task.append(row)
-        original_bytes, pixels = original_bytes + row["media"]["size"], pixels + row["crop"].width * row["crop"].height
-        if len(task) == most or original_bytes >= _TASK_ORIGINAL_BYTES or pixels >= PACK_BYTES * _PIXELS_PER_BYTE:
-            yield task
-            task, original_bytes, pixels = [], 0, 0
-    if task:
-        yield task
+    def is_full(task: list[Row], original_bytes: int, pixels: int) -> bool:
+        return len(task) == most or original_bytes >= _TASK_ORIGINAL_BYTES or pixels >= PACK_BYTES * _PIXELS_PER_BYTE
+
+    return cut_into_tasks(rows, lambda row: (row["media"]["size"], row["crop"].width * row["crop"].height), is_full)
 
 
 def _wanted(

@@ -32,6 +32,7 @@ from packlake._media.video.encode.smaller_copy import encode_copy, index_of_copy
 from packlake._media.video.probe.file import probe_video
 from packlake._plan.crop import Crop
 from packlake._progress import Advance
+from packlake._tasks import cut_into_tasks
 
 _PIXELS_PER_BYTE, _MOST_TASK_ROWS = 40, 4096
 
@@ -51,7 +52,24 @@ def video_tasks(
     cores: int,
 ) -> Iterator[VideoTask]:
     """Yield the files that need a copy. The samples of a file that has one already go to `share`."""
-    files, pixels, rows = list[Row](), 0, 0
+
+    def sizes_of(file: Row) -> tuple[int, int]:
+        return file["media"]["frames"] * file["crop"].width * file["crop"].height, len(file["samples"])
+
+    def is_full(files: list[Row], pixels: int, rows: int) -> bool:
+        return len(files) >= cores and (pixels >= PACK_BYTES * _PIXELS_PER_BYTE or rows >= _MOST_TASK_ROWS)
+
+    files = _files_without_copy(snapshot, settings, report, share, advance)
+    return map(VideoTask, cut_into_tasks(files, sizes_of, is_full))
+
+
+def _files_without_copy(
+    snapshot: Snapshot,
+    settings: CopySettings,
+    report: ShrinkReport,
+    share: Callable[[MadeCopies], None],
+    advance: Advance,
+) -> Iterator[Row]:
     for samples in _samples_by_file(snapshot, settings):
         media = samples[0]["media"]
         crop = max(map(settings.whole, samples))
@@ -66,15 +84,9 @@ def video_tasks(
             # The file's own length is in its frame index. Its ranges tell the least that it can be.
             frames = max((row["media"]["start_frame"] or 0) + row["media"]["frames"] for row in samples)
             whole = media | {"start_frame": None, "frames": frames}
-            files.append({"media": whole, "_frame_index": samples[0]["_frame_index"], "samples": samples, "crop": crop})
-            pixels, rows = pixels + frames * crop.width * crop.height, rows + len(samples)
-            if len(files) >= cores and (pixels >= PACK_BYTES * _PIXELS_PER_BYTE or rows >= _MOST_TASK_ROWS):
-                yield VideoTask(files)
-                files, pixels, rows = [], 0, 0
+            yield {"media": whole, "_frame_index": samples[0]["_frame_index"], "samples": samples, "crop": crop}
             continue
         advance(len(samples))
-    if files:
-        yield VideoTask(files)
 
 
 def _samples_by_file(snapshot: Snapshot, settings: CopySettings) -> Iterator[list[Row]]:

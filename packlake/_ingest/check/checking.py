@@ -5,15 +5,19 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future
+from itertools import chain
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 from packlake._errors import BadSample
 from packlake._ingest.check.contents import Contents
 from packlake._ingest.check.samples import PROBED, Sample, Unchecked, check_sample, read_sample
+from packlake._ingest.find.files import File
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.link.costs import count_costs
 from packlake._ingest.report import IngestReport
 from packlake._lake.local.threads import RequestThreads
+from packlake._tasks import cut_into_tasks
 
 T = TypeVar("T")
 
@@ -72,27 +76,40 @@ def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[It
         file.release()
 
 
-def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
-    handful: list[Wanted] = []
-    size = 0
+def group_by_file(wanted: Iterable[Wanted], hold: Callable[[File], object]) -> Iterator[list[Wanted]]:
+    """Yield each item in a list of its own, but neighbouring ranges of one video together: they share its bytes.
+
+    `hold` gets each file once, before the next item is asked for. An archive may have moved on by then.
+    """
+    group: list[Wanted] = []
     for item, stored in wanted:
-        continues = bool(handful) and item.continues(handful[-1][0])
-        if handful and not continues and _is_full(handful, size):
-            yield handful, size
-            handful, size = [], 0
-        for file in item.files[continues:]:
-            file.hold()
-        handful.append((item, stored))
-        size += sum(file.held_size for file in item.files[continues:])
-        if not item.times and _is_full(handful, size):  # the next range may be of the same file
-            yield handful, size
-            handful, size = [], 0
-    if handful:
-        yield handful, size
+        if group and not item.continues(group[-1][0]):
+            yield group
+            group = []
+        for file in item.files[bool(group) :]:
+            hold(file)
+        group.append((item, stored))
+        if not item.times:
+            yield group
+            group = []
+    if group:
+        yield group
 
 
-def _is_full(handful: list[Wanted], size: int) -> bool:
-    return size >= _HANDFUL_BYTES or len(handful) >= _HANDFUL_ITEMS
+def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
+    """Yield the items that go to a thread together, with the bytes that they take while they are checked."""
+    for handful in cut_into_tasks(
+        ((group, _held_bytes(group)) for group in group_by_file(wanted, methodcaller("hold"))),
+        lambda sized: (len(sized[0]), sized[1]),
+        lambda _, items, size: items >= _HANDFUL_ITEMS or size >= _HANDFUL_BYTES,
+    ):
+        groups, sizes = zip(*handful, strict=True)
+        yield list(chain.from_iterable(groups)), sum(sizes)
+
+
+def _held_bytes(group: list[Wanted]) -> int:
+    """Count the bytes of a group's files, and those of its shared video once."""
+    return sum(file.held_size for place, (item, _) in enumerate(group) for file in item.files[bool(place) :])
 
 
 def _check(handful: list[Wanted], settings: Settings) -> list[tuple[Item, Outcome]]:

@@ -12,6 +12,7 @@ from packlake._ingest.find.files import File, Link
 from packlake._ingest.find.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
 from packlake._ingest.find.stored import StoredFile
 from packlake._ingest.report import printable
+from packlake._lake.schema import VIDEO_COLUMNS
 from packlake._lake.store.blobs import digest_and_checksum
 from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
 from packlake._media.file_bytes import Bytes
@@ -150,11 +151,5 @@ def _probe(content: Content, settings: Settings) -> Probed:
 
     info = probe_video(data, decode_all=settings.decode_all)
     blob = Blob(data, checksum, digest, kind, info.format, info.width, info.height, info.frames, link)
-    facts = {
-        "fps": info.fps,
-        "duration": info.duration,
-        "codec": info.codec,
-        "hdr": info.hdr,
-        "has_audio": info.has_audio,
-    }
+    facts = {name: getattr(info, name) for name in ("fps", "duration", *VIDEO_COLUMNS)}
     return Probed(blob, facts, Blob.of(info.frame_index, "frame_index", "packlake"))

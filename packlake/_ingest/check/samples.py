@@ -15,12 +15,12 @@ from packlake._ingest.check.fields import Fields, read_fields
 from packlake._ingest.check.ranges import following, narrowed
 from packlake._ingest.check.remarks import Checked, remarks_on
 from packlake._ingest.find.items import Item, Settings
+from packlake._lake.schema import VIDEO_COLUMNS
 from packlake._lake.store.packs import Blob
 
 _to_json = json.JSONEncoder(sort_keys=True, default=str).encode
 PROBED = ("kind", "format", "width", "height", "frames", "fps", "duration")
 """The columns that a check reads from the media's bytes."""
-_VIDEO_COLUMNS = ("codec", "hdr", "has_audio")
 _COPIED = (
     "Some files were copied in spite of --link: converted tensors, folders of frames, URLs with a secret, "
     "or data in an encoding that cannot be read in place."
@@ -63,7 +63,7 @@ def read_sample(item: Item, settings: Settings, contents: Contents, known_input:
         raise BadSample(
             f"no row of a manifest or table gives it the range that {listed(settings.range_fields)} ask for"
         )
-    fields = read_fields(item, settings, reserved=_VIDEO_COLUMNS if content.kind == "video" else ())
+    fields = read_fields(item, settings, reserved=VIDEO_COLUMNS if content.kind == "video" else ())
     attached: dict[str, list[Content]] = {}
     for column, files in item.attached.items():
         for file in files if isinstance(files, list) else [files]:
@@ -82,7 +82,7 @@ def check_sample(item: Item, settings: Settings, contents: Contents, unchecked: 
     media, of_range = narrowed(whole, item.times) if item.times else (whole.blob, {})
     facts = dict(whole.facts)
     sample.blobs["media"] = media
-    fields.values |= {name: facts.pop(name) for name in _VIDEO_COLUMNS if name in facts}
+    fields.values |= {name: facts.pop(name) for name in VIDEO_COLUMNS if name in facts}
     further: list[Checked] = []
     for column, found in attached.items():
         blobs = []

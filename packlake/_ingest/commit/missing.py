@@ -17,10 +17,10 @@ from packlake._ingest.commit.supplied import SUPPLIED, is_unchanged
 from packlake._ingest.find.files import File, origin_of
 from packlake._ingest.find.items import Item, Source, nfc, split_name
 from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
-from packlake._lake.schema import BUILT_IN, COMPUTED, LAKE_ORIGIN, has_mark, visible
+from packlake._lake.schema import BUILT_IN, COMPUTED, LAKE_ORIGIN, VIDEO_COLUMNS, has_mark, visible
 from packlake._lake.store.byte_ranges import is_linked
 
-_FROM_ITS_PLACE_OR_BYTES = ("shard", "repeats", "class_tokens", "codec", "hdr", "has_audio")
+_FROM_ITS_PLACE_OR_BYTES = ("shard", "repeats", "class_tokens", *VIDEO_COLUMNS)
 
 
 def is_list_of_samples(origin: str | None) -> bool:

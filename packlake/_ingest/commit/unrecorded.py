@@ -17,14 +17,13 @@ from packlake._ingest.commit.packer import Row
 from packlake._ingest.commit.supplied import OPTIONAL, Record, digest_of, is_blob
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import BUILT_IN, COMPUTED, as_seen, has_mark, is_locator, visible
+from packlake._lake.schema import BUILT_IN, COMPUTED, VIDEO_COLUMNS, as_seen, has_mark, is_locator, visible
 from packlake._lake.store.blobs import Locator, read_blob
 from packlake._lake.store.byte_ranges import is_linked
 
 _ABSENT: Any = object()
 _MOST_TRIES = 200
 _SET_NO_VALUES = ("create", "ingest", "delete", "compact", "vacuum", "tag", "subset", "reindex", "restore", "OPTIMIZE")
-_FROM_THE_VIDEO = ("codec", "hdr", "has_audio")
 _to_json = json.JSONEncoder(sort_keys=True).encode
 
 
@@ -86,7 +85,7 @@ class Inference:
     ) -> dict[str, Any] | None:
         """Return the fields that give the row's `_input`, by column, or None if no combination does."""
         columns = dict.fromkeys([*values, *self._columns])
-        of_video = _FROM_THE_VIDEO if "video" in (old["kind"], new.built_in["kind"]) else ()
+        of_video = VIDEO_COLUMNS if "video" in (old["kind"], new.built_in["kind"]) else ()
         choices = {
             column: self._choices(column, values.get(column, _ABSENT), old.get(column))
             for column in columns

@@ -19,6 +19,7 @@ from packlake._lake.edit.numbers import typed
 from packlake._lake.edit.picture_columns import pack_columns
 from packlake._lake.edit.pictures import ColumnPacks
 from packlake._lake.edit.tables import UserTable, read_table
+from packlake._lake.edit.widening import with_room_for
 from packlake._lake.index.arrays import mean_length, without_nan
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
@@ -243,15 +244,8 @@ def admit_column(
     if old is None and schema.is_unknown(kind):
         notes.append(f'The column "{name}" has no values, so it was not added.')
         return False
-    merged = kind if old is None else schema.common_type(old, kind)
-    if merged is None:
-        raise PacklakeError(
-            f'"{column}" is {schema.describe(old)} in the lake and '
-            f"{schema.describe(kind)} in the table. Convert it, or give the column another name."
-        )
-    edit.schema = schema.with_column(edit.schema, column, merged)
-    if len(edit.schema) > schema.MAX_COLUMNS:
-        raise PacklakeError(f"A lake holds at most {schema.MAX_COLUMNS} columns. Put many numbers in one list column.")
+    refusal = '"{column}" is {old} in the lake and {new} in the table. Convert it, or give the column another name.'
+    edit.schema = with_room_for(edit.schema, column, kind, refusal)
     return True
 
 

@@ -29,6 +29,7 @@ from packlake._lake.edit.computed import (
     receipts,
 )
 from packlake._lake.edit.filling import checked_fill, filled
+from packlake._lake.edit.widening import widened_type, with_room_for
 from packlake._lake.index.arrays import conform, mean_length, patch, take_rows, without_nan
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
@@ -43,6 +44,10 @@ COMMIT_SECONDS = 60.0
 _WORK_PER_COMMIT = 20
 _PIECE_BYTES, _PIECE_TABLES = 32 << 20, 1024
 _INDEXES = "_frame_index"
+_OTHER_TYPE = (
+    '"{column}" holds {old}, and the new values are {new}. '
+    "Choose another name, or first drop the column: packlake annotate LAKE --drop {column}"
+)
 
 
 def next_commit(started: float) -> float:
@@ -183,8 +188,9 @@ class Results:
                 raise PacklakeError(f'"{column}" has {len(cells):,} values for {rows:,} samples.')
             if pa.types.is_null(cells.type):
                 continue
-            kind = _merged(column, types.get(column, pa.null()), schema.storable(column, cells.type))
-            types[column] = _merged(column, known.field(column).type, kind) if column in known.names else kind
+            kind = widened_type(column, types.get(column, pa.null()), schema.storable(column, cells.type), _OTHER_TYPE)
+            old = known.field(column).type if column in known.names else pa.null()
+            types[column] = widened_type(column, old, kind, _OTHER_TYPE)
             if _has_gap(types[column]) and not schema.is_unknown(types[column]):
                 raise PacklakeError(f'"{column}" has a field without any value, whose type is unknown: {cells.type}.')
             try:
@@ -257,8 +263,7 @@ class Results:
         for given, kind in (self._types | receipt).items():
             column = given if given in receipt else checked_column(edit.schema, given, self._name, self._remedy)
             if column in edit.schema.names:
-                merged = _merged(column, schema.as_seen(edit.schema.field(column)).type, kind)
-                edit.schema = schema.with_column(edit.schema, column, merged)
+                edit.schema = with_room_for(edit.schema, column, kind, _OTHER_TYPE)
             else:
                 field = computed_field(column, _settled(kind), self._name, self._command)
                 fills = {schema.FILLS: self._fill} if self._fill and column == self._name else {}
@@ -292,15 +297,6 @@ def _with_frame_indexes(table: pa.Table, rows: NDArray[Any], added: pa.Table) ->
     pairs = zip(take_rows(blobs, rows).to_pylist(), added[_INDEXES].filter(have_videos).to_pylist(), strict=True)
     kept = [schema.needed_frame_indexes([*row.pop(_INDEXES), *(new or ())], row.values()) for row, new in pairs]
     return patch(table, rows, pa.table({_INDEXES: pa.array(kept, table[_INDEXES].type)})) if kept else table
-
-
-def _merged(column: str, old: pa.DataType, new: pa.DataType) -> pa.DataType:
-    if (merged := schema.common_type(old, new)) is None:
-        raise PacklakeError(
-            f'"{column}" holds {schema.describe(old)}, and the new values are {schema.describe(new)}. '
-            f"Choose another name, or first drop the column: packlake annotate LAKE --drop {column}"
-        )
-    return merged
 
 
 def _has_gap(kind: pa.DataType) -> bool:

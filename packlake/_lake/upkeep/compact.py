@@ -30,6 +30,7 @@ from packlake._lake.store.suspects import leave_damage_note
 from packlake._lake.upkeep.descriptions import DESCRIPTION, description_sql, is_outdated, read_descriptions
 from packlake._lake.upkeep.moves import IDENTITY, repoint
 from packlake._lake.upkeep.prune import prune
+from packlake._tasks import cut_into_tasks
 
 # One commit moves this much. A kill loses no more, and each commit rewrites the index files that it touches.
 _ROUND_BYTES, _ROUND_BLOBS = 16 << 30, 400_000
@@ -161,12 +162,12 @@ def _described_references_sql(snapshot: Snapshot, *, with_computed: bool) -> str
 
 
 def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
-    names, size, blobs = list[str](), 0, 0
-    for pack in chosen:
-        names, size, blobs = [*names, pack.name], size + pack.live_bytes, blobs + pack.blobs
-        if size >= _ROUND_BYTES or blobs >= _ROUND_BLOBS or pack is chosen[-1]:
-            yield names
-            names, size, blobs = [], 0, 0
+    rounds = cut_into_tasks(
+        chosen,
+        lambda pack: (pack.live_bytes, pack.blobs),
+        lambda _, size, blobs: size >= _ROUND_BYTES or blobs >= _ROUND_BLOBS,
+    )
+    return ([pack.name for pack in task] for task in rounds)
 
 
 def _move(index: IndexWriter, names: list[str], report: CompactReport, finished: set[str]) -> bool:
