@@ -103,7 +103,10 @@ function onKey(event, field, column) {
     if (!(key === "ArrowDown" && field.matches("input")) && !(key === " " && event.ctrlKey)) return;
     show(field, column, true);
   } else if (step) {
-    Object.assign(offer, { at: (Math.max(offer.at, step > 0 ? -1 : 0) + step + offer.found.length) % offer.found.length, chosen: true });
+    Object.assign(offer, {
+      at: (Math.max(offer.at, step > 0 ? -1 : 0) + step + offer.found.length) % offer.found.length,
+      chosen: true,
+    });
     draw();
   } else if ((key === "Tab" && offer.at >= 0) || (key === "Enter" && offer.chosen)) accept(offer.at);
   else if (key === "Escape") close();
@@ -116,8 +119,18 @@ function onKey(event, field, column) {
 export function addCompletion(field, columnOf) {
   const ifWanted = (listener) => (event) => columnOf() !== undefined && listener(event, columnOf());
   field.setAttribute("aria-autocomplete", "list");
-  field.addEventListener("focus", ifWanted((_, column) => loadTags(column)));
+  field.addEventListener(
+    "focus",
+    ifWanted((_, column) => loadTags(column)),
+  );
   field.addEventListener("blur", close);
-  for (const name of ["input", "tags"]) field.addEventListener(name, ifWanted((_, column) => show(field, column, false)));
-  field.addEventListener("keydown", ifWanted((event, column) => onKey(event, field, column)));
+  for (const name of ["input", "tags"])
+    field.addEventListener(
+      name,
+      ifWanted((_, column) => show(field, column, false)),
+    );
+  field.addEventListener(
+    "keydown",
+    ifWanted((event, column) => onKey(event, field, column)),
+  );
 }

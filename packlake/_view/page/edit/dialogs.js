@@ -8,7 +8,12 @@ import { marks, refresh, view } from "./view.js";
 
 const LISTED = 50;
 const edits = make("div.edits", { onkeydown: moveInHistory });
-const history = makeDialog("history", make("h2", {}, "Edits to this lake"), edits, hints(["↑ ↓", "choose"], ["Enter", "undo or redo it"]));
+const history = makeDialog(
+  "history",
+  make("h2", {}, "Edits to this lake"),
+  edits,
+  hints(["↑ ↓", "choose"], ["Enter", "undo or redo it"]),
+);
 
 export function openHistory() {
   fill(edits, make("p.faint", {}, "Reading…"));
@@ -34,7 +39,13 @@ async function showHistory(count, focused) {
     };
     const when = new Date(time).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
     const about = make("span.faint", {}, `${counted(samples, "sample")} · ${when}`);
-    return make(undone ? "button.undone" : "button", { onclick }, make("span", { title }, title), about, make("b", {}, undone ? "Redo" : "Undo"));
+    return make(
+      undone ? "button.undone" : "button",
+      { onclick },
+      make("span", { title }, title),
+      about,
+      make("b", {}, undone ? "Redo" : "Undo"),
+    );
   };
   const older = answer.more && make("button", { onclick: () => showHistory(count + LISTED, count) }, "Older edits");
   const moved = [...edits.children].indexOf(document.activeElement);
@@ -67,7 +78,9 @@ name.addEventListener("keydown", (event) => {
 export function openSubset() {
   const marked = marks.count();
   const describe = () => {
-    const words = marked ? `the ${counted(marked, "marked sample")}` : `the ${counted(view.page.count, "sample")} of this view`;
+    const words = marked
+      ? `the ${counted(marked, "marked sample")}`
+      : `the ${counted(view.page.count, "sample")} of this view`;
     subsetHeading.textContent = `Save ${words} as a subset`;
   };
   subsetHeading.textContent = "Save as a subset";
@@ -90,6 +103,7 @@ async function saveSubset() {
     if (answer.taken === undefined) {
       subset.close();
       say(`Saved ${counted(answer.rows, "sample")}. In Python: lake.subset("${wanted}")`);
+      if (!marks.count()) await refresh(); // saving has made a version, in which the picker has the subset
     } else {
       replaced = wanted;
       showFailure(new Error(`"${wanted}" already has ${counted(answer.taken, "sample")}. Enter again replaces it.`));
@@ -102,7 +116,12 @@ async function saveSubset() {
 const questionHeading = make("h2");
 const agree = keyButton("Reject", "Enter", () => (question.close(), agreed()), ".primary");
 const explanation = make("p", {}, "Training and later ingests will leave them out. This can be undone.");
-const question = makeDialog("question", questionHeading, make("div.form", {}, explanation), make("div.buttons", {}, agree));
+const question = makeDialog(
+  "question",
+  questionHeading,
+  make("div.form", {}, explanation),
+  make("div.buttons", {}, agree),
+);
 let agreed;
 
 export function askToReject(words, then) {

@@ -49,7 +49,10 @@ async function start() {
   try {
     await refresh();
     await fetchMore();
-    fill(kind, found.columns.map((name) => make("option", { value: name }, name))).value = found.column;
+    fill(
+      kind,
+      found.columns.map((name) => make("option", { value: name }, name)),
+    ).value = found.column;
     kind.hidden = found.columns.length < 2;
     if (dialog.open) goTo(0);
   } catch (error) {
@@ -65,22 +68,43 @@ async function fetchMore() {
 
 function goTo(wanted) {
   if (wanted >= found.groups.length && wanted < found.count) {
-    holdKeys(fetchMore().then(() => goTo(wanted), (error) => say(error.message)));
+    holdKeys(
+      fetchMore().then(
+        () => goTo(wanted),
+        (error) => say(error.message),
+      ),
+    );
     return;
   }
   [at, kept] = [Math.min(Math.max(wanted, 0), found.count), new Set()];
-  chosen = Math.max(0, group().findIndex(({ id }) => !isRejected(id)));
+  chosen = Math.max(
+    0,
+    group().findIndex(({ id }) => !isRejected(id)),
+  );
   const near = found.groups.slice(Math.max(0, at - 1), at + WATCHED_GROUPS);
-  watch("dialog", near.flatMap(([, all]) => all.map(({ id }) => id)));
+  watch(
+    "dialog",
+    near.flatMap(([, all]) => all.map(({ id }) => id)),
+  );
   stopLoading(members);
   members.focus();
   if (at === found.count) {
     heading.textContent = "Duplicates";
-    fill(members, make("p.empty", {}, at ? "That was the last group. Esc closes this." : "No sample in this view has a duplicate to decide on."));
+    fill(
+      members,
+      make(
+        "p.empty",
+        {},
+        at ? "That was the last group. Esc closes this." : "No sample in this view has a duplicate to decide on.",
+      ),
+    );
     return;
   }
   const [size] = found.groups[at];
-  const part = size > group().length ? `${group().length} of its ${number(size)} samples; the others come the next time` : counted(size, "sample");
+  const part =
+    size > group().length
+      ? `${group().length} of its ${number(size)} samples; the others come the next time`
+      : counted(size, "sample");
   heading.textContent = `Duplicates: group ${number(at + 1)} of ${number(found.count)}, ${part}`;
   members.style.setProperty("--across", Math.min(group().length, group().length > 8 ? 6 : 4));
   fill(members, group().map(figure));
@@ -97,7 +121,13 @@ function figure(one, place) {
     "figure",
     { "data-id": id, onclick, ondblclick: () => keep([place]) },
     make("div.frame", {}, shown, place < 9 && make("span.badge.number", {}, place + 1), make("span.badge.verdict")),
-    make("figcaption", {}, make("b", {}, facts.join(" · "), best && " · best"), make("span.faint", {}, id), make("p", { dir: "auto" })),
+    make(
+      "figcaption",
+      {},
+      make("b", {}, facts.join(" · "), best && " · best"),
+      make("span.faint", {}, id),
+      make("p", { dir: "auto" }),
+    ),
   );
 }
 
@@ -109,7 +139,8 @@ function showStates() {
     element.classList.toggle("rejected", sample === null);
     element.classList.toggle("kept", isKept && sample !== null);
     element.querySelector(".verdict").textContent = sample === null ? "rejected" : isKept ? "keep" : "";
-    if (sample) fill(element.querySelector("p"), firstCaption(sample, store.columns) || make("span.faint", {}, "No caption"));
+    if (sample)
+      fill(element.querySelector("p"), firstCaption(sample, store.columns) || make("span.faint", {}, "No caption"));
   });
 }
 
@@ -123,7 +154,8 @@ function choose(place) {
 function keep(places, isKnown = false) {
   const all = group().map(({ id }) => id);
   if (!places.length || places.some((place) => place >= all.length)) return;
-  if (!isKnown && all.some((id) => sampleOf(id) === undefined)) return void holdKeys(settled().then(() => keep(places, true)));
+  if (!isKnown && all.some((id) => sampleOf(id) === undefined))
+    return void holdKeys(settled().then(() => keep(places, true)));
   const wanted = places.map((place) => all[place]);
   const ids = all.filter((id) => !wanted.includes(id) && !isRejected(id));
   const unmarked = (id) => sampleOf(id) && sampleOf(id).get(found.best)?.[0] !== "true";
@@ -133,7 +165,9 @@ function keep(places, isKnown = false) {
     ...wanted.filter(unmarked).map(mark),
     ...(ids.length ? [{ kind: "reject", ids }] : []),
   ];
-  const title = ids.length ? `Keep ${wanted.join(", ")} and reject ${counted(ids.length, "duplicate")}` : `Keep ${wanted.join(", ")}`;
+  const title = ids.length
+    ? `Keep ${wanted.join(", ")} and reject ${counted(ids.length, "duplicate")}`
+    : `Keep ${wanted.join(", ")}`;
   if (actions.length) edit(title, actions, new Map(ids.map((id) => [id, null])), { id: all[0] });
   goTo(at + 1);
 }
@@ -160,7 +194,11 @@ dialog.addEventListener("keydown", (event) => {
     U: () => takeBack(true),
   };
   const plain = messageActionFor(event) || actions[key] || (/^[1-9]$/.test(key) && (() => keep([key - 1])));
-  const action = altKey ? messageActionFor(event) : ctrlKey || metaKey ? key.toLowerCase() === "z" && (() => takeBack(shiftKey)) : plain;
+  const action = altKey
+    ? messageActionFor(event)
+    : ctrlKey || metaKey
+      ? key.toLowerCase() === "z" && (() => takeBack(shiftKey))
+      : plain;
   if (!action || !found.columns) return;
   event.preventDefault();
   action();

@@ -43,7 +43,11 @@ function typedCell(row) {
   const { column, seen } = row;
   const inputs = inputsOf(row);
   let entries;
-  if (column.list && isOneLine(column, seen)) entries = inputs[0].value.split(",").map((entry) => entry.trim()).filter(Boolean);
+  if (column.list && isOneLine(column, seen))
+    entries = inputs[0].value
+      .split(",")
+      .map((entry) => entry.trim())
+      .filter(Boolean);
   else {
     const entry = (input, at) => (input.value === input.drawnValue ? seen?.[at] : input.value.trim() || undefined);
     entries = inputs.map(entry).filter((text) => text !== undefined);
@@ -79,7 +83,8 @@ function fit(inputs) {
   inputs.forEach((input, at) => (input.style.height = heights[at] ? `${heights[at] + 2}px` : "auto"));
 }
 
-const allInputs = () => [...panel.querySelectorAll("textarea")].filter((one) => computed.open || !computed.contains(one));
+const allInputs = () =>
+  [...panel.querySelectorAll("textarea")].filter((one) => computed.open || !computed.contains(one));
 
 function leave() {
   carried = null;
@@ -121,7 +126,8 @@ function onKey(event, row, reject) {
   else if (step) commit(row) && stepOn(step, row.column.name);
   else if (altKey && event.code === "KeyX") commit(row) && reject(row.id, row.column.name);
   else if (altKey && messageActionFor(event)) messageActionFor(event)();
-  else if (key === "s" && (ctrlKey || metaKey)) return void commit(row); // and on to the page's own Ctrl-S
+  else if (key === "s" && (ctrlKey || metaKey))
+    return void commit(row); // and on to the page's own Ctrl-S
   else return;
   event.preventDefault();
   event.stopPropagation();
@@ -132,7 +138,13 @@ function drawRow(row, cell, reject) {
   const texts = isOneLine(column, cell) ? [cell?.join(", ") ?? ""] : [...(cell ?? []), ""];
   const field = (text, at) => {
     const placeholder = column.list && at ? "Add another" : column.caption ? "None" : "NULL";
-    const input = make("textarea", { rows: 1, dir: "auto", spellcheck: column.caption, "aria-label": column.name, placeholder });
+    const input = make("textarea", {
+      rows: 1,
+      dir: "auto",
+      spellcheck: column.caption,
+      "aria-label": column.name,
+      placeholder,
+    });
     input.value = text ?? "";
     input.drawnValue = input.value;
     addCompletion(input, () => (column.text ? column.name : undefined));
@@ -156,19 +168,37 @@ function drawRow(row, cell, reject) {
 function drawPanel(id, sample, reject) {
   const hadFocus = panel.contains(document.activeElement);
   const rank = ({ name, caption }) => (!caption ? 2 : sample.get(name) ? 0 : 1);
-  const columns = sample ? store.columns.filter(({ typed }) => typed).sort((first, second) => rank(first) - rank(second)) : [];
+  const columns = sample
+    ? store.columns.filter(({ typed }) => typed).sort((first, second) => rank(first) - rank(second))
+    : [];
   const makeRow = (column) => {
-    const row = { id, column, section: make(column.caption ? "section.caption" : "section", { "data-edits": column.name }) };
+    const row = {
+      id,
+      column,
+      section: make(column.caption ? "section.caption" : "section", { "data-edits": column.name }),
+    };
     const isLeft = ({ relatedTarget }) => !drawing && document.hasFocus() && !row.section.contains(relatedTarget);
     row.section.addEventListener("focusout", (event) => isLeft(event) && setTimeout(commit, 0, row));
     return [column.name, row];
   };
   shown = { id, rows: new Map(columns.map(makeRow)), state: stateOf(sample) };
-  const rejected = make("p.rejected-note", {}, "Rejected. Training will not get it. ", make("kbd", {}, "x"), " brings it back.");
+  const rejected = make(
+    "p.rejected-note",
+    {},
+    "Rejected. Training will not get it. ",
+    make("kbd", {}, "x"),
+    " brings it back.",
+  );
   const help = hints(["Enter", "save, next"], ["Ctrl+Enter", "save"], ["Esc", "discard"]);
-  const sections = (isComputed) => [...shown.rows.values()].filter(({ column }) => column.computed === isComputed).map(({ section }) => section);
+  const sections = (isComputed) =>
+    [...shown.rows.values()].filter(({ column }) => column.computed === isComputed).map(({ section }) => section);
   fill(computed, make("summary", {}, "Computed columns"), sections(true));
-  fill(panel, sample === null && rejected, columns.length > 0 && [help, sections(false)], sections(true).length > 0 && computed);
+  fill(
+    panel,
+    sample === null && rejected,
+    columns.length > 0 && [help, sections(false)],
+    sections(true).length > 0 && computed,
+  );
   for (const row of shown.rows.values()) drawRow(row, sample.get(row.column.name), reject);
   fit(allInputs());
   panel.scrollTo(0, 0);
@@ -222,7 +252,8 @@ function lastStep() {
 function focusField(name) {
   const first = [...shown.rows.values()][0];
   const wanted = shown.rows.get(name) ?? first;
-  const row = wanted.column.caption && !wanted.seen && ["caption", "captions"].includes(wanted.column.name) ? first : wanted;
+  const row =
+    wanted.column.caption && !wanted.seen && ["caption", "captions"].includes(wanted.column.name) ? first : wanted;
   carried = null;
   enter(inputsOf(row)[0]);
 }
@@ -245,10 +276,14 @@ export function hideRepeats() {
   for (const list of facts.querySelectorAll("dl")) {
     list.hidden = list.previousElementSibling.hidden = [...list.children].every((child) => child.hidden);
   }
-  const texts = (name) => [...facts.querySelectorAll("section[data-column]")].find((one) => one.dataset.column === name);
+  const texts = (name) =>
+    [...facts.querySelectorAll("section[data-column]")].find((one) => one.dataset.column === name);
   const drawnTexts = (name) => [...(texts(name)?.querySelectorAll("p") ?? [])].map((one) => one.textContent).join("");
   const isEdited = ({ name, caption }) => caption && (sample.get(name) ?? []).join("") !== drawnTexts(name);
-  facts.classList.toggle("outdated", view.editable && sample !== undefined && (!sample || store.columns.some(isEdited)));
+  facts.classList.toggle(
+    "outdated",
+    view.editable && sample !== undefined && (!sample || store.columns.some(isEdited)),
+  );
   facts.classList.toggle("with-fields", shown.rows.size > 0);
 }
 

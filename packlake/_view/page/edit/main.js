@@ -74,7 +74,8 @@ function showTiles() {
       fill(tile.querySelector("p"), caption || card.id).className = caption ? "" : "faint name";
     }
     const [badge, sorted] = [tile.querySelector(".badge.upper"), sample?.get(readState().sort)];
-    if (badge && sorted !== undefined && Number(sorted?.[0]) !== Number(badge.textContent)) fill(badge, sorted ?? "NULL");
+    if (badge && sorted !== undefined && Number(sorted?.[0]) !== Number(badge.textContent))
+      fill(badge, sorted ?? "NULL");
   });
 }
 
@@ -126,7 +127,8 @@ function rejectMarked() {
     edit(`Reject ${words}`, [action], new Map(shown.map(({ id }) => [id, null])), { id: shown[0]?.id });
     say(`${words} rejected. u undoes it.`);
   };
-  if (count > shown.length || count === view.page.total) askToReject(`${count === view.page.total ? "all " : ""}${words}`, rejectThem);
+  if (count > shown.length || count === view.page.total)
+    askToReject(`${count === view.page.total ? "all " : ""}${words}`, rejectThem);
   else rejectThem();
 }
 
@@ -140,7 +142,11 @@ function editCaption(id) {
 function retag(id) {
   const count = marks.count();
   if (isOpen()) openRetag({ ids: [id] }, id);
-  else openRetag(marks.target(), count ? counted(count, "marked sample") : `all ${counted(view.page.count, "sample")} of this view`);
+  else
+    openRetag(
+      marks.target(),
+      count ? counted(count, "marked sample") : `all ${counted(view.page.count, "sample")} of this view`,
+    );
 }
 
 function markAll() {
@@ -259,6 +265,15 @@ fill(toolbar, Object.values(buttons), oldNote, marked, make("span.gap"), refresh
 toolbar.addEventListener("mousedown", (event) => event.preventDefault());
 results.before(toolbar);
 byId("detail-actions").append(detailButton);
-const keyRow = ([keys, text]) => [make("dt", {}, keys.split(" ").flatMap((key) => [make("kbd", {}, key), " "])), make("dd", {}, text)];
-byId("keys").querySelector("dl").prepend(...KEYS.flatMap(keyRow));
+const keyRow = ([keys, text]) => [
+  make(
+    "dt",
+    {},
+    keys.split(" ").flatMap((key) => [make("kbd", {}, key), " "]),
+  ),
+  make("dd", {}, text),
+];
+byId("keys")
+  .querySelector("dl")
+  .prepend(...KEYS.flatMap(keyRow));
 await styled;

@@ -18,7 +18,18 @@ export function makeDialog(id, heading, ...children) {
 }
 
 export const hints = (...pairs) =>
-  make("p.hints", {}, pairs.map(([keys, text]) => make("span", {}, keys.split(" ").map((key) => make("kbd", {}, key)), text)));
+  make(
+    "p.hints",
+    {},
+    pairs.map(([keys, text]) =>
+      make(
+        "span",
+        {},
+        keys.split(" ").map((key) => make("kbd", {}, key)),
+        text,
+      ),
+    ),
+  );
 
 /** Two texts as lists of nodes, in which the words that the other lacks stand out, and long equal parts are cut. */
 export function difference(before, after) {
@@ -43,7 +54,7 @@ function inCommon(old, next) {
       lengths[row][column] = isSame(row, column) ? lengths[row + 1][column + 1] + 1 : without;
     }
   }
-  for (let [row, column] = [0, 0]; row < oldStop - start && column < nextStop - start; ) {
+  for (let [row, column] = [0, 0]; row < oldStop - start && column < nextStop - start;) {
     if (isSame(row, column)) keep(start + row++, start + column++);
     else if (lengths[row + 1][column] >= lengths[row][column + 1]) row++;
     else column++;

@@ -19,13 +19,20 @@ const form = make(
   "div.form",
   { oninput: () => changed() },
   [labelled("Add", add), labelled("Remove", remove), labelled("Replace", old), labelled("with", fresh)],
-  make("div.options", {}, make("label", {}, first, "Add in front"), make("label", {}, text, "Any text, not whole tags"), column),
+  make(
+    "div.options",
+    {},
+    make("label", {}, first, "Add in front"),
+    make("label", {}, text, "Any text, not whole tags"),
+    column,
+  ),
 );
 const footer = make("div.buttons", {}, hints(["Tab", "complete, or next field"], ["↓", "common tags"]), apply);
 const dialog = makeDialog("retag", heading, form, preview, footer);
 let [target, timer, stopper, shown] = [];
 
-for (const field of [add, remove, old, fresh]) addCompletion(field, () => (text.checked ? undefined : column.value || null));
+for (const field of [add, remove, old, fresh])
+  addCompletion(field, () => (text.checked ? undefined : column.value || null));
 dialog.addEventListener("close", () => stopper?.abort());
 dialog.addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.isComposing || event.target.matches("button")) return;
@@ -38,7 +45,9 @@ export function openRetag(samples, words) {
   target = samples;
   heading.textContent = `Change tags in ${words}`;
   const chosen = column.value;
-  const others = store.columns.filter((one) => one.text).map(({ name }) => make("option", { value: name }, `In ${name}`));
+  const others = store.columns
+    .filter((one) => one.text)
+    .map(({ name }) => make("option", { value: name }, `In ${name}`));
   fill(column, make("option", { value: "" }, "In caption and captions"), others).value = chosen;
   if (column.selectedIndex < 0) column.value = "";
   for (const field of [add, remove, old, fresh]) field.value = "";
@@ -83,13 +92,21 @@ async function look() {
 function show({ matched, changed: count, complete, examples }) {
   const example = ([id, name, ...values]) => {
     const [before, after] = difference(...values.map((value) => [value ?? []].flat().join("\n")));
-    return make("li", {}, make("span.faint", {}, `${id} · ${name}`), make("p", { dir: "auto" }, before), make("p", { dir: "auto" }, after));
+    return make(
+      "li",
+      {},
+      make("span.faint", {}, `${id} · ${name}`),
+      make("p", { dir: "auto" }, before),
+      make("p", { dir: "auto" }, after),
+    );
   };
   const isSought = !text.checked && (remove.value || old.value);
   fill(
     preview,
     make("h3", {}, complete ? `${number(count)} of ${counted(matched, "sample")} will change` : "Counting…"),
-    !count && isSought && make("p.faint", {}, "A tag matches as a whole, between commas. For a part of one, tick “Any text”."),
+    !count &&
+      isSought &&
+      make("p.faint", {}, "A tag matches as a whole, between commas. For a part of one, tick “Any text”."),
     make("ul", {}, examples.map(example)),
   ).classList.remove("stale");
 }

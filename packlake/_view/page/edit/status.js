@@ -74,7 +74,9 @@ function showClashes() {
   const { title, refusal, changed, clashed, typed } = first;
   const choice = choiceIn(first);
   const row = ({ id, reason }) => make("li", {}, make("b", {}, id), `: ${reason}`);
-  const heading = changed ? `${title}: ${counted(changed, "sample")} changed, ${clashed} left as they are` : `Not done: ${title}`;
+  const heading = changed
+    ? `${title}: ${counted(changed, "sample")} changed, ${clashed} left as they are`
+    : `Not done: ${title}`;
   const shown = (cell) => cell?.join("\n") ?? "";
   const [theirs, yours] = choice ? difference(shown(choice.theirs), shown(choice.yours)) : [];
   const body = make(
@@ -84,7 +86,8 @@ function showClashes() {
     refusal && make("p", {}, refusal),
     make("ul", {}, first.clashes.slice(0, SHOWN_CLASHES).map(row)),
     clashed > SHOWN_CLASHES && make("p.faint", {}, `and ${counted(clashed - SHOWN_CLASHES, "other")}`),
-    choice && make("dl", {}, make("dt", {}, "Theirs"), make("dd", {}, theirs), make("dt", {}, "Yours"), make("dd", {}, yours)),
+    choice &&
+      make("dl", {}, make("dt", {}, "Theirs"), make("dd", {}, theirs), make("dt", {}, "Yours"), make("dd", {}, yours)),
     !choice && typed && make("dl", {}, make("dt", {}, "You typed"), make("dd", {}, shown(typed))),
     make(
       "div.buttons",

@@ -63,7 +63,8 @@ export async function post(path, body, signal) {
 
 /** A tab keeps its unsaved edits and what it can undo through a reload, and through a restart of the viewer. */
 export function begin({ edit: lake, version, newest }) {
-  if (store.lake !== lake) [unsaved, done, undone] = JSON.parse(sessionStorage.getItem(`edits of ${lake}`)) ?? [[], [], []];
+  if (store.lake !== lake)
+    [unsaved, done, undone] = JSON.parse(sessionStorage.getItem(`edits of ${lake}`)) ?? [[], [], []];
   Object.assign(store, { lake, version, newest: Math.max(newest, store.newest) });
 }
 
@@ -82,7 +83,9 @@ export function watch(place, ids) {
 }
 
 function send(title, actions, after) {
-  const name = [...crypto.getRandomValues(new Uint8Array(5))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
+  const name = [...crypto.getRandomValues(new Uint8Array(5))]
+    .map((byte) => byte.toString(16).padStart(2, "0"))
+    .join("");
   const edit = { name, title, actions, version: store.version, since: store.newest };
   effects.set(name, { after, before: new Map([...after.keys()].map((id) => [id, sampleOf(id)])) });
   if (effects.size > KEPT_UNDOS) effects.delete(effects.keys().next().value);

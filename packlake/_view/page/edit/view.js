@@ -89,7 +89,16 @@ let replaying = false;
 export async function holdKeys(promise) {
   holds += 1;
   const tooLate = new Promise((resolve) => setTimeout(resolve, LONGEST_HOLD_MS, true));
-  if (await Promise.race([promise.then(() => false, () => true), tooLate])) held.length = 0;
+  if (
+    await Promise.race([
+      promise.then(
+        () => false,
+        () => true,
+      ),
+      tooLate,
+    ])
+  )
+    held.length = 0;
   while (holds === 1 && held.length) {
     play(held.shift());
     await new Promise((resolve) => setTimeout(resolve));
