@@ -14,7 +14,7 @@ from packlake._convert.sd_buckets import Bucketing, fit
 from packlake._convert.sources import IMAGES, Source
 from packlake._errors import PacklakeError, counted
 from packlake._lake.sql.engine import literal
-from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._load.recipes.toml import read_text
 from packlake._plan.buckets import MAX_SIDE
 

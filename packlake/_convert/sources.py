@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted, listed
-from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._load.recipes.toml import read_text
 from packlake._media.json_text import parse_json
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample
-from packlake._lake.local.threads import RequestThreads
+from packlake._lake.local.threads import RequestThreads, SizedCall
 from packlake._lake.store.blobs import will_read
 from packlake._lake.store.byte_ranges import BytesLost
 from packlake._lake.store.storage import Storage
@@ -69,21 +69,19 @@ def on_threads(
         except BytesLost as error:
             return row, BadSample(error.reason or str(error))
 
-    threads = threads or usable_cores()
-    at_once, waiting = threads * _ROWS_PER_THREAD, deque[Future[tuple[Row, Result | BadSample]]]()
-    pool = RequestThreads(threads, "packlake-compute", initializer=_torch_initializer() if uses_torch else None)
-    try:
+    def calls() -> Iterator[SizedCall[tuple[Row, Result | BadSample]]]:
         for start in range(0, len(rows), at_once):
             some = rows[start : start + at_once]
             will_read(storage, [row["media"] for row in some if row["media"]["kind"] == "image"])
-            waiting.extend(pool.submit(attempt, row) for row in some)
-            while len(waiting) > at_once:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
-    finally:
-        stopped.set()
-        pool.shutdown(cancel_futures=True)
+            yield from (SizedCall(partial(attempt, row)) for row in some)
+
+    threads = threads or usable_cores()
+    at_once = threads * _ROWS_PER_THREAD
+    with RequestThreads(threads, "packlake-compute", _torch_initializer() if uses_torch else None) as pool:
+        try:
+            yield from pool.run_in_order(calls(), most_items=2 * at_once)
+        finally:
+            stopped.set()
 
 
 def _torch_initializer() -> Callable[[], None]:

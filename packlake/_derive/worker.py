@@ -23,8 +23,8 @@ from packlake._lake.derived.writer import PackedEntries
 from packlake._lake.edit.computed import private_column
 from packlake._lake.edit.pictures import ColumnPacks, locator_column
 from packlake._lake.store import packs
-from packlake._lake.store.blobs import checksum
-from packlake._lake.store.packs import Blob, PackWriter, SealedPack
+from packlake._lake.store.blobs import Blob, checksum
+from packlake._lake.store.packs import PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.needs import keys_of
 from packlake._load.device.choice import checked_device
@@ -162,7 +162,7 @@ class Worker:
 class _Packer:
     def __init__(self, storage: Storage, name: str, done: Done) -> None:
         self._storage, self._name, self._done = storage, name, done
-        self._pack: PackWriter | None = None
+        self._pack = PackWriter(storage)
         self._rows: list[dict[str, Any]] = []
         self._column_packs = ColumnPacks(storage)
         self._columns: list[tuple[pa.Table, dict[str, Any]]] = []
@@ -192,26 +192,22 @@ class _Packer:
 
     def add(self, entries: list[bytes], about: About) -> int:
         """Returns the size of the pack."""
-        pack = self._pack = self._pack or PackWriter(self._storage)
         rows = zip(keys_of(about.needs), about.ids, about.hashes, about.fingerprints, strict=True)
         for entry, (key, sample_id, digest, fingerprint) in zip(entries, rows, strict=True):
             blob = Blob(entry, checksum(entry), b"", "tensor", "safetensors")
-            locator = pack.add(blob, id=sample_id, column=self._name)
+            locator = self._pack.add(blob, id=sample_id, column=self._name)
             self._rows.append(
                 dict(zip(_ENTRIES.names, (key.hex(), sample_id, digest, locator, fingerprint), strict=True))
             )
             self._done.size_bytes += len(entry)
-        return pack.size
+        return self._pack.size
 
     def seal(self, fields: str | None) -> None:
-        pack, rows, self._pack, self._rows = self._pack, self._rows, None, []
-        if pack and fields:
-            try:
-                pack.seal()
-            except BaseException:
-                pack.discard()
-                raise
-            self._done.packs.append(PackedEntries(pack.sealed, pa.Table.from_pylist(rows, _ENTRIES), fields))
+        pack, rows, self._pack, self._rows = self._pack, self._rows, PackWriter(self._storage), []
+        with pack:
+            sealed = pack.seal()
+        if sealed and fields:
+            self._done.packs.append(PackedEntries(sealed, pa.Table.from_pylist(rows, _ENTRIES), fields))
 
 
 def failure(ids: list[str], origin: Origin, what: str, hint: str = "") -> PacklakeError:

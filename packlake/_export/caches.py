@@ -18,8 +18,9 @@ from packlake._lake.selection import Selection
 from packlake._lake.sql.engine import literal, quote
 from packlake._lake.sql.references import connect_table
 from packlake._lake.store import packs
+from packlake._lake.store.blobs import Blob
 from packlake._lake.store.checked_reads import read_checked
-from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._progress import Advance
 
@@ -65,36 +66,26 @@ def warn_of_released_keys(found: Sequence[Entries]) -> None:
 def copy_entries(entries: Entries, target: Storage, advance: Advance) -> int:
     """Add entries to the cache of the same name in another lake, and return their bytes."""
     writer = CacheWriter(target, entries.name, entries.revision, entries.about.inputs)
-    pack, rows, total = None, list[dict[str, Any]](), 0
-
-    def commit() -> None:
-        assert pack
-        pack.seal()
-        writer.commit([PackedEntries(pack.sealed, pa.Table.from_pylist(rows, ENTRY_COLUMNS), entries.about.fields)])
-
-    try:
-        for sharing, data in read_checked(entries.storage, _in_stored_order(entries.rows)):
-            if isinstance(data, str):
-                raise PacklakeError(
-                    f'The cache "{entries.name}" has a damaged entry for "{sharing[0]["id"]}": {data}. '
-                    "Run packlake verify, and then derive again."
-                )
-            pack = pack or PackWriter(target)
-            blob = Blob(data, sharing[0]["checksum"], b"", "tensor", "safetensors")
-            locator = pack.add(blob, id=sharing[0]["id"], column=entries.name)
-            rows += [row | {"tensors": locator} for row in sharing]
-            total += len(data)
-            advance(len(sharing))
-            if pack.size >= packs.PACK_BYTES or len(rows) >= _PACK_ROWS:
-                commit()
-                pack, rows = None, []
-        if pack:
-            commit()
-    except BaseException:
-        if pack:
-            pack.discard()
-        raise
-    return total
+    blobs, total = read_checked(entries.storage, _in_stored_order(entries.rows)), 0
+    while True:
+        rows = list[dict[str, Any]]()
+        with PackWriter(target) as pack:
+            for sharing, data in blobs:
+                if isinstance(data, str):
+                    raise PacklakeError(
+                        f'The cache "{entries.name}" has a damaged entry for "{sharing[0]["id"]}": {data}. '
+                        "Run packlake verify, and then derive again."
+                    )
+                blob = Blob(data, sharing[0]["checksum"], b"", "tensor", "safetensors")
+                locator = pack.add(blob, id=sharing[0]["id"], column=entries.name)
+                rows += [row | {"tensors": locator} for row in sharing]
+                advance(len(sharing))
+                if pack.size >= packs.PACK_BYTES or len(rows) >= _PACK_ROWS:
+                    break
+            if (sealed := pack.seal()) is None:
+                return total
+        writer.commit([PackedEntries(sealed, pa.Table.from_pylist(rows, ENTRY_COLUMNS), entries.about.fields)])
+        total += sealed.size
 
 
 def _in_stored_order(tables: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:

@@ -20,9 +20,9 @@ from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.log import INDEX, log_name
 from packlake._lake.index.new_table import create_lake
 from packlake._lake.sql.fits import fitted_columns, with_digests
-from packlake._lake.store.blobs import Locator, digest_and_checksum
+from packlake._lake.store.blobs import Blob, Locator, digest_and_checksum
 from packlake._lake.store.byte_ranges import is_absent
-from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
 
 
@@ -94,14 +94,8 @@ class _Pack:
 
     def fill(self, shard: Iterator[Sample]) -> list[dict[str, Any]]:
         """The rows, with their new locators."""
-        try:
+        with self._writer:
             rows = [self._row(sample) for sample in shard]
-            self._writer.seal()
-        except BaseException:
-            self._writer.discard()
-            raise
-        if not self._writer.size:
-            self._writer.discard()
         for locator, placed in self._moved:
             locator["pack"], locator["offset"] = placed["pack"], placed["offset"]
         return rows

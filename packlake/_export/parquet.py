@@ -15,7 +15,7 @@ from packlake._export.files import Folder
 from packlake._export.names import safe_name, safe_path
 from packlake._export.samples import Sample, Samples, Stored, shards
 from packlake._lake.schema import find_column, is_list
-from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _FEATURES = {"image": {"_type": "Image"}, "video": {"_type": "Video"}}

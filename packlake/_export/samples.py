@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from collections import deque
 from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample, PacklakeError, listed
-from packlake._lake.local.threads import RequestThreads
+from packlake._lake.local.threads import RequestThreads, SizedCall
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, is_string, visible
 from packlake._lake.selection import Selection
@@ -137,29 +136,28 @@ class Samples:
         With `cut`, each range of a video comes as a file of its own. Without, a video comes whole, and only the first
         sample that has it gets its bytes.
         """
+        with RequestThreads(_THREADS, "packlake-export") as pool:
+            reads = self._reads(source, cut)
+            samples = pool.run_in_order(reads, most_items=_READ_AHEAD_ROWS, most_bytes=_READ_AHEAD_BYTES)
+            yield from map(self._counted, samples)
+
+    def _reads(self, source: str | None, cut: bool) -> Iterator[SizedCall[Sample]]:
+        """Yield the call that reads each sample, with the bytes that it will hold."""
         seen: set[tuple[int, int]] = set()
-        waiting: deque[tuple[Future[Sample], int]] = deque()
-        held = 0
-        with RequestThreads(_THREADS, thread_name_prefix="packlake-export") as pool:
-            for row in self._rows_of(source):
-                if self._pictures_in is not None:
-                    row = self._without_pictures(row, self._pictures_in)
-                blobs = (one for name in ("media", *self.blob_columns) for one in as_list(row[name]))
-                present = [one for one in blobs if not is_absent(one["pack"])]
-                videos = set() if cut else {video_key(one) for one in present if one["kind"] == "video"}
-                repeated = videos & seen
-                seen |= videos
-                size = sum(
-                    (row["bytes"] or 0) if cut and one["start_frame"] is not None else one["size"]
-                    for one in present
-                    if video_key(one) not in repeated
-                )
-                while waiting and (held + size > _READ_AHEAD_BYTES or len(waiting) >= _READ_AHEAD_ROWS):
-                    held -= waiting[0][1]
-                    yield self._counted(waiting.popleft()[0].result())
-                waiting.append((pool.submit(self._sample, row, cut, repeated), size))
-                held += size
-            yield from (self._counted(future.result()) for future, _ in waiting)
+        for row in self._rows_of(source):
+            if self._pictures_in is not None:
+                row = self._without_pictures(row, self._pictures_in)
+            blobs = (one for name in ("media", *self.blob_columns) for one in as_list(row[name]))
+            present = [one for one in blobs if not is_absent(one["pack"])]
+            videos = set() if cut else {video_key(one) for one in present if one["kind"] == "video"}
+            repeated = videos & seen
+            seen |= videos
+            size = sum(
+                (row["bytes"] or 0) if cut and one["start_frame"] is not None else one["size"]
+                for one in present
+                if video_key(one) not in repeated
+            )
+            yield SizedCall(partial(self._sample, row, cut, repeated), size)
 
     def stored(self, locator: Locator, sample_id: str) -> Stored:
         if is_absent(locator["pack"]) and self._pictures_in is not None:

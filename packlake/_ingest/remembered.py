@@ -96,9 +96,7 @@ def _replace(storage: Storage, stale: Collection[str], note: SourceNote, stored:
     content = json.dumps(asdict(note), indent=1, sort_keys=True).encode()
     own = f"{_digest(note.source.encode())}-{_digest(content)}.json"
     if own not in stored:
-        with storage.writing(), storage.create(f"{_FOLDER}/{own}") as file:
-            file.write(content)
-        storage.sync(f"{_FOLDER}/{own}")
+        storage.write(f"{_FOLDER}/{own}", content)
     for name in set(stale) - {own}:
         storage.delete(f"{_FOLDER}/{name}")
 

@@ -12,7 +12,7 @@ from packlake._ingest.check import checking
 from packlake._ingest.commit import writer
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store import checked_reads
-from packlake._lake.store.packs import PackWriter
+from packlake._lake.store.pack_file import PackFile
 from packlake._lake.store.storage import Storage
 
 
@@ -176,7 +176,7 @@ def test_a_failed_write_that_only_an_early_sync_hears_of_is_not_committed(tmp_pa
         monkeypatch.setattr(os, "fsync", real)
         raise OSError(5, "Input/output error")
 
-    monkeypatch.setattr("packlake._lake.store.packs._ROW_GROUP_ROWS", 1)
+    monkeypatch.setattr("packlake._lake.store.pack_file._ROW_GROUP_ROWS", 1)
     monkeypatch.setattr(os, "fsync", fails_once)
     with pytest.raises(packlake.PacklakeError, match="Input/output error"):
         lake_of(tmp_path, {"b.jpg": 2, "c.jpg": 3})
@@ -185,8 +185,8 @@ def test_a_failed_write_that_only_an_early_sync_hears_of_is_not_committed(tmp_pa
 
 def test_packs_are_cut_by_bytes(tmp_path, monkeypatch):
     monkeypatch.setattr(writer, "PACK_BYTES", 8000)
-    sealed, real = [], PackWriter.seal
-    monkeypatch.setattr(PackWriter, "seal", lambda pack: (sealed.append(pack.size), real(pack)))
+    sealed, real = [], PackFile.seal
+    monkeypatch.setattr(PackFile, "seal", lambda pack: (sealed.append(pack.size), real(pack))[1])
     packlake.ingest(tmp_path / "lake", photo_folder(tmp_path / "in", 20))
     assert len(sealed) > 2 and max(sealed) < 8000 + 4000
 

@@ -13,7 +13,7 @@ from fixtures import column, lake_of, photo_folder, run_python, write
 import packlake
 from packlake import PacklakeError
 from packlake._lake.index.commits import IndexWriter
-from packlake._lake.store.packs import PackWriter
+from packlake._lake.store.pack_file import PackFile
 
 COMMANDS = {
     "create": "packlake.ingest(path, source)",
@@ -28,7 +28,7 @@ FAIL_AT_EACH_STEP = """
 import itertools, os, resource, shutil, sys
 import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.edit.curation, packlake._lake.upkeep.compact
 from packlake._lake.index.commits import IndexWriter
-from packlake._lake.store.packs import PackWriter
+from packlake._lake.store.pack_file import PackFile
 from packlake._lake.store.storage import Storage
 packlake._ingest.run._FIRST_COMMIT_SECONDS = 1e6
 pyarrow.dataset.dataset(pyarrow.table({'a': [1]}))  # what it imports, no child has to
@@ -51,7 +51,7 @@ def after_a_step(real):
 
 Storage.create, IndexWriter._commit = create, after_a_step(IndexWriter._commit)
 if how == "kill":
-    Storage.delete, PackWriter._finish = after_a_step(Storage.delete), after_a_step(PackWriter._finish)
+    Storage.delete, PackFile._finish = after_a_step(Storage.delete), after_a_step(PackFile._finish)
 for fatal in itertools.count():
     path, steps = f"{original}-{fatal}", itertools.count()
     shutil.copytree(original, path)
@@ -162,7 +162,7 @@ def test_four_ingests_beside_annotate_compact_and_vacuum(tmp_path):
     assert all(row["media"] == (tmp_path / row["id"]).read_bytes() for row in rows)
 
 
-@pytest.mark.parametrize(("owner", "moment"), [(PackWriter, "seal"), (IndexWriter, "_try_commit")])
+@pytest.mark.parametrize(("owner", "moment"), [(PackFile, "seal"), (IndexWriter, "_try_commit")])
 @pytest.mark.parametrize("command", ["ingest", "compact"])
 def test_a_vacuum_takes_the_uncommitted_pack(tmp_path, monkeypatch, owner, moment, command):
     lake, _ = lake_of(tmp_path, {"a.jpg": 1})

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import packlake
 from packlake import PacklakeError
-from packlake._lake.store import packs
-from packlake._lake.store.blobs import checksum
+from packlake._lake.store import pack_file, packs
+from packlake._lake.store.blobs import Blob, checksum
 from packlake._lake.store.storage import Storage
 
 
@@ -41,13 +41,13 @@ def test_every_locator_is_the_byte_range_of_its_blob(tmp_path_factory, sizes):
     folder = tmp_path_factory.mktemp("pack")
     blobs = [hashlib.shake_128(bytes([n])).digest(size) for n, size in enumerate(sizes)]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(packs, "_ROW_GROUP_BYTES", 5000)
+        patch.setattr(pack_file, "_ROW_GROUP_BYTES", 5000)
         writer = packs.PackWriter(Storage.at(folder))
-        locators = [writer.add(packs.Blob(data, checksum(data), b"", "image", "jpeg"), id="x") for data in blobs]
-        writer.seal()
-    content = (folder / writer.name).read_bytes()
+        locators = [writer.add(Blob(data, checksum(data), b"", "image", "jpeg"), id="x") for data in blobs]
+        pack = writer.seal()
+    content = (folder / pack.name).read_bytes()
     assert [content[one["offset"] :][: one["size"]] for one in locators] == blobs
-    assert pq.read_table(folder / writer.name)["media"].to_pylist() == blobs
+    assert pq.read_table(folder / pack.name)["media"].to_pylist() == blobs
 
 
 def test_a_newer_format_is_refused(tmp_path):

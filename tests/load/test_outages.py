@@ -85,7 +85,7 @@ def test_ctrl_c_ends_a_loop_that_waits_for_a_silent_store(kind, lake, s3_proxy, 
 LEFT_RUNNING = """
 import logging, sys, threading
 import packlake
-from packlake._lake.remote import retry
+from packlake._lake.local import retry
 
 retry.PATIENCE_SECONDS, retry.WARN_AFTER_SECONDS, failing = 1e6, 0, threading.Event()
 logging.getLogger("packlake").addFilter(lambda record: failing.set())

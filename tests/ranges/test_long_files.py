@@ -22,7 +22,7 @@ from packlake._errors import BadSample
 from packlake._ingest.commit import packer
 from packlake._ingest.find import files
 from packlake._lake.index import edit
-from packlake._lake.store import blobs, checked_reads, packs, videos
+from packlake._lake.store import blobs, checked_reads, pack_file, videos
 from packlake._media import file_bytes
 from packlake._media.video import FrameIndex, coded_clip, planned_reads, probe_video
 from packlake._media.video.containers import transport
@@ -39,7 +39,7 @@ def small_limits(monkeypatch):
     """Files of over 20 KB are read in parts, and those of over 100 KB are too large for a Parquet value."""
     for module in (files, blobs, checked_reads):
         monkeypatch.setattr(module, "HELD_BYTES", 20_000)
-    for module in (packs, edit):
+    for module in (pack_file, edit):
         monkeypatch.setattr(module, "MAX_BLOB_BYTES", 100_000)
 
 

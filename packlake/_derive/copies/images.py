@@ -22,8 +22,8 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.schema import LOCATOR
-from packlake._lake.store.blobs import read_blob, read_byte_range
-from packlake._lake.store.packs import PACK_BYTES, Blob, PackWriter
+from packlake._lake.store.blobs import Blob, read_blob, read_byte_range
+from packlake._lake.store.packs import PACK_BYTES, PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
@@ -118,8 +118,8 @@ class ImageCopier:
     advance: Advance
 
     def __call__(self, rows: list[Row]) -> MadeCopies:
-        pack, made = PackWriter(self.storage), MadeCopies([], None, Counter(), {})
-        try:
+        made = MadeCopies([], None, Counter(), {})
+        with PackWriter(self.storage) as pack:
             for row, copy in on_threads(self._copy, rows, self.storage, self.threads):
                 self.advance()
                 if isinstance(copy, Blob):
@@ -130,14 +130,7 @@ class ImageCopier:
                 else:
                     made.counts[copy] += 1
                     made.rows.extend([row | {"copy": None}] if row["copy"] else [])  # it was made otherwise
-            if any(row["copy"] for row in made.rows):
-                pack.seal()
-                return made._replace(pack=pack.sealed)
-        except BaseException:
-            pack.discard()
-            raise
-        pack.discard()
-        return made
+            return made._replace(pack=pack.seal())
 
     def _copy(self, row: Row) -> Blob | str:
         """Return the copy, or the name of the count that the sample belongs to."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
@@ -21,8 +20,8 @@ from packlake._lake.edit.computed import private_column
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
 from packlake._lake.sql.engine import connect, quote
-from packlake._lake.store.blobs import Locator, read_byte_range
-from packlake._lake.store.packs import PACK_BYTES, Blob, PackWriter, SealedPack
+from packlake._lake.store.blobs import Blob, Locator, read_byte_range
+from packlake._lake.store.packs import PACK_BYTES, PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_video
 from packlake._media.file_bytes import FileBytes
@@ -137,12 +136,10 @@ class VideoCopier:
     advance: Advance
 
     def __call__(self, task: VideoTask) -> MadeCopies:
-        pack, made = PackWriter(self.storage), MadeCopies([], None, Counter(), {})
+        made = MadeCopies([], None, Counter(), {})
         placed: list[tuple[list[Row], Locator, Locator]] = []
-        with ExitStack() as stack:
-            stack.callback(lambda: None if made.pack else pack.discard())
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder())))
-            copy = partial(self._copy, folder, ThreadShares(task.files, self.threads))
+        with PackWriter(self.storage) as pack, tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as folder:
+            copy = partial(self._copy, Path(folder), ThreadShares(task.files, self.threads))
             for file, blobs in on_threads(copy, task.files, self.storage, self.threads):
                 samples = file["samples"]
                 self.advance(len(samples))
@@ -155,11 +152,9 @@ class VideoCopier:
                     video, index = pack.add(blobs[0], column=self.column), pack.add(blobs[1], column="_frame_index")
                     placed.append((samples, video, index))
                     made.counts.update(original_bytes=file["media"]["size"], copy_bytes=video["size"])
-            if placed:
-                pack.seal()  # which gives the locators their offsets
-                made.rows.extend(row for copied in placed for row in _with_copy(*copied))
-                made = made._replace(pack=pack.sealed)
-        return made
+            sealed = pack.seal()  # which gives the locators their offsets
+        made.rows.extend(row for copied in placed for row in _with_copy(*copied))
+        return made._replace(pack=sealed)
 
     def _copy(self, folder: Path, shares: ThreadShares, file: Row) -> tuple[Blob, Blob] | None:
         """Return a file's copy, which lies in the folder, and its frame index; or None if the file is transparent."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+from functools import partial
 from itertools import chain
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
@@ -16,7 +15,7 @@ from packlake._ingest.find.files import File
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.link.costs import count_costs
 from packlake._ingest.report import IngestReport
-from packlake._lake.local.threads import RequestThreads
+from packlake._lake.local.threads import RequestThreads, SizedCall
 from packlake._tasks import cut_into_tasks
 
 T = TypeVar("T")
@@ -41,22 +40,10 @@ _HANDFUL_BYTES, _HANDFUL_ITEMS = 2 << 20, 16
 
 
 def checked(wanted: Iterable[Wanted], settings: Settings, threads: int) -> Generator[tuple[Item, Outcome]]:
-    waiting: deque[tuple[Future[list[tuple[Item, Outcome]]], int, int]] = deque()
-    held_bytes = held_items = 0
-    pool = RequestThreads(threads, thread_name_prefix="packlake-ingest")
-    try:
-        for handful, size in _handfuls(wanted):
-            while waiting and (
-                held_bytes + size > _AHEAD_BYTES_PER_THREAD * threads or held_items >= _AHEAD_ITEMS_PER_THREAD * threads
-            ):
-                held_bytes, held_items = held_bytes - waiting[0][1], held_items - waiting[0][2]
-                yield from waiting.popleft()[0].result()
-            waiting.append((pool.submit(_check, handful, settings), size, len(handful)))
-            held_bytes, held_items = held_bytes + size, held_items + len(handful)
-        while waiting:
-            yield from waiting.popleft()[0].result()
-    finally:
-        pool.shutdown(cancel_futures=True)
+    calls = (SizedCall(partial(_check, handful, settings), size, len(handful)) for handful, size in _handfuls(wanted))
+    most_items, most_bytes = _AHEAD_ITEMS_PER_THREAD * threads, _AHEAD_BYTES_PER_THREAD * threads
+    with RequestThreads(threads, "packlake-ingest") as pool:
+        yield from chain.from_iterable(pool.run_in_order(calls, most_items=most_items, most_bytes=most_bytes))
 
 
 def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[Item, Sample], None]) -> None:

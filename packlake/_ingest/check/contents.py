@@ -13,8 +13,8 @@ from packlake._ingest.find.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Ite
 from packlake._ingest.find.stored import StoredFile
 from packlake._ingest.report import printable
 from packlake._lake.schema import VIDEO_COLUMNS
-from packlake._lake.store.blobs import digest_and_checksum
-from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob
+from packlake._lake.store.blobs import Blob, digest_and_checksum
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._media.file_bytes import Bytes
 from packlake._media.image import image_format, is_turned_outside_exif, probe_image
 from packlake._media.image.plugins import MissingExtra

@@ -9,7 +9,7 @@ import numpy as np
 from packlake._errors import BadSample
 from packlake._ingest.check.contents import Probed
 from packlake._lake.ranges import FrameRange, TimeRange, frames_in, range_facts
-from packlake._lake.store.packs import Blob
+from packlake._lake.store.blobs import Blob
 from packlake._plan.clips import follow_frames, followed_frames
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from packlake._lake.store.packs import Blob
+from packlake._lake.store.blobs import Blob
 from packlake._media.geometry import has_swapped_ratio
 from packlake._media.image import inherited_orientation, may_have_frames, opened_image
 from packlake._plan.clips import followed_frames

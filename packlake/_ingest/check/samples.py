@@ -16,7 +16,7 @@ from packlake._ingest.check.ranges import following, narrowed
 from packlake._ingest.check.remarks import Checked, remarks_on
 from packlake._ingest.find.items import Item, Settings
 from packlake._lake.schema import VIDEO_COLUMNS
-from packlake._lake.store.packs import Blob
+from packlake._lake.store.blobs import Blob
 
 _to_json = json.JSONEncoder(sort_keys=True, default=str).encode
 PROBED = ("kind", "format", "width", "height", "frames", "fps", "duration")

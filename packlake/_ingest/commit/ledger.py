@@ -25,8 +25,7 @@ from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.rows import has_text
 from packlake._lake.schema import blob_fields, is_string, is_text, locators_in
-from packlake._lake.store.compressed import files_of
-from packlake._lake.store.suspects import damage_note_of, mark_sound, suspect_packs
+from packlake._lake.store.suspects import clear_suspicion, ends_of_packs, suspect_packs
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -108,13 +107,8 @@ class Ledger:
 
     def find_damage(self, snapshot: Snapshot) -> None:
         """Check the blobs in those packs of our sources that give reason to, which as a rule is none."""
-        ends: dict[str, int] = {}
-        for table, _ in self.our_rows(*(field.name for field in blob_fields(snapshot.schema))):
-            for locators in locators_in(table):
-                end = pc.add(locators.field("offset"), locators.field("size"))
-                last = pa.table({"pack": files_of(locators.field("pack")), "end": end}).group_by("pack")
-                for row in last.aggregate([("end", "max")]).drop_null().to_pylist():
-                    ends[row["pack"]] = max(ends.get(row["pack"], 0), row["end_max"])
+        tables = self.our_rows(*(field.name for field in blob_fields(snapshot.schema)))
+        ends = ends_of_packs(locators for table, _ in tables for locators in locators_in(table))
         if packs := suspect_packs(snapshot.storage, ends):
             from packlake._lake.upkeep.verify import check_blobs
 
@@ -122,8 +116,7 @@ class Ledger:
             self.scratch.executemany("INSERT OR IGNORE INTO damaged VALUES (?, ?)", (blob[:2] for blob in damaged))
             self._has_damage = bool(damaged)
             for pack in packs - {blob.pack for blob in damaged}:
-                mark_sound(snapshot.storage, pack)
-                snapshot.storage.remove(damage_note_of(pack))
+                clear_suspicion(snapshot.storage, pack)
 
     def known(self, sample_id: str) -> Known | None:
         found = (self._row(name, row) for name, row in self._ids.find(hash(sample_id)))

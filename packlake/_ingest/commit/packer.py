@@ -13,8 +13,8 @@ from packlake._ingest.check.samples import Sample
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.find.items import Item
 from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_long_list
-from packlake._lake.store.blobs import Locator, byte_range_of, digest_and_checksum, fetch_blob
-from packlake._lake.store.packs import Blob, PackWriter, SealedPack, locator_of
+from packlake._lake.store.blobs import Blob, Locator, byte_range_of, digest_and_checksum, fetch_blob, locator_of
+from packlake._lake.store.packs import PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import Bytes
 
@@ -65,12 +65,12 @@ class Packer:
     ) -> None:
         self.packed = Packed(cutoff_ms)
         self._storage, self._stored, self._before_writing = storage, stored, before_writing
-        self._pack: PackWriter | None = None
+        self._pack = PackWriter(storage)
         self._borrowed: dict[bytes, Locator] = {}
 
     @property
     def size(self) -> int:
-        return self._pack.size if self._pack else 0
+        return self._pack.size
 
     def add(self, item: Item, sample: Sample) -> None:
         values = sample.fields.values
@@ -107,14 +107,11 @@ class Packer:
         self.packed.text_bytes += sum(len(str(text)) for text in described.values())
 
     def seal(self) -> Packed:
-        if self._pack:
-            self._pack.seal()
-            self.packed.pack = self._pack.sealed
+        self.packed.pack = self._pack.seal()
         return self.packed
 
     def discard(self) -> None:
-        if self._pack:
-            self._pack.discard()
+        self._pack.discard()
 
     def borrow(self, locator: Locator, is_same: Callable[[Bytes], bool]) -> bool:
         """Point it at the lake's copy, if there is one. That is read and compared, so a damaged one is never reused."""
@@ -138,9 +135,8 @@ class Packer:
             locator = locator_of(blob, "", -1)
             if self.borrow(locator, lambda data: data == blob.data or has_digest(blob.digest, data)):
                 return self._borrowed.setdefault(blob.digest, locator)
-            if self._pack is None:
+            if not placed:
                 self._before_writing()
-                self._pack = PackWriter(self._storage)
             placed[blob.digest] = self._pack.add(blob, **described)
         return placed[blob.digest]
 

@@ -19,7 +19,7 @@ from packlake._ingest.find.items import Item
 from packlake._ingest.report import IngestReport
 from packlake._lake import schema
 from packlake._lake.index.snapshot_reader import is_lake, read_snapshot
-from packlake._lake.store.packs import Blob
+from packlake._lake.store.blobs import Blob
 from packlake._lake.store.storage import Storage
 
 CHECKED_INPUTS = 1000

@@ -21,7 +21,7 @@ from packlake._lake.local.retry import from_disk
 from packlake._lake.remote.streams import Download
 from packlake._lake.store.byte_ranges import read_local
 from packlake._lake.store.compressed import is_compressed
-from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._lake.store.storage import is_local
 from packlake._media.file_bytes import HELD_BYTES, FileBytes
 

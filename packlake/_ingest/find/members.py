@@ -10,7 +10,7 @@ from packlake._errors import BadSample
 from packlake._ingest.find.archives import Member
 from packlake._ingest.find.files import File, Held, Link, Stretch
 from packlake._ingest.find.items import CAPTION_NAMES, MAX_SIDECAR_BYTES, Item, split_name
-from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 
 _SCATTERED_BYTES = 512 << 20
 _SCATTERED = "its archive keeps the files of a sample too far apart; unpack it, or make it with tar --sort=name"

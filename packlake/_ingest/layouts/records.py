@@ -29,7 +29,7 @@ from packlake._ingest.find.scan import Scan
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, Roles, filled_in, is_exported, key_text, rank
 from packlake._ingest.layouts.time_ranges import RangeOfRow, ranges_of
-from packlake._lake.store.packs import MAX_BLOB_BYTES
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 
 # What manifests call the path of the media, best first.
 _GENERAL_PATH_NAMES = ("path", "file_path", "filepath", "file", "filename")

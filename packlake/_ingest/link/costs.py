@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
 from packlake._errors import counted
+from packlake._lake.store.blobs import Blob
 from packlake._lake.store.compressed import CompressedByteRange, is_compressed
-from packlake._lake.store.packs import Blob
 
 # These expand little more than the blob, unless it is much smaller than one of Snappy's fragments.
 _NARROW_CODECS = ("none", "snappy", "deflate")

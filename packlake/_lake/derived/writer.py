@@ -25,11 +25,12 @@ from packlake._lake.index.files import read_index_file
 from packlake._lake.index.new_table import create_table
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import has_table
+from packlake._lake.schema import locators_in
 from packlake._lake.sql.references import connect_table
 from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.packs import SealedPack
 from packlake._lake.store.storage import Storage
-from packlake._lake.store.suspects import damage_note_of, mark_sound, suspect_packs
+from packlake._lake.store.suspects import clear_suspicion, ends_of_packs, suspect_packs
 
 
 class PackedEntries(NamedTuple):
@@ -64,7 +65,7 @@ class CacheWriter:
         safe: list[PackedEntries] = []
 
         def prepare(edit: IndexEdit) -> None:
-            safe[:] = [one for one in packs if one.pack.is_safe(self._before, edit.snapshot)]
+            safe[:] = [packed for packed in packs if edit.may_name([packed.pack], begun_after=self._before)]
             if safe:
                 fields = safe[0].fields
                 self._check(edit.snapshot, fields)
@@ -120,14 +121,8 @@ class CacheWriter:
 
     def _drop_damaged(self) -> None:
         """From the packs that give reason to look, which as a rule is none. Those entries are then made again."""
-        cache, ends = self.snapshot, dict[str, int]()
-        for file in cache.files:
-            blobs = read_index_file(cache, file, pa.schema([CACHE_SCHEMA.field("tensors")])).flatten()
-            spans = pa.table(
-                {"pack": blobs["tensors.pack"], "end": pc.add(blobs["tensors.offset"], blobs["tensors.size"])}
-            )
-            for row in spans.group_by("pack").aggregate([("end", "max")]).to_pylist():
-                ends[row["pack"]] = max(row["end_max"], ends.get(row["pack"], 0))
+        cache, layout = self.snapshot, pa.schema([CACHE_SCHEMA.field("tensors")])
+        ends = ends_of_packs(some for file in cache.files for some in locators_in(read_index_file(cache, file, layout)))
         if not (packs := sorted(suspect_packs(cache.storage, ends))):
             return
         with connect_table(cache, {"_packs": pa.table({"pack": packs})}) as db:
@@ -146,8 +141,7 @@ class CacheWriter:
         if damaged:
             self._index.transact("derive", prepare)
         for pack in packs:
-            mark_sound(cache.storage, pack)
-            cache.storage.remove(damage_note_of(pack))
+            clear_suspicion(cache.storage, pack)
 
 
 def _add_fingerprints(edit: IndexEdit) -> None:

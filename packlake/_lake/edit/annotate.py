@@ -69,7 +69,7 @@ def annotate(
     def prepare(edit: IndexEdit) -> None:
         nonlocal report, is_used
         report, is_used = AnnotateReport(notes=list(given.notes)), False
-        if not all(pack.is_safe(before, edit.snapshot) for pack in sealed):
+        if not edit.may_name(sealed, begun_after=before):
             raise PacklakeError("A vacuum may have removed the new pictures or tensors. Run this again.")
         _prepare(edit, given, column, report)
         is_used = not edit.is_empty

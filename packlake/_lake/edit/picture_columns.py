@@ -28,7 +28,9 @@ from packlake._lake.edit.tables import UserTable
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import LOCATOR, find_column, is_list, seen_schema, user_column
 from packlake._lake.sql.engine import connect, literal, quote
-from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob, SealedPack
+from packlake._lake.store.blobs import Blob
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
+from packlake._lake.store.packs import SealedPack
 from packlake._lake.store.storage import locate
 
 

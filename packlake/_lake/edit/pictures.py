@@ -13,9 +13,9 @@ from PIL import Image
 
 from packlake._errors import BadSample
 from packlake._lake.schema import LOCATOR, VECTOR_LENGTH
-from packlake._lake.store import packs
-from packlake._lake.store.blobs import Locator
-from packlake._lake.store.packs import Blob, PackWriter, SealedPack
+from packlake._lake.store.blobs import Blob, Locator
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
+from packlake._lake.store.packs import PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
 from packlake._media.geometry import has_swapped_ratio
 from packlake._media.image import encode_lossless, probe_image
@@ -79,30 +79,25 @@ class ColumnPacks:
     """Puts the blobs of columns into packs. Equal bytes are stored once."""
 
     def __init__(self, storage: Storage) -> None:
-        self._storage, self._packs, self._placed = storage, list[PackWriter](), dict[bytes, Locator]()
+        self._packs, self._placed = PackWriter(storage, splits=True), dict[bytes, Locator]()
 
     @property
     def size(self) -> int:
-        return sum(pack.size for pack in self._packs)
+        return self._packs.size
 
     def add(self, blob: Blob | None, column: str, sample_id: str | None = None) -> Locator | None:
         """Return where a blob goes. The locator gets its offset in `seal`."""
         if blob is not None and blob.digest not in self._placed:
-            if not self._packs or self._packs[-1].size >= packs.PACK_BYTES:
-                self.seal()
-                self._packs.append(PackWriter(self._storage))
-            self._placed[blob.digest] = self._packs[-1].add(blob, id=sample_id, column=column)
+            self._placed[blob.digest] = self._packs.add(blob, id=sample_id, column=column)
         return None if blob is None else self._placed[blob.digest]
 
     def seal(self) -> list[SealedPack]:
         """Make the last pack durable, and return all. Call it once, after the last `add`."""
-        if self._packs:
-            self._packs[-1].seal()
-        return [pack.sealed for pack in self._packs]
+        self._packs.seal()
+        return self._packs.sealed
 
     def discard(self) -> None:
-        for pack in self._packs:
-            pack.discard()
+        self._packs.discard()
 
 
 def locator_column(locators: Sequence[Locator | None]) -> pa.Array:
@@ -156,6 +151,6 @@ def _in_ratio_of(picture: Image.Image, size: Size) -> Image.Image:
 
 
 def _within_limit(blob: Blob) -> Blob:
-    if len(blob.data) > packs.MAX_BLOB_BYTES:
-        raise BadSample(f"it has {len(blob.data) >> 20:,} MiB, and the limit is {packs.MAX_BLOB_BYTES >> 20:,} MiB")
+    if len(blob.data) > MAX_BLOB_BYTES:
+        raise BadSample(f"it has {len(blob.data) >> 20:,} MiB, and the limit is {MAX_BLOB_BYTES >> 20:,} MiB")
     return blob

@@ -121,7 +121,7 @@ class Results:
                 sample, the later counts. Where the values are videos, `_frame_index` has their frame indexes.
             values: column → one value per sample, of any type that `schema.storable` takes, or locators. The
                 computation's other columns become NULL for these samples.
-            packs: `PackWriter.sealed` of each that those locators point into, begun after this object was made.
+            packs: all that those locators point into, begun after this object was made.
         """
         if len(samples):
             cells = self._admit(values, len(samples))
@@ -148,7 +148,7 @@ class Results:
 
         def prepare(edit: IndexEdit) -> None:
             nonlocal stored, renamed
-            if not all(pack.is_safe(self._before, edit.snapshot) for pack in self._packs):
+            if not edit.may_name(self._packs, begun_after=self._before):
                 raise PacklakeError(
                     f"A vacuum may have removed the newest results. Run {self._command} again; it goes on from here."
                 )

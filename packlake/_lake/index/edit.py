@@ -29,9 +29,10 @@ from packlake._lake.schema import (
     with_start_frames,
     with_vectors,
 )
-from packlake._lake.store.blobs import Locator
+from packlake._lake.store.blobs import Blob, Locator
 from packlake._lake.store.compressed import any_compressed
-from packlake._lake.store.packs import MAX_BLOB_BYTES, Blob, PackWriter
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
+from packlake._lake.store.packs import PackWriter, SealedPack
 
 
 class IndexEdit:
@@ -50,7 +51,7 @@ class IndexEdit:
         self.stores_start_frames = snapshot.stores_start_frames
         """Whether locators are stored with `start_frame`. The first range turns it on, and all files are rewritten."""
         self._written: list[str] = []
-        self._packs: list[PackWriter] = []
+        self._packs = PackWriter(snapshot.storage, splits=True)
 
     def read(self, name: str) -> pa.Table:
         try:
@@ -73,18 +74,22 @@ class IndexEdit:
         for field in (field for field in self.schema if is_vector(field) and field.name in values.schema.names):
             rows = conform(stored, pa.schema([self.schema.field("id"), field]))
             lists = values[field.name].cast(as_seen(field).type)
-            locators = write_vectors(self.snapshot.storage, rows, lists, self._packs)
+            locators = write_vectors(self._packs, rows, lists)
             values = values.set_column(values.schema.get_field_index(field.name), field, locators)
         return values
 
     def store_blobs(self, blobs: Iterable[Blob], column: str) -> list[Locator]:
-        """Write some small blobs into one pack, and return their locators. It is as safe as those of vectors."""
-        if not (blobs := list(blobs)):
-            return []
-        self._packs.append(pack := PackWriter(self.snapshot.storage))
-        locators = [pack.add(blob, column=column) for blob in blobs]
-        pack.seal()
+        """Write blobs into packs, and return their locators. The packs are as safe as those of `store_vectors`."""
+        locators = [self._packs.add(blob, column=column) for blob in blobs]
+        self._packs.seal()
         return locators
+
+    def may_name(self, packs: Iterable[SealedPack], *, begun_after: Snapshot) -> bool:
+        """Tell whether no vacuum can be removing these packs, which were written outside this edit.
+
+        `begun_after` is a version that was read before the first of them was begun.
+        """
+        return all(pack.outlives(begun_after.vacuum_cutoff_ms, self.snapshot.vacuum_cutoff_ms) for pack in packs)
 
     def patched(self, table: pa.Table, rows: NDArray[Any], values: pa.Table) -> pa.Table:
         """Return the rows of an index file with `values`, which are as SQL sees them, set in some."""
@@ -102,12 +107,9 @@ class IndexEdit:
             self.stores_start_frames = True
             self._write_added_again()
         content = encode(table.cast(self.stored_schema))
-        storage, name = self.snapshot.storage, new_name(content)
+        name = new_name(content)
         self._written.append(name)
-        path = f"{self.snapshot.folder}/{name}"
-        with storage.writing(), storage.create(path) as file:
-            file.write(content)
-        storage.sync(path)
+        self.snapshot.storage.write(f"{self.snapshot.folder}/{name}", content)
         self.include(name, len(table), len(content))
 
     def include(self, name: str, rows: int, size: int) -> None:
@@ -130,8 +132,7 @@ class IndexEdit:
         self.removed.update(names)
 
     def discard(self) -> None:
-        for pack in self._packs:
-            pack.discard()
+        self._packs.discard()
         for name in self._written:
             self.snapshot.storage.remove(f"{self.snapshot.folder}/{name}")
 

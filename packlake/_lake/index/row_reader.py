@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.vectors import read_vectors
-from packlake._lake.local.threads import RequestThreads
+from packlake._lake.local.threads import RequestThreads, SizedCall
 from packlake._lake.schema import as_seen, holds_floats, is_vector
 
 RowsByFile = Iterable[tuple[str, NDArray[Any]]]
@@ -49,20 +49,19 @@ def read_chosen_rows(
 
 
 def _read_stored(snapshot: Snapshot, picks: RowsByFile, schema: pa.Schema, as_stored: bool) -> Iterator[pa.Table]:
-    threads, waiting = min(usable_cores(), _MOST_THREADS), deque[Future[list[pa.Table]]]()
-    with RequestThreads(threads, "packlake-index") as pool:
+    def reads() -> Iterator[SizedCall[list[pa.Table]]]:
         for name, rows in picks:
             with open_index_file(snapshot, name) as parquet:
                 footer = parquet.metadata
             starts = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
             for group, inside in enumerate(np.split(rows, np.searchsorted(rows, starts[1:-1]))):
                 if len(inside):
-                    task = snapshot, name, footer, group, inside - starts[group], schema, as_stored
-                    waiting.append(pool.submit(_read_group, *task))
-                if len(waiting) > threads:
-                    yield from waiting.popleft().result()
-        while waiting:
-            yield from waiting.popleft().result()
+                    in_group = inside - starts[group]
+                    yield SizedCall(partial(_read_group, snapshot, name, footer, group, in_group, schema, as_stored))
+
+    threads = min(usable_cores(), _MOST_THREADS)
+    with RequestThreads(threads, "packlake-index") as pool:
+        yield from chain.from_iterable(pool.run_in_order(reads(), most_items=threads + 1))
 
 
 def _read_group(

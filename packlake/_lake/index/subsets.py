@@ -44,9 +44,7 @@ def save_subset(snapshot: Snapshot, name: object, rows: pa.Table, record: Mappin
                 "Choose another name, or pass replace=True (--replace)."
             )
         # Written at each attempt: a vacuum that got in first may have removed the file of the one before.
-        with storage.writing(), storage.create(f"{SUBSETS_FOLDER}/{file}") as opened:
-            opened.write(content)
-        storage.sync(f"{SUBSETS_FOLDER}/{file}")
+        storage.write(f"{SUBSETS_FOLDER}/{file}", content)
         saved = datetime.now(UTC).isoformat(timespec="seconds")
         entry = {"file": file, "bytes": len(content), "rows": len(rows), "version": snapshot.version, "saved": saved}
         _register(edit, latest.subsets | {name: entry})

@@ -19,9 +19,10 @@ import pyarrow.compute as pc
 from packlake._errors import PacklakeError
 from packlake._lake.index.arrays import without_nan
 from packlake._lake.schema import LOCATOR
-from packlake._lake.store import packs
-from packlake._lake.store.blobs import Locator, checksum
+from packlake._lake.store.blobs import Blob, Locator, checksum
 from packlake._lake.store.locators import announce_blobs, locators_from_arrow, read_blobs
+from packlake._lake.store.pack_file import MAX_BLOB_BYTES
+from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._media.tensors import encode_tensors
 
@@ -30,29 +31,22 @@ _NUMBER_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype("<f4"), "F64": np.dty
 _OUR_PACK = re.compile(r"packs/[0-9a-f]{2}/[0-9a-f]{32}\.parquet")
 
 
-def write_vectors(
-    storage: Storage, rows: pa.Table, lists: pa.ChunkedArray, written: list[packs.PackWriter]
-) -> pa.Array:
-    """Store lists of floats in packs of their own, and return their locators.
+def write_vectors(packs: PackWriter, rows: pa.Table, lists: pa.ChunkedArray) -> pa.Array:
+    """Store lists of floats in packs, which it seals, and return their locators.
 
-    Args:
-        rows: for each list, the `id` and the column as they are stored now. A vector that is the same stays put.
-        written: each pack is added when it is begun.
+    `rows` has, for each list, the `id` and the column as they are stored now. A vector that is the same stays put.
     """
-    pack, locators, column = None, list[Locator | None](), rows.schema.names[1]
+    locators, column = list[Locator | None](), rows.schema.names[1]
     stored = (row for batch in rows.to_batches(_AT_ONCE) for row in batch.to_pylist())
     for data, row in zip(_encoded(lists), stored, strict=True):
-        blob, old = data and packs.Blob(data, checksum(data), b"", "tensor", "safetensors"), row[column]
-        if not blob or (old and (old["size"], old["checksum"]) == (len(blob.data), blob.checksum)):
-            locators.append(old if blob else None)
-            continue
-        if pack is None or pack.size >= packs.PACK_BYTES:
-            if pack:
-                pack.seal()
-            written.append(pack := packs.PackWriter(storage))
-        locators.append(pack.add(blob, id=row["id"], column=column))
-    if pack:
-        pack.seal()
+        blob, old = data and Blob(data, checksum(data), b"", "tensor", "safetensors"), row[column]
+        if not blob:
+            locators.append(None)
+        elif old and (old["size"], old["checksum"]) == (len(blob.data), blob.checksum):
+            locators.append(old)
+        else:
+            locators.append(packs.add(blob, id=row["id"], column=column))
+    packs.seal()
     return pa.array(locators, LOCATOR)
 
 
@@ -77,7 +71,7 @@ def _read(storage: Storage, field: pa.Field, column: pa.StructArray) -> pa.Array
         return pa.nulls(len(column), field.type)
     # Users' SQL can call this with any locator, and must not reach other files by it.
     if not all(_OUR_PACK.fullmatch(str(pack)) for pack in set(locators["pack"].tolist())) or not (
-        locators["offset"].min() >= 0 and 0 < locators["size"].min() <= locators["size"].max() <= packs.MAX_BLOB_BYTES
+        locators["offset"].min() >= 0 and 0 < locators["size"].min() <= locators["size"].max() <= MAX_BLOB_BYTES
     ):
         raise _unreadable(field.name, "it does not lie in one of the lake's packs")
     ends = locators["size"].cumsum().tolist()

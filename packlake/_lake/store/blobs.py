@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from mmap import mmap
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import xxhash
 
@@ -60,6 +60,52 @@ class Locator(TypedDict):
     height: int | None
     frames: int | None
     start_frame: int | None
+
+
+class Blob(NamedTuple):
+    data: Bytes
+    checksum: int
+    digest: bytes
+    """SHA-256."""
+    kind: str
+    format: str
+    width: int | None = None
+    height: int | None = None
+    frames: int | None = None
+    link: tuple[str, int] | None = None
+    """The `pack` and `offset` at which the bytes already lie, if they are to stay there."""
+    start_frame: int | None = None
+    """Where a range starts. Then `frames` is the range's, and all else the file's."""
+
+    @classmethod
+    def of(
+        cls,
+        data: Bytes,
+        kind: str,
+        format: str,
+        width: int | None = None,
+        height: int | None = None,
+        frames: int | None = None,
+    ) -> Blob:
+        """Return the blob of these bytes, with its digests."""
+        digest, checksum = digest_and_checksum(data)
+        return cls(data, checksum, digest, kind, format, width, height, frames)
+
+
+def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
+    """Return the locator of a blob's bytes. Ranges of one file share it, and so it has no `start_frame`."""
+    return Locator(
+        pack=pack,
+        offset=offset,
+        size=len(blob.data),
+        checksum=blob.checksum,
+        kind=blob.kind,
+        format=blob.format,
+        width=blob.width,
+        height=blob.height,
+        frames=blob.frames,
+        start_frame=None,
+    )
 
 
 def checksum(data: Bytes) -> int:

@@ -1,98 +1,15 @@
-"""Writing packs: plain Parquet files in which every blob is one contiguous byte range."""
+"""Filling, sealing and discarding packs. Everything that stores blobs does so through `PackWriter`."""
 
 from __future__ import annotations
 
-import os
-import struct
-import uuid
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from functools import partial
-from itertools import chain
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-import xxhash
-
-from packlake._errors import BadSample, PacklakeError
-from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.store.blobs import Locator, checksum, digest_and_checksum
+from packlake._lake.store.blobs import Blob, Locator
+from packlake._lake.store.pack_file import PackFile
 from packlake._lake.store.storage import Storage
-from packlake._lake.store.suspects import mark_sound
-from packlake._lake.store.thrift import page_start, with_pages
-from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes, chunks
 
 PACK_BYTES = 256 << 20
-# A Parquet page must stay under 2 GiB, and readers hold it in memory. Only videos may be larger.
-MAX_BLOB_BYTES = 1 << 30
-_ROW_GROUP_BYTES = 4 << 20
-_ROW_GROUP_ROWS = 4096
-_COPIED_BLOB_BYTES = 32 << 10
-_LENGTH_BYTES, _TAIL_BYTES = 4, 8
-
-PACK_SCHEMA = pa.schema(
-    [
-        pa.field("media", pa.binary(), nullable=False),
-        ("id", pa.string()),
-        ("column", pa.string()),
-        ("kind", pa.string()),
-        ("format", pa.string()),
-        ("width", pa.int64()),
-        ("height", pa.int64()),
-        ("frames", pa.int64()),
-        ("caption", pa.string()),
-        ("captions", pa.list_(pa.string())),
-        ("metadata", pa.string()),
-    ]
-)
-
-
-class Blob(NamedTuple):
-    data: Bytes
-    checksum: int
-    digest: bytes
-    """SHA-256."""
-    kind: str
-    format: str
-    width: int | None = None
-    height: int | None = None
-    frames: int | None = None
-    link: tuple[str, int] | None = None
-    """The `pack` and `offset` at which the bytes already lie, if they are to stay there."""
-    start_frame: int | None = None
-    """Where a range starts. Then `frames` is the range's, and all else the file's."""
-
-    @classmethod
-    def of(
-        cls,
-        data: Bytes,
-        kind: str,
-        format: str,
-        width: int | None = None,
-        height: int | None = None,
-        frames: int | None = None,
-    ) -> Blob:
-        """Return the blob of these bytes, with its digests."""
-        digest, checksum = digest_and_checksum(data)
-        return cls(data, checksum, digest, kind, format, width, height, frames)
-
-
-def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
-    """Return the locator of a blob's bytes. Ranges of one file share it, and so it has no `start_frame`."""
-    return Locator(
-        pack=pack,
-        offset=offset,
-        size=len(blob.data),
-        checksum=blob.checksum,
-        kind=blob.kind,
-        format=blob.format,
-        width=blob.width,
-        height=blob.height,
-        frames=blob.frames,
-        start_frame=None,
-    )
+"""The size at which a pack counts as full."""
 
 
 class SealedPack(NamedTuple):
@@ -101,199 +18,62 @@ class SealedPack(NamedTuple):
     name: str
     size: int
     started_ms: int
-
-    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
-        """Whether no vacuum can be removing it. `before` is a version that was read before the pack was begun."""
-        return self.outlives(before.vacuum_cutoff_ms, now.vacuum_cutoff_ms)
+    """The earliest time at which a vacuum can see it, by the clock that a vacuum reads; 0 if one has taken it."""
 
     def outlives(self, cutoff_before_ms: int, cutoff_ms: int) -> bool:
-        """A vacuum lists files before it commits its cutoff, so one that was known before has not seen this pack."""
+        """Tell whether no vacuum can be removing it, given the lake's cutoff from before it was begun, and that of now.
+
+        A vacuum lists files before it commits its cutoff, so one that was known before has not seen this pack.
+        """
         return self.started_ms > cutoff_ms or (self.started_ms > 0 and cutoff_ms == cutoff_before_ms)
 
 
 class PackWriter:
-    """One pack. Its locators get their offsets when `seal` has made it durable."""
+    """Puts blobs into a pack, which is begun with the first of them. With `splits`, a full pack is followed by another.
 
-    def __init__(self, storage: Storage) -> None:
-        name = uuid.uuid4().hex
-        self.name = f"packs/{name[:2]}/{name}.parquet"
+    Locators get their offsets when their pack is sealed. A `with` block seals at its end, and discards all packs if an
+    error leaves it, so a commit that names them belongs after the block.
+    """
+
+    def __init__(self, storage: Storage, *, splits: bool = False) -> None:
         self.size = 0
-        self._storage = storage
-        self._file = storage.create(self.name)
-        # The earliest time at which a vacuum can see it, by the clock that a vacuum reads; 0 once one has taken it.
-        self.started_ms = os.fstat(self._file.fileno()).st_mtime_ns // 1_000_000
-        others = [name for name in PACK_SCHEMA.names[1:] if name != "captions"] + ["captions.list.element"]
-        self._sink = pa.PythonFile(self._file, "w")
-        with storage.writing():
-            self._writer = pq.ParquetWriter(
-                self._sink,
-                PACK_SCHEMA,
-                use_dictionary=False,
-                compression={"media": "none"} | dict.fromkeys(others, "zstd"),
-                write_statistics=False,
-                data_page_size=2 * MAX_BLOB_BYTES - 1,  # one page per row group: no page header between two blobs
-                write_batch_size=_ROW_GROUP_ROWS,
-            )
-        self._groups: list[list[Locator]] = [[]]
-        self._pages: dict[int, tuple[int, int]] = {}
-        """By row group: the offset and size of the page that was written for it in parts."""
-        self._rows: list[dict[str, Any]] = []
-        self._buffered = 0
-        self._syncer = ThreadPoolExecutor(1, "packlake-sync")
-        self._syncing: Future[None] | None = None
+        """The bytes of all blobs that were added."""
+        self.sealed: list[SealedPack] = []
+        self._storage, self._splits = storage, splits
+        self._file: PackFile | None = None
+
+    def __enter__(self) -> PackWriter:
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type:
+            self.discard()
+            return
+        try:
+            self.seal()
+        except BaseException:
+            self.discard()
+            raise
 
     def add(self, blob: Blob, **described: Any) -> Locator:
-        """`described` fills the pack's other columns: id, column, caption, captions and metadata."""
-        size = len(blob.data)
-        if self._buffered + size > _ROW_GROUP_BYTES or len(self._rows) == _ROW_GROUP_ROWS:
-            self._flush()
-            self._sync_early()
-        locator = locator_of(blob, self.name, -1)
-        row = {**locator, **described} | ({} if blob.start_frame is None else {"frames": None})
-        if isinstance(blob.data, FileBytes) or size > MAX_BLOB_BYTES:
-            self._add_in_parts(blob, locator, row)
-        else:
-            self._rows.append(row | {"media": blob.data})
-            self._groups[-1].append(locator)
-        texts = (described.get("caption"), described.get("metadata"), *(described.get("captions") or ()))
-        self._buffered += size + sum(map(len, filter(None, texts))) if self._rows else 0
-        self.size += size
+        """Add a blob. `described` fills the pack's other columns: id, column, caption, captions and metadata."""
+        if self._splits and self._file and self._file.size >= PACK_BYTES:
+            self.seal()
+        self._file = self._file or PackFile(self._storage)
+        locator = self._file.add(blob, described)
+        self.size += locator["size"]
         return locator
 
-    def seal(self) -> None:
-        self._flush()
-        self._syncer.shutdown()
-        with self._storage.writing():
-            if self._syncing:
-                self._syncing.result()
-            self._writer.close()
-            self._file.close()
-        try:
-            self._finish()
-        except PacklakeError as error:
-            if self._storage.is_remote or not isinstance(error.__cause__, FileNotFoundError):
-                raise
-            self.started_ms = 0
-        if self._storage.is_remote:
-            stored = self._storage.stat(self.name)
-            self.started_ms = stored.modified_ns // 1_000_000 if stored else 0
-
-    @property
-    def sealed(self) -> SealedPack:
-        """After `seal`."""
-        return SealedPack(self.name, self.size, self.started_ms)
-
-    def is_safe(self, before: Snapshot, now: Snapshot) -> bool:
-        return self.sealed.is_safe(before, now)
+    def seal(self) -> SealedPack | None:
+        """Make all that was added durable. Return the last pack, or None if nothing was added."""
+        if file := self._file:
+            self.sealed.append(SealedPack(file.name, file.size, file.seal()))
+            self._file = None
+        return self.sealed[-1] if self.sealed else None
 
     def discard(self) -> None:
-        self._syncer.shutdown()
-        for closable in (self._writer, self._file):
-            with suppress(OSError, ValueError):
-                closable.close()
-        self._storage.remove(self.name)
-
-    def _finish(self) -> None:
-        draft = self._storage.draft(self.name)
-        with self._storage.writing(), open(draft, "r+b" if self._pages else "rb") as file:
-            if self._pages:
-                _point_at_pages(file, self._pages)
-            footer = pq.read_metadata(file)
-            for number, locators in enumerate(self._groups[:-1]):
-                self._locate(file, footer.row_group(number).column(0), locators)
-        mark_sound(self._storage, self.name)
-        self._storage.sync(self.name)
-
-    def _add_in_parts(self, blob: Blob, locator: Locator, row: dict[str, Any]) -> None:
-        """Copy a large blob without holding it, in front of a row group of its own whose value is empty.
-
-        It is written as a page, which `_finish` makes that row group's. One that is too large for a Parquet value is
-        written bare, and readers pass over it.
-        """
-        self._flush()
-        is_value, start = locator["size"] <= MAX_BLOB_BYTES, self._sink.tell()
-        header = page_start(locator["size"]) if is_value else b""
-        for chunk in chain([header], _checked_chunks(blob)):
-            with self._storage.writing():
-                self._sink.write(chunk)
-            self._sync_early()
-        locator["offset"] = start + len(header)
-        if is_value:
-            self._pages[len(self._groups) - 1] = start, len(header) + locator["size"]
-            self._groups[-1].append(locator)
-        self._rows.append(row | {"media": b""})
-        self._flush()
-
-    def _flush(self) -> None:
-        if self._rows:
-            with self._storage.writing():
-                self._writer.write_table(_table(self._rows))
-            self._groups.append([])
-            self._rows, self._buffered = [], 0
-
-    def _sync_early(self) -> None:
-        """So that `seal` has little to wait for. The system tells of a failed write only once, so none is dropped."""
-        if self._storage.is_remote or (self._syncing and not self._syncing.done()):
-            return
-        with self._storage.writing():
-            if self._syncing:
-                self._syncing.result()
-        self._syncing = self._syncer.submit(os.fsync, self._file.fileno())
-
-    def _locate(self, file: BinaryIO, chunk: pq.ColumnChunkMetaData, locators: list[Locator]) -> None:
-        """Each PLAIN value is a length and then the bytes, and the values end where the column chunk ends."""
-        at = chunk.data_page_offset + chunk.total_compressed_size
-        for locator in reversed(locators):
-            locator["offset"] = at - locator["size"]
-            at = locator["offset"] - _LENGTH_BYTES
-            file.seek(locator["offset"])
-            size = locator["size"]
-            data = (
-                file.read(size) if size <= HELD_BYTES else FileBytes(partial(_read_at, file, locator["offset"]), size)
-            )
-            if checksum(data) != locator["checksum"]:
-                raise PacklakeError(
-                    f"The pack {self._storage.path(self.name)} does not read back as it was written, so it was not "
-                    f"committed. Check the disk; if it is sound, report this with pyarrow's version ({pa.__version__})."
-                )
-
-
-def _point_at_pages(file: BinaryIO, pages: Mapping[int, tuple[int, int]]) -> None:
-    """Write a finished pack's footer again, so that these pages hold the media of their row groups."""
-    file.seek(-_TAIL_BYTES, os.SEEK_END)
-    length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-    start = file.seek(-_TAIL_BYTES - length, os.SEEK_END)
-    footer = with_pages(file.read(length), pages)
-    file.seek(start)
-    file.write(footer + len(footer).to_bytes(_LENGTH_BYTES, "little") + b"PAR1")
-    file.truncate()
-
-
-def _read_at(file: BinaryIO, start: int, offset: int, size: int) -> bytes:
-    file.seek(start + offset)
-    return file.read(size)
-
-
-def _checked_chunks(blob: Blob) -> Iterator[bytes]:
-    """Yield a blob's bytes. Those that are read again from their file must still be the ones that were checked."""
-    if not isinstance(blob.data, FileBytes):
-        yield blob.data
-        return
-    digest = xxhash.xxh3_64()
-    for chunk in chunks(blob.data):
-        digest.update(chunk)
-        yield chunk
-    if int.from_bytes(digest.digest(), signed=True) != blob.checksum:
-        raise BadSample("its file changed while it was being copied; run this again")
-
-
-def _table(rows: list[dict[str, Any]]) -> pa.Table:
-    """Large blobs are not copied: each is an array of its own over the bytes that it came in."""
-    blobs = [row["media"] for row in rows]
-    if len(blobs) > _ROW_GROUP_BYTES // _COPIED_BLOB_BYTES:
-        media = pa.array(blobs, pa.binary())
-    else:
-        buffers = ([None, pa.py_buffer(struct.pack("=ii", 0, len(blob))), pa.py_buffer(blob)] for blob in blobs)
-        media = pa.chunked_array([pa.Array.from_buffers(pa.binary(), 1, three) for three in buffers])
-    others = [pa.array([row.get(field.name) for row in rows], field.type) for field in list(PACK_SCHEMA)[1:]]
-    return pa.table([media, *others], schema=PACK_SCHEMA)
+        """Remove the packs, sealed or not. No commit may name them."""
+        if self._file:
+            self._file.discard()
+        for pack in self.sealed:
+            self._storage.remove(pack.name)

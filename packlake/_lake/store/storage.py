@@ -153,6 +153,12 @@ class Storage:
             os.makedirs(os.path.dirname(self.draft(name)), exist_ok=True)
             return open(self.draft(name), "wb")
 
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        """Write a new file, and make it durable."""
+        with self.writing(), self.create(name) as file:
+            file.write(content)
+        self.sync(name)
+
     def remove(self, name: str) -> None:
         """Drop a file that nothing refers to. If that fails, a vacuum will."""
         with suppress(OSError, PacklakeError):

@@ -21,10 +21,11 @@ from packlake._lake.schema import blob_fields
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
 from packlake._lake.sql.references import Row, connect_table, references_sql, rows_by_pack
 from packlake._lake.store import packs
+from packlake._lake.store.blobs import Blob
 from packlake._lake.store.byte_ranges import is_linked
 from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.compressed import FILE_SQL, file_of
-from packlake._lake.store.packs import Blob, PackWriter
+from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.suspects import leave_damage_note
 from packlake._lake.upkeep.descriptions import DESCRIPTION, description_sql, is_outdated, read_descriptions
@@ -172,7 +173,7 @@ def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
 
 def _move(index: IndexWriter, names: list[str], report: CompactReport, finished: set[str]) -> bool:
     """Copy the live blobs of these packs, and point the index at the copies. False if a vacuum got in between."""
-    before, written, safe, used = index.snapshot, list[PackWriter](), True, False
+    before, written, safe, used = index.snapshot, PackWriter(index.snapshot.storage, splits=True), True, False
     linked = set(filter(is_linked, names))
     try:
         moves, damaged = _copy(before, names, written)
@@ -181,31 +182,31 @@ def _move(index: IndexWriter, names: list[str], report: CompactReport, finished:
 
         def prepare(edit: IndexEdit) -> None:
             nonlocal safe, used
-            safe = all(pack.is_safe(before, edit.snapshot) for pack in written)
+            safe = edit.may_name(written.sealed, begun_after=before)
             if safe and len(moves):
                 repoint(edit, moves)
             used = not edit.is_empty
-            edit.summary = {"packs_replaced": len(names) - len(linked), "packs_written": len(written)}
+            edit.summary = {"packs_replaced": len(names) - len(linked), "packs_written": len(written.sealed)}
             edit.summary |= {"files_adopted": len(linked)} if linked else {}
 
         index.transact("compact", prepare)
     finally:
-        for pack in () if used else written:
-            pack.discard()
+        if not used:
+            written.discard()
     still_needed = {file_of(row["pack"]) for row in damaged}
     for pack_name in still_needed:
         leave_damage_note(before.storage, pack_name)
     if safe:
-        finished.update(names, (pack.name for pack in written))
+        finished.update(names, (pack.name for pack in written.sealed))
         report.damaged += [row["id"] for row in damaged]
     if used:
         report.packs_replaced += len(set(names) - linked - still_needed)
         report.files_adopted += len(linked - still_needed)
-        report.packs_written += len(written)
+        report.packs_written += len(written.sealed)
     return safe
 
 
-def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tuple[pa.Table, list[Row]]:
+def _copy(snapshot: Snapshot, names: list[str], written: PackWriter) -> tuple[pa.Table, list[Row]]:
     """Where each blob went, and the rows of those that are damaged. Captions and metadata come from the index."""
     # Computed columns are left out, or the next computation would outdate every pack.
     sql = _described_references_sql(snapshot, with_computed=False)
@@ -217,10 +218,6 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
             if isinstance(data, str):
                 damaged += rows
                 continue
-            if not written or written[-1].size >= packs.PACK_BYTES:
-                if written:
-                    written[-1].seal()
-                written.append(PackWriter(snapshot.storage))
             row = min(rows, key=lambda row: (row.get("of_range"), row["column"] != "media"))
             about: tuple[str, ...] = ("id", "column", *(DESCRIPTION if row["column"] == "media" else ()))
             if row.get("of_range") and row["kind"] in ("video", "frame_index"):
@@ -228,9 +225,8 @@ def _copy(snapshot: Snapshot, names: list[str], written: list[PackWriter]) -> tu
             facts = (row[key] for key in ("kind", "format", "width", "height", "frames"))
             blob = Blob(data, row["checksum"], b"", *facts)._replace(start_frame=row["start_frame"])
             old = ":".join(str(row[key]) for key in IDENTITY)
-            moved.append((old, written[-1].add(blob, **{key: row[key] for key in about})))
-    if written:
-        written[-1].seal()
+            moved.append((old, written.add(blob, **{key: row[key] for key in about})))
+    written.seal()
     columns = {key: [locator[key] for _, locator in moved] for key in ("pack", "offset")}
     return pa.table({"old": [old for old, _ in moved], **columns}), damaged
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from packlake._lake.schema import SCHEMA, blob_fields, locators_in, storable
 from packlake._lake.store.byte_ranges import is_in_lake
 from packlake._lake.store.compressed import files_of
 from packlake._lake.store.storage import Stat, Storage
+from packlake._lake.store.suspects import ends_of_packs
 
 
 class _Packs(NamedTuple):
@@ -152,16 +153,17 @@ def packs_of_stray_files(storage: Storage, files: Iterable[str]) -> set[str]:
 def _packs_in(parquet: pq.ParquetFile) -> _Packs:
     """By the file's own columns: it may have one that the lake has dropped since."""
     blobs = [pa.field(column.name, storable(column.name, column.type)) for column in blob_fields(parquet.schema_arrow)]
-    schema, found = pa.schema([*blobs, SCHEMA.field("_deleted")]), _Packs(set(), {})
-    for batch in parquet.iter_batches(columns=[name for name in schema.names if name in parquet.schema_arrow.names]):
-        rows = conform(pa.Table.from_batches([batch]), schema)
-        for locators in locators_in(rows):
-            # A row may also reach one of our packs as a linked file, by a path that ends alike.
-            packs = pc.unique(files_of(locators.field("pack"))).drop_null().to_pylist()
-            found.named.update("/".join(pack.split("/")[-3:]) for pack in packs)
-        for locators in locators_in(rows.filter(pc.invert(pc.fill_null(rows["_deleted"], False)))):
-            ends = pc.add(locators.field("offset"), locators.field("size"))
-            spans = pa.table({"pack": files_of(locators.field("pack")), "end": ends}).drop_null()
-            for last in spans.group_by("pack").aggregate([("end", "max")]).to_pylist():
-                found.live_ends[last["pack"]] = max(last["end_max"], found.live_ends.get(last["pack"], 0))
-    return found
+    schema, named = pa.schema([*blobs, SCHEMA.field("_deleted")]), set[str]()
+
+    def live_locators() -> Iterator[pa.StructArray]:
+        stored = [name for name in schema.names if name in parquet.schema_arrow.names]
+        for batch in parquet.iter_batches(columns=stored):
+            rows = conform(pa.Table.from_batches([batch]), schema)
+            for locators in locators_in(rows):
+                # A row may also reach one of our packs as a linked file, by a path that ends alike.
+                packs = pc.unique(files_of(locators.field("pack"))).drop_null().to_pylist()
+                named.update("/".join(pack.split("/")[-3:]) for pack in packs)
+            yield from locators_in(rows.filter(pc.invert(pc.fill_null(rows["_deleted"], False))))
+
+    live_ends = ends_of_packs(live_locators())
+    return _Packs(named, live_ends)

@@ -19,8 +19,7 @@ from packlake._lake.local.threads import RequestThreads
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import find_column
 from packlake._lake.sql.engine import connect
-from packlake._lake.store.blobs import read_blob, read_byte_range
-from packlake._lake.store.packs import Blob
+from packlake._lake.store.blobs import Blob, read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of
 from packlake._media.file_bytes import HELD_BYTES, FileBytes
