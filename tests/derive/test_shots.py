@@ -106,6 +106,35 @@ def test_shots_that_went_to_another_lake_stay_and_are_not_doubled(lake, tmp_path
         assert ids(other.select("source = 'in'")) == ids(lake.select()) and len(other.select()) == 5
 
 
+def test_an_undeleted_video_gets_its_shots_back(lake, tmp_path):
+    lake.shots()
+    lake.annotate(set={"caption": "'mine'"}, where="parent IS NOT NULL")
+    lake.delete("id = 'in/a.mp4' OR media.start_frame = 49")
+    packlake.ingest(tmp_path / "lake", tmp_path / "in", undelete=True)
+    assert lake.select("kind = 'video'").to_polars()["caption"].to_list() == ["mine"] * 2
+    assert column(lake, "shots")["a.mp4"] == 2 and lake.shots().other_lengths == 0
+    assert lake.shots(min_seconds=1.1, redo=True).deleted == 1
+
+
+def test_a_range_that_grows_under_its_key_is_cut_again(tmp_path):
+    write(tmp_path, {"a.mp4": film(14, 30, 5, 12)})
+    for end, found in ((1.4, 1), (4.4, 2)):
+        write(tmp_path, {"l.csv": f"path,name,from,to\na.mp4,x,0,{end}\n"})
+        packlake.ingest(tmp_path / "lake", tmp_path / "l.csv", start="from", end="to", key="name")
+        assert packlake.open(tmp_path / "lake").shots().added == found
+
+
+@pytest.mark.parametrize("media", [True, False])
+def test_a_video_that_joins_its_exported_shots_counts_as_cut_and_brings_their_bytes(lake, tmp_path, media):
+    lake.shots()
+    packlake.export(lake.select(), tmp_path / "exported", to="lake", media=media)
+    packlake.ingest(tmp_path / "exported", tmp_path / "in")
+    other = packlake.open(tmp_path / "exported")
+    assert ids(other.select()) == ids(lake.select()) and column(other, "shots")["a.mp4"] == 3
+    ours, theirs = (Dataset(one.select("kind = 'video'"), size=16, clips=Clips(5)) for one in (lake, other))
+    assert all(torch.equal(a["pixels"], b["pixels"]) for a, b in zip(ours, theirs, strict=True))
+
+
 def test_a_renamed_video_takes_its_shots_along(lake):
     lake.shots()
     lake.delete("media.start_frame = 49")

@@ -23,7 +23,7 @@ from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.new_table import create_lake
 from packlake._lake.index.snapshot_reader import is_lake
-from packlake._lake.schema import SHOTS_RECORD
+from packlake._lake.schema import has_shots
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.packs import PACK_BYTES
 from packlake._lake.store.storage import Storage
@@ -196,7 +196,7 @@ class Writer:
             nonlocal removed
             removed = follow_videos(edit)
 
-        if self._index and SHOTS_RECORD in self._index.snapshot.schema.names:
+        if self._index and has_shots(self._index.snapshot.schema):
             self._transact(prepare)
         if removed:
             self._report._note(

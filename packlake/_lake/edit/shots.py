@@ -22,7 +22,9 @@ from packlake._lake.schema import PARENT, SHOTS, SHOTS_RECORD
 
 Row = dict[str, Any]
 
-RECORD_TYPE = pa.struct([("id", pa.string()), ("min_seconds", pa.float64()), ("max_seconds", pa.float64())])
+RECORD_TYPE = pa.struct(
+    [("id", pa.string()), ("hash", pa.string()), ("min_seconds", pa.float64()), ("max_seconds", pa.float64())]
+)
 _TYPES = {PARENT: pa.string(), SHOTS: pa.int64(), SHOTS_RECORD: RECORD_TYPE}
 SHOT_ID = r"(?s)^(?P<parent>.*)#shot-(?P<first>\d+)-(?P<stop>\d+)$"
 _REMEDY = "Give yours another name: packlake annotate LAKE --set my_NAME=NAME, and then --drop NAME."
@@ -77,14 +79,17 @@ def store_shots(edit: IndexEdit, cuts: Mapping[str, Cut], lengths: Mapping[str, 
         for place, video in zip(places, take_rows(edit.read(file), places).to_pylist() if places else (), strict=True):
             if video["hash"] != cuts[video["id"]].hash:
                 continue
-            record = {"id": video["id"], **lengths}
+            record = {"id": video["id"], "hash": video["hash"], **lengths}
             known = {range(int(row["first"]), int(row["stop"])): (where, row) for where, row in earlier[video["id"]]}
             deleted = [frames for frames, (_, row) in known.items() if row["is_deleted"]]
             for shot in cuts[video["id"]].shots:
                 if any(frames.start < shot.frames.stop and shot.frames.start < frames.stop for frames in deleted):
                     counts["deleted"] += 1
                 elif same := known.pop(shot.frames, None):
-                    changes.values[same[0]][same[1]["row"]] = {PARENT: video["id"]}
+                    changes.values[same[0]][same[1]["row"]] = {
+                        PARENT: video["id"],
+                        SHOTS_RECORD: same[1][SHOTS_RECORD] and record,
+                    }
                     counts["kept"] += 1
                 else:
                     added.append(_shot_row(edit.schema, video, shot) | {SHOTS_RECORD: record})
@@ -104,23 +109,25 @@ def store_shots(edit: IndexEdit, cuts: Mapping[str, Cut], lengths: Mapping[str, 
 def follow_videos(edit: IndexEdit) -> int:
     """Remove the shots of videos that were changed or pruned, and rename those of videos that have another id.
 
-    The shots of a deleted video stay. Returns how many samples were removed.
+    The shots of a deleted video stay, and a video that comes to its shots is marked as cut. Returns how many samples
+    were removed.
     """
-    if SHOTS_RECORD not in edit.schema.names or not edit.snapshot.files:
+    if not schema.has_shots(edit.schema) or not edit.snapshot.files:
         return 0
     changes, cut, deleted, removed = _Changes(), [], [], 0
+    rejoined = pa.array(_rejoin_videos(edit.snapshot, changes), pa.string())
     for file, rows in _index_rows(edit.snapshot):
         cut.append(rows.filter(pc.and_(rows["cut_as"].is_valid(), rows["of"].is_null())))
         deleted.append(rows["id"].filter(rows["is_deleted"]).combine_chunks())
         for video in cut[-1].filter(pc.not_equal(cut[-1]["cut_as"], cut[-1]["id"])).to_pylist():
             changes.values[file][video["row"]] = {SHOTS_RECORD: video[SHOTS_RECORD] | {"id": video["id"]}}
-    videos, deleted_ids = pa.concat_tables(cut).combine_chunks(), pa.concat_arrays(deleted)
+    videos, staying = pa.concat_tables(cut).combine_chunks(), pa.concat_arrays([*deleted, rejoined])
     for file, rows in _index_rows(edit.snapshot):
         # Other shots came with an export or from another lake, and their video need not have come too.
         is_own = pc.or_(rows["cut_as"].is_valid(), pc.and_not(rows["is_deleted"], rows["is_ingested"]))
         shots = rows.filter(pc.and_(rows["of"].is_valid(), is_own))
         owners = videos["id"].take(pc.index_in(shots["of"], videos["cut_as"]))
-        is_gone = pc.and_not(owners.is_null(), pc.is_in(shots["of"], deleted_ids))
+        is_gone = pc.and_not(owners.is_null(), pc.is_in(shots["of"], staying))
         changes.removed[file] += shots["row"].filter(is_gone).to_pylist()
         removed += len(shots.filter(pc.and_not(is_gone, shots["is_deleted"])))
         for shot in shots.append_column("owner", owners).filter(pc.not_equal(owners, shots["of"])).to_pylist():
@@ -130,6 +137,32 @@ def follow_videos(edit: IndexEdit) -> int:
     changes.write(edit)
     edit.summary = {"removed": removed}
     return removed
+
+
+def _rejoin_videos(snapshot: Snapshot, changes: _Changes) -> list[str]:
+    """Mark the uncut videos whose shots are in the lake as cut, and return their ids.
+
+    Such a video was undeleted, or was ingested into a lake that its shots had been exported to.
+    """
+    parents = pa.chunked_array(
+        [pc.unique(rows["of"].filter(pc.invert(rows["is_deleted"])).drop_null()) for _, rows in _index_rows(snapshot)]
+    )
+    uncut: dict[str, tuple[str, Row]] = {}
+    for file, rows in _index_rows(snapshot):
+        is_uncut = pc.and_not(pc.and_(rows[SHOTS].is_null(), rows["cut_as"].is_null()), rows["is_deleted"])
+        found = rows.filter(pc.and_(is_uncut, pc.is_in(rows["id"], parents)))
+        uncut |= {video["id"]: (file, video) for video in found.to_pylist()}
+    counts = Counter[str]()
+    for _, rows in _index_rows(snapshot) if uncut else ():
+        for shot in rows.filter(pc.and_not(pc.is_in(rows["of"], pa.array(uncut)), rows["is_deleted"])).to_pylist():
+            (file, video), record = uncut[shot["of"]], shot[SHOTS_RECORD]
+            if record["hash"] == video["hash"] if record else shot["checksum"] == video["checksum"]:
+                counts[video["id"]] += 1
+                values = changes.values[file].setdefault(video["row"], {})
+                values[SHOTS] = counts[video["id"]]
+                if record:
+                    values[SHOTS_RECORD] = record | {"id": video["id"]}
+    return list(counts)
 
 
 class _Changes:
@@ -151,16 +184,17 @@ class _Changes:
 
 def _index_rows(snapshot: Snapshot) -> Iterator[tuple[str, pa.Table]]:
     """Yield each index file with what tells its rows apart. A shot or its tombstone has `of`, `first` and `stop`."""
-    layout = pa.schema([*map(schema.SCHEMA.field, ("id", "_origin", "_deleted")), (SHOTS_RECORD, RECORD_TYPE)])
+    built_in = map(schema.SCHEMA.field, ("id", "hash", "media", "_origin", "_deleted"))
+    layout = pa.schema([*built_in, (SHOTS, _TYPES[SHOTS]), (SHOTS_RECORD, RECORD_TYPE)])
     for file in snapshot.files:
         table = read_index_file(snapshot, file, layout)
         parts = pc.extract_regex(table["id"], SHOT_ID)
         columns = {
             "row": np.arange(len(table)),
-            "id": table["id"],
+            **{name: table[name] for name in ("id", "hash", SHOTS, SHOTS_RECORD)},
+            "checksum": pc.struct_field(table["media"], "checksum"),
             "is_ingested": table["_origin"].is_valid(),
             "is_deleted": pc.fill_null(table["_deleted"], False),
-            SHOTS_RECORD: table[SHOTS_RECORD],
             "cut_as": pc.struct_field(table[SHOTS_RECORD], "id"),
             "of": pc.struct_field(parts, "parent"),
         }

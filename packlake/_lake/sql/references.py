@@ -43,15 +43,18 @@ def connect_table(
     )
 
 
-def references_sql(schema: pa.Schema, *further: str) -> str:
-    """A row per stored blob of a sample: `id`, `column`, the locator's fields, and `further` expressions."""
+def references_sql(schema: pa.Schema, *further: str, with_absent: bool = False) -> str:
+    """A row per stored blob of a sample: `id`, `column`, the locator's fields, and `further` expressions.
+
+    `with_absent` adds the blobs that an export has left out.
+    """
     parts = []
     for field in blob_fields(schema):
         value = f"unnest({quote(field.name)})" if is_list(field.type) else quote(field.name)
         value += ".blob" if field.name == "_frame_index" else ""
         columns = ", ".join(["id", f'{literal(field.name)} AS "column"', *further, f"{value} AS _locator"])
         parts.append(f"SELECT {columns} FROM samples")
-    stored = f"WHERE _locator.pack != {literal(ABSENT)}"
+    stored = "WHERE _locator.pack " + ("IS NOT NULL" if with_absent else f"!= {literal(ABSENT)}")
     return f"SELECT * EXCLUDE (_locator), _locator.* FROM ({' UNION ALL '.join(parts)}) {stored}"
 
 

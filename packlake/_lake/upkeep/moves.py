@@ -12,21 +12,23 @@ from packlake._lake.index.arrays import with_items
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
 from packlake._lake.schema import LOCATOR, blob_fields, is_list, locators_in
+from packlake._lake.sql.engine import literal
 from packlake._lake.sql.references import connect_table, references_sql
+from packlake._lake.store.byte_ranges import ABSENT
 
 IDENTITY = ("pack", "offset", "checksum")
 """What names a blob's old place. A linked file may have held other bytes at the same place before."""
 
 
 def follow_moved_videos(edit: IndexEdit) -> None:
-    """Take the ranges that no ingest has made, such as shots, to where an ingest has moved or healed their video."""
+    """Take the ranges that no ingest has made, such as shots, to where an ingest has put their video."""
     with connect_table(edit.snapshot, reveal=("_frame_index", "_origin")) as db:
-        references = references_sql(edit.schema, "source", "_origin IS NOT NULL AS is_ingested")
+        references = references_sql(edit.schema, "source", "_origin IS NOT NULL AS is_ingested", with_absent=True)
         moves = db.sql(
             "WITH places AS ("
             '  SELECT source, pack, "offset", size, checksum, bool_or(is_ingested) AS is_ingested'
             f" FROM ({references}) WHERE kind IN ('video', 'frame_index') GROUP BY ALL"
-            "), kept AS (FROM places WHERE is_ingested) "
+            f"), kept AS (FROM places WHERE is_ingested AND pack != {literal(ABSENT)}) "
             "SELECT DISTINCT ON (old) concat_ws(':', lost.pack, lost.\"offset\", lost.checksum) AS old,"
             ' kept.pack, kept."offset" FROM places AS lost JOIN kept USING (source, size, checksum) '
             'WHERE (lost.pack, lost."offset") NOT IN (SELECT (pack, "offset") FROM kept) ORDER BY ALL'
