@@ -232,3 +232,18 @@ def test_another_lake_takes_ranges_in_as_ranges(tmp_path):
     query = "SELECT id, hash, frames, duration, bytes, media.start_frame FROM samples ORDER BY id"
     assert packlake.open(tmp_path / "other/lake").sql(query).equals(packlake.open(tmp_path / "lake").sql(query))
     assert len(packed_videos(tmp_path / "other")) == 1
+
+
+@pytest.mark.parametrize(
+    ("second", "options", "unused"),
+    [
+        ("a.mp4", {}, "start_time, end_time"),
+        ("b.mp4", {"start": "start_time"}, "end_time"),
+        ("b.mp4", {}, None),
+        ("a.mp4", {"start": "start_time", "end": "end_time"}, None),
+    ],
+)
+def test_a_forgotten_start_or_end_is_named(tmp_path, second, options, unused):
+    report = ingest(tmp_path, ("path", "start_time", "end_time"), ("a.mp4", 0, 1), (second, 1, 1.5), **options)
+    notes = [note.partition(".")[0] for note in report.notes if "--start start_time --end end_time" in note]
+    assert notes == ([f"Not used to cut the videos: {unused}"] if unused else [])

@@ -27,6 +27,7 @@ from packlake._ingest.layouts.listed import one_per_picture
 from packlake._ingest.layouts.paths import Paths
 from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, lists_ranges_of_videos, names_media
 from packlake._ingest.layouts.sheets import Sheet, begins_with_a_path
+from packlake._ingest.layouts.time_ranges import unused_times
 from packlake._ingest.layouts.unused import COCO_FILE
 from packlake._lake.edit.delimited import NoSuchColumn
 from packlake._lake.edit.tables import records_in
@@ -98,6 +99,8 @@ class Manifest:
         for option, field in scan.settings.range_fields.items():
             if plain_name(field) not in present:
                 raise BadSample(f'it has no field "{field}", which {option} names; it has {listed(names)}')
+        if note := unused_times([row.values for row in rows], scan.settings):
+            scan.report._note(note)
 
     def count(self) -> int | None:
         return self._count

@@ -7,14 +7,21 @@ import datetime
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample, counted, listed
 from packlake._ingest.check.fields import renamed
-from packlake._ingest.find.items import CAPTION_NAMES, MAX_SIDECAR_BYTES, Settings, plain_name
+from packlake._ingest.find.items import (
+    CAPTION_NAMES,
+    MAX_SIDECAR_BYTES,
+    VIDEO_EXTENSIONS,
+    Settings,
+    plain_name,
+    split_name,
+)
 from packlake._lake.ranges import TimeRange
 
 LIST_NAMES = ("timestamp", "clips")
@@ -57,6 +64,22 @@ def ranges_of(values: Mapping[str, Any], settings: Settings) -> list[RangeOfRow]
     except BadSample as error:
         return [RangeOfRow({}, None, "#?", str(error))]
     return None
+
+
+def unused_times(rows: Sequence[Mapping[str, Any]], settings: Settings) -> str | None:
+    """Return a note if a manifest's first rows look like ranges, and --start or --end has been forgotten."""
+    named = settings.range_fields
+    fields = {plain_name(str(name)): name for row in rows for name in row}
+    pairs = ((start, start.replace("start", "end", 1)) for start in fields if "start" in start and "frame" not in start)
+    start, end = next(((fields[start], fields[end]) for start, end in pairs if end in fields), (None, None))
+    if start is None or "--ranges" in named or len(named) > 1:
+        return None
+    texts = ({value for value in row.values() if isinstance(value, str)} for row in rows)
+    videos = [text for own in texts for text in own if split_name(text)[1] in VIDEO_EXTENSIONS]
+    if not named and len(set(videos)) == len(videos):  # clips that are cut already often keep their times
+        return None
+    unused = listed([name for option, name in (("--start", start), ("--end", end)) if option not in named])
+    return f"Not used to cut the videos: {unused}. For a sample of each row's range, give --start {start} --end {end}."
 
 
 def parse_time(value: Any) -> float | None:
@@ -118,7 +141,8 @@ def _range(pair: Any, values: dict[str, Any], start_field: str | None, end_field
         if end is not None and end <= (start or 0):
             raise BadSample(f"its range ends at {end:.10g} s, which is not after its start at {start or 0:.10g} s")
     except BadSample as error:
-        return RangeOfRow(values, None, f"#{'-'.join(map(str, _as_list(pair) or ()))[:60]}?", str(error))
+        written = "-".join("" if time is None else str(time) for time in _as_list(pair) or ())
+        return RangeOfRow(values, None, f"#{written[:60]}?", str(error))
     values = values | {field: time for field, time in ((start_field, start), (end_field, end)) if field}
     times = None if start is None and end is None else TimeRange(start or 0.0, end)
     return RangeOfRow(values, times, str(times or ""))
