@@ -116,6 +116,14 @@ def test_joined_recordings_keep_their_sound(tmp_path):
         assert abs(lag_and_likeness(sound[0], start / 25 + (5 if start < 50 else -1), 16000)[0]) <= 0.2
 
 
+def test_sound_that_outlasts_its_recording_does_not_shift_the_next(tmp_path):
+    first = sounding_video("ts", video_start=5, sound=[(5, 7.8)])
+    lake, _ = lake_of(tmp_path, captioned({"a.ts": first + sounding_video("ts", video_start=1, sound=[(1, 3)])}))
+    for _, start, sound in heard(lake.select(), Clips(10, window="chunk", audio=16000)):
+        lag, likeness = lag_and_likeness(sound[0], start / 25 + (5 if start < 50 else -1), 16000)
+        assert abs(lag) <= 0.2 and likeness > 0.9
+
+
 @pytest.mark.parametrize("options", [{}, {"fps": 10}, {"frame_step": 3}])
 def test_variable_rates_steps_and_retiming(tmp_path, options):
     stamps = [n + n // 3 * 2 for n in range(30)]

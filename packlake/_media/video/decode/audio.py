@@ -114,7 +114,8 @@ def _laid_out(
     bounds = np.cumsum([0, *(frame.samples for frame in frames)])
     shifts = times - bounds[:-1] / rate - start  # where the first sample would lie, going by each frame's stamp
     steps = np.abs(np.diff(shifts))
-    jitter = np.sort(steps)[len(steps) * 3 // 4] if len(steps) > 3 else 0
+    usual = np.sort(steps[np.diff(times) > 0])  # the packets that a later recording cuts off all have its first time
+    jitter = usual[len(usual) * 3 // 4] if len(usual) > 3 else 0
     breaks = [0, *(np.flatnonzero(steps > _LEAST_GAP_SECONDS + 4 * jitter) + 1).tolist(), len(frames)]
     line = np.zeros((len(joined), round((stop - start) * rate) + 1), np.float32)
     for first, end in pairwise(breaks):
