@@ -134,8 +134,8 @@ def test_one_crop_for_all_frames_and_for_the_control_video(tmp_path):
 def test_only_the_windows_bytes_are_read_and_checked(tmp_path, monkeypatch):
     data = encode_video(moving_frames(240), gop=12)
     lake, _ = lake_of(tmp_path, {"a.mp4": data})
-    sizes, real = [], read.read_range
-    monkeypatch.setattr(read, "read_range", lambda *arguments: sizes.append(arguments[-1]) or real(*arguments))
+    sizes, real = [], read.read_byte_range
+    monkeypatch.setattr(read, "read_byte_range", lambda *arguments: sizes.append(arguments[-1]) or real(*arguments))
     clips_of(lake, "a.mp4", Clips(9, window="middle"))
     assert 0 < sum(sizes) < len(data) / 8
     damage(tmp_path / "lake", "in/a.mp4")
