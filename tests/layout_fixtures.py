@@ -12,9 +12,9 @@ from fixtures import encoded, picture
 import packlake
 from packlake._ingest.check.fields import read_fields
 from packlake._ingest.find.items import Settings
-from packlake._ingest.find.sources import Sources, gathered
-from packlake._ingest.layouts.shards import unpacked
+from packlake._ingest.layouts.shards import with_shards_opened
 from packlake._ingest.report import IngestReport
+from packlake._ingest.sources import GivenSources, paths_or_rows
 from packlake._lake.store.blobs import read_blob
 
 
@@ -63,10 +63,10 @@ def samples_of(source, storage_options=None, root=None, **options):
     defaults = {"rename": {}, "kohya": True, "range_fields": {}, "blobs": tuple(options.pop("blob", ()))}
     attach, report, found = options.pop("attach", {}), IngestReport(), {}
     settings = Settings(**dict.fromkeys(Settings.__dataclass_fields__) | defaults | options)
-    ((_, reader, *_),) = Sources(gathered(source), "lake", "in", root, attach, settings, False, storage_options).open(
-        report
-    )
-    for item in unpacked(reader.items()):
+    ((_, reader, *_),) = GivenSources(
+        paths_or_rows(source), "lake", "in", root, attach, settings, False, storage_options
+    ).open(report)
+    for item in with_shards_opened(reader.items()):
         assert item.key not in found
         if item.fault:
             report._reject(item.media.path, item.fault)

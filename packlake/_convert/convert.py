@@ -11,9 +11,9 @@ from typing import Any
 from packlake._convert.conversion import MADE_BY, Conversion
 from packlake._convert.sources import MEDIA_FIELD
 from packlake._errors import PacklakeError, check_flag, check_number, listed
-from packlake._ingest.find.sources import RowsOfFolder
 from packlake._ingest.ingest import ingest
 from packlake._ingest.report import IngestReport
+from packlake._ingest.sources import RowsOfFolder
 from packlake._lake.index.log import log_name
 from packlake._lake.lake import BaseLake
 from packlake._lake.store.storage import PathLike, Storage

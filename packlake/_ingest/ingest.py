@@ -12,16 +12,16 @@ from typing import Any
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, check_flag, check_number, check_whole, listed
-from packlake._ingest.check.fields import renamed
-from packlake._ingest.cluster import Driver, Worker
 from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.commit.preview import Preview
 from packlake._ingest.commit.writer import Writer
+from packlake._ingest.find.field_names import renamed
 from packlake._ingest.find.items import Settings
-from packlake._ingest.find.sources import Input, Sources, are_paths, gathered
-from packlake._ingest.remembered import remember
+from packlake._ingest.on_ray import IngestDriver, IngestWorker
 from packlake._ingest.report import IngestReport
-from packlake._ingest.run import Run
+from packlake._ingest.run import IngestRun
+from packlake._ingest.source_notes import remember
+from packlake._ingest.sources import GivenSources, OpenedSource, are_paths, paths_or_rows
 from packlake._lake.index.new_table import check_usable
 from packlake._lake.local import cache_folder
 from packlake._lake.schema import clean_name, user_column
@@ -138,7 +138,7 @@ def ingest(
     )
     threads = None if threads is None else check_whole("threads", threads)
     cluster = None if check_flag("dry_run", dry_run) or ray is None else Cluster(ray)
-    given = Sources(gathered(sources), lake, source, root, attach or {}, settings, prune, storage_options)
+    given = GivenSources(paths_or_rows(sources), lake, source, root, attach or {}, settings, prune, storage_options)
     report = IngestReport()
     inputs = given.open(report)
     names = [one.scan.source.name for one in inputs]
@@ -146,19 +146,21 @@ def ingest(
         with (
             tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as scratch,
             closing(Ledger(f"{scratch}/ledger.sqlite", names, undelete=undelete)) as ledger,
-            workers(partial(Worker, storage, settings, threads), cluster, storage) if cluster else nullcontext() as run,
+            workers(partial(IngestWorker, storage, settings, threads), cluster, storage)
+            if cluster
+            else nullcontext() as run,
             progress_bar("Ingesting", lambda: _total(inputs), progress) as advance,
         ):
             writer = (Preview if dry_run else Writer)(
                 storage, ledger, report, _attached_columns(attach or {}, settings)
             )
-            driver = Driver(run, report) if run else None
+            driver = IngestDriver(run, report) if run else None
 
-            def note_down(one: Input, origins_met: set[str]) -> None:
+            def note_down(one: OpenedSource, origins_met: set[str]) -> None:
                 if ledger.snapshot and not dry_run:
                     remember(storage, one, options, origins_met, ledger.snapshot.schema.names)
 
-            Run(given, writer, ledger, threads or usable_cores(), driver, report, advance, note_down).take(inputs)
+            IngestRun(given, writer, ledger, threads or usable_cores(), driver, report, advance, note_down).take(inputs)
     except sqlite3.OperationalError as error:
         raise PacklakeError(
             f"The cache folder cannot be used: {error}. Set PACKLAKE_CACHE to a disk with room."
@@ -182,7 +184,7 @@ def _to_remember(arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _total(inputs: list[Input]) -> int | None:
+def _total(inputs: list[OpenedSource]) -> int | None:
     counts = [one.reader.count() for one in inputs]
     return None if None in counts else sum(count or 0 for count in counts)
 

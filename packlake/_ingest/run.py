@@ -10,22 +10,22 @@ from functools import partial
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted, listed
-from packlake._ingest.check.checking import Stored, Wanted, accept, checked
-from packlake._ingest.check.samples import Sample, stamp_of
-from packlake._ingest.cluster import Driver
+from packlake._ingest.check.checking import StoredInput, WantedItem, check_items, record_outcome
+from packlake._ingest.check.samples import CheckedSample, stamp_of
 from packlake._ingest.commit.ledger import Known, Ledger
 from packlake._ingest.commit.matching import Matcher, digests_of, listed_id
 from packlake._ingest.commit.missing import Coverage
 from packlake._ingest.commit.overlap import Overlap
 from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.commit.writer import Writer
-from packlake._ingest.find.files import Held
+from packlake._ingest.find.embedded import HeldFile
 from packlake._ingest.find.items import Item, Source
-from packlake._ingest.find.scan import Scan
-from packlake._ingest.find.sources import Input, Sources
-from packlake._ingest.layouts.shards import unpacked
+from packlake._ingest.find.scan import SourceScan
+from packlake._ingest.layouts.shards import with_shards_opened
 from packlake._ingest.link.costs import notes_on
+from packlake._ingest.on_ray import IngestDriver
 from packlake._ingest.report import IngestReport, printable
+from packlake._ingest.sources import GivenSources, OpenedSource
 from packlake._progress import Advance
 
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
@@ -36,17 +36,17 @@ _KEPT_ITEMS, _KEPT_BYTES = 10_000, 64 << 20
 _OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}", or "{row}" within a Parquet file'
 
 
-class Run:
+class IngestRun:
     def __init__(
         self,
-        given: Sources,
+        given: GivenSources,
         writer: Writer,
         ledger: Ledger,
         threads: int,
-        driver: Driver | None,
+        driver: IngestDriver | None,
         report: IngestReport,
         advance: Advance,
-        remember: Callable[[Input, set[str]], None],
+        remember: Callable[[OpenedSource, set[str]], None],
     ) -> None:
         """`remember` gets each input that has given the lake a sample, with the origins that its ids had there."""
         self._given, self._settings, self._writer, self._ledger = given, given.settings, writer, ledger
@@ -60,9 +60,9 @@ class Run:
         self._kept_despite_rejection: list[str] = []
         self._remember = remember
         self._origins_met: dict[Source, set[str]] = defaultdict(set)
-        self._unremembered: list[Input] = []
+        self._unremembered: list[OpenedSource] = []
 
-    def take(self, inputs: list[Input]) -> None:
+    def take(self, inputs: list[OpenedSource]) -> None:
         for scan, *_ in inputs:
             self._writer.check_name(scan.source)
             self._overlap.sources.append(scan.source)
@@ -91,7 +91,7 @@ class Run:
         self._writer.finish()
         self._remember_sources(inputs)
 
-    def _remember_sources(self, inputs: list[Input]) -> None:
+    def _remember_sources(self, inputs: list[OpenedSource]) -> None:
         """Note how the sources were given, once the lake has a sample from them: a slip in a flag may reject all."""
         report = self._report
         if report.added or report.updated or report.unchanged or report.deleted:
@@ -99,18 +99,18 @@ class Run:
             for given in inputs:
                 self._remember(given, self._origins_met[given.scan.source])
 
-    def _items(self, inputs: list[Input], driver: Driver | None) -> Iterator[Item]:
+    def _items(self, inputs: list[OpenedSource], driver: IngestDriver | None) -> Iterator[Item]:
         found = (entry for given in inputs for entry in given.reader.items())
-        return driver.items(found) if driver else unpacked(found)
+        return driver.items(found) if driver else with_shards_opened(found)
 
-    def _all_wanted(self, inputs: list[Input]) -> Iterator[Wanted]:
+    def _all_wanted(self, inputs: list[OpenedSource]) -> Iterator[WantedItem]:
         if isinstance(self._writer, Preview):
             for source in inputs:
                 yield from self._first_few(self._wanted(self._items([source], None)), self._writer)
         else:
             yield from self._wanted(self._items(inputs, self._driver))
 
-    def _first_few(self, wanted: Iterator[Wanted], preview: Preview) -> Iterator[Wanted]:
+    def _first_few(self, wanted: Iterator[WantedItem], preview: Preview) -> Iterator[WantedItem]:
         """A dry run opens the first items of a source, and counts the others."""
         for number, (item, stored) in enumerate(wanted):
             if number < CHECKED_INPUTS:
@@ -121,7 +121,7 @@ class Run:
             if number == CHECKED_INPUTS:
                 self._report._note(f"Only the first {CHECKED_INPUTS:,} new or touched inputs of a source were opened.")
 
-    def _wanted(self, items: Iterable[Item]) -> Iterator[Wanted]:
+    def _wanted(self, items: Iterable[Item]) -> Iterator[WantedItem]:
         for item in items:
             self._coverage.add(item)
             self._writer.saw(item)
@@ -164,9 +164,9 @@ class Run:
         self._writer.touch(item, stamp)
         return True
 
-    def _stored(self, sample_id: str) -> Stored | None:
+    def _stored(self, sample_id: str) -> StoredInput | None:
         if known := self._ledger.known(sample_id):
-            return Stored(known.input, self._ledger.probed(known) if self._ledger.is_unrecorded(known) else None)
+            return StoredInput(known.input, self._ledger.probed(known) if self._ledger.is_unrecorded(known) else None)
         return None
 
     def _claim(self, item: Item) -> bool:
@@ -185,7 +185,7 @@ class Run:
         elif not known.deleted:
             self._kept_despite_rejection.append(item.id)
 
-    def _pack_for_good(self, wanted: Iterable[Wanted]) -> None:
+    def _pack_for_good(self, wanted: Iterable[WantedItem]) -> None:
         again = self._pack(wanted)
         for _ in range(_REPACKS):
             keys = {listed_id(item): item.key for item in again}
@@ -193,7 +193,7 @@ class Run:
         if again:
             raise PacklakeError("A vacuum keeps outrunning this ingest. Check this machine's clock and run it again.")
 
-    def _pack(self, wanted: Iterable[Wanted]) -> list[Item]:
+    def _pack(self, wanted: Iterable[WantedItem]) -> list[Item]:
         """Return the items that must be packed again, because a vacuum may have removed their bytes."""
         again: list[Item] = []
         due = time.monotonic() + self._interval
@@ -206,7 +206,7 @@ class Run:
                     due = time.monotonic() + self._interval
         return again + self._writer.commit()
 
-    def _steps(self, wanted: Iterable[Wanted]) -> Generator[None]:
+    def _steps(self, wanted: Iterable[WantedItem]) -> Generator[None]:
         """Hand samples to the writer, and yield wherever it may commit."""
         if self._driver:
             for done in self._driver.packed(wanted, self._writer.open):
@@ -220,14 +220,14 @@ class Run:
                 self._advance(done.count)
                 yield
             return
-        with closing(checked(wanted, self._settings, self._threads)) as outcomes:
+        with closing(check_items(wanted, self._settings, self._threads)) as outcomes:
             for item, outcome in outcomes:
                 if isinstance(outcome, BadSample):
                     self._note_rejected(item)
                 elif outcome is None:
                     self._writer.touch(item, stamp_of(item, self._settings))
-                if not (isinstance(outcome, Sample) and self._holds_back(item, outcome.built_in)):
-                    accept(item, outcome, self._report, self._writer.add)
+                if not (isinstance(outcome, CheckedSample) and self._holds_back(item, outcome.built_in)):
+                    record_outcome(item, outcome, self._report, self._writer.add)
                 self._advance()
                 if not item.is_continued:
                     yield
@@ -235,7 +235,7 @@ class Run:
     def _holds_back(self, item: Item, built_in: Mapping[str, Any]) -> bool:
         if not (self._may_wait and self._writer.ask(partial(self._matcher.holds_back, item, built_in))):
             return False
-        self._kept_bytes += sum(file.size for file in item.files if isinstance(file, Held))
+        self._kept_bytes += sum(file.size for file in item.files if isinstance(file, HeldFile))
         if len(self._kept) < _KEPT_ITEMS and self._kept_bytes < _KEPT_BYTES:
             self._kept[item.id] = item
         return True
@@ -263,7 +263,7 @@ class Run:
     def _found_again(self, keys: dict[str, str], at_hand: Iterable[Item]) -> Iterator[Item]:
         """Yield the items with these listed ids, under these keys. Bytes that were let go are read once more."""
         for item in at_hand:
-            is_whole = not any(isinstance(file, Held) and file.data is None for file in item.files)
+            is_whole = not any(isinstance(file, HeldFile) and file.data is None for file in item.files)
             if is_whole and listed_id(item) in keys:
                 del keys[listed_id(item)]
                 yield item
@@ -277,7 +277,7 @@ class Run:
         if keys:
             raise PacklakeError(f"{listed(sorted(keys), 3)} had to be read once more, and could not. Run this again.")
 
-    def _name_unlinked(self, scan: Scan) -> None:
+    def _name_unlinked(self, scan: SourceScan) -> None:
         """A missing sample that was copied stays usable. One that was linked has lost its bytes."""
         if lost := self._writer.ask(partial(self._coverage.unlinked, self._ledger, scan.source)):
             self._report._note(
@@ -285,7 +285,7 @@ class Run:
                 "with --prune on the shards' folder, or with packlake delete; packlake verify names them all."
             )
 
-    def _account_for_missing(self, scan: Scan) -> None:
+    def _account_for_missing(self, scan: SourceScan) -> None:
         source = scan.source
         missing = self._writer.ask(lambda: sum(len(rows) for _, rows in self._ledger.missing(source)))
         self._report.missing += missing

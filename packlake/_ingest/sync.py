@@ -12,10 +12,10 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, check_flag, check_whole, counted, did_you_mean, listed, warn
 from packlake._ingest.find.files import File
-from packlake._ingest.find.sources import locate_beside
 from packlake._ingest.ingest import ingest
-from packlake._ingest.remembered import SourceNote, forget_source, read_notes
 from packlake._ingest.report import IngestReport
+from packlake._ingest.source_notes import SourceNote, forget_source, read_notes
+from packlake._ingest.sources import locate_beside
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot

@@ -11,7 +11,7 @@ from layout_fixtures import archive, jpeg
 import packlake
 from packlake import PacklakeError
 from packlake._ingest import ingest as ingest_module
-from packlake._ingest import remembered
+from packlake._ingest import source_notes
 from packlake._ingest.commit.writer import Writer
 from packlake._lake.store.storage import Storage, locate
 
@@ -26,7 +26,7 @@ def values(name, lake="lake"):
 
 
 def notes():
-    return list(remembered.read_notes(Storage.at("lake")).values())
+    return list(source_notes.read_notes(Storage.at("lake")).values())
 
 
 def test_each_source_is_read_with_its_own_options_from_any_folder(tmp_path, monkeypatch, cli):
@@ -153,7 +153,7 @@ def test_a_lake_and_a_source_in_a_bucket_are_synced_and_no_secret_is_stored(s3_u
     packlake.ingest(s3_url, source, storage_options=s3_options)
     store.pipe_file(f"{source}/b.jpg", jpeg(2))
     assert packlake.sync(s3_url, storage_options=s3_options).added == 1
-    (note,) = remembered.read_notes(Storage.at(s3_url, s3_options)).values()
+    (note,) = source_notes.read_notes(Storage.at(s3_url, s3_options)).values()
     assert (note.location, note.options) == (source, {})
 
 

@@ -11,7 +11,7 @@ from layout_fixtures import blob, datasets, jpeg, png, reasons, rows, take  # no
 
 import packlake
 from packlake._ingest.find.files import File
-from packlake._ingest.layouts.arrow import parquet_batches
+from packlake._ingest.layouts.rows.parquet import parquet_batches
 from packlake._lake.store.storage import locate
 from packlake._media.tensors import decode_tensors
 

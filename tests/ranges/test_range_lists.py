@@ -18,7 +18,7 @@ from packlake import PacklakeError
 from packlake._errors import BadSample
 from packlake._ingest.check import contents
 from packlake._ingest.commit import writer
-from packlake._ingest.layouts.time_ranges import parse_time
+from packlake._ingest.layouts.rows.time_ranges import parse_time
 
 VIDEO, OTHER = encode_video(grey_frames(100, 32, 16)), encode_video(grey_frames(50, 32, 16))
 TIMES = {"start": "from", "end": "to"}

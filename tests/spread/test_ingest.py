@@ -13,8 +13,8 @@ from fixtures import AWKWARD, counts, damage, photo_folder, write
 from layout_fixtures import archive, blob, jpeg, npy, png
 
 import packlake
-from packlake._ingest import cluster as ingest_cluster
 from packlake._ingest import ingest as ingest_module
+from packlake._ingest import on_ray
 from packlake._ingest.commit.writer import Writer
 from packlake._lake.store.storage import locate
 
@@ -81,7 +81,7 @@ def both(folder, sources, ray, **options):
 
 @pytest.fixture(autouse=True)
 def small_tasks(monkeypatch):
-    monkeypatch.setattr(ingest_cluster, "_FIRST_TASK_BYTES", 4 * ingest_cluster._LEAST_ITEM_BYTES)
+    monkeypatch.setattr(on_ray, "_FIRST_TASK_BYTES", 4 * on_ray._LEAST_ITEM_BYTES)
 
 
 @pytest.fixture
@@ -140,7 +140,7 @@ def test_reruns_follow_changes_and_store_nothing_twice(tmp_path, wire):
 
 
 def test_the_media_of_files_and_shards_does_not_pass_through_the_driver(tmp_path, wire, monkeypatch):
-    monkeypatch.setattr(ingest_cluster, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(on_ray, "_PIECE_BYTES", 1)
     assert both(tmp_path, every_layout(tmp_path), "auto").added == 52
     assert not any(signature in message for message in wire for signature in (b"JFIF", b"IHDR"))
 
@@ -174,7 +174,7 @@ def test_packs_that_a_vacuum_takes_are_written_again(tmp_path, wire, monkeypatch
 
 
 def test_a_shard_that_changes_between_listing_and_packing_is_rejected(tmp_path, wire, monkeypatch):
-    real = ingest_cluster._tasks
+    real = on_ray._tasks
 
     def tasks(wanted):
         found = list(real(wanted))
@@ -182,7 +182,7 @@ def test_a_shard_that_changes_between_listing_and_packing_is_rejected(tmp_path, 
         return found
 
     write(tmp_path, {"in/a.zip": archive({"1.npy": npy(np.zeros(3)), "1.txt": "zeros"}, "zip")})
-    monkeypatch.setattr(ingest_cluster, "_tasks", tasks)
+    monkeypatch.setattr(on_ray, "_tasks", tasks)
     report = packlake.ingest(tmp_path / "lake", tmp_path / "in", ray="auto")
     assert not report.added and "changed during the ingest" in report.rejected[0].reason
 

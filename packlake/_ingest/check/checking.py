@@ -9,8 +9,8 @@ from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
 from packlake._errors import BadSample
-from packlake._ingest.check.contents import Contents
-from packlake._ingest.check.samples import PROBED, Sample, Unchecked, check_sample, read_sample
+from packlake._ingest.check.contents import ContentReader
+from packlake._ingest.check.samples import PROBED_COLUMNS, CheckedSample, UncheckedSample, check_sample, read_sample
 from packlake._ingest.find.files import File
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.link.costs import count_costs
@@ -21,7 +21,7 @@ from packlake._tasks import cut_into_tasks
 T = TypeVar("T")
 
 
-class Stored(NamedTuple):
+class StoredInput(NamedTuple):
     """What the lake has under an item's id."""
 
     input: str | None
@@ -29,9 +29,9 @@ class Stored(NamedTuple):
     """The row's values of PROBED, if they come from a laxer check than today's. Then an equal input is checked too."""
 
 
-Wanted = tuple[Item, Stored | None]
+WantedItem = tuple[Item, StoredInput | None]
 """An item that has to be opened."""
-Outcome = Sample | BadSample | None
+CheckOutcome = CheckedSample | BadSample | None
 
 _AHEAD_BYTES_PER_THREAD = 64 << 20
 _AHEAD_ITEMS_PER_THREAD = 128  # enough to keep a thread busy during a commit
@@ -39,15 +39,17 @@ _AHEAD_ITEMS_PER_THREAD = 128  # enough to keep a thread busy during a commit
 _HANDFUL_BYTES, _HANDFUL_ITEMS = 2 << 20, 16
 
 
-def checked(wanted: Iterable[Wanted], settings: Settings, threads: int) -> Generator[tuple[Item, Outcome]]:
+def check_items(wanted: Iterable[WantedItem], settings: Settings, threads: int) -> Generator[tuple[Item, CheckOutcome]]:
     calls = (SizedCall(partial(_check, handful, settings), size, len(handful)) for handful, size in _handfuls(wanted))
     most_items, most_bytes = _AHEAD_ITEMS_PER_THREAD * threads, _AHEAD_BYTES_PER_THREAD * threads
     with RequestThreads(threads, "packlake-ingest") as pool:
         yield from chain.from_iterable(pool.run_in_order(calls, most_items=most_items, most_bytes=most_bytes))
 
 
-def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[Item, Sample], None]) -> None:
-    if isinstance(outcome, Sample):
+def record_outcome(
+    item: Item, outcome: CheckOutcome, report: IngestReport, add: Callable[[Item, CheckedSample], None]
+) -> None:
+    if isinstance(outcome, CheckedSample):
         outcome = _tried(add, item, outcome) or outcome  # a long video is read again, and may have changed
     if isinstance(outcome, BadSample):
         report._reject(item.name, outcome)
@@ -63,12 +65,12 @@ def accept(item: Item, outcome: Outcome, report: IngestReport, add: Callable[[It
         file.release()
 
 
-def group_by_file(wanted: Iterable[Wanted], hold: Callable[[File], object]) -> Iterator[list[Wanted]]:
+def group_by_file(wanted: Iterable[WantedItem], hold: Callable[[File], object]) -> Iterator[list[WantedItem]]:
     """Yield each item in a list of its own, but neighbouring ranges of one video together: they share its bytes.
 
     `hold` gets each file once, before the next item is asked for. An archive may have moved on by then.
     """
-    group: list[Wanted] = []
+    group: list[WantedItem] = []
     for item, stored in wanted:
         if group and not item.continues(group[-1][0]):
             yield group
@@ -83,7 +85,7 @@ def group_by_file(wanted: Iterable[Wanted], hold: Callable[[File], object]) -> I
         yield group
 
 
-def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
+def _handfuls(wanted: Iterable[WantedItem]) -> Iterator[tuple[list[WantedItem], int]]:
     """Yield the items that go to a thread together, with the bytes that they take while they are checked."""
     for handful in cut_into_tasks(
         ((group, _held_bytes(group)) for group in group_by_file(wanted, methodcaller("hold"))),
@@ -94,29 +96,34 @@ def _handfuls(wanted: Iterable[Wanted]) -> Iterator[tuple[list[Wanted], int]]:
         yield list(chain.from_iterable(groups)), sum(sizes)
 
 
-def _held_bytes(group: list[Wanted]) -> int:
+def _held_bytes(group: list[WantedItem]) -> int:
     """Count the bytes of a group's files, and those of its shared video once."""
     return sum(file.held_size for place, (item, _) in enumerate(group) for file in item.files[bool(place) :])
 
 
-def _check(handful: list[Wanted], settings: Settings) -> list[tuple[Item, Outcome]]:
+def _check(handful: list[WantedItem], settings: Settings) -> list[tuple[Item, CheckOutcome]]:
     """All are read before any is decoded: a decoder sweeps the interpreter's code out of the processor's caches."""
-    contents = Contents(settings)
+    contents = ContentReader(settings)
     read = [
         _tried(read_sample, item, settings, contents, stored.input if stored and not stored.probed else None)
         for item, stored in handful
     ]
     return [
-        (item, _tried(_check_read, item, settings, contents, found, stored) if isinstance(found, Unchecked) else found)
+        (
+            item,
+            _tried(_check_read, item, settings, contents, found, stored)
+            if isinstance(found, UncheckedSample)
+            else found,
+        )
         for (item, stored), found in zip(handful, read, strict=True)
     ]
 
 
 def _check_read(
-    item: Item, settings: Settings, contents: Contents, found: Unchecked, stored: Stored | None
-) -> Sample | None:
+    item: Item, settings: Settings, contents: ContentReader, found: UncheckedSample, stored: StoredInput | None
+) -> CheckedSample | None:
     sample = check_sample(item, settings, contents, found)
-    is_same = stored and stored == Stored(found.digest, {name: sample.built_in[name] for name in PROBED})
+    is_same = stored and stored == StoredInput(found.digest, {name: sample.built_in[name] for name in PROBED_COLUMNS})
     return None if is_same else sample
 
 

@@ -9,21 +9,23 @@ from typing import Any, NamedTuple, TypeVar
 
 from packlake._errors import BadSample
 from packlake._ingest.find.files import File, Link
-from packlake._ingest.find.items import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, Item, Settings, split_name
-from packlake._ingest.find.stored import StoredFile
+from packlake._ingest.find.items import Item, Settings
+from packlake._ingest.find.kinds import kind_of
+from packlake._ingest.find.lake_files import StoredFile
+from packlake._ingest.find.names import TENSOR_EXTENSIONS, VIDEO_EXTENSIONS, split_name
 from packlake._ingest.report import printable
 from packlake._lake.schema import VIDEO_COLUMNS
 from packlake._lake.store.blobs import Blob, digest_and_checksum
 from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._media.file_bytes import Bytes
-from packlake._media.image import image_format, is_turned_outside_exif, probe_image
+from packlake._media.image import is_turned_outside_exif, probe_image
 from packlake._media.image.plugins import MissingExtra
-from packlake._media.tensors import is_tensor, to_safetensors
+from packlake._media.tensors import to_safetensors
 
 T = TypeVar("T")
 
 
-class Content(NamedTuple):
+class FileContent(NamedTuple):
     """A file that has been read but not yet checked. Of a long video only the digests are kept."""
 
     name: str
@@ -44,7 +46,7 @@ class Content(NamedTuple):
         return [self.kind, self.digest.hex(), *(self.link or ()), *turned]
 
 
-class Probed(NamedTuple):
+class ProbedFile(NamedTuple):
     """A checked file."""
 
     blob: Blob
@@ -53,19 +55,19 @@ class Probed(NamedTuple):
     frame_index: Blob | None = None
 
 
-class Contents:
+class ContentReader:
     """Reads and probes files for one thread. What it finds for a range, the following ranges of that video get too."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._found: dict[Hashable, Any] = {}
 
-    def read(self, item: Item, file: File, animations: bool) -> Content:
+    def read(self, item: Item, file: File, animations: bool) -> FileContent:
         """Return the content of one of an item's files."""
         read = partial(_read, file, self._settings.link, animations)
         return self._once((file.path, file.stamp, file.size), read) if item.times else read()
 
-    def read_frames(self, item: Item) -> Content:
+    def read_frames(self, item: Item) -> FileContent:
         """Return the video that an item's folder of frames makes."""
         from packlake._media.video import pack_frames
 
@@ -79,9 +81,9 @@ class Contents:
             with blame("frame", file.name):
                 frames.append((printable(file.name), file.read(MAX_BLOB_BYTES)))
         data = pack_frames(frames, self._settings.frame_folders_fps)
-        return Content(item.media.name, data, *digest_and_checksum(data), "video")
+        return FileContent(item.media.name, data, *digest_and_checksum(data), "video")
 
-    def probe(self, item: Item, content: Content) -> Probed:
+    def probe(self, item: Item, content: FileContent) -> ProbedFile:
         """Check one of an item's files, or raise `BadSample`."""
         probe = partial(_probe, content, self._settings)
         return self._once((content.digest, content.kind, content.link), probe) if item.times else probe()
@@ -97,21 +99,6 @@ class Contents:
         return found
 
 
-def kind_of(data: bytes, *, animations: bool = False) -> str | None:
-    """Return "image", "video" or "tensor" by a file's bytes, or None if it is none of them."""
-    if is_tensor(data):
-        return "tensor"
-    is_image = image_format(data) is not None
-    if is_image and not animations:
-        return "image"
-    from packlake._media import video  # a run over images need not load FFmpeg
-    from packlake._media.video.folder import is_packed_frames
-
-    if is_image:
-        return "video" if video.is_animated(data) else "image"
-    return "video" if video.is_video(data[:1024]) or is_packed_frames(data[:1024]) else None
-
-
 @contextmanager
 def blame(role: str, name: str) -> Iterator[None]:
     """Name the file in the reason for which its sample is rejected."""
@@ -121,30 +108,30 @@ def blame(role: str, name: str) -> Iterator[None]:
         raise BadSample(f"its {role} file {name} cannot be used: {error}") from None
 
 
-def _read(file: File, link: bool, animations: bool) -> Content:
+def _read(file: File, link: bool, animations: bool) -> FileContent:
     if parts := file.in_parts():
         from packlake._media.video import is_video
 
         if is_video(parts[:1024]):
-            return Content(file.name, parts, *digest_and_checksum(parts), "video", file.link if link else None)
+            return FileContent(file.name, parts, *digest_and_checksum(parts), "video", file.link if link else None)
     data = file.read(MAX_BLOB_BYTES)
     kind = file.locator["kind"] if isinstance(file, StoredFile) else kind_of(data, animations=animations)
     if kind is None:  # the name decides which complaint the file gets
         extension = split_name(file.name)[1]
         kind = "video" if extension in VIDEO_EXTENSIONS else "tensor" if extension in TENSOR_EXTENSIONS else "image"
-    return Content(file.name, data, *digest_and_checksum(data), kind, file.link if link else None)
+    return FileContent(file.name, data, *digest_and_checksum(data), kind, file.link if link else None)
 
 
-def _probe(content: Content, settings: Settings) -> Probed:
+def _probe(content: FileContent, settings: Settings) -> ProbedFile:
     _, data, digest, checksum, kind, link = content
     if kind == "tensor":
         converted = to_safetensors(data[:])
         if converted is not data:
-            return Probed(Blob.of(converted, kind, "safetensors"), {})
-        return Probed(Blob(data, checksum, digest, kind, "safetensors", link=link), {})
+            return ProbedFile(Blob.of(converted, kind, "safetensors"), {})
+        return ProbedFile(Blob(data, checksum, digest, kind, "safetensors", link=link), {})
     if kind == "image":
         try:
-            return Probed(Blob(data, checksum, digest, kind, *probe_image(data[:]), 1, link), {})
+            return ProbedFile(Blob(data, checksum, digest, kind, *probe_image(data[:]), 1, link), {})
         except MissingExtra as error:
             raise BadSample(str(error)) from None
     from packlake._media.video import probe_video
@@ -152,4 +139,4 @@ def _probe(content: Content, settings: Settings) -> Probed:
     info = probe_video(data, decode_all=settings.decode_all)
     blob = Blob(data, checksum, digest, kind, info.format, info.width, info.height, info.frames, link)
     facts = {name: getattr(info, name) for name in ("fps", "duration", *VIDEO_COLUMNS)}
-    return Probed(blob, facts, Blob.of(info.frame_index, "frame_index", "packlake"))
+    return ProbedFile(blob, facts, Blob.of(info.frame_index, "frame_index", "packlake"))

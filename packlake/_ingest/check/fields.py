@@ -6,55 +6,38 @@ import datetime
 import decimal
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._ingest.find.files import File
-from packlake._ingest.find.items import (
+from packlake._ingest.find.field_names import (
     CAPTION_NAMES,
-    LABEL_EXTENSIONS,
-    MAX_SIDECAR_BYTES,
-    Item,
-    Settings,
+    NestedName,
+    flatten,
     plain_name,
-    split_name,
+    renamed,
+    whole_characters,
 )
-from packlake._ingest.find.stored import StoredVector
+from packlake._ingest.find.items import Item, Settings
+from packlake._ingest.find.lake_files import StoredVector
+from packlake._ingest.find.sidecars import MAX_SIDECAR_BYTES, read_sidecar_fields, read_sidecar_text
 from packlake._lake.schema import BUILT_IN, clean_name, user_column
-from packlake._media.json_text import parse_json
-from packlake._media.text import decode_text
 
 MAX_FIELDS = 200
-# An object is spread over columns only while it looks like a record. Deeper or wider ones are kept as JSON text.
-_FLATTENED_LEVELS = 2
-_FLATTENED_KEYS = 32
 
-Pairs = list[tuple[str, Any]]
-_NO_CAPTION: Pairs = [("caption", ""), ("captions", [])]
+_Pairs = list[tuple[str, Any]]
+_NO_CAPTION: _Pairs = [("caption", ""), ("captions", [])]
 
 
-class Nested(str):
-    """The name of a field that lay inside the object `parent`."""
-
-    parent: str
-
-    @classmethod
-    def of(cls, name: str, parent: str) -> Nested:
-        nested = cls(name)
-        nested.parent = parent
-        return nested
-
-
-class Implied(str):
+class ImpliedName(str):
     """The name of a field that comes from where a sample lies. Such a field never costs a sample its place."""
 
 
 @dataclass
-class Fields:
+class SampleFields:
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Sentences for the report that hold for many samples. Each is said once."""
@@ -62,22 +45,22 @@ class Fields:
     """What is odd about this sample, worded like a rejection's reason. The report puts the file's name in front."""
 
 
-def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fields:
+def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> SampleFields:
     """`reserved` names further columns that ingest itself fills for this sample."""
-    fields = Fields()
+    fields = SampleFields()
     if item.declared is not None:
         fields.values = {name: v.read() if isinstance(v, StoredVector) else v for name, v in item.fields.items()}
-        fields.values |= {column: _read_text(file, settings).strip() for column, file in item.texts.items()}
+        fields.values |= {column: read_sidecar_text(file, settings).strip() for column, file in item.texts.items()}
         return fields
-    texts: Pairs = []
+    texts: _Pairs = []
     for column, file in item.texts.items():
-        text = _read_text(file, settings).strip()
+        text = read_sidecar_text(file, settings).strip()
         if settings.caption_per_line:
             lines = [line.strip() for line in text.split("\n") if line.strip()]
             texts.append(("captions" if column == "caption" else column, lines))
         elif not (item.exported and text.split() == (item.fields.get(column) or "").split()):
             texts.append((column, text))
-    beside = [pair for name, file in item.jsons.items() for pair in flatten(read_json(name, file, settings))]
+    beside = [pair for name, file in item.jsons.items() for pair in flatten(read_sidecar_fields(name, file, settings))]
     row = [pair for pair in flatten(item.fields) if not (item.exported and pair[0] in (*BUILT_IN, *reserved))]
     if not item.exported:
         empty = [pair for pair in texts if pair in _NO_CAPTION and not renamed(pair[0], settings.rename)]
@@ -88,7 +71,7 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fi
         if empty and not any(plain_name(name) == "caption" and value for name, value in (*texts, *beside, *row)):
             texts.insert(0, empty[0])
     own = {name.lower() for name, _ in (*beside, *row)}
-    implied = [(Implied(name), value) for name, value in item.implied.items() if name not in own]
+    implied = [(ImpliedName(name), value) for name, value in item.implied.items() if name not in own]
     supplied = [*texts, *beside, *row, *implied]
     if (count := sum(value is not None for _, value in supplied)) > MAX_FIELDS:
         raise BadSample(f"it has {count:,} fields, and the limit is {MAX_FIELDS}; nest the others in one field")
@@ -100,34 +83,9 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Fi
     return fields
 
 
-def read_json(name: str, file: File, settings: Settings) -> dict[str, Any]:
-    """The fields of a JSON file, under `name` if it has one. A label such as .cls is a whole number or else text."""
-    text = _read_text(file, settings).strip()
-    if split_name(file.name)[1] in LABEL_EXTENSIONS:
-        is_whole = len(text) < 19 and text.removeprefix("-").isdecimal() and str(int(text)) == text
-        return {name: int(text) if is_whole else text or None}
-    try:
-        document = parse_json(text) if text else {}
-    except BadSample as error:
-        raise BadSample(f"its sidecar {file.name} cannot be used: {error}") from None
-    return document if isinstance(document, dict) and not name else {name or "json": document}
-
-
-def renamed(name: str, rename: Mapping[str, str]) -> str | None:
-    return rename.get(name) or next((new for old, new in rename.items() if plain_name(old) == plain_name(name)), None)
-
-
-def flatten(record: Mapping[Any, Any], parent: str | None = None, level: int = 0) -> Iterator[tuple[str, Any]]:
-    for key, value in record.items():
-        name = str(key) if parent is None else Nested.of(f"{parent}_{key}", getattr(parent, "parent", parent))
-        is_record = isinstance(value, dict) and len(value) <= _FLATTENED_KEYS
-        if is_record and level < _FLATTENED_LEVELS and not any(str(inner).isdecimal() for inner in value):
-            yield from flatten(value, name, level + 1)
-        else:
-            yield name, value
-
-
-def _name_the_caption(texts: Pairs, beside: Pairs, row: Pairs, rename: Mapping[str, str], fields: Fields) -> None:
+def _name_the_caption(
+    texts: _Pairs, beside: _Pairs, row: _Pairs, rename: Mapping[str, str], fields: SampleFields
+) -> None:
     """Choose the caption of a sample without a caption file: its best field that is not empty, or its only text file.
 
     A row's field is renamed. A sidecar's is copied, since the next sample may have a caption file as well.
@@ -164,14 +122,7 @@ def _could_be_caption(value: Any) -> bool:
     return all(entry is None or isinstance(entry, str | int | float) for entry in entries)
 
 
-def _read_text(file: File, settings: Settings) -> str:
-    try:
-        return decode_text(file.read(MAX_SIDECAR_BYTES), settings.encoding)
-    except BadSample as error:
-        raise BadSample(f"its sidecar {file.name} cannot be used: {error}") from None
-
-
-def _place(name: str, value: Any, rename: Mapping[str, str], taken: dict[str, Any], fields: Fields) -> None:
+def _place(name: str, value: Any, rename: Mapping[str, str], taken: dict[str, Any], fields: SampleFields) -> None:
     """Give the value a column that no other value of this sample has, unless it only repeats that one."""
     chosen = renamed(name, rename)
     wanted = chosen or clean_name(whole_characters(name))
@@ -190,14 +141,14 @@ def _place(name: str, value: Any, rename: Mapping[str, str], taken: dict[str, An
         fields.notes.append(
             f'The field "{wanted}" is stored as "{column}", since its name is taken. --rename picks another.'
         )
-    if isinstance(name, Nested) and not chosen:
-        column = Nested.of(column, name.parent)
-    elif isinstance(name, Implied) and not chosen:
-        column = Implied(column)
+    if isinstance(name, NestedName) and not chosen:
+        column = NestedName.of(column, name.parent)
+    elif isinstance(name, ImpliedName) and not chosen:
+        column = ImpliedName(column)
     taken[column.lower()] = fields.values[column] = value
 
 
-def _storable(name: str, value: Any, fields: Fields) -> Any:
+def _storable(name: str, value: Any, fields: SampleFields) -> Any:
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | bytes):
         form = "hexadecimal text" if isinstance(value, bytes) else "text"
         fields.notes.append(f'The field "{name}" holds {type(value).__name__} values, and is stored as {form}.')
@@ -221,16 +172,16 @@ def _plain(value: Any) -> Any:
     if isinstance(value, int):
         return int(value) if -(2**63) <= value < 2**63 else str(value)
     if not isinstance(value, list | tuple | dict):
-        return _plain(simplified(value))
+        return _plain(_json_value(value))
     if not isinstance(value, dict) and not any(isinstance(entry, list | tuple | dict) for entry in value):
         entries = [_plain(entry) for entry in value]
         kinds = {type(entry) for entry in entries if entry is not None}
         if list not in kinds and (len(kinds) <= 1 or kinds == {int, float}):
             return entries
-    return whole_characters(json.dumps(value, ensure_ascii=False, default=simplified))
+    return whole_characters(json.dumps(value, ensure_ascii=False, default=_json_value))
 
 
-def simplified(value: Any) -> Any:
+def _json_value(value: Any) -> Any:
     """What Parquet or Python can hold and JSON cannot."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
@@ -243,8 +194,3 @@ def simplified(value: Any) -> Any:
     if str(value) == repr(value):  # it has no text of its own, as a path or a UUID has
         raise TypeError(f"it is a {type(value).__name__}")
     return str(value)
-
-
-def whole_characters(text: str) -> str:
-    """JSON can spell half of a surrogate pair, as in a caption cut in the middle of an emoji. UTF-8 cannot."""
-    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._ingest.check.contents import Probed
+from packlake._ingest.check.contents import ProbedFile
 from packlake._lake.ranges import FrameRange, TimeRange, frames_in, range_facts
 from packlake._lake.store.blobs import Blob
 from packlake._plan.clips import follow_frames, followed_frames
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from packlake._media.video import FrameIndex
 
 
-def narrowed(video: Probed, times: TimeRange | FrameRange) -> tuple[Blob, dict[str, Any]]:
+def narrow_to_range(video: ProbedFile, times: TimeRange | FrameRange) -> tuple[Blob, dict[str, Any]]:
     """Return the blob that stands for a range of a video, and the range's own built-in columns."""
     if video.blob.kind != "video":
         hint = "; --animations takes animations as videos" if video.blob.format in ("gif", "webp", "png") else ""
@@ -29,7 +29,7 @@ def narrowed(video: Probed, times: TimeRange | FrameRange) -> tuple[Blob, dict[s
     return video.blob._replace(start_frame=first, frames=stop - first), facts._asdict()
 
 
-def following(attached: Probed, video: Probed, own: Blob, duration: float) -> Blob:
+def matching_range(attached: ProbedFile, video: ProbedFile, own: Blob, duration: float) -> Blob:
     """Return the part of an attached file that goes with `own`, a range of `video` that lasts `duration`.
 
     An attached video that is nearer to the range's length than to the whole video's was cut for it, and stays whole.
@@ -51,7 +51,7 @@ def following(attached: Probed, video: Probed, own: Blob, duration: float) -> Bl
     return attached.blob._replace(start_frame=first, frames=last + 1 - first)
 
 
-def _index_of(video: Probed) -> FrameIndex:
+def _index_of(video: ProbedFile) -> FrameIndex:
     from packlake._media.video import FrameIndex  # a run over images need not load FFmpeg
 
     assert video.frame_index

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from packlake._media.video import FrameIndex
 
 
-class Checked(NamedTuple):
+class CheckedFile(NamedTuple):
     """One of a sample's files."""
 
     subject: str
@@ -22,9 +22,9 @@ class Checked(NamedTuple):
     blob: Blob
 
 
-def remarks_on(media: Blob, attached: Sequence[Checked], frame_indexes: Mapping[int, Blob]) -> Iterator[str]:
+def remarks_on(media: Blob, attached: Sequence[CheckedFile], frame_indexes: Mapping[int, Blob]) -> Iterator[str]:
     """Yield the remarks on a sample. `frame_indexes` has those of its videos, by each video's checksum."""
-    for subject, blob in (Checked("it", media), *attached):
+    for subject, blob in (CheckedFile("it", media), *attached):
         if blob.kind == "image" and (unused := _unused_frames(blob)):
             yield f"{subject} {unused}"
         elif blob.kind == "video" and (gap := _gap(_index_of(blob, frame_indexes))):

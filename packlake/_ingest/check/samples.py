@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 import xxhash
 
 from packlake._errors import BadSample, listed
-from packlake._ingest.check.contents import Content, Contents, Probed, blame
-from packlake._ingest.check.fields import Fields, read_fields
-from packlake._ingest.check.ranges import following, narrowed
-from packlake._ingest.check.remarks import Checked, remarks_on
+from packlake._ingest.check.contents import ContentReader, FileContent, ProbedFile, blame
+from packlake._ingest.check.fields import SampleFields, read_fields
+from packlake._ingest.check.ranges import matching_range, narrow_to_range
+from packlake._ingest.check.remarks import CheckedFile, remarks_on
 from packlake._ingest.find.items import Item, Settings
 from packlake._lake.schema import VIDEO_COLUMNS
 from packlake._lake.store.blobs import Blob
 
 _to_json = json.JSONEncoder(sort_keys=True, default=str).encode
-PROBED = ("kind", "format", "width", "height", "frames", "fps", "duration")
+PROBED_COLUMNS = ("kind", "format", "width", "height", "frames", "fps", "duration")
 """The columns that a check reads from the media's bytes."""
 _COPIED = (
     "Some files were copied in spite of --link: converted tensors, folders of frames, URLs with a secret, "
@@ -28,20 +28,20 @@ _COPIED = (
 
 
 @dataclass
-class Sample:
+class CheckedSample:
     built_in: dict[str, Any]
-    fields: Fields
+    fields: SampleFields
     blobs: dict[str, Blob | list[Blob]]
     frame_indexes: dict[int, Blob]
     """By the checksum of their video."""
 
 
-class Unchecked(NamedTuple):
+class UncheckedSample(NamedTuple):
     """An item's files as they were read."""
 
-    content: Content
-    attached: dict[str, list[Content]]
-    fields: Fields
+    content: FileContent
+    attached: dict[str, list[FileContent]]
+    fields: SampleFields
     digest: str
     stamp: str | None
 
@@ -55,7 +55,9 @@ def stamp_of(item: Item, settings: Settings) -> str | None:
     return xxhash.xxh3_128_hexdigest((ascii((seen, item.fields, item.implied, roles)) + settings.text).encode())
 
 
-def read_sample(item: Item, settings: Settings, contents: Contents, known_input: str | None) -> Unchecked | None:
+def read_sample(
+    item: Item, settings: Settings, contents: ContentReader, known_input: str | None
+) -> UncheckedSample | None:
     """None if the lake already has exactly this input."""
     animations = item.fields["kind"] == "video" if item.exported else settings.animations
     content = contents.read_frames(item) if item.frames else contents.read(item, item.media, animations)
@@ -64,7 +66,7 @@ def read_sample(item: Item, settings: Settings, contents: Contents, known_input:
             f"no row of a manifest or table gives it the range that {listed(settings.range_fields)} ask for"
         )
     fields = read_fields(item, settings, reserved=VIDEO_COLUMNS if content.kind == "video" else ())
-    attached: dict[str, list[Content]] = {}
+    attached: dict[str, list[FileContent]] = {}
     for column, files in item.attached.items():
         for file in files if isinstance(files, list) else [files]:
             with blame(column, file.name):
@@ -72,25 +74,27 @@ def read_sample(item: Item, settings: Settings, contents: Contents, known_input:
     identities = {column: [one.identity for one in found] for column, found in attached.items()}
     supplied = _to_json([*content.identity, fields.values, identities, *(item.times or ())])
     digest = hashlib.sha256(supplied.encode()).hexdigest()[:32]
-    return None if digest == known_input else Unchecked(content, attached, fields, digest, stamp_of(item, settings))
+    return (
+        None if digest == known_input else UncheckedSample(content, attached, fields, digest, stamp_of(item, settings))
+    )
 
 
-def check_sample(item: Item, settings: Settings, contents: Contents, unchecked: Unchecked) -> Sample:
+def check_sample(item: Item, settings: Settings, contents: ContentReader, unchecked: UncheckedSample) -> CheckedSample:
     content, attached, fields, digest, stamp = unchecked
-    sample = Sample({}, fields, {}, {})
+    sample = CheckedSample({}, fields, {}, {})
     whole = _checked(item, content, contents, sample)
-    media, of_range = narrowed(whole, item.times) if item.times else (whole.blob, {})
+    media, of_range = narrow_to_range(whole, item.times) if item.times else (whole.blob, {})
     facts = dict(whole.facts)
     sample.blobs["media"] = media
     fields.values |= {name: facts.pop(name) for name in VIDEO_COLUMNS if name in facts}
-    further: list[Checked] = []
+    further: list[CheckedFile] = []
     for column, found in attached.items():
         blobs = []
         for file in found:
             with blame(column, file.name):
                 probed = _checked(item, file, contents, sample)
-                blobs.append(following(probed, whole, media, of_range["duration"]) if of_range else probed.blob)
-            further.append(Checked(f"its {column} file {file.name}", blobs[-1]))
+                blobs.append(matching_range(probed, whole, media, of_range["duration"]) if of_range else probed.blob)
+            further.append(CheckedFile(f"its {column} file {file.name}", blobs[-1]))
         sample.blobs[column] = blobs if isinstance(item.attached[column], list) else blobs[0]
     fields.remarks += remarks_on(media, further, sample.frame_indexes)
     if settings.link and not (media.link and all(file.blob.link for file in further)):
@@ -118,7 +122,7 @@ def check_sample(item: Item, settings: Settings, contents: Contents, unchecked: 
     return sample
 
 
-def _checked(item: Item, content: Content, contents: Contents, sample: Sample) -> Probed:
+def _checked(item: Item, content: FileContent, contents: ContentReader, sample: CheckedSample) -> ProbedFile:
     """Probe one of an item's files. The frame index of a video goes to `sample`."""
     probed = contents.probe(item, content)
     if probed.frame_index:

@@ -10,7 +10,8 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import BadSample
-from packlake._ingest.check.fields import Implied, Nested
+from packlake._ingest.check.fields import ImpliedName
+from packlake._ingest.find.field_names import NestedName
 from packlake._lake import schema as rules
 from packlake._lake.edit.computed import owner_of
 from packlake._lake.edit.numbers import number_in
@@ -76,7 +77,7 @@ class Columns:
                     field = f"meta_{field}"
                 self.notes[given] = f'"{given}" is a computed column, so that field is stored as "{field}".'
             column = self._spellings.get(field.lower(), str(field))
-            if isinstance(given, Implied) and not self._has_room_for(column, value):
+            if isinstance(given, ImpliedName) and not self._has_room_for(column, value):
                 self.notes[column] = f'"{column}" holds values of another kind, so it is not set from folder names.'
                 continue
             if isinstance(value, str):
@@ -154,7 +155,7 @@ class Columns:
         return text
 
     def _is_crowded(self, field: str) -> bool:
-        if not isinstance(field, Nested):
+        if not isinstance(field, NestedName):
             return False
         if field.parent not in self._full_objects:
             if sum(name.startswith(f"{field.parent}_") for name in self._types) < _MOST_PER_OBJECT:

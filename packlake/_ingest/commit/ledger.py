@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from packlake._ingest.check.samples import PROBED
+from packlake._ingest.check.samples import PROBED_COLUMNS
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.commit.lookup import Lookup, Numbers, are_among, digest_key, digest_keys, set_aside, text_keys
 from packlake._ingest.commit.supplied import SUPPLIED
@@ -125,7 +125,7 @@ class Ledger:
     def probed(self, known: Known) -> dict[str, Any]:
         """Return what the check of a sample's media has found, by column."""
         details = self._details_of(known.file)
-        return {name: details[name][known.row].as_py() for name in PROBED}
+        return {name: details[name][known.row].as_py() for name in PROBED_COLUMNS}
 
     def is_unrecorded(self, known: Known) -> bool:
         """Return True for a row without `_supplied`, which the first release has checked and written."""
@@ -194,7 +194,7 @@ class Ledger:
 
     def _details_of(self, name: str) -> pa.Table:
         if name not in self._details:
-            table = self._read(name, SUPPLIED, *PROBED)
+            table = self._read(name, SUPPLIED, *PROBED_COLUMNS)
             self._details[name] = set_aside(table.set_column(0, SUPPLIED, table[SUPPLIED].is_valid()))
         return self._details[name]
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import pyarrow.compute as pc
 
 from packlake._errors import BadSample
-from packlake._ingest.check.contents import Contents
+from packlake._ingest.check.contents import ContentReader
 from packlake._ingest.check.samples import read_sample
 from packlake._ingest.commit.ledger import Known, Ledger
 from packlake._ingest.commit.tombstones import BareTombstones
@@ -65,7 +65,7 @@ class Waiting(NamedTuple):
 
 def digests_of(item: Item, settings: Settings) -> tuple[str, str]:
     """Return the `hash` and `_input` that the item's sample would have. Raises BadSample if it cannot be read."""
-    read = read_sample(item, settings, Contents(settings), None)
+    read = read_sample(item, settings, ContentReader(settings), None)
     assert read is not None
     if read.content.kind == "tensor":
         return hashlib.sha256(to_safetensors(read.content.data[:])).hexdigest(), read.digest
@@ -114,8 +114,8 @@ class Matcher:
 
     def may_have_replaced(self, item: Item, deleted: Known, stamp: str | None) -> bool:
         """Return True if the input under a deleted sample's id has to be read, to tell whether it is that picture."""
-        # With a `place`, its bytes are on a Ray worker. The hash of a range is known only once its video is probed.
-        if item.numbered or item.place or item.times or not deleted.hash:
+        # Bytes that were left in their shard are not at hand. A range's hash is known only once its video is probed.
+        if item.numbered or item.place_in_shard or item.times or not deleted.hash:
             return False
         return self._can_move(item) and not (stamp and stamp == deleted.stamp)
 

@@ -15,8 +15,8 @@ from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.commit.lookup import are_among
 from packlake._ingest.commit.supplied import SUPPLIED, is_unchanged
 from packlake._ingest.find.files import File, origin_of
-from packlake._ingest.find.items import Item, Source, nfc, split_name
-from packlake._ingest.layouts.manifests import MANIFEST_EXTENSIONS
+from packlake._ingest.find.items import Item, Source
+from packlake._ingest.find.names import MANIFEST_EXTENSIONS, nfc, split_name
 from packlake._lake.schema import BUILT_IN, COMPUTED, LAKE_ORIGIN, VIDEO_COLUMNS, has_mark, visible
 from packlake._lake.store.byte_ranges import is_linked
 

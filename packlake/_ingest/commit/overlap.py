@@ -13,7 +13,8 @@ from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.commit.lookup import Numbers, are_among, text_keys
 from packlake._ingest.commit.missing import is_list_of_samples
 from packlake._ingest.find.files import origin_of
-from packlake._ingest.find.items import Item, Source, nfc
+from packlake._ingest.find.items import Item, Source
+from packlake._ingest.find.names import nfc
 
 
 class Overlap:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from packlake._errors import PacklakeError
-from packlake._ingest.check.samples import Sample
+from packlake._ingest.check.samples import CheckedSample
 from packlake._ingest.commit.blobs import StoredBlobs
 from packlake._ingest.find.items import Item
 from packlake._lake.schema import CAPTION_COLUMNS, COMPUTED, has_mark, is_long_list
@@ -72,7 +72,7 @@ class Packer:
     def size(self) -> int:
         return self._pack.size
 
-    def add(self, item: Item, sample: Sample) -> None:
+    def add(self, item: Item, sample: CheckedSample) -> None:
         values = sample.fields.values
         computed = [name for name, column in (item.declared or {}).items() if has_mark(column, COMPUTED)]
         left_out = {*CAPTION_COLUMNS, *computed}

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from packlake._errors import BadSample
-from packlake._ingest.check.samples import Sample
+from packlake._ingest.check.samples import CheckedSample
 from packlake._ingest.commit.columns import Columns
 from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.commit.matching import Waiting
@@ -47,7 +47,7 @@ class Preview(Writer):
         self._filled = set(_SHOWN_BUILT_IN)
         self._added: list[_Added] = []
 
-    def add(self, item: Item, sample: Sample) -> None:
+    def add(self, item: Item, sample: CheckedSample) -> None:
         blobs = {column: blobs for column, blobs in sample.blobs.items() if column != "media"}
         stand_ins: dict[str, Any] = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
         shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}

@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from packlake._errors import PacklakeError, counted, listed
-from packlake._ingest.check.samples import Sample
+from packlake._ingest.check.samples import CheckedSample
 from packlake._ingest.commit import relabel
 from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.commit.matching import Waiting
@@ -93,7 +93,7 @@ class Writer:
             self._touched += 1 + item.size // _BYTES_PER_TOUCH
             self._has_checked_again = self._has_checked_again or self.ask(partial(self._is_unrecorded, item.id))
 
-    def add(self, item: Item, sample: Sample) -> None:
+    def add(self, item: Item, sample: CheckedSample) -> None:
         self._packer.add(item, sample)
 
     def adopt(self, part: Packed) -> None:

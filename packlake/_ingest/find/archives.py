@@ -7,24 +7,15 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
 from packlake._errors import BadSample
-from packlake._ingest.find.files import (
-    Container,
-    Contents,
-    File,
-    Held,
-    Link,
-    RemoteFile,
-    Stretch,
-    list_folder,
-    reason_of,
-)
-from packlake._ingest.find.items import MEDIA_EXTENSIONS, archive_stem, nfc, split_name
+from packlake._ingest.find.embedded import HeldFile, PlainTarMember
+from packlake._ingest.find.files import ArchiveTree, File, Link, RemoteFile, reason_of
+from packlake._ingest.find.names import MEDIA_EXTENSIONS, split_name
 from packlake._ingest.find.tars import TarListing, list_tar, member_name, open_tar, remembered_listing
 from packlake._ingest.report import printable
 from packlake._lake.store.byte_ranges import ByteRange, cut_from_span, stored_byte_range
@@ -40,7 +31,7 @@ _SAME_CODE_PAGE = ", or give --encoding if its text files are in the same code p
 
 
 @dataclass(slots=True)
-class Member(File):
+class StreamedMember(File):
     """A member of a zip or of a compressed tar. It can be read only through its archive, and on one thread."""
 
     archive: Archive
@@ -50,7 +41,7 @@ class Member(File):
         return self.archive.unpack(self)
 
 
-class Archive(Container):
+class Archive(ArchiveTree):
     """The members of one archive, as paths below the archive's own. Making it lists them, or raises BadSample."""
 
     def __init__(self, file: File, encoding: str | None = None) -> None:
@@ -83,8 +74,8 @@ class Archive(Container):
     def isdir(self, path: str) -> bool:
         return path in self._folders
 
-    def contents(self, folder: str) -> Contents:
-        return Contents.of(self, folder, ((name, at is None) for name, at in self._folders.get(folder, {}).items()))
+    def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        return ((name, place is None) for name, place in self._folders.get(folder, {}).items())
 
     def find(self, path: str) -> File | None:
         folder, _, name = path.rpartition("/")
@@ -92,12 +83,12 @@ class Archive(Container):
             return None
         stamp = self.file.stamp and f"{self.file.stamp} {place[0]}"
         if count := self._repeated.get(path):
-            return Held(None, path, 0, "", BadSample(f"the archive has {count} members named {name}; rename one"))
+            return HeldFile(None, path, 0, "", BadSample(f"the archive has {count} members named {name}; rename one"))
         if self.is_plain:
-            return Stretch(self.file.filesystem, path, place[1], stamp, self.file, place[0])
-        return Member(None, path, place[1], stamp, self, place[0])
+            return PlainTarMember(self.file.filesystem, path, place[1], stamp, self.file, place[0])
+        return StreamedMember(None, path, place[1], stamp, self, place[0])
 
-    def unpack(self, member: Member) -> bytes:
+    def unpack(self, member: StreamedMember) -> bytes:
         """Ask in the order of the offsets where that is possible: a compressed tar has to start again to go back."""
         try:
             stream = self._stream or self._open()
@@ -109,7 +100,7 @@ class Archive(Container):
         except _ARCHIVE_ERRORS as error:
             raise BadSample(f"it cannot be unpacked ({reason_of(error)})") from None
 
-    def link_to(self, member: Member, data: bytes) -> Link | None:
+    def link_to(self, member: StreamedMember, data: bytes) -> Link | None:
         """Return where a zip's member lies, if reading there as a lake does gives `data`, its unpacked bytes."""
         info, whole = self._zipped.get(member.offset), self.file.link
         if not (info and whole):
@@ -226,55 +217,3 @@ def _as_bad_archive() -> Iterator[None]:
         yield
     except _ARCHIVE_ERRORS as error:
         raise BadSample(f"it cannot be read as a tar or zip file ({reason_of(error).splitlines()[0]})") from None
-
-
-class ArchivesBeside:
-    """The archives in which a manifest's missing files are looked for, as if each were unpacked where it lies."""
-
-    def __init__(self, encoding: str | None, only: Collection[str] | None = None) -> None:
-        self._encoding, self._only = encoding, only
-        self.opened: dict[str, Archive] = {}
-        self._holders: dict[str, dict[str, list[Archive]]] = {}
-        """Folder → the first step of a path → the archives of the folder that have it, or are named so."""
-
-    def find(self, filesystem: Any, folder: str, relative: str) -> File | None:
-        """Return the member that a path means, looking in each folder on its way. Raises BadSample if two could be."""
-        first, _, rest = nfc(relative).partition("/")
-        found = []
-        for archive in self._holders_in(filesystem, folder).get(first, ()):
-            is_named = first in (archive.file.name, archive_stem(archive.file.name))
-            paths = [f"{archive.file.path}/{inside}" for inside in (nfc(relative), rest)[: 1 + is_named]]
-            found += [file for path in paths if (file := archive.find(path))][:1]
-        if len(found) > 1:
-            raise BadSample(f"both {found[0].path} and {found[1].path} could be meant; put the archive's name in front")
-        if found or not rest or not filesystem.isdir(f"{folder}/{first}"):
-            return found[0] if found else None
-        return self.find(filesystem, f"{folder}/{first}", rest)
-
-    def close(self) -> None:
-        for archive in self.opened.values():
-            archive.close()
-
-    def _holders_in(self, filesystem: Any, folder: str) -> dict[str, list[Archive]]:
-        if folder not in self._holders:
-            holders = self._holders[folder] = {}
-            with suppress(OSError, ValueError):
-                contents = list_folder(filesystem, folder)
-                for name in archives_to_read(contents, self._only):
-                    # The walk reports an archive that cannot be read.
-                    with suppress(BadSample), closing(Archive(contents.file(name), self._encoding)) as archive:
-                        self.opened[archive.file.path] = archive
-                        top = archive.contents(archive.file.path)
-                        for step in {*top.files, *top.folders, name, str(archive_stem(name))}:
-                            holders.setdefault(step, []).append(archive)
-        return self._holders[folder]
-
-
-def archives_to_read(contents: Contents, only: Collection[str] | None) -> list[str]:
-    """An archive beside loose media or a folder of its own name is most likely those same files, packed."""
-    names = [name for name in contents.files if archive_stem(name) is not None]
-    if only is not None:
-        return [name for name in names if name in only]
-    if names and any(split_name(name)[1] in MEDIA_EXTENSIONS for name in contents.files):
-        return []
-    return [name for name in names if archive_stem(name) not in contents.folders]

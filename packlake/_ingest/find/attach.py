@@ -12,13 +12,15 @@ from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted
 from packlake._ingest.find.archives import Archive
-from packlake._ingest.find.files import Contents, File, address_of, is_hidden, list_folder, origin_of
-from packlake._ingest.find.items import (
+from packlake._ingest.find.files import File, address_of, origin_of
+from packlake._ingest.find.folders import FolderContents, list_folder
+from packlake._ingest.find.items import Item
+from packlake._ingest.find.names import (
     CAPTION_EXTENSIONS,
     MEDIA_EXTENSIONS,
     TENSOR_EXTENSIONS,
-    Item,
     archive_stem,
+    is_hidden,
     nfc,
     split_name,
 )
@@ -31,7 +33,7 @@ _Locate = Callable[[PathLike], tuple[Any, str]]
 """Gives the filesystem and the path for a path or URL, with the storage options of this ingest."""
 
 
-class _Rule:
+class _AttachRule:
     """A folder, or a pattern with {stem} and perhaps {n}, which may have a folder in front."""
 
     def __init__(self, column: str, where: PathLike, filesystem: Any, root: str, locate: _Locate) -> None:
@@ -70,10 +72,10 @@ class _Rule:
         if self.folder and "{" not in self.folder:
             self.absolute = address_of(self.filesystem, self.folder) + (f"/{pattern}" if "{stem}" in text else "")
         self._listed: tuple[str, dict[str, list[str]]] = ("", {})
-        self.contents = Contents(None, "")
+        self.contents = FolderContents(None, "")
         """The folder that `names_for` has listed last."""
 
-    def bound_to(self, archive: Archive) -> _Rule:
+    def bound_to(self, archive: Archive) -> _AttachRule:
         rule = copy.copy(self)
         rule.filesystem, rule.packed_folder = archive, None
         rule.folder = self.packed_folder and f"{archive.file.path}/{self.packed_folder}"
@@ -84,7 +86,9 @@ class _Rule:
         if self._listed[0] != folder:
             found: dict[str, list[tuple[int, str]]] = {}
             is_there = self.filesystem.isdir(folder)
-            self.contents = list_folder(self.filesystem, folder) if is_there else Contents(self.filesystem, folder)
+            self.contents = (
+                list_folder(self.filesystem, folder) if is_there else FolderContents(self.filesystem, folder)
+            )
             for name in self.contents.files:
                 if match := self.match(name):
                     found.setdefault(match["stem"], []).append((int(match["n"]) if self.is_list else 0, name))
@@ -104,13 +108,15 @@ class _Rule:
 class Attachments:
     """The rules of --attach for one source. `used` is shared by sources, as they may attach from the same folder."""
 
-    def __init__(self, rules: list[_Rule], used: set[int], archive: Archive | None = None) -> None:
+    def __init__(self, rules: list[_AttachRule], used: set[int], archive: Archive | None = None) -> None:
         self._rules, self._used, self._archive = rules, used, archive
         self._lacking: Counter[str] = Counter()
 
     @staticmethod
     def of(attach: Mapping[str, PathLike], filesystem: Any, root: str, used: set[int], locate: _Locate) -> Attachments:
-        return Attachments([_Rule(column, where, filesystem, root, locate) for column, where in attach.items()], used)
+        return Attachments(
+            [_AttachRule(column, where, filesystem, root, locate) for column, where in attach.items()], used
+        )
 
     def as_absolute(self) -> dict[str, str]:
         """Return the value of `attach` that gives these rules in any working folder."""

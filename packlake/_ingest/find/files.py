@@ -9,14 +9,14 @@ import re
 import stat
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, Any
 
 from packlake._errors import BadSample
-from packlake._lake.local.disk import is_folder
+from packlake._ingest.find.names import is_gzipped, without_query
 from packlake._lake.local.retry import from_disk
 from packlake._lake.remote.streams import Download
 from packlake._lake.store.byte_ranges import read_local
@@ -25,9 +25,10 @@ from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._lake.store.storage import is_local
 from packlake._media.file_bytes import HELD_BYTES, FileBytes
 
-_CLUTTER = ("__MACOSX", "@eaDir")
 _LONG_VIDEO_ENDINGS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ts", ".mts", ".m2ts")
 
+Location = tuple[Any, str]
+"""A filesystem and a path in it."""
 Link = tuple[str, int]
 """The `pack` and `offset` by which a locator reaches bytes where they lie."""
 
@@ -47,7 +48,7 @@ class File:
 
     @staticmethod
     def find(filesystem: Any, path: str) -> File | None:
-        if isinstance(filesystem, Container):
+        if isinstance(filesystem, ArchiveTree):
             return filesystem.find(path)
         try:
             if is_local(filesystem):  # a rerun does little else, and fsspec's own call costs four times as much
@@ -221,118 +222,17 @@ class RemoteFile(File):
         self._download = None
 
 
-@dataclass(slots=True)
-class Stretch(File):
-    """A member of an uncompressed archive."""
-
-    container: File
-    offset: int
-    _held: bytes | None = field(default=None, repr=False, compare=False)
-
-    @property
-    def link(self) -> Link | None:
-        return (whole[0], self.offset) if (whole := self.container.link) and not is_gzipped(self.path) else None
-
-    def _container_and_offset(self) -> tuple[File, int] | None:
-        return (self.container, self.offset) if self._held is None else None
-
-    def hold(self) -> None:
-        if isinstance(self.container, RemoteFile):
-            with suppress(BadSample):  # `read` will report it
-                self._held = self._stored(MAX_BLOB_BYTES)
-
-    def release(self) -> None:
-        self._held = None
-
-    def _fetch(self) -> bytes:
-        if self._held is not None:
-            data, self._held = self._held, None
-        else:
-            data = self.container.read_part(self.offset, self.size)
-        if len(data) != self.size:
-            raise BadSample("its archive is cut off")
-        return data
-
-
-@dataclass(slots=True)
-class Held(File):
-    """`path` only names it in messages."""
-
-    data: bytes | BadSample | None
-    found_at: Link | None = None
-    """Where `data` lies, in an ingest that links."""
-    unpack: Callable[[], tuple[bytes | BadSample, Link | None]] | None = field(default=None, repr=False, compare=False)
-    """Gives those two when they are first needed, so that a rerun need not unpack what the lake has."""
-
-    @staticmethod
-    def of(name: str, data: bytes, stamp: str = "", found_at: Link | None = None) -> Held:
-        return Held(None, name, len(data), stamp, data, found_at)
-
-    @property
-    def link(self) -> Link | None:
-        self.hold()
-        return None if is_gzipped(self.path) else self.found_at
-
-    def hold(self) -> None:
-        if self.unpack:
-            (self.data, self.found_at), self.unpack = self.unpack(), None
-
-    def release(self) -> None:
-        self.data = self.unpack = None
-
-    def _fetch(self) -> bytes:
-        self.hold()
-        if isinstance(self.data, BadSample):
-            raise self.data
-        assert self.data is not None
-        return self.data
-
-
-@dataclass
-class Contents:
-    """The names in one folder, of a filesystem or of an archive. Each list is sorted."""
-
-    filesystem: Any
-    folder: str
-    files: list[str] = field(default_factory=list)
-    folders: list[str] = field(default_factory=list)
-    hidden: list[str] = field(default_factory=list)
-    """Files and folders that are in neither of the other lists."""
-    described: dict[str, File] = field(default_factory=dict)
-    """The files whose size and time came with their names."""
-
-    @staticmethod
-    def of(filesystem: Any, folder: str, entries: Iterable[tuple[str, bool]]) -> Contents:
-        """`entries` has each name, and whether it is a folder's."""
-        contents = Contents(filesystem, folder)
-        for name, leads_on in sorted(set(entries)):
-            (contents.hidden if is_hidden(name) else contents.folders if leads_on else contents.files).append(name)
-        return contents
-
-    def file(self, name: str) -> File:
-        return self.described.get(name) or File.at(self.filesystem, f"{self.folder}/{name}")
-
-
-class Container(ABC):
+class ArchiveTree(ABC):
     """Stands where a filesystem does, for the paths that lead into an archive."""
 
     @abstractmethod
     def isdir(self, path: str) -> bool: ...
 
     @abstractmethod
-    def contents(self, folder: str) -> Contents: ...
+    def entries(self, folder: str) -> Iterable[tuple[str, bool]]: ...
 
     @abstractmethod
     def find(self, path: str) -> File | None: ...
-
-
-def is_gzipped(name: str) -> bool:
-    return name.endswith((".gz", ".GZ"))
-
-
-def without_query(path: str) -> str:
-    """Cut the query off a web address. It may hold a token, and is no part of the file's name."""
-    return path.partition("?")[0] if path.startswith(("http://", "https://")) else path
 
 
 def reason_of(error: BaseException) -> str:
@@ -345,33 +245,8 @@ def address_of(filesystem: Any, path: str) -> str:
 
 
 def origin_of(filesystem: Any, path: str) -> str:
-    if isinstance(filesystem, Container):
+    if isinstance(filesystem, ArchiveTree):
         return path
     if is_local(filesystem):
         return os.path.realpath(path).encode(errors="backslashreplace").decode()
     return re.sub(r"(?<=://)[^/@]*@|\?.*", "", filesystem.unstrip_protocol(path))
-
-
-def is_hidden(name: str) -> bool:
-    """Also true for the clutter of archivers and file servers."""
-    return (name.startswith(".") and name != "..") or name in _CLUTTER
-
-
-def list_folder(filesystem: Any, folder: str) -> Contents:
-    if isinstance(filesystem, Container):
-        return filesystem.contents(folder)
-    if is_local(filesystem):
-        return from_disk(folder, partial(_list_on_disk, filesystem, folder))
-    # Object stores list a folder's own marker.
-    infos = [info for info in filesystem.ls(folder, detail=True) if info["name"].rstrip("/") != folder]
-    named = [(info["name"].rstrip("/").rpartition("/")[2], info) for info in infos]
-    contents = Contents.of(filesystem, folder, ((name, info["type"] == "directory") for name, info in named))
-    for name, info in named:
-        if info["type"] == "file" and (file := File.described(filesystem, f"{folder}/{name}", info)).stamp:
-            contents.described[name] = file
-    return contents
-
-
-def _list_on_disk(filesystem: Any, folder: str) -> Contents:
-    with os.scandir(folder or "/") as entries:
-        return Contents.of(filesystem, folder, ((entry.name, is_folder(entry)) for entry in entries))

@@ -2,37 +2,15 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
-from packlake._ingest.find.files import File, is_gzipped
+from packlake._ingest.find.files import File
 from packlake._lake.ranges import FrameRange, TimeRange
-
-if TYPE_CHECKING:
-    from packlake._ingest.find.scan import Shard
-
-IMAGE_EXTENSIONS = frozenset(
-    {"jpg", "jpeg", "jpe", "jfif", "mpo", "png", "apng", "webp", "gif", "bmp", "tif", "tiff", "avif"}
-    | {"avifs", "heic", "heif", "jxl"}
-)
-VIDEO_EXTENSIONS = frozenset(
-    {"mp4", "m4v", "mov", "mkv", "webm", "avi", "ts", "mts", "m2ts", "frames"}
-    | {"3gp", "3g2", "mpg", "mpeg", "flv", "wmv"}
-)
-MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
-TENSOR_EXTENSIONS = frozenset({"npy", "npz", "pth", "pt", "safetensors"})
-CAPTION_EXTENSIONS = ("txt", "caption")
-# What layouts call the caption, best first: as a field, or as the extension of a sample's file.
-CAPTION_NAMES = ("caption", "text", "txt", "prompt", "input_prompt", "raw_caption_long_caption", "raw_caption", "cap")
-LABEL_EXTENSIONS = ("cls", "cls2", "class", "index", "inx", "id")
-MAX_SIDECAR_BYTES = 4 << 20
-_ARCHIVE_NAME = re.compile(r"(?i)(.*?)\.(tar(\.(gz|bz2|xz))?|tgz|zip)")
 
 
 @dataclass
@@ -63,8 +41,8 @@ class Item:
     """True if `fields` is a row that `export` wrote, with packlake's own columns."""
     declared: Mapping[str, pa.Field] | None = None
     """For a sample of another lake: the type and the marks of each column. Its `fields` are stored as they are."""
-    place: tuple[Shard, int] | None = None
-    """On a cluster, if its bytes were left behind: its shard, and its number there."""
+    place_in_shard: tuple[Any, int] | None = None
+    """On Ray, if its bytes were left behind by the worker that listed it: its `Shard`, and its number there."""
     numbered: bool = False
     """True if `key` is made from the row's place in a table, so that only its content tells which sample it is."""
     digests: tuple[str, str] | None = None
@@ -148,28 +126,3 @@ class Settings:
     def text(self) -> str:
         """The options as a part of each sample's stamp. When this text changes, a rerun reads every file once."""
         return ascii(self)
-
-
-def nfc(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFC", text)
-
-
-def split_name(name: str) -> tuple[str, str]:
-    """Return the stem in NFC and the extension in lower case. A last .gz does not count, as it is read unpacked."""
-    stem, dot, extension = nfc(name[:-3] if is_gzipped(name) else name).rpartition(".")
-    return (stem, extension.lower()) if dot else (extension, "")
-
-
-def archive_stem(name: str) -> str | None:
-    """Return the name without its extension if it is a tar's or a zip's."""
-    return found[1] if (found := _ARCHIVE_NAME.fullmatch(name)) else None
-
-
-def shard_stem(name: str) -> str | None:
-    """Return the name without its extension if it is that of a file of many samples: tar, zip or Parquet."""
-    return nfc(name[:-8]) if name.lower().endswith(".parquet") else archive_stem(name)
-
-
-def plain_name(name: str) -> str:
-    """A field's name without what people vary: "Image Path" is image_path."""
-    return name.strip().lower().replace(" ", "_").replace("-", "_")

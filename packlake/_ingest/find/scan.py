@@ -6,14 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from packlake._ingest.find.archives import ArchivesBeside
+from packlake._ingest.find.archives_beside import ArchivesBeside
 from packlake._ingest.find.attach import Attachments
-from packlake._ingest.find.files import File, address_of
-from packlake._ingest.find.items import Item, Settings, Source, split_name
+from packlake._ingest.find.files import File, Location, address_of
+from packlake._ingest.find.items import Item, Settings, Source
+from packlake._ingest.find.names import split_name
 from packlake._ingest.report import IngestReport
-
-Place = tuple[Any, str]
-"""A filesystem and a path in it."""
 
 
 class Shard(NamedTuple):
@@ -21,12 +19,12 @@ class Shard(NamedTuple):
 
     file: File
     prefix: str
-    scan: Scan
+    scan: SourceScan
     implied: dict[str, Any]
     """The fields that the names of its folders give to its samples."""
 
 
-class Reader(Protocol):
+class SourceReader(Protocol):
     def count(self) -> int | None:
         """How many items there will be, if that is cheap to tell."""
 
@@ -34,13 +32,13 @@ class Reader(Protocol):
 
 
 @dataclass
-class Scan:
+class SourceScan:
     source: Source
     settings: Settings
     attachments: Attachments
     report: IngestReport
-    root: Place | None
-    locate: Callable[[Any], Place]
+    root: Location | None
+    locate: Callable[[Any], Location]
     archives: ArchivesBeside
     complete: bool = True
     """False once a part could not be listed: what the lake has from there is then not known to be gone."""

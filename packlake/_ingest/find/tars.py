@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import IO, NamedTuple
 
 from packlake._ingest.find.files import File, reason_of
-from packlake._ingest.find.items import nfc
+from packlake._ingest.find.names import nfc
 from packlake._lake.local import cache_folder
 
 _LONGEST_HEADER_BYTES = 1 << 20

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from packlake._errors import BadSample, listed
-from packlake._ingest.check.fields import flatten, renamed, whole_characters
+from packlake._ingest.find.field_names import plain_name, renamed, whole_characters
 from packlake._ingest.find.files import File
-from packlake._ingest.find.items import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, nfc, plain_name, split_name
-from packlake._ingest.find.scan import Scan
+from packlake._ingest.find.names import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, split_name
+from packlake._ingest.find.scan import SourceScan
 from packlake._lake.schema import clean_name, user_column
 
 # What layouts call the media, best first. A picture beside a video is its thumbnail or first frame.
@@ -20,7 +20,7 @@ _REST = "more_media"
 _NEVER_MEDIA = re.compile(r"mask|control|condition|depth|thumbnail")
 
 
-class Part(NamedTuple):
+class NamedBlob(NamedTuple):
     """A blob of a sample, or a list of them."""
 
     name: str
@@ -30,16 +30,21 @@ class Part(NamedTuple):
     files: File | list[File]
 
 
-class Roles:
+class BlobRoles:
     """Remembers what has been a further blob, so that a sample that lacks its picture does not get its mask instead."""
 
-    def __init__(self, scan: Scan, *, wanted: str | None) -> None:
+    def __init__(self, scan: SourceScan, *, wanted: str | None) -> None:
         """`wanted` names the media, if the user has."""
         self._scan, self._wanted = scan, wanted
         self._further: set[str] = set()
 
     def take_media(
-        self, parts: list[Part], *, known: Part | None = None, empty: Collection[str] = (), keep_tensor: bool = True
+        self,
+        parts: list[NamedBlob],
+        *,
+        known: NamedBlob | None = None,
+        empty: Collection[str] = (),
+        keep_tensor: bool = True,
     ) -> File:
         """Remove the media from `parts` and return it. `empty` names the blob fields that are null in this sample.
 
@@ -54,24 +59,28 @@ class Roles:
             parts += self.rest_of(media.name, media.files[1:])
         return media.files[0]
 
-    def rest_of(self, name: str, files: list[File]) -> list[Part]:
+    def rest_of(self, name: str, files: list[File]) -> list[NamedBlob]:
         """Return the part for the further entries of the list whose first is the media."""
         if files:
             self._scan.report._note(f'The first of "{name}" is the media. The others are in the list column "{_REST}".')
-        return [Part(_REST, _REST, False, files)] if files else []
+        return [NamedBlob(_REST, _REST, False, files)] if files else []
 
-    def _media_among(self, parts: Sequence[Part], empty: Collection[str]) -> Part:
+    def _media_among(self, parts: Sequence[NamedBlob], empty: Collection[str]) -> NamedBlob:
         if wanted := self._wanted:
             named = [part for part in parts if plain_name(wanted) in (plain_name(part.name), plain_name(part.column))]
             if not named:
                 raise BadSample(f'it has no "{wanted}" (--media); it has {listed(part.name for part in parts)}')
             return named[0]
-        likely = [part for part in parts if not isinstance(part.files, list) or rank(part.name) < len(MEDIA_NAMES)]
+        likely = [
+            part for part in parts if not isinstance(part.files, list) or media_rank(part.name) < len(MEDIA_NAMES)
+        ]
         if not parts:
             raise BadSample("it has no image, video or tensor, nor a path to one; --media names the field for it")
         best, *others = sorted(likely or parts, key=_preference)
-        is_named = rank(best.name) < len(MEDIA_NAMES)
-        lacking = [name for name in empty if rank(name) < len(MEDIA_NAMES) or (not best.is_tensor and name < best.name)]
+        is_named = media_rank(best.name) < len(MEDIA_NAMES)
+        lacking = [
+            name for name in empty if media_rank(name) < len(MEDIA_NAMES) or (not best.is_tensor and name < best.name)
+        ]
         if not is_named and lacking:
             raise BadSample(f'its "{lacking[0]}" is empty')
         if best.name in self._further or _NEVER_MEDIA.search(best.name.lower()):
@@ -87,7 +96,7 @@ class Roles:
         return best
 
     def attached(
-        self, parts: Sequence[Part], taken: Mapping[str, File | list[File]] = {}
+        self, parts: Sequence[NamedBlob], taken: Mapping[str, File | list[File]] = {}
     ) -> dict[str, File | list[File]]:
         """Return `taken`, and each part under the name of its column."""
         columns = dict(taken)
@@ -102,22 +111,22 @@ class Roles:
         return columns
 
 
-def rank(name: str) -> int:
+def media_rank(name: str) -> int:
     """Return the place in MEDIA_NAMES of a field or a suffix, or of its singular; past the end if it is not there."""
     label = plain_name(split_name(name)[0])
     label = label if label in MEDIA_NAMES else label.removesuffix("s")
     return MEDIA_NAMES.index(label) if label in MEDIA_NAMES else len(MEDIA_NAMES)
 
 
-def _preference(part: Part) -> tuple[bool, bool, bool, int, bool, str]:
+def _preference(part: NamedBlob) -> tuple[bool, bool, bool, int, bool, str]:
     is_video = split_name(part.name)[1] in VIDEO_EXTENSIONS
-    is_further = isinstance(part.files, list) and rank(part.name) == len(MEDIA_NAMES)
+    is_further = isinstance(part.files, list) and media_rank(part.name) == len(MEDIA_NAMES)
     is_never = bool(_NEVER_MEDIA.search(part.name.lower()))
     return (
         is_never,
         part.is_tensor,
         is_further,
-        2 * rank(part.name) + isinstance(part.files, list),
+        2 * media_rank(part.name) + isinstance(part.files, list),
         not is_video,
         part.name,
     )
@@ -126,29 +135,3 @@ def _preference(part: Part) -> tuple[bool, bool, bool, int, bool, str]:
 def _blob_column(name: str) -> str:
     column = user_column(clean_name(whole_characters(name)))
     return f"meta_{column}" if column in ("caption", "captions") else column
-
-
-def is_exported(record: Mapping[str, Any]) -> bool:
-    """True for a row that `export` wrote."""
-    return "hash" in record and "kind" in record and record.get("id") == f"{record.get('source')}/{record.get('key')}"
-
-
-def filled_in(option: str, pattern: str, record: Mapping[str, Any], /, **known: Any) -> str:
-    """`pattern` is a field's name, or text with names in braces. `known` stands in for fields that the record lacks."""
-    values = known | {plain_name(name): value for name, value in flatten(record)}
-
-    def fill(name: str) -> str:
-        if (text := key_text(values.get(plain_name(name)))) is None:
-            raise BadSample(f'it has no "{name}", which {option} names; it has {listed(values)}')
-        return text
-
-    return re.sub(r"\{([^{}]*)\}", lambda found: fill(found[1]), pattern) if "{" in pattern else fill(pattern)
-
-
-def key_text(value: Any) -> str | None:
-    """Keys stay text, so 007 keeps its zeros; 7 and 7.0 are "7"."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if isinstance(value, bool | list | dict | bytes) or value is None or value != value:
-        return None
-    return nfc(str(value).strip().replace("\\", "/")) or None

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import re
 
-from packlake._ingest.find.files import Contents, is_gzipped
-from packlake._ingest.find.items import CAPTION_NAMES, LABEL_EXTENSIONS, TENSOR_EXTENSIONS, shard_stem, split_name
-from packlake._ingest.find.scan import Scan
+from packlake._ingest.find.field_names import CAPTION_NAMES
+from packlake._ingest.find.folders import FolderContents
+from packlake._ingest.find.names import LABEL_EXTENSIONS, TENSOR_EXTENSIONS, is_gzipped, shard_stem, split_name
+from packlake._ingest.find.scan import SourceScan
 from packlake._ingest.report import shown
 
+NOT_LINKED = "only loose files, Parquet, zips and uncompressed tars can be linked; ingest it without --link"
 PACKED_COPY = "it may be a packed copy of what lies beside it; if it is not, give it as a source of its own"
 # As a further source, a manifest would add its folder's files a second time.
 INSTEAD = "give it as the source instead of the folder, for a lake that does not have that folder yet"
@@ -23,7 +25,7 @@ def if_it_lists_files(new_name: str) -> str:
     return f"if it lists samples, rename it {new_name}, or {INSTEAD}"
 
 
-def account_for(path: str, scan: Scan, *, in_archive: bool = False) -> None:
+def account_for(path: str, scan: SourceScan, *, in_archive: bool = False) -> None:
     name = path.rpartition("/")[2]
     if split_name(name)[1] in CAPTION_NAMES:
         scan.report.captions_without_media.append(shown(path))
@@ -32,7 +34,7 @@ def account_for(path: str, scan: Scan, *, in_archive: bool = False) -> None:
         scan.pass_over(path, f"{reason}; unpack its archive first" if in_archive and INSTEAD in reason else reason)
 
 
-def note_if_named_like_a_mask(stem: str, scan: Scan) -> None:
+def note_if_named_like_a_mask(stem: str, scan: SourceScan) -> None:
     """The name alone does not settle it: gas_mask.jpg is a photo."""
     if re.search(r"(?i)(^|/)(masks?|controls?|conditioning)(_images)?/|[_-]mask$", stem):
         scan.report._note(
@@ -41,16 +43,9 @@ def note_if_named_like_a_mask(stem: str, scan: Scan) -> None:
         )
 
 
-def account_for_hidden(contents: Contents, scan: Scan) -> None:
+def account_for_hidden(contents: FolderContents, scan: SourceScan) -> None:
     for name in contents.hidden:
         scan.report._skip_hidden(f"{contents.folder}/{name}")
-
-
-def account_for_strays_in_saved_dataset(contents: Contents, scan: Scan) -> None:
-    for name in contents.files:
-        if name not in ("state.json", "dataset_info.json") and not name.endswith(".arrow"):
-            scan.pass_over(f"{contents.folder}/{name}", "it lies in the folder of a saved dataset; move it out")
-    account_for_hidden(contents, scan)
 
 
 def _why_unused(name: str) -> str:

@@ -9,9 +9,10 @@ from functools import lru_cache
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, StorageFailure
-from packlake._ingest.find.files import Container, File, list_folder, origin_of, without_query
-from packlake._ingest.find.items import MEDIA_EXTENSIONS, nfc, split_name
-from packlake._ingest.find.scan import Place, Scan
+from packlake._ingest.find.files import ArchiveTree, File, Location, origin_of
+from packlake._ingest.find.folders import list_folder
+from packlake._ingest.find.names import MEDIA_EXTENSIONS, nfc, split_name, without_query
+from packlake._ingest.find.scan import SourceScan
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
@@ -25,13 +26,13 @@ def find_file(filesystem: Any, path: str) -> File | None:
     return next((file for one in dict.fromkeys(spellings) if (file := File.find(filesystem, one))), None)
 
 
-class Paths:
-    def __init__(self, base: Place, scan: Scan, *, of_manifest: bool = False) -> None:
+class PathFinder:
+    def __init__(self, base: Location, scan: SourceScan, *, of_manifest: bool = False) -> None:
         """A manifest's files are also looked for in the archives on their way, and its keys may begin with ../."""
         self._filesystem, self._base = scan.root or base
         self._base, self._scan = self._base.rstrip("/"), scan
         self._of_manifest = of_manifest
-        self._in_archives = of_manifest and not isinstance(self._filesystem, Container)
+        self._in_archives = of_manifest and not isinstance(self._filesystem, ArchiveTree)
         self._moved_from: str | None = None
         self._stems = lru_cache(4)(self._list_stems)
 

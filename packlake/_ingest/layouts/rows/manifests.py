@@ -15,19 +15,23 @@ from typing import IO, Any, cast
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, counted, listed
-from packlake._ingest.check.fields import flatten
-from packlake._ingest.find.files import File, RemoteFile, is_gzipped, reason_of
-from packlake._ingest.find.items import MAX_SIDECAR_BYTES, MEDIA_EXTENSIONS, Item, plain_name, split_name
+from packlake._ingest.find.field_names import flatten, plain_name
+from packlake._ingest.find.files import File, Location, RemoteFile, reason_of
+from packlake._ingest.find.items import Item
 from packlake._ingest.find.members import with_members_read
-from packlake._ingest.find.scan import Place, Reader, Scan
-from packlake._ingest.layouts.arrow import parquet_batches, rows_of
-from packlake._ingest.layouts.coco import Coco, is_coco
+from packlake._ingest.find.names import MEDIA_EXTENSIONS, is_gzipped, split_name
+from packlake._ingest.find.scan import SourceReader, SourceScan
+from packlake._ingest.find.sidecars import MAX_SIDECAR_BYTES
 from packlake._ingest.layouts.folder_names import implied_by
-from packlake._ingest.layouts.listed import one_per_picture
-from packlake._ingest.layouts.paths import Paths
-from packlake._ingest.layouts.records import PATH_NAMES, Records, Row, lists_ranges_of_videos, names_media
-from packlake._ingest.layouts.sheets import Sheet, begins_with_a_path
-from packlake._ingest.layouts.time_ranges import unused_times
+from packlake._ingest.layouts.rows.arrow import rows_of
+from packlake._ingest.layouts.rows.coco import CocoReader, is_coco
+from packlake._ingest.layouts.rows.parquet import parquet_batches
+from packlake._ingest.layouts.rows.paths import PathFinder
+from packlake._ingest.layouts.rows.row import PATH_NAMES, TableRow, lists_ranges_of_videos, names_media
+from packlake._ingest.layouts.rows.row_reader import RowReader
+from packlake._ingest.layouts.rows.sheets import Sheet, begins_with_a_path
+from packlake._ingest.layouts.rows.time_ranges import unused_times
+from packlake._ingest.layouts.rows.waiting import one_per_picture
 from packlake._ingest.layouts.unused import COCO_FILE
 from packlake._lake.edit.delimited import NoSuchColumn
 from packlake._lake.edit.tables import records_in
@@ -35,12 +39,11 @@ from packlake._media.json_text import json_values, parse_json
 from packlake._media.text import LINE_TOO_LONG, decode_text, text_lines
 
 MAX_JSON_BYTES = 1 << 30
-MANIFEST_EXTENSIONS = ("csv", "tsv", "jsonl", "ndjson", "json", "parquet", "txt", "list")
 _PATH_LISTS = ("videos.txt", "video.txt", "images.txt")
 _CAPTION_LISTS = ("prompt.txt", "prompts.txt")
 _EXAMINED_ROWS = 100
 
-_Entry = Row | tuple[str, BadSample]
+_Entry = TableRow | tuple[str, BadSample]
 """A row, or the name of one that cannot be read and the reason."""
 
 
@@ -54,11 +57,11 @@ class _IsCoco(NoManifest):
         self.document = document
 
 
-def open_manifest(file: File, scan: Scan) -> Reader:
+def open_manifest(file: File, scan: SourceScan) -> SourceReader:
     try:
-        return Manifest(file, (file.filesystem, posixpath.dirname(file.path)), scan, "", {})
+        return ManifestReader(file, (file.filesystem, posixpath.dirname(file.path)), scan, "", {})
     except _IsCoco as coco:
-        return Coco(file, coco.document, scan)
+        return CocoReader(file, coco.document, scan)
     except BadSample as error:
         raise PacklakeError(f"{file.path} cannot be read as a manifest: {error}.") from None
 
@@ -71,24 +74,24 @@ def lists_paired_with(name: str, beside: Collection[str]) -> dict[str, str]:
     return {"caption": captions} if captions else {}
 
 
-class Manifest:
+class ManifestReader:
     """Its first rows are read at once, so that a file that is no manifest is refused before anything is written.
 
     `base` is the folder that it lies in. `prefix` goes before every key, and every row gets the fields `implied`.
     """
 
-    def __init__(self, file: File, base: Place, scan: Scan, prefix: str, implied: dict[str, Any]) -> None:
+    def __init__(self, file: File, base: Location, scan: SourceScan, prefix: str, implied: dict[str, Any]) -> None:
         self.first_unread: str | None = None
         """The name of the first row that could not be read."""
         self._file, self._base, self._scan = RemoteFile.if_remote(file), base, scan
-        self._paths = Paths(base, scan, of_manifest=True)
-        self._records = Records(scan, self._paths, prefix=prefix, implied=implied)
+        self._paths = PathFinder(base, scan, of_manifest=True)
+        self._records = RowReader(scan, self._paths, prefix=prefix, implied=implied)
         self._extension = split_name(file.name)[1]
         self._layout = f"{'Parquet' if self._extension == 'parquet' else self._extension.upper()} manifest"
         self._count: int | None = None
         with closing(self._rows()) as entries:  # a run may have more manifests than it can keep open
             first = list(islice(entries, _EXAMINED_ROWS))
-        rows = [row for row in first if isinstance(row, Row)]
+        rows = [row for row in first if isinstance(row, TableRow)]
         if not rows:
             raise BadSample(f"{first[0][0]}: {first[0][1]}") if first else NoManifest("it has no rows")
         names = dict.fromkeys(name for row in rows for name, _ in flatten(row.values))
@@ -126,7 +129,7 @@ class Manifest:
         """Yield an item for each row. Raises BadSample if the rest of the file cannot be read."""
         self._scan.found(self._layout)
         for row in self._rows():
-            if not isinstance(row, Row):
+            if not isinstance(row, TableRow):
                 self._scan.fail(*row)
                 self.first_unread = self.first_unread or row[0]
             else:
@@ -232,7 +235,9 @@ class Manifest:
                 if split_name(written)[1] != "json":
                     path = {self._scan.settings.media or "path": written}
                     name = next((overlong for overlong, text in others if text is None), name)
-                    yield Row(name, path | dict(zip(self._paired_lists, (_whole(t) for _, t in others), strict=True)))
+                    yield TableRow(
+                        name, path | dict(zip(self._paired_lists, (_whole(t) for _, t in others), strict=True))
+                    )
                 elif (file := self._paths.find(written)[1]) is None:
                     raise BadSample(self._paths.not_found(written))
                 else:
@@ -269,5 +274,5 @@ def _whole(line: str | None) -> str:
 
 def _row(name: str, values: Any, folder: str | None = None) -> _Entry:
     if isinstance(values, dict):
-        return Row(name, values, folder=folder)
+        return TableRow(name, values, folder=folder)
     return name, BadSample('it is not a JSON object, such as {"path": "1.jpg", "caption": "a cat"}')

@@ -10,17 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 
-from packlake._ingest.find.files import File
-from packlake._ingest.find.items import (
-    CAPTION_NAMES,
-    LABEL_EXTENSIONS,
-    MEDIA_EXTENSIONS,
-    TENSOR_EXTENSIONS,
-    Item,
-    nfc,
-    split_name,
-)
-from packlake._ingest.layouts.roles import MEDIA_NAMES, Part, rank
+from packlake._ingest.find.field_names import CAPTION_NAMES
+from packlake._ingest.find.names import LABEL_EXTENSIONS, MEDIA_EXTENSIONS, TENSOR_EXTENSIONS, nfc, split_name
+from packlake._ingest.layouts.roles import MEDIA_NAMES, media_rank
 
 _PICTURES = MEDIA_EXTENSIONS | set(MEDIA_NAMES)
 _PICTURE_WORD = re.compile(r"\w+_(image|img|video|mask)|mask")  # as in k.input_image
@@ -29,11 +21,10 @@ _ROLE = re.compile(r"(?i)(\w+_)?(mask|control|condition|conditioning|depth|thumb
 _LABEL = re.compile(r"[\w-]{1,32}(\.[\w-]{1,32})?")
 _ONETRAINER = {"-masklabel": "mask", "-condlabel": "control"}
 _MOST_LABELS = 32
-_CAPTION_ORDER = {name: place for place, name in enumerate(("txt", *CAPTION_NAMES))} | {"txt": 0}
 
 
 @dataclass(slots=True)
-class Group:
+class FileGroup:
     """The files of one sample, each as its suffix ("jpg", "mask.png") and its name."""
 
     stem: str
@@ -44,7 +35,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Rules:
+class PairingRules:
     named: Collection[str]
     """The labels and extensions that --media and --blob name."""
     in_archive: bool
@@ -60,7 +51,7 @@ def is_picture(extension: str) -> bool:
     return extension in _PICTURES or bool(_PICTURE_WORD.fullmatch(extension))
 
 
-def paired(names: list[str], standalone: Collection[str], rules: Rules) -> tuple[list[Group], list[str]]:
+def pair_files(names: list[str], standalone: Collection[str], rules: PairingRules) -> tuple[list[FileGroup], list[str]]:
     """Return the samples of a folder, and the names that belong to none.
 
     `standalone` has the names that are samples whatever they are called: folders of frames, and a manifest's files.
@@ -94,11 +85,11 @@ class _Pairing:
         pictures: dict[str, list[tuple[str, str]]],
         others: list[tuple[str, str, str]],
         standalone: Collection[str],
-        rules: Rules,
+        rules: PairingRules,
     ) -> None:
-        self.groups: list[Group] = []
+        self.groups: list[FileGroup] = []
         self._pictures, self._standalone, self._rules = pictures, standalone, rules
-        self._by_stem: dict[str, list[Group]] = {}
+        self._by_stem: dict[str, list[FileGroup]] = {}
         self._captioned = {stem for stem, extension, _ in others if extension in CAPTION_NAMES}
         self._captioned.update(split_name(name)[0] for name in standalone)
         self._described = self._captioned | {stem for stem, extension, _ in others if extension in _SIDECARS}
@@ -147,8 +138,8 @@ class _Pairing:
             (group.blobs if is_tensor else group.sidecars).append((f"{label}.{extension}".lstrip("."), name))
         return bool(groups)
 
-    def _begin(self, stem: str, files: list[tuple[str, str]]) -> list[Group]:
-        self.groups.append(Group(stem, files))
+    def _begin(self, stem: str, files: list[tuple[str, str]]) -> list[FileGroup]:
+        self.groups.append(FileGroup(stem, files))
         self._by_stem.setdefault(stem, []).append(self.groups[-1])
         return self._by_stem[stem]
 
@@ -193,7 +184,7 @@ class _Pairing:
         """False where formats are merely mixed: 1.jpg, 1.png and 2.png, which would lack its media."""
         twinned = [files for files in self._pictures.values() if len(files) > 1]
         alone = {files[0][0] for stem, files in self._pictures.items() if len(files) == 1 and "." not in stem}
-        further = (sorted((extension for extension, _ in files), key=rank)[1:] for files in twinned)
+        further = (sorted((extension for extension, _ in files), key=media_rank)[1:] for files in twinned)
         is_mixed = any(alone.intersection(extensions) for extensions in further)
         return 2 * len(twinned) > self._firsts or not is_mixed
 
@@ -213,51 +204,3 @@ def _beginnings(stem: str) -> Iterator[str]:
     """Yield a.b and then a, for a.b.c."""
     while "." in stem:
         yield (stem := stem.rpartition(".")[0])
-
-
-def parts_of(blobs: list[tuple[str, File]], exported: bool) -> list[Part]:
-    """Name the column of each picture, video and tensor. refs.0.png and refs.1.png are the list `refs`."""
-
-    def column_of(label: str) -> str:
-        return (
-            re.sub("%([0-9A-F]{2})", lambda code: chr(int(code[1], 16)), label) if exported else label.replace(".", "_")
-        )
-
-    parts = []
-    lists: dict[str, list[tuple[int, File]]] = {}
-    for suffix, file in blobs:
-        label, _, extension = suffix.rpartition(".")
-        if numbered := re.fullmatch(r"(.+)\.(\d{1,9})", label):
-            lists.setdefault(numbered[1], []).append((int(numbered[2]), file))
-        else:
-            parts.append(Part(suffix, column_of(label) or extension, extension in TENSOR_EXTENSIONS, file))
-    for label, entries in lists.items():
-        parts.append(Part(label, column_of(label), False, [file for _, file in sorted(entries, key=lambda e: e[0])]))
-    return parts
-
-
-def add_sidecars(item: Item, sidecars: list[tuple[str, File]]) -> list[str]:
-    """Name the column of each text, label and JSON file. Returns notes for the report."""
-
-    def order(sidecar: tuple[str, File]) -> tuple[int, bool, int, str]:
-        """Where both exist, a.jpg.txt is more surely meant for a.jpg than a.txt is."""
-        label, _, extension = sidecar[0].rpartition(".")
-        return label not in MEDIA_EXTENSIONS, bool(label), _CAPTION_ORDER.get(extension, 0), sidecar[0]
-
-    notes = []
-    for suffix, file in sorted(sidecars, key=order):
-        label, _, extension = suffix.rpartition(".")
-        label = "" if label in MEDIA_EXTENSIONS else re.sub(r"[.-]", "_", label)
-        if extension not in CAPTION_NAMES:
-            name = label or ("" if extension == "json" else extension)
-            item.jsons[suffix.replace(".", "_") if name in item.jsons else name] = file
-            continue
-        column = (
-            "caption" if label.lower() in ("", *CAPTION_NAMES) else "caption_" + label.lower().removeprefix("caption_")
-        )
-        if column in item.texts:
-            first = column
-            column = next(name for number in range(2, 2000) if (name := f"{first}_{number}") not in item.texts)
-            notes.append(f'Some samples have several files for "{first}". A further one is stored as "{column}".')
-        item.texts[column] = file
-    return notes

@@ -9,10 +9,12 @@ from itertools import islice
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.find.items import CAPTION_NAMES, MEDIA_EXTENSIONS, plain_name, split_name
-from packlake._ingest.find.scan import Scan
-from packlake._ingest.layouts.records import PATH_NAMES, VIDEO_ID_NAMES, Row, fields_in
-from packlake._ingest.layouts.time_ranges import LIST_NAMES
+from packlake._ingest.find.field_names import CAPTION_NAMES, plain_name
+from packlake._ingest.find.names import MEDIA_EXTENSIONS, split_name
+from packlake._ingest.find.scan import SourceScan
+from packlake._ingest.layouts.keys import fields_in
+from packlake._ingest.layouts.rows.row import PATH_NAMES, VIDEO_ID_NAMES, TableRow
+from packlake._ingest.layouts.rows.time_ranges import RANGE_LIST_NAMES
 from packlake._lake.edit.delimited import DELIMITERS, Header, cell_batches, find_header, split_rows
 from packlake._lake.edit.numbers import CellSurvey
 from packlake._lake.edit.tables import check_names
@@ -28,16 +30,19 @@ def begins_with_a_path(line: str) -> bool:
 class Sheet:
     """Making it reads the whole file, and raises BadSample for whatever would spoil more than one row."""
 
-    def __init__(self, lines: Callable[[], Iterator[str | None]], scan: Scan) -> None:
+    def __init__(self, lines: Callable[[], Iterator[str | None]], scan: SourceScan) -> None:
         self._lines, self._settings = lines, scan.settings
         self._is_spaced = self._has_further_paths = False
         media = [plain_name(name) for name in fields_in(scan.settings.media or "")]
         times = [plain_name(name) for name in scan.settings.range_fields.values()]
-        self._header = self._without_header() or find_header(lines(), media or (*PATH_NAMES, *LIST_NAMES, *times))
+        self._header = self._without_header() or find_header(lines(), media or (*PATH_NAMES, *RANGE_LIST_NAMES, *times))
         self._names = [name or f"column_{place + 1}" for place, name in enumerate(self._header.names)]
         check_names(self._names)
         stay_text = {*PATH_NAMES, *CAPTION_NAMES, "key", *media, plain_name(scan.settings.key or "")}
-        stay_text |= {*times, *(VIDEO_ID_NAMES if times or set(LIST_NAMES) & set(map(plain_name, self._names)) else ())}
+        stay_text |= {
+            *times,
+            *(VIDEO_ID_NAMES if times or set(RANGE_LIST_NAMES) & set(map(plain_name, self._names)) else ()),
+        }
         stay_text |= {plain_name(name) for name, column in scan.settings.rename.items() if column.startswith("caption")}
         self._surveys = {
             name: CellSurvey(name)
@@ -60,7 +65,7 @@ class Sheet:
         if not self._header.line:
             self._name_columns()
 
-    def rows(self, path: str) -> Iterator[Row]:
+    def rows(self, path: str) -> Iterator[TableRow]:
         for numbers, table in self._batches():
             columns, faults = [], dict[int, str]()
             for name in table.schema.names:
@@ -71,7 +76,7 @@ class Sheet:
                 faults |= misfits
             for place, (number, *values) in enumerate(zip(numbers, *columns, strict=True)):
                 fault = f"in line {number:,} of {path}, {faults[place]}" if place in faults else None
-                yield Row(f"{path}, line {number}", dict(zip(self._names, values, strict=True)), fault=fault)
+                yield TableRow(f"{path}, line {number}", dict(zip(self._names, values, strict=True)), fault=fault)
 
     def _batches(self) -> Iterator[tuple[list[int], pa.Table]]:
         return cell_batches(map(_with_tab, self._lines()) if self._is_spaced else self._lines(), self._header)

@@ -19,7 +19,7 @@ import xxhash
 
 from packlake._errors import without_url_secrets
 from packlake._ingest.commit.missing import is_list_of_samples
-from packlake._ingest.find.sources import Input
+from packlake._ingest.sources import OpenedSource
 from packlake._lake.schema import CAPTION_COLUMNS, find_column
 from packlake._lake.store.storage import Storage
 
@@ -65,7 +65,11 @@ def read_notes(storage: Storage, source: str | None = None) -> dict[str, SourceN
 
 
 def remember(
-    storage: Storage, given: Input, options: Mapping[str, Any], origins_met: Collection[str], columns: Collection[str]
+    storage: Storage,
+    given: OpenedSource,
+    options: Mapping[str, Any],
+    origins_met: Collection[str],
+    columns: Collection[str],
 ) -> None:
     """Store how a source was given, unless the lake knows that already.
 
@@ -101,7 +105,7 @@ def _replace(storage: Storage, stale: Collection[str], note: SourceNote, stored:
         storage.delete(f"{_FOLDER}/{name}")
 
 
-def _note_of(given: Input, options: Mapping[str, Any], origins_met: Collection[str]) -> SourceNote:
+def _note_of(given: OpenedSource, options: Mapping[str, Any], origins_met: Collection[str]) -> SourceNote:
     scan, source = given.scan, given.scan.source
     paths = {"attach": scan.attachments.as_absolute(), "root": scan.root_address}
     arguments = {name: paths.get(name, value) for name, value in options.items()} if given.location else {}

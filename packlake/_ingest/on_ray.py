@@ -14,12 +14,13 @@ from typing import Any, NamedTuple, cast
 
 from packlake._cores import usable_cores
 from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.check.checking import Wanted, accept, checked, group_by_file
+from packlake._ingest.check.checking import WantedItem, check_items, group_by_file, record_outcome
 from packlake._ingest.commit.blobs import DEDUPLICATED_ROWS, StoredBlobs
 from packlake._ingest.commit.matching import digests_of
 from packlake._ingest.commit.packer import Packed, Packer
-from packlake._ingest.find.archives import ArchivesBeside
-from packlake._ingest.find.files import File, Held, Stretch, origin_of
+from packlake._ingest.find.archives_beside import ArchivesBeside
+from packlake._ingest.find.embedded import HeldFile, PlainTarMember
+from packlake._ingest.find.files import File, origin_of
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.find.scan import Shard
 from packlake._ingest.layouts.shards import shard_items
@@ -39,7 +40,7 @@ _CHANGED = "its shard changed during the ingest; run it again"
 
 
 @dataclass
-class Done:
+class TaskResult:
     report: IngestReport = field(default_factory=IngestReport)
     unseen: list[File] = field(default_factory=list)
     """Files that the worker does not find as the driver found them."""
@@ -53,8 +54,8 @@ class Done:
     """How many items were opened."""
 
 
-class Driver(NamedTuple):
-    run: Callable[[Iterable[Any]], Iterator[Done]]
+class IngestDriver(NamedTuple):
+    run: Callable[[Iterable[Any]], Iterator[TaskResult]]
     report: IngestReport
 
     def items(self, found: Iterable[Item | Shard]) -> Iterator[Item]:
@@ -67,8 +68,8 @@ class Driver(NamedTuple):
                 shard.scan.complete &= self._taken(done).complete
                 yield from map(shard.scan.attachments.add_to, done.items)
 
-    def packed(self, wanted: Iterable[Wanted], before_writing: Callable[[], object]) -> Iterator[Done]:
-        def tasks() -> Iterator[list[Wanted]]:
+    def packed(self, wanted: Iterable[WantedItem], before_writing: Callable[[], object]) -> Iterator[TaskResult]:
+        def tasks() -> Iterator[list[WantedItem]]:
             for number, task in enumerate(_tasks(wanted)):
                 if not number:
                     before_writing()
@@ -76,7 +77,7 @@ class Driver(NamedTuple):
 
         return map(self._taken, self.run(tasks()))
 
-    def _taken(self, done: Done) -> Done:
+    def _taken(self, done: TaskResult) -> TaskResult:
         for file in done.unseen:
             if (now := File.find(file.filesystem, file.path)) and now.stamp == file.stamp:  # else it has just changed
                 raise PacklakeError(
@@ -94,40 +95,40 @@ def _detached(shard: Shard) -> Shard:
     return shard._replace(scan=scan)
 
 
-def _tasks(wanted: Iterable[Wanted]) -> Iterator[list[Wanted]]:
+def _tasks(wanted: Iterable[WantedItem]) -> Iterator[list[WantedItem]]:
     """Cut the items into tasks, each of which fills about one pack or reads one piece of a shard."""
     done_bytes = 0
 
-    def sizes_of(pair: tuple[list[Wanted], list[Wanted]]) -> tuple[int, int]:
+    def sizes_of(pair: tuple[list[WantedItem], list[WantedItem]]) -> tuple[int, int]:
         """Return the bytes that a group's items count as, and those that go to the worker with the task."""
         (item, _), *further_ranges = pair[0]
-        sent = 0 if item.place else sum(file.size for file in _held(item))
+        sent = 0 if item.place_in_shard else sum(file.size for file in _held(item))
         return max(item.size, _LEAST_ITEM_BYTES) + len(further_ranges) * _LEAST_ITEM_BYTES, sent
 
-    def is_full(task: list[tuple[list[Wanted], list[Wanted]]], size: int, sent: int) -> bool:
-        last, following = (group[0][0].place if group else None for group in task[-1])
+    def is_full(task: list[tuple[list[WantedItem], list[WantedItem]]], size: int, sent: int) -> bool:
+        last, following = (group[0][0].place_in_shard if group else None for group in task[-1])
         if last and following and last[0] is following[0]:
             return size >= max(_PIECE_BYTES, last[0].file.size // _MOST_PIECES) or sent >= _SENT_BYTES
         return size >= min(PACK_BYTES, max(_FIRST_TASK_BYTES, done_bytes // _TASK_SHARE)) or sent >= _SENT_BYTES
 
-    groups = group_by_file(wanted, lambda file: file.hold() if isinstance(file, Held) else None)
+    groups = group_by_file(wanted, lambda file: file.hold() if isinstance(file, HeldFile) else None)
     for task in cut_into_tasks(pairwise(chain(groups, [[]])), sizes_of, is_full):
         done_bytes += sum(sizes_of(pair)[0] for pair in task)
         yield [item for group, _ in task for item in group]
 
 
-class Worker:
+class IngestWorker:
     def __init__(self, storage: Storage, settings: Settings, threads: int | None) -> None:
         self._storage, self._settings, self._threads = storage, settings, threads or usable_cores()
         self._index: IndexWriter | None = None
         self._stored: StoredBlobs | None = None
         self._rows_at_first = 0
 
-    def __call__(self, task: Shard | list[Wanted]) -> Done:
+    def __call__(self, task: Shard | list[WantedItem]) -> TaskResult:
         return self._list(task) if isinstance(task, Shard) else self._pack(task)
 
-    def _list(self, shard: Shard) -> Done:
-        done, afresh = Done(shard.scan.report, _unseen([shard.file])), _detached(shard)
+    def _list(self, shard: Shard) -> TaskResult:
+        done, afresh = TaskResult(shard.scan.report, _unseen([shard.file])), _detached(shard)
         for number, item in enumerate(shard_items(*shard)):
             if item.numbered and not item.fault:
                 try:
@@ -136,24 +137,24 @@ class Worker:
                     item.fault = str(error)
             for file in _held(item):
                 file.release()
-                item.place = afresh, number
+                item.place_in_shard = afresh, number
             done.items.append(item)
         done.complete = shard.scan.complete
         return done
 
-    def _pack(self, task: list[Wanted]) -> Done:
-        done, packer = Done(count=len(task)), self._packer()
+    def _pack(self, task: list[WantedItem]) -> TaskResult:
+        done, packer = TaskResult(count=len(task)), self._packer()
         files = [file for item, _ in task for file in item.files if file.filesystem and is_local(file.filesystem)]
-        files += [item.place[0].file for item, _ in task if item.place]
+        files += [item.place_in_shard[0].file for item, _ in task if item.place_in_shard]
         try:
-            with closing(checked(_refilled(task), self._settings, self._threads)) as outcomes:
+            with closing(check_items(_refilled(task), self._settings, self._threads)) as outcomes:
                 for item, outcome in outcomes:
                     if isinstance(outcome, BadSample):  # a look at each remote file would double the requests
                         files += item.files
                         done.rejected.append(item)
                     elif outcome is None:
                         done.unchanged.append(item)
-                    accept(item, outcome, done.report, packer.add)
+                    record_outcome(item, outcome, done.report, packer.add)
                     if packer.size >= PACK_BYTES and not item.is_continued:
                         done.packed.append(packer.seal())
                         packer = self._packer()
@@ -176,16 +177,16 @@ class Worker:
         return Packer(self._storage, self._stored, snapshot.vacuum_cutoff_ms)
 
 
-def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
+def _refilled(task: list[WantedItem]) -> Iterator[WantedItem]:
     """With the bytes that were let go when their shard was listed."""
     shard: Shard | None = None
     again: Iterator[tuple[int, Item]] = iter(())
     for item, stored in task:
-        if item.place:
-            if item.place[0] is not shard:
-                shard = item.place[0]
+        if item.place_in_shard:
+            if item.place_in_shard[0] is not shard:
+                shard = item.place_in_shard[0]
                 again = enumerate(shard_items(*shard) if shard.file.is_as_found() else ())
-            fresh = next((one for number, one in again if number == item.place[1]), None)
+            fresh = next((one for number, one in again if number == item.place_in_shard[1]), None)
             found = _named(fresh) if fresh and fresh.key == (item.listed_key or item.key) else {}
             for file in found.values():
                 file.hold()
@@ -193,22 +194,24 @@ def _refilled(task: list[Wanted]) -> Iterator[Wanted]:
                 is_same = name in found and found[name].size == file.size
                 file.data = found[name].data if is_same else BadSample(_CHANGED)
                 file.found_at = found[name].found_at if is_same else None
-            item.place = None
+            item.place_in_shard = None
         yield item, stored
 
 
-def _held(item: Item) -> list[Held]:
-    return [file for file in item.files if isinstance(file, Held)]
+def _held(item: Item) -> list[HeldFile]:
+    return [file for file in item.files if isinstance(file, HeldFile)]
 
 
-def _named(item: Item) -> dict[tuple[str, int], Held]:
+def _named(item: Item) -> dict[tuple[str, int], HeldFile]:
     """The entries of a list share a path."""
-    named: dict[tuple[str, int], Held] = {}
+    named: dict[tuple[str, int], HeldFile] = {}
     for path, files in groupby(sorted(_held(item), key=lambda file: file.path), lambda file: file.path):
         named |= {(path, number): file for number, file in enumerate(files)}
     return named
 
 
 def _unseen(files: Iterable[File]) -> list[File]:
-    whole = (file.container if isinstance(file, Stretch) else file for file in files if not isinstance(file, Held))
+    whole = (
+        file.container if isinstance(file, PlainTarMember) else file for file in files if not isinstance(file, HeldFile)
+    )
     return [file for file in {file.path: file for file in whole}.values() if not file.is_as_found()]

@@ -10,9 +10,11 @@ from contextlib import closing
 from itertools import groupby
 from typing import Any
 
-from packlake._ingest.check.fields import renamed
-from packlake._ingest.find.files import Container, File, Held, RemoteFile
-from packlake._ingest.find.items import CAPTION_NAMES, Item, Settings, Source, nfc, plain_name
+from packlake._ingest.find.embedded import HeldFile
+from packlake._ingest.find.files import ArchiveTree, RemoteFile
+from packlake._ingest.find.items import Item, Settings, Source
+from packlake._ingest.find.names import nfc
+from packlake._ingest.layouts.rows.merging import held_picture, merge_rows
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -22,7 +24,7 @@ CREATE TABLE claimed (folder, name, PRIMARY KEY (folder, name)) WITHOUT ROWID;
 """
 
 
-class Listed:
+class WaitingRows:
     """Items by the path of their media, in a temporary database."""
 
     def __init__(self, settings: Settings) -> None:
@@ -42,10 +44,10 @@ class Listed:
         if self._db is None:
             self._db = sqlite3.connect("", check_same_thread=False)  # a temporary file
             self._db.executescript(_TABLES)
-        further = [_place(file.path) for file in item.files[1:] if not isinstance(file, Held)]
+        further = [_place(file.path) for file in item.files[1:] if not isinstance(file, HeldFile)]
         if further:
             self._db.executemany("INSERT OR IGNORE INTO claimed VALUES (?, ?)", further)
-        if isinstance(item.media, Held):
+        if isinstance(item.media, HeldFile):
             return False
         self._shared |= {id(file.filesystem): file.filesystem for file in item.files if file.filesystem}
         pickled = io.BytesIO()
@@ -99,14 +101,14 @@ class Listed:
             unpickler.shared = self._shared
             item = unpickler.load()
             by_key.setdefault((item.key, item.times, item.row and item.fault and item.row), []).append(item)
-        return [_as_one(items, self._settings) for items in by_key.values()]
+        return [merge_rows(items, self._settings) for items in by_key.values()]
 
 
 class _Pickler(pickle.Pickler):
     shared: dict[int, Any]
 
     def persistent_id(self, value: Any) -> int | None:
-        if isinstance(value, Source | Container | RemoteFile):
+        if isinstance(value, Source | ArchiveTree | RemoteFile):
             self.shared[id(value)] = value
         return id(value) if id(value) in self.shared else None
 
@@ -120,55 +122,11 @@ class _Unpickler(pickle.Unpickler):
 
 def one_per_picture(items: Iterable[Item], settings: Settings) -> Iterator[Item]:
     """Join the rows of each picture: anywhere in the table if they name a file, and side by side if they hold it."""
-    with closing(Listed(settings)) as listed:
+    with closing(WaitingRows(settings)) as listed:
         unlisted = (item for item in items if not listed.add(item))
-        for _, same in groupby(unlisted, _identity):
-            yield _as_one(list(same), settings)
+        for _, same in groupby(unlisted, held_picture):
+            yield merge_rows(list(same), settings)
         yield from listed.rest()
-
-
-def _identity(item: Item) -> object:
-    if not isinstance(item.media, Held) or item.fault:
-        return object()
-    return item.key, item.times, item.media.data, {column: _paths(files) for column, files in item.attached.items()}
-
-
-def _as_one(rows: list[Item], settings: Settings) -> Item:
-    """Return the first row, with the captions of all as a list. Of other fields the first value is kept."""
-    item = rows[0]
-    if len(rows) == 1:
-        return item
-    # A caption is about its row's files, so it must not go to a sample with another control picture.
-    differing, alike = [], []
-    for row in rows:
-        item.fault = item.fault or row.fault
-        kept = {column: item.attached.setdefault(column, files) for column, files in row.attached.items()}
-        other = [row.path_fields.get(name, name) for name in kept if _paths(kept[name]) != _paths(row.attached[name])]
-        differing += other
-        alike += [] if other else [row]
-    for name in dict.fromkeys(name for row in alike for name in row.fields):
-        values = [value for row in alike if (value := row.fields.get(name)) is not None and value == value]
-        plain = renamed(str(name), settings.rename) or plain_name(str(name))
-        if all(value == values[0] for value in values):
-            item.fields[name] = values[0] if values else None
-        elif plain in (*CAPTION_NAMES, "captions"):
-            entries = [entry for value in values for entry in (value if isinstance(value, list) else [value])]
-            item.fields[name] = [entry for place, entry in enumerate(entries) if entry not in entries[:place]]
-        else:
-            item.fields[name] = values[0]
-            differing.append(str(name))
-    if differing:
-        item.remarks.append(
-            f'its {len(rows):,} rows differ in "{differing[0]}", and the first value is kept; '
-            f'--key "{{key}}/{{{differing[0]}}}" makes each row a sample'
-        )
-    return item
-
-
-def _paths(files: File | list[File]) -> list[object]:
-    return [
-        file.data if isinstance(file, Held) else file.path for file in (files if isinstance(files, list) else [files])
-    ]
 
 
 def _place(path: str) -> tuple[bytes, bytes]:

@@ -10,11 +10,12 @@ from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, listed
 from packlake._ingest.find.archives import Archive
-from packlake._ingest.find.files import File
-from packlake._ingest.find.items import Item, nfc, split_name
+from packlake._ingest.find.files import File, Location
+from packlake._ingest.find.items import Item
 from packlake._ingest.find.members import with_members_read
-from packlake._ingest.find.scan import Place, Scan
-from packlake._ingest.layouts.paths import find_file
+from packlake._ingest.find.names import nfc, split_name
+from packlake._ingest.find.scan import SourceScan
+from packlake._ingest.layouts.rows.paths import find_file
 
 _MEASURED = ("file_name", "width", "height")
 
@@ -23,8 +24,8 @@ def is_coco(document: Any) -> bool:
     return isinstance(document, dict) and isinstance(document.get("images"), list) and "annotations" in document
 
 
-class Coco:
-    def __init__(self, manifest: File, document: Any, scan: Scan) -> None:
+class CocoReader:
+    def __init__(self, manifest: File, document: Any, scan: SourceScan) -> None:
         self._manifest, self._scan = manifest, scan
         try:
             self._images, self._captions = _parse(document)
@@ -55,7 +56,7 @@ class Coco:
         strays = self._captions.keys() - {_id(image["id"]) for image in self._images}
         scan.report.captions_without_media += [f"{self._manifest.path}: image_id {one}" for one in sorted(strays)]
 
-    def _find_images(self) -> Place:
+    def _find_images(self) -> Location:
         """captions_val2017.json describes val2017/ or val2017.zip, which lies beside it or beside its folder."""
         here = posixpath.dirname(self._manifest.path)
         split = split_name(self._manifest.name)[0].rsplit("_", 1)[-1]

@@ -15,12 +15,13 @@ from PIL import Image
 
 from packlake._errors import BadSample
 from packlake._ingest.find.items import Item
-from packlake._ingest.find.scan import Scan
-from packlake._ingest.layouts.arrow import blob_fields, rows_of
-from packlake._ingest.layouts.listed import one_per_picture
-from packlake._ingest.layouts.paths import Paths
-from packlake._ingest.layouts.records import Records, Row
+from packlake._ingest.find.scan import SourceScan
 from packlake._ingest.layouts.roles import MEDIA_NAMES
+from packlake._ingest.layouts.rows.arrow import blob_fields, rows_of
+from packlake._ingest.layouts.rows.paths import PathFinder
+from packlake._ingest.layouts.rows.row import TableRow
+from packlake._ingest.layouts.rows.row_reader import RowReader
+from packlake._ingest.layouts.rows.waiting import one_per_picture
 from packlake._media.image import encode_lossless
 from packlake._media.tensors import encode_tensors
 
@@ -34,8 +35,8 @@ def is_dataset_dict(given: Any) -> bool:
     return isinstance(given, Mapping) and hasattr(given, "with_format")
 
 
-class Memory:
-    def __init__(self, given: Any, scan: Scan) -> None:
+class MemoryReader:
+    def __init__(self, given: Any, scan: SourceScan) -> None:
         self._given, self._scan = given, scan
 
     def count(self) -> int | None:
@@ -44,17 +45,17 @@ class Memory:
     def items(self) -> Iterator[Item]:
         scan = self._scan
         scan.found("a table in memory" if is_table(self._given) else "Python dicts")
-        paths = Paths(scan.locate("."), scan)
+        paths = PathFinder(scan.locate("."), scan)
         for split, rows in self._given.items() if is_dataset_dict(self._given) else [(None, self._given)]:
             records = (
-                Records(scan, paths, prefix=f"{split}/", implied={"split": str(split)})
+                RowReader(scan, paths, prefix=f"{split}/", implied={"split": str(split)})
                 if split
-                else Records(scan, paths)
+                else RowReader(scan, paths)
             )
             items = one_per_picture(self._items_of(rows, records, f"{split}, " if split else ""), scan.settings)
             yield from map(scan.attachments.add_to, items)
 
-    def _items_of(self, rows: Any, records: Records, where: str) -> Iterator[Item]:
+    def _items_of(self, rows: Any, records: RowReader, where: str) -> Iterator[Item]:
         for number, (values, blobs) in enumerate(_rows(rows), 1):
             name = f"{where}row {number}"
             pictures: dict[bytes, Image.Image] = {}
@@ -65,7 +66,7 @@ class Memory:
             except BadSample as error:
                 self._scan.fail(name, error)
                 continue
-            yield from records.items(Row(name, fields, digested=partial(_for_key, pictures)), blobs)
+            yield from records.items(TableRow(name, fields, digested=partial(_for_key, pictures)), blobs)
 
 
 def _rows(given: Any) -> Iterator[tuple[Any, list[str]]]:

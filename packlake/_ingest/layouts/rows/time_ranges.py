@@ -13,18 +13,13 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample, counted, listed
-from packlake._ingest.check.fields import renamed
-from packlake._ingest.find.items import (
-    CAPTION_NAMES,
-    MAX_SIDECAR_BYTES,
-    VIDEO_EXTENSIONS,
-    Settings,
-    plain_name,
-    split_name,
-)
+from packlake._ingest.find.field_names import CAPTION_NAMES, plain_name, renamed
+from packlake._ingest.find.items import Settings
+from packlake._ingest.find.names import VIDEO_EXTENSIONS, split_name
+from packlake._ingest.find.sidecars import MAX_SIDECAR_BYTES
 from packlake._lake.ranges import TimeRange
 
-LIST_NAMES = ("timestamp", "clips")
+RANGE_LIST_NAMES = ("timestamp", "clips")
 """What Panda-70M and video2dataset call a row's list of ranges."""
 _CLOCK = re.compile(r"(?:0 days )?(?:(\d+):)?(\d+):([0-5]?\d(?:[.,]\d*)?)", re.ASCII)
 _SECONDS = re.compile(r"([-+]?(?:\d+[.,]?\d*|\.\d+)(?:e[-+]?\d+)?) ?s?", re.ASCII | re.IGNORECASE)
@@ -46,9 +41,9 @@ class RangeOfRow(NamedTuple):
 def ranges_of(values: Mapping[str, Any], settings: Settings) -> list[RangeOfRow] | None:
     """Return the ranges that a row names, or None if it is an ordinary row. A faulty one has its `fault`.
 
-    A list of pairs under one of `LIST_NAMES` counts without an option that names it.
+    A list of pairs under one of `RANGE_LIST_NAMES` counts without an option that names it.
     """
-    if not settings.range_fields and values.keys().isdisjoint(LIST_NAMES):
+    if not settings.range_fields and values.keys().isdisjoint(RANGE_LIST_NAMES):
         return None
     names = {plain_name(str(name)): name for name in values}
     try:
@@ -58,7 +53,7 @@ def ranges_of(values: Mapping[str, Any], settings: Settings) -> list[RangeOfRow]
             return list(
                 _ranges(values, {option: names[plain_name(field)] for option, field in named.items()}, settings)
             )
-        for name in (names[plain] for plain in LIST_NAMES if plain in names):
+        for name in (names[plain] for plain in RANGE_LIST_NAMES if plain in names):
             if not renamed(name, settings.rename) and _is_list_of_pairs(_as_list(values[name])):
                 return list(_ranges(values, {"--ranges": name}, settings))
     except BadSample as error:

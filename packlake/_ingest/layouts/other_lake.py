@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, listed
-from packlake._ingest.check.fields import renamed
+from packlake._ingest.find.field_names import renamed
 from packlake._ingest.find.files import File
 from packlake._ingest.find.items import Item
-from packlake._ingest.find.scan import Scan
-from packlake._ingest.find.stored import StoredFile, StoredVector
+from packlake._ingest.find.lake_files import StoredFile, StoredVector
+from packlake._ingest.find.scan import SourceScan
 from packlake._lake import schema as rules
 from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.edit.computed import owner_of, receipt_column
@@ -34,7 +34,7 @@ def sources_by_file(lake: Snapshot) -> dict[str, Counter[str]]:
     }
 
 
-class OtherLake:
+class OtherLakeReader:
     """Reads one source of a lake, or all of them.
 
     Args:
@@ -42,7 +42,7 @@ class OtherLake:
         only: the source to read. With None, the samples of sources other than the scan's have their id as their key.
     """
 
-    def __init__(self, lake: Snapshot, files: dict[str, int], only: str | None, scan: Scan) -> None:
+    def __init__(self, lake: Snapshot, files: dict[str, int], only: str | None, scan: SourceScan) -> None:
         self._lake, self._files, self._only, self._scan = lake, files, only, scan
         self._stored = [field for field in lake.schema if _is_carried(field)]
         self._copies = [one.name for one in self._stored if (one.metadata or {}).get(rules.COMPUTED_WITH) == b"shrink"]
