@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from packlake._errors import BadSample
+from packlake._ingest.find.embedded import HeldFile
 from packlake._ingest.find.files import File, Link
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.find.kinds import kind_of
@@ -65,7 +66,9 @@ class ContentReader:
     def read(self, item: Item, file: File, animations: bool) -> FileContent:
         """Return the content of one of an item's files."""
         read = partial(_read, file, self._settings.link, animations)
-        return self._once((file.path, file.stamp, file.size), read) if item.times else read()
+        # The blobs of one cell share their path and stamp, so only the object tells them apart.
+        key = id(file) if isinstance(file, HeldFile) else (file.path, file.stamp, file.size)
+        return self._once(key, read) if item.times else read()
 
     def read_frames(self, item: Item) -> FileContent:
         """Return the video that an item's folder of frames makes."""

@@ -64,6 +64,12 @@ class HeldFile(File):
         self.hold()
         return None if is_gzipped(self.path) else self.found_at
 
+    def is_same_as(self, other: File) -> bool:
+        """Compare bytes that are at hand too, since a row with a list of videos gives them all one path."""
+        theirs = other.data if isinstance(other, HeldFile) else None
+        are_at_hand = isinstance(self.data, bytes) and isinstance(theirs, bytes)
+        return self.path == other.path and (not are_at_hand or self.data == theirs)
+
     def hold(self) -> None:
         if self.unpack:
             (self.data, self.found_at), self.unpack = self.unpack(), None

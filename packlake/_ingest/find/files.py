@@ -88,6 +88,10 @@ class File:
         is_long_video = self.size > HELD_BYTES and self.name.lower().endswith(_LONG_VIDEO_ENDINGS)
         return HELD_BYTES if is_long_video and type(self) is File and is_local(self.filesystem) else max(self.size, 0)
 
+    def is_same_as(self, other: File) -> bool:
+        """Tell, without reading, whether both stand for one file."""
+        return self.path == other.path
+
     def is_as_found(self) -> bool:
         """On another machine. Mounts of one filesystem agree on a file's size and time to the second, but no more."""
         if not self.stamp:

@@ -65,7 +65,7 @@ class Item:
 
     def continues(self, previous: Item) -> bool:
         """Tell whether both are ranges of one file. If so, they share its bytes from now on."""
-        is_same = bool(self.times and previous.times and self.media.path == previous.media.path and not self.frames)
+        is_same = bool(self.times and previous.times and not self.frames and self.media.is_same_as(previous.media))
         previous.is_continued = is_same
         if is_same:
             self.media = previous.media

@@ -39,6 +39,10 @@ class StoredFile(File):
     def is_as_found(self) -> bool:
         return True
 
+    def read(self, limit: int) -> bytes:
+        """Return the bytes as they are. A lake has them unpacked, even under an id that ends in .gz."""
+        return self._stored(limit)
+
     def in_parts(self) -> FileBytes | None:
         is_long = self.size > HELD_BYTES and self.locator["kind"] == "video" and not is_compressed(self.locator["pack"])
         data = self._read_by(open_blob) if is_long else None

@@ -37,8 +37,7 @@ class OwnManifests:
         contents, scan, listed = listing.contents, self._scan, self._listed
         taken: set[str] = set()
         for name in () if contents.folder in self._taken else contents.files:
-            lists = lists_paired_with(name, contents.files)
-            if name.lower() not in OWN_MANIFESTS and not lists:
+            if name.lower() not in OWN_MANIFESTS and not lists_paired_with(name, contents.files):
                 continue
             if any(
                 split_name(other)[0] == split_name(name)[0] and is_picture(split_name(other)[1])
@@ -54,7 +53,7 @@ class OwnManifests:
                     if not listed.add(item) and self._takes_all:
                         yield from with_members_read([scan.attachments.add_to(item)], scan.settings.link)
                 listed.doubts[contents.folder] = manifest.first_unread or listed.doubts.get(contents.folder)
-                taken |= {name, *lists.values()}
+                taken |= {name, *manifest.lists_read}
             except NoManifest as error:
                 if shard_stem(name) is None:
                     scan.pass_over(file.path, str(error))

@@ -29,6 +29,7 @@ from packlake._ingest.layouts.roles import BlobRoles
 from packlake._ingest.layouts.rows.waiting import WaitingRows
 from packlake._ingest.layouts.unused import NOT_LINKED
 from packlake._ingest.report import printable
+from packlake._lake.store.storage import is_local
 
 MAX_FILES_PER_SAMPLE = 1000
 _EXPORT_COMMENT = "packlake export"
@@ -49,6 +50,7 @@ class FolderReader:
         self._root, self._scan, self._only = root.rstrip("/"), scan, only
         self._walk = FolderWalk(filesystem, self._root, scan, only, skip)
         self._archive = filesystem if isinstance(filesystem, Archive) else None
+        self._local_root = self._root if not self._archive and is_local(filesystem) else None
         self._exported = bool(self._archive and self._archive.comment == _EXPORT_COMMENT)
         self._named = {plain_name(name) for name in (scan.settings.media, *scan.settings.blobs) if name}
 
@@ -63,7 +65,7 @@ class FolderReader:
         return total
 
     def items(self) -> Iterator[Item | Shard]:
-        with closing(WaitingRows(self._scan.settings)) as listed, closing(self._scan.archives):
+        with closing(WaitingRows(self._scan.settings, self._local_root)) as listed, closing(self._scan.archives):
             yield from self.items_below("", {}, listed)
             if self._only is None:
                 yield from map(

@@ -57,20 +57,21 @@ class CocoReader:
         scan.report.captions_without_media += [f"{self._manifest.path}: image_id {one}" for one in sorted(strays)]
 
     def _find_images(self) -> Location:
-        """captions_val2017.json describes val2017/ or val2017.zip, which lies beside it or beside its folder."""
+        """Find the images: captions_val2017.json has val2017/ or val2017.zip beside it, or else beside its folder.
+
+        Another dataset may have files of the same names, so the file's own folder comes before the one above.
+        """
         here = posixpath.dirname(self._manifest.path)
         split = split_name(self._manifest.name)[0].rsplit("_", 1)[-1]
-        folders = [
-            posixpath.normpath(f"{base}/{below}")
-            for below in (split, f"images/{split}", "images", "data", ".")
-            for base in (posixpath.dirname(here), here)
-        ]
-        sample = [_file_name(image) for image in self._images[:: max(1, len(self._images) // 20)]]
+        bases, names = (here, posixpath.dirname(here)), (split, f"images/{split}", "images", "data")
+        named = [posixpath.normpath(f"{base}/{name}") for base in bases for name in names]
+        folders = [posixpath.normpath(f"{base}/{name}") for base in bases for name in (*names, ".")]
+        probes = [_file_name(image) for image in self._images[:: max(1, len(self._images) // 20)]]
         filesystem = self._manifest.filesystem
-        found = [sum(filesystem.isfile(f"{folder}/{name}") for name in sample) for folder in folders]
-        if any(found) or not sample:
+        found = [sum(filesystem.isfile(f"{folder}/{name}") for name in probes) for folder in folders]
+        if any(found) or not probes:
             return filesystem, folders[found.index(max(found))]
-        for folder, extension in product(folders[:-2], ("zip", "tar", "tar.gz")):
+        for folder, extension in product(named, ("zip", "tar", "tar.gz")):
             if file := File.find(filesystem, f"{folder}.{extension}"):
                 try:
                     with closing(Archive(file, self._scan.settings.encoding)) as archive:
@@ -78,8 +79,9 @@ class CocoReader:
                         return archive, inner if archive.isdir(inner) else file.path
                 except BadSample as error:
                     raise PacklakeError(f"{file.path} cannot be used: {error}. Download it again.") from None
+        likeliest_first = dict.fromkeys([posixpath.join(bases[1], split), *folders])
         raise PacklakeError(
-            f"The images of {self._manifest.path}, such as {sample[0]}, are not in {listed(folders, 4)} "
+            f"The images of {self._manifest.path}, such as {probes[0]}, are not in {listed(likeliest_first, 4)} "
             "likely folders. Name their folder with --root."
         )
 

@@ -42,9 +42,7 @@ class HeldBlobs:
                 continue
             name, stamp = str(name), row.stamp and f"{row.stamp} {name}"
             if isinstance(value, bytes) and plain_name(name) in (*CAPTION_NAMES, "json"):
-                target = item.jsons if plain_name(name) == "json" else item.texts
-                column = "" if target is item.jsons else name if "caption" in item.texts else "caption"
-                target[column] = HeldFile.of(f"{row.name}/{name}", item.fields.pop(name), stamp)
+                _take_sidecar(item, name, HeldFile.of(f"{row.name}/{name}", item.fields.pop(name), stamp), row)
                 continue
             datas = [entry["bytes"] if isinstance(entry, dict) else entry for entry in entries]
             kinds = {"image" if data is None else kind_of(data) for data in datas}
@@ -79,6 +77,15 @@ class HeldBlobs:
         if (file := self._paths.find(written, row.folder)[1]) is None:
             raise BadSample(self._paths.not_found(written))
         return file
+
+
+def _take_sidecar(item: Item, name: str, file: File, row: TableRow) -> None:
+    """Give an item a field of text or JSON that a table holds as bytes. "caption" is the caption, else the first."""
+    if plain_name(name) == "json":
+        item.jsons[""] = file
+    else:
+        is_further = "caption" in item.texts or isinstance(row.values.get("caption"), bytes)
+        item.texts[name if is_further else "caption"] = file
 
 
 def _from_base64(value: Any) -> Any:

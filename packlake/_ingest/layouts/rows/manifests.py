@@ -89,6 +89,8 @@ class ManifestReader:
         self._extension = split_name(file.name)[1]
         self._layout = f"{'Parquet' if self._extension == 'parquet' else self._extension.upper()} manifest"
         self._count: int | None = None
+        self.lists_read: list[str] = []
+        """The names of the files beside it that are paired with it line by line."""
         with closing(self._rows()) as entries:  # a run may have more manifests than it can keep open
             first = list(islice(entries, _EXAMINED_ROWS))
         rows = [row for row in first if isinstance(row, TableRow)]
@@ -227,7 +229,7 @@ class ManifestReader:
 
     def _list(self) -> Iterator[_Entry]:
         """One path a line: of media, or of a JSON file that describes one sample, as HunyuanVideo has it."""
-        self._layout = "list of files"
+        self._layout, self.lists_read = "list of files", [file.name for file in self._paired_lists.values()]
         lists = map(self._filled_lines, (self._file, *self._paired_lists.values()))
         for (name, line), *others in zip(*lists, strict=True):
             try:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from packlake._errors import BadSample
 from packlake._ingest.find.embedded import HeldFile
 from packlake._ingest.find.field_names import CAPTION_NAMES, plain_name, renamed
 from packlake._ingest.find.files import File
 from packlake._ingest.find.items import Item, Settings
+from packlake._ingest.find.sidecars import read_sidecar_text
 
 
 def held_picture(item: Item) -> object:
@@ -25,7 +27,7 @@ def merge_rows(rows: list[Item], settings: Settings) -> Item:
     if len(rows) == 1:
         return item
     # A caption is about its row's files, so it must not go to a sample with another control picture.
-    differing, alike = [], []
+    differing, alike = _open_differing_sidecars(rows, settings), []
     for row in rows:
         item.fault = item.fault or row.fault
         kept = {column: item.attached.setdefault(column, files) for column, files in row.attached.items()}
@@ -53,6 +55,28 @@ def merge_rows(rows: list[Item], settings: Settings) -> Item:
             f'--key "{{key}}/{{{differing[0]}}}" makes each row a sample'
         )
     return item
+
+
+def _open_differing_sidecars(rows: list[Item], settings: Settings) -> list[str]:
+    """Turn the captions that rows hold as bytes into fields, where they differ. Return what cannot be merged so."""
+    differing = ["json"] if _differ([row.jsons.get("") for row in rows]) else []
+    for column in dict.fromkeys(column for row in rows for column in row.texts):
+        if not _differ([row.texts.get(column) for row in rows]):
+            continue
+        if any(column in row.texts and row.fields.get(column) is not None for row in rows):
+            differing.append(column)
+            continue
+        for row in (row for row in rows if column in row.texts):
+            try:
+                row.fields[column] = read_sidecar_text(row.texts.pop(column), settings).strip()
+            except BadSample as error:
+                row.fault = str(error)
+    return differing
+
+
+def _differ(files: list[File | None]) -> bool:
+    first, *others = (_identities(file or []) for file in files)
+    return any(other and other != first for other in others)
 
 
 def _identities(files: File | list[File]) -> list[object]:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
+import posixpath
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from functools import lru_cache
 from itertools import groupby
 from typing import Any
 
 from packlake._ingest.find.embedded import HeldFile
-from packlake._ingest.find.files import ArchiveTree, RemoteFile
+from packlake._ingest.find.files import ArchiveTree, File, RemoteFile
 from packlake._ingest.find.items import Item, Settings, Source
 from packlake._ingest.find.names import nfc
 from packlake._ingest.layouts.rows.merging import held_picture, merge_rows
+from packlake._lake.store.storage import is_local
 
 _TABLES = """
 PRAGMA journal_mode = OFF;
@@ -22,13 +26,19 @@ CREATE TABLE rows (folder, name, item);
 CREATE INDEX by_path ON rows (folder, name);
 CREATE TABLE claimed (folder, name, PRIMARY KEY (folder, name)) WITHOUT ROWID;
 """
+_OUTSIDE = "real:"
 
 
 class WaitingRows:
-    """Items by the path of their media, in a temporary database."""
+    """The items of rows by the path of their media, in a temporary database.
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    `root` is the folder on this machine whose walk will ask for them. A row may spell the path of a file in there
+    another way, past a symbolic link. So paths outside `root` wait under their real folder, marked by `_OUTSIDE`.
+    """
+
+    def __init__(self, settings: Settings, root: str | None = None) -> None:
+        self._settings, self._root = settings, root
+        self._has_outside, self._real_path = False, lru_cache(64)(os.path.realpath)
         self.doubts: dict[str, str | None] = {}
         """Folder with a manifest → the first row there that could not be read."""
         self._db: sqlite3.Connection | None = None
@@ -44,7 +54,7 @@ class WaitingRows:
         if self._db is None:
             self._db = sqlite3.connect("", check_same_thread=False)  # a temporary file
             self._db.executescript(_TABLES)
-        further = [_place(file.path) for file in item.files[1:] if not isinstance(file, HeldFile)]
+        further = [self._place_of(file) for file in item.files[1:] if not isinstance(file, HeldFile)]
         if further:
             self._db.executemany("INSERT OR IGNORE INTO claimed VALUES (?, ?)", further)
         if isinstance(item.media, HeldFile):
@@ -57,7 +67,7 @@ class WaitingRows:
             pickler.dump(item)
         except (pickle.PicklingError, TypeError, AttributeError):
             return False  # a value from Python, which will be rejected as one that cannot be stored
-        self._db.execute("INSERT INTO rows VALUES (?, ?, ?)", (*_place(item.media.path), pickled.getvalue()))
+        self._db.execute("INSERT INTO rows VALUES (?, ?, ?)", (*self._place_of(item.media), pickled.getvalue()))
         return True
 
     def names_in(self, folder: str) -> tuple[set[str], set[str]]:
@@ -67,6 +77,10 @@ class WaitingRows:
             found = self._ask(f"SELECT name FROM {table} WHERE folder = ?", _place(f"{folder}/")[:1])
             return {name.decode(errors="surrogatepass") for (name,) in found}
 
+        if self._has_outside:
+            spellings = tuple(_place(f"{path}/")[0] for path in (folder, _OUTSIDE + os.path.realpath(folder)))
+            for table in ("rows", "claimed"):
+                self._ask(f"UPDATE OR IGNORE {table} SET folder = ? WHERE folder = ?", spellings)
         return names("rows"), names("claimed")
 
     def pop(self, path: str) -> list[Item]:
@@ -90,6 +104,13 @@ class WaitingRows:
     def doubt_about(self, folder: str) -> str | None:
         """Return an unreadable row of a manifest in this folder or above it."""
         return next((row for top, row in self.doubts.items() if row and f"{folder}/".startswith(f"{top}/")), None)
+
+    def _place_of(self, file: File) -> tuple[bytes, bytes]:
+        is_outside = self._root is not None and not file.path.startswith(f"{self._root}/")
+        if not (is_outside and type(file) is File and is_local(file.filesystem)):
+            return _place(file.path)
+        self._has_outside = True
+        return _place(f"{_OUTSIDE}{self._real_path(posixpath.dirname(file.path))}/{file.name}")
 
     def _ask(self, query: str, values: tuple[Any, ...]) -> Iterable[tuple[Any, ...]]:
         return self._db.execute(query, values) if self._db else ()
