@@ -161,3 +161,29 @@ def test_annotating_nan_over_null_changes_nothing(tmp_path):
     lake, _ = lake_of(tmp_path, {"a.jpg": 1, "b.jpg": 2, "b.json": {"score": 1.5}})
     assert lake.annotate({"id": ["in/a.jpg", "in/b.jpg"], "score": [float("nan")] * 2}).changed == 1
     assert column(lake, "score") == {"a.jpg": None, "b.jpg": None}
+
+
+@pytest.mark.parametrize("manifest_first", [False, True])
+def test_a_sync_of_a_folder_and_a_manifest_changes_only_what_has_changed(tmp_path, manifest_first):
+    path, folder = (
+        tmp_path / "lake",
+        write(tmp_path / "in", {"a.jpg": 1, "a.txt": "side a", "b.jpg": 2, "b.txt": "side b"}),
+    )
+    rows = "file_name,caption,rating\na.jpg,listed a,4\nb.jpg,listed b,5\n"
+    runs = [(folder, {}), (write(tmp_path, {"more.csv": rows}) / "more.csv", {"root": folder})]
+    for source, options in runs[:: -1 if manifest_first else 1]:
+        packlake.ingest(path, source, source="in", **options)
+    packlake.open(path).annotate([{"key": "a.jpg", "caption": "edited"}], on="key")
+    later = "side" if manifest_first else "listed"
+
+    reports = [packlake.sync(path) for _ in range(2)]
+    assert [report.updated for report in reports] == [0, 0] and reports[0].version == reports[1].version
+    assert column(packlake.open(path), "caption") == {"a.jpg": "edited", "b.jpg": f"{later} b"}
+
+    write(tmp_path, {"more.csv": rows.replace("4", "3")})
+    write(folder, {"b.txt": "new side b"} if manifest_first else {})
+    write(tmp_path, {} if manifest_first else {"more.csv": rows.replace("4", "3").replace("listed b", "new listed b")})
+    assert packlake.sync(path).updated == 2 and packlake.sync(path).updated == 0
+    lake = packlake.open(path)
+    assert lake.sql("SELECT caption, rating FROM samples ORDER BY id").rows() == [("edited", 3), (f"new {later} b", 5)]
+    assert not lake.verify().damaged

@@ -16,7 +16,18 @@ from packlake._ingest.commit.columns import Columns
 from packlake._ingest.commit.ledger import Known, Ledger
 from packlake._ingest.commit.missing import is_list_of_samples
 from packlake._ingest.commit.packer import Row
-from packlake._ingest.commit.supplied import SUPPLIED, Record, is_blob, is_unchanged, merge, record_of, record_text
+from packlake._ingest.commit.supplied import (
+    FOLDER,
+    LIST,
+    SUPPLIED,
+    Record,
+    has_same_digests,
+    is_blob,
+    is_unchanged,
+    merge,
+    record_of,
+    record_text,
+)
 from packlake._ingest.commit.unrecorded import Inference
 from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.edit import IndexEdit
@@ -40,6 +51,8 @@ class Outcome:
 
     columns: Columns
     counts: Counter[str] = field(default_factory=Counter)
+    has_rows: bool = False
+    """Whether the edit writes any row."""
     rejected: list[tuple[Row, BadSample]] = field(default_factory=list)
     healed: list[str] = field(default_factory=list)
     beyond_healing: list[str] = field(default_factory=list)
@@ -77,8 +90,12 @@ class RowWriter:
                 elif self._is_settled(row, known):
                     outcome.counts["deleted" if known.deleted else "unchanged"] += 1
                 elif changes := self._changes(edit, row, known, stored[known.id], outcome):
-                    changed[known.file][known.row] = _updated(edit, stored[known.id], changes)
-                    outcome.counts["updated"] += 1
+                    # A folder takes back a sample that a list has added to, so that reruns need not open its files.
+                    old = stored[known.id]
+                    is_same = not known.damaged and _is_only_another_input(old, changes)
+                    if not is_same or _kind(row.item.source.origin) == FOLDER:
+                        changed[known.file][known.row] = _updated(edit, old, changes)
+                    outcome.counts["unchanged" if is_same else "updated"] += 1
                 else:
                     outcome.counts["unchanged"] += 1
             except BadSample as error:
@@ -86,6 +103,7 @@ class RowWriter:
         outcome.columns.reserve(SUPPLIED)
         edit.schema = outcome.columns.schema
         written = [*new, *(row for updates in changed.values() for row in updates.values())]
+        outcome.has_rows = bool(written)
         for column in (one.name for one in edit.schema if is_float_list(one.type)):
             if lengths := [len(row[column]) for row in written if row.get(column) is not None]:
                 edit.settle_lists(column, sum(lengths) / len(lengths))
@@ -125,7 +143,8 @@ class RowWriter:
         looked_for = [column for column, rule in self._attached.items() if rule not in row.item.empty_attachments]
         at_stake = [name for name in {*before, *values} if not is_unchanged(before, name, values.get(name))]
         stored = _with_lists(edit.snapshot, old, at_stake)
-        merged = merge(stored, before, values, looked_for, is_complete=is_complete)
+        kinds = _kind(old["_origin"]), _kind(source.origin)
+        merged = merge(stored, before, values, looked_for, is_complete=is_complete, kinds=kinds)
         outcome.replaced += [f"{column} of {known.id}" for column in merged.replaced if not old["_deleted"]]
         outcome.doubtful += [f"{column} of {known.id}" for column in doubtful]
         return row.built_in | merged.values
@@ -140,6 +159,28 @@ class RowWriter:
             self._inference = snapshot, Inference(snapshot)
         supplied = [column.name for column in snapshot.schema if not has_mark(column, COMPUTED)]
         return self._inference[1].infer(_with_lists(snapshot, old, supplied), row, self._attached, self.columns_in_use)
+
+
+def _kind(origin: str | None) -> str:
+    return LIST if is_list_of_samples(origin) else FOLDER
+
+
+def _is_only_another_input(old: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
+    """Return True if a list brings nothing new to a folder's sample, or a folder to a list's."""
+    if not (old["_origin"] and old.get(SUPPLIED)) or _kind(old["_origin"]) == _kind(changes["_origin"]):
+        return False
+    own = changes.keys() - {"_origin", "_input", "_stamp", SUPPLIED}
+    records = json.loads(old[SUPPLIED]), json.loads(changes[SUPPLIED])
+    return has_same_digests(*records) and all(_is_stored_as(changes[name], old.get(name)) for name in own)
+
+
+def _is_stored_as(value: Any, stored: Any) -> bool:
+    """Compare a value with the index's, in which a struct may have further fields that are NULL."""
+    if isinstance(value, dict) and isinstance(stored, dict):
+        return all(_is_stored_as(value.get(name), stored.get(name)) for name in value.keys() | stored.keys())
+    if isinstance(value, list) and isinstance(stored, list):
+        return len(value) == len(stored) and all(map(_is_stored_as, value, stored))
+    return bool(value == stored)
 
 
 def _stored_rows(edit: IndexEdit, wanted: list[Known]) -> dict[str, dict[str, Any]]:

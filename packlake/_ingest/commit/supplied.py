@@ -18,6 +18,10 @@ OPTIONAL = "+"
 _WITHDRAWN = "-"
 """In front of a digest: the input dropped the field while it held a person's value, so no run clears it."""
 
+FOLDER, LIST = "folder", "list"
+"""The kinds of input that may share a sample. After a digest, " folder:DIGEST" names a folder's value that a list's has
+replaced, and " list:DIGEST" the reverse. The replaced value is not written again while it stays the same."""
+
 Record = dict[str, str]
 """Column → digest."""
 
@@ -55,11 +59,24 @@ def is_blob(value: Any) -> bool:
 
 
 def is_unchanged(record: Record, column: str, value: Any) -> bool:
-    return value is not None and record.get(column, "").lstrip(OPTIONAL + _WITHDRAWN) == digest_of(value)
+    return value is not None and _bare(record.get(column, "")) == digest_of(value)
+
+
+def has_same_digests(one: Record, other: Record) -> bool:
+    """Return True if two records differ at most in which runs may clear their fields."""
+    return one.keys() == other.keys() and all(
+        one[name].lstrip(OPTIONAL) == other[name].lstrip(OPTIONAL) for name in one
+    )
 
 
 def merge(
-    row: Mapping[str, Any], before: Record, values: Mapping[str, Any], attached: Collection[str], *, is_complete: bool
+    row: Mapping[str, Any],
+    before: Record,
+    values: Mapping[str, Any],
+    attached: Collection[str],
+    *,
+    is_complete: bool,
+    kinds: tuple[str, str],
 ) -> Merged:
     """Work out what a changed input does to its row.
 
@@ -69,19 +86,27 @@ def merge(
         values: what it supplies now, by column.
         attached: the columns that this run was asked to attach, in lower case.
         is_complete: False if the input may leave out fields that it supplied before, without meaning to clear them.
+        kinds: `FOLDER` or `LIST`, for the input that wrote the row last and for this one.
     """
     record = record_of(values, attached)
     changes, replaced = {}, []
     for column in record:
         value, stored = values[column], row.get(column)
-        if is_blob(value) and stored is not None:  # a linked file may have moved, and a damaged blob is healed
+        last, _, overruled = before.get(column, "").partition(" ")
+        if overruled == f"{kinds[1]}:{_bare(record[column])}":
+            record[column] = OPTIONAL + before[column].lstrip(OPTIONAL + _WITHDRAWN)
+            continue
+        is_new = not is_unchanged(before, column, value)
+        if is_new or (is_blob(value) and stored is not None):  # a linked file may have moved, or a blob is healed
             changes[column] = value
-        elif not is_unchanged(before, column, value):
-            changes[column] = value
-            if stored is not None and not (
-                is_unchanged(before, column, stored) or is_unchanged(record, column, stored)
-            ):
-                replaced.append(column)
+        is_annotated = not (is_unchanged(before, column, stored) or is_unchanged(record, column, stored))
+        if is_new and stored is not None and not is_blob(value) and is_annotated:
+            replaced.append(column)
+        if overruled.startswith(kinds[1]):  # this input has changed, so the other may overrule it anew
+            continue
+        if is_new and not overruled and kinds[0] != kinds[1] and last and last == _bare(last):
+            overruled = f"{kinds[0]}:{last}"
+        record[column] += f" {overruled}" if overruled else ""
     for column in before.keys() - record.keys():
         digest = before[column].removeprefix(OPTIONAL)
         was_looked_for = column in values or column.lower() in attached or (is_complete and before[column] == digest)
@@ -94,6 +119,11 @@ def merge(
         elif row.get(column) is not None:  # a person's value stays, also when the same input comes back
             record[column] = _WITHDRAWN + digest
     return Merged(changes | {SUPPLIED: record_text(record)}, replaced)
+
+
+def _bare(entry: str) -> str:
+    """Return an entry's digest, without the marks around it."""
+    return entry.partition(" ")[0].lstrip(OPTIONAL + _WITHDRAWN)
 
 
 def _as_text(value: Any) -> str:

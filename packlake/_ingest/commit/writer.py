@@ -264,8 +264,8 @@ class Writer:
             for locator in part.borrowed
         )
 
-    def _record(self, outcome: Outcome) -> int:
-        """Returns how many rows were written."""
+    def _record(self, outcome: Outcome) -> bool:
+        """Add an edit to the report. Return True if it wrote any row."""
         for what, count in outcome.counts.items():
             setattr(self._report, what, getattr(self._report, what) + count)
         for row, reason in outcome.rejected:
@@ -277,4 +277,4 @@ class Writer:
         for kind, fields in self._noted_fields.items():
             fields += getattr(outcome, kind)
         self._rows.created_columns = outcome.columns.created
-        return outcome.counts["added"] + outcome.counts["updated"]
+        return outcome.has_rows
