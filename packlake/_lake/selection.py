@@ -321,7 +321,10 @@ def _bound(texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Param
 def _as_arrow(sql: str | None, tables: Tables) -> dict[str, pa.Table]:
     """Return the tables that `bind` gave, with each selection as those of its columns that the SQL may use."""
     text = re.sub(r"\(\s*\*\s*\)|^\s*select\s+\*\s+from\s+samples\s+where\b", "", str(sql).lower())
-    takes_all = re.search(r"\*|\b(columns|natural)\b|(^|\()\s*from\b", text)
+    has_star = re.search(
+        r"\*|\b(columns|natural|describe|summarize|(un)?pivot|table)\b|(^|\(|\bwith\b[\s\S]*\))\s*from\b", text
+    )
+    takes_all = has_star or len(re.findall(r"\bfrom\b", text)) > len(re.findall(r"\bselect\b", text))
 
     def columns(selection: Selection) -> list[str]:
         given = selection._facts["columns"]

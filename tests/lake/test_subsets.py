@@ -5,6 +5,7 @@ import pickle
 import shutil
 
 import pytest
+import torch
 from batches import all_ids, ids
 from fixtures import photo_lake
 from hypothesis import given, settings
@@ -165,3 +166,20 @@ def test_params_in_every_kind_of_sql(lake, cli, tmp_path):
     ]:
         with pytest.raises(PacklakeError, match=message):
             lake.select(sql, params=params)
+
+
+@pytest.mark.parametrize(("limit", "expected"), [("", [11, 10, 9, 8]), ("LIMIT 2 OFFSET 1", [10, 9])])
+def test_narrowing_by_a_join_keeps_the_order(numbered, limit, expected):
+    best = numbered.select("SELECT *, n * 2 AS twice FROM samples ORDER BY n DESC")
+    joined = best.select(f"SELECT s.* FROM samples s JOIN t ON s.id = t.id {limit}", tables={"t": best.select("n > 7")})
+    assert numbers(joined) == expected and joined.to_polars()["twice"].to_list() == [2 * n for n in expected]
+
+
+@pytest.mark.parametrize("sql", ["-- all\nFROM t", "WITH a AS (SELECT 1) FROM t", "TABLE t"])
+def test_a_selection_as_a_table_has_all_its_columns_without_a_star(numbered, sql):
+    assert "secret" in numbered.sql(sql, tables={"t": numbered.select()}).columns
+
+
+def test_params_take_series_and_tensors(numbered):
+    params = {"ids": numbered.select("n < 4").to_polars()["id"], "ns": torch.tensor([1, 2, 9]), "more": range(2, 9)}
+    assert numbers(numbered.select("id IN $ids AND n IN $ns AND n IN $more", params=params)) == [2]

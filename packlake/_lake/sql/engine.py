@@ -306,6 +306,8 @@ def _reword(message: str, columns: list[str]) -> str:
             "The SQL uses a list of texts, such as `captions`, as one text. mentions(id, 'cat') searches all captions; "
             "for one list, write array_to_string(captions, ' ') ILIKE '%cat%'."
         )
+    if found := re.search(r"Subquery returns (\d+) columns - expected 1", message):
+        return f"A subquery gives {found[1]} columns where one is needed. Name it, as in id IN (SELECT id FROM …)."
     if "Permission Error" in message:
         return "SQL reads only `samples`. To use another file, pass it in tables= (for packlake query, --table)."
     return "The SQL failed. " + re.sub(r"\s*LINE \d+:.*", "", message, flags=re.DOTALL).strip()

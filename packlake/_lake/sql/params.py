@@ -6,8 +6,9 @@ The result is plain text, so it can be shown, recorded and run again without the
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, KeysView, Mapping, Sequence, ValuesView
 from itertools import count
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import duckdb
@@ -79,6 +80,12 @@ def _by_name(params: object) -> dict[str, Any]:
 def _literal(name: str, value: Any) -> str:
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)
+    elif isinstance(value, range | KeysView | ValuesView):
+        value = list(value)
+    elif isinstance(value, PurePath):
+        value = str(value)
+    elif as_list := getattr(value, "to_list", None) or (hasattr(value, "detach") and value.tolist):
+        value = as_list()  # a column of a data frame, or a tensor
     try:
         text = str(duckdb.ConstantExpression(value))
     except (TypeError, UnicodeError, duckdb.Error):

@@ -86,15 +86,19 @@ def sort_by_id(db: Connection, tree: Node) -> Node:
 
 
 def sort_by_default(db: Connection, tree: Node, key: str) -> None:
-    """Sort the result by an expression, if the statement has no ORDER BY and the expression is in scope."""
-    if not _modifier(tree, "ORDER"):
-        modifiers = tree.setdefault("modifiers", [])
-        place = len(modifiers) - (_modifier(tree, "LIMIT") is not None)
-        modifiers.insert(place, parse(db, f"SELECT 1 ORDER BY {key}")["modifiers"][0])
-        try:
-            output_columns(db, tree)
-        except duckdb.Error:
-            del modifiers[place]
+    """Sort the result by an expression of its `id`, if it has that column and the statement has no ORDER BY."""
+    if _modifier(tree, "ORDER") or "id" not in map(str.lower, output_columns(db, tree)):
+        return
+    order, limit = parse(db, f"SELECT 1 ORDER BY {key}")["modifiers"][0], _modifier(tree, "LIMIT")
+    earlier = [modifier for modifier in tree.get("modifiers", ()) if modifier is not limit]
+    last = [order, limit] if limit else [order]
+    tree["modifiers"] = earlier + last
+    try:
+        output_columns(db, tree)
+    except duckdb.Error:  # as when both sides of a join have an id: only the result's is meant
+        outer = parse(db, f"FROM ({to_sql(db, tree | {'modifiers': earlier})})")
+        tree.clear()
+        tree |= outer | {"modifiers": last}
 
 
 def is_plain_filter(tree: Node) -> bool:
