@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._export.files import Folder
+from packlake._export.receipts import read_receipts, receipt_columns
 from packlake._export.samples import Sample, Samples, Stored, as_list, damage_named, shards, to_json, video_key
 from packlake._lake import schema as rules
 from packlake._lake.derived.table import cache_table_folders
@@ -34,8 +35,7 @@ def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
     schema = reduce(_joined, map(_schema, parts))
     create_lake(storage)
     index, videos = IndexWriter(storage), dict[tuple[int, int], Locator]()
-    for samples, shard in ((part, shard) for part in parts for shard in shards(part.read(cut=False))):
-        table = pa.Table.from_pylist(_Pack(samples, storage, videos).fill(shard), samples.schema)
+    for table in (table for samples in parts for table in _pack(samples, storage, videos)):
 
         def prepare(edit: IndexEdit, table: pa.Table = table) -> None:
             edit.summary = {"added": len(table)}
@@ -47,6 +47,17 @@ def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
             edit.append(edit.store_vectors(table.select(["id"]), with_digests(table, edit.schema)))
 
         index.transact("export", prepare)
+
+
+def _pack(samples: Samples, storage: Storage, videos: dict[tuple[int, int], Locator]) -> Iterator[pa.Table]:
+    """Write the samples' packs, and yield the rows of each."""
+    receipts, done = read_receipts(samples), 0
+    for shard in shards(samples.read(cut=False)):
+        table = pa.Table.from_pylist(_Pack(samples, storage, videos).fill(shard), samples.schema)
+        for name in receipts.schema.names:
+            table = table.append_column(name, receipts[name].slice(done, len(table)))
+        done += len(table)
+        yield table
 
 
 def forget_locations(folder: Folder) -> None:
@@ -74,7 +85,7 @@ def _joined(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
 
 def _schema(samples: Samples) -> pa.Schema:
     """The old lake's, without the columns that the selection's SQL left out, and with those it made or changed."""
-    kept = {*rules.SCHEMA.names, *samples.schema.names}
+    kept = {*rules.SCHEMA.names, *samples.schema.names, *receipt_columns(samples)}
     kept |= {digest for *columns, digest in fitted_columns(samples.snapshot.schema) if kept.issuperset(columns)}
     schema = pa.schema([field for field in samples.snapshot.schema if field.name in kept])
     for field in (*samples.plain, *map(samples.schema.field, samples.blob_columns)):

@@ -90,7 +90,13 @@ class Samples:
         self.schema = pa.schema(shown + built_in)
         self.blob_columns = [field.name for field in shown if is_locator(field.type) and field.name != "media"]
         self.plain = pa.schema([field.remove_metadata() for field in shown if not is_locator(field.type)])
+        self.computed: list[str] = selection._facts["computed"]
+        """The columns whose values the SQL has made."""
         self.bytes_read = 0
+
+    def ids(self) -> pa.ChunkedArray:
+        """Return the ids of the samples that `read` gives, in its order."""
+        return self._rows.read(["id"])["id"].filter(pa.array(~self._passed_over))
 
     def sources(self) -> list[str]:
         """Return the sources of the rows. With the keys, they give the files their names."""

@@ -209,3 +209,20 @@ def test_the_viewer_lists_the_samples_and_says_why_it_has_no_pictures(exported):
         assert len(client.samples()) == 9 and client.json("/sample", id="photos/001.jpg")
         for path in ("/picture", "/blob"):
             assert b"without" in client.get(path, id="photos/001.jpg").body
+
+
+def test_derive_does_not_repeat_its_work_in_an_exported_lake(tmp_path, monkeypatch):
+    def scores(batch):
+        mean = batch["pixels"].mean((1, 2, 3))
+        return {"mean": mean, "vector": mean[:, None].repeat(1, 64)}
+
+    def computed(lake, where=None):
+        return packlake.derive(Dataset(lake.select(where), size=16), scores, name="scores", revision="1").computed
+
+    monkeypatch.setattr("packlake._export.samples.SHARD_ROWS", 2)
+    lake = photo_lake(tmp_path, 6)
+    assert computed(lake, "key >= '001'") == 5
+    packlake.export(lake.select("FROM samples WHERE key < '005' ORDER BY id DESC"), "whole", to="lake")
+    packlake.export(lake.select("SELECT * REPLACE (0.5::FLOAT AS mean) FROM samples"), "changed", to="lake")
+    assert packlake.ingest("joined", "whole").notes == []
+    assert [computed(packlake.open(name)) for name in ("whole", "joined", "changed")] == [1, 1, 6]
