@@ -25,6 +25,7 @@ from packlake._errors import (
 )
 from packlake._lake.edit.tables import named_tables
 from packlake._lake.frames import to_frame
+from packlake._lake.index.later import refuse_if_added_later
 from packlake._lake.index.snapshot import SUBSETS, Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.local import cache_folder
@@ -168,6 +169,8 @@ class Selection:
             power: from 0, which gives all values the same share, to 1, which changes nothing.
             max_repeat: no row is used more than this many times as often as without the balance.
         """
+        if not find_column(str(column), self._rows.schema.names):
+            refuse_if_added_later(self._snapshot, column)
         found = find_plain_column(column, self._rows.schema)
         if self._balance:
             raise PacklakeError(

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake.edit.computed import unfinished
+from packlake._lake.index.later import refuse_if_added_later
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.vectors import read_vectors
 from packlake._lake.local import cache_folder
@@ -52,6 +53,7 @@ class Vectors:
         columns: Sequence[str | pa.Field] = (),
         trim: Callable[[pa.Table], pa.Table] = lambda table: table,
     ) -> None:
+        refuse_if_added_later(snapshot, column)
         self.snapshot, self.column = snapshot, vector_column(snapshot.schema, column)
         self.model = recorded_model(snapshot, self.column)
         files = [trim(table) for table, _ in unfinished(snapshot, self.column, None, [*columns, self.column])]

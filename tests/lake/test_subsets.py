@@ -79,7 +79,7 @@ def test_a_damaged_subset_is_refused(lake, tmp_path):
     lake.select("n < 3").save("a")
     (file,) = (tmp_path / "lake [1]" / "subsets").iterdir()
     file.write_bytes(file.read_bytes()[:20] + b"?" + file.read_bytes()[21:])
-    for read in (lambda: lake.subset("a"), lambda: lake.sql("FROM subset('a')")):
+    for read in (lambda: lake.subset("a"), lambda: lake.sql("FROM subset('a')"), lake.verify):
         with pytest.raises(PacklakeError, match="save it again"):
             read()
 
@@ -183,3 +183,13 @@ def test_a_selection_as_a_table_has_all_its_columns_without_a_star(numbered, sql
 def test_params_take_series_and_tensors(numbered):
     params = {"ids": numbered.select("n < 4").to_polars()["id"], "ns": torch.tensor([1, 2, 9]), "more": range(2, 9)}
     assert numbers(numbered.select("id IN $ids AND n IN $ns AND n IN $more", params=params)) == [2]
+
+
+def test_a_column_that_is_younger_than_a_subset_is_named_as_such(lake):
+    subset = lake.select("n < 3").save("a")
+    lake.annotate(set={"later": "[n + 1.0, 1]::FLOAT[]"})
+    uses = (lambda: subset.select("later IS NULL"), lambda: subset.balance("later"))
+    for use in (*uses, lambda: lake.nearest(to=subset, by="later", name="eval")):
+        with pytest.raises(PacklakeError, match="added after version"):
+            use()
+    assert numbers(lake.select("id IN (FROM earlier)", tables={"earlier": subset}).select("later[1] > 1")) == [1, 2]

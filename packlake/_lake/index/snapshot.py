@@ -95,10 +95,13 @@ class Snapshot:
 
     def subset_path(self, name: object, *, fetch: bool = True) -> str:
         """Return where a subset's file lies on this machine; without `fetch`, where it would, unchecked."""
-        entry = self.find_subset(name)
-        file = entry["file"]
-        holder = replace(self, folder=SUBSETS_FOLDER, files={file: entry["rows"]}, sizes={file: entry["bytes"]})
+        file, holder = self.find_subset(name)["file"], self.subset_files()
         return holder.path_of(file) if fetch else holder._local_path(file)
+
+    def subset_files(self) -> Snapshot:
+        """Return the subsets' files as those of a table, to fetch and check them as index files are."""
+        files, sizes = ({entry["file"]: entry[key] for entry in self.subsets.values()} for key in ("rows", "bytes"))
+        return replace(self, folder=SUBSETS_FOLDER, files=files, sizes=sizes)
 
     def is_latest(self) -> bool:
         """Whether no commit has followed. A clean-up of the log may have removed the next, but then this one too."""
@@ -181,7 +184,9 @@ class Snapshot:
     def unreadable(self, name: str, reason: object) -> PacklakeError:
         path = self.storage.path(f"{self.folder}/{name}")
         if self.folder == SUBSETS_FOLDER:
-            return PacklakeError(f"The subset file {path} cannot be read: {reason}. Restore it, or save it again.")
+            return PacklakeError(
+                f"The subset file {path} cannot be read: {reason}. Restore it, or save it again with replace=True."
+            )
         return PacklakeError(
             f"The index file {path} of version {self.version} cannot be read: {reason}. "
             "If a vacuum has just removed that version, run this again; else restore the file from a copy."

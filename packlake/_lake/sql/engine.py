@@ -22,6 +22,7 @@ from duckdb.func import FunctionNullHandling, PythonUDFType
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake.index.checksums import checksum_in
+from packlake._lake.index.later import refuse_if_added_later
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.vectors import read_vectors
 from packlake._lake.local import cache_folder
@@ -141,6 +142,8 @@ def connect(
                 raise cache_folder.unusable(OSError(errno.ENOSPC, "")) from None
             columns = visible(snapshot.schema) + [name for table in tables.values() for name in table.schema.names]
             columns += [] if within is None else within.schema.names
+            if (unknown := _UNKNOWN_COLUMN.search(str(error))) and unknown[1] not in columns:
+                refuse_if_added_later(snapshot, unknown[1])
             failure = (
                 OutOfMemory if re.search("Out of Memory Error|maximum total string size", str(error)) else PacklakeError
             )

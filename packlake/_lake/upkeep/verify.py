@@ -62,6 +62,9 @@ def verify(snapshot: Snapshot, progress: bool | None) -> VerifyReport:
         for name in table.files:
             table.check_stored(name)
         check_log(storage, table.version, table.folder)  # also those under a checkpoint
+    subsets = snapshot.subset_files()
+    for name in subsets.files:
+        subsets.check_stored(name)
     entries = sum(rows for cache in caches for rows in cache.files.values())
     with connect_table(snapshot) as db:
         samples, blobs = db.execute(
