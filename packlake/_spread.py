@@ -17,32 +17,25 @@ Result = TypeVar("Result")
 
 
 class Cluster(NamedTuple):
+    """A running Ray cluster to work on. Its address is `HOST:PORT` or "auto"."""
+
     address: str
     gpus: float = 0
-    """For each worker."""
-
-
-def spread(
-    start: Callable[[], Callable[[Task], Result]],
-    tasks: Iterable[Task],
-    cluster: Cluster | None,
-    lake: Storage | None = None,
-) -> Iterator[Result]:
-    """The tasks' results, in the tasks' order. Close the iterator to give the cluster back early.
-
-    Each worker calls `start` once, and gives its tasks to the function that this returns. A worker may write packs, but
-    only the caller commits. On a cluster all of these are pickled, and a task whose worker dies is run again. There,
-    `usable_cores` is the worker's share, and no task starts unless every worker sees the same `lake` as the caller.
-    """
-    with workers(start, cluster, lake) as run:
-        yield from run(tasks)
+    """How many GPUs each worker gets."""
 
 
 @contextmanager
 def workers(
     start: Callable[[], Callable[[Task], Result]], cluster: Cluster | None, lake: Storage | None = None
 ) -> Iterator[Callable[[Iterable[Task]], Iterator[Result]]]:
-    """`spread` for several streams of tasks, which share the workers. One may feed on another's results."""
+    """Give a function that runs tasks, here or on a cluster, and yields their results in the tasks' order.
+
+    Each worker calls `start` once, and gives its tasks to the function that this returns. A worker may write packs, but
+    only the caller commits. Several streams of tasks may share the workers, and one may feed on another's results.
+
+    On a cluster, `start`, tasks and results are pickled, and a task whose worker dies is run again. There,
+    `usable_cores` is the worker's share, and no task starts unless every worker sees the same `lake` as the caller.
+    """
     if cluster is None:
         yield partial(map, start())
         return
@@ -51,7 +44,7 @@ def workers(
     except ImportError:
         raise PacklakeError("Running on a Ray cluster needs an extra: pip install 'packlake[ray]'") from None
     from packlake._ray.connection import connected
-    from packlake._ray.pool import Pool
+    from packlake._ray.pool import WorkerPool
 
-    with connected(cluster.address), Pool(start, cluster.gpus, lake) as pool:
+    with connected(cluster.address), WorkerPool(start, cluster.gpus, lake) as pool:
         yield pool.map

@@ -1,1 +1,1 @@
-"""The Ray side of `_spread`. Only `_spread` imports it, and only for a cluster."""
+"""Running tasks on a Ray cluster. Only `_spread` imports this, and only when it is given a cluster."""

@@ -1,4 +1,4 @@
-"""Actors that fill a cluster, and tasks that go through them in order.
+"""The pool of workers that fills a Ray cluster, and gives their results in the order of the tasks.
 
 Ray restarts an actor that dies and runs its tasks again. Each is tied to its machine: with the cluster full, one that
 had lost its machine would otherwise wait for a place for ever. Tied, it fails, and the others take its tasks.
@@ -19,9 +19,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from packlake._errors import PacklakeError, check_number, counted
 from packlake._lake.store.storage import PROBE_PREFIX, Storage
-from packlake._ray.modules import own_modules
+from packlake._ray.modules import user_modules
 from packlake._ray.pickling import pickled
-from packlake._ray.worker import Job, Reply, Worker
+from packlake._ray.worker import PickledWork, RayWorker, TaskReply
 from packlake._version import __version__
 
 # Threads of one process share the GIL, so a large machine gets several workers.
@@ -29,12 +29,15 @@ _CPUS_PER_WORKER = 4
 _UNFINISHED_PER_WORKER = 2
 # Results wait for earlier ones, so this many tasks per worker bound the memory when one task is slow.
 _UNDELIVERED_PER_WORKER = 4
+# How often Ray runs a task again on a restarted actor, and how often a task then moves to another actor.
 _RETRIES = 3
-_MOVES = 2
+_MOST_MOVES = 2
 _FIRST_WORKER_SECONDS, _NEXT_WORKER_SECONDS = 120.0, 15.0
 
 
-class Place(NamedTuple):
+class Placement(NamedTuple):
+    """Where one worker runs: Ray's id of the machine, its address, and the worker's share of its CPUs."""
+
     node: str
     host: str
     cpus: int
@@ -42,53 +45,61 @@ class Place(NamedTuple):
 
 @dataclass(eq=False)
 class _Actor:
+    """The driver's handle on one `RayWorker`."""
+
     handle: Any
-    place: Place
+    placement: Placement
     unfinished: int = 0
+    """How many tasks it has been given and has not answered."""
 
 
 @dataclass(eq=False)
-class _Call:
+class _PendingTask:
+    """A pickled task whose result the caller has not taken yet."""
+
     task: bytes
     moves: int = 0
-    outcome: Reply | PacklakeError | None = None
+    outcome: TaskReply | PacklakeError | None = None
 
 
-def places(nodes: Iterable[Mapping[str, Any]], gpus: float) -> list[Place]:
-    """One for each worker. With GPUs, a machine's workers share its CPUs evenly."""
+def plan_placements(nodes: Iterable[Mapping[str, Any]], gpus: float) -> list[Placement]:
+    """Place as many workers as fit on Ray's `nodes`, each with `gpus`. A machine's workers share its CPUs evenly."""
     gpus = check_number("gpus", gpus)
     if 0 < gpus < 0.01 or (gpus > 1 and not gpus.is_integer()):
         raise PacklakeError(f"A worker cannot have {gpus:g} GPUs. Give a whole number, or a fraction such as 0.5.")
-    found, most = [], 0
+    placements, most_gpus = [], 0
     for node in (node for node in nodes if node["Alive"]):
-        cpus, cards = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
-        most = max(most, cards)
+        cpus, node_gpus = (int(node["Resources"].get(name, 0)) for name in ("CPU", "GPU"))
+        most_gpus = max(most_gpus, node_gpus)
         if not gpus:
             count = math.ceil(cpus / _CPUS_PER_WORKER)
         else:
-            count = cards * int(1 / gpus) if gpus < 1 else cards // int(gpus)
-        found += [Place(node["NodeID"], node["NodeManagerAddress"], (cpus + n) // count) for n in range(count)]
-    if not found and gpus:
+            count = node_gpus * int(1 / gpus) if gpus < 1 else node_gpus // int(gpus)
+        placements += [Placement(node["NodeID"], node["NodeManagerAddress"], (cpus + n) // count) for n in range(count)]
+    if not placements and gpus:
         raise PacklakeError(
             f"Each worker is to have {gpus:g} GPU{'s' * (gpus > 1)}, but the Ray cluster's best machine has "
-            f"{counted(most, 'GPU')}. Ask for fewer, or add a machine that has them."
+            f"{counted(most_gpus, 'GPU')}. Ask for fewer, or add a machine that has them."
         )
-    if not found:
+    if not placements:
         raise PacklakeError("The Ray cluster has no CPUs to work with. Add a machine with `ray start --address`.")
-    return found
+    return placements
 
 
-class Pool:
-    """The actors are made at the first task."""
+class WorkerPool:
+    """Runs tasks on a cluster. Its workers start at the first task, and end with the `with` block.
+
+    The arguments are those of `_spread.workers`.
+    """
 
     def __init__(self, start: Callable[[], Any], gpus: float, lake: Storage | None) -> None:
-        self._places, self._gpus, self._lake = places(ray.nodes(), gpus), gpus, lake
+        self._placements, self._gpus, self._lake = plan_placements(ray.nodes(), gpus), gpus, lake
         self._start = pickled(start, "The work")
-        self._job: Any = None
+        self._work: Any = None
         self._actors: list[_Actor] = []
-        self._running: dict[Any, tuple[_Call, _Actor]] = {}
+        self._running: dict[Any, tuple[_PendingTask, _Actor]] = {}
 
-    def __enter__(self) -> Pool:
+    def __enter__(self) -> WorkerPool:
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -96,32 +107,32 @@ class Pool:
             self._drop(actor)
 
     def map(self, tasks: Iterable[Any]) -> Iterator[Any]:
-        """As in one process, an error comes after the results of the tasks before it."""
-        waiting: deque[_Call] = deque()
-        rest: Iterator[Any] | None = iter(tasks)
+        """Yield the tasks' results in order. As in one process, an error comes after the results before it."""
+        waiting: deque[_PendingTask] = deque()
+        unsent: Iterator[Any] | None = iter(tasks)
         fault: Exception | None = None
         submitted = 0
-        while rest or waiting:
+        while unsent or waiting:
             self._collect(0)
             outcome = waiting[0].outcome if waiting else None
             # Workers get more before the caller gets a result, but tasks that are slow to come do not hold it back.
-            if rest and (not waiting or (self._has_room(len(waiting)) and (not outcome or submitted < 2))):
+            if unsent and (not waiting or (self._has_room(len(waiting)) and (not outcome or submitted < 2))):
                 try:
-                    call = _Call(pickled(next(rest), "A task"))
+                    pending = _PendingTask(pickled(next(unsent), "A task"))
                 except Exception as error:
-                    rest, fault = None, None if isinstance(error, StopIteration) else error
+                    unsent, fault = None, None if isinstance(error, StopIteration) else error
                     continue
-                if self._job is None:
-                    self._open()
-                self._submit(call)
-                waiting.append(call)
+                if self._work is None:
+                    self._start_actors()
+                self._submit(pending)
+                waiting.append(pending)
                 submitted += 1
             elif isinstance(outcome, PacklakeError):
                 raise outcome
             elif outcome:
                 waiting.popleft()
                 submitted = 0
-                yield outcome.unpacked()
+                yield outcome.result()
             else:
                 self._collect(None)
         if fault:
@@ -131,30 +142,31 @@ class Pool:
         is_free = any(actor.unfinished < _UNFINISHED_PER_WORKER for actor in self._actors)
         return is_free and undelivered < _UNDELIVERED_PER_WORKER * len(self._actors)
 
-    def _submit(self, call: _Call, reason: str = "its machines are gone") -> None:
-        if not self._actors or call.moves > _MOVES:
-            call.outcome = PacklakeError(
+    def _submit(self, pending: _PendingTask, reason: str = "its machines are gone") -> None:
+        """Give a task to the least busy actor. If it cannot move again, its outcome is an error with this `reason`."""
+        if not self._actors or pending.moves > _MOST_MOVES:
+            pending.outcome = PacklakeError(
                 f"Ray's workers keep dying ({reason}). Most often they are out of memory; Ray's logs tell. "
                 "What was committed is safe; mend the cause and run this again."
             )
             return
         actor = min(self._actors, key=lambda actor: actor.unfinished)
         actor.unfinished += 1
-        self._running[actor.handle.run.remote(call.task, [self._job])] = call, actor
+        self._running[actor.handle.run.remote(pending.task, [self._work])] = pending, actor
 
     def _collect(self, timeout: float | None) -> None:
         """Take the replies that are there, or with no timeout wait for one."""
         references = list(self._running)
         wanted = 1 if timeout is None else len(references)
         for reference in ray.wait(references, num_returns=wanted, timeout=timeout)[0] if references else ():
-            call, actor = self._running.pop(reference)
+            pending, actor = self._running.pop(reference)
             actor.unfinished -= 1
             try:
-                call.outcome, call.task = ray.get(reference), b""
+                pending.outcome, pending.task = ray.get(reference), b""
             except RayError as error:
                 self._drop(actor)
-                call.moves += 1
-                self._submit(call, f"the last on {actor.place.host}: {_gist(error)}")
+                pending.moves += 1
+                self._submit(pending, f"the last on {actor.placement.host}: {_gist(error)}")
 
     def _drop(self, actor: _Actor) -> None:
         if actor in self._actors:
@@ -162,21 +174,21 @@ class Pool:
             if ray.is_initialized():
                 ray.kill(actor.handle)
 
-    def _open(self) -> None:
-        """Goes on without the workers whose place another job holds."""
-        self._job = ray.put(Job(self._start, own_modules()))
-        remote: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(Worker)
-        for place in self._places:
-            tied = NodeAffinitySchedulingStrategy(place.node, soft=False)
-            options = remote.options(num_cpus=place.cpus, num_gpus=self._gpus, scheduling_strategy=tied)
-            self._actors.append(_Actor(options.remote(max(1, place.cpus)), place))
+    def _start_actors(self) -> None:
+        """Start the workers and check them. The pool goes on without those whose place another job holds."""
+        self._work = ray.put(PickledWork(self._start, user_modules()))
+        remote: Any = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(RayWorker)
+        for placement in self._placements:
+            tied = NodeAffinitySchedulingStrategy(placement.node, soft=False)
+            options = remote.options(num_cpus=placement.cpus, num_gpus=self._gpus, scheduling_strategy=tied)
+            self._actors.append(_Actor(options.remote(max(1, placement.cpus)), placement))
         starting = {actor.handle.version.remote(): actor for actor in self._actors}
         patience = _FIRST_WORKER_SECONDS
         while starting and (ready := ray.wait(list(starting), timeout=patience)[0]):
             actor, patience = starting.pop(ready[0]), _NEXT_WORKER_SECONDS
-            if (version := _answer(ready[0], actor)) != __version__:
+            if (version := _startup_answer(ready[0], actor)) != __version__:
                 raise PacklakeError(
-                    f"The Ray worker on {actor.place.host} has packlake {version}, and this machine {__version__}. "
+                    f"The Ray worker on {actor.placement.host} has packlake {version}, and this machine {__version__}. "
                     "Install the same version on every machine of the cluster."
                 )
         for actor in starting.values():
@@ -190,15 +202,17 @@ class Pool:
             self._check_shared(self._lake)
 
     def _check_shared(self, lake: Storage) -> None:
-        """By a file that is new: packs that went to a copy of the lake at the same path would be lost."""
+        """Raise unless every worker sees a file that is new in the lake. Packs that went to a copy would be lost."""
         name = PROBE_PREFIX + uuid.uuid4().hex
         try:
             lake.create(name).close()
             if lake.is_remote:
                 lake.sync(name)
             sent = pickled(lake, "The lake")
-            asked = {actor: actor.handle.misses.remote(sent, name) for actor in self._actors}
-            reasons = {actor.place.host: why for actor, answer in asked.items() if (why := _answer(answer, actor))}
+            asked = {actor: actor.handle.why_not_visible.remote(sent, name) for actor in self._actors}
+            reasons = {
+                actor.placement.host: why for actor, answer in asked.items() if (why := _startup_answer(answer, actor))
+            }
             was_vacuumed = bool(reasons) and not lake.stat(name)
         finally:
             lake.remove(name)
@@ -214,17 +228,17 @@ class Pool:
         return None
 
 
-def _answer(reference: Any, actor: _Actor) -> Any:
+def _startup_answer(reference: Any, actor: _Actor) -> Any:
     try:
         return ray.get(reference)
     except RayError as error:
         raise PacklakeError(
-            f"The Ray worker on {actor.place.host} cannot start ({_gist(error)}). "
+            f"The Ray worker on {actor.placement.host} cannot start ({_gist(error)}). "
             f"Every machine of the cluster needs packlake {__version__}."
         ) from None
 
 
 def _gist(error: Exception) -> str:
-    """Ray's messages run to many lines. A traceback has its point at the end."""
+    """Return the line of a Ray error that says the most: the first, or the last if it is a traceback."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
     return lines[-1 if "Traceback" in str(error) else 0][:200].rstrip(".")

@@ -1,4 +1,7 @@
-"""The actor. What it gets and gives is pickled here, since Ray would unpickle before the user's modules are there."""
+"""The Ray actor that runs tasks.
+
+What it gets and gives travels as our own pickles, since Ray would unpickle before the user's modules are there.
+"""
 
 from __future__ import annotations
 
@@ -11,58 +14,68 @@ import ray
 from packlake._cores import keep_to
 from packlake._errors import PacklakeError
 from packlake._lake.store.storage import Storage
-from packlake._ray.modules import Modules, make_importable
+from packlake._ray.modules import UserModules, make_importable
 from packlake._ray.pickling import pickled
 from packlake._version import __version__
 
 
-class Job(NamedTuple):
+class PickledWork(NamedTuple):
+    """What each worker needs once: the pickled `start` function, and the user's modules that it may import."""
+
     start: bytes
-    modules: Modules
+    modules: UserModules
 
 
-class Reply(NamedTuple):
+class TaskReply(NamedTuple):
+    """A task's pickled result, or the error that it raised."""
+
     data: bytes
     is_error: bool
 
-    def unpacked(self) -> Any:
+    def result(self) -> Any:
+        """Return the task's result, or raise its error."""
         if self.is_error:
             raise pickle.loads(self.data)
         return pickle.loads(self.data)
 
 
-class Worker:
-    """Ray makes it anew after its process has died. So it loads at its first task, which also spares idle workers."""
+class RayWorker:
+    """Runs tasks one after the other, on so many `cores`.
+
+    Ray makes it anew after its process has died. So it calls `start` at its first task, which also spares idle workers.
+    """
 
     def __init__(self, cores: int) -> None:
         keep_to(cores)
-        self._work: Callable[[Any], Any] | None = None
+        self._run_task: Callable[[Any], Any] | None = None
 
     def version(self) -> str:
+        """Return the version of packlake on the worker's machine."""
         return __version__
 
-    def misses(self, pickled_lake: bytes, name: str) -> str | None:
-        """Why it cannot see this file of the lake."""
+    def why_not_visible(self, pickled_lake: bytes, name: str) -> str | None:
+        """Return why the worker cannot see this file of the lake, or None if it can."""
         lake: Storage = pickle.loads(pickled_lake)
         try:
             return None if lake.stat(name, first=True) else "there, that path is missing or is another folder"
         except PacklakeError as error:
             return str(error).rstrip(".")
 
-    def run(self, task: bytes, job: list[Any]) -> Reply:
-        """`job` holds a reference, in a list so that Ray does not fetch it for every task."""
+    def run(self, task: bytes, work: list[Any]) -> TaskReply:
+        """Run a pickled task. `work` refers to a `PickledWork`, in a list so that Ray does not fetch it each time."""
         try:
-            if self._work is None:
-                self._work = _started(ray.get(job[0]))
-            return Reply(pickled(self._work(pickle.loads(task)), "A worker's result"), False)
+            if self._run_task is None:
+                self._run_task = _start_work(ray.get(work[0]))
+            return TaskReply(pickled(self._run_task(pickle.loads(task)), "A worker's result"), False)
         except Exception as error:
-            return Reply(pickled(error, "A worker's error"), True)
+            return TaskReply(pickled(error, "A worker's error"), True)
 
 
-def _started(job: Job) -> Callable[[Any], Any]:
-    make_importable(job.modules)
+def _start_work(work: PickledWork) -> Callable[[Any], Any]:
+    """Call the work's `start`, and return the function that it gives for the tasks."""
+    make_importable(work.modules)
     try:
-        start = pickle.loads(job.start)
+        start = pickle.loads(work.start)
     except ImportError as error:
         raise PacklakeError(
             f"A Ray worker cannot import what the work needs: {error}. Install it on every machine of the cluster."

@@ -46,6 +46,21 @@ print(all(a["pixels"].equal(b["pixels"]) for a, b in zip(dataset, packlake.Loade
     assert run_python(script, photos._storage.root) == "True\n"
 
 
+class TooDark(Exception):
+    def __init__(self, sample, level):
+        super().__init__(f"{sample} is below {level}")
+
+
+def refuse(sample, rng):
+    raise TooDark(sample["id"], 3) from KeyError("cause")
+
+
+def test_an_error_arrives_with_its_class_its_cause_and_its_traceback(photos):
+    with pytest.raises(TooDark, match="is below 3") as raised:
+        list(Loader(Dataset(photos.select(), size=8, transform=refuse), processes=1))
+    assert type(raised.value.__cause__) is KeyError and "in refuse" in raised.value.__notes__[-1]
+
+
 @pytest.mark.parametrize("how", ["break", "raise", "die"])
 def test_nothing_is_left_behind(photos, how):
     def transform(sample, rng):

@@ -37,10 +37,10 @@ def kill_at_task(monkeypatch):
     """Kills the worker that has just been given the task of this number. Returns a list that gets its process id."""
     import ray
 
-    from packlake._ray.pool import Pool
+    from packlake._ray.pool import WorkerPool
 
     def arrange(number):
-        real, given, killed = Pool._submit, [], []
+        real, given, killed = WorkerPool._submit, [], []
 
         def submit(pool, call, *reason):
             given.append(call)
@@ -52,7 +52,7 @@ def kill_at_task(monkeypatch):
                 killed.extend(ids[actor] for one, actor in pool._running.values() if one is call)
                 os.kill(killed[0], signal.SIGKILL)
 
-        monkeypatch.setattr(Pool, "_submit", submit)
+        monkeypatch.setattr(WorkerPool, "_submit", submit)
         return killed
 
     return arrange

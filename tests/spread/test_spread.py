@@ -12,7 +12,7 @@ from fixtures import write
 
 from packlake import PacklakeError
 from packlake._lake.store.storage import Storage
-from packlake._spread import Cluster, spread, workers
+from packlake._spread import Cluster, workers
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -52,6 +52,11 @@ def model(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend("/proc/self/cwd")
     yield importlib.import_module("users_model")
     del sys.modules["users_model"]
+
+
+def spread(start, tasks, cluster, lake=None):
+    with workers(start, cluster, lake) as run:
+        yield from run(tasks)
 
 
 def test_without_a_cluster_the_tasks_run_here():
@@ -141,17 +146,17 @@ def test_what_cannot_run_is_refused_and_the_users_own_connection_stays_open(addr
     ],
 )
 def test_workers_fill_each_machine(machines, gpus, cpus):
-    from packlake._ray.pool import places
+    from packlake._ray.pool import plan_placements
 
     nodes = [
         {"NodeID": "", "NodeManagerAddress": "", "Alive": alive, "Resources": {"CPU": float(c), "GPU": float(g)}}
         for c, g in machines
         for alive in (True, False)
     ]
-    assert [place.cpus for place in places(nodes, gpus)] == cpus
+    assert [place.cpus for place in plan_placements(nodes, gpus)] == cpus
     for wrong in (1.5, -1, "1"):
         with pytest.raises(PacklakeError, match=r"(?i)gpus"):
-            places(nodes, wrong)
+            plan_placements(nodes, wrong)
 
 
 def test_an_error_that_cannot_be_pickled_arrives_as_its_words():
@@ -183,6 +188,23 @@ def test_a_wrong_address_fails_in_a_sentence():
         thread.join()
     for wrong in ("", "local", "127.0.0.1", f"http://{address}", "127.0.0.1:99999", True):
         fails(wrong, "is not the address of a Ray cluster")
+
+
+def test_a_machine_outside_the_cluster_is_told_how_to_join(address, monkeypatch):
+    monkeypatch.setattr("psutil.process_iter", lambda _: [])
+    with pytest.raises(PacklakeError, match="No Ray cluster runs on this machine"):
+        list(spread(lambda: str, [1], Cluster("auto")))
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    with pytest.raises(PacklakeError, match=f"not part of the Ray cluster at {address}"):
+        list(spread(lambda: str, [1], Cluster("auto")))
+
+
+def test_what_ray_says_of_a_dead_worker_stays_off_standard_output(address, model, capsys):
+    for result in spread(model.Model, range(1, 30), Cluster(address)):
+        if result["task"] == 3:
+            os.kill(result["pid"], signal.SIGKILL)
+    printed = capsys.readouterr()
+    assert not printed.out and "worker died" in printed.err
 
 
 def test_a_missing_extra_names_its_install_command(monkeypatch):

@@ -11,7 +11,6 @@ import os
 import pickle
 import signal
 import threading
-import traceback
 from contextlib import closing
 from itertools import cycle
 from multiprocessing.connection import Connection, wait
@@ -27,6 +26,7 @@ from packlake._load.run.orders import Pass
 from packlake._load.run.prefetch import AHEAD_BYTES, Threads, batch_bytes
 from packlake._load.stages.batch import MadeBatch
 from packlake._load.stages.buffers import Buffers
+from packlake._pickled_errors import PortableError
 
 # Smaller arrays go through the pipe, so that keeping one of them does not keep a whole batch's memory.
 _SHARED_FROM_BYTES = 32 << 10
@@ -112,11 +112,11 @@ def _work(job: Pass, number: int, processes: int, threads: int, pipe: Connection
     with closing(Threads(job.pipeline, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
         in_use = False
         while True:
-            answer: MadeBatch | BaseException | None
+            answer: MadeBatch | PortableError | None
             try:
                 pickled, arrays = _pickle(answer := source.next(), len(shared))
             except Exception as error:
-                pickled, arrays = _pickle(answer := _portable(error), 0)
+                pickled, arrays = _pickle(answer := PortableError(error, "In the loader process"), 0)
             if in_use:
                 pipe.recv_bytes()
             spans = _lay_out(arrays)
@@ -134,17 +134,6 @@ def _end_with_parent() -> None:
     assert parent is not None
     parent.join()
     os._exit(0)
-
-
-def _portable(error: Exception) -> Exception:
-    """Tracebacks, and some exceptions, do not survive pickling."""
-    where = "In the loader process:\n" + "".join(traceback.format_exception(error))
-    try:
-        error = pickle.loads(pickle.dumps(error))
-    except Exception:
-        error = PacklakeError(f"A loader process raised {error!r}.")
-    error.add_note(where)
-    return error
 
 
 class _Pickler(pickle.Pickler):
