@@ -350,6 +350,8 @@ class BaseLake:
     def verify(self, *, progress: bool | None = None) -> VerifyReport:
         """Read every blob and compare it with its checksum. The report's `damaged` names the samples that fail.
 
+        The files of subsets and of the records of edits are checked too, and `damaged_files` names those that fail.
+
         Args:
             progress: show a progress bar; by default only on a terminal.
         """

@@ -323,3 +323,27 @@ def test_a_damaged_record_costs_only_its_undo(lake, tmp_path):
     record.write_bytes(record.read_bytes()[:100])
     assert lake.undo().changed == 4 and lake.edits()["title"].to_list() == ['Add "y"']
     assert not lake.vacuum().files
+
+
+def test_verify_names_the_damaged_files_of_subsets_and_records(lake, tmp_path, cli):
+    lake.select().save("all")
+    person = Person(lake)
+    person.save(person.set("a", CAPTIONS["a"], "a cat"), person.reject("b"))
+    lake.tag("edited")
+    assert not lake.verify().damaged_files
+    (subset,), (record,) = ((tmp_path / "lake" / folder).iterdir() for folder in ("subsets", "edits"))
+    names = {f"subsets/{subset.name}", f"edits/{record.name}"}
+    for file in (subset, record):
+        content = bytearray(file.read_bytes())
+        content[40] ^= 1
+        file.write_bytes(content)
+    report = lake.verify()
+    assert report.damaged_files.keys() == names and not report.damaged
+    cli("verify", tmp_path / "lake", code=1)
+    record.unlink()
+    lake.select().save("all", replace=True)
+    assert "it is missing" in lake.verify().damaged_files[f"edits/{record.name}"]
+    lake.vacuum(keep_days=0)
+    assert not lake.verify().damaged_files
+    subset = next((tmp_path / "lake/subsets").glob(subset.name))  # the tagged version still has it
+    assert list(packlake.open(tmp_path / "lake", version="edited").verify().damaged_files) == [f"subsets/{subset.name}"]

@@ -6,6 +6,7 @@ import os
 import threading
 from collections import Counter
 from concurrent.futures import wait
+from unittest.mock import Mock
 
 import pytest
 from fixtures import column, counts, photo_folder, write
@@ -235,7 +236,7 @@ def test_a_download_gives_any_range_and_fetches_no_byte_twice(data, reads, room,
         patch.setattr(streams, "BLOCK_BYTES", 8)
         patch.setattr(streams, "MOST_KEPT_BYTES", room)
         download = streams.Download(fetch, len(data))
-        assert [download.read_range(start, end) for start, end in reads] == [data[start:end] for start, end in reads]
+        assert [download.read_between(start, end) for start, end in reads] == [data[start:end] for start, end in reads]
         assert download.open().read() == data
     assert room < len(data) or sorted(fetched) == list(range(len(data)))
 
@@ -254,3 +255,14 @@ def test_a_failing_disk_is_waited_for_and_never_called_damage(tmp_path, monkeypa
     mended_at = 1000
     with pytest.raises(StorageFailure, match=r"pack: Stale"):
         byte_ranges.fetch(storage, byte_ranges.ByteRange("pack", 1, 2))
+
+
+def test_a_block_that_cannot_be_kept_spoils_no_other(monkeypatch):
+    monkeypatch.setattr(streams, "BLOCK_BYTES", 1)
+    monkeypatch.setattr(streams, "MOST_KEPT_BYTES", 2)
+    download = streams.Download.of_bytes(b"abcdefgh")
+    assert download.read_between(1, 2) + download.read_between(3, 4) == b"bd"
+    with monkeypatch.context() as patch, pytest.raises(StorageFailure, match="temporary file"):
+        patch.setattr(download, "_file", Mock(**{"write.side_effect": OSError(errno.ENOSPC, "No space")}))
+        download.read_between(5, 6)
+    assert download.read_between(7, 8) + download.read_between(3, 4) == b"hd"

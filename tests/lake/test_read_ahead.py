@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packlake import PacklakeError
-from packlake._lake.remote import ahead
+from packlake._lake.local.threads import RequestThreads, SizedCall
+from packlake._lake.remote import ahead, held
 from packlake._lake.remote.disk_cache import DiskCache, checked_size
 from packlake._lake.store import byte_ranges
 from packlake._lake.store.byte_ranges import ByteRange
@@ -98,3 +99,24 @@ def test_sizes():
     assert [checked_size(size) for size in (1000, "1.5 GB", "2GiB", "3m")] == [1000, 15 * 10**8, 2 << 30, 3 * 10**6]
     with pytest.raises(PacklakeError, match="200GB"):
         checked_size(-1)
+
+
+def test_a_blob_that_a_request_holds_twice_gives_its_room_back():
+    """Two pages of a linked file may have equal blobs at one offset."""
+    reader, holder = ahead.ReadAhead(), held.HeldBlobs()
+    reader.expect(["a", "a"], 10, lambda: [b"x", b"x"])
+    holder.hold([held.HeldBlob("a", 1, 1), held.HeldBlob("a", 1, 1)], lambda: [b"x", b"x"])
+    assert reader.take("a") == holder.take("a") == holder.take("a") == b"x"
+    assert reader.held_bytes == holder.held_bytes == 0
+
+
+@given(st.lists(st.integers(0, 12), max_size=20), st.integers(1, 5))
+def test_calls_run_in_order_and_only_a_bounded_way_ahead(sizes, most_items):
+    started, results = [], []
+    with RequestThreads(3) as pool:
+        calls = (SizedCall(lambda n=n: (started.append(n), n)[1], size) for n, size in enumerate(sizes))
+        for result in pool.run_in_order(calls, most_items=most_items, most_bytes=10):
+            untaken = [sizes[n] for n in list(started) if n >= result]
+            assert len(untaken) <= most_items and (sum(untaken) <= 10 or len(untaken) == 1)
+            results.append(result)
+    assert results == list(range(len(sizes)))

@@ -11,7 +11,7 @@ import packlake
 from packlake import PacklakeError
 from packlake._errors import without_url_secrets
 from packlake._lake.remote import secrets
-from packlake._lake.store.storage import Storage
+from packlake._lake.store.storage import Storage, locate
 
 PROFILE = f"[default]\naws_access_key_id = {servers.KEY}\naws_secret_access_key = {servers.SECRET}\n"
 
@@ -101,3 +101,17 @@ def test_a_mistyped_recipe_quotes_no_secret(tmp_path, lines):
     with pytest.raises(PacklakeError, match=r"line \d|storage_options") as caught:
         packlake.Dataset.from_config(tmp_path / "recipe.toml")
     assert "hunter2" not in str(caught.value).replace(str(tmp_path), "")
+
+
+def test_the_token_of_other_credentials_is_not_sent(s3_url, s3_proxy, s3_options, tmp_path, monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "token-of-another-account")
+    packlake.ingest(s3_url, photo_folder(tmp_path / "in", 1), storage_options=s3_options)
+    assert len(packlake.open(s3_url, storage_options=s3_options).select()) == 1
+    assert not [path for _, path, headers in s3_proxy.headers if "token-of-another-account" in str(headers)]
+
+
+def test_the_filesystem_of_web_addresses_keeps_no_token():
+    """No request is made."""
+    filesystem, _ = locate("http://me:hunter2@127.0.0.1:9/a.jpg?token=hunter2")
+    fresh = type(filesystem)(filesystem.client, "http://me:hunter2@127.0.0.1:9/a.jpg?token=hunter2", {})
+    assert b"hunter2" not in pickle.dumps(fresh) and pickle.loads(pickle.dumps(fresh)).protocol == filesystem.protocol

@@ -79,7 +79,7 @@ def test_a_damaged_subset_is_refused(lake, tmp_path):
     lake.select("n < 3").save("a")
     (file,) = (tmp_path / "lake [1]" / "subsets").iterdir()
     file.write_bytes(file.read_bytes()[:20] + b"?" + file.read_bytes()[21:])
-    for read in (lambda: lake.subset("a"), lambda: lake.sql("FROM subset('a')"), lake.verify):
+    for read in (lambda: lake.subset("a"), lambda: lake.sql("FROM subset('a')")):
         with pytest.raises(PacklakeError, match="save it again"):
             read()
 

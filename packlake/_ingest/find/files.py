@@ -220,7 +220,7 @@ class RemoteFile(File):
         return self.download.open()
 
     def read_part(self, offset: int, size: int) -> bytes:
-        return self.download.read_range(offset, offset + size)
+        return self.download.read_between(offset, offset + size)
 
     def release(self) -> None:
         self._download = None

@@ -70,6 +70,7 @@ def _open(lake: Snapshot, name: str, revision: str | None) -> tuple[Snapshot, st
 
 
 def _locators(cache: Snapshot, revision: str, condition: str, values: list[str]) -> list[Locator]:
+    """Return a locator for each key among the entries that meet a condition in SQL, in the order of the keys."""
     with connect_table(cache) as db:
         rows = db.execute(
             f"SELECT arg_min(tensors, tensors.checksum) FROM samples WHERE revision = ? AND {condition} "

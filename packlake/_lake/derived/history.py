@@ -32,8 +32,8 @@ def versions_computed_in(lake: Snapshot, name: str) -> list[int]:
     """Return the last version of each unbroken series of commits by the computation `name`."""
     columns = set(columns_of(lake.schema, name))
     commits = commits_back_from(lake.storage, lake.version)
-    own = {c.version for c in commits if c.command == "derive" and columns & set(c.summary.get("columns", ()))}
-    return _kept(lake, (version for version in own if version + 1 not in own))
+    computed = {c.version for c in commits if c.command == "derive" and columns & set(c.summary.get("columns", ()))}
+    return _kept(lake, (version for version in computed if version + 1 not in computed))
 
 
 def changed_since(lake: Snapshot, versions: Iterable[int], columns: Sequence[str], receipt: str = "") -> pa.Array:
@@ -53,7 +53,7 @@ def changed_since(lake: Snapshot, versions: Iterable[int], columns: Sequence[str
 
 
 def _kept(lake: Snapshot, versions: Iterable[int]) -> list[int]:
-    """The oldest version that can still be read stands for those that a vacuum has removed."""
+    """Return the versions in order. The oldest that can still be read stands for those that a vacuum removed."""
     return sorted({version if lake.keeps(version) else lake.oldest_version for version in versions})
 
 

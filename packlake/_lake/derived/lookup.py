@@ -23,21 +23,21 @@ _REST = np.dtype([("low", "<u8"), ("offset", "<i8"), ("checksum", "<i8"), ("size
 
 
 def map_array(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
-    """An empty file cannot be mapped."""
+    """Map a file as a read-only array. An empty file, which cannot be mapped, gives an empty array."""
     return np.asarray(np.memmap(path, dtype, "r")) if path.stat().st_size else np.empty(0, dtype)
 
 
 class EntryLookup:
-    """One revision, in one version of its cache."""
+    """Finds the entries of one revision, in one version of its cache, by their keys. It can be pickled."""
 
     def __init__(self, snapshot: Snapshot, revision: str) -> None:
         self.snapshot, self.revision = snapshot, revision
         self.key = ("lookup", snapshot.table_id, sorted(snapshot.files), revision)
-        self._entry, facts = self._fill()
+        self._result, facts = self._fill()
         self._packs = np.array(facts["packs"], object)
         self.largest_bytes: int = facts["largest"]
         self.revisions: dict[str, Revision] = {name: Revision(*about) for name, *about in facts["revisions"]}
-        """All of the cache's."""
+        """Every revision that the cache has, by its name."""
         self.has_released_keys = revision in self.revisions and self.revisions[revision].has_released_keys
         self._arrays  # noqa: B018 (mapped now, so that emptying the cache folder cannot hurt this process)
 
@@ -45,9 +45,11 @@ class EntryLookup:
         return {name: value for name, value in vars(self).items() if name != "_arrays"}
 
     def keep_cached(self) -> None:
-        cache_folder.touch(self._entry)
+        """Note that the arrays are in use, so that the cache folder keeps them."""
+        cache_folder.touch(self._result)
 
     def has(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        """Return a mask of the keys that have an entry. Each key is given as its high and low 64 bits."""
         order = np.argsort(high)  # so that the search walks through the file once
         found = np.empty(len(high), dtype=bool)
         found[order] = self._places(high[order], low[order]) >= 0
@@ -65,7 +67,7 @@ class EntryLookup:
         return locators
 
     def _places(self, high: NDArray[np.uint64], low: NDArray[np.uint64]) -> NDArray[np.int64]:
-        """-1 for a key that is not there."""
+        """Return where each key lies in the arrays, or -1 for one that is not there."""
         highs, rest = self._arrays
         at = highs.searchsorted(high)
         if len(highs) and (highs.take(at, mode="clip") == high).all() and (rest.take(at)["low"] == low).all():
@@ -83,30 +85,31 @@ class EntryLookup:
 
     @cached_property
     def _arrays(self) -> tuple[NDArray[np.uint64], NDArray[Any]]:
-        self._entry = self._fill()[0]  # after unpickling, this may be another machine
-        return map_array(self._entry / "high", _HIGH), map_array(self._entry / "rest", _REST)
+        self._result = self._fill()[0]  # after unpickling, this may be another machine
+        return map_array(self._result / "high", _HIGH), map_array(self._result / "rest", _REST)
 
     def _fill(self) -> tuple[Path, dict[str, Any]]:
-        entry = cache_folder.result_path(*self.key)
-        return entry, cache_folder.fill(entry, self._write)
+        result = cache_folder.result_path(*self.key)
+        return result, cache_folder.fill(result, self._write)
 
     def _write(self, folder: Path) -> dict[str, Any]:
+        """Write the sorted arrays into a folder of the cache folder, and return the facts that go with them."""
         from packlake._lake.sql.engine import literal  # a rank that finds the files needs no DuckDB
         from packlake._lake.sql.references import connect_table
 
-        own = f"FROM samples WHERE revision = {literal(self.revision)}"
+        of_revision = f"FROM samples WHERE revision = {literal(self.revision)}"
         with (
             connect_table(self.snapshot) as db,
             (folder / "high").open("wb") as highs,
             (folder / "rest").open("wb") as rests,
         ):
             revisions = db.sql("SELECT revision, min(inputs), min(fields) FROM samples GROUP BY ALL").fetchall()
-            packs = db.sql(f"SELECT tensors.pack, max(tensors.size) {own} GROUP BY ALL ORDER BY ALL").fetchall()
+            packs = db.sql(f"SELECT tensors.pack, max(tensors.size) {of_revision} GROUP BY ALL ORDER BY ALL").fetchall()
             names = pa.array([name for name, _ in packs], pa.string())
             # Two writers may have made the same entry. Its checksum decides, which a compaction does not change.
             entries = db.sql(
                 "SELECT ('0x' || key[1:16])::UBIGINT AS high, ('0x' || key[17:32])::UBIGINT AS low, "
-                f"tensors.* {own} ORDER BY high, low, tensors.checksum"
+                f"tensors.* {of_revision} ORDER BY high, low, tensors.checksum"
             )
             for batch in entries.to_arrow_reader(BATCH_ROWS):
                 rest = np.empty(len(batch), _REST)

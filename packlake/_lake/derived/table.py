@@ -35,8 +35,8 @@ CACHE_SCHEMA = pa.schema(
         ("fingerprint", pa.binary()),
     ]
 )
-# In the summary of a commit that drops the entries of media which this version of the lake no longer has.
 PRUNED_FOR = "lake_version"
+"""The key, in a commit's summary, of the lake's version whose media decided which entries the commit drops."""
 
 
 class Revision(NamedTuple):
@@ -45,44 +45,50 @@ class Revision(NamedTuple):
     inputs: str
     """What the function was given, and the settings that shaped it."""
     fields: str
-    """Name → dtype."""
+    """The name and dtype of each tensor."""
 
     @property
     def described(self) -> dict[str, Any]:
-        """Its `inputs`. The first release wrote no `given`: a function got what `on` names, and all columns."""
+        """Its `inputs`, parsed. The first release wrote no `given`: a function got `on` and all columns."""
         inputs = json.loads(self.inputs)
         return {"given": sorted([inputs["on"], *inputs.get("columns", ())]), **inputs}
 
     @property
     def has_released_keys(self) -> bool:
-        """Whether the first release began it, on pixels. Its keys of captions are today's."""
+        """Whether it was begun on pixels by the first release, whose keys differ. Those of captions are today's."""
         inputs = json.loads(self.inputs)
         return "given" not in inputs and inputs["on"] == "pixels"
 
 
 def table_folder_of(name: object) -> str:
+    """Return the folder, relative to the lake, of the cache with this name. A bad name is refused."""
     if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z][\w-]{0,63}", name, re.ASCII):
         raise PacklakeError(f'{name!r} cannot name a cache. Start with a letter, and use digits, _ and -: "vae".')
     return f"{DERIVED}/{name}"
 
 
 def cache_name_of(cache: Snapshot) -> str:
+    """Return the name of the cache that this is a version of."""
     return cache.folder.removeprefix(f"{DERIVED}/")
 
 
 def cache_table_folders(storage: Storage) -> list[str]:
+    """Return the folders of all the lake's caches, relative to the lake."""
     folders = (f"{DERIVED}/{name}" for name in sorted(storage.names(DERIVED)))
     return [folder for folder in folders if has_table(storage, folder)]
 
 
 def read_cache(storage: Storage, name: str) -> Snapshot | None:
-    """Its latest version. Keys say what an entry was made from, so that one serves every version of the lake."""
+    """Return the latest version of a cache, or None if there is no such cache.
+
+    Keys say what an entry was made from, so that version serves every version of the lake.
+    """
     folder = table_folder_of(name)
     return read_snapshot(storage, None, folder) if has_table(storage, folder) else None
 
 
 def before_pruning(cache: Snapshot, revision: str, lake_version: int) -> Iterator[Snapshot]:
-    """The kept versions of a cache that hold entries which only this, an earlier, version of the lake still needs."""
+    """Yield the kept versions of a cache with entries that only this earlier version of the lake still needs."""
     for commit in commits_back_from(cache.storage, cache.version, cache.folder):
         if commit.version <= cache.oldest_version or commit.summary.get(PRUNED_FOR, lake_version + 1) <= lake_version:
             return
@@ -93,6 +99,7 @@ def before_pruning(cache: Snapshot, revision: str, lake_version: int) -> Iterato
 
 
 def revisions_in(cache: Snapshot, file: str) -> dict[str, Revision]:
+    """Return the revisions that have entries in one of a cache's index files, by their names."""
     names = ["revision", *Revision._fields]
     table = read_index_file(cache, file, pa.schema(map(CACHE_SCHEMA.field, names)))
     distinct = table.group_by(names, use_threads=False).aggregate([])
@@ -100,6 +107,7 @@ def revisions_in(cache: Snapshot, file: str) -> dict[str, Revision]:
 
 
 def stored_revision(cache: Snapshot, revision: str) -> Revision | None:
+    """Return how a revision of a cache was made, or None if it has no entries."""
     return next((found for file in reversed(cache.files) if (found := revisions_in(cache, file).get(revision))), None)
 
 
@@ -114,8 +122,8 @@ def fingerprints_of(cache: Snapshot, revision: str, ids: list[str]) -> dict[str,
 
 
 def list_caches(storage: Storage) -> list[dict[str, Any]]:
-    """A row for each revision of each cache."""
-    from packlake._lake.sql.references import connect_table
+    """Return a row for each revision of each cache: name, revision, on, fields, entries and bytes."""
+    from packlake._lake.sql.references import connect_table  # most users of this module need no DuckDB
 
     found = []
     for folder in cache_table_folders(storage):
@@ -140,20 +148,20 @@ def list_caches(storage: Storage) -> list[dict[str, Any]]:
 
 
 def revisions_named(storage: Storage, name: str, revision: str | None) -> list[dict[str, Any]]:
-    """The rows of `list_caches` for one revision of a cache, or for all."""
+    """Return the rows of `list_caches` for one revision of a cache, or for all. An unknown name is refused."""
     every = list_caches(storage)
-    own = [row for row in every if row["name"] == name]
-    if not own:
+    of_cache = [row for row in every if row["name"] == name]
+    if not of_cache:
         names = list(dict.fromkeys(row["name"] for row in every))
         raise PacklakeError(f'This lake has no cache "{name}".{did_you_mean(name, names)} Caches: {listed(names)}.')
-    if chosen := [row for row in own if revision in (None, row["revision"])]:
+    if chosen := [row for row in of_cache if revision in (None, row["revision"])]:
         return chosen
-    revisions = listed(row["revision"] for row in own)
+    revisions = listed(row["revision"] for row in of_cache)
     raise PacklakeError(f'The cache "{name}" has no revision "{revision}". Revisions: {revisions}.')
 
 
 def drop_cache(storage: Storage, name: str, revision: str | None = None) -> int:
-    """Returns the number of entries. Running jobs can read them until a vacuum."""
+    """Drop a cache or a revision, and return how many entries it had. Running jobs can read them until a vacuum."""
     revisions_named(storage, name, revision)
     dropped = 0
 
@@ -170,7 +178,7 @@ def drop_cache(storage: Storage, name: str, revision: str | None = None) -> int:
 
 
 def remove_entries(edit: IndexEdit, choose: Callable[[str, pa.Table], Any]) -> int:
-    """`choose` gets each file's name and rows, and returns a mask. Returns how many it chose."""
+    """Remove entries from a cache, and return how many. `choose` gets each file's name and rows, and gives a mask."""
     removed = 0
     for file in edit.snapshot.files:
         table = edit.read(file)

@@ -38,12 +38,16 @@ class PackedEntries(NamedTuple):
 
     pack: SealedPack
     rows: pa.Table
-    """key, id, hash, tensors and fingerprint."""
+    """The key, id, hash, tensors and fingerprint of each entry."""
     fields: str
+    """As `Revision.fields`."""
 
 
 class CacheWriter:
-    """Make it before the packs that it is to commit: by the version that it reads now, it tells if they are safe."""
+    """Commits entries to one revision of a cache, which it makes if need be. It first drops damaged entries.
+
+    Make it before the packs that it is to commit: by the version that it reads now, it tells if they are safe.
+    """
 
     def __init__(self, storage: Storage, name: str, revision: str, inputs: str) -> None:
         if not has_table(storage, table_folder_of(name)):
@@ -52,26 +56,27 @@ class CacheWriter:
         self._revision, self._inputs = revision, inputs
         self._revisions: dict[str, dict[str, Revision]] = {}  # by file
         self._index.check_commits()
-        self._check(self._index.snapshot, None)
+        self._check_revision(self._index.snapshot, None)
         self._drop_damaged()
         self._before = self._index.snapshot
 
     @property
     def snapshot(self) -> Snapshot:
+        """The version of the cache that this writer has seen last."""
         return self._index.snapshot
 
     def commit(self, packs: Sequence[PackedEntries]) -> int:
-        """Returns the entries that were stored. The others lie in packs that a vacuum may have taken."""
+        """Commit entries, and return how many were stored. The others lie in packs that a vacuum may have taken."""
         safe: list[PackedEntries] = []
 
         def prepare(edit: IndexEdit) -> None:
             safe[:] = [packed for packed in packs if edit.may_name([packed.pack], begun_after=self._before)]
             if safe:
                 fields = safe[0].fields
-                self._check(edit.snapshot, fields)
-                for one in safe:
-                    self._compare(Revision(self._inputs, fields), one.fields)
-                rows = pa.concat_tables(one.rows for one in safe)
+                self._check_revision(edit.snapshot, fields)
+                for packed in safe:
+                    self._refuse_if_different(Revision(self._inputs, fields), packed.fields)
+                rows = pa.concat_tables(packed.rows for packed in safe)
                 for column, text in (("revision", self._revision), ("inputs", self._inputs), ("fields", fields)):
                     rows = rows.append_column(column, pa.repeat(text, len(rows)))
                 _add_fingerprints(edit)
@@ -79,7 +84,7 @@ class CacheWriter:
                 edit.summary = {"revision": self._revision, "added": len(rows)}
 
         self._index.transact("derive", prepare)
-        return sum(len(one.rows) for one in safe)
+        return sum(len(packed.rows) for packed in safe)
 
     def rename(self, entries: pa.Table) -> None:
         """Give the entries whose key is an `old_key` of this table the `key` and `fingerprint` beside it."""
@@ -97,17 +102,18 @@ class CacheWriter:
 
         self._index.transact("derive", prepare)
 
-    def _check(self, cache: Snapshot, fields: str | None) -> None:
+    def _check_revision(self, cache: Snapshot, fields: str | None) -> None:
+        """Refuse to go on if the cache has this revision with other inputs, or with other `fields` if given."""
         for file in reversed(cache.files):
             if file not in self._revisions:
                 self._revisions[file] = revisions_in(cache, file)
             if stored := self._revisions[file].get(self._revision):
-                self._compare(stored, fields)
+                self._refuse_if_different(stored, fields)
                 self._inputs = stored.inputs  # the same, but perhaps as the first release wrote it
                 return
 
-    def _compare(self, stored: Revision, fields: str | None) -> None:
-        """One revision must not hold the results of different treatments."""
+    def _refuse_if_different(self, stored: Revision, fields: str | None) -> None:
+        """Raise if this run differs from a stored revision, which must not mix the results of two treatments."""
         before = stored.described | {"fields": json.loads(stored.fields)}
         now = stored._replace(inputs=self._inputs).described | {"fields": json.loads(fields or stored.fields)}
         if before != now:
@@ -120,15 +126,17 @@ class CacheWriter:
             )
 
     def _drop_damaged(self) -> None:
-        """From the packs that give reason to look, which as a rule is none. Those entries are then made again."""
+        """Drop the damaged entries in suspect packs, so that they are made again. As a rule no pack is suspect."""
         cache, layout = self.snapshot, pa.schema([CACHE_SCHEMA.field("tensors")])
-        ends = ends_of_packs(some for file in cache.files for some in locators_in(read_index_file(cache, file, layout)))
+        ends = ends_of_packs(
+            found for file in cache.files for found in locators_in(read_index_file(cache, file, layout))
+        )
         if not (packs := sorted(suspect_packs(cache.storage, ends))):
             return
         with connect_table(cache, {"_packs": pa.table({"pack": packs})}) as db:
             reader = db.sql("FROM (SELECT tensors.* FROM samples) SEMI JOIN _packs USING (pack) ORDER BY pack")
             rows = (row for batch in reader.to_arrow_reader(8192) for row in batch.to_pylist())
-            damaged = [own[0] for own, found in read_checked(cache.storage, rows) if isinstance(found, str)]
+            damaged = [sharing[0] for sharing, found in read_checked(cache.storage, rows) if isinstance(found, str)]
         places = pa.array([f"{row['pack']}:{row['offset']}" for row in damaged], pa.string())
 
         def is_damaged(_: str, table: pa.Table) -> pa.ChunkedArray:
@@ -145,6 +153,6 @@ class CacheWriter:
 
 
 def _add_fingerprints(edit: IndexEdit) -> None:
-    """The tables of the first release lack that column."""
+    """Add the column `fingerprint`, which the tables of the first release lack."""
     if "fingerprint" not in edit.schema.names:
         edit.schema = edit.schema.append(CACHE_SCHEMA.field("fingerprint"))

@@ -51,13 +51,15 @@ def with_items(lists: pa.ListArray, items: pa.Array) -> pa.ListArray:
 
 def mean_length(columns: Sequence[pa.ChunkedArray]) -> float | None:
     """Return how many entries the lists in these columns have on average, or None if they hold no list."""
-    lengths = [pc.list_value_length(chunk) for one in columns if pa.types.is_list(one.type) for chunk in one.chunks]
+    lengths = [
+        pc.list_value_length(chunk) for column in columns if pa.types.is_list(column.type) for chunk in column.chunks
+    ]
     mean: float | None = pc.mean(pa.chunked_array(lengths, pa.int32())).as_py()
     return mean
 
 
 def patch(table: pa.Table, positions: Sequence[int] | NDArray[Any], values: pa.Table) -> pa.Table:
-    """Set the columns of `values` in the rows at `positions`."""
+    """Return the table with the columns of `values` set in the rows at `positions`."""
     rows = np.arange(len(table))
     rows[positions] = len(table) + np.arange(len(values))
     for name in values.schema.names:

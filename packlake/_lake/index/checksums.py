@@ -33,10 +33,12 @@ class DamagedFile(Exception):
 
 
 def new_name(content: pa.Buffer) -> str:
+    """Return a name for an index file with these bytes, which holds their checksum and is never given twice."""
     return f"part-{uuid.uuid4().hex}-{xxhash.xxh3_64_hexdigest(content)}.parquet"
 
 
 def checksum_in(name: str) -> str | None:
+    """Return the checksum that the name of an index file holds, if it has one."""
     return found["checksum"] if (found := OUR_FILE.fullmatch(name)) else None
 
 
@@ -112,7 +114,7 @@ def _check_pages(path: str, rows: int | None, with_statistics: bool) -> None:
 
 
 def _bounds_hold(chunk: pq.ColumnChunkMetaData, rows: pa.Table) -> bool:
-    """Whether a plain column's statistics cover its values. DuckDB leaves out whole row groups by them."""
+    """Tell whether a plain column's statistics cover its values. DuckDB leaves out whole row groups by them."""
     stated = chunk.statistics
     if stated is None:
         return True

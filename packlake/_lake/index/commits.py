@@ -1,4 +1,4 @@
-"""Changing the index. Every commit is a compare-and-swap on the version that the writer read."""
+"""Committing changes to a table. Every commit is a compare-and-swap on the version that the writer read."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-from deltalake import CommitProperties, PostCommitHookProperties, Schema
+from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties, Schema
 from deltalake.exceptions import DeltaError
 from deltalake.transaction import RemoveAction
 
@@ -57,6 +57,7 @@ class IndexWriter:
             raise
 
     def refresh(self) -> None:
+        """Move `snapshot` on to the latest version."""
         if (options := self._storage.delta_options()) != self._options:  # credentials have been renewed
             self._options = options
             self._open()
@@ -68,13 +69,13 @@ class IndexWriter:
             self._open()
 
     def check_commits(self) -> None:
-        """For a writer to call before it writes packs."""
+        """Refuse a storage that cannot commit safely. A writer calls this before it spends time on packs."""
         if not self._can_commit:
             self._storage.check_commits()
             self._can_commit = True
 
     def was_vacuumed(self, since: Snapshot) -> bool:
-        """Whether a vacuum since then can explain a missing file. Moves on to the latest version."""
+        """Move on to the latest version, and tell whether a vacuum since an earlier one can explain a missing file."""
         self.refresh()
         return self.snapshot.vacuum_cutoff_ms != since.vacuum_cutoff_ms
 
@@ -107,6 +108,7 @@ class IndexWriter:
         raise PacklakeError(f"Other writers kept changing the lake {self._storage.root}. Run this again.")
 
     def _open(self) -> None:
+        """Open the table anew. Damaged checkpoints are removed if the commits alone give the same."""
         try:
             self._table = open_table(self._storage, None, self._folder)
             self.snapshot = self._read()
@@ -118,6 +120,7 @@ class IndexWriter:
             self.snapshot = self._read()
 
     def _read(self) -> Snapshot:
+        """Return the version that the handle is at, unless packlake must not write to it."""
         snapshot = snapshot_of(self._storage, self._table, self._folder)
         check_format(self._storage, snapshot.properties, MIN_WRITER)
         if reason := why_unwritable(self._table, snapshot.schema):
@@ -128,40 +131,9 @@ class IndexWriter:
         return snapshot
 
     def _try_commit(self, command: str, edit: IndexEdit) -> bool:
-        """Commit an edit, after the commits that must come before it. False if another writer has got in between."""
-        before, table = edit.snapshot, self._table
-        schema, write = Schema.from_arrow(edit.stored_schema), table.create_write_transaction
-        set_properties = partial(table.alter.set_table_properties, raise_if_not_exists=False)
-        steps = [
-            _Step(partial(table.alter.set_column_metadata, column, marks), {"command": MEND, "column": column})
-            for column, marks in before.lost_marks.items()
-        ]
-        if before.lost_properties:
-            steps.append(_Step(partial(set_properties, before.lost_properties), {"command": MEND}))
-        columns, properties = edit.schema.names, before.properties
-        if edit.format > before.format:
-            raised = format_properties(edit.format)
-            properties = properties | raised
-            state = state_digest(before.sizes, before.schema.names, properties)
-            steps.append(_Step(partial(set_properties, raised), {"command": command, "format": edit.format}, state))
-        if edit.properties:
-            change = partial(set_properties, edit.properties)
-        elif edit.removed == set(before.files) and edit.is_reshaped:
-            # Only an overwrite changes files and schema in one commit.
-            change = partial(write, [*edit.added], "overwrite", schema)
-        else:
-            if new_fields := [field for field in edit.stored_schema if field.name not in before.schema.names]:
-                add = partial(table.alter.add_columns, Schema.from_arrow(pa.schema(new_fields)).fields)
-                summary = {"command": command, "new_columns": [field.name for field in new_fields]}
-                steps.append(_Step(add, summary, state_digest(before.sizes, columns, properties)))
-            now = int(time.time() * 1000)
-            removals = [RemoveAction(name, True, now, size=before.sizes[name]) for name in edit.removed]
-            change = partial(write, [*edit.added, *removals], "append", schema)
-        sizes = {name: size for name, size in before.sizes.items() if name not in edit.removed}
-        sizes |= {added.path: added.size for added in edit.added}
-        state = state_digest(sizes, columns, properties | edit.properties)
-        steps.append(_Step(change, {"command": command, **edit.summary}, state))
-        for version, step in enumerate(steps, before.version + 1):
+        """Commit an edit, after the commits that must come before it. Return False if another writer got in."""
+        table = self._table
+        for version, step in enumerate(_steps_of(table, command, edit), edit.snapshot.version + 1):
             # A step may have gone through without the handle learning so.
             if table.version() != version - 1 or not self._commit(version, step):
                 return False
@@ -169,7 +141,7 @@ class IndexWriter:
         return True
 
     def _commit(self, version: int, step: _Step) -> bool:
-        """False if another writer has taken the version."""
+        """Make one commit durable as this version. Return False if another writer has taken the version."""
         token = uuid.uuid4().hex
         metadata = {"packlake": step.summary | {"token": token}} | ({STATE: step.state} if step.state else {})
         write = partial(
@@ -193,10 +165,48 @@ class _Step(NamedTuple):
     state: str | None = None
 
 
+def _steps_of(table: DeltaTable, command: str, edit: IndexEdit) -> list[_Step]:
+    """Return the commits of an edit: first any that mend, raise the format or add columns, and then its own."""
+    before = edit.snapshot
+    schema, write = Schema.from_arrow(edit.stored_schema), table.create_write_transaction
+    set_properties = partial(table.alter.set_table_properties, raise_if_not_exists=False)
+    steps = [
+        _Step(partial(table.alter.set_column_metadata, column, marks), {"command": MEND, "column": column})
+        for column, marks in before.lost_marks.items()
+    ]
+    if before.lost_properties:
+        steps.append(_Step(partial(set_properties, before.lost_properties), {"command": MEND}))
+    columns, properties = edit.schema.names, before.properties
+    if edit.format > before.format:
+        raised = format_properties(edit.format)
+        properties = properties | raised
+        state = state_digest(before.sizes, before.schema.names, properties)
+        steps.append(_Step(partial(set_properties, raised), {"command": command, "format": edit.format}, state))
+    if edit.properties:
+        change = partial(set_properties, edit.properties)
+    elif edit.removed == set(before.files) and edit.is_reshaped:
+        # Only an overwrite changes files and schema in one commit.
+        change = partial(write, [*edit.added], "overwrite", schema)
+    else:
+        if new_fields := [field for field in edit.stored_schema if field.name not in before.schema.names]:
+            add = partial(table.alter.add_columns, Schema.from_arrow(pa.schema(new_fields)).fields)
+            summary = {"command": command, "new_columns": [field.name for field in new_fields]}
+            steps.append(_Step(add, summary, state_digest(before.sizes, columns, properties)))
+        now = int(time.time() * 1000)
+        removals = [RemoveAction(name, True, now, size=before.sizes[name]) for name in edit.removed]
+        change = partial(write, [*edit.added, *removals], "append", schema)
+    sizes = {name: size for name, size in before.sizes.items() if name not in edit.removed}
+    sizes |= {added.path: added.size for added in edit.added}
+    state = state_digest(sizes, columns, properties | edit.properties)
+    steps.append(_Step(change, {"command": command, **edit.summary}, state))
+    return steps
+
+
 def _rewrite_if_reshaped(edit: IndexEdit) -> None:
-    """Delta wants every file in the table's types, so widening or dropping a column rewrites them all."""
+    """Rewrite all files if the edit widens or drops a column: Delta wants every file in the table's types."""
     before, now = (
-        {(one.name, one.type, as_seen(one).type) for one in side} for side in (edit.snapshot.schema, edit.schema)
+        {(field.name, field.type, as_seen(field).type) for field in schema}
+        for schema in (edit.snapshot.schema, edit.schema)
     )
     if not edit.is_empty and (before - now or edit.stores_start_frames != edit.snapshot.stores_start_frames):
         edit.rewrite([name for name in edit.snapshot.files if name not in edit.removed])

@@ -37,6 +37,7 @@ def write_commit(storage: Storage, write: Callable[[], object], is_taken: Callab
 
 
 def last_checkpoint(folder: str) -> str:
+    """Return the file, relative to the lake, in which Delta notes a table's newest checkpoint."""
     return f"{folder}/_delta_log/_last_checkpoint"
 
 

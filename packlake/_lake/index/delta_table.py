@@ -63,11 +63,12 @@ def replay(
 
 
 def is_panic(error: BaseException) -> bool:
-    """deltalake panics in a child that was forked after its parent had used it. A panic is no `Exception`."""
+    """Tell whether this is deltalake's panic, as in a child that was forked after its use. It is no `Exception`."""
     return type(error).__name__ == "PanicException"
 
 
 def open_table(storage: Storage, version: int | None = None, folder: str = INDEX) -> DeltaTable:
+    """Open a version of a table, by default the latest. Raises `UnreadableLog` if deltalake cannot."""
     from deltalake import DeltaTable
 
     try:

@@ -36,12 +36,17 @@ from packlake._lake.store.packs import PackWriter, SealedPack
 
 
 class IndexEdit:
-    """New index files, durable but invisible until they are committed. Set `schema` before writing any."""
+    """The files that one commit adds and removes. New ones are durable, but unseen until it is committed.
+
+    `IndexWriter.transact` makes it. To change the columns, set `schema` before writing any file.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
+        """The version that the edit starts from."""
         self.schema = snapshot.schema
         self.summary: dict[str, Any] = {}
+        """What the history will say of the commit."""
         self.added: list[AddAction] = []
         self.removed: set[str] = set()
         self.properties: dict[str, str] = {}
@@ -54,6 +59,7 @@ class IndexEdit:
         self._packs = PackWriter(snapshot.storage, splits=True)
 
     def read(self, name: str) -> pa.Table:
+        """Return the rows of an index file, in the edit's schema."""
         try:
             return read_index_file(self.snapshot, name, self.schema)
         except pa.ArrowInvalid as error:
@@ -99,6 +105,7 @@ class IndexEdit:
         return patch(table, rows, values)
 
     def append(self, table: pa.Table) -> None:
+        """Write these rows as a new index file. Columns that they lack are null."""
         if not len(table):
             return
         table = conform(table, self.schema)
@@ -118,6 +125,7 @@ class IndexEdit:
         self.added.append(AddAction(name, size, {}, int(time.time() * 1000), True, json.dumps(stats)))
 
     def replace(self, name: str, table: pa.Table) -> None:
+        """Write these rows in place of an index file."""
         self.append(table)
         self.removed.add(name)
 
@@ -132,6 +140,7 @@ class IndexEdit:
         self.removed.update(names)
 
     def discard(self) -> None:
+        """Remove the index files and packs that this edit has written. It must not have been committed."""
         self._packs.discard()
         for name in self._written:
             self.snapshot.storage.remove(f"{self.snapshot.folder}/{name}")
@@ -157,19 +166,19 @@ class IndexEdit:
 
     @property
     def is_empty(self) -> bool:
-        """New columns alone are not worth a version."""
+        """Whether there is nothing to commit. New columns alone are not worth a version."""
         keeps_columns = set(self.snapshot.schema.names) <= set(self.schema.names)
         return keeps_columns and not (self.added or self.removed or self.properties)
 
 
 def has_ranges(table: pa.Table) -> bool:
     """Tell whether some locator in these rows stands for a range of a video."""
-    return any(some.field("start_frame").null_count < len(some) for some in locators_in(table))
+    return any(locators.field("start_frame").null_count < len(locators) for locators in locators_in(table))
 
 
 def format_needed(table: pa.Table) -> int:
     """Return the lowest stored format that can hold these rows."""
-    locators = list(locators_in(table))
-    if has_ranges(table) or any((pc.max(some.field("size")).as_py() or 0) > MAX_BLOB_BYTES for some in locators):
+    columns = list(locators_in(table))
+    if has_ranges(table) or any((pc.max(locators.field("size")).as_py() or 0) > MAX_BLOB_BYTES for locators in columns):
         return 3
-    return 2 if any(any_compressed(some.field("pack")) for some in locators) else 1
+    return 2 if any(any_compressed(locators.field("pack")) for locators in columns) else 1

@@ -29,13 +29,15 @@ class UnreadableLog(PacklakeError):
 
 
 class Commit(NamedTuple):
+    """What packlake reads of one commit in a table's log."""
+
     version: int
     time_ms: int
     command: str
-    """Ours, or Delta's name for what another program did."""
+    """The name of our command, or Delta's name for what another program did."""
     summary: dict[str, Any]
     token: str | None
-    """By which a writer knows its own commit. Other programs write none."""
+    """The random text by which a writer knows its own commit. Other programs write none."""
     removed: dict[str, int]
     """Index file → its bytes, or 0 where the log does not say."""
     state: str | None
@@ -43,7 +45,7 @@ class Commit(NamedTuple):
     changes_metadata: bool
 
 
-class Listing(NamedTuple):
+class LogListing(NamedTuple):
     """What the folder of a log holds."""
 
     commits: list[int]
@@ -53,13 +55,15 @@ class Listing(NamedTuple):
 
 
 def log_name(version: int, folder: str = INDEX) -> str:
+    """Return the file of a commit, relative to the lake."""
     return f"{folder}/_delta_log/{version:020d}.json"
 
 
-def list_log(storage: Storage, folder: str) -> Listing:
+def list_log(storage: Storage, folder: str) -> LogListing:
+    """List the commits and checkpoints of a table."""
     names = storage.names(f"{folder}/_delta_log")
     checkpoints = (name for name in names if re.fullmatch(r"\d{20}\.checkpoint\..*(parquet|json)", name))
-    return Listing(
+    return LogListing(
         sorted(int(name[:20]) for name in names if re.fullmatch(r"\d{20}\.json", name)),
         {f"{folder}/_delta_log/{name}": int(name[:20]) for name in checkpoints},
     )
@@ -72,10 +76,12 @@ def state_digest(sizes: Mapping[str, int], columns: Iterable[str], properties: M
 
 
 def unreadable_index(storage: Storage, reason: object, folder: str = INDEX) -> UnreadableLog:
+    """Return the error to raise for a table whose log cannot be read."""
     return UnreadableLog(f"{table_in_words(storage, folder)} cannot be read: {storage.redact(reason)}")
 
 
 def table_in_words(storage: Storage, folder: str) -> str:
+    """Return a table's name as the subject of a message."""
     return f"The {'index' if folder == INDEX else f'table {folder}'} of the lake {storage.root}"
 
 

@@ -37,6 +37,7 @@ def check_usable(storage: Storage) -> None:
 
 
 def create_lake(storage: Storage) -> None:
+    """Make an empty lake, unless another writer does so at the same time."""
     check_usable(storage)
     create_table(storage, INDEX, SCHEMA)
     if not storage.is_remote:
@@ -45,6 +46,7 @@ def create_lake(storage: Storage) -> None:
 
 
 def create_table(storage: Storage, folder: str, schema: pa.Schema) -> None:
+    """Make an empty Delta table of stored format 1 in a folder of the lake."""
     properties = {
         **format_properties(1),
         "delta.enableExpiredLogCleanup": "false",  # the clean-up would take old versions with it

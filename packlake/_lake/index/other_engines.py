@@ -63,7 +63,7 @@ def why_not_locators(schema: pa.Schema) -> str | None:
     """Return which column still points into packs, but not as a locator. A vacuum would take its blobs for unused."""
     for field in schema:
         item = field.type.value_type if is_list(field.type) else field.type
-        if pa.types.is_struct(item) and item != LOCATOR and {"pack", "offset"} <= {part.name for part in item}:
+        if pa.types.is_struct(item) and item != LOCATOR and {"pack", "offset"} <= {child.name for child in item}:
             return f'has altered the locators in its column "{field.name}"'
     return None
 
@@ -116,6 +116,7 @@ def lost_marks(before: pa.Schema, now: pa.Schema) -> dict[str, dict[str, str]]:
 
 
 def with_marks(schema: pa.Schema, marks: Mapping[str, Mapping[str, str]]) -> pa.Schema:
+    """Return the schema with the field metadata that `lost_marks` has found."""
     return pa.schema(
         field.with_metadata((field.metadata or {}) | {key.encode(): text for key, text in marks[field.name].items()})
         if field.name in marks

@@ -30,7 +30,7 @@ _CODE_BYTES = 3
 
 
 def read_chosen_rows(
-    snapshot: Snapshot, picks: RowsByFile, schema: pa.Schema, *, as_stored: bool = False
+    snapshot: Snapshot, chosen: RowsByFile, schema: pa.Schema, *, as_stored: bool = False
 ) -> Iterator[pa.Table]:
     """Yield these rows in order, in pieces that are decoded side by side.
 
@@ -38,7 +38,7 @@ def read_chosen_rows(
     """
     vectors = [field for field in snapshot.schema if is_vector(field) and field.name in schema.names]
     layout = pa.schema({field.name: field for field in [*schema, *vectors]}.values())
-    for piece in _read_stored(snapshot, picks, layout, as_stored and not vectors):
+    for piece in _read_stored(snapshot, chosen, layout, as_stored and not vectors):
         step = _VECTORS_AT_ONCE if vectors else len(piece)
         for first in range(0, len(piece), step):
             rows = piece.slice(first, step)
@@ -48,9 +48,11 @@ def read_chosen_rows(
             yield rows
 
 
-def _read_stored(snapshot: Snapshot, picks: RowsByFile, schema: pa.Schema, as_stored: bool) -> Iterator[pa.Table]:
+def _read_stored(snapshot: Snapshot, chosen: RowsByFile, schema: pa.Schema, as_stored: bool) -> Iterator[pa.Table]:
+    """Yield the rows as the files hold them, with locators for vectors. Each row group is a task for a thread."""
+
     def reads() -> Iterator[SizedCall[list[pa.Table]]]:
-        for name, rows in picks:
+        for name, rows in chosen:
             with open_index_file(snapshot, name) as parquet:
                 footer = parquet.metadata
             starts = np.cumsum([0, *(footer.row_group(group).num_rows for group in range(footer.num_row_groups))])
@@ -73,6 +75,7 @@ def _read_group(
     schema: pa.Schema,
     as_stored: bool,
 ) -> list[pa.Table]:
+    """Return some rows of one row group, in pieces. Decoding stops after the last of them."""
     stored = footer.schema.to_arrow_schema()
     columns = [column for column in schema.names if column in stored.names]
     if not columns:
@@ -101,7 +104,7 @@ def _read_group(
 
 
 def _is_dictionary(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Whether a column of text is nothing but a dictionary and its codes. Any other is slow to read as one."""
+    """Tell whether a column of text is nothing but a dictionary and its codes. Any other is slow to read as one."""
     if chunk.physical_type != "BYTE_ARRAY" or not chunk.has_dictionary_page:
         return False
     after_dictionary = chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset)

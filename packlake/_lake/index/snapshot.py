@@ -1,43 +1,45 @@
-"""One version of the index, as plain data."""
+"""One version of the index or of a cache's table, as plain data. `snapshot_reader.py` reads it from the log."""
 
 from __future__ import annotations
 
 import json
-import tempfile
-from dataclasses import dataclass, field, replace
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, check_whole, did_you_mean, listed
-from packlake._lake.index import checksums
+from packlake._lake.index.checksums import DamagedFile
 from packlake._lake.index.log import (
     INDEX,
     UnreadableLog,
     log_name,
 )
-from packlake._lake.local import cache_folder
+from packlake._lake.index.table_file import REQUEST_BYTES, TableFile
 from packlake._lake.local.threads import RequestThreads
 from packlake._lake.schema import FORMAT_VERSION
-from packlake._lake.store.byte_ranges import ByteRange, BytesLost, fetch
 from packlake._lake.store.storage import Storage
 
-if TYPE_CHECKING:
-    pass
-
+# The table properties in which packlake keeps what Delta has no place for.
 MIN_READER, MIN_WRITER = "packlake.minReaderVersion", "packlake.minWriterVersion"
 VACUUM_CUTOFF, OLDEST_VERSION, TAGS = "packlake.vacuumCutoff", "packlake.oldestVersion", "packlake.tags"
-SUBSETS, SUBSETS_FOLDER, SUBSET_TAG = "packlake.subsets", "subsets", "subset:"
+SUBSETS = "packlake.subsets"
 
-_DOWNLOADS, _DOWNLOAD_BYTES = 8, 16 << 20
+SUBSETS_FOLDER = "subsets"
+SUBSET_TAG = "subset:"
+"""Begins the tag that keeps the version of a named subset from a vacuum."""
+MEND_SUBSET = "Restore it, or save it again with replace=True (--replace)."
+
+_DOWNLOADS = 8
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One version of a table: its columns, files and properties. It needs no Delta, and can be pickled."""
+
     storage: Storage
     table_id: str
+    """Delta's id of the table, which differs if the lake is made anew in the same place."""
     version: int
     schema: pa.Schema
     files: dict[str, int]
@@ -46,6 +48,7 @@ class Snapshot:
     sizes: dict[str, int] = field(default_factory=dict)
     """Index file → its bytes."""
     folder: str = INDEX
+    """Where the table lies in the lake."""
     lost_properties: dict[str, str] = field(default_factory=dict)
     """Those of `properties` that another engine has rolled back in the log. The next write puts them back."""
     lost_marks: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -56,18 +59,19 @@ class Snapshot:
     @property
     def paths(self) -> list[str]:
         """Where the index files lie on this machine. Each has been checked."""
-        if not self.storage.is_remote and sum(self.sizes.values()) < _DOWNLOAD_BYTES:
+        if not self.storage.is_remote and sum(self.sizes.values()) < REQUEST_BYTES:
             return list(map(self.path_of, self.files))
         with RequestThreads(_DOWNLOADS) as pool:
             return list(pool.map(self.path_of, self.files))
 
     @property
     def vacuum_cutoff_ms(self) -> int:
+        """The time up to which the last vacuum took unneeded files. It grows with every vacuum that takes any."""
         return int(self.properties.get(VACUUM_CUTOFF, 0))
 
     @property
     def oldest_version(self) -> int:
-        """Of those before it, a vacuum has kept only the tagged."""
+        """The oldest version that the last vacuum has kept, apart from tagged ones."""
         return int(self.properties.get(OLDEST_VERSION, 0))
 
     @property
@@ -77,6 +81,7 @@ class Snapshot:
 
     @property
     def tags(self) -> dict[str, int]:
+        """Each tag, with the version that it names."""
         return json.loads(self.properties.get(TAGS, "{}"))
 
     @property
@@ -93,26 +98,31 @@ class Snapshot:
             )
         return self.subsets[name]
 
+    def subset_file(self, name: object) -> TableFile:
+        """Return the file that holds a subset's rows."""
+        saved = self.find_subset(name)
+        rows = saved["rows"] or None
+        return TableFile(self.storage, self.table_id, SUBSETS_FOLDER, saved["file"], saved["bytes"], rows)
+
     def subset_path(self, name: object, *, fetch: bool = True) -> str:
         """Return where a subset's file lies on this machine; without `fetch`, where it would, unchecked."""
-        file, holder = self.find_subset(name)["file"], self.subset_files()
-        return holder.path_of(file) if fetch else holder._local_path(file)
-
-    def subset_files(self) -> Snapshot:
-        """Return the subsets' files as those of a table, to fetch and check them as index files are."""
-        files, sizes = ({entry["file"]: entry[key] for entry in self.subsets.values()} for key in ("rows", "bytes"))
-        return replace(self, folder=SUBSETS_FOLDER, files=files, sizes=sizes)
+        file = self.subset_file(name)
+        try:
+            return file.checked_path() if fetch else file.local_path
+        except DamagedFile as error:
+            raise PacklakeError(f"The subset file {file.stored_path} cannot be read: {error}. {MEND_SUBSET}") from None
 
     def is_latest(self) -> bool:
-        """Whether no commit has followed. A clean-up of the log may have removed the next, but then this one too."""
+        """Tell whether no commit has followed. A clean-up of the log may have taken the next, but then this one too."""
         this, following = (log_name(self.version + step, self.folder) for step in (0, 1))
         return not self.storage.stat(following) and bool(self.storage.stat(this))
 
     def keeps(self, version: int) -> bool:
+        """Tell whether a version has been spared by every vacuum, going by this version, the latest."""
         return version >= self.oldest_version or version in self.tags.values()
 
     def resolve(self, version: object) -> int:
-        """The number of a version or tag that can still be read, going by this version, the latest."""
+        """Return the number of a version or tag that can still be read, going by this version, the latest."""
         lake = f"The lake {self.storage.root}"
         if isinstance(version, str) and not version.isdecimal():
             if version not in self.tags:
@@ -129,64 +139,20 @@ class Snapshot:
             )
         return number
 
+    def index_file(self, name: str) -> TableFile:
+        """Return one of `files`, with what the log says of it. The log need not give its rows."""
+        return TableFile(self.storage, self.table_id, self.folder, name, self.sizes[name], self.files.get(name) or None)
+
     def path_of(self, name: str) -> str:
-        """Return where an index file lies on this machine, having checked that it is as it was written.
-
-        The path is a prefix of one length for all files, and then the name. Index files never change, so a remote one
-        is downloaded and checked once per machine, and the cache folder watches over the copy.
-        """
+        """Return where an index file lies on this machine, having checked that it is as it was written."""
         try:
-            if self.storage.is_remote:
-                cache_folder.fill(self._download_entry(name), partial(self._download, name))
-            else:
-                checksums.check_once(self._local_path(name), *self._facts(name))
-        except checksums.DamagedFile as error:
+            return self.index_file(name).checked_path()
+        except DamagedFile as error:
             raise self.unreadable(name, error) from None
-        return self._local_path(name)
-
-    def _local_path(self, name: str) -> str:
-        if self.storage.is_remote:
-            return str(self._download_entry(name) / name)
-        return self.storage.path(f"{self.folder}/{name}")
-
-    def _download_entry(self, name: str) -> Path:
-        return cache_folder.result_path("index file", self.table_id, name)
-
-    def check_stored(self, name: str) -> None:
-        """Check an index file as the lake holds it now, trusting neither a downloaded copy nor an earlier check."""
-        try:
-            if not self.storage.is_remote:
-                checksums.check(self.storage.path(f"{self.folder}/{name}"), *self._facts(name))
-                return
-            with tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as folder:
-                self._download(name, Path(folder))
-        except checksums.DamagedFile as error:
-            raise self.unreadable(name, error) from None
-
-    def _facts(self, name: str) -> tuple[str, int, int | None]:
-        """Return a file's name, bytes and rows. The log need not give the rows."""
-        return name, self.sizes[name], self.files.get(name) or None
-
-    def _download(self, name: str, folder: Path) -> dict[str, Any]:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        size = self.sizes[name]
-        try:
-            with (folder / name).open("wb") as file:
-                for at in range(0, size, _DOWNLOAD_BYTES):
-                    file.write(
-                        fetch(self.storage, ByteRange(f"{self.folder}/{name}", at, min(_DOWNLOAD_BYTES, size - at)))
-                    )
-        except BytesLost:
-            raise checksums.DamagedFile("it is missing or cut off") from None
-        checksums.check(str(folder / name), *self._facts(name))
-        return {}
 
     def unreadable(self, name: str, reason: object) -> PacklakeError:
+        """Return the error to raise for an index file that is missing or damaged."""
         path = self.storage.path(f"{self.folder}/{name}")
-        if self.folder == SUBSETS_FOLDER:
-            return PacklakeError(
-                f"The subset file {path} cannot be read: {reason}. Restore it, or save it again with replace=True."
-            )
         return PacklakeError(
             f"The index file {path} of version {self.version} cannot be read: {reason}. "
             "If a vacuum has just removed that version, run this again; else restore the file from a copy."
@@ -199,6 +165,7 @@ def format_properties(number: int) -> dict[str, str]:
 
 
 def check_format(storage: Storage, properties: dict[str, str], which: str) -> None:
+    """Refuse a table whose property `which`, MIN_READER or MIN_WRITER, asks for a later packlake."""
     needed = properties.get(which, "")
     if not needed.isdecimal():
         raise UnreadableLog(f"{storage.root} holds a Delta table that is not a packlake index. Choose another folder.")

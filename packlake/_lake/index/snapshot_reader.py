@@ -60,15 +60,17 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_lake(storage: Storage) -> bool:
+    """Tell whether there is a lake at this place."""
     return has_table(storage, INDEX)
 
 
 def has_table(storage: Storage, folder: str) -> bool:
+    """Tell whether a folder of the lake holds a Delta table."""
     return bool(storage.stat(log_name(0, folder), first=True) or list_log(storage, folder).commits)
 
 
 def read_snapshot(storage: Storage, version: int | str | None = None, folder: str = INDEX) -> Snapshot:
-    """The latest version, or one by its number or tag."""
+    """Read the latest version of a table, or one by its number or tag. It works in a forked child too."""
     if folder == INDEX and not is_lake(storage):
         raise PacklakeError(f"There is no lake at {storage.root}. Make one with: packlake ingest LAKE SOURCE")
     if not _forked_after_delta:
@@ -81,14 +83,15 @@ def read_snapshot(storage: Storage, version: int | str | None = None, folder: st
 
 
 def _read_version(storage: Storage, version: int | str | None, folder: str) -> Snapshot:
-    """An earlier version still opens when the latest is refused."""
+    """Read a version in this process. An earlier one still opens when the latest is refused."""
     if version is not None:
         is_tag = isinstance(version, str) and not version.isdecimal()
-        version = _through_log(storage, None, folder, _with_history if is_tag else _as_logged).resolve(version)
+        version = _through_log(storage, None, folder, _with_lost_properties if is_tag else _as_logged).resolve(version)
     return _through_log(storage, version, folder, snapshot_of)
 
 
 def _through_log(storage: Storage, version: int | None, folder: str, read: _Reading) -> Snapshot:
+    """Open a version with Delta and `read` it, from the commits alone if a checkpoint is damaged."""
     try:
         return read(storage, open_table(storage, version, folder), folder)
     except UnreadableLog as failure:
@@ -123,11 +126,12 @@ def snapshot_of(storage: Storage, table: DeltaTable, folder: str = INDEX) -> Sna
 
 def _why_not_samples(snapshot: Snapshot) -> str | None:
     """Look at the rows that another engine has written, once on each machine."""
-    entry = cache_folder.result_path("rows of other engines", snapshot.table_id, sorted(snapshot.files))
-    return cache_folder.fill(entry, lambda _: {"reason": other_engines.why_not_samples(snapshot.paths)})["reason"]
+    result = cache_folder.result_path("rows of other engines", snapshot.table_id, sorted(snapshot.files))
+    return cache_folder.fill(result, lambda _: {"reason": other_engines.why_not_samples(snapshot.paths)})["reason"]
 
 
-def _with_history(storage: Storage, table: DeltaTable, folder: str) -> Snapshot:
+def _with_lost_properties(storage: Storage, table: DeltaTable, folder: str) -> Snapshot:
+    """Return the version that `table` is at, with the tags that another engine has rolled back."""
     snapshot = _as_logged(storage, table, folder)
     return _mended(snapshot, *_last_commit_of_ours(snapshot))
 
@@ -180,7 +184,10 @@ def _last_commit_of_ours(snapshot: Snapshot) -> tuple[Commit | None, list[Commit
 
 
 def _mended(snapshot: Snapshot, ours: Commit | None, later: list[Commit]) -> Snapshot:
-    """Delta's restore rolls back the tags and a vacuum's cutoff, and an overwrite may drop the marks of columns."""
+    """Return a version with the properties and marks that other engines have dropped since our last commit.
+
+    Delta's restore rolls back the tags and a vacuum's cutoff, and an overwrite may drop the marks of columns.
+    """
     if not ours or not any(commit.changes_metadata for commit in later):
         return snapshot
     before = _through_log(snapshot.storage, ours.version, snapshot.folder, _as_logged)
@@ -195,6 +202,7 @@ def _mended(snapshot: Snapshot, ours: Commit | None, later: list[Commit]) -> Sna
 
 
 def _read_in_subprocess(storage: Storage, version: int | str | None, folder: str) -> Snapshot:
+    """Read a version in a fresh interpreter, since deltalake panics in a child forked after it was used."""
     script = f"from {__name__} import _answer_parent; _answer_parent()"
     done = subprocess.run(
         [sys.executable, "-P", "-c", script],
@@ -211,6 +219,7 @@ def _read_in_subprocess(storage: Storage, version: int | str | None, folder: str
 
 
 def _answer_parent() -> None:
+    """Serve `_read_in_subprocess`: the question comes on stdin, with the secrets, and the answer goes to stdout."""
     answer: Snapshot | PacklakeError
     try:
         answer = read_snapshot(*pickle.load(sys.stdin.buffer))

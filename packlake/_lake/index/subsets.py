@@ -46,8 +46,8 @@ def save_subset(snapshot: Snapshot, name: object, rows: pa.Table, record: Mappin
         # Written at each attempt: a vacuum that got in first may have removed the file of the one before.
         storage.write(f"{SUBSETS_FOLDER}/{file}", content)
         saved = datetime.now(UTC).isoformat(timespec="seconds")
-        entry = {"file": file, "bytes": len(content), "rows": len(rows), "version": snapshot.version, "saved": saved}
-        _register(edit, latest.subsets | {name: entry})
+        subset = {"file": file, "bytes": len(content), "rows": len(rows), "version": snapshot.version, "saved": saved}
+        _register(edit, latest.subsets | {name: subset})
         edit.summary = {"saved": f"{name} (version {snapshot.version})", "rows": len(rows)}
 
     IndexWriter(storage).transact("subset", prepare)
@@ -58,15 +58,16 @@ def remove_subset(storage: Storage, name: str) -> None:
 
     def prepare(edit: IndexEdit) -> None:
         edit.snapshot.find_subset(name)
-        _register(edit, {other: entry for other, entry in edit.snapshot.subsets.items() if other != name})
+        _register(edit, {other: subset for other, subset in edit.snapshot.subsets.items() if other != name})
         edit.summary = {"removed": name}
 
     IndexWriter(storage).transact("subset", prepare)
 
 
 def _register(edit: IndexEdit, subsets: Mapping[str, Mapping[str, Any]]) -> None:
+    """Make these the lake's subsets, each with the tag that keeps its version."""
     tags = {name: version for name, version in edit.snapshot.tags.items() if not name.startswith(SUBSET_TAG)}
-    tags |= {SUBSET_TAG + name: entry["version"] for name, entry in subsets.items()}
+    tags |= {SUBSET_TAG + name: subset["version"] for name, subset in subsets.items()}
     edit.properties = {SUBSETS: json.dumps(subsets, sort_keys=True), TAGS: json.dumps(tags, sort_keys=True)}
 
 
@@ -84,8 +85,8 @@ def read_subset_rows(snapshot: Snapshot, name: str) -> pa.Table:
 def list_subsets(snapshot: Snapshot) -> pa.Table:
     """Return each subset's `name`, `rows`, `version`, the time when it was `saved`, and its `sql`."""
     rows = [
-        entry | {"name": name, "saved": datetime.fromisoformat(entry["saved"])} | read_subset_record(snapshot, name)
-        for name, entry in snapshot.subsets.items()
+        subset | {"name": name, "saved": datetime.fromisoformat(subset["saved"])} | read_subset_record(snapshot, name)
+        for name, subset in snapshot.subsets.items()
     ]
     kinds = {"name": pa.string(), "rows": pa.int64(), "version": pa.int64(), "saved": pa.timestamp("ms", tz="UTC")}
     return pa.Table.from_pylist(rows, pa.schema(kinds | {"sql": pa.string()}))

@@ -51,6 +51,7 @@ def write_vectors(packs: PackWriter, rows: pa.Table, lists: pa.ChunkedArray) -> 
 
 
 def _encoded(lists: pa.ChunkedArray) -> Iterator[bytes | None]:
+    """Yield each list as a safetensors file, or None for a null."""
     for chunk in lists.chunks:
         numbers, start = without_nan(chunk.flatten()).to_numpy(zero_copy_only=False), 0
         for length in pc.list_value_length(chunk).to_pylist():

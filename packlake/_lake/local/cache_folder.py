@@ -1,6 +1,6 @@
 """This machine's cache folder: results that one process writes and all ranks and workers map.
 
-An entry is a folder of files with their checksums. One that fails them is made again. Only its user can read the cache.
+A result is a folder of files with their checksums. One that fails them is made again. Only its user can read it.
 """
 
 from __future__ import annotations
@@ -27,14 +27,15 @@ from packlake._lake.local import eviction
 from packlake._version import __version__
 
 Facts = dict[str, Any]
-_Record = dict[str, Any]
-"""Of an entry: its `facts`, and its `files` with their checksums."""
+"""What the writer of a result tells its readers beside the files. It is stored as JSON."""
+_Manifest = dict[str, Any]
+"""What a result holds: its `facts`, and its `files` with their checksums."""
 
 _FORMAT = 5
 """Part of every key. Raise it when the same key would now give another result."""
-_RECORD, _CHECKED = "record", "checked"
-_PARTS = ("entries", "scratch", "media")
-# A larger entry is read in full by one process an hour, and whenever the system says that a file was written to.
+_MANIFEST, _CHECKED = "record", "checked"
+_SUBFOLDERS = ("entries", "scratch", "media")
+# A larger result is read in full by one process an hour, and whenever the system says that a file was written to.
 _ALWAYS_CHECKED_BYTES, _TRUSTED_SECONDS = 1 << 20, 3600
 
 
@@ -43,19 +44,20 @@ class CacheFull(StorageFailure):
 
 
 def scratch_folder() -> Path:
-    """For temporary files that may be large: the system's own is often held in memory."""
+    """Return the folder for temporary files that may be large. The system's own is often held in memory."""
     return _folder("scratch")
 
 
 def media_folder() -> Path:
-    """For the disk cache of remote media, which keeps its own order."""
+    """Return the folder of the disk cache of remote media, which evicts by its own rules."""
     return _folder("media")
 
 
 def result_path(*key: object, series: object = None) -> Path:
     """Return where the result with this key lies, whether or not it has been written.
 
-    Writing an entry of a `series` removes the others of that series, except those held by `fill_and_map`.
+    Keys are told apart by their `repr`. Writing a result of a `series` removes the others of that series, except those
+    held by `fill_and_map`.
     """
     return _folder("entries") / (_digest(*key) if series is None else f"{_digest(series)}-{_digest(*key)}")
 
@@ -66,22 +68,25 @@ def lock_file(*key: object) -> Path:
 
 
 def fill(path: Path, write: Callable[[Path], Facts]) -> Facts:
-    """Return the facts that `write` returned when it filled the entry's folder. Only one process runs it."""
+    """Have `write` fill a result's folder unless that is there and sound, and return the facts that it returned.
+
+    Of all processes that ask at once, only one runs it. It gets an empty folder, which then becomes `path`.
+    """
     facts: Facts = _fill(path, write)["facts"]
     return facts
 
 
 def fill_and_map(path: Path, write: Callable[[Path], Facts]) -> tuple[Facts, dict[str, pa.Buffer]]:
-    """As `fill`, and map the entry's files by their names. It is not removed while any process has one of those."""
-    record = _fill(path, write)
+    """Do what `fill` does, and map the result's files by their names. It stays while any process has one of those."""
+    manifest = _fill(path, write)
     try:
-        return record["facts"], {name: eviction.map_file(path / name) for name in record["files"]}
+        return manifest["facts"], {name: eviction.map_file(path / name) for name in manifest["files"]}
     except FileNotFoundError:  # another process has removed it in between
         return fill_and_map(path, write)
 
 
 def touch(path: Path) -> None:
-    """Note that an entry has just been used, so that others are removed before it."""
+    """Note that a result has just been used, so that others are removed before it."""
     with suppress(OSError):
         os.utime(path)
 
@@ -95,39 +100,40 @@ def unusable(error: OSError) -> StorageFailure:
     )
 
 
-def _fill(path: Path, write: Callable[[Path], Facts]) -> _Record:
+def _fill(path: Path, write: Callable[[Path], Facts]) -> _Manifest:
     try:
-        if (record := _read(path, may_read_all=False)) is None:
+        if (manifest := _read(path, may_read_all=False)) is None:
             with FileLock(path.with_suffix(".lock")):
-                if (record := _read(path, may_read_all=True)) is None:
-                    record = _write_with_room(path, write)
+                if (manifest := _read(path, may_read_all=True)) is None:
+                    manifest = _write_with_room(path, write)
     except OSError as error:
         raise unusable(error) from error
     touch(path)
-    return record
+    return manifest
 
 
-def _read(path: Path, *, may_read_all: bool) -> _Record | None:
-    """Return the entry's record, or None if it is missing or damaged, or may be."""
+def _read(path: Path, *, may_read_all: bool) -> _Manifest | None:
+    """Return the result's manifest, or None if it is missing or damaged, or may be."""
     try:
-        checksum, _, text = (path / _RECORD).read_bytes().partition(b"\n")
+        checksum, _, text = (path / _MANIFEST).read_bytes().partition(b"\n")
         if checksum.decode(errors="replace") != xxhash.xxh3_64_hexdigest(text):
             return None
-        record = json.loads(text)
-        stamp, size = _stamp(path, record["files"])
+        manifest = json.loads(text)
+        stamp, size = _stamp(path, manifest["files"])
         if size > _ALWAYS_CHECKED_BYTES and _was_checked(path, stamp):
-            return record
+            return manifest
         if size > _ALWAYS_CHECKED_BYTES and not may_read_all:
             return None
-        if any(_checksum(path / name) != expected for name, expected in record["files"].items()):
+        if any(_checksum(path / name) != expected for name, expected in manifest["files"].items()):
             return None
     except OSError:
         return None
     _note_checked(path, stamp, size)
-    return record
+    return manifest
 
 
-def _write_with_room(path: Path, write: Callable[[Path], Facts]) -> _Record:
+def _write_with_room(path: Path, write: Callable[[Path], Facts]) -> _Manifest:
+    """Write a result. If the disk is full, remove all that is not in use and try once more."""
     eviction.remove_earlier(path)
     with suppress(CacheFull):
         return _write(path, write)
@@ -135,7 +141,8 @@ def _write_with_room(path: Path, write: Callable[[Path], Facts]) -> _Record:
     return _write(path, write)
 
 
-def _write(path: Path, write: Callable[[Path], Facts]) -> _Record:
+def _write(path: Path, write: Callable[[Path], Facts]) -> _Manifest:
+    """Write a result as a draft and rename that, so that nobody sees half of it."""
     draft = path.with_suffix(".draft")
     for stale in (path, draft):
         shutil.rmtree(stale, ignore_errors=True)
@@ -144,9 +151,9 @@ def _write(path: Path, write: Callable[[Path], Facts]) -> _Record:
         facts = write(draft)
         files = {file.relative_to(draft).as_posix(): _checksum(file) for file in draft.rglob("*") if file.is_file()}
         text = json.dumps({"facts": facts, "files": files}).encode()
-        (draft / _RECORD).write_bytes(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
+        (draft / _MANIFEST).write_bytes(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
         if not _boot_id():
-            for name in (*files, _RECORD):
+            for name in (*files, _MANIFEST):
                 with (draft / name).open("r+b") as file:
                     os.fsync(file.fileno())
         draft.rename(path)
@@ -197,7 +204,7 @@ def _digest(*key: object) -> str:
 
 @cache
 def _boot_id() -> str:
-    """Part of every key, so that no entry outlives a power cut and none has to wait for the disk."""
+    """Return the id of this boot, or nothing. It is in every key, so no result outlives a power cut or needs fsync."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
@@ -210,14 +217,19 @@ def _root() -> Path:
 
 
 def _folder(name: str, tries: int = 5) -> Path:
-    """The folder that PACKLAKE_CACHE names may be anyone's, as /tmp is. Ours are the three inside it."""
+    """Return one of the three private subfolders, and make it if need be.
+
+    The folder that PACKLAKE_CACHE names may be anyone's, as /tmp is, so its own permissions are left alone.
+    """
     root = _root()
     path = root / f"packlake-{name}"
     try:
         if not path.is_dir() or path.stat().st_mode & 0o077:
             root.mkdir(0o700, parents=True, exist_ok=True)
             path.mkdir(0o700, exist_ok=True)
-            ours = [root / f"packlake-{part}" for part in _PARTS] + ([] if os.environ.get("PACKLAKE_CACHE") else [root])
+            ours = [root / f"packlake-{each}" for each in _SUBFOLDERS] + (
+                [] if os.environ.get("PACKLAKE_CACHE") else [root]
+            )
             for folder in filter(Path.is_dir, ours):
                 folder.chmod(0o700)
     except OSError as error:

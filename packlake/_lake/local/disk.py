@@ -40,6 +40,8 @@ class Disk(LocalFileSystem):  # type: ignore[misc]
 
 
 class _RetryingFile(io.FileIO):
+    """A file whose reads are repeated while its disk or mount fails."""
+
     def readinto(self, buffer: Any) -> Any:
         return from_disk(str(self.name), partial(super().readinto, buffer))
 

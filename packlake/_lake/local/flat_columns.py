@@ -22,7 +22,7 @@ _BLOCK = 1 << 20
 
 
 def is_flat(kind: pa.DataType) -> bool:
-    """True for the types that are written as they come. A column of any other is gathered in memory first."""
+    """Tell whether values of this type are written as they come. A column of any other is gathered in memory."""
     if pa.types.is_list(kind) or pa.types.is_struct(kind):
         return all(is_flat(kind.field(number).type) for number in range(kind.num_fields))
     return _is_bytes(kind) or pa.types.is_primitive(kind) or pa.types.is_decimal(kind)
@@ -36,9 +36,9 @@ class ColumnWriter:
         self._valid: list[pa.Array] = []
         self._held: list[pa.Array] = []
         """The pieces of a column of bits, or of a type that is not flat."""
-        self._numbers = _Numbers(self._file("numbers"))
+        self._numbers = _NumberFile(self._file("numbers"))
         """The values of a column of whole numbers, or the codes of a dictionary."""
-        self._offsets = _Numbers(self._file("offsets"), np.int32)
+        self._offsets = _NumberFile(self._file("offsets"), np.int32)
         self._end = 0
         self._inner = [
             ColumnWriter(self._file(str(number)), kind.field(number).type)
@@ -82,6 +82,7 @@ class ColumnWriter:
         }
 
     def _add_text(self, values: pa.Array) -> None:
+        """Add text or bytes. Once a piece has come as a dictionary worth keeping, every row gets a code."""
         texts, stored = values, max(0, self._offsets.count - 1)
         if pa.types.is_dictionary(values.type):
             is_worthwhile = 0 < 2 * len(values.dictionary) <= len(values)
@@ -107,7 +108,7 @@ class ColumnWriter:
         return self._stem.with_name(f"{self._stem.name}.{ending}")
 
 
-class _Numbers:
+class _NumberFile:
     """A file of whole numbers, which is written again in a wider type when one does not fit."""
 
     def __init__(self, path: Path, narrowest: type[np.signedinteger[Any]] = np.int8) -> None:
@@ -123,6 +124,7 @@ class _Numbers:
         _append(self._path, numbers.astype(needed).data)
 
     def layout(self) -> tuple[str, int]:
+        """Return the name of the numbers' type, and their count."""
         return self._type.name, self.count
 
 
@@ -141,9 +143,11 @@ def map_column(files: Mapping[str, pa.Buffer], layout: Layout, kind: pa.DataType
     if "inner" not in layout:
         return pa.ipc.open_file(file("whole")).get_batch(0).column(0)
     (number_type, numbers), (offset_type, offsets) = layout["numbers"], layout["offsets"]
-    inner = [map_column(files, part, kind.field(number).type) for number, part in enumerate(layout["inner"])]
+    inner = [map_column(files, child, kind.field(number).type) for number, child in enumerate(layout["inner"])]
     if pa.types.is_struct(kind):
-        return array(pa.struct([(field.name, part.type) for field, part in zip(kind, inner, strict=True)]), inner=inner)
+        return array(
+            pa.struct([(field.name, child.type) for field, child in zip(kind, inner, strict=True)]), inner=inner
+        )
     if pa.types.is_list(kind):
         return array((pa.large_list if offset_type == "int64" else pa.list_)(inner[0].type), "offsets", inner=inner)
     if _is_bytes(kind):

@@ -19,6 +19,7 @@ from packlake._lake.local.threads import (
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 60.0
+"""How long requests to one store may keep failing before they are given up."""
 WARN_AFTER_SECONDS = 3.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 5.0
 # A request that failed slowly, as on a silent server, counts as failing from its start. But a long upload may have
@@ -111,5 +112,5 @@ def from_disk(path: str, request: Callable[[], T]) -> T:
 
 
 def is_disk_fault(error: BaseException) -> bool:
-    """Whether an error of a local file operation tells of the disk, the mount or the machine, and not of the file."""
+    """Tell whether an error of a local file operation is about the disk, mount or machine, and not the file."""
     return isinstance(error, OSError) and error.errno in _DISK_FAULTS

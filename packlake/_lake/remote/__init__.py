@@ -1,1 +1,1 @@
-"""Object storage and other URLs: options and secrets, retries, streams, reading ahead and the disk cache."""
+"""Object storage and other URLs: options and secrets, streams, reading ahead and the disk cache."""

@@ -1,4 +1,4 @@
-"""Fetching ranges on threads before the decoders ask for them, with a bound on what waits unread."""
+"""Fetching byte ranges on threads before the decoders ask for them, with a bound on what waits unread."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from packlake._lake.remote.options import CONNECTIONS
 T = TypeVar("T")
 
 HELD_BYTES = 512 << 20
+"""The most that may be fetched and not yet read, in one process."""
 # Each request counts as at least this much, which also bounds the number of requests.
 _LEAST_BYTES = 64 << 10
 
@@ -55,7 +56,9 @@ class ReadAhead:
         request = _Request(run, keys, max(size, _LEAST_BYTES), 0)
         with self._lock:
             for place, key in enumerate(keys):
-                request.unread += self._by_key.setdefault(key, (request, place))[0] is request
+                if key not in self._by_key:
+                    self._by_key[key] = request, place
+                    request.unread += 1
             if request.unread:
                 self._waiting[request] = None
                 self._start_more()
@@ -106,6 +109,7 @@ class ReadAhead:
         self._start(request)
 
     def _start_more(self) -> None:
+        """Start waiting requests, in their order, for as long as there is room."""
         while self._waiting:
             request = next(iter(self._waiting))
             if self._started and self.held_bytes + request.size > HELD_BYTES:
@@ -119,6 +123,7 @@ class ReadAhead:
         request.future = self._pool.submit(request.run)
 
     def _forget(self, request: _Request) -> None:
+        """Give up a request's room and keys, and call it off if it is unread."""
         self._waiting.pop(request, None)
         if request in self._started:
             del self._started[request]

@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 # One repeat inside Delta spares the reading of a long log from starting over. The rest are ours.
 _RETRIES = {"max_retries": "1", "retry_timeout": "15s", "backoff_config.init_backoff": "50ms"}
+_TOKEN_VARIABLES = ("AWS_SESSION_TOKEN", "AWS_TOKEN")
 # Delta's errors have few types, so only their words tell a failed request from a damaged table.
 _REFUSED = re.compile(r"status code: (401|403)|ExpiredToken|lacked the necessary privileges|Received redirect")
 _FAILED = re.compile(r"Generic (S3|GCS|MicrosoftAzure|HTTP) error|HTTP error|status code: (5\d\d|408|409|429)")
@@ -88,6 +89,8 @@ def _s3_options(s3fs: Any, url: str) -> dict[str, str]:
         if not keys:
             raise no_credentials(url)
         found |= zip(("aws_access_key_id", "aws_secret_access_key", "aws_session_token"), keys, strict=True)
+        if not keys[2] and any(map(os.environ.get, _TOKEN_VARIABLES)):
+            found["aws_session_token"] = ""  # else Delta would send the token of other credentials to this server
     return {name: _as_option_text(value) for name, value in found.items() if value is not None}
 
 

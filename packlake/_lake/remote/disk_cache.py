@@ -1,4 +1,4 @@
-"""Remote media on this machine's disk: one file per range, shared by all ranks, under one size limit.
+"""Remote media on this machine's disk: one file per byte range, shared by all ranks, under one size limit.
 
 A file starts with the checksum of the rest, so one that a kill has left half written is merely a miss. Room is reserved
 before it is used and freed after it is given up, so a kill can make the count too high, and never too low.
@@ -47,7 +47,7 @@ def checked_size(size: object) -> int:
 
 
 class DiskCache:
-    """Bytes under keys, which are told apart by their `ascii()`. Many threads and processes can use it at once."""
+    """A store of bytes under keys, which are told apart by `ascii()`. Threads and processes can share it."""
 
     def __init__(self, limit_bytes: int) -> None:
         self._limit, self._folder = limit_bytes, cache_folder.media_folder()
@@ -120,11 +120,11 @@ class DiskCache:
     def _files(self, subfolder: int) -> list[_CachedFile]:
         """List the files that this cache wrote into a subfolder, and no others."""
         try:
-            with os.scandir(f"{self._folder}/{subfolder:02x}") as entries:
+            with os.scandir(f"{self._folder}/{subfolder:02x}") as listing:
                 return [
-                    _CachedFile(entry.stat().st_mtime, entry.stat().st_size, entry.path)
-                    for entry in entries
-                    if _CACHED_FILE_NAME.fullmatch(entry.name) and entry.is_file(follow_symlinks=False)
+                    _CachedFile(file.stat().st_mtime, file.stat().st_size, file.path)
+                    for file in listing
+                    if _CACHED_FILE_NAME.fullmatch(file.name) and file.is_file(follow_symlinks=False)
                 ]
         except FileNotFoundError:
             return []

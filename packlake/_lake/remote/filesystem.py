@@ -59,7 +59,9 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         self.client, self.protocol, self.root_marker = client, client.protocol, client.root_marker
         self._strip_protocol, self._parent = client._strip_protocol, client._parent
         self.unstrip_protocol = client.unstrip_protocol
-        self._url, self._options, self._process = url, options, os.getpid()
+        # All web addresses share one filesystem, so its pickle must not hold the password or token of the first.
+        self._url = store_of(url) if protocol_of(url) in WEB_PROTOCOLS else url
+        self._options, self._process = options, os.getpid()
         self._patience_seconds: float | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,12 +114,12 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
         return False
 
     def cat_file(self, path: str, start: int | None = None, end: int | None = None, **_: Any) -> bytes:
-        """Return a file, or a range of it, by one request. A range comes short only where the file ends."""
+        """Return a file, or a byte range of it, by one request. That comes short only where the file ends."""
         if start is None and end is None:
             # s3fs would first ask for the size, to see whether to fetch the file in parts.
             return self._request("cat_file", path, **({"max_concurrency": 1} if "s3" in self.protocol else {}))
         start, end = start or 0, self.size(path) if end is None else end
-        data = self._range_or_whole(path, start, end)
+        data = self._byte_range_or_whole(path, start, end)
         if start and len(data) > end - start:
             raise StorageFailure(
                 f"The server of {self.unstrip_protocol(path)} cannot send parts of a file. Download the file first."
@@ -174,10 +176,10 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
                 page = page | markers if found.get("IsTruncated") else {}
 
     def begin_download(self, path: str, size: int | None = None) -> Download:
-        """Return a reader of the file's ranges that fetches no byte twice. Knowing its `size` spares a request."""
+        """Return a reader of the file that fetches no byte twice. Knowing its `size` spares a request."""
         if size is None and (size := self.size(path)) is None:  # a web server need not tell
             return Download.of_bytes(self.cat_file(path))
-        return Download(partial(self._range_or_whole, path), size)
+        return Download(partial(self._byte_range_or_whole, path), size)
 
     def _open(self, path: str, mode: str = "rb", size: int | None = None, **options: Any) -> IO[bytes]:
         """Return the stream behind `open`. With `cache_type="none"`, each read requests exactly its bytes."""
@@ -228,8 +230,8 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
             return self.info(path)["type"]
         return None
 
-    def _range_or_whole(self, path: str, start: int, end: int) -> bytes:
-        """Return the range, as far as the file has it. A simple web server gives the whole file instead."""
+    def _byte_range_or_whole(self, path: str, start: int, end: int) -> bytes:
+        """Return a byte range, as far as the file has it. A simple web server gives the whole file instead."""
         # The Hub's client would list the folder for the file's size, and then read 5 MB ahead.
         exactly = {"cache_type": "none", "size": end} if self.protocol == HUB else {}
 
@@ -237,7 +239,7 @@ class RemoteFileSystem(AbstractFileSystem):  # type: ignore[misc]
             try:
                 data = self._call_once("cat_file", path, start=start, end=end, **exactly)
             except Exception as error:
-                if http_status(error) != 416:  # the range starts past the end
+                if http_status(error) != 416:  # the byte range starts past the end
                     raise
                 data = b""
             if len(data) != end - start:

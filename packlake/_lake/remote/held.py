@@ -13,11 +13,14 @@ from itertools import count
 from packlake._lake.local.threads import RequestThreads, wait_for
 
 MOST_HELD_BYTES = 2 << 30
+"""The most that one `HeldBlobs` holds. Blobs beyond that are left to their readers."""
 _CONNECTIONS = 32
 
 
 @dataclass
 class HeldBlob:
+    """A blob that is held until it has been read `reads_left` more times."""
+
     key: Hashable
     size: int
     reads_left: int
@@ -43,18 +46,18 @@ class HeldBlobs:
     def hold(self, blobs: Sequence[HeldBlob], fetch: Callable[[], Sequence[bytes]]) -> None:
         """Start a request that returns the bytes of these blobs, unless they are all held or there is no room."""
         with self._lock:
-            new = [blob for blob in blobs if blob.key not in self._by_key]
-            size = sum(blob.size for blob in new)
-            if self.held_bytes + size > MOST_HELD_BYTES:
+            new_sizes = {blob.key: blob.size for blob in blobs if blob.key not in self._by_key}
+            if self.held_bytes + sum(new_sizes.values()) > MOST_HELD_BYTES:
                 return
-            self.held_bytes += size
+            self.held_bytes += sum(new_sizes.values())
             for blob in blobs:
                 if (earlier := self._by_key.setdefault(blob.key, blob)) is not blob:
                     earlier.reads_left += blob.reads_left
-        if new:
+        if new_sizes:
             self._pool.submit(_deliver, [blob.future for blob in blobs], fetch)
 
     def take(self, key: Hashable) -> bytes | None:
+        """Count one read of a blob and wait for its bytes. Return None if it is not held, or its request failed."""
         with self._lock:
             if (blob := self._by_key.get(key)) is None:
                 return None
@@ -71,6 +74,7 @@ _numbers = count()
 
 
 def is_held(key: Hashable) -> bool:
+    """Tell whether some `HeldBlobs` of this process has the blob, or is fetching it."""
     return _holder(key) is not None
 
 
@@ -81,13 +85,16 @@ def take_held(key: Hashable) -> bytes | None:
 
 
 def _holder(key: Hashable) -> HeldBlobs | None:
-    """Return the newest that has the blob, since an older one may be of a pass that has broken off."""
+    """Return the newest `HeldBlobs` that has the blob, since an older one may be of a pass that has broken off."""
     holders = (reference() for reference in reversed(_alive.get(os.getpid(), {}).copy().values()))
     return next((holder for holder in holders if holder and key in holder), None)
 
 
 def _deliver(futures: Sequence[Future[bytes | None]], fetch: Callable[[], Sequence[bytes]]) -> None:
-    """Hand on no error: it may be long past when a blob is read, and the reader's own request meets any that lasts."""
+    """Fetch some blobs into their futures, or give each of those None if that fails.
+
+    No error is handed on: it may be long past when a blob is read, and the reader's own request meets any that lasts.
+    """
     blobs: Sequence[bytes | None] = [None] * len(futures)
     try:
         blobs = fetch()

@@ -12,6 +12,7 @@ from packlake._errors import PacklakeError, did_you_mean, listed, without_url_se
 from packlake._lake.remote.secrets import redact
 
 Options = Mapping[str, Any]
+"""A user's `storage_options`."""
 
 CONNECTIONS = 64
 """How many requests one process has open to a store at most."""

@@ -16,11 +16,12 @@ from packlake._errors import StorageFailure
 from packlake._lake.local import cache_folder
 from packlake._media.file_bytes import ByteRangeReader
 
-ReadRange = Callable[[int, int], bytes]
+FetchBytes = Callable[[int, int], bytes]
 """Takes a start and an end, and returns the bytes between them, or fewer if the file ends before."""
 
 BLOCK_BYTES = 1 << 20
 MOST_KEPT_BYTES = 4 << 30
+"""The most that one `Download` keeps on disk."""
 _MOST_BLOCKS_A_REQUEST = 32
 
 
@@ -31,12 +32,14 @@ class Download:
     ahead. Beyond `MOST_KEPT_BYTES` the oldest blocks make room. Many threads can read at once.
     """
 
-    def __init__(self, fetch: ReadRange, size: int) -> None:
+    def __init__(self, fetch: FetchBytes, size: int) -> None:
         """Read a file of `size` bytes through `fetch`, which may answer with the whole file, as simple servers do."""
         self.size, self._fetch = size, fetch
         self._lock = threading.Lock()
         self._slots: OrderedDict[int, int] = OrderedDict()
         """Block number → its place in the temporary file, in blocks; oldest first."""
+        self._free_slot: int | None = None
+        """The place of a block that has made room, until another has been written there."""
         self._next_block, self._blocks_a_request = 0, 1
         self._file: IO[bytes] | None = None
 
@@ -47,9 +50,9 @@ class Download:
 
     def open(self) -> IO[bytes]:
         """Return a seekable stream of the file. All streams share the blocks."""
-        return io.BufferedReader(ByteRangeReader(self.read_range, self.size))
+        return io.BufferedReader(ByteRangeReader(self.read_between, self.size))
 
-    def read_range(self, start: int, end: int) -> bytes:
+    def read_between(self, start: int, end: int) -> bytes:
         """Return the bytes from `start` to `end`. Raises an `OSError` if the file was removed or its size changed."""
         end, pieces = min(end, self.size), []
         last = (end - 1) // BLOCK_BYTES
@@ -84,17 +87,19 @@ class Download:
             self._keep((start + at) // BLOCK_BYTES, data[at : at + BLOCK_BYTES])
 
     def _keep(self, block: int, data: memoryview) -> None:
+        """Write a block into the temporary file, in place of the oldest if that is full."""
         if self._file is None:
             self._file = tempfile.TemporaryFile(dir=cache_folder.scratch_folder())  # noqa: SIM115 (it lasts as long as self)
             weakref.finalize(self, self._file.close)
         if block in self._slots:
             self._slots.move_to_end(block)
             return
-        is_full = len(self._slots) * BLOCK_BYTES >= MOST_KEPT_BYTES
-        slot = self._slots.popitem(last=False)[1] if is_full else len(self._slots)
+        if len(self._slots) * BLOCK_BYTES >= MOST_KEPT_BYTES:
+            self._free_slot = self._slots.popitem(last=False)[1]
+        slot = len(self._slots) if self._free_slot is None else self._free_slot
         self._file.seek(slot * BLOCK_BYTES)
         self._file.write(data)
-        self._slots[block] = slot
+        self._slots[block], self._free_slot = slot, None
 
 
 class _FileChanged(OSError):

@@ -1,23 +1,17 @@
-"""Every place in the index that points to a blob."""
+"""Querying every place in a table that points to a blob, in the index or in a cache's table alike."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from itertools import groupby
-from typing import Any
 
 import pyarrow as pa
 
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import SCHEMA, blob_fields, is_list
 from packlake._lake.sql.engine import Connection, connect, literal, quote
-from packlake._lake.store.byte_ranges import (
-    ABSENT,
-)
-
-Row = dict[str, Any]
+from packlake._lake.store.byte_ranges import ABSENT
 
 
 def connect_table(
@@ -27,7 +21,7 @@ def connect_table(
     reveal: Sequence[str] = ("_frame_index",),
     earlier: Snapshot | None = None,
 ) -> AbstractContextManager[Connection]:
-    """A frugal connection in which `samples` holds the rows of the index, or those of a cache."""
+    """Open a frugal connection in which `samples` holds the rows of the index, or those of a cache."""
 
     def as_samples(table: Snapshot) -> Snapshot:
         lacking = [SCHEMA.field(name) for name in ("_deleted", "_frame_index") if name not in table.schema.names]
@@ -44,21 +38,15 @@ def connect_table(
 
 
 def references_sql(schema: pa.Schema, *further: str, with_absent: bool = False) -> str:
-    """A row per stored blob of a sample: `id`, `column`, the locator's fields, and `further` expressions.
+    """Return SQL for a row per stored blob: `id`, `column`, the locator's fields, and `further` expressions.
 
     `with_absent` adds the blobs that an export has left out.
     """
-    parts = []
+    selects = []
     for field in blob_fields(schema):
         value = f"unnest({quote(field.name)})" if is_list(field.type) else quote(field.name)
         value += ".blob" if field.name == "_frame_index" else ""
         columns = ", ".join(["id", f'{literal(field.name)} AS "column"', *further, f"{value} AS _locator"])
-        parts.append(f"SELECT {columns} FROM samples")
+        selects.append(f"SELECT {columns} FROM samples")
     stored = "WHERE _locator.pack " + ("IS NOT NULL" if with_absent else f"!= {literal(ABSENT)}")
-    return f"SELECT * EXCLUDE (_locator), _locator.* FROM ({' UNION ALL '.join(parts)}) {stored}"
-
-
-def rows_by_pack(reader: pa.RecordBatchReader) -> Iterator[tuple[str, list[Row]]]:
-    """Gather a stream that is sorted by `pack`."""
-    rows = (row for batch in reader for row in batch.to_pylist())
-    return ((pack, list(own)) for pack, own in groupby(rows, key=lambda row: row["pack"]))
+    return f"SELECT * EXCLUDE (_locator), _locator.* FROM ({' UNION ALL '.join(selects)}) {stored}"

@@ -1,1 +1,1 @@
-"""Bytes on a disk or in a bucket: a lake's files, packs and blobs, and this machine's cache folder."""
+"""A lake's files on a disk or in a bucket: writing packs, and reading and checking blobs."""

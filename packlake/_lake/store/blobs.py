@@ -1,4 +1,7 @@
-"""Reading one blob: a byte range of a pack or a linked file, checked against its checksum."""
+"""Blobs and their locators, and reading one: a byte range of a pack or linked file, checked by its checksum.
+
+`locators.py` reads a batch of them at once, and `checked_reads.py` reads past all caches.
+"""
 
 from __future__ import annotations
 
@@ -35,12 +38,12 @@ from packlake._lake.store.compressed import CompressedByteRange, file_of, is_com
 from packlake._lake.store.storage import Storage
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes, chunks
 
-# With a disk cache, parts of a blob are fetched in blocks, so that the next epoch's window finds its bytes too.
+# With a disk cache, byte ranges of a blob are fetched in blocks, so that the next epoch's window finds its bytes too.
 _BLOCK_BYTES = 8 << 20
 
 
 class _LastExpanded(threading.local):
-    """What this thread expanded last. The next blob of a page, or the next part of a video, is often in it too."""
+    """The compressed bytes that this thread expanded last. Its next read is often of the same page or video."""
 
     key: object = None
     data = memoryview(b"")
@@ -50,7 +53,10 @@ _last_expanded = _LastExpanded()
 
 
 class Locator(TypedDict):
+    """Where a blob lies, and what it is. The index stores one for each blob."""
+
     pack: str
+    """A pack, relative to the lake; the URI of a linked file; a `CompressedByteRange.pack`; or `ABSENT`."""
     offset: int
     size: int
     checksum: int
@@ -60,13 +66,16 @@ class Locator(TypedDict):
     height: int | None
     frames: int | None
     start_frame: int | None
+    """Where a range starts in its video; None for a whole file."""
 
 
 class Blob(NamedTuple):
+    """Bytes that are to be stored, with what their locator will say of them."""
+
     data: Bytes
     checksum: int
     digest: bytes
-    """SHA-256."""
+    """The SHA-256, by which equal bytes are stored once. It is empty where nobody looks for those."""
     kind: str
     format: str
     width: int | None = None
@@ -109,7 +118,7 @@ def locator_of(blob: Blob, pack: str, offset: int) -> Locator:
 
 
 def checksum(data: Bytes) -> int:
-    """Return XXH3-64, read as a signed number because Delta has no unsigned ones."""
+    """Return the XXH3-64 of some bytes, as a signed number because Delta has no unsigned ones."""
     if not isinstance(data, FileBytes):
         return int.from_bytes(xxhash.xxh3_64_digest(data), signed=True)
     digest = xxhash.xxh3_64()
@@ -146,10 +155,12 @@ def open_blob(storage: Storage, locator: Locator) -> Bytes:
 
 
 def byte_range_of(locator: Locator) -> ByteRange:
+    """Return the bytes that a locator points to."""
     return ByteRange(locator["pack"], locator["offset"], locator["size"])
 
 
 def describe_mismatch(storage: Storage, pack: str) -> str:
+    """Return why a sample is bad whose blob in this pack or linked file fails its checksum."""
     if is_linked(pack):
         file = storage.redact(file_of(pack))
         return f"its linked file {file} has changed since it was ingested: a checksum does not match"
@@ -157,7 +168,11 @@ def describe_mismatch(storage: Storage, pack: str) -> str:
 
 
 def read_blob(storage: Storage, locator: Locator) -> bytes:
-    """Raises BadSample if the bytes are not those that were stored, and PacklakeError if they cannot be read."""
+    """Return a blob's checked bytes: from what was fetched ahead, from the disk cache, or else from its file.
+
+    Raises `BadSample` if they are not those that were stored, `BytesLost` if their file is missing or cut off, and
+    `StorageFailure` if its store or disk fails.
+    """
     whole, expected = byte_range_of(locator), locator["checksum"]
     if is_absent(whole.pack):
         raise BytesLost(
@@ -197,25 +212,25 @@ def will_read(storage: Storage, locators: Iterable[Locator]) -> None:
     if not wanted:
         return
     ahead, cached = read_ahead(), DiskCache(storage.cache_bytes) if storage.cache_bytes else ()
-    keys = {one: blob_key(storage, one, expected) for one, expected in wanted.items()}
-    lacking = (one for one, key in keys.items() if not (key in ahead or is_held(key) or key in cached))
-    places = {one: place for place, one in enumerate(lacking)}
-    for span, inside in sorted(merge_into_spans(places), key=lambda pair: min(places[one] for one in pair[1])):
-        request = partial(_fetch_span, storage, span, {one: wanted[one] for one in inside})
-        ahead.expect([keys[one] for one in inside], span.size, request)
+    keys = {blob: blob_key(storage, blob, expected) for blob, expected in wanted.items()}
+    lacking = (blob for blob, key in keys.items() if not (key in ahead or is_held(key) or key in cached))
+    places = {blob: place for place, blob in enumerate(lacking)}
+    for span, inside in sorted(merge_into_spans(places), key=lambda pair: min(places[blob] for blob in pair[1])):
+        request = partial(_fetch_span, storage, span, {blob: wanted[blob] for blob in inside})
+        ahead.expect([keys[blob] for blob in inside], span.size, request)
 
 
 def read_byte_range(
     storage: Storage, locator: Locator, offset: int, size: int, *, block_bytes: int = _BLOCK_BYTES
 ) -> bytes:
-    """Part of a blob, unchecked. One that lies compressed has to be read whole."""
+    """Return some bytes of a blob, unchecked. A blob that lies compressed has to be read whole."""
     pack, start = locator["pack"], locator["offset"]
     if is_compressed(pack):
         return read_blob(storage, locator)[offset : offset + size]
     if not (storage.cache_bytes >= 2 * min(block_bytes, locator["size"]) and is_remote(storage, pack)):
         return fetch(storage, ByteRange(pack, start + offset, size))
     if locator["size"] <= block_bytes:
-        with suppress(BadSample):  # the part may be sound all the same
+        with suppress(BadSample):  # these bytes may be sound all the same
             return read_blob(storage, locator)[offset : offset + size]
         return fetch(storage, ByteRange(pack, start + offset, size))
     cached, pieces = DiskCache(storage.cache_bytes), []
@@ -229,6 +244,7 @@ def read_byte_range(
 
 
 def _expanded(storage: Storage, wanted: ByteRange, *, afresh: bool) -> bytes:
+    """Return the bytes of a blob that lies compressed. With `afresh`, the last expansion is not trusted."""
     compressed, last = CompressedByteRange.of(wanted.pack), _last_expanded
     stored = ByteRange(*compressed[:3])
     key = (*compressed[:5], None if is_remote(storage, stored.pack) else _change_mark(stored.pack))
@@ -262,7 +278,7 @@ def cut_and_cache(
     blobs = cut_from_span(data, span, checksums)
     if storage.cache_bytes:
         cached = DiskCache(storage.cache_bytes)
-        for (one, expected), blob in zip(checksums.items(), blobs, strict=True):
+        for (wanted, expected), blob in zip(checksums.items(), blobs, strict=True):
             if checksum(blob) == expected:
-                cached.put(blob_key(storage, one, expected), blob)
+                cached.put(blob_key(storage, wanted, expected), blob)
     return blobs

@@ -22,6 +22,7 @@ _HEAL = "Ingest its sources again, or restore it from a copy; `packlake verify` 
 ABSENT = f"{SEPARATOR}absent"
 """The `pack` of a blob that an export has left out. Like every `pack` with that separator, it needs stored format 2."""
 WHY_ABSENT = "the lake that holds it was exported without its media"
+"""Why a sample with such a blob cannot be read. `GET_ABSENT` is the remedy."""
 GET_ABSENT = (
     "Such a lake trains from its caches, with Dataset(media=None, derived=…). "
     "For the media, use the lake that it came from, or ingest that into this one."
@@ -37,7 +38,7 @@ class ByteRange(NamedTuple):
 
 
 class BytesLost(PacklakeError):
-    """The bytes are not there, so trying again is of no use."""
+    """Some bytes are not in their file, so trying again is of no use. `reason` says so of a sample."""
 
     def __init__(self, message: str, reason: str = "") -> None:
         super().__init__(message)
@@ -45,10 +46,12 @@ class BytesLost(PacklakeError):
 
 
 def is_absent(pack: str) -> bool:
+    """Tell whether a locator's `pack` says that an export has left the blob out."""
     return pack == ABSENT
 
 
 def is_linked(pack: str) -> bool:
+    """Tell whether a locator's `pack` names a file outside the lake."""
     return "://" in pack
 
 
@@ -58,15 +61,17 @@ def is_in_lake(file: str) -> bool:
 
 
 def is_remote(storage: Storage, pack: str) -> bool:
+    """Tell whether reading from a locator's `pack` takes a request over the network."""
     return protocol_of(pack) != "file" if is_linked(pack) else storage.is_remote
 
 
 def address(storage: Storage, pack: str) -> str:
+    """Return the path or URL of the file that a locator's `pack` lies in."""
     return file_of(pack) if is_linked(pack) else storage.path(pack)
 
 
 def stored_byte_range(wanted: ByteRange) -> ByteRange:
-    """Return the range of a file that has to be fetched for these bytes. It is empty if the locator is malformed."""
+    """Return what has to be fetched of a file for these bytes. That is nothing if the locator is malformed."""
     if not is_compressed(wanted.pack):
         return wanted
     with suppress(BadSample):
@@ -75,12 +80,12 @@ def stored_byte_range(wanted: ByteRange) -> ByteRange:
 
 
 def merge_into_spans(
-    ranges: Iterable[ByteRange], gap_bytes: int = _MAX_GAP_BYTES
+    byte_ranges: Iterable[ByteRange], gap_bytes: int = _MAX_GAP_BYTES
 ) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
-    """Spans of files that cover neighbouring ranges, each with the ranges inside it."""
+    """Yield spans, each with the byte ranges inside it. A span is what one request fetches for near neighbours."""
     span: ByteRange | None = None
     inside: list[ByteRange] = []
-    for stored, wanted in sorted((stored_byte_range(one), one) for one in set(ranges)):
+    for stored, wanted in sorted((stored_byte_range(each), each) for each in set(byte_ranges)):
         if span and span.pack == stored.pack and stored.offset <= span.offset + span.size + gap_bytes:
             size = max(span.size, stored.offset + stored.size - span.offset)
             if size <= _MAX_SPAN_BYTES or (stored == span and stored != wanted):  # a page is fetched once
@@ -95,17 +100,17 @@ def merge_into_spans(
 
 
 def cut_from_span(data: bytes | mmap, span: ByteRange, inside: Iterable[ByteRange]) -> list[bytes]:
-    """Return the bytes of some ranges, given those of a span that covers them. Damage gives wrong or too few bytes."""
+    """Return the bytes of some byte ranges, given those of their span. Damage gives wrong or too few bytes."""
     blobs, last, expanded = [], None, memoryview(b"")
     for wanted in inside:
         stored = stored_byte_range(wanted)
-        part = slice(stored.offset - span.offset, stored.offset - span.offset + stored.size)
+        in_span = slice(stored.offset - span.offset, stored.offset - span.offset + stored.size)
         if stored is wanted or not stored.size:
-            blobs.append(data[part])
+            blobs.append(data[in_span])
             continue
         compressed = CompressedByteRange.of(wanted.pack)
         if stored != last:
-            last, expanded = stored, compressed.expand(memoryview(data)[part])
+            last, expanded = stored, compressed.expand(memoryview(data)[in_span])
         blobs.append(compressed.blob_in(expanded, wanted.offset, wanted.size))
     return blobs
 
@@ -142,6 +147,7 @@ def _lost(storage: Storage, pack: str, fault: str) -> BytesLost:
 
 
 def read_local(path: str, offset: int, size: int) -> bytes:
+    """Return some bytes of a local file, or fewer if it ends before."""
     if not hasattr(os, "pread"):
         with open(path, "rb") as file:
             file.seek(offset)

@@ -1,6 +1,6 @@
 """Blobs that lie compressed in a linked file: in a page of others' Parquet, or in a zip. These need stored format 2.
 
-The `pack` of such a blob names a compressed range of the file, and its `offset` counts in the expanded bytes.
+The `pack` of such a blob names a `CompressedByteRange`, and its `offset` counts in the expanded bytes.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ class CompressedByteRange(NamedTuple):
 
     @staticmethod
     def of(pack: str) -> CompressedByteRange:
+        """Parse the `pack` of a locator. Raises `BadSample` if it is malformed."""
         file, _, description = pack.partition(SEPARATOR)
         found = _DESCRIPTION.fullmatch(description)
         if not found or "://" not in file or max(int(found[2]), int(found[4])) > _MOST_BYTES:
@@ -45,12 +46,12 @@ class CompressedByteRange(NamedTuple):
 
     @property
     def pack(self) -> str:
-        """The start has a fixed width, so that sorting by `pack` and `offset` gives the order in the file."""
+        """The text for a locator's `pack`. Its start has a fixed width, so that it sorts in the file's order."""
         head = f":{self.head.hex()}" if self.head else ""
         return f"{self.file}{SEPARATOR}{self.start:013}:{self.length}:{self.codec}:{self.expanded_length}{head}"
 
     def expand(self, stored: bytes | memoryview) -> memoryview:
-        """Return nothing for bytes that the codec refuses, so that they fail their checksum like any other damage."""
+        """Return the expanded bytes, or none if the codec refuses: they then fail their checksum like any damage."""
         try:
             if self.codec == "none":
                 return memoryview(stored)
@@ -63,14 +64,17 @@ class CompressedByteRange(NamedTuple):
             return memoryview(b"")
 
     def blob_in(self, expanded: memoryview, offset: int, size: int) -> bytes:
+        """Return the blob that has this offset and size in what `expand` gave."""
         return self.head + expanded[offset : offset + size - len(self.head)]
 
 
 def is_compressed(pack: str) -> bool:
+    """Tell whether a locator's `pack` names compressed bytes of a linked file."""
     return SEPARATOR in pack
 
 
 def any_compressed(packs: pa.Array) -> bool:
+    """Tell whether any of these values `is_compressed`."""
     return bool(pc.any(pc.match_substring(packs, SEPARATOR)).as_py())
 
 
@@ -85,7 +89,7 @@ def files_of(packs: pa.Array) -> pa.Array:
 
 
 def starts_in_files(packs: pa.Array, offsets: pa.Array) -> pa.Array:
-    """Return where in its file each blob starts, or the compressed range that holds it."""
+    """Return where in its file each blob starts, or the compressed byte range that holds it."""
     if not any_compressed(packs):
         return offsets
     found = pc.extract_regex(packs, rf"{SEPARATOR}(?P<start>\d{{1,18}}):")

@@ -34,7 +34,8 @@ def cut_range(storage: Storage, row: Mapping[str, Any], video: Locator) -> Bytes
         duration = row["duration"]
     else:  # the index does not say how long the file's last frame lasts
         duration = float(index.times[index.frames - 1] + (times[stop - 1] - times[max(0, stop - 2)] or 1))
-    file = tempfile.SpooledTemporaryFile(HELD_BYTES, dir=str(cache_folder.scratch_folder()))  # noqa: SIM115 (see below)
+    # The file is closed when the bytes that read from it are dropped.
+    file = tempfile.SpooledTemporaryFile(HELD_BYTES, dir=str(cache_folder.scratch_folder()))  # noqa: SIM115
     try:
         size = video["width"] or 1, video["height"] or 1
         cut_video(partial(read_byte_range, storage, video), index, size, duration, file)

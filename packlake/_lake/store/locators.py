@@ -23,7 +23,7 @@ _STORED = {"pack": _TEXT, "offset": _NUMBER, "size": _NUMBER, "checksum": _NUMBE
 _STORED |= {"width": _NUMBER, "height": _NUMBER, "frames": _NUMBER, "start_frame": _NUMBER}
 LOCATORS = np.dtype([("storage", object), *_STORED.items()])
 Locators = NDArray[Any]
-"""Of the type `LOCATORS`: the fields of a locator, and the lake that it belongs to.
+"""An array of the type `LOCATORS`: the fields of a locator, and the lake that it belongs to.
 
 A NULL number is 0, but a NULL `start_frame` is -1, since a range may start at 0.
 """
@@ -36,12 +36,14 @@ _UNSIGNED = (1 << 64) - 1
 
 
 def blank_locators(storage: Storage | None, count: int) -> Locators:
+    """Return locators of this lake that point to nothing yet, for the caller to fill in."""
     locators = np.zeros(count, LOCATORS)
     locators["storage"], locators["start_frame"] = storage, _WHOLE_FILE
     return locators
 
 
 def locators_from_arrow(storage: Storage, column: pa.StructArray) -> Locators:
+    """Return the locators in a column of the index."""
     locators = blank_locators(storage, len(column))
     for field, values in zip(column.type, column.flatten(), strict=True):
         if values.null_count and _STORED[field.name] == _NUMBER:
@@ -53,6 +55,7 @@ def locators_from_arrow(storage: Storage, column: pa.StructArray) -> Locators:
 
 
 def locators_from_rows(storages: Sequence[Storage], rows: Sequence[Locator]) -> Locators:
+    """Return locators that are given as dicts, each with its lake."""
     pairs = zip(storages, cast(Sequence[dict[str, Any]], rows), strict=True)
     locators = np.array([(storage, *(row[name] or 0 for name in _STORED)) for storage, row in pairs], LOCATORS)
     locators["start_frame"] = [_WHOLE_FILE if row["start_frame"] is None else row["start_frame"] for row in rows]
@@ -60,18 +63,20 @@ def locators_from_rows(storages: Sequence[Storage], rows: Sequence[Locator]) -> 
 
 
 def locator_at(locators: Locators, number: int) -> tuple[Storage, Locator]:
-    """Return one entry as the first two arguments of `read_blob` and `read_range`."""
+    """Return one locator as the first two arguments of `read_blob` and `read_byte_range`."""
     storage, *fields, start_frame = locators[number].item()
     fields.append(None if start_frame == _WHOLE_FILE else start_frame)
     return storage, cast(Locator, dict(zip(_STORED, fields, strict=True)))
 
 
 def where_remote(locators: Locators) -> NDArray[np.bool_]:
+    """Return a mask of the blobs that are read over the network."""
     remote = {pack: is_remote(storage, pack) for pack, storage in _storages(locators).items()}
     return np.array([remote[pack] for pack in locators["pack"].tolist()], bool)
 
 
 def any_remote(locators: Locators) -> bool:
+    """Tell whether any of these blobs is read over the network."""
     return any(is_remote(storage, pack) for pack, storage in _storages(locators).items())
 
 
@@ -87,7 +92,7 @@ def announce_blobs(locators: Locators) -> None:
     """Start fetching blobs that `read_blobs` will soon be asked for, so that no decoder waits for disk or network."""
     remote: dict[Storage, list[Locator]] = {}
     with _OpenPacks(locators) as packs:
-        for number, (descriptor, offset, size, _) in enumerate(packs.ranges):
+        for number, (descriptor, offset, size, _) in enumerate(packs.reads):
             if descriptor is None:
                 storage, locator = locator_at(locators, number)
                 remote.setdefault(storage, []).append(locator)
@@ -106,15 +111,15 @@ def read_blobs(locators: Locators, destinations: Sequence[Sequence[memoryview]])
     faults, advised = {}, False
     with _OpenPacks(locators) as packs:
         for number, ((descriptor, offset, size, checksum), buffers) in enumerate(
-            zip(packs.ranges, destinations, strict=True)
+            zip(packs.reads, destinations, strict=True)
         ):
             if descriptor is not None:
                 count = 0 if advised else _read_into(descriptor, buffers, offset, os.RWF_NOWAIT)
                 if count != size:
-                    for later in () if advised else packs.ranges[number:]:  # a cold disk gets all requests at once
+                    for later in () if advised else packs.reads[number:]:  # a cold disk gets all requests at once
                         _advise(*later[:3])
                     advised, count = True, _read_into(descriptor, buffers, offset, 0)
-                digest = xxhash.xxh3_64()
+                digest = xxhash.xxh3_64()  # as `checksum`, without joining the buffers
                 for buffer in buffers:
                     digest.update(buffer)
                 if count == size and digest.intdigest() == checksum & _UNSIGNED:
@@ -127,6 +132,7 @@ def read_blobs(locators: Locators, destinations: Sequence[Sequence[memoryview]])
 
 
 def copy_into(buffers: Sequence[memoryview], data: bytes) -> None:
+    """Copy bytes into buffers that together have their size."""
     rest = memoryview(data)
     for buffer in buffers:
         buffer[:], rest = rest[: len(buffer)], rest[len(buffer) :]
@@ -135,7 +141,7 @@ def copy_into(buffers: Sequence[memoryview], data: bytes) -> None:
 class _OpenPacks:
     """Opens each local file of some blobs once. No file stays open across a fork or a vacuum."""
 
-    ranges: list[tuple[int | None, int, int, int]]
+    reads: list[tuple[int | None, int, int, int]]
     """Per blob: its file's descriptor (None unless it can be read straight from there), offset, size and checksum."""
 
     def __init__(self, locators: Locators) -> None:
@@ -146,7 +152,7 @@ class _OpenPacks:
                 with suppress(OSError):
                     self._descriptors[pack] = os.open(address(storage, pack).removeprefix("file://"), os.O_RDONLY)
         numbers = (locators[name].tolist() for name in ("offset", "size", "checksum"))
-        self.ranges = list(zip(map(self._descriptors.get, packs), *numbers, strict=True))
+        self.reads = list(zip(map(self._descriptors.get, packs), *numbers, strict=True))
 
     def __enter__(self) -> _OpenPacks:
         return self
@@ -158,11 +164,12 @@ class _OpenPacks:
 
 
 def _storages(locators: Locators) -> dict[str, Storage]:
-    """By pack. Two lakes have a pack of one name only if one is a copy of the other."""
+    """Return the lake of each pack. Two lakes have a pack of one name only if one is a copy of the other."""
     return dict(zip(locators["pack"].tolist(), locators["storage"].tolist(), strict=True))
 
 
 def _read_into(descriptor: int, buffers: Sequence[memoryview], offset: int, flags: int) -> int:
+    """Read into buffers by one system call, and return how many bytes came. A failure gives none."""
     try:
         return os.preadv(descriptor, buffers, offset, flags)
     except OSError:  # with RWF_NOWAIT also if it is not in memory, or the filesystem cannot say
@@ -170,6 +177,7 @@ def _read_into(descriptor: int, buffers: Sequence[memoryview], offset: int, flag
 
 
 def _advise(descriptor: int | None, offset: int, size: int) -> None:
+    """Tell the system that these bytes will be read soon."""
     if descriptor is not None:
         with suppress(OSError):
             os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_WILLNEED)

@@ -20,20 +20,20 @@ from packlake._lake.store.storage import Storage
 _WIDE_GAP_BYTES, _MOST_WASTE = 512 << 10, 0.1
 
 
-def runs_of(ranges: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
-    """As `merged`, but a few missing blobs do not break a run."""
-    for span, inside in merge_into_spans(ranges, _WIDE_GAP_BYTES):
+def runs_of(byte_ranges: Iterable[ByteRange]) -> Iterator[tuple[ByteRange, list[ByteRange]]]:
+    """Do what `merge_into_spans` does, but read through the gaps that a few unwanted blobs leave."""
+    for span, inside in merge_into_spans(byte_ranges, _WIDE_GAP_BYTES):
         used = sum(stored.size for stored in set(map(stored_byte_range, inside)))
         yield from [(span, inside)] if used >= (1 - _MOST_WASTE) * span.size else merge_into_spans(inside)
 
 
-def hold_neighbours(held: HeldBlobs, locators: Locators, readers: NDArray[np.int64], own: NDArray[np.bool_]) -> None:
+def hold_neighbours(held: HeldBlobs, locators: Locators, readers: NDArray[np.int64], is_due: NDArray[np.bool_]) -> None:
     """Start fetching the remote blobs that have neighbours. The others are left to `announce_blobs`.
 
     Args:
         locators: one for each read, in the order of need. All processes that share the reads give the same.
         readers: which of those processes makes each read. They share the requests too.
-        own: the reads that this process has yet to make.
+        is_due: the reads that this process has yet to make.
     """
     reads: dict[Storage, dict[ByteRange, list[int]]] = {}
     remote = np.flatnonzero(where_remote(locators) & (locators["size"] > 0))
@@ -46,12 +46,12 @@ def hold_neighbours(held: HeldBlobs, locators: Locators, readers: NDArray[np.int
         for span, inside in runs_of(of_lake)
         if len(inside) > 1
     ]
-    checksums, is_own = locators["checksum"].tolist(), own.tolist()
+    checksums, due = locators["checksum"].tolist(), is_due.tolist()
     for storage, span, numbers in sorted(runs, key=lambda run: min(run[2].values())):
         cached = DiskCache(storage.cache_bytes) if storage.cache_bytes else ()
         blobs, wanted = [], {}
         for blob, its_reads in numbers.items():
-            key, times = blob_key(storage, blob, checksums[its_reads[0]]), sum(is_own[n] for n in its_reads)
+            key, times = blob_key(storage, blob, checksums[its_reads[0]]), sum(due[n] for n in its_reads)
             if times and key not in cached:
                 blobs.append(HeldBlob(key, blob.size, times))
                 wanted[blob] = checksums[its_reads[0]]

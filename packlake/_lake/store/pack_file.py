@@ -72,7 +72,7 @@ class PackFile:
         self._groups: list[list[Locator]] = [[]]
         """By row group: the locators of its values. The last group is still in `_rows`."""
         self._pages: dict[int, tuple[int, int]] = {}
-        """By row group: the offset and size of the page that was written for it in parts."""
+        """By row group: the offset and size of the page that was written for it in chunks."""
         self._rows: list[dict[str, Any]] = []
         self._buffered_bytes = 0
         self._syncer = ThreadPoolExecutor(1, "packlake-sync")
@@ -87,7 +87,7 @@ class PackFile:
         locator = locator_of(blob, self.name, -1)
         row = {**locator, **described} | ({} if blob.start_frame is None else {"frames": None})
         if isinstance(blob.data, FileBytes) or size > MAX_BLOB_BYTES:
-            self._add_in_parts(blob, locator, row)
+            self._add_in_chunks(blob, locator, row)
         else:
             self._rows.append(row | {"media": blob.data})
             self._groups[-1].append(locator)
@@ -136,7 +136,7 @@ class PackFile:
         mark_sound(self._storage, self.name)
         self._storage.sync(self.name)
 
-    def _add_in_parts(self, blob: Blob, locator: Locator, row: dict[str, Any]) -> None:
+    def _add_in_chunks(self, blob: Blob, locator: Locator, row: dict[str, Any]) -> None:
         """Copy a large blob without holding it, in front of a row group of its own whose value is empty.
 
         It is written as a page, which `_finish` makes that row group's. One that is too large for a Parquet value is

@@ -25,6 +25,7 @@ PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
 PROBE_PREFIX = "index/_probe-"
+"""Begins the names of short-lived files, by which a writer finds out what the storage can do."""
 # The first request tells of a wrong address, so it gives up sooner than those of a running job.
 _FIRST_PATIENCE_SECONDS = 8.0
 
@@ -44,18 +45,24 @@ def locate(path: object, storage_options: Options | None = None) -> tuple[Any, s
 
 
 def is_local(filesystem: Any) -> bool:
+    """Tell whether an fsspec filesystem is this machine's own."""
     return "file" in filesystem.protocol
 
 
 class Stat(NamedTuple):
+    """The size and age of a file."""
+
     size: int
     modified_ns: int
-    """By the clock of the storage, which need not be this machine's."""
+    """When it was last written, by the clock of the storage, which need not be this machine's."""
 
 
 @dataclass(frozen=True)
 class Storage:
-    """Holds only plain values, so that it can cross a fork. Names are relative to the lake."""
+    """The place of one lake, with the operations on its files. Their names are relative to the lake.
+
+    It holds only plain values, so that it can cross a fork.
+    """
 
     root: str
     options: StorageOptions = field(default_factory=StorageOptions, repr=False, compare=False)
@@ -64,6 +71,7 @@ class Storage:
 
     @classmethod
     def at(cls, lake: PathLike, storage_options: Options | None = None) -> Storage:
+        """Return the storage at a path or URL, which need not exist. One that Delta would misread is refused."""
         if storage_options is not None and not isinstance(storage_options, Mapping):
             raise PacklakeError('storage_options must be a dict, such as {"endpoint_url": …, "key": …, "secret": …}.')
         options = StorageOptions.of(storage_options)
@@ -78,13 +86,16 @@ class Storage:
 
     @property
     def is_remote(self) -> bool:
+        """Whether the lake lies in object storage."""
         return "://" in self.root
 
     @property
     def filesystem(self) -> Any:
+        """The lake's fsspec filesystem, under the retry policy."""
         return filesystem_at(self.root, self.options)[0] if self.is_remote else DISK
 
     def delta_options(self) -> dict[str, str] | None:
+        """Return the `storage_options` that deltalake needs for this lake at this moment."""
         return delta_options(self.root, self.options) if self.is_remote else None
 
     def ask_delta(self, call: Callable[[], T]) -> T:
@@ -92,9 +103,11 @@ class Storage:
         return ask_delta(self.root, self.options, call) if self.is_remote else call()
 
     def redact(self, text: object) -> str:
+        """Return a message without the credentials that it may quote."""
         return redact(str(text), self.options)
 
     def path(self, name: str) -> str:
+        """Return the path or URL of one of the lake's files."""
         return f"{self.root}/{name}"
 
     def ask(self, request: Callable[[], T]) -> T:
@@ -110,7 +123,10 @@ class Storage:
             raise StorageFailure(f"The lake {self.root} cannot be used: {error}. Check {check}.") from None
 
     def stat(self, name: str, *, first: bool = False) -> Stat | None:
-        """Return None if there is no such file. `first` marks the request with which a command opens the lake."""
+        """Return a file's size and age, or None if it is missing.
+
+        `first` marks the request with which a command opens the lake, which gives up sooner.
+        """
         try:
             if not self.is_remote:
                 found = self.ask(partial(os.stat, self.path(name)))
@@ -121,7 +137,7 @@ class Storage:
         return stat_of(info) if info["type"] == "file" else None
 
     def names(self, folder: str = "") -> list[str]:
-        """What a folder holds; nothing if it does not exist."""
+        """Return the names of what a folder holds; none if it does not exist."""
         try:
             paths = self.ask(partial(self.filesystem.ls, self.path(folder), detail=False))
         except FileNotFoundError:
@@ -130,7 +146,7 @@ class Storage:
         return [path.rstrip("/").rsplit("/", 1)[-1] for path in paths if path.rstrip("/") != marker]
 
     def files(self, folder: str) -> dict[str, Stat]:
-        """Every file at any depth below a folder."""
+        """Return every file at any depth below a folder, by its name in the lake."""
         top = self.filesystem._strip_protocol(self.root).rstrip("/") + "/"
         if self.is_remote:
             found = self.ask(partial(self.filesystem.find, self.path(folder), detail=True))
@@ -139,16 +155,19 @@ class Storage:
         return {name: stat for name in names if (stat := self.stat(name))}
 
     def open(self, name: str) -> BinaryIO:
+        """Open a file for reading. On a store, each read is a request for exactly its bytes."""
         return self.filesystem.open(self.path(name), "rb", **({"cache_type": "none"} if self.is_remote else {}))
 
     def read(self, name: str) -> bytes:
+        """Return a whole file. Raises `FileNotFoundError` if it is missing."""
         return self.ask(partial(self.filesystem.cat_file, self.path(name)))
 
     def draft(self, name: str) -> str:
-        """Where on this machine a new file lies until `sync`."""
+        """Return where on this machine a new file lies until `sync`."""
         return f"{cache_folder.scratch_folder()}/{name.replace('/', '-')}" if self.is_remote else self.path(name)
 
     def create(self, name: str) -> BinaryIO:
+        """Open a new file for writing. Close it and call `sync` to make it part of the lake."""
         with self.writing():
             os.makedirs(os.path.dirname(self.draft(name)), exist_ok=True)
             return open(self.draft(name), "wb")
@@ -160,7 +179,7 @@ class Storage:
         self.sync(name)
 
     def remove(self, name: str) -> None:
-        """Drop a file that nothing refers to. If that fails, a vacuum will."""
+        """Drop a file that nothing refers to, without waiting or failing. If it stays, a vacuum takes it."""
         with suppress(OSError, PacklakeError):
             os.unlink(self.draft(name))
             return  # it was not uploaded, so an interrupted writer need not wait for a store that may be down
@@ -169,6 +188,7 @@ class Storage:
                 self.filesystem.with_patience(0).rm_file(self.path(name))
 
     def delete(self, name: str) -> None:
+        """Delete a file if it is there. Unlike `remove`, this waits out an outage and raises if it fails."""
         with suppress(FileNotFoundError):
             self.ask(partial(self.filesystem.rm_file, self.path(name)))
 
@@ -192,6 +212,7 @@ class Storage:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
+        """Turn an `OSError` in this block into a `StorageFailure` which says that the lake cannot be written to."""
         try:
             yield
         except OSError as error:
@@ -201,11 +222,14 @@ class Storage:
             ) from (None if self.is_remote else error)
 
     def check_commits(self) -> None:
-        """A commit creates a file only if no other writer has. Without that, two writers would lose each other's."""
+        """Refuse a storage on which two writers would lose each other's commits.
+
+        A commit has to create its file only if no other writer has: by a hard link, or by a conditional write.
+        """
         name = PROBE_PREFIX + uuid.uuid4().hex
         try:
             with self.writing():
-                reason = self._overwrites(name) if self.is_remote else self._cannot_link(name)
+                reason = self._why_no_conditional_writes(name) if self.is_remote else self._why_no_links(name)
         finally:
             self.remove(name)
         if reason:
@@ -214,12 +238,12 @@ class Storage:
                 "a mounted bucket, use its URL); a copy of it can be read from here."
             )
 
-    def _cannot_link(self, name: str) -> str | None:
+    def _why_no_links(self, name: str) -> str | None:
         self.create(name).close()
         try:
             os.link(self.path(name), self.path(name + "-link"))
         except FileNotFoundError:  # a vacuum took the probe for a leftover
-            return self._cannot_link(name)
+            return self._why_no_links(name)
         except OSError as error:
             if error.strerror and re.search("space|quota", error.strerror):
                 raise
@@ -227,7 +251,7 @@ class Storage:
         self.remove(name + "-link")
         return None
 
-    def _overwrites(self, name: str) -> str | None:
+    def _why_no_conditional_writes(self, name: str) -> str | None:
         def create() -> bool:
             try:
                 self.filesystem.pipe_file(self.path(name), b"probe", mode="create")
@@ -241,6 +265,7 @@ class Storage:
 
 
 def sync_path(path: str) -> None:
+    """Make a local file, or the list of a folder's names, outlast a power cut."""
     descriptor = os.open(path or "/", os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -249,13 +274,14 @@ def sync_path(path: str) -> None:
 
 
 def stat_of(info: Mapping[str, Any]) -> Stat:
-    """Each store has its own word for the time. A file without one never counts as old."""
+    """Return the `Stat` in a store's `info`. Each has its own word for the time; a file without one is never old."""
     moment = next(filter(None, map(info.get, ("LastModified", "mtime", "last_modified"))), None)
     seconds = moment.timestamp() if isinstance(moment, datetime) else 2**33
     return Stat(info["size"], int(seconds * 1000) * 1_000_000)
 
 
 def _checked_url(url: str) -> str:
+    """Return a lake's URL in its plain form, or refuse it."""
     protocol, rest = protocol_of(url), url.partition("://")[2].rstrip("/")
     if protocol not in STORES:
         raise PacklakeError(f"A lake cannot be kept at {protocol}://. Use a folder, s3://, gs:// or az://.")

@@ -1,10 +1,10 @@
-"""A little of Parquet's Thrift encoding, by which a large value is written in parts. Arrow's writer cannot do so."""
+"""A little of Parquet's Thrift encoding, by which a large value is written in chunks. Arrow's writer cannot do so."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
-Path = tuple[int, ...]
+_FieldPath = tuple[int, ...]
 """Where a number lies in a footer: the number of each field on the way, or the place in a list."""
 
 # The types of Thrift's compact protocol.
@@ -37,10 +37,10 @@ def page_start(size: int) -> bytes:
 
 def with_pages(footer: bytes, pages: Mapping[int, tuple[int, int]]) -> bytes:
     """Return a footer in which the first column of some row groups is one other page: that at this offset and size."""
-    numbers: dict[Path, tuple[int, int]] = {}
+    numbers: dict[_FieldPath, tuple[int, int]] = {}
     _walk(footer, 0, _STRUCT, (), numbers)
 
-    def changes(group: int, offset: int, size: int) -> Iterator[tuple[Path, int]]:
+    def changes(group: int, offset: int, size: int) -> Iterator[tuple[_FieldPath, int]]:
         row_group, column = (4, group), (4, group, 1, 0, 3)
         growth = size - signed_varint(footer, numbers[*column, 7][0])[0]
         yield from (((*column, 6), size), ((*column, 7), size), ((*column, 9), offset), ((*row_group, 5), offset))
@@ -63,7 +63,7 @@ def _encoded(number: int) -> bytes:
     return bytes([*(septet | 128 for septet in septets[:-1]), septets[-1]])
 
 
-def _walk(data: bytes, at: int, kind: int, path: Path, numbers: dict[Path, tuple[int, int]]) -> int:
+def _walk(data: bytes, at: int, kind: int, path: _FieldPath, numbers: dict[_FieldPath, tuple[int, int]]) -> int:
     """Note where each whole number inside a value starts and ends, and return where the value ends."""
     if kind in _INTEGERS:
         numbers[path] = at, varint(data, at)[1]

@@ -20,9 +20,9 @@ _KEPT_HEADS = 4096
 
 def frame_index_of(row: Mapping[str, Any], video: Locator) -> Locator:
     """Return where the frame index of one of a row's videos lies."""
-    for one in row["_frame_index"] or ():
-        if one["video"] == video["checksum"]:
-            return one["blob"]
+    for listed in row["_frame_index"] or ():
+        if listed["video"] == video["checksum"]:
+            return listed["blob"]
     raise BadSample("its video has no frame index")
 
 
@@ -51,7 +51,7 @@ def is_read_whole(stored: Locator) -> bool:
 
 
 def read_index_part(storage: Storage, stored: Locator, offset: int, size: int) -> bytes:
-    """Return some bytes of a frame index. All of one is checked here, and a part by the checksums inside it."""
+    """Return some bytes of a frame index. A whole one is checked here, and less by the checksums inside it."""
     if size == stored["size"]:
         return read_blob(storage, stored)
     return read_byte_range(storage, stored, offset, size, block_bytes=_CACHED_BLOCK_BYTES)

@@ -1,1 +1,1 @@
-"""Looking after packs and index files: compact, vacuum and verify."""
+"""Looking after a lake: its versions and tags, compact, vacuum, verify and reindex."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -19,11 +20,11 @@ from packlake._lake.index.small_files import groups_to_compact
 from packlake._lake.index.snapshot import Snapshot, format_properties
 from packlake._lake.schema import blob_fields
 from packlake._lake.sql.memory import batch_rows, with_enough_memory
-from packlake._lake.sql.references import Row, connect_table, references_sql, rows_by_pack
+from packlake._lake.sql.references import connect_table, references_sql
 from packlake._lake.store import packs
 from packlake._lake.store.blobs import Blob
 from packlake._lake.store.byte_ranges import is_linked
-from packlake._lake.store.checked_reads import read_checked
+from packlake._lake.store.checked_reads import Row, read_checked
 from packlake._lake.store.compressed import FILE_SQL, file_of
 from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
@@ -60,7 +61,7 @@ class CompactReport:
     """The lake's version afterwards."""
 
 
-class _Pack(NamedTuple):
+class _PackToMove(NamedTuple):
     """A pack, or a linked file that is to be adopted."""
 
     name: str
@@ -69,6 +70,7 @@ class _Pack(NamedTuple):
 
 
 def compact(storage: Storage, rewrite_all: bool, adopt: bool) -> CompactReport:
+    """Compact the index and every cache, as `Lake.compact` describes."""
     index, report = IndexWriter(storage), CompactReport()
     with_enough_memory(_compact_table, index, report, rewrite_all=rewrite_all, adopt=adopt)
     index.transact("compact", _drop_start_frames)
@@ -84,13 +86,14 @@ def compact(storage: Storage, rewrite_all: bool, adopt: bool) -> CompactReport:
 def _compact_table(
     index: IndexWriter, report: CompactReport, *, rewrite_all: bool = False, adopt: bool = False
 ) -> None:
+    """Move the blobs of one table in rounds of one commit each, and then merge its index files."""
     index.check_commits()
     storage = index.snapshot.storage
     finished: set[str] = set()
     for _ in range(_ATTEMPTS):
         before = index.snapshot
         try:
-            chosen = _choose(before, rewrite_all) + (_linked_files(before) if adopt else [])
+            chosen = _packs_to_move(before, rewrite_all) + (_linked_files(before) if adopt else [])
             chosen = [pack for pack in chosen if pack.name not in finished]
             if all(_move(index, names, report, finished) for names in _rounds(chosen)):
                 break
@@ -102,39 +105,43 @@ def _compact_table(
     _merge_index_files(index, report)
 
 
-def _choose(snapshot: Snapshot, rewrite_all: bool) -> list[_Pack]:
+def _packs_to_move(snapshot: Snapshot, rewrite_all: bool) -> list[_PackToMove]:
     """Return the packs that hold a blob, caption or field that the table has not, and the small ones.
 
     A small pack is left alone if there is nothing to merge it with.
     """
-    dead, small = [], []
+    outdated, small = [], []
     with connect_table(snapshot) as db:
         reader = db.sql(
             'SELECT * EXCLUDE ("column", checksum, kind, format, width, height, frames, start_frame) '
             f"FROM ({_described_references_sql(snapshot, with_computed=True)}) "
             "WHERE starts_with(pack, 'packs/') ORDER BY pack"
         ).to_arrow_reader(batch_rows(8192))
-        for name, rows in rows_by_pack(reader):
+        references = (row for batch in reader for row in batch.to_pylist())
+        for name, of_pack in groupby(references, key=lambda row: row["pack"]):
+            rows = list(of_pack)
             sizes, samples = {row["offset"]: row["size"] for row in rows}, {row["id"]: row for row in rows}
-            pack = _Pack(name, sum(sizes.values()), len(sizes))
+            pack = _PackToMove(name, sum(sizes.values()), len(sizes))
             described = [] if rewrite_all else read_descriptions(snapshot.storage, name)
             if len(described) != pack.blobs or any(is_outdated(row, samples.get(row["id"])) for row in described):
-                dead.append(pack)
+                outdated.append(pack)
             elif pack.live_bytes < packs.PACK_BYTES // 2 and pack.blobs < _ROUND_BLOBS // 4:
                 small.append(pack)
-    return dead + small if dead or len(small) > 1 else []
+    return outdated + small if outdated or len(small) > 1 else []
 
 
-def _linked_files(snapshot: Snapshot) -> list[_Pack]:
+def _linked_files(snapshot: Snapshot) -> list[_PackToMove]:
+    """Return the files outside the lake that a version links to."""
     with connect_table(snapshot) as db:
         found = db.sql(
             f"SELECT {FILE_SQL}, sum(size), count(*) FROM ({references_sql(snapshot.schema)}) "
             "WHERE contains(pack, '://') GROUP BY ALL ORDER BY ALL"
         )
-        return [_Pack(*row) for row in found.fetchall()]
+        return [_PackToMove(*row) for row in found.fetchall()]
 
 
 def _locator_tables(snapshot: Snapshot) -> Iterator[pa.Table]:
+    """Yield the columns of locators of each index file."""
     return (read_index_file(snapshot, name, pa.schema(blob_fields(snapshot.schema))) for name in snapshot.files)
 
 
@@ -162,7 +169,8 @@ def _described_references_sql(snapshot: Snapshot, *, with_computed: bool) -> str
     return references_sql(snapshot.schema, *further, "media.start_frame IS NOT NULL AS of_range")
 
 
-def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
+def _rounds(chosen: list[_PackToMove]) -> Iterator[list[str]]:
+    """Yield the names of the packs that each commit moves."""
     rounds = cut_into_tasks(
         chosen,
         lambda pack: (pack.live_bytes, pack.blobs),
@@ -172,7 +180,7 @@ def _rounds(chosen: list[_Pack]) -> Iterator[list[str]]:
 
 
 def _move(index: IndexWriter, names: list[str], report: CompactReport, finished: set[str]) -> bool:
-    """Copy the live blobs of these packs, and point the index at the copies. False if a vacuum got in between."""
+    """Copy the live blobs of these packs, and point the index at the copies. Return False if a vacuum got in."""
     before, written, safe, used = index.snapshot, PackWriter(index.snapshot.storage, splits=True), True, False
     linked = set(filter(is_linked, names))
     try:
@@ -207,7 +215,10 @@ def _move(index: IndexWriter, names: list[str], report: CompactReport, finished:
 
 
 def _copy(snapshot: Snapshot, names: list[str], written: PackWriter) -> tuple[pa.Table, list[Row]]:
-    """Where each blob went, and the rows of those that are damaged. Captions and metadata come from the index."""
+    """Copy the live blobs of these packs. Return where each went, for `repoint`, and the rows of damaged ones.
+
+    The captions and metadata beside them in the new packs come from the index.
+    """
     # Computed columns are left out, or the next computation would outdate every pack.
     sql = _described_references_sql(snapshot, with_computed=False)
     moved, damaged = [], []

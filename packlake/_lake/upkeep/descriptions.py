@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, COMPUTED, has_mark, is_locator, visible
 from packlake._lake.sql.engine import quote
-from packlake._lake.sql.references import Row
+from packlake._lake.store.checked_reads import Row
 from packlake._lake.store.storage import Storage
 
 DESCRIPTION = (*CAPTION_COLUMNS, "metadata")
@@ -57,7 +57,7 @@ def read_descriptions(storage: Storage, pack: str) -> list[Row]:
 
 
 def is_outdated(packed: Row, sample: Row | None) -> bool:
-    """Whether a pack's row tells something that its sample no longer does. What the sample has gained does not count.
+    """Tell whether a pack's row says something that its sample no longer does. What that has gained does not count.
 
     A blob that is shared lives on, so its row may describe a sample that is deleted: then `sample` is None.
     """

@@ -44,16 +44,17 @@ def repoint(edit: IndexEdit, moves: pa.Table) -> None:
     old_packs = pc.unique(pc.replace_substring_regex(moves["old"], r":\d+:-?\d+$", ""))
     for name in edit.snapshot.files:
         locators = locators_in(read_index_file(edit.snapshot, name, blob_columns))
-        if any(pc.any(pc.is_in(some.field("pack"), old_packs)).as_py() for some in locators):
+        if any(pc.any(pc.is_in(found.field("pack"), old_packs)).as_py() for found in locators):
             table = edit.read(name)
             for column in blob_columns:
-                chunks = [map_locators(chunk, partial(_moved, moves)) for chunk in table[column.name].chunks]
+                chunks = [_map_locators(chunk, partial(_moved, moves)) for chunk in table[column.name].chunks]
                 place = table.schema.get_field_index(column.name)
                 table = table.set_column(place, column, pa.chunked_array(chunks, column.type))
             edit.replace(name, table)
 
 
 def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
+    """Return the locators with their new places, where `moves` has one."""
     fields = dict(zip(LOCATOR.names, locators.flatten(), strict=True))
     old = pc.binary_join_element_wise(*(fields[key].cast(pa.string()) for key in IDENTITY), ":")
     new = moves.take(pc.index_in(old, moves["old"].combine_chunks()))
@@ -61,13 +62,13 @@ def _moved(moves: pa.Table, locators: pa.StructArray) -> pa.StructArray:
     return pa.StructArray.from_arrays(list(fields.values()), fields=list(LOCATOR), mask=locators.is_null())
 
 
-def map_locators(array: pa.Array, change: Callable[[pa.StructArray], pa.StructArray]) -> pa.Array:
-    """The same values, with `change` applied to the locators at whatever depth they lie."""
+def _map_locators(array: pa.Array, change: Callable[[pa.StructArray], pa.StructArray]) -> pa.Array:
+    """Return the same values, with `change` applied to the locators at whatever depth they lie."""
     if array.type == LOCATOR:
         return change(array)
     if is_list(array.type):
-        return with_items(array, map_locators(array.flatten(), change))
+        return with_items(array, _map_locators(array.flatten(), change))
     if pa.types.is_struct(array.type):
-        children = [map_locators(child, change) for child in array.flatten()]
+        children = [_map_locators(child, change) for child in array.flatten()]
         return pa.StructArray.from_arrays(children, fields=list(array.type), mask=array.is_null())
     return array

@@ -25,22 +25,23 @@ from packlake._lake.store.storage import Stat, Storage
 from packlake._lake.store.suspects import ends_of_packs
 
 
-class _Packs(NamedTuple):
+class _PacksOfFile(NamedTuple):
     """What the locators of one index file point to."""
 
     named: set[str]
+    """The packs that any row names, deleted or not."""
     live_ends: dict[str, int]
     """Pack → where the last blob of a live row ends in it."""
 
 
 @dataclass
 class NeededFiles:
-    """Reads what each table needs. It remembers commits and index files, so that a retry reads only the new ones."""
+    """Finds the files that each table needs. It remembers commits and index files, so a retry reads only new ones."""
 
     _logs: dict[str, list[Commit]] = field(default_factory=dict)
-    _packs: dict[tuple[str, str], _Packs] = field(default_factory=dict)
+    _packs: dict[tuple[str, str], _PacksOfFile] = field(default_factory=dict)
 
-    def of(self, latest: Snapshot, cutoff_ms: int | None) -> tuple[int, set[str]]:
+    def for_kept_versions(self, latest: Snapshot, cutoff_ms: int | None) -> tuple[int, set[str]]:
         """Return the version that was current at the cutoff, and the files that it, later ones and the tagged need.
 
         Without a cutoff that version is the latest. The files are relative to the lake.
@@ -49,7 +50,11 @@ class NeededFiles:
         if cutoff_ms is not None:
             log = self._log(latest)
             # A commit is no older than those before it, whatever its writer's clock said.
-            recent = (one.version for one in log if one.time_ms > cutoff_ms and one.version > latest.oldest_version)
+            recent = (
+                commit.version
+                for commit in log
+                if commit.time_ms > cutoff_ms and commit.version > latest.oldest_version
+            )
             first_recent = min(recent, default=latest.version + 1)
             for commit in log:
                 oldest = commit.version
@@ -69,7 +74,7 @@ class NeededFiles:
             needed |= {f"{latest.folder}/{name}", *self._packs_of(kept, name).named}
         return oldest, needed
 
-    def to_undo(self, latest: Snapshot, oldest: int, listing: Mapping[str, Stat]) -> set[str]:
+    def for_undo(self, latest: Snapshot, oldest: int, listing: Mapping[str, Stat]) -> set[str]:
         """Return the records of the edits since a version, and the packs of the samples that those have rejected."""
         records = {
             record: commit.summary.get("rejected")
@@ -82,7 +87,7 @@ class NeededFiles:
         """Return the files, relative to the lake, that the log shows to have been the table's, whoever wrote them."""
         return {f"{latest.folder}/{name}" for commit in self._log(latest) for name in commit.removed}
 
-    def account_for(self, latest: Snapshot, listing: Mapping[str, Stat]) -> None:
+    def check_packs(self, latest: Snapshot, listing: Mapping[str, Stat]) -> None:
         """Refuse if a pack of the latest version is missing or cut: an old one may then hold the last copy."""
         ends: dict[str, int] = {}
         for name in latest.files:
@@ -104,7 +109,7 @@ class NeededFiles:
         self._logs[latest.folder] = [*commits_back_from(latest.storage, latest.version, latest.folder, first), *known]
         return self._logs[latest.folder]
 
-    def _packs_of(self, kept: Snapshot, name: str) -> _Packs:
+    def _packs_of(self, kept: Snapshot, name: str) -> _PacksOfFile:
         if (kept.folder, name) not in self._packs:
             with open_index_file(kept, name) as parquet:
                 main = "media" if kept.folder == INDEX else "tensors"
@@ -150,8 +155,8 @@ def packs_of_stray_files(storage: Storage, files: Iterable[str]) -> set[str]:
     return {pack for name in names for pack in storage.ask(partial(read, name))}
 
 
-def _packs_in(parquet: pq.ParquetFile) -> _Packs:
-    """By the file's own columns: it may have one that the lake has dropped since."""
+def _packs_in(parquet: pq.ParquetFile) -> _PacksOfFile:
+    """Return the packs that a file points to, by its own columns: it may have one that the lake has dropped."""
     blobs = [pa.field(column.name, storable(column.name, column.type)) for column in blob_fields(parquet.schema_arrow)]
     schema, named = pa.schema([*blobs, SCHEMA.field("_deleted")]), set[str]()
 
@@ -166,4 +171,4 @@ def _packs_in(parquet: pq.ParquetFile) -> _Packs:
             yield from locators_in(rows.filter(pc.invert(pc.fill_null(rows["_deleted"], False))))
 
     live_ends = ends_of_packs(live_locators())
-    return _Packs(named, live_ends)
+    return _PacksOfFile(named, live_ends)

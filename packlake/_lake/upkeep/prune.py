@@ -16,7 +16,10 @@ from packlake._lake.upkeep.needed_files import tagged_snapshot
 
 
 def prune(cache: IndexWriter) -> int:
-    """Those of media that neither the latest version nor a tagged one has, and the spare one of two with one key."""
+    """Drop the entries that no sample can ask for, and return how many.
+
+    Those are of media that neither the latest version nor a tagged one has, and the spare one of two with one key.
+    """
     dropped = 0
 
     def prepare(edit: IndexEdit) -> None:

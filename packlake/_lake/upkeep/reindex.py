@@ -43,9 +43,11 @@ class ReindexReport:
 
 
 class _Sound(NamedTuple):
+    """What has been found out about the sound of one video."""
+
     has_audio: bool
     frame_index: bytes | None
-    """The video's new one, if it needs that."""
+    """The video's new frame index, if it needs that."""
 
 
 def reindex(storage: Storage, progress: bool | None) -> ReindexReport:
@@ -100,7 +102,9 @@ def _write(sounds: dict[int, _Sound], column: str, changed: list[int], edit: Ind
     """Give the new indexes and flags to all rows that have these videos now. Their number goes to `changed`."""
     if column not in edit.schema.names:
         edit.schema = edit.schema.append(pa.field(column, pa.bool_()))
-    blobs = {key: Blob.of(one.frame_index, "frame_index", "packlake") for key, one in sounds.items() if one.frame_index}
+    blobs = {
+        key: Blob.of(sound.frame_index, "frame_index", "packlake") for key, sound in sounds.items() if sound.frame_index
+    }
     locators = dict(zip(blobs, edit.store_blobs(blobs.values(), "_frame_index"), strict=True))
     changed[0] = 0
     wanted = {"_videos": pa.table({"checksum": pa.array(sounds, pa.int64())})}
@@ -112,8 +116,8 @@ def _write(sounds: dict[int, _Sound], column: str, changed: list[int], edit: Ind
             for row in rows:
                 video = row["media"]["checksum"]
                 row[column] = sounds[video].has_audio
-                for entry in row["_frame_index"]:
-                    entry["blob"] = locators.get(video, entry["blob"]) if entry["video"] == video else entry["blob"]
+                for listed in row["_frame_index"]:
+                    listed["blob"] = locators.get(video, listed["blob"]) if listed["video"] == video else listed["blob"]
             values = pa.Table.from_pylist(rows, pa.schema(map(edit.schema.field, ("_frame_index", column))))
             edit.replace(name, patch(table, numbers, values))
             changed[0] += len(rows)

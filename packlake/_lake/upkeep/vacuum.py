@@ -47,8 +47,8 @@ class VacuumReport:
 
 
 def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | None = None) -> VacuumReport:
-    """`only` limits it to the files that a dry run has shown."""
-    index, report, needs = IndexWriter(storage), VacuumReport(), NeededFiles()
+    """Remove unneeded files, as `Lake.vacuum` describes. `only` limits it to those that a dry run has shown."""
+    index, report, needed_files = IndexWriter(storage), VacuumReport(), NeededFiles()
 
     def prepare(edit: IndexEdit) -> None:
         nonlocal report
@@ -58,13 +58,13 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
         # After the listing: a cache that is younger than it has none of its files.
         caches = [IndexWriter(storage, folder) for folder in cache_table_folders(storage)]
         tables = [snapshot, *(cache.snapshot for cache in caches)]
-        logged = set[str]().union(*map(needs.removed_from, tables))
+        logged = set[str]().union(*map(needed_files.removed_from, tables))
         ours = [name for name in found if _NAMED_BY_US.fullmatch(name) or (name in logged and _is_data(name))]
         times = {name: found[name].modified_ns // 1_000_000 for name in ours}
         now = cutoff = int(time.time() * 1000) - int(keep_days * 86_400_000)
         if not keep_days:  # all that is there, also where the storage's clock is ahead of ours
             cutoff = min(max([now, *times.values()]), now + _CLOCK_SKEW_MS)
-        sweep = _Sweep(cutoff, bool(keep_days), needs)
+        sweep = _Sweep(cutoff, bool(keep_days), needed_files)
         sweep.unneeded = {name for name, at in times.items() if at <= cutoff and (only is None or name in only)}
         oldest, *_ = [sweep.spare(table) for table in tables]
         if any(name.startswith(f"{SUBSETS_FOLDER}/") for name in sweep.unneeded):
@@ -72,9 +72,9 @@ def vacuum(storage: Storage, keep_days: float, dry_run: bool, only: set[str] | N
         known = tuple(f"{table.folder}/" for table in tables)
         stray = [name for name in found if name.startswith(f"{DERIVED}/") and not name.startswith(known)]
         sweep.unneeded -= {*stray, *packs_of_stray_files(storage, stray)}
-        sweep.unneeded -= needs.to_undo(snapshot, oldest, found)
+        sweep.unneeded -= needed_files.for_undo(snapshot, oldest, found)
         for table in tables:
-            needs.account_for(table, found)
+            needed_files.check_packs(table, found)
         _check_inside(storage, sweep.unneeded)
         for cache in caches if sweep.unneeded and not dry_run else ():
             cache.transact("vacuum", lambda change: sweep.announce(change, sweep.spare(change.snapshot)))
@@ -104,19 +104,21 @@ def abort_leftover_uploads(storage: Storage, keep_days: float) -> None:
 
 @dataclass
 class _Sweep:
+    """One attempt at a vacuum: its cutoff, and the old files that nothing has yet been found to need."""
+
     cutoff_ms: int
     keeps_recent: bool
-    needs: NeededFiles
+    needed_files: NeededFiles
     unneeded: set[str] = field(default_factory=set)
 
     def spare(self, latest: Snapshot) -> int:
-        """Take what a table's kept versions need off the list. Returns the oldest of them that is not merely tagged."""
-        oldest, needed = self.needs.of(latest, self.cutoff_ms if self.keeps_recent else None)
+        """Take what a table's kept versions need off the list. Return the oldest of them that is not merely tagged."""
+        oldest, needed = self.needed_files.for_kept_versions(latest, self.cutoff_ms if self.keeps_recent else None)
         self.unneeded -= needed
         return oldest
 
     def announce(self, edit: IndexEdit, oldest: int) -> None:
-        """In every table, since a commit is ordered only against those of its own.
+        """Set the cutoff and the oldest version. Each table needs that, as commits are ordered only within one.
 
         Writers tell by a change of the cutoff that a vacuum has run, so it always grows.
         """
@@ -129,7 +131,7 @@ def _is_data(name: str) -> bool:
 
 
 def _check_inside(storage: Storage, names: set[str]) -> None:
-    """A copy of a lake keeps its links, so what lies behind one may be needed by a lake that we cannot see."""
+    """Refuse to remove files behind a link that leaves the lake: a copy of the lake has the same link."""
     if storage.is_remote:
         return
     root = os.path.realpath(storage.root) + os.sep

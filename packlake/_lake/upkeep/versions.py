@@ -34,6 +34,7 @@ _HISTORY = pa.schema(
 
 
 def history(snapshot: Snapshot, limit: int | None) -> pa.Table:
+    """Return a row for each commit up to this version, newest first, as `Lake.history` describes."""
     latest = read_snapshot(snapshot.storage)
     rows = [
         {
@@ -55,7 +56,7 @@ def _in_words(name: str, value: Any) -> str:
 
 
 def tag(storage: Storage, name: str, version: int | str, remove: bool) -> int:
-    """Returns the version that the tag names, or named."""
+    """Name a version or remove a tag. Return the version that the tag names, or named."""
     if str(name).startswith(SUBSET_TAG):
         raise PacklakeError(f'The tag "{name}" belongs to a subset, and goes with it: see packlake subset.')
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.+-]{0,99}", name) or name.isdecimal():
@@ -103,7 +104,7 @@ def restore(storage: Storage, version: int | str) -> int:
 
 
 def diff(old: Snapshot, new: Snapshot) -> pa.Table:
-    """Only the index files that the two do not share are read."""
+    """Return the samples that differ between two versions. Only the index files that they do not share are read."""
 
     def without_shared(side: Snapshot, other: Snapshot) -> Snapshot:
         return replace(side, files={name: rows for name, rows in side.files.items() if name not in other.files})
@@ -132,7 +133,7 @@ def diff(old: Snapshot, new: Snapshot) -> pa.Table:
 
 
 def _comparable(view: str, name: str, kind: pa.DataType | None) -> str:
-    """A blob that has only moved is the same blob."""
+    """Return SQL for a column's value in which a blob that has only moved is the same blob."""
     column = f"{view}.{quote(name)}"
     if kind is None:
         return "NULL"

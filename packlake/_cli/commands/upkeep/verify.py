@@ -12,7 +12,7 @@ from packlake._errors import PacklakeError, counted
 @version_option
 @json_option
 def verify(lake: str, version: str | None, as_json: bool) -> None:
-    """Read all media and cached tensors of LAKE and name the damaged samples; if there are any, exit with 1.
+    """Read all media, cached tensors, subsets and records of edits in LAKE; name what is damaged, and exit with 1.
 
     \b
     Example:
@@ -28,14 +28,18 @@ def verify(lake: str, version: str | None, as_json: bool) -> None:
     else:
         for one in report.damaged:
             say(f"{one.id}{'' if one.column == 'media' else f' ({one.column})'}: {one.reason}")
+        for file, fault in report.damaged_files.items():
+            say(f"{file}: {fault}")
         for note in report.notes:
             say(note)
         cached = f" and {counted(report.cache_entries, 'cache entry', 'cache entries')}" if report.cache_entries else ""
         checked = f"{counted(report.samples, 'sample')}{cached} ({decimal(report.bytes)}) of version {report.version}"
-        say(f"Checked {checked}{'.' if report.damaged else ': all are sound.'}")
+        say(f"Checked {checked}{'.' if report.damaged or report.damaged_files else ': all are sound.'}")
     if report.damaged:
         count = len({one.id for one in report.damaged})
         cures = {"run derive" if one.column.startswith("derived/") else "ingest the sources" for one in report.damaged}
         raise PacklakeError(
             f"{counted(count, 'sample is', 'samples are')} damaged. To heal, {' and '.join(sorted(cures))} again."
         )
+    if report.damaged_files:
+        raise PacklakeError(f"{counted(len(report.damaged_files), 'file is', 'files are')} damaged, but no sample.")
