@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 import shutil
 from collections import Counter
 from itertools import islice
@@ -60,7 +61,7 @@ def test_a_larger_size_gives_the_unseen_rows_as_they_would_have_come(photos, shu
 def test_new_weights_apply_to_the_rest_of_the_epoch(photos):
     large, small = photos.select("n < 30"), photos.select("n >= 30")
     early, state = run(mix([(large, 3), (small, 1)]), steps=5, batch_size=4)
-    with pytest.warns(UserWarning, match=r"weights: \[1.0, 3.0\] here and \[3.0, 1.0\] before"):
+    with pytest.warns(UserWarning, match=r"weights: \[1, 3\] here and \[3, 1\] before"):
         rest, _ = run(mix([(large, 1), (small, 3)]), state, size=Buckets(32))
     assert Counter(batch["part"][n].item() for batch, n in rows(rest)) == {0: 5, 1: 15}
     uses = Counter(ids(early + rest))
@@ -172,6 +173,33 @@ def test_a_vacuumed_version_is_an_error_and_a_tag_keeps_it(tmp_path, monkeypatch
     with pytest.warns(UserWarning, match="starts epoch 1 afresh"):
         assert len(ids(loader(lake.select(), later, on_change="next_epoch"))) == 14
     assert loader(lake.select()).dataset.batch_at(middle[0]["position"])["id"] == middle[0]["id"]
+
+
+@pytest.mark.parametrize("change", ["a removed subset", "an older table", "a resized picture"])
+def test_the_versions_that_the_warning_names_are_enough(tmp_path, monkeypatch, change):
+    lake, options = photo_lake(tmp_path, 9), {"size": Buckets(32)}
+    old = lake.select("n < 7")
+    if change == "a removed subset":
+        old = old.save("train")
+    elif change == "an older table":
+        lake.delete("n = 8")
+        old = lake.select("id IN (FROM chosen)", tables={"chosen": old})
+    early, state = run(old, steps=1, **options)
+    if change == "a resized picture":
+        packlake.ingest(tmp_path / "lake", photo_folder(tmp_path / "photos", 1, sizes=[(16, 64)]))
+    elif change == "a removed subset":
+        lake.remove_subset("train")
+    else:
+        lake.delete("n = 0")
+    sql = "n < 7" if change == "a resized picture" else "n < 8"
+    with pytest.warns(UserWarning, match="before a vacuum") as said:
+        middle, state = run(lake.select(sql), state, 1, **options)
+    for version in re.search(r"reads versions? ([\d, ]+) of", str(said[0].message))[1].split(", "):
+        packlake.open(tmp_path / "lake", version=int(version)).tag(f"run-{version}")
+    lake.vacuum(keep_days=0)
+    monkeypatch.setenv("PACKLAKE_CACHE", str(tmp_path / "another machine"))
+    rest, _ = run(lake.select(sql), state, **options)
+    assert sorted(ids(middle + rest)) == sorted(set(all_ids(lake.select(sql))) - set(ids(early)))
 
 
 def test_new_rows_can_be_taken_up_after_a_load_that_kept_the_saved_version(tmp_path):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -87,8 +87,7 @@ def find_catalog(part: Described, seed: int, finder: SelectionFinder) -> Catalog
     described, reason = part["selection"], "They no longer have the same buckets, windows, repeats or blocks."
     try:
         for catalog in _catalogs(finder.candidates(described, part["ids"]), part["settings"]):
-            column, blocks = part.get("blocks", (None, None))
-            if _digest(catalog) == part["entries"] and not (blocks and Blocks(catalog, column, seed).digest != blocks):
+            if _is_described(catalog, part, seed):
                 return catalog
     except StorageFailure:
         raise
@@ -98,6 +97,17 @@ def find_catalog(part: Described, seed: int, finder: SelectionFinder) -> Catalog
         f"To know what this run has seen, it needs the rows that it selected from version {described['version']} of "
         f'{described["root"]}. {reason} Without them, on_change="next_epoch" gives up the rest of the epoch.'
     )
+
+
+def is_at_hand(part: Described, seed: int, selections: Iterable[Selection]) -> bool:
+    """Return whether one of these selections gives a described part's catalog, which then needs no earlier version."""
+    same = (selection for selection in selections if selection._facts["digest"] == part["ids"])
+    return any(_is_described(catalog, part, seed) for catalog in _catalogs(same, part["settings"]))
+
+
+def _is_described(catalog: Catalog, part: Described, seed: int) -> bool:
+    column, blocks = part.get("blocks", (None, None))
+    return _digest(catalog) == part["entries"] and not (blocks and Blocks(catalog, column, seed).digest != blocks)
 
 
 def _catalogs(selections: Iterator[Selection], settings: Described) -> Iterator[Catalog]:

@@ -12,10 +12,10 @@ import xxhash
 from packlake._errors import PacklakeError, counted, listed, warn
 from packlake._lake.local import cache_folder
 from packlake._lake.selection import Selection
-from packlake._load.changes.catalogs import LostRows, describe_plan
+from packlake._load.changes.catalogs import LostRows, describe_plan, is_at_hand
 from packlake._load.changes.change import Change
 from packlake._load.changes.course import Course
-from packlake._load.changes.selections import Described, SelectionFinder
+from packlake._load.changes.selections import Described, SelectionFinder, versions_read
 from packlake._load.changes.stages import History, pace
 from packlake._load.plan import state
 from packlake._load.plan.plan import Plan
@@ -23,8 +23,6 @@ from packlake._plan.order import Position
 
 ON_CHANGE = ("error", "continue", "next_epoch")
 _NAMED_SETTINGS = ("size", "clips", "repeat", "repeat_column", "balance")
-# With these, the same ids on a later version may form other pools.
-_BY_COLUMNS = {"repeat_column", "balance", "borders"}
 
 
 class Resumed(NamedTuple):
@@ -91,9 +89,9 @@ def restore_run(plan: Plan, saved: Mapping[str, Any], on_change: str, earlier: S
             changes = ["rows that it has gone through cannot be listed again"]
     if on_change == "error":
         raise PacklakeError(
-            f"The saved state does not fit this dataset: {'; '.join(changes)}. Undo that change, or pass "
-            'on_change="continue" to go on with what the run has not seen, or on_change="next_epoch" to give up the '
-            "rest of the saved epoch and start the next."
+            f"The saved state does not fit this dataset: {'; '.join(changes)}. Undo that change, or give a "
+            'packlake.Loader on_change="continue" to go on with what the run has not seen, or on_change="next_epoch" '
+            "to give up the rest of the saved epoch and start the next."
         )
     epoch = position.epoch + (any(position.cursors) or bool(position.legs) or saved.get("course", {}).get("is_rest", 0))
     warn(f"The saved state does not fit this dataset, so the run starts epoch {epoch} afresh: {'; '.join(changes)}.")
@@ -173,6 +171,10 @@ def _differing(ours: Described, theirs: Described, names: Sequence[str]) -> list
         if isinstance(value, dict):
             arguments = ", ".join(f"{key}={given!r}" for key, given in value.items())
             return f"{'Buckets' if name == 'size' else 'Clips'}({arguments})"
+        if name == "balance" and value:
+            return "{!r} (power {:g}, max_repeat {:g})".format(*value)
+        if name == "weights" and value:
+            return f"[{', '.join(f'{weight:g}' for weight in value)}]"
         return "not set" if value is None else "x".join(map(str, value)) if name == "size" else repr(value)
 
     return [
@@ -189,13 +191,17 @@ def _outlook(plan: Plan, epoch: int, record: Mapping[str, Any] | None) -> str:
     else:
         left = counted(sum(own["left"] for own in record["queues"]), "sample")
         text = f"Epoch {epoch} goes on with the {left} left of it."
-    current = {part["ids"] for part in describe_plan(plan)["parts"]}
-    parts = [part for stage in (record["stages"].values() if record else ()) for part in stage["parts"]]
-    needed = [
-        part["selection"]
-        for part in parts
-        if part["ids"] not in current or "blocks" in part or _BY_COLUMNS & part["settings"].keys()
-    ]
-    if versions := dict.fromkeys(f"version {one['version']} of {one['root']}" for one in needed):
-        text += f" Until all rows have had their turn, a resume reads {listed(versions)}: tag it before a vacuum."
+    needed: dict[str, set[int]] = {}
+    for stage in record["stages"].values() if record else ():
+        for part in stage["parts"]:
+            if not is_at_hand(part, stage["ordering"]["seed"], plan.settings.mix.parts):
+                for root, version in versions_read(part["selection"]):
+                    needed.setdefault(root, set()).add(version)
+    if needed:
+        named = " and ".join(
+            f"version{'s' * (len(versions) > 1)} {listed(sorted(versions), len(versions))} of {root}"
+            for root, versions in needed.items()
+        )
+        them = "them" if sum(map(len, needed.values())) > 1 else "it"
+        text += f" Until all rows have had their turn, a resume reads {named}: tag {them} before a vacuum."
     return text

@@ -50,6 +50,18 @@ def same_steps(one: Described, other: Described) -> bool:
     return ("base" in one, one.get("subset", [])[:1]) == ("base" in other, other.get("subset", [])[:1])
 
 
+def versions_read(described: Described, root: str = "") -> Iterator[tuple[str, int]]:
+    """Yield each lake and version that making a selection again may read, also for its tables and its subset's file."""
+    if "lake" in described:
+        root = described["root"]
+        yield root, described["version"]
+    if "subset" in described:
+        yield root, described["subset"][1]
+    for inner in (described.get("base", {}), *described.get("tables", {}).values()):
+        if inner:
+            yield from versions_read(inner, root)
+
+
 class SelectionFinder:
     """Makes described selections again, with the lakes, SQL and tables of some that are at hand."""
 

@@ -64,9 +64,9 @@ def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) 
                 f"{other['rows']:,} rows of version {other['version']} {there}"
             )
     if not other_rows and ours["buckets"] != theirs["buckets"]:
-        found.append(f"the same rows have other buckets, windows, repeats, balance or mix weights {there}")
+        found.append(f"the same rows have other buckets, windows, repeats, balance or mix weights than {there}")
     if not (found or other_rows) and ours.get("blocks") != theirs.get("blocks"):
-        found.append(f"the same rows form other blocks {there}, because other files are read or they were compacted")
+        found.append(f"the same rows form other blocks than {there}, as other files are read or they were compacted")
     return found + other_rows
 
 
