@@ -1,4 +1,4 @@
-"""From a trainer's dataset file to sources, and once they are in the lake, to a recipe."""
+"""Turning a trainer's dataset file into sources, and into a recipe once those are in the lake."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from typing import Any
 import tomlkit
 
 from packlake._convert import musubi, sd_scripts
-from packlake._convert.keys import Keys, Places, not_carried
-from packlake._convert.parts import Part
-from packlake._convert.sources import Source, json_in
+from packlake._convert.config import ConfigTable, PathResolver, not_carried
+from packlake._convert.recipe_part import RecipePart
+from packlake._convert.sources import TrainerSource, parse_json_object
 from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.lake import BaseLake
 from packlake._load.recipes.toml import Table, read_text, read_toml
@@ -26,48 +26,53 @@ MADE_BY = "Made by packlake convert"
 
 
 class Conversion:
-    """Whatever is wrong with the file is found when this is made, before anything is written."""
+    """One trainer's dataset file, read into the sources to ingest and the parts of a recipe.
+
+    Whatever is wrong with the file is found when this is made, before anything is written.
+    """
 
     def __init__(self, config: Path, root: Path | None, fps: float | None, encoding: str | None = None) -> None:
         check_encoding(encoding)
         is_json = config.suffix.lower() == ".json"
-        top = Table(json_in(read_text(config), str(config)), config) if is_json else read_toml(config)
-        general = Keys([top.table("general")], Places(config, root, encoding or "UTF-8"))
+        top = Table(parse_json_object(read_text(config), str(config)), config) if is_json else read_toml(config)
+        general = ConfigTable([top.table("general")], PathResolver(config, root, encoding or "UTF-8"))
         general.asked.add(("", "datasets"))
         datasets = [general.below(table) for table in top.tables("datasets")]
         if not datasets:
             raise top.error("", "It has no [[datasets]]. Give the file that the trainer takes as --dataset_config.")
-        is_sd = any(keys.has("subsets") for keys in datasets)
+        is_sd = any(dataset.has("subsets") for dataset in datasets)
         self.config, self.trainer = config, "sd-scripts" if is_sd else "musubi-tuner"
-        self._parts = list(sd_scripts.parts(datasets) if is_sd else musubi.parts(datasets, fps))
+        self._parts = list(sd_scripts.read_parts(datasets) if is_sd else musubi.read_parts(datasets, fps))
         self.not_carried = list(not_carried(top, general.asked, sd_scripts.ADVICE if is_sd else musubi.ADVICE))
-        self.sources: list[Source] = []
+        self.sources: list[TrainerSource] = []
         for part in self._parts:
             if part.repeat and part.source.rows:
-                part.source = self._named(part.source)
+                part.source = self._registered(part.source)
         if not self.sources:
             raise top.error("", " ".join(["It names no file that the trainer would use.", *self.skipped]))
-        self._shared: list[str] = []
+        self._differences_of_all: list[str] = []
 
     @property
     def skipped(self) -> list[str]:
+        """The sentences that name the files which the trainer would not use either."""
         return list(dict.fromkeys(line for part in self._parts for line in part.source.skipped_lines()))
 
     @property
     def differences(self) -> list[str]:
+        """The sentences that say where the recipe's samples differ from the trainer's. `recipe` adds to them."""
         places: dict[str, list[str]] = {}
         for part in self._parts:
             for text in dict.fromkeys(part.differences):
                 places.setdefault(text, []).append(part.place)
-        return [*(f"{listed(names, 4)}: {text}" for text, names in places.items()), *self._shared]
+        return [*(f"{listed(names, 4)}: {text}" for text, names in places.items()), *self._differences_of_all]
 
     def recipe(self, lake: BaseLake, lake_path: str) -> str:
-        """Once the sources are in the lake."""
+        """Return the text of the recipe. Call it once, when the sources are in the lake."""
         found = {id(part): self._rows(lake, part) for part in self._parts}
         for number in {part.dataset for part in self._parts}:
             sizes = [(part, len(found[id(part)])) for part in self._parts if part.dataset == number]
             sd_scripts.balance_regularisation([pair for pair in sizes if pair[1]])
-        parts, fillers = [], dict[tuple[int, ...], list[Part]]()  # bucket → the parts that fill it
+        parts, fillers = [], dict[tuple[int, ...], list[RecipePart]]()  # bucket → the parts that fill it
         for whole in self._parts:
             for part in whole.fitted(found[id(whole)]) if whole.repeat and found[id(whole)] else ():
                 parts.append(part)
@@ -80,25 +85,30 @@ class Conversion:
                 part.options.setdefault("clips", 1)
         shared = [sharing for sharing in fillers.values() if len({part.dataset for part in sharing}) > 1]
         if any(part.options["batch_size"] > 1 for sharing in shared for part in sharing):
-            self._shared.append("Some datasets share a bucket, and so its batches, at the smallest batch size.")
+            self._differences_of_all.append(
+                "Some datasets share a bucket, and so its batches, at the smallest batch size."
+            )
         return self._text({"lake": lake_path}, parts, self._columns(lake, parts))
 
-    def _named(self, source: Source) -> Source:
-        """Datasets that read the same files in the same way share a source."""
+    def _registered(self, source: TrainerSource) -> TrainerSource:
+        """Give a source a free name and list it. Datasets that read the same files in the same way share one."""
         if source in self.sources:
             return self.sources[self.sources.index(source)]
-        own = source.origin.name if source.origin.is_dir() else source.origin.stem
-        names = (f"{source.origin.parent.name}_{own}" if n == 1 else f"{own}_{n}" if n else own for n in count())
+        stem = source.origin.name if source.origin.is_dir() else source.origin.stem
+        names = (f"{source.origin.parent.name}_{stem}" if n == 1 else f"{stem}_{n}" if n else stem for n in count())
         source.name = next(name for name in names if name and all(name != other.name for other in self.sources))
         self.sources.append(source)
         return source
 
-    def _rows(self, lake: BaseLake, part: Part) -> list[dict[str, Any]]:
+    def _rows(self, lake: BaseLake, part: RecipePart) -> list[dict[str, Any]]:
+        """Return the lake's rows for a part, and note any that its source does not list."""
         if not part.repeat:
             return []
         rows = lake.sql(f"SELECT {_FACTS} FROM samples WHERE {part.where} ORDER BY id").to_dicts()
-        own = {unicodedata.normalize("NFC", f"{part.source.name}/{row['key'].strip()}") for row in part.source.rows}
-        if others := [row["id"] for row in rows if row["id"] not in own]:
+        listed_ids = {
+            unicodedata.normalize("NFC", f"{part.source.name}/{row['key'].strip()}") for row in part.source.rows
+        }
+        if others := [row["id"] for row in rows if row["id"] not in listed_ids]:
             part.differences.append(
                 f"It also gets {counted(len(others), 'sample')} that the lake had in this source, such as {others[0]}."
             )
@@ -106,14 +116,15 @@ class Conversion:
             part.differences.append(f"It is left out: {part.source.origin} has no file that it can use.")
         return rows
 
-    def _columns(self, lake: BaseLake, parts: list[Part]) -> dict[str, Any]:
+    def _columns(self, lake: BaseLake, parts: list[RecipePart]) -> dict[str, Any]:
+        """Return the recipe's `columns`: the controls, and the flag of regularisation images."""
         columns: dict[str, Any] = {}
         for name in ("control", "controls"):
             if not (having := [part for part in parts if part.source.control_column == name]):
                 continue
             columns[name] = {"name": name} | having[0].control
             if any(part.control != having[0].control for part in having):
-                self._shared.append(f"All controls are resized like those of {having[0].place}.")
+                self._differences_of_all.append(f"All controls are resized like those of {having[0].place}.")
             ratios = f"[abs(c.width / c.height / aspect - 1) FOR c IN {name if name == 'controls' else '[control]'}]"
             lacking, stretched = lake.sql(
                 f"SELECT count(*) - count({name}), count(*) FILTER (list_max({ratios}) > 0.01) FROM samples "
@@ -122,20 +133,22 @@ class Conversion:
             if lacking:
                 columns[name]["collate"] = "list"
             if stretched and not having[0].control:
-                self._shared.append(
+                self._differences_of_all.append(
                     f"For {counted(stretched, 'sample')} a control of another shape is stretched, not cropped."
                 )
         if any(part.is_reg for part in parts):
             columns["is_reg"] = {"name": "is_reg", "default": False}
         return columns
 
-    def _text(self, top: dict[str, Any], parts: list[Part], columns: dict[str, Any]) -> str:
-        """What all parts agree on goes to the top."""
-        own = [{"sql": part.sql} | _repeat(part) | part.options for part in parts]
-        for name, value in own[0].items():
-            if len(own) == 1 or (name not in ("sql", "repeat") and all(other.get(name) == value for other in own)):
+    def _text(self, top: dict[str, Any], parts: list[RecipePart], columns: dict[str, Any]) -> str:
+        """Return the recipe as TOML. What all parts agree on goes to the top."""
+        tables = [{"sql": part.sql} | _repeat(part) | part.options for part in parts]
+        for name, value in tables[0].items():
+            if len(tables) == 1 or (
+                name not in ("sql", "repeat") and all(other.get(name) == value for other in tables)
+            ):
                 top[name] = value
-        own = [{name: value for name, value in options.items() if name not in top} for options in own]
+        tables = [{name: value for name, value in options.items() if name not in top} for options in tables]
         document = tomlkit.document()
         remarks = [f"Not carried over: {line}" for line in self.not_carried]
         remarks += [f"Differs: {line}" for line in self.differences]
@@ -145,9 +158,9 @@ class Conversion:
         document.update(_inline(top))
         if columns:
             document["columns"] = _inline(columns)
-        if len(own) > 1:
+        if len(tables) > 1:
             mix = tomlkit.aot()
-            for part, options in zip(parts, own, strict=True):
+            for part, options in zip(parts, tables, strict=True):
                 table = tomlkit.table()
                 table.comment(part.place)
                 table.update(_inline(options))
@@ -156,11 +169,13 @@ class Conversion:
         return tomlkit.dumps(document)
 
 
-def _repeat(part: Part) -> dict[str, Any]:
+def _repeat(part: RecipePart) -> dict[str, Any]:
     return {} if part.repeat == 1 else {"repeat": part.repeat if part.repeat % 1 else int(part.repeat)}
 
 
 def _inline(values: dict[str, Any]) -> dict[str, Any]:
+    """Return the values with each dict as a TOML table of one line."""
+
     def inline(value: Any) -> Any:
         if not isinstance(value, dict):
             return value

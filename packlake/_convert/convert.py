@@ -1,4 +1,4 @@
-"""`packlake.convert`."""
+"""`packlake.convert`: ingesting a trainer's dataset, and writing the recipe that gives the same samples."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ class ConvertReport:
     """What `convert` did."""
 
     recipe: Path
-    """The path of the recipe that was written."""
+    """The recipe that was written."""
     trainer: str
     """Whose file it was: "musubi-tuner" or "sd-scripts"."""
     ingested: dict[str, IngestReport]
-    """For each source that the lake got."""
+    """The report of the ingest of each source that the lake got, by its name."""
     origins: dict[str, Path]
     """The folder or file that each of those sources came from."""
     skipped: list[str]
@@ -99,6 +99,7 @@ def convert(
 def _check_free(
     lake: str, out: Path, conversion: Conversion, overwrite: bool, storage_options: Mapping[str, Any] | None
 ) -> None:
+    """Refuse a recipe that cannot be written, and sources that the lake has unless `overwrite` is given."""
     if out.is_dir() or not out.parent.is_dir():
         raise PacklakeError(f"{out} cannot be written. Give --out the name of a file, in a folder that exists.")
     if out.exists() and out.samefile(conversion.config):
@@ -116,6 +117,7 @@ def _check_free(
 
 
 def _check_recipe(out: Path, overwrite: bool) -> None:
+    """Refuse to replace a file, unless convert wrote it and `overwrite` is given."""
     if not out.exists():
         return
     with out.open(encoding="utf-8-sig", errors="replace") as file:
@@ -126,6 +128,7 @@ def _check_recipe(out: Path, overwrite: bool) -> None:
 
 
 def _seen_from(recipe: Path, lake: str) -> str:
+    """Return the lake's address as the recipe names it. A relative path starts at the recipe's folder."""
     if "://" in lake or os.path.isabs(lake) or lake.startswith("~"):
         return lake
     return Path(os.path.relpath(os.path.realpath(lake), os.path.realpath(recipe.parent))).as_posix()

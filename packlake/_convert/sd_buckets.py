@@ -10,14 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from packlake._convert.parts import spelled
+from packlake._convert.recipe_part import size_text
 from packlake._plan.buckets import Buckets, assign
 
 _Size = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Bucketing:
+class SdBucketing:
+    """sd-scripts' rule for buckets. `least` and `most` limit a side, and every side is a multiple of `step`."""
+
     resolution: _Size
     step: int
     least: int
@@ -26,7 +28,7 @@ class Bucketing:
 
     @cached_property
     def shapes(self) -> list[_Size]:
-        """Each width in the range with the greatest height within the area, both ways round, and the square."""
+        """The buckets: each width with the greatest height within the area, both ways round, and the square."""
         area = math.prod(self.resolution)
         upright = [
             (side, min(self.most, self._down(area // side))) for side in range(self.least, self.most + 1, self.step)
@@ -35,6 +37,7 @@ class Bucketing:
         return sorted({*kept, *((height, width) for width, height in kept)})
 
     def bucket(self, width: int, height: int) -> _Size:
+        """Return the size that sd-scripts gives a picture."""
         ratio, area = width / height, math.prod(self.resolution)
         if self.upscale:
             return min(self.shapes, key=lambda size: (size != (width, height), abs(size[0] / size[1] - ratio)))
@@ -50,15 +53,15 @@ class Bucketing:
         return max(self.step, int(side) // self.step * self.step)
 
 
-def fit(bucketing: Bucketing, sizes: Collection[_Size]) -> tuple[dict[str, Any], dict[_Size, _Size]]:
-    """The arguments of `Buckets`, and the sizes to which it gives another bucket, with the one that they should get."""
+def fit_buckets(bucketing: SdBucketing, sizes: Collection[_Size]) -> tuple[dict[str, Any], dict[_Size, _Size]]:
+    """Return the arguments of the nearest `Buckets`, and each size that it puts elsewhere, with the right bucket."""
     wanted = {size: bucketing.bucket(*size) for size in sizes}
-    choices: list[dict[str, Any]] = [{"size": list(map(spelled, bucketing.shapes))}]
+    choices: list[dict[str, Any]] = [{"size": list(map(size_text, bucketing.shapes))}]
     if not bucketing.upscale:
-        own = {"size": spelled(bucketing.resolution), "step": bucketing.step, "upscale": False}
-        choices = [own | {"rule": "musubi"}, own]
+        by_area = {"size": size_text(bucketing.resolution), "step": bucketing.step, "upscale": False}
+        choices = [by_area | {"rule": "musubi"}, by_area]
         if all(math.prod(size) > math.prod(bucketing.resolution) for size in sizes):
-            choices.append({"size": list(map(spelled, sorted(set(wanted.values()))))})
+            choices.append({"size": list(map(size_text, sorted(set(wanted.values()))))})
 
     def misses(choice: dict[str, Any]) -> dict[_Size, _Size]:
         given = np.column_stack(assign(Buckets(**choice), *np.array(list(wanted)).T)).tolist()

@@ -1,4 +1,4 @@
-"""sd-scripts' dataset file."""
+"""Reading sd-scripts' dataset file."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from packlake._convert import sources
-from packlake._convert.keys import Keys
-from packlake._convert.parts import Part, Row, spelled
-from packlake._convert.sd_buckets import Bucketing, fit
-from packlake._convert.sources import IMAGES, Source
+from packlake._convert.config import ConfigTable
+from packlake._convert.recipe_part import RecipePart, SampleFacts, size_text
+from packlake._convert.sd_buckets import SdBucketing, fit_buckets
+from packlake._convert.sources import IMAGES, TrainerSource
 from packlake._errors import PacklakeError, counted
 from packlake._lake.sql.engine import literal
 from packlake._lake.store.pack_file import MAX_BLOB_BYTES
@@ -36,51 +36,55 @@ _MOST_PINNED_SIZES = 100
 
 
 @dataclass(kw_only=True)
-class _Part(Part):
-    bucketing: Bucketing | None
+class _SdScriptsPart(RecipePart):
+    """A subset of sd-scripts. Without `bucketing`, all its pictures get one size."""
 
-    def fitted(self, rows: list[Row]) -> list[Part]:
+    bucketing: SdBucketing | None
+
+    def fitted(self, rows: list[SampleFacts]) -> list[RecipePart]:
+        """Return a part with the nearest buckets, and one for each bucket that those would miss."""
         texts = (text for row in rows for text in row["captions"] or ())
         if self.options["captions"].get("wildcards") and (odd := sum(map(_has_odd_braces, texts))):
             self.differences.append(f"In {counted(odd, 'caption')}, {{{{a}}}} and {{a}} without a bar stay as written.")
         if self.bucketing is None:
             return [self]
-        buckets, wrong = fit(self.bucketing, {(row["width"], row["height"]) for row in rows})
+        buckets, wrong = fit_buckets(self.bucketing, {(row["width"], row["height"]) for row in rows})
         if len(wrong) > _MOST_PINNED_SIZES:
             others = [row for row in rows if (row["width"], row["height"]) in wrong]
             self.differences.append(
                 f"The bucket differs for {len(others):,} of {counted(len(rows), 'image')}, such as {others[0]['id']}, "
-                f"which sd-scripts puts in {spelled(wrong[others[0]['width'], others[0]['height']])}."
+                f"which sd-scripts puts in {size_text(wrong[others[0]['width'], others[0]['height']])}."
             )
             wrong = {}
         # A picture that packlake's rules would put elsewhere gets a part with its bucket as the one size.
         pinned = [
             replace(
                 self,
-                options={"size": spelled(bucket)} | self.options,
-                conditions=[*self.conditions, _sized("IN", [size for size in wrong if wrong[size] == bucket])],
+                options={"size": size_text(bucket)} | self.options,
+                conditions=[*self.conditions, _size_condition("IN", [size for size in wrong if wrong[size] == bucket])],
             )
             for bucket in sorted(set(wrong.values()))
         ]
-        conditions = [*self.conditions, _sized("NOT IN", list(wrong))] if wrong else self.conditions
+        conditions = [*self.conditions, _size_condition("NOT IN", list(wrong))] if wrong else self.conditions
         rest = replace(self, options={"buckets": buckets} | self.options, conditions=conditions)
         return [rest, *pinned] if any((row["width"], row["height"]) not in wrong for row in rows) else [*pinned]
 
 
-def _sized(operator: str, sizes: list[tuple[int, int]]) -> str:
-    return f"width || 'x' || height {operator} ({', '.join(literal(spelled(size)) for size in sorted(sizes))})"
+def _size_condition(operator: str, sizes: list[tuple[int, int]]) -> str:
+    return f"width || 'x' || height {operator} ({', '.join(literal(size_text(size)) for size in sorted(sizes))})"
 
 
 def _has_odd_braces(text: str) -> bool:
     return bool(re.search(r"\{\{|\{[^{}|]+\}", text))
 
 
-def parts(datasets: list[Keys]) -> Iterator[Part]:
+def read_parts(datasets: list[ConfigTable]) -> Iterator[RecipePart]:
+    """Yield a part for each subset of each dataset."""
     for number, dataset in enumerate(datasets):
         dataset.ask("subsets")
         seen = set()
         for table in dataset.tables[0].tables("subsets"):
-            part = _part(dataset.below(table), number)
+            part = _read_part(dataset.below(table), number)
             if part.repeat and part.source.origin in seen:
                 part.repeat = 0
                 part.differences.append("It repeats an earlier subset, and sd-scripts ignores it too.")
@@ -89,74 +93,76 @@ def parts(datasets: list[Keys]) -> Iterator[Part]:
             yield part
 
 
-def _part(keys: Keys, number: int) -> Part:
-    if (size := keys.size("resolution")) is None:
-        raise keys.error("resolution", "Add the resolution that the trainer gets on its command line.")
-    bucketing = _bucketing(keys, size)
-    options: dict[str, Any] = {} if bucketing else {"size": spelled(size)}
-    options["batch_size"] = keys.whole("batch_size", 1)
-    if keys.flag("random_crop"):
+def _read_part(config: ConfigTable, number: int) -> RecipePart:
+    if (size := config.size("resolution")) is None:
+        raise config.error("resolution", "Add the resolution that the trainer gets on its command line.")
+    bucketing = _bucketing(config, size)
+    options: dict[str, Any] = {} if bucketing else {"size": size_text(size)}
+    options["batch_size"] = config.whole("batch_size", 1)
+    if config.flag("random_crop"):
         options["crop"] = "random"
-    if keys.flag("flip_aug"):
+    if config.flag("flip_aug"):
         options["flip"] = True
     differences: list[str] = []
-    part = _Part(
-        place=keys.place,
+    part = _SdScriptsPart(
+        place=config.place,
         dataset=number,
-        source=_metadata(keys) if keys.has("metadata_file") else _folder(keys, differences),
+        source=_list_metadata(config) if config.has("metadata_file") else _list_folder(config, differences),
         options=options,
-        repeat=keys.whole("num_repeats", 1, least=0),
-        is_reg=keys.flag("is_reg"),
+        repeat=config.whole("num_repeats", 1, least=0),
+        is_reg=config.flag("is_reg"),
         differences=differences,
         bucketing=bucketing,
     )
-    _carry_captions(keys, part)
-    if least := keys.size("skip_image_resolution"):
+    _carry_captions(config, part)
+    if least := config.size("skip_image_resolution"):
         part.conditions.append(f"width * height > {least[0]} * {least[1]}")
-    if (share := keys.number("validation_split")) and not part.is_reg:
+    if (share := config.number("validation_split")) and not part.is_reg:
         part.conditions.append(f"NOT holdout(id, {share})")
         differences.append(f"holdout(id, {share}) sets about as many images aside for validation, but other ones.")
     return part
 
 
-def _bucketing(keys: Keys, size: tuple[int, int]) -> Bucketing | None:
-    step = keys.whole("bucket_reso_steps", 64)
-    least, most = keys.whole("min_bucket_reso", 256), keys.whole("max_bucket_reso", 1024)
-    upscale = not keys.flag("bucket_no_upscale")
-    if not keys.flag("enable_bucket"):
+def _bucketing(config: ConfigTable, size: tuple[int, int]) -> SdBucketing | None:
+    """Return a subset's rule for buckets, or None if they are not enabled."""
+    step = config.whole("bucket_reso_steps", 64)
+    least, most = config.whole("min_bucket_reso", 256), config.whole("max_bucket_reso", 1024)
+    upscale = not config.flag("bucket_no_upscale")
+    if not config.flag("enable_bucket"):
         return None
     if step > min(size):
-        raise keys.error("bucket_reso_steps", f"This is {step}, which is more than the resolution {spelled(size)}.")
+        raise config.error("bucket_reso_steps", f"This is {step}, which is more than the resolution {size_text(size)}.")
     least, most = max(step, least // step * step), -(-most // step) * step
     for key, side, fits in (("min", least, least <= min(size)), ("max", most, max(size) <= most <= MAX_SIDE)):
         if upscale and not fits:
-            raise keys.error(
+            raise config.error(
                 f"{key}_bucket_reso",
-                f"{side} does not go with the resolution {spelled(size)}. Write the value that the trainer gets.",
+                f"{side} does not go with the resolution {size_text(size)}. Write the value that the trainer gets.",
             )
-    return Bucketing(size, step, least, most, upscale)
+    return SdBucketing(size, step, least, most, upscale)
 
 
-def _folder(keys: Keys, differences: list[str]) -> Source:
-    if not keys.has("image_dir"):
-        raise keys.error("", "A subset needs image_dir or metadata_file.")
-    source = Source(keys.path("image_dir", folder=True))
-    files, extension = sources.files_in(source.origin, IMAGES), keys.text("caption_extension", ".caption")
+def _list_folder(config: ConfigTable, differences: list[str]) -> TrainerSource:
+    """List the pictures of a subset's `image_dir`, with their captions and conditioning images."""
+    if not config.has("image_dir"):
+        raise config.error("", "A subset needs image_dir or metadata_file.")
+    source = TrainerSource(config.path("image_dir", folder=True))
+    files, extension = sources.files_in(source.origin, IMAGES), config.text("caption_extension", ".caption")
     if extension and not extension.startswith("."):  # sd-scripts adds the dot; musubi-tuner does not
         extension = f".{extension}"
     endings = {file.suffix for file in sources.files_in(source.origin)}
-    if not keys.has("caption_extension") and ".txt" in endings and ".caption" not in endings:
+    if not config.has("caption_extension") and ".txt" in endings and ".caption" not in endings:
         extension = ".txt"
         differences.append("The .txt files are read, as with --caption_extension .txt on sd-scripts' command line.")
     controls = None
-    if keys.has("conditioning_data_dir"):
+    if config.has("conditioning_data_dir"):
         controls = {
-            file.stem: [file] for file in sources.files_in(keys.path("conditioning_data_dir", folder=True), IMAGES)
+            file.stem: [file] for file in sources.files_in(config.path("conditioning_data_dir", folder=True), IMAGES)
         }
-    fallback, by_line = keys.text("class_tokens"), keys.flag("enable_wildcard")
+    fallback, by_line = config.text("class_tokens"), config.flag("enable_wildcard")
     for file in files:
         try:
-            caption = sources.caption_of(file, extension, keys.places.encoding)
+            caption = sources.caption_of(file, extension, config.paths.encoding)
         except PacklakeError:
             source.skip(file.name, f"the {extension} file cannot be read")
             continue
@@ -169,29 +175,35 @@ def _folder(keys: Keys, differences: list[str]) -> Source:
     return source.finished()
 
 
-def _metadata(keys: Keys) -> Source:
-    keys.ask("caption_extension", "class_tokens")
-    source = Source(keys.path("metadata_file", folder=False))
-    starts = [keys.path("image_dir", folder=True)] if keys.has("image_dir") else keys.places.near(source.origin)
-    separator, by_line = keys.text("caption_separator", ","), keys.flag("enable_wildcard")
+def _list_metadata(config: ConfigTable) -> TrainerSource:
+    """List the pictures that a subset's `metadata_file` names, with their captions and caption tags."""
+    config.ask("caption_extension", "class_tokens")
+    source = TrainerSource(config.path("metadata_file", folder=False))
+    starts = [config.path("image_dir", folder=True)] if config.has("image_dir") else config.paths.near(source.origin)
+    separator, by_line = config.text("caption_separator", ","), config.flag("enable_wildcard")
     if source.origin.suffix.lower() == ".jsonl":
         entries = {
-            sources.text_in(row, "image_path", where): row
-            for where, row in sources.json_lines(source.origin, keys.places.encoding)
+            sources.text_field(row, "image_path", where): row
+            for where, row in sources.json_lines(source.origin, config.paths.encoding)
         }
     else:
-        entries = sources.json_in(read_text(source.origin, MAX_BLOB_BYTES, keys.places.encoding), str(source.origin))
+        entries = sources.parse_json_object(
+            read_text(source.origin, MAX_BLOB_BYTES, config.paths.encoding), str(source.origin)
+        )
     for name, entry in entries.items():
         where = f'{source.origin}, "{name}"'
         if not isinstance(entry, dict):
             raise PacklakeError(f'{where} is not a JSON object, such as {{"caption": "a cat"}}.')
-        lines, tags = _lines(sources.text_in(entry, "caption", where, "")), sources.text_in(entry, "tags", where, "")
+        lines, tags = (
+            _lines(sources.text_field(entry, "caption", where, "")),
+            sources.text_field(entry, "tags", where, ""),
+        )
         if by_line:
             tags = tags.replace("\n", separator)
             fields: dict[str, Any] = {"captions": [separator.join(filter(None, (line, tags))) for line in lines]}
         else:  # the tags follow the last line, and only the first is used
             fields = {"caption": _lines(separator.join(filter(None, ("\n".join(lines), tags))))[0]}
-        source.add(name.lstrip("/"), keys.places.find(name, starts), [], fields)
+        source.add(name.lstrip("/"), config.paths.find(name, starts), [], fields)
     return source
 
 
@@ -199,14 +211,18 @@ def _lines(text: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()] or [""]
 
 
-def _carry_captions(keys: Keys, part: Part) -> None:
-    by_line, separator = keys.flag("enable_wildcard"), keys.text("caption_separator", ",")
-    shuffle, tag_dropout = keys.flag("shuffle_caption"), keys.number("caption_tag_dropout_rate")
-    keep = {"keep_tags": keys.whole("keep_tokens", 0, least=0), "keep_separator": keys.text("keep_tokens_separator")}
+def _carry_captions(config: ConfigTable, part: RecipePart) -> None:
+    """Carry over how captions are drawn, as the part's options, and how they are rewritten, as its SQL."""
+    by_line, separator = config.flag("enable_wildcard"), config.text("caption_separator", ",")
+    shuffle, tag_dropout = config.flag("shuffle_caption"), config.number("caption_tag_dropout_rate")
+    keep = {
+        "keep_tags": config.whole("keep_tokens", 0, least=0),
+        "keep_separator": config.text("keep_tokens_separator"),
+    }
     captions: dict[str, Any] = {"weights": "captions" if by_line else "caption", "wildcards": by_line}
-    captions |= {"dropout": keys.number("caption_dropout_rate"), "shuffle_tags": shuffle, "tag_dropout": tag_dropout}
+    captions |= {"dropout": config.number("caption_dropout_rate"), "shuffle_tags": shuffle, "tag_dropout": tag_dropout}
     prefix, suffix, secondary = (
-        keys.text(name) for name in ("caption_prefix", "caption_suffix", "secondary_separator")
+        config.text(name) for name in ("caption_prefix", "caption_suffix", "secondary_separator")
     )
     if shuffle or tag_dropout:
         captions |= keep
@@ -227,8 +243,11 @@ def _carry_captions(keys: Keys, part: Part) -> None:
         part.projection = f"* REPLACE ({changed})"
 
 
-def balance_regularisation(counted_parts: list[tuple[Part, int]]) -> None:
-    """Of one dataset, with each part's images: an epoch has as many regularisation images as training images."""
+def balance_regularisation(counted_parts: list[tuple[RecipePart, int]]) -> None:
+    """Set the repeats so that an epoch has as many regularisation images as training images.
+
+    `counted_parts` has the parts of one dataset, each with the number of its images.
+    """
     regular = [(part, images) for part, images in counted_parts if part.is_reg]
     wanted = sum(part.repeat * images for part, images in counted_parts if not part.is_reg)
     offered, pool = sum(part.repeat * images for part, images in regular), sum(images for _, images in regular)

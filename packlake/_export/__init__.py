@@ -1,1 +1,1 @@
-"""Writing a selection out again: one writer per layout."""
+"""Writing a selection out again. `export.py` leads, `samples.py` reads, and `writers/` has one writer per layout."""

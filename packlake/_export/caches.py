@@ -28,8 +28,8 @@ ENTRY_COLUMNS = pa.schema(map(CACHE_SCHEMA.field, ("key", "id", "hash", "tensors
 _ROWS_AT_ONCE, _PACK_ROWS = 16384, 100_000
 
 
-class Entries(NamedTuple):
-    """Entries of one revision of a cache, in one lake."""
+class CacheEntries(NamedTuple):
+    """The entries to copy of one revision of a cache, in one lake."""
 
     storage: Storage
     name: str
@@ -37,24 +37,26 @@ class Entries(NamedTuple):
     about: Revision
     total: int
     rows: Iterable[pa.Table]
-    """They have `ENTRY_COLUMNS`."""
+    """The entries, as tables with `ENTRY_COLUMNS`."""
 
 
-def entries_of_samples(selections: Sequence[Selection]) -> Iterator[Entries]:
+def entries_of_samples(selections: Sequence[Selection]) -> Iterator[CacheEntries]:
     """Yield the entries of all caches that were made from the media or the captions of these samples."""
     for storage in dict.fromkeys(selection._snapshot.storage for selection in selections):
-        own = [selection for selection in selections if selection._snapshot.storage == storage]
+        of_lake = [selection for selection in selections if selection._snapshot.storage == storage]
         if folders := cache_table_folders(storage):
             tables = {
-                "_hashes": _joined("hash", (selection._rows.read(["hash"])["hash"] for selection in own)),
-                "_ids": _joined("id", map(_ids_with_these_captions, own)),
-                "_keys": _joined("key", (pa.chunked_array(_caption_keys(one), pa.string()) for one in own)),
+                "_hashes": _joined("hash", (selection._rows.read(["hash"])["hash"] for selection in of_lake)),
+                "_ids": _joined("id", map(_ids_with_these_captions, of_lake)),
+                "_keys": _joined(
+                    "key", (pa.chunked_array(_caption_keys(selection), pa.string()) for selection in of_lake)
+                ),
             }
             for folder in folders:
                 yield from _entries_among(read_snapshot(storage, None, folder), tables)
 
 
-def warn_of_released_keys(found: Sequence[Entries]) -> None:
+def warn_of_released_keys(found: Sequence[CacheEntries]) -> None:
     """Warn of caches whose entries may have to be checked against the media before they are used."""
     if names := sorted({entries.name for entries in found if entries.about.has_released_keys}):
         warn(
@@ -63,7 +65,7 @@ def warn_of_released_keys(found: Sequence[Entries]) -> None:
         )
 
 
-def copy_entries(entries: Entries, target: Storage, advance: Advance) -> int:
+def copy_entries(entries: CacheEntries, target: Storage, advance: Advance) -> int:
     """Add entries to the cache of the same name in another lake, and return their bytes."""
     writer = CacheWriter(target, entries.name, entries.revision, entries.about.inputs)
     blobs, total = read_checked(entries.storage, _in_stored_order(entries.rows)), 0
@@ -94,8 +96,11 @@ def _in_stored_order(tables: Iterable[pa.Table]) -> Iterator[dict[str, Any]]:
         yield from sorted(rows, key=lambda row: (row["pack"], row["offset"]))
 
 
-def _entries_among(cache: Snapshot, tables: dict[str, pa.Table]) -> Iterator[Entries]:
-    """An entry without a `hash` may serve many samples, and names only the first that needed it."""
+def _entries_among(cache: Snapshot, tables: dict[str, pa.Table]) -> Iterator[CacheEntries]:
+    """Yield a cache's entries that go with the `_hashes`, `_ids` and `_keys` in `tables`, by revision.
+
+    An entry without a `hash` may serve many samples, and names only the first that needed it.
+    """
     wanted = (
         "FROM samples WHERE (hash IN (FROM _hashes) OR (hash IS NULL AND (id IN (FROM _ids) OR key IN (FROM _keys))))"
     )
@@ -111,7 +116,9 @@ def _entries_among(cache: Snapshot, tables: dict[str, pa.Table]) -> Iterator[Ent
             f"SELECT revision, min(inputs), min(fields), count(*) {wanted} GROUP BY ALL ORDER BY ALL"
         ).fetchall()
     for revision, inputs, fields, count in found:
-        yield Entries(cache.storage, cache_name_of(cache), revision, Revision(inputs, fields), count, rows(revision))
+        yield CacheEntries(
+            cache.storage, cache_name_of(cache), revision, Revision(inputs, fields), count, rows(revision)
+        )
 
 
 def _ids_with_these_captions(selection: Selection) -> pa.ChunkedArray:

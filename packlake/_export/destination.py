@@ -22,7 +22,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from packlake._errors import PacklakeError, counted, listed
-from packlake._export.files import Folder
+from packlake._export.files import ExportFolder
 from packlake._lake.local import cache_folder
 from packlake._lake.store.storage import PathLike, locate
 
@@ -34,15 +34,15 @@ _LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 @contextmanager
-def staged(
+def draft_folder(
     destination: PathLike, storage_options: Mapping[str, Any] | None, *, overwrite: bool, keep: Iterable[str]
-) -> Iterator[Folder]:
+) -> Iterator[ExportFolder]:
     """Yield a draft folder, whose files replace the earlier export if the block ends well.
 
     `keep` names the lake and the files it links to, which must not be in the way.
     """
     filesystem, root = locate(destination, storage_options)
-    folder = Folder(filesystem, root.rstrip("/"), storage_options)
+    folder = ExportFolder(filesystem, root.rstrip("/"), storage_options)
     try:
         _check_place(folder, keep)
         with FileLock(cache_folder.lock_file("export", _real(folder.url)), blocking=False):
@@ -56,11 +56,14 @@ def staged(
 
 
 class _Destination:
-    def __init__(self, folder: Folder, overwrite: bool) -> None:
+    """One export's hold on its folder, from the first check to the last move."""
+
+    def __init__(self, folder: ExportFolder, overwrite: bool) -> None:
         self._folder, self._drafts, self._overwrite = folder, folder.below(_DRAFTS), overwrite
         self._token = uuid.uuid4().hex
 
-    def receive(self) -> Iterator[Folder]:
+    def receive(self) -> Iterator[ExportFolder]:
+        """Yield the draft once, and put it in the earlier export's place when the caller is done with it."""
         existed, draft = self._folder.filesystem.exists(self._folder.root), self._drafts.below(self._token)
         self._check_contents()
         self._drafts.delete(_OWNER)
@@ -123,7 +126,7 @@ class _Destination:
         if not (self._overwrite or resumed) and _listing(self._folder):
             raise self._occupied()
 
-    def _move_up(self, draft: Folder) -> bool:
+    def _move_up(self, draft: ExportFolder) -> bool:
         """Put a draft in the earlier export's place, from wherever that stopped. Returns False if it is not whole."""
         # Read in this order, since the draft's own export may still be moving it: see the check before the first move.
         earlier, files, waiting = _listing(self._folder), _listing(draft), draft.sizes()
@@ -140,7 +143,7 @@ class _Destination:
             draft.move(name, self._folder)
         return True
 
-    def _other_drafts(self, files: Iterable[str], prefix: str) -> list[Folder]:
+    def _other_drafts(self, files: Iterable[str], prefix: str) -> list[ExportFolder]:
         tokens = {name.removeprefix(prefix).partition("/")[0] for name in files if name.startswith(prefix)}
         return [self._drafts.below(token) for token in sorted(tokens - {_OWNER, self._token, *_LITTER})]
 
@@ -164,7 +167,7 @@ def _log_first(name: str) -> tuple[bool, str]:
     return not name.startswith("index/_delta_log/"), name
 
 
-def _listing(folder: Folder) -> dict[str, int] | None:
+def _listing(folder: ExportFolder) -> dict[str, int] | None:
     """Return the size of each file of the export in this folder, or None if it has no whole listing."""
     try:
         return dict(json.loads(folder.read(_LISTING) or b"")["files"])
@@ -172,7 +175,7 @@ def _listing(folder: Folder) -> dict[str, int] | None:
         return None
 
 
-def _check_place(folder: Folder, keep: Iterable[str]) -> None:
+def _check_place(folder: ExportFolder, keep: Iterable[str]) -> None:
     if folder.filesystem.isfile(folder.root):
         raise PacklakeError(f"{folder.url} is a file. Export to a new or empty folder.")
     here = _real(folder.url)
@@ -184,5 +187,6 @@ def _check_place(folder: Folder, keep: Iterable[str]) -> None:
 
 
 def _real(url: str) -> str:
+    """Return a place's address with links resolved and a slash at the end, to compare it with others."""
     path = url.removeprefix("file://").replace("s3a://", "s3://", 1)
     return (path if "://" in path else os.path.realpath(path)).rstrip("/") + "/"

@@ -1,4 +1,4 @@
-"""`packlake.export`."""
+"""`packlake.export`: writing a selection out as a lake, Parquet, WebDataset or a folder."""
 
 from __future__ import annotations
 
@@ -9,23 +9,23 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from packlake._errors import PacklakeError, check_choice, check_flag
-from packlake._export.caches import Entries, copy_entries, entries_of_samples, warn_of_released_keys
-from packlake._export.destination import staged
-from packlake._export.files import Folder
-from packlake._export.folder import write_folder
-from packlake._export.lake import forget_locations, write_lake
+from packlake._export.caches import CacheEntries, copy_entries, entries_of_samples, warn_of_released_keys
+from packlake._export.destination import draft_folder
+from packlake._export.files import ExportFolder
 from packlake._export.origin import write_origin
-from packlake._export.parquet import write_parquet
-from packlake._export.parts import save_subsets, share_out, warn_of_other_rows
-from packlake._export.samples import Samples
-from packlake._export.webdataset import write_webdataset
+from packlake._export.parts import assign_samples, save_subsets, warn_of_other_rows
+from packlake._export.samples import SampleReader
+from packlake._export.writers.folder import write_folder
+from packlake._export.writers.lake import forget_locations, write_lake
+from packlake._export.writers.parquet import write_parquet
+from packlake._export.writers.webdataset import write_webdataset
 from packlake._lake.lake import BaseLake
 from packlake._lake.selection import Mix, Selection
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._progress import progress_bar
 
 if TYPE_CHECKING:
-    from packlake._export.training import Training
+    from packlake._export.dataset import ExportedDataset
     from packlake._load.dataset import Dataset
 
 _WRITERS = {"parquet": write_parquet, "webdataset": write_webdataset, "folder": write_folder}
@@ -38,7 +38,7 @@ class ExportReport:
     samples: int = 0
     """How many samples were written."""
     bytes: int = 0
-    """Of their media, further blobs and cached tensors."""
+    """The size of their media, further blobs and cached tensors."""
     cache_entries: int = 0
     """How many entries of caches were copied."""
     subsets: list[str] = field(default_factory=list)
@@ -77,24 +77,24 @@ def export(
     check_flag("overwrite", overwrite)
     if to != "lake" and (caches or media is not True):
         raise PacklakeError('Only a lake holds caches, or samples without their media. Use to="lake" (--to lake).')
-    selections, training = _unpacked(selection)
+    selections, training = _selections_of(selection)
     if to != "lake" and len(selections) > 1:
         raise PacklakeError('A mix can be exported only with to="lake" (--to lake). Export its parts one at a time.')
-    for empty in (one for one in selections if not len(one)):
+    for empty in (chosen for chosen in selections if not len(chosen)):
         raise PacklakeError(f"There is nothing to export. {empty._why_empty()}")
     has_use_for_caches = not check_flag("media", media) or bool(training and training.has_caches)
     caches = to == "lake" and has_use_for_caches if caches is None else check_flag("caches", caches)
     used = {*(training.columns_used if training else ()), *chain.from_iterable(map(_repeated_by, selections))}
     is_for_training = to == "lake" and bool(training or caches or not media or isinstance(selection, Mix))
-    parts = share_out(selections, used)
+    parts = assign_samples(selections, used)
     report = ExportReport(sum(int((~part.is_shared).sum()) for part in parts))
     kept = None if media else training.picture_columns() if training else set()
-    keep = [one._snapshot.storage.root for one in selections]
-    linked = chain.from_iterable(Samples(one).linked_files() for one in selections if overwrite)
-    with staged(destination, storage_options, overwrite=overwrite, keep=chain(keep, linked)) as folder:
+    keep = [chosen._snapshot.storage.root for chosen in selections]
+    linked = chain.from_iterable(SampleReader(chosen).linked_files() for chosen in selections if overwrite)
+    with draft_folder(destination, storage_options, overwrite=overwrite, keep=chain(keep, linked)) as folder:
         with progress_bar("Exporting", lambda: report.samples, progress) as advance:
             written = [
-                Samples(part.selection, advance, used if is_for_training else (), part.is_shared, kept)
+                SampleReader(part.selection, advance, used if is_for_training else (), part.is_shared, kept)
                 for part in parts
             ]
             write_lake(written, folder) if to == "lake" else _WRITERS[to](written[0], folder)
@@ -121,14 +121,15 @@ def export(
     return report
 
 
-def _unpacked(given: object) -> tuple[Sequence[Selection], Training | None]:
+def _selections_of(given: object) -> tuple[Sequence[Selection], ExportedDataset | None]:
+    """Return the selections in what `export` was given, and its dataset if it is one or a recipe."""
     if isinstance(given, BaseLake | Selection):
         return [given.select() if isinstance(given, BaseLake) else given], None
     if isinstance(given, Mix):
         return given.parts, None
-    from packlake._export.training import Training  # it loads torch
+    from packlake._export.dataset import ExportedDataset  # which loads torch
 
-    training = Training.of(given)
+    training = ExportedDataset.of(given)
     return training.selections, training
 
 
@@ -137,7 +138,7 @@ def _repeated_by(selection: Selection) -> list[str]:
     return [name for name in (selection._repeat_column, selection._balance and selection._balance.column) if name]
 
 
-def _copy_caches(found: Sequence[Entries], folder: Folder, report: ExportReport, shown: bool | None) -> None:
+def _copy_caches(found: Sequence[CacheEntries], folder: ExportFolder, report: ExportReport, shown: bool | None) -> None:
     report.cache_entries = sum(entries.total for entries in found)
     with progress_bar("Copying caches", partial(int, report.cache_entries), shown) as advance:
         for entries in found:

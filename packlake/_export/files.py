@@ -1,4 +1,4 @@
-"""The files below one folder, on a disk or in object storage."""
+"""Writing, listing and moving the files below one folder, on a disk or in object storage."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from packlake._media.file_bytes import Bytes, chunks
 
 
 @dataclass(frozen=True)
-class Folder:
-    """Names are relative to `root`. No method follows a link below it."""
+class ExportFolder:
+    """A folder that an export writes to. Names are relative to `root`, and no method follows a link below it."""
 
     filesystem: Any
     root: str
@@ -24,9 +24,11 @@ class Folder:
 
     @property
     def url(self) -> str:
+        """The folder's path, or its URL if it is remote."""
         return self.root if is_local(self.filesystem) else self.filesystem.unstrip_protocol(self.root)
 
-    def below(self, name: str) -> Folder:
+    def below(self, name: str) -> ExportFolder:
+        """Return a folder inside this one, which need not exist."""
         return replace(self, root=f"{self.root}/{name}")
 
     def create(self, name: str) -> BinaryIO:
@@ -38,6 +40,7 @@ class Folder:
         return open(path, "xb")  # two names that this filesystem takes for one are an error, and no loss
 
     def write(self, name: str, data: Bytes) -> None:
+        """Write a new file whole."""
         with self.create(name) as file:
             file.writelines(chunks(data))
 
@@ -74,10 +77,12 @@ class Folder:
         return stats
 
     def delete(self, name: str) -> None:
+        """Delete a file, if it is there."""
         with suppress(FileNotFoundError):
             self.filesystem.rm_file(f"{self.root}/{name}")
 
     def delete_all(self) -> None:
+        """Delete the folder with all that it holds."""
         if is_local(self.filesystem):
             shutil.rmtree(self.root, ignore_errors=True)
         else:
@@ -90,12 +95,12 @@ class Folder:
             self.filesystem.abort_uploads(self.root, lambda path, began: True)
 
     def delete_if_empty(self, folders: Iterable[str]) -> None:
-        """Object storage has no folders, so there is nothing to do there."""
+        """Delete those of these folders that are empty. Object storage has none, so nothing happens there."""
         for name in sorted(folders, reverse=True) if is_local(self.filesystem) else ():
             with suppress(OSError):
                 os.rmdir(posixpath.join(self.root, name))
 
-    def move(self, name: str, target: Folder) -> None:
+    def move(self, name: str, target: ExportFolder) -> None:
         """Give a file the same name in another folder. A file that has already gone from here is passed over."""
         old, new = f"{self.root}/{name}", f"{target.root}/{name}"
         with suppress(FileNotFoundError):

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from packlake._export.files import Folder
+from packlake._export.files import ExportFolder
 from packlake._lake.selection import Selection
 from packlake._lake.store.storage import Storage
 
 _FILE = ".packlake-origin.json"
 
 
-def write_origin(folder: Folder, selections: Sequence[Selection], layout: str) -> None:
+def write_origin(folder: ExportFolder, selections: Sequence[Selection], layout: str) -> None:
     """Record each selection's lake, version, SQL and subset. A lake's address holds no credentials."""
     record = {"to": layout, "selections": list(map(_described, selections))}
     folder.write(_FILE, json.dumps(record, ensure_ascii=False, indent=1).encode(errors="backslashreplace"))

@@ -21,21 +21,24 @@ from packlake._lake.store.storage import Storage
 
 
 @dataclass
-class Part:
-    """A selection that is exported with others."""
+class ExportedPart:
+    """One selection of an export, which may share samples with the others."""
 
     selection: Selection
     is_shared: NDArray[np.bool_]
     """For each row: whether an earlier part writes that sample."""
     own_columns: set[str] = field(default_factory=set)
-    """Those in which its values for such samples differ from the written ones. Its subset keeps them."""
+    """The columns in which its values for such samples differ from the written ones. Its subset keeps them."""
 
 
-def share_out(selections: Sequence[Selection], used: Collection[str]) -> list[Part]:
+def assign_samples(selections: Sequence[Selection], used: Collection[str]) -> list[ExportedPart]:
     """Give each sample to the first part that has it. `used` are the columns that training reads."""
-    parts: list[Part] = []
+    parts: list[ExportedPart] = []
     for selection in selections:
-        part, ids = Part(selection, np.zeros(len(selection), bool)), selection._rows.ids().cast(pa.large_string())
+        part, ids = (
+            ExportedPart(selection, np.zeros(len(selection), bool)),
+            selection._rows.ids().cast(pa.large_string()),
+        )
         for earlier in parts:
             places = pc.index_in(ids, earlier.selection._rows.ids().cast(pa.large_string())).fill_null(-1).to_numpy()
             rows = np.flatnonzero((places >= 0) & ~earlier.is_shared[places])
@@ -46,7 +49,7 @@ def share_out(selections: Sequence[Selection], used: Collection[str]) -> list[Pa
     return parts
 
 
-def save_subsets(storage: Storage, parts: Sequence[Part]) -> list[Selection]:
+def save_subsets(storage: Storage, parts: Sequence[ExportedPart]) -> list[Selection]:
     """Save each part as the subset "part-N" of the exported lake, and return those, with the parts' options.
 
     The subsets that the parts were made from keep their names, with those of their rows that were exported.
@@ -57,18 +60,18 @@ def save_subsets(storage: Storage, parts: Sequence[Part]) -> list[Selection]:
         written = pa.concat_arrays([part.selection._rows.ids().cast(ids["id"].type) for part in parts])
         _save(exported, name, subset, ids.filter(pc.is_in(ids["id"], written)))
     for number, part in enumerate(parts):
-        rows, own = part.selection._rows.read(["id"]), sorted(part.own_columns)
-        for name in own:
+        rows, differing = part.selection._rows.read(["id"]), sorted(part.own_columns)
+        for name in differing:
             rows = rows.append_column(name, _values(part.selection, name, exported.schema.field(name).type))
         _save(exported, f"part-{number}", part.selection, rows)
     latest = read_snapshot(storage)
     return [open_subset(latest, f"part-{number}")._used_as(part.selection) for number, part in enumerate(parts)]
 
 
-def warn_of_other_rows(storage: Storage, parts: Sequence[Part]) -> None:
+def warn_of_other_rows(storage: Storage, parts: Sequence[ExportedPart]) -> None:
     """Warn where a part's own SQL gives something else in the exported lake, as one with a LIMIT or a quantile may."""
     exported = read_snapshot(storage)
-    others = [f'"part-{number}"' for number, one in enumerate(parts) if not _gives_the_same(one, exported)]
+    others = [f'"part-{number}"' for number, part in enumerate(parts) if not _gives_the_same(part, exported)]
     if others:
         warn(
             f"In the exported lake, the SQL of {listed(others)} no longer gives the same rows and values. "
@@ -88,7 +91,7 @@ def _differing(
         ours, theirs = _comparable(selection, rows, name), _comparable(other, places, name)
         if _are_equal(ours, theirs):
             continue
-        schemas = [one._rows.schema for one in (selection, other) if name in one._rows.schema.names]
+        schemas = [side._rows.schema for side in (selection, other) if name in side._rows.schema.names]
         if name == "hash" or any(is_locator(schema.field(name).type) for schema in schemas):
             first = next(n for n, pair in enumerate(zip(ours, theirs, strict=True)) if not pair[0].equals(pair[1]))
             raise PacklakeError(
@@ -121,7 +124,7 @@ def _values(selection: Selection, name: str, kind: pa.DataType) -> pa.Array | pa
 
 
 def _save(exported: Snapshot, name: str, selection: Selection, rows: pa.Table) -> None:
-    """The SQL that chose the rows may be private, and so stands in no file but that of the export's origin."""
+    """Save a subset without its SQL. That may be private, and so stands only in the file of the export's origin."""
     record = selection._subset_record()
     columns = [column for column in record["columns"] if column in exported.schema.names]
     save_subset(exported, name, rows, record | {"sql": None, "columns": columns, "excluded": []}, True)
@@ -136,7 +139,7 @@ def _subsets_behind(selection: Selection) -> list[tuple[str, Selection]]:
     return named + ([(base.name, open_subset(base.listed_in, base.name))] if base else [])
 
 
-def _gives_the_same(part: Part, exported: Snapshot) -> bool:
+def _gives_the_same(part: ExportedPart, exported: Snapshot) -> bool:
     selection = part.selection
     try:
         again = _made_from(exported, selection)

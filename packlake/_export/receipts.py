@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 import pyarrow as pa
 
-from packlake._export.samples import Samples
+from packlake._export.samples import SampleReader
 from packlake._lake import schema as rules
 from packlake._lake.edit.computed import columns_of, private_column, receipt_column
 from packlake._lake.sql.engine import STORED, connect, quote
 
 
-def receipt_columns(samples: Samples) -> list[str]:
+def receipt_columns(samples: SampleReader) -> list[str]:
     """Return the hidden columns of each computation whose results are all exported as they are.
 
     One that stores files is left out, since an export may leave those behind or cut them.
@@ -24,7 +24,7 @@ def receipt_columns(samples: Samples) -> list[str]:
     return [name for name in hidden if name in stored.names]
 
 
-def read_receipts(samples: Samples) -> pa.Table:
+def read_receipts(samples: SampleReader) -> pa.Table:
     """Return the `receipt_columns` of the samples, in the order in which they are written."""
     if not (columns := receipt_columns(samples)):
         return pa.table({})

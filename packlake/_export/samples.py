@@ -1,9 +1,7 @@
-"""The rows of a selection, each with its blobs."""
+"""Reading the rows of a selection, each with its blobs, for the writers."""
 
 from __future__ import annotations
 
-import json
-import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import BadSample, PacklakeError, listed
+from packlake._export.values import as_list
 from packlake._lake.local.threads import RequestThreads, SizedCall
 from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_list, is_locator, is_string, visible
@@ -37,16 +36,20 @@ _READ_AHEAD_ROWS = 256
 _ALWAYS = ("id", "source", "key", "kind", "hash", "media")
 
 
-class Stored(NamedTuple):
+class LoadedBlob(NamedTuple):
+    """A blob with its bytes. They are empty if it is absent, or a video that an earlier sample has brought."""
+
     locator: Locator
     data: Bytes
 
 
-class Sample(NamedTuple):
+class ExportedSample(NamedTuple):
+    """A row with its blobs, which take `size` bytes together."""
+
     row: dict[str, Any]
-    media: Stored
-    blobs: dict[str, Stored | list[Stored]]
-    """The further ones, by column."""
+    media: LoadedBlob
+    blobs: dict[str, LoadedBlob | list[LoadedBlob]]
+    """The blobs other than the media, by column."""
     size: int
 
 
@@ -64,8 +67,8 @@ def columns_to_export(selection: Selection) -> list[str]:
     return [name for name in names if name in (*given, *implied, *_ALWAYS)]
 
 
-class Samples:
-    """A selection as the writers see it. A row has the exported columns and the built-in ones, and no others.
+class SampleReader:
+    """Reads a selection for the writers. A row has the exported columns and the built-in ones, and no others.
 
     Args:
         further: columns to export even if the SQL leaves them out.
@@ -122,7 +125,7 @@ class Samples:
             )
 
     def distinct(self, column: str, field: str) -> set[str]:
-        """The values that this field of a column's locators has."""
+        """Return the values that this field of a column's locators has."""
         found: set[str] = set()
         for batch in self._rows.scan([column]):
             locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
@@ -136,7 +139,7 @@ class Samples:
             files = db.sql(f"SELECT DISTINCT {FILE_SQL} AS file {linked}").to_arrow_table()["file"]
         yield from (file.as_py() for file in files)
 
-    def read(self, source: str | None = None, *, cut: bool = True) -> Iterator[Sample]:
+    def read(self, source: str | None = None, *, cut: bool = True) -> Iterator[ExportedSample]:
         """Yield the samples in the selection's order, a little ahead of the writer.
 
         With `cut`, each range of a video comes as a file of its own. Without, a video comes whole, and only the first
@@ -147,31 +150,33 @@ class Samples:
             samples = pool.run_in_order(reads, most_items=_READ_AHEAD_ROWS, most_bytes=_READ_AHEAD_BYTES)
             yield from map(self._counted, samples)
 
-    def _reads(self, source: str | None, cut: bool) -> Iterator[SizedCall[Sample]]:
+    def _reads(self, source: str | None, cut: bool) -> Iterator[SizedCall[ExportedSample]]:
         """Yield the call that reads each sample, with the bytes that it will hold."""
         seen: set[tuple[int, int]] = set()
         for row in self._rows_of(source):
             if self._pictures_in is not None:
                 row = self._without_pictures(row, self._pictures_in)
-            blobs = (one for name in ("media", *self.blob_columns) for one in as_list(row[name]))
-            present = [one for one in blobs if not is_absent(one["pack"])]
-            videos = set() if cut else {video_key(one) for one in present if one["kind"] == "video"}
+            blobs = (blob for name in ("media", *self.blob_columns) for blob in as_list(row[name]))
+            present = [blob for blob in blobs if not is_absent(blob["pack"])]
+            videos = set() if cut else {video_key(blob) for blob in present if blob["kind"] == "video"}
             repeated = videos & seen
             seen |= videos
             size = sum(
-                (row["bytes"] or 0) if cut and one["start_frame"] is not None else one["size"]
-                for one in present
-                if video_key(one) not in repeated
+                (row["bytes"] or 0) if cut and blob["start_frame"] is not None else blob["size"]
+                for blob in present
+                if video_key(blob) not in repeated
             )
             yield SizedCall(partial(self._sample, row, cut, repeated), size)
 
-    def stored(self, locator: Locator, sample_id: str) -> Stored:
+    def load_blob(self, locator: Locator, sample_id: str) -> LoadedBlob:
+        """Read a blob. `sample_id` names its sample if it is damaged."""
         if is_absent(locator["pack"]) and self._pictures_in is not None:
-            return Stored(locator, b"")
-        with damage_named(sample_id):
-            return Stored(locator, open_blob(self.snapshot.storage, locator))
+            return LoadedBlob(locator, b"")
+        with naming_damage(sample_id):
+            return LoadedBlob(locator, open_blob(self.snapshot.storage, locator))
 
-    def fields(self, sample: Sample) -> dict[str, Any]:
+    def fields(self, sample: ExportedSample) -> dict[str, Any]:
+        """Return a sample's exported values, without its blobs."""
         return {name: sample.row[name] for name in self.plain.names}
 
     def _rows_of(self, source: str | None) -> Iterator[dict[str, Any]]:
@@ -192,37 +197,38 @@ class Samples:
             return blob["width"] or 1, blob["height"] or 1
 
         stills = [blob for name in kept for blob in as_list(row.get(name)) if blob["kind"] == "image"]
-        is_needed = row["kind"] == "image" and any(has_swapped_ratio(size(one), size(row["media"])) for one in stills)
+        is_needed = row["kind"] == "image" and any(has_swapped_ratio(size(blob), size(row["media"])) for blob in stills)
         for name in {*self.blob_columns, *["media"] * (not is_needed)} - set(kept):
             blobs = [
-                one if one["kind"] == "tensor" else one | {"pack": ABSENT, "offset": 0} for one in as_list(row[name])
+                blob if blob["kind"] == "tensor" else blob | {"pack": ABSENT, "offset": 0}
+                for blob in as_list(row[name])
             ]
             row[name] = blobs if isinstance(row[name], list) else next(iter(blobs), None)
         return row
 
-    def _sample(self, row: dict[str, Any], cut: bool, repeated: Collection[tuple[int, int]]) -> Sample:
+    def _sample(self, row: dict[str, Any], cut: bool, repeated: Collection[tuple[int, int]]) -> ExportedSample:
         """Read a row's blobs, but for the videos that are `repeated`."""
 
-        def read(locator: Locator) -> Stored:
+        def read(locator: Locator) -> LoadedBlob:
             if video_key(locator) in repeated:
-                return Stored(locator, b"")
+                return LoadedBlob(locator, b"")
             if not cut or locator["start_frame"] is None:
-                return self.stored(locator, row["id"])
-            with damage_named(row["id"]):
-                return Stored({**locator, "format": CUT_FORMAT}, cut_range(self.snapshot.storage, row, locator))
+                return self.load_blob(locator, row["id"])
+            with naming_damage(row["id"]):
+                return LoadedBlob({**locator, "format": CUT_FORMAT}, cut_range(self.snapshot.storage, row, locator))
 
-        media, blobs = read(row["media"]), dict[str, Stored | list[Stored]]()
+        media, blobs = read(row["media"]), dict[str, LoadedBlob | list[LoadedBlob]]()
         for name in self.blob_columns:
             if found := list(map(read, as_list(row[name]))):
                 blobs[name] = found if isinstance(row[name], list) else found[0]
-        size = sum(len(one.data) for value in (media, *blobs.values()) for one in as_list(value))
+        size = sum(len(blob.data) for value in (media, *blobs.values()) for blob in as_list(value))
         if cut and media.locator["start_frame"] is not None:
             digest, _ = digest_and_checksum(media.data)
             of_cut = {"format": CUT_FORMAT, "codec": "h264", "bytes": len(media.data), "hash": digest.hex()}
             row = row | {name: value for name, value in of_cut.items() if type(row.get(name)) is type(value)}
-        return Sample(row, media, blobs, size)
+        return ExportedSample(row, media, blobs, size)
 
-    def _counted(self, sample: Sample) -> Sample:
+    def _counted(self, sample: ExportedSample) -> ExportedSample:
         self.bytes_read += sample.size
         self._advance()
         return sample
@@ -234,7 +240,7 @@ def video_key(locator: Locator) -> tuple[int, int]:
 
 
 @contextmanager
-def damage_named(sample_id: str) -> Iterator[None]:
+def naming_damage(sample_id: str) -> Iterator[None]:
     """Turn damage that is met while a sample is read into an error that names it."""
     try:
         yield
@@ -244,11 +250,11 @@ def damage_named(sample_id: str) -> Iterator[None]:
         ) from None
 
 
-def shards(samples: Iterator[Sample]) -> Iterator[Iterator[Sample]]:
-    """Use each up before asking for the next."""
+def cut_into_shards(samples: Iterator[ExportedSample]) -> Iterator[Iterator[ExportedSample]]:
+    """Yield the samples of each shard as they are read. Use one shard up before asking for the next."""
 
-    def shard(first: Sample) -> Iterator[Sample]:
-        sample: Sample | None = first
+    def shard(first: ExportedSample) -> Iterator[ExportedSample]:
+        sample: ExportedSample | None = first
         size = count = 0
         while sample:
             yield sample
@@ -256,19 +262,3 @@ def shards(samples: Iterator[Sample]) -> Iterator[Iterator[Sample]]:
             sample = next(samples, None) if size < SHARD_BYTES and count < SHARD_ROWS else None
 
     return map(shard, samples)
-
-
-def as_list(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def to_json(fields: dict[str, Any]) -> bytes:
-    """NaN, which JSON lacks, is written as null."""
-    known = {name: None if isinstance(v, float) and math.isnan(v) else v for name, v in fields.items()}
-    return json.dumps(known, ensure_ascii=False, default=_as_text).encode()
-
-
-def _as_text(value: Any) -> Any:
-    if hasattr(value, "as_integer_ratio"):
-        return float(value)
-    return value.hex() if isinstance(value, bytes) else value.isoformat() if hasattr(value, "isoformat") else str(value)

@@ -11,7 +11,7 @@ from video_fixtures import encode_video, grey_frames, grey_number
 import packlake
 from packlake import Dataset
 from packlake._convert import sd_scripts
-from packlake._convert.sd_buckets import Bucketing
+from packlake._convert.sd_buckets import SdBucketing
 
 
 @pytest.fixture
@@ -214,7 +214,7 @@ def test_sd_scripts_metadata_and_caption_options(convert):
 
 def test_the_buckets_of_sd_scripts():
     """SDXL's well-known sizes; without upscaling, the sizes that its rounding gives."""
-    fixed, own = (Bucketing((1024, 1024), 64, 256, 2048, upscale) for upscale in (True, False))
+    fixed, own = (SdBucketing((1024, 1024), 64, 256, 2048, upscale) for upscale in (True, False))
     photos = [(3000, 2000), (1920, 1080), (1500, 2000), (700, 700)]
     assert [fixed.bucket(*size) for size in photos] == [(1216, 832), (1344, 768), (896, 1152), (1024, 1024)]
     assert [own.bucket(*size) for size in photos] == [(1216, 832), (1344, 768), (832, 1088), (640, 640)]
@@ -227,7 +227,7 @@ def test_sd_scripts_buckets_are_given_or_the_difference_is_told(convert, monkeyp
     config = f"[[datasets]]\nresolution = 32\nenable_bucket = true\nskip_image_resolution = 9\n{keys}\n"
     config += "subsets = [{image_dir = 'i', class_tokens = 'x'}]"
     assert "Differs" not in convert(config, {f"i/{w}x{h}.jpg": photo(w, h) for w, h in sizes})
-    theirs = Bucketing((32, 32), 8, 16, 1024, upscale)
+    theirs = SdBucketing((32, 32), 8, 16, 1024, upscale)
     expected = Counter((f"i/{w}x{h}.jpg", "x", "{}x{}".format(*theirs.bucket(w, h))) for w, h in sizes[:-1])
     assert uses() == expected
     monkeypatch.setattr(sd_scripts, "_MOST_PINNED_SIZES", 0)

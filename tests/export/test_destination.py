@@ -12,8 +12,8 @@ import pytest
 from fixtures import write
 
 from packlake import PacklakeError
-from packlake._export.destination import staged
-from packlake._export.files import Folder
+from packlake._export.destination import draft_folder
+from packlake._export.files import ExportFolder
 from packlake._lake.store.storage import locate
 
 OLD = {"a/0": b"old", "a/gone/1": b"old too"}
@@ -27,7 +27,7 @@ class Place:
         self.filesystem, self.root = locate(self.url, options)
 
     def export(self, files, overwrite=False, then=lambda: None):
-        with staged(self.url, self.options, overwrite=overwrite, keep=[]) as folder:
+        with draft_folder(self.url, self.options, overwrite=overwrite, keep=[]) as folder:
             for name, data in files.items():
                 folder.write(name, data)
             then()
@@ -59,7 +59,7 @@ def export_killed(place, step, files, overwrite):
 
     with pytest.MonkeyPatch.context() as patch:
         for name in ("create", "delete", "delete_all", "delete_if_empty", "move"):
-            patch.setattr(Folder, name, mortal(getattr(Folder, name)))
+            patch.setattr(ExportFolder, name, mortal(getattr(ExportFolder, name)))
         patch.setattr(place.filesystem, "rm_file", mortal(place.filesystem.rm_file))  # half of a remote move
         try:
             place.export(files, overwrite)
@@ -138,16 +138,16 @@ def test_an_export_from_another_machine_takes_over(new_place, tmp_path, monkeypa
     place = new_place()
     place.export(OLD)
 
-    original = getattr(Folder, method)
+    original = getattr(ExportFolder, method)
 
     def overtaken(folder, file, *arguments):
         if file == name:
-            monkeypatch.setattr(Folder, method, original)
+            monkeypatch.setattr(ExportFolder, method, original)
             monkeypatch.setenv("PACKLAKE_CACHE", str(tmp_path / "other machine"))
             place.export(THIRD, overwrite=True)
         return original(folder, file, *arguments)
 
-    monkeypatch.setattr(Folder, method, overtaken)
+    monkeypatch.setattr(ExportFolder, method, overtaken)
     with pytest.raises(PacklakeError, match="taken over"):
         place.export(NEW, overwrite=True)
     assert {name: data for name, data in place.files().items() if not name.startswith(".")} == THIRD

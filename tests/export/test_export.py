@@ -17,7 +17,7 @@ from PIL import Image
 
 import packlake
 from packlake._export import samples
-from packlake._export.names import safe_name, safe_path
+from packlake._export.writers.names import safe_name, safe_path
 from packlake._lake.schema import LOCATOR
 
 LAYOUTS = ["lake", "parquet", "webdataset", "folder"]

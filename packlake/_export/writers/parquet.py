@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError
-from packlake._export.card import write_card
-from packlake._export.files import Folder
-from packlake._export.names import safe_name, safe_path
-from packlake._export.samples import Sample, Samples, Stored, shards
+from packlake._export.files import ExportFolder
+from packlake._export.samples import ExportedSample, LoadedBlob, SampleReader, cut_into_shards
+from packlake._export.writers.card import write_card
+from packlake._export.writers.names import safe_name, safe_path
 from packlake._lake.schema import find_column, is_list
 from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 
@@ -23,10 +23,11 @@ _ROW_GROUP_BYTES = 16 << 20
 _ROW_GROUP_ROWS = 1000
 
 
-def write_parquet(samples: Samples, folder: Folder) -> None:
+def write_parquet(samples: SampleReader, folder: ExportFolder) -> None:
+    """Write a subfolder of Parquet files for each source."""
     media, schema = _schema(samples)
     for source in samples.sources():
-        for number, shard in enumerate(shards(samples.read(source))):
+        for number, shard in enumerate(cut_into_shards(samples.read(source))):
             with (
                 folder.create(f"{safe_name(source)}/{number:05}.parquet") as file,
                 pq.ParquetWriter(file, schema, use_dictionary=False, write_statistics=samples.plain.names) as writer,
@@ -36,8 +37,8 @@ def write_parquet(samples: Samples, folder: Folder) -> None:
     write_card(folder, ["*/*.parquet"])
 
 
-def _schema(samples: Samples) -> tuple[str, pa.Schema]:
-    """The media's column is named after its kind, if there is only one and that name is free."""
+def _schema(samples: SampleReader) -> tuple[str, pa.Schema]:
+    """Return the name of the media's column, and the schema. It is "image" or "video" if all are and that is free."""
     kinds = {column: samples.distinct(column, "kind") for column in ("media", *samples.blob_columns)}
     only = {column: next(iter(found)) for column, found in kinds.items() if len(found) == 1}
     media = only["media"] if "media" in only and not find_column(only["media"], samples.schema.names) else "media"
@@ -50,7 +51,7 @@ def _schema(samples: Samples) -> tuple[str, pa.Schema]:
     return media, pa.schema([*fields, *samples.plain], {"huggingface": json.dumps({"info": {"features": features}})})
 
 
-def _row_groups(samples: Samples, shard: Iterator[Sample], media: str) -> Iterator[list[dict[str, Any]]]:
+def _row_groups(samples: SampleReader, shard: Iterator[ExportedSample], media: str) -> Iterator[list[dict[str, Any]]]:
     rows: list[dict[str, Any]] = []
     size = 0
     for sample in shard:
@@ -63,9 +64,9 @@ def _row_groups(samples: Samples, shard: Iterator[Sample], media: str) -> Iterat
     yield rows
 
 
-def _file(blobs: Stored | list[Stored], sample: Sample) -> Any:
+def _file(blobs: LoadedBlob | list[LoadedBlob], sample: ExportedSample) -> Any:
     if isinstance(blobs, list):
-        return [_file(one, sample) for one in blobs]
+        return [_file(blob, sample) for blob in blobs]
     if len(blobs.data) > MAX_BLOB_BYTES:
         raise PacklakeError(
             f'The sample "{sample.row["id"]}" has over 1 GiB, too much for a value in Parquet. '

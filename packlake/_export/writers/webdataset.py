@@ -7,20 +7,22 @@ from collections.abc import Iterator
 
 import pyarrow as pa
 
-from packlake._export.card import Feature, blob_feature, json_feature, write_card
-from packlake._export.files import Folder
-from packlake._export.names import Names, extension_of, safe_name, safe_path
-from packlake._export.samples import Sample, Samples, as_list, shards, to_json
+from packlake._export.files import ExportFolder
+from packlake._export.samples import ExportedSample, SampleReader, cut_into_shards
+from packlake._export.values import as_list, to_json
+from packlake._export.writers.card import Feature, blob_feature, json_feature, write_card
+from packlake._export.writers.names import UniqueNames, extension_of, safe_name, safe_path
 from packlake._media.file_bytes import Bytes, open_bytes
 
 _COMMENT = {"comment": "packlake export"}  # tells ingest to take the keys from the .json members
 
 
-def write_webdataset(samples: Samples, folder: Folder) -> None:
+def write_webdataset(samples: SampleReader, folder: ExportFolder) -> None:
+    """Write a subfolder of tar files for each source."""
     kinds: dict[str, str] = {}
     for source in samples.sources():
-        names = Names()
-        for number, shard in enumerate(shards(samples.read(source))):
+        names = UniqueNames()
+        for number, shard in enumerate(cut_into_shards(samples.read(source))):
             with (
                 folder.create(f"{safe_name(source)}/{number:05}.tar") as file,
                 tarfile.open(fileobj=file, mode="w", encoding="utf-8", pax_headers=_COMMENT) as tar,
@@ -36,7 +38,7 @@ def write_webdataset(samples: Samples, folder: Folder) -> None:
     write_card(folder, ["*/*.tar"], _features(samples, kinds))
 
 
-def _members(samples: Samples, sample: Sample) -> Iterator[tuple[str, str, Bytes]]:
+def _members(samples: SampleReader, sample: ExportedSample) -> Iterator[tuple[str, str, Bytes]]:
     """Yield the suffix, the kind and the bytes of each member."""
     yield extension_of(sample.media.locator["format"]), sample.media.locator["kind"], sample.media.data
     yield "txt", "text", (sample.row.get("caption") or "").encode()  # readers expect the same members in every sample
@@ -47,7 +49,7 @@ def _members(samples: Samples, sample: Sample) -> Iterator[tuple[str, str, Bytes
             yield f"{label}.{extension_of(locator['format'])}", locator["kind"], data
 
 
-def _features(samples: Samples, kinds: dict[str, str]) -> list[Feature]:
+def _features(samples: SampleReader, kinds: dict[str, str]) -> list[Feature]:
     """Return the columns that Hugging Face makes of members with these suffixes and kinds."""
     text = json_feature(pa.string())
     types = {suffix: blob_feature(kind) for suffix, kind in kinds.items()}

@@ -12,7 +12,7 @@ import pyarrow as pa
 import tomlkit
 
 from packlake._errors import PacklakeError, warn
-from packlake._export.caches import ENTRY_COLUMNS, Entries
+from packlake._export.caches import ENTRY_COLUMNS, CacheEntries
 from packlake._lake.schema import find_column
 from packlake._lake.selection import Selection
 from packlake._lake.store.locators import locator_at
@@ -27,7 +27,7 @@ from packlake._load.recipes.toml import read_toml
 _PLANNED_AT_ONCE = 16384
 
 
-class Training:
+class ExportedDataset:
     """A dataset that is being exported.
 
     Args:
@@ -40,16 +40,16 @@ class Training:
         self.has_caches = bool(self._plan.caches)
 
     @staticmethod
-    def of(given: object) -> Training:
-        """Return that of a `Dataset`, or of the path of a recipe."""
+    def of(given: object) -> ExportedDataset:
+        """Wrap a `Dataset`, or the one that the path of a recipe gives."""
         if isinstance(given, Dataset):
-            return Training(given)
+            return ExportedDataset(given)
         if not isinstance(given, str | os.PathLike) or not str(given).lower().endswith(".toml"):
             raise PacklakeError(
                 f"export takes a selection, an opened lake, a mix, a Dataset or a recipe, not {given!r}. "
                 "For a lake, use packlake.open(…)."
             )
-        return Training(Dataset.from_config(given), read_toml(given).values)
+        return ExportedDataset(Dataset.from_config(given), read_toml(given).values)
 
     def picture_columns(self) -> set[str]:
         """Return the columns of pictures and videos that go into the batches, and so stay in a lake without media."""
@@ -77,7 +77,7 @@ class Training:
             names += [inputs.get("media"), *(column["name"] for column in inputs.get("columns", {}).values())]
         return self._spelled(names)
 
-    def entries(self) -> Iterator[Entries]:
+    def entries(self) -> Iterator[CacheEntries]:
         """Yield exactly the entries that any epoch can draw from the dataset's caches."""
         for cache in self._plan.caches:
             lakes = [(parts, cache.lookups[parts[0]]) for parts in self._plan.parts_by_lake()]
@@ -87,7 +87,7 @@ class Training:
             for parts, lookup in lakes:
                 needs = Needs(self._plan, parts, cache.keys[parts[0]])
                 rows = self._rows(cache, needs)
-                yield Entries(lookup.snapshot.storage, cache.name, lookup.revision, about, needs.count, rows)
+                yield CacheEntries(lookup.snapshot.storage, cache.name, lookup.revision, about, needs.count, rows)
 
     def check(self, subsets: Sequence[Selection], *, media: bool, caches: bool) -> None:
         """Plan the dataset on the exported lake, which fails if that lacks a column or an entry."""
@@ -121,7 +121,10 @@ class Training:
         return tomlkit.dumps(top | ({"mix": mix} if mix else {}))
 
     def _spelled(self, names: Sequence[str | None]) -> set[str]:
-        found = (find_column(name, one._rows.schema.names) for one in self.selections for name in names if name)
+        """Return those of these columns that a selection has, as it spells them."""
+        found = (
+            find_column(name, selection._rows.schema.names) for selection in self.selections for name in names if name
+        )
         return set(filter(None, found))
 
     def _rows(self, cache: BoundCache, needs: Needs) -> Iterator[pa.Table]:
@@ -129,14 +132,14 @@ class Training:
         for block in needs.blocks():
             for first in range(0, len(block), _PLANNED_AT_ONCE):
                 some = block[first : first + _PLANNED_AT_ONCE]
-                for own in (some[some["part"] == number] for number in np.unique(some["part"])):
-                    planned = plan_needs(plan, own)
+                for of_part in (some[some["part"] == number] for number in np.unique(some["part"])):
+                    planned = plan_needs(plan, of_part)
                     locators = cache.locators(planned)
                     columns = {
-                        "key": [key.hex() for key in keys_of(own)],
+                        "key": [key.hex() for key in keys_of(of_part)],
                         "id": planned.ids.tolist(),
-                        "hash": plan.hashes(planned) if keys.is_framed else [None] * len(own),
-                        "tensors": [locator_at(locators, row)[1] for row in range(len(own))],
+                        "hash": plan.hashes(planned) if keys.is_framed else [None] * len(of_part),
+                        "tensors": [locator_at(locators, row)[1] for row in range(len(of_part))],
                         "fingerprint": as_bytes(keys.fingerprints(planned)),
                     }
                     yield pa.table(columns, schema=ENTRY_COLUMNS)

@@ -9,9 +9,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._export.files import Folder
+from packlake._export.files import ExportFolder
 from packlake._export.receipts import read_receipts, receipt_columns
-from packlake._export.samples import Sample, Samples, Stored, as_list, damage_named, shards, to_json, video_key
+from packlake._export.samples import ExportedSample, LoadedBlob, SampleReader, cut_into_shards, naming_damage, video_key
+from packlake._export.values import as_list, to_json
 from packlake._lake import schema as rules
 from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.edit.widening import with_room_for
@@ -27,12 +28,12 @@ from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
 
 
-def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
+def write_lake(parts: Sequence[SampleReader], folder: ExportFolder) -> None:
     """Write the samples of one selection or of several, which have no id in common."""
     for samples in parts:
         samples.check_built_in_columns()
     storage = Storage.at(folder.url, folder.storage_options)
-    schema = reduce(_joined, map(_schema, parts))
+    schema = reduce(_joined_schemas, map(_schema, parts))
     create_lake(storage)
     index, videos = IndexWriter(storage), dict[tuple[int, int], Locator]()
     for table in (table for samples in parts for table in _pack(samples, storage, videos)):
@@ -49,18 +50,18 @@ def write_lake(parts: Sequence[Samples], folder: Folder) -> None:
         index.transact("export", prepare)
 
 
-def _pack(samples: Samples, storage: Storage, videos: dict[tuple[int, int], Locator]) -> Iterator[pa.Table]:
+def _pack(samples: SampleReader, storage: Storage, videos: dict[tuple[int, int], Locator]) -> Iterator[pa.Table]:
     """Write the samples' packs, and yield the rows of each."""
     receipts, done = read_receipts(samples), 0
-    for shard in shards(samples.read(cut=False)):
-        table = pa.Table.from_pylist(_Pack(samples, storage, videos).fill(shard), samples.schema)
+    for shard in cut_into_shards(samples.read(cut=False)):
+        table = pa.Table.from_pylist(_PackFiller(samples, storage, videos).fill(shard), samples.schema)
         for name in receipts.schema.names:
             table = table.append_column(name, receipts[name].slice(done, len(table)))
         done += len(table)
         yield table
 
 
-def forget_locations(folder: Folder) -> None:
+def forget_locations(folder: ExportFolder) -> None:
     """Delta notes a new table's absolute path in its first commit, which here is that of a draft."""
     for table in (INDEX, *cache_table_folders(Storage.at(folder.url, folder.storage_options))):
         actions = [json.loads(line) for line in (folder.read(log_name(0, table)) or b"").splitlines()]
@@ -70,7 +71,7 @@ def forget_locations(folder: Folder) -> None:
         folder.write(log_name(0, table), "\n".join(map(json.dumps, actions)).encode())
 
 
-def _joined(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
+def _joined_schemas(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
     """Return the columns of two parts. One that both have gets a type that holds the values of both."""
     refusal = (
         '"{column}" is {old} in one part and {new} in another. Leave it out of one, with SELECT * EXCLUDE ({column}).'
@@ -83,8 +84,8 @@ def _joined(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
     return schema
 
 
-def _schema(samples: Samples) -> pa.Schema:
-    """The old lake's, without the columns that the selection's SQL left out, and with those it made or changed."""
+def _schema(samples: SampleReader) -> pa.Schema:
+    """Return the old lake's columns, without those that the SQL left out, and with those that it made or changed."""
     kept = {*rules.SCHEMA.names, *samples.schema.names, *receipt_columns(samples)}
     kept |= {digest for *columns, digest in fitted_columns(samples.snapshot.schema) if kept.issuperset(columns)}
     schema = pa.schema([field for field in samples.snapshot.schema if field.name in kept])
@@ -94,31 +95,33 @@ def _schema(samples: Samples) -> pa.Schema:
     return schema
 
 
-class _Pack:
-    """One pack of the new lake. `videos` has the videos and frame indexes of all its packs, by their `video_key`."""
+class _PackFiller:
+    """Fills one pack of the new lake. `videos` has the videos and frame indexes of all its packs, by `video_key`."""
 
-    def __init__(self, samples: Samples, storage: Storage, videos: dict[tuple[int, int], Locator]) -> None:
+    def __init__(self, samples: SampleReader, storage: Storage, videos: dict[tuple[int, int], Locator]) -> None:
         self._samples, self._writer, self._videos = samples, PackWriter(storage), videos
         self._packed: dict[bytes, Locator] = {}
         self._moved: list[tuple[Locator, Locator]] = []
         """Each locator of the rows, with that of its bytes, whose offset is known once the pack is sealed."""
 
-    def fill(self, shard: Iterator[Sample]) -> list[dict[str, Any]]:
-        """The rows, with their new locators."""
+    def fill(self, shard: Iterator[ExportedSample]) -> list[dict[str, Any]]:
+        """Write the blobs of these samples, and return their rows with the new locators."""
         with self._writer:
             rows = [self._row(sample) for sample in shard]
         for locator, placed in self._moved:
             locator["pack"], locator["offset"] = placed["pack"], placed["offset"]
         return rows
 
-    def _row(self, sample: Sample) -> dict[str, Any]:
+    def _row(self, sample: ExportedSample) -> dict[str, Any]:
         row = sample.row
-        own = {k: v for k, v in self._samples.fields(sample).items() if k not in rules.SCHEMA.names and v is not None}
-        own = {name: value for name, value in own.items() if not rules.is_long_list(value)}
+        fields = {
+            k: v for k, v in self._samples.fields(sample).items() if k not in rules.SCHEMA.names and v is not None
+        }
+        fields = {name: value for name, value in fields.items() if not rules.is_long_list(value)}
         captions = {name: row.get(name) for name in rules.CAPTION_COLUMNS}
-        placed = {"media": self._add(sample.media, row, "media", **captions, metadata=to_json(own).decode())}
+        placed = {"media": self._add(sample.media, row, "media", **captions, metadata=to_json(fields).decode())}
         for column, blobs in sample.blobs.items():
-            locators = [self._add(one, row, column) for one in as_list(blobs)]
+            locators = [self._add(blob, row, column) for blob in as_list(blobs)]
             placed[column] = locators if isinstance(blobs, list) else locators[0]
         blobs_held = [row[column] for column in placed]
         indexes = [
@@ -127,11 +130,12 @@ class _Pack:
         ]
         return row | placed | {"_frame_index": indexes or None}
 
-    def _frame_index(self, locator: Locator, row: dict[str, Any]) -> Stored:
+    def _frame_index(self, locator: Locator, row: dict[str, Any]) -> LoadedBlob:
         is_packed = video_key(locator) in self._videos
-        return Stored(locator, b"") if is_packed else self._samples.stored(locator, row["id"])
+        return LoadedBlob(locator, b"") if is_packed else self._samples.load_blob(locator, row["id"])
 
-    def _add(self, stored: Stored, row: dict[str, Any], column: str, **described: Any) -> Any:
+    def _add(self, stored: LoadedBlob, row: dict[str, Any], column: str, **described: Any) -> Any:
+        """Put a blob into the pack, unless its bytes are stored already. Return its new locator."""
         if is_absent(stored.locator["pack"]):
             return stored.locator
         old = stored.locator
@@ -141,7 +145,7 @@ class _Pack:
         if old["kind"] in ("video", "frame_index"):
             if video_key(old) not in self._videos:
                 is_of_range = row["media"]["start_frame"] is not None  # as at ingest, a pack names no range
-                with damage_named(row["id"]):
+                with naming_damage(row["id"]):
                     self._videos[video_key(old)] = self._writer.add(blob, column=column, **{} if is_of_range else about)
             placed = self._videos[video_key(old)]
         else:

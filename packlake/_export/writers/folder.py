@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from packlake._export.card import Feature, blob_feature, json_feature, write_card
-from packlake._export.files import Folder
-from packlake._export.names import Names, extension_of, safe_name, safe_path
-from packlake._export.samples import Samples, as_list, to_json
+from packlake._export.files import ExportFolder
+from packlake._export.samples import SampleReader
+from packlake._export.values import as_list, to_json
+from packlake._export.writers.card import Feature, blob_feature, json_feature, write_card
+from packlake._export.writers.names import UniqueNames, extension_of, safe_name, safe_path
 from packlake._lake.schema import find_column, is_list
 
 
-def write_folder(samples: Samples, folder: Folder) -> None:
+def write_folder(samples: SampleReader, folder: ExportFolder) -> None:
+    """Write a subfolder for each source, with its files and its metadata.jsonl."""
     patterns = {"*/metadata.jsonl"}
     lists = [column for column in samples.blob_columns if is_list(samples.schema.field(column).type)]
     for source in samples.sources():
-        base, names = safe_name(source), Names()
+        base, names = safe_name(source), UniqueNames()
         with folder.create(f"{base}/metadata.jsonl") as metadata:
             for sample in samples.read(source):
                 key, caption = sample.row["key"], sample.row.get("caption")
@@ -35,11 +37,13 @@ def write_folder(samples: Samples, folder: Folder) -> None:
                         written.append(f"{safe_name(column)}.files/{name}.{extension_of(locator['format'])}")
                         folder.write(f"{base}/{written[-1]}", data)
                     paths[_path_field(column, lists)] = written if column in lists else written[0]
-                metadata.write(to_json(paths | {_own(name): v for name, v in samples.fields(sample).items()}) + b"\n")
+                metadata.write(
+                    to_json(paths | {_not_a_path_field(name): v for name, v in samples.fields(sample).items()}) + b"\n"
+                )
     write_card(folder, patterns, _features(samples, lists))
 
 
-def _features(samples: Samples, lists: list[str]) -> list[Feature]:
+def _features(samples: SampleReader, lists: list[str]) -> list[Feature]:
     """Return the columns that Hugging Face makes of the metadata. It opens one kind of file, and others stay paths."""
     kinds, features = samples.distinct("media", "kind"), []
     opened = next((kind for kind in ("image", "video") if kinds == {kind}), None)
@@ -49,13 +53,14 @@ def _features(samples: Samples, lists: list[str]) -> list[Feature]:
             is_named_by_kind = column == "media" and not find_column(opened, samples.schema.names)
             name, feature = opened if is_named_by_kind else column, blob_feature(opened)
         features.append({"name": name} | ({"list": feature["dtype"]} if column in lists else feature))
-    return features + [{"name": _own(field.name)} | json_feature(field.type) for field in samples.plain]
+    return features + [{"name": _not_a_path_field(field.name)} | json_feature(field.type) for field in samples.plain]
 
 
 def _path_field(column: str, lists: list[str]) -> str:
+    """Return the field of metadata.jsonl that holds the paths of a blob column."""
     return "file_name" if column == "media" else f"{column}_file_name{'s' * (column in lists)}"
 
 
-def _own(name: str) -> str:
-    """Readers take every field that ends so for the path of a file."""
+def _not_a_path_field(name: str) -> str:
+    """Return the field for a plain column. Readers take every one that ends in "file_name" for a path."""
     return f"{name}_text" if name.endswith(("file_name", "file_names")) else name

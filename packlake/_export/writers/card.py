@@ -12,13 +12,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from packlake._export.files import Folder
+from packlake._export.files import ExportFolder
 from packlake._lake.schema import is_list
 
 Feature = dict[str, Any]
 
 
-def write_card(folder: Folder, patterns: Iterable[str], features: list[Feature] | None = None) -> None:
+def write_card(folder: ExportFolder, patterns: Iterable[str], features: list[Feature] | None = None) -> None:
     """Declare the files that match `patterns` as one split, "train"."""
     files = [{"split": "train", "path": sorted(patterns)}]
     card: dict[str, Any] = {"configs": [{"config_name": "default", "data_files": files}]}
@@ -29,6 +29,7 @@ def write_card(folder: Folder, patterns: Iterable[str], features: list[Feature] 
 
 
 def blob_feature(kind: str) -> Feature:
+    """Return Hugging Face's type for blobs of this kind."""
     return {"dtype": kind if kind in ("image", "video") else "binary"}
 
 
