@@ -141,7 +141,7 @@ def ingest(
     given = GivenSources(paths_or_rows(sources), lake, source, root, attach or {}, settings, prune, storage_options)
     report = IngestReport()
     inputs = given.open(report)
-    names = [one.scan.source.name for one in inputs]
+    names = [opened.scan.source.name for opened in inputs]
     try:
         with (
             tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as scratch,
@@ -156,9 +156,9 @@ def ingest(
             )
             driver = IngestDriver(run, report) if run else None
 
-            def note_down(one: OpenedSource, origins_met: set[str]) -> None:
+            def note_down(opened: OpenedSource, origins_met: set[str]) -> None:
                 if ledger.snapshot and not dry_run:
-                    remember(storage, one, options, origins_met, ledger.snapshot.schema.names)
+                    remember(storage, opened, options, origins_met, ledger.snapshot.schema.names)
 
             IngestRun(given, writer, ledger, threads or usable_cores(), driver, report, advance, note_down).take(inputs)
     except sqlite3.OperationalError as error:
@@ -185,7 +185,8 @@ def _to_remember(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _total(inputs: list[OpenedSource]) -> int | None:
-    counts = [one.reader.count() for one in inputs]
+    """Return how many items the progress bar is to expect, or None if a reader cannot tell."""
+    counts = [opened.reader.count() for opened in inputs]
     return None if None in counts else sum(count or 0 for count in counts)
 
 

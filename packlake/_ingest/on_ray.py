@@ -1,4 +1,4 @@
-"""Ingest on a cluster. The driver decides what is to be read, and commits; workers read, check and write packs.
+"""Ingest on Ray. The driver decides what is to be read, and commits; workers read, check and write packs.
 
 A shard goes to the workers twice: to be listed, and, once the driver has chosen from the list, to be packed. So its
 media never passes through the driver.
@@ -41,12 +41,15 @@ _CHANGED = "its shard changed during the ingest; run it again"
 
 @dataclass
 class TaskResult:
+    """What a worker returns for one task: the items of a shard that it has listed, or what it has packed."""
+
     report: IngestReport = field(default_factory=IngestReport)
     unseen: list[File] = field(default_factory=list)
     """Files that the worker does not find as the driver found them."""
     items: list[Item] = field(default_factory=list)
-    """Of a shard that was listed."""
+    """The items of a shard that was listed, without their bytes."""
     complete: bool = True
+    """False if a part of that shard could not be listed."""
     packed: list[Packed] = field(default_factory=list)
     unchanged: list[Item] = field(default_factory=list)
     rejected: list[Item] = field(default_factory=list)
@@ -55,10 +58,13 @@ class TaskResult:
 
 
 class IngestDriver(NamedTuple):
+    """Hands shards and items to the workers, and takes what they report into `report`."""
+
     run: Callable[[Iterable[Any]], Iterator[TaskResult]]
     report: IngestReport
 
     def items(self, found: Iterable[Item | Shard]) -> Iterator[Item]:
+        """Yield the items in their order, with each shard's in its place, as a worker has listed them."""
         for kind, group in groupby(found, type):
             if kind is Item:
                 yield from cast(Iterator[Item], group)
@@ -69,6 +75,8 @@ class IngestDriver(NamedTuple):
                 yield from map(shard.scan.attachments.add_to, done.items)
 
     def packed(self, wanted: Iterable[WantedItem], before_writing: Callable[[], object]) -> Iterator[TaskResult]:
+        """Have the workers check and pack the items. `before_writing` is called before the first task goes out."""
+
         def tasks() -> Iterator[list[WantedItem]]:
             for number, task in enumerate(_tasks(wanted)):
                 if not number:
@@ -89,7 +97,7 @@ class IngestDriver(NamedTuple):
 
 
 def _detached(shard: Shard) -> Shard:
-    """Without what stays on the driver."""
+    """Return a shard without what stays on the driver."""
     attachments, archives = shard.scan.attachments.for_archives(), ArchivesBeside(shard.scan.settings.encoding)
     scan = replace(shard.scan, attachments=attachments, archives=archives, report=IngestReport(), complete=True)
     return shard._replace(scan=scan)
@@ -102,7 +110,7 @@ def _tasks(wanted: Iterable[WantedItem]) -> Iterator[list[WantedItem]]:
     def sizes_of(pair: tuple[list[WantedItem], list[WantedItem]]) -> tuple[int, int]:
         """Return the bytes that a group's items count as, and those that go to the worker with the task."""
         (item, _), *further_ranges = pair[0]
-        sent = 0 if item.place_in_shard else sum(file.size for file in _held(item))
+        sent = 0 if item.place_in_shard else sum(file.size for file in _held_files(item))
         return max(item.size, _LEAST_ITEM_BYTES) + len(further_ranges) * _LEAST_ITEM_BYTES, sent
 
     def is_full(task: list[tuple[list[WantedItem], list[WantedItem]]], size: int, sent: int) -> bool:
@@ -118,6 +126,8 @@ def _tasks(wanted: Iterable[WantedItem]) -> Iterator[list[WantedItem]]:
 
 
 class IngestWorker:
+    """Runs the tasks of one Ray worker: listing a shard, or checking and packing items."""
+
     def __init__(self, storage: Storage, settings: Settings, threads: int | None) -> None:
         self._storage, self._settings, self._threads = storage, settings, threads or usable_cores()
         self._index: IndexWriter | None = None
@@ -128,14 +138,14 @@ class IngestWorker:
         return self._list(task) if isinstance(task, Shard) else self._pack(task)
 
     def _list(self, shard: Shard) -> TaskResult:
-        done, afresh = TaskResult(shard.scan.report, _unseen([shard.file])), _detached(shard)
+        done, afresh = TaskResult(shard.scan.report, _found_otherwise([shard.file])), _detached(shard)
         for number, item in enumerate(shard_items(*shard)):
             if item.numbered and not item.fault:
                 try:
                     item.digests = digests_of(item, self._settings)
                 except BadSample as error:
                     item.fault = str(error)
-            for file in _held(item):
+            for file in _held_files(item):
                 file.release()
                 item.place_in_shard = afresh, number
             done.items.append(item)
@@ -162,11 +172,11 @@ class IngestWorker:
         except BaseException:
             packer.discard()
             raise
-        done.unseen = _unseen(files)
+        done.unseen = _found_otherwise(files)
         return done
 
     def _packer(self) -> Packer:
-        """It knows the blobs that have been committed by now, among the newest rows."""
+        """Return a packer that knows the blobs which have been committed by now, among the newest rows."""
         self._index = self._index or IndexWriter(self._storage)
         self._index.refresh()
         snapshot = self._index.snapshot
@@ -178,7 +188,7 @@ class IngestWorker:
 
 
 def _refilled(task: list[WantedItem]) -> Iterator[WantedItem]:
-    """With the bytes that were let go when their shard was listed."""
+    """Yield a task's items with the bytes that were let go when their shard was listed."""
     shard: Shard | None = None
     again: Iterator[tuple[int, Item]] = iter(())
     for item, stored in task:
@@ -186,11 +196,11 @@ def _refilled(task: list[WantedItem]) -> Iterator[WantedItem]:
             if item.place_in_shard[0] is not shard:
                 shard = item.place_in_shard[0]
                 again = enumerate(shard_items(*shard) if shard.file.is_as_found() else ())
-            fresh = next((one for number, one in again if number == item.place_in_shard[1]), None)
-            found = _named(fresh) if fresh and fresh.key == (item.listed_key or item.key) else {}
+            fresh = next((candidate for number, candidate in again if number == item.place_in_shard[1]), None)
+            found = _held_by_path(fresh) if fresh and fresh.key == (item.listed_key or item.key) else {}
             for file in found.values():
                 file.hold()
-            for name, file in _named(item).items():
+            for name, file in _held_by_path(item).items():
                 is_same = name in found and found[name].size == file.size
                 file.data = found[name].data if is_same else BadSample(_CHANGED)
                 file.found_at = found[name].found_at if is_same else None
@@ -198,19 +208,20 @@ def _refilled(task: list[WantedItem]) -> Iterator[WantedItem]:
         yield item, stored
 
 
-def _held(item: Item) -> list[HeldFile]:
+def _held_files(item: Item) -> list[HeldFile]:
     return [file for file in item.files if isinstance(file, HeldFile)]
 
 
-def _named(item: Item) -> dict[tuple[str, int], HeldFile]:
-    """The entries of a list share a path."""
+def _held_by_path(item: Item) -> dict[tuple[str, int], HeldFile]:
+    """Return an item's held files by their path and a number, since the entries of a list share a path."""
     named: dict[tuple[str, int], HeldFile] = {}
-    for path, files in groupby(sorted(_held(item), key=lambda file: file.path), lambda file: file.path):
+    for path, files in groupby(sorted(_held_files(item), key=lambda file: file.path), lambda file: file.path):
         named |= {(path, number): file for number, file in enumerate(files)}
     return named
 
 
-def _unseen(files: Iterable[File]) -> list[File]:
+def _found_otherwise(files: Iterable[File]) -> list[File]:
+    """Return the files that this machine does not find as the driver did."""
     whole = (
         file.container if isinstance(file, PlainTarMember) else file for file in files if not isinstance(file, HeldFile)
     )

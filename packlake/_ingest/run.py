@@ -1,31 +1,29 @@
-"""One run of ingest: choosing the inputs that have to be opened, committing along the way, and what comes after."""
+"""One run of ingest: passing items from the readers to the writer, committing along the way, and what comes after."""
 
 from __future__ import annotations
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 from packlake._errors import BadSample, PacklakeError, counted, listed
-from packlake._ingest.check.checking import StoredInput, WantedItem, check_items, record_outcome
+from packlake._ingest.check.checking import WantedItem, check_items, record_outcome
 from packlake._ingest.check.samples import CheckedSample, stamp_of
-from packlake._ingest.commit.ledger import Known, Ledger
-from packlake._ingest.commit.matching import Matcher, digests_of, listed_id
-from packlake._ingest.commit.missing import Coverage
-from packlake._ingest.commit.overlap import Overlap
+from packlake._ingest.commit.ledger import Ledger
+from packlake._ingest.commit.matching import listed_id
 from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
 from packlake._ingest.commit.writer import Writer
 from packlake._ingest.find.embedded import HeldFile
-from packlake._ingest.find.items import Item, Source
+from packlake._ingest.find.items import Item
 from packlake._ingest.find.scan import SourceScan
 from packlake._ingest.layouts.shards import with_shards_opened
-from packlake._ingest.link.costs import notes_on
+from packlake._ingest.link.costs import notes_on_costs
 from packlake._ingest.on_ray import IngestDriver
-from packlake._ingest.report import IngestReport, printable
+from packlake._ingest.report import IngestReport
 from packlake._ingest.sources import GivenSources, OpenedSource
+from packlake._ingest.triage import Triage
 from packlake._progress import Advance
 
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
@@ -33,10 +31,11 @@ _FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0
 _REPACKS = 5
 # Inputs that wait for the end of the listing are kept up to these limits. The others are listed again.
 _KEPT_ITEMS, _KEPT_BYTES = 10_000, 64 << 20
-_OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}", or "{row}" within a Parquet file'
 
 
 class IngestRun:
+    """Drives one call of `ingest`, on this machine's threads or through a `driver` on Ray."""
+
     def __init__(
         self,
         given: GivenSources,
@@ -51,26 +50,25 @@ class IngestRun:
         """`remember` gets each input that has given the lake a sample, with the origins that its ids had there."""
         self._given, self._settings, self._writer, self._ledger = given, given.settings, writer, ledger
         self._threads, self._driver, self._report, self._advance = threads, driver, report, advance
-        self._matcher, self._coverage = Matcher(ledger, given.settings), Coverage()
-        self._overlap = Overlap(ledger)
+        self._triage = Triage(given.settings, writer, ledger, report, advance)
+        self._matcher, self._coverage = self._triage.matcher, self._triage.coverage
         self._interval = _FIRST_COMMIT_SECONDS
-        self._may_wait = not isinstance(given.given, Iterator)
+        self._triage.may_wait = not isinstance(given.given, Iterator)
         self._kept: dict[str, Item] = {}
         self._kept_bytes = 0
-        self._kept_despite_rejection: list[str] = []
         self._remember = remember
-        self._origins_met: dict[Source, set[str]] = defaultdict(set)
         self._unremembered: list[OpenedSource] = []
 
     def take(self, inputs: list[OpenedSource]) -> None:
+        """Ingest these sources, prune if that was asked for, and complete the report."""
         for scan, *_ in inputs:
             self._writer.check_name(scan.source)
-            self._overlap.sources.append(scan.source)
+            self._triage.overlap.sources.append(scan.source)
         self._ledger.begin()
         self._unremembered = list(inputs)
         try:
             self._pack_for_good(self._all_wanted(inputs))
-            self._may_wait = False
+            self._triage.may_wait = False
             self._pack_for_good((item, None) for item in self._settle_waiting())
         finally:
             self._writer.abandon()
@@ -81,12 +79,12 @@ class IngestRun:
                 self._account_for_missing(scan)
             if self._settings.link and not isinstance(self._writer, Preview):
                 self._name_unlinked(scan)
-        if kept := self._kept_despite_rejection:
+        if kept := self._triage.kept_despite_rejection:
             self._report._note(
                 f"The lake keeps what it had for {counted(len(kept), 'rejected input')}: {listed(kept, 5)}. "
                 "If that is faulty too, mend the input or remove the sample with packlake delete."
             )
-        for note in notes_on(self._report.link_costs):
+        for note in notes_on_costs(self._report.link_costs):
             self._report._note(note)
         self._writer.finish()
         self._remember_sources(inputs)
@@ -97,7 +95,7 @@ class IngestRun:
         if report.added or report.updated or report.unchanged or report.deleted:
             self._unremembered = []
             for given in inputs:
-                self._remember(given, self._origins_met[given.scan.source])
+                self._remember(given, self._triage.origins_met[given.scan.source])
 
     def _items(self, inputs: list[OpenedSource], driver: IngestDriver | None) -> Iterator[Item]:
         found = (entry for given in inputs for entry in given.reader.items())
@@ -106,12 +104,12 @@ class IngestRun:
     def _all_wanted(self, inputs: list[OpenedSource]) -> Iterator[WantedItem]:
         if isinstance(self._writer, Preview):
             for source in inputs:
-                yield from self._first_few(self._wanted(self._items([source], None)), self._writer)
+                yield from self._first_few(self._triage.wanted(self._items([source], None)), self._writer)
         else:
-            yield from self._wanted(self._items(inputs, self._driver))
+            yield from self._triage.wanted(self._items(inputs, self._driver))
 
     def _first_few(self, wanted: Iterator[WantedItem], preview: Preview) -> Iterator[WantedItem]:
-        """A dry run opens the first items of a source, and counts the others."""
+        """Yield the first items of a source, which a dry run opens, and only count the others."""
         for number, (item, stored) in enumerate(wanted):
             if number < CHECKED_INPUTS:
                 yield item, stored
@@ -121,71 +119,8 @@ class IngestRun:
             if number == CHECKED_INPUTS:
                 self._report._note(f"Only the first {CHECKED_INPUTS:,} new or touched inputs of a source were opened.")
 
-    def _wanted(self, items: Iterable[Item]) -> Iterator[WantedItem]:
-        for item in items:
-            self._coverage.add(item)
-            self._writer.saw(item)
-            if printable(item.key) != item.key:
-                self._report._reject(item.name, "its name is not valid text; rename the file")
-            elif not self._claim(item):
-                self._report._reject(item.name, f'an earlier input already has the id "{item.id}"; {_OTHER_KEYS}')
-                self._coverage.add_rejected(item, listed_id(item))
-            elif item.fault:
-                self._report._reject(item.name, item.fault)
-                self._note_rejected(item)
-            elif (known := self._known(item)) and self._is_deleted(item, known):
-                self._report.deleted += 1
-            elif known and known.stamp and known.stamp == stamp_of(item, self._settings):
-                self._report.unchanged += 1
-            elif not known and (fault := self._writer.ask(partial(self._overlap.fault_of, item))):
-                self._report._reject(item.name, fault)
-                self._note_rejected(item)
-            else:
-                if known:
-                    self._matcher.reopen(item.id)
-                yield item, self._writer.ask(partial(self._stored, item.id)) if known else None
-                continue
-            self._advance()
-
-    def _known(self, item: Item) -> Known | None:
-        known = self._writer.ask(partial(self._ledger.known, item.id))
-        if known and known.origin and known.origin != item.source.origin:
-            self._origins_met[item.source].add(known.origin)
-        return known
-
-    def _is_deleted(self, item: Item, known: Known) -> bool:
-        """Return True if the input stays out. Another picture under a deleted sample's id may be a renumbered file."""
-        stamp = stamp_of(item, self._settings) if known.deleted else None
-        if not (known.deleted and self._may_wait and self._matcher.may_have_replaced(item, known, stamp)):
-            return known.deleted
-        with suppress(BadSample):
-            if digests_of(item, self._settings)[0] != known.hash:
-                return False
-        self._writer.touch(item, stamp)
-        return True
-
-    def _stored(self, sample_id: str) -> StoredInput | None:
-        if known := self._ledger.known(sample_id):
-            return StoredInput(known.input, self._ledger.probed(known) if self._ledger.is_unrecorded(known) else None)
-        return None
-
-    def _claim(self, item: Item) -> bool:
-        """Give the item its id. Return False if an earlier input has it."""
-        if not item.numbered:
-            return self._ledger.first_sight(item.id)
-        if not self._ledger.first_sight(f"/{item.id}"):  # its place in the table, which no id looks like
-            return False
-        if not item.fault:
-            self._writer.ask(partial(self._matcher.give_key, item, stamp_of(item, self._settings)))
-        return bool(item.fault) or self._ledger.first_sight(item.id)
-
-    def _note_rejected(self, item: Item) -> None:
-        if item.numbered or not (known := self._writer.ask(partial(self._ledger.known, item.id))):
-            self._coverage.add_rejected(item, listed_id(item))
-        elif not known.deleted:
-            self._kept_despite_rejection.append(item.id)
-
     def _pack_for_good(self, wanted: Iterable[WantedItem]) -> None:
+        """Pack and commit the items, again if a vacuum has got in between."""
         again = self._pack(wanted)
         for _ in range(_REPACKS):
             keys = {listed_id(item): item.key for item in again}
@@ -211,19 +146,19 @@ class IngestRun:
         if self._driver:
             for done in self._driver.packed(wanted, self._writer.open):
                 for item in done.rejected:
-                    self._note_rejected(item)
+                    self._triage.note_rejected(item)
                 for item in done.unchanged:
                     self._writer.touch(item, stamp_of(item, self._settings))
-                for part in done.packed:
-                    part.rows = [row for row in part.rows if not self._holds_back(row.item, row.built_in)]
-                    self._writer.adopt(part)
+                for packed in done.packed:
+                    packed.rows = [row for row in packed.rows if not self._holds_back(row.item, row.built_in)]
+                    self._writer.adopt(packed)
                 self._advance(done.count)
                 yield
             return
         with closing(check_items(wanted, self._settings, self._threads)) as outcomes:
             for item, outcome in outcomes:
                 if isinstance(outcome, BadSample):
-                    self._note_rejected(item)
+                    self._triage.note_rejected(item)
                 elif outcome is None:
                     self._writer.touch(item, stamp_of(item, self._settings))
                 if not (isinstance(outcome, CheckedSample) and self._holds_back(item, outcome.built_in)):
@@ -233,7 +168,8 @@ class IngestRun:
                     yield
 
     def _holds_back(self, item: Item, built_in: Mapping[str, Any]) -> bool:
-        if not (self._may_wait and self._writer.ask(partial(self._matcher.holds_back, item, built_in))):
+        """Tell whether a checked item waits for the end of the listing, and keep it at hand if there is room."""
+        if not (self._triage.may_wait and self._writer.ask(partial(self._matcher.holds_back, item, built_in))):
             return False
         self._kept_bytes += sum(file.size for file in item.files if isinstance(file, HeldFile))
         if len(self._kept) < _KEPT_ITEMS and self._kept_bytes < _KEPT_BYTES:
@@ -278,7 +214,7 @@ class IngestRun:
             raise PacklakeError(f"{listed(sorted(keys), 3)} had to be read once more, and could not. Run this again.")
 
     def _name_unlinked(self, scan: SourceScan) -> None:
-        """A missing sample that was copied stays usable. One that was linked has lost its bytes."""
+        """Report the missing samples that were linked, and so have lost their bytes. A copied one stays usable."""
         if lost := self._writer.ask(partial(self._coverage.unlinked, self._ledger, scan.source)):
             self._report._note(
                 f"No longer in their linked shards, so training may stop at them: {listed(lost, 5)}. Remove them "

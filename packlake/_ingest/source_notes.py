@@ -97,11 +97,12 @@ def forget_source(storage: Storage, source: str, origins: Collection[str]) -> No
 
 
 def _replace(storage: Storage, stale: Collection[str], note: SourceNote, stored: Collection[str]) -> None:
+    """Write a note, and delete the `stale` ones. `stored` names the files that the source has."""
     content = json.dumps(asdict(note), indent=1, sort_keys=True).encode()
-    own = f"{_digest(note.source.encode())}-{_digest(content)}.json"
-    if own not in stored:
-        storage.write(f"{_FOLDER}/{own}", content)
-    for name in set(stale) - {own}:
+    new_name = f"{_digest(note.source.encode())}-{_digest(content)}.json"
+    if new_name not in stored:
+        storage.write(f"{_FOLDER}/{new_name}", content)
+    for name in set(stale) - {new_name}:
         storage.delete(f"{_FOLDER}/{name}")
 
 
@@ -127,7 +128,7 @@ def _note_of(given: OpenedSource, options: Mapping[str, Any], origins_met: Colle
 
 def _absorbing(note: SourceNote, older: SourceNote, columns: Collection[str]) -> SourceNote | None:
     """Return the note that stands for both, or None if the older one is still needed beside the new."""
-    origins, older_origins = ({one.origin, *one.earlier_origins} for one in (note, older))
+    origins, older_origins = ({side.origin, *side.earlier_origins} for side in (note, older))
     if older.is_forgotten or not origins & older_origins:
         return None
     # A run without an --attach leaves that column as it is, so the rule has not been withdrawn.

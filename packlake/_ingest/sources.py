@@ -1,4 +1,4 @@
-"""Telling what each source is, and choosing its reader."""
+"""Telling what each source that was given is, and choosing its reader."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _NAMED_WITHOUT_REPEATS = re.compile(r"[1-9]\d{0,2}_[^\W\d_].*")
 
 
 class OpenedSource(NamedTuple):
-    """A folder, a manifest or a table that was given, with its reader."""
+    """A folder, a manifest, a lake or a table that was given, with its reader."""
 
     scan: SourceScan
     reader: SourceReader
@@ -75,7 +75,7 @@ class RowsOfFolder:
 
 @dataclass(frozen=True)
 class GivenSources:
-    """What `ingest` was given."""
+    """The sources that `ingest` was given, with the options that their readers need."""
 
     given: Any
     lake: PathLike
@@ -88,7 +88,7 @@ class GivenSources:
     _attached: set[int] = field(default_factory=set)
 
     def open(self, report: IngestReport) -> list[OpenedSource]:
-        """Everything that can be wrong with the arguments is found here, before anything is written."""
+        """Return a reader for each source. All that can be wrong with the arguments is found here, before any write."""
         if not are_paths(self.given):
             if self.name is None or self.settings.link:
                 raise PacklakeError('Samples from Python need a name for their ids (source="NAME"), and take no link.')
@@ -105,7 +105,7 @@ class GivenSources:
                 else [self._open(place, found, report)]
             )
         origins: dict[str, str] = {}
-        for source in (one.scan.source for one in inputs):
+        for source in (opened.scan.source for opened in inputs):
             if self.name is None and origins.setdefault(source.name, source.origin) != source.origin:
                 raise PacklakeError(
                     f'{origins[source.name]} and {source.origin} would both be the source "{source.name}". '
@@ -126,6 +126,7 @@ class GivenSources:
         return SourceScan(source, self.settings, attachments, report, root, locate_alone, archives)
 
     def _open(self, place: Location, only: set[str] | File | None, report: IngestReport) -> OpenedSource:
+        """Open a manifest if `only` is its file; else a folder, or the files in it that `only` names."""
         filesystem, path = place
         parent, default = posixpath.split(without_query(path))
         origin = origin_of(filesystem, path)
@@ -170,7 +171,11 @@ class GivenSources:
         return read_snapshot(Storage.at(address, _options_for(self.lake, address, self.storage_options)))
 
     def _gather(self) -> dict[Location, set[str] | File | Snapshot | None]:
-        """Folder → None, or the names of those of its files that were given; manifest → its file; lake → its index."""
+        """Sort the given paths by kind.
+
+        A folder maps to None, or to the names of those of its files that were given; a manifest to its file; and a lake
+        to its index.
+        """
         paths_or_rows: dict[Location, set[str] | File | Snapshot | None] = {}
         located = [place for path in self.given for place in expand_pattern(path, self._locate)]
         stems = {split_name(path)[0] for _, path in located if split_name(path)[1] in MEDIA_EXTENSIONS}
@@ -223,13 +228,13 @@ def locate_beside(lake: PathLike, path: PathLike, storage_options: Mapping[str, 
 
 
 def _options_for(lake: PathLike, path: PathLike, options: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """Options that are meant for a lake in one kind of store would confuse another kind."""
+    """Return the storage options for a source. Those meant for a lake in one kind of store would confuse another."""
     lake_protocol, is_url, _ = str(lake).partition("://")
     return options if not is_url or lake_protocol in ("file", str(path).partition("://")[0]) else None
 
 
 def paths_or_rows(sources: Any) -> Any:
-    """A list of paths, or else samples in memory."""
+    """Return the `sources` of `ingest` as a list of paths, or else as the rows in memory that they are."""
     if isinstance(sources, str | os.PathLike):
         return [sources]
     if is_table(sources) or isinstance(sources, RowsOfFolder):
@@ -245,6 +250,7 @@ def paths_or_rows(sources: Any) -> Any:
 
 
 def are_paths(given: Any) -> bool:
+    """Tell whether `paths_or_rows` has returned paths."""
     return isinstance(given, list) and isinstance(given[0], str | os.PathLike)
 
 

@@ -161,13 +161,13 @@ def _account_for_others(
 ) -> None:
     """Name the sources that have samples from a place of which there is no note."""
     for name, places in sorted(origins.items()):
-        own = [note for note in notes if note.source == name]
-        if own and all(note.is_forgotten for note in own):
+        of_source = [note for note in notes if note.source == name]
+        if of_source and all(note.is_forgotten for note in of_source):
             report.without_files.append(UnsyncedSource(name, "It has been forgotten."))
-        for origin in sorted(places - {o for note in own for o in (note.origin, *note.earlier_origins)}, key=str):
+        for origin in sorted(places - {o for note in of_source for o in (note.origin, *note.earlier_origins)}, key=str):
             if origin == "python":
                 report.without_files.append(UnsyncedSource(name, "Its samples were given from Python."))
-            elif places == {None} and not own:
+            elif places == {None} and not of_source:
                 report.without_files.append(UnsyncedSource(name, "The lake does not say where its files lay."))
             elif origin is not None:
                 command = shlex.join(

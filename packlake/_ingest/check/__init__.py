@@ -1,1 +1,1 @@
-"""Reading each item, and checking its media and fields."""
+"""The third step of ingest: reading each item, and checking its media and fields."""

@@ -26,12 +26,13 @@ class StoredInput(NamedTuple):
 
     input: str | None
     probed: dict[str, Any] | None = None
-    """The row's values of PROBED, if they come from a laxer check than today's. Then an equal input is checked too."""
+    """The row's `PROBED_COLUMNS`, if a laxer check than today's found them. Then an equal input is checked too."""
 
 
 WantedItem = tuple[Item, StoredInput | None]
 """An item that has to be opened."""
 CheckOutcome = CheckedSample | BadSample | None
+"""A sample to store, the reason for rejecting it, or None if the lake has it as it is."""
 
 _AHEAD_BYTES_PER_THREAD = 64 << 20
 _AHEAD_ITEMS_PER_THREAD = 128  # enough to keep a thread busy during a commit
@@ -40,6 +41,7 @@ _HANDFUL_BYTES, _HANDFUL_ITEMS = 2 << 20, 16
 
 
 def check_items(wanted: Iterable[WantedItem], settings: Settings, threads: int) -> Generator[tuple[Item, CheckOutcome]]:
+    """Read and check the items on threads, and yield each with its outcome, in their order."""
     calls = (SizedCall(partial(_check, handful, settings), size, len(handful)) for handful, size in _handfuls(wanted))
     most_items, most_bytes = _AHEAD_ITEMS_PER_THREAD * threads, _AHEAD_BYTES_PER_THREAD * threads
     with RequestThreads(threads, "packlake-ingest") as pool:
@@ -49,6 +51,7 @@ def check_items(wanted: Iterable[WantedItem], settings: Settings, threads: int) 
 def record_outcome(
     item: Item, outcome: CheckOutcome, report: IngestReport, add: Callable[[Item, CheckedSample], None]
 ) -> None:
+    """Hand a checked sample to `add`, put the outcome into the report, and let go of the item's bytes."""
     if isinstance(outcome, CheckedSample):
         outcome = _tried(add, item, outcome) or outcome  # a long video is read again, and may have changed
     if isinstance(outcome, BadSample):
@@ -102,7 +105,10 @@ def _held_bytes(group: list[WantedItem]) -> int:
 
 
 def _check(handful: list[WantedItem], settings: Settings) -> list[tuple[Item, CheckOutcome]]:
-    """All are read before any is decoded: a decoder sweeps the interpreter's code out of the processor's caches."""
+    """Check a handful of items.
+
+    All are read before any is decoded: a decoder sweeps the interpreter's code out of the processor's caches.
+    """
     contents = ContentReader(settings)
     read = [
         _tried(read_sample, item, settings, contents, stored.input if stored and not stored.probed else None)
@@ -128,6 +134,7 @@ def _check_read(
 
 
 def _tried(step: Callable[..., T], *arguments: object) -> T | BadSample:
+    """Return what a step gives, or the `BadSample` that it raises."""
     try:
         return step(*arguments)
     except BadSample as error:

@@ -48,11 +48,11 @@ class FileContent(NamedTuple):
 
 
 class ProbedFile(NamedTuple):
-    """A checked file."""
+    """A file that has passed its check, as the blob to store."""
 
     blob: Blob
     facts: dict[str, Any]
-    """The further columns of a video."""
+    """A video's `fps`, `duration` and `VIDEO_COLUMNS`."""
     frame_index: Blob | None = None
 
 
@@ -81,7 +81,7 @@ class ContentReader:
             )
         frames = []
         for file in item.frames:
-            with blame("frame", file.name):
+            with blaming("frame", file.name):
                 frames.append((printable(file.name), file.read(MAX_BLOB_BYTES)))
         data = pack_frames(frames, self._settings.frame_folders_fps)
         return FileContent(item.media.name, data, *digest_and_checksum(data), "video")
@@ -92,6 +92,7 @@ class ContentReader:
         return self._once((content.digest, content.kind, content.link), probe) if item.times else probe()
 
     def _once(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Return what `find` gives, or raise what it raises, calling it only once for each key."""
         if key not in self._found:
             try:
                 self._found[key] = find()
@@ -103,7 +104,7 @@ class ContentReader:
 
 
 @contextmanager
-def blame(role: str, name: str) -> Iterator[None]:
+def blaming(role: str, name: str) -> Iterator[None]:
     """Name the file in the reason for which its sample is rejected."""
     try:
         yield

@@ -1,4 +1,4 @@
-"""From a sample's sidecars and manifest entry to flat, named values."""
+"""Turning a sample's sidecars and its row of a manifest into flat values, each under its column."""
 
 from __future__ import annotations
 
@@ -38,6 +38,8 @@ class ImpliedName(str):
 
 @dataclass
 class SampleFields:
+    """The values of a sample's columns, with what the report is to say about them."""
+
     values: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     """Sentences for the report that hold for many samples. Each is said once."""
@@ -46,7 +48,10 @@ class SampleFields:
 
 
 def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> SampleFields:
-    """`reserved` names further columns that ingest itself fills for this sample."""
+    """Read an item's sidecars, and give each of its fields a column.
+
+    `reserved` names further columns that ingest itself fills for this sample.
+    """
     fields = SampleFields()
     if item.declared is not None:
         fields.values = {name: v.read() if isinstance(v, StoredVector) else v for name, v in item.fields.items()}
@@ -70,8 +75,8 @@ def read_fields(item: Item, settings: Settings, reserved: Collection[str]) -> Sa
         _name_the_caption(texts, beside, row, settings.rename, fields)
         if empty and not any(plain_name(name) == "caption" and value for name, value in (*texts, *beside, *row)):
             texts.insert(0, empty[0])
-    own = {name.lower() for name, _ in (*beside, *row)}
-    implied = [(ImpliedName(name), value) for name, value in item.implied.items() if name not in own]
+    supplied_names = {name.lower() for name, _ in (*beside, *row)}
+    implied = [(ImpliedName(name), value) for name, value in item.implied.items() if name not in supplied_names]
     supplied = [*texts, *beside, *row, *implied]
     if (count := sum(value is not None for _, value in supplied)) > MAX_FIELDS:
         raise BadSample(f"it has {count:,} fields, and the limit is {MAX_FIELDS}; nest the others in one field")
@@ -162,7 +167,7 @@ def _storable(name: str, value: Any, fields: SampleFields) -> Any:
 
 
 def _plain(value: Any) -> Any:
-    """A scalar, a list of one kind of scalar, or else JSON text."""
+    """Return a value as a scalar, as a list of one kind of scalar, or else as JSON text."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
@@ -182,7 +187,7 @@ def _plain(value: Any) -> Any:
 
 
 def _json_value(value: Any) -> Any:
-    """What Parquet or Python can hold and JSON cannot."""
+    """Return a value that Parquet or Python can hold and JSON cannot as one that JSON can."""
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, decimal.Decimal):

@@ -29,25 +29,25 @@ def narrow_to_range(video: ProbedFile, times: TimeRange | FrameRange) -> tuple[B
     return video.blob._replace(start_frame=first, frames=stop - first), facts._asdict()
 
 
-def matching_range(attached: ProbedFile, video: ProbedFile, own: Blob, duration: float) -> Blob:
-    """Return the part of an attached file that goes with `own`, a range of `video` that lasts `duration`.
+def matching_range(attached: ProbedFile, video: ProbedFile, media: Blob, duration: float) -> Blob:
+    """Return the part of an attached file that goes with `media`, a range of `video` that lasts `duration`.
 
     An attached video that is nearer to the range's length than to the whole video's was cut for it, and stays whole.
     """
-    if attached.blob.kind != "video" or attached.blob.frames in (1, own.frames):
+    if attached.blob.kind != "video" or attached.blob.frames in (1, media.frames):
         return attached.blob
     lasts = attached.facts["duration"]
     if attached.blob.frames != video.blob.frames and abs(lasts - duration) <= abs(lasts - video.facts["duration"]):
         return attached.blob
-    assert own.start_frame is not None and own.frames
+    assert media.start_frame is not None and media.frames
     target, times = _index_of(video).times, _index_of(attached).times
-    stop = min(own.start_frame + own.frames, followed_frames(target, times))
-    ends = follow_frames(np.array([own.start_frame, stop - 1]), target, times) if own.start_frame < stop else None
+    stop = min(media.start_frame + media.frames, followed_frames(target, times))
+    ends = follow_frames(np.array([media.start_frame, stop - 1]), target, times) if media.start_frame < stop else None
     if ends is None:
         raise BadSample("it ends before the range starts")
     first, last = ends.tolist()
     if len(times) > len(target):  # so that it lasts to the end of the range's last frame
-        last = max(last, int(times.searchsorted(float(target[own.start_frame]) + duration)) - 1)
+        last = max(last, int(times.searchsorted(float(target[media.start_frame]) + duration)) - 1)
     return attached.blob._replace(start_frame=first, frames=last + 1 - first)
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class CheckedFile(NamedTuple):
-    """One of a sample's files."""
+    """One of a sample's files, as a remark speaks of it."""
 
     subject: str
     """How a remark names it, such as "its mask file a_mask.png"."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from packlake._errors import BadSample, listed
-from packlake._ingest.check.contents import ContentReader, FileContent, ProbedFile, blame
+from packlake._ingest.check.contents import ContentReader, FileContent, ProbedFile, blaming
 from packlake._ingest.check.fields import SampleFields, read_fields
 from packlake._ingest.check.ranges import matching_range, narrow_to_range
 from packlake._ingest.check.remarks import CheckedFile, remarks_on
@@ -29,15 +29,18 @@ _COPIED = (
 
 @dataclass
 class CheckedSample:
+    """A sample that has passed its checks, and is ready to be packed."""
+
     built_in: dict[str, Any]
+    """The values of the columns that only packlake sets."""
     fields: SampleFields
     blobs: dict[str, Blob | list[Blob]]
     frame_indexes: dict[int, Blob]
-    """By the checksum of their video."""
+    """The frame index of each of its videos, by that video's checksum."""
 
 
 class UncheckedSample(NamedTuple):
-    """An item's files as they were read."""
+    """An item's files as they were read. `digest` is that of its whole input."""
 
     content: FileContent
     attached: dict[str, list[FileContent]]
@@ -47,7 +50,7 @@ class UncheckedSample(NamedTuple):
 
 
 def stamp_of(item: Item, settings: Settings) -> str | None:
-    """A digest of the files' names, sizes and times. While it is equal, a rerun need not open them."""
+    """Return a digest of the files' names, sizes and times, or None. While it is equal, they stay unopened."""
     seen = [(file.path if settings.link else file.name, file.stamp) for file in item.files]
     if not all(stamp for _, stamp in seen):
         return None
@@ -58,7 +61,7 @@ def stamp_of(item: Item, settings: Settings) -> str | None:
 def read_sample(
     item: Item, settings: Settings, contents: ContentReader, known_input: str | None
 ) -> UncheckedSample | None:
-    """None if the lake already has exactly this input."""
+    """Read an item's files and fields. Return None if their digest is `known_input`, which the lake has."""
     animations = item.fields["kind"] == "video" if item.exported else settings.animations
     content = contents.read_frames(item) if item.frames else contents.read(item, item.media, animations)
     if content.kind == "video" and settings.range_fields and item.row is None:
@@ -69,9 +72,9 @@ def read_sample(
     attached: dict[str, list[FileContent]] = {}
     for column, files in item.attached.items():
         for file in files if isinstance(files, list) else [files]:
-            with blame(column, file.name):
+            with blaming(column, file.name):
                 attached.setdefault(column, []).append(contents.read(item, file, settings.animations))
-    identities = {column: [one.identity for one in found] for column, found in attached.items()}
+    identities = {column: [file.identity for file in found] for column, found in attached.items()}
     supplied = _to_json([*content.identity, fields.values, identities, *(item.times or ())])
     digest = hashlib.sha256(supplied.encode()).hexdigest()[:32]
     return (
@@ -80,6 +83,7 @@ def read_sample(
 
 
 def check_sample(item: Item, settings: Settings, contents: ContentReader, unchecked: UncheckedSample) -> CheckedSample:
+    """Probe the files that were read, and return the sample to store. Raises `BadSample`."""
     content, attached, fields, digest, stamp = unchecked
     sample = CheckedSample({}, fields, {}, {})
     whole = _checked(item, content, contents, sample)
@@ -91,7 +95,7 @@ def check_sample(item: Item, settings: Settings, contents: ContentReader, unchec
     for column, found in attached.items():
         blobs = []
         for file in found:
-            with blame(column, file.name):
+            with blaming(column, file.name):
                 probed = _checked(item, file, contents, sample)
                 blobs.append(matching_range(probed, whole, media, of_range["duration"]) if of_range else probed.blob)
             further.append(CheckedFile(f"its {column} file {file.name}", blobs[-1]))

@@ -1,1 +1,1 @@
-"""Telling what each source is, and the files and items that its reader finds."""
+"""The first step of ingest: listing files, in folders and archives, and the `Item` that a layout makes of them."""

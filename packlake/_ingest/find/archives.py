@@ -72,12 +72,15 @@ class Archive(ArchiveTree):
         self.file.release()
 
     def isdir(self, path: str) -> bool:
+        """Tell whether the archive has members below a path."""
         return path in self._folders
 
     def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """Yield each name in one of its folders, and whether that is a folder's."""
         return ((name, place is None) for name, place in self._folders.get(folder, {}).items())
 
     def find(self, path: str) -> File | None:
+        """Return the member at a path, or None. One whose name occurs twice cannot be read."""
         folder, _, name = path.rpartition("/")
         if (place := self._folders.get(folder, {}).get(name)) is None:
             return None
@@ -89,7 +92,7 @@ class Archive(ArchiveTree):
         return StreamedMember(None, path, place[1], stamp, self, place[0])
 
     def unpack(self, member: StreamedMember) -> bytes:
-        """Ask in the order of the offsets where that is possible: a compressed tar has to start again to go back."""
+        """Return a member's bytes. Ask in the order of the offsets: a compressed tar has to start again to go back."""
         try:
             stream = self._stream or self._open()
             if self._zip:
@@ -116,7 +119,7 @@ class Archive(ArchiveTree):
         return None
 
     def lies_unpacked_beside(self) -> bool:
-        """True if its first picture or video is also where unpacking would put it, as photos/a.jpg of download.zip."""
+        """Tell whether its first media is also where unpacking would put it, as photos/a.jpg of download.zip."""
         paths = (f"{folder}/{name}" for folder, names in self._folders.items() for name in names)
         first = next(
             (
@@ -133,6 +136,7 @@ class Archive(ArchiveTree):
 
     @property
     def is_zip(self) -> bool:
+        """Whether it is a zip that has members."""
         return bool(self._zipped)
 
     def _open(self) -> IO[bytes]:
@@ -178,7 +182,7 @@ class Archive(ArchiveTree):
                 self._add_zipped(info)
 
     def _add_zipped(self, info: zipfile.ZipInfo) -> None:
-        """Names are UTF-8 if they are marked so or come from Unix. Windows writes others in its code page."""
+        """Add a zip's member. Its name is UTF-8 if it is marked so or comes from Unix, else in Windows' code page."""
         name, encoding = info.orig_filename, (info.create_system != _MADE_ON_UNIX and self._encoding) or "UTF-8"
         try:
             if not (info.flag_bits & _UTF8_FLAG or name.isascii()):

@@ -37,6 +37,7 @@ class ArchivesBeside:
         return self.find(filesystem, f"{folder}/{first}", rest)
 
     def close(self) -> None:
+        """Let go of the files of all archives that were opened."""
         for archive in self.opened.values():
             archive.close()
 
@@ -56,7 +57,10 @@ class ArchivesBeside:
 
 
 def archives_to_read(contents: FolderContents, only: Collection[str] | None) -> list[str]:
-    """An archive beside loose media or a folder of its own name is most likely those same files, packed."""
+    """Return the names of the archives in a folder that count as shards.
+
+    One beside loose media or a folder of its own name is most likely those same files, packed.
+    """
     names = [name for name in contents.files if archive_stem(name) is not None]
     if only is not None:
         return [name for name in names if name in only]

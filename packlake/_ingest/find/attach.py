@@ -1,4 +1,4 @@
-"""Further files of a sample (masks, control images, tensors, captions), matched by its exact stem."""
+"""The files that --attach adds to a sample (masks, controls, tensors, captions), matched by its exact stem."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _Locate = Callable[[PathLike], tuple[Any, str]]
 
 
 class _AttachRule:
-    """A folder, or a pattern with {stem} and perhaps {n}, which may have a folder in front."""
+    """One rule of --attach: a folder, or a pattern with {stem} and perhaps {n}, which may have a folder in front."""
 
     def __init__(self, column: str, where: PathLike, filesystem: Any, root: str, locate: _Locate) -> None:
         if not isinstance(column, str) or user_column(clean_name(column)) != column:
@@ -76,6 +76,7 @@ class _AttachRule:
         """The folder that `names_for` has listed last."""
 
     def bound_to(self, archive: Archive) -> _AttachRule:
+        """Return the rule as it applies inside an archive."""
         rule = copy.copy(self)
         rule.filesystem, rule.packed_folder = archive, None
         rule.folder = self.packed_folder and f"{archive.file.path}/{self.packed_folder}"
@@ -101,6 +102,7 @@ class _AttachRule:
         return not self._listed[1]
 
     def match(self, name: str) -> re.Match[str] | None:
+        """Match a file's name, to give its `stem` and `n`."""
         stem, extension = split_name(name)
         return self._pattern.fullmatch(stem) if extension in self._extensions else None
 
@@ -114,6 +116,7 @@ class Attachments:
 
     @staticmethod
     def of(attach: Mapping[str, PathLike], filesystem: Any, root: str, used: set[int], locate: _Locate) -> Attachments:
+        """Make the rules for the source in the folder `root`, and refuse those that cannot apply."""
         return Attachments(
             [_AttachRule(column, where, filesystem, root, locate) for column, where in attach.items()], used
         )
@@ -127,22 +130,27 @@ class Attachments:
         return Attachments([rule for rule in self._rules if rule.folder is None], set())
 
     def inside(self, archive: Archive) -> Attachments:
+        """Return the rules that apply among the members of an archive."""
         return Attachments([rule.bound_to(archive) for rule in self._rules if rule.folder is None], set(), archive)
 
     @property
     def folders(self) -> list[str]:
-        """What these hold is attached, and is no sample."""
+        """The folders whose files are attached, and so are no samples."""
         return [origin_of(rule.filesystem, rule.folder) for rule in self._rules if rule.folder]
 
     def claimed(self, folder: str, media: list[str]) -> tuple[set[str], list[str]]:
         """Return the files of this folder that belong to a sample beside them, and those whose sample is not there."""
         beside = [rule for rule in self._rules if not (rule.folder or rule.packed_folder)]
         pairs = [
-            (name, one) for rule in beside for name in media for one in rule.names_for(folder, name) if one != name
+            (name, further)
+            for rule in beside
+            for name in media
+            for further in rule.names_for(folder, name)
+            if further != name
         ]
         paired = {name for pair in pairs for name in pair}
         marked = [name for name in media if any(rule.has_word and rule.match(name) for rule in beside)]
-        return {one for _, one in pairs}, [name for name in marked if name not in paired]
+        return {further for _, further in pairs}, [name for name in marked if name not in paired]
 
     def add_to(self, item: Item) -> Item:
         """Attach a sample's files, and return it. Seen from outside, a sample of a shard or a table goes by its key."""
@@ -172,6 +180,7 @@ class Attachments:
         return item
 
     def report_lacking(self, report: IngestReport) -> None:
+        """Say for each column how many samples had no file to attach."""
         for column, count in self._lacking.items():
             report._note(f'No file to attach as "{column}" for {counted(count, "sample")}.')
 
@@ -203,7 +212,7 @@ class Attachments:
 
 
 def _is_in_an_archive(filesystem: Any, root: str, folder: str) -> bool:
-    """Only the first archive in `root` is looked into."""
+    """Tell whether the first archive in `root` has this folder."""
     with suppress(OSError, BadSample):
         contents = list_folder(filesystem, root)
         for name in [name for name in contents.files if archive_stem(name) is not None][:1]:

@@ -14,7 +14,7 @@ from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 
 @dataclass(slots=True)
 class PlainTarMember(File):
-    """A member of an uncompressed archive."""
+    """A member of an uncompressed tar, which is a byte range of `container`. Any thread can read it."""
 
     container: File
     offset: int
@@ -47,9 +47,10 @@ class PlainTarMember(File):
 
 @dataclass(slots=True)
 class HeldFile(File):
-    """`path` only names it in messages."""
+    """Bytes from a table's cell or from an archive's stream. `path` only names them in messages."""
 
     data: bytes | BadSample | None
+    """The bytes, or why they cannot be had. None before they are unpacked and once they are released."""
     found_at: Link | None = None
     """Where `data` lies, in an ingest that links."""
     unpack: Callable[[], tuple[bytes | BadSample, Link | None]] | None = field(default=None, repr=False, compare=False)
@@ -57,6 +58,7 @@ class HeldFile(File):
 
     @staticmethod
     def of(name: str, data: bytes, stamp: str = "", found_at: Link | None = None) -> HeldFile:
+        """Wrap bytes that are at hand."""
         return HeldFile(None, name, len(data), stamp, data, found_at)
 
     @property

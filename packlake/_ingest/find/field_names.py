@@ -19,21 +19,24 @@ class NestedName(str):
 
     @classmethod
     def of(cls, name: str, parent: str) -> NestedName:
+        """Return a name that remembers its outermost object."""
         nested = cls(name)
         nested.parent = parent
         return nested
 
 
 def plain_name(name: str) -> str:
-    """A field's name without what people vary: "Image Path" is image_path."""
+    """Return a field's name without what people vary: "Image Path" is image_path."""
     return name.strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def renamed(name: str, rename: Mapping[str, str]) -> str | None:
+    """Return the column that --rename gives a field, or None."""
     return rename.get(name) or next((new for old, new in rename.items() if plain_name(old) == plain_name(name)), None)
 
 
 def flatten(record: Mapping[Any, Any], parent: str | None = None, level: int = 0) -> Iterator[tuple[str, Any]]:
+    """Yield each field's name and value, with those of small nested objects as `exif_iso`."""
     for key, value in record.items():
         name = str(key) if parent is None else NestedName.of(f"{parent}_{key}", getattr(parent, "parent", parent))
         is_record = isinstance(value, dict) and len(value) <= _FLATTENED_KEYS
@@ -44,5 +47,5 @@ def flatten(record: Mapping[Any, Any], parent: str | None = None, level: int = 0
 
 
 def whole_characters(text: str) -> str:
-    """JSON can spell half of a surrogate pair, as in a caption cut in the middle of an emoji. UTF-8 cannot."""
+    """Replace halves of surrogate pairs. JSON can spell one, as in a caption cut within an emoji; UTF-8 cannot."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

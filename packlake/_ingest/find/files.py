@@ -1,4 +1,4 @@
-"""Bytes that have been found: a file, a stretch of one, or what a stream has already handed over."""
+"""A file that has been found, on a disk or a server, and reading it."""
 
 from __future__ import annotations
 
@@ -35,6 +35,11 @@ Link = tuple[str, int]
 
 @dataclass(slots=True)
 class File:
+    """A file that has been found and not yet read. Subclasses stand for members of archives, cells and blobs.
+
+    `size` is -1 for what is no regular file.
+    """
+
     filesystem: Any
     path: str
     size: int
@@ -43,11 +48,12 @@ class File:
 
     @staticmethod
     def at(filesystem: Any, path: str) -> File:
-        """A file that cannot be examined is found out when it is read."""
+        """Return the file at a path, even if it cannot be examined. That is found out when it is read."""
         return File.find(filesystem, path) or File(filesystem, path, 0, "")
 
     @staticmethod
     def find(filesystem: Any, path: str) -> File | None:
+        """Return the file at a path, or None if there is none."""
         if isinstance(filesystem, ArchiveTree):
             return filesystem.find(path)
         try:
@@ -69,12 +75,13 @@ class File:
 
     @property
     def name(self) -> str:
+        """The last step of its path, without the query of a web address."""
         path = without_query(self.path) if type(self) in (File, RemoteFile) else self.path
         return path.rpartition("/")[2]
 
     @property
     def link(self) -> Link | None:
-        """URI and offset, if a lake can point there: not if the address holds a secret or would be misread."""
+        """Its URI and offset, if a lake can point there: not if the address holds a secret or would be misread."""
         if is_gzipped(self.path):
             return None
         uri = self.filesystem.unstrip_protocol(self.path)
@@ -84,7 +91,7 @@ class File:
 
     @property
     def held_size(self) -> int:
-        """About how much of this machine's memory and scratch space it takes while it is checked."""
+        """About how many bytes of this machine's memory and scratch space it takes while it is checked."""
         is_long_video = self.size > HELD_BYTES and self.name.lower().endswith(_LONG_VIDEO_ENDINGS)
         return HELD_BYTES if is_long_video and type(self) is File and is_local(self.filesystem) else max(self.size, 0)
 
@@ -93,7 +100,10 @@ class File:
         return self.path == other.path
 
     def is_as_found(self) -> bool:
-        """On another machine. Mounts of one filesystem agree on a file's size and time to the second, but no more."""
+        """Tell whether this machine finds the file as another one did.
+
+        Mounts of one filesystem agree on a file's size and time to the second, but no more.
+        """
         if not self.stamp:
             return self.size <= 0 or File.find(self.filesystem, self.path) is not None
         now = File.find(self.filesystem, self.path)
@@ -144,7 +154,7 @@ class File:
         return self if is_local(self.filesystem) else RemoteFile(self.filesystem, self.path, self.size, self.stamp), 0
 
     def read_part(self, offset: int, size: int) -> bytes:
-        """Return a range of a local file or a `RemoteFile`, as it is stored. It comes short where the file ends."""
+        """Return a byte range of a local file or a `RemoteFile`, as it is stored. It is short where the file ends."""
         return from_disk(self.path, partial(read_local, self.path, offset, size))
 
     def check_ranges(self) -> None:
@@ -169,7 +179,7 @@ class File:
         """Get the bytes now if they lie in an archive that is at hand only until the reader's next item."""
 
     def release(self) -> None:
-        """The bytes will not be asked for again."""
+        """Let go of the bytes, which will not be asked for again."""
 
     def _fetch(self) -> bytes:
         if not is_local(self.filesystem):
@@ -207,7 +217,7 @@ class RemoteFile(File):
 
     @property
     def download(self) -> Download:
-        """Raises an `OSError` if the file has been replaced: what was learned of it, such as offsets, would mislead."""
+        """The shared download. It raises `OSError` if the file has been replaced, since its offsets would mislead."""
         if (download := self._download) is None:
             now = File.described(self.filesystem, self.path, self.filesystem.info(self.path))
             is_web = "http" in self.filesystem.protocol  # the mirrors of a web server need not agree on a stamp
@@ -227,19 +237,23 @@ class RemoteFile(File):
 
 
 class ArchiveTree(ABC):
-    """Stands where a filesystem does, for the paths that lead into an archive."""
+    """The members of an archive. It stands in place of a filesystem, for the paths that lead into one."""
 
     @abstractmethod
-    def isdir(self, path: str) -> bool: ...
+    def isdir(self, path: str) -> bool:
+        """Tell whether a path is a folder in the archive."""
 
     @abstractmethod
-    def entries(self, folder: str) -> Iterable[tuple[str, bool]]: ...
+    def entries(self, folder: str) -> Iterable[tuple[str, bool]]:
+        """Return each name in one of its folders, and whether that is a folder's."""
 
     @abstractmethod
-    def find(self, path: str) -> File | None: ...
+    def find(self, path: str) -> File | None:
+        """Return the member at a path, or None."""
 
 
 def reason_of(error: BaseException) -> str:
+    """Return an error's message, without the number and path that an `OSError` adds."""
     return getattr(error, "strerror", None) or str(error) or type(error).__name__
 
 
@@ -249,6 +263,7 @@ def address_of(filesystem: Any, path: str) -> str:
 
 
 def origin_of(filesystem: Any, path: str) -> str:
+    """Return a place as the column `_origin` has it: with links resolved, or as a URL without secrets."""
     if isinstance(filesystem, ArchiveTree):
         return path
     if is_local(filesystem):

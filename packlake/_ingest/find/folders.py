@@ -30,17 +30,19 @@ class FolderContents:
 
     @staticmethod
     def of(filesystem: Any, folder: str, entries: Iterable[tuple[str, bool]]) -> FolderContents:
-        """`entries` has each name, and whether it is a folder's."""
+        """Sort a folder's entries, each of which is a name and whether it is a folder's."""
         contents = FolderContents(filesystem, folder)
         for name, leads_on in sorted(set(entries)):
             (contents.hidden if is_hidden(name) else contents.folders if leads_on else contents.files).append(name)
         return contents
 
     def file(self, name: str) -> File:
+        """Return the file of this name."""
         return self.described.get(name) or File.at(self.filesystem, f"{self.folder}/{name}")
 
 
 def list_folder(filesystem: Any, folder: str) -> FolderContents:
+    """Return the names in a folder, or raise `OSError`."""
     if isinstance(filesystem, ArchiveTree):
         return FolderContents.of(filesystem, folder, filesystem.entries(folder))
     if is_local(filesystem):

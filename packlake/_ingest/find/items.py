@@ -1,4 +1,4 @@
-"""What a layout's reader hands on: samples that have been found but not yet read."""
+"""What a layout's reader hands on: samples that have been found but not yet read, with their source and options."""
 
 from __future__ import annotations
 
@@ -15,28 +15,31 @@ from packlake._lake.ranges import FrameRange, TimeRange
 
 @dataclass
 class Item:
+    """A sample that has been found and not yet read: its key, its files, and the fields that are known so far."""
+
     source: Source
     key: str
     media: File
     fields: dict[str, Any] = field(default_factory=dict)
-    """From a row of a manifest or table."""
+    """The values from its row of a manifest or table."""
     implied: dict[str, Any] = field(default_factory=dict)
-    """From where it lies: split, shard, repeats. A field of its own with the same name comes first."""
+    """The fields from where it lies: split, shard, repeats. One of its own with the same name comes first."""
     texts: dict[str, File] = field(default_factory=dict)
     """Column → the text file that fills it."""
     jsons: dict[str, File] = field(default_factory=dict)
     """Name → the JSON file that fills it. The fields of the one named "" are the sample's own."""
     attached: dict[str, File | list[File]] = field(default_factory=dict)
+    """Column → the further picture, video or tensor that fills it, or a list of them."""
     path_fields: dict[str, str] = field(default_factory=dict)
     """Attached column → the field of the row that names its file, for messages."""
     empty_attachments: tuple[str, ...] = ()
     """The rules of --attach whose folder has nothing at all, as an unmounted disk. What they gave before stays."""
     frames: list[File] = field(default_factory=list)
-    """In order, if `media` is a folder of frames."""
+    """The frames in order, if `media` is a folder of them."""
     fault: str | None = None
     """Why it has to be rejected, if the reader can already tell."""
     remarks: list[str] = field(default_factory=list)
-    """For the report, if it is taken in."""
+    """What the report is to say about it, if it is taken in."""
     exported: bool = False
     """True if `fields` is a row that `export` wrote, with packlake's own columns."""
     declared: Mapping[str, pa.Field] | None = None
@@ -58,7 +61,7 @@ class Item:
 
     @property
     def name(self) -> str:
-        """What messages call it."""
+        """The name that messages give it."""
         if self.row is None:
             return self.media.path
         return f"{self.row} ({self.key})"
@@ -73,11 +76,15 @@ class Item:
 
     @property
     def id(self) -> str:
+        """The id of its sample."""
         return f"{self.source.name}/{self.key}"
 
     @property
     def files(self) -> list[File]:
-        attached = [file for one in self.attached.values() for file in (one if isinstance(one, list) else [one])]
+        """All its files, with the media or its frames first."""
+        attached = [
+            file for files in self.attached.values() for file in (files if isinstance(files, list) else [files])
+        ]
         return [*(self.frames or [self.media]), *self.texts.values(), *self.jsons.values(), *attached]
 
     def replace_files(self, replacement: Callable[[File], File]) -> None:
@@ -91,22 +98,29 @@ class Item:
 
     @property
     def size(self) -> int:
+        """The bytes of all its files."""
         return sum(max(file.size, 0) for file in self.files)
 
 
 @dataclass(frozen=True)
 class Source:
+    """One input of ingest, whose name is the first part of its samples' ids."""
+
     name: str
     origin: str
     """Where it lies, without anything secret."""
     named_by_default: bool
+    """Whether the name is that of its folder or file, and not one that the user gave."""
     whole: bool = True
     """False for a few files of a folder: then the others are not missing."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The options that change what a file becomes."""
+    """The options of `ingest` that change what a file becomes.
+
+    The `repr`, with the names of this class and its fields, is a part of every stamp that lakes have stored.
+    """
 
     rename: Mapping[str, str]
     encoding: str | None

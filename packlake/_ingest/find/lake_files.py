@@ -26,6 +26,7 @@ class StoredFile(File):
 
     @staticmethod
     def of(storage: Storage, locator: Locator, name: str) -> StoredFile:
+        """Wrap a blob, under a name for messages."""
         place = f" {locator['pack']} {locator['offset']}" if is_linked(locator["pack"]) else ""
         return StoredFile(
             None, name, locator["size"], f"{locator['size']} {locator['checksum']}{place}", storage, locator
@@ -33,7 +34,7 @@ class StoredFile(File):
 
     @property
     def link(self) -> Link | None:
-        """Only what the other lake links to itself stays put. Its own packs go with a compaction and a vacuum."""
+        """The other lake's own link, if it has one. Its packs are never linked: a vacuum may remove them."""
         return (self.locator["pack"], self.locator["offset"]) if is_linked(self.locator["pack"]) else None
 
     def is_as_found(self) -> bool:
@@ -69,6 +70,7 @@ class StoredVector:
         return f"StoredVector({self.file.stamp})"
 
     def read(self) -> list[float | None]:
+        """Return the numbers, with None for NaN."""
         numbers: list[float | None] = pa.array(
             decode_array(self.file.read(self.file.size)), from_pandas=True
         ).to_pylist()

@@ -62,6 +62,7 @@ class _TarPass:
         self._kept_bytes = 0
 
     def as_held(self, file: File, link: bool) -> File:
+        """Return a member as a file that this pass unpacks when it is needed. Other files come unchanged."""
         if not isinstance(file, StreamedMember):
             return file
         return HeldFile(None, file.path, file.size, file.stamp, None, unpack=partial(self._unpack, file, link))
@@ -91,7 +92,7 @@ def _holder(member: StreamedMember | PlainTarMember) -> str:
 
 
 def _unpacked(member: StreamedMember) -> bytes | BadSample:
-    """A member that is too large is refused by its size when it is read."""
+    """Return a member's bytes, or why there are none. One that is too large is refused by its size when it is read."""
     is_text = split_name(member.name)[1] in (*CAPTION_NAMES, "json")
     try:
         fits = 0 <= member.size <= (MAX_SIDECAR_BYTES if is_text else MAX_BLOB_BYTES)

@@ -16,18 +16,21 @@ VIDEO_EXTENSIONS = frozenset(
 MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
 TENSOR_EXTENSIONS = frozenset({"npy", "npz", "pth", "pt", "safetensors"})
 CAPTION_EXTENSIONS = ("txt", "caption")
+"""Those of plain caption files."""
 LABEL_EXTENSIONS = ("cls", "cls2", "class", "index", "inx", "id")
+"""Those of the files in which WebDataset keeps a class or a number."""
 MANIFEST_EXTENSIONS = ("csv", "tsv", "jsonl", "ndjson", "json", "parquet", "txt", "list")
 _CLUTTER = ("__MACOSX", "@eaDir")
 _ARCHIVE_NAME = re.compile(r"(?i)(.*?)\.(tar(\.(gz|bz2|xz))?|tgz|zip)")
 
 
 def is_gzipped(name: str) -> bool:
+    """Tell whether a name ends in .gz. Such a file is read unpacked."""
     return name.endswith((".gz", ".GZ"))
 
 
 def is_hidden(name: str) -> bool:
-    """Also true for the clutter of archivers and file servers."""
+    """Tell whether a name begins with a dot, or is the clutter of an archiver or a file server."""
     return (name.startswith(".") and name != "..") or name in _CLUTTER
 
 
@@ -37,6 +40,7 @@ def without_query(path: str) -> str:
 
 
 def nfc(text: str) -> str:
+    """Return a text with its accents composed, so that names from macOS and from other systems compare equal."""
     return text if text.isascii() else unicodedata.normalize("NFC", text)
 
 

@@ -21,7 +21,7 @@ KINDS_OF_SOURCE = (
 
 
 def expand_pattern(given: PathLike, locate: Callable[[Any], Location]) -> Iterator[Location]:
-    """What a shell would make of *, ?, [ab], {a,b} and {000..099}, unless a file has this very name."""
+    """Yield what a shell would make of *, ?, [ab], {a,b} and {000..099}, unless a file has this very name."""
     if len(joined := _JOINT.split(os.fspath(given) if isinstance(given, str | os.PathLike) else "")) > 1:
         yield from (place for part in joined for place in expand_pattern(part, locate))
         return
@@ -40,7 +40,7 @@ def expand_pattern(given: PathLike, locate: Callable[[Any], Location]) -> Iterat
             yield from expand_pattern(written.replace(braces[0], choice, 1), locate)
     else:
         fixed = path.rfind("/", 0, is_glob.start()) + 1 if is_glob else 0
-        found = [one for one in sorted(filesystem.glob(path)) if not any(map(is_hidden, one[fixed:].split("/")))]
+        found = [match for match in sorted(filesystem.glob(path)) if not any(map(is_hidden, match[fixed:].split("/")))]
         if not found:
             raise PacklakeError(f"The source {given} matches nothing. Give {KINDS_OF_SOURCE}.")
-        yield from ((filesystem, one.rstrip("/")) for one in found)
+        yield from ((filesystem, match.rstrip("/")) for match in found)

@@ -25,29 +25,38 @@ class Shard(NamedTuple):
 
 
 class SourceReader(Protocol):
-    def count(self) -> int | None:
-        """How many items there will be, if that is cheap to tell."""
+    """Finds the samples of one source."""
 
-    def items(self) -> Iterator[Item | Shard]: ...
+    def count(self) -> int | None:
+        """Return how many items there will be, if that is cheap to tell."""
+
+    def items(self) -> Iterator[Item | Shard]:
+        """Yield the items of the source, and its shards unopened."""
 
 
 @dataclass
 class SourceScan:
+    """What every reader of one source needs: the options, the report, and whether all of it could be listed."""
+
     source: Source
     settings: Settings
     attachments: Attachments
     report: IngestReport
     root: Location | None
+    """The folder that --root names."""
     locate: Callable[[Any], Location]
+    """Gives the filesystem and the path for a path or URL, with the storage options of this ingest."""
     archives: ArchivesBeside
     complete: bool = True
     """False once a part could not be listed: what the lake has from there is then not known to be gone."""
 
     @property
     def root_address(self) -> str | None:
+        """The absolute path or URL of --root."""
         return address_of(*self.root) if self.root else None
 
     def found(self, layout: str) -> None:
+        """Name a layout of this source in the report."""
         layouts = self.report.layouts.setdefault(self.source.name, [])
         if layout not in layouts:
             layouts.append(layout)

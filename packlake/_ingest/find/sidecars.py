@@ -15,6 +15,7 @@ MAX_SIDECAR_BYTES = 4 << 20
 
 
 def read_sidecar_text(file: File, settings: Settings) -> str:
+    """Return the text of a sidecar, or raise `BadSample` with its name."""
     try:
         return decode_text(file.read(MAX_SIDECAR_BYTES), settings.encoding)
     except BadSample as error:
@@ -22,7 +23,7 @@ def read_sidecar_text(file: File, settings: Settings) -> str:
 
 
 def read_sidecar_fields(name: str, file: File, settings: Settings) -> dict[str, Any]:
-    """The fields of a JSON file, under `name` if it has one. A label such as .cls is a whole number or else text."""
+    """Return a JSON file's fields, under `name` if it has one. A label such as .cls is a whole number or text."""
     text = read_sidecar_text(file, settings).strip()
     if split_name(file.name)[1] in LABEL_EXTENSIONS:
         is_whole = len(text) < 19 and text.removeprefix("-").isdecimal() and str(int(text)) == text

@@ -17,6 +17,8 @@ _LONGEST_PADDING_BYTES = 1 << 20
 
 
 class TarListing(NamedTuple):
+    """What one pass through a tar has found. The cache folder keeps it, so its fields keep their order."""
+
     members: list[tuple[str, int, int]]
     """Each file's name, offset and size. The size is -1 for a symbolic link and the like."""
     comment: str
@@ -87,6 +89,8 @@ def _another_tar_follows(stream: IO[bytes]) -> bool:
 
 
 class _Header(tarfile.TarInfo):
+    """A tar header that refuses impossible sizes."""
+
     def _proc_member(self, tar: tarfile.TarFile) -> tarfile.TarInfo:
         """Python reads an extended header whole, whatever size it claims, and follows a negative size backwards.
 

@@ -24,7 +24,10 @@ def implied_by(name: str, above: Mapping[str, Any], *, kohya: bool) -> dict[str,
 
 
 def kohya_fields(name: str) -> dict[str, Any]:
-    """A number of four digits is more likely a year or a size (2024_holiday, 1024_crops), unless it is round."""
+    """Return `repeats` and `class_tokens` for a name such as 10_dog, and nothing for any other.
+
+    A number of four digits is more likely a year or a size (2024_holiday, 1024_crops), unless it is round.
+    """
     found = _KOHYA_NAME.fullmatch(name)
     if not found or ((repeats := int(found[1])) >= 1000 and (repeats % 100 or repeats in (1900, 2000))):
         return {}
@@ -32,7 +35,7 @@ def kohya_fields(name: str) -> dict[str, Any]:
 
 
 def names_in_keys(siblings: Iterable[str]) -> dict[str, str]:
-    """Folder → its name without the number, so that changing the number keeps the ids; unless two would be alike."""
+    """Return each folder's name without kohya's number, so that a new one keeps the ids; unless two are alike."""
     short = {name: kohya_fields(name).get("class_tokens", name) for name in siblings}
     uses = Counter(short.values())
     return {name: label if uses[label] == 1 else name for name, label in short.items()}

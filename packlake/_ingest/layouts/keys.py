@@ -12,7 +12,7 @@ from packlake._ingest.find.names import nfc
 
 
 def key_text(value: Any) -> str | None:
-    """Keys stay text, so 007 keeps its zeros; 7 and 7.0 are "7"."""
+    """Return a value as a key, or None if it cannot be one. Text stays, so 007 keeps its zeros; 7 and 7.0 are "7"."""
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if isinstance(value, bool | list | dict | bytes) or value is None or value != value:
@@ -21,7 +21,10 @@ def key_text(value: Any) -> str | None:
 
 
 def fill_pattern(option: str, pattern: str, record: Mapping[str, Any], /, **known: Any) -> str:
-    """`pattern` is a field's name, or text with names in braces. `known` stands in for fields that the record lacks."""
+    """Return the text that the `pattern` of an option gives for a record.
+
+    `pattern` is a field's name, or text with names in braces. `known` stands in for fields that the record lacks.
+    """
     values = known | {plain_name(name): value for name, value in flatten(record)}
 
     def fill(name: str) -> str:
@@ -33,10 +36,10 @@ def fill_pattern(option: str, pattern: str, record: Mapping[str, Any], /, **know
 
 
 def is_exported(record: Mapping[str, Any]) -> bool:
-    """True for a row that `export` wrote."""
+    """Tell whether `export` wrote this row."""
     return "hash" in record and "kind" in record and record.get("id") == f"{record.get('source')}/{record.get('key')}"
 
 
 def fields_in(pattern: str) -> list[str]:
-    """Return the fields that a value of --media names: itself, or those in its braces."""
+    """Return the fields that a value of --media or --key names: itself, or those in its braces."""
     return re.findall(r"\{([^{}]*)\}", pattern) or ([pattern] if pattern else [])

@@ -30,7 +30,7 @@ def sources_by_file(lake: Snapshot) -> dict[str, Counter[str]]:
     layout = pa.schema(map(lake.schema.field, ("source", "_deleted")))
     counts = {file: pc.value_counts(_live(read_index_file(lake, file, layout))["source"]) for file in lake.files}
     return {
-        file: Counter({one["values"]: one["counts"] for one in found.to_pylist()}) for file, found in counts.items()
+        file: Counter({pair["values"]: pair["counts"] for pair in found.to_pylist()}) for file, found in counts.items()
     }
 
 
@@ -45,8 +45,10 @@ class OtherLakeReader:
     def __init__(self, lake: Snapshot, files: dict[str, int], only: str | None, scan: SourceScan) -> None:
         self._lake, self._files, self._only, self._scan = lake, files, only, scan
         self._stored = [field for field in lake.schema if _is_carried(field)]
-        self._copies = [one.name for one in self._stored if (one.metadata or {}).get(rules.COMPUTED_WITH) == b"shrink"]
-        """Those of a video are left out: its copy has a frame index that probing the copy would not give."""
+        self._copies = [
+            field.name for field in self._stored if (field.metadata or {}).get(rules.COMPUTED_WITH) == b"shrink"
+        ]
+        """The columns of smaller copies. A video's is left out: probing it would not give its frame index."""
         self._columns = {field.name: self._column(field) for field in self._stored}
         self._declared = {column.name: column for column in self._columns.values()}
         if twice := [
@@ -55,9 +57,11 @@ class OtherLakeReader:
             raise PacklakeError(f'Two columns of {lake.storage.root} would both be "{twice[0]}". Rename one more.')
 
     def count(self) -> int:
+        """Return the number of samples."""
         return sum(self._files.values())
 
     def items(self) -> Iterator[Item]:
+        """Yield an item for each sample that is not deleted, and note what is not taken in."""
         self._scan.found("a lake")
         self._note_what_stays_behind()
         for file in self._files:
@@ -81,7 +85,9 @@ class OtherLakeReader:
             if rules.is_vector(field):
                 item.fields[column] = StoredVector(self._file(value, field.name))
             elif value and rules.is_locator(field.type):
-                files: list[File] = [self._file(one, row["id"]) for one in (value if type(value) is list else [value])]
+                files: list[File] = [
+                    self._file(locator, row["id"]) for locator in (value if type(value) is list else [value])
+                ]
                 item.attached[column] = files if isinstance(value, list) else files[0]
             else:
                 item.fields[column] = value

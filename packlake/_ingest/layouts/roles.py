@@ -1,4 +1,4 @@
-"""Which of a sample's blobs is its media, which columns the others go to, and what its key is."""
+"""Which of a sample's blobs is its media, and which columns the others go to."""
 
 from __future__ import annotations
 
@@ -21,17 +21,20 @@ _NEVER_MEDIA = re.compile(r"mask|control|condition|depth|thumbnail")
 
 
 class NamedBlob(NamedTuple):
-    """A blob of a sample, or a list of them."""
+    """A picture, video or tensor of a sample, or a list of them, before it is known which is the media."""
 
     name: str
-    """As the layout has it: "mask.png"."""
+    """Its field or suffix as the layout has it, such as "mask.png"."""
     column: str
     is_tensor: bool
     files: File | list[File]
 
 
 class BlobRoles:
-    """Remembers what has been a further blob, so that a sample that lacks its picture does not get its mask instead."""
+    """Chooses the media and the columns for the samples of one folder or table.
+
+    It remembers what has been a further blob, so that a sample that lacks its picture does not get its mask instead.
+    """
 
     def __init__(self, scan: SourceScan, *, wanted: str | None) -> None:
         """`wanted` names the media, if the user has."""
@@ -40,43 +43,43 @@ class BlobRoles:
 
     def take_media(
         self,
-        parts: list[NamedBlob],
+        blobs: list[NamedBlob],
         *,
         known: NamedBlob | None = None,
         empty: Collection[str] = (),
         keep_tensor: bool = True,
     ) -> File:
-        """Remove the media from `parts` and return it. `empty` names the blob fields that are null in this sample.
+        """Remove the media from `blobs` and return it. `empty` names the blob fields that are null in this sample.
 
-        Of a list, the first entry is the media. A tensor stays in `parts` too, as a loader asks for it by its name.
+        Of a list, the first entry is the media. A tensor stays in `blobs` too, as a loader asks for it by its name.
         """
-        media = known or self._media_among(parts, empty)
+        media = known or self._media_among(blobs, empty)
         if not (media.is_tensor and keep_tensor):
-            parts.remove(media)
+            blobs.remove(media)
         if not isinstance(media.files, list):
             return media.files
         if not media.is_tensor:
-            parts += self.rest_of(media.name, media.files[1:])
+            blobs += self.rest_of(media.name, media.files[1:])
         return media.files[0]
 
     def rest_of(self, name: str, files: list[File]) -> list[NamedBlob]:
-        """Return the part for the further entries of the list whose first is the media."""
+        """Return the list for the further entries of the list whose first is the media."""
         if files:
             self._scan.report._note(f'The first of "{name}" is the media. The others are in the list column "{_REST}".')
         return [NamedBlob(_REST, _REST, False, files)] if files else []
 
-    def _media_among(self, parts: Sequence[NamedBlob], empty: Collection[str]) -> NamedBlob:
+    def _media_among(self, blobs: Sequence[NamedBlob], empty: Collection[str]) -> NamedBlob:
         if wanted := self._wanted:
-            named = [part for part in parts if plain_name(wanted) in (plain_name(part.name), plain_name(part.column))]
+            named = [blob for blob in blobs if plain_name(wanted) in (plain_name(blob.name), plain_name(blob.column))]
             if not named:
-                raise BadSample(f'it has no "{wanted}" (--media); it has {listed(part.name for part in parts)}')
+                raise BadSample(f'it has no "{wanted}" (--media); it has {listed(blob.name for blob in blobs)}')
             return named[0]
         likely = [
-            part for part in parts if not isinstance(part.files, list) or media_rank(part.name) < len(MEDIA_NAMES)
+            blob for blob in blobs if not isinstance(blob.files, list) or media_rank(blob.name) < len(MEDIA_NAMES)
         ]
-        if not parts:
+        if not blobs:
             raise BadSample("it has no image, video or tensor, nor a path to one; --media names the field for it")
-        best, *others = sorted(likely or parts, key=_preference)
+        best, *others = sorted(likely or blobs, key=_preference)
         is_named = media_rank(best.name) < len(MEDIA_NAMES)
         lacking = [
             name for name in empty if media_rank(name) < len(MEDIA_NAMES) or (not best.is_tensor and name < best.name)
@@ -87,7 +90,7 @@ class BlobRoles:
             raise BadSample(
                 f'it lacks its media, and has only "{best.name}"; add the media, or if that is it, give --media'
             )
-        self._further.update(part.name for part in parts if part is not best)
+        self._further.update(blob.name for blob in blobs if blob is not best)
         if others and others[0].is_tensor == best.is_tensor and not _preference(others[0])[0]:
             apart = " If they are two samples, give each a caption file." if "." in others[0].name else ""
             self._scan.report._note(
@@ -96,18 +99,18 @@ class BlobRoles:
         return best
 
     def attached(
-        self, parts: Sequence[NamedBlob], taken: Mapping[str, File | list[File]] = {}
+        self, blobs: Sequence[NamedBlob], taken: Mapping[str, File | list[File]] = {}
     ) -> dict[str, File | list[File]]:
-        """Return `taken`, and each part under the name of its column."""
+        """Return `taken`, and each blob under the name of its column."""
         columns = dict(taken)
         rename = self._scan.settings.rename
-        for part in sorted(parts, key=_preference):
-            column = renamed(part.name, rename) or renamed(part.column, rename) or _blob_column(part.column)
+        for blob in sorted(blobs, key=_preference):
+            column = renamed(blob.name, rename) or renamed(blob.column, rename) or _blob_column(blob.column)
             if column.lower() in map(str.lower, columns):
-                column = _blob_column(part.name.replace(".", "_"))
+                column = _blob_column(blob.name.replace(".", "_"))
             while column.lower() in map(str.lower, columns):
                 column = f"meta_{column}"
-            columns[column] = part.files
+            columns[column] = blob.files
         return columns
 
 
@@ -118,17 +121,18 @@ def media_rank(name: str) -> int:
     return MEDIA_NAMES.index(label) if label in MEDIA_NAMES else len(MEDIA_NAMES)
 
 
-def _preference(part: NamedBlob) -> tuple[bool, bool, bool, int, bool, str]:
-    is_video = split_name(part.name)[1] in VIDEO_EXTENSIONS
-    is_further = isinstance(part.files, list) and media_rank(part.name) == len(MEDIA_NAMES)
-    is_never = bool(_NEVER_MEDIA.search(part.name.lower()))
+def _preference(blob: NamedBlob) -> tuple[bool, bool, bool, int, bool, str]:
+    """Return the key that sorts the likeliest media first."""
+    is_video = split_name(blob.name)[1] in VIDEO_EXTENSIONS
+    is_further = isinstance(blob.files, list) and media_rank(blob.name) == len(MEDIA_NAMES)
+    is_never = bool(_NEVER_MEDIA.search(blob.name.lower()))
     return (
         is_never,
-        part.is_tensor,
+        blob.is_tensor,
         is_further,
-        2 * media_rank(part.name) + isinstance(part.files, list),
+        2 * media_rank(blob.name) + isinstance(blob.files, list),
         not is_video,
-        part.name,
+        blob.name,
     )
 
 

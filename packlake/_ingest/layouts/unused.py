@@ -25,7 +25,8 @@ def if_it_lists_files(new_name: str) -> str:
     return f"if it lists samples, rename it {new_name}, or {INSTEAD}"
 
 
-def account_for(path: str, scan: SourceScan, *, in_archive: bool = False) -> None:
+def report_unused(path: str, scan: SourceScan, *, in_archive: bool = False) -> None:
+    """Report a file that belongs to no sample, with the reason."""
     name = path.rpartition("/")[2]
     if split_name(name)[1] in CAPTION_NAMES:
         scan.report.captions_without_media.append(shown(path))
@@ -35,7 +36,7 @@ def account_for(path: str, scan: SourceScan, *, in_archive: bool = False) -> Non
 
 
 def note_if_named_like_a_mask(stem: str, scan: SourceScan) -> None:
-    """The name alone does not settle it: gas_mask.jpg is a photo."""
+    """Point to --attach if a sample is named like a mask. That does not settle it: gas_mask.jpg is a photo."""
     if re.search(r"(?i)(^|/)(masks?|controls?|conditioning)(_images)?/|[_-]mask$", stem):
         scan.report._note(
             "Files that are named like masks or control pictures are samples of their own. To have them as a column, "
@@ -43,7 +44,8 @@ def note_if_named_like_a_mask(stem: str, scan: SourceScan) -> None:
         )
 
 
-def account_for_hidden(contents: FolderContents, scan: SourceScan) -> None:
+def report_hidden(contents: FolderContents, scan: SourceScan) -> None:
+    """Report the hidden files and folders in a folder."""
     for name in contents.hidden:
         scan.report._skip_hidden(f"{contents.folder}/{name}")
 

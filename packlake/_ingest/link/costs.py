@@ -17,14 +17,15 @@ _REMEDY = "Ingest without --link, or run packlake compact --adopt."
 
 def count_costs(costs: dict[str, Counter[str]], blobs: Iterable[Blob | list[Blob]]) -> None:
     """Add a sample's blobs to `IngestReport.link_costs`."""
-    for blob in (one for entry in blobs for one in (entry if isinstance(entry, list) else [entry])):
+    for blob in (listed_blob for entry in blobs for listed_blob in (entry if isinstance(entry, list) else [entry])):
         if blob.link and is_compressed(blob.link[0]):
             stored = CompressedByteRange.of(blob.link[0])
             cost = {"blobs": 1, "videos": int(blob.kind == "video"), "bytes": len(blob.data), "read": stored.length}
             costs.setdefault(stored.codec, Counter()).update(cost)
 
 
-def notes_on(costs: Mapping[str, Counter[str]]) -> Iterator[str]:
+def notes_on_costs(costs: Mapping[str, Counter[str]]) -> Iterator[str]:
+    """Yield a note for each codec whose links read much more than their blobs, and one for videos."""
     for codec, cost in costs.items():
         if (ratio := cost["read"] / cost["bytes"]) > _TOLERABLE_RATIO or codec not in _NARROW_CODECS:
             part = "the blocks around it" if codec in _NARROW_CODECS else "its whole page"

@@ -13,7 +13,7 @@ from packlake._ingest.layouts.roles import NamedBlob
 _CAPTION_ORDER = {name: place for place, name in enumerate(("txt", *CAPTION_NAMES))} | {"txt": 0}
 
 
-def named_blobs(blobs: list[tuple[str, File]], exported: bool) -> list[NamedBlob]:
+def named_blobs(files: list[tuple[str, File]], exported: bool) -> list[NamedBlob]:
     """Name the column of each picture, video and tensor. refs.0.png and refs.1.png are the list `refs`."""
 
     def column_of(label: str) -> str:
@@ -21,19 +21,19 @@ def named_blobs(blobs: list[tuple[str, File]], exported: bool) -> list[NamedBlob
             re.sub("%([0-9A-F]{2})", lambda code: chr(int(code[1], 16)), label) if exported else label.replace(".", "_")
         )
 
-    parts = []
+    blobs = []
     lists: dict[str, list[tuple[int, File]]] = {}
-    for suffix, file in blobs:
+    for suffix, file in files:
         label, _, extension = suffix.rpartition(".")
         if numbered := re.fullmatch(r"(.+)\.(\d{1,9})", label):
             lists.setdefault(numbered[1], []).append((int(numbered[2]), file))
         else:
-            parts.append(NamedBlob(suffix, column_of(label) or extension, extension in TENSOR_EXTENSIONS, file))
+            blobs.append(NamedBlob(suffix, column_of(label) or extension, extension in TENSOR_EXTENSIONS, file))
     for label, entries in lists.items():
-        parts.append(
+        blobs.append(
             NamedBlob(label, column_of(label), False, [file for _, file in sorted(entries, key=lambda e: e[0])])
         )
-    return parts
+    return blobs
 
 
 def add_sidecars(item: Item, sidecars: list[tuple[str, File]]) -> list[str]:

@@ -18,23 +18,23 @@ OWN_MANIFESTS = (
     *("metadata.jsonl", "metadata.jsonl.gz", "metadata.csv", "metadata.csv.gz", "metadata.parquet"),
     "captions.json",
 )
-"""These describe the folder that they lie in."""
+"""The names of the manifests that describe the folder that they lie in."""
 
 
 class OwnManifests:
-    """Reads the manifests that a walk meets into `listed`, where their rows wait for their files.
+    """Reads the manifests that a walk meets into `waiting`, where their rows wait for their files.
 
     With `takes_all` False only some files were given, and the rows that name no file of the walk are left out.
     """
 
-    def __init__(self, scan: SourceScan, listed: WaitingRows, *, takes_all: bool) -> None:
-        self._scan, self._listed, self._takes_all = scan, listed, takes_all
+    def __init__(self, scan: SourceScan, waiting: WaitingRows, *, takes_all: bool) -> None:
+        self._scan, self._waiting, self._takes_all = scan, waiting, takes_all
         self._taken: dict[str, set[str] | None] = {}
         """Folder → the manifests and lists that were read there; None if one is faulty."""
 
     def read(self, listing: Listing) -> Iterator[Item]:
         """Read a folder's manifests, unless that has been done. Yield the rows that need no file of the walk."""
-        contents, scan, listed = listing.contents, self._scan, self._listed
+        contents, scan, waiting = listing.contents, self._scan, self._waiting
         taken: set[str] = set()
         for name in () if contents.folder in self._taken else contents.files:
             if name.lower() not in OWN_MANIFESTS and not lists_paired_with(name, contents.files):
@@ -49,10 +49,10 @@ class OwnManifests:
                 manifest = ManifestReader(
                     file, (contents.filesystem, contents.folder), scan, listing.prefix, listing.implied
                 )
-                for item in manifest.listed():
-                    if not listed.add(item) and self._takes_all:
+                for item in manifest.row_items():
+                    if not waiting.add(item) and self._takes_all:
                         yield from with_members_read([scan.attachments.add_to(item)], scan.settings.link)
-                listed.doubts[contents.folder] = manifest.first_unread or listed.doubts.get(contents.folder)
+                waiting.doubts[contents.folder] = manifest.first_unread or waiting.doubts.get(contents.folder)
                 taken |= {name, *manifest.lists_read}
             except NoManifest as error:
                 if shard_stem(name) is None:
@@ -60,7 +60,7 @@ class OwnManifests:
                     taken.add(name)
             except BadSample as error:
                 scan.fail(file.path, f"{error}; its folder was left out")
-                listed.forget(contents.folder)
+                waiting.forget(contents.folder)
                 self._taken[contents.folder] = None
                 contents.folders.clear()
                 return

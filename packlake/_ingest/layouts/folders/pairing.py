@@ -1,4 +1,4 @@
-"""Which files of a folder make one sample, and which column each fills. An archive's folders follow the same rules.
+"""Which files of a folder make one sample. An archive's folders follow the same rules.
 
 A sample's files share a stem. What follows it in a name is the suffix: a label, if there is one, and the extension.
 """
@@ -36,18 +36,23 @@ class FileGroup:
 
 @dataclass(frozen=True)
 class PairingRules:
+    """What decides how names are paired, other than the names themselves."""
+
     named: Collection[str]
     """The labels and extensions that --media and --blob name."""
     in_archive: bool
-    """Then a key has no extension, and so k.jpg and k.png can be one sample, as WebDataset has it."""
+    """Whether the folder is an archive's. There k.jpg and k.png can be one sample, as in WebDataset."""
     exported: bool
     """True for a shard that `export` wrote, in which every stem ends at the first dot."""
     tensors_are_samples: Callable[[], bool]
-    """Among pictures, a tensor without one is a trainer's cache or a model, unless it is k.latent.pt beside k.txt."""
+    """Tells whether a tensor without a picture is a sample.
+
+    Among pictures it is a trainer's cache or a model, unless it is k.latent.pt beside k.txt.
+    """
 
 
 def is_picture(extension: str) -> bool:
-    """True for videos too."""
+    """Tell whether an extension is that of a picture or a video, or a word that WebDataset uses for one."""
     return extension in _PICTURES or bool(_PICTURE_WORD.fullmatch(extension))
 
 
@@ -80,6 +85,8 @@ def pair_files(names: list[str], standalone: Collection[str], rules: PairingRule
 
 
 class _Pairing:
+    """Builds the groups of one folder. A label counts as such if most stems have it, or if it is a known role."""
+
     def __init__(
         self,
         pictures: dict[str, list[tuple[str, str]]],
@@ -104,6 +111,7 @@ class _Pairing:
         self._twins_are_one = rules.exported or (rules.in_archive and self._twins_are_regular())
 
     def add_pictures(self, stem: str) -> None:
+        """Give the pictures of a stem to the sample whose labelled files they are, or begin samples with them."""
         base = self._base_of(stem)
         files = [(f"{stem[len(base) + 1 :]}.{extension}".lstrip("."), name) for extension, name in self._pictures[stem]]
         if base in self._by_stem:
@@ -128,10 +136,12 @@ class _Pairing:
                 return False
             self._begin(base, [])
         label, groups = stem[len(base) + 1 :], self._by_stem[base]
-        own, _, rest = label.partition(".")
-        if own.lower() in MEDIA_EXTENSIONS and not self._rules.exported:  # a.jpg.txt is for a.jpg, and not for a.png
-            groups = [group for group in groups if any(suffix == own.lower() for suffix, _ in group.blobs)]
-            label = rest or own.lower()
+        first_word, _, rest = label.partition(".")
+        if (
+            first_word.lower() in MEDIA_EXTENSIONS and not self._rules.exported
+        ):  # a.jpg.txt is for a.jpg, and not for a.png
+            groups = [group for group in groups if any(suffix == first_word.lower() for suffix, _ in group.blobs)]
+            label = rest or first_word.lower()
         elif label and not (is_tensor or self._rules.exported or self._is_text_label(label)):
             return False
         for group in groups:
@@ -168,20 +178,20 @@ class _Pairing:
             return base if base in self._described and is_usual else stem
         words = {other for other in self._labels[first] if not _ROLE.fullmatch(other)}
         if base in self._pictures or len(words) > 1:  # a picture would cease to be a sample
-            own = _without_number(label)
-            is_usual = is_usual and self._usual.issuperset({own} if base in self._pictures else words)
+            word = _without_number(label)
+            is_usual = is_usual and self._usual.issuperset({word} if base in self._pictures else words)
             is_asked = any(other.lower() in self._rules.named for other in words)
             if not (self._rules.in_archive or is_asked):  # john.jpg and john.smith.jpg, or 01.jan.jpg and 01.feb.jpg
-                return base if base in self._described and is_usual and self._uses[own] > 1 else stem
+                return base if base in self._described and is_usual and self._uses[word] > 1 else stem
         return base if base in self._described or (is_usual and (self._firsts > 1 or base in self._pictures)) else stem
 
     def _is_text_label(self, label: str) -> bool:
-        """Not the 0001 of a.0001.txt, whose own picture is missing, unless most samples have such a file."""
+        """Tell whether this is a sidecar's label. The 0001 of a.0001.txt is one only if most samples have it."""
         is_usual = 2 * self._text_labels[label] > len(self.groups)
         return bool(_LABEL.fullmatch(label)) and label.lower() != "json" and (is_usual or not label[0].isdigit())
 
     def _twins_are_regular(self) -> bool:
-        """False where formats are merely mixed: 1.jpg, 1.png and 2.png, which would lack its media."""
+        """Tell whether k.jpg with k.png is the rule here, and not a mix such as 1.jpg, 1.png and 2.png."""
         twinned = [files for files in self._pictures.values() if len(files) > 1]
         alone = {files[0][0] for stem, files in self._pictures.items() if len(files) == 1 and "." not in stem}
         further = (sorted((extension for extension, _ in files), key=media_rank)[1:] for files in twinned)
@@ -189,7 +199,7 @@ class _Pairing:
         return 2 * len(twinned) > self._firsts or not is_mixed
 
     def _are_apart(self, twins: list[tuple[str, str]]) -> bool:
-        """True if pictures that differ only in their extension are a sample each."""
+        """Tell whether pictures that differ only in their extension are a sample each."""
         if all(name in self._standalone or nfc(name) in self._captioned for _, name in twins):
             return True
         return not self._twins_are_one and all(extension in MEDIA_EXTENSIONS for extension, _ in twins)

@@ -18,7 +18,7 @@ from packlake._ingest.layouts.folders.walk import Listing
 from packlake._ingest.layouts.rows.arrow import LinkableBatch, table_items
 from packlake._ingest.layouts.rows.paths import PathFinder
 from packlake._ingest.layouts.rows.row_reader import RowReader
-from packlake._ingest.layouts.unused import account_for_hidden
+from packlake._ingest.layouts.unused import report_hidden
 from packlake._media.json_text import parse_json
 from packlake._media.text import decode_text
 
@@ -37,25 +37,25 @@ def items(listing: Listing, scan: SourceScan) -> Iterator[Item]:
     for name in contents.files:
         if name not in ("state.json", "dataset_info.json") and not name.endswith(".arrow"):
             scan.pass_over(f"{contents.folder}/{name}", "it lies in the folder of a saved dataset; move it out")
-    account_for_hidden(contents, scan)
+    report_hidden(contents, scan)
 
 
 def _samples(listing: Listing, scan: SourceScan) -> Iterator[Item]:
     folder, state = listing.contents.folder, listing.contents.file("state.json")
     try:
         described = parse_json(decode_text(state.read(MAX_SIDECAR_BYTES)))
-        names = [posixpath.basename(one["filename"]) for one in described["_data_files"]]
+        names = [posixpath.basename(entry["filename"]) for entry in described["_data_files"]]
     except (BadSample, KeyError, TypeError) as error:
         scan.fail(state.path, f"it does not list the dataset's files ({error}); save the dataset again")
         return
     scan.found("Hugging Face saved dataset")
     implied = {"split": posixpath.basename(folder) if listing.in_dataset_dict else described.get("_split")}
-    records = RowReader(scan, PathFinder((state.filesystem, folder), scan), prefix=listing.prefix, implied=implied)
+    reader = RowReader(scan, PathFinder((state.filesystem, folder), scan), prefix=listing.prefix, implied=implied)
     keys = (f"{number:06}" for number in count())
     for name in names:
         file = File.at(state.filesystem, f"{folder}/{name}")
         reading = replace(scan, complete=True)
-        yield from table_items(file, _stream_batches(file), records, keys, reading)
+        yield from table_items(file, _stream_batches(file), reader, keys, reading)
         if not reading.complete:  # the rows after it would get other rows' numbers
             scan.complete = False
             scan.report._note(f"The files of {folder} after {name} were left out.")

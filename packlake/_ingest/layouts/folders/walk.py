@@ -49,7 +49,10 @@ class FolderWalk:
         )
 
     def _listings_from(self, at: Listing, parents: tuple[str, ...], quiet: bool) -> Iterator[Listing]:
-        """Links are followed, except back to a parent. The names of one folder are held at a time."""
+        """Yield a folder and those below it. Links are followed, except back to one of the `parents`.
+
+        The names of only one folder are held at a time.
+        """
         folder, kohya = at.contents.folder, self._scan.settings.kohya
         real = origin_of(self._filesystem, folder)
         if real in parents or (parents and real in self._skip):
@@ -82,7 +85,7 @@ class FolderWalk:
             yield from self._listings_from(below, (*parents, real), quiet)
 
     def _frames_in(self, folder: str) -> FolderContents | None:
-        """Return the folder's contents if it is a clip: it has pictures, and neither videos nor further folders."""
+        """Return a folder's contents if it is one video: it has pictures, and neither videos nor further folders."""
         if self._scan.settings.frame_folders_fps is None or origin_of(self._filesystem, folder) in self._skip:
             return None
         try:
@@ -94,13 +97,13 @@ class FolderWalk:
 
 
 def frames_in_order(frames: FolderContents, scan: SourceScan) -> list[File]:
-    """Return the frames in natural order: 2.png before 10.png."""
+    """Return a folder's frames in natural order, 2.png before 10.png, and report its other files."""
     names = []
     for name in frames.files:
         if split_name(name)[1] in IMAGE_EXTENSIONS:
             names.append(name)
         else:
-            unused.account_for(f"{frames.folder}/{name}", scan)
-    unused.account_for_hidden(frames, scan)
+            unused.report_unused(f"{frames.folder}/{name}", scan)
+    unused.report_hidden(frames, scan)
     names.sort(key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
     return [frames.file(name) for name in names]

@@ -1,4 +1,4 @@
-"""Tables that hold the media itself: Parquet files, Hugging Face's saved datasets, and Arrow in memory."""
+"""The rows of Arrow tables that hold the media itself, whether from Parquet, a saved dataset or memory."""
 
 from __future__ import annotations
 
@@ -31,14 +31,16 @@ _ARRAY_TYPE = re.compile(r"datasets\..*Array\dD|arrow\.fixed_shape_tensor")
 
 
 LinkableBatch = tuple[pa.RecordBatch, RowGroupLinks | None]
+"""Rows, with the finder of their values' places if they are from Parquet."""
 
 
 def blob_fields(schema: pa.Schema) -> list[str]:
+    """Return the columns that hold bytes or tensors."""
     return [field.name for field in schema if holds_bytes(field.type)] + _tensor_fields(schema)
 
 
 def holds_media(schema: pa.Schema, wanted: str | None) -> bool:
-    """False for a manifest of paths, and for a table of scores."""
+    """Tell whether a table holds media, in the column `wanted` if given. A manifest of paths does not."""
     return bool(blob_fields(schema)) and (wanted is None or wanted.lower() in map(str.lower, blob_fields(schema)))
 
 
@@ -63,13 +65,14 @@ def rows_of(batches: Iterable[pa.RecordBatch]) -> Iterator[dict[str, Any]]:
 
 
 def table_items(
-    file: File, batches: Iterator[LinkableBatch], records: RowReader, keys: Iterator[str], scan: SourceScan
+    file: File, batches: Iterator[LinkableBatch], reader: RowReader, keys: Iterator[str], scan: SourceScan
 ) -> Iterator[Item]:
-    return one_per_picture(_row_items(file, batches, records, keys, scan), scan.settings)
+    """Yield the samples of a table's file. `keys` gives each row the key that it has without one of its own."""
+    return one_per_picture(_row_items(file, batches, reader, keys, scan), scan.settings)
 
 
 def _row_items(
-    file: File, batches: Iterator[LinkableBatch], records: RowReader, keys: Iterator[str], scan: SourceScan
+    file: File, batches: Iterator[LinkableBatch], reader: RowReader, keys: Iterator[str], scan: SourceScan
 ) -> Iterator[Item]:
     number = 0
     try:
@@ -84,7 +87,7 @@ def _row_items(
                 )
                 if scan.settings.link and links:
                     row = row._replace(link_to=links.find)
-                yield from records.items(row, blobs)
+                yield from reader.items(row, blobs)
     except (BadSample, OSError, ValueError, OverflowError, pa.ArrowException) as error:
         where = f" after row {number:,}" if number else ""
         scan.fail(file.path, error if isinstance(error, BadSample) else f"it cannot be read{where} ({error})")
@@ -102,13 +105,14 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
 
 
 def _class_name(number: Any, names: list[str]) -> Any:
-    """An unlabelled row has the class -1."""
+    """Return the name of a class, or None for an unlabelled row, which has -1."""
     if isinstance(number, list):
         return [_class_name(entry, names) for entry in number]
     return names[number] if isinstance(number, int) and 0 <= number < len(names) else None
 
 
 def holds_bytes(kind: pa.DataType) -> bool:
+    """Tell whether a type is binary, Hugging Face's image or video, or a list of such."""
     if is_list(kind) or pa.types.is_dictionary(kind):
         return holds_bytes(kind.value_type)
     if pa.types.is_struct(kind):
@@ -117,7 +121,7 @@ def holds_bytes(kind: pa.DataType) -> bool:
 
 
 def _tensor_fields(schema: pa.Schema) -> list[str]:
-    """Declared arrays, and lists of lists of numbers. Beside a picture, those with two levels are boxes or points."""
+    """Return the declared arrays and nested lists of numbers. Beside a picture, two levels are boxes or points."""
     has_picture = any(holds_bytes(field.type) for field in schema) or any(
         plain_name(name) in PATH_NAMES for name in schema.names
     )
@@ -137,7 +141,7 @@ def _tensor_fields(schema: pa.Schema) -> list[str]:
 
 
 def _tensor(column: pa.Array, place: int) -> Any:
-    """Lists of unequal lengths are no tensor, and stay lists."""
+    """Return one cell as a safetensors file. Lists of unequal lengths are no tensor, and stay lists."""
     values = column.slice(place, 1)
     if values.null_count:
         return None

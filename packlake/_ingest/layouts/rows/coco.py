@@ -21,10 +21,13 @@ _MEASURED = ("file_name", "width", "height")
 
 
 def is_coco(document: Any) -> bool:
+    """Tell whether a JSON document has COCO's shape."""
     return isinstance(document, dict) and isinstance(document.get("images"), list) and "annotations" in document
 
 
 class CocoReader:
+    """Reads a COCO caption file. Making it checks the file and finds the images."""
+
     def __init__(self, manifest: File, document: Any, scan: SourceScan) -> None:
         self._manifest, self._scan = manifest, scan
         try:
@@ -34,9 +37,11 @@ class CocoReader:
         self._filesystem, self._folder = scan.root or self._find_images()
 
     def count(self) -> int:
+        """Return the number of images."""
         return len(self._images)
 
     def items(self) -> Iterator[Item]:
+        """Yield an item for each image, with all its captions."""
         return map(self._scan.attachments.add_to, with_members_read(self._listed(), self._scan.settings.link))
 
     def _listed(self) -> Iterator[Item]:
@@ -54,7 +59,9 @@ class CocoReader:
             fault = None if media else "the file is not there"
             yield Item(scan.source, nfc(name), media or File(self._filesystem, path, 0, ""), fields, fault=fault)
         strays = self._captions.keys() - {_id(image["id"]) for image in self._images}
-        scan.report.captions_without_media += [f"{self._manifest.path}: image_id {one}" for one in sorted(strays)]
+        scan.report.captions_without_media += [
+            f"{self._manifest.path}: image_id {image_id}" for image_id in sorted(strays)
+        ]
 
     def _find_images(self) -> Location:
         """Find the images: captions_val2017.json has val2017/ or val2017.zip beside it, or else beside its folder.
@@ -87,7 +94,7 @@ class CocoReader:
 
 
 def _id(value: Any) -> str:
-    """7, 7.0 and "7" are one id."""
+    """Return an image's id as text, so that 7, 7.0 and "7" are one id."""
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 

@@ -33,7 +33,8 @@ class HeldBlobs:
         self._asked = set(map(plain_name, scan.settings.blobs))
 
     def take(self, item: Item, row: TableRow) -> list[NamedBlob]:
-        parts = []
+        """Remove a row's blobs from the item's fields, and return them. Text held as bytes becomes a sidecar."""
+        blobs = []
         for name, value in row.values.items():
             if isinstance(value, str | list) and self.is_for_blobs(str(name)):
                 value = [_from_base64(entry) for entry in value] if isinstance(value, list) else _from_base64(value)
@@ -64,11 +65,11 @@ class HeldBlobs:
             ]
             if isinstance(value, dict) and value["path"] and not item.exported:
                 item.fields.setdefault(f"{name}_path", value["path"])
-            parts.append(NamedBlob(name, name, kinds == {"tensor"}, files if isinstance(value, list) else files[0]))
-        return parts
+            blobs.append(NamedBlob(name, name, kinds == {"tensor"}, files if isinstance(value, list) else files[0]))
+        return blobs
 
     def is_for_blobs(self, name: str) -> bool:
-        """True if the field's name, or an option, says that it holds a picture, a video or a tensor."""
+        """Tell whether a field's name, or an option, says that it holds a picture, a video or a tensor."""
         plain = plain_name(name)
         is_named = plain in self._asked or plain == plain_name(self._scan.settings.media or "")
         return is_named or media_rank(plain.removesuffix("_base64").removesuffix("_b64")) < len(MEDIA_NAMES)

@@ -52,12 +52,15 @@ class NoManifest(BadSample):
 
 
 class _IsCoco(NoManifest):
+    """The file is a COCO file, which has a reader of its own. It carries what has been parsed."""
+
     def __init__(self, document: Any) -> None:
         super().__init__(COCO_FILE)
         self.document = document
 
 
 def open_manifest(file: File, scan: SourceScan) -> SourceReader:
+    """Return the reader for a manifest that was given as a source, or raise `PacklakeError`."""
     try:
         return ManifestReader(file, (file.filesystem, posixpath.dirname(file.path)), scan, "", {})
     except _IsCoco as coco:
@@ -67,7 +70,10 @@ def open_manifest(file: File, scan: SourceScan) -> SourceReader:
 
 
 def lists_paired_with(name: str, beside: Collection[str]) -> dict[str, str]:
-    """Return field → list: CogVideoX and finetrainers pair videos.txt by line with prompt.txt and with first frames."""
+    """Return the lists beside a list of paths that go with it line by line, by the field that each fills.
+
+    CogVideoX and finetrainers pair videos.txt with prompt.txt, and with first frames in images.txt.
+    """
     captions = next((other for other in _CAPTION_LISTS if other in beside), None) if name in _PATH_LISTS else None
     if captions and "images.txt" in beside and any(videos in beside for videos in _PATH_LISTS[:2]):
         return {} if name == "images.txt" else {"caption": captions, "first_frame_path": "images.txt"}
@@ -75,9 +81,10 @@ def lists_paired_with(name: str, beside: Collection[str]) -> dict[str, str]:
 
 
 class ManifestReader:
-    """Its first rows are read at once, so that a file that is no manifest is refused before anything is written.
+    """Reads one manifest, of any of these formats.
 
-    `base` is the folder that it lies in. `prefix` goes before every key, and every row gets the fields `implied`.
+    Its first rows are read at once, so that a file that is no manifest is refused before anything is written. `base` is
+    the folder that it lies in. `prefix` goes before every key, and every row gets the fields `implied`.
     """
 
     def __init__(self, file: File, base: Location, scan: SourceScan, prefix: str, implied: dict[str, Any]) -> None:
@@ -85,7 +92,7 @@ class ManifestReader:
         """The name of the first row that could not be read."""
         self._file, self._base, self._scan = RemoteFile.if_remote(file), base, scan
         self._paths = PathFinder(base, scan, of_manifest=True)
-        self._records = RowReader(scan, self._paths, prefix=prefix, implied=implied)
+        self._reader = RowReader(scan, self._paths, prefix=prefix, implied=implied)
         self._extension = split_name(file.name)[1]
         self._layout = f"{'Parquet' if self._extension == 'parquet' else self._extension.upper()} manifest"
         self._count: int | None = None
@@ -108,6 +115,7 @@ class ManifestReader:
             scan.report._note(note)
 
     def count(self) -> int | None:
+        """Return the number of rows, if the file has been read whole."""
         return self._count
 
     def items(self) -> Iterator[Item]:
@@ -116,7 +124,7 @@ class ManifestReader:
         try:
             with closing(self._scan.archives):
                 for item in with_members_read(
-                    one_per_picture(self.listed(), self._scan.settings), self._scan.settings.link
+                    one_per_picture(self.row_items(), self._scan.settings), self._scan.settings.link
                 ):
                     if item.media.path.startswith(f"{root}/") and not item.exported:
                         folders = item.media.path[root.rfind("/") + 1 :].split("/")[:-1]
@@ -127,7 +135,7 @@ class ManifestReader:
         except BadSample as error:
             self._scan.fail(self._file.path, error)
 
-    def listed(self) -> Iterator[Item]:
+    def row_items(self) -> Iterator[Item]:
         """Yield an item for each row. Raises BadSample if the rest of the file cannot be read."""
         self._scan.found(self._layout)
         for row in self._rows():
@@ -135,7 +143,7 @@ class ManifestReader:
                 self._scan.fail(*row)
                 self.first_unread = self.first_unread or row[0]
             else:
-                yield from self._records.items(row)
+                yield from self._reader.items(row)
 
     def _no_paths(self, names: list[str]) -> NoManifest:
         wanted = self._scan.settings.media
@@ -143,6 +151,7 @@ class ManifestReader:
         return NoManifest(f"{lack}; it has {listed(names)}, and --media names the one with the paths")
 
     def _rows(self) -> Generator[_Entry]:
+        """Yield the file's rows, by its format."""
         try:
             if self._extension == "parquet":
                 yield from self._numbered(rows_of(parquet_batches(self._file)))
@@ -203,7 +212,10 @@ class ManifestReader:
         return records
 
     def _by_path(self, document: dict[str, Any]) -> list[dict[str, Any]] | None:
-        """sd-scripts maps each path, perhaps without extension, to fields; diffusion-pipe maps it to captions."""
+        """Return the records of an object whose names are paths or keys, or None if it is no such object.
+
+        sd-scripts maps each path, perhaps without extension, to fields; diffusion-pipe maps it to captions.
+        """
         wanted = self._scan.settings.media
         are_paths = any(split_name(name)[1] in MEDIA_EXTENSIONS for name in document)
         entries = [value for value in document.values() if isinstance(value, dict)]
@@ -222,13 +234,13 @@ class ManifestReader:
 
     @cached_property
     def _is_plain_list(self) -> bool:
-        """True if its first line is one path, and nothing else."""
+        """Whether its first line is one path, and nothing else."""
         line = next((line or "" for _, line in self._filled_lines(self._file)), "").strip('"')
         has_cells = "\t" in line or (self._extension in ("csv", "tsv") and re.search("[,;|]", line))
         return split_name(line)[1] in (*MEDIA_EXTENSIONS, "json") and not (has_cells or begins_with_a_path(line))
 
     def _list(self) -> Iterator[_Entry]:
-        """One path a line: of media, or of a JSON file that describes one sample, as HunyuanVideo has it."""
+        """Yield a row for each line's path: of media, or of a JSON file for one sample, as in HunyuanVideo."""
         self._layout, self.lists_read = "list of files", [file.name for file in self._paired_lists.values()]
         lists = map(self._filled_lines, (self._file, *self._paired_lists.values()))
         for (name, line), *others in zip(*lists, strict=True):

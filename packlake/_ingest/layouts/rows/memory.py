@@ -27,35 +27,40 @@ from packlake._media.tensors import encode_tensors
 
 
 def is_table(given: Any) -> bool:
+    """Tell whether an object is an Arrow, Polars or Hugging Face table."""
     return hasattr(given, "__arrow_c_stream__") or hasattr(given, "with_format")
 
 
 def is_dataset_dict(given: Any) -> bool:
-    """True for Hugging Face's dict of splits."""
+    """Tell whether an object is Hugging Face's dict of splits."""
     return isinstance(given, Mapping) and hasattr(given, "with_format")
 
 
 class MemoryReader:
+    """Reads samples that were given from Python."""
+
     def __init__(self, given: Any, scan: SourceScan) -> None:
         self._given, self._scan = given, scan
 
     def count(self) -> int | None:
+        """Return the number of rows, if they have a length."""
         return len(self._given) if isinstance(self._given, Sized) and not is_dataset_dict(self._given) else None
 
     def items(self) -> Iterator[Item]:
+        """Yield the samples, split by split for a dict of splits."""
         scan = self._scan
         scan.found("a table in memory" if is_table(self._given) else "Python dicts")
         paths = PathFinder(scan.locate("."), scan)
         for split, rows in self._given.items() if is_dataset_dict(self._given) else [(None, self._given)]:
-            records = (
+            reader = (
                 RowReader(scan, paths, prefix=f"{split}/", implied={"split": str(split)})
                 if split
                 else RowReader(scan, paths)
             )
-            items = one_per_picture(self._items_of(rows, records, f"{split}, " if split else ""), scan.settings)
+            items = one_per_picture(self._items_of(rows, reader, f"{split}, " if split else ""), scan.settings)
             yield from map(scan.attachments.add_to, items)
 
-    def _items_of(self, rows: Any, records: RowReader, where: str) -> Iterator[Item]:
+    def _items_of(self, rows: Any, reader: RowReader, where: str) -> Iterator[Item]:
         for number, (values, blobs) in enumerate(_rows(rows), 1):
             name = f"{where}row {number}"
             pictures: dict[bytes, Image.Image] = {}
@@ -66,7 +71,7 @@ class MemoryReader:
             except BadSample as error:
                 self._scan.fail(name, error)
                 continue
-            yield from records.items(TableRow(name, fields, digested=partial(_for_key, pictures)), blobs)
+            yield from reader.items(TableRow(name, fields, digested=partial(_for_key, pictures)), blobs)
 
 
 def _rows(given: Any) -> Iterator[tuple[Any, list[str]]]:
@@ -86,7 +91,7 @@ def _rows(given: Any) -> Iterator[tuple[Any, list[str]]]:
 
 
 def _for_key(pictures: dict[bytes, Image.Image], data: bytes) -> bytes:
-    """A Pillow picture has the same key whether or not its file can still be found."""
+    """Return the bytes whose digest is a key: the same for a Pillow picture whether or not its file is still there."""
     return encode_lossless(pictures[data]) if data in pictures else data
 
 

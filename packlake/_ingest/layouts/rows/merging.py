@@ -11,6 +11,7 @@ from packlake._ingest.find.sidecars import read_sidecar_text
 
 
 def held_picture(item: Item) -> object:
+    """Return a value that is equal for rows that hold one picture, with the same key and further files."""
     if not isinstance(item.media, HeldFile) or item.fault:
         return object()
     return (
@@ -80,6 +81,7 @@ def _differ(files: list[File | None]) -> bool:
 
 
 def _identities(files: File | list[File]) -> list[object]:
+    """Return what tells files apart: their bytes if they are held, and else their paths."""
     return [
         file.data if isinstance(file, HeldFile) else file.path
         for file in (files if isinstance(files, list) else [files])

@@ -33,7 +33,7 @@ class NamedFiles:
         self._examined: set[str] = set()
         """The fields that have been tried for paths, although neither their name nor an option says so."""
 
-    def media_field(self, item: Item, parts: list[NamedBlob]) -> tuple[str, list[str]] | None:
+    def media_field(self, item: Item, blobs: list[NamedBlob]) -> tuple[str, list[str]] | None:
         """Return the name and the paths of the field that says where the media is, unless the row holds it itself."""
         wanted = self._scan.settings.media
         if wanted and "{" in wanted:
@@ -45,31 +45,31 @@ class NamedFiles:
         if not found:
             return None
         if wanted or item.exported:
-            is_held = any(item.exported or plain_name(part.name) == names[0] for part in parts)
+            is_held = any(item.exported or plain_name(blob.name) == names[0] for blob in blobs)
             return None if is_held else found[0]
         if any(
-            not part.is_tensor and self._held.is_for_blobs(part.name) and plain_name(part.name) not in self._asked
-            for part in parts
+            not blob.is_tensor and self._held.is_for_blobs(blob.name) and plain_name(blob.name) not in self._asked
+            for blob in blobs
         ):
             return None
         found.sort(key=lambda pair: split_name(pair[1][0])[1] not in MEDIA_EXTENSIONS)
         others = [pair for pair in found[1:] if plain_name(pair[0]) in GENERAL_PATH_NAMES]
-        if not others and not parts:
+        if not others and not blobs:
             return found[0]
         there = next((pair for pair in (found[0], *others) if self._paths.find(pair[1][0])[1]), None)
-        return there or (None if parts else found[0])
+        return there or (None if blobs else found[0])
 
-    def take_media(self, item: Item, row: TableRow, name: str, paths: list[str], parts: list[NamedBlob]) -> str:
-        """Find the media, and return its key."""
+    def take_media(self, item: Item, row: TableRow, name: str, paths: list[str], blobs: list[NamedBlob]) -> str:
+        """Set the item's media from the `paths` of the field `name`, and return its key."""
         found = [self._paths.find(written, row.folder) for written in paths]
         item.fields.pop(name, None)
         for written, (_, file) in zip(paths, found, strict=True):
             item.fault = item.fault or (None if file else self._paths.not_found(written))
         item.media = found[0][1] or item.media
-        parts += self._roles.rest_of(name, [file for _, file in found[1:] if file])
+        blobs += self._roles.rest_of(name, [file for _, file in found[1:] if file])
         return found[0][0]
 
-    def take_further(self, item: Item, row: TableRow, main: str | None, parts: list[NamedBlob]) -> None:
+    def take_further(self, item: Item, row: TableRow, main: str | None, blobs: list[NamedBlob]) -> None:
         """Take the files that --blob names, and in a manifest those of fields such as control_path."""
         for name, value in list(item.fields.items()):
             plain = plain_name(str(name))
@@ -93,7 +93,7 @@ class NamedFiles:
             column = name[: len(match["column"])] + (match["number"] or "") if match else name
             if all(files):
                 found = [file for file in files if file]
-                parts.append(NamedBlob(name, column, False, found if isinstance(value, list) else found[0]))
+                blobs.append(NamedBlob(name, column, False, found if isinstance(value, list) else found[0]))
                 del item.fields[name]
             elif is_asked or (
                 match and (match["column"] in ("control", "mask") or (is_listed and match["column"] != "original"))

@@ -37,6 +37,7 @@ _HUB_SHARD = re.compile(r"(\w+)-\d{5}-of-\d{5}(-\w+)?\.parquet")
 
 
 def parquet_schema(file: File) -> pa.Schema:
+    """Return a Parquet file's schema, or raise `BadSample`."""
     try:
         with file.open() as stream:
             return pq.read_schema(stream)
@@ -45,30 +46,32 @@ def parquet_schema(file: File) -> pa.Schema:
 
 
 def parquet_batches(file: File, columns: list[str] | None = None) -> Iterator[pa.RecordBatch]:
-    """A page at a time, however large the row groups are."""
+    """Yield a file's rows, reading a page at a time however large the row groups are."""
     return (batch for batch, _ in _linkable_batches(file, columns))
 
 
 def parquet_items(file: File, prefix: str, scan: SourceScan, implied: dict[str, Any]) -> Iterator[Item]:
+    """Yield the samples of a Parquet file that holds media."""
     implied, id_prefix = {"shard": prefix + file.name} | implied, ""
     if named := _HUB_SHARD.fullmatch(file.name):
         implied["split"] = named[1]
         id_prefix = f"{named[1]}/" if _ids_restart(file) else ""
     scan.found("Parquet with media")
     paths = PathFinder((file.filesystem, posixpath.dirname(file.path)), scan)
-    records = RowReader(scan, paths, prefix=prefix, implied=implied, id_prefix=id_prefix)
+    reader = RowReader(scan, paths, prefix=prefix, implied=implied, id_prefix=id_prefix)
     keys = (f"{split_name(file.name)[0]}/{number:06}" for number in count())
     if scan.settings.link:  # its pages are read twice, and downloaded once
         file = RemoteFile.if_remote(file)
-    yield from table_items(file, _linkable_batches(file), records, keys, scan)
+    yield from table_items(file, _linkable_batches(file), reader, keys, scan)
 
 
 def is_download_log(schema: pa.Schema) -> bool:
+    """Tell whether a table is img2dataset's or video2dataset's list of what it tried to download."""
     return {"status", "error_message", "key"} <= set(schema.names) and not any(holds_bytes(f.type) for f in schema)
 
 
 def report_failed_downloads(file: File, scan: SourceScan) -> None:
-    """Beside each shard or folder, img2dataset and video2dataset keep a table that also lists what they did not get."""
+    """Reject each row of a download's log that it did not get."""
     scan.found("img2dataset or video2dataset output")
     try:
         for number, values in enumerate(rows_of(parquet_batches(file, ["status", "error_message"]))):
@@ -89,7 +92,7 @@ def _linkable_batches(file: File, columns: list[str] | None = None) -> Iterator[
 
 
 def _ids_restart(file: File) -> bool:
-    """True if the first files of two splits beside this one share an id, as where each split counts from 0."""
+    """Tell whether the first files of two splits beside this one share an id, as where each counts from 0."""
     seen: set[Any] = set()
     with suppress(BadSample, OSError, ValueError, pa.ArrowException):
         fields = {plain_name(name): name for name in parquet_schema(file).names}

@@ -18,15 +18,17 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
 def find_file(filesystem: Any, path: str) -> File | None:
-    """With accents in either Unicode form."""
+    """Return the file at a path, with accents in either Unicode form, or None."""
     spellings = [path]
     if not path.isascii():
         cuts = [found.end() for found in re.finditer("/", path)]  # the folders that lead there are spelled rightly
         spellings += [path[:at] + unicodedata.normalize(form, path[at:]) for at in cuts for form in ("NFC", "NFD")]
-    return next((file for one in dict.fromkeys(spellings) if (file := File.find(filesystem, one))), None)
+    return next((file for spelling in dict.fromkeys(spellings) if (file := File.find(filesystem, spelling))), None)
 
 
 class PathFinder:
+    """Finds the files that rows name, from the folder `base` or from --root."""
+
     def __init__(self, base: Location, scan: SourceScan, *, of_manifest: bool = False) -> None:
         """A manifest's files are also looked for in the archives on their way, and its keys may begin with ../."""
         self._filesystem, self._base = scan.root or base
@@ -37,7 +39,7 @@ class PathFinder:
         self._stems = lru_cache(4)(self._list_stems)
 
     def find(self, written: str, also_in: str | None = None) -> tuple[str, File | None]:
-        """The key and the file. Without a file, the key is the one it would have. a.jpg also finds a.JPG."""
+        """Return a path's key and its file. Without a file, the key is the one it would have. a.jpg finds a.JPG too."""
         stem, _, extension = written.strip().rpartition(".")
         found = self._find(written.strip(), also_in)
         if found[1] or "://" in written or extension.lower() not in MEDIA_EXTENSIONS:
@@ -68,6 +70,7 @@ class PathFinder:
         return self._key(self._filesystem, file.path if file else path), file
 
     def not_found(self, written: str) -> str:
+        """Return the reason for rejecting a row whose file is not there."""
         written = written if len(written) <= 200 else f"{written[:100]}…{written[-60:]}"
         if _ABSOLUTE.match(written.strip().replace("\\", "/")) or "://" in written:
             return f"the file {written} is not there; if the data has moved, name its folder with --root"
@@ -86,7 +89,7 @@ class PathFinder:
         return nfc(path.lstrip("/"))
 
     def _moved(self, path: str) -> File | None:
-        """Under --root, the same beginning is cut from every path: a lost file must not get another's pixels."""
+        """Look for an absolute path under --root. All lose one beginning: a lost file must not get another's pixels."""
         if self._scan.root is None or path.startswith(self._base + "/"):
             return None
         if self._moved_from is not None:
@@ -102,6 +105,7 @@ class PathFinder:
         return None
 
     def _at(self, path: str) -> File | None:
+        """Return the file at a path, which may lack its extension."""
         file = find_file(self._filesystem, path)
         if (file and file.size >= 0) or split_name(path)[1] in MEDIA_EXTENSIONS:
             return file

@@ -24,20 +24,23 @@ KEY_NAMES = ("key", "__key__", "id")
 
 
 class TableRow(NamedTuple):
+    """One row of a manifest or a table, or a dict from Python, with what its reader knows about it."""
+
     name: str
-    """For messages."""
+    """The name that messages give it."""
     values: Mapping[str, Any]
     key: str | None = None
-    """If it names no file and has no key of its own. Without any, the media's digest serves."""
+    """Its key, if it names no file and has no key of its own. Without any, the media's digest serves."""
     stamp: str = ""
+    """A text that changes when the row may have; empty if that cannot be told."""
     folder: str | None = None
     """A second place that its paths may start from."""
     fault: str | None = None
     """Why its sample has to be rejected, if the table's reader can already tell."""
     digested: Callable[[bytes], bytes] = bytes
-    """From the media's bytes to those whose digest is the key of a row that has no other."""
+    """Turns the media's bytes into those whose digest is the key of a row that has no other."""
     link_to: Callable[[str, bytes], Link | None] = lambda field, data: None
-    """From a field and bytes that it holds to where those lie, in an ingest that links."""
+    """Finds where the bytes that a field holds lie, in an ingest that links."""
 
 
 def names_media(names: Collection[str], wanted: str | None) -> bool:
@@ -67,12 +70,12 @@ def videos_named(values: Mapping[str, Any]) -> list[str]:
 
 
 def download_failure(values: Mapping[str, Any]) -> str | None:
-    """As img2dataset and video2dataset record it."""
+    """Return why img2dataset or video2dataset did not get a row's media, or None."""
     if "error_message" in values and str(values.get("status")).startswith("failed"):
         return f"it was not downloaded ({values['error_message'] or values['status']})"
     return None
 
 
 def is_file_struct(value: Any) -> bool:
-    """Hugging Face's image or video."""
+    """Tell whether a value is Hugging Face's image or video: its `bytes` and its `path`."""
     return isinstance(value, dict) and value.keys() == {"bytes", "path"} and isinstance(value["bytes"], bytes | None)

@@ -23,12 +23,12 @@ _PATH_AND_REST = re.compile(rf'(?i)"?(.+?\.(?:{"|".join(MEDIA_EXTENSIONS)}))"?(?
 
 
 def begins_with_a_path(line: str) -> bool:
-    """True for a path with a label or a caption after it."""
+    """Tell whether a line is a path with a label or a caption after it."""
     return bool(re.match(rf'(?i).+?\.({"|".join(MEDIA_EXTENSIONS)})"?[ {DELIMITERS}]', line))
 
 
 class Sheet:
-    """Making it reads the whole file, and raises BadSample for whatever would spoil more than one row."""
+    """A CSV or TSV file. Making it reads all of it, and raises `BadSample` for what would spoil more than a row."""
 
     def __init__(self, lines: Callable[[], Iterator[str | None]], scan: SourceScan) -> None:
         self._lines, self._settings = lines, scan.settings
@@ -66,6 +66,7 @@ class Sheet:
             self._name_columns()
 
     def rows(self, path: str) -> Iterator[TableRow]:
+        """Yield the rows, with their numbers converted. `path` names the file in messages."""
         for numbers, table in self._batches():
             columns, faults = [], dict[int, str]()
             for name in table.schema.names:
@@ -82,7 +83,7 @@ class Sheet:
         return cell_batches(map(_with_tab, self._lines()) if self._is_spaced else self._lines(), self._header)
 
     def _without_header(self) -> Header | None:
-        """A file has no header if its first two rows both name a media file in the same column."""
+        """Return a header for a file that has none, as when its first two rows name media in the same column."""
         head = [(line or "")[: 1 << 20] for line in islice(self._lines(), 30)]
         for delimiter in ("\t", *DELIMITERS, " "):
             self._is_spaced = delimiter == " "
@@ -96,7 +97,7 @@ class Sheet:
         return None
 
     def _name_columns(self) -> None:
-        """Without a header, the first column of whole numbers is the label and the first of text the caption."""
+        """Name the columns of a file without a header: its first whole numbers `label`, its first text `caption`."""
         for new_name, kind in (("label", pa.int64()), ("caption", pa.string())):
             names = [name for name in self._names if name in self._surveys and self._surveys[name].type == kind]
             names = [name for name in names if name not in self._settings.rename]

@@ -70,7 +70,7 @@ def unused_times(rows: Sequence[Mapping[str, Any]], settings: Settings) -> str |
     if start is None or "--ranges" in named or len(named) > 1:
         return None
     texts = ({value for value in row.values() if isinstance(value, str)} for row in rows)
-    videos = [text for own in texts for text in own if split_name(text)[1] in VIDEO_EXTENSIONS]
+    videos = [text for cell in texts for text in cell if split_name(text)[1] in VIDEO_EXTENSIONS]
     if not named and len(set(videos)) == len(videos):  # clips that are cut already often keep their times
         return None
     unused = listed([name for option, name in (("--start", start), ("--end", end)) if option not in named])
@@ -121,8 +121,8 @@ def _ranges(values: Mapping[str, Any], fields: Mapping[str, str], settings: Sett
         if is_caption and len(found) != len(pairs) > 1:
             raise BadSample(f'it has {len(pairs):,} ranges, and {counted(len(found), "caption")} in "{name}"')
     for place, pair in enumerate(pairs):
-        own = {name: found[place] for name, found in lists.items() if len(found) == len(pairs)}
-        yield _range(pair, dict.fromkeys(used) | own, start, end)
+        entries = {name: found[place] for name, found in lists.items() if len(found) == len(pairs)}
+        yield _range(pair, dict.fromkeys(used) | entries, start, end)
 
 
 def _range(pair: Any, values: dict[str, Any], start_field: str | None, end_field: str | None) -> RangeOfRow:

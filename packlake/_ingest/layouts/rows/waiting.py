@@ -1,4 +1,4 @@
-"""The rows of manifests, kept on disk until their files' turn comes. The rows of one picture become one sample."""
+"""The rows of manifests, kept on disk until their files' turn comes."""
 
 from __future__ import annotations
 
@@ -46,11 +46,12 @@ class WaitingRows:
         """What items refer to and is not written with them: sources, filesystems and archives."""
 
     def close(self) -> None:
+        """Delete the database."""
         if self._db:
             self._db.close()
 
     def add(self, item: Item) -> bool:
-        """Keep the row, and note that its files are no samples of their own. False if it has no file to wait for."""
+        """Keep a row, and note that its files are no samples of their own. Return False if it has none to wait for."""
         if self._db is None:
             self._db = sqlite3.connect("", check_same_thread=False)  # a temporary file
             self._db.executescript(_TABLES)
@@ -84,6 +85,7 @@ class WaitingRows:
         return names("rows"), names("claimed")
 
     def pop(self, path: str) -> list[Item]:
+        """Remove the rows that name this file, and return their samples."""
         rows = self._ask("SELECT item FROM rows WHERE folder = ? AND name = ? ORDER BY rowid", _place(path))
         items = self._merged(row for (row,) in rows)
         self._ask("DELETE FROM rows WHERE folder = ? AND name = ?", _place(path))
@@ -126,6 +128,8 @@ class WaitingRows:
 
 
 class _Pickler(pickle.Pickler):
+    """Writes an item without the `shared` objects that it refers to."""
+
     shared: dict[int, Any]
 
     def persistent_id(self, value: Any) -> int | None:
@@ -135,6 +139,8 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
+    """Reads an item, and gives it back its `shared` objects."""
+
     shared: dict[int, Any]
 
     def persistent_load(self, number: int) -> Any:
@@ -143,11 +149,11 @@ class _Unpickler(pickle.Unpickler):
 
 def one_per_picture(items: Iterable[Item], settings: Settings) -> Iterator[Item]:
     """Join the rows of each picture: anywhere in the table if they name a file, and side by side if they hold it."""
-    with closing(WaitingRows(settings)) as listed:
-        unlisted = (item for item in items if not listed.add(item))
+    with closing(WaitingRows(settings)) as waiting:
+        unlisted = (item for item in items if not waiting.add(item))
         for _, same in groupby(unlisted, held_picture):
             yield merge_rows(list(same), settings)
-        yield from listed.rest()
+        yield from waiting.rest()
 
 
 def _place(path: str) -> tuple[bytes, bytes]:
