@@ -101,7 +101,7 @@ def trivial(batch):
 
 def deriving(path, rounds):
     dataset = packlake.Dataset(packlake.open(path).select(), size=256, batch_size=32)
-    count = len(dataset._plan.parts[0].catalog.entries)
+    count = len(dataset._plan.parts[0].catalog.candidates)
 
     def derive(on):
         function = trivial if on == "pixels" else lambda batch: {"red": batch["pixels"][:, 0, 0, 0]}

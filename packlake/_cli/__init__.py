@@ -38,7 +38,7 @@ _SECTIONS = {
         "reindex",
     ),
 }
-_WITHOUT_TORCH = {"info", "query", "annotate", "retag", "export", *_SECTIONS["Keep it"]}
+_WITHOUT_TORCH = {"info", "query", "explain", "annotate", "retag", "export", *_SECTIONS["Keep it"]}
 
 
 class _Group(click.Group):

@@ -14,6 +14,7 @@ from packlake._cli.output import pairs
 
 if TYPE_CHECKING:
     from packlake._lake.selection import Mix, Selection
+    from packlake._load.base_dataset import BaseDataset
     from packlake._load.dataset import Dataset
 
 # What a first look at a bare lake assumes.
@@ -23,6 +24,7 @@ epoch_option = click.option(
 )
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
+_Dataset = TypeVar("_Dataset", bound="BaseDataset")
 _OPTIONS = (
     click.argument("source", metavar="RECIPE|LAKE"),
     click.option("--where", metavar="SQL", help="A condition or a whole SELECT. [default: every sample]"),
@@ -46,39 +48,56 @@ def dataset_options(command: _Command) -> _Command:
     return command
 
 
-def make_dataset(
+def make_dataset(source: str, flags: Mapping[str, Any], **options: Any) -> Dataset:
+    """Return the dataset of a recipe or a bare lake, ready to give batches. `options` are those of `_build`."""
+    _settings(flags)  # before torch is imported, so that a slip in a flag is told at once
+    from packlake._load.dataset import Dataset
+
+    return _build(Dataset, source, flags, **options)
+
+
+def plan_dataset(source: str, flags: Mapping[str, Any], **options: Any) -> BaseDataset:
+    """Return the same dataset as `make_dataset` without its batches, and so without importing torch."""
+    from packlake._load.base_dataset import BaseDataset
+
+    return _build(BaseDataset, source, flags, **options)
+
+
+def _build(
+    dataset_class: type[_Dataset],
     source: str,
     flags: Mapping[str, Any],
     *,
     defaults: Mapping[str, Any] | None = None,
     quiet: bool = False,
     **settings: Any,
-) -> Dataset:
-    """Flags replace a recipe's keys, and `settings` replace both. `defaults` are the recipe of a bare lake.
+) -> _Dataset:
+    """Build a command's dataset. Flags replace a recipe's keys, and `settings` replace both.
 
-    `quiet` holds back the warnings about rows that are left out or have no caption.
+    Args:
+        defaults: the recipe of a bare lake.
+        quiet: hold back the warnings about rows that are left out or have no caption.
     """
-    given = _settings(flags) | settings  # before torch is imported, so that a slip in a flag is told at once
-    from packlake._load.dataset import Dataset
-    from packlake._load.recipes.read import from_table
-    from packlake._load.recipes.toml import Table, read_toml
+    from packlake._load.recipes.read import read_recipe
+    from packlake._load.recipes.toml import TomlTable, read_toml
 
+    given = _settings(flags) | settings
     if source.lower().endswith(".toml") or os.path.isfile(source):
         recipe = read_toml(source)
     else:
-        recipe = Table({"lake": source, **(defaults or {})})
-    selection, arguments = from_table(recipe, given)
+        recipe = TomlTable({"lake": source, **(defaults or {})})
+    selection, arguments = read_recipe(recipe, given)
     if defaults and recipe.file is None and _only_tensors(selection):  # they take no size and no clips
         arguments = {name: one for name, one in arguments.items() if name in given or name not in ("size", "clips")}
     with recipe.at(), warnings.catch_warnings():
         if quiet:
             warnings.filterwarnings("ignore", "Each epoch leaves out|There is no caption")
-        return Dataset(selection, **arguments)
+        return dataset_class(selection, **arguments)
 
 
 def _only_tensors(selection: Selection | Mix) -> bool:
     from packlake._lake.selection import Selection
-    from packlake._load.plan.catalog import count_kind
+    from packlake._load.catalog.counts import count_kind
 
     return isinstance(selection, Selection) and count_kind(selection, "media", "tensor") == len(selection) > 0
 

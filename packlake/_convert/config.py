@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from packlake._errors import PacklakeError, check_flag, check_number, check_whole, did_you_mean
-from packlake._load.recipes.toml import Table
+from packlake._load.recipes.toml import TomlTable
 from packlake._plan.buckets import parse_size
 
 
@@ -59,7 +59,7 @@ class PathResolver:
 class ConfigTable:
     """A table of a trainer's file, with the tables that it inherits keys from, innermost first."""
 
-    tables: Sequence[Table]
+    tables: Sequence[TomlTable]
     paths: PathResolver
     asked: set[tuple[str, str]] = field(default_factory=set)
     """(table, key), shared by all the tables of a file."""
@@ -69,7 +69,7 @@ class ConfigTable:
         """The table's name in messages."""
         return self.tables[0].place
 
-    def below(self, table: Table) -> ConfigTable:
+    def below(self, table: TomlTable) -> ConfigTable:
         """Return a table that inherits from this one."""
         return ConfigTable([table, *self.tables], self.paths, self.asked)
 
@@ -136,11 +136,11 @@ class ConfigTable:
             )
         return path
 
-    def _owner(self, key: str) -> Table:
+    def _owner(self, key: str) -> TomlTable:
         return next((table for table in self.tables if key in table.values), self.tables[0])
 
 
-def not_carried(table: Table, asked: set[tuple[str, str]], advice: Mapping[str, str]) -> Iterator[str]:
+def not_carried(table: TomlTable, asked: set[tuple[str, str]], advice: Mapping[str, str]) -> Iterator[str]:
     """Yield a line for each key that nothing has asked for, in this table and those inside it.
 
     `advice` has what to say of the keys that packlake has no match for.

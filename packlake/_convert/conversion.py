@@ -16,7 +16,7 @@ from packlake._convert.recipe_part import RecipePart
 from packlake._convert.sources import TrainerSource, parse_json_object
 from packlake._errors import PacklakeError, counted, listed
 from packlake._lake.lake import BaseLake
-from packlake._load.recipes.toml import Table, read_text, read_toml
+from packlake._load.recipes.toml import TomlTable, read_text, read_toml
 from packlake._media.text import check_encoding
 
 _FACTS = "id, width, height, frames, fps, duration, captions"
@@ -34,7 +34,7 @@ class Conversion:
     def __init__(self, config: Path, root: Path | None, fps: float | None, encoding: str | None = None) -> None:
         check_encoding(encoding)
         is_json = config.suffix.lower() == ".json"
-        top = Table(parse_json_object(read_text(config), str(config)), config) if is_json else read_toml(config)
+        top = TomlTable(parse_json_object(read_text(config), str(config)), config) if is_json else read_toml(config)
         general = ConfigTable([top.table("general")], PathResolver(config, root, encoding or "UTF-8"))
         general.asked.add(("", "datasets"))
         datasets = [general.below(table) for table in top.tables("datasets")]

@@ -25,11 +25,11 @@ from packlake._lake.edit.picture_columns import stored_kind
 from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.store import packs
 from packlake._lake.store.storage import Storage
-from packlake._load.caches.derived import checked_cache_name, checked_revision
-from packlake._load.caches.needs import NEED
+from packlake._load.caches.bound import checked_cache_name, checked_revision
+from packlake._load.caches.required import REQUIRED_KEY
 from packlake._load.dataset import Dataset
 from packlake._load.device.choice import checked_device
-from packlake._load.plan.ranks import Coordinates
+from packlake._load.plan.ranks import RankCoordinates
 from packlake._progress import progress_bar
 from packlake._spread import Cluster, workers
 from packlake._tasks import cut_into_tasks
@@ -137,7 +137,9 @@ def _stored_kinds(origin: Origin, name: str, revision: str) -> dict[str, str]:
 
 
 class _Run:
-    def __init__(self, computation: Computation, own: Coordinates, cluster: Cluster | None, shown: bool | None) -> None:
+    def __init__(
+        self, computation: Computation, own: RankCoordinates, cluster: Cluster | None, shown: bool | None
+    ) -> None:
         self.report = DeriveReport()
         self._computation, self._own, self._cluster, self._shown = computation, own, cluster, shown
         self._device = None if cluster else checked_device(computation.device)
@@ -198,7 +200,7 @@ class _Run:
 
 def _batches(origin: Origin, target: Target) -> Iterator[Wanted]:
     """Only the last of a bucket is short."""
-    sizes, rest = origin.schedule.batch_sizes, np.empty(0, NEED)
+    sizes, rest = origin.schedule.batch_sizes, np.empty(0, REQUIRED_KEY)
     for block in target.lacking():
         needs = np.concatenate([rest, block])
         for same in np.split(needs, np.flatnonzero(np.diff(needs["bucket"])) + 1) if len(needs) else ():

@@ -14,15 +14,16 @@ from numpy.typing import NDArray
 
 from packlake._derive.origin import Origin
 from packlake._load.caches.keys import as_bytes
-from packlake._load.caches.needs import plan_needs
+from packlake._load.caches.required import plan_required
 from packlake._load.device.choice import DeviceChoice
 from packlake._load.device.stage import DeviceStage, host_block
-from packlake._load.loader import default_threads
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.run.prefetch import AHEAD_BYTES, Source, Staged, Threads
-from packlake._load.stages.batch import Order
+from packlake._load.run.cores import default_threads
+from packlake._load.run.prefetch import AHEAD_BYTES, BatchSupplier, ThreadedBatches
+from packlake._load.run.staged import StagedBatches
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.finish import Batch
+from packlake._load.stages.pipeline import BatchJob
 from packlake._plan.order import Share
 
 Wanted = NDArray[Any]
@@ -47,7 +48,7 @@ class Feed:
     def __init__(self, origin: Origin, wanted: Iterator[Wanted], device: torch.device) -> None:
         self._origin, self._wanted = origin, wanted
         self._planned = deque[tuple[Wanted, BatchPlan]]()
-        self._source: Source | None = None
+        self._source: BatchSupplier | None = None
         if not origin.is_text:
             choice = DeviceChoice(device)
             pipeline, device = (
@@ -55,12 +56,14 @@ class Feed:
                 choice.current_device(),
             )
             buffers = Buffers(partial(host_block, device))
-            threads = Threads(pipeline, map(self._order, wanted), buffers, default_threads(), AHEAD_BYTES)
-            self._source = Staged(threads, DeviceStage(device, pipeline)) if pipeline.finished_on_device else threads
+            threads = ThreadedBatches(pipeline, map(self._order, wanted), buffers, default_threads(), AHEAD_BYTES)
+            self._source = (
+                StagedBatches(threads, DeviceStage(device, pipeline)) if pipeline.finished_on_device else threads
+            )
 
     def next(self) -> tuple[Batch, About]:
         if self._source is None:
-            planned = plan_needs(self._origin.plan, needs := next(self._wanted))
+            planned = plan_required(self._origin.plan, needs := next(self._wanted))
             return {"caption": planned.captions.tolist(), "id": planned.ids.tolist()}, self._about(needs, planned, {})
         made = self._source.next()
         assert made is not None
@@ -73,11 +76,11 @@ class Feed:
         if self._source:
             self._source.close()
 
-    def _order(self, needs: Wanted) -> Order:
-        planned = plan_needs(self._origin.plan, needs)
+    def _order(self, needs: Wanted) -> BatchJob:
+        planned = plan_required(self._origin.plan, needs)
         self._planned.append((needs, planned))
         share = Share(0, int(needs["bucket"][0]), 0, 1, len(needs), len(needs))
-        return Order(planned, share, self._origin.schedule.start_of(0))
+        return BatchJob(planned, share, self._origin.schedule.start_of(0))
 
     def _about(self, needs: Wanted, planned: BatchPlan, failed: dict[str, str]) -> About:
         origin = self._origin

@@ -16,14 +16,14 @@ from typing import Any
 import torch.distributed as dist
 
 from packlake._errors import PacklakeError, listed, warn
-from packlake._load.plan.ranks import Coordinates, launcher_coordinates
+from packlake._load.plan.ranks import RankCoordinates, launcher_coordinates
 
 _BEAT_SECONDS, _PATIENCE_SECONDS = 2.0, 120.0
 _meetings = Counter[str]()
 
 
 @contextmanager
-def together(own: Coordinates, topic: str) -> Iterator[None]:
+def together(own: RankCoordinates, topic: str) -> Iterator[None]:
     store = _store(own)
     if store is None:
         yield
@@ -51,7 +51,7 @@ def together(own: Coordinates, topic: str) -> Iterator[None]:
         _wait(store, prefix, own)
 
 
-def _store(own: Coordinates) -> Any:
+def _store(own: RankCoordinates) -> Any:
     """The process group's, or without one torchrun's own."""
     if not dist.is_available() or not 1 < own.world_size <= launcher_coordinates().world_size:
         return None
@@ -62,7 +62,7 @@ def _store(own: Coordinates) -> Any:
     return None
 
 
-def _wait(store: Any, prefix: str, own: Coordinates) -> None:
+def _wait(store: Any, prefix: str, own: RankCoordinates) -> None:
     """For as long as the others show signs of life."""
     heard = {rank: (0, time.monotonic()) for rank in range(own.world_size) if rank != own.rank}
     pause = 0.01

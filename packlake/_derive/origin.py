@@ -9,12 +9,12 @@ from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake.derived.table import read_cache, stored_revision
 from packlake._lake.schema import find_column, visible
 from packlake._load.caches.inputs import describe_inputs
-from packlake._load.caches.keys import Keys
+from packlake._load.caches.keys import KeyMaker
 from packlake._load.column import BATCH_KEYS, MASK_KEY
 from packlake._load.dataset import Dataset
 from packlake._load.plan.plan import Plan
-from packlake._load.stages.batch import Output
 from packlake._load.stages.finish import Batch
+from packlake._load.stages.pipeline import OutputSettings
 from packlake._plan.order import Schedule
 
 
@@ -22,9 +22,9 @@ class Origin(NamedTuple):
     """What a function's batches are made from. The plan reads only what the function is given."""
 
     plan: Plan
-    output: Output
+    output: OutputSettings
     schedule: Schedule
-    keys: Keys
+    keys: KeyMaker
     withheld: frozenset[str]
     """What the dataset's own batches have, and the function's do not."""
     unasked: frozenset[str]
@@ -102,9 +102,9 @@ def origin_of(
     withheld = frozenset(offered) - given - ({"geometry"} if "pixels" in given else set())
     withheld |= {MASK_KEY} if plan.pads and "geometry" in withheld else set()
     given -= {"geometry"} if "pixels" in given else set()  # it comes with them
-    plan = plan.with_columns(given).giving(given)
+    plan = plan.with_columns(given).reading_only(given)
     dataset._choose_batch_sizes(plan)
-    keys = Keys(plan, describe_inputs(plan, output.pixel_format, given, is_cache=is_cache))
+    keys = KeyMaker(plan, describe_inputs(plan, output.pixel_format, given, is_cache=is_cache))
     return Origin(plan, output, dataset._schedule(plan), keys, withheld, frozenset(unasked))
 
 

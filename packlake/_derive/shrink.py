@@ -19,7 +19,7 @@ from packlake._lake.edit.curation import matching_ids
 from packlake._lake.edit.results import Results
 from packlake._lake.schema import FRAME_INDEX, LOCATOR
 from packlake._lake.store.storage import Storage
-from packlake._load.plan.borders import border_columns
+from packlake._load.catalog.borders import border_columns
 from packlake._plan.buckets import Size, parse_size
 from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers

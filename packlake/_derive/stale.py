@@ -20,8 +20,8 @@ from packlake._lake.edit.results import Results
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.local import cache_folder
 from packlake._load.caches.keys import as_bytes, changed_facets
-from packlake._load.caches.needs import plan_needs
 from packlake._load.caches.released import is_among, is_decoded_otherwise
+from packlake._load.caches.required import plan_required
 from packlake._load.plan.batch_plan import BatchPlan
 
 # What a row holds: no value, one with a fingerprint, one of the first release, or one made from other kinds of input.
@@ -48,18 +48,18 @@ class StoredValues(ExitStack):
         right, (plan, keys) = np.zeros(len(needs), bool), (self._origin.plan, self._origin.keys)
         for number in set(needs["part"].tolist()) if receipt_column(self._name) in self._lake.schema.names else ():
             rows = np.flatnonzero(needs["part"] == number)
-            first = plan_needs(plan, needs[rows[:1]])
+            first = plan_required(plan, needs[rows[:1]])
             if number not in self._stored:
                 self._stored[number] = self._read(number, keys.fingerprints(first).shape[1])
-            stored = self._stored[number][plan.parts[number].catalog.entries["row"][needs["entry"][rows]]]
+            stored = self._stored[number][plan.parts[number].catalog.candidates["row"][needs["entry"][rows]]]
             self.changed += Counter(inputs=int((stored[:, 0] == _OTHER_INPUTS).sum()))
             if (has_print := stored[:, 0] == _FINGERPRINTED).any():
-                now, before = keys.fingerprints(plan_needs(plan, needs[rows[has_print]])), stored[has_print, 1:]
+                now, before = keys.fingerprints(plan_required(plan, needs[rows[has_print]])), stored[has_print, 1:]
                 right[rows[has_print]] = (now == before).all(axis=1)
                 changed = changed_facets(now, before, list(keys.facets(first)))
                 self.changed += Counter({name: int(differs.sum()) for name, differs in changed.items()})
             if len(released := rows[stored[:, 0] == _RELEASED]):
-                right[released] = self._adopt(plan_needs(plan, needs[released]))
+                right[released] = self._adopt(plan_required(plan, needs[released]))
         return right
 
     def _read(self, number: int, width: int) -> NDArray[np.uint8]:

@@ -26,9 +26,9 @@ from packlake._lake.edit.results import Results
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.snapshot import Snapshot
 from packlake._load.caches.keys import as_bytes, text_keys
-from packlake._load.caches.needs import Needs, keys_of, plan_needs
 from packlake._load.caches.released import ReleasedEntries
-from packlake._load.plan.ranks import Coordinates
+from packlake._load.caches.required import RequiredKeys, key_bytes, plan_required
+from packlake._load.plan.ranks import RankCoordinates
 
 _RENAMED_AT_ONCE, _RENAME_SECONDS = 1 << 21, 600
 _WORK_PER_COMMIT = 10
@@ -37,7 +37,7 @@ _WORK_PER_COMMIT = 10
 class Target(Protocol):
     """It commits what is left when the stack that it was given unwinds."""
 
-    needs: Needs
+    needs: RequiredKeys
     lost: int
     """Results that a vacuum took before they were committed."""
     changed: Counter[str]
@@ -59,7 +59,7 @@ class Target(Protocol):
     def add(self, done: Done) -> None: ...
 
 
-def share(needs: Wanted, own: Coordinates) -> Wanted:
+def share(needs: Wanted, own: RankCoordinates) -> Wanted:
     """Return a rank's needs. They go by key, so ranks agree whatever each has seen of the others' commits."""
     return needs[needs["high"] % own.world_size == own.rank]
 
@@ -68,9 +68,9 @@ class CacheTarget:
     columns, passed_over = (), 0
 
     def __init__(
-        self, origin: Origin, parts: list[int], own: Coordinates, storing: Storing, revision: str, stack: ExitStack
+        self, origin: Origin, parts: list[int], own: RankCoordinates, storing: Storing, revision: str, stack: ExitStack
     ) -> None:
-        self.needs, self._own = Needs(origin.plan, parts, origin.keys), own
+        self.needs, self._own = RequiredKeys(origin.plan, parts, origin.keys), own
         self.stored = self.lost = 0
         self.changed = Counter[str]()
         inputs = json.dumps(origin.keys.inputs, sort_keys=True)
@@ -104,8 +104,8 @@ class CacheTarget:
         due = time.monotonic() + _RENAME_SECONDS
         for block, found, old_keys in released.check(self.lacking):
             if old_keys:
-                old, new = (list(map(bytes.hex, keys)) for keys in (old_keys, keys_of(block[found])))
-                fingerprints = as_bytes(origin.keys.fingerprints(plan_needs(origin.plan, block[found])))
+                old, new = (list(map(bytes.hex, keys)) for keys in (old_keys, key_bytes(block[found])))
+                fingerprints = as_bytes(origin.keys.fingerprints(plan_required(origin.plan, block[found])))
                 waiting.append(pa.table({"old_key": old, "key": new, "fingerprint": fingerprints}))
             if sum(map(len, waiting)) >= _RENAMED_AT_ONCE or (waiting and time.monotonic() >= due):
                 self._writer.rename(pa.concat_tables(waiting))
@@ -118,11 +118,11 @@ class ColumnTarget:
     lost = 0
 
     def __init__(
-        self, origin: Origin, parts: list[int], own: Coordinates, storing: Storing, revision: str, stack: ExitStack
+        self, origin: Origin, parts: list[int], own: RankCoordinates, storing: Storing, revision: str, stack: ExitStack
     ) -> None:
         index, name = IndexWriter(origin.plan.storage(parts[0])), storing.name
         self._results = stack.enter_context(Results(index, "derive", name, revision, fill=storing.fill))
-        self.needs, self._origin, self._own = Needs(origin.plan, parts, origin.keys), origin, own
+        self.needs, self._origin, self._own = RequiredKeys(origin.plan, parts, origin.keys), origin, own
         with StoredValues(origin, index, name, revision) as stored:
             self._is_lacking = [~stored.are_right(share(block, own)) for block in self.needs.blocks()]
         self.changed = stored.changed

@@ -85,6 +85,6 @@ def on_threads(
 
 
 def _torch_initializer() -> Callable[[], None]:
-    from packlake._load.run.prefetch import work_alone  # importing torch takes seconds
+    from packlake._load.run.cores import keep_torch_on_this_thread  # importing torch takes seconds
 
-    return work_alone
+    return keep_torch_on_this_thread

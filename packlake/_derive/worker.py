@@ -26,7 +26,7 @@ from packlake._lake.store import packs
 from packlake._lake.store.blobs import Blob, checksum
 from packlake._lake.store.packs import PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
-from packlake._load.caches.needs import keys_of
+from packlake._load.caches.required import key_bytes
 from packlake._load.device.choice import checked_device
 from packlake._load.stages.finish import Batch
 
@@ -192,7 +192,7 @@ class _Packer:
 
     def add(self, entries: list[bytes], about: About) -> int:
         """Returns the size of the pack."""
-        rows = zip(keys_of(about.needs), about.ids, about.hashes, about.fingerprints, strict=True)
+        rows = zip(key_bytes(about.needs), about.ids, about.hashes, about.fingerprints, strict=True)
         for entry, (key, sample_id, digest, fingerprint) in zip(entries, rows, strict=True):
             blob = Blob(entry, checksum(entry), b"", "tensor", "safetensors")
             locator = self._pack.add(blob, id=sample_id, column=self._name)

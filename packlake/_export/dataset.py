@@ -16,9 +16,9 @@ from packlake._export.caches import ENTRY_COLUMNS, CacheEntries
 from packlake._lake.schema import find_column
 from packlake._lake.selection import Selection
 from packlake._lake.store.locators import locator_at
-from packlake._load.caches.derived import BoundCache
+from packlake._load.caches.bound import BoundCache
 from packlake._load.caches.keys import as_bytes
-from packlake._load.caches.needs import Needs, keys_of, plan_needs
+from packlake._load.caches.required import RequiredKeys, key_bytes, plan_required
 from packlake._load.dataset import Dataset
 from packlake._load.plan.plan import Plan
 from packlake._load.recipes.read import SELECTING
@@ -72,7 +72,7 @@ class ExportedDataset:
         names = [bound.name for bound in self._plan.columns.values()]
         names += ["has_audio"] * bool(self._plan.audio)
         for part in self._plan.parts:
-            names += part.planned_from(part.catalog.followers)
+            names += part.planned_from(part.catalog.video_columns)
         for inputs in (keys.inputs for cache in self._plan.caches for keys in cache.keys.values()):
             names += [inputs.get("media"), *(column["name"] for column in inputs.get("columns", {}).values())]
         return self._spelled(names)
@@ -85,7 +85,7 @@ class ExportedDataset:
             revisions = [lookup.revisions[lookup.revision] for _, lookup in lakes]
             about = max(revisions, key=lambda revision: revision.described.get("media") != "media")
             for parts, lookup in lakes:
-                needs = Needs(self._plan, parts, cache.keys[parts[0]])
+                needs = RequiredKeys(self._plan, parts, cache.keys[parts[0]])
                 rows = self._rows(cache, needs)
                 yield CacheEntries(lookup.snapshot.storage, cache.name, lookup.revision, about, needs.count, rows)
 
@@ -127,16 +127,16 @@ class ExportedDataset:
         )
         return set(filter(None, found))
 
-    def _rows(self, cache: BoundCache, needs: Needs) -> Iterator[pa.Table]:
-        plan, keys = self._plan.giving(()), needs.keys
+    def _rows(self, cache: BoundCache, needs: RequiredKeys) -> Iterator[pa.Table]:
+        plan, keys = self._plan.reading_only(()), needs.keys
         for block in needs.blocks():
             for first in range(0, len(block), _PLANNED_AT_ONCE):
                 some = block[first : first + _PLANNED_AT_ONCE]
                 for of_part in (some[some["part"] == number] for number in np.unique(some["part"])):
-                    planned = plan_needs(plan, of_part)
+                    planned = plan_required(plan, of_part)
                     locators = cache.locators(planned)
                     columns = {
-                        "key": [key.hex() for key in keys_of(of_part)],
+                        "key": [key.hex() for key in key_bytes(of_part)],
                         "id": planned.ids.tolist(),
                         "hash": plan.hashes(planned) if keys.is_framed else [None] * len(of_part),
                         "tensors": [locator_at(locators, row)[1] for row in range(len(of_part))],

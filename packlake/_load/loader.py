@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from packlake._cores import cores_per_rank
 from packlake._errors import NoLength, PacklakeError, check_choice, check_whole
 from packlake._lake.selection import Selection
 from packlake._load.changes.course import Course
@@ -19,21 +18,19 @@ from packlake._load.changes.resume import ON_CHANGE, restore_run
 from packlake._load.dataset import Dataset
 from packlake._load.device.choice import DeviceChoice
 from packlake._load.device.stage import DeviceStage, host_block
-from packlake._load.plan import ranks
+from packlake._load.explain.requests import RequestCounts, advise_blocks, estimate_requests
 from packlake._load.plan.plan import Plan
-from packlake._load.plan.requests import Requests, advise_blocks, estimate_requests
-from packlake._load.run.epochs import Epochs
-from packlake._load.run.orders import Pass
-from packlake._load.run.prefetch import AHEAD_BYTES, COLLATED, Source, Staged, Threads
-from packlake._load.run.processes import Processes
-from packlake._load.run.stats import Work, summary
-from packlake._load.run.trainers import last_batch_of_pass, meet_lightning
+from packlake._load.run.cores import default_threads
+from packlake._load.run.epochs import RunEpochs
+from packlake._load.run.passes import RankPass
+from packlake._load.run.prefetch import AHEAD_BYTES, BatchSupplier, ThreadedBatches
+from packlake._load.run.processes import SubprocessBatches
+from packlake._load.run.staged import COLLATED, StagedBatches
+from packlake._load.run.stats import WorkTally, summary
+from packlake._load.run.trainers import last_batch_of_pass, prepare_lightning_pass
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
 from packlake._plan.order import Position
-
-# Past this, threads mostly wait for the GIL.
-_MOST_THREADS = 16
 
 
 class Loader:
@@ -79,9 +76,9 @@ class Loader:
         self.dataset = dataset
         self._choice = DeviceChoice.checked(device, resize, decode, dataset._plan, dataset._output)
         self._processes = check_whole("processes", processes, least=0)
-        self._work, self._failures = Work(), FaultCount(dataset._output.faults, dataset._plan)
+        self._work, self._failures = WorkTally(), FaultCount(dataset._output.faults, dataset._plan)
         self._buffers: Buffers | None = None
-        self._requests: Requests | None = None
+        self._requests: RequestCounts | None = None
         self._batch_position: dict[str, Any] | None = None
         self._threads = None if threads is None else check_whole("threads", threads)
         if dataset._endless and epochs not in (None, 1):
@@ -103,7 +100,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """Nothing happens until the first batch is asked for: trainers call iter() before they restore or set_epoch."""
-        meet_lightning(self, sys._getframe().f_back)
+        prepare_lightning_pass(self, sys._getframe().f_back)
         return self._batches()
 
     def _batches(self) -> Iterator[Any]:
@@ -114,7 +111,7 @@ class Loader:
         if self._plan.settings.frozen and not self._restored:  # also after a pass that was left early
             self._course = None
             self._start_epoch(self._position.epoch)
-        self.dataset._begin(self._position, "loader", self._course)
+        self.dataset._begin(self._position, "loader", self._course.digest if self._course else None)
         moved, is_finalizing = True, sys.is_finalizing
         while moved:
             self._restored, moved = False, False
@@ -209,7 +206,7 @@ class Loader:
             threads: how many decode.
         """
         found = summary(self._work, self._threads_each() * max(1, self._processes), self._processes)
-        can_use_blocks = self._plan.settings.shuffle is True and not self.dataset._output.tokens
+        can_use_blocks = self._plan.settings.shuffle is True and not self.dataset._tokens
         if found["waiting_on"] and self._requests is None and can_use_blocks:
             self._requests = estimate_requests(self._plan)
         advice = advise_blocks(self._plan, self._requests) if found["waiting_on"] and self._requests else None
@@ -229,8 +226,12 @@ class Loader:
         if not self._restored and not self._run().steps_left(self._position):
             self._position = self.dataset._schedule().start_of(self._position.epoch + 1)
 
-    def _run(self) -> Epochs:
-        return Epochs(self._plan, self.dataset._schedule(self._plan), self._course)
+    def _run(self) -> RunEpochs:
+        return RunEpochs(self._plan, self.dataset._schedule(self._plan), self._course)
+
+    def _restored_progress(self) -> tuple[int, int] | None:
+        """Return the epoch and its steps left, if a state has been loaded and no pass has begun since."""
+        return (self._position.epoch, self._run().steps_left(self._position)) if self._restored else None
 
     def _end_of_pass(self) -> int | None:
         """A pass that was interrupted or restored ends where it would have ended."""
@@ -241,20 +242,17 @@ class Loader:
     def _threads_each(self) -> int:
         return self._threads or default_threads(self._processes)
 
-    def _source(self, epochs: Epochs, start: Position, end: int | None) -> Source:
+    def _source(self, epochs: RunEpochs, start: Position, end: int | None) -> BatchSupplier:
         dataset = self.dataset
         if self._plan is not dataset._plan:
             raise PacklakeError("Another Loader has moved this Dataset to an earlier lake version. Give each its own.")
         pipeline, device = self._choice.pipeline(self._plan, dataset._output), self._choice.current_device()
-        job = Pass(pipeline, epochs, dataset._coordinates.rank, start, end)
+        job = RankPass(pipeline, epochs, dataset._coordinates.rank, start, end)
         stage = DeviceStage(device, pipeline) if pipeline.finished_on_device else None
         buffers = self._buffers = self._buffers or Buffers(partial(host_block, device))
         if self._processes:
-            return Staged(Processes(job, buffers, self._processes, self._threads_each()), stage, dataset._collate)
-        threads = Threads(pipeline, job.orders(), buffers, self._threads_each(), AHEAD_BYTES)
-        return Staged(threads, stage, dataset._collate) if stage or dataset._collate else threads
-
-
-def default_threads(processes: int = 0) -> int:
-    """For each process."""
-    return min(-(-cores_per_rank(ranks.on_this_machine()) // max(1, processes)), _MOST_THREADS)
+            return StagedBatches(
+                SubprocessBatches(job, buffers, self._processes, self._threads_each()), stage, dataset._collate
+            )
+        threads = ThreadedBatches(pipeline, job.orders(), buffers, self._threads_each(), AHEAD_BYTES)
+        return StagedBatches(threads, stage, dataset._collate) if stage or dataset._collate else threads

@@ -15,11 +15,12 @@ from packlake._lake.store.locators import blank_locators
 from packlake._lake.store.storage import PathLike, is_local, locate
 from packlake._load.column import MASK_KEY
 from packlake._load.decoders.audio import ClipSpan, collate_audio, decode_clip_audio
-from packlake._load.stages.batch import CPU_DECODERS
-from packlake._load.stages.decode import Pictures, decode
-from packlake._load.stages.finish import Normalize, PixelFormat, first_row, geometry_of
-from packlake._load.stages.padding import inside_bars, picture_masks
-from packlake._load.stages.read import Blobs, Window
+from packlake._load.decoders.cpu import CPU_DECODERS
+from packlake._load.plan.number_format import Normalize, checked_number_format
+from packlake._load.stages.bars import inside_bars, picture_masks
+from packlake._load.stages.decode import PictureField, decode
+from packlake._load.stages.finish import PixelFormat, first_row, geometry_of
+from packlake._load.stages.read import BlobBuffer, VideoWindow
 from packlake._media.borders import Borders
 from packlake._media.colour import Colour, checked_colour
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes
@@ -62,7 +63,7 @@ def preprocess(
     refuse_min_rows(size, "preprocess")
     if options.size is None:
         raise PacklakeError('preprocess needs a size, such as 512, "832x480" or packlake.Buckets(512).')
-    form, colour = PixelFormat.checked(dtype, normalize), checked_colour(background)
+    form, colour = PixelFormat.of(checked_number_format(dtype, normalize)), checked_colour(background)
     name = "The file" if isinstance(file, bytes) else str(file)
     try:
         data = file if isinstance(file, bytes) else _bytes_of(file)
@@ -105,7 +106,7 @@ def _batch_of(
         index, rate = video.FrameIndex(info.frame_index), clip_rate(clips, info.fps)
         span = ClipSpan(clips, *_first_window(clips, info.frames, info.fps, info.duration), info.fps, info.duration)
         numbers = source_frames(*span[:4], index.seconds)
-        windows[0] = Window(lambda offset, count: data[offset : offset + count], index, numbers)
+        windows[0] = VideoWindow(lambda offset, count: data[offset : offset + count], index, numbers)
         locators[["kind", "width", "height"]] = "video", info.width, info.height
         found = measure_video(windows[0].read, index, info.width, info.height).borders if trims else Borders()
     else:
@@ -121,8 +122,8 @@ def _batch_of(
     bars, levels = (width, height) - crops[:, 4:6], np.empty((1, 3, len(numbers), height, width), np.uint8)
     canvases = inside_bars(levels, crops, bars, background)
     held = b"" if windows else data[:]
-    blobs = Blobs(np.frombuffer(held, np.uint8), [0, len(held)], windows, {})
-    decode(Pictures(locators, blobs, each_crop(crops, locators), background, canvases.__getitem__), CPU_DECODERS)
+    blobs = BlobBuffer(np.frombuffer(held, np.uint8), [0, len(held)], windows, {})
+    decode(PictureField(locators, blobs, each_crop(crops, locators), background, canvases.__getitem__), CPU_DECODERS)
     if blobs.faults:
         raise blobs.faults[0]
     pixels = form.convert(torch.from_numpy(levels if clips else levels[:, :, 0]), 1)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from packlake._errors import PacklakeError, check_flag, check_whole, listed
+from packlake._load.stages.ragged import length_mask, pad_to_longest
 
 _LAYOUTS = ("CTHW", "TCHW", "CHW", "BCTHW", "BTCHW", "BCHW")
 Tensors = torch.Tensor | Sequence[torch.Tensor]
@@ -125,9 +126,7 @@ def pad(sequences: Iterable[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
         )
     if len(kinds := {f"{tensor.dtype} on {tensor.device}" for tensor in tensors}) > 1:
         raise PacklakeError(f"pad needs tensors of one type on one device, and these are {listed(sorted(kinds))}.")
-    padded = torch.nn.utils.rnn.pad_sequence(tensors, batch_first=True)
-    lengths = torch.tensor([len(tensor) for tensor in tensors]).to(padded.device, non_blocking=True)
-    return padded, torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]
+    return pad_to_longest(tensors), length_mask(list(map(len, tensors)), tensors[0].device)
 
 
 def _checked_tensor(value: object) -> torch.Tensor:

@@ -17,9 +17,9 @@ from PIL import Image, ImageDraw, ImageFont
 from torchvision.transforms.v2.functional import to_pil_image
 
 from packlake._load.dataset import Dataset
-from packlake._load.run.orders import make_share
-from packlake._load.stages.batch import Pipeline
+from packlake._load.run.passes import plan_and_make_batch
 from packlake._load.stages.finish import Batch, PixelFormat
+from packlake._load.stages.pipeline import Pipeline
 
 _Font = ImageFont.ImageFont | ImageFont.FreeTypeFont
 
@@ -58,7 +58,7 @@ def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Imag
     for number, step in enumerate(islice(schedule.steps(schedule.start_of(plan.settings.drawn_as(epoch))), count)):
         share = schedule.share(step, 0)
         rows = min(share.rows, _SAMPLES_OF_A_BATCH)
-        batch = make_share(pipeline, share._replace(rows=rows, fresh=min(share.fresh, rows))).batch
+        batch = plan_and_make_batch(pipeline, share._replace(rows=rows, fresh=min(share.fresh, rows))).batch
         title = _title(number, batch) + (f", {rows} of {share.rows}" if rows < share.rows else "")
         title += f", part {int(batch['part'][0])}" if schedule.parts else ""
         tiles += _tiles(batch, title, columns)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from packlake._errors import PacklakeError, listed
 from packlake._lake.index.snapshot import Snapshot
 from packlake._load.dataset import Dataset
-from packlake._load.plan.batch_plan import Uses
+from packlake._load.plan.batch_plan import SamplePicks
 from packlake._plan.clips import Floats
 from packlake._plan.mixing import Pool
 from packlake._view.uses import Use
@@ -64,8 +64,8 @@ class Crops:
             catalog = self._plan.parts[number].catalog
             selected = catalog.selection._rows
             places = pc.indices_nonzero(pc.is_in(selected.ids(), pa.array(list(fates), pa.string()))).to_numpy()
-            entries = np.flatnonzero(np.isin(catalog.entries["row"], places))
-            owners = catalog.entries["row"][entries]
+            entries = np.flatnonzero(np.isin(catalog.candidates["row"], places))
+            owners = catalog.candidates["row"][entries]
             for place in places.tolist():
                 row = selected.take_batch([place], [*catalog.columns, "id", "media"])
                 sample_id = row["id"][0].as_py()
@@ -124,5 +124,5 @@ class Crops:
             return []
         turns, shape = np.array(repeats), (pool.bucket.width, pool.bucket.height, pool.bucket.frames)
         parts, entries = np.full_like(turns, pool.part), np.full_like(turns, entry)
-        plan = self._plan.samples(Uses(parts, entries, np.tile(shape, (len(turns), 1)), turns, epoch))
+        plan = self._plan.samples(SamplePicks(parts, entries, np.tile(shape, (len(turns), 1)), turns, epoch))
         return [Use(plan[[row]], self._output, self._columns) for row in range(len(plan))]

@@ -13,14 +13,15 @@ from PIL import Image
 
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.store.locators import Locators, locator_at
-from packlake._load.column import BoundColumn
 from packlake._load.decoders.audio import clip_span
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.run.stats import Work
-from packlake._load.stages.batch import Output
-from packlake._load.stages.columns import ColumnReader, blobs_of
-from packlake._load.stages.padding import with_bars
-from packlake._load.stages.read import Window
+from packlake._load.plan.blobs import blobs_of
+from packlake._load.plan.columns import BoundColumn
+from packlake._load.run.stats import WorkTally
+from packlake._load.stages.bars import with_bars
+from packlake._load.stages.columns import ColumnReader
+from packlake._load.stages.pipeline import OutputSettings
+from packlake._load.stages.read import VideoWindow
 from packlake._media.image import decode_image
 from packlake._plan.clips import Floats, clip_rate, source_frames
 from packlake._plan.crop import Crop, each_crop
@@ -36,7 +37,7 @@ class Use:
     """A planned sample. `plan` has one row, and `columns` are the dataset's columns of pictures, by batch key."""
 
     plan: BatchPlan
-    output: Output
+    output: OutputSettings
     columns: dict[str, BoundColumn]
 
     @property
@@ -128,7 +129,7 @@ class UseView:
                 window.read, window.frame_index, window.numbers.tolist(), crop, canvas, background=background
             )
         else:
-            source = self._blob(plan.sources, 0)
+            source = self._blob(plan.read_from, 0)
             pixels = decode_image(source.read(0, source.locator["size"]), crop, background=background)
             frames[:, 0] = pixels.transpose(2, 0, 1)
         return with_bars(frames, plan.crops, plan.bars, background)
@@ -143,7 +144,7 @@ class UseView:
         for number in range(len(rows)):
             self._blob(locators, number)
         windows = {0: window} if (window := self._window(numbers)) else {}
-        reader = ColumnReader(plan, windows, output.background, output.pixel_format.dtype, True, Work(), {})
+        reader = ColumnReader(plan, windows, output.background, output.pixel_format.dtype, True, WorkTally(), {})
         (value,) = reader.values(bound)
         if reader.faults:
             raise reader.faults[0]
@@ -152,13 +153,13 @@ class UseView:
             raise PacklakeError(f'The sample has no such picture in "{self.key}".')
         return as_levels(pictures[self.at]).numpy()
 
-    def _window(self, numbers: Sequence[int]) -> Window | None:
+    def _window(self, numbers: Sequence[int]) -> VideoWindow | None:
         """Return some of a clip's frames, or None for an image."""
         if not self.use.fps:
             return None
-        video = self._blob(self.use.plan.sources, 0)
+        video = self._blob(self.use.plan.read_from, 0)
         index = video.frame_index()
-        return Window(video.read, index, self.use.frame_numbers(index.seconds)[list(numbers)])
+        return VideoWindow(video.read, index, self.use.frame_numbers(index.seconds)[list(numbers)])
 
     def _blob(self, locators: Locators, number: int) -> Blob:
         """Return a blob of the plan, or raise BadSample if the viewer may not read it."""

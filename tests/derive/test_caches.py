@@ -16,7 +16,7 @@ from packlake import Buckets, Captions, Column, Dataset, PacklakeError
 from packlake._derive import derive as driver
 from packlake._lake.derived.table import list_caches, read_cache
 from packlake._lake.store import packs
-from packlake._load.caches import needs
+from packlake._load.caches import required as needs
 
 SMALL = {"size": Buckets(32), "batch_size": 3}
 

@@ -24,7 +24,7 @@ from packlake._errors import StorageFailure
 from packlake._lake.local import cache_folder, retry
 from packlake._lake.remote import held
 from packlake._lake.store import byte_ranges, neighbours
-from packlake._load.plan import requests
+from packlake._load.explain import requests
 from packlake._plan import blocks
 
 COUNT, PER_BLOCK = 192, 8
@@ -146,7 +146,7 @@ def test_a_mix_keeps_its_shares_and_repeats(local, remote, s3_proxy):
 
 @pytest.mark.filterwarnings("ignore:Each epoch leaves out")
 def test_explain_names_the_rows_that_are_dropped(local):
-    from packlake._load.plan.left_out import left_out
+    from packlake._load.explain.left_out import left_out
 
     made = [dataset(local, media=None, remainder="drop", rank=rank, world_size=2) for rank in range(2)]
     dropped = [name for _, _, some in left_out(made[0]._plan, made[0]._schedule(), 0) for name in some.to_pylist()]

@@ -44,7 +44,9 @@ class Run:
         if state:
             loader.load_state_dict(json.loads(json.dumps(state)))
         self.epochs, self.position, self.state = loader._run(), loader._position, loader.state_dict()
-        self.ids = [part.catalog.selection._rows.ids().take(part.catalog.entries["row"]) for part in loader._plan.parts]
+        self.ids = [
+            part.catalog.selection._rows.ids().take(part.catalog.candidates["row"]) for part in loader._plan.parts
+        ]
 
     def __iter__(self):
         """Yield the epoch, the (part, id, turn) of each sample that is no padding, and the state."""

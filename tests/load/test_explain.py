@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 from batches import ids, rows
-from fixtures import photo_lake
+from fixtures import photo_lake, run_python
 
-from packlake import Buckets, Captions, Dataset, mix
+from packlake import Buckets, Captions, Dataset, derive, mix
 from packlake._plan.order import Share
 
 
@@ -57,3 +57,23 @@ def test_caption_shares_match_the_captions_drawn(photos):
     assert shares == pytest.approx({"a": 0.1125, "b": 0.525, "(dropout)": 0.15, "(none)": 0.2125})
     drawn = Counter(dataset._plan.batches([Share(0, 0, 0, 1, 3200, 3200)])[0].captions)
     assert [drawn[text] / 3200 for text in "ab"] == pytest.approx([shares["a"], shares["b"]], abs=0.03)
+
+
+def test_the_command_gives_the_datasets_account_without_importing_torch(tmp_path):
+    lake = photo_lake(tmp_path, 5)
+    derive(Dataset(lake.select(), size=8), lambda batch: batch["pixels"], name="vae", revision="v1", on="pixels")
+    recipe = tmp_path / "recipe.toml"
+    recipe.write_text(
+        'lake = "lake"\nsize = 8\ndtype = "bfloat16"\nnormalize = [0.4, 0.2]\nshuffle = "blocks"\n'
+        'columns = ["width"]\nderived = {vae = "v1"}\n[[mix]]\nbatch_size = 2\n'
+    )
+    script = """
+import sys
+from packlake._cli import main
+main(["explain", sys.argv[1], "--size", "8"], standalone_mode=False)
+main(["explain", sys.argv[2], "--world-size", "2", "--by", "width"], standalone_mode=False)
+print("torch" in sys.modules)
+"""
+    printed = run_python(script, tmp_path / "lake", recipe)
+    assert printed.endswith("False\n")
+    assert str(Dataset.from_config(recipe, rank=0, world_size=2).explain(by="width")) in printed

@@ -11,7 +11,7 @@ from fixtures import damage, encoded, lake_of, photo_lake, picture
 
 from packlake import Buckets, Dataset, Loader, PacklakeError
 from packlake._lake.local import retry
-from packlake._load.stages.faults import Failure, FaultCount, FaultPolicy
+from packlake._load.stages.faults import FailedSample, FaultCount, FaultPolicy
 
 
 def test_a_corrupt_sample_is_replaced_marked_and_logged_once(tmp_path, caplog):
@@ -66,7 +66,7 @@ def test_one_rank_of_many_stops_after_a_few_of_its_own_failures():
         count = FaultCount(FaultPolicy(20, 0.01), plan)
         for n in range(1, 5001):
             try:
-                count.add(1, {} if n % every else {0: [Failure(str(n), "it is damaged")]})
+                count.add(1, {} if n % every else {0: [FailedSample(str(n), "it is damaged")]})
             except PacklakeError:
                 break
         return n

@@ -10,7 +10,7 @@ from batches import plain
 from fixtures import run_python
 
 from packlake import Buckets, Dataset, Loader, PacklakeError, _cores
-from packlake._load.plan.ranks import on_this_machine
+from packlake._load.run.cores import ranks_on_this_machine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 
@@ -145,4 +145,4 @@ def test_default_threads_follow_affinity_quota_and_local_ranks(tmp_path, monkeyp
     for affinity, ranks, expected in ((64, 1, 24), (64, 8, 3), (2, 8, 2), (8, 1, 8)):
         monkeypatch.setattr(os, "sched_getaffinity", lambda pid, affinity=affinity: range(affinity), raising=False)
         monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-        assert _cores.cores_per_rank(on_this_machine()) == expected
+        assert _cores.cores_per_rank(ranks_on_this_machine()) == expected

@@ -6,10 +6,8 @@ DuckDB's own limits are not enough: it counts only some of its memory, and canno
 from __future__ import annotations
 
 import mmap
-import multiprocessing
 import os
 import shutil
-import signal
 import threading
 import time
 from collections.abc import Callable
@@ -23,6 +21,7 @@ import pyarrow as pa
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.local.child_process import ChildProcess
 from packlake._lake.sql.engine import connect
 from packlake._pandas import go_without_pandas
 
@@ -102,18 +101,14 @@ class Runner:
 class _Worker:
     def __init__(self, spill: Path, limits: Limits) -> None:
         self._spill, self._limits, self._ready = spill, limits, False
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_work, args=(theirs, spill, limits), daemon=True)
-        self._process.start()
-        theirs.close()
+        self._child = ChildProcess(_work, spill, limits, name="packlake-query", start_method="spawn")
 
     def ask(self, request: object, unwanted: Callable[[], bool]) -> Any:
         try:
-            self._ready = self._ready or self._pipe.recv()
-            self._pipe.send(request)
+            self._ready = self._ready or self._child.pipe.recv()
+            self._child.pipe.send(request)
             started = time.monotonic()
-            while not self._pipe.poll(_LOOK_EVERY_SECONDS):
+            while not self._child.pipe.poll(_LOOK_EVERY_SECONDS):
                 seconds = time.monotonic() - started
                 if seconds > self._limits.seconds:
                     raise PacklakeError(f"The query was stopped after {self._limits.seconds:g} seconds. {_REMEDY}")
@@ -122,21 +117,19 @@ class _Worker:
                 if seconds > _RESTART_SECONDS and unwanted():
                     break
             else:
-                return self._pipe.recv()
+                return self._child.pipe.recv()
         except (EOFError, OSError):
             raise PacklakeError(f"The process that ran the query has died. {_REMEDY}") from None
         raise ConnectionAbortedError
 
     def end(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._pipe.close()
+        self._child.end()
         shutil.rmtree(self._spill, ignore_errors=True)
 
     def _megabytes(self) -> float:
         """Without mapped files. Only Linux tells; elsewhere DuckDB's own limit is all there is."""
         try:
-            _, resident, shared, *_ = Path(f"/proc/{self._process.pid}/statm").read_text().split()
+            _, resident, shared, *_ = Path(f"/proc/{self._child.process.pid}/statm").read_text().split()
         except OSError:
             return 0
         return (int(resident) - int(shared)) * mmap.PAGESIZE / 1e6
@@ -147,8 +140,6 @@ def _too_large(limits: Limits) -> PacklakeError:
 
 
 def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     settings = {
         "memory_limit": f"{limits.megabytes // 2}MB",  # from here on, sorts and joins spill to disk
         "temp_directory": str(spill),
@@ -168,9 +159,3 @@ def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
             except RecursionError:
                 answer = PacklakeError("The SQL is nested too deeply. Simplify it.")
             pipe.send(answer)
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)

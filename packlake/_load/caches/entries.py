@@ -14,6 +14,7 @@ import torch
 from packlake._errors import PacklakeError, listed
 from packlake._lake.derived.table import LONE_FIELD
 from packlake._load.stages.buffers import Allocate
+from packlake._load.stages.ragged import length_mask
 from packlake._media.tensor_header import TensorHeader, TensorInfo
 
 DTYPES = {
@@ -67,8 +68,7 @@ def blank_entries(
             )
         stacked[key], rows[key] = _blank([layout.fields[key] for layout in layouts], max(shapes), allocate)
         if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in layouts[0].fields:
-            lengths = np.array([layout.fields[key].shape[0] for layout in layouts])
-            stacked[f"{key}_mask"] = torch.from_numpy(np.arange(lengths.max()) < lengths[:, None])
+            stacked[f"{key}_mask"] = length_mask([layout.fields[key].shape[0] for layout in layouts])
     return _named(name, stacked, layouts, rows)
 
 

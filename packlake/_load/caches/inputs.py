@@ -7,25 +7,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from packlake._load.caches.keys import Inputs
 from packlake._load.column import Column
+from packlake._load.plan.sample_planner import SamplePlanner
 from packlake._load.stages.finish import PixelFormat
 from packlake._plan.buckets import Buckets
 
-if TYPE_CHECKING:
-    from packlake._load.plan.plan import Plan
 
-Inputs = dict[str, Any]
-"""Has `on` and `given`, the sorted names in the batch. Where they matter: `dtype`, `normalize`, `media`, `columns`
-and `audio`."""
-
-
-def describe_inputs(plan: Plan, form: PixelFormat, given: Collection[str], *, is_cache: bool) -> Inputs:
+def describe_inputs(plan: SamplePlanner, form: PixelFormat, given: Collection[str], *, is_cache: bool) -> Inputs:
     """Describe these parts of a plan's batches. `given` names pixels, geometry, caption, id, columns and caches."""
     columns = {key: bound for key, bound in plan.columns.items() if key in given}
     on = "pixels" if set(given) - columns.keys() == {"pixels"} else ", ".join(sorted(given))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,16 +20,13 @@ from numpy.typing import NDArray
 
 from packlake._lake.schema import LOCATOR, find_column, is_list, is_locator, is_string
 from packlake._lake.store.locators import Locators, locators_from_arrow
-from packlake._load.caches.inputs import Inputs
-from packlake._load.plan.batch_plan import BatchPlan, choose_sources
-from packlake._load.plan.catalog import count_kind
+from packlake._load.catalog.counts import count_kind
+from packlake._load.plan.batch_plan import BatchPlan, choose_copies
+from packlake._load.plan.sample_planner import SamplePlanner
 from packlake._media.revisions import may_be_turned
 from packlake._plan.buckets import Ints
 from packlake._plan.clips import frame_steps
 from packlake._plan.crop import Crops
-
-if TYPE_CHECKING:
-    from packlake._load.plan.plan import Plan
 
 Facets = dict[str, NDArray[np.int64]]
 """By the words that name a facet in messages: (samples, words)."""
@@ -45,13 +42,13 @@ def text_keys(texts: Iterable[str]) -> list[bytes]:
     return list(map(xxhash.xxh3_128_digest, map(str.encode, texts)))
 
 
-class Keys:
+class KeyMaker:
     """Makes the keys of a plan's samples for a function with these `inputs`, from metadata alone.
 
     The plan need not have the function's columns or its smaller copies: those are looked up in the selections.
     """
 
-    def __init__(self, plan: Plan, inputs: Inputs) -> None:
+    def __init__(self, plan: SamplePlanner, inputs: Inputs) -> None:
         self.inputs, self.given = inputs, inputs["given"]
         self.is_cache: bool = inputs["on"] != "sample"
         """False for the keys of computed columns."""
@@ -108,19 +105,19 @@ class Keys:
         part = self.parts[planned.parts[0]]
         known = part.catalog.selection._rows.schema.names
         names = {key: find_column(column["name"] or "", known) for key, column in self.columns.items()}
-        rows = part.rows(planned.entries, filter(None, names.values())) if any(names.values()) else {}
+        rows = part.rows(planned.candidates, filter(None, names.values())) if any(names.values()) else {}
         return {key: rows[name] if name else pa.nulls(len(planned)) for key, name in names.items()}
 
     def sources(self, planned: BatchPlan) -> Locators:
         """Return the blobs that the function's `pixels` are decoded from, for samples of one part."""
         part, wanted = self.parts[planned.parts[0]], self.inputs["media"]
         if wanted == part.media.lower():
-            return planned.sources
+            return planned.read_from
         schema = part.catalog.selection._rows.schema
         if wanted == "media" or not (name := find_column(wanted, schema.names)) or schema.field(name).type != LOCATOR:
             return planned.originals
-        copies = locators_from_arrow(planned.originals["storage"][0], part.rows(planned.entries, [name])[name])
-        return choose_sources(planned.originals, copies, planned.crops)
+        copies = locators_from_arrow(planned.originals["storage"][0], part.rows(planned.candidates, [name])[name])
+        return choose_copies(planned.originals, copies, planned.crops)
 
     def _view(self, planned: BatchPlan, columns: dict[str, pa.Array]) -> Facets:
         """Return the facets that shape pictures. Each is zero wherever it has no effect on what is given."""
@@ -132,7 +129,7 @@ class Keys:
             sources = self.sources(planned)
             backed, read = (sources["format"] != "jpeg") | has_bars, sources["checksum"] ^ planned.originals["checksum"]
         for key in self.pictures:
-            column, (rows, blobs) = self.columns[key], attached(planned, columns[key])
+            column, (rows, blobs) = self.columns[key], attached_blobs(planned, columns[key])
             following, missing = rows[blobs["kind"] == "video"], np.bincount(rows, minlength=count) == 0
             length[:] = media[following] = window[following] = True
             backed[rows[blobs["format"] != "jpeg"]] |= column["mode"] == "RGB"
@@ -145,7 +142,7 @@ class Keys:
             rates = np.full(count, clips.fps, "<f8").view(_WORD) if clips.fps else frame_steps(clips, planned.fps)
             frames[:, 1:] = np.column_stack([planned.starts, rates]) * (window & is_video)[:, None]
         frames[:, 0] = planned.frames * length * self.has_clips
-        hashes = np.array(self.parts[planned.parts[0]].hashes(planned.entries), "S64")
+        hashes = np.array(self.parts[planned.parts[0]].hashes(planned.candidates), "S64")
         return {
             "media": hashes.view(_WORD).reshape(count, -1) * media[:, None],
             "smaller copy": read[:, None],
@@ -180,7 +177,7 @@ def crop_words(planned: BatchPlan) -> Crops:
     return words
 
 
-def attached(planned: BatchPlan, values: pa.Array) -> tuple[Ints, Locators]:
+def attached_blobs(planned: BatchPlan, values: pa.Array) -> tuple[Ints, Locators]:
     """Return the locators of all blobs in a column's values, each with its row. The samples are of one part."""
     if not is_locator(values.type):
         values = pa.nulls(len(values), LOCATOR)
@@ -241,3 +238,8 @@ def _words(digests: Iterable[bytes]) -> NDArray[np.int64]:
 
 def _digest(settings: object) -> int:
     return int(_words(text_keys([json.dumps(settings, sort_keys=True)]))[0, 0])
+
+
+Inputs = dict[str, Any]
+"""Has `on` and `given`, the sorted names in the batch. Where they matter: `dtype`, `normalize`, `media`, `columns`
+and `audio`."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,10 +22,11 @@ from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.schema import LOCATOR
 from packlake._lake.store.blobs import read_blob
 from packlake._lake.store.locators import Locators, locator_at
-from packlake._load.caches.keys import Keys, attached, crop_words, text_keys
-from packlake._load.caches.needs import plan_needs
+from packlake._load.caches.keys import KeyMaker, attached_blobs, crop_words, text_keys
+from packlake._load.caches.required import plan_required
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.run.stats import Work
+from packlake._load.plan.sample_planner import SamplePlanner
+from packlake._load.run.stats import WorkTally
 from packlake._load.stages.read import read
 from packlake._media.revisions import is_decoded_finer, is_grey_otherwise, may_be_turned, shows_coarse_decode
 from packlake._plan.buckets import Buckets, Ints, assign
@@ -33,14 +34,11 @@ from packlake._plan.clips import frame_step
 from packlake._plan.crop import Crops, covers, each_crop
 from packlake._progress import progress_bar
 
-if TYPE_CHECKING:
-    from packlake._load.plan.plan import Plan
-
 _LOCATOR_FIELDS = set(LOCATOR.names)
 _AT_ONCE, _LOCAL_THREADS = 1024, 16
 
 
-def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
+def released_keys(keys: KeyMaker, planned: BatchPlan) -> list[bytes]:
     """Return the keys that the first release gave to the pixels of these samples, which are of one part."""
     media, colour = planned.originals, bytes(keys.background).hex()
     columns = [values.to_pylist() for key, values in keys.values(planned).items() if keys.columns[key]["name"]]
@@ -50,7 +48,7 @@ def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
         rate = f"@{clips.fps!r}" if clips.fps else f"/{frame_step(clips, planned.fps[row])}"
         whens[row] = f"{planned.starts[row]}+{planned.frames[row]}{rate}"
     unders = ["" if name == "jpeg" and not columns else colour for name in media["format"].tolist()]
-    hashes = keys.parts[planned.parts[0]].hashes(planned.entries)
+    hashes = keys.parts[planned.parts[0]].hashes(planned.candidates)
     fields = hashes, media["checksum"].tolist(), *crop_words(planned).T.tolist(), whens, unders
     texts = list(map("{} {} {}x{} {},{} {}x{} {} {} {}".format, *fields))
     if columns:
@@ -62,7 +60,7 @@ def released_keys(keys: Keys, planned: BatchPlan) -> list[bytes]:
 class ReleasedEntries:
     """Finds the entries that the first release left in one lake's cache, and that are what it would compute today."""
 
-    def __init__(self, plan: Plan, keys: Keys, lookup: EntryLookup) -> None:
+    def __init__(self, plan: SamplePlanner, keys: KeyMaker, lookup: EntryLookup) -> None:
         self._plan, self._keys, self._lookup = plan, keys, lookup
         self._copied_anew: dict[int, pa.Array] = {}
 
@@ -81,7 +79,7 @@ class ReleasedEntries:
         found, old_keys = np.zeros(len(needs), bool), np.empty(len(needs), "V16")
         for number in set(needs["part"].tolist()):
             rows = np.flatnonzero(needs["part"] == number)
-            planned = plan_needs(self._plan, needs[rows])
+            planned = plan_required(self._plan, needs[rows])
             old_keys[rows] = released_keys(self._keys, planned)
             if (stored := self._lookup.locators(old_keys[rows].tolist())["size"] > 0).any():
                 planned = planned[stored]
@@ -105,7 +103,7 @@ def is_among(planned: BatchPlan, ids: pa.Array) -> NDArray[np.bool_]:
     return found
 
 
-def is_decoded_otherwise(keys: Keys, planned: BatchPlan) -> NDArray[np.bool_]:
+def is_decoded_otherwise(keys: KeyMaker, planned: BatchPlan) -> NDArray[np.bool_]:
     """Say for which samples of one part any picture that is given has other pixels than in the first release.
 
     It reads the start of each video, each JPEG that is now decoded at another scale, and each attached picture that is
@@ -116,7 +114,7 @@ def is_decoded_otherwise(keys: Keys, planned: BatchPlan) -> NDArray[np.bool_]:
         differs = _differ(planned, np.arange(len(planned)), keys.sources(planned), planned.crops, "RGB")
     for key, values in keys.values(planned).items():
         if key in keys.pictures:
-            column, (rows, blobs) = keys.columns[key], attached(planned, values)
+            column, (rows, blobs) = keys.columns[key], attached_blobs(planned, values)
             crops = planned.crops[rows] if column["align"] else _own_crops(blobs, column["size"])
             is_turned = may_be_turned(blobs, planned.originals[rows]) & column["align"]
             differs[rows[is_turned | _differ(planned, rows, blobs, crops, column["mode"])]] = True
@@ -151,7 +149,7 @@ def _differ(planned: BatchPlan, rows: Ints, blobs: Locators, crops: Crops, mode:
 def _is_video_changed(video: Locators, frame_indexes: NDArray[Any]) -> bool:
     from packlake._media.video import pixel_revision  # image runs need not load FFmpeg
 
-    blobs = read(video, frame_indexes, lambda *_: np.zeros(1, np.int64), Work(), {})
+    blobs = read(video, frame_indexes, lambda *_: np.zeros(1, np.int64), WorkTally(), {})
     return bool(blobs.faults or pixel_revision(blobs.windows[0].read, blobs.windows[0].frame_index))
 
 

@@ -16,11 +16,11 @@ import xxhash
 
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.selection import Selection
+from packlake._load.catalog.blocks import Blocks
+from packlake._load.catalog.catalog import Catalog
+from packlake._load.catalog.shapes import ShapeCatalog
 from packlake._load.changes.selections import Described, SelectionFinder, describe_selection
-from packlake._load.plan.blocks import Blocks
-from packlake._load.plan.catalog import Catalog
 from packlake._load.plan.plan import Plan
-from packlake._load.plan.shapes import ShapeCatalog
 from packlake._plan.balance import Balance
 from packlake._plan.buckets import Buckets, Ints
 from packlake._plan.clips import Clips
@@ -53,7 +53,7 @@ def _describe_part(plan: Plan, number: int) -> Described:
         "repeat": selection._repeat != 1 and selection._repeat,
         "repeat_column": selection._repeat_column,
         "balance": selection._balance,
-        "followers": catalog.followers,
+        "followers": catalog.video_columns,
         "folds": catalog.folds,
         "tensors": isinstance(catalog, ShapeCatalog) and {"columns": catalog.tensor_columns},
     }
@@ -148,7 +148,7 @@ def match_rows(selection: Selection, other: Selection, rows: Ints | None = None)
 
 def match_entries(catalog: Catalog, other: Catalog, rows: Ints) -> Ints:
     """Return the entry of `other` that each entry stands for, or -1. `rows` is what `match_rows` gave."""
-    own, others = rows[catalog.entries["row"]], other.entries["row"].astype(np.int64)
+    own, others = rows[catalog.candidates["row"]], other.candidates["row"].astype(np.int64)
     if other.options.clips:
         return match_windows(own, _windows(catalog), others, _windows(other))
     entries = np.full(len(other.selection) + 1, -1)
@@ -159,4 +159,4 @@ def match_entries(catalog: Catalog, other: Catalog, rows: Ints) -> Ints:
 def _windows(catalog: Catalog) -> Ints:
     pools = catalog.pools(0)
     frames = np.repeat([pool.bucket.frames for pool in pools], [pool.size for pool in pools])
-    return catalog.entries["start"].astype(np.int64).clip(min=0) << 16 | frames
+    return catalog.candidates["start"].astype(np.int64).clip(min=0) << 16 | frames

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from packlake._lake.local import cache_folder
+from packlake._load.catalog.catalog import Catalog
 from packlake._load.changes.catalogs import describe_plan
 from packlake._load.changes.selections import Described
 from packlake._load.changes.stages import History, Source, first_needed, needed_stages, part_queues, sources_of
-from packlake._load.plan.catalog import Catalog
 from packlake._load.plan.plan import Plan
 from packlake._plan.continued.progress import open_rounds
 from packlake._plan.continued.rounds import Counts, Queue

@@ -97,14 +97,14 @@ class Heirs:
         for old in {(old["stage"], old["part"]): old for old in olds}.values():
             catalog = self._history.catalog(old)
             has_entry = np.zeros(len(catalog.selection) + 1, bool)
-            has_entry[catalog.entries["row"]] = True
+            has_entry[catalog.candidates["row"]] = True
             is_new &= ~has_entry[self._history.rows_in(old, self._catalogs[number])]
         return np.flatnonzero(is_new)
 
     def _older_sources(self, number: int, rows: Ints, waiting: list[Source], first: int) -> list[Source]:
         """Go back from some sources through their own, and return those that add to the turns of some rows."""
         catalog, met = self._catalogs[number], {(source["stage"], source["part"]) for source in waiting}
-        entries, had, found = np.flatnonzero(np.isin(catalog.entries["row"], rows)), dict[int, Counts](), []
+        entries, had, found = np.flatnonzero(np.isin(catalog.candidates["row"], rows)), dict[int, Counts](), []
         while waiting:
             heir = waiting.pop(0)
             for inner in sources_of(self._history.part(heir), first + heir["shift"]):

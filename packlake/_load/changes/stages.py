@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from packlake._load.catalog.blocks import Blocks
+from packlake._load.catalog.catalog import Catalog
 from packlake._load.changes.catalogs import find_catalog, match_entries, match_rows
 from packlake._load.changes.selections import Described, SelectionFinder
-from packlake._load.plan.blocks import Blocks
-from packlake._load.plan.catalog import Catalog
-from packlake._load.plan.layout import Ordering, lay_out
+from packlake._load.plan.layout import OrderSettings, lay_out_slots
 from packlake._load.plan.state import not_a_state, read_leg
 from packlake._plan.blocks import BlockSlots
 from packlake._plan.buckets import Ints
@@ -181,13 +181,13 @@ class History:
         if not is_whole:
             yield queued_progress(queues[0], parts[0]["queues"]["reached"], range(*parts[0]["queues"]["rounds"]))
             return
-        layout = lay_out(catalogs, Ordering(**ordering), [part.get("blocks", [None])[0] for part in parts])
+        layout = lay_out_slots(catalogs, OrderSettings(**ordering), [part.get("blocks", [None])[0] for part in parts])
         buckets, epoch = layout.buckets, 0 if ordering["frozen"] else stage["epoch"]
         if queues:
             spans = [(part["queues"]["reached"], part["queues"]["slots"]) for part in parts]
             draws = draws_by_bucket(buckets, queues, spans)
             buckets = [QueueBlockSlots(usual, own, layout.blocks) for usual, own in zip(buckets, draws, strict=True)]
-        turns = [np.zeros(len(catalog.entries), np.int32) for catalog in catalogs]
+        turns = [np.zeros(len(catalog.candidates), np.int32) for catalog in catalogs]
         for slots, some in _delivered_slots(buckets, stage, epoch):
             owners, entries, _ = slots.picks(epoch, some).T
             for number in np.unique(owners).tolist():

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from packlake._errors import BadSample
 from packlake._load.decoders.image import IMAGES
 from packlake._load.decoders.video import VIDEOS
-from packlake._load.stages.decode import Decoder, Pictures, decode
+from packlake._load.stages.decode import Decoder, PictureField, decode
 from packlake._media.colour import WHITE, Colour
 from packlake._media.geometry import as_displayed, crop_before_turning
 from packlake._media.image import decode_image, planes
@@ -26,7 +26,7 @@ _PLANE_DECODERS = {
 
 
 def decode_attached(
-    pictures: Pictures, mode: str, orientations: Mapping[int, int], *, as_levels: bool
+    pictures: PictureField, mode: str, orientations: Mapping[int, int], *, as_levels: bool
 ) -> dict[int, NDArray[Any]]:
     """Return a (C, T, H, W) array for each picture that can be decoded, by number. A still has one frame.
 
@@ -37,7 +37,7 @@ def decode_attached(
     """
     decoded: dict[int, NDArray[Any]] = {}
 
-    def decode_still(pictures: Pictures, number: int) -> bool:
+    def decode_still(pictures: PictureField, number: int) -> bool:
         data, crop = pictures.blobs.bytes_of(number), pictures.crops[number]
         orientation = orientations.get(number, 1)
         stored_crop = crop if orientation == 1 else crop_before_turning(crop, orientation)
@@ -52,7 +52,7 @@ def decode_attached(
         decoded[number] = values.transpose(2, 0, 1)[:, None]
         return True
 
-    def decode_video(pictures: Pictures, number: int) -> bool:
+    def decode_video(pictures: PictureField, number: int) -> bool:
         def on(background: Colour) -> Pixels:
             canvas = pictures.canvas(number)
             VIDEOS.decode(pictures._replace(background=background, canvas=lambda _: canvas), number)

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._load.decoders.video import is_video
 from packlake._load.plan.audio import REINDEX
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.run.stats import Work
-from packlake._load.stages.read import Fetched, Window, read
+from packlake._load.plan.blobs import is_video
+from packlake._load.run.stats import WorkTally
+from packlake._load.stages.ragged import pad_to_longest
+from packlake._load.stages.read import PrefetchedBytes, VideoWindow, read
 from packlake._plan.clips import AudioFormat, Clips, Times, clip_seconds, source_frames
 
 if TYPE_CHECKING:
@@ -44,10 +45,10 @@ def clip_span(samples: BatchPlan, row: int) -> ClipSpan:
 
 
 def read_audio(
-    samples: BatchPlan, opened: Mapping[int, Window], form: AudioFormat, work: Work, fetched: Fetched
+    samples: BatchPlan, opened: Mapping[int, VideoWindow], form: AudioFormat, work: WorkTally, fetched: PrefetchedBytes
 ) -> tuple[list[torch.Tensor], dict[int, BadSample]]:
     """Return each sample's (channels, samples), and what failed. `opened` has the windows that pixels came from."""
-    is_original = samples.sources["checksum"] == samples.originals["checksum"]
+    is_original = samples.read_from["checksum"] == samples.originals["checksum"]
     windows = {row: window for row, window in opened.items() if is_original[row]}
     rows = np.setdiff1d(np.flatnonzero(is_video(samples.originals)), list(windows))
 
@@ -66,7 +67,7 @@ def read_audio(
     return sounds, faults
 
 
-def decode_clip_audio(window: Window, span: ClipSpan, form: AudioFormat) -> torch.Tensor:
+def decode_clip_audio(window: VideoWindow, span: ClipSpan, form: AudioFormat) -> torch.Tensor:
     """Return the sound of one clip: zeros wherever its video has none."""
     from packlake._media.video.decode.audio import decode_audio_into  # image runs need not load FFmpeg
 
@@ -86,8 +87,7 @@ def collate_audio(sounds: Sequence[Any]) -> dict[str, torch.Tensor]:
     if not all(isinstance(one, torch.Tensor) and one.ndim == 2 and len(one) == len(sounds[0]) for one in sounds):
         raise PacklakeError('A transform must keep "audio" as a tensor of (channels, samples). Add others by new keys.')
     lengths = [sound.shape[1] for sound in sounds]
-    audio = np.zeros((len(sounds), len(sounds[0]), max(lengths)), np.float32)
-    for row, sound in zip(audio, sounds, strict=True):
-        row[:, : sound.shape[1]] = sound.float().numpy()
-    values = {"audio": audio, "audio_length": np.array(lengths), "silent": ~audio.any(axis=(1, 2))}
-    return {name: torch.from_numpy(np.asarray(value)) for name, value in values.items()}
+    channels = pad_to_longest([channel for sound in sounds for channel in sound.float()])
+    audio = channels.view(len(sounds), len(sounds[0]), max(lengths))
+    silent = ~audio.numpy().any(axis=(1, 2))
+    return {"audio": audio, "audio_length": torch.from_numpy(np.array(lengths)), "silent": torch.from_numpy(silent)}

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._lake.store.locators import Locators
-from packlake._load.stages.decode import Decoder, Pictures
+from packlake._load.stages.decode import Decoder, PictureField
 from packlake._media.colour import needs_conversion
 from packlake._media.image import crop_stored, decode_image, decode_stored
 
@@ -15,13 +15,13 @@ def _is_image(locators: Locators) -> NDArray[np.bool_]:
     return locators["kind"] == "image"
 
 
-def _decode(pictures: Pictures, number: int) -> bool:
+def _decode(pictures: PictureField, number: int) -> bool:
     pixels = decode_image(pictures.blobs.bytes_of(number), pictures.crops[number], background=pictures.background)
     pictures.canvas(number)[:] = pixels.transpose(2, 0, 1)[:, None]  # beside a clip, an image fills every frame
     return True
 
 
-def _decode_for_device(pictures: Pictures, number: int) -> bool:
+def _decode_for_device(pictures: PictureField, number: int) -> bool:
     assert pictures.parcel is not None
     crop = pictures.crops[number]
     stored = decode_stored(pictures.blobs.bytes_of(number), crop, pictures.background)

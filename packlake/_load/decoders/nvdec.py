@@ -12,9 +12,9 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from packlake._errors import PacklakeError
-from packlake._load.decoders.video import is_video
 from packlake._load.device.parcel import MOST_DEVICE_BYTES
-from packlake._load.stages.decode import Decoder, Pictures
+from packlake._load.plan.blobs import is_video
+from packlake._load.stages.decode import Decoder, PictureField
 
 if TYPE_CHECKING:
     from packlake._media.video.coded import CodedClip
@@ -52,7 +52,7 @@ def nvdec_decoder(gpu: int) -> Decoder:
     return Decoder(is_video, partial(_hand_over, limits))
 
 
-def _hand_over(limits: Limits, pictures: Pictures, number: int) -> bool:
+def _hand_over(limits: Limits, pictures: PictureField, number: int) -> bool:
     from packlake._media.video import coded_clip
 
     assert pictures.parcel is not None

@@ -15,7 +15,7 @@ from PIL import Image
 
 from packlake._errors import PacklakeError
 from packlake._lake.store.locators import Locators
-from packlake._load.stages.decode import Decoder, Pictures
+from packlake._load.stages.decode import Decoder, PictureField
 from packlake._media.colour import needs_conversion
 from packlake._media.image import jpeg_header
 from packlake._media.image.jpeg import is_plain_baseline
@@ -30,7 +30,7 @@ def _accepts(locators: Locators) -> NDArray[np.bool_]:
     return (locators["format"] == "jpeg") & (np.maximum(locators["width"], locators["height"]) <= _LONGEST_SIDE)
 
 
-def _hand_over(pictures: Pictures, number: int) -> bool:
+def _hand_over(pictures: PictureField, number: int) -> bool:
     assert pictures.parcel is not None
     data = pictures.blobs.bytes_of(number)
     header = jpeg_header(data, pictures.crops[number])

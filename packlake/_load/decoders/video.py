@@ -2,18 +2,11 @@
 
 from __future__ import annotations
 
-import numpy as np
-from numpy.typing import NDArray
-
-from packlake._lake.store.locators import Locators
-from packlake._load.stages.decode import Decoder, Pictures
+from packlake._load.plan.blobs import is_video
+from packlake._load.stages.decode import Decoder, PictureField
 
 
-def is_video(locators: Locators) -> NDArray[np.bool_]:
-    return locators["kind"] == "video"
-
-
-def _decode(pictures: Pictures, number: int) -> bool:
+def _decode(pictures: PictureField, number: int) -> bool:
     from packlake._media.video import decode_clip_into  # image runs need not load FFmpeg
 
     read, index, numbers = pictures.blobs.windows[number]

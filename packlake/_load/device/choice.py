@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 
 from packlake._errors import PacklakeError, check_choice
+from packlake._load.catalog.counts import count_kind
 from packlake._load.decoders import nvdec, nvjpeg
 from packlake._load.decoders.image import IMAGES_FOR_DEVICE
-from packlake._load.plan.catalog import count_kind
 from packlake._load.plan.plan import Plan
-from packlake._load.stages.batch import Output, Pipeline
 from packlake._load.stages.decode import Decoder
+from packlake._load.stages.pipeline import OutputSettings, Pipeline
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
@@ -43,7 +43,12 @@ class DeviceChoice:
 
     @classmethod
     def checked(
-        cls, device: str | int | torch.device | None, resize: str | None, decode: str, plan: Plan, output: Output
+        cls,
+        device: str | int | torch.device | None,
+        resize: str | None,
+        decode: str,
+        plan: Plan,
+        output: OutputSettings,
     ) -> DeviceChoice:
         check_choice("decode", decode, ("cpu", "gpu"))
         check_choice("resize", resize := resize or decode, ("cpu", "gpu"))
@@ -65,7 +70,7 @@ class DeviceChoice:
             return torch.device("cuda", torch.cuda.current_device())
         return self.device
 
-    def pipeline(self, plan: Plan, output: Output) -> Pipeline:
+    def pipeline(self, plan: Plan, output: OutputSettings) -> Pipeline:
         decoders: list[Decoder] = []
         if self.decodes and _holds(plan, "image"):
             nvjpeg.library()  # a missing extra shows now, and not at the first JPEG

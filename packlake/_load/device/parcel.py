@@ -26,7 +26,7 @@ _ALIGNMENT = 256
 _UNTURNED, _NO_MATRIX = (False, False, False), (0.0, 0.0, False)
 
 
-class Kind(IntEnum):
+class PictureForm(IntEnum):
     """What a source is, and so how it lies in the device's memory."""
 
     FINISHED = 0
@@ -39,7 +39,7 @@ class Kind(IntEnum):
     """Packets, which the device decodes to T frames of NV12."""
 
 
-SOURCE = np.dtype(
+PICTURE = np.dtype(
     [
         ("row", np.int64),
         ("kind", np.int64),
@@ -88,28 +88,46 @@ class Parcel:
         """Return the array in which a decoder on the CPU finishes a picture."""
         size = self._crops[number].width, self._crops[number].height
         pixels = np.empty((3, self._frames, *size[::-1]), np.uint8)
-        self._decoded.append(([number, Kind.FINISHED, 0, (0, 0), size, size, _UNTURNED, _NO_MATRIX], pixels))
+        self._decoded.append(([number, PictureForm.FINISHED, 0, (0, 0), size, size, _UNTURNED, _NO_MATRIX], pixels))
         return pixels
 
     def add_decoded(self, number: int, stored: StoredPicture) -> None:
         size, extent = stored.pixels.shape[1::-1], (stored.width / stored.shrink, stored.height / stored.shrink)
-        source = [number, Kind.DECODED, 0, (0, 0), size, extent, EXIF_ORIENTATIONS[stored.orientation], _NO_MATRIX]
+        source = [
+            number,
+            PictureForm.DECODED,
+            0,
+            (0, 0),
+            size,
+            extent,
+            EXIF_ORIENTATIONS[stored.orientation],
+            _NO_MATRIX,
+        ]
         self._decoded.append((source, stored.pixels))
 
     def add_jpeg(self, number: int, start: int, stop: int, header: JpegHeader) -> None:
         size = header.width, header.height
-        source = [number, Kind.JPEG, 0, (start, stop), size, size, EXIF_ORIENTATIONS[header.orientation], _NO_MATRIX]
+        source = [
+            number,
+            PictureForm.JPEG,
+            0,
+            (start, stop),
+            size,
+            size,
+            EXIF_ORIENTATIONS[header.orientation],
+            _NO_MATRIX,
+        ]
         self._coded.append((source, 3 * header.width * header.height))
 
     def add_video(self, number: int, window: CodedClip) -> None:
         size, matrix = (window.width, window.height), (window.red_share, window.blue_share, window.full_range)
-        source = [number, Kind.VIDEO, 0, (0, 0), size, size, tuple(window.orientation), matrix]
+        source = [number, PictureForm.VIDEO, 0, (0, 0), size, size, tuple(window.orientation), matrix]
         self._coded.append((source, self._frames * window.width * window.height * 3 // 2))
         self._videos[self._first_row + number] = window
 
     def seal(self, files: NDArray[np.uint8], allocate: Allocate) -> SealedParcel:
         """`files` is the buffer that the piece was read into."""
-        sources = np.array([tuple(source) for source, _ in (*self._decoded, *self._coded)], SOURCE)
+        sources = np.array([tuple(source) for source, _ in (*self._decoded, *self._coded)], PICTURE)
         sizes = np.array([pixels.size for _, pixels in self._decoded] + [size for _, size in self._coded], np.int64)
         starts = np.concatenate([[0], np.cumsum(-(-sizes // _ALIGNMENT) * _ALIGNMENT)])
         sources["row"] += self._first_row

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._load.device.parcel import Kind, Parcels
+from packlake._load.device.parcel import Parcels, PictureForm
 from packlake._load.stages.finish import PixelFormat
 from packlake._plan.buckets import Ints
 from packlake._plan.clips import Floats
@@ -39,7 +39,7 @@ def resize_into(
     swap, reverse = sources["turn"][:, None, :1], sources["turn"][:, None, 1:]
     strides, sizes, extents = (np.where(swap, pairs[..., ::-1], pairs) for pairs in (strides, sizes, extents))
     unchanged = crops[:, [4, 5, 2, 3, 4, 5, 6]] * (1, 1, 0, 0, 1, 1, 0)
-    crops = np.where((sources["kind"] == Kind.FINISHED)[:, None], unchanged, crops)
+    crops = np.where((sources["kind"] == PictureForm.FINISHED)[:, None], unchanged, crops)
 
     # (N, 3, 2): where each plane's first output pixel begins, and how far apart they are, across and down
     steps = extents / crops[:, None, :2]
@@ -88,7 +88,7 @@ def _planes(sources: NDArray[Any], frames: Ints) -> tuple[Ints, Ints, Ints, Ints
     That is each plane's first byte (N, 3), the bytes from frame to frame (N,), and each plane's strides, size and
     extent (N, 3, 2).
     """
-    is_planar, is_nv12 = (sources["kind"][:, None] == kind for kind in (Kind.FINISHED, Kind.VIDEO))
+    is_planar, is_nv12 = (sources["kind"][:, None] == kind for kind in (PictureForm.FINISHED, PictureForm.VIDEO))
     width, area, plane = sources["size"][:, :1], sources["size"].prod(axis=1, keepdims=True), np.arange(3)
     halving = np.where(is_nv12 & (plane > 0), 2, 1)
     starts = np.where(is_planar, plane * frames * area, np.where(is_nv12, (plane > 0) * (area + plane - 1), plane))
@@ -104,7 +104,7 @@ def _colours(sources: NDArray[Any], form: PixelFormat) -> Floats:
     colours = np.zeros((len(sources), 3, 6))
     colours[..., :3] = np.eye(3)
     colours[..., 4], colours[..., 5] = (1, 0) if form.dtype == torch.uint8 else (form.scale, form.shift)
-    for number in np.flatnonzero(sources["kind"] == Kind.VIDEO).tolist():
+    for number in np.flatnonzero(sources["kind"] == PictureForm.VIDEO).tolist():
         red, blue, full_range = sources["matrix"][number].tolist()
         luma = np.array([red, 1 - red - blue, blue])
         to_yuv = np.array([luma, ((0, 0, 1) - luma) / (2 - 2 * blue), ((1, 0, 0) - luma) / (2 - 2 * red)])

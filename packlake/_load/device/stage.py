@@ -18,12 +18,12 @@ from numpy.typing import NDArray
 
 from packlake._load.decoders.nvdec import NvDec
 from packlake._load.decoders.nvjpeg import NvJpeg
-from packlake._load.device.parcel import MOST_DEVICE_BYTES, Kind, Parcels, SealedParcel
+from packlake._load.device.parcel import MOST_DEVICE_BYTES, Parcels, PictureForm, SealedParcel
 from packlake._load.device.resize import resize_into
 from packlake._load.plan.state import share_of
-from packlake._load.run.orders import make_share
-from packlake._load.stages.batch import MadeBatch, Pipeline
+from packlake._load.run.passes import plan_and_make_batch
 from packlake._load.stages.finish import Batch, map_tensors
+from packlake._load.stages.pipeline import BatchResult, Pipeline
 from packlake._plan.order import Share
 
 # The largest GPUs have seven NVDEC engines, and each decodes one clip at a time.
@@ -41,7 +41,7 @@ class DeviceStage:
         self._per_thread = threading.local()
         self._video_threads = ThreadPoolExecutor(_VIDEO_THREADS, "packlake-nvdec")
 
-    def run(self, made: MadeBatch) -> MadeBatch:
+    def run(self, made: BatchResult) -> BatchResult:
         """Returns when the batch is finished: only then may its host memory be reused."""
         with made.work.timing("device"), self._on_stream():
             batch = made.batch
@@ -49,7 +49,7 @@ class DeviceStage:
                 share = share_of(batch["position"])
                 pixels = self._pixels(batch, share)
                 if pixels is None:
-                    made = make_share(self._on_cpu, share)._replace(after=made.after, work=made.work)
+                    made = plan_and_make_batch(self._on_cpu, share)._replace(after=made.after, work=made.work)
                 batch = made.batch if pixels is None else batch | {"pixels": pixels}
             return made._replace(batch=self._conversion.apply(map_tensors(batch, self._upload)))
 
@@ -88,7 +88,9 @@ class DeviceStage:
             resize_into(out, memory, sources, parcels, form, self._upload)
             for row in refused:
                 _log.info('The GPU did not decode "%s", so the CPU does.', batch["id"][row])
-                alone = make_share(self._on_cpu, share._replace(start=share.start + row * share.stride, rows=1)).batch
+                alone = plan_and_make_batch(
+                    self._on_cpu, share._replace(start=share.start + row * share.stride, rows=1)
+                ).batch
                 if alone["id"][0] != batch["id"][row]:
                     return None
                 pixels[row].copy_(form.convert(self._upload(alone["pixels"][0]), 0))
@@ -105,7 +107,7 @@ class DeviceStage:
         memory = torch.empty(int(starts[-1]), dtype=torch.uint8, device=self._device)
         windows = {row: window for parcel in group for row, window in parcel.videos.items()}
         videos = {}
-        for row, at in sources[sources["kind"] == Kind.VIDEO][["row", "at"]].tolist():
+        for row, at in sources[sources["kind"] == PictureForm.VIDEO][["row", "at"]].tolist():
             shape = frames[row], windows[row].height * 3 // 2, windows[row].width
             target = memory[at : at + shape[0] * shape[1] * shape[2]].view(shape)
             videos[row] = self._video_threads.submit(self._decode_video, windows[row], target)
@@ -113,7 +115,7 @@ class DeviceStage:
             if len(parcel.pixels):
                 memory[start : start + len(parcel.pixels)].copy_(torch.from_numpy(parcel.pixels), non_blocking=True)
         refused = []
-        if (is_jpeg := sources["kind"] == Kind.JPEG).any():
+        if (is_jpeg := sources["kind"] == PictureForm.JPEG).any():
             jpegs, buffers = (
                 sources[is_jpeg],
                 np.repeat([parcel.files.ctypes.data for parcel in group], counts)[is_jpeg],

@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, counted
-from packlake._load.plan.catalog import Catalog, count_kind, count_rows
+from packlake._load.catalog.catalog import Catalog
+from packlake._load.catalog.counts import count_kind, count_rows
 from packlake._plan.clips import AudioFormat
 
 AUDIO_KEYS = ("audio", "audio_length", "silent")

@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from packlake._lake.schema import find_column
 from packlake._lake.store.locators import Locators, locators_from_arrow
-from packlake._load.plan.borders import borders_of
-from packlake._load.plan.parts import Part, Settings
+from packlake._load.catalog.borders import borders_of
+from packlake._load.plan.parts import PlannedPart
+from packlake._load.plan.settings import PlanSettings
 from packlake._plan.borders import in_whole_pictures, inner_sizes
 from packlake._plan.buckets import Ints
 from packlake._plan.captions import draw_caption
@@ -25,19 +26,21 @@ from packlake._plan.variants import draw_views, fixed_captions, variant
 Objects = NDArray[np.object_]
 
 
-class Uses(NamedTuple):
+class SamplePicks(NamedTuple):
     """Which entries of the parts' catalogs some samples are. Each array has one row for each sample."""
 
     parts: Ints
-    entries: Ints
+    candidates: Ints
     shapes: Ints
     """(N, 3): the output's width, height and frames."""
     turns: Ints
     """How often the epoch has used the entry before. Without an epoch: which of the entry's fixed views is meant."""
     epoch: int | None
 
-    def where(self, chosen: NDArray[Any]) -> Uses:
-        return Uses(self.parts[chosen], self.entries[chosen], self.shapes[chosen], self.turns[chosen], self.epoch)
+    def where(self, chosen: NDArray[Any]) -> SamplePicks:
+        return SamplePicks(
+            self.parts[chosen], self.candidates[chosen], self.shapes[chosen], self.turns[chosen], self.epoch
+        )
 
 
 @dataclass
@@ -46,12 +49,12 @@ class BatchPlan:
 
     ids: Objects
     parts: Ints
-    entries: Ints
+    candidates: Ints
     captions: Objects
     draws: Objects
     """Each sample's `Draws`, for its transform and its stand-ins."""
     originals: Locators
-    sources: Locators
+    read_from: Locators
     """What is read for `pixels`: the original, or a smaller copy that is large enough."""
     crops: Crops
     bars: Ints
@@ -90,30 +93,32 @@ def _combined(plans: Sequence[BatchPlan], combine: Callable[[list[Any]], Any]) -
     return BatchPlan(*map(field, zip(*(vars(plan).values() for plan in plans), strict=True)))
 
 
-def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]) -> BatchPlan:
+def plan_part(settings: PlanSettings, part: PlannedPart, picks: SamplePicks, columns: Sequence[str]) -> BatchPlan:
     """Plan samples that are all of one part, with the values of these further columns but without cached entries."""
-    catalog, options, count = part.catalog, part.catalog.options, len(uses.entries)
-    selection, starts = catalog.selection, catalog.entries["start"][uses.entries].astype(np.int64)
+    catalog, options, count = part.catalog, part.catalog.options, len(picks.candidates)
+    selection, starts = catalog.selection, catalog.candidates["start"][picks.candidates].astype(np.int64)
     starts, barred = starts.clip(min=RANDOM_START), (RANDOM_START - starts).clip(min=0)  # see Found.start
     spelled = {name: find_column(name, selection._rows.schema.names) for name in columns}
-    rows = part.rows(uses.entries, part.planned_from(columns))
+    rows = part.rows(picks.candidates, part.planned_from(columns))
 
-    ids, frames = rows["id"].to_pylist(), uses.shapes[:, 2]
+    ids, frames = rows["id"].to_pylist(), picks.shapes[:, 2]
     originals = locators_from_arrow(selection._snapshot.storage, rows["media"])
     is_video = originals["kind"] == "video"
     fps, durations = (_floats(rows[name]) if options.clips else np.zeros(count) for name in ("fps", "duration"))
-    if uses.epoch is None:
-        draws = of_views = list(map(variant, ids, uses.turns.tolist()))
+    if picks.epoch is None:
+        draws = of_views = list(map(variant, ids, picks.turns.tolist()))
         pairs = zip(ids, part.texts(rows), strict=True)
         captions = [fixed_captions(part.captions, 1, name, texts)[0] for name, texts in pairs]
     else:
         windows = zip(starts.tolist(), frames.tolist(), is_video.tolist(), strict=True)
-        coordinates = zip(ids, (f"{s}+{n}" if used else "" for s, n, used in windows), uses.turns.tolist(), strict=True)
-        draws = [Draws(settings.seed, uses.epoch, *sample) for sample in coordinates]
+        coordinates = zip(
+            ids, (f"{s}+{n}" if used else "" for s, n, used in windows), picks.turns.tolist(), strict=True
+        )
+        draws = [Draws(settings.seed, picks.epoch, *sample) for sample in coordinates]
         of_views, of_captions = (_variants(settings, ids, draws, name) for name in ("variant", "caption variant"))
         captions = list(map(draw_caption, [part.captions] * count, part.texts(rows), draws, of_captions))
 
-    crops, sources = np.zeros((count, CROP_COLUMNS), np.int64), originals
+    crops, read_from = np.zeros((count, CROP_COLUMNS), np.int64), originals
     if options.size is not None:
         spare = np.zeros(count, np.int64)
         if options.clips and (drawn := starts == RANDOM_START).any():
@@ -122,25 +127,25 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
         sizes = np.stack([originals["width"], originals["height"]], axis=1)
         borders = borders_of(rows, catalog.borders, sizes) if catalog.borders else None
         inner = sizes if borders is None else inner_sizes(sizes, borders)
-        crops, starts = draw_views(options, inner, uses.shapes[:, :2], starts, spare, of_views)
+        crops, starts = draw_views(options, inner, picks.shapes[:, :2], starts, spare, of_views)
         crops = crops if borders is None else in_whole_pictures(crops, sizes, borders)
-        if uses.epoch is None and options.flip and not settings.variants:  # the picture, and its mirror image
-            crops[:, -1] = uses.turns != 0
+        if picks.epoch is None and options.flip and not settings.variants:  # the picture, and its mirror image
+            crops[:, -1] = picks.turns != 0
     if part.media != "media":
         copies = locators_from_arrow(selection._snapshot.storage, rows[part.media])
-        sources = choose_sources(originals, copies, crops)
+        read_from = choose_copies(originals, copies, crops)
 
     nothing = np.full(count, None)
     return BatchPlan(
         ids=_objects(ids),
-        parts=uses.parts,
-        entries=uses.entries,
+        parts=picks.parts,
+        candidates=picks.candidates,
         captions=_objects(captions),
         draws=_objects(draws),
         originals=originals,
-        sources=sources,
+        read_from=read_from,
         crops=crops,
-        bars=(uses.shapes[:, :2] - crops[:, 4:6]) * (options.size is not None),
+        bars=(picks.shapes[:, :2] - crops[:, 4:6]) * (options.size is not None),
         clips=_objects([options.clips if used else None for used in is_video.tolist()]),
         starts=starts,
         frames=frames,
@@ -152,13 +157,13 @@ def plan_part(settings: Settings, part: Part, uses: Uses, columns: Sequence[str]
     )
 
 
-def choose_sources(originals: Locators, copies: Locators, crops: Crops) -> Locators:
+def choose_copies(originals: Locators, copies: Locators, crops: Crops) -> Locators:
     """Return each sample's smaller copy if it has one that is large enough for its crop, and else its original."""
     usable = (copies["kind"] == originals["kind"]) & (copies["frames"] == originals["frames"])
     return np.where(usable & (copies["width"] >= crops[:, 0]) & (copies["height"] >= crops[:, 1]), copies, originals)
 
 
-def _variants(settings: Settings, ids: list[str], draws: list[Draws], name: str) -> list[Draws]:
+def _variants(settings: PlanSettings, ids: list[str], draws: list[Draws], name: str) -> list[Draws]:
     """With `variants`, a sample takes one of its row's few fixed sets of draws in place of its own."""
     if not settings.variants:
         return draws

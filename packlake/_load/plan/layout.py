@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 import xxhash
 
-from packlake._load.plan.blocks import Blocks
-from packlake._load.plan.catalog import Catalog
+from packlake._load.catalog.blocks import Blocks
+from packlake._load.catalog.catalog import Catalog
 from packlake._plan.blocks import BlockSlots
 from packlake._plan.lanes import Dealer
 from packlake._plan.mixing import Slots, bucket_slots, quotas
 
 
-class Ordering(NamedTuple):
+class OrderSettings(NamedTuple):
     """The settings of a dataset and its mix that put the entries of its catalogs in order."""
 
     weights: Sequence[float] | None
@@ -26,7 +26,7 @@ class Ordering(NamedTuple):
     frozen: bool
 
 
-class Layout(NamedTuple):
+class SlotLayout(NamedTuple):
     """The slots that some catalogs fill."""
 
     buckets: list[Slots]
@@ -37,7 +37,7 @@ class Layout(NamedTuple):
     digest: str
 
 
-def lay_out(catalogs: Sequence[Catalog], ordering: Ordering, stored_in: Sequence[str | None]) -> Layout:
+def lay_out_slots(catalogs: Sequence[Catalog], ordering: OrderSettings, stored_in: Sequence[str | None]) -> SlotLayout:
     """Return the slots of these parts. `stored_in` names the column whose blobs form each one's blocks."""
     pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
     shares, seed = quotas(pools, ordering.weights, ordering.epoch_size), ordering.seed
@@ -45,7 +45,7 @@ def lay_out(catalogs: Sequence[Catalog], ordering: Ordering, stored_in: Sequence
     filled = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
     digest = xxhash.xxh3_64_hexdigest(json.dumps([filled, [catalog.digest for catalog in catalogs]]).encode())
     if ordering.shuffle != "blocks":
-        return Layout(buckets, [], None, digest)
+        return SlotLayout(buckets, [], None, digest)
     blocks = [Blocks(catalog, column, seed) for catalog, column in zip(catalogs, stored_in, strict=True)]
     in_blocks = [BlockSlots(slots, blocks) for slots in buckets]
-    return Layout(list(in_blocks), blocks, Dealer(in_blocks, seed), digest)
+    return SlotLayout(list(in_blocks), blocks, Dealer(in_blocks, seed), digest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,52 +21,18 @@ from packlake._lake.schema import (
     seen_schema,
     visible,
 )
-from packlake._lake.selection import Mix, Selection
+from packlake._lake.selection import Selection
+from packlake._load.catalog.catalog import Catalog
+from packlake._load.catalog.counts import count_kind
+from packlake._load.catalog.folds import with_rare_buckets_folded
+from packlake._load.catalog.shapes import ShapeCatalog
 from packlake._load.column import Column
-from packlake._load.plan.catalog import Catalog, count_kind
-from packlake._load.plan.folds import with_rare_buckets_folded
-from packlake._load.plan.layout import Ordering
-from packlake._load.plan.shapes import ShapeCatalog
-from packlake._media.colour import Colour
+from packlake._load.plan.settings import PlanSettings
 from packlake._plan.captions import Captions
-from packlake._plan.options import Options
 from packlake._plan.variants import fixed_captions
 
 
-@dataclass(frozen=True)
-class Settings:
-    """What a plan is made from."""
-
-    mix: Mix
-    options: Options
-    columns: Mapping[str, Column]
-    media: str | None
-    seed: int
-    shuffle: bool | str
-    background: Colour
-    variants: int | None = None
-    derived: Mapping[str, str] = field(default_factory=dict)
-    """Cache → revision."""
-    frozen: bool = False
-
-    @property
-    def ordering(self) -> Ordering:
-        return Ordering(self.mix.weights, self.mix.epoch_size, self.mix.per, self.seed, self.shuffle, self.frozen)
-
-    def drawn_as(self, epoch: int) -> int:
-        """Return the epoch whose order, crops and captions an epoch has."""
-        return 0 if self.frozen else epoch
-
-    @property
-    def by_shape(self) -> bool:
-        """Without a size, rows are batched by the shapes of their tensors: if they are tensors, or no media is read."""
-        parts = self.mix.parts
-        if any(options.size or options.clips for options in (self.options._replace(**p._options) for p in parts)):
-            return False
-        return self.media is None or all(count_kind(part, "media", "tensor") == len(part) for part in parts)
-
-
-class Part(NamedTuple):
+class PlannedPart(NamedTuple):
     catalog: Catalog
     captions: Captions
     caption_columns: dict[str, str]
@@ -75,14 +40,14 @@ class Part(NamedTuple):
     media: str
     """The column of smaller copies to read, or "media"."""
 
-    def rows(self, entries: ArrayLike, columns: Iterable[str] = ()) -> pa.RecordBatch:
+    def rows(self, candidates: ArrayLike, columns: Iterable[str] = ()) -> pa.RecordBatch:
         """Return the id, the caption columns and these further columns of the rows of some entries."""
         wanted = list(dict.fromkeys(["id", *self.caption_columns.values(), *columns]))
-        return self.catalog.selection._rows.take_batch(self.catalog.entries["row"][np.asarray(entries)], wanted)
+        return self.catalog.selection._rows.take_batch(self.catalog.candidates["row"][np.asarray(candidates)], wanted)
 
-    def hashes(self, entries: ArrayLike) -> list[str]:
+    def hashes(self, candidates: ArrayLike) -> list[str]:
         """Return the `hash` of the rows of some entries. Training on pixels alone never needs it."""
-        rows = self.catalog.selection._rows.take_batch(self.catalog.entries["row"][np.asarray(entries)], ["hash"])
+        rows = self.catalog.selection._rows.take_batch(self.catalog.candidates["row"][np.asarray(candidates)], ["hash"])
         hashes: list[str] = rows["hash"].to_pylist()
         return hashes
 
@@ -93,9 +58,9 @@ class Part(NamedTuple):
         video = ["fps", "duration", "_frame_index"] if self.catalog.options.clips else []
         return ["id", *self.caption_columns.values(), "media", self.media, *spelled, *video, *self.catalog.borders]
 
-    def fixed_captions(self, entries: ArrayLike, variants: int | None) -> list[list[str]]:
+    def fixed_captions(self, candidates: ArrayLike, variants: int | None) -> list[list[str]]:
         """Return all the captions that each of some entries can get, but for dropout."""
-        rows = self.rows(entries)
+        rows = self.rows(candidates)
         pairs = zip(rows["id"].to_pylist(), self.texts(rows), strict=True)
         return [fixed_captions(self.captions, variants, name, texts) for name, texts in pairs]
 
@@ -107,7 +72,7 @@ class Part(NamedTuple):
         return [dict(zip(self.caption_columns, texts, strict=True)) for texts in zip(*columns, strict=True)]
 
 
-def make_parts(settings: Settings, by_shapes_of: Mapping[str, Column] | None) -> list[Part]:
+def make_parts(settings: PlanSettings, by_shapes_of: Mapping[str, Column] | None) -> list[PlannedPart]:
     """`by_shapes_of` holds the columns whose tensors decide the buckets, where there are no pictures to do so."""
     catalogs = [_catalog(settings, number, by_shapes_of) for number in range(len(settings.mix.parts))]
     catalogs = catalogs if by_shapes_of is not None else with_rare_buckets_folded(catalogs)
@@ -121,7 +86,7 @@ def make_parts(settings: Settings, by_shapes_of: Mapping[str, Column] | None) ->
     return [_part(settings, catalog, catalogs) for catalog in catalogs]
 
 
-def _part(settings: Settings, catalog: Catalog, catalogs: list[Catalog]) -> Part:
+def _part(settings: PlanSettings, catalog: Catalog, catalogs: list[Catalog]) -> PlannedPart:
     captions = catalog.options.captions or Captions()
     # The dataset's own weights may name columns that only some lakes of a mix have.
     sharing = [other for other in catalogs if other.options.captions is catalog.options.captions]
@@ -134,7 +99,9 @@ def _part(settings: Settings, catalog: Catalog, catalogs: list[Catalog]) -> Part
                 f"Text columns: {listed(choices)}."
             )
     spelled = {name: found for name in captions.weights if (found := find_column(name, _text_columns(catalog)))}
-    return Part(catalog, captions, spelled, find_column(settings.media or "media", _media_columns(catalog)) or "media")
+    return PlannedPart(
+        catalog, captions, spelled, find_column(settings.media or "media", _media_columns(catalog)) or "media"
+    )
 
 
 def _shaped(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[str, str, bool]]:
@@ -153,7 +120,7 @@ def _video_columns(selection: Selection, columns: Mapping[str, Column]) -> list[
     return [name for name in named if count_kind(selection, name, "video")]
 
 
-def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
+def _catalog(settings: PlanSettings, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
     selection = settings.mix.parts[number]
     options = settings.options._replace(**selection._options)
     what = "The selection" if len(settings.mix.parts) == 1 else f"Part {number} of the mix"
@@ -168,7 +135,7 @@ def _catalog(settings: Settings, number: int, by_shapes_of: Mapping[str, Column]
         catalog = Catalog(selection, options, _video_columns(selection, settings.columns) if options.clips else ())
     else:
         catalog = ShapeCatalog(selection, options, _shaped(selection, by_shapes_of))
-    if not len(catalog.entries):
+    if not len(catalog.candidates):
         reasons = "; ".join(f"{count:,}: {reason}" for reason, count in catalog.left_out.items())
         raise PacklakeError(f"{what} gives no samples, because every row is left out ({reasons}).")
     return catalog

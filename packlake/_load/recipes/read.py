@@ -13,28 +13,28 @@ from packlake._errors import PacklakeError, PacklakeWarning, check_choice, check
 from packlake._lake.edit.tables import named_tables
 from packlake._lake.lake import BaseLake
 from packlake._lake.selection import MIX_PER, Mix, Selection, bind, mix
-from packlake._load.dataset import Dataset
-from packlake._load.plan.catalog import count_kind
-from packlake._load.recipes.toml import Table, read_text
-from packlake._load.recipes.values import arguments, dataset_settings, keys
+from packlake._load.base_dataset import BaseDataset
+from packlake._load.catalog.counts import count_kind
+from packlake._load.recipes.toml import TomlTable, read_text
+from packlake._load.recipes.values import dataset_settings, parameters_of, toml_keys_of
 from packlake._plan.buckets import Bucket
 from packlake._plan.options import Options
 from packlake._plan.tokens import Tokens
 
-_OPENING = tuple(arguments(BaseLake))
+_OPENING = tuple(parameters_of(BaseLake))
 _ROWS = ("subset", "sql", "tables", "params", "repeat", "balance")
 SELECTING = (*_OPENING, *_ROWS)
 """The keys that choose a lake, its rows and their repeats."""
 _PART = (*SELECTING, "weight", *Options._fields, "buckets", "batch_size")
 
 
-def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
+def read_recipe(recipe: TomlTable, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
     """`settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too."""
-    known = [*SELECTING, "epoch_size", "per", *arguments(Dataset)]
+    known = [*SELECTING, "epoch_size", "per", *parameters_of(BaseDataset)]
     for name in settings:
         if name not in known:
             raise PacklakeError(f'"{name}" is not a setting.{did_you_mean(name, known)} Settings: {listed(known, 40)}.')
-    top = [*SELECTING, "mix", "epoch_size", "per", *keys(Dataset)]
+    top = [*SELECTING, "mix", "epoch_size", "per", *toml_keys_of(BaseDataset)]
     if "datasets" in recipe.values:
         raise recipe.error("", "This is a trainer's dataset file, not a recipe. packlake convert makes one from it.")
     parts = recipe.tables("mix")
@@ -48,7 +48,7 @@ def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | 
         if parts and (name in recipe.values or name in settings):
             raise recipe.error(name, f"In a mix each part has its own {name}: write it under that part's [[mix]].")
     recipe, *parts = (_without(table, settings) for table in (recipe, *parts))
-    found = dataset_settings(recipe) | {name: settings[name] for name in arguments(Dataset) if name in settings}
+    found = dataset_settings(recipe) | {name: settings[name] for name in parameters_of(BaseDataset) if name in settings}
     own = [dataset_settings(part) for part in parts]
     selector = _Selector(recipe, settings)
     selections = [selector.select(part) for part in parts or [recipe]]
@@ -75,7 +75,7 @@ def from_table(recipe: Table, settings: Mapping[str, Any]) -> tuple[Selection | 
         return mix(weighted or selections, epoch_size=epoch_size, per=per), found
 
 
-def _without(table: Table, settings: Mapping[str, Any]) -> Table:
+def _without(table: TomlTable, settings: Mapping[str, Any]) -> TomlTable:
     replaced = {*settings, *(["buckets"] if "size" in settings else [])}
     return replace(table, values={key: value for key, value in table.values.items() if key not in replaced})
 
@@ -83,11 +83,11 @@ def _without(table: Table, settings: Mapping[str, Any]) -> Table:
 class _Selector:
     """Opens each lake once. A part that names no lake has the recipe's, at the recipe's version."""
 
-    def __init__(self, recipe: Table, settings: Mapping[str, Any]) -> None:
+    def __init__(self, recipe: TomlTable, settings: Mapping[str, Any]) -> None:
         self._recipe, self._settings = recipe, settings
         self._lakes: dict[str, BaseLake] = {}
 
-    def select(self, part: Table) -> Selection:
+    def select(self, part: TomlTable) -> Selection:
         lake = self._lake(part)
         tables = self._shared_tables | (_tables(part) if part is not self._recipe else {})
         with part.at("subset"):
@@ -112,14 +112,14 @@ class _Selector:
             repeat = self._given(part, "repeat")
             return selection if repeat is None else selection.repeat(repeat)
 
-    def _given(self, part: Table, key: str) -> Any:
+    def _given(self, part: TomlTable, key: str) -> Any:
         return self._settings.get(key, part.values.get(key))
 
     @cached_property
     def _shared_tables(self) -> dict[str, Any]:
         return _tables(self._recipe) | dict(bind(None, self._settings.get("tables"), None)[1])
 
-    def _lake(self, part: Table) -> BaseLake:
+    def _lake(self, part: TomlTable) -> BaseLake:
         given: dict[str, Any] = {}
         for table in (self._recipe, part):
             if "lake" in table.values:
@@ -139,7 +139,7 @@ class _Selector:
         return self._lakes[key]
 
 
-def _tables(table: Table) -> dict[str, Any]:
+def _tables(table: TomlTable) -> dict[str, Any]:
     tables = table.table("tables")
     found: dict[str, Any] = {}
     for name, value in tables.values.items():
@@ -148,7 +148,7 @@ def _tables(table: Table) -> dict[str, Any]:
     return found
 
 
-def _weighted(parts: list[Table], selections: list[Selection]) -> list[tuple[Selection, float]]:
+def _weighted(parts: list[TomlTable], selections: list[Selection]) -> list[tuple[Selection, float]]:
     if not any("weight" in part.values for part in parts):
         return []
     weights = []
@@ -161,7 +161,7 @@ def _weighted(parts: list[Table], selections: list[Selection]) -> list[tuple[Sel
 
 
 def _batch_size_by_part(
-    parts: list[Table], selections: list[Selection], sizes: list[Any], settings: Mapping[str, Any]
+    parts: list[TomlTable], selections: list[Selection], sizes: list[Any], settings: Mapping[str, Any]
 ) -> Callable[[Bucket], int]:
     """Batches are made by bucket, so one that several parts fill gets the smallest of their sizes."""
     wanted = [size or settings.get("batch_size") or 1 for size in sizes]
@@ -173,7 +173,7 @@ def _batch_size_by_part(
     for part, selection in zip(parts, selections, strict=True):
         with part.at(), warnings.catch_warnings():
             warnings.simplefilter("ignore", PacklakeWarning)  # the whole dataset gives them again
-            filled.append({slots.bucket for slots in Dataset(selection, **shaping)._plan.buckets})
+            filled.append({slots.bucket for slots in BaseDataset(selection, **shaping)._plan.buckets})
 
     def batch_size(bucket: Bucket) -> int:
         # A run that resumes on an earlier version of a lake may meet a bucket that no part fills today.

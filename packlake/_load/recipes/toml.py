@@ -46,13 +46,13 @@ def read_text(path: Path, limit: int = MAX_BYTES, encoding: str | None = None) -
         ) from None
 
 
-def read_toml(path: PathLike) -> Table:
+def read_toml(path: PathLike) -> TomlTable:
     if not isinstance(path, str | os.PathLike):
         raise PacklakeError(f"Give the path of a TOML file, not {path!r}.")
     file = Path(path).expanduser()
     text = read_text(file)
     try:
-        return Table(tomllib.loads(text), file)
+        return TomlTable(tomllib.loads(text), file)
     except RecursionError:
         raise PacklakeError(f"{file} is nested too deeply to be read.") from None
     except ValueError as error:
@@ -70,12 +70,12 @@ def _quoted(line: str, text: str) -> str:
     return f"The line starts with: {key[0]}" if (key := re.match(r"[a-z_]+ *[=:]", line)) else ""
 
 
-class Located(PacklakeError):
+class TomlError(PacklakeError):
     """An error that already says where it is."""
 
 
 @dataclass(frozen=True)
-class Table:
+class TomlTable:
     """A TOML table that knows where it stands."""
 
     values: dict[str, Any]
@@ -88,31 +88,31 @@ class Table:
 
     def error(self, key: str, message: str) -> PacklakeError:
         origin = ", ".join(filter(None, (str(self.file), self.where(key)))) if self.file else ""
-        return Located(f"{origin}: {message}" if origin else message)
+        return TomlError(f"{origin}: {message}" if origin else message)
 
     @contextmanager
     def at(self, key: str = "") -> Iterator[None]:
         """Errors raised inside are about this key."""
         try:
             yield
-        except (Located, StorageFailure):
+        except (TomlError, StorageFailure):
             raise
         except PacklakeError as error:
             raise self.error(key, str(error)) from None
 
-    def table(self, key: str) -> Table:
+    def table(self, key: str) -> TomlTable:
         """An absent table is an empty one."""
         value = self.values.get(key, {})
         if not isinstance(value, dict):
             shown = "" if key == "storage_options" else f", not {value!r}"
             raise self.error(key, f"This must be a table, under the heading [{key}]{shown}.")
-        return Table(value, self.file, self.where(key))
+        return TomlTable(value, self.file, self.where(key))
 
-    def tables(self, key: str) -> list[Table]:
+    def tables(self, key: str) -> list[TomlTable]:
         values = self.values.get(key, [])
         if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):
             raise self.error(key, f"Each of these is a table, under a heading with two brackets: [[{key}]].")
-        return [Table(value, self.file, f"{self.where(key)}[{number}]") for number, value in enumerate(values)]
+        return [TomlTable(value, self.file, f"{self.where(key)}[{number}]") for number, value in enumerate(values)]
 
     def only(self, known: Collection[str], *, at_the_top: Collection[str] = ()) -> None:
         for key in self.values:

@@ -7,13 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from packlake._errors import PacklakeError, check_choice, check_flag, check_whole
+from packlake._load.base_dataset import BaseDataset
 from packlake._load.column import Column, checked_columns
-from packlake._load.dataset import Dataset
-from packlake._load.recipes.toml import Table
-from packlake._load.stages.finish import PixelFormat
+from packlake._load.plan.number_format import DTYPE_NAMES, checked_number_format
+from packlake._load.recipes.toml import TomlTable
 from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets
 from packlake._plan.captions import Captions
@@ -23,34 +21,33 @@ from packlake._plan.order import REMAINDERS
 from packlake._plan.tokens import Tokens
 from packlake._plan.zoom import Zoom
 
-_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 _TABLES = {"captions": Captions, "clips": Clips, "crop": Zoom}
 _BUCKET = re.compile(r"(\d{1,9}|\*)x(\d{1,9}|\*)(?:x(\d{1,9}|\*))?")
 
 
-def arguments(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {name: one for name, one in inspect.signature(function).parameters.items() if name != "selection"}
 
 
-def keys(function: Callable[..., Any]) -> list[str]:
+def toml_keys_of(function: Callable[..., Any]) -> list[str]:
     """Wherever a size may be `Buckets`, a table of that name can stand in its place."""
-    names = arguments(function)
+    names = parameters_of(function)
     return [*names, "buckets"] if "size" in names and "Buckets" in names["size"].annotation else list(names)
 
 
-def dataset_settings(table: Table) -> dict[str, Any]:
+def dataset_settings(table: TomlTable) -> dict[str, Any]:
     """Those of a table's keys that are a Dataset's arguments."""
-    settings = _plain(table, Dataset)
+    settings = _plain(table, BaseDataset)
     for name, value in settings.items():
         with table.at(name):
             settings[name] = _setting(table, name, value)
     return settings
 
 
-def _setting(table: Table, name: str, value: Any) -> Any:
+def _setting(table: TomlTable, name: str, value: Any) -> Any:
     if name in ("transform", "collate"):
         raise PacklakeError(f"A function cannot be written in TOML. Pass it: Dataset.from_config(path, {name}=fn).")
-    if name == "batch_size" and isinstance(value, dict) and value.keys() & arguments(Tokens):
+    if name == "batch_size" and isinstance(value, dict) and value.keys() & parameters_of(Tokens):
         if table.place:
             raise PacklakeError("All parts share the batches of a budget of tokens. Write it above the first [[mix]].")
         return _made(Tokens, table.table(name))
@@ -60,13 +57,12 @@ def _setting(table: Table, name: str, value: Any) -> Any:
         return _batch_sizes(table.table(name)) if isinstance(value, dict) else check_whole(name, value)
     if name == "columns":
         return _columns(table, value)
-    if name == "dtype":
-        check_choice(name, value, list(_DTYPES))
-        return _DTYPES[value]
     if name in Options._fields:
         checked_options({name: value})
+    elif name == "dtype":
+        check_choice(name, value, DTYPE_NAMES)
     elif name == "normalize":
-        PixelFormat.checked(torch.float32, value)
+        checked_number_format("float32", value)
     elif name == "background":
         checked_colour(value)
     elif name == "shuffle":
@@ -76,10 +72,10 @@ def _setting(table: Table, name: str, value: Any) -> Any:
     return value
 
 
-def _plain(table: Table, function: Callable[..., Any]) -> dict[str, Any]:
+def _plain(table: TomlTable, function: Callable[..., Any]) -> dict[str, Any]:
     """The arguments of `function` that a table gives. TOML has no None, so false stands for it."""
     found = {}
-    for name, parameter in arguments(function).items():
+    for name, parameter in parameters_of(function).items():
         if name in table.values:
             value, kind = table.values[name], parameter.annotation
             if value is False and ("None" in kind or kind == "Normalize") and "bool" not in kind:
@@ -90,7 +86,7 @@ def _plain(table: Table, function: Callable[..., Any]) -> dict[str, Any]:
                 with table.at(name):
                     value = check_whole(name, value, least=0) if kind == "int" else check_flag(name, value)
             found[name] = value
-    if "buckets" in keys(function) and isinstance(found.get("size"), dict):
+    if "buckets" in toml_keys_of(function) and isinstance(found.get("size"), dict):
         raise table.error("size", "Aspect buckets have a key of their own, as in buckets = {size = 512, step = 64}.")
     if table.values.get("buckets") is not None:
         if "size" in found:
@@ -101,9 +97,12 @@ def _plain(table: Table, function: Callable[..., Any]) -> dict[str, Any]:
     return found
 
 
-def _made(kind: Callable[..., Any], table: Table) -> Any:
-    table.only(keys(kind), at_the_top=["lake", "version", "sql", "repeat", "epoch_size", "per", *keys(Dataset)])
-    for name, parameter in arguments(kind).items():
+def _made(kind: Callable[..., Any], table: TomlTable) -> Any:
+    table.only(
+        toml_keys_of(kind),
+        at_the_top=["lake", "version", "sql", "repeat", "epoch_size", "per", *toml_keys_of(BaseDataset)],
+    )
+    for name, parameter in parameters_of(kind).items():
         if parameter.default is parameter.empty and name not in table.values:
             raise table.error(name, "This key is needed.")
     given = _plain(table, kind)
@@ -114,7 +113,7 @@ def _made(kind: Callable[..., Any], table: Table) -> Any:
             raise PacklakeError(f"A value is of the wrong kind ({error}).") from None
 
 
-def _columns(table: Table, value: Any) -> dict[str, Column]:
+def _columns(table: TomlTable, value: Any) -> dict[str, Column]:
     if isinstance(value, dict):
         columns = table.table("columns")
         value = {
@@ -125,13 +124,14 @@ def _columns(table: Table, value: Any) -> dict[str, Column]:
     return checked_columns(value)
 
 
-def _batch_sizes(table: Table) -> Callable[[Bucket], int]:
+def _batch_sizes(table: TomlTable) -> Callable[[Bucket], int]:
     """The first bucket pattern that fits; else as many as hold `pixels`; else `default`."""
     sizes: dict[str, int] = {}
     for key, value in table.values.items():
         if not _BUCKET.fullmatch(key):
-            Table({key: value}, table.file, table.place).only(
-                ["default", "pixels", "tokens", "WIDTHxHEIGHT", "WIDTHxHEIGHTxFRAMES"], at_the_top=keys(Dataset)
+            TomlTable({key: value}, table.file, table.place).only(
+                ["default", "pixels", "tokens", "WIDTHxHEIGHT", "WIDTHxHEIGHTxFRAMES"],
+                at_the_top=toml_keys_of(BaseDataset),
             )
         with table.at(key):
             sizes[key] = check_whole("This", value)

@@ -15,7 +15,7 @@ from packlake._plan.order import Position, Schedule, Share, Step
 
 
 @dataclass(frozen=True, eq=False)
-class Epoch:
+class RunEpoch:
     """One epoch of a run. Its steps name the epoch whose order and draws it has, which is 0 for a frozen dataset."""
 
     number: int
@@ -48,21 +48,21 @@ class Epoch:
 
 
 @dataclass(frozen=True)
-class Epochs:
+class RunEpochs:
     """All epochs of a run, by their numbers. The `course` has those that follow a change of its dataset."""
 
     plan: Plan
     schedule: Schedule
     course: Course | None = None
 
-    def __getitem__(self, number: int) -> Epoch:
+    def __getitem__(self, number: int) -> RunEpoch:
         if not (self.course and self.course.covers(number)):
-            return Epoch(number, self.plan, self.schedule)
+            return RunEpoch(number, self.plan, self.schedule)
         plan = self.course.plan(number)
         schedule = replace(self.schedule, sizes=[slots.size for slots in plan.buckets], seed=self.course.seed)
         if isinstance(schedule, BlockSchedule) and plan.dealer:
             schedule = replace(schedule, dealer=plan.dealer)
-        return Epoch(number, plan, schedule, is_usual=False)
+        return RunEpoch(number, plan, schedule, is_usual=False)
 
     def state(self, position: Position) -> State:
         """Return the state of the run at a position."""

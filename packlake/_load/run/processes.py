@@ -7,25 +7,23 @@ from __future__ import annotations
 
 import io
 import multiprocessing
-import os
 import pickle
-import signal
 import threading
 from contextlib import closing
 from itertools import cycle
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
-from packlake._load.run.orders import Pass
-from packlake._load.run.prefetch import AHEAD_BYTES, Threads, batch_bytes
-from packlake._load.stages.batch import MadeBatch
+from packlake._lake.local.child_process import ChildProcess
+from packlake._load.run.passes import RankPass
+from packlake._load.run.prefetch import AHEAD_BYTES, ThreadedBatches, batch_bytes
 from packlake._load.stages.buffers import Buffers
+from packlake._load.stages.pipeline import BatchResult
 from packlake._pickled_errors import PortableError
 
 # Smaller arrays go through the pipe, so that keeping one of them does not keep a whole batch's memory.
@@ -34,16 +32,11 @@ _ALIGNMENT = 64
 _BYTE = np.dtype(np.uint8)
 
 
-class _Worker(NamedTuple):
-    process: BaseProcess
-    pipe: Connection
-    shared: Any
-
-
-class Processes:
-    def __init__(self, job: Pass, buffers: Buffers, processes: int, threads: int) -> None:
+class SubprocessBatches:
+    def __init__(self, job: RankPass, buffers: Buffers, processes: int, threads: int) -> None:
         self._buffers = buffers
-        self._workers: list[_Worker] = []
+        self._children: list[ChildProcess] = []
+        self._shared_memory: list[Any] = []
         self._receiving = threading.Lock()
         batch_sizes = job.epochs.schedule.batch_sizes
         largest = max(batch_bytes(job.pipeline, bucket, rows) for bucket, rows in enumerate(batch_sizes))
@@ -51,32 +44,29 @@ class Processes:
             for number in range(processes):
                 # Unlinked as soon as it is mapped, so that no way of ending leaves it behind.
                 shared = multiprocessing.RawArray("B", largest + 4096)
-                ours, theirs = multiprocessing.Pipe()
-                arguments = job, number, processes, threads, theirs, shared
-                process = multiprocessing.Process(target=_work, args=arguments, name="packlake-loader", daemon=True)
-                with closing(theirs):
-                    _start(process)
-                self._workers.append(_Worker(process, ours, shared))
+                self._shared_memory.append(shared)
+                self._children.append(_start(job, number, processes, threads, shared))
         except BaseException:
             self.close()
             raise
         self._turns = cycle(range(processes))
 
-    def next(self) -> MadeBatch | None:
+    def next(self) -> BatchResult | None:
         with self._receiving:
-            worker = self._workers[next(self._turns)]
+            number = next(self._turns)
+            child = self._children[number]
             try:
-                if worker.pipe not in wait([worker.pipe, worker.process.sentinel]):
+                if child.pipe not in wait([child.pipe, child.process.sentinel]):
                     raise EOFError
-                pickled, spans = worker.pipe.recv()
+                pickled, spans = child.pipe.recv()
                 size = max((stop for _, stop in spans), default=0)
                 own = self._buffers.take((size,), _BYTE)
-                np.copyto(own, np.frombuffer(worker.shared, _BYTE, size))
-                worker.pipe.send_bytes(b"free")
+                np.copyto(own, np.frombuffer(self._shared_memory[number], _BYTE, size))
+                child.pipe.send_bytes(b"free")
             except (EOFError, OSError):
-                worker.process.join(5)
+                child.process.join(5)
                 raise PacklakeError(
-                    f"A loader process ended with code {worker.process.exitcode}. "
+                    f"A loader process ended with code {child.process.exitcode}. "
                     "If the system killed it for lack of memory, use fewer processes or a smaller batch."
                 ) from None
         answer = pickle.loads(pickled, buffers=[own[start:stop] for start, stop in spans])
@@ -85,34 +75,32 @@ class Processes:
         return answer
 
     def close(self) -> None:
-        for worker in self._workers:
-            worker.process.kill()  # they hold nothing that needs to be put away
+        for child in self._children:
+            child.process.kill()  # they hold nothing that needs to be put away
         with self._receiving:
-            for worker in self._workers:
-                worker.process.join()
-                worker.pipe.close()
-            self._workers = []
+            for child in self._children:
+                child.end()
+            self._children, self._shared_memory = [], []
 
 
-def _start(process: BaseProcess) -> None:
+def _start(*arguments: Any) -> ChildProcess:
+    """Start a process that runs `_make_batches` with these arguments."""
     try:
-        process.start()
+        return ChildProcess(_make_batches, *arguments, name="packlake-loader")
     except (pickle.PicklingError, AttributeError) as error:
         raise PacklakeError(
             f"The dataset cannot be sent to a loader process ({error}). Define its transform at the top of a module."
         ) from error
 
 
-def _work(job: Pass, number: int, processes: int, threads: int, pipe: Connection, shared: Any) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent, which then ends this process
+def _make_batches(pipe: Connection, job: RankPass, number: int, processes: int, threads: int, shared: Any) -> None:
     torch.set_num_threads(1)
     np.random.seed()  # or a transform's global draws would be alike in every forked process and pass
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     orders = job.orders(number, processes)
-    with closing(Threads(job.pipeline, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
+    with closing(ThreadedBatches(job.pipeline, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
         in_use = False
         while True:
-            answer: MadeBatch | PortableError | None
+            answer: BatchResult | PortableError | None
             try:
                 pickled, arrays = _pickle(answer := source.next(), len(shared))
             except Exception as error:
@@ -124,16 +112,8 @@ def _work(job: Pass, number: int, processes: int, threads: int, pipe: Connection
                 np.copyto(np.frombuffer(shared, _BYTE)[start:stop], array)
             pipe.send((pickled, spans))
             in_use = True
-            if not isinstance(answer, MadeBatch):
+            if not isinstance(answer, BatchResult):
                 threading.Event().wait()  # the parent still has to answer, and then ends this process
-
-
-def _end_with_parent() -> None:
-    """Forked siblings hold the parent's ends of the pipes open, so its death is no error on them."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(0)
 
 
 class _Pickler(pickle.Pickler):

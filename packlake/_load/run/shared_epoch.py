@@ -9,9 +9,8 @@ from multiprocessing.context import get_spawning_popen
 from typing import Any
 from weakref import WeakSet
 
-from torch.utils.data import get_worker_info
-
 from packlake._errors import PacklakeError
+from packlake._load.plan.ranks import dataloader_worker
 from packlake._plan.draws import hash64
 
 _MOST_WORKERS = 1024
@@ -32,7 +31,7 @@ class WorkersPass:
     """One worker's part in one pass. Without workers, the training process is worker 0 of 1."""
 
     def __init__(self, cell: _Cell, epoch: int, choices: int, passes: int) -> None:
-        info = get_worker_info()
+        info = dataloader_worker()
         self.worker, self.workers, seed = (info.id, info.num_workers, info.seed - info.id) if info else (0, 1, 0)
         if self.workers > _MOST_WORKERS:
             raise PacklakeError(f"A Dataset takes at most {_MOST_WORKERS:,} DataLoader workers. Use fewer.")
@@ -72,8 +71,8 @@ class SharedEpoch:
         return int(self._own_cell().epoch)
 
     def begin_pass(self) -> WorkersPass:
-        cell, is_new_worker = self._own_cell(), get_worker_info() and not self._passes
-        self._passes += bool(get_worker_info())
+        cell, is_new_worker = self._own_cell(), dataloader_worker() and not self._passes
+        self._passes += bool(dataloader_worker())
         epoch, choices = self._handed_over if is_new_worker else (cell.epoch, cell.choices)
         return WorkersPass(cell, epoch, choices, self._passes)
 
@@ -93,7 +92,7 @@ class SharedEpoch:
             self._new_cell(self._handed_over[0], is_chosen=False)
 
     def _own_cell(self) -> _Cell:
-        if self._owner != os.getpid() and not get_worker_info():  # a rank must not move the other ranks' epochs
+        if self._owner != os.getpid() and not dataloader_worker():  # a rank must not move the other ranks' epochs
             self._new_cell(self._handed_over[0], is_chosen=self._cell.is_chosen)
         return self._cell
 

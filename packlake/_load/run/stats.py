@@ -13,7 +13,7 @@ _THREADED, _SERIAL = ("read", "decode", "transform"), ("plan", "collate", "devic
 _NOTICEABLE_WAIT = 0.05
 
 
-class Work(defaultdict[str, float]):
+class WorkTally(defaultdict[str, float]):
     """Seconds by stage, and "bytes_read". Each thread fills one of its own."""
 
     def __init__(self, *_: object) -> None:
@@ -32,7 +32,7 @@ class Work(defaultdict[str, float]):
             self[stage] += time.perf_counter() - started
 
 
-def summary(work: Work, threads: int, processes: int) -> dict[str, Any]:
+def summary(work: WorkTally, threads: int, processes: int) -> dict[str, Any]:
     """`threads` counts all processes' decoding threads."""
     seconds = {stage: work[stage] for stage in ("plan", *_THREADED, "collate", "device")}
     loop = work["waiting"] + work["training"]

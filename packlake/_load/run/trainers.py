@@ -6,24 +6,35 @@ Both do this for a PyTorch DataLoader and its sampler alone, and neither has a p
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch.utils.data import DataLoader
 
 from packlake._errors import PacklakeError
-
-if TYPE_CHECKING:
-    from packlake._load.dataset import Dataset
-    from packlake._load.loader import Loader
+from packlake._load.base_dataset import BaseDataset
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 
-def meet_lightning(loader: Loader, caller: FrameType | None) -> None:
+class ResumableLoader(Protocol):
+    """What this module needs of a `Loader`."""
+
+    _epochs: int | None
+
+    def __len__(self) -> int: ...
+
+    def reset(self) -> None: ...
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None: ...
+
+    def _restored_progress(self) -> tuple[int, int] | None: ...
+
+
+def prepare_lightning_pass(loader: ResumableLoader, caller: FrameType | None) -> None:
     """Prepare a pass, if `caller`, which asks the loader for an iterator, is one of Lightning's loops."""
     is_trial = False
     while caller and (module := caller.f_globals.get("__name__", "")).startswith(_LIGHTNING):
@@ -45,7 +56,7 @@ def meet_lightning(loader: Loader, caller: FrameType | None) -> None:
         caller = caller.f_back
 
 
-def follow_lightning(dataset: Dataset, caller: FrameType | None) -> None:
+def let_lightning_set_epochs(dataset: BaseDataset, caller: FrameType | None) -> None:
     """Let Lightning choose the epochs, if `caller`, which asks for the length, is a DataLoader that it is setting up.
 
     Lightning tells the epoch only to the DataLoader's sampler, which an iterable dataset does not use.
@@ -69,21 +80,21 @@ def follow_lightning(dataset: Dataset, caller: FrameType | None) -> None:
         return
 
 
-def _stay_in_epoch(dataset: Dataset, _training_epoch: int) -> None:
+def _stay_in_epoch(dataset: BaseDataset, _training_epoch: int) -> None:
     """Give every validation the same samples, crops and captions."""
     dataset.set_epoch(dataset._epoch.chosen)
 
 
-def _align_fit_loop(loader: Loader, loop: Any) -> None:
+def _align_fit_loop(loader: ResumableLoader, loop: Any) -> None:
     """Lightning ends epochs by its own count of steps. After a resume, make that count fit the loader's position."""
     batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress
     unloaded = loop._combined_loader_states_to_load
     if unloaded and not batches.is_last_batch:  # it takes an epoch that max_steps cut short for finished
         loader.load_state_dict(unloaded.pop())
-    if not loader._restored:
+    if (progress := loader._restored_progress()) is None:
         return
-    epoch, steps = loader._position.epoch, len(loader)
-    done = steps - loader._run().steps_left(loader._position)
+    (epoch, steps_left), steps = progress, len(loader)
+    done = steps - steps_left
     has_ended = done == steps or (done and batches.is_last_batch)  # the latter by limit_train_batches
     if has_ended and epochs.current.processed > epoch:
         _set_counts(epochs, started=epoch + 1, finished=epoch + 1)

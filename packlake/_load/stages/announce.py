@@ -7,17 +7,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from packlake._lake.store.locators import Locators, announce_blobs, any_remote
-from packlake._load.decoders.video import is_video
 from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.plan.blobs import blobs_of, is_video, media_of
 from packlake._load.plan.plan import Plan
 from packlake._load.stages.clips_ahead import ClipsAhead
-from packlake._load.stages.columns import blobs_of, media_of
 from packlake._load.stages.read import whole_reads
 
 
 def may_wait_for_a_store(plan: Plan, samples: BatchPlan) -> bool:
     """Whether anything of these samples is remote. Frame indexes may be read for a clip's times alone."""
-    return any(map(any_remote, _blobs(plan, samples))) or (plan.has_clips and any_remote(samples.sources))
+    return any(map(any_remote, _blobs(plan, samples))) or (plan.has_clips and any_remote(samples.read_from))
 
 
 def fetch_ahead(plan: Plan, samples: BatchPlan, room_bytes: int) -> ClipsAhead | None:

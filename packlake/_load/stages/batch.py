@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,34 +13,32 @@ from packlake._errors import BadSample
 from packlake._lake.store.byte_ranges import is_linked
 from packlake._load.column import MASK_KEY
 from packlake._load.decoders.audio import read_audio
-from packlake._load.decoders.image import IMAGES
-from packlake._load.decoders.video import VIDEOS, is_video
+from packlake._load.decoders.cpu import CPU_DECODERS
+from packlake._load.decoders.tensor import read_entries
 from packlake._load.device.parcel import Parcel, Parcels, SealedParcel
 from packlake._load.plan.batch_plan import BatchPlan, concatenate
-from packlake._load.plan.plan import Plan
+from packlake._load.plan.blobs import is_video, media_of
 from packlake._load.plan.state import describe_share
-from packlake._load.run.stats import Work
+from packlake._load.run.stats import WorkTally
 from packlake._load.stages.announce import fetch_ahead, may_wait_for_a_store
+from packlake._load.stages.bars import inside_bars, picture_masks
 from packlake._load.stages.buffers import Allocate
 from packlake._load.stages.clips_ahead import ClipsAhead
 from packlake._load.stages.collate import collate_rows
-from packlake._load.stages.columns import ColumnReader, media_of
-from packlake._load.stages.decode import Decoder, Pictures, decode
-from packlake._load.stages.faults import Failure, FaultPolicy
-from packlake._load.stages.finish import RAW, Batch, Conversion, PixelFormat, geometry_of
-from packlake._load.stages.padding import inside_bars, picture_masks
+from packlake._load.stages.columns import ColumnReader
+from packlake._load.stages.decode import PictureField, decode
+from packlake._load.stages.faults import FailedSample
+from packlake._load.stages.finish import RAW, Batch, geometry_of
+from packlake._load.stages.pipeline import BatchJob, BatchResult, Pipeline
 from packlake._load.stages.pixels import PixelLayout
-from packlake._load.stages.read import Fetched, Window, read
-from packlake._load.stages.transform import SeededTransform, check_beside_caches
-from packlake._media.colour import Colour
+from packlake._load.stages.read import PrefetchedBytes, VideoWindow, read
+from packlake._load.stages.transform import check_beside_caches
 from packlake._media.resample import Pixels
 from packlake._plan.buckets import Ints
 from packlake._plan.clips import Times, clip_rate, first_frame, source_frames
 from packlake._plan.crop import each_crop
-from packlake._plan.order import Position, Share
-from packlake._plan.tokens import Tokens, tokens_of
+from packlake._plan.tokens import tokens_of
 
-CPU_DECODERS = (IMAGES, VIDEOS)
 # A piece of a batch is about eight web photos: enough to hide its fixed costs, and few enough to share a batch evenly.
 _PIECE_PIXELS = 3_000_000
 # Samples this small spend most of their time in Python, where a second thread only fights over the GIL.
@@ -50,60 +47,10 @@ _LIGHT_PIXELS, _LIGHT_TENSOR_BYTES = 20_000, 64 << 10
 _PACKETS_AHEAD_BYTES = 256 << 20
 
 
-@dataclass(frozen=True)
-class Output:
-    """The settings that shape a batch without changing which rows it holds."""
-
-    pixel_format: PixelFormat
-    background: Colour
-    transform: SeededTransform | None
-    faults: FaultPolicy | None
-    """Without one, a sample that cannot be read is left out of its batch."""
-    single_rows: bool
-    tokens: Tokens | None = None
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """What all batches of a pass are made with."""
-
-    plan: Plan
-    output: Output
-    finished_on_device: bool = False
-    """Whether pictures stay uint8, for a `DeviceStage` to finish."""
-    device_decoders: tuple[Decoder, ...] = ()
-    """These come before the CPU's, and leave work on `pixels` to the device."""
-
-    @property
-    def conversion(self) -> Conversion:
-        form = self.output.pixel_format
-        pictures = {name: bound.column for name, bound in self.plan.columns.items() if bound.is_picture}
-        columns = {name: form if column.mode == "RGB" else PixelFormat(form.dtype) for name, column in pictures.items()}
-        return Conversion(form, columns, self.plan.has_clips)
-
-
-class Order(NamedTuple):
-    """A batch to make, and the run's position once it is delivered."""
-
-    plan: BatchPlan
-    share: Share
-    after: Position
-    holder: object = None
-    """Keeps the blobs that were fetched for the batch with their block, for as long as the order exists."""
-
-
-class MadeBatch(NamedTuple):
-    batch: Batch
-    after: Position
-    work: Work
-    failures: dict[int, list[Failure]]
-    """By planned row: its own sample, and then each stand-in that could not be read either."""
-
-
 class BatchMaker:
     """Makes one batch. Run all of `pieces()`, in any order and on any threads, and then `finish()`."""
 
-    def __init__(self, pipeline: Pipeline, order: Order, allocate: Allocate) -> None:
+    def __init__(self, pipeline: Pipeline, order: BatchJob, allocate: Allocate) -> None:
         self._pipeline, self._order, self._allocate = pipeline, order, allocate
         self._plan, self._output, self._samples = pipeline.plan, pipeline.output, order.plan
         self._format = RAW if pipeline.finished_on_device else self._output.pixel_format
@@ -117,10 +64,10 @@ class BatchMaker:
         self._values = np.full(count, {})  # per row: the further columns, and what a transform adds
         self._cached: Batch = {}
         self._faults: dict[int, BadSample] = {}
-        self._works: list[Work] = []
+        self._works: list[WorkTally] = []
         self._clips: ClipsAhead | None = None
         pictures = self._plan.reads_pixels + sum(bound.is_picture for bound in self._plan.columns.values())
-        stored = order.plan.sources["width"] @ order.plan.sources["height"] // count if pictures else 0
+        stored = order.plan.read_from["width"] @ order.plan.read_from["height"] // count if pictures else 0
         self._pixels_each = [pictures * b.frames * (int(stored) + b.width * b.height) for b, _ in self._runs]
         is_small = max(self._pixels_each) < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
         is_plain = not (self._output.transform or self._plan.audio)
@@ -142,19 +89,19 @@ class BatchMaker:
                 fills += [partial(self._fill, samples if n == slice(0, count) else samples[n], n.start) for n in pieces]
         return [self._read_caches, *fills] if plan.caches else list(fills)
 
-    def finish(self) -> MadeBatch:
+    def finish(self) -> BatchResult:
         failures = self._mend() if self._faults else {}
-        work = Work()
+        work = WorkTally()
         for piece in self._works:
             work.add(piece)
         work.add({"batches": 1, "samples": len(self._samples), "failed": len(failures)})
         with work.timing("collate"):
             batch = self._collate(list(failures) if self._output.faults else []) if len(self._samples) else {}
-        return MadeBatch(batch, self._order.after, work, failures)
+        return BatchResult(batch, self._order.after, work, failures)
 
     def _fill(self, samples: BatchPlan, first: int) -> None:
         """Read, decode and finish the rows from `first` on, which hold these samples and are of one bucket."""
-        self._works.append(work := Work())
+        self._works.append(work := WorkTally())
         rows, plan = slice(first, first + len(samples)), self._plan
         levels = None
         with work.timing("decode"):
@@ -181,7 +128,12 @@ class BatchMaker:
         self._faults |= {first + row: error for row, error in faults.items()}
 
     def _columns(
-        self, samples: BatchPlan, rows: slice, windows: dict[int, Window], work: Work, fetched: Fetched
+        self,
+        samples: BatchPlan,
+        rows: slice,
+        windows: dict[int, VideoWindow],
+        work: WorkTally,
+        fetched: PrefetchedBytes,
     ) -> dict[int, BadSample]:
         """Read the samples' further columns and make their masks. Return what failed."""
         plan, background, dtype = self._plan, self._output.background, self._output.pixel_format.dtype
@@ -193,14 +145,14 @@ class BatchMaker:
         return reader.faults
 
     def _media(
-        self, samples: BatchPlan, first: int, levels: Pixels | None, work: Work, fetched: Fetched
-    ) -> tuple[dict[int, Window], dict[int, BadSample]]:
+        self, samples: BatchPlan, first: int, levels: Pixels | None, work: WorkTally, fetched: PrefetchedBytes
+    ) -> tuple[dict[int, VideoWindow], dict[int, BadSample]]:
         """Decode the samples' own pictures, if those are wanted. Return their videos' windows, and what failed."""
         plan, rows = self._plan, np.arange(len(samples))
         if not plan.reads_pixels:
             # Which frames a window has follows from metadata, unless they are chosen by time or followed by a video.
             followed = any(bound.holds == "video" for bound in plan.columns.values())
-            videos = np.flatnonzero(is_video(samples.sources) & plan.has_clips).tolist()
+            videos = np.flatnonzero(is_video(samples.read_from) & plan.has_clips).tolist()
             for row in videos:
                 self._first_frames[first + row] = first_frame(samples.clips[row], samples.starts[row], samples.fps[row])
             rows = np.array([row for row in videos if followed or samples.clips[row].fps], np.int64)
@@ -213,7 +165,7 @@ class BatchMaker:
                 samples.clips[row], samples.starts[row], samples.frames[row], samples.fps[row], seconds
             )
 
-        locators = samples.sources if plan.reads_pixels else samples.sources[rows]
+        locators = samples.read_from if plan.reads_pixels else samples.read_from[rows]
         blobs = read(locators, samples.frame_indexes[rows], choose, work, fetched)
         if plan.reads_pixels:
             background, crops = self._output.background, each_crop(samples.crops, samples.originals)
@@ -222,7 +174,7 @@ class BatchMaker:
             if levels is not None and plan.pads:
                 canvases = inside_bars(levels, samples.crops, samples.bars, background)
             canvas = parcel.canvas if canvases is None else canvases.__getitem__
-            pictures = Pictures(locators, blobs, crops, background, canvas, parcel)
+            pictures = PictureField(locators, blobs, crops, background, canvas, parcel)
             decode(pictures, (*self._pipeline.device_decoders, *CPU_DECODERS))
             if levels is None:
                 self._parcels.append(parcel.seal(blobs.buffer, self._allocate))
@@ -244,26 +196,26 @@ class BatchMaker:
         self._captions[place], self._values[place] = values.pop("caption"), values
 
     def _read_caches(self) -> None:
-        self._works.append(work := Work())
+        self._works.append(work := WorkTally())
         with work.timing("read"):
             for bound in self._plan.caches:
                 locators = self._samples.cached[bound.name]
                 buckets = self._order.share.row_buckets()[: len(locators)]  # only a batch of one bucket loses rows
                 as_lists = self._is_packed and bound.is_ragged
-                stacked, faults = bound.reader.read(locators, buckets, self._allocate, as_lists=as_lists)
+                stacked, faults = read_entries(bound, locators, buckets, self._allocate, as_lists=as_lists)
                 self._cached |= stacked
                 self._faults |= faults
                 work["bytes_read"] += sum(locators["size"].tolist())
 
-    def _mend(self) -> dict[int, list[Failure]]:
+    def _mend(self) -> dict[int, list[FailedSample]]:
         """Send the rows that failed back to the plan, for stand-ins or to be left out, until none fails."""
-        policy, failures = self._output.faults, dict[int, list[Failure]]()
+        policy, failures = self._output.faults, dict[int, list[FailedSample]]()
         stand_ins: dict[int, Iterator[BatchPlan]] = {}
         planned_rows = np.arange(len(self._samples))
         while self._faults:
             faults, self._faults = dict(sorted(self._faults.items())), {}
             for row, error in faults.items():
-                failures.setdefault(int(planned_rows[row]), []).append(Failure(self._samples.ids[row], str(error)))
+                failures.setdefault(int(planned_rows[row]), []).append(FailedSample(self._samples.ids[row], str(error)))
             if policy:
                 for row in faults:
                     linked = self._has_linked_files(self._samples[[row]])

@@ -16,9 +16,9 @@ from packlake._lake.store.locators import Locators, locator_at, where_remote
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, open_index, read_index_part
 from packlake._load.decoders.audio import clip_span
-from packlake._load.decoders.video import is_video
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.stages.read import STILL, Fetched
+from packlake._load.plan.blobs import is_video
+from packlake._load.stages.read import STILL, PrefetchedBytes
 from packlake._plan.clips import follow_frames, source_frames
 
 
@@ -43,9 +43,9 @@ class ClipsAhead:
         hears: bool,
         room_bytes: int,
     ) -> None:
-        self._futures: dict[int, Future[Fetched]] = {}
+        self._futures: dict[int, Future[PrefetchedBytes]] = {}
         owners = np.concatenate([np.arange(len(samples)), *(np.array(rows, np.int64) for rows, _ in attached)])
-        blobs = np.concatenate([samples.sources, *(locators for _, locators in attached)])
+        blobs = np.concatenate([samples.read_from, *(locators for _, locators in attached)])
         is_read = is_video(blobs)
         if not (decodes_own or attached):  # only a choice by time needs the frame index
             is_read[: len(samples)] &= [bool(clips and clips.fps) for clips in samples.clips]
@@ -62,17 +62,17 @@ class ClipsAhead:
     def __contains__(self, row: int) -> bool:
         return row in self._futures
 
-    def take(self, rows: range) -> Fetched:
+    def take(self, rows: range) -> PrefetchedBytes:
         """Wait for what is being fetched for some rows, and hand it over."""
         futures = [kind.pop(row) for kind in (self._futures, self._sounds) for row in rows if row in kind]
         return {key: data for future in futures for key, data in (result_or_none(future) or {}).items()}
 
 
-def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes: int) -> Fetched:
+def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes: int) -> PrefetchedBytes:
     """Fetch the videos among one sample's blobs, of which the first is its own."""
     from packlake._media.video import planned_reads  # image runs need not load FFmpeg
 
-    fetched: Fetched = {}
+    fetched: PrefetchedBytes = {}
     followed, times = STILL
     with suppress(BadSample):
         for number in np.flatnonzero(is_video(blobs)).tolist():
@@ -89,11 +89,11 @@ def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes
     return fetched
 
 
-def _fetch_sound(sample: BatchPlan, room_bytes: int) -> Fetched:
+def _fetch_sound(sample: BatchPlan, room_bytes: int) -> PrefetchedBytes:
     """Fetch the packets of one sample's sound."""
     from packlake._media.video.decode.audio import planned_audio_reads  # image runs need not load FFmpeg
 
-    fetched: Fetched = {}
+    fetched: PrefetchedBytes = {}
     with suppress(BadSample):
         storage, video = locator_at(sample.originals, 0)
         stored = frame_index_of({"_frame_index": sample.frame_indexes[0]}, video)
@@ -104,6 +104,6 @@ def _fetch_sound(sample: BatchPlan, room_bytes: int) -> Fetched:
     return fetched
 
 
-def _fetch_index_part(storage: Storage, stored: Locator, fetched: Fetched, offset: int, size: int) -> bytes:
+def _fetch_index_part(storage: Storage, stored: Locator, fetched: PrefetchedBytes, offset: int, size: int) -> bytes:
     data = fetched[stored["checksum"], offset, size] = read_index_part(storage, stored, offset, size)
     return data

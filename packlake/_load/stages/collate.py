@@ -11,10 +11,11 @@ import torch
 from packlake._errors import PacklakeError, listed
 from packlake._load.decoders.audio import collate_audio
 from packlake._load.plan.plan import Plan
-from packlake._load.stages.finish import Batch, Conversion
+from packlake._load.stages.finish import Batch, PictureFormats
+from packlake._load.stages.ragged import length_mask, pad_to_longest
 
 
-def collate_rows(rows: Sequence[dict[str, Any]], plan: Plan, conversion: Conversion, *, is_packed: bool) -> Batch:
+def collate_rows(rows: Sequence[dict[str, Any]], plan: Plan, conversion: PictureFormats, *, is_packed: bool) -> Batch:
     """Return a batch's entries for the values of its rows: further columns, masks, sound and what a transform adds."""
     batch: Batch = {}
     for name in dict.fromkeys(name for row in rows for name in row):
@@ -82,13 +83,9 @@ def _pad(name: str, tensors: list[torch.Tensor]) -> dict[str, Any]:
             f'"{name}" has the shapes {_shapes(tensors)} in one batch, and padding needs them to differ only along a '
             'first axis. Use Column(…, collate="list").'
         )
-    lengths = torch.tensor([len(tensor) for tensor in tensors])
-    longest = int(lengths.max())
-    padded = filled[0].new_zeros((len(tensors), longest, *filled[0].shape[1:]))
-    for place, tensor in enumerate(tensors):
-        if tensor.numel():
-            padded[place, : len(tensor)] = tensor
-    return {name: padded, f"{name}_mask": torch.arange(longest) < lengths[:, None]}
+    # An empty list has neither the further axes nor the dtype of the others.
+    alike = [tensor if tensor.numel() else filled[0].new_zeros(len(tensor), *filled[0].shape[1:]) for tensor in tensors]
+    return {name: pad_to_longest(alike), f"{name}_mask": length_mask(list(map(len, tensors)))}
 
 
 def _shapes(tensors: list[torch.Tensor]) -> str:

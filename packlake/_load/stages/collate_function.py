@@ -9,7 +9,7 @@ from typing import Any
 
 from packlake._errors import PacklakeError, listed
 from packlake._load.stages.finish import Batch
-from packlake._load.stages.transform import OwnGenerator
+from packlake._load.stages.transform import SeededTorchRandom
 from packlake._plan.draws import Draws
 
 Collate = Callable[[Batch], Any]
@@ -22,16 +22,12 @@ class CollateFunction:
     function: Collate
     seed: int
 
-    def __post_init__(self) -> None:
-        if not callable(self.function):
-            raise PacklakeError(f"collate must be a function fn(batch), not {self.function!r}.")
-
     def __call__(self, batch: Batch) -> Any:
         """Return what the function makes of a batch. An error that it raises gets a note that names the batch."""
         ids, position = list(batch["id"]), batch["position"]
         slots = json.dumps([position["start"], position.get("listed")])  # these tell the repeats of a row apart
         try:
-            with OwnGenerator(Draws(self.seed, position["epoch"], "\n".join(ids), slots)):
+            with SeededTorchRandom(Draws(self.seed, position["epoch"], "\n".join(ids), slots)):
                 result = self.function(dict(batch))
         except Exception as error:
             note = f"The collate function raised this for the batch of {listed(map(json.dumps, ids), 4)}."

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 
 from packlake._errors import BadSample
 from packlake._lake.store.blobs import read_blob
-from packlake._lake.store.locators import Locators, locator_at, locators_from_rows
-from packlake._load.column import BoundColumn
+from packlake._lake.store.locators import Locators, locator_at
 from packlake._load.decoders.attached import decode_attached
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.plan.plan import Plan
-from packlake._load.run.stats import Work
+from packlake._load.plan.blobs import blobs_of
+from packlake._load.plan.columns import BoundColumn
+from packlake._load.run.stats import WorkTally
+from packlake._load.stages.bars import with_bars
 from packlake._load.stages.collate import as_tensor
-from packlake._load.stages.decode import Pictures
-from packlake._load.stages.padding import with_bars
-from packlake._load.stages.read import STILL, Blobs, Fetched, Window, read
+from packlake._load.stages.decode import PictureField
+from packlake._load.stages.read import STILL, BlobBuffer, PrefetchedBytes, VideoWindow, read
 from packlake._media.colour import Colour
 from packlake._media.image import inherited_orientation
 from packlake._media.resample import Pixels
@@ -35,33 +35,18 @@ _NUMBER_TYPES = {"P": np.int64, "F": np.float32}
 """The modes that give a picture's own numbers, and not levels."""
 
 
-def blobs_of(plan: BatchPlan, bound: BoundColumn) -> tuple[list[int], Locators]:
-    """Return the locators of all blobs in a column, each with its row. A row may have none, one or several."""
-    values = plan.values[bound.name].tolist() if bound.name and bound.holds_blobs else []
-    lists = [(value or []) if bound.is_list or value is None else [value] for value in values]
-    rows = [row for row, blobs in enumerate(lists) for _ in blobs]
-    storages = plan.originals["storage"][rows].tolist()
-    return rows, locators_from_rows(storages, [blob for blobs in lists for blob in blobs])
-
-
-def media_of(plan: Plan, samples: BatchPlan) -> list[tuple[list[int], Locators]]:
-    """Return `blobs_of` for each field that is read: the samples' own pictures, and then the columns of blobs."""
-    own = [(list(range(len(samples))), samples.sources)] if plan.reads_pixels else []
-    return own + [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds_blobs]
-
-
 class ColumnReader:
     """Gives the values of further columns for some samples. `windows` are those of the samples' own videos."""
 
     def __init__(
         self,
         plan: BatchPlan,
-        windows: dict[int, Window],
+        windows: dict[int, VideoWindow],
         background: Colour,
         dtype: torch.dtype,
         has_clips: bool,
-        work: Work,
-        fetched: Fetched,
+        work: WorkTally,
+        fetched: PrefetchedBytes,
     ) -> None:
         self._plan, self._windows, self._work, self._fetched = plan, windows, work, fetched
         self._background, self._dtype, self._has_clips = background, dtype, has_clips
@@ -122,7 +107,9 @@ class ColumnReader:
             raise BadSample(f'its "{bound.name}" video ends before the window does')
         return numbers
 
-    def _pictures(self, bound: BoundColumn, rows: list[int], locators: Locators, blobs: Blobs) -> list[torch.Tensor]:
+    def _pictures(
+        self, bound: BoundColumn, rows: list[int], locators: Locators, blobs: BlobBuffer
+    ) -> list[torch.Tensor]:
         sizes = np.stack([locators["width"], locators["height"]], axis=1).clip(min=1)
         planned_for = self._plan.originals[rows] if bound.column.align else None
         crops = each_crop(self._crops(bound, rows, sizes), planned_for)
@@ -132,7 +119,7 @@ class ColumnReader:
             return np.empty((3, *shapes[number]), np.uint8)
 
         mode, orientations = bound.column.mode, self._orientations(rows, locators, blobs) if bound.column.align else {}
-        pictures = Pictures(locators, blobs, crops, self._background, canvas)
+        pictures = PictureField(locators, blobs, crops, self._background, canvas)
         decoded = decode_attached(pictures, mode, orientations, as_levels=self._dtype == torch.uint8)
         tensors = [
             self._tensor(bound, rows[number], decoded[number] if number in decoded else _filled(mode, 0), shape)
@@ -140,7 +127,7 @@ class ColumnReader:
         ]
         return [t.to(self._dtype) if mode == "L" and t.is_floating_point() else t for t in tensors]
 
-    def _orientations(self, rows: list[int], locators: Locators, blobs: Blobs) -> dict[int, int]:
+    def _orientations(self, rows: list[int], locators: Locators, blobs: BlobBuffer) -> dict[int, int]:
         """Return the turn that each picture takes from its photo, if it was drawn on that photo's stored pixels."""
         photos, orientations = self._plan.originals[rows], {}
         for number in set(np.flatnonzero(may_be_turned(locators, photos)).tolist()) - blobs.faults.keys():
@@ -195,7 +182,7 @@ def _filled(mode: str, value: float) -> NDArray[Any]:
     return np.full((3 if mode == "RGB" else 1, 1, 1, 1), round(255 * value), np.uint8)
 
 
-def _tensors(blobs: Blobs) -> list[Any]:
+def _tensors(blobs: BlobBuffer) -> list[Any]:
     decoded: list[Any] = [None] * (len(blobs.offsets) - 1)
     for number in set(range(len(decoded))) - blobs.faults.keys():
         try:

@@ -11,17 +11,17 @@ from numpy.typing import NDArray
 from packlake._errors import BadSample
 from packlake._lake.store.locators import Locators
 from packlake._load.device.parcel import Parcel
-from packlake._load.stages.read import Blobs
+from packlake._load.stages.read import BlobBuffer
 from packlake._media.colour import Colour
 from packlake._media.resample import Pixels
 from packlake._plan.crop import Crop
 
 
-class Pictures(NamedTuple):
+class PictureField(NamedTuple):
     """The images and videos of one field of some samples, and where their pixels go."""
 
     locators: Locators
-    blobs: Blobs
+    blobs: BlobBuffer
     crops: list[Crop]
     background: Colour
     canvas: Callable[[int], Pixels]
@@ -33,11 +33,11 @@ class Pictures(NamedTuple):
 class Decoder(NamedTuple):
     accepts: Callable[[Locators], NDArray[np.bool_]]
     """Says from metadata which pictures are worth a try."""
-    decode: Callable[[Pictures, int], bool]
+    decode: Callable[[PictureField, int], bool]
     """Decodes the picture of this number, or returns False to leave it to the next decoder. Raises BadSample."""
 
 
-def decode(pictures: Pictures, decoders: Sequence[Decoder]) -> None:
+def decode(pictures: PictureField, decoders: Sequence[Decoder]) -> None:
     """Decode all pictures that were read. Those that turn out to be damaged join `pictures.blobs.faults`."""
     faults = pictures.blobs.faults
     waiting = set(range(len(pictures.crops))) - faults.keys()

@@ -22,7 +22,7 @@ _BY_CHANCE = 10
 _REMEDY = "`packlake verify` names all such samples. Ingest their sources again, or leave them out of the selection."
 
 
-class Failure(NamedTuple):
+class FailedSample(NamedTuple):
     sample_id: str
     reason: str
 
@@ -57,7 +57,7 @@ class FaultPolicy:
                     tried.add(sample.ids[0])
                     yield sample
 
-    def check_replaceable(self, plan: Plan, failure: Failure, *, is_linked: bool) -> None:
+    def check_replaceable(self, plan: Plan, failure: FailedSample, *, is_linked: bool) -> None:
         """Raise where a stand-in would hide a fault: in an evaluation, or when someone has changed linked files."""
         if is_linked:
             raise PacklakeError(
@@ -69,7 +69,7 @@ class FaultPolicy:
                 f"A sample cannot be read, and with shuffle=False no other stands in for it: {failure}. {_REMEDY}"
             )
 
-    def next_stand_in(self, others: Iterator[BatchPlan], failures: Sequence[Failure]) -> BatchPlan:
+    def next_stand_in(self, others: Iterator[BatchPlan], failures: Sequence[FailedSample]) -> BatchPlan:
         """`failures` are those of one row so far."""
         other = next(others, None) if len(failures) <= self.most_in_a_row else None
         if other is None:
@@ -81,7 +81,7 @@ class FaultPolicy:
             _log.warning('The sample "%s" cannot be read, so another stands in for it: %s.', *failures[-1])
         return other
 
-    def too_many(self, streak: Sequence[Failure]) -> PacklakeError:
+    def too_many(self, streak: Sequence[FailedSample]) -> PacklakeError:
         return PacklakeError(
             f"{len(streak)} samples in a row could not be read (max_failures={self.most_in_a_row}). The last: "
             f"{streak[-1]}. {_REMEDY}"
@@ -93,11 +93,11 @@ class FaultCount:
 
     def __init__(self, policy: FaultPolicy | None, plan: Plan) -> None:
         self._policy, self._selected = policy, sum(map(len, plan.settings.mix.parts))
-        self._streak: list[Failure] = []
+        self._streak: list[FailedSample] = []
         self._unreadable: set[str] = set()
         self._read = 0
 
-    def add(self, rows: int, failures: Mapping[int, Sequence[Failure]]) -> None:
+    def add(self, rows: int, failures: Mapping[int, Sequence[FailedSample]]) -> None:
         self._read += rows
         if not failures or not self._policy:
             self._streak = []

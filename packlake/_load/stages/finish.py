@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import numbers
 from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
@@ -14,13 +13,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._errors import PacklakeError, check_choice
 from packlake._lake.store.locators import Locators
+from packlake._load.plan.number_format import NumberFormat
 from packlake._plan.buckets import Ints
 from packlake._plan.crop import Crops
 
 Batch = dict[str, Any]
-Normalize = tuple[float | Sequence[float], float | Sequence[float]] | None
 
 _BLOCK_PIXELS = 1 << 16
 _GEOMETRY = ("original_width", "original_height", "resized_width", "resized_height", "left", "top")
@@ -37,21 +35,9 @@ class PixelFormat:
     shift: tuple[float, ...] = (0.0,)
 
     @classmethod
-    def checked(cls, dtype: torch.dtype, normalize: Normalize) -> PixelFormat:
-        check_choice("dtype", dtype, list(_STORAGE))
-        if normalize is None:
-            return cls(dtype)
-        given = normalize if isinstance(normalize, tuple | list) and len(normalize) == 2 else ((), ())
-        mean, std = ([value] * 3 if isinstance(value, numbers.Real) else value for value in given)
-        try:
-            both = np.array([mean, std], dtype=np.float64)
-        except (TypeError, ValueError):
-            both = np.empty(0)
-        if both.shape != (2, 3) or not np.isfinite(both).all() or not (both[1] > 0).all():
-            raise PacklakeError(
-                f"normalize must be (mean, std), each one number or three, or None for 0 to 1; not {normalize!r}."
-            )
-        return cls(dtype, tuple((1 / (255 * both[1])).tolist()), tuple((-both[0] / both[1]).tolist()))
+    def of(cls, numbers: NumberFormat) -> PixelFormat:
+        """Return the format with torch's dtype in place of its name."""
+        return cls(getattr(torch, numbers.dtype_name), numbers.scale, numbers.shift)
 
     @property
     def storage(self) -> np.dtype[Any]:
@@ -89,7 +75,7 @@ class PixelFormat:
 RAW = PixelFormat(torch.uint8)
 
 
-class Conversion(NamedTuple):
+class PictureFormats(NamedTuple):
     """The formats of a batch's pictures."""
 
     pixels: PixelFormat

@@ -15,7 +15,7 @@ from packlake._lake.store.blobs import Locator, read_byte_range
 from packlake._lake.store.locators import Locators, locator_at, locators_from_rows, read_blobs, stored_bytes
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, is_read_whole, open_index, read_index_part
-from packlake._load.run.stats import Work
+from packlake._load.run.stats import WorkTally
 from packlake._plan.buckets import Ints
 from packlake._plan.clips import Times
 
@@ -24,13 +24,13 @@ if TYPE_CHECKING:
 
 ChooseFrames = Callable[[int, Times], Ints]
 """From a blob's number and the times of all its frames to the numbers of the frames that are wanted."""
-Fetched = dict[tuple[int, int, int], bytes]
+PrefetchedBytes = dict[tuple[int, int, int], bytes]
 """Parts of videos, and frame indexes, that have been fetched ahead: by their blob's checksum, their offset and size."""
 STILL: tuple[Ints, Times] = np.zeros(1, dtype=np.int64), np.zeros(1)
 """An image's frame numbers and times."""
 
 
-class Window(NamedTuple):
+class VideoWindow(NamedTuple):
     """Some frames of a video. Their packets are read as they are decoded, with `read(offset, size)`.
 
     `numbers` count from the start of the sample, which may be a range of the file.
@@ -41,13 +41,13 @@ class Window(NamedTuple):
     numbers: Ints
 
 
-class Blobs(NamedTuple):
+class BlobBuffer(NamedTuple):
     """A field's blobs, read and checked. Of a video, the buffer holds at most the frame index."""
 
     buffer: NDArray[np.uint8]
     offsets: list[int]
     """Where each blob starts, and where the last ends."""
-    windows: dict[int, Window]
+    windows: dict[int, VideoWindow]
     faults: dict[int, BadSample]
     """The blobs that cannot be used. The decoders add to it."""
 
@@ -76,8 +76,12 @@ def whole_reads(
 
 
 def read(
-    locators: Locators, frame_indexes: Sequence[Any] | NDArray[Any], choose: ChooseFrames, work: Work, fetched: Fetched
-) -> Blobs:
+    locators: Locators,
+    frame_indexes: Sequence[Any] | NDArray[Any],
+    choose: ChooseFrames,
+    work: WorkTally,
+    fetched: PrefetchedBytes,
+) -> BlobBuffer:
     """`frame_indexes` holds the `_frame_index` of each blob's row."""
     with work.timing("read"):
         wanted, faults = whole_reads(locators, frame_indexes)
@@ -90,7 +94,7 @@ def read(
         else:
             faults = _fill(wanted, destinations, fetched) | faults
         work["bytes_read"] += stored_bytes(wanted)
-    blobs = Blobs(buffer, offsets, {}, faults)
+    blobs = BlobBuffer(buffer, offsets, {}, faults)
     if wanted is not locators:
         for number in set(np.flatnonzero(locators["kind"] == "video").tolist()) - faults.keys():
             try:
@@ -99,13 +103,13 @@ def read(
                 whole = blobs.bytes_of(number)
                 index = open_index(storage, stored, video, partial(_read_index, storage, stored, whole, work, fetched))
                 read_packets = partial(_read_packets, storage, video, work, fetched)
-                blobs.windows[number] = Window(read_packets, index, choose(number, index.times))
+                blobs.windows[number] = VideoWindow(read_packets, index, choose(number, index.times))
             except BadSample as error:
                 faults[number] = error
     return blobs
 
 
-def _fill(wanted: Locators, destinations: list[memoryview], fetched: Fetched) -> dict[int, BadSample]:
+def _fill(wanted: Locators, destinations: list[memoryview], fetched: PrefetchedBytes) -> dict[int, BadSample]:
     """Copy the blobs that have been fetched, and read the others. Return those that are damaged."""
     lacking = []
     for number, (checksum, size) in enumerate(wanted[["checksum", "size"]].tolist()):
@@ -118,7 +122,7 @@ def _fill(wanted: Locators, destinations: list[memoryview], fetched: Fetched) ->
 
 
 def _read_index(
-    storage: Storage, stored: Locator, whole: bytes, work: Work, fetched: Fetched, offset: int, size: int
+    storage: Storage, stored: Locator, whole: bytes, work: WorkTally, fetched: PrefetchedBytes, offset: int, size: int
 ) -> bytes:
     """Return a part of a frame index. `whole` is all of it if that has been read, and else empty."""
     if whole:
@@ -128,7 +132,9 @@ def _read_index(
         return fetched.get((stored["checksum"], offset, size)) or read_index_part(storage, stored, offset, size)
 
 
-def _read_packets(storage: Storage, video: Locator, work: Work, fetched: Fetched, offset: int, size: int) -> bytes:
+def _read_packets(
+    storage: Storage, video: Locator, work: WorkTally, fetched: PrefetchedBytes, offset: int, size: int
+) -> bytes:
     work["bytes_read"] += size
     with work.timing("read"):
         return fetched.get((video["checksum"], offset, size)) or read_byte_range(storage, video, offset, size)

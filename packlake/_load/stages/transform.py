@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from packlake._errors import PacklakeError
-from packlake._load.caches.derived import BoundCache
+from packlake._load.caches.bound import BoundCache
 from packlake._load.column import BATCH_KEYS
 from packlake._plan.draws import Draws
 
@@ -39,7 +39,7 @@ class SeededTransform:
         self._samples += 1
         try:
             rng = draws.generator("transform")
-            with OwnGenerator(draws), _watched() if self._samples <= _WATCHED_SAMPLES else nullcontext():
+            with SeededTorchRandom(draws), _watched() if self._samples <= _WATCHED_SAMPLES else nullcontext():
                 result = self._function(sample, rng)
         except Exception as error:
             error.add_note(f'The transform raised this for the sample "{sample_id}".')
@@ -48,7 +48,7 @@ class SeededTransform:
         return {key: value for key, value in result.items() if key != "id"}
 
 
-class OwnGenerator(TorchFunctionMode):
+class SeededTorchRandom(TorchFunctionMode):
     """On this thread, torch's random functions draw from a generator of these draws, and leave the model's alone."""
 
     def __init__(self, draws: Draws) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 import packlake
-from packlake._cli.datasets import make_dataset
+from packlake._cli.datasets import plan_dataset
 from packlake._cli.options import threads_option
 from packlake._cli.output import say
 from packlake._errors import counted
@@ -54,7 +54,7 @@ def convert(
     _say_all(f"Differs from {report.trainer}", report.differences)
     if report.trainer == "sd-scripts":
         say(f"If sd-scripts gets options such as --enable_bucket on its command line, write them into {config} first.")
-    epoch = make_dataset(str(out), {}, rank=0, world_size=1).explain()
+    epoch = plan_dataset(str(out), {}, rank=0, world_size=1).explain()
     say(
         f"Wrote {out}: {counted(epoch.samples, 'sample')} in {counted(len(epoch.buckets), 'bucket')}, "
         f"{counted(epoch.steps, 'step')} an epoch. To look at it: packlake preview {out}"

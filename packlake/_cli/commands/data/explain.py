@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, make_dataset
+from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, plan_dataset
 from packlake._cli.files import CsvListing
 from packlake._cli.options import json_option
 from packlake._cli.output import say, to_json
@@ -37,8 +37,8 @@ def explain(
     """
     file = CsvListing("--left-out", listing, ("id", "reason", "part"))
     ranks = {"rank": 0, "world_size": world_size} if world_size else {}
-    dataset = make_dataset(source, flags, defaults=FIRST_LOOK, quiet=True, **ranks)
-    from packlake._load.plan.left_out import UNSELECTED, left_out
+    dataset = plan_dataset(source, flags, defaults=FIRST_LOOK, quiet=True, **ranks)
+    from packlake._load.explain.left_out import UNSELECTED, left_out
 
     explanation = dataset.explain(epoch=epoch, by=by)
     counts, examples = Counter[str](), dict[str, list[str]]()

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake.selection import MAX_REPEAT
-from packlake._load.plan.borders import borders_of
+from packlake._load.catalog.borders import borders_of
 from packlake._plan.borders import inner_sizes
 from packlake._plan.buckets import Ints, assign
 from packlake._plan.clips import RANDOM_START, Clips, available, plan_windows
@@ -20,7 +20,7 @@ from packlake._plan.folding import Folds, folded
 from packlake._plan.options import Options
 
 
-class Found(NamedTuple):
+class Candidates(NamedTuple):
     """The entries of some rows."""
 
     row: Ints
@@ -35,14 +35,14 @@ class Found(NamedTuple):
     """Reason → the rows that have no entry because of it."""
 
 
-def find_entries(
+def find_candidates(
     batch: pa.RecordBatch,
     options: Options,
     repeat_column: str | None,
     ends: Mapping[int, tuple[int, float]],
     folds: Folds = (),
     borders: Sequence[str] = (),
-) -> Found:
+) -> Candidates:
     """`ends` holds, by row, the frames and seconds to which a video's windows are confined.
 
     `borders` names the columns of the borders that are left out, if any are.
@@ -90,7 +90,7 @@ def find_entries(
     joined_by = np.logical_and if options.crop == "pad" else np.logical_or
     is_upscaled = joined_by(shape[:, 0] > widths[row], shape[:, 1] > heights[row])
     upscaled = int(np.count_nonzero(np.bincount(row[is_upscaled])))
-    return Found(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled, left_out)
+    return Candidates(row, start, shape, repeats[row], 1 - np.minimum(ratio, 1 / ratio), upscaled, left_out)
 
 
 def _windows(

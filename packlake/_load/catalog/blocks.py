@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +17,18 @@ from packlake._lake.schema import locator_fields
 from packlake._lake.selection import Selection
 from packlake._lake.store.byte_ranges import is_remote
 from packlake._lake.store.compressed import files_of, starts_in_files
-from packlake._load.plan.catalog import Catalog
+from packlake._load.catalog.catalog import Catalog
+from packlake._load.catalog.mapped import MappedArray
 from packlake._plan.blocks import BLOCK_BYTES, arrange_blocks, block_numbers
 from packlake._plan.buckets import Ints
 
-_TABLE_FILE = "blocks.npy"
 _FIELDS = ("pack", "offset", "size", "kind")
 # Cached tensors are stored in the catalog's order. Their sizes may change with a cache, so the order must not use them.
 _CACHED_ENTRY_BYTES = BLOCK_BYTES // 32
-_SAMPLED_FILES, _SAMPLED_ENTRIES = 8, 256
+_SAMPLED_FILES, _SAMPLED_CANDIDATES = 8, 256
 
 
-class Blocks:
+class Blocks(MappedArray):
     """One part's blocks. Built once per machine from metadata, and mapped by every rank.
 
     Args:
@@ -38,24 +37,20 @@ class Blocks:
 
     def __init__(self, catalog: Catalog, column: str | None, seed: int) -> None:
         self._catalog, self._column, self._seed = catalog, column, seed
-        facts = self._fill()[1]
-        self.count: int = facts["count"]
-        self.digest: str = facts["digest"]
-        self.table  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
+        super().__init__()
+        self.count: int = self._facts["count"]
+        self.digest: str = self._facts["digest"]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "table"}
-
-    @cached_property
+    @property
     def table(self) -> NDArray[np.uint32]:
-        return np.asarray(np.load(self._fill()[0] / _TABLE_FILE, mmap_mode="r"))
+        """What `arrange_blocks` made of the part's candidates."""
+        return self._array
 
-    def _fill(self) -> tuple[Path, dict[str, Any]]:
-        entry = cache_folder.result_path("blocks", self._catalog.key, self._column, self._seed)
-        return entry, cache_folder.fill(entry, self._write)
+    def _result_key(self) -> tuple[object, ...]:
+        return "blocks", self._catalog.key, self._column, self._seed
 
-    def _write(self, folder: Path) -> dict[str, Any]:
-        rows = self._catalog.entries["row"]
+    def _compute(self) -> tuple[NDArray[Any], cache_folder.Facts]:
+        rows = self._catalog.candidates["row"]
         if self._column is None:
             stored, sizes = np.arange(len(rows)), np.full(len(rows), _CACHED_ENTRY_BYTES)
         else:
@@ -65,33 +60,33 @@ class Blocks:
             del files, starts
             sizes = sizes[stored]
         table = arrange_blocks(stored, sizes, self._catalog.pools(0), self._seed)
-        np.save(folder / _TABLE_FILE, table)
-        return {"count": int(table[1].max()) + 1, "digest": xxhash.xxh3_64_hexdigest(table.ravel().view(np.uint8).data)}
+        digest = xxhash.xxh3_64_hexdigest(table.ravel().view(np.uint8).data)
+        return table, {"count": int(table[1].max()) + 1, "digest": digest}
 
 
 def sample_blocks(catalog: Catalog, column: str | None) -> tuple[Ints, Ints]:
-    """Return the entries of a few blocks, and the block of each, without sorting all rows. Local files give none."""
-    selection, rows = catalog.selection, catalog.entries["row"]
+    """Return the candidates of a few blocks, and the block of each, without sorting all rows. Local files give none."""
+    selection, rows = catalog.selection, catalog.candidates["row"]
     storage, spread = selection._snapshot.storage, np.linspace(0, len(rows) - 1, _SAMPLED_FILES).astype(np.int64)
     if column is None:
-        entries = np.unique((spread[:, None] + np.arange(_SAMPLED_ENTRIES)).clip(max=len(rows) - 1))
-        entries = entries if storage.is_remote else entries[:0]
-        return entries, entries // (BLOCK_BYTES // _CACHED_ENTRY_BYTES)
+        candidates = np.unique((spread[:, None] + np.arange(_SAMPLED_CANDIDATES)).clip(max=len(rows) - 1))
+        candidates = candidates if storage.is_remote else candidates[:0]
+        return candidates, candidates // (BLOCK_BYTES // _CACHED_ENTRY_BYTES)
     files = files_of(_either(selection._rows.take_batch(rows[spread], _read(column)), column)["pack"]).unique()
 
     def write(_: Path) -> dict[str, Any]:
         inside = [pc.is_in(files_of(piece["pack"]), files) for piece in _locators(selection, column)]
-        entries = np.flatnonzero(np.asarray(pa.concat_arrays(inside))[rows])
-        numbers, starts, sizes = _numbers(_either(selection._rows.take_batch(rows[entries], _read(column)), column))
+        candidates = np.flatnonzero(np.asarray(pa.concat_arrays(inside))[rows])
+        numbers, starts, sizes = _numbers(_either(selection._rows.take_batch(rows[candidates], _read(column)), column))
         stored = _stored_order(numbers, starts)
         by_file = np.split(stored, np.flatnonzero(np.diff(numbers[stored])) + 1)
-        chosen = np.concatenate([own[: _SAMPLED_FILES * _SAMPLED_ENTRIES // len(files)] for own in by_file])
-        return {"entries": entries[chosen].tolist(), "blocks": block_numbers(sizes[chosen]).tolist()}
+        chosen = np.concatenate([own[: _SAMPLED_FILES * _SAMPLED_CANDIDATES // len(files)] for own in by_file])
+        return {"candidates": candidates[chosen].tolist(), "blocks": block_numbers(sizes[chosen]).tolist()}
 
     if not any(is_remote(storage, file) for file in files.to_pylist()):
         return spread[:0], spread[:0]
-    facts = cache_folder.fill(cache_folder.result_path("sampled blocks", catalog.key, column), write)
-    return np.array(facts["entries"]), np.array(facts["blocks"])
+    facts = cache_folder.fill(cache_folder.result_path("some blocks", catalog.key, column), write)
+    return np.array(facts["candidates"]), np.array(facts["blocks"])
 
 
 def _stored_order(files: NDArray[np.uint64], starts: Ints) -> Ints:

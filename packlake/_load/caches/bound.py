@@ -5,24 +5,21 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from itertools import product
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from packlake._errors import PacklakeError, counted, did_you_mean, listed
 from packlake._lake.derived.lookup import EntryLookup
 from packlake._lake.derived.table import before_pruning, list_caches, read_cache, stored_revision, table_folder_of
 from packlake._lake.store.locators import Locators
-from packlake._load.caches.inputs import Inputs
-from packlake._load.caches.keys import Keys
-from packlake._load.caches.misses import Misses, find_misses
-from packlake._load.caches.needs import Needs
+from packlake._load.caches.keys import Inputs, KeyMaker
+from packlake._load.caches.missing import MissingEntries, find_missing_entries
 from packlake._load.caches.released import released_keys
+from packlake._load.caches.required import RequiredKeys
 from packlake._load.column import BATCH_KEYS, Column
-from packlake._load.decoders.tensor import EntryReader
 from packlake._load.plan.batch_plan import BatchPlan
-from packlake._load.plan.parts import Settings
-
-if TYPE_CHECKING:
-    from packlake._load.plan.plan import Plan
+from packlake._load.plan.sample_planner import SamplePlanner
+from packlake._load.plan.settings import PlanSettings
+from packlake._media.tensor_header import TensorHeader
 
 
 def checked_cache_name(name: str) -> str:
@@ -49,7 +46,7 @@ def checked_derived(derived: Mapping[str, str] | None, columns: Mapping[str, Any
     return {name: checked_revision(revision) for name, revision in (derived or {}).items()}
 
 
-def columns_behind_caches(settings: Settings) -> dict[str, Column]:
+def columns_behind_caches(settings: PlanSettings) -> dict[str, Column]:
     """Return the lake's columns that a dataset's caches were made from, since their videos confine its windows."""
     with_clips = [part for part in settings.mix.parts if part._options.get("clips", settings.options.clips)]
     found: dict[str, Column] = {}
@@ -63,7 +60,7 @@ def columns_behind_caches(settings: Settings) -> dict[str, Column]:
 class BoundCache:
     """One revision, in each lake of a plan. Whatever could be missing at some later batch fails here instead."""
 
-    def __init__(self, plan: Plan, name: str, revision: str) -> None:
+    def __init__(self, plan: SamplePlanner, name: str, revision: str) -> None:
         self.name, self._revision = name, revision
         self.lookups: dict[int, EntryLookup] = {}
         lakes = plan.parts_by_lake()
@@ -71,19 +68,20 @@ class BoundCache:
         lookups = [EntryLookup(cache, revision) if cache else None for cache in caches]
         inputs = self._inputs(plan, lookups)
         self.given: list[str] = inputs["given"]
-        self.reader = EntryReader(name, of_text="caption" in self.given)
-        self.keys: dict[int, Keys] = {}
+        self.known_headers: dict[tuple[int, int], TensorHeader] = {}
+        """By bucket and size, the header of an entry that has been read. `read_entries` guesses the next from it."""
+        self.keys: dict[int, KeyMaker] = {}
         """By part, like `lookups`."""
-        missed, wanted = list[Misses](), 0
+        missed, wanted = list[MissingEntries](), 0
         for parts, lookup in zip(lakes, lookups, strict=True):
             stored = lookup and lookup.revisions.get(revision)
-            keys = Keys(plan, stored.described if stored else inputs)
+            keys = KeyMaker(plan, stored.described if stored else inputs)
             if keys.follows_crop and plan.by_shape:
                 raise PacklakeError(
                     f'The cache "{name}" holds what was made from crops: give the size that derive had.'
                 )
-            needs = Needs(plan, parts, keys)
-            if (misses := find_misses(plan, needs, lookup)).entries:
+            needs = RequiredKeys(plan, parts, keys)
+            if (misses := find_missing_entries(plan, needs, lookup)).entries:
                 lookup = lookup and _unpruned(plan, lookup, needs)
                 missed += [] if lookup else [misses]
             wanted += needs.count
@@ -100,7 +98,9 @@ class BoundCache:
         """Return where the entries of some samples lie. The samples are of one part."""
         lookup, keys = self.lookups[int(plan.parts[0])], self.keys[int(plan.parts[0])]
         found = lookup.locators(keys.of(plan))
-        if lookup.has_released_keys and (lacking := found["size"] == 0).any():  # `find_misses` has checked them
+        if (
+            lookup.has_released_keys and (lacking := found["size"] == 0).any()
+        ):  # `find_missing_entries` has checked them
             found[lacking] = lookup.locators(released_keys(keys, plan[lacking]))
         if not found["size"].all():
             raise PacklakeError(
@@ -109,7 +109,7 @@ class BoundCache:
             )
         return found
 
-    def _inputs(self, plan: Plan, lookups: list[EntryLookup | None]) -> Inputs:
+    def _inputs(self, plan: SamplePlanner, lookups: list[EntryLookup | None]) -> Inputs:
         known = [
             lookup.revisions[self._revision] for lookup in lookups if lookup and self._revision in lookup.revisions
         ]
@@ -124,7 +124,7 @@ class BoundCache:
             )
         return known[0].described
 
-    def _lacking(self, missed: list[Misses], wanted: int, keys: Keys, is_released: bool) -> PacklakeError:
+    def _lacking(self, missed: list[MissingEntries], wanted: int, keys: KeyMaker, is_released: bool) -> PacklakeError:
         ids = [sample_id for misses in missed for sample_id in misses.ids]
         such_as = f", such as for {listed(map(json.dumps, ids[:3]))}" if ids else ""
         causes = dict.fromkeys(cause for misses in missed for cause in misses.causes)
@@ -139,7 +139,7 @@ class BoundCache:
         on = json.dumps(self.given[0] if len(self.given) == 1 else self.given, ensure_ascii=False)
         count = "at least " * any(misses.may_be_more for misses in missed)
         count += f"{sum(misses.entries for misses in missed):,}"
-        followers = sorted({name for part in keys.parts for name in part.catalog.followers}) * keys.follows_window
+        followers = sorted({name for part in keys.parts for name in part.catalog.video_columns}) * keys.follows_window
         confined = f" It needs the videos of {listed(followers)} in columns=, since they confine the windows."
         on += ", inputs=[]" * bool(followers and self.given == ["pixels"])
         return PacklakeError(
@@ -149,7 +149,7 @@ class BoundCache:
             f"derived= and media=None.{confined if followers else ''}"
         )
 
-    def _unknown(self, plan: Plan, revisions: list[str]) -> PacklakeError:
+    def _unknown(self, plan: SamplePlanner, revisions: list[str]) -> PacklakeError:
         if revisions:
             known = listed(sorted(set(revisions)))
             what = f'The cache "{self.name}" has no revision "{self._revision}". Revisions: {known}.'
@@ -165,9 +165,9 @@ class BoundCache:
         return f'packlake.derive(source, function, name="{self.name}", revision={revision}, on={on})'
 
 
-def _unpruned(plan: Plan, latest: EntryLookup, needs: Needs) -> EntryLookup | None:
+def _unpruned(plan: SamplePlanner, latest: EntryLookup, needs: RequiredKeys) -> EntryLookup | None:
     """So that a compaction does not keep a run from resuming on the version of the lake that it began with."""
     version, same = min(plan.versions[number] for number in needs.parts), latest.revisions.get(latest.revision)
     older = (EntryLookup(cache, latest.revision) for cache in before_pruning(latest.snapshot, latest.revision, version))
     alike = (lookup for lookup in older if lookup.revisions.get(lookup.revision) == same)
-    return next((lookup for lookup in alike if not find_misses(plan, needs, lookup).entries), None)
+    return next((lookup for lookup in alike if not find_missing_entries(plan, needs, lookup).entries), None)

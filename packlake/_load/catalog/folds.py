@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._lake.local import cache_folder
-from packlake._load.plan.catalog import Catalog
+from packlake._load.catalog.catalog import Catalog
 from packlake._plan.buckets import MAX_SIDE, Buckets
 from packlake._plan.folding import choose_folds
 

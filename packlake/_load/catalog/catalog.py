@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import cached_property
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
 from packlake._lake.local import cache_folder
 from packlake._lake.rows import has_text
-from packlake._lake.schema import LOCATOR, is_list, locator_fields
+from packlake._lake.schema import locator_fields
 from packlake._lake.selection import Selection
-from packlake._lake.store.byte_ranges import ABSENT
-from packlake._load.plan.borders import border_columns
-from packlake._load.plan.finding import Found, find_entries
-from packlake._load.plan.followers import early_ends
-from packlake._load.plan.values import MAX_VALUES, ValueNumbers
+from packlake._load.catalog.attached_videos import early_ends
+from packlake._load.catalog.borders import border_columns
+from packlake._load.catalog.candidates import Candidates, find_candidates
+from packlake._load.catalog.counts import count_kind, count_rows
+from packlake._load.catalog.mapped import MappedArray
+from packlake._load.catalog.values import MAX_VALUES, ValueNumbers
 from packlake._plan.balance import Balance, balanced_repeats
 from packlake._plan.buckets import Bucket, Ints
 from packlake._plan.draws import ORDER_VERSION
@@ -31,41 +29,36 @@ from packlake._plan.mixing import FIRST_FRACTION_CLASS, Pool, repeat_classes
 from packlake._plan.options import Options
 
 # Per entry: its row in the selection, and the first frame of its window.
-_ENTRY = np.dtype([("row", "<u4"), ("start", "<i4")])
-_ENTRIES_FILE = "entries.npy"
+_CANDIDATE = np.dtype([("row", "<u4"), ("start", "<i4")])
 
 
-class Catalog:
+class Catalog(MappedArray):
     largest_bytes = 0
     """Of a row's tensors, where those decide its bucket."""
 
     def __init__(
-        self, selection: Selection, options: Options, followers: Sequence[str] = (), folds: Folds = ()
+        self, selection: Selection, options: Options, video_columns: Sequence[str] = (), folds: Folds = ()
     ) -> None:
-        """`followers` are the columns whose videos must last for each window."""
-        self.selection, self.options, self.followers = selection, options, sorted(followers)
+        """`video_columns` are the columns whose videos must last for each window."""
+        self.selection, self.options, self.video_columns = selection, options, sorted(video_columns)
         self.folds = folds
         trims = options.trim_borders and options.size
         self.borders = border_columns(selection._snapshot, selection._rows.schema) if trims else []
         """The columns of the borders that are left out, or none."""
-        entry, facts = self._fill()
-        self.key, self._facts = entry.name, facts
-        self.digest: str = facts["digest"]
-        self.left_out: dict[str, int] = facts["left_out"]
-        self.upscaled: int = facts["upscaled"]
-        self._pools = facts["pools"]
-        self.entries  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "entries"}
+        super().__init__()
+        self.digest: str = self._facts["digest"]
+        self.left_out: dict[str, int] = self._facts["left_out"]
+        self.upscaled: int = self._facts["upscaled"]
+        self._pools = self._facts["pools"]
 
     def with_folds(self, folds: Folds) -> Catalog:
         """Return the catalog in which the entries of some buckets lie in others."""
-        return Catalog(self.selection, self.options, self.followers, folds)
+        return Catalog(self.selection, self.options, self.video_columns, folds)
 
-    @cached_property
-    def entries(self) -> NDArray[Any]:
-        return np.asarray(np.load(self._fill()[0] / _ENTRIES_FILE, mmap_mode="r"))
+    @property
+    def candidates(self) -> NDArray[Any]:
+        """Each candidate's `row` in the selection and the `start` of its window, pool after pool."""
+        return self._array
 
     @property
     def columns(self) -> list[str | pa.Field]:
@@ -73,8 +66,8 @@ class Catalog:
         repeats = self.repeat_columns
         times = ["fps", "duration"] if self.options.clips else []
         others = [*times, *repeats, *(["id", *self.borders] if self.borders else [])]
-        if self.followers:
-            return ["media", "_frame_index", *self.followers, *others]
+        if self.video_columns:
+            return ["media", "_frame_index", *self.video_columns, *others]
         return [locator_fields("media", "kind", "width", "height", "frames"), *others]
 
     @property
@@ -83,9 +76,9 @@ class Catalog:
         column, balance = self.selection._repeat_column, self.selection._balance
         return [*(["id", column] if column else []), *([balance.column] if balance else [])]
 
-    def find(self, batch: pa.RecordBatch) -> Found:
-        ends = early_ends(self.selection._snapshot.storage, batch, self.followers) if self.followers else {}
-        return find_entries(batch, self.options, self.selection._repeat_column, ends, self.folds, self.borders)
+    def find(self, batch: pa.RecordBatch) -> Candidates:
+        ends = early_ends(self.selection._snapshot.storage, batch, self.video_columns) if self.video_columns else {}
+        return find_candidates(batch, self.options, self.selection._repeat_column, ends, self.folds, self.borders)
 
     def pools(self, part: int) -> list[Pool]:
         times = self.selection._repeat
@@ -116,59 +109,30 @@ class Catalog:
     def _bucket(self, key: list[int]) -> Bucket:
         return Bucket(*key)
 
-    def _fill(self) -> tuple[Path, dict[str, Any]]:
+    def _result_key(self) -> tuple[object, ...]:
         selection, options = self.selection, self.options
-        settings = (
+        return (
+            selection._entry.name,
+            ORDER_VERSION,
             options.size,
             options.clips,
             options.crop == "pad",
             selection._repeat_column,
             selection._balance,
             self.folds,
-            *self.followers,
+            *self.video_columns,
             *self.borders,
         )
-        entry = cache_folder.result_path(selection._entry.name, ORDER_VERSION, *settings)
-        return entry, cache_folder.fill(entry, lambda folder: write_entries(folder, self))
+
+    def _compute(self) -> tuple[NDArray[Any], cache_folder.Facts]:
+        return _sort_into_pools(self)
 
 
-def count_kind(selection: Selection, column: str, kind: str) -> int:
-    """Return how many blobs of a locator column are of this kind."""
-    return _count_blobs(selection, column, "kind", kind)
-
-
-def count_absent(selection: Selection, column: str) -> int:
-    """Return how many blobs of a locator column an export has left out. A lake of format 1 has no such blob."""
-    return _count_blobs(selection, column, "pack", ABSENT) if selection._snapshot.format > 1 else 0
-
-
-def _count_blobs(selection: Selection, column: str, field: str, value: str) -> int:
-    def count(batch: pa.RecordBatch) -> int:
-        locators = batch[column].flatten() if is_list(batch[column].type) else batch[column]
-        return pc.sum(pc.equal(pc.struct_field(locators, field), value)).as_py() or 0
-
-    is_single = selection._rows.schema.field(column).type == LOCATOR
-    return count_rows(selection, (field, value), [locator_fields(column, field) if is_single else column], count)
-
-
-def count_rows(
-    selection: Selection, key: object, columns: Sequence[str | pa.Field], count: Callable[[pa.RecordBatch], Any]
-) -> int:
-    """Return the sum of `count` over batches of these columns. It is kept on this machine under `key`."""
-
-    def write(_: Path) -> dict[str, Any]:
-        total = int(sum(map(count, selection._rows.scan(columns))))
-        pa.default_memory_pool().release_unused()
-        return {"count": total}
-
-    return cache_folder.fill(cache_folder.result_path(selection._entry.name, key, list(columns)), write)["count"]
-
-
-def write_entries(folder: Path, catalog: Catalog) -> dict[str, Any]:
+def _sort_into_pools(catalog: Catalog) -> tuple[NDArray[Any], cache_folder.Facts]:
     left_out: Counter[str] = Counter()
     labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, group, class of repeat) → label, by first sight
     sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
-    pieces, piece_labels, first_row, upscaled = [np.empty(0, _ENTRY)], [np.empty(0, np.uint32)], 0, 0
+    pieces, piece_labels, first_row, upscaled = [np.empty(0, _CANDIDATE)], [np.empty(0, np.uint32)], 0, 0
     balance = catalog.selection._balance
     values = ValueNumbers(balance.column) if balance else None
     for batch in catalog.selection._rows.batches(catalog.columns):
@@ -181,7 +145,7 @@ def write_entries(folder: Path, catalog: Catalog) -> dict[str, Any]:
             if labels.setdefault(key, len(labels)) == len(sums):
                 sums.append(np.zeros(3))
             sums[labels[key]] += total
-        piece = np.empty(len(local), _ENTRY)
+        piece = np.empty(len(local), _CANDIDATE)
         piece["row"], piece["start"] = first_row + found.row, found.start
         pieces.append(piece)
         piece_labels.append(np.array([labels[key] for key in keys], np.uint32)[local])
@@ -189,15 +153,14 @@ def write_entries(folder: Path, catalog: Catalog) -> dict[str, Any]:
         upscaled += found.upscaled
     places = np.empty(len(labels), np.min_scalar_type(len(labels)))  # small integers sort in linear time
     places[[labels[key] for key in sorted(labels)]] = np.arange(len(labels))
-    entries = np.concatenate(pieces)
+    candidates = np.concatenate(pieces)
     del pieces
-    entries = entries[np.argsort(places[np.concatenate(piece_labels)], kind="stable")]
-    np.save(folder / _ENTRIES_FILE, entries)
+    candidates = candidates[np.argsort(places[np.concatenate(piece_labels)], kind="stable")]
     pools = _pools({key: sums[label] for key, label in labels.items()})
     if balance and pools:
         _apply_balance(pools, balance)
-    digest = xxhash.xxh3_128_hexdigest(entries.view(np.uint8).data)
-    return {"pools": pools, "left_out": dict(left_out), "upscaled": upscaled, "digest": digest}
+    digest = xxhash.xxh3_128_hexdigest(candidates.view(np.uint8).data)
+    return candidates, {"pools": pools, "left_out": dict(left_out), "upscaled": upscaled, "digest": digest}
 
 
 def _pools(sums: dict[tuple[int, ...], NDArray[np.float64]]) -> list[dict[str, Any]]:

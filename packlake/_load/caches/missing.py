@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,16 +14,14 @@ from packlake._lake.derived.lookup import EntryLookup
 from packlake._lake.derived.table import fingerprints_of
 from packlake._lake.local import cache_folder
 from packlake._load.caches.keys import changed_facets
-from packlake._load.caches.needs import EMPTY_CAPTION, NEED, Needs, plan_needs
 from packlake._load.caches.released import ReleasedEntries
-
-if TYPE_CHECKING:
-    from packlake._load.plan.plan import Plan
+from packlake._load.caches.required import EMPTY_CAPTION, REQUIRED_KEY, RequiredKeys, plan_required
+from packlake._load.plan.sample_planner import SamplePlanner
 
 _EXAMINED = 200
 
 
-class Misses(NamedTuple):
+class MissingEntries(NamedTuple):
     entries: int
     ids: list[str]
     """The first few samples that need them."""
@@ -33,7 +31,7 @@ class Misses(NamedTuple):
     """Checking the first release's entries reads media, so it ends soon after the first miss."""
 
 
-def find_misses(plan: Plan, needs: Needs, lookup: EntryLookup | None) -> Misses:
+def find_missing_entries(plan: SamplePlanner, needs: RequiredKeys, lookup: EntryLookup | None) -> MissingEntries:
     """Compare once on each machine what a dataset needs of one lake with what a version of its cache holds."""
 
     def count(_: Path) -> dict[str, Any]:
@@ -41,19 +39,21 @@ def find_misses(plan: Plan, needs: Needs, lookup: EntryLookup | None) -> Misses:
         if lookup and lookup.has_released_keys:
             checked = ReleasedEntries(plan, needs.keys, lookup).check(partial(needs.blocks, lookup))
             blocks = (some[~found] for some, found, _ in checked)
-        total, first, may_be_more = 0, np.empty(0, NEED), False
+        total, first, may_be_more = 0, np.empty(0, REQUIRED_KEY), False
         for block in blocks:
             if may_be_more := bool(total and lookup and lookup.has_released_keys):
                 break
             total, first = total + len(block), np.concatenate([first, block[: _EXAMINED - len(first)]])
         ids, causes = _examine(plan, needs, first, lookup) if total else ([], [])
-        return Misses(total, ids, causes, may_be_more)._asdict()
+        return MissingEntries(total, ids, causes, may_be_more)._asdict()
 
-    return Misses(**cache_folder.fill(cache_folder.result_path(needs.name, lookup and lookup.key), count))
+    return MissingEntries(**cache_folder.fill(cache_folder.result_path(needs.name, lookup and lookup.key), count))
 
 
-def _examine(plan: Plan, needs: Needs, missed: NDArray[Any], lookup: EntryLookup | None) -> tuple[list[str], list[str]]:
-    planned, causes = plan_needs(plan, missed), list[str]()
+def _examine(
+    plan: SamplePlanner, needs: RequiredKeys, missed: NDArray[Any], lookup: EntryLookup | None
+) -> tuple[list[str], list[str]]:
+    planned, causes = plan_required(plan, missed), list[str]()
     names = list(needs.keys.facets(planned[:1]))
     stored = fingerprints_of(lookup.snapshot, lookup.revision, planned.ids.tolist()) if lookup else {}
     for sample_id, now, caption in zip(planned.ids, needs.keys.fingerprints(planned), missed["caption"], strict=True):

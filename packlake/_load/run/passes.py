@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import count, groupby, islice
 from operator import itemgetter
 
-from packlake._load.run.epochs import Epoch, Epochs
-from packlake._load.run.windows import WindowReader
-from packlake._load.stages.batch import BatchMaker, MadeBatch, Order, Pipeline
+from packlake._load.run.blocks_ahead import BlocksAhead
+from packlake._load.run.epochs import RunEpoch, RunEpochs
+from packlake._load.stages.batch import BatchMaker
 from packlake._load.stages.buffers import Buffers
+from packlake._load.stages.pipeline import BatchJob, BatchResult, Pipeline
 from packlake._plan.lanes import BlockSchedule
 from packlake._plan.order import Position, Share, Step
 
@@ -19,21 +20,21 @@ _PLANNED_TOGETHER_ROWS = 512
 
 
 @dataclass(frozen=True)
-class Pass:
+class RankPass:
     """One rank's batches, from `start` up to the epoch `end`."""
 
     pipeline: Pipeline
-    epochs: Epochs
+    epochs: RunEpochs
     rank: int
     start: Position
     end: int | None
 
-    def orders(self, first: int = 0, every: int = 1) -> Iterator[Order]:
+    def orders(self, first: int = 0, every: int = 1) -> Iterator[BatchJob]:
         """Of several processes, each takes its own `first` and then `every` n-th."""
         for epoch, steps in groupby(islice(self._steps(), first, None, every), itemgetter(0)):
             yield from _orders_of(epoch, self.rank, map(itemgetter(1), steps), every)
 
-    def _steps(self) -> Iterator[tuple[Epoch, Step]]:
+    def _steps(self) -> Iterator[tuple[RunEpoch, Step]]:
         start = self.start
         for number in count(start.epoch) if self.end is None else range(start.epoch, self.end):
             self.pipeline.plan.keep_cached()
@@ -41,20 +42,20 @@ class Pass:
             yield from ((epoch, step) for step in epoch.steps(start if number == start.epoch else epoch.start()))
 
 
-def _orders_of(epoch: Epoch, rank: int, steps: Iterator[Step], every: int) -> Iterator[Order]:
+def _orders_of(epoch: RunEpoch, rank: int, steps: Iterator[Step], every: int) -> Iterator[BatchJob]:
     """Plan the batches of some steps of an epoch, which are `every` n-th of their rank."""
     plan, schedule = epoch.plan, epoch.schedule
     at_once = max(1, _PLANNED_TOGETHER_ROWS // max(schedule.batch_sizes))
-    windows = WindowReader(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
+    windows = BlocksAhead(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
     while some := list(islice(steps, at_once)):
         shares = epoch.shares(some, rank)
         for planned, share, step in zip(plan.batches(shares), shares, some, strict=True):
             if windows:
                 windows.reach(step)
-            yield Order(planned, share, epoch.after(step), windows)
+            yield BatchJob(planned, share, epoch.after(step), windows)
 
 
-def make_now(pipeline: Pipeline, order: Order, buffers: Buffers) -> MadeBatch:
+def make_batch(pipeline: Pipeline, order: BatchJob, buffers: Buffers) -> BatchResult:
     """Make a batch on the calling thread."""
     maker = BatchMaker(pipeline, order, buffers.take)
     for piece in maker.pieces(threads=1):
@@ -62,6 +63,8 @@ def make_now(pipeline: Pipeline, order: Order, buffers: Buffers) -> MadeBatch:
     return maker.finish()
 
 
-def make_share(pipeline: Pipeline, share: Share) -> MadeBatch:
+def plan_and_make_batch(pipeline: Pipeline, share: Share) -> BatchResult:
     """Plan and make one batch, outside any pass."""
-    return make_now(pipeline, Order(pipeline.plan.batches([share])[0], share, Position(share.epoch, ())), Buffers())
+    return make_batch(
+        pipeline, BatchJob(pipeline.plan.batches([share])[0], share, Position(share.epoch, ())), Buffers()
+    )

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import getitem
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -15,18 +15,18 @@ from numpy.typing import ArrayLike, NDArray
 from packlake._errors import PacklakeError
 from packlake._lake.derived.lookup import EntryLookup, map_array
 from packlake._lake.local import cache_folder
-from packlake._load.caches.keys import Keys, as_bytes, text_keys
-from packlake._load.plan.batch_plan import BatchPlan, Uses, plan_part
+from packlake._load.caches.keys import KeyMaker, as_bytes, text_keys
+from packlake._load.plan.batch_plan import BatchPlan, SamplePicks, plan_part
+from packlake._load.plan.sample_planner import SamplePlanner
 from packlake._plan.buckets import Ints
 from packlake._plan.options import Options
 from packlake._plan.variants import count_views, endless_captions, endless_views
 from packlake._progress import progress_bar
 
-if TYPE_CHECKING:
-    from packlake._load.plan.plan import Plan
-
 _KEY = [("high", "<u8"), ("low", "<u8")]
-NEED = np.dtype([*_KEY, ("bucket", "<u4"), ("entry", "<u4"), ("part", "<u2"), ("view", "<u2"), ("caption", "<i4")])
+REQUIRED_KEY = np.dtype(
+    [*_KEY, ("bucket", "<u4"), ("entry", "<u4"), ("part", "<u2"), ("view", "<u2"), ("caption", "<i4")]
+)
 """A key, and how to make its input: a bucket of the plan, an entry of a part, and which of its views and captions."""
 EMPTY_CAPTION, _REPEATED = -1, -2
 _BLOCK = 1 << 14
@@ -34,10 +34,10 @@ _SORTED_AT_ONCE = 1 << 21
 _BAR_FROM_ENTRIES = 200_000
 
 
-class Needs:
+class RequiredKeys:
     """The keys that some parts of a plan can ask for. For computed columns there is one need a sample, by its id."""
 
-    def __init__(self, plan: Plan, parts: Sequence[int], keys: Keys) -> None:
+    def __init__(self, plan: SamplePlanner, parts: Sequence[int], keys: KeyMaker) -> None:
         self.parts, self.keys, self._plan = list(parts), keys, plan
         self._has_captions = "caption" in keys.given
         if self.keys.is_cache and not plan.settings.variants:
@@ -114,7 +114,7 @@ class Needs:
         if self.keys.is_caption_alone:
             return _needs(text_keys(texts), 0, number, entries, 0, captions)
         entries, turns = np.repeat(entries, views), np.tile(np.arange(views), len(entries))
-        uses = Uses(
+        uses = SamplePicks(
             np.full_like(entries, number), entries, self._plan.shapes[np.full_like(entries, bucket)], turns, None
         )
         planned = plan_part(settings, part._replace(caption_columns={}), uses, ())
@@ -122,10 +122,10 @@ class Needs:
         return _needs(self.keys.of(planned), bucket, number, entries, turns, np.repeat(captions, views))
 
 
-def plan_needs(plan: Plan, needs: NDArray[Any]) -> BatchPlan:
+def plan_required(plan: SamplePlanner, needs: NDArray[Any]) -> BatchPlan:
     """Plan the samples that these needs name, each with its view and caption."""
     parts, entries, views = (needs[name].astype(np.int64) for name in ("part", "entry", "view"))
-    planned = plan.samples(Uses(parts, entries, plan.shapes[needs["bucket"]], views, None))
+    planned = plan.samples(SamplePicks(parts, entries, plan.shapes[needs["bucket"]], views, None))
     planned.captions[needs["caption"] == EMPTY_CAPTION] = ""
     for number in set(parts[needs["caption"] > 0].tolist()):
         rows = np.flatnonzero((parts == number) & (needs["caption"] > 0))
@@ -134,14 +134,14 @@ def plan_needs(plan: Plan, needs: NDArray[Any]) -> BatchPlan:
     return planned
 
 
-def keys_of(needs: NDArray[Any]) -> list[bytes]:
+def key_bytes(needs: NDArray[Any]) -> list[bytes]:
     return as_bytes(np.column_stack([needs["high"], needs["low"]]).astype(">u8"))
 
 
 def _needs(
     keys: list[bytes], bucket: int, part: int, entries: ArrayLike, views: ArrayLike, captions: ArrayLike
 ) -> bytes:
-    needs = np.empty(len(keys), NEED)
+    needs = np.empty(len(keys), REQUIRED_KEY)
     needs["high"], needs["low"] = np.frombuffer(b"".join(keys), ">u8").reshape(-1, 2).T
     needs["bucket"], needs["part"], needs["entry"] = bucket, part, entries
     needs["view"], needs["caption"] = views, captions
@@ -149,13 +149,13 @@ def _needs(
 
 
 def _blocks(path: Path) -> Iterator[NDArray[Any]]:
-    needs = map_array(path, NEED)
+    needs = map_array(path, REQUIRED_KEY)
     return (needs[first : first + 4 * _BLOCK] for first in range(0, len(needs), 4 * _BLOCK))
 
 
 def _mark_repeats(path: Path) -> int:
     """All but the first of each key, in passes of bounded memory. Returns the number of keys."""
-    needs = np.memmap(path, NEED, "r+")
+    needs = np.memmap(path, REQUIRED_KEY, "r+")
     passes, distinct = -(-len(needs) // _SORTED_AT_ONCE), len(needs)
     for turn in range(passes):
         places, first = [], 0

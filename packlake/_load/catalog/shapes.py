@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from packlake._errors import BadSample
 from packlake._lake.local import cache_folder
@@ -18,8 +18,8 @@ from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.selection import Selection
 from packlake._lake.store.blobs import Locator, read_byte_range
-from packlake._load.plan.catalog import Catalog, write_entries
-from packlake._load.plan.finding import Found, repeats_of
+from packlake._load.catalog.candidates import Candidates, repeats_of
+from packlake._load.catalog.catalog import Catalog
 from packlake._media.tensor_header import read_tensor_header
 from packlake._plan.buckets import Bucket
 from packlake._plan.draws import ORDER_VERSION
@@ -59,14 +59,13 @@ class ShapeCatalog(Catalog):
             if all(bucket is None for bucket, _ in self._buckets_of(self._facts["unreadable"])):
                 break
             self._repairs += 1
-            del self.entries
         self.largest_bytes = self._facts["largest"]
 
     @property
     def columns(self) -> list[str | pa.Field]:
         return ["id", *self.repeat_columns, *(name for _, name, _ in self.tensor_columns)]
 
-    def find(self, batch: pa.RecordBatch) -> Found:
+    def find(self, batch: pa.RecordBatch) -> Candidates:
         """In place of a shape, an entry has the number of its bucket, in order of first sight."""
         column = self.selection._repeat_column
         repeats, labels = repeats_of(batch, column), np.full(len(batch), -1)
@@ -79,20 +78,20 @@ class ShapeCatalog(Catalog):
         row = np.flatnonzero(labels >= 0)
         none = np.zeros_like(row)
         shape = np.column_stack([none, none, labels[row]])
-        return Found(row, none, shape, repeats[row], np.zeros(len(row)), 0, left_out)
+        return Candidates(row, none, shape, repeats[row], np.zeros(len(row)), 0, left_out)
 
     def _bucket(self, key: list[int]) -> Bucket:
         return TensorBucket(*self._facts["buckets"][key[2]])
 
-    def _fill(self) -> tuple[Path, dict[str, Any]]:
-        settings = self.tensor_columns, self.selection._repeat_column, self.selection._balance, self._repairs
-        entry = cache_folder.result_path(self.selection._entry.name, ORDER_VERSION, *settings)
-        return entry, cache_folder.fill(entry, self._write)
+    def _result_key(self) -> tuple[object, ...]:
+        selection = self.selection
+        settings = self.tensor_columns, selection._repeat_column, selection._balance, self._repairs
+        return selection._entry.name, ORDER_VERSION, *settings
 
-    def _write(self, folder: Path) -> dict[str, Any]:
-        facts = write_entries(folder, self)
+    def _compute(self) -> tuple[NDArray[Any], cache_folder.Facts]:
+        candidates, facts = super()._compute()
         buckets = [list(vars(bucket).values()) for bucket in self._numbers]
-        return facts | {"largest": self.largest_bytes, "buckets": buckets, "unreadable": self._unreadable}
+        return candidates, facts | {"largest": self.largest_bytes, "buckets": buckets, "unreadable": self._unreadable}
 
     def _buckets(self, batch: pa.RecordBatch) -> Iterator[tuple[TensorBucket | None, int]]:
         """Of each row, with the bytes of its tensors."""

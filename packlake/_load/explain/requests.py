@@ -10,25 +10,24 @@ import numpy as np
 from packlake._lake.store.byte_ranges import ByteRange
 from packlake._lake.store.locators import where_remote
 from packlake._lake.store.neighbours import runs_of
-from packlake._load.decoders.video import is_video
-from packlake._load.plan.batch_plan import BatchPlan, Uses
-from packlake._load.plan.blocks import sample_blocks
+from packlake._load.catalog.blocks import sample_blocks
+from packlake._load.plan.batch_plan import BatchPlan, SamplePicks
+from packlake._load.plan.blobs import is_video, media_of
 from packlake._load.plan.plan import Plan
-from packlake._load.stages.columns import media_of
 from packlake._plan.buckets import Ints
 
 # Blocks are advised if they make this many times fewer requests, in an epoch that makes enough of them to matter.
 _WORTHWHILE_SAVING, _LEAST_REQUESTS = 4, 1000
 
 
-class Requests(NamedTuple):
+class RequestCounts(NamedTuple):
     """Of one epoch over all ranks, without a disk cache."""
 
     singly: int
     in_blocks: int
 
 
-def estimate_requests(plan: Plan) -> Requests:
+def estimate_requests(plan: Plan) -> RequestCounts:
     """Plan a few blocks of each part, count their requests, and scale those up. It reads no media."""
     samples, total = Counter[int](), np.zeros(2)
     for slots in plan.buckets:
@@ -41,12 +40,12 @@ def estimate_requests(plan: Plan) -> Requests:
         pools = part.catalog.pools(number)
         shapes = np.array([(pool.bucket.width, pool.bucket.height, pool.bucket.frames) for pool in pools])
         shapes = shapes[np.searchsorted([pool.start for pool in pools], entries, "right") - 1]
-        planned = plan.samples(Uses(np.full_like(entries, number), entries, shapes, np.zeros_like(entries), 0))
+        planned = plan.samples(SamplePicks(np.full_like(entries, number), entries, shapes, np.zeros_like(entries), 0))
         total += np.array(_count(plan, planned, blocks)) * samples[number] / len(entries)
-    return Requests(*map(round, total.tolist()))
+    return RequestCounts(*map(round, total.tolist()))
 
 
-def advise_blocks(plan: Plan, requests: Requests) -> str | None:
+def advise_blocks(plan: Plan, requests: RequestCounts) -> str | None:
     """Return a sentence for a dataset with the default shuffle, if blocks would save most of its requests."""
     if plan.settings.shuffle is not True or requests.singly < max(
         _LEAST_REQUESTS, _WORTHWHILE_SAVING * requests.in_blocks

@@ -3,40 +3,42 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from packlake._errors import PacklakeError
+from packlake._load.base_dataset import BaseDataset
 from packlake._load.changes.course import Course
 from packlake._load.changes.resume import restore_run
 from packlake._load.plan import state
-from packlake._load.run.epochs import Epochs
-from packlake._load.run.orders import Pass, make_now
+from packlake._load.run.epochs import RunEpochs
+from packlake._load.run.passes import RankPass, make_batch
 from packlake._load.run.shared_epoch import WorkersPass
-from packlake._load.stages.batch import Order, Pipeline
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
+from packlake._load.stages.finish import Batch
+from packlake._load.stages.pipeline import BatchJob, OutputSettings, Pipeline
 from packlake._plan.order import Position
 
-if TYPE_CHECKING:
-    from packlake._load.dataset import Dataset
 
-
-class Stream(Iterator[Any]):
+class DatasetIterator(Iterator[Any]):
     """Worker w of n takes steps w, w + n, …, and DataLoader collects them in turn: the order is the same for any n.
 
     `state_dict` and `load_state_dict` are for torchdata's StatefulDataLoader, which calls them in each worker.
     """
 
     _position: Position
-    _epochs: Epochs
+    _epochs: RunEpochs
     _skip: int
-    _orders: Iterator[Order]
+    _orders: Iterator[BatchJob]
     _steps_left: float
 
-    def __init__(self, dataset: Dataset, turn: WorkersPass) -> None:
+    def __init__(
+        self, dataset: BaseDataset, turn: WorkersPass, output: OutputSettings, deliver: Callable[[Batch], Any]
+    ) -> None:
+        self._output, self._deliver = output, deliver
         self._dataset, self._turn, self._workers = dataset, turn, turn.workers
-        self._buffers, self._failures = Buffers(), FaultCount(dataset._output.faults, dataset._plan)
+        self._buffers, self._failures = Buffers(), FaultCount(output.faults, dataset._plan)
         self._course: Course | None = None
         self._start(dataset._schedule().start_of(turn.epoch), turn.worker)
 
@@ -45,9 +47,9 @@ class Stream(Iterator[Any]):
             raise StopIteration
         try:
             order = next(self._orders)
-            made = make_now(self._pipeline, order, self._buffers)
+            made = make_batch(self._pipeline, order, self._buffers)
             self._failures.add(order.share.rows, made.failures)
-            batch = self._dataset._delivered(made.batch)
+            batch = self._deliver(made.batch)
         except BaseException:
             self._start(self._position, self._skip)  # whoever tries again gets this batch, not the one after it
             raise
@@ -71,10 +73,10 @@ class Stream(Iterator[Any]):
 
     def _start(self, position: Position, skip: int) -> None:
         dataset = self._dataset
-        self._epochs = epochs = Epochs(dataset._plan, dataset._schedule(), self._course)
-        self._pipeline, self._position, self._skip = Pipeline(dataset._plan, dataset._output), position, skip
+        self._epochs = epochs = RunEpochs(dataset._plan, dataset._schedule(), self._course)
+        self._pipeline, self._position, self._skip = Pipeline(dataset._plan, self._output), position, skip
         end = None if dataset._endless else position.epoch + 1
-        job = Pass(self._pipeline, epochs, dataset._coordinates.rank, position, end)
+        job = RankPass(self._pipeline, epochs, dataset._coordinates.rank, position, end)
         self._orders = job.orders(skip, self._workers)
         self._count_down_to(len(range(skip, epochs.steps_left(position), self._workers)) if end else math.inf)
 

@@ -7,14 +7,13 @@ import numpy as np
 from packlake._lake.remote.held import HeldBlobs
 from packlake._lake.remote.relay import remove_forgotten
 from packlake._lake.store.neighbours import hold_neighbours
-from packlake._load.decoders.video import is_video
+from packlake._load.plan.blobs import is_video, media_of
 from packlake._load.plan.plan import Plan
-from packlake._load.stages.columns import media_of
 from packlake._plan.lanes import BlockSchedule, Window
 from packlake._plan.order import Step
 
 
-class WindowReader:
+class BlocksAhead:
     """Serves one epoch of one process, which makes `every` n-th step of its rank. Dropping it drops what it holds."""
 
     def __init__(self, plan: Plan, schedule: BlockSchedule, rank: int, every: int) -> None:

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from packlake._lake.selection import Selection
 from packlake._lake.sql.querying import stream_query
-from packlake._load.plan.explain import DROPPED, entry_uses, row_uses
+from packlake._load.explain.accounting import DROPPED, candidate_uses, row_uses
 from packlake._load.plan.plan import Plan
 from packlake._plan.order import Schedule
 
@@ -27,10 +27,10 @@ class LeftOut(NamedTuple):
 
 def left_out(plan: Plan, schedule: Schedule, epoch: int) -> Iterator[LeftOut]:
     """Every row that the epoch leaves out, except those that only wait for their turn."""
-    for number, (part, *uses) in enumerate(zip(plan.parts, *entry_uses(plan, schedule, epoch), strict=True)):
+    for number, (part, *uses) in enumerate(zip(plan.parts, *candidate_uses(plan, schedule, epoch), strict=True)):
         planned, delivered = (row_uses(part, one) > 0 for one in uses)
         usable = np.zeros_like(planned)
-        usable[part.catalog.entries["row"]] = True
+        usable[part.catalog.candidates["row"]] = True
         first = 0
         for batch in part.catalog.selection._rows.batches(["id", *part.catalog.columns]):
             own, first = slice(first, first + len(batch)), first + len(batch)

@@ -1,0 +1,8 @@
+"""The decoders that every batch uses, in the order in which they are tried."""
+
+from __future__ import annotations
+
+from packlake._load.decoders.image import IMAGES
+from packlake._load.decoders.video import VIDEOS
+
+CPU_DECODERS = (IMAGES, VIDEOS)

@@ -1,0 +1,46 @@
+"""The checked settings from which a dataset's plan is made."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from packlake._lake.selection import Mix
+from packlake._load.catalog.counts import count_kind
+from packlake._load.column import Column
+from packlake._load.plan.layout import OrderSettings
+from packlake._media.colour import Colour
+from packlake._plan.options import Options
+
+
+@dataclass(frozen=True)
+class PlanSettings:
+    """What a plan is made from."""
+
+    mix: Mix
+    options: Options
+    columns: Mapping[str, Column]
+    media: str | None
+    seed: int
+    shuffle: bool | str
+    background: Colour
+    variants: int | None = None
+    derived: Mapping[str, str] = field(default_factory=dict)
+    """Cache → revision."""
+    frozen: bool = False
+
+    @property
+    def ordering(self) -> OrderSettings:
+        return OrderSettings(self.mix.weights, self.mix.epoch_size, self.mix.per, self.seed, self.shuffle, self.frozen)
+
+    def drawn_as(self, epoch: int) -> int:
+        """Return the epoch whose order, crops and captions an epoch has."""
+        return 0 if self.frozen else epoch
+
+    @property
+    def by_shape(self) -> bool:
+        """Without a size, rows are batched by the shapes of their tensors: if they are tensors, or no media is read."""
+        parts = self.mix.parts
+        if any(options.size or options.clips for options in (self.options._replace(**p._options) for p in parts)):
+            return False
+        return self.media is None or all(count_kind(part, "media", "tensor") == len(part) for part in parts)

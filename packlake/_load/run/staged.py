@@ -1,0 +1,69 @@
+"""The last steps before the training loop: finishing batches on a device, and calling the user's `collate`."""
+
+from __future__ import annotations
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from packlake._lake.local.threads import RequestThreads, wait_for
+from packlake._load.device.stage import DeviceStage
+from packlake._load.run.cores import keep_torch_on_this_thread
+from packlake._load.run.prefetch import BatchSupplier
+from packlake._load.stages.collate_function import Collate
+from packlake._load.stages.pipeline import BatchResult
+
+_IN_FLIGHT = 2
+COLLATED = "collated"
+
+
+class StagedBatches:
+    """Keeps the next batches of another source ready, on the device if there is a stage.
+
+    Two are in flight, each on a thread and a stream of its own, so one's decoding overlaps the other's launches. A
+    user's `collate` then gets them in order, on one more thread: tokenisers must not be called from two at once.
+    """
+
+    def __init__(self, source: BatchSupplier, stage: DeviceStage | None, collate: Collate | None = None) -> None:
+        self._source, self._stage, self._collate, self._ended = source, stage, collate, False
+        self._collator = RequestThreads(1, "packlake-collate", initializer=keep_torch_on_this_thread)
+        self._taker = ThreadPoolExecutor(1, "packlake-take")
+        self._lanes = RequestThreads(_IN_FLIGHT, "packlake-device", initializer=keep_torch_on_this_thread)
+        self._ready = deque(self._start() for _ in range((_IN_FLIGHT if stage else 1) + bool(collate)))
+
+    def next(self) -> BatchResult | None:
+        made = wait_for(self._ready[0])
+        if made is None:
+            return None
+        self._ready.popleft()
+        self._ready.append(self._start())
+        return made._replace(batch=self._stage.hand_over(made.batch)) if self._stage else made
+
+    def close(self) -> None:
+        self._source.close()
+        self._taker.shutdown(cancel_futures=True)
+        self._lanes.shutdown(cancel_futures=True)
+        self._collator.shutdown(cancel_futures=True)
+        if self._stage:
+            self._stage.close()
+
+    def _start(self) -> Future[BatchResult | None]:
+        taken, stage = self._taker.submit(self._take), self._stage
+        finished = self._lanes.submit(lambda: (made := taken.result()) and stage.run(made)) if stage else taken
+        if not self._collate:
+            return finished
+        return self._collator.submit(lambda: (made := finished.result()) and self._collated(made))
+
+    def _collated(self, made: BatchResult) -> BatchResult:
+        """Return the batch with only its `id`, its `position`, and under `COLLATED` what the function makes of it."""
+        assert self._collate is not None
+        known = {"id": list(made.batch["id"]), "position": dict(made.batch["position"])}
+        with made.work.timing("collate"):
+            result = self._stage.apply(self._collate, made.batch) if self._stage else self._collate(made.batch)
+        return made._replace(batch=known | {COLLATED: result})
+
+    def _take(self) -> BatchResult | None:
+        """Never asks the source again once it has ended or raised."""
+        is_open, self._ended = not self._ended, True
+        made = self._source.next() if is_open else None
+        self._ended = made is None
+        return made

@@ -1,0 +1,66 @@
+"""What goes into making a batch, and what comes out of it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from packlake._load.plan.batch_plan import BatchPlan
+from packlake._load.plan.plan import Plan
+from packlake._load.run.stats import WorkTally
+from packlake._load.stages.decode import Decoder
+from packlake._load.stages.faults import FailedSample, FaultPolicy
+from packlake._load.stages.finish import Batch, PictureFormats, PixelFormat
+from packlake._load.stages.transform import SeededTransform
+from packlake._media.colour import Colour
+from packlake._plan.order import Position, Share
+from packlake._plan.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    """The settings that shape a batch without changing which rows it holds."""
+
+    pixel_format: PixelFormat
+    background: Colour
+    transform: SeededTransform | None
+    faults: FaultPolicy | None
+    """Without one, a sample that cannot be read is left out of its batch."""
+    tokens: Tokens | None = None
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """What all batches of a pass are made with."""
+
+    plan: Plan
+    output: OutputSettings
+    finished_on_device: bool = False
+    """Whether pictures stay uint8, for a `DeviceStage` to finish."""
+    device_decoders: tuple[Decoder, ...] = ()
+    """These come before the CPU's, and leave work on `pixels` to the device."""
+
+    @property
+    def conversion(self) -> PictureFormats:
+        form = self.output.pixel_format
+        pictures = {name: bound.column for name, bound in self.plan.columns.items() if bound.is_picture}
+        columns = {name: form if column.mode == "RGB" else PixelFormat(form.dtype) for name, column in pictures.items()}
+        return PictureFormats(form, columns, self.plan.has_clips)
+
+
+class BatchJob(NamedTuple):
+    """A batch to make, and the run's position once it is delivered."""
+
+    plan: BatchPlan
+    share: Share
+    after: Position
+    holder: object = None
+    """Keeps the blobs that were fetched for the batch with their block, for as long as the order exists."""
+
+
+class BatchResult(NamedTuple):
+    batch: Batch
+    after: Position
+    work: WorkTally
+    failures: dict[int, list[FailedSample]]
+    """By planned row: its own sample, and then each stand-in that could not be read either."""
