@@ -12,8 +12,9 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, check_whole
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import find_column
+from packlake._lake.schema import find_column, has_shots
 from packlake._lake.selection import Selection
+from packlake._lake.sql.selecting import with_cut_videos
 from packlake._search.labels import ModelLabel, model_column
 from packlake._search.vectors import Matrix, Vectors, unit_rows
 
@@ -24,13 +25,14 @@ if TYPE_CHECKING:
 def similar(snapshot: Snapshot, query: Any, by: str, k: int, where: str | None) -> Selection:
     """Select the `k` samples that are most like `query`, with their `similarity`. See `Lake.similar`."""
     k = check_whole("k", k)
-    among = None if where is None else Selection(snapshot, where, {})._rows.ids()
+    is_every_row = where is None and not has_shots(snapshot.schema)
+    among = None if is_every_row else Selection(snapshot, where, {})._rows.ids()
     vectors = Vectors(snapshot, by)
     found = most_similar(vectors, _query_vector(vectors, query), k, among)
     name = "query_similarity" if find_column("similarity", snapshot.schema.names) else "similarity"
     sql = (
         f"SELECT samples.*, _similar.similarity AS {name} FROM samples JOIN _similar USING (id) "
-        "ORDER BY _similar.similarity DESC, id"
+        f"WHERE {with_cut_videos(snapshot.schema)} ORDER BY _similar.similarity DESC, id"
     )
     return Selection(snapshot, sql, {"_similar": found})
 

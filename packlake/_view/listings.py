@@ -21,6 +21,7 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.subsets import read_subset_rows
 from packlake._lake.selection import open_subset
 from packlake._lake.sql.engine import literal
+from packlake._lake.sql.selecting import with_cut_videos
 from packlake._view.search import MOST_SIMILAR, Search
 from packlake._view.text import python_string
 from packlake._view.versions import Versions
@@ -38,14 +39,14 @@ class Listing(NamedTuple):
     selecting: str | None
     """The SQL that `Lake.select` gives the rows for, if SQL alone chose them."""
 
-    @property
-    def sql(self) -> str:
-        """SQL that `Lake.select` gives these rows for. If need be, it lists their ids."""
+    def sql(self, schema: pa.Schema) -> str:
+        """Return SQL that `Lake.select` gives these rows for, in a lake of this schema. It may list their ids."""
         if self.selecting is not None:
             return self.selecting
         ids = f"""unnest(from_json({literal(json.dumps(self.rows["id"].to_pylist()))}, '["VARCHAR"]'))"""
         return (
-            f"SELECT samples.* FROM samples JOIN {ids} WITH ORDINALITY AS _listed(id, _turn) USING (id) ORDER BY _turn"
+            f"SELECT samples.* FROM samples JOIN {ids} WITH ORDINALITY AS _listed(id, _turn) USING (id) "
+            f"WHERE {with_cut_videos(schema)} ORDER BY _turn"
         )
 
 
@@ -73,7 +74,7 @@ class Listings:
         """Return the rows that a query gives."""
         if query == Query():
             code = f"{self._opening(version)}selection = lake.select()\n"
-            return Listing(pa.table({"id": self._versions.samples(version).ids}), code, "")
+            return Listing(pa.table({"id": self._versions.samples(version).selected_ids}), code, "")
         find = self._similar if query.asks_for_similar else self._selected
         return self._remembered("listing", version, query, lambda: find(version, query, unwanted))
 
@@ -82,7 +83,8 @@ class Listings:
 
         def count() -> list[Histogram]:
             scope = self._scope(version, query.candidates())
-            return self._runner.run(scope.snapshot, histograms, scope.query, within=scope.within, unwanted=unwanted)
+            job = histograms, scope.query, scope.within is not None
+            return self._runner.run(scope.snapshot, *job, within=scope.within, unwanted=unwanted)
 
         return self._remembered("histograms", version, query.candidates(), count)
 
@@ -114,9 +116,9 @@ class Listings:
         among = self.listing(version, query.candidates(), unwanted)
         if isinstance(among, Table):
             return among
-        found = self._search.find(version, query, None if among.selecting == "" else among.rows["id"])
+        total = len(self._versions.samples(version).ids)
+        found = self._search.find(version, query, None if len(among.rows) == total else among.rows["id"])
         if among.selecting is None:
-            total = len(self._versions.samples(version).ids)
             code = (
                 f"{among.python}ranked = {self._opened(version)}.similar({found.arguments}, k={total})\n"
                 f'selection = ranked.select("id IN (FROM rows) LIMIT {MOST_SIMILAR}", tables={{"rows": selection}})\n'

@@ -144,7 +144,7 @@ class Viewer:
             "samples": cards,
             "computed": listing.rows.column_names[1:],
             "count": len(listing.rows),
-            "total": len(samples.ids),
+            "total": max(len(samples.selected_ids), len(listing.rows)),
             "first": (page - 1) * PAGE_SAMPLES,
             "page": page,
             "pages": pages,

@@ -63,7 +63,8 @@ class Tab:
     def post(self, path, headers=None, raw=None, **body):
         own = {"Origin": f"http://127.0.0.1:{self.port}", "X-Packlake-Token": self.token} | (headers or {})
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)) as connection:
-            text = raw or json.dumps({"lake": self.lake, "version": self.version, "ids": [], **body})
+            fields = {"lake": self.lake, "version": self.version, "ids": [], **body}
+            text = raw or json.dumps({name: value for name, value in fields.items() if value is not None})
             connection.request("POST", f"/edit/{path}", text, {k: v for k, v in own.items() if v is not None})
             reply = connection.getresponse()
             return reply.status, json.load(reply)

@@ -44,7 +44,7 @@ def shown(client, **fields):
     ids = [one["id"] for one in answer["samples"]]
     assert run_copied(answer["python"])["id"].to_list() == ids
     version = fields.pop("version", client.version)
-    sql = client.server.viewer.listing(version, Query(**fields), lambda: False).sql
+    sql = client.server.viewer.listing(version, Query(**fields), lambda: False).sql(client.lake._snapshot.schema)
     assert packlake.open(client.lake._storage.root, version=version).select(sql).to_polars()["id"].to_list() == ids
     return numbers(ids)
 

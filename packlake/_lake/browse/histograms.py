@@ -14,6 +14,8 @@ from typing import Any
 from packlake._lake.browse.query import Query, Source, as_written, is_numeric
 from packlake._lake.schema import BUILT_IN, is_named_as_caption
 from packlake._lake.sql.engine import Connection, guarded
+from packlake._lake.sql.selecting import hide_cut_videos
+from packlake._lake.sql.syntax import as_statement, parse
 
 _BARS, _CHOICES, _CHOICE_CHARACTERS = 32, 12, 60
 _NUMBER_COLUMNS, _TEXT_COLUMNS, _FLAG_COLUMNS = 10, 8, 8
@@ -27,11 +29,13 @@ _LARGEST = 10**15
 Histogram = dict[str, Any]
 
 
-def histograms(db: Connection, query: Query) -> list[Histogram]:
+def histograms(db: Connection, query: Query, of_subset: bool) -> list[Histogram]:
     """Each has `column`, `counts` and `missing`; and `values`, or `edges` (one more than counts) and their `unit`."""
     source = Source(db, query.sql)
     if not source.has_ids:  # the filters then choose the samples that the SQL reads
         source = Source(db, "")
+    elif not of_subset:
+        hide_cut_videos(db, parse(db, as_statement(db, source.narrowed(query))))
     filtered = [source.find(one.column) for one in query.filters]
     columns = _columns(source, filtered)
     values = [f"({source.condition(one)}) AS kept{n}" for n, one in enumerate(query.filters)]

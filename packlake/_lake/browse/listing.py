@@ -17,7 +17,7 @@ from packlake._lake.rows import BATCH_ROWS
 from packlake._lake.schema import find_column
 from packlake._lake.sql.engine import Connection, guarded, quote
 from packlake._lake.sql.repeatable import is_plain_filter, repeatable_sql
-from packlake._lake.sql.selecting import check_unique, keep_order
+from packlake._lake.sql.selecting import check_unique, hide_cut_videos, keep_order
 from packlake._lake.sql.syntax import as_statement, parse, walk
 
 TABLE_ROWS = 500
@@ -53,7 +53,9 @@ def write_listing(
     else:
         sql = source.narrowed(query)
     tree = parse(db, as_statement(db, sql))
-    if order is not None:
+    if order is None:
+        hide_cut_videos(db, tree)
+    else:
         keep_order(db, tree, order)
     statement = repeatable_sql(db, tree, keep_memory_limit=True)
     computed = dict.fromkeys([*_computed(source), *(name for name in inherited if name in source.own)])

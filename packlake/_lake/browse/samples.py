@@ -8,7 +8,9 @@ from typing import Any
 
 from packlake._errors import PacklakeError
 from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.schema import has_shots
 from packlake._lake.selection import Selection
+from packlake._lake.sql.selecting import with_cut_videos
 
 
 class Samples:
@@ -17,6 +19,10 @@ class Samples:
     def __init__(self, snapshot: Snapshot) -> None:
         self._version = snapshot.version
         self.rows = Selection(snapshot, None, {})._rows
+        self.selected_ids = self.rows.ids()
+        """The ids that `lake.select()` gives, which leaves out the videos that have been cut into shots."""
+        if has_shots(snapshot.schema):
+            self.rows = Selection(snapshot, with_cut_videos(snapshot.schema), {})._rows
         self.ids = self.rows.ids()
 
     def take(self, ids: Sequence[str], columns: Sequence[str]) -> list[dict[str, Any]]:

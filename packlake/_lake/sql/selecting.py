@@ -63,7 +63,7 @@ def write_selection(
             db.execute(f"SET memory_limit = '{_SORT_MB + _SORT_MB_PER_CORE * usable_cores()}MB'")
         tree = parse(db, as_statement(db, sql))
         if not within:
-            _hide_cut_videos(db, tree)
+            hide_cut_videos(db, tree)
         given, known = (
             output_columns(db, tree),
             list(dict.fromkeys([*visible(snapshot.schema), *inherited, *_FOR_THE_LOADER])),
@@ -121,10 +121,15 @@ def keep_order(db: Connection, tree: Node, ids: pa.ChunkedArray) -> None:
         sort_by_default(db, tree, "(SELECT _position FROM _order WHERE _id = id)")
 
 
-def _hide_cut_videos(db: Connection, tree: Node) -> None:
+def hide_cut_videos(db: Connection, tree: Node) -> None:
     """Take the videos that have been cut into shots out of `samples`, unless the statement names their column."""
     if not any(name.lower() == SHOTS for node in walk(tree) for name in node.get("column_names", ())[-1:]):
         db.execute(f"CREATE OR REPLACE MACRO {SHOWS_CUT_VIDEOS} AS false")
+
+
+def with_cut_videos(schema: pa.Schema) -> str:
+    """Return a condition that is always true, and that keeps the videos that have been cut in a selection."""
+    return f"({SHOTS} IS NULL OR true)" if has_shots(schema) else "true"
 
 
 def _schema_of(db: Connection, table: str) -> pa.Schema:

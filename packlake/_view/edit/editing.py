@@ -23,6 +23,7 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.selection import Selection
 from packlake._lake.sql.duplicates import dedupe_columns
 from packlake._lake.sql.engine import computed_on_reading
+from packlake._lake.sql.selecting import with_cut_videos
 from packlake._view.edit.reading import EditReader, Json, part, texts
 from packlake._view.edit.unsaved import UnsavedEdits
 from packlake._view.viewer import Answer, Unwanted, Viewer
@@ -136,7 +137,8 @@ class Editing:
 
     def _duplicates(self, request: _Request) -> Answer:
         body, version = request.body, part(request.body, "version", int)
-        sql, snapshot = request.reader.listing(body, version).sql, self._viewer.versions.snapshot(version)
+        snapshot = self._viewer.versions.snapshot(version)
+        sql = request.reader.listing(body, version).sql(snapshot.schema)
         if not (kinds := dict(dedupe_columns(snapshot.schema))):
             raise PacklakeError(
                 f"The lake has no groups of duplicates yet. Run: packlake dedupe {snapshot.storage.root}"
@@ -153,12 +155,12 @@ class Editing:
         if "ranges" in body:
             ids = reader.ids(body, version)
             tables = {"marked": pa.table({"id": ids, "place": pa.array(range(len(ids)), pa.int64())})}
-            sql = "SELECT samples.* FROM samples JOIN marked USING (id) ORDER BY marked.place"
+            every_row = with_cut_videos(newest.schema)
+            sql = f"SELECT samples.* FROM samples JOIN marked USING (id) WHERE {every_row} ORDER BY marked.place"
             selection = Selection(newest, sql, tables)
         else:
-            selection = Selection(
-                self._viewer.versions.snapshot(version), reader.listing(body, version).sql or None, {}
-            )
+            shown = self._viewer.versions.snapshot(version)
+            selection = Selection(shown, reader.listing(body, version).sql(shown.schema) or None, {})
         name = part(body, "name", str)
         if name in newest.subsets and not body.get("replace"):
             return {"taken": newest.subsets[name]["rows"]}
