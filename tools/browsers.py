@@ -1,6 +1,10 @@
 """Headless Chromium and Firefox, for the viewer's tests, its benchmark and its screenshot.
 
-Both reach nothing but 127.0.0.1: they resolve no name, and their updates and telemetry are off.
+Both send to nothing but 127.0.0.1: they resolve no name, and their updates and telemetry are off.
+
+A trace of Chromium still shows a `connect` to an IPv6 address of Google's. That is its test for an IPv6 route
+(`HostResolverManager::StartGloballyReachableCheck`), which connects a UDP socket, reads its local address and sends no
+packet. No switch or policy turns it off: `IPv6ReachabilityOverrideEnabled` only overrides its result.
 """
 
 import os
