@@ -51,6 +51,8 @@ class Crops:
         if any(part.catalog.options.size is None for part in self._plan.parts):
             raise PacklakeError("The recipe has no size, so there is no crop to draw. Leave --recipe out.")
         self.version = snapshots[self._parts[0]].version
+        self.read_at = lake.version
+        """The lake's newest version when the recipe was read. `version` is the one that the recipe asks for."""
         self.reads_other_lakes = len(self._parts) < len(snapshots)
         self._turns = lru_cache(maxsize=64)(self._count_turns)
         self._uses_of = lru_cache(maxsize=64)(self._find_uses)

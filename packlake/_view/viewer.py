@@ -105,7 +105,7 @@ class Viewer:
                 {"name": name, "rows": entry["rows"], "version": entry["version"]}
                 for name, entry in sorted(self.versions.newest().subsets.items())
             ],
-            "recipe": self.recipe and _refreshed(self.recipe),
+            "recipe": self.recipe and _refreshed(self.recipe, stamps["newest"]),
         }
 
     def page(self, version: int, query: Query, page: int, epoch: int, unwanted: Unwanted) -> Answer:
@@ -139,7 +139,7 @@ class Viewer:
             )
         if rows and (crops := self.recipe and self.recipe.crops):
             for card, fate in zip(cards, crops.fates(rows, epoch, version), strict=True):
-                card["recipe"] = fate.described(most=1)
+                card["recipe"] = fate.described(most=1) | {"read_at": crops.read_at}
         return {
             "samples": cards,
             "computed": listing.rows.column_names[1:],
@@ -184,7 +184,9 @@ class Viewer:
             seconds = None
             with suppress(PacklakeError):  # the blob's own entry has the reason
                 seconds = StoredView(Blob(self._storage, row, row["media"], linked=self.linked)).seconds
-            answer["recipe"] = crops.fates([row], epoch, version)[0].described(seconds=seconds)
+            answer["recipe"] = crops.fates([row], epoch, version)[0].described(seconds=seconds) | {
+                "read_at": crops.read_at
+            }
         return answer
 
     def blob(self, version: int, sample_id: str, column: str, at: int) -> Blob:
@@ -225,13 +227,14 @@ def sentence(error: PacklakeError) -> str:
     return f"This cannot be shown: {error}." if isinstance(error, BadSample) else str(error)
 
 
-def _refreshed(recipe: Recipe) -> Answer:
+def _refreshed(recipe: Recipe, newest: int) -> Answer:
     """Read the recipe as it is now, and return its name with the version that it reads, or with its error."""
     try:
         recipe.refresh()
     except PacklakeError as error:
-        return {"name": recipe.name, "error": str(error)}
-    return {"name": recipe.name, "version": recipe.crops and recipe.crops.version}
+        return {"name": recipe.name, "error": str(error), "read_at": newest}
+    crops = recipe.crops
+    return {"name": recipe.name, "version": crops and crops.version, "read_at": crops and crops.read_at}
 
 
 def _timing(seconds: Floats) -> Answer:

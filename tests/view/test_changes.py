@@ -37,7 +37,9 @@ def test_a_recipe_is_shown_as_a_run_would_read_it_now(chromium_page, tmp_path):
         recipe.write_text("lake = 'lake'\nsize = 24\nversion = 1")
         page.reload()
         assert use() == ["24×24", "short 0"] and "are of version 1" in page.one("#notice").text
-        assert page.each(".left-out p") == ["Left out: the recipe does not select it in version 1, which it reads"]
+        assert page.each(".left-out .reason") == [
+            "Left out: the recipe does not select it in version 1, which it reads"
+        ]
 
         recipe.write_text("lake = 'lake'\nsiez = 24")
         page.reload()

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from fixtures import column
+from fixtures import column, photo_lake, write
 from lake import servers
 from selenium.webdriver import Keys
 from view.client import HOSTILE, TOGETHER, run_copied, viewing
@@ -139,6 +139,51 @@ def test_a_clash_with_another_tab_is_explained_and_text_stays_text(page, editor,
     page.press(Keys.ESCAPE, "h")
     assert HOSTILE_ID in shown(page, ".edits button") and captions(editable)[HOSTILE_ID] == HOSTILE + "<b id=injected>"
     assert not page.all("#injected") and page.driver.title != "ran"
+
+
+def test_a_recipes_results_follow_the_edits(page, tmp_path):
+    lake = photo_lake(tmp_path, 4)
+    recipe = write(tmp_path, {"r.toml": "lake = 'lake'\nsize = 16\nsql = 'n < 3 ORDER BY n LIMIT 2'"}) / "r.toml"
+
+    def visible(selector, what="textContent"):
+        script = (
+            f"return [...document.querySelectorAll(arguments[0])].filter(e => e.checkVisibility()).map(e => e.{what})"
+        )
+        return page.run(script, selector)
+
+    def cropped():
+        return [int(name[-7:-4]) for name in visible(".tile .crop", "closest('.tile').dataset.id")]
+
+    def save_and_follow():
+        save(page)
+        page.until("!document.querySelector('.outdated, .loading')")
+
+    with viewing(lake, edit=True, recipe=recipe) as client:
+        start(page, client, id="photos/000.jpg")
+        assert visible(".use [dir]") == ["short 0"] and cropped() == [0, 1]
+        page.press("e", ", new")
+        holding(page, Keys.CONTROL, Keys.ENTER)
+        assert visible(".use") == visible("#stage .crop") == [] and cropped() == [1]
+        save_and_follow()
+        assert visible(".use [dir]") == ["short 0, new"] and cropped() == [0, 1]
+
+        page.one("[data-edits=n] textarea").send_keys("7")
+        holding(page, Keys.CONTROL, Keys.ENTER)
+        save_and_follow()
+        assert visible(".use") == [] and "does not select it" in visible(".recipe p")[0]
+        assert cropped() == [1, 2] and not page.one("#notice").is_displayed()  # 2 has moved up without being edited
+
+        page.press(Keys.ESCAPE)
+        page.press(Keys.RIGHT, "xx")
+        assert cropped() == []
+        save(page)
+        assert "No crops are shown" in page.until("document.querySelector('#notice').textContent")
+        page.press("u")
+        save(page)
+        page.until("document.querySelector('#notice').hidden && document.querySelector('.crop')")
+        assert cropped() == [2] and [batch["id"] for batch in packlake.Dataset.from_config(recipe)] == [
+            ["photos/002.jpg"]
+        ]
 
 
 def test_a_tab_keeps_what_a_lost_viewer_has_not_saved(chromium_page, editable):

@@ -158,7 +158,7 @@ def test_errors_and_no_matches(chromium_page):
 def test_the_crop_is_drawn_where_it_lies(page, recipe_client):
     page.client = recipe_client
     page.open(sql="key IN ('turned.jpg', 'plays.mp4')", id="odd/turned.jpg", epoch=2)
-    assert page.each(".left-out p") == ["Left out: a video, and clips= is not set"]
+    assert page.each(".left-out .reason") == ["Left out: a video, and clips= is not set"]
     for number, use in enumerate(recipe_client.json("/sample", id="odd/turned.jpg", epoch=2)["recipe"]["uses"]):
         page.click(f".use:nth-of-type({number + 1})")
         box = "getBoundingClientRect().toJSON()"

@@ -3,7 +3,7 @@
 import { byId, counted, fill, make, number, valueOrNull } from "./dom.js";
 import { focusSample } from "./grid.js";
 import { runHooks } from "./hooks.js";
-import { blobAddress, broken, picture, shapeOf, thumbnail } from "./pictures.js";
+import { blobAddress, broken, picture, shapeOf, thumbnail, useFields } from "./pictures.js";
 import { moreLikeButtons } from "./similar.js";
 import { clearStage, showBlob, stageActionFor } from "./stage.js";
 import { address, ask, go, readState } from "./state.js";
@@ -36,7 +36,7 @@ export async function showDetail({ id, epoch }, version, page) {
   const at = page?.samples?.findIndex((one) => one.id === id) ?? -1;
   const same = shown.url === url && dialog.open;
   const sameSample = shown.id === id && dialog.open;
-  shown = { url, id, page, at };
+  shown = { url, id, epoch, version, page, at };
   byId("detail-id").textContent = byId("detail-id").title = id;
   byId("detail-place").textContent = at < 0 ? "" : `${number(page.first + at + 1)} of ${number(page.count)}`;
   byId("previous-sample").disabled = at < 0 || page.first + at === 0;
@@ -54,6 +54,13 @@ export async function showDetail({ id, epoch }, version, page) {
   } else render(sample, { version, id }, epoch ?? 0, page?.samples?.[at]?.computed ?? []);
   if (!sameSample) facts.scrollTo(0, 0);
   fetchAhead(at < 0 ? [] : [page.samples[at + 1], page.samples[at - 1]].filter(Boolean), version, epoch);
+}
+
+/** Asks for the open sample again, since its recipe has been read anew. */
+export function reloadDetail() {
+  ahead = new Map();
+  shown.url = null;
+  return shown.id === undefined ? null : showDetail(shown, shown.version, shown.page);
 }
 
 function fetchAhead(cards, version, epoch) {
@@ -124,7 +131,7 @@ function render(sample, place, epoch, computed) {
   });
   const useButtons = uses.map((one) => {
     const result = (title, more) =>
-      picture(blobAddress("/picture", place, media, { epoch, use: one.number, size: "sharp", ...more }), { title });
+      picture(blobAddress("/picture", place, media, { ...useFields(one), size: "sharp", ...more }), { title });
     const further = one.columns.map(({ key, at, mode }) => result(`${key}, in mode ${mode}`, { key, nth: at }));
     const onclick = () => {
       use = one;
@@ -144,7 +151,7 @@ function render(sample, place, epoch, computed) {
     facts,
     captions.length ? captions.map(texts) : [heading("caption"), make("p.faint", {}, "None")],
     make("div.more-like", {}, moreLikeButtons(place.id)),
-    recipe && [heading(`In epoch ${epoch} of the recipe`), useButtons, fate(recipe)],
+    recipe && make("div.recipe", {}, heading(`In epoch ${epoch} of the recipe`), useButtons, fate(recipe)),
     list("Computed for this view", computed),
     list(
       "Columns",

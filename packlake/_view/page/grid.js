@@ -1,7 +1,6 @@
 // A page of thumbnails, or the table that SQL without an id gives.
 
-import { byId, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
-import { runHooks } from "./hooks.js";
+import { byId, clamp, clock, counted, fill, make, number, valueOrNull } from "./dom.js";
 import { cropOver, extentOf, placed, shapeOf, stopLoading, thumbnail } from "./pictures.js";
 import { isRanked, withClusterHeadings } from "./similar.js";
 import { addressWith, go, narrow, readState } from "./state.js";
@@ -85,36 +84,53 @@ function grid({ samples, page, pages }, version, kept) {
   return [make("div.grid", {}, withClusterHeadings(samples, tiles)), next];
 }
 
-function tile(sample, picture) {
-  const { id, width, height, recipe } = sample;
-  const use = recipe?.uses[0];
-  const sort = isRanked(readState()) ? "similarity" : readState().sort;
-  const frame = make(
-    "div.frame",
-    {},
-    placed(picture, width ? sample : { width: 1, height: 1 }, use),
-    use && cropOver(sample, use),
-    sample.kind === "video" && make("span.badge", {}, `▶ ${clock(sample.duration ?? 0)}`),
-    width && make("span.badge.size", {}, `${width}×${height}`, use && ` → ${shapeOf(use)}`),
-    sample.sorted_by !== null && make("span.badge.upper", { title: `${sort}: ${sample.sorted_by}` }, sample.sorted_by),
-    recipe?.reason && make("span.badge.fate", {}, "left out"),
-  );
-  const text = recipe?.reason ? `Left out: ${recipe.reason}` : sample.caption;
+function tile(card, picture) {
+  const { id, caption } = card;
   const onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
     event.preventDefault();
     go({ id });
   };
-  const extent = extentOf(sample, use);
-  const aspect = use?.bars ? extent.width / extent.height : Math.min(Math.max(width / height || 1, 0.5), 2.6);
-  const element = make(
-    recipe?.reason ? "a.tile.left-out" : "a.tile",
-    { href: addressWith({ id }), title: id, "data-id": id, tabindex: -1, "--aspect": aspect, onclick },
-    frame,
-    make(text ? `p${recipe?.reason ? ".faint" : ""}` : "p.faint.name", { dir: "auto" }, text || id),
+  const sort = isRanked(readState()) ? "similarity" : readState().sort;
+  const frame = make(
+    "div.frame",
+    {},
+    picture,
+    card.kind === "video" && make("span.badge", {}, `▶ ${clock(card.duration ?? 0)}`),
+    card.width && make("span.badge.size"),
+    card.sorted_by !== null && make("span.badge.upper", { title: `${sort}: ${card.sorted_by}` }, card.sorted_by),
   );
-  runHooks("tile", element, sample);
+  const element = make(
+    "a.tile",
+    { href: addressWith({ id }), title: id, "data-id": id, tabindex: -1, onclick },
+    frame,
+    make(caption ? "p" : "p.faint.name", { dir: "auto" }, caption || id),
+  );
+  showRecipeOn(element, card);
   return element;
+}
+
+/** Lays out a tile for what the recipe, if there is one, makes of its sample: a crop, or the reason that it has none. */
+function showRecipeOn(element, card) {
+  const { width, height, recipe } = card;
+  const [use, frame] = [recipe?.uses[0], element.firstChild];
+  for (const earlier of element.querySelectorAll(".crop, .fate, .reason")) earlier.remove();
+  placed(frame.firstChild, width ? card : { width: 1, height: 1 }, use);
+  if (use) frame.firstChild.after(cropOver(card, use));
+  if (width) fill(frame.querySelector(".size"), `${width}×${height}`, use && ` → ${shapeOf(use)}`);
+  if (recipe?.reason) {
+    frame.append(make("span.badge.fate", {}, "left out"));
+    element.append(make("p.faint.reason", {}, `Left out: ${recipe.reason}`));
+  }
+  element.classList.toggle("left-out", Boolean(recipe?.reason));
+  const extent = extentOf(card, use);
+  const aspect = use?.bars ? extent.width / extent.height : clamp(width / height || 1, 0.5, 2.6);
+  element.style.setProperty("--aspect", aspect);
+}
+
+/** Draws the recipe's results again from these cards. The tiles stay, and so do their focus and their captions. */
+export function showRecipeResults(cards) {
+  allTiles().forEach((element, at) => cards[at]?.id === element.dataset.id && showRecipeOn(element, cards[at]));
 }
 
 const allTiles = () => [...results.querySelectorAll(".tile")];

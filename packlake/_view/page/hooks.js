@@ -1,8 +1,6 @@
 // Where other modules, such as those for editing, add to the page. Each hook is a list of functions.
 
 export const hooks = {
-  /** `(element, card)`, after a tile of the grid is made. */
-  tile: [],
   /** `(sample)`, after the open sample's captions and columns are shown. */
   detail: [],
   /** `(event, { id, inDetail })` gives the function that a key runs, if any. `id` is the open or focused sample's. */

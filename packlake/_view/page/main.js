@@ -8,7 +8,7 @@ import { showChips, showHistograms } from "./histograms.js";
 import { runHooks } from "./hooks.js";
 import { showNotice } from "./notice.js";
 import { moreLike, showSimilar } from "./similar.js";
-import { address, channel, go, pinVersion, queryFields, readState } from "./state.js";
+import { address, channel, go, pageAddress, pinVersion, queryFields, readState } from "./state.js";
 
 const [askLake, askPage, askHistograms] = [channel(), channel(), channel()];
 const drawn = {};
@@ -38,8 +38,7 @@ async function draw() {
     showNotice(lake);
     showChips(state, lake.columns);
     showSimilar(state, lake);
-    const fields = { version: lake.version, ...queryFields(state), page: state.page, epoch: state.epoch };
-    page = await askPage(address("/page", fields));
+    page = await askPage(pageAddress(state, lake.version));
   } catch (error) {
     failure = error.message;
   }

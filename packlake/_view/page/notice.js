@@ -22,7 +22,8 @@ function findings() {
   if (now.lake_stamp !== lake.lake_stamp) return [["Another lake has taken this one's place.", "Show it"]];
   const subset = lake.subsets.find(({ name }) => name === readState().subset);
   const isSubset = subset?.version === version;
-  const isOld = !isSubset && now.newest > version && !runHooks("newer", now.newest).some(Boolean);
+  const showsNewer = runHooks("newer", now.newest).some(Boolean);
+  const isOld = !isSubset && now.newest > version && !showsNewer;
   return [
     isSubset && [`The subset keeps its samples as they were in version ${version}.`, "Show them as they are now"],
     subset && !isSubset && [`Training on the subset reads these samples as they were in version ${subset.version}.`],
@@ -30,7 +31,7 @@ function findings() {
     now.recipe_stamp !== lake.recipe_stamp && [`${recipe.name} has changed.`, !isOld && "Read it again"],
     recipe?.error && [`No crops are shown. ${recipe.error}`],
     recipe?.version >= 0 &&
-      recipe.version !== version && [
+      recipe.version !== (showsNewer ? recipe.read_at : version) && [
         `The crops and final captions are of version ${recipe.version}, as the recipe reads it.`,
       ],
   ].filter(Boolean);

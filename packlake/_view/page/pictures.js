@@ -13,6 +13,12 @@ export function blobAddress(path, place, blob, more = {}) {
   return address(path, { ...place, column, at: blob.at, stamp: blob.stamp, visit: VISIT, ...more });
 }
 
+/** The fields of an address that ask for a use's pixels. `crop` only keeps the browser from showing an earlier crop. */
+export function useFields(use) {
+  const box = [use.resized_width, use.resized_height, use.left, use.top, use.width, use.height];
+  return { use: use.number, epoch: use.epoch, crop: [...box, use.flipped, use.start_frame, use.frames].join() };
+}
+
 export const blank = (sign, ...text) => make("div.blank", {}, make("b", {}, sign), make("span", {}, text));
 
 export function broken(reason) {

@@ -1,7 +1,18 @@
 // One blob, large: a picture, a video, or the list of a file's tensors.
 
 import { byId, byteSize, counted, fill, make, number } from "./dom.js";
-import { THUMBNAIL, blank, blobAddress, broken, cropOver, extentOf, picture, placed, stopLoading } from "./pictures.js";
+import {
+  THUMBNAIL,
+  blank,
+  blobAddress,
+  broken,
+  cropOver,
+  extentOf,
+  picture,
+  placed,
+  stopLoading,
+  useFields,
+} from "./pictures.js";
 import { makePlayer } from "./player.js";
 import { ask } from "./state.js";
 import { isZoomed, setSheet, stepZoom, toggleZoom, zoomButton, zoomTo } from "./zoom.js";
@@ -84,7 +95,7 @@ function viewOf({ blob, media, use }) {
     batch: Boolean(use) && isPicture(media) && (blob === media || Boolean(column)),
   };
   if (offers.batch && wanted.batch) {
-    const fields = { use: use.number, epoch: use.epoch, ...(blob !== media && { key: column.key, nth: column.at }) };
+    const fields = { ...useFields(use), ...(blob !== media && { key: column.key, nth: column.at }) };
     const size = blob === media || column.aligned ? use : blob;
     const shape = { width: size.width, height: size.height, frames: use.frames, step: 1 / (use.fps || 1) };
     shape.sound = use.sound && media.sound;
@@ -106,7 +117,7 @@ function showPicture(shown, frame) {
   // The browser has the thumbnail already, so something is there at once.
   const early = isPlain && make("img", { alt: "", src: at("/picture", { size: THUMBNAIL }) });
   const screen = placed(make(isLoose ? "div.screen.loose" : "div.screen", {}, early), shape, use);
-  const element = make("div.sheet", {}, screen, use && cropOver(shape, use));
+  const element = make(fields.use === undefined ? "div.sheet" : "div.sheet.batch", {}, screen, use && cropOver(shape, use));
   const showStill = () => {
     const image = picture(still());
     screen.append(image);

@@ -77,6 +77,10 @@ export function queryFields(state) {
   return Object.fromEntries(names.map((name) => [name, state[name]]));
 }
 
+/** The address of a state's page of samples. */
+export const pageAddress = (state, version) =>
+  address("/page", { version, ...queryFields(state), page: state.page, epoch: state.epoch });
+
 /** Shows another version in place: the page, the scroll position and the open sample stay. */
 export const follow = (version) => go({ version }, { replace: true });
 

@@ -265,9 +265,8 @@ export function startTyping({ fromGrid = false } = {}) {
   else if (sampleOf(shown.id) === undefined) holdKeys(settled().then(() => shown.rows.size && focusField("")));
 }
 
-/** The facts below are those of the page's version. What the fields hold is taken out, and stale final captions too. */
+/** The facts below are those of the page's version. What the fields hold is taken out. */
 export function hideRepeats() {
-  const sample = sampleOf(shown.id);
   const isEditable = (element) => shown.rows.has(element.dataset.column);
   for (const element of facts.querySelectorAll("[data-column]")) {
     element.hidden = isEditable(element);
@@ -276,14 +275,6 @@ export function hideRepeats() {
   for (const list of facts.querySelectorAll("dl")) {
     list.hidden = list.previousElementSibling.hidden = [...list.children].every((child) => child.hidden);
   }
-  const texts = (name) =>
-    [...facts.querySelectorAll("section[data-column]")].find((one) => one.dataset.column === name);
-  const drawnTexts = (name) => [...(texts(name)?.querySelectorAll("p") ?? [])].map((one) => one.textContent).join("");
-  const isEdited = ({ name, caption }) => caption && (sample.get(name) ?? []).join("") !== drawnTexts(name);
-  facts.classList.toggle(
-    "outdated",
-    view.editable && sample !== undefined && (!sample || store.columns.some(isEdited)),
-  );
   facts.classList.toggle("with-fields", shown.rows.size > 0);
 }
 

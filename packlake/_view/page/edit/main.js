@@ -10,6 +10,7 @@ import { askToReject, openHistory, openSubset } from "./dialogs.js";
 import { openDuplicates } from "./duplicates.js";
 import { hideRepeats, showFields, startTyping, stepOn } from "./fields.js";
 import { firstCaption, keyButton } from "./parts.js";
+import { followRecipe } from "./recipe.js";
 import { openRetag } from "./retag.js";
 import { messageActionFor, saveNow, say, statusLine } from "./status.js";
 import { begin, edit, isRejected, listeners, sampleOf, store, undo, unsavedCount, unsavedIds, watch } from "./store.js";
@@ -256,6 +257,7 @@ hooks.drawn.push((state, lake, page) => {
 });
 listeners.samples.push(show);
 listeners.status.push(showTilesSoon, showToolbar);
+followRecipe();
 
 const style = make("link", { rel: "stylesheet", href: "edit/edit.css" });
 const styled = new Promise((resolve) => ["load", "error"].forEach((name) => style.addEventListener(name, resolve)));

@@ -19,7 +19,7 @@ export const store = { lake: null, version: 0, newest: 0, onlyEdits: true, colum
 /** Id → a Map of column → cell, or null if the sample is rejected. A cell is null or a list of texts. */
 let stored = new Map();
 let [unsaved, done, undone] = [[], [], []];
-/** Name of an edit → the samples before and after it, as far as they were in view. */
+/** Name of an edit → the samples `before` and `after` it, as far as they were in view, and all its `ids` if known. */
 const effects = new Map();
 /** The edits that `stored` does not hold yet. */
 let unsent = [];
@@ -29,6 +29,9 @@ let waiting = [];
 
 export const unsavedCount = () => unsaved.length;
 export const unsavedIds = () => new Set(unsaved.flatMap(({ name }) => [...(effects.get(name)?.after.keys() ?? [])]));
+/** Whether an edit of any tab that is not yet saved may be about this sample. */
+export const mayBeUnsaved = (id) =>
+  store.elsewhere > 0 || unsaved.some(({ name }) => effects.get(name)?.ids?.has(id) ?? true);
 export const idsInView = () => [...new Set([...inView.page, ...inView.dialog])];
 
 /** Undefined until the server has told. */
@@ -82,12 +85,19 @@ export function watch(place, ids) {
   sync();
 }
 
+/** The ids that actions are about, or undefined if only the server knows them all. */
+function idsOf(actions) {
+  if (actions[0].kind === "undo") return effects.get(actions[0].of)?.ids;
+  return actions.some(({ ranges }) => ranges) ? undefined : new Set(actions.flatMap(({ id, ids }) => ids ?? [id]));
+}
+
 function send(title, actions, after) {
   const name = [...crypto.getRandomValues(new Uint8Array(5))]
     .map((byte) => byte.toString(16).padStart(2, "0"))
     .join("");
   const edit = { name, title, actions, version: store.version, since: store.newest };
-  effects.set(name, { after, before: new Map([...after.keys()].map((id) => [id, sampleOf(id)])) });
+  const before = new Map([...after.keys()].map((id) => [id, sampleOf(id)]));
+  effects.set(name, { before, after, ids: idsOf(actions) });
   if (effects.size > KEPT_UNDOS) effects.delete(effects.keys().next().value);
   unsaved.push(edit);
   unsent.push(edit);
