@@ -43,8 +43,8 @@ def find_borders(grey: NDArray[np.uint8]) -> Borders:
         for black, width, other in zip(blacks, widths, opposite, strict=True)
     )
     height, width = grey.shape
-    is_left = min(width - left - right, height - top - bottom) >= _LEAST_INSIDE
-    return Borders(left, top, right, bottom) if is_left else Borders()
+    leaves_picture = min(width - left - right, height - top - bottom) >= _LEAST_INSIDE
+    return Borders(left, top, right, bottom) if leaves_picture else Borders()
 
 
 def _sides(grey: NDArray[Any]) -> list[NDArray[Any]]:
@@ -74,4 +74,5 @@ def _bar(lines: NDArray[np.uint8]) -> tuple[int, int]:
 
 
 def _is_black(line: NDArray[np.uint8]) -> bool:
+    """Tell whether a line of pixels is black, but for a few stray ones."""
     return bool(line.mean() <= _BLACK_MEAN and np.count_nonzero(line > _BLACK_MOST) <= _STRAY_SHARE * len(line))

@@ -1,4 +1,4 @@
-"""From any Pillow mode and colour profile to 8-bit sRGB."""
+"""Converting pictures of any Pillow mode and colour profile to 8-bit sRGB."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _PROFILE_MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 
 
 def checked_colour(colour: object) -> Colour:
+    """Return the red, green and blue of a colour that a user gave by name, in hexadecimal or as three levels."""
     try:
         levels = ImageColor.getrgb(colour) if isinstance(colour, str) else colour
     except ValueError:
@@ -34,7 +35,7 @@ def checked_colour(colour: object) -> Colour:
 
 
 def flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
-    """Return opaque (H, W, 3) pixels, and the profile that is still to be applied to them."""
+    """Return a picture's opaque (H, W, 3) pixels over `background`, and the profile that is still to be applied."""
     if image.width * image.height <= _WHOLE_PIXELS:
         return _flatten(image, background)
     pixels, rows = np.empty((image.height, image.width, 3), np.uint8), -(-_STRIP_PIXELS // image.width)
@@ -45,7 +46,7 @@ def flatten(image: Image.Image, background: Colour) -> tuple[Pixels, bytes]:
 
 
 def is_deep(image: Image.Image) -> bool:
-    """Whether a picture is one channel of more than 8 bits: 16-bit grey, or whole or real numbers of 32 bits."""
+    """Tell whether a picture is one channel of more than 8 bits: 16-bit grey, or whole or real numbers of 32 bits."""
     return image.mode.startswith("I") or image.mode == "F"
 
 
@@ -99,7 +100,7 @@ def from_coded(image: Image.Image, primaries: int, transfer: int) -> Image.Image
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips 16-bit grey to white instead of scaling it."""
+    """Scale a deep grey picture to 8 bits. Pillow's own conversion would clip 16-bit grey to white."""
     values = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
     if (highest := values.max(initial=0, where=np.isfinite(values))) > white * _OVERSHOOT:
@@ -118,10 +119,12 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
 
 
 def needs_conversion(profile: bytes) -> bool:
+    """Tell whether an ICC profile describes other colours than sRGB."""
     return _transform(profile) is not None
 
 
 def to_srgb(pixels: Pixels, profile: bytes) -> Pixels:
+    """Convert (H, W, 3) pixels from an ICC profile's colours to sRGB. `flatten` has already converted CMYK."""
     transform = _transform(profile)
     if transform is None or transform.input_mode == "CMYK":
         return pixels
@@ -131,7 +134,10 @@ def to_srgb(pixels: Pixels, profile: bytes) -> Pixels:
 
 @lru_cache(maxsize=64)
 def _transform(profile: bytes) -> ImageCms.ImageCmsTransform | None:
-    """None for no profile, a damaged one (viewers ignore those too), or one of the many spellings of sRGB."""
+    """Return the conversion from a profile to sRGB, if one is needed.
+
+    None stands for no profile, a damaged one (viewers ignore those too), or one of the many spellings of sRGB.
+    """
     mode = _PROFILE_MODES.get(profile[16:20])
     if mode is None:
         return None

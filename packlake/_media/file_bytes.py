@@ -11,15 +11,15 @@ ReadBytes = Callable[[int, int], bytes]
 
 HELD_BYTES = 64 << 20
 """A blob that is larger is handled as `FileBytes` wherever it can be."""
-_WINDOW_BYTES, _CHUNK_BYTES = 1 << 20, 8 << 20
+_BUFFER_BYTES, _CHUNK_BYTES = 1 << 20, 8 << 20
 
 
 class FileBytes:
-    """Stands for `size` bytes, of which `read(offset, size)` gives any part. It keeps the last megabyte or so."""
+    """A file of `size` bytes that is sliced like `bytes`. It reads ahead, and keeps the last megabyte or so."""
 
     def __init__(self, read: ReadBytes, size: int) -> None:
         self.read, self._size = read, size
-        self._window = 0, b""
+        self._buffer = 0, b""
 
     def __len__(self) -> int:
         return self._size
@@ -28,15 +28,16 @@ class FileBytes:
         start, stop, _ = part.indices(self._size)
         if stop <= start:
             return b""
-        offset, data = self._window
+        offset, data = self._buffer
         if not offset <= start <= stop <= offset + len(data):
-            if stop - start >= _WINDOW_BYTES:
+            if stop - start >= _BUFFER_BYTES:
                 return self.read(start, stop - start)
-            offset, data = self._window = start, self.read(start, min(_WINDOW_BYTES, self._size - start))
+            offset, data = self._buffer = start, self.read(start, min(_BUFFER_BYTES, self._size - start))
         return data[start - offset : stop - offset]
 
 
 Bytes = bytes | FileBytes
+"""A file's bytes, whether they are held in memory or not."""
 
 
 def chunks(data: Bytes, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[bytes]:
@@ -44,17 +45,20 @@ def chunks(data: Bytes, chunk_bytes: int = _CHUNK_BYTES) -> Iterator[bytes]:
     return (data[start : start + chunk_bytes] for start in range(0, len(data), chunk_bytes))
 
 
+def reader_of(data: Bytes) -> ReadBytes:
+    """Return a function that reads from these bytes. Past their end it gives fewer than it is asked for."""
+    return lambda offset, size: data[offset : offset + size]
+
+
 def open_bytes(data: Bytes) -> Any:
     """Return a seekable stream of the bytes."""
-    return (
-        ByteRangeReader(lambda start, end: data[start:end], len(data))
-        if isinstance(data, FileBytes)
-        else io.BytesIO(data)
-    )
+    if isinstance(data, FileBytes):
+        return ByteRangeReader(lambda start, end: data[start:end], len(data))
+    return io.BytesIO(data)
 
 
 class ByteRangeReader(io.RawIOBase):
-    """A seekable stream over a function that reads from a start to an end."""
+    """A seekable stream of `size` bytes, which `read_range(start, end)` gives."""
 
     def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
         self._read_range, self.size, self._position = read_range, size, 0

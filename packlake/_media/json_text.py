@@ -14,21 +14,22 @@ MAX_NESTING = 100
 
 
 def parse_json(text: str) -> Any:
+    """Parse one JSON value. Raises `BadSample` if it is invalid, too deeply nested, or gives a name two values."""
     with _json_errors():
         return _checked_nesting(_DECODER.decode(text), text, 0, len(text))
 
 
 def json_values(text: str) -> Iterator[Any]:
-    """One JSON value, or several one after another."""
+    """Yield the JSON values of a text that holds one, or several one after another. See `parse_json`."""
     at = 0
-    while found := _FILLED.search(text, at):
+    while found := _NOT_BLANK.search(text, at):
         with _json_errors():
             value, at = _DECODER.raw_decode(text, found.start())
         yield _checked_nesting(value, text, found.start(), at)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Python's own reader keeps the last of two values for one name, and says nothing."""
+def _object_without_conflicts(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Make a dict of a JSON object. Python's own reader keeps the last of two values for one name, and says nothing."""
     found = dict(pairs)
     if len(found) < len(pairs):
         for name, value in pairs:
@@ -37,8 +38,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
-_FILLED = re.compile(r"[^\s\ufeff]")
+_DECODER = json.JSONDecoder(object_pairs_hook=_object_without_conflicts, strict=False)
+_NOT_BLANK = re.compile(r"[^\s\ufeff]")
 # What may stand where JSON stops being valid, and the remedy.
 _SLIPS = (
     ("```", "; remove the Markdown fence (```) around it"),
@@ -65,12 +66,13 @@ def _json_errors() -> Iterator[None]:
 
 
 def _checked_nesting(value: Any, text: str, start: int, stop: int) -> Any:
+    """Return the value that was parsed from `text[start:stop]`, unless it is nested too deeply."""
     if text.count("[", start, stop) + text.count("{", start, stop) <= MAX_NESTING:
         return value
     level = [value]
     for _ in range(MAX_NESTING + 1):
-        level = [one for one in level if isinstance(one, list | dict)]
+        level = [member for member in level if isinstance(member, list | dict)]
         if not level:
             return value
-        level = [entry for one in level for entry in (one.values() if isinstance(one, dict) else one)]
+        level = [child for member in level for child in (member.values() if isinstance(member, dict) else member)]
     raise BadSample(_TOO_DEEP)

@@ -1,4 +1,4 @@
-"""Sharpness, brightness, motion, borders and a fingerprint, from pixels alone. Lakes store these: see REVISION."""
+"""Measuring sharpness, brightness, motion, borders and a fingerprint from pixels. Lakes store these: see `REVISION`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from packlake._media.borders import Borders, find_borders, may_have_borders
 from packlake._media.file_bytes import ReadBytes
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
+from packlake._media.video import decode_clip
 from packlake._media.video.index import FrameIndex
 from packlake._plan.crop import Crop
 
@@ -40,6 +41,8 @@ _ROUNDING_SECONDS = 0.002  # Matroska keeps whole milliseconds
 
 
 class Measures(NamedTuple):
+    """The measures of one image or video. An image has no `motion`, and a blank picture no `phash`."""
+
     sharpness: float
     brightness: float
     motion: float | None
@@ -48,41 +51,42 @@ class Measures(NamedTuple):
     borders: Borders
 
 
-class _Frame(NamedTuple):
+class _MeasuredFrame(NamedTuple):
+    """What is kept of one picture or frame, from which the measures are made."""
+
     sharpness: float
     grey: NDArray[np.int16]
     small: NDArray[np.float64]
-    """Grey, 64 × 64."""
+    """The grey picture at 64 × 64."""
     sketch: bytes
 
 
 def measure_image(data: bytes, width: int, height: int) -> Measures:
-    frame, borders = _frame(decode_image(data, _whole(width, height), preview=True)), Borders()
+    """Measure an image that is displayed at this size."""
+    frame, borders = _measure_frame(decode_image(data, _measuring_crop(width, height), preview=True)), Borders()
     if may_have_borders(frame.grey):
         borders = find_borders(_grey(decode_image(data, Crop(width, height, 0, 0, width, height))))
     return _summary([frame], None, borders)
 
 
 def measure_video(read: ReadBytes, index: FrameIndex, width: int, height: int) -> Measures:
-    """From evenly spread frames, each with a partner for motion. They are chosen by time, whatever the frame rate."""
-    from packlake._media.video import decode_clip
-
+    """Measure a video from evenly spread frames, chosen by time whatever its rate. Each has a partner for motion."""
     seconds = index.seconds - index.seconds[0]
     duration = seconds[-1] * len(seconds) / max(1, len(seconds) - 1)
     times = (np.arange(VIDEO_FRAMES) + 0.5) / VIDEO_FRAMES * duration
     chosen = (np.searchsorted(seconds, times + _ROUNDING_SECONDS, "right") - 1).tolist()
-    pairs = [(number, _partner(seconds, number)) for number in chosen]
-    numbers, frames = sorted({number for pair in pairs for number in pair}), dict[int, _Frame]()
+    pairs = [(number, _motion_partner(seconds, number)) for number in chosen]
+    numbers, frames = sorted({number for pair in pairs for number in pair}), dict[int, _MeasuredFrame]()
 
     def keep(position: int, picture: Pixels) -> None:
-        frames[numbers[position]] = _frame(picture.transpose(1, 2, 0))
+        frames[numbers[position]] = _measure_frame(picture.transpose(1, 2, 0))
 
-    decode_clip(read, index, numbers, _whole(width, height), keep)
+    decode_clip(read, index, numbers, _measuring_crop(width, height), keep)
     changes = [
-        np.abs(frames[one].small - frames[other].small).mean() * _MOTION_SECONDS / apart
-        if (apart := abs(seconds[one] - seconds[other]))
+        np.abs(frames[number].small - frames[partner].small).mean() * _MOTION_SECONDS / apart
+        if (apart := abs(seconds[number] - seconds[partner]))
         else 0.0
-        for one, other in pairs
+        for number, partner in pairs
     ]
     borders = Borders()
     if may_have_borders(np.max([frames[number].grey for number in chosen], axis=0)):
@@ -100,21 +104,21 @@ def _grey(pixels: Pixels) -> Pixels:
     return np.asarray(Image.fromarray(np.ascontiguousarray(pixels)).convert("L"))
 
 
-def _partner(seconds: NDArray[np.float64], number: int) -> int:
-    """Another frame, as nearly _MOTION_SECONDS away as there is one; a later one if it fits."""
+def _motion_partner(seconds: NDArray[np.float64], number: int) -> int:
+    """Return the frame that is most nearly `_MOTION_SECONDS` from this one; of two such, the later."""
     apart = seconds - seconds[number]
     misfit = np.abs(np.abs(apart) - _MOTION_SECONDS) + _ROUNDING_SECONDS * (apart < 0)
     return int(np.argmin(np.where(apart == 0, np.inf, misfit)))
 
 
-def _whole(width: int, height: int) -> Crop:
-    """Every picture is looked at with the same number of pixels."""
+def _measuring_crop(width: int, height: int) -> Crop:
+    """Return the crop that shows a whole picture, with about the same number of pixels for every picture."""
     stretch = math.sqrt(min(max(width / height, 1 / _MOST_ASPECT), _MOST_ASPECT))
     width, height = 4 * round(_SIDE * stretch / 4), 4 * round(_SIDE / stretch / 4)
     return Crop(width, height, 0, 0, width, height)
 
 
-def _frame(pixels: Pixels) -> _Frame:
+def _measure_frame(pixels: Pixels) -> _MeasuredFrame:
     image = Image.fromarray(np.ascontiguousarray(pixels))
     luma = image.convert("L")
     grey = np.asarray(luma).astype(np.int16)
@@ -123,25 +127,26 @@ def _frame(pixels: Pixels) -> _Frame:
     colours = np.asarray(image.reduce((image.width // 4, image.height // 4)).convert("YCbCr"))[..., 1:]
     sketch = small.reduce(_SMALL_SIDE // 8).tobytes() + colours.tobytes()
     sharpness = math.sqrt(np.einsum("ij,ij", edges, edges, dtype=np.int64) / edges.size)
-    return _Frame(sharpness, grey, np.asarray(small, np.float64), sketch)
+    return _MeasuredFrame(sharpness, grey, np.asarray(small, np.float64), sketch)
 
 
-def _summary(frames: Sequence[_Frame], motion: float | None, borders: Borders) -> Measures:
+def _summary(frames: Sequence[_MeasuredFrame], motion: float | None, borders: Borders) -> Measures:
+    """Combine the frames of a video, or the one of an image, into its measures."""
     small = np.mean([frame.small for frame in frames], axis=0)
     return Measures(
         sharpness=round(statistics.median(frame.sharpness for frame in frames), 3),
         brightness=round(float(small.mean()) / 255, 4),
         motion=motion,
-        phash=_hash(_content(small, frames)),
+        phash=_perceptual_hash(_part_to_hash(small, frames)),
         sketch=b"".join(frame.sketch for frame in frames),
         borders=borders,
     )
 
 
-def _content(small: NDArray[np.float64], frames: Sequence[_Frame]) -> NDArray[np.float64]:
-    """The whole picture, or where it is nearly blank a closer look: from afar, all small marks have one hash.
+def _part_to_hash(small: NDArray[np.float64], frames: Sequence[_MeasuredFrame]) -> NDArray[np.float64]:
+    """Return the whole picture, or a closer look where it is nearly blank: from afar, all small marks have one hash.
 
-    The window follows from moments and not from a threshold, so that a copy gets nearly the same.
+    The part follows from moments and not from a threshold, so that a copy of the picture gets nearly the same.
     """
     background = np.sort(small, axis=None)[small.size * 2 // 5 : small.size * 3 // 5].mean()
     weights = np.maximum(np.abs(small - background) - _BACKGROUND_NOISE, 0)
@@ -160,8 +165,8 @@ def _content(small: NDArray[np.float64], frames: Sequence[_Frame]) -> NDArray[np
     return np.asarray(grey.resize((_SMALL_SIDE, _SMALL_SIDE), Image.Resampling.BILINEAR, box), np.float64)
 
 
-def _hash(small: NDArray[np.float64]) -> str | None:
-    """A bit for each of the 16 × 16 lowest frequencies."""
+def _perceptual_hash(small: NDArray[np.float64]) -> str | None:
+    """Return, in hexadecimal, a bit for each of the 16 × 16 lowest frequencies; or None for a blank picture."""
     if (contrast := small.std()) < _BLANK_CONTRAST:
         return None
     return np.packbits(_COSINES @ (small - small.mean()) @ _COSINES.T > _DEAD_ZONE * contrast).tobytes().hex()

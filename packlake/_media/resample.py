@@ -13,7 +13,7 @@ Pixels = NDArray[np.uint8]
 
 
 def resample(pixels: Pixels, across: AxisCrop, down: AxisCrop) -> Pixels:
-    """(H, W, C) → (down.length, across.length, C); the result may be a view."""
+    """Resize and crop (H, W, C) pixels to (down.length, across.length, C). The result may be a view."""
     columns, rows = resize_for_torch(across, pixels.shape[1]), resize_for_torch(down, pixels.shape[0])
     pixels = pixels[rows.source]
     if _rows_first_pays(pixels, columns, rows):
@@ -28,9 +28,10 @@ def resample(pixels: Pixels, across: AxisCrop, down: AxisCrop) -> Pixels:
 
 
 def _rows_first_pays(pixels: Pixels, across: AxisResize, down: AxisResize) -> bool:
-    """The x86 kernel widens each pixel to four bytes and works across first, which is the dearer direction.
+    """Tell whether resizing down the picture first, and only then across it, is quicker.
 
-    Going down first, over whole rows as they lie, needs no copy and leaves it fewer rows to widen.
+    The x86 kernel widens each pixel to four bytes and works across first, which is the dearer direction. Going down
+    first, over whole rows as they lie, needs no copy and leaves it fewer rows to widen.
     """
     _, width, channels = pixels.shape
     return (

@@ -1,4 +1,4 @@
-"""Which still pictures decode to other pixels than in the first release.
+"""Telling which still pictures decode to other pixels than in the first release.
 
 Whatever is computed from pixels and stored by that release is computed again for just those pictures.
 Videos have `video.pixel_revision`.
@@ -17,14 +17,14 @@ from packlake._media.image import decode_image, opened_image
 from packlake._media.image.decode import COARSE_JPEG_SHRINKS, JPEG_SHRINKS
 from packlake._plan.crop import Crop
 
-Facts = NDArray[Any]
+PictureRecords = NDArray[Any]
 """Records with a picture's `kind`, `format`, `width` and `height`, such as locators."""
 
 # Pixels that agree this well count as the same, as those from a GPU's decoder and the CPU's do.
 _SAME_DECIBELS = 38
 
 
-def is_decoded_finer(pictures: Facts, crops: NDArray[np.int64]) -> NDArray[np.bool_]:
+def is_decoded_finer(pictures: PictureRecords, crops: NDArray[np.int64]) -> NDArray[np.bool_]:
     """Say which pictures are JPEGs that the first release decoded at a smaller scale, each for its crop.
 
     A folder of frames counts as a JPEG, since its metadata does not name the format of its frames.
@@ -47,7 +47,7 @@ def shows_coarse_decode(data: bytes, crop: Crop) -> bool:
     return bool(np.mean(difference**2) > 255**2 / 10 ** (_SAME_DECIBELS / 10))
 
 
-def may_be_turned(attached: Facts, photos: Facts) -> NDArray[np.bool_]:
+def may_be_turned(attached: PictureRecords, photos: PictureRecords) -> NDArray[np.bool_]:
     """Say which attached pictures may have been drawn on the stored pixels of a photo that its tag turns."""
     are_stills: NDArray[np.bool_] = (attached["kind"] == "image") & (photos["kind"] == "image")
     return are_stills & has_swapped_ratio((attached["width"], attached["height"]), (photos["width"], photos["height"]))

@@ -1,4 +1,4 @@
-"""Tensors, stored as safetensors and never as pickles."""
+"""Tensors as files. They are stored as safetensors, and never as pickles."""
 
 from __future__ import annotations
 
@@ -26,13 +26,14 @@ _LONE_NAME = "value"
 
 
 def is_tensor(data: bytes) -> bool:
+    """Tell whether a file looks like a safetensors, .npy, .npz or .pth file."""
     is_safetensors = data[8:9] == b"{" and header_length(data) <= len(data)
     is_zipped = data.startswith(_ZIP_SIGNATURE) and (b".npy" in data[30:300] or b"data.pkl" in data[30:300])
     return is_safetensors or is_zipped or data.startswith(_NPY_SIGNATURE)
 
 
 def to_safetensors(data: bytes) -> bytes:
-    """A safetensors file as it is, or a .npy, .npz or .pth file converted."""
+    """Return a safetensors file as it is, or a .npy, .npz or .pth file converted. Raises `BadSample` for any other."""
     try:
         if data.startswith(_NPY_SIGNATURE):
             return encode_tensors(np.load(io.BytesIO(data), allow_pickle=False))
@@ -48,24 +49,26 @@ def to_safetensors(data: bytes) -> bytes:
 
 
 def encode_tensors(value: Any) -> bytes:
-    """A NumPy array or a torch tensor, or dicts and lists of either."""
-    named = dict(_leaves(value, ""))
-    if not named:
+    """Return a safetensors file of a NumPy array or a torch tensor, or of dicts and lists of either."""
+    by_name = dict(_leaves(value, ""))
+    if not by_name:
         raise ValueError("it holds no tensor")
-    if all(isinstance(one, np.ndarray) for one in named.values()):
-        return safetensors.numpy.save({k: v.astype(v.dtype.newbyteorder("<"), order="C") for k, v in named.items()})
+    if all(isinstance(tensor, np.ndarray) for tensor in by_name.values()):
+        arrays = {name: array.astype(array.dtype.newbyteorder("<"), order="C") for name, array in by_name.items()}
+        return safetensors.numpy.save(arrays)
     import torch
     from safetensors.torch import save
 
-    tensors = {name: torch.as_tensor(one).detach().cpu() for name, one in named.items()}
-    _check_size(sum(one.numel() * one.element_size() for one in tensors.values()))  # a view can be of any size
-    return save({name: one.clone(memory_format=torch.contiguous_format) for name, one in tensors.items()})
+    tensors = {name: torch.as_tensor(tensor).detach().cpu() for name, tensor in by_name.items()}
+    _check_size(sum(tensor.numel() * tensor.element_size() for tensor in tensors.values()))  # a view can be of any size
+    return save({name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()})
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each tensor within dicts and lists, named by the keys that lead to it, joined with dots."""
     if isinstance(value, Mapping | list | tuple):
-        for key, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(entry, f"{name}.{key}" if name else str(key))
+        for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(member, f"{name}.{key}" if name else str(key))
     elif hasattr(value, "shape") or isinstance(value, int | float):
         yield name or _LONE_NAME, value if hasattr(value, "shape") else np.asarray(value)
     elif value is not None:
@@ -73,6 +76,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, Any]]:
 
 
 def _from_zip(data: bytes) -> bytes:
+    """Convert a .npz or .pth file, without running any code that it may hold."""
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         members = archive.infolist()
     _check_size(sum(member.file_size for member in members))
@@ -104,7 +108,7 @@ def decode_array(data: bytes) -> NDArray[Any]:
 
 
 def decode_tensors(data: bytes) -> torch.Tensor | dict[str, torch.Tensor]:
-    """The file's tensor, or all of them by name if it holds several."""
+    """Return the tensor of a safetensors file, or all of them by name if it holds several."""
     from safetensors.torch import load
 
     try:

@@ -1,4 +1,4 @@
-"""Text files as editors and spreadsheets save them."""
+"""Decoding text files as editors and spreadsheets save them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from packlake._errors import BadSample, PacklakeError
 MAX_LINE_CHARACTERS = 64 << 20
 LINE_TOO_LONG = f"is longer than the limit of {MAX_LINE_CHARACTERS >> 20} MiB"
 
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "UTF-32"),
     (codecs.BOM_UTF32_BE, "UTF-32"),
     (codecs.BOM_UTF8, "UTF-8"),
@@ -26,6 +26,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def check_encoding(encoding: str | None) -> None:
+    """Raise unless a user's `encoding` is None or the name of a text encoding."""
     try:
         b"a".decode(encoding or "utf-8", "ignore")
     except LookupError:
@@ -33,7 +34,7 @@ def check_encoding(encoding: str | None) -> None:
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """Return the text, with one kind of line end. It is in what a byte-order mark says, else `encoding`, else UTF-8."""
+    """Return a file's text, with one kind of line end. A byte-order mark overrules `encoding`; the default is UTF-8."""
     encoding = _encoding_of(data, encoding)
     try:
         text = data.decode(encoding)
@@ -70,4 +71,4 @@ def without_encoding_advice(message: str) -> str:
 
 
 def _encoding_of(head: bytes, encoding: str | None) -> str:
-    return next((name for mark, name in _MARKS if head.startswith(mark)), encoding or "UTF-8")
+    return next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), encoding or "UTF-8")

@@ -1,4 +1,4 @@
-"""Bring HDR and wide-gamut pictures to sRGB. HDR follows a fixed curve, so that a clip cannot flicker."""
+"""Bringing HDR and wide-gamut pictures to sRGB. HDR follows a fixed curve, so that a clip cannot flicker."""
 
 from __future__ import annotations
 

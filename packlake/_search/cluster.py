@@ -18,8 +18,8 @@ from packlake._search.nearest import NAME_REMEDY
 from packlake._search.vectors import Matrix, Vectors
 
 _PASSES = 20
-# The centres are found on a sample of the vectors, which has to fit in memory.
-_ROWS_PER_CENTRE, _FEWEST_PER_CENTRE, _FEWEST_ROWS, _SAMPLE_BYTES = 100, 10, 20_000, 1 << 30
+# The centres are found on a random subset of the vectors, which has to fit in memory.
+_ROWS_PER_CENTRE, _FEWEST_PER_CENTRE, _FEWEST_ROWS, _SUBSET_BYTES = 100, 10, 20_000, 1 << 30
 
 
 @dataclass
@@ -27,11 +27,11 @@ class ClusterReport:
     """What `Lake.cluster` did."""
 
     samples: int
-    """How many got a cluster."""
+    """How many samples got a cluster."""
     sizes: list[int]
-    """The samples of each cluster, by its number. Identical vectors can leave fewer than `k` clusters."""
+    """How many samples each cluster has, by its number. Identical vectors can leave fewer than `k` clusters."""
     without_vector: int
-    """How many got NULL, since they have no vector."""
+    """How many samples got NULL, since they have no vector."""
     columns: list[str]
     """The names of the columns that were filled."""
 
@@ -41,7 +41,7 @@ def cluster(storage: Storage, by: str, k: int | None, name: str, seed: int) -> C
     k, seed = None if k is None else check_whole("k", k), check_whole("seed", seed, least=0)
     index = open_index(storage)
     columns = [
-        checked_column(index.snapshot.schema, one, str(name), NAME_REMEDY) for one in (name, f"{name}_similarity")
+        checked_column(index.snapshot.schema, column, str(name), NAME_REMEDY) for column in (name, f"{name}_similarity")
     ]
     with faiss_threads(), Results(index, "cluster", name, None, NAME_REMEDY) as results:
         vectors = Vectors(index.snapshot, by)
@@ -49,12 +49,12 @@ def cluster(storage: Storage, by: str, k: int | None, name: str, seed: int) -> C
         if k > len(vectors):
             raise PacklakeError(f"{counted(len(vectors), 'vector')} cannot form {k:,} clusters. Choose a smaller k.")
         with progress_bar("Clustering", lambda: len(vectors), None) as advance:
-            centres, found = _centres(vectors, k, seed), []
+            centres, assigned = _centres(vectors, k, seed), []
             for block in vectors.blocks():
                 to_centres = block @ centres.T
-                found.append((to_centres.argmax(1), to_centres.max(1).clip(-1, 1)))
+                assigned.append((to_centres.argmax(1), to_centres.max(1).clip(-1, 1)))
                 advance(len(block))
-        nearest, cosines = map(np.concatenate, zip(*found, strict=True))
+        nearest, cosines = map(np.concatenate, zip(*assigned, strict=True))
         sizes = np.bincount(nearest)
         by_size = np.argsort(-sizes, kind="stable")
         values = pa.array(np.argsort(by_size)[nearest]), pa.array(cosines)
@@ -64,9 +64,10 @@ def cluster(storage: Storage, by: str, k: int | None, name: str, seed: int) -> C
 
 
 def _centres(vectors: Vectors, k: int, seed: int) -> Matrix:
+    """Return `k` unit vectors that are the clusters' centres. They depend on the ids and the seed, not on storage."""
     faiss, random = import_extra("faiss"), np.random.default_rng(seed)
-    rows = min(max(_ROWS_PER_CENTRE * k, _FEWEST_ROWS), _SAMPLE_BYTES // (4 * vectors.length))
-    sample = vectors.take(random.permutation(vectors.in_order_of_ids())[: max(rows, _FEWEST_PER_CENTRE * k)])
+    rows = min(max(_ROWS_PER_CENTRE * k, _FEWEST_ROWS), _SUBSET_BYTES // (4 * vectors.length))
+    subset = vectors.take(random.permutation(vectors.in_order_of_ids())[: max(rows, _FEWEST_PER_CENTRE * k)])
     means = faiss.Kmeans(
         vectors.length,
         k,
@@ -75,8 +76,8 @@ def _centres(vectors: Vectors, k: int, seed: int) -> Matrix:
         seed=int(random.integers(1 << 30)),
         init_method=faiss.ClusteringInitMethod_KMEANS_PLUS_PLUS,
         min_points_per_centroid=1,
-        max_points_per_centroid=len(sample),
+        max_points_per_centroid=len(subset),
     )
-    means.train(sample)
+    means.train(subset)
     centres: Matrix = means.centroids
     return centres

@@ -19,12 +19,13 @@ class ModelLabel(NamedTuple):
     """A model as it is recorded, in the form `place@revision`."""
 
     place: str
-    """Its name on the Hugging Face Hub, or its folder."""
+    """The model's name on the Hugging Face Hub, or its folder."""
     revision: str | None
     """The Hub's commit, or a digest of the folder's files. A label that a user has set may lack it."""
 
     @classmethod
     def parse(cls, text: str) -> ModelLabel:
+        """Return the label that a text of the column `NAME_model` stands for."""
         found = re.fullmatch(r"(.+)@([\w.-]+)", text)
         return cls(found[1], found[2]) if found else cls(text, None)
 
@@ -37,6 +38,7 @@ class ModelLabel(NamedTuple):
 
 
 def model_column(column: str) -> str:
+    """Return the name of the column that says which model made the vectors in `column`."""
     return f"{column}_model"
 
 

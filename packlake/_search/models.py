@@ -45,7 +45,7 @@ class EmbeddingModel:
     """A vision or CLIP-like model. Its weights are loaded when the first vector is asked for.
 
     Args:
-        label: as `pinned_label` gives it.
+        label: the model, as `pinned_label` gives it.
     """
 
     def __init__(self, label: ModelLabel) -> None:
@@ -76,6 +76,7 @@ class EmbeddingModel:
         return torch.nn.functional.normalize(vectors + self._model_vectors(pictures.flip(-1)))
 
     def _model_vectors(self, pictures: torch.Tensor) -> torch.Tensor:
+        """Return the model's unit vectors for pictures as they are: its pooled output, or else its first token."""
         network, has_pooler = self._network
         network.to(pictures.device)
         inputs = self._processor(images=pictures, return_tensors="pt").to(pictures.device)

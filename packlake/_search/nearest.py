@@ -26,11 +26,11 @@ class NearestReport:
     """What `Lake.nearest` did."""
 
     samples: int
-    """How many got a nearest sample."""
+    """How many samples got a nearest sample."""
     targets: int
-    """How many samples were searched for them."""
+    """How many samples the nearest were chosen from."""
     without_vector: int
-    """How many got NULL, since they have no vector."""
+    """How many samples got NULL, since they have no vector."""
     columns: list[str]
     """The names of the columns that were filled."""
 
@@ -75,14 +75,17 @@ def _targets(to: Selection, by: str) -> Vectors:
 
 
 def _check_comparable(ours: Vectors, theirs: Vectors) -> None:
+    """Raise unless both sets of vectors are of the same model and length."""
     is_same = ours.model.is_same(theirs.model) if ours.model and theirs.model else ours.model == theirs.model
     if is_same and ours.length == theirs.length:
         return
-    one, other = (f"{vectors.model or 'an unknown model'} ({vectors.length} numbers)" for vectors in (ours, theirs))
+    our_model, their_model = (
+        f"{vectors.model or 'an unknown model'} ({vectors.length} numbers)" for vectors in (ours, theirs)
+    )
     remedy = f"Run packlake embed on both lakes with the same --model, such as {ours.model or theirs.model or 'NAME'}."
     if not (ours.model and theirs.model) and ours.length == theirs.length:
         remedy += f' If it is the same, put its name in the column "{model_column(ours.column)}".'
     raise PacklakeError(
-        f'"{ours.column}" is of {one} here and of {other} in {theirs.snapshot.storage.root}, and those cannot be '
-        f"compared. {remedy}"
+        f'"{ours.column}" is of {our_model} here and of {their_model} in {theirs.snapshot.storage.root}, and '
+        f"those cannot be compared. {remedy}"
     )

@@ -43,21 +43,22 @@ class NeighbourIndex:
         self._index = faiss.index_factory(vectors.length, f"PCAR{components},IVF{cells},PQ{codes}x4fs")
         lists = faiss.downcast_index(faiss.extract_index_ivf(self._index))
         lists.nprobe, lists.cp.niter = _CELLS_SEARCHED, _TRAINING_PASSES
-        sample = random.permutation(order)[: max(_FEWEST_TRAINING_ROWS, cells * _TRAINING_ROWS_PER_CELL)]
-        self._index.train(vectors.take(sample))
+        training = random.permutation(order)[: max(_FEWEST_TRAINING_ROWS, cells * _TRAINING_ROWS_PER_CELL)]
+        self._index.train(vectors.take(training))
 
     def add(self, numbers: VectorNumbers) -> None:
+        """Make these vectors ones that `nearest` can find."""
         for first in range(0, len(numbers), _BLOCK_ROWS):
             block = numbers[first : first + _BLOCK_ROWS]
             self._index.add_with_ids(self._vectors.take(block), block)
 
     def nearest(self, queries: Matrix) -> tuple[VectorNumbers, Matrix]:
         """Return the number of each query's nearest vector, and their exact cosine. With none added, that is -inf."""
-        found = self._index.search(queries, self._candidates)[1]
-        candidates = self._vectors.take(found.ravel()).reshape(*found.shape, -1)
-        cosines = np.where(found < 0, -np.inf, np.einsum("ijk,ik->ij", candidates, queries).clip(-1, 1))
+        numbers = self._index.search(queries, self._candidates)[1]
+        candidates = self._vectors.take(numbers.ravel()).reshape(*numbers.shape, -1)
+        cosines = np.where(numbers < 0, -np.inf, np.einsum("ijk,ik->ij", candidates, queries).clip(-1, 1))
         best = np.arange(len(queries)), cosines.argmax(1)
-        return found[best], cosines[best].astype(np.float32)
+        return numbers[best], cosines[best].astype(np.float32)
 
 
 def vector_leaders(vectors: Vectors, order: VectorNumbers, threshold: float) -> VectorNumbers:
@@ -67,23 +68,23 @@ def vector_leaders(vectors: Vectors, order: VectorNumbers, threshold: float) -> 
     similarity never chains. Only leaders are searched, so that any number of copies costs no more than other vectors.
     """
     index = NeighbourIndex(vectors, order, is_exact=len(order) <= EXACT_MEMBERS)
-    leader, place_of, least = np.arange(len(order)), np.zeros(len(vectors), np.int64), threshold - _ROUNDING
+    leader, place_of, least_cosine = np.arange(len(order)), np.zeros(len(vectors), np.int64), threshold - _ROUNDING
     place_of[order] = leader
     with progress_bar("Grouping", lambda: len(order), False if len(order) <= EXACT_MEMBERS else None) as advance:
         for first in range(0, len(order), _BLOCK_ROWS):
             numbers = order[first : first + _BLOCK_ROWS]
             block = vectors.take(numbers)
             nearest, cosines = index.nearest(block)
-            leads = cosines < least
-            own = np.where(leads, place_of[numbers], place_of[nearest])
+            leads = cosines < least_cosine
+            block_leaders = np.where(leads, place_of[numbers], place_of[nearest])
             free = np.flatnonzero(leads)
             # The leaders that this block may bring are not in the index yet.
             within = np.where(free < np.arange(len(block))[:, None], block @ block[free].T, -np.inf)
-            for row in np.flatnonzero((within >= least).any(1)):
+            for row in np.flatnonzero((within >= least_cosine).any(1)):
                 offered = np.where(leads[free], within[row], -np.inf)
-                if offered.max() >= least and offered.max() > cosines[row]:
-                    own[row], leads[row] = first + free[offered.argmax()], False
-            leader[first : first + len(block)] = own
+                if offered.max() >= least_cosine and offered.max() > cosines[row]:
+                    block_leaders[row], leads[row] = first + free[offered.argmax()], False
+            leader[first : first + len(block)] = block_leaders
             index.add(numbers[leads])
             advance(len(block))
     return leader

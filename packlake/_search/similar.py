@@ -38,7 +38,7 @@ def similar(snapshot: Snapshot, query: Any, by: str, k: int, where: str | None) 
 
 
 def most_similar(vectors: Vectors, query: Matrix, k: int, among: pa.Array | None = None) -> pa.Table:
-    """Return the `id` and cosine `similarity` of the `k` closest to a unit vector, best first and then by id.
+    """Return the `id` and cosine `similarity` of the `k` samples closest to a unit vector, best first, then by id.
 
     Args:
         among: the ids that may be found; by default all.
@@ -82,6 +82,7 @@ def text_vector(vectors: Vectors, text: str) -> Matrix:
 
 
 def _query_vector(vectors: Vectors, query: Any) -> Matrix:
+    """Return the unit vector for a user's query: a vector, a sample's id, or else a text."""
     if not isinstance(query, str):
         return _checked_vector(vectors, query)
     if (vector := sample_vector(vectors, query)) is not None:
@@ -93,6 +94,7 @@ def _query_vector(vectors: Vectors, query: Any) -> Matrix:
 
 
 def _checked_vector(vectors: Vectors, given: Any) -> Matrix:
+    """Return a user's or a model's vector at length 1, or raise if it cannot be compared with `vectors`."""
     try:
         vector = np.array(given.tolist() if hasattr(given, "tolist") else given, np.float32).squeeze()
     except (TypeError, ValueError):

@@ -24,6 +24,7 @@ from packlake._search.labels import recorded_model, vector_column
 
 Matrix = NDArray[np.float32]
 VectorNumbers = NDArray[np.int64]
+"""Places among the vectors of a `Vectors`. Samples without a vector are not counted."""
 
 BLOCK_ROWS = 4096
 _BAR_FROM_ROWS = 100_000
@@ -37,12 +38,12 @@ class Vectors:
     Args:
         among: the ids of the samples to read; by default all.
         columns: further columns for `samples`.
-        trim: makes those smaller, for each index file as it is read.
+        trim: makes those columns smaller, for each index file as it is read.
 
     Attributes:
         samples: `id`, `hash` and `_file` of each sample, with or without a vector, as `Results.add` takes them.
         rows: for each vector, its row in `samples`.
-        model: the one that made them, if that is recorded.
+        model: the model that made the vectors, if that is recorded.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class Vectors:
         self.snapshot, self.column = snapshot, vector_column(snapshot.schema, column)
         self.model = recorded_model(snapshot, self.column)
         files = [trim(table) for table, _ in unfinished(snapshot, self.column, None, [*columns, self.column])]
-        # Each commit renames the files that it touches. In this order they keep their places, and the cache its entry.
+        # Each commit renames the files that it touches. In this order they keep their places, and the result its name.
         files = sorted(filter(len, files), key=lambda table: table["id"][0].as_py())
         if not files:
             raise PacklakeError(f"The lake {snapshot.storage.root} has no samples.")
@@ -66,8 +67,8 @@ class Vectors:
             table = table.filter(pc.is_in(table["id"], among.cast(pa.string())))
         self.samples, stored = table.drop_columns(self.column), table[self.column]
         series = "vectors", snapshot.table_id, self.column, among is None
-        entry = cache_folder.result_path(*series, self._digest(stored), series=series)
-        facts, mapped = cache_folder.fill_and_map(entry, lambda folder: self._write(folder, stored))
+        result = cache_folder.result_path(*series, self._digest(stored), series=series)
+        facts, mapped = cache_folder.fill_and_map(result, lambda folder: self._write(folder, stored))
         self.length: int = facts["length"]
         self.rows: VectorNumbers = np.frombuffer(mapped["rows"], np.int64)
         self._halves = np.frombuffer(mapped["halves"], np.float16).reshape(len(self.rows), self.length)
@@ -98,7 +99,7 @@ class Vectors:
         return values.take(pa.array(numbers, mask=numbers < 0))
 
     def _digest(self, stored: pa.ChunkedArray) -> str:
-        """Return what names these values, also after their packs have been compacted."""
+        """Return a digest of the column's values, which stays the same when their packs are compacted."""
         digest = xxhash.xxh3_128()
         if is_vector(self.snapshot.schema.field(self.column)):
             parts = [pc.struct_field(stored, "checksum")]

@@ -51,7 +51,7 @@ def reader(data, reads=None):
 def test_a_file_read_in_parts_gets_the_same_index(container, monkeypatch):
     data = encode_video(moving_frames(30), container=container, sound=container != "avi")
     expected, reads = probe_video(data), []
-    monkeypatch.setattr(file_bytes, "_WINDOW_BYTES", 512)
+    monkeypatch.setattr(file_bytes, "_BUFFER_BYTES", 512)
     monkeypatch.setattr(transport, "_CELLS_AT_ONCE", 3)
     assert probe_video(file_bytes.FileBytes(reader(data, reads), len(data))) == expected and len(reads) > 10
 
@@ -135,7 +135,7 @@ def test_a_whole_long_file_needs_format_3_and_must_not_change_while_it_is_copied
         add = packer.Packer.add
         change = lambda: (tmp_path / "in/long.mp4").write_bytes(LONG[:-1] + b"?")  # noqa: E731
         patch.setattr(packer.Packer, "add", lambda *arguments: (change(), add(*arguments))[1])
-        patch.setattr(file_bytes, "_WINDOW_BYTES", 512)
+        patch.setattr(file_bytes, "_BUFFER_BYTES", 512)
         report = packlake.ingest(tmp_path / "lake", tmp_path / "in")
     assert not report.added and "changed while it was being copied" in report.rejected[0].reason
     packlake.ingest(tmp_path / "lake", write(tmp_path / "in", {"long.mp4": LONG}))

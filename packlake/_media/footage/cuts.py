@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from packlake._media.footage.likeness import blurred, in_same_light, likeness, without_overlays
 from packlake._media.footage.thumbnails import Thumbnails
 
-Marks = NDArray[np.bool_]
+FrameMarks = NDArray[np.bool_]
+"""One truth value for each of some consecutive frames."""
 
 _JUDGED_AT_ONCE = 1024
 _LOWEST_RATE, _HIGHEST_RATE = 12, 60
@@ -48,20 +49,20 @@ def find_shots(thumbnails: Iterable[Thumbnails], rate: float) -> Iterator[range]
         yield range(first, number)
 
 
-def _marks(thumbnails: Iterable[Thumbnails], rate: float) -> Iterator[tuple[Marks, Marks]]:
+def _marks(thumbnails: Iterable[Thumbnails], rate: float) -> Iterator[tuple[FrameMarks, FrameMarks]]:
     """Yield for runs of frames which follow a cut, and which lie between shots. Each is judged with its neighbours."""
-    margin, held, done = round(rate * (_LONGEST_FADE_SECONDS + 2 * _FLASH_SECONDS)), list[Thumbnails](), 0
+    margin, waiting, done = round(rate * (_LONGEST_FADE_SECONDS + 2 * _FLASH_SECONDS)), list[Thumbnails](), 0
     for more in chain(thumbnails, [None]):
-        held += [] if more is None else [more]
-        if held and (more is None or sum(map(len, held)) >= _JUDGED_AT_ONCE + 2 * margin):
-            frames = np.concatenate(held)
-            stretch, stop = _Stretch(without_overlays(frames), rate), len(frames) - (0 if more is None else margin)
+        waiting += [] if more is None else [more]
+        if waiting and (more is None or sum(map(len, waiting)) >= _JUDGED_AT_ONCE + 2 * margin):
+            frames = np.concatenate(waiting)
+            stretch, stop = _FrameStretch(without_overlays(frames), rate), len(frames) - (0 if more is None else margin)
             between = stretch.fades() | stretch.dissolves()
             yield stretch.cuts(range(done, stop), between)[done:stop], between[done:stop]
-            held, done = [frames[stop - margin :]], margin
+            waiting, done = [frames[stop - margin :]], margin
 
 
-class _Stretch:
+class _FrameStretch:
     """Some consecutive frames, with what is cheap to measure for each. Only suspects get a closer look."""
 
     def __init__(self, frames: Thumbnails, rate: float) -> None:
@@ -70,7 +71,7 @@ class _Stretch:
         self._cells = frames.reshape(self._count, -1)
         self._steps = np.concatenate([[0], _distances(self._cells[:-1], self._cells[1:])])
 
-    def cuts(self, judged: range, between: Marks) -> Marks:
+    def cuts(self, judged: range, between: FrameMarks) -> FrameMarks:
         """Mark those of the `judged` frames that follow a hard cut."""
         around = self._steps_around(3)
         usual = np.sort(around, axis=1)[:, -2]  # the largest may be a flash's, or another cut's
@@ -80,10 +81,10 @@ class _Stretch:
             marks[frame] = frame in judged and self._is_cut(frame, usual[frame], is_alone=alone[frame])
         return marks
 
-    def fades(self) -> Marks:
+    def fades(self) -> FrameMarks:
         """Mark black and white frames that are no flash, and those that fade from and to them."""
         highest, lowest = self._greys.max(axis=(1, 2)), self._greys.min(axis=(1, 2))
-        marks: Marks = (highest - lowest < _BLANK_RANGE) & ((highest < _DARK) | (lowest > _BRIGHT))
+        marks: FrameMarks = (highest - lowest < _BLANK_RANGE) & ((highest < _DARK) | (lowest > _BRIGHT))
         if not marks.any():
             return marks
         contrasts = self._greys.std(axis=(1, 2), dtype=np.float32)
@@ -96,7 +97,7 @@ class _Stretch:
                 marks[first - before : stop + after] = True
         return marks
 
-    def dissolves(self) -> Marks:
+    def dissolves(self) -> FrameMarks:
         """Mark the frames that are a mix of two unlike pictures.
 
         Half way through, such a frame is near the mean of the two, and has half their energy in its edges. A moving
@@ -121,6 +122,7 @@ class _Stretch:
         return marks
 
     def _is_cut(self, frame: int, usual_step: float, *, is_alone: bool) -> bool:
+        """Tell whether a frame whose step stands out shows another scene than the frame before it."""
         step = self._steps[frame]
         limit = _JUMPED if is_alone else _REFRAMED if step >= _STANDS_FAR_OUT * usual_step else _UNRELATED
         alike = likeness(self._greys[frame - 1], self._greys[frame])
@@ -131,14 +133,14 @@ class _Stretch:
         return self._differ_beyond_light(frame - 1, frame, limit)
 
     def _comes_back(self, first: int, stop: int, step: float, alike: float) -> bool:
-        """Whether the scene of just before frame `first` is there again soon after `stop`, as it is after a flash."""
+        """Tell whether the scene of just before frame `first` is there again soon after `stop`, as after a flash."""
         before = range(max(0, first - 1 - self._flash_frames), first)
         after = range(stop, min(self._count, stop + 1 + self._flash_frames))
         distances = _distances(self._cells[before][:, None], self._cells[after][None])
-        one, other = divmod(int(distances.argmin()), len(after))
+        earlier, later = divmod(int(distances.argmin()), len(after))
         if distances.min() < step / 3:
             return True
-        return likeness(self._greys[before[one]], self._greys[after[other]]) > max(_UNRELATED, alike + 0.15)
+        return likeness(self._greys[before[earlier]], self._greys[after[later]]) > max(_UNRELATED, alike + 0.15)
 
     def _likeness_around(self, frame: int) -> float:
         """Return the mean likeness across the largest step on each side. It is low in a pan too fast to follow."""
@@ -147,6 +149,7 @@ class _Stretch:
         return float(np.mean([likeness(self._greys[other - 1], self._greys[other]) for other in largest]))
 
     def _is_dissolve(self, first: int, last: int) -> bool:
+        """Tell whether the frames from `first` to `last` change gradually into another scene."""
         change = _distances(self._cells[first], self._cells[last])
         if change < 3 * _LEAST_STEP or self._steps[first + 1 : last + 1].max() > change / 2:
             return False
@@ -186,10 +189,10 @@ def _distances(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> NDArray[n
     return steps
 
 
-def _are_mixed(coarse: NDArray[np.float32]) -> Marks:
+def _are_mixed(coarse: NDArray[np.float32]) -> FrameMarks:
     """Mark the frames around the middle one that have left the first picture, and not yet reached the last."""
     way = coarse[-1] - coarse[0]
     progress = (coarse - coarse[0]) @ way / (way @ way)
     low, high = (np.interp(share, np.maximum.accumulate(progress), np.arange(len(coarse))) for share in (0.25, 0.75))
-    marks: Marks = np.abs(np.arange(len(coarse)) - (low + high) / 2) <= high - low + 0.5
+    marks: FrameMarks = np.abs(np.arange(len(coarse)) - (low + high) / 2) <= high - low + 0.5
     return marks

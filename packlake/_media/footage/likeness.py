@@ -1,4 +1,4 @@
-"""Whether two thumbnails show the same scene, whatever has moved and however the light has changed."""
+"""Telling whether two thumbnails show the same scene, whatever has moved and however the light has changed."""
 
 from __future__ import annotations
 
@@ -25,12 +25,14 @@ def likeness(first: NDArray[np.uint8], second: NDArray[np.uint8]) -> float:
     """
     lit = np.maximum(first, second) > BLACK_LEVEL
     rows, columns = _span(lit.max(axis=1), _BLOCK_ROWS), _span(lit.max(axis=0), _BLOCK_COLUMNS)
-    one, other = _detail(np.stack([first[rows, columns], second[rows, columns]]).astype(np.float32))
-    down, across = (round(length / side) for length, side in zip(one.shape, (_BLOCK_ROWS, _BLOCK_COLUMNS), strict=True))
-    height, width = len(one) // down, one.shape[1] // across
-    blocks = one[: down * height, : across * width].reshape(down, height, across, width).swapaxes(1, 2)
-    padded = np.zeros((len(other) + 2 * _REACH_ROWS, other.shape[1] + 2 * _REACH_COLUMNS), np.float32)
-    padded[_REACH_ROWS:-_REACH_ROWS, _REACH_COLUMNS:-_REACH_COLUMNS] = other
+    earlier, later = _detail(np.stack([first[rows, columns], second[rows, columns]]).astype(np.float32))
+    down, across = (
+        round(length / side) for length, side in zip(earlier.shape, (_BLOCK_ROWS, _BLOCK_COLUMNS), strict=True)
+    )
+    height, width = len(earlier) // down, earlier.shape[1] // across
+    blocks = earlier[: down * height, : across * width].reshape(down, height, across, width).swapaxes(1, 2)
+    padded = np.zeros((len(later) + 2 * _REACH_ROWS, later.shape[1] + 2 * _REACH_COLUMNS), np.float32)
+    padded[_REACH_ROWS:-_REACH_ROWS, _REACH_COLUMNS:-_REACH_COLUMNS] = later
     around = sliding_window_view(padded, (height + 2 * _REACH_ROWS, width + 2 * _REACH_COLUMNS))[::height, ::width]
     places = sliding_window_view(around[:down, :across], (height, width), axis=(2, 3))
     places = places.reshape(down * across, -1, height * width)  # (block, shift, cell)
@@ -76,12 +78,13 @@ def _detail(pictures: Greys) -> Greys:
 
 
 def blurred(pictures: Greys) -> Greys:
-    """Blur along the last two axes."""
+    """Blur grey pictures along their last two axes."""
     return _blur(pictures.shape[-2]) @ pictures @ _blur(pictures.shape[-1]).T
 
 
 @cache
 def _blur(length: int) -> Greys:
+    """Return the matrix that blurs a line of this length."""
     distances = np.subtract.outer(np.arange(length), np.arange(length)) / _BLUR_CELLS
     weights = np.exp(-(distances**2) / 2) * (np.abs(distances) <= 3)
     matrix: Greys = (weights / weights.sum(1, keepdims=True)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""The shots of a stored video, found without decoding the frames in which its encoder saw nothing happen."""
+"""Finding the shots of a stored video, without decoding the frames in which its encoder saw nothing happen."""
 
 from __future__ import annotations
 
@@ -30,10 +30,10 @@ def video_shots(
 
     def reported() -> Iterator[Thumbnails]:
         done = 0
-        for some in thumbnails(read, index, effort, watched):
-            yield some
-            advance(int(places[done + len(some)] - places[done]))
-            done += len(some)
+        for made in thumbnails(read, index, effort, watched):
+            yield made
+            advance(int(places[done + len(made)] - places[done]))
+            done += len(made)
 
     found = list(find_shots(reported(), fps * len(watched) / index.frames))
     # Where a shot starts or ends beside frames that were skipped, it does so at the largest change among those.
@@ -60,8 +60,8 @@ def _frames_to_watch(index: FrameIndex) -> Ints:
         is_watched = np.array(index.take("flags", packets)) & PacketFlag.DISPOSABLE == 0
         sizes = np.pad(index.take("size", packets), (_GROUP_FRAMES, 2 * _GROUP_FRAMES - 1), "edge")
         largest = sliding_window_view(sizes, _GROUP_FRAMES).max(axis=1)
-        before, own, after = (largest[group * _GROUP_FRAMES :][: len(piece)] for group in range(3))
-        is_watched |= own > _EVENTFUL * np.minimum(before, after)
+        before, middle, after = (largest[group * _GROUP_FRAMES :][: len(piece)] for group in range(3))
+        is_watched |= middle > _EVENTFUL * np.minimum(before, after)
         is_watched[[0, -1]] = True
         numbers = np.arange(len(piece))
         since_watched = numbers - np.maximum.accumulate(numbers * is_watched)

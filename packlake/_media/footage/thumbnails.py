@@ -34,12 +34,17 @@ def thumbnails(
 ) -> Iterator[Thumbnails]:
     """Yield the thumbnails of all frames in order, a few hundred at a time; or of some rising `frames` of a stream."""
     frames = np.arange(index.frames) if frames is None else frames
-    each = _of_stream(read, index, effort, frames) if index.kind == "stream" else _of_pictures(read, index)
-    while len(frames) and (some := list(islice(each, _FRAMES_AT_ONCE))):
-        yield np.stack(some)
+    singles = (
+        _stream_thumbnails(read, index, effort, frames) if index.kind == "stream" else _picture_thumbnails(read, index)
+    )
+    while len(frames) and (group := list(islice(singles, _FRAMES_AT_ONCE))):
+        yield np.stack(group)
 
 
-def _of_stream(read: ReadBytes, index: FrameIndex, effort: DecoderEffort, frames: Ints) -> Iterator[NDArray[np.uint8]]:
+def _stream_thumbnails(
+    read: ReadBytes, index: FrameIndex, effort: DecoderEffort, frames: Ints
+) -> Iterator[NDArray[np.uint8]]:
+    """Yield thumbnails straight from a stream's decoded frames, without converting those to RGB."""
     scaler = VideoReformatter()
     for piece in long_pieces(index):
         wanted = index.checked_numbers(frames[slice(*np.searchsorted(frames, [piece.start, piece.stop]))].tolist())
@@ -64,6 +69,7 @@ def _fewer_rows(frame: av.VideoFrame) -> av.VideoFrame:
     return as_frame(planes, _PLANAR_420[frame.format.name])
 
 
-def _of_pictures(read: ReadBytes, index: FrameIndex) -> Iterator[NDArray[np.uint8]]:
+def _picture_thumbnails(read: ReadBytes, index: FrameIndex) -> Iterator[NDArray[np.uint8]]:
+    """Yield the thumbnails of an animation or a folder of frames."""
     for picture in clip_pictures(read, index, Crop(WIDTH, HEIGHT, 0, 0, WIDTH, HEIGHT)):
         yield np.asarray(Image.fromarray(picture.transpose(1, 2, 0)).convert("YCbCr")).transpose(2, 0, 1)

@@ -1,20 +1,30 @@
-"""The little that has to be read from the boxes of AVIF, HEIC and JPEG XL, because their decoders do not tell."""
+"""The fields that are read from the boxes of AVIF, HEIC and JPEG XL files, as their decoders do not report them."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+
+from packlake._media.boxes import walk_boxes
 
 _CODESTREAM = (b"jxlc", b"jxlp")
 _JXL_RATIOS = {1: (1, 1), 2: (12, 10), 3: (4, 3), 4: (3, 2), 5: (16, 9), 6: (5, 4), 7: (2, 1)}
 
 
 def coded_colours(data: bytes) -> tuple[int, int] | None:
-    """Primaries and transfer function of the main picture. A gain map in the same file has others."""
-    meta = dict(_boxes(dict(_boxes(memoryview(data))).get(b"meta", memoryview(b""))[4:]))
-    about = dict(_boxes(meta.get(b"iprp", memoryview(b""))))
-    if b"pitm" not in meta or b"ipco" not in about or len(about.get(b"ipma", b"")) < 8:
+    """Return the primaries and the transfer function of an AVIF or HEIC file, by their numbers in ITU-T H.273.
+
+    They are those of the main picture: a gain map in the same file has others. None means that it states none.
+    """
+    meta = dict(_bodies(dict(_bodies(memoryview(data))).get(b"meta", memoryview(b""))[4:]))
+    item_properties = dict(_bodies(meta.get(b"iprp", memoryview(b""))))
+    if b"pitm" not in meta or b"ipco" not in item_properties or len(item_properties.get(b"ipma", b"")) < 8:
         return None
-    main, properties, links = int.from_bytes(meta[b"pitm"][4:]), list(_boxes(about[b"ipco"])), about[b"ipma"]
+    # pitm names the main item, ipco lists properties, and ipma links each item to the numbers of its properties.
+    main, properties, links = (
+        int.from_bytes(meta[b"pitm"][4:]),
+        list(_bodies(item_properties[b"ipco"])),
+        item_properties[b"ipma"],
+    )
     id_bytes, index_bytes = 4 if links[0] else 2, 2 if links[3] & 1 else 1
     at = 8
     while at + id_bytes < len(links):
@@ -29,10 +39,11 @@ def coded_colours(data: bytes) -> tuple[int, int] | None:
 
 
 def jxl_size(data: bytes) -> tuple[int, int]:
-    """As stored, from the codestream's first bits."""
+    """Return the stored width and height of a JPEG XL file, from the first bits of its codestream."""
     head = data[:16]
     if not data.startswith(b"\xff\x0a"):
-        pieces = (body[4 if kind == b"jxlp" else 0 :] for kind, body in _boxes(memoryview(data)) if kind in _CODESTREAM)
+        boxes = _bodies(memoryview(data))
+        pieces = (body[4 if kind == b"jxlp" else 0 :] for kind, body in boxes if kind in _CODESTREAM)
         head = b"".join(piece[:16] for piece in pieces)[:16]
     bits = int.from_bytes(head[2:], "little")
 
@@ -51,13 +62,9 @@ def jxl_size(data: bytes) -> tuple[int, int]:
     return height * ratio[0] // ratio[1] if ratio else side(), height
 
 
-def _boxes(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    at = 0
-    while at + 8 <= len(data):
-        size, header = int.from_bytes(data[at : at + 4]) or len(data) - at, 8
-        if size == 1:
-            size, header = int.from_bytes(data[at + 8 : at + 16]), 16
-        if size < header:
+def _bodies(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
+    """Yield the name and the body of each box in `data`, up to the first whose size cannot be right."""
+    for box in walk_boxes(lambda offset, size: bytes(data[offset : offset + size]), 0, len(data)):
+        if box.end < box.body:
             return
-        yield bytes(data[at + 4 : at + 8]), data[at + header : at + size]
-        at += size
+        yield box.name, data[box.body : box.end]

@@ -1,4 +1,4 @@
-"""Still images: what they are, and their pixels as displayed."""
+"""Checking and decoding still images."""
 
 from __future__ import annotations
 
@@ -22,13 +22,18 @@ COARSE_JPEG_SHRINKS = ((8, 8), (4, 4), (2, 2))
 
 
 class ImageInfo(NamedTuple):
+    """An image's format, and its size as it is displayed."""
+
     format: str
     width: int
     height: int
 
 
 class StoredPicture(NamedTuple):
-    """Pixels as they lie in the file, at 1/`shrink` of its `width` and `height`."""
+    """A decoded picture as its file stores it, at 1/`shrink` of its `width` and `height`.
+
+    Its EXIF `orientation` and its ICC `profile` are still to be applied.
+    """
 
     pixels: Pixels
     width: int
@@ -39,9 +44,9 @@ class StoredPicture(NamedTuple):
 
 
 def probe_image(data: bytes) -> ImageInfo:
-    """Return the format and displayed size, after checking that the pixel data is whole."""
+    """Return an image's format and displayed size. Raises `BadSample` unless its pixel data is whole."""
     name = known_format(data)
-    if name == "jpeg" and (stored := _plain_jpeg(data, None, coarse=True)) and jpeg.has_closing_marker(data):
+    if name == "jpeg" and (stored := _decode_plain_jpeg(data, None, coarse=True)) and jpeg.has_closing_marker(data):
         return ImageInfo(name, *displayed_size(stored.width, stored.height, stored.orientation))
     with opened_image(data) as (image, orientation):
         if name == "png":
@@ -61,6 +66,7 @@ def decode_image(data: bytes, crop: Crop, *, background: Colour = WHITE, preview
 
 
 def crop_stored(stored: StoredPicture, crop: Crop) -> Pixels:
+    """Return a crop of a decoded picture as (H, W, 3) pixels, resized, in sRGB and as displayed. It may be a view."""
     axes = stored_axes(crop, stored.width / stored.shrink, stored.height / stored.shrink, stored.orientation)
     pixels = resample(stored.pixels, *axes)
     return as_displayed(to_srgb(pixels, stored.profile), stored.orientation, crop.flipped)
@@ -75,13 +81,12 @@ def decode_stored(
     such as a depth in metres, from black to white.
     """
     name = known_format(data)
-    if name == "jpeg" and (stored := _plain_jpeg(data, crop, coarse=preview)):
+    if name == "jpeg" and (stored := _decode_plain_jpeg(data, crop, coarse=preview)):
         return stored
     if name == "png" and crop is not None and (pixels := png.decode(data)) is not None:
         height, width = pixels.shape[:2]
-        return StoredPicture(
-            pixels, width, height, chosen_orientation(*png.orientations(data), (width, height), crop) or 1, b""
-        )
+        orientation = chosen_orientation(*png.orientations(data), (width, height), crop)
+        return StoredPicture(pixels, width, height, orientation or 1, b"")
     with opened_image(data, crop) as (image, orientation):
         image.load()
         if name in ("avif", "heic") and not image.info.get("icc_profile") and (coded := coded_colours(data)):
@@ -90,7 +95,7 @@ def decode_stored(
         return StoredPicture(pixels, *image.size, orientation or 1, profile)
 
 
-def jpeg_shrink(header: jpeg.JpegHeader, crop: Crop | None, *, coarse: bool = False) -> int:
+def _jpeg_shrink(header: jpeg.JpegHeader, crop: Crop | None, *, coarse: bool = False) -> int:
     """Return by how much the decoder may shrink a JPEG for this crop: 1, 2, 4 or 8."""
     width, height = displayed_size(header.width, header.height, header.orientation)
     most = min(width, height) / 8  # below eight pixels, different scales round to the same size
@@ -101,10 +106,11 @@ def jpeg_shrink(header: jpeg.JpegHeader, crop: Crop | None, *, coarse: bool = Fa
     return 1
 
 
-def _plain_jpeg(data: bytes, crop: Crop | None, *, coarse: bool) -> StoredPicture | None:
+def _decode_plain_jpeg(data: bytes, crop: Crop | None, *, coarse: bool) -> StoredPicture | None:
+    """Decode a JPEG by the fast path, or return None if it is not an ordinary one."""
     if header := jpeg_header(data, crop):
         check_image_size(header.width, header.height)
-        shrink = jpeg_shrink(header, crop, coarse=coarse)
+        shrink = _jpeg_shrink(header, crop, coarse=coarse)
         if (pixels := jpeg.decode(data, header, shrink)) is not None:
             return StoredPicture(pixels, *header, shrink)
     return None

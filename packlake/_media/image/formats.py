@@ -22,7 +22,7 @@ _SIGNATURES = {
 
 
 def image_format(data: bytes) -> str | None:
-    """The format that the first bytes announce."""
+    """Return the format that a file's first bytes announce, or None if it is not an image's."""
     if data[:4] == b"RIFF" and data[8:12] == b"WEBP":
         return "webp"
     if data[4:8] == b"ftyp":
@@ -32,6 +32,7 @@ def image_format(data: bytes) -> str | None:
 
 
 def known_format(data: bytes) -> str:
+    """Return an image's format, or raise `BadSample` with a guess at what the file is instead."""
     if name := image_format(data):
         return name
     if not data:

@@ -9,21 +9,20 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import simplejpeg
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._media.image.jpeg import END_OF_IMAGE, FRAME_MARKERS
+from packlake._media.image.jpeg import END_MARKER, END_OF_IMAGE, FRAME_MARKERS, START_OF_SCAN, segments
 
-_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _RESTART = re.compile(rb"(\xff[\xd0-\xd7])")
 _MP4_TRAILER = re.compile(rb"\0\0\0.ftyp", re.DOTALL)
-_SPARE = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
-_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
-_SCAN, _END = 0xDA, 0xD9
-_TABLES, _NOTES = (0xC4, 0xCC, 0xDB, 0xDD), (*range(0xE0, 0xF0), 0xDC, 0xFE)
+_SPARE_BYTES_WARNING = re.compile(r"(\d+) extraneous bytes before marker 0x(\w\w)")
+_SIGNS_OF_DAMAGE = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+_TABLES, _METADATA = (0xC4, 0xCC, 0xDB, 0xDD), (*range(0xE0, 0xF0), 0xDC, 0xFE)
 _SEQUENTIAL, _PROGRESSIVE = (0xC0, 0xC1, 0xC9), (0xC2, 0xCA)
 _ALL_COEFFICIENTS = b"\0\x3f\0"
 # Some cameras write a few bytes too many. A decoder that damage has thrown out of step has more left over.
@@ -31,6 +30,8 @@ _MOST_SPARE_BYTES = 4
 
 
 class _Scans(NamedTuple):
+    """A JPEG reduced to what decides its pixels."""
+
     bare: bytes
     """The tables and scans, without a closing marker."""
     components: int
@@ -42,16 +43,16 @@ def checked_jpeg(data: bytes, open_jpeg: Callable[[io.BytesIO], Image.Image]) ->
     """Return the file up to the end of its pixel data, with a closing marker, or raise BadSample if it is damaged."""
     scans = _find_scans(data)
     complaint = _complaint(scans.bare, scans.components)
-    if _SPARE.search(complaint):
+    if _SPARE_BYTES_WARNING.search(complaint):
         # Padding may be to spare, but it may also stand where a download or a copy stopped.
         scans = scans._replace(bare=b"".join(map(_without_padding, _RESTART.split(scans.bare))))
         complaint = _complaint(scans.bare, scans.components)
-    if spare := _SPARE.search(complaint):
+    if spare := _SPARE_BYTES_WARNING.search(complaint):
         is_closed = data.startswith(END_OF_IMAGE, scans.stop) or data.endswith(END_OF_IMAGE)
-        is_trailer = not is_closed and int(spare[2], 16) == _END
+        is_trailer = not is_closed and int(spare[2], 16) == END_MARKER
         is_damaged = int(spare[1]) > _MOST_SPARE_BYTES and not is_trailer
     else:
-        is_damaged = any(sign in complaint.lower() for sign in _DAMAGE)
+        is_damaged = any(sign in complaint.lower() for sign in _SIGNS_OF_DAMAGE)
     if is_damaged:
         raise BadSample(f"the JPEG data is cut off or damaged ({complaint})")
     if complaint and _wants_more(scans.bare, open_jpeg):
@@ -60,31 +61,29 @@ def checked_jpeg(data: bytes, open_jpeg: Callable[[io.BytesIO], Image.Image]) ->
 
 
 def _find_scans(data: bytes) -> _Scans:
-    pieces, at, stop = [data[:2]], 2, 0
-    kind, components = 0, b""
+    """Return a JPEG's tables and scans. Raises `BadSample` if a scan that it needs is missing."""
+    pieces, stop = [data[:2]], 0
+    frame_marker, components = 0, b""
     unfinished: set[int] = set()  # the components whose last scan is still to come
-    while (found := _MARKER.search(data, at)) and (marker := found[0][1]) != _END:
-        if stop and marker not in (_SCAN, *_TABLES, *_NOTES):
+    file_end = END_MARKER, len(data), len(data)
+    for (marker, start, at), (_, next_start, _) in pairwise(chain(segments(data), [file_end])):
+        if marker == END_MARKER or (stop and marker not in (START_OF_SCAN, *_TABLES, *_METADATA)):
             break
-        at = found.end() + int.from_bytes(data[found.end() : found.end() + 2])
-        segment = data[found.start() : at]
+        segment = data[start:at]
         if marker in FRAME_MARKERS:
-            kind, components = marker, segment[10::3]
+            frame_marker, components = marker, segment[10::3]
             unfinished = set(components)
-        if marker == _SCAN:
-            if kind in _SEQUENTIAL:  # some phones write zeros here, which mean nothing but draw a warning
+        if marker == START_OF_SCAN:
+            if frame_marker in _SEQUENTIAL:  # some phones write zeros here, which mean nothing but draw a warning
                 segment = segment[:-3] + _ALL_COEFFICIENTS
-            if kind not in _PROGRESSIVE or (segment[-2] == 63 and segment[-1] & 15 == 0):
+            if frame_marker not in _PROGRESSIVE or (segment[-2] == 63 and segment[-1] & 15 == 0):
                 unfinished -= set(segment[5:-3:2])
-            following = _MARKER.search(data, at)
-            stop = following.start() if following else len(data)
-            if trailer := _MP4_TRAILER.search(data, at, stop):
-                stop = trailer.start()
+            trailer = _MP4_TRAILER.search(data, at, next_start)  # the video of a phone's motion photo
+            stop = trailer.start() if trailer else next_start
             pieces += [segment, data[at:stop]]
-            at = stop
-            if trailer or (kind not in _PROGRESSIVE and not unfinished):
+            if trailer or (frame_marker not in _PROGRESSIVE and not unfinished):
                 break
-        elif marker not in _NOTES:
+        elif marker not in _METADATA:
             pieces.append(segment)
     if not stop or (unfinished and not data.startswith(END_OF_IMAGE, stop)):
         raise BadSample("the JPEG data is cut off or damaged")
@@ -107,6 +106,6 @@ def _without_padding(coded: bytes) -> bytes:
 
 
 def _wants_more(bare: bytes, open_jpeg: Callable[[io.BytesIO], Image.Image]) -> bool:
-    """Whether bytes after the last scan change the pixels. That tells a cut file, whatever libjpeg has warned of."""
+    """Tell whether bytes after the last scan change the pixels, as in a file that is cut off, whatever its warning."""
     first, second = (hash(open_jpeg(io.BytesIO(bare + more + END_OF_IMAGE)).tobytes()) for more in (b"", b"\xa5" * 256))
     return first != second

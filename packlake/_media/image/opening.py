@@ -42,7 +42,7 @@ def opened_image(data: bytes, crop: Crop | None = None) -> Iterator[tuple[Image.
 
 
 def jpeg_header(data: bytes, crop: Crop | None) -> jpeg.JpegHeader | None:
-    """Return the header of an ordinary JPEG, with the orientation for which `crop` was planned (see `_chosen`)."""
+    """Return an ordinary JPEG's header, with the orientation that `crop` was planned for (`chosen_orientation`)."""
     header = jpeg.read_header(data)
     if header and crop and header.orientation > 4 and _lies_as_stored((header.width, header.height), crop):
         return jpeg.read_header(data, xmp=False)
@@ -62,7 +62,7 @@ def stated_orientations(data: bytes) -> tuple[int, int]:
 
 
 def is_turned_outside_exif(data: bytes) -> bool:
-    """Whether a picture is turned or mirrored by a tag in XMP or in a PNG's text. False for a damaged file."""
+    """Tell whether a tag in XMP or in a PNG's text turns or mirrors a picture. False for a damaged file."""
     name = image_format(data)
     if name not in ("jpeg", "png") and not (name in ("webp", "jxl") and b"tiff:Orientation" in data):
         return False
@@ -79,8 +79,8 @@ def inherited_orientation(attached: bytes, photo: bytes) -> int:
     Call it where `has_swapped_ratio` holds for their displayed sizes. If the photo's tag turns it by a quarter and the
     attached picture has no turn of its own, the latter was drawn on the photo's stored pixels.
     """
-    turn, own_turn = (by_exif or by_others for by_exif, by_others in map(stated_orientations, (photo, attached)))
-    return turn if turn > 4 and own_turn <= 1 else 1
+    turn, attached_turn = (by_exif or by_tags for by_exif, by_tags in map(stated_orientations, (photo, attached)))
+    return turn if turn > 4 and attached_turn <= 1 else 1
 
 
 def chosen_orientation(by_exif: int, by_other_tags: int, size: tuple[int, int], crop: Crop | None) -> int:
@@ -95,5 +95,6 @@ def chosen_orientation(by_exif: int, by_other_tags: int, size: tuple[int, int], 
 
 
 def _lies_as_stored(size: tuple[int, int], crop: Crop) -> bool:
+    """Tell whether a crop was planned for a picture that is upright or wide just as this stored size is."""
     width, height = crop.planned_for or crop[:2]
     return (size[0] - size[1]) * (width - height) > 0

@@ -11,6 +11,7 @@ from PIL import Image
 from packlake._errors import BadSample
 from packlake._media.colour import is_deep
 from packlake._media.geometry import AxisCrop, as_displayed, box_for_pillow, stored_axes
+from packlake._media.image import png
 from packlake._media.image.decode import decode_image
 from packlake._media.image.formats import image_format
 from packlake._media.image.opening import opened_image
@@ -74,7 +75,8 @@ def decode_numbers(data: bytes, crop: Crop) -> NDArray[np.float32]:
 
 def _one_channel(image: Image.Image, data: bytes, wanted: str) -> NDArray[Any]:
     """Return the (H, W) stored numbers of a picture that has one channel, or three equal ones, beside any alpha."""
-    bits = data[24] if image.format == "PNG" else max(getattr(image, "tag_v2", {}).get(_TIFF_BITS_TAG, [8]))
+    tiff_tags = getattr(image, "tag_v2", {})
+    bits = png.read_header(data).bits if image.format == "PNG" else max(tiff_tags.get(_TIFF_BITS_TAG, [8]))
     if bits > 8 and not is_deep(image):  # Pillow would give their upper halves
         raise BadSample(f"the picture has several channels of {bits} bits; save its numbers as one grey channel")
     values, bands = np.asarray(image), image.getbands()
@@ -105,6 +107,7 @@ def _smooth(values: NDArray[np.float32], crop: Crop, orientation: int) -> NDArra
 
 
 def _nearest(values: NDArray[Any], across: AxisCrop, down: AxisCrop) -> NDArray[Any]:
+    """Return the stored value that lies nearest to the centre of each pixel of the crop."""
     rows, columns = (
         ((np.arange(axis.start, axis.start + axis.length) + 0.5) / axis.scale).astype(np.intp)
         for axis in (down, across)

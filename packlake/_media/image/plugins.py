@@ -39,10 +39,11 @@ _STRIP_TAGS = (0x0111, 0x0117)
 
 
 class MissingExtra(PacklakeError):
-    """No fault of the sample: a loader must stop, and not put stand-ins in place of a whole format."""
+    """A format's plugin is not installed. That is no fault of a sample: a loader stops, and uses no stand-ins."""
 
 
 def check_image_size(width: int, height: int) -> None:
+    """Raise `BadSample` if an image of this size is empty or larger than the limit."""
     if not 0 < width * height <= MAX_PIXELS:
         raise BadSample(f"the image is {width}x{height}, and the limit is {MAX_PIXELS // 10**6} megapixels")
 
@@ -126,7 +127,7 @@ def _with_ffmpeg(data: bytes, name: str) -> Image.Image:
 
     if name == "jpeg":
         header = jpeg.read_header(data, bits=12)
-        if header is None or b"\xff\xd9" not in data[data.rfind(b"\xff\xda") :]:
+        if header is None or not jpeg.has_closing_marker(data):
             raise BadSample("the JPEG data is cut off, or of a kind that cannot be read")
         check_image_size(header.width, header.height)
         orientation, profile = header.orientation, header.profile

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import cast
+from typing import NamedTuple, cast
 
 from packlake._errors import BadSample
 from packlake._media.image.orientation_tags import exif_orientation, xmp_orientation
@@ -15,7 +15,8 @@ _TEXT = (b"tEXt", b"zTXt", b"iTXt")
 _PICTURE, _ANIMATION = (b"IHDR", b"PLTE", b"tRNS", b"IDAT"), (b"acTL", b"fcTL", b"fdAT", b"IEND")
 # Any other chunk may change the pixels (tRNS, iCCP, acTL), or is rare enough to leave to Pillow.
 _HARMLESS = {b"IHDR", b"IDAT", b"IEND", b"pHYs", b"tIME", b"tEXt", b"sRGB", b"gAMA", b"cHRM", b"bKGD"}
-_EIGHT_BIT_RGB = b"\x08\x02"
+_HEADER = struct.Struct(">IIBBxx?")
+_RGB = 2  # a colour type
 _XMP_KEYWORD, _EXIF_KEYWORDS = b"XML:com.adobe.xmp\0", (b"Raw profile type exif\0", b"Raw profile type APP1\0")
 _MOST_TEXT_BYTES, _PIECE_BYTES, _INFLATED_BYTES = 16 << 20, 1 << 16, 1 << 20
 _CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
@@ -24,13 +25,30 @@ _PASSES = ((0, 0, 8, 8), (4, 0, 8, 8), (0, 4, 4, 8), (2, 0, 4, 4), (0, 2, 2, 4),
 _LAST_FILTER = 4
 
 
-def decode(data: bytes) -> Pixels | None:
-    """FFmpeg undoes the row filters a third faster than Pillow does. None where Pillow should do it.
+class PngHeader(NamedTuple):
+    """The fields of a PNG's first chunk. `bits` are those of one channel."""
 
-    It is for files that ingest has checked: FFmpeg forgives more than Pillow.
+    width: int
+    height: int
+    bits: int
+    colour_type: int
+    is_interlaced: bool
+
+
+def read_header(data: bytes) -> PngHeader:
+    """Return the header of a PNG file. Fields that a short file lacks are 0."""
+    return PngHeader(*_HEADER.unpack(data[16:29].ljust(_HEADER.size, b"\0")))
+
+
+def decode(data: bytes) -> Pixels | None:
+    """Return the pixels of a plain 8-bit RGB PNG, or None for any other, which is left to Pillow.
+
+    FFmpeg undoes the row filters a third faster than Pillow does. It also forgives more, so this is for files that
+    ingest has checked.
     """
     names = [name for name, _, _ in _chunks(data)]
-    if data[24:26] != _EIGHT_BIT_RGB or names[-1:] != [b"IEND"] or not _HARMLESS.issuperset(names):
+    header = read_header(data)
+    if (header.bits, header.colour_type) != (8, _RGB) or names[-1:] != [b"IEND"] or not _HARMLESS.issuperset(names):
         return None
     import av  # a run over JPEG files need not load FFmpeg
 
@@ -52,12 +70,13 @@ def essential_chunks(data: bytes, *, frames: bool = False) -> bytes:
     kept = [
         view[at:stop]
         for name, at, stop in _chunks(data)
-        if name in wanted or (name == b"iCCP" and _is_sound(view[at:stop]))
+        if name in wanted or (name == b"iCCP" and _has_right_checksum(view[at:stop]))
     ]
     return b"".join([view[:8], *kept])
 
 
 def has_animation_chunk(data: bytes) -> bool:
+    """Tell whether a PNG announces an animation before its pixel data."""
     return next((name for name, _, _ in _chunks(data) if name in (b"acTL", b"IDAT")), None) == b"acTL"
 
 
@@ -81,12 +100,12 @@ def orientations(data: bytes) -> tuple[int, int]:
 
 def check_pixel_data(data: bytes) -> None:
     """Raise BadSample unless the pixel data has every row. It is inflated piece by piece, and not kept."""
-    width, height, depth, colour_type, _, _, interlaced = struct.unpack_from(">IIBBBBB", data, 16)
+    width, height, bits, colour_type, is_interlaced = read_header(data)
     passes: list[range] = []  # of each, the offsets at which its rows start in the inflated data
     needed = 0
-    for left, top, across, down in _PASSES if interlaced else [(0, 0, 1, 1)]:
+    for left, top, across, down in _PASSES if is_interlaced else [(0, 0, 1, 1)]:
         if columns := len(range(left, width, across)):
-            row_bytes = 1 + (columns * depth * _CHANNELS[colour_type] + 7) // 8
+            row_bytes = 1 + (columns * bits * _CHANNELS[colour_type] + 7) // 8
             passes.append(range(needed, needed := needed + row_bytes * len(range(top, height, down)), row_bytes))
     done = 0
     for piece in _inflated(data):
@@ -102,6 +121,7 @@ def check_pixel_data(data: bytes) -> None:
 
 
 def _inflated(data: bytes) -> Iterator[bytes]:
+    """Yield a PNG's inflated pixel data, a megabyte at a time."""
     view, inflater = memoryview(data), zlib.decompressobj()
     for name, at, stop in _chunks(data):
         for start in range(at + 8, min(stop - 4, len(data)), _PIECE_BYTES) if name == b"IDAT" else ():
@@ -112,11 +132,14 @@ def _inflated(data: bytes) -> Iterator[bytes]:
             if inflater.eof:
                 return
     # The stream's own checksum is missing, so those of its chunks have to do.
-    if not all(_is_sound(view[at:stop]) for name, at, stop in _chunks(data) if name == b"IDAT" and stop <= len(data)):
+    if not all(
+        _has_right_checksum(view[at:stop]) for name, at, stop in _chunks(data) if name == b"IDAT" and stop <= len(data)
+    ):
         raise BadSample("the PNG data is damaged (a checksum is wrong)")
 
 
 def _text(name: bytes, body: bytes) -> bytes:
+    """Return the text in the body of a chunk of this name, without its keyword."""
     text = body.partition(b"\0")[2]
     if name == b"tEXt":
         return text
@@ -127,7 +150,7 @@ def _text(name: bytes, body: bytes) -> bytes:
     return zlib.decompressobj().decompress(text, _MOST_TEXT_BYTES) if is_compressed else text
 
 
-def _is_sound(chunk: memoryview) -> bool:
+def _has_right_checksum(chunk: memoryview) -> bool:
     return zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
 
 

@@ -1,4 +1,8 @@
-"""Probe a video once, then decode any of its windows from the bytes that window needs."""
+"""Videos: each is probed once, and then any clip of it is decoded from only the bytes that it needs.
+
+`probe/` builds a video's frame index (`index.py`), `decode/` follows that to pixels and sound, and `encode/` writes new
+files. A video is one of three kinds: a *stream* in a container, an *animation*, or a folder of *frames*.
+"""
 
 from packlake._media.video.animation import is_animated
 from packlake._media.video.coded import CodedClip, CodedRun, coded_clip

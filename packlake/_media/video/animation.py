@@ -16,7 +16,7 @@ from packlake._errors import BadSample
 from packlake._media.colour import flatten, from_coded, is_deep, needs_conversion, to_srgb
 from packlake._media.file_bytes import ReadBytes
 from packlake._media.geometry import box_for_pillow, stored_axes
-from packlake._media.image import png
+from packlake._media.image import image_format, png
 from packlake._media.image.box_fields import coded_colours
 from packlake._media.image.plugins import opener_of
 from packlake._media.video.extents import extent_columns, extent_of, read_extents, stored_extents
@@ -32,13 +32,8 @@ _PILLOW_ERRORS = (OSError, RuntimeError, EOFError, SyntaxError, ValueError, Inde
 
 def animation_format(head: bytes) -> str | None:
     """Return the format of a file that starts with `head`, if that format can be animated."""
-    if head.startswith((b"GIF87a", b"GIF89a")):
-        return "gif"
-    if head.startswith(b"\x89PNG\r\n\x1a\n"):
-        return "png"
-    if head[4:12] == b"ftypavis":
-        return "avif"
-    return "webp" if head.startswith(b"RIFF") and head[8:12] == b"WEBP" else None
+    name = image_format(head)
+    return name if name in ("gif", "png", "webp") or head[4:12] == b"ftypavis" else None
 
 
 def is_animated(data: bytes) -> bool:
@@ -115,7 +110,7 @@ def _open(data: bytes, kind: str) -> Image.Image:
     if kind == "gif":
         check_frame_size(*struct.unpack_from("<HH", data, 6))
     elif kind == "png":
-        check_frame_size(*struct.unpack_from(">II", data, 16))
+        check_frame_size(*png.read_header(data)[:2])
     elif data[12:16] == b"VP8X":
         check_frame_size(int.from_bytes(data[24:27], "little") + 1, int.from_bytes(data[27:30], "little") + 1)
     image: Image.Image = opener_of(kind)(io.BytesIO(png.essential_chunks(data, frames=True) if kind == "png" else data))
@@ -128,6 +123,7 @@ def _pillow_frame_numbers(image: Image.Image) -> range:
 
 
 def _timing(delays: Sequence[Fraction]) -> Timing:
+    """Return the timing of frames that are shown for these many seconds each."""
     if len(set(delays)) == 1:
         return constant_timing(len(delays), standard_rate(1 / delays[0]))
     *starts, end = accumulate(delays, initial=Fraction(0))

@@ -1,4 +1,4 @@
-"""A window of a video as the packets that a hardware decoder takes, with what is needed to colour and turn them."""
+"""A clip as the packets that a hardware decoder takes, with what is needed to colour and turn them."""
 
 from __future__ import annotations
 
@@ -30,11 +30,11 @@ class CodedRun(NamedTuple):
 
     packets: list[bytes]
     wanted: list[int]
-    """For each frame of the window that this run gives, its place among the run's frames in display order."""
+    """For each frame of the clip that this run gives, its place among the run's frames in display order."""
 
 
 class CodedClip(NamedTuple):
-    """A window of progressive 8-bit 4:2:0 SDR video. The runs' wanted frames, joined, are the window's frames."""
+    """A clip of progressive 8-bit 4:2:0 SDR video. The runs' wanted frames, joined, are the clip's frames."""
 
     codec: str
     width: int
@@ -64,7 +64,7 @@ def coded_clip(read: ReadBytes, index: FrameIndex, frames: Sequence[int]) -> Cod
         runs = [_without_leading_frames(run, frame_of_packet) for run in runs]
     if not all(_gives_known_frames(run, frame_of_packet) for run in runs):
         return None
-    if not _is_plain(stream := stream_format(read, index)):
+    if not _suits_hardware(stream := stream_format(read, index)):
         return None
 
     codec, extradata = header["codec"], bytes.fromhex(header["extradata"][0][1])
@@ -86,17 +86,18 @@ def coded_clip(read: ReadBytes, index: FrameIndex, frames: Sequence[int]) -> Cod
 
 def _frames_near(index: FrameIndex, runs: Sequence[PacketRun]) -> dict[int, int]:
     """Return the number of the frame that each packet of these runs gives, or -1 if it gives none."""
-    found = {packet: -1 for run in runs for packet in run.packets}
+    frame_of_packet = {packet: -1 for run in runs for packet in run.packets}
     for run in runs:
         reach = run.packets[-1] - run.packets[0] + _MOST_REORDERED
         numbers = range(
             max(0, min(run.wanted.values()) - reach), min(max(run.wanted.values()) + reach, index.file_frames)
         )
-        found.update(zip(index.take("packet", numbers), numbers, strict=True))
-    return found
+        frame_of_packet.update(zip(index.take("packet", numbers), numbers, strict=True))
+    return frame_of_packet
 
 
-def _is_plain(stream: StreamFormat) -> bool:
+def _suits_hardware(stream: StreamFormat) -> bool:
+    """Tell whether a stream needs nothing but a matrix to become the pixels that the CPU gives."""
     frame = stream.frame
     return (
         frame.pixel_format in ("yuv420p", "yuvj420p")

@@ -1,4 +1,4 @@
-"""Recognise Dolby Vision that has no HDR10, HLG or SDR picture underneath. A plain decode shows it green and purple."""
+"""Recognising Dolby Vision without an HDR10, HLG or SDR picture underneath. Decoded plainly, it is green and purple."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Read many small byte ranges of a file in few requests, and verify each."""
+"""Reading many small byte ranges of a video file in few requests, and verifying each."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Extent(NamedTuple):
 
 
 def extent_of(data: Bytes, offset: int, size: int) -> Extent:
-    """Return a range of `data` with its checksum."""
+    """Return a byte range of `data` with its checksum."""
     return Extent(offset, size, xxhash.xxh3_64_intdigest(data[offset : offset + size]) if size else 0)
 
 

@@ -84,6 +84,7 @@ def folder_pictures(
 
 
 def _members(data: bytes) -> list[tarfile.TarInfo]:
+    """Return the files in a tar of frames. Raises `BadSample` unless it is whole."""
     # After the comment of an archive without members, tarfile insists on finding one.
     if not any(data[2 * tarfile.BLOCKSIZE : 3 * tarfile.BLOCKSIZE]):
         return []

@@ -38,6 +38,7 @@ class FrameFormat(NamedTuple):
 
     @classmethod
     def of(cls, frame: av.VideoFrame) -> FrameFormat:
+        """Return the format of a decoded frame."""
         tags = (*colours_of(frame), frame.color_primaries, frame.color_trc)
         return cls(frame.width, frame.height, frame.format.name, *tags, bool(frame.interlaced_frame))
 
@@ -69,10 +70,11 @@ class StreamFormat(NamedTuple):
 
     @property
     def is_cropped(self) -> bool:
+        """Whether only a part of each frame is shown."""
         return self.visible != (0, 0, self.frame.width, self.frame.height)
 
     def header(self) -> dict[str, Any]:
-        """The entries by which a frame index stores this format."""
+        """Return the items of a frame index's header that store this format."""
         return {"first_frame": self.frame._asdict(), "visible": list(self.visible)}
 
 
@@ -84,10 +86,10 @@ def measure_format(read: ReadBytes, known_bytes: int, header: Mapping[str, Any],
         header["codec"] in ("h264", "hevc") and first.height == header["height"] and 0 < uncut < _MAX_UNCUT_COLUMNS
     ):
         uncut = 0
-    box = Rectangle(0, 0, first.width - uncut, first.height)
+    visible = Rectangle(0, 0, first.width - uncut, first.height)
     if not header["transport"]:
-        box = stated_aperture(read, known_bytes, box.width, box.height)
-    return StreamFormat(FrameFormat.of(first), box._replace(left=box.left + uncut))
+        visible = stated_aperture(read, known_bytes, visible.width, visible.height)
+    return StreamFormat(FrameFormat.of(first), visible._replace(left=visible.left + uncut))
 
 
 def stream_format(read: ReadBytes, index: FrameIndex, decoded: av.VideoFrame | None = None) -> StreamFormat:
@@ -103,12 +105,12 @@ def stream_format(read: ReadBytes, index: FrameIndex, decoded: av.VideoFrame | N
     refuse_dolby_only_colours(read, index, decoded)
     packets = header["packets"]
     known_bytes = int((index.column("offset", packets).astype("u8") + index.column("size", packets)).max())
-    frame, box = measure_format(read, known_bytes, header, decoded)
+    frame, visible = measure_format(read, known_bytes, header, decoded)
     # The lake holds the size of the whole frame, and crops are planned for that shape. So that nothing is stretched,
     # the middle of the visible part is shown, in that shape.
-    scale = min(box.width / frame.width, box.height / frame.height)
+    scale = min(visible.width / frame.width, visible.height / frame.height)
     width, height = max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
-    left, top = box.left + (box.width - width) // 2, box.top + (box.height - height) // 2
+    left, top = visible.left + (visible.width - width) // 2, visible.top + (visible.height - height) // 2
     return StreamFormat(frame, Rectangle(left, top, width, height))
 
 

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from packlake._errors import BadSample, PacklakeError, counted
 from packlake._media.file_bytes import ReadBytes
-from packlake._media.video.pages import FRAMES_PER_PAGE, PagedColumn, Pages, rows_per_page, write_pages
+from packlake._media.video.pages import FRAMES_PER_PAGE, IndexPages, PagedColumn, rows_per_page, write_pages
 
 MAGIC = b"PLFI"
 VERSION = 2
@@ -32,9 +32,9 @@ _FIRST_READ_BYTES = 8 << 10
 _PREAMBLE = struct.Struct("<4sII")  # magic, version, bytes of header
 _KINDS = ("stream", "animation", "frames")
 _DTYPES = ("|u1", "<u2", "<u4", "<u8", "<f8")
-_OF_PAGES, _HEAD_CHECKSUM = "page_", "page_seed"
+_PAGE_PREFIX, _HEAD_CHECKSUM = "page_", "page_seed"
 
-Column = np.ndarray | PagedColumn
+IndexColumn = np.ndarray | PagedColumn
 
 
 class PacketFlag(IntFlag):
@@ -51,7 +51,7 @@ class IndexHead(NamedTuple):
 
     header: dict[str, Any]
     columns: dict[str, np.ndarray]
-    """Those that describe the pages."""
+    """The columns that describe the pages."""
     pages_offset: int
 
 
@@ -68,14 +68,14 @@ class FrameIndex:
     def __init__(self, blob: bytes | memoryview | IndexHead, read: ReadBytes | None = None) -> None:
         with _damage_reported():
             self.header: dict[str, Any] = blob.header if isinstance(blob, IndexHead) else _parse_header(blob)
-            self._columns: dict[str, Column] = {}
+            self._columns: dict[str, IndexColumn] = {}
             if isinstance(blob, IndexHead):
                 assert read is not None
                 layout = [column for column in self.header["columns"] if column[0] not in blob.columns]
                 seed = int(blob.columns[_HEAD_CHECKSUM][0])
-                pages = Pages(read, blob.pages_offset, layout, self.header["pages"], seed)
+                pages = IndexPages(read, blob.pages_offset, layout, self.header["pages"], seed)
                 for name, _, rows in layout:
-                    self._columns[name] = PagedColumn(pages, name, rows, blob.columns.get(_OF_PAGES + name))
+                    self._columns[name] = PagedColumn(pages, name, rows, blob.columns.get(_PAGE_PREFIX + name))
             else:
                 for name, dtype, count, start, _ in _column_places(blob, self.header):
                     self._columns[name] = np.frombuffer(blob, dtype, count, start)
@@ -123,7 +123,7 @@ class FrameIndex:
         column = self._columns.get(name, np.zeros(rows, np.uint8))
         return column if isinstance(column, np.ndarray) else column[np.arange(len(column))]
 
-    def rising(self, name: str) -> Column:
+    def rising(self, name: str) -> IndexColumn:
         """Return one of the columns in `SEARCHED`, to index and to search."""
         return self._columns[name]
 
@@ -156,26 +156,26 @@ class FrameTimes:
 
 
 def read_head(read: ReadBytes, size: int) -> IndexHead | None:
-    """Return the head of an index of this size, or None if it has no pages or its head is not sound."""
+    """Return the head of an index of this size, or None if it has no pages or its head is damaged."""
     data = read(0, min(size, _FIRST_READ_BYTES))
 
-    def reach(end: int) -> None:
+    def read_up_to(end: int) -> None:
         nonlocal data
         if len(data) < end <= size:
             data += read(len(data), end - len(data))
 
     try:
-        reach(_PREAMBLE.size + _PREAMBLE.unpack_from(data)[2])
+        read_up_to(_PREAMBLE.size + _PREAMBLE.unpack_from(data)[2])
         header = json.loads(data[_PREAMBLE.size : _PREAMBLE.size + _PREAMBLE.unpack_from(data)[2]])
         places = list(_column_places(data, header))
-        described = [place for place in places if place[0].startswith(_OF_PAGES)]
-        *_, (_, _, _, checked_bytes, end) = described
-        reach(end)
-        columns = {name: np.frombuffer(data, dtype, count, start) for name, dtype, count, start, _ in described}
-        is_sound = int(columns[_HEAD_CHECKSUM][0]) == xxhash.xxh3_64_intdigest(data[:checked_bytes])
+        page_columns = [place for place in places if place[0].startswith(_PAGE_PREFIX)]
+        *_, (_, _, _, checked_bytes, end) = page_columns
+        read_up_to(end)
+        columns = {name: np.frombuffer(data, dtype, count, start) for name, dtype, count, start, _ in page_columns}
+        is_intact = int(columns[_HEAD_CHECKSUM][0]) == xxhash.xxh3_64_intdigest(data[:checked_bytes])
     except (struct.error, ValueError, KeyError, TypeError, IndexError, AttributeError):
         return None
-    return IndexHead(_parse_header(data), columns, places[-1][-1]) if is_sound else None
+    return IndexHead(_parse_header(data), columns, places[-1][-1]) if is_intact else None
 
 
 def build_index(header: Mapping[str, Any], seconds: np.ndarray, columns: Mapping[str, ArrayLike]) -> bytes:
@@ -187,39 +187,43 @@ def build_index(header: Mapping[str, Any], seconds: np.ndarray, columns: Mapping
             arrays[name] = array.astype(np.min_scalar_type(int(array.max())).newbyteorder("<"))
     is_long = sum(array.nbytes for array in arrays.values()) > WHOLE_BYTES
     pages = -(-len(seconds) // FRAMES_PER_PAGE) if is_long else 0
-    described = {}
+    page_columns = {}
     if pages:
         searched = {name: arrays[name] for name in SEARCHED if name in arrays}
-        described = {_OF_PAGES + name: rows[:: rows_per_page(len(rows), pages)] for name, rows in searched.items()}
-        described[_HEAD_CHECKSUM] = np.zeros(1, "<u8")
+        page_columns = {
+            _PAGE_PREFIX + name: rows[:: rows_per_page(len(rows), pages)] for name, rows in searched.items()
+        }
+        page_columns[_HEAD_CHECKSUM] = np.zeros(1, "<u8")
         header = {**header, "pages": pages}
-    layout = [[name, array.dtype.str, len(array)] for name, array in (described | arrays).items()]
+    layout = [[name, array.dtype.str, len(array)] for name, array in (page_columns | arrays).items()]
     text = json.dumps({**header, "columns": layout}, separators=(",", ":"), sort_keys=True).encode()
     blob = bytearray(_PREAMBLE.pack(MAGIC, _version_needed(header), len(text)) + text)
-    for name, array in (described | arrays).items():
+    for name, array in (page_columns | arrays).items():
         blob += bytes(-len(blob) % 8)
         if name == _HEAD_CHECKSUM:
             array[0] = xxhash.xxh3_64_intdigest(blob)
         blob += array.tobytes()
     if pages:
-        blob += write_pages(arrays, pages, int(described[_HEAD_CHECKSUM][0]))
+        blob += write_pages(arrays, pages, int(page_columns[_HEAD_CHECKSUM][0]))
     return bytes(blob)
 
 
 def with_audio_of(blob: bytes, other: bytes) -> bytes:
     """Return an index with the frames of one index of a video, and the sound of another."""
-    frames, sound = FrameIndex(blob), FrameIndex(other)
+    frames, with_sound = FrameIndex(blob), FrameIndex(other)
     header = {name: value for name, value in frames.header.items() if name != "pages"}
-    header |= {name: value for name, value in sound.header.items() if name.startswith("audio")}
-    names = [(frames, name) for name, _, _ in frames.header["columns"] if not name.startswith((_OF_PAGES, "seconds"))]
-    names += [(sound, name) for name, _, _ in sound.header["columns"] if name.startswith(AUDIO)]
+    header |= {name: value for name, value in with_sound.header.items() if name.startswith("audio")}
+    names = [
+        (frames, name) for name, _, _ in frames.header["columns"] if not name.startswith((_PAGE_PREFIX, "seconds"))
+    ]
+    names += [(with_sound, name) for name, _, _ in with_sound.header["columns"] if name.startswith(AUDIO)]
     return build_index(header, frames.seconds, {name: index.column(name, 0) for index, name in names})
 
 
 def revised_index(index: FrameIndex, changes: Mapping[str, Any], seconds: np.ndarray) -> bytes:
-    """Write a whole file's index again, with these entries of its header and these times of its frames."""
+    """Write a whole file's index again, with these changes to its header and these times of its frames."""
     header = {name: value for name, value in index.header.items() if name not in ("columns", "pages")}
-    stored = (column for column in index.header["columns"] if not column[0].startswith((_OF_PAGES, "seconds")))
+    stored = (column for column in index.header["columns"] if not column[0].startswith((_PAGE_PREFIX, "seconds")))
     return build_index({**header, **changes}, seconds, {name: index.column(name, rows) for name, _, rows in stored})
 
 
@@ -232,6 +236,7 @@ def _damage_reported() -> Iterator[None]:
 
 
 def _parse_header(blob: bytes | memoryview) -> dict[str, Any]:
+    """Return the JSON header at the start of an index. Raises `PacklakeError` if a later release wrote it."""
     magic, version, header_bytes = _PREAMBLE.unpack_from(blob)
     if magic != MAGIC:
         raise ValueError("wrong magic")
@@ -255,7 +260,7 @@ def _column_places(blob: bytes | memoryview, header: Mapping[str, Any]) -> Itera
 
 
 def _version_needed(header: Mapping[str, Any]) -> int:
-    """Version 2 marks the few videos that a reader of version 1 would show wrongly: cropped, or with a palette."""
+    """Return the version to write: 2 for the few videos that a reader of 1 would show wrongly, cropped or paletted."""
     frame = header.get("first_frame")
     is_cropped = frame and header["visible"] != [0, 0, frame["width"], frame["height"]]
     return 2 if is_cropped or "palettes" in header else 1

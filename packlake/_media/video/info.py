@@ -11,7 +11,7 @@ MAX_PIXELS = 8192 * 8192
 
 @dataclass(frozen=True, slots=True)
 class VideoInfo:
-    """A video as it is displayed: `width` and `height` have rotation and pixel aspect applied."""
+    """A probed video as it is displayed: `width` and `height` have rotation and pixel aspect applied."""
 
     format: str
     width: int

@@ -1,4 +1,4 @@
-"""Split the packets and configuration records of H.264 and HEVC into their NAL units."""
+"""Splitting the packets and configuration records of H.264 and HEVC into their NAL units."""
 
 from __future__ import annotations
 

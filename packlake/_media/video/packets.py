@@ -1,4 +1,4 @@
-"""Find where a demuxed packet's bytes lie in its file, and put the packet together again from there."""
+"""Reading a stream's packets from the places that its frame index gives."""
 
 from __future__ import annotations
 
@@ -11,10 +11,15 @@ from packlake._media.video.extents import Extent, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex
 
 NOWHERE = Extent(0, 0, 0)
+"""The extent of something that has no bytes in the file."""
 
 
 class PacketPlace(NamedTuple):
-    """Where one packet's bytes are. The last four fields are the index's columns of the same names."""
+    """Where one packet's bytes are. The last four fields are the index's columns of the same names.
+
+    The *literal* is the packet's start, or all of it, where the index holds that itself. In MPEG-TS the extent is whole
+    cells, and the packet is `stream_size` of their payload bytes, after the first `stream_skip`.
+    """
 
     extent: Extent
     alpha_extent: Extent = NOWHERE

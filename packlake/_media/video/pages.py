@@ -1,4 +1,4 @@
-"""The pages of a long frame index, by which a window reads only its own rows. See docs/reference/frame-index.md."""
+"""The pages of a long frame index, by which a clip reads only its own rows. See docs/reference/frame-index.md."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from packlake._media.file_bytes import ReadBytes
 FRAMES_PER_PAGE = 256
 _CHECKSUM_BYTES = 8
 
-Layout = Sequence[tuple[str, str, int]]
+ColumnLayout = Sequence[tuple[str, str, int]]
 """The name, type and length of each column."""
 
 
@@ -37,7 +37,7 @@ def write_pages(columns: Mapping[str, NDArray[Any]], pages: int, head_checksum: 
     return table.tobytes()
 
 
-class Pages:
+class IndexPages:
     """The pages of one index. Each is read and checked when one of its rows is first asked for.
 
     Args:
@@ -45,7 +45,7 @@ class Pages:
         offset: where the first page lies in it.
     """
 
-    def __init__(self, read: ReadBytes, offset: int, layout: Layout, count: int, head_checksum: int) -> None:
+    def __init__(self, read: ReadBytes, offset: int, layout: ColumnLayout, count: int, head_checksum: int) -> None:
         self._read, self._offset, self._head_checksum = read, offset, head_checksum
         widths = [rows_per_page(rows, count) * np.dtype(dtype).itemsize for _, dtype, rows in layout]
         self._table = np.empty((count, sum(widths) + _CHECKSUM_BYTES), np.uint8)  # only what is read takes memory
@@ -58,7 +58,7 @@ class Pages:
             start += width
 
     def load(self, pages: NDArray[Any]) -> None:
-        """Read those of these pages that are lacking. Their neighbours come along, as a window often reaches them."""
+        """Read those of these pages that are lacking. Their neighbours come along, as a clip often reaches them."""
         if not (lacking := set(pages.ravel().tolist()) - self._loaded):
             return
         count, page_bytes = self._table.shape
@@ -82,7 +82,7 @@ class PagedColumn:
     `firsts` holds the first value of each page. Only a column that has them can be searched.
     """
 
-    def __init__(self, pages: Pages, name: str, rows: int, firsts: NDArray[Any] | None) -> None:
+    def __init__(self, pages: IndexPages, name: str, rows: int, firsts: NDArray[Any] | None) -> None:
         self._pages, self._shares, self._rows, self._firsts = pages, pages.shares[name], rows, firsts
 
     def __len__(self) -> int:

@@ -1,4 +1,4 @@
-"""Find the part of a frame that a container says to show: MP4's clean aperture, or Matroska's pixel crop.
+"""Finding the part of a frame that a container says to show: MP4's clean aperture, or Matroska's pixel crop.
 
 PyAV reports neither, so they are read from the container's header.
 """
@@ -9,11 +9,13 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from packlake._media.boxes import walk_boxes
 from packlake._media.file_bytes import ReadBytes
 from packlake._media.video.containers import matroska
 from packlake._media.video.containers.formats import DEMUXERS, HEAD_BYTES, container_format
 
 _BLOCK_BYTES = 16 << 10
+_UNKNOWN_END = 1 << 63
 _PATH_TO_SAMPLE_ENTRIES = (b"trak", b"mdia", b"minf", b"stbl", b"stsd")
 _SAMPLE_ENTRY_BYTES = 78  # the fixed fields, which come before the entry's boxes
 
@@ -28,21 +30,22 @@ class Rectangle(NamedTuple):
 
 
 def stated_aperture(read: ReadBytes, known_bytes: int, width: int, height: int) -> Rectangle:
-    """Return the box that the container states for its track of this size, or else the whole frame.
+    """Return the rectangle that the container states for its track of this size, or else the whole frame.
 
     The file has at least `known_bytes`. A track that states another size than the decoder gives is passed over: its
     crop is one that the codec has already made.
     """
-    file = _File(read, known_bytes)
+    file = _BufferedFile(read, known_bytes)
     container = container_format(file.take(0, min(HEAD_BYTES, known_bytes)))
     find = {"mov": _clean_aperture, "matroska": _pixel_crop}.get(DEMUXERS[container]) if container else None
-    box = find(file, width, height) if find else None
-    if box and 0 <= box.left < box.left + box.width <= width and 0 <= box.top < box.top + box.height <= height:
-        return box
+    if find and (shown := find(file, width, height)):
+        right, bottom = shown.left + shown.width, shown.top + shown.height
+        if 0 <= shown.left < right <= width and 0 <= shown.top < bottom <= height:
+            return shown
     return Rectangle(0, 0, width, height)
 
 
-class _File:
+class _BufferedFile:
     """Serves small reads from larger ones, which stay within the bytes that the file is known to have."""
 
     def __init__(self, read: ReadBytes, known_bytes: int) -> None:
@@ -57,7 +60,8 @@ class _File:
         return self._block[offset - self._start : offset - self._start + size]
 
 
-def _clean_aperture(file: _File, width: int, height: int) -> Rectangle | None:
+def _clean_aperture(file: _BufferedFile, width: int, height: int) -> Rectangle | None:
+    """Return the rectangle in the `clap` box of an MP4 file's track of this size, if it has one."""
     for start, end in _sample_entries(file):
         if end - start < _SAMPLE_ENTRY_BYTES or struct.unpack(">HH", file.take(start + 24, 4)) != (width, height):
             continue
@@ -72,7 +76,7 @@ def _clean_aperture(file: _File, width: int, height: int) -> Rectangle | None:
     return None
 
 
-def _sample_entries(file: _File) -> Iterator[tuple[int, int]]:
+def _sample_entries(file: _BufferedFile) -> Iterator[tuple[int, int]]:
     """Yield where the body of each track's sample descriptions starts and ends."""
 
     def descend(start: int, end: int, path: tuple[bytes, ...]) -> Iterator[tuple[int, int]]:
@@ -83,26 +87,23 @@ def _sample_entries(file: _File) -> Iterator[tuple[int, int]]:
                 yield from descend(body, body_end, path[1:])
 
     # The file's length is not known, but a probed file has a moov box, so the walk ends before the file does.
-    for kind, body, end in _boxes(file, 0, 1 << 63):
+    for kind, body, end in _boxes(file, 0, _UNKNOWN_END):
         if kind == b"moov":
             file.known_bytes = max(file.known_bytes, end)
             yield from descend(body, end, _PATH_TO_SAMPLE_ENTRIES)
             return
 
 
-def _boxes(file: _File, at: int, end: int) -> Iterator[tuple[bytes, int, int]]:
-    """Yield each MP4 box's name, and where its body starts and ends."""
-    while at + 8 <= end and len(header := file.take(at, 8)) == 8:
-        size, body = int.from_bytes(header[:4]), at + 8
-        if size == 1:
-            size, body = int.from_bytes(file.take(body, 8)), body + 8
-        if not body <= at + size <= end:
+def _boxes(file: _BufferedFile, start: int, end: int) -> Iterator[tuple[bytes, int, int]]:
+    """Yield each MP4 box's name, and where its body starts and ends, up to the first that does not fit."""
+    for box in walk_boxes(file.take, start, end):
+        if not box.body <= box.end <= end or box.end == _UNKNOWN_END:
             return
-        yield header[4:], body, at + size
-        at += size
+        yield box.name, box.body, box.end
 
 
-def _pixel_crop(file: _File, width: int, height: int) -> Rectangle | None:
+def _pixel_crop(file: _BufferedFile, width: int, height: int) -> Rectangle | None:
+    """Return what the pixel crop leaves of a Matroska file's track of this size, if there is such a track."""
     spans = [(0, file.known_bytes)]
     for wanted in (matroska.SEGMENT, matroska.TRACKS, matroska.TRACK, matroska.VIDEO):
         spans = [(body, end) for span in spans for name, body, end in _elements(file, *span) if name == wanted]
@@ -114,7 +115,7 @@ def _pixel_crop(file: _File, width: int, height: int) -> Rectangle | None:
     return None
 
 
-def _elements(file: _File, at: int, end: int) -> Iterator[tuple[int, int, int]]:
+def _elements(file: _BufferedFile, at: int, end: int) -> Iterator[tuple[int, int, int]]:
     """Yield each Matroska element's name, and where its body starts and ends, up to the tracks or the first frames."""
     while at < end:
         element = matroska.read_element(file.take(at, min(matroska.MAX_HEADER_BYTES, end - at)), at)

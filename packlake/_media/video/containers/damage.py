@@ -1,13 +1,15 @@
-"""Find stretches that are missing from the middle of a file. FFmpeg skips them silently, and gives fewer frames."""
+"""Finding by a container's structure whether a file ends early, or lacks a stretch in its middle.
+
+FFmpeg reads most such files without complaint, as a shorter video.
+"""
 
 from __future__ import annotations
-
-import struct
 
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._media.file_bytes import Bytes
+from packlake._media.boxes import walk_boxes
+from packlake._media.file_bytes import Bytes, reader_of
 from packlake._media.video.containers import matroska
 from packlake._media.video.containers.formats import DEMUXERS, HEAD_BYTES
 from packlake._media.video.containers.transport import first_break, transport_layout
@@ -17,7 +19,7 @@ _SEARCH_BYTES = 8 << 20
 
 
 def check_not_truncated(data: Bytes, container: str) -> None:
-    """Refuse a file that ends early. FFmpeg reads most of these without complaint, as a shorter video."""
+    """Raise `BadSample` if a file is shorter than its container says."""
     end = {"mov": _boxes_end, "matroska": _elements_end, "avi": _riff_end, "mpegts": _cells_end}[DEMUXERS[container]]
     if (needed := end(data)) > len(data):
         raise BadSample(f"the file is truncated: it has {len(data):,} bytes, but needs at least {needed:,}")
@@ -25,17 +27,12 @@ def check_not_truncated(data: Bytes, container: str) -> None:
 
 def _boxes_end(data: Bytes) -> int:
     """Return how many bytes an MP4 or QuickTime file needs, by the sizes of its boxes."""
-    at, has_index = 0, False
-    while at + 8 <= len(data):
-        size, kind = struct.unpack(">I4s", data[at : at + 8])
-        if size == 1:
-            size = int.from_bytes(data[at + 8 : at + 16])
-        elif size == 0:
-            size = len(data) - at
-        if at + size > len(data) and kind in (b"moov", b"moof", b"mdat"):
-            return at + size
-        has_index |= kind == b"moov"
-        at += max(size, 8)  # what phones append after the last box is no box, and ends the walk
+    has_index = False
+    for box in walk_boxes(reader_of(data), 0, len(data)):
+        # What phones append after the last box is no box, and only ends the walk.
+        if box.end > len(data) and box.name in (b"moov", b"moof", b"mdat"):
+            return box.end
+        has_index |= box.name == b"moov"
     if not has_index:
         raise BadSample("the file is truncated or unfinished: its table of frames (the moov box) is missing")
     return len(data)
@@ -89,17 +86,16 @@ def _is_padding(data: Bytes, start: int, end: int) -> bool:
 
 def _hole_in_mp4(data: Bytes) -> int | None:
     """Find a lost fragment. Other MP4 files list all their packets in one table, so that none can go unnoticed."""
-    at, is_fragmented = 0, False
-    while at + 8 <= len(data):
-        size, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
-        if is_fragmented and kind == bytes(4):
-            return at
-        is_fragmented |= kind == b"moof"
-        at += max(8, int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size or len(data) - at)
+    is_fragmented = False
+    for box in walk_boxes(reader_of(data), 0, len(data)):
+        if is_fragmented and box.name == bytes(4):
+            return box.start
+        is_fragmented |= box.name == b"moof"
     return None
 
 
 def _hole_in_matroska(data: Bytes) -> int | None:
+    """Return the offset at which the elements of a Matroska file stop fitting together, if they do."""
     at = 0
     ends: list[int] = []  # of the elements around `at` that state their size
     while at < len(data):
@@ -123,6 +119,7 @@ def _has_cluster(data: Bytes, start: int) -> bool:
 
 
 def _hole_in_avi(data: Bytes) -> int | None:
+    """Return the offset at which zeros stand in place of a chunk among an AVI file's frames, if they do."""
     at, frames_end = 0, 0
     while at + 8 <= len(data):
         kind, size = data[at : at + 4], int.from_bytes(data[at + 4 : at + 8], "little")

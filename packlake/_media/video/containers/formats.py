@@ -1,4 +1,4 @@
-"""Recognise a container by its first bytes, and tell by its structure whether the file is whole."""
+"""Recognising a video's container by its first bytes."""
 
 from __future__ import annotations
 

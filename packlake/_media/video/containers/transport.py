@@ -1,4 +1,4 @@
-"""Take one stream's bytes out of MPEG-TS, which cuts them into cells of 188 bytes among other streams' cells."""
+"""Taking one stream's bytes out of MPEG-TS, which cuts them into cells of 188 bytes among other streams' cells."""
 
 from __future__ import annotations
 
@@ -84,6 +84,7 @@ class StreamMap:
         return None
 
     def _hold(self, first: int, count: int) -> None:
+        """Read so many cells from the file, in place of those that were held."""
         cell_bytes = self._layout.cell_bytes
         self._first = first
         self._cells = _cells(self._data[first * cell_bytes : (first + count) * cell_bytes], self._layout)
@@ -103,16 +104,18 @@ class StreamMap:
             count *= 2
 
     def _cover(self, start: int, size: int) -> tuple[slice, int]:
-        """Return the cells that hold a range of the stream, and how many stream bytes of the first come before it."""
+        """Return the cells that hold these bytes of the stream, and how many stream bytes of the first precede them."""
         first = int(self._before.searchsorted(start, "right")) - 1
         return slice(first, int(self._before.searchsorted(start + size))), start - int(self._before[first])
 
 
 def _joined(cells: np.ndarray, starts: np.ndarray) -> bytes:
+    """Return the bytes of cells from their `starts` on, joined."""
     return cells[np.arange(_CELL_BYTES, dtype=np.uint8) >= starts[:, None]].tobytes()
 
 
 def _cells(data: bytes | memoryview, layout: CellLayout) -> np.ndarray:
+    """Return whole cells as a (cells, 188) view, each from its sync byte on."""
     count = len(data) // layout.cell_bytes
     rows = np.frombuffer(data, np.uint8, count * layout.cell_bytes).reshape(count, layout.cell_bytes)
     return rows[:, layout.lead_bytes : layout.lead_bytes + _CELL_BYTES]

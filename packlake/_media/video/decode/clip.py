@@ -1,4 +1,4 @@
-"""Decode chosen frames of any kind of video to cropped RGB."""
+"""Decoding chosen frames of any kind of video to cropped RGB."""
 
 from __future__ import annotations
 
@@ -84,7 +84,7 @@ def clip_pictures(
 
 
 def long_pieces(index: FrameIndex) -> list[range]:
-    """Split all frames into runs that are planned one at a time, so that memory does not grow with the video."""
+    """Split all frames into pieces that are planned one at a time, so that memory does not grow with the video."""
     length = index.frames if index.kind == "animation" else _PIECE_FRAMES  # an animation decodes only from its start
     return [range(first, min(first + length, index.frames)) for first in range(0, index.frames, length)]
 

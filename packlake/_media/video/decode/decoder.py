@@ -1,4 +1,4 @@
-"""Decode frames straight from the packets that the frame index points to. No container is opened."""
+"""Decoding frames straight from the packets that the frame index points to. No container is opened."""
 
 from __future__ import annotations
 
@@ -144,6 +144,7 @@ def decode_frames(
 def _decode_run(
     index: FrameIndex, run: PacketRun, payloads: Iterator[tuple[bytes | memoryview, memoryview]], effort: DecoderEffort
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
+    """Yield all frames that a new decoder gives for a run, wanted or not, each with its transparency."""
     decoder = PacketDecoder(index.header, run.packets[0], effort)
     alpha_decoder = PacketDecoder(index.header, run.packets[0]) if index.header["alpha"] else None
     for number, flags, (payload, alpha_payload) in zip(run.packets, run.flags, payloads, strict=True):
@@ -179,6 +180,7 @@ def plan_runs(index: FrameIndex, wanted: Sequence[int]) -> list[PacketRun]:
 
 
 def _plan_run(index: FrameIndex, start: int, wanted: dict[int, int]) -> PacketRun:
+    """Return the packets from `start` on that these frames need. A last frame's second field comes after it."""
     last = max(wanted)
     numbers = range(start, min(last + 2, index.header["packets"]))
     run = PacketRun([], [], wanted)

@@ -1,4 +1,4 @@
-"""Turn decoded frames into cropped, upright RGB, doing the least work that gives the right pixels."""
+"""Turning decoded frames into cropped, upright RGB, doing the least work that gives the right pixels."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from packlake._media.video.decode.planes import (
     blank_plane,
     colours_of,
     cut_or_pad,
+    may_be_transparent,
     padded_planes,
     rgb_planes,
 )
@@ -77,14 +78,13 @@ class FramePainter:
 
 
 class _ConvertThenScale:
-    """Convert as a plain decode does, fill in the background, then scale."""
+    """The conversion that suits any SDR frame: to RGB as a plain decode does, over the background, then scaled."""
 
     def __init__(self, frame: av.VideoFrame, crop: Crop, background: tuple[int, int, int]) -> None:
         self._resizer = Resizer(*resizes_for_ffmpeg(crop, frame.width, frame.height, step=1))
         self._converter = VideoReformatter()
         self._background = background
-        has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-        self._format = "gbrap" if has_alpha else "gbrp"
+        self._format = "gbrap" if may_be_transparent(frame.format) else "gbrp"
 
     def __call__(self, frame: av.VideoFrame, alpha: av.VideoFrame | None) -> Planes:
         height, width = frame.height, frame.width
@@ -102,7 +102,7 @@ class _ConvertThenScale:
 
 
 class _ScaleThenToneMap:
-    """Scale and convert the HDR signal with 12 bits, then map the crop to SDR."""
+    """The conversion for HDR: the signal is scaled and made RGB with 12 bits, and then the crop is mapped to SDR."""
 
     def __init__(self, crop: Crop) -> None:
         self._crop = crop

@@ -1,4 +1,4 @@
-"""Scale and convert planes of pixels with FFmpeg's scaler, passing them in and out without a copy."""
+"""Scaling and converting planes of pixels with FFmpeg's scaler, passing them in and out without a copy."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from packlake._media.geometry import AxisResize
 
 Planes = list[np.ndarray]
 
-FULL_RANGE = 2
+LIMITED_RANGE, FULL_RANGE = 1, 2  # FFmpeg's numbers
 # FFmpeg's SIMD conversion from 4:2:0 and 4:2:2 to planar RGB leaves the last columns unwritten unless the width is
 # a multiple of this.
 CONVERTER_COLUMNS = 16
@@ -38,6 +38,11 @@ class YuvColours(NamedTuple):
 def colours_of(frame: av.VideoFrame) -> YuvColours:
     """Return a frame's matrix and range. The `yuvj` formats have full range whatever their tag says."""
     return YuvColours(frame.colorspace, FULL_RANGE if frame.format.name.startswith("yuvj") else frame.color_range)
+
+
+def may_be_transparent(pixel_format: av.VideoFormat) -> bool:
+    """Tell whether frames of this format have an alpha channel, or a palette, which may hold clear colours."""
+    return pixel_format.has_palette or any(component.is_alpha for component in pixel_format.components)
 
 
 def plane_rows(plane: VideoPlane, dtype: type = np.uint8) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The common case, 4:2:0 video made smaller: scale in YUV, then convert only the crop."""
+"""The conversion for the common case, 4:2:0 video that is made smaller."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class YuvShrinker:
 
     Where a frame's colours are soft, as in most footage, each pair of output pixels shares one colour, which saves a
     third of the work. Graphics get a colour for each pixel, and very harsh colours go to `convert_first`. The choice
-    depends on the frame and the crop alone, so a frame has the same pixels in every window. The first two ways end in
+    depends on the frame and the crop alone, so a frame has the same pixels in every clip. The first two ways end in
     the same converter, so a change between them does not shift the brightness.
     """
 
@@ -83,6 +83,7 @@ class YuvShrinker:
         return squares / 4 * 1.25 / (16 if self._format == "yuv420p10le" else 1)
 
     def _colour_per_pair(self, source: Planes, colours: YuvColours) -> Planes:
+        """Scale to 4:2:2, and convert the crop to RGB."""
         resizer, converter = self._per_pair
         luma, *chroma = resizer.scale(source, self._format, "yuv422p", Interpolation.BICUBLIN)
         pair, odd = divmod(self._columns.kept.start, 2)
@@ -94,6 +95,7 @@ class YuvShrinker:
         return [plane[: self._height, odd : odd + self._width] for plane in rgb_planes(rgb)]
 
     def _colour_per_pixel(self, source: Planes, colours: YuvColours) -> Planes:
+        """Scale to 4:4:4, and convert the crop to RGB."""
         resizer, converter = self._per_pixel
         scaled = resizer.scale(source, self._format, "yuv444p")
         luma, *chroma = (plane[self._rows.kept.start :, self._columns.kept.start :] for plane in scaled)

@@ -12,20 +12,20 @@ import av
 import numpy as np
 from av.container import OutputContainer
 
-from packlake._errors import BadSample
 from packlake._media.file_bytes import ReadBytes
 from packlake._media.geometry import Orientation
 from packlake._media.video.decode.audio import decode_audio_into
 from packlake._media.video.decode.clip import clip_pictures, long_pieces
 from packlake._media.video.decode.corrections import corrected_frames
-from packlake._media.video.frame_format import BT709, FrameFormat, stream_format
+from packlake._media.video.decode.planes import LIMITED_RANGE, YuvColours, colours_of, may_be_transparent
+from packlake._media.video.encode.mp4 import TICK_SECONDS, rising_stamps, writing_mp4
+from packlake._media.video.frame_format import BT709, BT2020, FrameFormat, stream_format
 from packlake._media.video.index import FrameIndex
 from packlake._plan.crop import Crop
 
 _ENCODER = {"preset": "veryfast", "crf": "12"}
 _KEPT_FORMATS = ("yuv420p", "yuvj420p", "yuv420p10le", "yuv422p", "yuvj422p", "yuv422p10le", "yuvj444p", "yuv444p10le")
-_TICK = Fraction(1, 90_000)
-_LIMITED_RANGE = 1
+_SCALER_MATRICES = {BT709: "ITU709", 4: "FCC", 7: "SMPTE240M", BT2020: "BT2020"}  # by their numbers in ITU-T H.273
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000, 88200, 96000)
 _AAC_BITS_PER_SAMPLE = 2.5
 _SOUND_PIECE_SECONDS = 30
@@ -48,17 +48,12 @@ def cut_video(read: ReadBytes, index: FrameIndex, size: tuple[int, int], duratio
         size: the width and height at which the video is displayed.
         duration: when the range's last frame ends.
     """
-    try:
-        with av.open(file, "w", format="mp4") as output:
-            tracks = [_video_packets(output, read, index, size, duration)]
-            if index.header.get("audio"):
-                tracks.append(_sound_packets(output, read, index, duration))
-            for packet in merge(*tracks, key=lambda packet: packet.dts * packet.time_base):
-                output.mux(packet)
-    except av.FFmpegError as error:
-        if isinstance(error, OSError):
-            raise
-        raise BadSample(f"its range cannot be encoded ({error.strerror})") from error
+    with writing_mp4(file, "its range cannot be encoded") as output:
+        tracks = [_video_packets(output, read, index, size, duration)]
+        if index.header.get("audio"):
+            tracks.append(_sound_packets(output, read, index, duration))
+        for packet in merge(*tracks, key=lambda packet: packet.dts * packet.time_base):
+            output.mux(packet)
 
 
 def _video_packets(
@@ -69,25 +64,25 @@ def _video_packets(
     first = next(frames)
     rate = Fraction(index.frames / duration).limit_denominator(1001) or Fraction(1)
     is_steady = np.allclose(index.seconds, np.arange(index.frames) / float(rate), rtol=0, atol=1e-6)
-    tick, numbers = 1 / rate if is_steady else _TICK, np.arange(index.frames + 1)
-    stamps = np.rint(np.append(index.seconds, duration) / float(tick)).astype(np.int64)
-    stamps = np.maximum.accumulate(stamps - numbers) + numbers  # no two frames at one time
+    tick = 1 / rate if is_steady else TICK_SECONDS
+    stamps = rising_stamps(np.append(index.seconds, duration), tick)
     # Where frames are reordered, mp4 has no way to say how long the last one lasts.
     stream = output.add_stream("libx264", rate, options=_ENCODER | ({} if is_steady else {"bf": "0"}))
     stream.width, stream.height, stream.pix_fmt = first.width, first.height, _pixel_format(first)
     codec, tags = stream.codec_context, FrameFormat.of(first)
     codec.time_base, codec.thread_count = tick, 1
     is_yuv = not (first.format.is_rgb or first.format.has_palette)
-    codec.colorspace, codec.color_range = (tags.matrix, tags.range) if is_yuv else (BT709, _LIMITED_RANGE)
+    codec.colorspace, codec.color_range = (tags.matrix, tags.range) if is_yuv else (BT709, LIMITED_RANGE)
     codec.color_primaries, codec.color_trc = tags.primaries, tags.transfer
     width, height = orientation.turned_size(*size)
     codec.sample_aspect_ratio = Fraction(width * first.height, height * first.width)
     if orientation in _DISPLAY:
         stream.set_display_rotation(_DISPLAY[orientation][0], hflip=_DISPLAY[orientation][1])
-    conversion: dict[str, Any] = {} if is_yuv else {"dst_colorspace": "ITU709", "dst_color_range": _LIMITED_RANGE}
+    colours = YuvColours(codec.colorspace, codec.color_range)
 
     def packets() -> Iterator[Any]:
         for frame, stamp in zip(chain([first], frames), stamps[:-1].tolist(), strict=True):
+            conversion = _conversion(frame, colours)
             frame = frame.reformat(stream.width, stream.height, stream.pix_fmt, threads=1, **conversion)
             frame.pts, frame.time_base, frame.pict_type = stamp, tick, av.video.frame.PictureType.NONE
             yield from stream.encode(frame)
@@ -103,12 +98,20 @@ def _video_packets(
 def _frames(read: ReadBytes, index: FrameIndex, size: tuple[int, int]) -> tuple[Iterator[av.VideoFrame], Orientation]:
     """Return the frames and how they are to be turned. Animations and whatever is transparent come as RGB on white."""
     if index.kind == "stream" and not index.header["alpha"]:
-        layout = av.VideoFormat(stream_format(read, index).frame.pixel_format)
-        if not (layout.has_palette or any(part.is_alpha for part in layout.components)):
+        pixel_format = av.VideoFormat(stream_format(read, index).frame.pixel_format)
+        if not may_be_transparent(pixel_format):
             pieces = (corrected_frames(read, index, index.checked_numbers(piece)) for piece in long_pieces(index))
             return (frame for piece in pieces for frame, _ in piece), Orientation(*index.header["orientation"])
     pictures = (picture.transpose(1, 2, 0).copy() for picture in clip_pictures(read, index, Crop(*size, 0, 0, *size)))
     return (av.VideoFrame.from_ndarray(picture, "rgb24") for picture in pictures), Orientation()
+
+
+def _conversion(frame: av.VideoFrame, colours: YuvColours) -> dict[str, Any]:
+    """Return the options of `reformat` that give a frame the track's colours. Joined recordings may differ in them."""
+    if colours_of(frame) == colours and not frame.format.is_rgb:
+        return {}
+    matrix = _SCALER_MATRICES.get(colours.matrix, "ITU601")
+    return {"dst_colorspace": matrix, "dst_color_range": colours.range or LIMITED_RANGE}
 
 
 def _pixel_format(frame: av.VideoFrame) -> str:

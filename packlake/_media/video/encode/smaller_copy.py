@@ -1,4 +1,4 @@
-"""Encoding a smaller copy of a video, with the same frame numbers and times, from which any window decodes quickly."""
+"""Encoding a smaller copy of a video, with the same frame numbers and times, from which any clip decodes quickly."""
 
 from __future__ import annotations
 
@@ -17,24 +17,23 @@ from packlake._media.geometry import Orientation
 from packlake._media.video.decode.clip import clip_pictures
 from packlake._media.video.decode.decoder import decode_frames
 from packlake._media.video.decode.painter import FramePainter
-from packlake._media.video.decode.planes import as_frame, blank_plane, padded_planes
+from packlake._media.video.decode.planes import LIMITED_RANGE, as_frame, blank_plane, may_be_transparent, padded_planes
+from packlake._media.video.encode.mp4 import TICK_SECONDS, rising_stamps, writing_mp4
 from packlake._media.video.frame_format import BT709
 from packlake._media.video.index import FrameIndex, revised_index
 from packlake._plan.crop import Crop
 
 KEYFRAME_INTERVAL = 12
-_TICK = Fraction(1, 90_000)
-_LIMITED_RANGE = 1
 # The bytes of a copy depend on the encoder's threads, so those go by the video and not by the machine.
 _LONG_VIDEO_FRAMES, _LONG_VIDEO_THREADS = 2000, 4
 _PEEK = Crop(16, 16, 0, 0, 16, 16)
 
 
 def is_transparent(read: ReadBytes, index: FrameIndex) -> bool:
-    """Say whether the background shows in any frame. Only a video whose format allows that is decoded."""
+    """Tell whether the background shows in any frame of a video. It is decoded only if its format allows that."""
     if index.kind == "stream" and not index.header["alpha"]:
         frame, _ = next(decode_frames(read, index, index.checked_numbers([0]), allow_concealed=True))
-        if not frame.format.has_palette and not any(part.is_alpha for part in frame.format.components):
+        if not may_be_transparent(frame.format):
             return False
     on_white, on_black = (clip_pictures(read, index, _PEEK, background=(level,) * 3) for level in (255, 0))
     return any((white != black).any() for white, black in zip(on_white, on_black, strict=True))
@@ -48,31 +47,25 @@ def encode_copy(pictures: Iterable[np.ndarray], seconds: np.ndarray, file: IO[by
     rate_factor = 18 + (90 - quality) * (0.3 if quality < 90 else 1)
     options = {"preset": "veryfast", "tune": "fastdecode", "crf": f"{rate_factor:g}", "bf": "0"}
     # A clock that stands still or goes back is no reason to fail: the copy's index gets the original's own times.
-    steps = np.arange(len(seconds))
-    stamps = np.maximum.accumulate(np.rint(seconds / float(_TICK)).astype(np.int64) - steps) + steps
+    stamps = rising_stamps(seconds, TICK_SECONDS)
     rate = Fraction((len(seconds) - 1) / seconds[-1]).limit_denominator(1001) if seconds[-1] > 0 else 0
     threads = _LONG_VIDEO_THREADS if len(seconds) >= _LONG_VIDEO_FRAMES else 1
     to_yuv: Callable[[np.ndarray], av.VideoFrame] | None = None
-    try:
-        with av.open(file, "w", format="mp4") as container:
-            stream = container.add_stream("libx264", rate or 1, options=options | {"g": str(KEYFRAME_INTERVAL)})
-            codec = stream.codec_context
-            codec.time_base, codec.thread_count, codec.thread_type = _TICK, threads, "FRAME"
-            codec.colorspace = codec.color_primaries = codec.color_trc = BT709
-            codec.color_range = _LIMITED_RANGE
-            for picture, stamp in zip(pictures, stamps, strict=True):
-                _, height, width = picture.shape
-                to_yuv = to_yuv or _YuvConverter(height, width, lift=0 if height % 2 else _rounding_loss())
-                frame = to_yuv(picture)
-                frame.pts, frame.time_base = int(stamp), _TICK
-                if not codec.is_open:
-                    stream.width, stream.height = frame.width, frame.height
-                container.mux(stream.encode(frame))
-            container.mux(stream.encode())
-    except av.FFmpegError as error:
-        if isinstance(error, OSError):
-            raise
-        raise BadSample(f"no copy of it can be encoded ({error.strerror})") from error
+    with writing_mp4(file, "no copy of it can be encoded") as container:
+        stream = container.add_stream("libx264", rate or 1, options=options | {"g": str(KEYFRAME_INTERVAL)})
+        codec = stream.codec_context
+        codec.time_base, codec.thread_count, codec.thread_type = TICK_SECONDS, threads, "FRAME"
+        codec.colorspace = codec.color_primaries = codec.color_trc = BT709
+        codec.color_range = LIMITED_RANGE
+        for picture, stamp in zip(pictures, stamps, strict=True):
+            _, height, width = picture.shape
+            to_yuv = to_yuv or _YuvConverter(height, width, lift=0 if height % 2 else _rounding_loss())
+            frame = to_yuv(picture)
+            frame.pts, frame.time_base = int(stamp), TICK_SECONDS
+            if not codec.is_open:
+                stream.width, stream.height = frame.width, frame.height
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
 
 
 def index_of_copy(probed: bytes, original: FrameIndex, width: int, height: int) -> bytes:
@@ -100,7 +93,7 @@ class _YuvConverter:
             as_frame(self._planes, "gbrp"),
             format="yuv420p",
             dst_colorspace=Colorspace.ITU709,
-            dst_color_range=_LIMITED_RANGE,
+            dst_color_range=LIMITED_RANGE,
             threads=1,
         )
         padded_planes(frame)[0] += np.uint8(self._lift)

@@ -14,7 +14,7 @@ from av.stream import Disposition
 from numpy.typing import ArrayLike, NDArray
 
 from packlake._errors import BadSample
-from packlake._media.video.decode.audio import MICROSECONDS, new_decoder
+from packlake._media.video.decode.audio import MICROSECONDS, new_audio_decoder
 from packlake._media.video.index import AUDIO
 from packlake._media.video.probe.locator import PacketLocator
 
@@ -81,7 +81,7 @@ class AudioTrack:
         """Decode the first packets as the loader will. A recording may start with a few that are cut off."""
         try:
             if not self._stamps:
-                self._decode = new_decoder(self._settings)
+                self._decode = new_audio_decoder(self._settings)
             self._packet_seconds = sum(frame.samples / frame.sample_rate for frame in self._decode(payload))
         except av.FFmpegError:
             pass
@@ -89,7 +89,7 @@ class AudioTrack:
             raise BadSample(f"its {self._settings['codec']} packets cannot be decoded by themselves")
 
     def index(self, video_stamps: NDArray[Any], seconds: NDArray[Any]) -> tuple[dict[str, Any], dict[str, ArrayLike]]:
-        """Return the header entries and the columns for the frame index.
+        """Return the header's items and the columns for the frame index.
 
         Args:
             video_stamps: the container's time of each frame, in seconds.
@@ -140,7 +140,9 @@ def _clock_offsets(stamps: NDArray[Any], video_stamps: NDArray[Any], seconds: ND
     video_recordings = np.r_[0, np.cumsum(steps < -_JUMP_SECONDS)][marks]
     recordings = np.r_[0, np.cumsum(np.diff(stamps) < -_JUMP_SECONDS)].clip(max=video_recordings[-1])
     for number in np.unique(recordings) if len(marks) > 1 else ():
-        own, theirs = recordings == number, marks[video_recordings == number]
-        nearest = theirs[(np.maximum.accumulate(video_stamps[theirs]).searchsorted(stamps[own], "right") - 1).clip(0)]
-        offsets[own] = seconds[nearest] - video_stamps[nearest]
+        in_recording, its_marks = recordings == number, marks[video_recordings == number]
+        nearest = its_marks[
+            (np.maximum.accumulate(video_stamps[its_marks]).searchsorted(stamps[in_recording], "right") - 1).clip(0)
+        ]
+        offsets[in_recording] = seconds[nearest] - video_stamps[nearest]
     return offsets

@@ -1,4 +1,4 @@
-"""Read what a packet's headers say about it. A container's keyframe flags alone do not make seeking exact."""
+"""Reading what a packet's headers say about it. A container's keyframe flags alone do not make seeking exact."""
 
 from __future__ import annotations
 

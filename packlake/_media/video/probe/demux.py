@@ -101,6 +101,7 @@ def _packets(opened: InputContainer, tracks: list[int]) -> Iterator[av.Packet[An
 
 
 def _read_stream(data: Bytes, container: str, opened: InputContainer, stream: VideoStream) -> DemuxedTrack:
+    """Go through the packets of a video track and of the file's sound, noting the place and the traits of each."""
     context = stream.codec_context
     context.thread_count = 1
     context.options = {"max_pixels": str(MAX_PIXELS)}
@@ -161,6 +162,7 @@ def _read_stream(data: Bytes, container: str, opened: InputContainer, stream: Vi
 
 
 def _decode(stream: VideoStream, packet: av.Packet[VideoStream] | None, key: bool) -> list[av.VideoFrame]:
+    """Give the container's own decoder a packet, or None at the end, and return the frames that are ready."""
     try:
         return stream.codec_context.decode(packet)
     except av.FFmpegError as error:

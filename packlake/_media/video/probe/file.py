@@ -1,4 +1,4 @@
-"""Probe any kind of video, chosen by its bytes."""
+"""Probing a file as the kind of video that its first bytes announce."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class PacketLocator:
         self._places.extend((*place.extent, *place.alpha_extent, *place[2:]))
 
     def header(self) -> dict[str, Any]:
-        """Return the index's header entries that say how packets are stored."""
+        """Return the items of the index's header that say how packets are stored."""
         return {"transport": self._transport, "alpha": bool(np.any(self.columns()["alpha_size"]))}
 
     def columns(self) -> dict[str, ArrayLike]:
@@ -65,7 +65,7 @@ class PacketLocator:
         return PacketPlace(extent_of(self._data, offset, size), stream_skip=skip, stream_size=len(payload))
 
     def _in_one_piece(self, payload: bytes, near: int | None) -> PacketPlace | None:
-        """Find a packet that the file holds as one range of bytes."""
+        """Find a packet that the file holds as one byte range."""
         # Matroska may strip the first bytes, common to all packets, from each of them.
         for stripped in range(min(len(payload), _MAX_STRIPPED_BYTES + 1)):
             rest = payload[stripped:] if stripped else payload

@@ -1,4 +1,4 @@
-"""Work out which packet gives which frame, and where decoding has to start for it."""
+"""Working out which packet gives which frame, and where decoding has to start for it."""
 
 from __future__ import annotations
 

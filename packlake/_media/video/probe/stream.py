@@ -1,4 +1,4 @@
-"""Probe a video in a container: build its frame index, and prove it against a plain decode."""
+"""Probing a video in a container: building its frame index, and proving it against a plain decode."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import av
 import numpy as np
 
 from packlake._errors import BadSample
-from packlake._media.file_bytes import Bytes, ReadBytes
+from packlake._media.file_bytes import Bytes, ReadBytes, reader_of
 from packlake._media.geometry import Orientation
 from packlake._media.tonemap import is_hdr
 from packlake._media.video.containers.damage import check_not_truncated
@@ -42,10 +42,7 @@ class _BuiltIndex(NamedTuple):
 
 def probe_stream(data: Bytes, container: str, *, decode_all: bool) -> VideoInfo:
     """Measure a video in a container and build its frame index, or raise `BadSample`."""
-
-    def read(offset: int, size: int) -> bytes:
-        return data[offset : offset + size]
-
+    read = reader_of(data)
     check_not_truncated(data, container)
     track = demux(data, container)
     first = track.first_frames[0]
@@ -133,12 +130,14 @@ class _Indexer:
         return index.frames >= len(expected) and self._digests(index, range(len(expected))) == expected
 
     def _digests(self, index: FrameIndex, numbers: Sequence[int]) -> list[int] | None:
+        """Return the digests of these frames as decoded through `index`, or None if they cannot be decoded."""
         try:
             return [frame_digest(frame) for frame, _ in decode_frames(self._read, index, numbers, allow_concealed=True)]
         except (BadSample, av.FFmpegError):
             return None
 
     def _build(self, order: Sequence[int], keys: Iterable[int]) -> _BuiltIndex:
+        """Build the index for packets that are shown in this `order`, if decoding may start at `keys`."""
         track = self._track
         timing, stamps = self._timing([number for number in order if not track.packets[number].discarded])
         header, sound = track.audio.index(stamps, timing.seconds) if track.audio else ({"audio": None}, {})

@@ -1,4 +1,4 @@
-"""Turn a container's timestamps into seconds from the first frame, a rate and a duration."""
+"""Turning a container's timestamps into seconds from the first frame, a rate and a duration."""
 
 from __future__ import annotations
 
