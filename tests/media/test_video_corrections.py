@@ -302,3 +302,13 @@ def test_dolby_vision_without_a_base_picture_is_refused(monkeypatch):
 def test_dolby_vision_with_a_base_picture_shows_that(released, kinds, colour):
     video = opened(with_dolby_units(kinds, **colour), released)
     assert np.array_equal(video.clip([1]), Video(with_dolby_units([], **colour)).clip([1]))
+
+
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuv422p", "yuv444p"])
+def test_a_recording_of_limited_range_keeps_it_after_one_of_full_range(pixel_format):
+    green = [np.full((62, 90, 3), (20, 220, 40), np.uint8)] * 8
+    colours = [{"colorspace": 1, "color_range": color_range} for color_range in (2, 1)]
+    video = Video(b"".join(encode_video(green, container="ts", pixel_format=pixel_format, colour=c) for c in colours))
+    clip = video.clip(range(4, 12))
+    assert np.abs(clip.astype(int) - green[0]).max() <= 4
+    assert np.array_equal(clip[-2:], video.clip([10, 11]))

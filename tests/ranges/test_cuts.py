@@ -68,6 +68,15 @@ def test_a_cut_shows_the_same_frames_at_the_same_times(name):
         assert psnr(part.clip(range(stop - first)), video.clip(range(first, stop))) > (30 if name == "HDR" else 36)
 
 
+@pytest.mark.parametrize("later", [{"colorspace": 6}, {"colorspace": 1, "color_range": 2}])
+def test_a_cut_across_joined_recordings_keeps_the_colours_of_both(later):
+    green = [np.full((64, 96, 3), (20, 220, 40), np.uint8)] * 8
+    recordings = [encode_video(green, container="ts", colour=tags) for tags in ({"colorspace": 1}, later)]
+    for order in (recordings, recordings[::-1]):
+        part = Video(cut(Video(b"".join(order)), 5, 11)[0])
+        assert np.abs(part.clip(range(6)).astype(int) - green[0]).max() <= 7
+
+
 @pytest.mark.parametrize("options", [{"layout": "stereo"}, {"container": "webm", "codec": "libopus"}, {"rate": 44100}])
 def test_a_cut_has_the_sound_of_its_frames(options):
     data, duration = cut(Video(sounding_video(**options)), 13, 38)

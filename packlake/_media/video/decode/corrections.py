@@ -1,4 +1,4 @@
-"""Make decoded frames what a player shows: deinterlaced, cut to their visible part, and with a known matrix."""
+"""Making decoded frames what a player shows: deinterlaced, cut to their visible part, and with a known matrix."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import av.filter
 from packlake._errors import BadSample
 from packlake._media.file_bytes import ReadBytes
 from packlake._media.video.decode.decoder import EXACT, DecoderEffort, decode_frames
+from packlake._media.video.decode.planes import LIMITED_RANGE, YuvColours, as_frame, plane_rows
 from packlake._media.video.frame_format import UNTAGGED_MATRICES, FrameFormat, stream_format
 from packlake._media.video.index import FrameIndex
 
@@ -22,12 +23,14 @@ def corrected_frames(
     frames = _progressive_frames(read, index, wanted, effort)
     first = next(frames)
     stream = stream_format(read, index, first[0])
-    box = stream.visible
-    crop = f"w={box.width}:h={box.height}:x={box.left}:y={box.top}:exact=1"
+    visible = stream.visible
+    crop = f"w={visible.width}:h={visible.height}:x={visible.left}:y={visible.top}:exact=1"
     for frame, alpha in chain([first], frames):
         if frame.format.has_palette and not any(bytes(frame.planes[1])):
             raise BadSample("its frame index lacks the video's palette; ingest the file into a new lake")
         set_matrix(frame)
+        if index.header["codec"] == "h264":
+            frame = _in_tagged_range(frame)
         if stream.is_cropped and (frame.width, frame.height) == (stream.frame.width, stream.frame.height):
             (frame,) = _filtered([frame], "crop", crop)
             (alpha,) = _filtered([alpha], "crop", crop) if alpha else [None]
@@ -45,9 +48,24 @@ def set_matrix(frame: av.VideoFrame) -> None:
         frame.colorspace = FrameFormat.of(frame).matrix
 
 
+def _in_tagged_range(frame: av.VideoFrame) -> av.VideoFrame:
+    """Return a frame of H.264 in the pixel format that its range calls for.
+
+    Where a recording of limited range follows one of full range, FFmpeg's decoder changes the tag but keeps its `yuvj`
+    format, which the scaler takes for full range.
+    """
+    if frame.color_range != LIMITED_RANGE or not frame.format.name.startswith("yuvj"):
+        return frame
+    planes = [plane_rows(plane)[:, : plane.width] for plane in frame.planes]
+    limited = as_frame(planes, frame.format.name.replace("yuvj", "yuv"), YuvColours(frame.colorspace, LIMITED_RANGE))
+    limited.color_primaries, limited.color_trc = frame.color_primaries, frame.color_trc
+    return limited
+
+
 def _progressive_frames(
     read: ReadBytes, index: FrameIndex, wanted: Sequence[int], effort: DecoderEffort
 ) -> Iterator[tuple[av.VideoFrame, av.VideoFrame | None]]:
+    """Yield the wanted frames with their transparency, deinterlaced from the first interlaced one on."""
     done = 0
     if not _starts_interlaced(index):
         for frame, alpha in decode_frames(read, index, wanted, effort=effort):
@@ -64,7 +82,7 @@ def _deinterlaced(
 ) -> Iterator[av.VideoFrame]:
     """Keep each flagged frame's first field, and fill in the other where the picture moves.
 
-    The filter looks at the frames before and after. It always gets both, so a frame is the same in every window.
+    The filter looks at the frames before and after. It always gets both, so a frame is the same in every clip.
     """
     chosen, numbers = set(wanted), _with_neighbours(index, wanted)
     decoded = (frame for frame, _ in decode_frames(read, index, numbers, effort=effort))
@@ -83,7 +101,7 @@ def _with_neighbours(index: FrameIndex, wanted: Sequence[int]) -> list[int]:
 
 
 def _filtered(frames: Iterable[av.VideoFrame], name: str, arguments: str) -> Iterator[av.VideoFrame]:
-    """Pass frames of one size and format through an FFmpeg filter, on the calling thread."""
+    """Pass frames of one size and format through the FFmpeg filter `name`, on the calling thread."""
     graph = None
     for number, frame in enumerate(frames):
         set_matrix(frame)
