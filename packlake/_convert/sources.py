@@ -25,7 +25,7 @@ class TrainerSource:
 
     origin: Path
     rows: list[dict[str, Any]] = field(default_factory=list)
-    """Each has `key` and `MEDIA_FIELD`, and perhaps `control_path`, or a list `controls_path`."""
+    """A row for each sample, with `key` and `MEDIA_FIELD`, and perhaps `control_path` or a list `controls_path`."""
     frame_rate: float | None = None
     """The frame rate that its folders of frames get. None for a source of images."""
     name: str = field(default="", compare=False)

@@ -12,9 +12,9 @@ from typing import Any
 
 from packlake._cores import usable_cores
 from packlake._errors import PacklakeError, check_flag, check_number, check_whole, listed
+from packlake._ingest.commit.dry_run import DryRunWriter
 from packlake._ingest.commit.ledger import Ledger
-from packlake._ingest.commit.preview import Preview
-from packlake._ingest.commit.writer import Writer
+from packlake._ingest.commit.writer import LakeWriter
 from packlake._ingest.find.field_names import renamed
 from packlake._ingest.find.items import Settings
 from packlake._ingest.on_ray import IngestDriver, IngestWorker
@@ -95,7 +95,7 @@ def ingest(
         undelete: take in samples again that were deleted from the lake.
         dry_run: write nothing; the report says what would be done, and has `columns` and the first `rows`.
         storage_options: for a lake or sources in object storage.
-        threads: by default one per core; on a cluster, of each worker.
+        threads: by default one per core; on Ray, of each worker.
         ray: the address of a Ray cluster, such as "auto", whose workers read, check and pack. A dry run stays here.
         progress: show a progress bar; by default only on a terminal.
 
@@ -151,7 +151,7 @@ def ingest(
             else nullcontext() as run,
             progress_bar("Ingesting", lambda: _total(inputs), progress) as advance,
         ):
-            writer = (Preview if dry_run else Writer)(
+            writer = (DryRunWriter if dry_run else LakeWriter)(
                 storage, ledger, report, _attached_columns(attach or {}, settings)
             )
             driver = IngestDriver(run, report) if run else None

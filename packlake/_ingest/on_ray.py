@@ -17,7 +17,7 @@ from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.check.checking import WantedItem, check_items, group_by_file, record_outcome
 from packlake._ingest.commit.blobs import DEDUPLICATED_ROWS, StoredBlobs
 from packlake._ingest.commit.matching import digests_of
-from packlake._ingest.commit.packer import Packed, Packer
+from packlake._ingest.commit.packer import PackedRows, Packer
 from packlake._ingest.find.archives_beside import ArchivesBeside
 from packlake._ingest.find.embedded import HeldFile, PlainTarMember
 from packlake._ingest.find.files import File, origin_of
@@ -50,7 +50,7 @@ class TaskResult:
     """The items of a shard that was listed, without their bytes."""
     complete: bool = True
     """False if a part of that shard could not be listed."""
-    packed: list[Packed] = field(default_factory=list)
+    packed: list[PackedRows] = field(default_factory=list)
     unchanged: list[Item] = field(default_factory=list)
     rejected: list[Item] = field(default_factory=list)
     count: int = 0

@@ -11,10 +11,10 @@ from typing import Any
 from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._ingest.check.checking import WantedItem, check_items, record_outcome
 from packlake._ingest.check.samples import CheckedSample, stamp_of
+from packlake._ingest.commit.dry_run import CHECKED_INPUTS, DryRunWriter
 from packlake._ingest.commit.ledger import Ledger
 from packlake._ingest.commit.matching import listed_id
-from packlake._ingest.commit.preview import CHECKED_INPUTS, Preview
-from packlake._ingest.commit.writer import Writer
+from packlake._ingest.commit.writer import LakeWriter
 from packlake._ingest.find.embedded import HeldFile
 from packlake._ingest.find.items import Item
 from packlake._ingest.find.scan import SourceScan
@@ -39,7 +39,7 @@ class IngestRun:
     def __init__(
         self,
         given: GivenSources,
-        writer: Writer,
+        writer: LakeWriter,
         ledger: Ledger,
         threads: int,
         driver: IngestDriver | None,
@@ -77,7 +77,7 @@ class IngestRun:
             if scan.source.whole:
                 scan.attachments.report_unmatched(self._report)
                 self._account_for_missing(scan)
-            if self._settings.link and not isinstance(self._writer, Preview):
+            if self._settings.link and not isinstance(self._writer, DryRunWriter):
                 self._name_unlinked(scan)
         if kept := self._triage.kept_despite_rejection:
             self._report._note(
@@ -102,19 +102,19 @@ class IngestRun:
         return driver.items(found) if driver else with_shards_opened(found)
 
     def _all_wanted(self, inputs: list[OpenedSource]) -> Iterator[WantedItem]:
-        if isinstance(self._writer, Preview):
+        if isinstance(self._writer, DryRunWriter):
             for source in inputs:
                 yield from self._first_few(self._triage.wanted(self._items([source], None)), self._writer)
         else:
             yield from self._triage.wanted(self._items(inputs, self._driver))
 
-    def _first_few(self, wanted: Iterator[WantedItem], preview: Preview) -> Iterator[WantedItem]:
+    def _first_few(self, wanted: Iterator[WantedItem], dry_run: DryRunWriter) -> Iterator[WantedItem]:
         """Yield the first items of a source, which a dry run opens, and only count the others."""
         for number, (item, stored) in enumerate(wanted):
             if number < CHECKED_INPUTS:
                 yield item, stored
                 continue
-            preview.count(item.id)
+            dry_run.count(item.id)
             self._advance()
             if number == CHECKED_INPUTS:
                 self._report._note(f"Only the first {CHECKED_INPUTS:,} new or touched inputs of a source were opened.")

@@ -32,7 +32,7 @@ class SourceNote:
 
     source: str
     origin: str
-    """As in the column `_origin`."""
+    """Where the source lay, as the column `_origin` has it."""
     location: str | None
     """The absolute path or URL of the folder, manifest or lake. None for rows from Python or from `convert`."""
     options: dict[str, Any]

@@ -120,7 +120,7 @@ class GivenSources:
         root = None if self.root is None else self._locate(self.root)
         if root and is_local(root[0]) and not root[0].isdir(root[1]):
             raise PacklakeError(f"--root {self.root} is not a folder. Give the folder that the paths start from.")
-        locate_alone = replace(self, given=None, _attached=set())._locate  # it goes to a cluster with each shard
+        locate_alone = replace(self, given=None, _attached=set())._locate  # it goes to Ray with each shard
         attachments = Attachments.of(self.attach, *folder, self._attached, self._locate)
         archives = ArchivesBeside(self.settings.encoding, only)
         return SourceScan(source, self.settings, attachments, report, root, locate_alone, archives)

@@ -89,7 +89,7 @@ def sync(
         prune: remove the samples whose files are gone from a source that is still there. It is never remembered.
         dry_run: write nothing; the report says what would be done.
         storage_options: for a lake or sources in object storage. They are never remembered.
-        threads: by default one per core; on a cluster, of each worker.
+        threads: by default one per core; on Ray, of each worker.
         ray: the address of a Ray cluster, such as "auto", whose workers read, check and pack.
         progress: show a progress bar; by default only on a terminal.
     """

@@ -10,11 +10,11 @@ from functools import partial
 from packlake._errors import BadSample
 from packlake._ingest.check.checking import StoredInput, WantedItem
 from packlake._ingest.check.samples import stamp_of
-from packlake._ingest.commit.ledger import Known, Ledger
-from packlake._ingest.commit.matching import Matcher, digests_of, listed_id
-from packlake._ingest.commit.missing import Coverage
-from packlake._ingest.commit.overlap import Overlap
-from packlake._ingest.commit.writer import Writer
+from packlake._ingest.commit.ledger import KnownRow, Ledger
+from packlake._ingest.commit.matching import RowMatcher, digests_of, listed_id
+from packlake._ingest.commit.missing import SourceCoverage
+from packlake._ingest.commit.overlap import SourceOverlap
+from packlake._ingest.commit.writer import LakeWriter
 from packlake._ingest.find.items import Item, Settings, Source
 from packlake._ingest.report import IngestReport, printable
 from packlake._progress import Advance
@@ -26,11 +26,15 @@ class Triage:
     """Compares each item with the lake, as a rule without reading its files, and counts those that need no more."""
 
     def __init__(
-        self, settings: Settings, writer: Writer, ledger: Ledger, report: IngestReport, advance: Advance
+        self, settings: Settings, writer: LakeWriter, ledger: Ledger, report: IngestReport, advance: Advance
     ) -> None:
         self._settings, self._writer, self._ledger = settings, writer, ledger
         self._report, self._advance = report, advance
-        self.matcher, self.coverage, self.overlap = Matcher(ledger, settings), Coverage(), Overlap(ledger)
+        self.matcher, self.coverage, self.overlap = (
+            RowMatcher(ledger, settings),
+            SourceCoverage(),
+            SourceOverlap(ledger),
+        )
         self.may_wait = True
         """Whether an item may be held back until the listing ends. That needs sources that can be read twice."""
         self.origins_met: dict[Source, set[str]] = defaultdict(set)
@@ -72,13 +76,13 @@ class Triage:
         elif not known.deleted:
             self.kept_despite_rejection.append(item.id)
 
-    def _known(self, item: Item) -> Known | None:
+    def _known(self, item: Item) -> KnownRow | None:
         known = self._writer.ask(partial(self._ledger.known, item.id))
         if known and known.origin and known.origin != item.source.origin:
             self.origins_met[item.source].add(known.origin)
         return known
 
-    def _is_deleted(self, item: Item, known: Known) -> bool:
+    def _is_deleted(self, item: Item, known: KnownRow) -> bool:
         """Return True if the input stays out. Another picture under a deleted sample's id may be a renumbered file."""
         stamp = stamp_of(item, self._settings) if known.deleted else None
         if not (known.deleted and self.may_wait and self.matcher.may_have_replaced(item, known, stamp)):

@@ -12,7 +12,7 @@ import packlake
 from packlake import PacklakeError
 from packlake._ingest import ingest as ingest_module
 from packlake._ingest import source_notes
-from packlake._ingest.commit.writer import Writer
+from packlake._ingest.commit.writer import LakeWriter
 from packlake._lake.store.storage import Storage, locate
 
 
@@ -132,9 +132,9 @@ def test_sources_without_a_note_are_named_and_left_alone(cli):
 def test_a_killed_ingest_is_finished_and_a_run_that_took_nothing_is_forgotten(monkeypatch):
     write("in", {f"{n}.jpg": n for n in range(3)} | {"l.csv": "path,other\n0.jpg,none.jpg\n"})
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Writer, "is_full", True)
-        add = Writer.add
-        patch.setattr(Writer, "add", lambda *given: add(*given) if given[1].key == "0.jpg" else _interrupt())
+        patch.setattr(LakeWriter, "is_full", True)
+        add = LakeWriter.add
+        patch.setattr(LakeWriter, "add", lambda *given: add(*given) if given[1].key == "0.jpg" else _interrupt())
         packlake.ingest("lake", "in")
     write("lake/sources", {"cut-off.json": "{"})
     assert packlake.sync("lake").added == 2

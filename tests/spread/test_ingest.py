@@ -15,7 +15,7 @@ from layout_fixtures import archive, blob, jpeg, npy, png
 import packlake
 from packlake._ingest import ingest as ingest_module
 from packlake._ingest import on_ray
-from packlake._ingest.commit.writer import Writer
+from packlake._ingest.commit.writer import LakeWriter
 from packlake._lake.store.storage import locate
 
 pytestmark = pytest.mark.xdist_group("ray")
@@ -160,14 +160,14 @@ def test_samples_from_python_and_linked_files(tmp_path, wire):
 
 
 def test_packs_that_a_vacuum_takes_are_written_again(tmp_path, wire, monkeypatch):
-    real, removed = Writer.adopt, []
+    real, removed = LakeWriter.adopt, []
 
     def adopt(writer, part):
         if not removed and part.rows[0].item.source.name == "shards":
             removed.extend(packlake.open(tmp_path / "there").vacuum(keep_days=0).files)
         real(writer, part)
 
-    monkeypatch.setattr(Writer, "adopt", adopt)
+    monkeypatch.setattr(LakeWriter, "adopt", adopt)
     sources = every_layout(tmp_path)
     both(tmp_path, sources, "auto")
     assert len(removed) > 3

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
-from packlake._ingest.commit.lookup import Lookup, Numbers, set_aside
+from packlake._ingest.commit.lookup import Int64Array, RowLookup, set_aside
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import LOCATOR, blob_fields, locators_in
@@ -24,11 +24,12 @@ class StoredBlobs:
     def __init__(self) -> None:
         self._snapshot: Snapshot | None = None
         self._too_old: set[str] | None = None
-        self._checksums = Lookup()
+        self._checksums = RowLookup()
         self._places: dict[str, pa.Table] = {}
         self._is_current = False
 
     def follow(self, snapshot: Snapshot) -> None:
+        """Move on to this version. Its index files are read when a blob is next looked for."""
         self._snapshot, self._is_current = snapshot, False
 
     def places(self, checksum: int) -> list[tuple[str, int, int]]:
@@ -51,8 +52,8 @@ class StoredBlobs:
         files = dict.fromkeys(name for name in snapshot.files if name not in self._too_old)
         self._checksums.follow(files, lambda name: self._read(snapshot, name))
 
-    def _read(self, snapshot: Snapshot, name: str) -> tuple[Numbers, Numbers]:
-        """Only blobs in the lake's own packs count, since a linked file may change."""
+    def _read(self, snapshot: Snapshot, name: str) -> tuple[Int64Array, Int64Array]:
+        """Return the checksums and places of an index file's packed blobs. A linked file may change."""
         layout = pa.schema([*blob_fields(snapshot.schema), snapshot.schema.field("_deleted")])
         table = read_index_file(snapshot, name, layout)
         if pc.any(table["_deleted"]).as_py():

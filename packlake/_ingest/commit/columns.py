@@ -26,8 +26,11 @@ _MOST_PER_OBJECT = 64
 _EXACT_IN_FLOAT = 2**53
 
 
-class Columns:
-    """A column that this run created turns into text if it must. An older one keeps its kind: queries rely on it."""
+class ColumnFitter:
+    """Finds a column for each value of one commit's samples, and keeps the schema that they need.
+
+    A column that this run `created` turns into text if it must. An older one keeps its kind: queries rely on it.
+    """
 
     def __init__(self, schema: pa.Schema, created: set[str]) -> None:
         self.created = set(created)
@@ -41,10 +44,11 @@ class Columns:
         self._owners = {field.name.lower(): owner.lower() for field in schema if (owner := owner_of(field))}
         """Computed column → the name of its computation, both in lower case."""
         self._marks: dict[str, dict[bytes, bytes]] = {}
-        """Of the computed columns that come from another lake, and are new here."""
+        """The field metadata of the computed columns that come from another lake, and are new here."""
 
     @property
     def schema(self) -> pa.Schema:
+        """The lake's schema, with the columns added and widened for all that has been admitted."""
         schema = self._schema
         for name, kind in self._types.items():
             if name not in schema.names or rules.as_seen(schema.field(name)).type != kind:
@@ -99,8 +103,8 @@ class Columns:
                 room -= 1
             spelled[column] = value
         if left_over:
-            own = {OVERFLOW: spelled[OVERFLOW]} if spelled.get(OVERFLOW) is not None else {}
-            spelled[OVERFLOW], types[OVERFLOW] = json.dumps(own | left_over, ensure_ascii=False), pa.string()
+            given_overflow = {OVERFLOW: spelled[OVERFLOW]} if spelled.get(OVERFLOW) is not None else {}
+            spelled[OVERFLOW], types[OVERFLOW] = json.dumps(given_overflow | left_over, ensure_ascii=False), pa.string()
             self.notes[OVERFLOW] = f'The fields vary too much for a column each. The rest are JSON in "{OVERFLOW}".'
         new = types.keys() - self._types.keys()
         if len(self._types) + len(new) > rules.MAX_COLUMNS:
@@ -124,15 +128,17 @@ class Columns:
             values = [row.get(name) for row in rows]
             if rules.is_vector(schema.field(name)):
                 seen, ids = self._types[name], pa.table({"id": [row["id"] for row in rows]})
-                lists = pa.array([_as(value, seen) if isinstance(value, list) else None for value in values], seen)
+                lists = pa.array(
+                    [_converted(value, seen) if isinstance(value, list) else None for value in values], seen
+                )
                 stored = edit.store_vectors(ids, pa.table({name: lists}))[name].to_pylist()
                 values = [new or old for new, old in zip(stored, values, strict=True)]
             fits = name in rules.SCHEMA.names and name not in rules.CAPTION_COLUMNS and not pa.types.is_floating(kind)
-            arrays.append(pa.array(values if fits else [_as(value, kind) for value in values], kind))
+            arrays.append(pa.array(values if fits else [_converted(value, kind) for value in values], kind))
         return pa.table(arrays, schema=schema)
 
     def _has_room_for(self, column: str, value: Any) -> bool:
-        """False if the column, as it is or as the samples' own fields will make it, cannot hold the value."""
+        """Tell whether the column, as it is or as the samples' own fields will make it, can hold the value."""
         if column not in self._types:
             return not (isinstance(value, str) and self._numbers_expected(column))
         return self._types[column] == pa.string() or bool(rules.common_type(self._types[column], _type_of(value)))
@@ -142,7 +148,7 @@ class Columns:
         return kinds[int] + kinds[float]
 
     def _among_numbers(self, column: str, text: str) -> Any:
-        """In a column of numbers, "5.5" is a number and "n/a" is null. A word among fractions raises BadSample."""
+        """Read a text for a column of numbers: "5.5" is one and "n/a" is null. A word among fractions is refused."""
         numbers, kinds = self._numbers_expected(column), self._kinds[column.lower()]
         if not (rules.is_number(self._types[column]) if column in self._types else numbers):
             return text
@@ -155,6 +161,7 @@ class Columns:
         return text
 
     def _is_crowded(self, field: str) -> bool:
+        """Tell whether the object that a field lay in has all the columns that it may get."""
         if not isinstance(field, NestedName):
             return False
         if field.parent not in self._full_objects:
@@ -164,6 +171,7 @@ class Columns:
         return True
 
     def _widened(self, name: str, column: str, kind: pa.DataType, value: Any) -> pa.DataType:
+        """Return the type that a column needs for one more value, or raise `BadSample`. `name` is the sample's."""
         have = self._types[column]
         merged = rules.common_type(have, kind)
         if merged and not (merged == pa.float64() and column in self._huge):
@@ -179,7 +187,7 @@ class Columns:
         self.notes.setdefault(
             column,
             f'"{column}" is stored as text, because it is {rules.describe(kind)} in {name} '
-            f"({_as(value, pa.string())[:40]}) and {rules.describe(have)} in other samples.",
+            f"({_converted(value, pa.string())[:40]}) and {rules.describe(have)} in other samples.",
         )
         return pa.string()
 
@@ -193,7 +201,8 @@ def _type_of(value: Any) -> pa.DataType:
     return pa.list_(pa.float64() if len(kinds) > 1 else next(iter(kinds), pa.null()))
 
 
-def _as(value: Any, kind: pa.DataType) -> Any:
+def _converted(value: Any, kind: pa.DataType) -> Any:
+    """Return a value as a column of this type holds it."""
     if isinstance(value, str):
         return [value] if kind == _TEXTS else value
     if value is None or (isinstance(value, dict) and kind != pa.string()):
@@ -201,5 +210,7 @@ def _as(value: Any, kind: pa.DataType) -> Any:
     if kind == pa.string():
         return json.dumps(value, ensure_ascii=False, default=str)
     if isinstance(value, list):
-        return [_as(entry, kind.value_type) for entry in value if entry is not None or not rules.is_locator(kind)]
+        return [
+            _converted(entry, kind.value_type) for entry in value if entry is not None or not rules.is_locator(kind)
+        ]
     return float(value) if pa.types.is_floating(kind) else value

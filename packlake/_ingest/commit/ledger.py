@@ -17,7 +17,15 @@ from numpy.typing import NDArray
 
 from packlake._ingest.check.samples import PROBED_COLUMNS
 from packlake._ingest.commit.blobs import StoredBlobs
-from packlake._ingest.commit.lookup import Lookup, Numbers, are_among, digest_key, digest_keys, set_aside, text_keys
+from packlake._ingest.commit.lookup import (
+    Int64Array,
+    RowLookup,
+    are_among,
+    digest_key,
+    digest_keys,
+    set_aside,
+    text_keys,
+)
 from packlake._ingest.commit.supplied import SUPPLIED
 from packlake._ingest.find.items import Source
 from packlake._lake.index.arrays import take_rows
@@ -37,7 +45,7 @@ CREATE TABLE seen (id TEXT PRIMARY KEY) WITHOUT ROWID;
 _KNOWN_COLUMNS = ("id", "_input", "_stamp", "_deleted", "hash", "shard", "_origin")
 
 
-class Known(NamedTuple):
+class KnownRow(NamedTuple):
     """A row of the index: a sample, or the tombstone of a deleted one."""
 
     id: str
@@ -55,7 +63,10 @@ class Known(NamedTuple):
 
 
 class Ledger:
-    """Its methods may read index files, and so fail if a vacuum has removed the version that it follows."""
+    """Looks up the lake's rows of this run's sources by id or hash, and remembers the ids that the run has seen.
+
+    Its methods may read index files, and so fail if a vacuum has removed the version that it follows.
+    """
 
     def __init__(self, path: str, sources: Collection[str], *, undelete: bool = False) -> None:
         self.scratch = sqlite3.connect(path)
@@ -65,9 +76,9 @@ class Ledger:
         self.undelete = undelete
         self.snapshot: Snapshot | None = None
         self._sources = pa.array(sources, pa.string())
-        self._ids, self._hashes = Lookup(), Lookup()
+        self._ids, self._hashes = RowLookup(), RowLookup()
         self._hashes_are_of: Snapshot | None = None
-        self._ids_at_start: Lookup | None = None
+        self._ids_at_start: RowLookup | None = None
         self._seen_keys, self._further_old_keys = array("q"), array("q")
         self._origins: dict[str, list[tuple[str, str]]] = {}
         """Index file → the sources and origins of our rows in it."""
@@ -76,6 +87,7 @@ class Ledger:
         self._has_damage = False
 
     def close(self) -> None:
+        """Close the scratch database."""
         self.scratch.close()
 
     def follow(self, snapshot: Snapshot) -> None:
@@ -98,6 +110,7 @@ class Ledger:
 
     @property
     def began_empty(self) -> bool:
+        """Whether the lake had no row of these sources when the listing began."""
         return not self._ids_at_start
 
     @property
@@ -118,20 +131,21 @@ class Ledger:
             for pack in packs - {blob.pack for blob in damaged}:
                 clear_suspicion(snapshot.storage, pack)
 
-    def known(self, sample_id: str) -> Known | None:
+    def known(self, sample_id: str) -> KnownRow | None:
+        """Return the row with this id, or None."""
         found = (self._row(name, row) for name, row in self._ids.find(hash(sample_id)))
         return next((known for known in found if known.id == sample_id), None)
 
-    def probed(self, known: Known) -> dict[str, Any]:
+    def probed(self, known: KnownRow) -> dict[str, Any]:
         """Return what the check of a sample's media has found, by column."""
         details = self._details_of(known.file)
         return {name: details[name][known.row].as_py() for name in PROBED_COLUMNS}
 
-    def is_unrecorded(self, known: Known) -> bool:
+    def is_unrecorded(self, known: KnownRow) -> bool:
         """Return True for a row without `_supplied`, which the first release has checked and written."""
         return not self._details_of(known.file)[SUPPLIED][known.row].as_py()
 
-    def with_hash(self, media_hash: str) -> list[Known]:
+    def with_hash(self, media_hash: str) -> list[KnownRow]:
         """Return the rows of our sources that have these media bytes, in the order of their ids."""
         if self._hashes_are_of is not self.snapshot:
             self._hashes.follow(self._our_files(), self._read_hashes)
@@ -145,6 +159,7 @@ class Ledger:
         return self.scratch.execute("INSERT OR IGNORE INTO seen VALUES (?)", (sample_id,)).rowcount == 1
 
     def was_seen(self, sample_id: str) -> bool:
+        """Tell whether an input of this run has claimed this id."""
         return bool(self.scratch.execute("SELECT 1 FROM seen WHERE id = ?", (sample_id,)).fetchone())
 
     def other_origin(self, source: str, origin: str) -> str | None:
@@ -154,7 +169,7 @@ class Ledger:
 
     def missing(self, source: Source, *columns: str) -> Iterator[tuple[str, pa.Table]]:
         """Yield index files with the samples of this source that no input has claimed: `_row` and `columns`."""
-        at_start, was_seen = self._ids_at_start or Lookup(), self._seen_test()
+        at_start, was_seen = self._ids_at_start or RowLookup(), self._seen_test()
         further = np.sort(np.array(self._further_old_keys, np.int64))
         unclaimed = self._ids.rows_where(lambda keys: ~was_seen(keys) & (at_start.has(keys) | are_among(keys, further)))
         for name, rows in unclaimed:
@@ -177,7 +192,7 @@ class Ledger:
             count += len(rows)
         return count
 
-    def our_rows(self, *columns: str) -> Iterator[tuple[pa.Table, Numbers]]:
+    def our_rows(self, *columns: str) -> Iterator[tuple[pa.Table, Int64Array]]:
         """Yield, for each index file, these columns of the rows of our sources, and the rows' numbers."""
         return (self._ours(name, *columns) for name in self._our_files())
 
@@ -201,7 +216,7 @@ class Ledger:
     def _our_files(self) -> dict[str, None]:
         return dict.fromkeys(name for name, origins in self._origins.items() if origins)
 
-    def _seen_test(self) -> Callable[[Numbers], NDArray[np.bool_]]:
+    def _seen_test(self) -> Callable[[Int64Array], NDArray[np.bool_]]:
         seen = np.sort(np.array(self._seen_keys, np.int64))
         return lambda keys: are_among(keys, seen)
 
@@ -217,12 +232,12 @@ class Ledger:
             arrays["_deleted"] = pc.fill_null(arrays["_deleted"], False)
         return pa.table({column: arrays.get(column, pa.nulls(len(table))) for column in columns})
 
-    def _ours(self, name: str, *columns: str) -> tuple[pa.Table, Numbers]:
+    def _ours(self, name: str, *columns: str) -> tuple[pa.Table, Int64Array]:
         table = self._read(name, *dict.fromkeys(("source", *columns)))
         rows = np.flatnonzero(pc.is_in(table["source"], self._sources).to_numpy())
         return (table if len(rows) == len(table) else take_rows(table, rows)).select(columns), rows
 
-    def _read_ids(self, name: str) -> tuple[Numbers, Numbers]:
+    def _read_ids(self, name: str) -> tuple[Int64Array, Int64Array]:
         table, rows = self._ours(name, "source")
         if not len(rows):
             self._origins[name] = []
@@ -232,14 +247,14 @@ class Ledger:
         self._origins[name] = [(pair["source"], pair["_origin"]) for pair in pairs]
         return text_keys(table["id"]), rows
 
-    def _read_hashes(self, name: str) -> tuple[Numbers, Numbers]:
+    def _read_hashes(self, name: str) -> tuple[Int64Array, Int64Array]:
         table, rows = self._ours(name, "hash")
         return digest_keys(table["hash"]), rows
 
-    def _row(self, name: str, row: int) -> Known:
+    def _row(self, name: str, row: int) -> KnownRow:
         if name not in self._tables:
             self._tables[name] = set_aside(self._read(name, *_KNOWN_COLUMNS)).columns
-        known = Known._make([*(column[row].as_py() for column in self._tables[name]), name, row, (), None])
+        known = KnownRow._make([*(column[row].as_py() for column in self._tables[name]), name, row, (), None])
         if known.deleted and self.undelete:
             return known._replace(input=None, stamp=None, deleted=False)
         if self._has_damage:

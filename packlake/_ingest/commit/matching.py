@@ -22,7 +22,7 @@ import pyarrow.compute as pc
 from packlake._errors import BadSample
 from packlake._ingest.check.contents import ContentReader
 from packlake._ingest.check.samples import read_sample
-from packlake._ingest.commit.ledger import Known, Ledger
+from packlake._ingest.commit.ledger import KnownRow, Ledger
 from packlake._ingest.commit.tombstones import BareTombstones
 from packlake._ingest.find.items import Item, Settings, Source
 from packlake._media.tensors import to_safetensors
@@ -47,7 +47,7 @@ _MAY_BE_DELETED = (
 )
 
 
-class Waiting(NamedTuple):
+class WaitingItem(NamedTuple):
     """A checked input whose sample may be in the lake under another id."""
 
     id: str
@@ -73,10 +73,13 @@ def digests_of(item: Item, settings: Settings) -> tuple[str, str]:
 
 
 def listed_id(item: Item) -> str:
+    """Return the id under which an item's reader gave it, before it took the key of a sample in the lake."""
     return f"{item.source.name}/{item.listed_key or item.key}"
 
 
-class Matcher:
+class RowMatcher:
+    """Holds back the items that may be in the lake under another id, and pairs them with those rows at the end."""
+
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._ledger, self._settings = ledger, settings
         ledger.scratch.executescript(_WAITING)
@@ -112,7 +115,7 @@ class Matcher:
             keys = (f"{item.key}-{media_hash[:8]}{number or ''}" for number in count())
             self._rekey(item, next(key for key in keys if not self._ledger.known(f"{item.source.name}/{key}")))
 
-    def may_have_replaced(self, item: Item, deleted: Known, stamp: str | None) -> bool:
+    def may_have_replaced(self, item: Item, deleted: KnownRow, stamp: str | None) -> bool:
         """Return True if the input under a deleted sample's id has to be read, to tell whether it is that picture."""
         # Bytes that were left in their shard are not at hand. A range's hash is known only once its video is probed.
         if item.numbered or item.place_in_shard or item.times or not deleted.hash:
@@ -151,7 +154,7 @@ class Matcher:
             waiting = dict(group)
             rows = [row for row in self._rows_with_hash(media_hash) if self._is_free(row.id)]
             for likeness in _LIKENESSES:
-                alike: dict[object, list[Known]] = defaultdict(list)
+                alike: dict[object, list[KnownRow]] = defaultdict(list)
                 for row in rows:
                     alike[row.id.partition("/")[0], likeness(row)].append(row)
                 for number, new in list(waiting.items()):
@@ -168,7 +171,8 @@ class Matcher:
             self._ledger.first_sight(str(new.taken_over))
         self._pair_by_name()
 
-    def waiting(self) -> Iterator[Waiting]:
+    def waiting(self) -> Iterator[WaitingItem]:
+        """Yield the inputs that were held back, in their order."""
         return (new for _, new in self._select("ORDER BY rowid"))
 
     def unclaimed_deletions(self) -> list[str]:
@@ -201,10 +205,10 @@ class Matcher:
     def _is_in(self, table: str, row_id: str) -> bool:
         return bool(self._ledger.scratch.execute(f"SELECT 1 FROM {table} WHERE id = ?", (row_id,)).fetchone())
 
-    def _select(self, clauses: str) -> Iterator[tuple[int, Waiting]]:
+    def _select(self, clauses: str) -> Iterator[tuple[int, WaitingItem]]:
         sources = list(self._sources)
         for number, *facts in self._ledger.scratch.execute(f"SELECT rowid, * FROM waiting {clauses}"):
-            yield number, Waiting(*facts)._replace(source=sources[facts[2]])
+            yield number, WaitingItem(*facts)._replace(source=sources[facts[2]])
 
     def _take_over(self, number: int, old_id: str | None) -> None:
         self._ledger.scratch.execute("UPDATE waiting SET taken_over = ? WHERE rowid = ?", (old_id, number))
@@ -214,7 +218,7 @@ class Matcher:
             self._shifted_tables.add(_folder(item.id))
             item.listed_key, item.key = item.key, key
 
-    def _rows_with_hash(self, media_hash: str) -> list[Known]:
+    def _rows_with_hash(self, media_hash: str) -> list[KnownRow]:
         rows = [*self._ledger.with_hash(media_hash), *self._bare.with_hash(media_hash)]
         return sorted(rows, key=lambda row: row.id)
 
@@ -235,14 +239,14 @@ class Matcher:
 
     @cached_property
     def _tables(self) -> set[str]:
-        """What the lake's ids have in front of their last slash."""
+        """The texts that the lake's ids have in front of their last slash."""
         ids = (table["id"] for table, _ in self._ledger.our_rows("id"))
         folders = (pc.list_element(pc.split_pattern(some, "/", max_splits=1, reverse=True), 0) for some in ids)
         return {folder for some in folders for folder in pc.unique(some).to_pylist()}
 
 
 # Of several rows with one picture, an input takes that with its name and fields, else its name, else its fields.
-_LIKENESSES: tuple[Callable[[Known | Waiting], object], ...] = (
+_LIKENESSES: tuple[Callable[[KnownRow | WaitingItem], object], ...] = (
     lambda row: (_name(row.id), row.input),
     lambda row: _name(row.id),
     lambda row: row.input,
@@ -250,7 +254,7 @@ _LIKENESSES: tuple[Callable[[Known | Waiting], object], ...] = (
 )
 
 
-def _has_left(row: Known, new: Waiting, was_read: Callable[[Source, str | None], bool]) -> bool:
+def _has_left(row: KnownRow, new: WaitingItem, was_read: Callable[[Source, str | None], bool]) -> bool:
     """Return True if this run has looked where the row came from. Otherwise the input may be a copy of its file."""
     is_from_here = row.origin == new.source.origin or _are_akin(row.id, new.id)
     shard_is_unknown = row.deleted and row.shard is None

@@ -30,7 +30,9 @@ def is_list_of_samples(origin: str | None) -> bool:
     return split_name(origin)[1] in MANIFEST_EXTENSIONS
 
 
-class Prunable(NamedTuple):
+class PrunableRows(NamedTuple):
+    """The missing samples that a prune may remove, and what it says of the others."""
+
     rows: dict[str, list[int]]
     """Index file → its rows that may be removed."""
     notes: list[str]
@@ -38,10 +40,11 @@ class Prunable(NamedTuple):
 
     @property
     def total(self) -> int:
+        """The number of rows."""
         return sum(map(len, self.rows.values()))
 
 
-class Coverage:
+class SourceCoverage:
     """Remembers which shards and folders this run has found inputs in.
 
     An unmounted disk and a dangling link look just like a folder whose files were all removed. So a sample is pruned
@@ -61,6 +64,7 @@ class Coverage:
         """The `_picture_key` of each input's media and further files."""
 
     def add(self, item: Item) -> None:
+        """Note the shard, the folders and the files of an input."""
         self._shards[item.source].add(item.implied.get("shard"))
         folders, path = self._folders[item.source], item.key
         while (path := path.rpartition("/")[0]) not in folders:
@@ -80,12 +84,16 @@ class Coverage:
             self._with_unread_ranges.add(listed_id.rpartition("#")[0])
 
     def has_shard(self, source: Source, shard: str | None) -> bool:
+        """Tell whether this run has found an input in a shard."""
         return shard is not None and shard in self._shards[source]
 
-    def prunable(self, ledger: Ledger, source: Source, skipped: set[str]) -> Prunable:
-        """`skipped` has the names of the files that are there and were not read. Such a shard's samples stay."""
+    def prunable(self, ledger: Ledger, source: Source, skipped: set[str]) -> PrunableRows:
+        """Choose the missing samples of a source that may be removed.
+
+        `skipped` has the names of the files that are there and were not read. Such a shard's samples stay.
+        """
         rows: dict[str, list[int]] = defaultdict(list)
-        gone_parts: Counter[str] = Counter()
+        gone_places: Counter[str] = Counter()
         maybe_rejected, annotated = [], set(self._annotated_and_still_there(ledger, source))
         for origin in self._attached_from.values():  # files that were samples may have become masks
             if origin.startswith(f"{source.origin}/"):
@@ -93,16 +101,16 @@ class Coverage:
         for name, table in ledger.missing(source, "id", "key", "shard", "bytes"):
             for row, sample_id, key, shard, size in zip(*table.to_pydict().values(), strict=True):
                 is_unread = shard and not self.has_shard(source, shard) and shard.rpartition("/")[2] in skipped
-                if part := shard if is_unread else self._gone_part(source, key, shard):
-                    gone_parts[part] += 1
+                if place := shard if is_unread else self._gone_place(source, key, shard):
+                    gone_places[place] += 1
                 elif self._may_be_rejected(source, sample_id, size):
                     maybe_rejected.append(sample_id)
                 elif sample_id not in annotated:
                     rows[name].append(row)
         notes = []
-        if gone_parts:
+        if gone_places:
             notes.append(
-                f'Not pruned from "{source.name}": {counted(gone_parts.total(), "sample")} of {listed(gone_parts, 5)}, '
+                f'Not pruned from "{source.name}": {counted(gone_places.total(), "sample")} of {listed(gone_places, 5)}, '
                 "where nothing at all was found. If that is meant, remove them with packlake delete."
             )
         if maybe_rejected:
@@ -112,7 +120,7 @@ class Coverage:
                 "Not pruned, since they have annotations and their pictures are now part of other samples: "
                 f"{listed(sorted(annotated), 5)}. If they are unwanted, remove them with packlake delete."
             )
-        return Prunable(rows, notes)
+        return PrunableRows(rows, notes)
 
     def unlinked(self, ledger: Ledger, source: Source) -> list[str]:
         """Return the ids of the missing samples that link into a shard which this run has read."""
@@ -128,23 +136,23 @@ class Coverage:
         return is_unread_range or size in self._rejected_sizes[source] or sample_id in self._rejected_ids
 
     def _add_picture(self, file: File) -> None:
-        """A key ends in its file's name, or in an archive in its stem."""
+        """Note a file under its name and its stem: a key ends in the name, or in an archive in the stem."""
         self._pictures.extend(_picture_key(name, file.size) for name in (nfc(file.name), split_name(file.name)[0]))
 
     def _annotated_and_still_there(self, ledger: Ledger, source: Source) -> Iterator[str]:
         """Yield the missing samples whose file an input has, and that hold a value which ingest may not have set."""
         assert ledger.snapshot
         schema, pictures = ledger.snapshot.schema, np.sort(np.array(self._pictures, np.int64))
-        own = [name for name in visible(schema) if name not in (*BUILT_IN, *_FROM_ITS_PLACE_OR_BYTES)]
-        own = [name for name in own if not has_mark(schema.field(name), COMPUTED)]
-        for _, table in ledger.missing(source, "id", "bytes", SUPPLIED, *own):
+        columns = [name for name in visible(schema) if name not in (*BUILT_IN, *_FROM_ITS_PLACE_OR_BYTES)]
+        columns = [name for name in columns if not has_mark(schema.field(name), COMPUTED)]
+        for _, table in ledger.missing(source, "id", "bytes", SUPPLIED, *columns):
             keys = map(_picture_key, table["id"].to_pylist(), table["bytes"].to_pylist())
             for row in table.filter(are_among(np.fromiter(keys, np.int64), pictures)).to_pylist():
                 supplied = json.loads(row[SUPPLIED] or "{}")
-                if any(row[name] is not None and not is_unchanged(supplied, name, row[name]) for name in own):
+                if any(row[name] is not None and not is_unchanged(supplied, name, row[name]) for name in columns):
                     yield row["id"]
 
-    def _gone_part(self, source: Source, key: str, shard: str | None) -> str | None:
+    def _gone_place(self, source: Source, key: str, shard: str | None) -> str | None:
         """Return the source, shard or folder of a missing sample if no input was found there."""
         shards = self._shards[source]
         if not shards:

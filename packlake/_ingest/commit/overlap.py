@@ -10,20 +10,20 @@ import numpy as np
 import pyarrow.compute as pc
 
 from packlake._ingest.commit.ledger import Ledger
-from packlake._ingest.commit.lookup import Numbers, are_among, text_keys
+from packlake._ingest.commit.lookup import Int64Array, are_among, text_keys
 from packlake._ingest.commit.missing import is_list_of_samples
 from packlake._ingest.find.files import origin_of
 from packlake._ingest.find.items import Item, Source
 from packlake._ingest.find.names import nfc
 
 
-class Overlap:
+class SourceOverlap:
     """Finds the id that a file has in another source, of the lake or of this run."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self.sources: list[Source] = []
-        """Those of this run."""
+        """The sources of this run."""
         self._origin_of, self._keys_of = lru_cache(64)(origin_of), cache(self._read_keys)
         self._others = cache(self._other_kind)
 
@@ -65,7 +65,7 @@ class Overlap:
             origins.update(zip(*table.group_by(table.schema.names).aggregate([]).to_pydict().values(), strict=True))
         return origins
 
-    def _read_keys(self, name: str) -> Numbers:
+    def _read_keys(self, name: str) -> Int64Array:
         tables = self._ledger.all_rows("source", "id")
         keys = [text_keys(table.filter(pc.equal(table["source"], name))["id"]) for table in tables]
         return np.sort(np.concatenate([np.empty(0, np.int64), *keys]))

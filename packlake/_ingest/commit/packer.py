@@ -1,4 +1,4 @@
-"""Putting checked samples' bytes into a pack. It commits nothing, so it runs on a cluster's workers too."""
+"""Putting checked samples' bytes into a pack. It commits nothing, so it runs on Ray's workers too."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ from packlake._media.file_bytes import Bytes
 _to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
 
 
-class Row(NamedTuple):
+class PackedRow(NamedTuple):
+    """The row of a sample whose bytes have been placed."""
+
     item: Item
     built_in: dict[str, Any]
     fields: dict[str, Any]
@@ -31,26 +33,28 @@ class Row(NamedTuple):
     ranges: dict[tuple[str, int], dict[str, int | None]]
     """By column and place in it: the `start_frame` and `frames` of each video."""
 
-    def with_ranges(self) -> Row:
+    def with_ranges(self) -> PackedRow:
         """Return the row as it is stored. Until their pack is sealed, the ranges of one file share its locator."""
         if not self.ranges:
             return self
         values = self.fields | {"media": self.built_in["media"]}
         for (column, place), frames in self.ranges.items():
             if isinstance(values[column], list):
-                values[column] = [one | frames if at == place else one for at, one in enumerate(values[column])]
+                values[column] = [
+                    locator | frames if at == place else locator for at, locator in enumerate(values[column])
+                ]
             else:
                 values[column] = values[column] | frames
         return self._replace(built_in=self.built_in | {"media": values.pop("media")}, fields=values)
 
 
 @dataclass
-class Packed:
+class PackedRows:
     """Rows, and where their bytes are. The locators here are the very objects that the rows hold."""
 
     cutoff_ms: int
     """The vacuum cutoff of a version that was read before any of the bytes were placed."""
-    rows: list[Row] = field(default_factory=list)
+    rows: list[PackedRow] = field(default_factory=list)
     pack: SealedPack | None = None
     placed: dict[bytes, Locator] = field(default_factory=dict)
     """The blobs of the pack, by their digest."""
@@ -60,19 +64,23 @@ class Packed:
 
 
 class Packer:
+    """Fills one pack, and stores equal bytes once. `before_writing` is called before the pack's file is begun."""
+
     def __init__(
         self, storage: Storage, stored: StoredBlobs, cutoff_ms: int, before_writing: Callable[[], object] = lambda: None
     ) -> None:
-        self.packed = Packed(cutoff_ms)
+        self.packed = PackedRows(cutoff_ms)
         self._storage, self._stored, self._before_writing = storage, stored, before_writing
         self._pack = PackWriter(storage)
         self._borrowed: dict[bytes, Locator] = {}
 
     @property
     def size(self) -> int:
+        """The bytes of the blobs in the pack so far."""
         return self._pack.size
 
     def add(self, item: Item, sample: CheckedSample) -> None:
+        """Place a sample's blobs, and add its row to `packed`."""
         values = sample.fields.values
         computed = [name for name, column in (item.declared or {}).items() if has_mark(column, COMPUTED)]
         left_out = {*CAPTION_COLUMNS, *computed}
@@ -103,18 +111,23 @@ class Packer:
             for video, blob in sample.frame_indexes.items()
         ]
         built_in = sample.built_in | {"media": locators.pop("media"), "_frame_index": indexes or None}
-        self.packed.rows.append(Row(item, built_in, values | locators, digests, ranges))
+        self.packed.rows.append(PackedRow(item, built_in, values | locators, digests, ranges))
         self.packed.text_bytes += sum(len(str(text)) for text in described.values())
 
-    def seal(self) -> Packed:
+    def seal(self) -> PackedRows:
+        """Make the pack durable, and return it with its rows."""
         self.packed.pack = self._pack.seal()
         return self.packed
 
     def discard(self) -> None:
+        """Delete the pack."""
         self._pack.discard()
 
     def borrow(self, locator: Locator, is_same: Callable[[Bytes], bool]) -> bool:
-        """Point it at the lake's copy, if there is one. That is read and compared, so a damaged one is never reused."""
+        """Point a locator at the lake's copy of its bytes, and tell whether there is one.
+
+        The copy is read and compared, so a damaged one is never reused.
+        """
         for pack, offset, size in self._stored.places(locator["checksum"])[-1:]:
             copy: Locator = {**locator, "pack": pack, "offset": offset}
             with suppress(PacklakeError):
@@ -125,7 +138,7 @@ class Packer:
         return False
 
     def _place(self, blob: Blob, described: dict[str, Any]) -> Locator:
-        """Equal bytes are stored once."""
+        """Return a blob's locator: its link, the place of equal bytes, or a new place in the pack."""
         if blob.link:
             return locator_of(blob, *blob.link)
         placed = self.packed.placed

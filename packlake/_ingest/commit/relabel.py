@@ -10,8 +10,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._ingest.commit.ledger import Known, Ledger
-from packlake._ingest.commit.matching import Waiting
+from packlake._ingest.commit.ledger import KnownRow, Ledger
+from packlake._ingest.commit.matching import WaitingItem
 from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.edit import IndexEdit
 
@@ -19,13 +19,13 @@ _Updates = dict[str, dict[int, dict[str, Any]]]
 """Index file → row → the values to set, which are of the same columns in every row."""
 
 
-def take_over(edit: IndexEdit, ledger: Ledger, inputs: Iterable[Waiting]) -> None:
+def take_over(edit: IndexEdit, ledger: Ledger, inputs: Iterable[WaitingItem]) -> None:
     """Give the rows that these inputs have turned out to be the inputs' ids.
 
     A tombstone is copied instead, so that the sample stays out under both ids, unless its id has another picture now.
     A row that is in the way, and whose own picture is gone, gets an id such as `photos/1.jpg-1f3c9b7e`.
     """
-    moves: list[tuple[Known, Waiting]] = []
+    moves: list[tuple[KnownRow, WaitingItem]] = []
     with_other_media = set()
     for new in inputs:
         if new.is_id_in_use:

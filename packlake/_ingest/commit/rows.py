@@ -12,23 +12,23 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._ingest.commit.columns import Columns
-from packlake._ingest.commit.ledger import Known, Ledger
+from packlake._ingest.commit.columns import ColumnFitter
+from packlake._ingest.commit.ledger import KnownRow, Ledger
 from packlake._ingest.commit.missing import is_list_of_samples
-from packlake._ingest.commit.packer import Row
+from packlake._ingest.commit.packer import PackedRow
 from packlake._ingest.commit.supplied import (
     FOLDER,
     LIST,
     SUPPLIED,
-    Record,
+    SuppliedRecord,
     has_same_digests,
     is_blob,
     is_unchanged,
-    merge,
+    merge_input,
     record_of,
     record_text,
 )
-from packlake._ingest.commit.unrecorded import Inference
+from packlake._ingest.commit.unrecorded import RecordInference
 from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
@@ -46,14 +46,14 @@ from packlake._lake.schema import (
 
 
 @dataclass
-class Outcome:
+class EditOutcome:
     """What an edit does, for the report once it is committed. A field is named as in "caption of photos/1.jpg"."""
 
-    columns: Columns
+    columns: ColumnFitter
     counts: Counter[str] = field(default_factory=Counter)
     has_rows: bool = False
     """Whether the edit writes any row."""
-    rejected: list[tuple[Row, BadSample]] = field(default_factory=list)
+    rejected: list[tuple[PackedRow, BadSample]] = field(default_factory=list)
     healed: list[str] = field(default_factory=list)
     beyond_healing: list[str] = field(default_factory=list)
     replaced: list[str] = field(default_factory=list)
@@ -63,18 +63,20 @@ class Outcome:
 
 
 class RowWriter:
+    """Writes packed rows into edits, and remembers between commits which columns this run has made and filled."""
+
     def __init__(self, ledger: Ledger, attached: Mapping[str, str]) -> None:
         """`attached` maps each column that the run was asked to attach to the name of its rule."""
         self._ledger = ledger
         self._attached = {column.lower(): rule for column, rule in attached.items()}
-        self._inference: tuple[Snapshot, Inference] | None = None
+        self._inference: tuple[Snapshot, RecordInference] | None = None
         self.created_columns: set[str] = set()
         self.columns_in_use: set[str] = set()
-        """Those that some input of this run fills, in lower case."""
+        """The columns that some input of this run fills, in lower case."""
 
-    def write(self, edit: IndexEdit, rows: list[Row]) -> Outcome:
+    def write(self, edit: IndexEdit, rows: list[PackedRow]) -> EditOutcome:
         """Match the rows against the version that the edit starts from: another writer may have been quicker."""
-        outcome = Outcome(Columns(edit.schema, self.created_columns))
+        outcome = EditOutcome(ColumnFitter(edit.schema, self.created_columns))
         outcome.columns.expect(row.fields for row in rows)
         self.columns_in_use.update(name.lower() for name in {name for row in rows for name in row.fields})
         pairs = [(row, self._ledger.known(row.item.id)) for row in rows]
@@ -93,7 +95,7 @@ class RowWriter:
                     # A folder takes back a sample that a list has added to, so that reruns need not open its files.
                     old = stored[known.id]
                     is_same = not known.damaged and _is_only_another_input(old, changes)
-                    if not is_same or _kind(row.item.source.origin) == FOLDER:
+                    if not is_same or _kind_of_input(row.item.source.origin) == FOLDER:
                         changed[known.file][known.row] = _updated(edit, old, changes)
                     outcome.counts["unchanged" if is_same else "updated"] += 1
                 else:
@@ -104,7 +106,7 @@ class RowWriter:
         edit.schema = outcome.columns.schema
         written = [*new, *(row for updates in changed.values() for row in updates.values())]
         outcome.has_rows = bool(written)
-        for column in (one.name for one in edit.schema if is_float_list(one.type)):
+        for column in (stored_column.name for stored_column in edit.schema if is_float_list(stored_column.type)):
             if lengths := [len(row[column]) for row in written if row.get(column) is not None]:
                 edit.settle_lists(column, sum(lengths) / len(lengths))
         edit.summary = {"added": outcome.counts["added"], "updated": outcome.counts["updated"]}
@@ -117,12 +119,12 @@ class RowWriter:
             edit.append(outcome.columns.table(edit, new))
         return outcome
 
-    def _is_settled(self, row: Row, known: Known) -> bool:
+    def _is_settled(self, row: PackedRow, known: KnownRow) -> bool:
         is_same_input = known.input == row.built_in["_input"]
         return known.deleted or (is_same_input and self._ledger.probed(known).items() <= row.built_in.items())
 
     def _changes(
-        self, edit: IndexEdit, row: Row, known: Known, old: dict[str, Any], outcome: Outcome
+        self, edit: IndexEdit, row: PackedRow, known: KnownRow, old: dict[str, Any], outcome: EditOutcome
     ) -> dict[str, Any]:
         """Return the values to set in a known sample's row."""
         if known.damaged and (mended := _mended(edit, known, row.built_in | row.fields, outcome)) is not None:
@@ -143,35 +145,37 @@ class RowWriter:
         looked_for = [column for column, rule in self._attached.items() if rule not in row.item.empty_attachments]
         at_stake = [name for name in {*before, *values} if not is_unchanged(before, name, values.get(name))]
         stored = _with_lists(edit.snapshot, old, at_stake)
-        kinds = _kind(old["_origin"]), _kind(source.origin)
-        merged = merge(stored, before, values, looked_for, is_complete=is_complete, kinds=kinds)
+        kinds = _kind_of_input(old["_origin"]), _kind_of_input(source.origin)
+        merged = merge_input(stored, before, values, looked_for, is_complete=is_complete, kinds=kinds)
         outcome.replaced += [f"{column} of {known.id}" for column in merged.replaced if not old["_deleted"]]
         outcome.doubtful += [f"{column} of {known.id}" for column in doubtful]
         return row.built_in | merged.values
 
-    def _record(self, snapshot: Snapshot, old: dict[str, Any], row: Row) -> tuple[Record, list[str]]:
+    def _record(self, snapshot: Snapshot, old: dict[str, Any], row: PackedRow) -> tuple[SuppliedRecord, list[str]]:
         """Return what ingest last supplied for this row, and the columns for which that is in doubt."""
         if old["_deleted"]:
             return {}, []
         if old.get(SUPPLIED):
             return json.loads(old[SUPPLIED]), []
         if self._inference is None or self._inference[0] is not snapshot:
-            self._inference = snapshot, Inference(snapshot)
+            self._inference = snapshot, RecordInference(snapshot)
         supplied = [column.name for column in snapshot.schema if not has_mark(column, COMPUTED)]
         return self._inference[1].infer(_with_lists(snapshot, old, supplied), row, self._attached, self.columns_in_use)
 
 
-def _kind(origin: str | None) -> str:
+def _kind_of_input(origin: str | None) -> str:
     return LIST if is_list_of_samples(origin) else FOLDER
 
 
 def _is_only_another_input(old: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
     """Return True if a list brings nothing new to a folder's sample, or a folder to a list's."""
-    if not (old["_origin"] and old.get(SUPPLIED)) or _kind(old["_origin"]) == _kind(changes["_origin"]):
+    if not (old["_origin"] and old.get(SUPPLIED)) or _kind_of_input(old["_origin"]) == _kind_of_input(
+        changes["_origin"]
+    ):
         return False
-    own = changes.keys() - {"_origin", "_input", "_stamp", SUPPLIED}
+    changed = changes.keys() - {"_origin", "_input", "_stamp", SUPPLIED}
     records = json.loads(old[SUPPLIED]), json.loads(changes[SUPPLIED])
-    return has_same_digests(*records) and all(_is_stored_as(changes[name], old.get(name)) for name in own)
+    return has_same_digests(*records) and all(_is_stored_as(changes[name], old.get(name)) for name in changed)
 
 
 def _is_stored_as(value: Any, stored: Any) -> bool:
@@ -183,7 +187,7 @@ def _is_stored_as(value: Any, stored: Any) -> bool:
     return bool(value == stored)
 
 
-def _stored_rows(edit: IndexEdit, wanted: list[Known]) -> dict[str, dict[str, Any]]:
+def _stored_rows(edit: IndexEdit, wanted: list[KnownRow]) -> dict[str, dict[str, Any]]:
     """Read these rows of the index, by id."""
     by_file: dict[str, list[int]] = defaultdict(list)
     for known in wanted:
@@ -202,7 +206,7 @@ def _with_lists(snapshot: Snapshot, row: dict[str, Any], columns: Iterable[str])
     return row
 
 
-def _mended(edit: IndexEdit, known: Known, row: dict[str, Any], outcome: Outcome) -> dict[str, Any] | None:
+def _mended(edit: IndexEdit, known: KnownRow, row: dict[str, Any], outcome: EditOutcome) -> dict[str, Any] | None:
     """Return new locators for just the damaged blobs of a sample, or None if its input has changed as well."""
     supplied = {name.lower(): value for name, value in row.items()}
     mended = {}

@@ -22,13 +22,15 @@ FOLDER, LIST = "folder", "list"
 """The kinds of input that may share a sample. After a digest, " folder:DIGEST" names a folder's value that a list's has
 replaced, and " list:DIGEST" the reverse. The replaced value is not written again while it stays the same."""
 
-Record = dict[str, str]
+SuppliedRecord = dict[str, str]
 """Column → digest."""
 
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 
 
-class Merged(NamedTuple):
+class MergedValues(NamedTuple):
+    """What a changed input does to its row."""
+
     values: dict[str, Any]
     """What to set in the row, with `_supplied`."""
     replaced: list[str]
@@ -40,7 +42,8 @@ def digest_of(value: Any) -> str:
     return xxhash.xxh3_64_hexdigest(_as_text(value).encode())
 
 
-def record_of(values: Mapping[str, Any], attached: Collection[str]) -> Record:
+def record_of(values: Mapping[str, Any], attached: Collection[str]) -> SuppliedRecord:
+    """Return the digests of an input's values. `attached` has the columns that came with --attach, in lower case."""
     return {
         column: (OPTIONAL if column.lower() in attached else "") + digest_of(value)
         for column, value in values.items()
@@ -48,7 +51,8 @@ def record_of(values: Mapping[str, Any], attached: Collection[str]) -> Record:
     }
 
 
-def record_text(record: Record) -> str:
+def record_text(record: SuppliedRecord) -> str:
+    """Return a record as the column `_supplied` holds it."""
     return _to_json(record)
 
 
@@ -58,26 +62,27 @@ def is_blob(value: Any) -> bool:
     return isinstance(first, dict) and {"pack", "checksum"} <= first.keys()
 
 
-def is_unchanged(record: Record, column: str, value: Any) -> bool:
+def is_unchanged(record: SuppliedRecord, column: str, value: Any) -> bool:
+    """Tell whether a value is the one that the record has for its column."""
     return value is not None and _bare(record.get(column, "")) == digest_of(value)
 
 
-def has_same_digests(one: Record, other: Record) -> bool:
+def has_same_digests(first: SuppliedRecord, second: SuppliedRecord) -> bool:
     """Return True if two records differ at most in which runs may clear their fields."""
-    return one.keys() == other.keys() and all(
-        one[name].lstrip(OPTIONAL) == other[name].lstrip(OPTIONAL) for name in one
+    return first.keys() == second.keys() and all(
+        first[name].lstrip(OPTIONAL) == second[name].lstrip(OPTIONAL) for name in first
     )
 
 
-def merge(
+def merge_input(
     row: Mapping[str, Any],
-    before: Record,
+    before: SuppliedRecord,
     values: Mapping[str, Any],
     attached: Collection[str],
     *,
     is_complete: bool,
     kinds: tuple[str, str],
-) -> Merged:
+) -> MergedValues:
     """Work out what a changed input does to its row.
 
     Args:
@@ -118,7 +123,7 @@ def merge(
             changes[column] = None
         elif row.get(column) is not None:  # a person's value stays, also when the same input comes back
             record[column] = _WITHDRAWN + digest
-    return Merged(changes | {SUPPLIED: record_text(record)}, replaced)
+    return MergedValues(changes | {SUPPLIED: record_text(record)}, replaced)
 
 
 def _bare(entry: str) -> str:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, StorageFailure
-from packlake._ingest.commit.ledger import Known, Ledger
+from packlake._ingest.commit.ledger import KnownRow, Ledger
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import Snapshot
@@ -35,7 +35,8 @@ class BareTombstones:
         self.unknown = sorted(unknown)
         """The ids of those whose picture cannot be found out."""
 
-    def with_hash(self, media_hash: str) -> Iterator[Known]:
+    def with_hash(self, media_hash: str) -> Iterator[KnownRow]:
+        """Yield the tombstones that have turned out to stand for these media bytes."""
         for sample_id, digest in self._by_hash.get(media_hash, ()):
             if (known := self._ledger.known(sample_id)) and known.deleted:
                 yield known._replace(hash=media_hash, input=digest)

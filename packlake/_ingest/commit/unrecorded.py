@@ -13,8 +13,8 @@ from itertools import combinations, islice, product
 from typing import Any, NamedTuple
 
 from packlake._errors import BadSample
-from packlake._ingest.commit.packer import Row
-from packlake._ingest.commit.supplied import OPTIONAL, Record, digest_of, is_blob
+from packlake._ingest.commit.packer import PackedRow
+from packlake._ingest.commit.supplied import OPTIONAL, SuppliedRecord, digest_of, is_blob
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import BUILT_IN, COMPUTED, VIDEO_COLUMNS, as_seen, has_mark, is_locator, visible
@@ -27,13 +27,17 @@ _SET_NO_VALUES = ("create", "ingest", "delete", "compact", "vacuum", "tag", "sub
 _to_json = json.JSONEncoder(sort_keys=True).encode
 
 
-class Inferred(NamedTuple):
-    record: Record
+class InferredRecord(NamedTuple):
+    """What ingest is taken to have supplied for a row."""
+
+    record: SuppliedRecord
     doubtful: list[str]
     """The columns that keep a value which may be out of date."""
 
 
-class Inference:
+class RecordInference:
+    """Infers the `_supplied` of the rows of one version that lack it."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._storage = snapshot.storage
         fields = [as_seen(snapshot.schema.field(name)) for name in visible(snapshot.schema) if name not in BUILT_IN]
@@ -41,8 +45,10 @@ class Inference:
         self._blob_columns = {field.name for field in fields if is_locator(field.type)}
         self._annotated = _annotated_columns(snapshot)
 
-    def infer(self, old: Mapping[str, Any], new: Row, attached: Collection[str], in_use: Collection[str]) -> Inferred:
-        """Return a record under which `merge` loses nothing that a person may have set.
+    def infer(
+        self, old: Mapping[str, Any], new: PackedRow, attached: Collection[str], in_use: Collection[str]
+    ) -> InferredRecord:
+        """Return a record under which `merge_input` loses nothing that a person may have set.
 
         Args:
             attached: the columns that this run was asked to attach, in lower case.
@@ -75,13 +81,13 @@ class Inference:
                 record[column] = digest_of(value)
                 if earlier is None and record[column] != digest_of(stored):
                     doubtful.append(column)
-        return Inferred(record, doubtful)
+        return InferredRecord(record, doubtful)
 
     def _may_be_annotated(self, column: str) -> bool:
         return self._annotated is None or column.lower() in self._annotated
 
     def _earlier_input(
-        self, old: Mapping[str, Any], new: Row, values: Mapping[str, Any], names: Mapping[str, str]
+        self, old: Mapping[str, Any], new: PackedRow, values: Mapping[str, Any], names: Mapping[str, str]
     ) -> dict[str, Any] | None:
         """Return the fields that give the row's `_input`, by column, or None if no combination does."""
         columns = dict.fromkeys([*values, *self._columns])

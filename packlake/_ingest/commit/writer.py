@@ -12,10 +12,10 @@ from packlake._errors import PacklakeError, counted, listed
 from packlake._ingest.check.samples import CheckedSample
 from packlake._ingest.commit import relabel
 from packlake._ingest.commit.ledger import Ledger
-from packlake._ingest.commit.matching import Waiting
-from packlake._ingest.commit.missing import Prunable
-from packlake._ingest.commit.packer import Packed, Packer, has_digest
-from packlake._ingest.commit.rows import Outcome, RowWriter
+from packlake._ingest.commit.matching import WaitingItem
+from packlake._ingest.commit.missing import PrunableRows
+from packlake._ingest.commit.packer import PackedRows, Packer, has_digest
+from packlake._ingest.commit.rows import EditOutcome, RowWriter
 from packlake._ingest.find.items import Item, Source
 from packlake._ingest.report import IngestReport
 from packlake._lake.index.arrays import take_rows
@@ -43,7 +43,9 @@ _FIELD_NOTES = {
 }
 
 
-class Writer:
+class LakeWriter:
+    """Packs samples and commits their rows, a group at a time. It creates the lake when the first pack begins."""
+
     def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Mapping[str, str]) -> None:
         """`attached` maps each column that the run was asked to attach to the name of its rule."""
         self._storage, self._ledger, self._report = storage, ledger, report
@@ -59,12 +61,14 @@ class Writer:
 
     @property
     def is_full(self) -> bool:
+        """Whether enough has been added for a commit."""
         return self._packer.size >= PACK_BYTES or (
-            sum(len(part.rows) for part in self._parts) >= _GROUP_ROWS
-            or sum(part.text_bytes for part in self._parts) >= _GROUP_TEXT_BYTES
+            sum(len(packed.rows) for packed in self._uncommitted) >= _GROUP_ROWS
+            or sum(packed.text_bytes for packed in self._uncommitted) >= _GROUP_TEXT_BYTES
         )
 
     def check_name(self, source: Source) -> None:
+        """Refuse a source whose default name the lake has given to data from another place."""
         if source.named_by_default and (other := self._ledger.other_origin(source.name, source.origin)):
             raise PacklakeError(
                 f'The lake already has a source "{source.name}", from {other}. Give {source.origin} another name with '
@@ -94,24 +98,25 @@ class Writer:
             self._has_checked_again = self._has_checked_again or self.ask(partial(self._is_unrecorded, item.id))
 
     def add(self, item: Item, sample: CheckedSample) -> None:
+        """Pack a sample for the next commit."""
         self._packer.add(item, sample)
 
-    def adopt(self, part: Packed) -> None:
+    def adopt(self, packed: PackedRows) -> None:
         """Take what a worker has packed. It could not know of equal bytes that others were packing meanwhile."""
         is_needed = False
-        for digest, locator in part.placed.items():
+        for digest, locator in packed.placed.items():
             if first := self._adopted.get(digest):
                 locator["pack"], locator["offset"] = first["pack"], first["offset"]
             elif not self._packer.borrow(locator, partial(has_digest, digest)):
                 self._adopted[digest], is_needed = locator, True
-        if part.pack and not is_needed:
-            self._storage.remove(part.pack.name)
-            part.pack = None
-        self._parts.append(part)
+        if packed.pack and not is_needed:
+            self._storage.remove(packed.pack.name)
+            packed.pack = None
+        self._uncommitted.append(packed)
 
     def commit(self) -> list[Item]:
-        """Returns the items that must be packed again, because a vacuum may have removed their bytes."""
-        rows = [row for part in self._parts for row in part.rows]
+        """Commit what was added. Return the items to pack again, because a vacuum may have removed their bytes."""
+        rows = [row for packed in self._uncommitted for row in packed.rows]
         if not rows:
             return []
         self.open()
@@ -121,7 +126,7 @@ class Writer:
             nonlocal outcome
             for source in {row.item.source for row in rows}:
                 self.check_name(source)
-            is_safe = all(self._is_safe(part, edit) for part in self._parts)
+            is_safe = all(self._is_safe(packed, edit) for packed in self._uncommitted)
             outcome = self._rows.write(edit, [row.with_ranges() for row in rows]) if is_safe else None
 
         self._packer.seal()
@@ -132,14 +137,14 @@ class Writer:
         self.abandon()
         return again
 
-    def take_over(self, waiting: Callable[[], Iterable[Waiting]]) -> Iterator[Waiting]:
+    def take_over(self, waiting: Callable[[], Iterable[WaitingItem]]) -> Iterator[WaitingItem]:
         """Give rows the ids of the inputs that they have turned out to be. Yield the inputs that are still to write."""
         self._transact(lambda edit: relabel.take_over(edit, self._ledger, waiting()))
         return self._unsettled((new, new.id) for new in waiting())
 
-    def prune(self, choose: Callable[[], Prunable]) -> Prunable:
+    def prune(self, choose: Callable[[], PrunableRows]) -> PrunableRows:
         """Remove the samples whose files are gone. They leave no tombstone, so a file that returns is taken in."""
-        chosen = Prunable({}, [])
+        chosen = PrunableRows({}, [])
 
         def prepare(edit: IndexEdit) -> None:
             nonlocal chosen
@@ -171,13 +176,13 @@ class Writer:
         """Drop what has not been committed."""
         if not self._may_be_committed:
             self._packer.discard()
-            for part in self._parts[1:]:
-                if part.pack:
-                    self._storage.remove(part.pack.name)
+            for packed in self._uncommitted[1:]:
+                if packed.pack:
+                    self._storage.remove(packed.pack.name)
         self._begin()
 
     def open(self) -> IndexWriter:
-        """Packs may be written from now on."""
+        """Create the lake if need be, so that packs may be written from now on."""
         if self._index is None:
             if not is_lake(self._storage):
                 create_lake(self._storage)
@@ -216,7 +221,7 @@ class Writer:
     def _begin(self) -> None:
         cutoff_ms = self._index.snapshot.vacuum_cutoff_ms if self._index else 0
         self._packer = Packer(self._storage, self._ledger.blobs, cutoff_ms, self.open)
-        self._parts = [self._packer.packed]
+        self._uncommitted = [self._packer.packed]
         self._adopted: dict[bytes, Locator] = {}
         self._may_be_committed = False
 
@@ -231,7 +236,7 @@ class Writer:
             self._index.transact("ingest", follow_and_prepare)
             self._follow(self._index)
 
-    def _unsettled(self, inputs: Iterable[tuple[Waiting, str | None]]) -> Iterator[Waiting]:
+    def _unsettled(self, inputs: Iterable[tuple[WaitingItem, str | None]]) -> Iterator[WaitingItem]:
         """Count the inputs whose row, of the given id, is deleted or has all their fields. Yield the others."""
         for new, row_id in inputs:
             known = self.ask(partial(self._ledger.known, row_id)) if row_id else None
@@ -255,16 +260,17 @@ class Writer:
                     raise
         self._report.version = index.snapshot.version
 
-    def _is_safe(self, part: Packed, edit: IndexEdit) -> bool:
+    def _is_safe(self, packed: PackedRows, edit: IndexEdit) -> bool:
+        """Tell whether no vacuum can have removed the pack or the borrowed blobs of these rows."""
         cutoff_ms = edit.snapshot.vacuum_cutoff_ms
-        if part.pack and not part.pack.outlives(part.cutoff_ms, cutoff_ms):
+        if packed.pack and not packed.pack.outlives(packed.cutoff_ms, cutoff_ms):
             return False
-        return part.cutoff_ms == cutoff_ms or all(
+        return packed.cutoff_ms == cutoff_ms or all(
             (locator["pack"], locator["offset"], locator["size"]) in self._ledger.blobs.places(locator["checksum"])
-            for locator in part.borrowed
+            for locator in packed.borrowed
         )
 
-    def _record(self, outcome: Outcome) -> bool:
+    def _record(self, outcome: EditOutcome) -> bool:
         """Add an edit to the report. Return True if it wrote any row."""
         for what, count in outcome.counts.items():
             setattr(self._report, what, getattr(self._report, what) + count)

@@ -22,12 +22,14 @@ class PlainTarMember(File):
 
     @property
     def link(self) -> Link | None:
+        """The tar's URI and the member's offset, if a lake can point there."""
         return (whole[0], self.offset) if (whole := self.container.link) and not is_gzipped(self.path) else None
 
     def _container_and_offset(self) -> tuple[File, int] | None:
         return (self.container, self.offset) if self._held is None else None
 
     def hold(self) -> None:
+        """Read the bytes of a remote tar's member now, while its download is at this place."""
         if isinstance(self.container, RemoteFile):
             with suppress(BadSample):  # `read` will report it
                 self._held = self._stored(MAX_BLOB_BYTES)
@@ -63,6 +65,7 @@ class HeldFile(File):
 
     @property
     def link(self) -> Link | None:
+        """The place where the bytes lie, in an ingest that links."""
         self.hold()
         return None if is_gzipped(self.path) else self.found_at
 
@@ -73,6 +76,7 @@ class HeldFile(File):
         return self.path == other.path and (not are_at_hand or self.data == theirs)
 
     def hold(self) -> None:
+        """Unpack the bytes now, if that has not been done."""
         if self.unpack:
             (self.data, self.found_at), self.unpack = self.unpack(), None
 

@@ -45,6 +45,7 @@ class StoredFile(File):
         return self._stored(limit)
 
     def in_parts(self) -> FileBytes | None:
+        """Return a long video without reading it, and None for any other blob."""
         is_long = self.size > HELD_BYTES and self.locator["kind"] == "video" and not is_compressed(self.locator["pack"])
         data = self._read_by(open_blob) if is_long else None
         return data if isinstance(data, FileBytes) else None

@@ -16,9 +16,9 @@ VIDEO_EXTENSIONS = frozenset(
 MEDIA_EXTENSIONS = IMAGE_EXTENSIONS | VIDEO_EXTENSIONS
 TENSOR_EXTENSIONS = frozenset({"npy", "npz", "pth", "pt", "safetensors"})
 CAPTION_EXTENSIONS = ("txt", "caption")
-"""Those of plain caption files."""
+"""The extensions of plain caption files."""
 LABEL_EXTENSIONS = ("cls", "cls2", "class", "index", "inx", "id")
-"""Those of the files in which WebDataset keeps a class or a number."""
+"""The extensions of the files in which WebDataset keeps a class or a number."""
 MANIFEST_EXTENSIONS = ("csv", "tsv", "jsonl", "ndjson", "json", "parquet", "txt", "list")
 _CLUTTER = ("__MACOSX", "@eaDir")
 _ARCHIVE_NAME = re.compile(r"(?i)(.*?)\.(tar(\.(gz|bz2|xz))?|tgz|zip)")

@@ -1,4 +1,4 @@
-"""As much of Parquet's layout as it takes to say where a binary value lies: page headers, and the value encodings.
+"""Finding where a binary value lies in a Parquet file, by its page headers and value encodings.
 
 Damaged input raises one of `ERRORS`, or gives wrong places. The caller compares what lies there with pyarrow's values.
 """

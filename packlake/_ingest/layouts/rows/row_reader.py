@@ -1,4 +1,4 @@
-"""From a row of named values to an item. Tables, manifests and Python's dicts all come through here."""
+"""Making items of rows of named values. Tables, manifests and Python's dicts all come through here."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A dry run: stands in for the writer, and fills the report with what would be written."""
+"""A dry run, which fills the report with what would be written."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import pyarrow as pa
 
 from packlake._errors import BadSample
 from packlake._ingest.check.samples import CheckedSample
-from packlake._ingest.commit.columns import Columns
+from packlake._ingest.commit.columns import ColumnFitter
 from packlake._ingest.commit.ledger import Ledger
-from packlake._ingest.commit.matching import Waiting
-from packlake._ingest.commit.missing import Prunable
-from packlake._ingest.commit.writer import Writer
+from packlake._ingest.commit.matching import WaitingItem
+from packlake._ingest.commit.missing import PrunableRows
+from packlake._ingest.commit.writer import LakeWriter
 from packlake._ingest.find.items import Item
 from packlake._ingest.report import IngestReport
 from packlake._lake import schema
@@ -27,7 +27,7 @@ _SHOWN_ROWS = 5
 _SHOWN_BUILT_IN = ("id", "kind", "format", "width", "height", "frames")
 
 
-class _Added(NamedTuple):
+class _PendingRow(NamedTuple):
     """A checked sample, without its bytes."""
 
     path: str
@@ -37,24 +37,27 @@ class _Added(NamedTuple):
     declared: Mapping[str, pa.Field] | None
 
 
-class Preview(Writer):
+class DryRunWriter(LakeWriter):
+    """Stands in for the writer, and changes nothing in the lake."""
+
     def __init__(self, storage: Storage, ledger: Ledger, report: IngestReport, attached: Mapping[str, str]) -> None:
         super().__init__(storage, ledger, report, attached)
         self._renamed: set[str] = set()
         self._left: set[str | None] = set()
         """The ids whose rows would move to another."""
-        self._columns = Columns(read_snapshot(storage).schema if is_lake(storage) else schema.SCHEMA, set())
+        self._columns = ColumnFitter(read_snapshot(storage).schema if is_lake(storage) else schema.SCHEMA, set())
         self._filled = set(_SHOWN_BUILT_IN)
-        self._added: list[_Added] = []
+        self._added: list[_PendingRow] = []
 
     def add(self, item: Item, sample: CheckedSample) -> None:
+        """Keep a sample's values for the report, without its bytes."""
         blobs = {column: blobs for column, blobs in sample.blobs.items() if column != "media"}
-        stand_ins: dict[str, Any] = {column: [{}] if isinstance(one, list) else {} for column, one in blobs.items()}
+        stand_ins: dict[str, Any] = {column: [{}] if isinstance(cell, list) else {} for column, cell in blobs.items()}
         shown = {name: sample.built_in[name] for name in _SHOWN_BUILT_IN}
-        described = {column: _described(one) for column, one in blobs.items()}
-        self._added.append(_Added(item.name, sample.fields.values | stand_ins, shown, described, item.declared))
+        described = {column: _described(cell) for column, cell in blobs.items()}
+        self._added.append(_PendingRow(item.name, sample.fields.values | stand_ins, shown, described, item.declared))
 
-    def _admit(self, added: _Added) -> None:
+    def _admit(self, added: _PendingRow) -> None:
         try:
             row = self._columns.admit(added.path, added.values, added.declared)
         except BadSample as error:
@@ -76,6 +79,7 @@ class Preview(Writer):
         return is_new
 
     def commit(self) -> list[Item]:
+        """Fit the kept samples into columns, and count them. Nothing ever has to be packed again."""
         self._columns.expect(added.values for added in self._added)
         for added in self._added:
             self._admit(added)
@@ -86,12 +90,14 @@ class Preview(Writer):
             self._report._note(note)
         return []
 
-    def take_over(self, waiting: Callable[[], Iterable[Waiting]]) -> Iterator[Waiting]:
+    def take_over(self, waiting: Callable[[], Iterable[WaitingItem]]) -> Iterator[WaitingItem]:
+        """Count the rows that would get new ids. Yield the inputs that would still be written."""
         self._renamed = {new.id for new in waiting() if new.taken_over}
         self._left = {new.taken_over for new in waiting()}
         return self._unsettled((new, new.taken_over or (None if new.id in self._left else new.id)) for new in waiting())
 
-    def prune(self, choose: Callable[[], Prunable]) -> Prunable:
+    def prune(self, choose: Callable[[], PrunableRows]) -> PrunableRows:
+        """Return the samples that would be removed."""
         return self.ask(choose)
 
     def touch(self, item: Item, stamp: str | None) -> None:
@@ -102,4 +108,4 @@ class Preview(Writer):
 
 
 def _described(blobs: Blob | list[Blob]) -> Any:
-    return [_described(one) for one in blobs] if isinstance(blobs, list) else f"<{blobs.format}>"
+    return [_described(blob) for blob in blobs] if isinstance(blobs, list) else f"<{blobs.format}>"
