@@ -4,7 +4,8 @@ from fixtures import PARITY
 from hypothesis import given
 from hypothesis import strategies as st
 
-from packlake import PacklakeError, pad, patchify, unpatchify
+from packlake import Bucket, PacklakeError, Tokens, pad, patchify, unpatchify
+from packlake._plan.tokens import tokens_of
 
 
 def test_open_soras_patches():
@@ -74,6 +75,11 @@ VIDEO = torch.zeros(3, 5, 4, 4)
         (lambda: patchify(VIDEO.numpy(), 2, layout="CTHW"), "not ndarray"),
         (lambda: unpatchify(patchify(VIDEO, 2, layout="CTHW"), VIDEO.shape, layout="TCHW"), "Check shape and layout"),
         (lambda: unpatchify(torch.zeros(20, 12), VIDEO.shape, layout="CTHW"), "S, C, P, P"),
+        (lambda: patchify(VIDEO, 2, layout="CTHW", patch_frames=0), "patch_frames"),
+        (
+            lambda: unpatchify(patchify(VIDEO, 2, layout="CTHW", patch_frames=2), VIDEO.shape, layout="CTHW"),
+            "without patch_frames",
+        ),
         (lambda: unpatchify(VIDEO, 4, layout="CTHW"), "video.shape"),
         (lambda: pad([]), "one or more"),
         (lambda: pad([VIDEO, VIDEO[:, :2]]), "patchify first"),
@@ -107,3 +113,20 @@ def test_a_list_becomes_one_sequence_and_a_list_again(layout):
         patchify([clips[0], clips[1].half()], 2, layout=layout)
     with pytest.raises(PacklakeError, match="single samples"):
         patchify(clips, 2, layout="BCHW")
+
+
+@pytest.mark.parametrize("span", [1, 2, 4])
+def test_patches_that_span_frames_are_the_tokens_of_a_budget(span):
+    clips = [torch.rand(3, 9, 4, 6), torch.rand(3, 1, 4, 2), torch.rand(3, 4, 2, 2)]
+    patches, positions = patchify(clips, 2, layout="CTHW", patch_frames=span, positions=True)
+    counts = [tokens_of(Tokens(99, patch=2, patch_frames=span), Bucket(*clip.shape[:0:-1])) for clip in clips]
+    for clip, cut, places in zip(clips, patches.split(counts), positions.split(counts), strict=True):
+        frames = [0] * (-clip.shape[1] % span) + list(range(clip.shape[1]))
+        for patch, (group, row, column) in zip(cut, places.tolist(), strict=True):
+            assert torch.equal(patch, clip[:, frames[group * span :][:span], 2 * row :, 2 * column :][..., :2, :2])
+    again = unpatchify(patches, [clip.shape for clip in clips], layout="CTHW", patch_frames=span)
+    assert all(map(torch.equal, again, clips))
+    for tensor, layout in ((clips[0].transpose(0, 1)[None], "BTCHW"), (clips[1][:, 0], "CHW")):
+        cut = patchify(tensor, 2, layout=layout, patch_frames=span)
+        assert torch.equal(cut.squeeze(0), patches.split(counts)[layout == "CHW"])
+        assert torch.equal(unpatchify(cut, tensor.shape, layout=layout, patch_frames=span), tensor)
