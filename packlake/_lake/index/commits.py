@@ -15,8 +15,14 @@ from deltalake.exceptions import DeltaError
 from deltalake.transaction import RemoveAction
 
 from packlake._errors import PacklakeError
-from packlake._lake.index.delta_commit import explain_panic, last_checkpoint, sync_commit, write_commit
-from packlake._lake.index.delta_table import open_table, replay
+from packlake._lake.index.delta_table import (
+    explain_panic,
+    last_checkpoint,
+    open_table,
+    replay,
+    sync_commit,
+    write_commit,
+)
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.log import (
     INDEX,

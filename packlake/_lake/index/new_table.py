@@ -10,7 +10,7 @@ import pyarrow as pa
 from deltalake import CommitProperties, DeltaTable
 
 from packlake._errors import PacklakeError
-from packlake._lake.index.delta_commit import explain_panic, sync_commit, write_commit
+from packlake._lake.index.delta_table import explain_panic, sync_commit, write_commit
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.snapshot import format_properties
 from packlake._lake.index.snapshot_reader import has_table, is_lake

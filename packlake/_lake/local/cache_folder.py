@@ -227,9 +227,8 @@ def _folder(name: str, tries: int = 5) -> Path:
         if not path.is_dir() or path.stat().st_mode & 0o077:
             root.mkdir(0o700, parents=True, exist_ok=True)
             path.mkdir(0o700, exist_ok=True)
-            ours = [root / f"packlake-{each}" for each in _SUBFOLDERS] + (
-                [] if os.environ.get("PACKLAKE_CACHE") else [root]
-            )
+            ours = [root / f"packlake-{subfolder}" for subfolder in _SUBFOLDERS]
+            ours += [] if os.environ.get("PACKLAKE_CACHE") else [root]
             for folder in filter(Path.is_dir, ours):
                 folder.chmod(0o700)
     except OSError as error:

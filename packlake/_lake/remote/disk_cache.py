@@ -33,6 +33,8 @@ _thread_locks: dict[int, threading.Lock] = {}
 
 
 class _CachedFile(NamedTuple):
+    """One file of the disk cache. A list of them sorts from the least recently used."""
+
     last_used: float
     size: int
     path: str

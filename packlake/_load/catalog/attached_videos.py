@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import BadSample
+from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
 from packlake._lake.schema import is_list
 from packlake._lake.store.blobs import Locator
@@ -41,7 +41,7 @@ def early_ends(storage: Storage, batch: pa.RecordBatch, columns: Sequence[str]) 
 
     uneven = sorted({row for name in columns for row in _uneven_rows(batch["media"], batch[name])})
     wanted, ends = batch.select(["media", "_frame_index", *columns]), dict[int, tuple[int, float]]()
-    with ThreadPoolExecutor(CONNECTIONS, "packlake-fetch") as pool:
+    with RequestThreads(CONNECTIONS, "packlake-fetch") as pool:
         run = pool.map if storage.is_remote else map
         for first in range(0, len(uneven), _AT_ONCE):
             some = uneven[first : first + _AT_ONCE]
