@@ -26,6 +26,8 @@ def pickled(value: object, what: str) -> bytes:
 
 
 class _Pickler(cloudpickle.CloudPickler):
+    """Ray's pickler, with our own ways for storage options and errors."""
+
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, StorageOptions):
             return value.reduce_for_worker()

@@ -36,6 +36,8 @@ _FRAMES_CHECKED_PER_KEYFRAME = 3
 
 
 class _BuiltIndex(NamedTuple):
+    """The bytes of a frame index, and the timing of its frames."""
+
     blob: bytes
     timing: Timing
 
