@@ -19,6 +19,7 @@ import packlake
 from packlake._errors import BadSample
 from packlake._ingest.find.archives import Archive
 from packlake._ingest.find.files import File
+from packlake._ingest.find.folders import list_folder
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.storage import locate
 from packlake._media.tensors import decode_tensors, to_safetensors
@@ -185,7 +186,7 @@ def test_a_mangled_archive_is_read_or_refused(kind, at, noise, cut):
     memory.pipe_file("/mangled", data[:at] + noise + (b"" if cut else data[at + len(noise) :]))
     try:
         with closing(Archive(File.at(memory, "/mangled"))) as opened:
-            contents = opened.contents("/mangled")
+            contents = list_folder(opened, "/mangled")
             found = [contents.file(name).read(100) for name in contents.files]
     except BadSample:
         return

@@ -93,7 +93,7 @@ class SourceCoverage:
         `skipped` has the names of the files that are there and were not read. Such a shard's samples stay.
         """
         rows: dict[str, list[int]] = defaultdict(list)
-        gone_places: Counter[str] = Counter()
+        gone: Counter[str] = Counter()
         maybe_rejected, annotated = [], set(self._annotated_and_still_there(ledger, source))
         for origin in self._attached_from.values():  # files that were samples may have become masks
             if origin.startswith(f"{source.origin}/"):
@@ -102,15 +102,15 @@ class SourceCoverage:
             for row, sample_id, key, shard, size in zip(*table.to_pydict().values(), strict=True):
                 is_unread = shard and not self.has_shard(source, shard) and shard.rpartition("/")[2] in skipped
                 if place := shard if is_unread else self._gone_place(source, key, shard):
-                    gone_places[place] += 1
+                    gone[place] += 1
                 elif self._may_be_rejected(source, sample_id, size):
                     maybe_rejected.append(sample_id)
                 elif sample_id not in annotated:
                     rows[name].append(row)
         notes = []
-        if gone_places:
+        if gone:
             notes.append(
-                f'Not pruned from "{source.name}": {counted(gone_places.total(), "sample")} of {listed(gone_places, 5)}, '
+                f'Not pruned from "{source.name}": {counted(gone.total(), "sample")} of {listed(gone, 5)}, '
                 "where nothing at all was found. If that is meant, remove them with packlake delete."
             )
         if maybe_rejected:
