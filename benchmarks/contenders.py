@@ -78,7 +78,7 @@ def floor(task):
     import packlake
     from packlake._lake.store.blobs import read_blob
     from packlake._media.image import decode_stored
-    from packlake._plan.crop import cover
+    from packlake._plan.crop import covering_crop
 
     lake = packlake.open(task.lake)
     locators, pool = (
@@ -87,7 +87,7 @@ def floor(task):
     )
 
     def decode(media):
-        crop = cover((media["width"], media["height"]), task.side, task.side)
+        crop = covering_crop((media["width"], media["height"]), task.side, task.side)
         decode_stored(read_blob(lake._storage, media), crop)
         return {"caption": [""]}
 
@@ -145,11 +145,11 @@ def webdataset(task, our_decoder=False):
 def our_pixels(data, side):
     from packlake._load.stages.finish import PixelFormat
     from packlake._media.image import decode_image
-    from packlake._plan.crop import cover
+    from packlake._plan.crop import covering_crop
 
     image = Image.open(io.BytesIO(data))
     size = image.size[::-1] if image.format == "JPEG" and image.getexif().get(0x0112, 1) > 4 else image.size
-    pixels = decode_image(data, cover(size, side, side, x=random.random(), y=random.random()))
+    pixels = decode_image(data, covering_crop(size, side, side, x=random.random(), y=random.random()))
     levels = torch.from_numpy(np.ascontiguousarray(pixels.transpose(2, 0, 1)))
     return PixelFormat(torch.float32, (2 / 255,), (-1.0,)).convert(levels, 0)
 

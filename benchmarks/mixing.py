@@ -11,26 +11,26 @@ import torch
 from common import arguments, print_table
 
 from packlake import Bucket
-from packlake._plan.blocks import BlockSlots, arrange_blocks
-from packlake._plan.lanes import BlockSchedule, Dealer
-from packlake._plan.mixing import Pool, Slots
-from packlake._plan.order import Schedule
+from packlake._plan.order.blocks.route import BlockSlots, arrange_blocks
+from packlake._plan.order.blocks.schedule import BlockSchedule, LanePlanner
+from packlake._plan.order.mixing import BucketSlots, CandidatePool
+from packlake._plan.order.schedule import Schedule
 
 STEP_ROWS, FEATURES, SAMPLE_BYTES = 256, 32, 150_000
 
 
 def steps_of(count, shuffle, ranks):
     """Return the numbers of the samples in each step of an epoch, over all ranks."""
-    pool = Pool(Bucket(256, 256), 0, 0, count, count)
+    pool = CandidatePool(Bucket(256, 256), 0, 0, count, count)
     slots, layout = (
-        Slots([pool], [count], seed=0, shuffle=bool(shuffle)),
+        BucketSlots([pool], [count], seed=0, shuffle=bool(shuffle)),
         ([pool.bucket], [count], [STEP_ROWS // ranks], ranks),
     )
     schedule = Schedule(*layout, shuffle=bool(shuffle))
     if shuffle == "blocks":
         table = arrange_blocks(np.arange(count), np.full(count, SAMPLE_BYTES), [pool], seed=0)
         slots = BlockSlots(slots, [SimpleNamespace(table=table, count=int(table[1].max()) + 1)])
-        schedule = BlockSchedule(*layout, dealer=Dealer([slots], seed=0))
+        schedule = BlockSchedule(*layout, lane_planner=LanePlanner([slots], seed=0))
     steps = list(schedule.steps(schedule.start_of(0)))
     by_rank = [[schedule.share(step, rank).slots(count) for step in steps] for rank in range(ranks)]
     return [slots.picks(0, np.concatenate(of_step))[:, 1] for of_step in zip(*by_rank, strict=True)]

@@ -12,8 +12,8 @@ from common import arguments, print_table, real_photos
 from PIL import Image
 
 from packlake import Bucket, Buckets, Tokens
-from packlake._plan.buckets import assign
-from packlake._plan.tokens import TokenSchedule
+from packlake._plan.buckets import assign_buckets
+from packlake._plan.order.tokens import TokenSchedule
 
 OWN_SIZES = Buckets(1024, step=16, upscale=False)
 # The size of the photos, that of the clips and their share of the rows, and the budget.
@@ -36,9 +36,9 @@ def video_size(path):
 
 def shares_of_buckets(photos, videos, photo_size, clip_size, clip_share):
     shares = Counter()
-    for shape in np.transpose(assign(photo_size, *photos.T)).tolist():
+    for shape in np.transpose(assign_buckets(photo_size, *photos.T)).tolist():
         shares[Bucket(*shape)] += (1 - clip_share) / len(photos)
-    for shape in np.transpose(assign(clip_size, *videos.T)).tolist() if clip_share else ():
+    for shape in np.transpose(assign_buckets(clip_size, *videos.T)).tolist() if clip_share else ():
         shares.update({Bucket(*shape, frames): clip_share / len(videos) / 3 for frames in (17, 33, 49)})
     return shares
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from packlake._plan.buckets import Bucket, Buckets
     from packlake._plan.captions import Captions
     from packlake._plan.clips import Clips
-    from packlake._plan.tokens import Tokens
+    from packlake._plan.order.tokens import Tokens
     from packlake._plan.zoom import Zoom
 
 _HOMES = {
@@ -41,7 +41,7 @@ _HOMES = {
     "Loader": "_load.loader",
     "PacklakeError": "_errors",
     "Selection": "_lake.selection",
-    "Tokens": "_plan.tokens",
+    "Tokens": "_plan.order.tokens",
     "Zoom": "_plan.zoom",
     "convert": "_convert.convert",
     "derive": "_derive.derive",

@@ -15,7 +15,7 @@ from packlake._convert.config import ConfigTable
 from packlake._convert.recipe_part import RecipePart, SampleFacts, size_text
 from packlake._convert.sources import IMAGES, VIDEOS, TrainerSource
 from packlake._errors import PacklakeError, check_choice, check_whole, counted
-from packlake._plan.clips import Clips, available, plan_windows
+from packlake._plan.clips import Clips, available_frames, plan_windows
 
 INPUTS = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
 _MODEL = "It is a setting of the model, not of the data."
@@ -41,7 +41,7 @@ class _MusubiPart(RecipePart):
             return [self]
         clips = Clips(**self.options["clips"])
         frames, fps, duration = (np.array([row[name] for row in rows]) for name in ("frames", "fps", "duration"))
-        ours = available(clips, frames, fps, duration)
+        ours = available_frames(clips, frames, fps, duration)
         theirs = ((frames - 1) * clips.fps / self.source_fps).astype(int) + 1 if clips.fps else ours
         if clips.fps:
             self.differences.append(

@@ -10,7 +10,7 @@ import numpy as np
 
 from packlake._convert.sources import TrainerSource
 from packlake._lake.sql.engine import literal
-from packlake._plan.buckets import Buckets, assign, parse_size
+from packlake._plan.buckets import Buckets, assign_buckets, parse_size
 from packlake._plan.clips import Clips
 
 SampleFacts = dict[str, Any]
@@ -52,7 +52,7 @@ class RecipePart(ABC):
     def buckets(self, rows: list[SampleFacts]) -> set[tuple[int, ...]]:
         """Return each (width, height, frames) that it may give these rows."""
         size = Buckets(**self.options["buckets"]) if "buckets" in self.options else parse_size(self.options["size"])
-        sides = assign(size, *(np.array([row[name] for row in rows]) for name in ("width", "height")))
+        sides = assign_buckets(size, *(np.array([row[name] for row in rows]) for name in ("width", "height")))
         clips = Clips(**self.options.get("clips", {"frames": 1}))
         lengths = range(1, clips.frames[-1] + 1, clips.multiple) if clips.window == "full" else clips.frames
         return {(*pair, length) for pair in set(zip(*sides, strict=True)) for length in lengths}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from packlake._convert.recipe_part import size_text
-from packlake._plan.buckets import Buckets, assign
+from packlake._plan.buckets import Buckets, assign_buckets
 
 _Size = tuple[int, int]
 
@@ -64,7 +64,7 @@ def fit_buckets(bucketing: SdBucketing, sizes: Collection[_Size]) -> tuple[dict[
             choices.append({"size": list(map(size_text, sorted(set(wanted.values()))))})
 
     def misses(choice: dict[str, Any]) -> dict[_Size, _Size]:
-        given = np.column_stack(assign(Buckets(**choice), *np.array(list(wanted)).T)).tolist()
+        given = np.column_stack(assign_buckets(Buckets(**choice), *np.array(list(wanted)).T)).tolist()
         return {
             size: bucket for (size, bucket), ours in zip(wanted.items(), given, strict=True) if list(bucket) != ours
         }

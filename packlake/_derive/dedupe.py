@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from packlake._derive.grouping import Fingerprints, Numbers, leaders
+from packlake._derive.hash_groups import Numbers, PictureHashes, group_leaders
 from packlake._derive.measure import PREFIX_REMEDY, measure, sketch_column
 from packlake._errors import PacklakeError, check_number, counted, warn
 from packlake._lake.edit.computed import checked_column, open_index, unfinished
@@ -162,7 +162,7 @@ def _hash_leaders(table: pa.Table) -> Numbers:
             rows = _best_first(table, rows)
             chosen = lengths == length
             places = (np.cumsum(chosen) - 1)[rows]
-            prints = Fingerprints(
+            prints = PictureHashes(
                 _unhex(table["phash"].filter(chosen), HASH_BYTES).view("<u8").take(places, axis=0),
                 np.concatenate([_bytes(chunk) for chunk in table["sketch"].filter(chosen).chunks if len(chunk)])
                 .reshape(-1, length)
@@ -170,7 +170,7 @@ def _hash_leaders(table: pa.Table) -> Numbers:
                 seconds[rows].astype(np.float32),
                 pc.struct_field(table["media"], "checksum").to_numpy()[rows],
             )
-            near[rows] = rows[leaders(prints)]
+            near[rows] = rows[group_leaders(prints)]
     return near[leader]
 
 

@@ -4,39 +4,33 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 
-from packlake._derive.feed import Feed, Wanted
-from packlake._derive.meeting import together
-from packlake._derive.origin import Origin, origin_of
-from packlake._derive.outputs import Storing
-from packlake._derive.targets import CacheTarget, ColumnTarget, Target, share
-from packlake._derive.worker import Computation, CroppedInput, Done, Function, Worker
+from packlake._derive.function.feed import BatchFeed
+from packlake._derive.function.inputs import FunctionInputs, choose_inputs
+from packlake._derive.function.outputs import ColumnRules
+from packlake._derive.function.rank_barrier import leave_together
+from packlake._derive.function.targets import CacheTarget, ColumnTarget, ResultTarget, keys_of_rank
+from packlake._derive.function.tasks import TaskSizer, lacking_batches
+from packlake._derive.function.worker import Computation, CroppedInput, DeriveWorker, Function
 from packlake._errors import PacklakeError, check_flag, check_number, counted, warn
 from packlake._lake.edit.computed import columns_of
 from packlake._lake.edit.picture_columns import stored_kind
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.store import packs
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.bound import checked_cache_name, checked_revision
-from packlake._load.caches.required import REQUIRED_KEY
 from packlake._load.dataset import Dataset
 from packlake._load.device.choice import checked_device
 from packlake._load.plan.ranks import RankCoordinates
 from packlake._progress import progress_bar
 from packlake._spread import Cluster, workers
-from packlake._tasks import cut_into_tasks
 
-# A kill loses the task in hand. The first ones are short, so that the time of the next can be told.
-_TASK_SECONDS, _FIRST_BATCHES, _GROWTH = 30.0, 4, 32
-_TASK_ROWS, _COLUMN_BYTES = 32768, 32 << 20
 _ATTEMPTS = 10
 
 
@@ -105,14 +99,14 @@ def derive(
     named = [pictures] if isinstance(pictures, str) else list(pictures)
     if on != "sample" and (named or fill is not None):
         raise PacklakeError('pictures= and fill= store columns, so they go with on="sample".')
-    origin = origin_of(dataset, on, inputs, name, revision, fill)
-    storing = Storing(name, _stored_kinds(origin, name, revision) | dict.fromkeys(map(str, named), "image"), fill)
+    origin = choose_inputs(dataset, on, inputs, name, revision, fill)
+    storing = ColumnRules(name, _stored_kinds(origin, name, revision) | dict.fromkeys(map(str, named), "image"), fill)
     origin = origin.uncropped() if "image" in storing.kinds.values() else origin
     computation = Computation(origin, function, name, "cpu" if device is None else device, storing)
     own = dataset._coordinates
     shown = (False if own.rank else None) if progress is None else check_flag("progress", progress)
     run = _Run(computation, own, None if ray is None else Cluster(ray, gpus), shown)
-    with together(own, f"{name}/{revision}"):
+    with leave_together(own, f"{name}/{revision}"):
         for parts in computation.origin.plan.parts_by_lake():
             run.fill_with_any_result(parts, revision)
     report = run.report
@@ -125,7 +119,7 @@ def derive(
     return report
 
 
-def _stored_kinds(origin: Origin, name: str, revision: str) -> dict[str, str]:
+def _stored_kinds(origin: FunctionInputs, name: str, revision: str) -> dict[str, str]:
     """Return what the columns of a computation hold so far: lists, or the kind of blob that this revision stored."""
     kinds = {}
     for parts in () if origin.keys.is_cache else origin.plan.parts_by_lake():
@@ -165,7 +159,9 @@ class _Run:
                 )
                 total = sum(map(len, target.lacking()))
                 if not attempt:
-                    report.done_before += sum(len(share(block, self._own)) for block in target.needs.blocks()) - total
+                    report.done_before += (
+                        sum(len(keys_of_rank(block, self._own)) for block in target.needs.blocks()) - total
+                    )
                 if total:
                     with progress_bar(f"Deriving {name}", partial(int, total), self._shown) as advance:
                         self._compute(target, origin.plan.storage(parts[0]), advance)
@@ -181,14 +177,14 @@ class _Run:
                 return
         raise PacklakeError("A vacuum keeps removing the newest results. Run derive again after it.")
 
-    def _compute(self, target: Target, lake: Storage, advance: Callable[[int], None]) -> None:
-        computation, pace = self._computation, _Pace(self._computation)
-        batches = partial(_batches, computation.origin, target)
+    def _compute(self, target: ResultTarget, lake: Storage, advance: Callable[[int], None]) -> None:
+        computation, pace = self._computation, TaskSizer(self._computation)
+        batches = partial(lacking_batches, computation.origin, target)
         with ExitStack() as stack:
-            start = partial(Worker, computation, computation.instance)
+            start = partial(DeriveWorker, computation, computation.instance)
             if self._device:
-                feed = stack.enter_context(closing(Feed(computation.origin, batches(), self._device)))
-                start = partial(Worker, computation, self._instance, feed, advance)
+                feed = stack.enter_context(closing(BatchFeed(computation.origin, batches(), self._device)))
+                start = partial(DeriveWorker, computation, self._instance, feed, advance)
             for done in stack.enter_context(workers(start, self._cluster, lake))(pace.tasks(batches())):
                 target.add(done)
                 self.report.failed |= done.failed
@@ -196,35 +192,3 @@ class _Run:
                     raise done.error
                 pace.learn(done)
                 advance(done.rows if self._cluster else 0)
-
-
-def _batches(origin: Origin, target: Target) -> Iterator[Wanted]:
-    """Only the last of a bucket is short."""
-    sizes, rest = origin.schedule.batch_sizes, np.empty(0, REQUIRED_KEY)
-    for block in target.lacking():
-        needs = np.concatenate([rest, block])
-        for same in np.split(needs, np.flatnonzero(np.diff(needs["bucket"])) + 1) if len(needs) else ():
-            size = max(sizes) if origin.is_text else sizes[same["bucket"][0]]
-            ends_block = same["bucket"][0] == needs["bucket"][-1]
-            stop = len(same) - len(same) % size if ends_block else len(same)
-            yield from (same[first : first + size] for first in range(0, stop, size))
-            rest = same[stop:]
-    if len(rest):
-        yield rest
-
-
-class _Pace:
-    """Cuts batches into tasks that take about half a minute, or fill a pack."""
-
-    def __init__(self, computation: Computation) -> None:
-        self._computation, self._cost = computation, 0.0
-
-    def learn(self, done: Done) -> None:
-        room = min(_COLUMN_BYTES / (done.column_bytes or 1), 0.95 * packs.PACK_BYTES / (done.size_bytes or 1))
-        self._cost = done.cost * min(_GROWTH, _TASK_SECONDS / (done.seconds or 1e-9), room)
-
-    def tasks(self, batches: Iterator[Wanted]) -> Iterator[list[Wanted]]:
-        def is_full(task: list[Wanted], cost: int, rows: int) -> bool:
-            return rows >= _TASK_ROWS or (cost >= self._cost if self._cost else len(task) >= _FIRST_BATCHES)
-
-        return cut_into_tasks(batches, lambda batch: (self._computation.cost(batch), len(batch)), is_full)

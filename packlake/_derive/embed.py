@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from packlake._derive.derive import DeriveReport, derive
-from packlake._derive.meeting import together
+from packlake._derive.function.rank_barrier import leave_together
 from packlake._errors import PacklakeError, PacklakeWarning, check_whole, did_you_mean, listed
 from packlake._lake.edit.computed import checked_column, columns_of, receipt_column
 from packlake._lake.index.snapshot import Snapshot
@@ -195,7 +195,7 @@ class _Job:
     ) -> DeriveReport:
         revision = str(self.model.label.revision)
         if not parts:
-            with together(launcher_coordinates(), f"{name}/{revision}"):  # another rank may have seen work
+            with leave_together(launcher_coordinates(), f"{name}/{revision}"):  # another rank may have seen work
                 return DeriveReport()
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is no caption|Each epoch leaves out", PacklakeWarning)

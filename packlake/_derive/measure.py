@@ -9,7 +9,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._derive.threads import Row, ThreadShares, on_threads, until_stopped
+from packlake._derive.row_threads import CodecThreads, Row, map_rows, until_stopped
 from packlake._errors import BadSample, check_whole
 from packlake._lake.edit.computed import checked_column, open_index, private_column, unfinished
 from packlake._lake.edit.results import Results
@@ -106,7 +106,7 @@ def _start(
 ) -> Callable[[list[Row]], list[tuple[Row, Row | str]]]:
     def run(rows: list[Row]) -> list[tuple[Row, Row | str]]:
         outcomes: list[tuple[Row, Row | str]] = []
-        for row, found in on_threads(partial(_measure, storage, ThreadShares(rows, threads)), rows, storage, threads):
+        for row, found in map_rows(partial(_measure, storage, CodecThreads(rows, threads)), rows, storage, threads):
             names = {key: row[key] for key in ("id", "hash", "_file")}
             outcomes.append((names, str(found) if isinstance(found, BadSample) else found))
             if advance:
@@ -116,7 +116,7 @@ def _start(
     return run
 
 
-def _measure(storage: Storage, shares: ThreadShares, row: Row) -> Row:
+def _measure(storage: Storage, shares: CodecThreads, row: Row) -> Row:
     """Return a sample's values, by their names in `_TYPES`, and its sketch."""
     media, stills = row["media"], dict[str, object]()
     if row["kind"] == "image":

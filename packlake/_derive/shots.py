@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._cores import usable_cores
-from packlake._derive.threads import Row, ThreadShares, on_threads, until_stopped
+from packlake._derive.row_threads import CodecThreads, Row, map_rows, until_stopped
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole
 from packlake._lake import schema
 from packlake._lake.edit import results
@@ -31,7 +31,8 @@ from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video
 from packlake._media.footage.shots import video_shots
 from packlake._media.video.index import FrameIndex
-from packlake._plan.clips import Floats, follow_frames
+from packlake._plan.arrays import Floats
+from packlake._plan.clips import follow_frames
 from packlake._progress import Advance, progress_bar
 from packlake._spread import Cluster, workers
 from packlake._tasks import cut_into_tasks
@@ -166,7 +167,7 @@ def _tasks(tables: Iterator[pa.Table], cores: int) -> Iterator[list[Row]]:
 def _start(
     storage: Storage, least: float, most: float | None, threads: int | None, advance: Advance | None
 ) -> Callable[[list[Row]], list[tuple[Row, tuple[list[Shot], int] | str]]]:
-    def cut(shares: ThreadShares, row: Row) -> tuple[list[Shot], int]:
+    def cut(shares: CodecThreads, row: Row) -> tuple[list[Shot], int]:
         """Return a video's shots, and the number of those that were too short."""
         index = open_video(storage, row, row["media"])
         read = until_stopped(partial(read_byte_range, storage, row["media"]))
@@ -176,7 +177,7 @@ def _start(
         return _described(storage, row, index, [part for parts in found for part in parts]), found.count([])
 
     def run(rows: list[Row]) -> list[tuple[Row, tuple[list[Shot], int] | str]]:
-        outcomes = on_threads(partial(cut, ThreadShares(rows, threads)), rows, storage, threads, uses_torch=False)
+        outcomes = map_rows(partial(cut, CodecThreads(rows, threads)), rows, storage, threads, uses_torch=False)
         return [
             ({key: row[key] for key in ("id", "hash", "frames")}, str(found) if isinstance(found, BadSample) else found)
             for row, found in outcomes

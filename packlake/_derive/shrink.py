@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from packlake._cores import usable_cores
 from packlake._derive.copies.images import ImageCopier, image_tasks, quality_cells, sample_keys
-from packlake._derive.copies.settings import CopySettings, MadeCopies, ShrinkReport
+from packlake._derive.copies.settings import CopyResult, CopySettings, ShrinkReport
 from packlake._derive.copies.videos import VideoCopier, VideoTask, video_tasks
-from packlake._derive.threads import Row
+from packlake._derive.row_threads import Row
 from packlake._errors import PacklakeError, check_flag, check_number, check_whole
 from packlake._lake.edit.computed import checked_column, open_index
 from packlake._lake.edit.curation import matching_ids
@@ -58,7 +58,7 @@ def shrink(
         ) as run,
     ):
 
-        def store(made: MadeCopies) -> None:
+        def store(made: CopyResult) -> None:
             nonlocal dropped
             for what, count in made.counts.items():
                 setattr(report, what, getattr(report, what) + count)
@@ -81,7 +81,7 @@ def shrink(
 
 def _start(
     storage: Storage, column: str, quality: int, threads: int | None, advance: Advance | None
-) -> Callable[[list[Row] | VideoTask], MadeCopies]:
+) -> Callable[[list[Row] | VideoTask], CopyResult]:
     arguments = storage, column, quality, threads, advance or (lambda done=1: None)
     images, videos = ImageCopier(*arguments), VideoCopier(*arguments)
     return lambda task: videos(task) if isinstance(task, VideoTask) else images(task)

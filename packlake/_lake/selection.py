@@ -33,8 +33,8 @@ from packlake._lake.rows import Rows
 from packlake._lake.schema import find_column, find_plain_column, is_number, seen_schema, visible
 from packlake._lake.sql.memory import with_enough_memory
 from packlake._lake.sql.ready_made import spelled_out
-from packlake._plan.balance import Balance
 from packlake._plan.options import checked_options
+from packlake._plan.order.balance import Balance
 
 if TYPE_CHECKING:
     import polars as pl

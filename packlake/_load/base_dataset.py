@@ -31,10 +31,10 @@ from packlake._media.colour import checked_colour
 from packlake._plan.buckets import Bucket, Buckets, Size
 from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
-from packlake._plan.lanes import BlockSchedule
 from packlake._plan.options import Options, checked_options, checked_shuffle
-from packlake._plan.order import REMAINDERS, Position, Schedule
-from packlake._plan.tokens import Tokens, TokenSchedule, check_buckets, refuse_beside_tokens, tokens_of
+from packlake._plan.order.blocks.schedule import BlockSchedule
+from packlake._plan.order.schedule import REMAINDERS, Position, Schedule
+from packlake._plan.order.tokens import Tokens, TokenSchedule, check_buckets, refuse_beside_tokens, tokens_of
 from packlake._plan.variants import checked_variants
 from packlake._plan.zoom import Zoom
 
@@ -197,7 +197,9 @@ class BaseDataset:
     def _schedule(self, plan: Plan | None = None) -> Schedule:
         plan = plan or self._plan
         buckets = [slots.bucket for slots in plan.buckets]
-        kind: Callable[..., Schedule] = partial(BlockSchedule, dealer=plan.dealer) if plan.dealer else Schedule
+        kind: Callable[..., Schedule] = (
+            partial(BlockSchedule, lane_planner=plan.lane_planner) if plan.lane_planner else Schedule
+        )
         schedule = (partial(TokenSchedule, tokens=self._tokens) if self._tokens else kind)(
             buckets,
             [slots.size for slots in plan.buckets],

@@ -26,7 +26,7 @@ from packlake._load.stages.collate_function import CollateFunction
 from packlake._load.stages.finish import Batch, PixelFormat, first_row
 from packlake._load.stages.pipeline import OutputSettings, Pipeline
 from packlake._load.stages.transform import SeededTransform
-from packlake._plan.order import Share
+from packlake._plan.order.schedule import RankShare
 
 
 class Dataset(BaseDataset, IterableDataset[Any]):
@@ -157,7 +157,7 @@ class Dataset(BaseDataset, IterableDataset[Any]):
         function = self._collate_function
         return None if function is None else CollateFunction(function, self._plan.settings.seed)
 
-    def _batch_of(self, plan: Plan, share: Share) -> Any:
+    def _batch_of(self, plan: Plan, share: RankShare) -> Any:
         return self._delivered(plan_and_make_batch(Pipeline(plan, self._output), share).batch)
 
     def _delivered(self, batch: Batch) -> Any:

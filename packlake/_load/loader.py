@@ -30,7 +30,7 @@ from packlake._load.run.stats import WorkTally, summary
 from packlake._load.run.trainers import last_batch_of_pass, prepare_lightning_pass
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
-from packlake._plan.order import Position
+from packlake._plan.order.schedule import Position
 
 
 class Loader:

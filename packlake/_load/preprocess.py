@@ -26,9 +26,9 @@ from packlake._media.colour import Colour, checked_colour
 from packlake._media.file_bytes import HELD_BYTES, Bytes, FileBytes
 from packlake._media.image import image_format, probe_image
 from packlake._plan.borders import in_whole_pictures, inner_sizes
-from packlake._plan.buckets import Buckets, Size, assign, refuse_min_rows
-from packlake._plan.clips import RANDOM_START, Clips, available, clip_rate, plan_windows, source_frames
-from packlake._plan.crop import covers, each_crop, fits
+from packlake._plan.buckets import Buckets, Size, assign_buckets, refuse_min_rows
+from packlake._plan.clips import RANDOM_START, Clips, available_frames, clip_rate, plan_windows, source_frames
+from packlake._plan.crop import covering_crops, each_crop, fitting_crops
 from packlake._plan.options import Options, checked_options
 from packlake._plan.zoom import Zoom
 
@@ -115,10 +115,10 @@ def _batch_of(
         found = measure_image(data[:], *locators[["width", "height"]].item()).borders if trims else Borders()
     sizes, borders = np.stack([locators["width"], locators["height"]], axis=1), np.array([found])
     inner = inner_sizes(sizes, borders)
-    (width,), (height,) = assign(size, *inner.T)
+    (width,), (height,) = assign_buckets(size, *inner.T)
     if not width:
         raise BadSample("it is smaller than every size, with upscale=False")
-    crops = in_whole_pictures((fits if pads else covers)(inner, (width, height)), sizes, borders)
+    crops = in_whole_pictures((fitting_crops if pads else covering_crops)(inner, (width, height)), sizes, borders)
     bars, levels = (width, height) - crops[:, 4:6], np.empty((1, 3, len(numbers), height, width), np.uint8)
     canvases = inside_bars(levels, crops, bars, background)
     held = b"" if windows else data[:]
@@ -137,7 +137,7 @@ def _batch_of(
 
 def _first_window(clips: Clips, frames: int, fps: float, duration: float) -> tuple[int, int]:
     """Return the start and length of the first of a video's longest windows."""
-    usable = available(clips, np.array([frames]), np.array([fps]), np.array([duration]))
+    usable = available_frames(clips, np.array([frames]), np.array([fps]), np.array([duration]))
     windows = plan_windows(clips, usable)
     if not len(windows.video):
         raise BadSample(f'it gives {usable[0]} frames, and a clip needs {clips.frames[0]}; short="trim" accepts fewer')

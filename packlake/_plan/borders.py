@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.crop import Crops
 
 

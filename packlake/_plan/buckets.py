@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, check_choice, check_flag, check_number, check_whole
+from packlake._plan.arrays import Ints
 
 Size = int | str
-Ints = NDArray[np.int64]
 
 MAX_SIDE = 16384
 _RULES = ("nearest", "musubi", "hunyuan")
@@ -111,7 +110,7 @@ class Buckets:
             rule=rule,
             min_rows=None if min_rows is None else check_whole("min_rows", min_rows),
         )
-        if not len(shapes(self)):
+        if not len(bucket_sizes(self)):
             raise PacklakeError(f"No bucket of size {size!r} fits step={step} and this max_aspect. Use a smaller step.")
 
 
@@ -136,7 +135,7 @@ def _default_step(width: int, height: int, rule: str) -> int:
 
 
 @lru_cache(maxsize=64)
-def shapes(buckets: Buckets) -> Ints:
+def bucket_sizes(buckets: Buckets) -> Ints:
     """(K, 2) widths and heights, in the order in which the rule breaks ties."""
     if isinstance(buckets.size, tuple):
         return np.array(sorted(map(parse_size, buckets.size), key=lambda size: (-size[0] * size[1], size)))
@@ -181,13 +180,13 @@ def _hunyuan_shapes(area: int, step: int) -> list[tuple[int, int]]:
     return found
 
 
-def assign(size: Buckets | tuple[int, int], widths: Ints, heights: Ints) -> tuple[Ints, Ints]:
+def assign_buckets(size: Buckets | tuple[int, int], widths: Ints, heights: Ints) -> tuple[Ints, Ints]:
     """Each picture's output width and height; 0 where it fits no bucket."""
     if isinstance(size, tuple):
         return np.full(len(widths), size[0]), np.full(len(widths), size[1])
     if isinstance(size.size, tuple):
         return _assign_listed(size, widths, heights)
-    chosen = shapes(size)[_nearest(size, widths, heights)]
+    chosen = bucket_sizes(size)[_nearest(size, widths, heights)]
     out_widths, out_heights = chosen[:, 0], chosen[:, 1]
     if size.upscale:
         return out_widths, out_heights
@@ -200,7 +199,7 @@ def assign(size: Buckets | tuple[int, int], widths: Ints, heights: Ints) -> tupl
 
 
 def _nearest(buckets: Buckets, widths: Ints, heights: Ints) -> Ints:
-    ratios, first = np.unique(np.divide(*shapes(buckets).T), return_index=True)
+    ratios, first = np.unique(np.divide(*bucket_sizes(buckets).T), return_index=True)
     own = widths / heights
     above = np.searchsorted(ratios, own).clip(max=len(ratios) - 1)
     below = (above - 1).clip(min=0)
@@ -219,7 +218,7 @@ def _assign_listed(buckets: Buckets, widths: Ints, heights: Ints) -> tuple[Ints,
     best = np.full(len(widths), np.inf)
     filled = np.zeros(len(widths), dtype=bool)
     out_widths, out_heights = np.zeros_like(widths), np.zeros_like(heights)
-    for width, height in shapes(buckets).tolist():  # largest first
+    for width, height in bucket_sizes(buckets).tolist():  # largest first
         distance = np.maximum(own / (width / height), (width / height) / own)
         fills = (widths >= width) & (heights >= height)
         better = (distance < best) | ((distance == best) & ~filled)

@@ -135,10 +135,10 @@ def draw_caption(captions: Captions, row: Mapping[str, Any], draws: Draws, varia
     """The final caption for one use of one row. `variant` decides what is done to the chosen text."""
     if draws.chance(captions.dropout, "caption dropout"):
         return ""
-    return augment(captions, *_choose(captions, row, draws), variant or draws)
+    return augment_caption(captions, *_choose(captions, row, draws), variant or draws)
 
 
-def augment(captions: Captions, column: str, text: str, draws: Draws) -> str:
+def augment_caption(captions: Captions, column: str, text: str, draws: Draws) -> str:
     if captions.wildcards:
         text = _fill_wildcards(text, draws)
     if captions.shuffle_tags or captions.tag_dropout or captions.keep_separator:
@@ -152,7 +152,7 @@ def augment(captions: Captions, column: str, text: str, draws: Draws) -> str:
     return text
 
 
-def offered(captions: Captions, row: Mapping[str, Any]) -> list[tuple[str, float, list[str]]]:
+def caption_offers(captions: Captions, row: Mapping[str, Any]) -> list[tuple[str, float, list[str]]]:
     """The columns that can be chosen, each with its weight and texts."""
     offers = []
     for column, weight in captions.weights.items():
@@ -169,7 +169,7 @@ def offered(captions: Captions, row: Mapping[str, Any]) -> list[tuple[str, float
 
 
 def _choose(captions: Captions, row: Mapping[str, Any], draws: Draws) -> tuple[str, str]:
-    offers = offered(captions, row)
+    offers = caption_offers(captions, row)
     if not offers:
         return "", ""
     point = draws.uniform("caption column") * sum(weight for _, weight, _ in offers) if len(offers) > 1 else 0

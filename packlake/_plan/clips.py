@@ -10,12 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, check_choice, check_number, check_whole
-from packlake._plan.buckets import Ints
-
-Floats = NDArray[np.float64]
+from packlake._plan.arrays import Floats, Ints
 
 RANDOM_START = -1
 MAX_FRAMES = 65535
@@ -137,7 +134,7 @@ class Windows(NamedTuple):
     length: Ints
 
 
-def available(clips: Clips, frames: Ints, fps: Floats, duration: Floats) -> Ints:
+def available_frames(clips: Clips, frames: Ints, fps: Floats, duration: Floats) -> Ints:
     """How many frames each video has after `fps` or `frame_step`."""
     if clips.fps is not None:
         return np.ceil((duration - _TIMESTAMP_SLACK_SECONDS) * clips.fps).astype(np.int64).clip(min=1)
@@ -154,7 +151,7 @@ def frame_step(clips: Clips, fps: float) -> int:
 
 
 def plan_windows(clips: Clips, frames: Ints) -> Windows:
-    """All windows of videos with these `available` frames, by video, then length, then start."""
+    """All windows of videos with these `available_frames` frames, by video, then length, then start."""
     video, length = _lengths(clips, frames)
     spare = frames[video] - length
     if clips.window in ("head", "full"):

@@ -27,7 +27,9 @@ class Crop(NamedTuple):
     """The picture's width and height by its metadata. Without it, `resized_*` are taken to have their ratio."""
 
 
-def covers(originals: ArrayLike, outputs: ArrayLike, where: ArrayLike = 0.5, flipped: ArrayLike = False) -> Crops:
+def covering_crops(
+    originals: ArrayLike, outputs: ArrayLike, where: ArrayLike = 0.5, flipped: ArrayLike = False
+) -> Crops:
     """Scale each picture until it just covers its output, and cut the overhang.
 
     Args:
@@ -46,8 +48,8 @@ def covers(originals: ArrayLike, outputs: ArrayLike, where: ArrayLike = 0.5, fli
     return crops
 
 
-def fits(originals: ArrayLike, outputs: ArrayLike, flipped: ArrayLike = False) -> Crops:
-    """Scale each picture until it just fits into its output, and keep all of it. The arguments are those of `covers`.
+def fitting_crops(originals: ArrayLike, outputs: ArrayLike, flipped: ArrayLike = False) -> Crops:
+    """Scale each picture until it just fits into its output, and keep all of it.
 
     Such a crop may be narrower or lower than its output. The difference is its *bars*.
     """
@@ -75,8 +77,8 @@ def each_crop(crops: Crops, originals: NDArray[Any] | None = None) -> list[Crop]
     return list(map(Crop._make, zip(*crops[:, :6].T.tolist(), (crops[:, 6] != 0).tolist(), sizes, strict=True)))
 
 
-def cover(
+def covering_crop(
     original: tuple[int, int], width: int, height: int, *, x: float = 0.5, y: float = 0.5, flipped: bool = False
 ) -> Crop:
-    """Do what `covers` does, for one picture."""
-    return each_crop(covers([original], (width, height), (x, y), flipped))[0]
+    """Do what `covering_crops` does, for one picture."""
+    return each_crop(covering_crops([original], (width, height), (x, y), flipped))[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 
 Folds = tuple[tuple[int, int, int, int, int], ...]
 """For each bucket that is given up: its width, height and frames, and the width and height that its rows get."""
@@ -38,7 +38,7 @@ def choose_folds(shapes: Ints, rows: Ints, room: Ints, min_rows: int) -> Folds:
     return tuple(map(tuple, np.column_stack([shapes[moved], shapes[homes[moved], :2]]).tolist()))
 
 
-def folded(folds: Folds, widths: Ints, heights: Ints, frames: Ints) -> tuple[Ints, Ints]:
+def folded_sizes(folds: Folds, widths: Ints, heights: Ints, frames: Ints) -> tuple[Ints, Ints]:
     """Return the widths and heights that entries of these buckets have after folding."""
     if not folds:
         return widths, heights

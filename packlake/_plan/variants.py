@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from packlake._errors import PacklakeError, check_whole
-from packlake._plan.buckets import Ints
-from packlake._plan.captions import Captions, augment, offered
+from packlake._plan.arrays import Ints
+from packlake._plan.captions import Captions, augment_caption, caption_offers
 from packlake._plan.clips import RANDOM_START
-from packlake._plan.crop import Crops, covers, fits
+from packlake._plan.crop import Crops, covering_crops, fitting_crops
 from packlake._plan.draws import Draws, uniforms
 from packlake._plan.options import Options
-from packlake._plan.zoom import Zoom, zooms
+from packlake._plan.zoom import Zoom, zoomed_crops
 
 MAX_VARIANTS = 1000
 
@@ -29,7 +29,7 @@ def checked_variants(variants: object) -> int | None:
     return count
 
 
-def variant(sample_id: str, number: int) -> Draws:
+def variant_draws(sample_id: str, number: int) -> Draws:
     return Draws(0, 0, sample_id, "variant", number)
 
 
@@ -42,12 +42,12 @@ def draw_views(
     """
     flipped = uniforms(draws, "flip") < 0.5 if options.flip else False
     if isinstance(options.crop, Zoom):
-        crops = zooms(options.crop, originals, outputs, draws, flipped)
+        crops = zoomed_crops(options.crop, originals, outputs, draws, flipped)
     elif options.crop == "pad":
-        crops = fits(originals, outputs, flipped)
+        crops = fitting_crops(originals, outputs, flipped)
     else:
         where = [uniforms(draws, "crop x"), uniforms(draws, "crop y")] if options.crop == "random" else 0.5
-        crops = covers(originals, outputs, np.transpose(where), flipped)
+        crops = covering_crops(originals, outputs, np.transpose(where), flipped)
     if (drawn := starts == RANDOM_START).any():
         starts = np.where(drawn, (uniforms(draws, "window") * (spare_frames + 1)).astype(np.int64), starts)
     return crops, starts
@@ -62,9 +62,13 @@ def count_views(options: Options, variants: int | None) -> int:
 
 def fixed_captions(captions: Captions, variants: int | None, sample_id: str, texts: Mapping[str, Any]) -> list[str]:
     """All that a row can get, but for dropout. Those of the heaviest column come first."""
-    offers = sorted(offered(captions, texts), key=lambda offer: -offer[1]) or [("", 0, [""])]
-    draws = [variant(sample_id, number) for number in range(variants if variants and endless_captions(captions) else 1)]
-    return [augment(captions, column, text, own) for column, _, listed in offers for text in listed for own in draws]
+    offers = sorted(caption_offers(captions, texts), key=lambda offer: -offer[1]) or [("", 0, [""])]
+    draws = [
+        variant_draws(sample_id, number) for number in range(variants if variants and endless_captions(captions) else 1)
+    ]
+    return [
+        augment_caption(captions, column, text, own) for column, _, listed in offers for text in listed for own in draws
+    ]
 
 
 def endless_views(options: Options) -> str | None:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from packlake._errors import PacklakeError, check_number
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.crop import CROP_COLUMNS, Crops
 from packlake._plan.draws import Draws, many_uniforms
 
@@ -47,7 +47,9 @@ def _checked_range(option: str, given: object, least: float, most: float) -> tup
     return ends[0], ends[1]
 
 
-def zooms(zoom: Zoom, originals: Ints, outputs: Ints, draws: Sequence[Draws], flipped: ArrayLike = False) -> Crops:
+def zoomed_crops(
+    zoom: Zoom, originals: Ints, outputs: Ints, draws: Sequence[Draws], flipped: ArrayLike = False
+) -> Crops:
     """Draw a box in each picture, and return the crops that show those boxes, to half a pixel of the output.
 
     `originals` and `outputs` are (N, 2) widths and heights.

@@ -15,8 +15,8 @@ from packlake._errors import PacklakeError, listed
 from packlake._lake.index.snapshot import Snapshot
 from packlake._load.dataset import Dataset
 from packlake._load.plan.batch_plan import SamplePicks
-from packlake._plan.clips import Floats
-from packlake._plan.mixing import Pool
+from packlake._plan.arrays import Floats
+from packlake._plan.order.mixing import CandidatePool
 from packlake._view.uses import Use
 
 MOST_USES = 12
@@ -117,11 +117,11 @@ class Crops:
         slots = self._plan.buckets[bucket]
         pool = slots.pools[owner]
         extra = np.zeros(pool.size, dtype=bool)
-        extra[slots.entries(owner, epoch, np.arange(slots.quotas[owner] % pool.size)) - pool.start] = True
+        extra[slots.candidates(owner, epoch, np.arange(slots.quotas[owner] % pool.size)) - pool.start] = True
         last = slots.picks(epoch, self._schedule.dropped_slots(epoch, bucket))
         return extra, {(entry, repeat) for part, entry, repeat in last.tolist() if part == pool.part}
 
-    def _uses(self, pool: Pool, entry: int, repeats: list[int], epoch: int) -> list[Use]:
+    def _uses(self, pool: CandidatePool, entry: int, repeats: list[int], epoch: int) -> list[Use]:
         if not repeats:
             return []
         turns, shape = np.array(repeats), (pool.bucket.width, pool.bucket.height, pool.bucket.frames)

@@ -23,7 +23,8 @@ from packlake._load.stages.columns import ColumnReader
 from packlake._load.stages.pipeline import OutputSettings
 from packlake._load.stages.read import VideoWindow
 from packlake._media.image import decode_image
-from packlake._plan.clips import Floats, clip_rate, source_frames
+from packlake._plan.arrays import Floats
+from packlake._plan.clips import clip_rate, source_frames
 from packlake._plan.crop import Crop, each_crop
 from packlake._view.contact_sheet import as_levels
 from packlake._view.media import Blob

@@ -30,7 +30,7 @@ from packlake._lake.schema import (
 from packlake._lake.show.thumbnails import first_caption
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.storage import PathLike, Storage
-from packlake._plan.clips import Floats
+from packlake._plan.arrays import Floats
 from packlake._view.converted import PART_SECONDS
 from packlake._view.listings import Listing, Listings
 from packlake._view.media import Blob

@@ -15,7 +15,8 @@ from packlake._errors import BadSample
 from packlake._lake.show.thumbnails import image_thumbnail
 from packlake._media.geometry import as_displayed, has_swapped_ratio
 from packlake._media.image import inherited_orientation
-from packlake._plan.clips import Floats, follow_frames
+from packlake._plan.arrays import Floats
+from packlake._plan.clips import follow_frames
 from packlake._plan.crop import Crop
 from packlake._view.masks import read_mask
 from packlake._view.media import Blob

@@ -14,7 +14,7 @@ from packlake import Buckets, Clips, Dataset, PacklakeError
 from packlake._derive import measure
 from packlake._media.measures import measure_image
 from packlake._plan.borders import in_whole_pictures, inner_sizes
-from packlake._plan.crop import covers
+from packlake._plan.crop import covering_crops
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 
@@ -111,7 +111,7 @@ def test_a_moved_crop_lies_inside_the_borders_and_barely_changes_scale(data):
     inner, output = (np.array([data.draw(st.tuples(*[st.integers(8, 3000)] * 2))]) for _ in range(2))
     bars = np.array([data.draw(st.tuples(*[st.just(0) | st.integers(1, 900)] * 4))])
     sizes = inner + bars[:, :2] + bars[:, 2:]
-    planned = covers(inner_sizes(sizes, bars), output, data.draw(st.sampled_from([0, 0.5, 0.99999])))
+    planned = covering_crops(inner_sizes(sizes, bars), output, data.draw(st.sampled_from([0, 0.5, 0.99999])))
     moved = in_whole_pictures(planned, sizes, bars)
     assert (moved[:, 2:4] * sizes >= bars[:, :2] * moved[:, :2]).all()
     assert ((moved[:, 2:4] + output) * sizes <= (sizes - bars[:, 2:]) * moved[:, :2]).all()

@@ -13,7 +13,7 @@ from torch.distributed import TCPStore
 
 import packlake
 from packlake import Buckets, Captions, Column, Dataset, PacklakeError
-from packlake._derive import derive as driver
+from packlake._derive.function import tasks
 from packlake._lake.derived.table import list_caches, read_cache
 from packlake._lake.store import packs
 from packlake._load.caches import required as needs
@@ -230,7 +230,7 @@ def test_the_progress_bar_counts_entries(lake, capsys):
 
 
 def test_what_a_vacuum_takes_before_the_commit_is_made_again(lake, monkeypatch):
-    monkeypatch.setattr(driver, "_FIRST_BATCHES", 100)
+    monkeypatch.setattr(tasks, "_FIRST_BATCHES", 100)
 
     def disturbed(batch):
         if len(counting.batches) == 2:
@@ -254,7 +254,7 @@ import multiprocessing, os, sys, time, warnings
 import torch.distributed as dist
 import packlake
 from caches import Counting, cached, encode, fill
-from packlake._derive import meeting
+from packlake._derive.function import rank_barrier
 
 def say(text):
     os.write(1, f"{text}\\n".encode())
@@ -273,7 +273,7 @@ def run(rank):
     except packlake.PacklakeError as error:
         say(f"rank {rank}: {error}")
     if rank == 0:
-        meeting._PATIENCE_SECONDS = 0.1
+        rank_barrier._PATIENCE_SECONDS = 0.1
         with warnings.catch_warnings(record=True) as caught:
             fill(packlake.Dataset(lake.select("n < 9"), size=8))
         say(caught[0].message)

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from video_fixtures import encode_video, moving_frames
 
 import packlake
-from packlake._derive import grouping
+from packlake._derive import hash_groups
 from packlake._derive.dedupe import dedupe
 
 
@@ -34,7 +34,7 @@ def deduped(folder, files):
 def prints(bits, sketches=None):
     hashes = np.packbits(bits, axis=1).view(np.uint64)
     sketches = np.zeros((len(bits), 96), np.uint8) if sketches is None else sketches
-    return grouping.Fingerprints(hashes, sketches, np.zeros(len(bits), np.float32), np.arange(len(bits)))
+    return hash_groups.PictureHashes(hashes, sketches, np.zeros(len(bits), np.float32), np.arange(len(bits)))
 
 
 @settings(max_examples=15)
@@ -42,22 +42,24 @@ def prints(bits, sketches=None):
 def test_groups_are_those_of_comparing_all_pairs(seed, originals):
     random = np.random.default_rng(seed)
     bits = (random.random((31, 256)) < 0.5)[originals] ^ (random.random((len(originals), 256)) < 0.02)
-    assert grouping.leaders(prints(bits)).tolist() == (((bits[:, None] != bits).sum(2) <= 32).argmax(1)).tolist()
+    assert (
+        hash_groups.group_leaders(prints(bits)).tolist() == (((bits[:, None] != bits).sum(2) <= 32).argmax(1)).tolist()
+    )
 
 
 def test_a_chain_is_cut_and_crowds_cost_a_bounded_number_of_comparisons(monkeypatch):
-    random, compared, real = np.random.default_rng(0), [], grouping._similar
-    monkeypatch.setattr(grouping, "_similar", lambda *given: compared.append(len(given[1])) or real(*given))
-    monkeypatch.setattr(grouping, "_PAIRS_AT_ONCE", 1000)
+    random, compared, real = np.random.default_rng(0), [], hash_groups._similar
+    monkeypatch.setattr(hash_groups, "_similar", lambda *given: compared.append(len(given[1])) or real(*given))
+    monkeypatch.setattr(hash_groups, "_PAIRS_AT_ONCE", 1000)
     start = random.random(256) < 0.5
     chain = start ^ np.logical_xor.accumulate(np.eye(256, dtype=bool)[random.integers(0, 256, 2000)])
-    leader = grouping.leaders(prints(chain))
+    leader = hash_groups.group_leaders(prints(chain))
     assert (chain != chain[leader]).sum(1).max() <= 32 and (leader[leader] == leader).all() and len(set(leader)) < 200
 
     # One hash for all: 2,000 identical pictures, and 1,000 pairs that differ in colour.
     colours = random.integers(0, 256, (1000, 96), dtype=np.uint8)
     sketches, compared[:] = np.concatenate([np.zeros((2000, 96), np.uint8), colours, colours]), []
-    leader = grouping.leaders(prints(np.tile(start, (4000, 1)), sketches))
+    leader = hash_groups.group_leaders(prints(np.tile(start, (4000, 1)), sketches))
     assert leader.tolist() == [0] * 2000 + 2 * list(range(2000, 3000)) and sum(compared) < 30 * 4000
 
 

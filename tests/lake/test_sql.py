@@ -12,7 +12,7 @@ from fixtures import ROOT, SIZES, encoded, lake_of, picture, plain_index
 import packlake
 from packlake import Buckets, PacklakeError
 from packlake._lake.sql import selecting
-from packlake._plan.buckets import assign
+from packlake._plan.buckets import assign_buckets
 
 
 def numbers(selection):
@@ -184,7 +184,7 @@ def test_tables(photos, tmp_path):
 def test_bucket_is_the_loaders(photos, arguments, buckets):
     widths, heights = np.random.default_rng(0).integers(1, 3000, (2, 5000))
     found = photos.sql(f"SELECT bucket(w, h, {arguments}) AS b FROM t", tables={"t": {"w": widths, "h": heights}})
-    assert found["b"].to_list() == [f"{w}x{h}" for w, h in zip(*assign(buckets, widths, heights), strict=True)]
+    assert found["b"].to_list() == [f"{w}x{h}" for w, h in zip(*assign_buckets(buckets, widths, heights), strict=True)]
     assert photos.sql(f"SELECT bucket(NULL, 5, {arguments})").item() is None
 
 

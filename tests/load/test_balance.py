@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packlake import Buckets, Column, Dataset, Loader, PacklakeError, mix
-from packlake._plan.balance import Balance, balanced_repeats
-from packlake._plan.folding import choose_folds, folded
+from packlake._plan.folding import choose_folds, folded_sizes
+from packlake._plan.order.balance import Balance, balanced_repeats
 
 COUNTS = {"cat": 190, "dog": 70, "fox": 30, None: 21}
 
@@ -141,7 +141,7 @@ def test_folding_upscales_nothing_that_must_not_be(lake):
 )
 def test_after_folding_only_the_last_bucket_of_a_clip_length_may_be_rare(counts):
     shapes, rows = np.array(list(counts)), np.array(list(counts.values()))
-    widths, heights = folded(choose_folds(shapes, rows, np.full((len(rows), 2), 99), 10), *shapes.T)
+    widths, heights = folded_sizes(choose_folds(shapes, rows, np.full((len(rows), 2), 99), 10), *shapes.T)
     after = Counter()
     for shape, count in zip(zip(widths, heights, shapes[:, 2], strict=True), rows, strict=True):
         after[shape] += count

@@ -25,7 +25,7 @@ from packlake._lake.local import cache_folder, retry
 from packlake._lake.remote import held
 from packlake._lake.store import byte_ranges, neighbours
 from packlake._load.explain import requests
-from packlake._plan import blocks
+from packlake._plan.order.blocks import route
 
 COUNT, PER_BLOCK = 192, 8
 SETTINGS = {"batch_size": 8, "size": Buckets(32), "crop": "random", "dtype": torch.uint8, "shuffle": "blocks"}
@@ -35,8 +35,8 @@ SETTINGS = {"batch_size": 8, "size": Buckets(32), "crop": "random", "dtype": tor
 def small_blocks():
     """A window is 8 blocks of 8 samples, and only blobs that nearly touch share a request."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(blocks, "MOST_BLOCK_ENTRIES", PER_BLOCK)
-        patch.setattr(blocks, "STRETCH_VISITS", 2)
+        patch.setattr(route, "MOST_BLOCK_CANDIDATES", PER_BLOCK)
+        patch.setattr(route, "STRETCH_VISITS", 2)
         patch.setattr(byte_ranges.merge_into_spans, "__defaults__", (100,))
         patch.setattr(neighbours, "_WIDE_GAP_BYTES", 100)
         yield

@@ -25,7 +25,7 @@ from packlake._lake.index.new_table import create_table
 from packlake._load.caches.keys import text_keys
 from packlake._plan.captions import draw_caption
 from packlake._plan.draws import Draws
-from packlake._plan.variants import fixed_captions, variant
+from packlake._plan.variants import fixed_captions, variant_draws
 
 SETTINGS = {
     "size": Buckets(32),
@@ -78,7 +78,7 @@ def test_every_caption_that_can_be_drawn_is_listed(one, many, variants, augmente
         Captions(dropout=0.1, trigger=trigger, keep_separator="|||", **options),
         {"caption": one, "captions": many},
     )
-    drawn = {draw_caption(captions, row, Draws(0, n, "id"), variant("id", n % variants)) for n in range(200)}
+    drawn = {draw_caption(captions, row, Draws(0, n, "id"), variant_draws("id", n % variants)) for n in range(200)}
     assert drawn == {"", *fixed_captions(captions, variants, "id", row)}
 
 
@@ -202,7 +202,7 @@ def test_keys_never_change(tmp_path):
     stored = dict(pl.read_delta(f"{tmp_path}/lake/derived/vae")["revision", "key"].rows())
     assert stored == {"v1": xxh3_128_digest(view).hex(), "both": xxh3_128_digest(view + more).hex()}
     assert text_keys([""])[0].hex() == "99aa06d3014798d86001c324468d497f"
-    assert variant("photos/1.jpg", 1).uniform("crop x") == 0.04380766172109618
+    assert variant_draws("photos/1.jpg", 1).uniform("crop x") == 0.04380766172109618
 
 
 def test_the_lookup_tells_keys_with_one_high_half_apart(lake, tmp_path):

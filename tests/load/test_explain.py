@@ -6,7 +6,7 @@ from batches import ids, rows
 from fixtures import photo_lake, run_python
 
 from packlake import Buckets, Captions, Dataset, derive, mix
-from packlake._plan.order import Share
+from packlake._plan.order.schedule import RankShare
 
 
 def test_the_account_matches_what_the_ranks_deliver(photos):
@@ -55,7 +55,7 @@ def test_caption_shares_match_the_captions_drawn(photos):
         dataset = Dataset(parts, size=8, captions=Captions({"a": 3, "b": 1}, dropout=0.2))
     shares = dataset.explain().captions
     assert shares == pytest.approx({"a": 0.1125, "b": 0.525, "(dropout)": 0.15, "(none)": 0.2125})
-    drawn = Counter(dataset._plan.batches([Share(0, 0, 0, 1, 3200, 3200)])[0].captions)
+    drawn = Counter(dataset._plan.batches([RankShare(0, 0, 0, 1, 3200, 3200)])[0].captions)
     assert [drawn[text] / 3200 for text in "ab"] == pytest.approx([shares["a"], shares["b"]], abs=0.03)
 
 

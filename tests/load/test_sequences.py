@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packlake import Bucket, PacklakeError, Tokens, pad, patchify, unpatchify
-from packlake._plan.tokens import tokens_of
+from packlake._plan.order.tokens import tokens_of
 
 
 def test_open_soras_patches():

@@ -15,7 +15,7 @@ from packlake._errors import BadSample
 from packlake._media import colour
 from packlake._media.image import decode_image, probe_image
 from packlake._media.video import probe_video
-from packlake._plan.crop import cover
+from packlake._plan.crop import covering_crop
 
 FAULTS = ROOT / "tests/data/faults"
 END, MP4 = b"\xff\xd9", (FAULTS / "control_video_too_short/depth/b.mp4").read_bytes()
@@ -31,7 +31,7 @@ JPEGS = {
 
 def whole(data):
     size = probe_image(data)[1:]
-    return decode_image(data, cover(size, *size))
+    return decode_image(data, covering_crop(size, *size))
 
 
 def by_pillow(data):
@@ -58,7 +58,7 @@ def test_a_damaged_jpeg_is_refused_by_ingest_and_by_the_loader(name):
     with pytest.raises(BadSample, match="damaged"):
         probe_image(data)
     with pytest.raises(BadSample, match="damaged"):
-        decode_image(data, cover((8, 8), 8, 8))
+        decode_image(data, covering_crop((8, 8), 8, 8))
 
 
 def test_irregular_files_as_they_are_found():
@@ -126,7 +126,7 @@ def test_the_settings_of_pillow_neither_count_nor_change(monkeypatch, kind):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
     with warnings.catch_warnings(action="error"):
         assert (whole(data) == expected).all()
-    for read in (probe_image, lambda cut: decode_image(cut, cover(NOISE.size, 8, 8))):
+    for read in (probe_image, lambda cut: decode_image(cut, covering_crop(NOISE.size, 8, 8))):
         with pytest.raises(BadSample):
             read(data[: len(data) * 2 // 3])
     assert ImageFile.LOAD_TRUNCATED_IMAGES and Image.MAX_IMAGE_PIXELS == 100

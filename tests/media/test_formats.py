@@ -15,12 +15,12 @@ from PIL import Image, ImageCms, ImageOps
 from packlake._errors import BadSample, PacklakeError
 from packlake._media.image import decode_image, plugins, probe_image
 from packlake._media.image.box_fields import coded_colours, jxl_size
-from packlake._plan.crop import cover
+from packlake._plan.crop import covering_crop
 
 
 def decoded(data):
     size = probe_image(data)[1:]
-    return decode_image(data, cover(size, *size))
+    return decode_image(data, covering_crop(size, *size))
 
 
 def heic(image, **options):

@@ -11,14 +11,14 @@ from PIL.PngImagePlugin import PngInfo
 from packlake._errors import BadSample
 from packlake._media.image import decode_image, png, probe_image
 from packlake._media.revisions import is_decoded_finer, shows_coarse_decode
-from packlake._plan.crop import cover
+from packlake._plan.crop import covering_crop
 
 FAULTS = ROOT / "tests/data/faults"
 
 
 def whole(data, **options):
     size = probe_image(data)[1:]
-    return decode_image(data, cover(size, *size), **options)
+    return decode_image(data, covering_crop(size, *size), **options)
 
 
 def displayed(data):
@@ -53,7 +53,7 @@ def turned(image, orientation, kind):
 def test_any_crop_of_noise_lies_where_pillow_puts_it(size, out, where, orientation, flipped):
     noise = Image.fromarray(np.random.default_rng(0).integers(60, 196, (size[1], size[0], 3), np.uint8))
     data = turned(noise, orientation, "png")
-    crop = cover(probe_image(data)[1:], *out, x=where, y=where, flipped=flipped)
+    crop = covering_crop(probe_image(data)[1:], *out, x=where, y=where, flipped=flipped)
     assert psnr(decode_image(data, crop), reference(displayed(data), crop)) > 43  # a tenth of a pixel off gives 35
 
 
@@ -64,13 +64,13 @@ def test_orientations_with_scaled_decoding_and_odd_sizes(kind, orientation):
     expected = displayed(data)
     assert probe_image(data) == (kind, *expected.size)
     for side in (24, 50, 110, 200):
-        crop = cover(expected.size, side, side, x=0.9, y=0.1, flipped=side == 50)
+        crop = covering_crop(expected.size, side, side, x=0.9, y=0.1, flipped=side == 50)
         assert psnr(decode_image(data, crop), reference(expected, crop)) > 39
 
 
 def test_shrinking_is_antialiased():
     stripes = Image.fromarray(np.tile(np.array([0, 255], np.uint8), (300, 150)))
-    assert np.abs(decode_image(encoded(stripes, "png"), cover((300, 300), 37, 37)).astype(int) - 128).max() < 12
+    assert np.abs(decode_image(encoded(stripes, "png"), covering_crop((300, 300), 37, 37)).astype(int) - 128).max() < 12
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_sixteen_bit_grey_is_scaled():
 @pytest.mark.parametrize("background", [(255, 255, 255), (0, 200, 0)])
 def test_what_is_hidden_under_alpha_never_shows(background):
     data = (AWKWARD / "images/hidden_red.png").read_bytes()
-    pixels = decode_image(data, cover((96, 64), 33, 22), background=background)
+    pixels = decode_image(data, covering_crop((96, 64), 33, 22), background=background)
     assert (pixels[:, :14] == background).all() and (pixels[:, 19:] == (0, 0, 255)).all()
     assert (pixels[:, :, 0] <= pixels[:, :, 1]).all()
 
@@ -163,7 +163,7 @@ def test_real_photos_reach_40_db(data_dir, pattern, side):
     found = []
     for path in sorted(data_dir.glob(pattern)):
         expected = displayed(path.read_bytes())
-        crop = cover(expected.size, side, side, x=0.7, y=0.3)
+        crop = covering_crop(expected.size, side, side, x=0.7, y=0.3)
         found.append(psnr(decode_image(path.read_bytes(), crop), reference(expected, crop)))
     assert len(found) == 30 and np.median(found) >= 40 and min(found) >= 33
 
@@ -183,12 +183,12 @@ def test_fine_stripes_do_not_turn_into_broad_ones_at_any_size():
     data = (FAULTS / "jpeg_scaled_decode/stripes.jpg").read_bytes()
     shown = displayed(data)
     for side in range(1, 131):
-        crop = cover((256, 256), side, side)
+        crop = covering_crop((256, 256), side, side)
         assert psnr(decode_image(data, crop), reference(shown, crop)) > 33, side
 
 
 def test_a_coarse_decode_shows_in_fine_stripes_and_not_in_a_gradient():
-    crop = cover((256, 256), 32, 32)
+    crop = covering_crop((256, 256), 32, 32)
     assert shows_coarse_decode((FAULTS / "jpeg_scaled_decode/stripes.jpg").read_bytes(), crop)
     assert not shows_coarse_decode(encoded(Image.linear_gradient("L")), crop)
 
@@ -196,7 +196,7 @@ def test_a_coarse_decode_shows_in_fine_stripes_and_not_in_a_gradient():
 def test_metadata_tells_which_crops_differ_from_a_coarse_decode():
     for size in ((256, 192), (60, 60)):
         data = encoded(Image.effect_noise(size, 60))
-        crops = [cover(size, side, side) for side in range(3, 73)]
+        crops = [covering_crop(size, side, side) for side in range(3, 73)]
         facts = np.array([("jpeg", *size)] * 70, [("format", object), ("width", int), ("height", int)])
         differ = [(decode_image(data, c) != decode_image(data, c, preview=True)).any() for c in crops]
         assert is_decoded_finer(facts, np.array(crops)).tolist() == differ and any(differ)
@@ -209,7 +209,7 @@ def test_an_orientation_outside_exif_is_applied(name):
     data = (FAULTS / "orientation_outside_exif/photos" / name).read_bytes()
     assert probe_image(data)[1:] == (48, 32) and psnr(whole(data), displayed(data)) > 48
     # A row that holds the size as stored gets the picture as stored, and not a distorted one.
-    assert psnr(decode_image(data, cover((32, 48), 32, 48)), Image.open(io.BytesIO(data)).convert("RGB")) > 48
+    assert psnr(decode_image(data, covering_crop((32, 48), 32, 48)), Image.open(io.BytesIO(data)).convert("RGB")) > 48
 
 
 @pytest.mark.parametrize(("kind", "mode"), [("jpeg", "RGB"), ("jpeg", "CMYK"), ("png", "RGB"), ("webp", "RGB")])

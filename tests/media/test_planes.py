@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from packlake._errors import BadSample
 from packlake._media.geometry import as_displayed, crop_before_turning
 from packlake._media.image.planes import decode_alpha, decode_classes, decode_grey
-from packlake._plan.crop import cover
+from packlake._plan.crop import covering_crop
 
 
 def tagged(image, orientation):
@@ -33,7 +33,7 @@ def reference(image, crop, method=Image.Resampling.BICUBIC):
 )
 def test_any_crop_of_a_plane_lies_where_pillow_puts_it(size, out, where, orientation, flipped):
     levels = np.random.default_rng(0).integers(20000, 40000, size[::-1], np.uint16)
-    crop = cover(size[::-1] if orientation > 4 else size, *out, x=where, y=where, flipped=flipped)
+    crop = covering_crop(size[::-1] if orientation > 4 else size, *out, x=where, y=where, flipped=flipped)
     deep, alpha = Image.fromarray(levels), Image.fromarray((levels >> 8).astype(np.uint8))
     data = tagged(deep, orientation)
     expected = reference(deep, crop).clip(levels.min(), levels.max())
@@ -57,13 +57,13 @@ def test_any_crop_of_a_plane_lies_where_pillow_puts_it(size, out, where, orienta
 def test_holes_in_a_depth_map_do_not_spread_and_edges_do_not_overshoot():
     metres = np.full((16, 16), 0.3, np.float32)
     metres[:, 8:], metres[:2, :2], metres[14:, 14:] = 4, np.nan, np.inf
-    small = decode_grey(encoded(Image.fromarray(metres), "tiff"), cover((16, 16), 8, 8))
+    small = decode_grey(encoded(Image.fromarray(metres), "tiff"), covering_crop((16, 16), 8, 8))
     assert np.argwhere(~np.isfinite(small)).tolist() == [[0, 0], [7, 7]]
     assert small[np.isfinite(small)].min() == np.float32(0.3) and small[np.isfinite(small)].max() == 4
 
 
 def test_class_numbers_are_read_from_grey_pictures_and_not_from_colours():
-    crop = cover((4, 4), 2, 2)
+    crop = covering_crop((4, 4), 2, 2)
     for mode, value, expected in (
         ("1", 1, 1),
         ("L", 7, 7),

@@ -13,7 +13,7 @@ from video_fixtures import Video, encode_video, moving_frames, plain_crop, plain
 from packlake._errors import BadSample
 from packlake._media.video import coded_clip, pixel_revision
 from packlake._media.video.probe import stream as probing
-from packlake._plan.crop import cover
+from packlake._plan.crop import covering_crop
 
 both_indexes = pytest.mark.parametrize("released", [False, True], ids=["new index", "released index"])
 FAST = {"preset": "ultrafast"}
@@ -61,7 +61,7 @@ def flat_yuv(colour, red_share, blue_share, width, height, **tags):
 )
 def test_untagged_hd_is_bt709(released, size, tags, shares, changed):
     video = opened(flat_yuv((30, 200, 60), *shares, *size, **tags), released)
-    for crop in (video.whole, cover(size, 64, 64)):
+    for crop in (video.whole, covering_crop(size, 64, 64)):
         assert np.abs(video.clip([0], crop)[0, ::9, ::9].astype(int) - (30, 200, 60)).max() <= 3
     assert revision(video) == changed
     window = coded_clip(video.read, video.index, [0])
@@ -81,7 +81,7 @@ def test_wide_primaries_are_converted(released, primaries, from_srgb):
     light = np.array(from_srgb) @ ((np.array([200, 60, 30]) / 255 + 0.055) / 1.055) ** 2.4
     coded = (1.055 * light ** (1 / 2.4) - 0.055) * 255
     video = opened(flat_yuv(coded, 0.2627, 0.0593, 96, 64, colorspace=9, color_primaries=primaries), released)
-    for crop in (video.whole, cover((96, 64), 24, 24, flipped=True)):
+    for crop in (video.whole, covering_crop((96, 64), 24, 24, flipped=True)):
         assert np.abs(video.clip([0], crop).astype(int) - (200, 60, 30)).max() <= 4
     assert revision(video) == 1
     assert needs_cpu(video)
@@ -107,7 +107,7 @@ def test_an_animations_profile_is_applied(released, kind, is_swapped):
     assert revision(video) == is_swapped
     assert bool(video.reads) == released
     expected = colours[:, ::-1] if is_swapped else colours
-    assert np.abs(video.clip(range(3), cover((16, 16), 8, 8))[:, 4, 4] - expected).max() <= 3
+    assert np.abs(video.clip(range(3), covering_crop((16, 16), 8, 8))[:, 4, 4] - expected).max() <= 3
 
 
 @both_indexes
@@ -205,7 +205,7 @@ def test_a_containers_crop_is_applied(name):
     video, picture = Video(data), plain_decode(uncropped)[2]
     assert (video.info.width, video.info.height) == (72, 40)
     assert np.array_equal(video.clip([2])[0], picture[4:44, 16:88])
-    crop = cover((72, 40), 24, 24, x=0.1)
+    crop = covering_crop((72, 40), 24, 24, x=0.1)
     assert psnr(video.clip([2], crop)[0], plain_crop(picture[4:44, 16:88], crop)) >= 38
     assert video.info.frame_index[4] == 2, "the first release must refuse it, as it would stretch the whole frame"
     assert (revision(video), needs_cpu(video)) == (1, True)

@@ -10,7 +10,7 @@ from video_fixtures import Video, encode_animation, grey_frames, grey_number, mo
 
 from packlake._errors import BadSample, PacklakeError
 from packlake._media.video import is_animated, is_video, pack_frames, probe_video
-from packlake._plan.crop import cover
+from packlake._plan.crop import covering_crop
 
 KINDS = ["gif", "webp", "png"]
 FRAMES = moving_frames(6)
@@ -41,7 +41,7 @@ def test_an_animation_has_its_real_delays(kind):
 
 @pytest.mark.parametrize("kind", ["webp", "png"])
 def test_an_animation_is_cropped_and_flipped(kind):
-    crop = cover((96, 64), 33, 41, x=0.9, flipped=True)
+    crop = covering_crop((96, 64), 33, 41, x=0.9, flipped=True)
     for picture, frame in zip(Video(encode_animation(FRAMES, kind)).clip(range(2, 6), crop), FRAMES[2:], strict=True):
         assert psnr(picture, plain_crop(frame, crop)) >= 50
 
@@ -93,7 +93,7 @@ def test_packed_frames_are_a_video():
     assert (info.fps, info.duration, video.index.seconds[3]) == (30000 / 1001, 0.2002, 0.1001)
     assert np.array_equal(video.clip([4, 4]), [FRAMES[4]] * 2)
     assert [size for _, size in video.reads] == [len(files[4][1])]
-    crop = cover((96, 64), 32, 40, x=0.8, flipped=True)
+    crop = covering_crop((96, 64), 32, 40, x=0.8, flipped=True)
     for picture, frame in zip(video.clip([0, 2, 4], crop), FRAMES[::2], strict=True):
         assert psnr(picture, plain_crop(frame, crop)) >= 38
 

@@ -14,7 +14,7 @@ from video_fixtures import Video, encode_animation, encode_video, moving_frames,
 from packlake._media.geometry import Orientation
 from packlake._media.video import decode_clip_into
 from packlake._media.video.decode.painter import FramePainter
-from packlake._plan.crop import Crop, cover
+from packlake._plan.crop import Crop, covering_crop
 
 LEAST_DB = 38
 
@@ -93,13 +93,13 @@ def test_shrunk_pictures_are_clean_to_the_last_row_and_column(name, width):
 @pytest.mark.parametrize("size", [(1, 1), (1, 40), (40, 1), (2, 2), (3, 5)])
 def test_tiny_outputs(size):
     video, picture = source("soft colours")
-    crop = cover((320, 180), *size)
+    crop = covering_crop((320, 180), *size)
     assert psnr(video.clip([0], crop)[0], plain_crop(picture, crop)) >= 35
 
 
 def test_a_frame_has_the_same_pixels_in_every_window():
     video = Video(encode_video(soft_colours(320, 180) + mild_bars(320, 180) + bars(320, 180) + soft_colours(320, 180)))
-    crop = cover((320, 180), 96, 64)
+    crop = covering_crop((320, 180), 96, 64)
     assert np.array_equal(video.clip(range(4), crop), [video.clip([number], crop)[0] for number in range(4)])
 
 
@@ -107,7 +107,7 @@ def test_a_frame_has_the_same_pixels_in_every_window():
 @pytest.mark.parametrize("make", [encode_video, lambda frames: encode_animation(frames, "webp")])
 def test_decoding_into_an_array_of_any_layout(make, flipped):
     video, numbers = Video(make(moving_frames(4))), [0, 0, 2, 3, 3, 3]
-    crop = cover((96, 64), 32, 24, flipped=flipped)
+    crop = covering_crop((96, 64), 32, 24, flipped=flipped)
     planar, packed = np.zeros((3, 6, 24, 32), np.uint8), np.zeros((6, 24, 32, 3), np.uint8)
     for out in (planar.swapaxes(0, 1), packed.transpose(0, 3, 1, 2)):
         decode_clip_into(video.read, video.index, numbers, crop, out)
@@ -125,7 +125,7 @@ def test_frames_stored_bottom_row_first(size):
     )
     with av.open(io.BytesIO(video.data)) as opened:
         graph.push(next(opened.decode(video=0)))
-    frame, crop = graph.pull(), cover((310, 174), *size)
+    frame, crop = graph.pull(), covering_crop((310, 174), *size)
     assert frame.planes[0].line_size < 0
     painted = np.empty((3, crop.height, crop.width), np.uint8)
     FramePainter(crop, Orientation(), (0, 0, 0)).paint(frame, None, painted)
@@ -142,7 +142,7 @@ def test_rotation_and_mirroring(container, rotation, mirrored):
     assert np.array_equal(video.clip([0])[0], shown)
     for flipped in (False, True):
         for size in ((48, 24), (21, 50)):
-            crop = cover((video.info.width, video.info.height), *size, x=0.2, y=0.9, flipped=flipped)
+            crop = covering_crop((video.info.width, video.info.height), *size, x=0.2, y=0.9, flipped=flipped)
             assert psnr(video.clip([0], crop)[0], plain_crop(shown, crop)) >= LEAST_DB
 
 
@@ -153,7 +153,7 @@ def test_pixel_aspect(aspect, rotation, size):
     data = encode_video(moving_frames(1), pixel_aspect=Fraction(aspect), rotation=rotation)
     video = Video(data)
     assert (video.info.width, video.info.height) == size
-    crop = cover(size, 40, 32, x=0.1)
+    crop = covering_crop(size, 40, 32, x=0.1)
     assert psnr(video.clip([0], crop)[0], plain_crop(np.rot90(plain_decode(data)[0], rotation // 90), crop)) >= LEAST_DB
 
 
@@ -164,7 +164,7 @@ def test_matrix_and_range(container, codec, matrix, colour_range):
     frames = [np.full((64, 96, 3), (200, 60, 30), np.uint8)]
     colour = {"colorspace": matrix, "color_range": colour_range}
     video = Video(encode_video(frames, container=container, codec=codec, colour=colour))
-    for crop in (video.whole, cover((96, 64), 32, 32), cover((96, 64), 128, 128)):
+    for crop in (video.whole, covering_crop((96, 64), 32, 32), covering_crop((96, 64), 128, 128)):
         assert np.abs(video.clip([0], crop).astype(int) - (200, 60, 30)).max() <= 3
 
 
@@ -172,7 +172,7 @@ def test_a_change_of_size_mid_stream():
     data = encode_video(moving_frames(14), container="ts") + encode_video(moving_frames(14, 192, 128), container="ts")
     video, pictures = Video(data), plain_decode(data)
     assert (video.info.width, video.info.height, video.info.frames) == (96, 64, 28)
-    crop = cover((96, 64), 64, 56)
+    crop = covering_crop((96, 64), 64, 56)
     for numbers in (range(10, 20), range(26, 28)):
         for number, picture in zip(numbers, video.clip(numbers, crop), strict=True):
             assert psnr(picture, plain_crop(pictures[number], crop)) >= LEAST_DB
@@ -193,7 +193,7 @@ def test_transparency_shows_the_background(container, codec, pixel_format, optio
     for number, frame in enumerate(frames):
         frame[..., 3] = 17 * number
     video = Video(encode_video(frames, container=container, codec=codec, pixel_format=pixel_format, options=options))
-    for crop in (video.whole, cover((100, 48), 16, 16)):
+    for crop in (video.whole, covering_crop((100, 48), 16, 16)):
         for number in (0, 7, 14, 15):
             expected = np.array([220, 20, 20]) * number / 15 + np.array([0, 100, 255]) * (1 - number / 15)
             assert np.abs(video.clip([number], crop, (0, 100, 255)) - expected).max() <= 5
@@ -237,7 +237,7 @@ def test_hdr_is_flagged_and_tone_mapped(transfer, signal):
     highlights = np.array([203, 400, 1000])[:, None].repeat(3, 1)
     video = Video(encode_hdr(signal(np.vstack([203 * (sdr / 255) ** 2.4 @ to_bt2020.T, highlights])), transfer))
     assert video.info.hdr
-    for crop in (video.whole, cover((64, 48), 20, 20, flipped=True)):
+    for crop in (video.whole, covering_crop((64, 48), 20, 20, flipped=True)):
         colours = video.clip(range(8), crop).mean((1, 2))
         assert np.abs(colours[:5] - sdr).max() <= 2, "what SDR can show stays as it is"
         assert np.abs(colours[5:] - np.array([227, 244, 255])[:, None]).max() <= 2, "highlights keep their order"

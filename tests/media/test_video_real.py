@@ -10,7 +10,7 @@ from video_fixtures import Video, plain_crop, psnr
 
 from packlake._errors import BadSample
 from packlake._media.video import is_animated, is_video, probe_video
-from packlake._plan.crop import cover
+from packlake._plan.crop import covering_crop
 
 FACTS = {
     "videos/bigbuckbunny.mp4": ("mp4", "h264", 1280, 720, 132),
@@ -49,7 +49,7 @@ def test_windows_match_a_plain_decode(data_dir, name):
     for picture, reference in zip(video.clip(numbers), expected, strict=True):
         assert psnr(picture, plain_crop(reference, video.whole)) >= 60
     for size in ((832, 480), (256, 256)):
-        crop = cover((info.width, info.height), *size, x=0.3, y=0.8, flipped=True)
+        crop = covering_crop((info.width, info.height), *size, x=0.3, y=0.8, flipped=True)
         assert psnr(video.clip(numbers[1:2], crop)[0], plain_crop(expected[1], crop)) >= 38
 
 
@@ -59,7 +59,7 @@ def test_windows_match_a_plain_decode(data_dir, name):
 def test_a_window_from_any_start_is_exact(data_dir, name, first):
     video = Video((data_dir / "awkward/videos" / name).read_bytes())
     for number in range(video.info.frames):
-        for crop in (video.whole, cover((128, 96), 48, 32)):
+        for crop in (video.whole, covering_crop((128, 96), 48, 32)):
             assert abs(video.clip([number], crop).mean() - (first + 2 * number)) <= 1
 
 
@@ -72,7 +72,7 @@ def test_rates(data_dir):
 @pytest.mark.parametrize("name", ["bt709.mp4", "full_range.webm"])
 def test_tagged_colours(data_dir, name):
     video = Video((data_dir / "awkward/videos" / name).read_bytes())
-    for crop in (video.whole, cover((128, 96), 48, 32)):
+    for crop in (video.whole, covering_crop((128, 96), 48, 32)):
         assert np.abs(video.clip([2], crop).astype(int) - (200, 60, 30)).max() <= 3
 
 
@@ -80,7 +80,7 @@ def test_hdr10(data_dir):
     video = Video((data_dir / "videos/sample_with_colr_mdcv_and_clli.mp4").read_bytes())
     info = video.info
     assert (info.codec, info.width, info.height, info.frames, info.hdr) == ("av1", 1920, 1080, 60, True)
-    crop = cover((1920, 1080), 416, 240)
+    crop = covering_crop((1920, 1080), 416, 240)
     with av.open(io.BytesIO(video.data)) as source:
         washed_out = plain_crop(next(source.decode(video=0)).to_ndarray(format="rgb24"), crop)
     assert np.ptp(video.clip([0], crop)[0], axis=2).mean() > 1.3 * np.ptp(washed_out, axis=2).mean()

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from packlake import Bucket
-from packlake._plan.blocks import BLOCK_BYTES, BlockSlots, arrange_blocks
 from packlake._plan.draws import permute
-from packlake._plan.lanes import BlockSchedule, Dealer
-from packlake._plan.mixing import Pool, bucket_slots
-from packlake._plan.order import Schedule
+from packlake._plan.order.blocks.route import BLOCK_BYTES, BlockSlots, arrange_blocks
+from packlake._plan.order.blocks.schedule import BlockSchedule, LanePlanner
+from packlake._plan.order.mixing import CandidatePool, bucket_slots
+from packlake._plan.order.schedule import Schedule
 
 
 class Made:
@@ -23,19 +23,22 @@ class Made:
         pools, quotas, blocks, self.block_of, self.seed = [], [], [], [], seed
         for number, part in enumerate(parts):
             starts = np.cumsum([0, *(size for _, size, _ in part)]).tolist()
-            own = [Pool(Bucket(8 + 8 * b, 8), number, at, n, q) for (b, n, q), at in zip(part, starts, strict=False)]
+            own = [
+                CandidatePool(Bucket(8 + 8 * b, 8), number, at, n, q)
+                for (b, n, q), at in zip(part, starts, strict=False)
+            ]
             stored = permute(np.arange(starts[-1]), starts[-1], number)
             table = arrange_blocks(stored, np.full(len(stored), BLOCK_BYTES // per_block), own, seed)
             blocks.append(SimpleNamespace(table=table, count=int(table[1].max()) + 1))
             self.block_of.append(stored.argsort() // per_block)
             pools, quotas = pools + own, quotas + [quota for _, _, quota in part]
         self.buckets = [BlockSlots(slots, blocks) for slots in bucket_slots(pools, quotas, seed=seed, shuffle=True)]
-        self.dealer = Dealer(self.buckets, seed)
+        self.lane_planner = LanePlanner(self.buckets, seed)
 
     def schedule(self, batch_size, **layout):
         shapes, sizes = [slots.bucket for slots in self.buckets], [slots.size for slots in self.buckets]
         batch_sizes = batch_size if isinstance(batch_size, list) else [batch_size] * len(sizes)
-        return BlockSchedule(shapes, sizes, batch_sizes, seed=self.seed, dealer=self.dealer, **layout)
+        return BlockSchedule(shapes, sizes, batch_sizes, seed=self.seed, lane_planner=self.lane_planner, **layout)
 
     def blocks_by_step(self, schedule, rank, epoch=0):
         shares = (schedule.share(step, rank) for step in schedule.steps(schedule.start_of(epoch)))
@@ -78,7 +81,7 @@ def all_slots(made):
 @given(mixes, st.integers(0, 5), st.data())
 def test_an_epoch_has_each_slot_once_in_as_many_steps_as_the_default_order(made, epoch, data):
     schedule = data.draw(layouts(made))
-    default = Schedule(**{name: value for name, value in vars(schedule).items() if name != "dealer"})
+    default = Schedule(**{name: value for name, value in vars(schedule).items() if name != "lane_planner"})
     steps = list(schedule.steps(schedule.start_of(epoch)))
     assert len(steps) == default.steps_left(default.start_of(epoch))
     by_rank = shares_of(schedule, steps)

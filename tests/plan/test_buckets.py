@@ -7,18 +7,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packlake import Buckets, PacklakeError
-from packlake._plan.buckets import assign, parse_size, shapes
-from packlake._plan.crop import cover
+from packlake._plan.buckets import assign_buckets, bucket_sizes, parse_size
+from packlake._plan.crop import covering_crop
 
 sides = st.integers(1, 6000)
 
 
 def names(buckets):
-    return [f"{width}x{height}" for width, height in shapes(buckets)]
+    return [f"{width}x{height}" for width, height in bucket_sizes(buckets)]
 
 
 def pick(buckets, size):
-    width, height = assign(buckets, *np.array([parse_size(size)]).T)
+    width, height = assign_buckets(buckets, *np.array([parse_size(size)]).T)
     return f"{width[0]}x{height[0]}"
 
 
@@ -40,7 +40,7 @@ def test_hunyuan(case):
 @pytest.mark.parametrize("size", [64, 256, 512, 768, 1024, "832x480", "1280x720"])
 def test_our_buckets_hold_the_size_itself_and_stay_within_its_area(size):
     buckets, (width, height) = Buckets(size, max_aspect=3), parse_size(size)
-    found = shapes(buckets)
+    found = bucket_sizes(buckets)
     assert f"{width}x{height}" in names(buckets) and f"{height}x{width}" in names(buckets)
     assert not (found % buckets.step).any() and (found.max(1) <= 3 * found.min(1)).all()
     assert (found.prod(1) <= width * height).all() and (found.prod(1) > 0.75 * width * height).all()
@@ -91,7 +91,7 @@ def test_wrong_arguments(make, message):
 
 @given(sides, sides, st.integers(1, 900), st.integers(1, 900), st.floats(0, 1, exclude_max=True))
 def test_a_crop_lies_inside_a_resize_that_keeps_the_ratio(width, height, out_width, out_height, where):
-    crop = cover((width, height), out_width, out_height, x=where, y=where)
+    crop = covering_crop((width, height), out_width, out_height, x=where, y=where)
     scale = max(out_width / width, out_height / height)
     assert abs(crop.resized_width - width * scale) <= 0.501 and abs(crop.resized_height - height * scale) <= 0.501
     assert 0 <= crop.left <= crop.resized_width - out_width and 0 <= crop.top <= crop.resized_height - out_height

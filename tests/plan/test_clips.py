@@ -3,11 +3,11 @@ import pytest
 from fixtures import PARITY
 
 from packlake import Clips, PacklakeError
-from packlake._plan.clips import available, follow_frames, plan_windows, source_frames
+from packlake._plan.clips import available_frames, follow_frames, plan_windows, source_frames
 
 
 def windows(clips, frames, fps=25.0):
-    found = plan_windows(clips, available(clips, np.array([frames]), np.array([fps]), np.array([frames / fps])))
+    found = plan_windows(clips, available_frames(clips, np.array([frames]), np.array([fps]), np.array([frames / fps])))
     return np.column_stack([found.start, found.length]).tolist()
 
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from packlake import Bucket
 from packlake._plan.draws import Draws, hash64, permute, uniform
-from packlake._plan.mixing import Pool, Slots, apportion
-from packlake._plan.order import Schedule
+from packlake._plan.order.mixing import BucketSlots, CandidatePool, apportion
+from packlake._plan.order.schedule import Schedule
 
 
 @st.composite
@@ -105,8 +105,8 @@ def test_the_order_of_version_1_never_changes():
 
 @given(st.lists(st.tuples(st.integers(1, 12), st.integers(1, 30)), min_size=1, max_size=3), st.booleans())
 def test_every_entry_of_a_pool_gets_its_turn(pairs, shuffle):
-    pools = [Pool(Bucket(8, 8), part, 100, size, quota) for part, (size, quota) in enumerate(pairs)]
-    slots = Slots(pools, [quota for _, quota in pairs], seed=0, shuffle=shuffle)
+    pools = [CandidatePool(Bucket(8, 8), part, 100, size, quota) for part, (size, quota) in enumerate(pairs)]
+    slots = BucketSlots(pools, [quota for _, quota in pairs], seed=0, shuffle=shuffle)
     uses = Counter()
     for epoch in range(13):
         picks = list(map(tuple, slots.picks(epoch, np.arange(slots.size)).tolist()))

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packlake import Bucket, Buckets, PacklakeError, Tokens
-from packlake._plan.buckets import assign
-from packlake._plan.order import Schedule
-from packlake._plan.packing import pack
-from packlake._plan.tokens import TokenSchedule
+from packlake._plan.buckets import assign_buckets
+from packlake._plan.order.schedule import Schedule
+from packlake._plan.order.token_packing import choose_patterns
+from packlake._plan.order.tokens import TokenSchedule
 
 BUCKETS = st.lists(st.tuples(st.integers(1, 60), st.integers(0, 40)), min_size=1, max_size=7)
 """Each with its cost and its size."""
@@ -37,7 +37,7 @@ def batches_in(patterns):
 @given(BUCKETS, st.integers(60, 200), st.sampled_from([1, 1000, 1_000_003]))
 def test_patterns_hold_every_sample_within_the_budget(buckets, budget, times):
     costs, sizes, held = [cost for cost, _ in buckets], [size * times for _, size in buckets], Counter()
-    for rows, batches in pack(sizes, costs, budget):
+    for rows, batches in choose_patterns(sizes, costs, budget):
         assert batches > 0 and min(rows.values()) > 0 and sum(costs[b] * n for b, n in rows.items()) <= budget
         held.update({bucket: n * batches for bucket, n in rows.items()})
     assert [held[bucket] for bucket in range(len(sizes))] == sizes
@@ -53,20 +53,20 @@ def test_large_sets_are_packed_as_well_as_a_full_search_packs_small_ones(buckets
         rests = {tuple(max(0, n - taken) for n, taken in zip(left, rows, strict=True)) for rows in fitting} - {left}
         return 1 + min(map(fewest, rests)) if rests else 0
 
-    assert batches_in(pack(sizes, costs, 100)) <= fewest(sizes) + 1
-    assert batches_in(pack([size * 10_000 for size in sizes], costs, 100)) <= fewest(sizes) * 10_000 * 1.012
+    assert batches_in(choose_patterns(sizes, costs, 100)) <= fewest(sizes) + 1
+    assert batches_in(choose_patterns([size * 10_000 for size in sizes], costs, 100)) <= fewest(sizes) * 10_000 * 1.012
 
 
 @pytest.mark.parametrize("size", [Buckets(256), Buckets(512), Buckets(1024, step=16, upscale=False)])
 def test_photos_of_usual_shapes_fill_the_budget(size):
     usual = np.array([(640, 480), (640, 427), (480, 640), (500, 375), (612, 612), (1920, 1080), (427, 640), (640, 360)])
-    widths, heights = assign(size, *usual[np.random.default_rng(0).integers(len(usual), size=2000)].T)
+    widths, heights = assign_buckets(size, *usual[np.random.default_rng(0).integers(len(usual), size=2000)].T)
     costs, sizes = np.unique(widths // 16 * (heights // 16), return_counts=True)
-    assert costs @ sizes / batches_in(pack(sizes.tolist(), costs.tolist(), 4096)) > 0.95 * 4096
+    assert costs @ sizes / batches_in(choose_patterns(sizes.tolist(), costs.tolist(), 4096)) > 0.95 * 4096
 
 
 def test_clips_are_spread_among_the_images():
-    patterns = pack([100, 4000], [2000, 50], 4000)
+    patterns = choose_patterns([100, 4000], [2000, 50], 4000)
     assert [rows for rows, _ in patterns] == [{0: 1, 1: 40}]
 
 

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from torchvision.transforms import RandomResizedCrop
 
 from packlake import PacklakeError, Zoom
-from packlake._plan.crop import fits
+from packlake._plan.crop import fitting_crops
 from packlake._plan.draws import Draws
-from packlake._plan.zoom import zooms
+from packlake._plan.zoom import zoomed_crops
 
 SIDES = st.tuples(st.integers(1, 9000), st.integers(1, 9000))
 
@@ -16,7 +16,7 @@ SIDES = st.tuples(st.integers(1, 9000), st.integers(1, 9000))
 def boxes(zoom, original, output, count):
     """Left, top, width and height in the original."""
     draws = [Draws(0, 0, str(number)) for number in range(count)]
-    crops = zooms(zoom, np.tile(original, (count, 1)), np.tile(output, (count, 1)), draws)
+    crops = zoomed_crops(zoom, np.tile(original, (count, 1)), np.tile(output, (count, 1)), draws)
     return crops[:, 2:6] * np.tile(np.divide(original, crops[:, :2]), 2)
 
 
@@ -60,14 +60,14 @@ def test_draws_stay_as_they_are():
 @given(SIDES, SIDES, st.floats(0.01, 1), st.floats(0.1, 10))
 def test_a_crop_lies_within_its_picture(original, output, scale, ratio):
     zoom, draws = Zoom(scale=(scale, 1), ratio=sorted([ratio, 1])), [Draws(0, 0, name) for name in "abcd"]
-    crops = zooms(zoom, np.tile(original, (4, 1)), np.tile(output, (4, 1)), draws)
+    crops = zoomed_crops(zoom, np.tile(original, (4, 1)), np.tile(output, (4, 1)), draws)
     assert (crops[:, 4:6] == output).all() and (crops[:, 2:4] >= 0).all()
     assert (crops[:, 2:4] + output <= crops[:, :2]).all()
 
 
 @given(SIDES, SIDES)
 def test_a_fitted_picture_is_whole_and_touches_two_edges(original, output):
-    (crop,) = fits([original], output)
+    (crop,) = fitting_crops([original], output)
     exact = np.multiply(original, np.divide(output, original).min())
     assert (crop[:2] == crop[4:6]).all() and not crop[2:4].any() and (crop[:2] == output).any()
     assert np.abs(crop[:2] - exact.clip(min=1)).max() <= 0.5001

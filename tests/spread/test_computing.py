@@ -103,8 +103,8 @@ def test_derive_loads_once_per_worker_and_keeps_what_it_did_before_an_error(
     loads = tmp_path / "loads"
     monkeypatch.chdir(write(tmp_path / "code", {"ray_models.py": f"LOADS = {str(loads)!r}\n{MODELS}"}))
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    monkeypatch.setattr("packlake._derive.derive._GROWTH", 1)
-    monkeypatch.setattr("packlake._derive.derive._FIRST_BATCHES", 2)
+    monkeypatch.setattr("packlake._derive.function.tasks._GROWTH", 1)
+    monkeypatch.setattr("packlake._derive.function.tasks._FIRST_BATCHES", 2)
     settings = {"batch_size": 2, "size": 16, "shuffle": False}
     selections = [packlake.open(lake).select("kind = 'image'") for lake in lakes]
     command = ("ray_models:Encoder", "--name", "vae", "--revision", "1", "--on", "pixels", "--json")

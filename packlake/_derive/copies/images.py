@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image, JpegImagePlugin
 
-from packlake._derive.copies.settings import CopySettings, MadeCopies, ShrinkReport
-from packlake._derive.threads import Row, on_threads
+from packlake._derive.copies.settings import CopyResult, CopySettings, ShrinkReport
+from packlake._derive.row_threads import Row, map_rows
 from packlake._errors import BadSample
 from packlake._lake.edit.computed import private_column, unfinished
 from packlake._lake.edit.results import Results
@@ -117,10 +117,10 @@ class ImageCopier:
     threads: int | None
     advance: Advance
 
-    def __call__(self, rows: list[Row]) -> MadeCopies:
-        made = MadeCopies([], None, Counter(), {})
+    def __call__(self, rows: list[Row]) -> CopyResult:
+        made = CopyResult([], None, Counter(), {})
         with PackWriter(self.storage) as pack:
-            for row, copy in on_threads(self._copy, rows, self.storage, self.threads):
+            for row, copy in map_rows(self._copy, rows, self.storage, self.threads):
                 self.advance()
                 if isinstance(copy, Blob):
                     made.rows.append(row | {"copy": pack.add(copy, id=row["id"], column=self.column)})

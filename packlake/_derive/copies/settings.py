@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packlake._derive.threads import Row
+from packlake._derive.row_threads import Row
 from packlake._lake.store.packs import SealedPack
 from packlake._plan.borders import in_whole_pictures, inner_sizes
-from packlake._plan.crop import Crop, covers
+from packlake._plan.crop import Crop, covering_crops
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ShrinkReport:
     """The size of their copies."""
 
 
-class MadeCopies(NamedTuple):
+class CopyResult(NamedTuple):
     """What one task has done."""
 
     rows: list[Row]
@@ -64,9 +64,9 @@ class CopySettings(NamedTuple):
         sizes = np.array([[row["media"]["width"], row["media"]["height"]]])
         borders = np.array([[max(0, int(row[name] or 0)) for name in self.borders] or [0] * 4])
         if (inner := inner_sizes(sizes, borders)).min() < 1 or not borders.any():
-            width, height = covers(sizes, self.size)[0, :2].tolist()
+            width, height = covering_crops(sizes, self.size)[0, :2].tolist()
         else:
-            width, height = in_whole_pictures(covers(inner, self.size), sizes, borders)[0, :2].tolist()
+            width, height = in_whole_pictures(covering_crops(inner, self.size), sizes, borders)[0, :2].tolist()
         return Crop(width, height, 0, 0, width, height)
 
     def has_copy(self, row: Row, crop: Crop) -> bool:

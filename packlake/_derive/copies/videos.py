@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from packlake._derive.copies.settings import CopySettings, MadeCopies, ShrinkReport
-from packlake._derive.threads import Row, ThreadShares, on_threads, until_stopped
+from packlake._derive.copies.settings import CopyResult, CopySettings, ShrinkReport
+from packlake._derive.row_threads import CodecThreads, Row, map_rows, until_stopped
 from packlake._errors import BadSample
 from packlake._lake.edit.computed import private_column
 from packlake._lake.index.snapshot import Snapshot
@@ -46,7 +46,7 @@ def video_tasks(
     snapshot: Snapshot,
     settings: CopySettings,
     report: ShrinkReport,
-    share: Callable[[MadeCopies], None],
+    share: Callable[[CopyResult], None],
     advance: Advance,
     cores: int,
 ) -> Iterator[VideoTask]:
@@ -66,7 +66,7 @@ def _files_without_copy(
     snapshot: Snapshot,
     settings: CopySettings,
     report: ShrinkReport,
-    share: Callable[[MadeCopies], None],
+    share: Callable[[CopyResult], None],
     advance: Advance,
 ) -> Iterator[Row]:
     for samples in _samples_by_file(snapshot, settings):
@@ -107,11 +107,11 @@ def _samples_by_file(snapshot: Snapshot, settings: CopySettings) -> Iterator[lis
             yield list(samples)
 
 
-def _sharing(owner: Row, samples: Sequence[Row]) -> MadeCopies:
+def _sharing(owner: Row, samples: Sequence[Row]) -> CopyResult:
     """Give samples the copy that another range of their file has."""
     copy = owner["copy"]
     # Its pack is as old as can be, so that a vacuum in the meantime stops the commit.
-    return MadeCopies(
+    return CopyResult(
         _with_copy(samples, copy, frame_index_of(owner, copy)), SealedPack(copy["pack"], 0, 1), Counter(), {}
     )
 
@@ -135,12 +135,12 @@ class VideoCopier:
     threads: int | None
     advance: Advance
 
-    def __call__(self, task: VideoTask) -> MadeCopies:
-        made = MadeCopies([], None, Counter(), {})
+    def __call__(self, task: VideoTask) -> CopyResult:
+        made = CopyResult([], None, Counter(), {})
         placed: list[tuple[list[Row], Locator, Locator]] = []
         with PackWriter(self.storage) as pack, tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as folder:
-            copy = partial(self._copy, Path(folder), ThreadShares(task.files, self.threads))
-            for file, blobs in on_threads(copy, task.files, self.storage, self.threads):
+            copy = partial(self._copy, Path(folder), CodecThreads(task.files, self.threads))
+            for file, blobs in map_rows(copy, task.files, self.storage, self.threads):
                 samples = file["samples"]
                 self.advance(len(samples))
                 if isinstance(blobs, BadSample):
@@ -156,7 +156,7 @@ class VideoCopier:
         made.rows.extend(row for copied in placed for row in _with_copy(*copied))
         return made._replace(pack=sealed)
 
-    def _copy(self, folder: Path, shares: ThreadShares, file: Row) -> tuple[Blob, Blob] | None:
+    def _copy(self, folder: Path, shares: CodecThreads, file: Row) -> tuple[Blob, Blob] | None:
         """Return a file's copy, which lies in the folder, and its frame index; or None if the file is transparent."""
         index, read = (
             open_video(self.storage, file, file["media"]),

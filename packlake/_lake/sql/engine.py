@@ -40,7 +40,7 @@ from packlake._lake.schema import (
 from packlake._lake.sql.duplicates import dedupe_columns, find_successors
 from packlake._lake.sql.fits import digest_sql, fitted_columns
 from packlake._lake.sql.memory import OutOfMemory, may_limit_memory
-from packlake._plan.buckets import Buckets, assign
+from packlake._plan.buckets import Buckets, assign_buckets
 
 Connection = duckdb.DuckDBPyConnection
 
@@ -284,7 +284,7 @@ def _bucket(widths: pa.ChunkedArray, heights: pa.ChunkedArray, options: pa.Chunk
     chosen = np.zeros((2, len(widths)), dtype=np.int64)
     for text in pc.unique(options).to_pylist():
         rows = pc.equal(options, text).to_numpy(zero_copy_only=False) & (sizes[0] > 0) & (sizes[1] > 0)
-        chosen[:, rows] = assign(_buckets(text), sizes[0][rows], sizes[1][rows])
+        chosen[:, rows] = assign_buckets(_buckets(text), sizes[0][rows], sizes[1][rows])
     return pc.binary_join_element_wise(*(pa.array(side, mask=side == 0).cast(pa.string()) for side in chosen), "x")
 
 

@@ -24,7 +24,7 @@ from packlake._load.catalog.counts import count_kind
 from packlake._load.plan.batch_plan import BatchPlan, choose_copies
 from packlake._load.plan.sample_planner import SamplePlanner
 from packlake._media.revisions import may_be_turned
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.clips import frame_steps
 from packlake._plan.crop import Crops
 

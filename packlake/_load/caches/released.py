@@ -29,9 +29,10 @@ from packlake._load.plan.sample_planner import SamplePlanner
 from packlake._load.run.stats import WorkTally
 from packlake._load.stages.read import read
 from packlake._media.revisions import is_decoded_finer, is_grey_otherwise, may_be_turned, shows_coarse_decode
-from packlake._plan.buckets import Buckets, Ints, assign
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import Buckets, assign_buckets
 from packlake._plan.clips import frame_step
-from packlake._plan.crop import Crops, covers, each_crop
+from packlake._plan.crop import Crops, covering_crops, each_crop
 from packlake._progress import progress_bar
 
 _LOCATOR_FIELDS = set(LOCATOR.names)
@@ -156,8 +157,8 @@ def _is_video_changed(video: Locators, frame_indexes: NDArray[Any]) -> bool:
 def _own_crops(blobs: Locators, size: Any) -> Crops:
     sizes = outputs = np.stack([blobs["width"], blobs["height"]], axis=1).clip(min=1)
     if size and len(blobs):
-        outputs = np.stack(assign(Buckets(**size) if isinstance(size, dict) else tuple(size), *sizes.T), axis=1)
-    return covers(sizes, np.where(outputs > 0, outputs, sizes))
+        outputs = np.stack(assign_buckets(Buckets(**size) if isinstance(size, dict) else tuple(size), *sizes.T), axis=1)
+    return covering_crops(sizes, np.where(outputs > 0, outputs, sizes))
 
 
 def _content(value: Any) -> Any:

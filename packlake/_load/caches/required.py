@@ -18,7 +18,7 @@ from packlake._lake.local import cache_folder
 from packlake._load.caches.keys import KeyMaker, as_bytes, text_keys
 from packlake._load.plan.batch_plan import BatchPlan, SamplePicks, plan_part
 from packlake._load.plan.sample_planner import SamplePlanner
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.options import Options
 from packlake._plan.variants import count_views, endless_captions, endless_views
 from packlake._progress import progress_bar

@@ -19,8 +19,8 @@ from packlake._lake.store.byte_ranges import is_remote
 from packlake._lake.store.compressed import files_of, starts_in_files
 from packlake._load.catalog.catalog import Catalog
 from packlake._load.catalog.mapped import MappedArray
-from packlake._plan.blocks import BLOCK_BYTES, arrange_blocks, block_numbers
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
+from packlake._plan.order.blocks.route import BLOCK_BYTES, arrange_blocks, block_numbers
 
 _FIELDS = ("pack", "offset", "size", "kind")
 # Cached tensors are stored in the catalog's order. Their sizes may change with a cache, so the order must not use them.

@@ -12,8 +12,8 @@ from packlake._errors import PacklakeError
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import COMPUTED_WITH, find_column, is_number
 from packlake._media.borders import Borders
+from packlake._plan.arrays import Ints
 from packlake._plan.borders import inner_sizes
-from packlake._plan.buckets import Ints
 
 
 def border_columns(snapshot: Snapshot, seen: pa.Schema) -> list[str]:

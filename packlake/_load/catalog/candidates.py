@@ -13,10 +13,11 @@ from numpy.typing import NDArray
 from packlake._errors import PacklakeError
 from packlake._lake.selection import MAX_REPEAT
 from packlake._load.catalog.borders import borders_of
+from packlake._plan.arrays import Ints
 from packlake._plan.borders import inner_sizes
-from packlake._plan.buckets import Ints, assign
-from packlake._plan.clips import RANDOM_START, Clips, available, plan_windows
-from packlake._plan.folding import Folds, folded
+from packlake._plan.buckets import assign_buckets
+from packlake._plan.clips import RANDOM_START, Clips, available_frames, plan_windows
+from packlake._plan.folding import Folds, folded_sizes
 from packlake._plan.options import Options
 
 
@@ -57,7 +58,7 @@ def find_candidates(
         sizes = np.stack([widths, heights], axis=1)
         widths, heights = inner_sizes(sizes, borders_of(batch, borders, sizes)).T
     repeats = repeats_of(batch, repeat_column)
-    out_widths, out_heights = assign(options.size, widths, heights)
+    out_widths, out_heights = assign_buckets(options.size, widths, heights)
     kept, left_out = np.ones(len(batch), dtype=bool), dict[str, Ints]()
 
     def leave_out(rows: NDArray[np.bool_], reason: str) -> None:
@@ -85,7 +86,7 @@ def find_candidates(
         leave_out(unused, f"a video of fewer than {clips.frames[0]} frames")
         joined = np.concatenate([np.stack([row, start, length]), np.stack(windows)], axis=1)
         row, start, length = joined[:, np.argsort(joined[0], kind="stable")]
-    shape = np.column_stack([*folded(folds, out_widths[row], out_heights[row], length), length])
+    shape = np.column_stack([*folded_sizes(folds, out_widths[row], out_heights[row], length), length])
     ratio = (widths[row] * shape[:, 1]) / (heights[row] * shape[:, 0])
     joined_by = np.logical_and if options.crop == "pad" else np.logical_or
     is_upscaled = joined_by(shape[:, 0] > widths[row], shape[:, 1] > heights[row])
@@ -97,11 +98,11 @@ def _windows(
     batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints, ends: Mapping[int, tuple[int, float]]
 ) -> tuple[Ints, Ints, Ints]:
     fps, duration = (batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False) for name in ("fps", "duration"))
-    whole = usable = available(clips, frames[videos], fps[videos], duration[videos])
+    whole = usable = available_frames(clips, frames[videos], fps[videos], duration[videos])
     if ends:
         frames, duration = frames.copy(), duration.copy()
         frames[list(ends)], duration[list(ends)] = zip(*ends.values(), strict=True)
-        usable = available(clips, frames[videos], fps[videos], duration[videos])
+        usable = available_frames(clips, frames[videos], fps[videos], duration[videos])
     windows = plan_windows(clips, usable)
     starts = windows.start - (whole - usable)[windows.video] * (windows.start == RANDOM_START)
     return videos[windows.video], starts, windows.length

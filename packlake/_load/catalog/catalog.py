@@ -21,12 +21,13 @@ from packlake._load.catalog.candidates import Candidates, find_candidates
 from packlake._load.catalog.counts import count_kind, count_rows
 from packlake._load.catalog.mapped import MappedArray
 from packlake._load.catalog.values import MAX_VALUES, ValueNumbers
-from packlake._plan.balance import Balance, balanced_repeats
-from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import Bucket
 from packlake._plan.draws import ORDER_VERSION
 from packlake._plan.folding import Folds
-from packlake._plan.mixing import FIRST_FRACTION_CLASS, Pool, repeat_classes
 from packlake._plan.options import Options
+from packlake._plan.order.balance import Balance, balanced_repeats
+from packlake._plan.order.mixing import FIRST_FRACTION_CLASS, CandidatePool, repeat_classes
 
 # Per entry: its row in the selection, and the first frame of its window.
 _CANDIDATE = np.dtype([("row", "<u4"), ("start", "<i4")])
@@ -80,10 +81,10 @@ class Catalog(MappedArray):
         ends = early_ends(self.selection._snapshot.storage, batch, self.video_columns) if self.video_columns else {}
         return find_candidates(batch, self.options, self.selection._repeat_column, ends, self.folds, self.borders)
 
-    def pools(self, part: int) -> list[Pool]:
+    def pools(self, part: int) -> list[CandidatePool]:
         times = self.selection._repeat
         return [
-            Pool(
+            CandidatePool(
                 self._bucket(pool["bucket"]), part, pool["start"], pool["size"], pool["repeats"] * times, pool["group"]
             )
             for pool in self._pools

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from packlake._errors import PacklakeError
 from packlake._lake.schema import find_column, find_plain_column
 from packlake._lake.selection import Selection
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 
 MAX_VALUES = 50_000
 

@@ -21,11 +21,12 @@ from packlake._load.catalog.catalog import Catalog
 from packlake._load.catalog.shapes import ShapeCatalog
 from packlake._load.changes.selections import Described, SelectionFinder, describe_selection
 from packlake._load.plan.plan import Plan
-from packlake._plan.balance import Balance
-from packlake._plan.buckets import Buckets, Ints
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import Buckets
 from packlake._plan.clips import Clips
-from packlake._plan.continued.progress import match_windows
 from packlake._plan.options import Options
+from packlake._plan.order.balance import Balance
+from packlake._plan.order.continued.progress import match_windows
 
 _described: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
 

@@ -11,9 +11,9 @@ from packlake._load.changes.heirs import Heirs
 from packlake._load.changes.selections import Described
 from packlake._load.changes.stages import History, Source, Stage, is_scattered, pace
 from packlake._load.plan.plan import Plan
-from packlake._plan.continued.progress import draw_fairly, split
-from packlake._plan.continued.rounds import Queue
 from packlake._plan.draws import hash64
+from packlake._plan.order.continued.progress import share_among_queues, split_in_proportion
+from packlake._plan.order.continued.rounds import TurnQueue
 
 # So many of the parts that have left the mix are remembered, in case they come back.
 _MOST_RESTING = 8
@@ -53,7 +53,7 @@ class Change:
             record = queue_record(part, queues, self._epoch, start, full, [0] * len(full))
             places = [queue.place_of(mark) for queue, mark in zip(queues, start, strict=True)]
             if self._is_rest and record["paced"]:
-                full = draw_fairly(queues, places, range(*record["rounds"]), samples[number])
+                full = share_among_queues(queues, places, range(*record["rounds"]), samples[number])
             elif self._is_rest:
                 ends = [queue.place_of((self._epoch + 1) * queue.size) for queue in queues]
                 full = [end - place for end, place in zip(ends, places, strict=True)]
@@ -89,7 +89,7 @@ class Change:
             return True
         return bool(old["paced"] and (old in self._resting or (self._epoch and not self._stage["ordering"]["frozen"])))
 
-    def _queues(self, number: int, heirs: Heirs, moved: list[Source]) -> tuple[Described, list[Queue], list[int]]:
+    def _queues(self, number: int, heirs: Heirs, moved: list[Source]) -> tuple[Described, list[TurnQueue], list[int]]:
         """Return a part with its record so far, its queues, and the marks at which they stand."""
         part, catalog, history = self._parts[number], self._catalogs[number], self._history
         (paced, repeat), own = pace(part, self._ordering), heirs.pairs.get(number)
@@ -136,7 +136,7 @@ class Change:
             left = [sum(planned) - sum(stage["cursors"])]
         if is_same_mix:
             return [round(full[number] * left[old] / before[old]) for number, old in sorted(paired.items())]
-        return split(round(sum(full) * sum(left) / sum(before)), full)
+        return split_in_proportion(round(sum(full) * sum(left) / sum(before)), full)
 
 
 def _shares(ordering: dict[str, Any], parts: int) -> list[float | None]:

@@ -17,12 +17,12 @@ from packlake._load.changes.catalogs import describe_plan
 from packlake._load.changes.selections import Described
 from packlake._load.changes.stages import History, Source, first_needed, needed_stages, part_queues, sources_of
 from packlake._load.plan.plan import Plan
-from packlake._plan.continued.progress import open_rounds
-from packlake._plan.continued.rounds import Counts, Queue
-from packlake._plan.continued.slots import QueueBlockSlots, QueueSlots, draws_by_bucket
 from packlake._plan.draws import hash64
-from packlake._plan.lanes import Dealer
-from packlake._plan.order import Position
+from packlake._plan.order.blocks.schedule import LanePlanner
+from packlake._plan.order.continued.progress import open_rounds
+from packlake._plan.order.continued.rounds import TurnCounts, TurnQueue
+from packlake._plan.order.continued.slots import QueueBlockSlots, QueueSlots, spans_by_bucket
+from packlake._plan.order.schedule import Position
 
 _KEPT_EPOCHS = 3
 
@@ -63,10 +63,10 @@ class Course:
         """Return the plan with the slots of an epoch in place of the usual ones."""
         if (plan := self._plans.get(epoch)) is None:
             plan, usual = copy.copy(self._plan), self._plan.buckets
-            pairs = list(zip(usual, draws_by_bucket(usual, self._queues, self._spans(epoch)), strict=True))
+            pairs = list(zip(usual, spans_by_bucket(usual, self._queues, self._spans(epoch)), strict=True))
             if plan.blocks:
                 in_blocks = [QueueBlockSlots(slots, draws, plan.blocks) for slots, draws in pairs]
-                plan.buckets, plan.dealer = list(in_blocks), Dealer(in_blocks, plan.settings.seed)
+                plan.buckets, plan.lane_planner = list(in_blocks), LanePlanner(in_blocks, plan.settings.seed)
             else:
                 key = partial(hash64, self.seed, epoch) if plan.settings.shuffle else lambda _: None
                 plan.buckets = [QueueSlots(slots, draws, key(slots.name)) for slots, draws in pairs]
@@ -79,8 +79,8 @@ class Course:
         taken: list[list[int]] = [[] for _ in spans]
         for slots, cursor in zip(self.plan(epoch).buckets, position.cursors, strict=True):
             assert isinstance(slots, QueueSlots | QueueBlockSlots)
-            counts = slots.taken(cursor).tolist() if isinstance(slots, QueueSlots) else [0] * len(slots.draws)
-            for draw, count in zip(slots.draws, counts, strict=True):
+            counts = slots.taken(cursor).tolist() if isinstance(slots, QueueSlots) else [0] * len(slots.spans)
+            for draw, count in zip(slots.spans, counts, strict=True):
                 taken[draw.part].append(count)
         records = [
             queue_record(part, queues, epoch, *span, own)
@@ -118,7 +118,7 @@ def usual_slots(plan: Plan) -> list[list[int]]:
 
 
 def queue_record(
-    part: Described, queues: Sequence[Queue], epoch: int, start: list[int], slots: list[int], taken: Sequence[int]
+    part: Described, queues: Sequence[TurnQueue], epoch: int, start: list[int], slots: list[int], taken: Sequence[int]
 ) -> dict[str, Any]:
     """Return a part's record for an epoch that began to draw at the marks `start`, and has `taken` some samples."""
     saved = part["queues"]
@@ -151,7 +151,7 @@ def course_record(
     return json.loads(json.dumps(whole))
 
 
-def load_queues(catalog: Catalog, part: Described, ordering: Mapping[str, Any], history: History) -> list[Queue]:
+def load_queues(catalog: Catalog, part: Described, ordering: Mapping[str, Any], history: History) -> list[TurnQueue]:
     """Return a part's queues. One process on each machine goes through the history, and the others map its result."""
     first = first_needed(part, whole_epoch=True)
     sources = sources_of(part, first)
@@ -162,7 +162,7 @@ def load_queues(catalog: Catalog, part: Described, ordering: Mapping[str, Any], 
             np.save(folder / f"{number}.npy", turns)
         return {"rounds": list(had)}
 
-    had: dict[int, Counts] = {}
+    had: dict[int, TurnCounts] = {}
     if sources:
         stages = needed_stages(history.stages, [(source, first) for source in sources])
         entry = cache_folder.result_path("turns", catalog.key, first, json.dumps([sources, stages], sort_keys=True))

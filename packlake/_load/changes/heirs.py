@@ -11,8 +11,8 @@ from packlake._load.changes.catalogs import describe_plan, match_rows
 from packlake._load.changes.selections import Described, same_steps
 from packlake._load.changes.stages import History, Source, sources_of
 from packlake._load.plan.plan import Plan
-from packlake._plan.buckets import Ints
-from packlake._plan.continued.rounds import Counts
+from packlake._plan.arrays import Ints
+from packlake._plan.order.continued.rounds import TurnCounts
 
 _ALIKE: tuple[Callable[[Described, Described], bool], ...] = (
     lambda one, other: (one["ids"], one["entries"]) == (other["ids"], other["entries"]),
@@ -104,7 +104,7 @@ class Heirs:
     def _older_sources(self, number: int, rows: Ints, waiting: list[Source], first: int) -> list[Source]:
         """Go back from some sources through their own, and return those that add to the turns of some rows."""
         catalog, met = self._catalogs[number], {(source["stage"], source["part"]) for source in waiting}
-        entries, had, found = np.flatnonzero(np.isin(catalog.candidates["row"], rows)), dict[int, Counts](), []
+        entries, had, found = np.flatnonzero(np.isin(catalog.candidates["row"], rows)), dict[int, TurnCounts](), []
         while waiting:
             heir = waiting.pop(0)
             for inner in sources_of(self._history.part(heir), first + heir["shift"]):

@@ -19,7 +19,7 @@ from packlake._load.changes.selections import Described, SelectionFinder, versio
 from packlake._load.changes.stages import History, pace
 from packlake._load.plan import state
 from packlake._load.plan.plan import Plan
-from packlake._plan.order import Position
+from packlake._plan.order.schedule import Position
 
 ON_CHANGE = ("error", "continue", "next_epoch")
 _NAMED_SETTINGS = ("size", "clips", "repeat", "repeat_column", "balance")

@@ -18,13 +18,13 @@ from packlake._load.changes.catalogs import find_catalog, match_entries, match_r
 from packlake._load.changes.selections import Described, SelectionFinder
 from packlake._load.plan.layout import OrderSettings, lay_out_slots
 from packlake._load.plan.state import not_a_state, read_leg
-from packlake._plan.blocks import BlockSlots
-from packlake._plan.buckets import Ints
-from packlake._plan.continued.progress import Progress, counted_progress, queued_progress, turns_before_epoch
-from packlake._plan.continued.rounds import Counts, Queue, Shuffling, make_queues, round_slots
-from packlake._plan.continued.slots import QueueBlockSlots, draws_by_bucket
-from packlake._plan.lanes import Dealer
-from packlake._plan.mixing import Pool, Slots
+from packlake._plan.arrays import Ints
+from packlake._plan.order.blocks.route import BlockSlots
+from packlake._plan.order.blocks.schedule import LanePlanner
+from packlake._plan.order.continued.progress import RoundProgress, counted_progress, queued_progress, turns_before_epoch
+from packlake._plan.order.continued.rounds import RoundOrder, TurnCounts, TurnQueue, make_queues, round_slots
+from packlake._plan.order.continued.slots import QueueBlockSlots, spans_by_bucket
+from packlake._plan.order.mixing import BucketSlots, CandidatePool
 
 Stage = dict[str, Any]
 Source = dict[str, Any]
@@ -32,7 +32,7 @@ _AT_ONCE = 1 << 20
 
 
 def pace(part: Described, ordering: Mapping[str, Any]) -> tuple[bool, float]:
-    """Return whether a part is paced, as `Shuffling` means it, and the repeat of the whole part within one round."""
+    """Return whether a part is paced, as `RoundOrder` means it, and the repeat of the whole part within one round."""
     if "queues" in part:
         return part["queues"]["paced"], part["queues"]["repeat"]
     settings = part["settings"]
@@ -41,7 +41,7 @@ def pace(part: Described, ordering: Mapping[str, Any]) -> tuple[bool, float]:
     return paced, 1.0 if paced and not by_row else times
 
 
-def round_pools(catalog: Catalog, repeat: float) -> list[Pool]:
+def round_pools(catalog: Catalog, repeat: float) -> list[CandidatePool]:
     """Return a part's pools with the demands of one round."""
     times = catalog.selection._repeat
     return [
@@ -50,12 +50,12 @@ def round_pools(catalog: Catalog, repeat: float) -> list[Pool]:
 
 
 def part_queues(
-    catalog: Catalog, part: Described, ordering: Mapping[str, Any], had: Mapping[int, Counts]
-) -> list[Queue]:
+    catalog: Catalog, part: Described, ordering: Mapping[str, Any], had: Mapping[int, TurnCounts]
+) -> list[TurnQueue]:
     """Return the queues of a part that has a record of them."""
     seed, saved = ordering["seed"], part["queues"]
     blocks = Blocks(catalog, part["blocks"][0], seed).table if "blocks" in part else None
-    shuffling = Shuffling(seed, bool(ordering["shuffle"]), saved["salt"], saved["paced"], blocks)
+    shuffling = RoundOrder(seed, bool(ordering["shuffle"]), saved["salt"], saved["paced"], blocks)
     return make_queues(round_pools(catalog, saved["repeat"]), shuffling, had)
 
 
@@ -108,7 +108,7 @@ class History:
     def __init__(self, stages: Mapping[str, Stage], finder: SelectionFinder) -> None:
         self.stages, self._finder = dict(stages), finder
         self._catalogs: dict[tuple[str, int], Catalog] = {}
-        self._progress: dict[str, list[Progress]] = {}
+        self._progress: dict[str, list[RoundProgress]] = {}
         self._delivered: dict[str, list[int]] = {}
         self._last_rows: tuple[object, Ints] | None = None
 
@@ -128,7 +128,7 @@ class History:
             self._last_rows = key, match_rows(catalog.selection, self.catalog(source).selection)
         return self._last_rows[1]
 
-    def progress(self, source: Source) -> Progress:
+    def progress(self, source: Source) -> RoundProgress:
         self._replay_up_to(source["stage"])
         return self._progress[source["stage"]][source["part"]]
 
@@ -137,9 +137,9 @@ class History:
         self._replay_up_to(name)
         return self._delivered[name]
 
-    def had(self, catalog: Catalog, sources: Sequence[Source], first_round: int) -> dict[int, Counts]:
+    def had(self, catalog: Catalog, sources: Sequence[Source], first_round: int) -> dict[int, TurnCounts]:
         """Return, by round, the turns that a catalog's entries have had in some sources."""
-        had: dict[int, Counts] = {}
+        had: dict[int, TurnCounts] = {}
         for source in sources:
             for number, turns in self.inherited(catalog, source, first_round).items():
                 had[number] = np.maximum(had[number], turns) if number in had else turns
@@ -147,7 +147,7 @@ class History:
 
     def inherited(
         self, catalog: Catalog, source: Source, first_round: int, rows: Ints | None = None
-    ) -> dict[int, Counts]:
+    ) -> dict[int, TurnCounts]:
         """Return, by round, the turns from one source. If `rows` are named, only they are looked for."""
         progress, old = self.progress(source), self.catalog(source)
         places = self.rows_in(source, catalog) if rows is None else match_rows(catalog.selection, old.selection, rows)
@@ -170,7 +170,7 @@ class History:
         for earlier in sorted(needed, key=lambda one: self.stages[one]["change"]):
             self._progress[earlier] = list(self._replay(earlier))
 
-    def _replay(self, name: str) -> Iterator[Progress]:
+    def _replay(self, name: str) -> Iterator[RoundProgress]:
         stage = self.stages[name]
         parts, ordering, is_whole = stage["parts"], stage["ordering"], is_scattered(stage)
         catalogs = [self.catalog({"stage": name, "part": number}) for number in range(len(parts))]
@@ -185,7 +185,7 @@ class History:
         buckets, epoch = layout.buckets, 0 if ordering["frozen"] else stage["epoch"]
         if queues:
             spans = [(part["queues"]["reached"], part["queues"]["slots"]) for part in parts]
-            draws = draws_by_bucket(buckets, queues, spans)
+            draws = spans_by_bucket(buckets, queues, spans)
             buckets = [QueueBlockSlots(usual, own, layout.blocks) for usual, own in zip(buckets, draws, strict=True)]
         turns = [np.zeros(len(catalog.candidates), np.int32) for catalog in catalogs]
         for slots, some in _delivered_slots(buckets, stage, epoch):
@@ -204,14 +204,16 @@ class History:
             elif paced:
                 first, before = turns_before_epoch(buckets, number, rounds, epoch)
                 own += before
-            yield counted_progress(first, own, rounds) if paced else Progress(first, {first: own})
+            yield counted_progress(first, own, rounds) if paced else RoundProgress(first, {first: own})
 
 
-def _delivered_slots(buckets: Sequence[Slots], stage: Stage, epoch: int) -> Iterator[tuple[Slots, Ints]]:
+def _delivered_slots(buckets: Sequence[BucketSlots], stage: Stage, epoch: int) -> Iterator[tuple[BucketSlots, Ints]]:
     """Yield a bucket with some of the slots that a stage has delivered in its last epoch, until all are given."""
     if stage["legs"]:
         in_blocks = [slots for slots in buckets if isinstance(slots, BlockSlots)]
-        delivered = Dealer(in_blocks, stage["ordering"]["seed"]).delivered(epoch, tuple(map(read_leg, stage["legs"])))
+        delivered = LanePlanner(in_blocks, stage["ordering"]["seed"]).delivered(
+            epoch, tuple(map(read_leg, stage["legs"]))
+        )
     else:
         cursors = stage["cursors"] or [0] * len(buckets)
         if len(cursors) != len(buckets) or any(

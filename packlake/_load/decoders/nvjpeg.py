@@ -19,7 +19,7 @@ from packlake._load.stages.decode import Decoder, PictureField
 from packlake._media.colour import needs_conversion
 from packlake._media.image import jpeg_header
 from packlake._media.image.jpeg import is_plain_baseline
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 
 # From nvjpeg.h: two backends, a flag, an output format and two results.
 _HARDWARE, _GPU_HYBRID, _SMOOTH_CHROMA, _INTERLEAVED_RGB, _SUCCESS, _OUT_OF_MEMORY = 3, 2, 1 << 5, 5, 0, 5

@@ -14,7 +14,7 @@ from packlake._media.geometry import EXIF_ORIENTATIONS
 from packlake._media.image import StoredPicture
 from packlake._media.image.jpeg import JpegHeader
 from packlake._media.resample import Pixels
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.crop import Crop, Crops
 
 if TYPE_CHECKING:

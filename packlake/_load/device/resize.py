@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from packlake._load.device.parcel import Parcels, PictureForm
 from packlake._load.stages.finish import PixelFormat
-from packlake._plan.buckets import Ints
-from packlake._plan.clips import Floats
+from packlake._plan.arrays import Floats, Ints
 from packlake._plan.crop import corners_in_outputs
 
 TILE = {"ROWS": 8, "COLUMNS": 128}

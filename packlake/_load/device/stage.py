@@ -24,7 +24,7 @@ from packlake._load.plan.state import share_of
 from packlake._load.run.passes import plan_and_make_batch
 from packlake._load.stages.finish import Batch, map_tensors
 from packlake._load.stages.pipeline import BatchResult, Pipeline
-from packlake._plan.order import Share
+from packlake._plan.order.schedule import RankShare
 
 # The largest GPUs have seven NVDEC engines, and each decodes one clip at a time.
 _VIDEO_THREADS = 7
@@ -72,7 +72,7 @@ class DeviceStage:
     def close(self) -> None:
         self._video_threads.shutdown(cancel_futures=True)
 
-    def _pixels(self, batch: Batch, share: Share) -> torch.Tensor | list[torch.Tensor] | None:
+    def _pixels(self, batch: Batch, share: RankShare) -> torch.Tensor | list[torch.Tensor] | None:
         """Return None if a sample that the hardware refuses is unreadable on the CPU too, and so needs a stand-in."""
         parcels: Parcels = batch["pixels"]
         form, layout = self._conversion.pixels, parcels.layout

@@ -16,9 +16,9 @@ from packlake._load.explain.requests import advise_blocks, estimate_requests
 from packlake._load.plan.batch_plan import SamplePicks
 from packlake._load.plan.parts import PlannedPart
 from packlake._load.plan.plan import Plan
-from packlake._plan.mixing import Pool, bucket_name
-from packlake._plan.order import Schedule
-from packlake._plan.tokens import TokenSchedule
+from packlake._plan.order.mixing import CandidatePool, bucket_name
+from packlake._plan.order.schedule import Schedule
+from packlake._plan.order.tokens import TokenSchedule
 from packlake._plan.zoom import Zoom
 
 DROPPED = 'in a last, short batch, with remainder="drop"'
@@ -37,7 +37,7 @@ def candidate_uses(
             rounds, rest = divmod(quota, pool.size)
             planned[pool.part][pool.start : pool.start + pool.size] = rounds
             for first in range(0, rest, _BLOCK):
-                planned[pool.part][slots.entries(owner, epoch, np.arange(first, min(first + _BLOCK, rest)))] += 1
+                planned[pool.part][slots.candidates(owner, epoch, np.arange(first, min(first + _BLOCK, rest)))] += 1
     delivered = [uses.copy() for uses in planned]
     for number, slots in enumerate(plan.buckets):
         for part, entry, _ in slots.picks(epoch, schedule.dropped_slots(epoch, number)).tolist():
@@ -112,7 +112,7 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
     )
 
 
-def _zoomed_away(plan: Plan, pools: Sequence[Pool], epoch: int) -> list[float]:
+def _zoomed_away(plan: Plan, pools: Sequence[CandidatePool], epoch: int) -> list[float]:
     """Plan some entries of each pool of a part, and return the mean share of their pictures that is cut away."""
     total, shares = sum(pool.size for pool in pools), []
     for pool in pools:

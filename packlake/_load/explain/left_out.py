@@ -12,7 +12,7 @@ from packlake._lake.selection import Selection
 from packlake._lake.sql.querying import stream_query
 from packlake._load.explain.accounting import DROPPED, candidate_uses, row_uses
 from packlake._load.plan.plan import Plan
-from packlake._plan.order import Schedule
+from packlake._plan.order.schedule import Schedule
 
 UNSELECTED = "not selected by the SQL"
 

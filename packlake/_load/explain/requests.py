@@ -14,7 +14,7 @@ from packlake._load.catalog.blocks import sample_blocks
 from packlake._load.plan.batch_plan import BatchPlan, SamplePicks
 from packlake._load.plan.blobs import is_video, media_of
 from packlake._load.plan.plan import Plan
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 
 # Blocks are advised if they make this many times fewer requests, in an epoch that makes enough of them to matter.
 _WORTHWHILE_SAVING, _LEAST_REQUESTS = 4, 1000

@@ -15,13 +15,13 @@ from packlake._lake.store.locators import Locators, locators_from_arrow
 from packlake._load.catalog.borders import borders_of
 from packlake._load.plan.parts import PlannedPart
 from packlake._load.plan.settings import PlanSettings
+from packlake._plan.arrays import Floats, Ints
 from packlake._plan.borders import in_whole_pictures, inner_sizes
-from packlake._plan.buckets import Ints
 from packlake._plan.captions import draw_caption
-from packlake._plan.clips import RANDOM_START, Floats, available
+from packlake._plan.clips import RANDOM_START, available_frames
 from packlake._plan.crop import CROP_COLUMNS, Crops
 from packlake._plan.draws import Draws
-from packlake._plan.variants import draw_views, fixed_captions, variant
+from packlake._plan.variants import draw_views, fixed_captions, variant_draws
 
 Objects = NDArray[np.object_]
 
@@ -106,7 +106,7 @@ def plan_part(settings: PlanSettings, part: PlannedPart, picks: SamplePicks, col
     is_video = originals["kind"] == "video"
     fps, durations = (_floats(rows[name]) if options.clips else np.zeros(count) for name in ("fps", "duration"))
     if picks.epoch is None:
-        draws = of_views = list(map(variant, ids, picks.turns.tolist()))
+        draws = of_views = list(map(variant_draws, ids, picks.turns.tolist()))
         pairs = zip(ids, part.texts(rows), strict=True)
         captions = [fixed_captions(part.captions, 1, name, texts)[0] for name, texts in pairs]
     else:
@@ -123,7 +123,7 @@ def plan_part(settings: PlanSettings, part: PlannedPart, picks: SamplePicks, col
         spare = np.zeros(count, np.int64)
         if options.clips and (drawn := starts == RANDOM_START).any():
             facts = originals["frames"][drawn], fps[drawn], durations[drawn]
-            spare[drawn] = available(options.clips, *facts) - frames[drawn] - barred[drawn]
+            spare[drawn] = available_frames(options.clips, *facts) - frames[drawn] - barred[drawn]
         sizes = np.stack([originals["width"], originals["height"]], axis=1)
         borders = borders_of(rows, catalog.borders, sizes) if catalog.borders else None
         inner = sizes if borders is None else inner_sizes(sizes, borders)
@@ -167,7 +167,7 @@ def _variants(settings: PlanSettings, ids: list[str], draws: list[Draws], name: 
     """With `variants`, a sample takes one of its row's few fixed sets of draws in place of its own."""
     if not settings.variants:
         return draws
-    return list(map(variant, ids, [sample.below(settings.variants, name) for sample in draws]))
+    return list(map(variant_draws, ids, [sample.below(settings.variants, name) for sample in draws]))
 
 
 def _objects(values: Sequence[Any]) -> Objects:

@@ -10,9 +10,9 @@ import xxhash
 
 from packlake._load.catalog.blocks import Blocks
 from packlake._load.catalog.catalog import Catalog
-from packlake._plan.blocks import BlockSlots
-from packlake._plan.lanes import Dealer
-from packlake._plan.mixing import Slots, bucket_slots, quotas
+from packlake._plan.order.blocks.route import BlockSlots
+from packlake._plan.order.blocks.schedule import LanePlanner
+from packlake._plan.order.mixing import BucketSlots, bucket_slots, pool_quotas
 
 
 class OrderSettings(NamedTuple):
@@ -29,18 +29,18 @@ class OrderSettings(NamedTuple):
 class SlotLayout(NamedTuple):
     """The slots that some catalogs fill."""
 
-    buckets: list[Slots]
+    buckets: list[BucketSlots]
     """With `per="batch"`, each part has buckets of its own."""
     blocks: list[Blocks]
     """Of each part, with `shuffle="blocks"`."""
-    dealer: Dealer | None
+    lane_planner: LanePlanner | None
     digest: str
 
 
 def lay_out_slots(catalogs: Sequence[Catalog], ordering: OrderSettings, stored_in: Sequence[str | None]) -> SlotLayout:
     """Return the slots of these parts. `stored_in` names the column whose blobs form each one's blocks."""
     pools = [pool for number, catalog in enumerate(catalogs) for pool in catalog.pools(number)]
-    shares, seed = quotas(pools, ordering.weights, ordering.epoch_size), ordering.seed
+    shares, seed = pool_quotas(pools, ordering.weights, ordering.epoch_size), ordering.seed
     buckets = bucket_slots(pools, shares, seed=seed, shuffle=bool(ordering.shuffle), by_part=ordering.per == "batch")
     filled = [(str(pool.bucket), pool.part, pool.size, quota) for pool, quota in zip(pools, shares, strict=True)]
     digest = xxhash.xxh3_64_hexdigest(json.dumps([filled, [catalog.digest for catalog in catalogs]]).encode())
@@ -48,4 +48,4 @@ def lay_out_slots(catalogs: Sequence[Catalog], ordering: OrderSettings, stored_i
         return SlotLayout(buckets, [], None, digest)
     blocks = [Blocks(catalog, column, seed) for catalog, column in zip(catalogs, stored_in, strict=True)]
     in_blocks = [BlockSlots(slots, blocks) for slots in buckets]
-    return SlotLayout(list(in_blocks), blocks, Dealer(in_blocks, seed), digest)
+    return SlotLayout(list(in_blocks), blocks, LanePlanner(in_blocks, seed), digest)

@@ -13,7 +13,7 @@ from packlake._load.column import BATCH_KEYS, Column
 from packlake._load.plan.batch_plan import BatchPlan, SamplePicks
 from packlake._load.plan.sample_planner import SamplePlanner
 from packlake._load.plan.settings import PlanSettings
-from packlake._plan.crop import covers
+from packlake._plan.crop import covering_crops
 
 
 class Plan(SamplePlanner):
@@ -75,5 +75,5 @@ class Plan(SamplePlanner):
         planned.cached = {bound.name: bound.locators(planned) for bound in self.caches}
         if self.is_uncropped:
             outputs = planned.crops[:, 4:6] + planned.bars
-            planned.crops, planned.bars = covers(outputs, outputs), np.zeros_like(planned.bars)
+            planned.crops, planned.bars = covering_crops(outputs, outputs), np.zeros_like(planned.bars)
         return planned

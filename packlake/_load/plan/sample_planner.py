@@ -19,8 +19,9 @@ from packlake._load.plan.columns import BoundColumn, bind_column
 from packlake._load.plan.layout import lay_out_slots
 from packlake._load.plan.parts import PlannedPart, make_parts
 from packlake._load.plan.settings import PlanSettings
-from packlake._plan.buckets import Bucket, Ints
-from packlake._plan.order import Share
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import Bucket
+from packlake._plan.order.schedule import RankShare
 
 
 class SamplePlanner:
@@ -53,7 +54,7 @@ class SamplePlanner:
         for part in self.parts:
             part.catalog.selection._rows.keep(part.planned_from(named))
         layout = lay_out_slots(catalogs, settings.ordering, list(map(self.stored_in, self.parts)))
-        self.buckets, self.blocks, self.dealer, self.buckets_digest = layout
+        self.buckets, self.blocks, self.lane_planner, self.buckets_digest = layout
         self.shapes = np.array([_shape(slots.bucket) for slots in self.buckets], np.int64)
 
     @property
@@ -76,7 +77,7 @@ class SamplePlanner:
             lakes.setdefault(self.storage(number), []).append(number)
         return list(lakes.values())
 
-    def batches(self, shares: Sequence[Share]) -> list[BatchPlan]:
+    def batches(self, shares: Sequence[RankShare]) -> list[BatchPlan]:
         """Plan batches of one epoch in one go, which costs little more than planning one."""
         buckets, epoch = np.concatenate([share.row_buckets() for share in shares]), shares[0].epoch
         picks = np.concatenate([share.picks for share in shares]) if shares[0].picks else self.picks(shares)
@@ -84,7 +85,7 @@ class SamplePlanner:
         stops = np.cumsum([share.rows for share in shares]).tolist()
         return [planned[stop - share.rows : stop] for share, stop in zip(shares, stops, strict=True)]
 
-    def picks(self, shares: Sequence[Share]) -> Ints:
+    def picks(self, shares: Sequence[RankShare]) -> Ints:
         """Return the part, entry and turn of each row of some batches of one epoch."""
         buckets = np.concatenate([share.row_buckets() for share in shares])
         slots = np.concatenate([share.slots(self.buckets[share.bucket].size) for share in shares])

@@ -12,7 +12,7 @@ import xxhash
 from packlake._errors import PacklakeError, StorageFailure, counted
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import ORDER_VERSION
-from packlake._plan.order import Leg, Packed, Position, Share
+from packlake._plan.order.schedule import EpochLeg, PackingProgress, Position, RankShare
 
 State = dict[str, Any]
 _digests: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
@@ -110,7 +110,7 @@ def _versions(state: Mapping[str, Any]) -> list[int]:
     return [int(part["version"]) for part in state["parts"]]
 
 
-def describe_share(plan: Plan, share: Share) -> State:
+def describe_share(plan: Plan, share: RankShare) -> State:
     """It names slots and not a step, so it means the same for any rank, world size or batch size."""
     fields = share._asdict()
     for name in ("listed", "buckets"):
@@ -121,15 +121,15 @@ def describe_share(plan: Plan, share: Share) -> State:
     return fields | {"versions": plan.versions, "digest": _order_digest(plan)}
 
 
-def share_of(position: Mapping[str, Any]) -> Share:
+def share_of(position: Mapping[str, Any]) -> RankShare:
     """Undo `describe_share`."""
-    epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in Share._fields[:6])
+    epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in RankShare._fields[:6])
     listed, buckets = (tuple(map(int, position.get(name, ()))) for name in ("listed", "buckets"))
     picks = tuple((int(part), int(entry), int(turn)) for part, entry, turn in position.get("picks", ()))
-    return Share(epoch, bucket, start, stride, rows, fresh, listed, buckets, picks)
+    return RankShare(epoch, bucket, start, stride, rows, fresh, listed, buckets, picks)
 
 
-def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
+def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, RankShare]:
     """On the versions that the batch came from, so that its captions are the same too."""
     try:
         share = share_of(position)
@@ -142,16 +142,20 @@ def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, Share]:
     raise PacklakeError("This position is from a dataset with other rows, buckets or seed. Build it as that run did.")
 
 
-def read_leg(saved: Mapping[str, Any]) -> Leg:
-    world_size, batch_sizes, same_bucket, drops, steps = (saved[name] for name in Leg._fields)
-    leg = Leg(int(world_size), tuple(map(int, batch_sizes)), bool(same_bucket), bool(drops), int(steps))
+def read_leg(saved: Mapping[str, Any]) -> EpochLeg:
+    world_size, batch_sizes, same_bucket, drops, steps = (saved[name] for name in EpochLeg._fields)
+    leg = EpochLeg(int(world_size), tuple(map(int, batch_sizes)), bool(same_bucket), bool(drops), int(steps))
     if min(leg.world_size, leg.steps, *leg.batch_sizes) < 1:
         raise ValueError
     return leg
 
 
-def _packed(saved: Mapping[str, Any] | None) -> Packed | None:
-    return Packed(str(saved["digest"]), tuple(map(int, saved["cursors"])), int(saved["batches"])) if saved else None
+def _packed(saved: Mapping[str, Any] | None) -> PackingProgress | None:
+    return (
+        PackingProgress(str(saved["digest"]), tuple(map(int, saved["cursors"])), int(saved["batches"]))
+        if saved
+        else None
+    )
 
 
 def _fits(plan: Plan, position: Position) -> bool:

@@ -19,7 +19,7 @@ from packlake._load.recipes.toml import TomlTable, read_text
 from packlake._load.recipes.values import dataset_settings, parameters_of, toml_keys_of
 from packlake._plan.buckets import Bucket
 from packlake._plan.options import Options
-from packlake._plan.tokens import Tokens
+from packlake._plan.order.tokens import Tokens
 
 _OPENING = tuple(parameters_of(BaseLake))
 _ROWS = ("subset", "sql", "tables", "params", "repeat", "balance")

@@ -17,8 +17,8 @@ from packlake._plan.buckets import Bucket, Buckets
 from packlake._plan.captions import Captions
 from packlake._plan.clips import Clips
 from packlake._plan.options import Options, checked_options, checked_shuffle
-from packlake._plan.order import REMAINDERS
-from packlake._plan.tokens import Tokens
+from packlake._plan.order.schedule import REMAINDERS
+from packlake._plan.order.tokens import Tokens
 from packlake._plan.zoom import Zoom
 
 _TABLES = {"captions": Captions, "clips": Clips, "crop": Zoom}

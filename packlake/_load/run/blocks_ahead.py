@@ -9,8 +9,9 @@ from packlake._lake.remote.relay import remove_forgotten
 from packlake._lake.store.neighbours import hold_neighbours
 from packlake._load.plan.blobs import is_video, media_of
 from packlake._load.plan.plan import Plan
-from packlake._plan.lanes import BlockSchedule, Window
-from packlake._plan.order import Step
+from packlake._plan.order.blocks.lanes import ShuffleWindow
+from packlake._plan.order.blocks.schedule import BlockSchedule
+from packlake._plan.order.schedule import Step
 
 
 class BlocksAhead:
@@ -28,7 +29,7 @@ class BlocksAhead:
                 self._opened = window + 1
                 self._fetch(step.after.epoch, lane.window(window), number)
 
-    def _fetch(self, epoch: int, window: Window, now: int) -> None:
+    def _fetch(self, epoch: int, window: ShuffleWindow, now: int) -> None:
         if not len(window.slots):
             return
         samples = self._plan.in_buckets(epoch, window.buckets, window.slots)

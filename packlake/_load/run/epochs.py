@@ -10,8 +10,8 @@ from packlake._load.changes.course import Course
 from packlake._load.changes.resume import save_run
 from packlake._load.plan.plan import Plan
 from packlake._load.plan.state import State
-from packlake._plan.lanes import BlockSchedule
-from packlake._plan.order import Position, Schedule, Share, Step
+from packlake._plan.order.blocks.schedule import BlockSchedule
+from packlake._plan.order.schedule import Position, RankShare, Schedule, Step
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class RunEpoch:
     def steps_left(self, position: Position) -> int:
         return self.schedule.steps_left(position._replace(epoch=self.plan.settings.drawn_as(self.number)))
 
-    def shares(self, steps: Sequence[Step], rank: int) -> list[Share]:
+    def shares(self, steps: Sequence[Step], rank: int) -> list[RankShare]:
         """Return a rank's batches, in a form that needs no history to make them again."""
         shares = [self.schedule.share(step, rank) for step in steps]
         if self.is_usual:
@@ -60,8 +60,8 @@ class RunEpochs:
             return RunEpoch(number, self.plan, self.schedule)
         plan = self.course.plan(number)
         schedule = replace(self.schedule, sizes=[slots.size for slots in plan.buckets], seed=self.course.seed)
-        if isinstance(schedule, BlockSchedule) and plan.dealer:
-            schedule = replace(schedule, dealer=plan.dealer)
+        if isinstance(schedule, BlockSchedule) and plan.lane_planner:
+            schedule = replace(schedule, lane_planner=plan.lane_planner)
         return RunEpoch(number, plan, schedule, is_usual=False)
 
     def state(self, position: Position) -> State:

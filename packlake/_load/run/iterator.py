@@ -18,7 +18,7 @@ from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.faults import FaultCount
 from packlake._load.stages.finish import Batch
 from packlake._load.stages.pipeline import BatchJob, OutputSettings, Pipeline
-from packlake._plan.order import Position
+from packlake._plan.order.schedule import Position
 
 
 class DatasetIterator(Iterator[Any]):

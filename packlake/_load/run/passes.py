@@ -12,8 +12,8 @@ from packlake._load.run.epochs import RunEpoch, RunEpochs
 from packlake._load.stages.batch import BatchMaker
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.pipeline import BatchJob, BatchResult, Pipeline
-from packlake._plan.lanes import BlockSchedule
-from packlake._plan.order import Position, Share, Step
+from packlake._plan.order.blocks.schedule import BlockSchedule
+from packlake._plan.order.schedule import Position, RankShare, Step
 
 # Planning costs about as much for one row as for a hundred, so small batches are planned together.
 _PLANNED_TOGETHER_ROWS = 512
@@ -63,7 +63,7 @@ def make_batch(pipeline: Pipeline, order: BatchJob, buffers: Buffers) -> BatchRe
     return maker.finish()
 
 
-def plan_and_make_batch(pipeline: Pipeline, share: Share) -> BatchResult:
+def plan_and_make_batch(pipeline: Pipeline, share: RankShare) -> BatchResult:
     """Plan and make one batch, outside any pass."""
     return make_batch(
         pipeline, BatchJob(pipeline.plan.batches([share])[0], share, Position(share.epoch, ())), Buffers()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.crop import Crops, corners_in_outputs
 
 

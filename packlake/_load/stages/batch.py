@@ -34,10 +34,10 @@ from packlake._load.stages.pixels import PixelLayout
 from packlake._load.stages.read import PrefetchedBytes, VideoWindow, read
 from packlake._load.stages.transform import check_beside_caches
 from packlake._media.resample import Pixels
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.clips import Times, clip_rate, first_frame, source_frames
 from packlake._plan.crop import each_crop
-from packlake._plan.tokens import tokens_of
+from packlake._plan.order.tokens import tokens_of
 
 # A piece of a batch is about eight web photos: enough to hide its fixed costs, and few enough to share a batch evenly.
 _PIECE_PIXELS = 3_000_000

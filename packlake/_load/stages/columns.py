@@ -27,9 +27,10 @@ from packlake._media.image import inherited_orientation
 from packlake._media.resample import Pixels
 from packlake._media.revisions import may_be_turned
 from packlake._media.tensors import decode_tensors
-from packlake._plan.buckets import Ints, assign
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import assign_buckets
 from packlake._plan.clips import Times, follow_frames
-from packlake._plan.crop import Crops, covers, each_crop
+from packlake._plan.crop import Crops, covering_crops, each_crop
 
 _NUMBER_TYPES = {"P": np.int64, "F": np.float32}
 """The modes that give a picture's own numbers, and not levels."""
@@ -155,8 +156,8 @@ class ColumnReader:
     def _crops(self, bound: BoundColumn, rows: list[int], sizes: Ints) -> Crops:
         if bound.column.align:
             return self._plan.crops[rows]
-        outputs = sizes if bound.column.size is None else np.stack(assign(bound.column.size, *sizes.T), axis=1)
-        return covers(sizes, np.where(outputs > 0, outputs, sizes))
+        outputs = sizes if bound.column.size is None else np.stack(assign_buckets(bound.column.size, *sizes.T), axis=1)
+        return covering_crops(sizes, np.where(outputs > 0, outputs, sizes))
 
     def _frames(self, bound: BoundColumn, row: int) -> int:
         return len(self._windows[row].numbers) if bound.holds == "video" and row in self._windows else 1

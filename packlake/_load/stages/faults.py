@@ -13,7 +13,7 @@ import numpy as np
 from packlake._errors import PacklakeError, counted
 from packlake._load.plan.batch_plan import BatchPlan
 from packlake._load.plan.plan import Plan
-from packlake._plan.order import Share
+from packlake._plan.order.schedule import RankShare
 
 _log = logging.getLogger("packlake")
 _log_lock = threading.Lock()
@@ -37,7 +37,7 @@ class FaultPolicy:
         self.most_in_a_row, self.most_share = most_in_a_row, most_share
         self._logged: set[str] = set()
 
-    def stand_ins(self, plan: Plan, share: Share, failed: BatchPlan) -> Iterator[BatchPlan]:
+    def stand_ins(self, plan: Plan, share: RankShare, failed: BatchPlan) -> Iterator[BatchPlan]:
         """Yield other rows of the bucket, the same on every run. If it has none, rows of other buckets, cut to fit."""
         shape, part = plan.buckets[share.bucket].bucket, plan.buckets[share.bucket].part
         others = [

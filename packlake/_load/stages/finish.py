@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from packlake._lake.store.locators import Locators
 from packlake._load.plan.number_format import NumberFormat
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.crop import Crops
 
 Batch = dict[str, Any]

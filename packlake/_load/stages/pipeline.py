@@ -13,8 +13,8 @@ from packlake._load.stages.faults import FailedSample, FaultPolicy
 from packlake._load.stages.finish import Batch, PictureFormats, PixelFormat
 from packlake._load.stages.transform import SeededTransform
 from packlake._media.colour import Colour
-from packlake._plan.order import Position, Share
-from packlake._plan.tokens import Tokens
+from packlake._plan.order.schedule import Position, RankShare
+from packlake._plan.order.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class BatchJob(NamedTuple):
     """A batch to make, and the run's position once it is delivered."""
 
     plan: BatchPlan
-    share: Share
+    share: RankShare
     after: Position
     holder: object = None
     """Keeps the blobs that were fetched for the batch with their block, for as long as the order exists."""

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import Bucket
 
 Flat = TypeVar("Flat", NDArray[Any], torch.Tensor)
 

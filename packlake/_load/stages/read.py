@@ -16,7 +16,7 @@ from packlake._lake.store.locators import Locators, locator_at, locators_from_ro
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of, is_read_whole, open_index, read_index_part
 from packlake._load.run.stats import WorkTally
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.clips import Times
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from packlake._media.footage.thumbnails import Thumbnails, thumbnails
 from packlake._media.video.decode.clip import long_pieces
 from packlake._media.video.decode.decoder import DecoderEffort
 from packlake._media.video.index import FrameIndex, PacketFlag
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 
 _GROUP_FRAMES = 4
 _EVENTFUL = 2

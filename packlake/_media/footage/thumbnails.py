@@ -17,7 +17,7 @@ from packlake._media.video.decode.clip import clip_pictures, long_pieces
 from packlake._media.video.decode.decoder import DecoderEffort, decode_frames
 from packlake._media.video.decode.planes import as_frame, padded_planes
 from packlake._media.video.index import FrameIndex
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.crop import Crop
 
 WIDTH, HEIGHT = 64, 36

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from packlake._derive.origin import Origin
+from packlake._derive.function.inputs import FunctionInputs
 from packlake._load.caches.keys import as_bytes
 from packlake._load.caches.required import plan_required
 from packlake._load.device.choice import DeviceChoice
@@ -24,16 +24,16 @@ from packlake._load.run.staged import StagedBatches
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.finish import Batch
 from packlake._load.stages.pipeline import BatchJob
-from packlake._plan.order import Share
+from packlake._plan.order.schedule import RankShare
 
-Wanted = NDArray[Any]
+KeyRecords = NDArray[Any]
 """The needs of one batch, which are of one lake and one bucket."""
 
 
-class About(NamedTuple):
+class BatchFacts(NamedTuple):
     """A batch's rows. The function cannot reach this, so it may do with the batch what it likes."""
 
-    needs: Wanted
+    needs: KeyRecords
     ids: list[str]
     hashes: list[str] | list[None]
     fingerprints: list[bytes]
@@ -42,12 +42,12 @@ class About(NamedTuple):
     """The samples that were left out because they cannot be read, and why."""
 
 
-class Feed:
+class BatchFeed:
     """Gives the batches of `wanted` in order. No sample stands in for another: an unreadable one is left out."""
 
-    def __init__(self, origin: Origin, wanted: Iterator[Wanted], device: torch.device) -> None:
+    def __init__(self, origin: FunctionInputs, wanted: Iterator[KeyRecords], device: torch.device) -> None:
         self._origin, self._wanted = origin, wanted
-        self._planned = deque[tuple[Wanted, BatchPlan]]()
+        self._planned = deque[tuple[KeyRecords, BatchPlan]]()
         self._source: BatchSupplier | None = None
         if not origin.is_text:
             choice = DeviceChoice(device)
@@ -61,7 +61,7 @@ class Feed:
                 StagedBatches(threads, DeviceStage(device, pipeline)) if pipeline.finished_on_device else threads
             )
 
-    def next(self) -> tuple[Batch, About]:
+    def next(self) -> tuple[Batch, BatchFacts]:
         if self._source is None:
             planned = plan_required(self._origin.plan, needs := next(self._wanted))
             return {"caption": planned.captions.tolist(), "id": planned.ids.tolist()}, self._about(needs, planned, {})
@@ -76,16 +76,16 @@ class Feed:
         if self._source:
             self._source.close()
 
-    def _order(self, needs: Wanted) -> BatchJob:
+    def _order(self, needs: KeyRecords) -> BatchJob:
         planned = plan_required(self._origin.plan, needs)
         self._planned.append((needs, planned))
-        share = Share(0, int(needs["bucket"][0]), 0, 1, len(needs), len(needs))
+        share = RankShare(0, int(needs["bucket"][0]), 0, 1, len(needs), len(needs))
         return BatchJob(planned, share, self._origin.schedule.start_of(0))
 
-    def _about(self, needs: Wanted, planned: BatchPlan, failed: dict[str, str]) -> About:
+    def _about(self, needs: KeyRecords, planned: BatchPlan, failed: dict[str, str]) -> BatchFacts:
         origin = self._origin
         # A compaction drops the entries of media that are gone. One that other samples may share must name none.
         names_media = origin.keys.is_framed or not origin.keys.is_cache
         hashes = origin.plan.hashes(planned) if names_media else [None] * len(planned)
         fingerprints = as_bytes(origin.keys.fingerprints(planned)) if len(planned) else []
-        return About(needs, planned.ids.tolist(), hashes, fingerprints, planned, failed)
+        return BatchFacts(needs, planned.ids.tolist(), hashes, fingerprints, planned, failed)

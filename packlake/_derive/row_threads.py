@@ -25,7 +25,7 @@ _MOST_THREADS_PER_VIDEO = 16
 _worker = threading.local()
 
 
-class ThreadShares:
+class CodecThreads:
     """Divides the threads among the rows of a task by their frames, so that one long video does not run on one core."""
 
     def __init__(self, rows: Sequence[Row], threads: int | None) -> None:
@@ -37,7 +37,7 @@ class ThreadShares:
 
 
 def until_stopped(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Wrap what long work under `on_threads` calls often, so that the work ends once its result is no longer wanted."""
+    """Wrap what long work under `map_rows` calls often, so that the work ends once its result is no longer wanted."""
     stopped: threading.Event = _worker.stopped
 
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
@@ -48,7 +48,7 @@ def until_stopped(function: Callable[Arguments, Result]) -> Callable[Arguments, 
     return call
 
 
-def on_threads(
+def map_rows(
     function: Callable[[Row], Result],
     rows: Sequence[Row],
     storage: Storage,

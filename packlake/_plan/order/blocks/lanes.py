@@ -6,23 +6,20 @@ works out what its earlier legs have delivered, and deals the rest anew.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._plan.blocks import WINDOW_STRETCHES, BlockSlots, Route
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.draws import hash64, hashes, permute
-from packlake._plan.order import Leg, Position, Schedule, Share, Step
+from packlake._plan.order.blocks.route import WINDOW_STRETCHES, BlockRoute
+from packlake._plan.order.schedule import EpochLeg
 
-_AT_ONCE = 1 << 20
 
-
-class Window(NamedTuple):
+class ShuffleWindow(NamedTuple):
     """The samples of one window of a lane. Each array has one row for each."""
 
     buckets: Ints
@@ -56,13 +53,13 @@ class _Taken(NamedTuple):
         return left + self.totals[(self.starts - self.totals[:-1]).searchsorted(left, "right")]
 
 
-class Deal:
+class LaneDivision:
     """What earlier legs have left of an epoch, cut into a lane for each rank.
 
     A place counts those slots of a bucket along the route that are left, and that this leg does not drop.
     """
 
-    def __init__(self, route: Route, key: int, earlier: Sequence[Sequence[_Taken]], leg: Leg) -> None:
+    def __init__(self, route: BlockRoute, key: int, earlier: Sequence[Sequence[_Taken]], leg: EpochLeg) -> None:
         self._route, self.key, self._earlier, self.leg = route, key, earlier, leg
         before = route.before
         for delivered in earlier:
@@ -85,9 +82,9 @@ class Deal:
         self._passed = np.minimum((self._before.T + chunk_rows // 2) // chunk_rows, self._chunks).T
         self._passed[:, -1] = self._chunks
         self._all_passed = self._passed.sum(axis=0)
-        self._lane: tuple[int, Lane] | None = None
+        self._lane: tuple[int, RankLane] | None = None
 
-    def lane(self, rank: int) -> Lane:
+    def lane(self, rank: int) -> RankLane:
         found = self._lane
         if found is None or found[0] != rank:
             found = self._lane = rank, self._lockstep_lane(rank) if self.leg.same_bucket else self._free_lane(rank)
@@ -105,7 +102,7 @@ class Deal:
             places = delivered[bucket].places_of(places)
         return self._route.slots(bucket, places)
 
-    def followed_by(self, steps: int, leg: Leg) -> Deal:
+    def followed_by(self, steps: int, leg: EpochLeg) -> LaneDivision:
         """Return the deal of what is left after some steps of this one."""
         of_ranks = [self.lane(rank).delivered(steps) for rank in range(self.leg.world_size)]
         delivered = []
@@ -113,9 +110,9 @@ class Deal:
             starts, lengths = np.concatenate(runs, axis=1)
             order = np.flatnonzero(lengths)[starts[lengths > 0].argsort()]
             delivered.append(dropped.restored(_Taken(starts[order], np.append(0, lengths[order].cumsum()))))
-        return Deal(self._route, hash64(self.key), [*self._earlier, delivered], leg)
+        return LaneDivision(self._route, hash64(self.key), [*self._earlier, delivered], leg)
 
-    def _free_lane(self, rank: int) -> Lane:
+    def _free_lane(self, rank: int) -> RankLane:
         """Give the rank a piece of the route. It makes a batch whenever it has passed enough rows of a bucket."""
         total, ranks = int(self._all_passed[-1]), self.leg.world_size
         (start, firsts), (stop, ends) = (self._cut(-(-number * total // ranks)) for number in (rank, rank + 1))
@@ -124,15 +121,15 @@ class Deal:
         edges = self._before[:, start + np.arange(windows + 1) * (stop - start) // windows]
         edges = edges.clip(first_places[:, None], end_places[:, None])
         edges[:, 0], edges[:, -1] = first_places, end_places
-        return Lane(self, edges - edges[:, :1], edges[:, :-1], self._times(edges, self.batch_sizes))
+        return RankLane(self, edges - edges[:, :1], edges[:, :-1], self._times(edges, self.batch_sizes))
 
-    def _lockstep_lane(self, rank: int) -> Lane:
+    def _lockstep_lane(self, rank: int) -> RankLane:
         """Go along the route in rounds of a window for each rank, and give the rank an equal piece of each bucket."""
         ranks = self.leg.world_size
         rounds = np.column_stack([self._before[:, : -1 : ranks * WINDOW_STRETCHES], self.sizes])
         each, spare = np.divmod(rounds, ranks)
         starts = rounds[:, :-1] + np.diff(rank * each + np.minimum(rank, spare))
-        return Lane(self, each + (rank < spare), starts, self._times(rounds, self.batch_sizes * ranks))
+        return RankLane(self, each + (rank < spare), starts, self._times(rounds, self.batch_sizes * ranks))
 
     def _times(self, edges: Ints, chunk_rows: Ints) -> list[NDArray[np.float64]]:
         """Return for each bucket and chunk how many windows have passed when its last row comes, with some jitter."""
@@ -156,7 +153,7 @@ class Deal:
         return stretch, passed + np.bincount(buckets[:lacking], minlength=len(counts))
 
 
-class Lane:
+class RankLane:
     """One rank's batches in one deal.
 
     Args:
@@ -165,7 +162,7 @@ class Lane:
         times: per bucket and batch: how many windows the rank has passed when that batch is due. They rise.
     """
 
-    def __init__(self, deal: Deal, edges: Ints, starts: Ints, times: Sequence[NDArray[np.float64]]) -> None:
+    def __init__(self, deal: LaneDivision, edges: Ints, starts: Ints, times: Sequence[NDArray[np.float64]]) -> None:
         self._deal, self._edges, self._starts = deal, edges, starts
         self._first_batches = np.cumsum([0, *map(len, times)])
         self._batches = np.concatenate(times).argsort(kind="stable")  # by step
@@ -199,7 +196,7 @@ class Lane:
         ahead = max(self._times[step] + 0.5, self._times[min(step + every, len(self) - 1)])
         return range(first, min(int(ahead) + 1, self._edges.shape[1] - 1))
 
-    def window(self, number: int) -> Window:
+    def window(self, number: int) -> ShuffleWindow:
         counts = self._edges[:, number + 1] - self._edges[:, number]
         slots, steps = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for bucket in np.flatnonzero(counts).tolist():
@@ -207,7 +204,7 @@ class Lane:
             batches = np.arange(edges[number], edges[number + 1]) // self._deal.batch_sizes[bucket]
             slots.append(self._slots_in(bucket, number))
             steps.append(self._steps[self._first_batches[bucket] + batches])
-        return Window(np.arange(len(counts)).repeat(counts), np.concatenate(slots), np.concatenate(steps))
+        return ShuffleWindow(np.arange(len(counts)).repeat(counts), np.concatenate(slots), np.concatenate(steps))
 
     def delivered(self, steps: int) -> list[Ints]:
         """Return for each bucket the places that the first steps deliver, as (2, runs): starts and lengths."""
@@ -228,97 +225,3 @@ class Lane:
 
     def _list_slots(self, bucket: int, window: int) -> Ints:
         return self._deal.slots(bucket, self._mixed(bucket, window))
-
-
-class Dealer:
-    """Makes the deals of a dataset, and keeps the last two: the planner is an epoch ahead for a moment."""
-
-    def __init__(self, buckets: Sequence[BlockSlots], seed: int) -> None:
-        self._buckets, self._seed = buckets, seed
-        self.deal = lru_cache(2)(self._deal)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Dealer, (self._buckets, self._seed)
-
-    def delivered(self, epoch: int, legs: tuple[Leg, ...]) -> Iterator[Ints]:
-        """Yield for each bucket the slots that some legs of an epoch have delivered."""
-        rest = self._deal(epoch, legs, legs[-1]._replace(drops=False))
-        for number, slots in enumerate(self._buckets):
-            is_delivered, left = np.ones(slots.size, bool), int(rest.sizes[number])
-            for first in range(0, left, _AT_ONCE):
-                is_delivered[rest.slots(number, np.arange(first, min(first + _AT_ONCE, left)))] = False
-            yield np.flatnonzero(is_delivered)
-
-    def _deal(self, epoch: int, earlier: tuple[Leg, ...], leg: Leg) -> Deal:
-        legs = (*earlier, leg)
-        route = Route(self._buckets, self._seed, epoch, legs[0].world_size, in_rounds=legs[0].same_bucket)
-        deal = Deal(route, hash64(self._seed, "deal", epoch), [], legs[0])
-        for later in legs[1:]:
-            deal = deal.followed_by(deal.leg.steps, later)
-        return deal
-
-
-@dataclass(frozen=True)
-class BlockSchedule(Schedule):
-    """A position's `legs` say how far the epoch has come. Its cursors stay at 0, unless the epoch was given up."""
-
-    dealer: Dealer = field(kw_only=True)
-
-    def steps_left(self, position: Position) -> int:
-        earlier, done = self._progress(position)
-        if earlier:
-            return max(0, self._deal(position).steps - done)
-        return max(0, super().steps_left(position) - done)
-
-    def steps(self, position: Position) -> Iterator[Step]:
-        earlier, done = self._progress(position)
-        for steps in range(done + 1, done + self.steps_left(position) + 1):
-            yield Step([], position._replace(legs=(*earlier, self._leg(steps))))
-
-    def step_at(self, epoch: int, number: int) -> Step:
-        return Step([], self.start_of(epoch)._replace(legs=(self._leg(number + 1),)))
-
-    def share(self, step: Step, rank: int) -> Share:
-        lane, number = self.lane(step, rank)
-        if number < len(lane):
-            bucket, slots = lane.batch(number)
-            rows = max(1, len(slots))
-        else:
-            bucket, slots, rows = self._spare_bucket, [], self._spare_rows
-        fresh, size = len(slots), self.sizes[bucket]
-        if lacking := (self.batch_sizes[bucket] if self.remainder == "pad" else rows) - fresh:
-            spare = (rank * self.batch_sizes[bucket] + np.arange(lacking)) % size
-            slots += permute(spare, size, hash64(self.seed, "padding", step.after.epoch)).tolist()
-        return Share(step.after.epoch, bucket, 0, 1, len(slots), fresh, tuple(slots))
-
-    def lane(self, step: Step, rank: int) -> tuple[Lane, int]:
-        """Return a rank's lane, and the number that a step has in it."""
-        return self._deal(step.after).lane(rank), step.after.legs[-1].steps - 1
-
-    def dropped_slots(self, epoch: int, bucket: int) -> Ints:
-        return self._deal(self.start_of(epoch)).dropped_slots(bucket) if self.dropped(bucket) else np.arange(0)
-
-    def _idle_rows(self, epoch: int) -> int:
-        chunks = sum(len(self._starts(bucket, 0)) for bucket in range(len(self.buckets)))
-        return -chunks % self.world_size * self._spare_rows
-
-    @property
-    def _spare_bucket(self) -> int:
-        """A rank whose lane is a step shorter than others ends with repeats from the fullest bucket."""
-        return int(np.argmax(self.sizes))
-
-    @property
-    def _spare_rows(self) -> int:
-        full = self.batch_sizes[self._spare_bucket]
-        return full if self.remainder == "pad" else min(full, max(self.sizes))
-
-    def _leg(self, steps: int) -> Leg:
-        return Leg(self.world_size, tuple(self.batch_sizes), self.same_bucket, self.remainder == "drop", steps)
-
-    def _progress(self, position: Position) -> tuple[tuple[Leg, ...], int]:
-        """Return the legs before this schedule's own, and the steps that its own has made."""
-        legs = position.legs
-        return (legs[:-1], legs[-1].steps) if legs and legs[-1] == self._leg(legs[-1].steps) else (legs, 0)
-
-    def _deal(self, position: Position) -> Deal:
-        return self.dealer.deal(position.epoch, self._progress(position)[0], self._leg(0))

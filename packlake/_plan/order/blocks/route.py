@@ -14,12 +14,12 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.draws import hash64, hashes, permute
-from packlake._plan.mixing import Pool, Slots
+from packlake._plan.order.mixing import BucketSlots, CandidatePool
 
 BLOCK_BYTES = 4 << 20
-MOST_BLOCK_ENTRIES = 64
+MOST_BLOCK_CANDIDATES = 64
 # The route counts each bucket's slots once for this many visits, and lists them only on demand.
 STRETCH_VISITS = 32
 # A rank mixes the samples of this many stretches at a time.
@@ -39,11 +39,11 @@ class PartBlocks(Protocol):
 
 def block_numbers(sizes: Ints) -> Ints:
     """Cut a row of entries with these sizes into blocks, and return the number of each one's block."""
-    weights = sizes.clip(BLOCK_BYTES // MOST_BLOCK_ENTRIES, BLOCK_BYTES)
+    weights = sizes.clip(BLOCK_BYTES // MOST_BLOCK_CANDIDATES, BLOCK_BYTES)
     return (np.cumsum(weights) - weights) // BLOCK_BYTES
 
 
-def arrange_blocks(stored: Ints, sizes: Ints, pools: Sequence[Pool], seed: int) -> NDArray[np.uint32]:
+def arrange_blocks(stored: Ints, sizes: Ints, pools: Sequence[CandidatePool], seed: int) -> NDArray[np.uint32]:
     """Cut a part's entries into blocks, which are numbered at random.
 
     Args:
@@ -65,22 +65,22 @@ def arrange_blocks(stored: Ints, sizes: Ints, pools: Sequence[Pool], seed: int) 
     return table
 
 
-class BlockSlots(Slots):
+class BlockSlots(BucketSlots):
     """One bucket's slots, which are not shuffled here. A pool whose entries take turns goes on from block to block."""
 
-    def __init__(self, slots: Slots, parts: Sequence[PartBlocks]) -> None:
+    def __init__(self, slots: BucketSlots, parts: Sequence[PartBlocks]) -> None:
         super().__init__(slots.pools, slots.quotas, seed=0, shuffle=False, by_part=slots.part is not None)
         self.parts = parts
 
-    def entries(self, owner: int, epoch: int, turns: Ints) -> Ints:
-        return self.parts[self.pools[owner].part].table[0][super().entries(owner, epoch, turns)].astype(np.int64)
+    def candidates(self, owner: int, epoch: int, turns: Ints) -> Ints:
+        return self.parts[self.pools[owner].part].table[0][super().candidates(owner, epoch, turns)].astype(np.int64)
 
     def visits(self, epoch: int, *, only_last: bool = False) -> Iterator[tuple[int, Ints, Ints]]:
         """Yield a part with the block and the repeat of some slots, until all are given, or the last of each entry."""
         for owner, (pool, quota) in enumerate(zip(self.pools, self.quotas, strict=True)):
             for first in range(max(0, quota - pool.size) if only_last else 0, quota, _AT_ONCE):
                 turns = np.arange(first, min(first + _AT_ONCE, quota))
-                blocks = self.parts[pool.part].table[1][super().entries(owner, epoch, turns)]
+                blocks = self.parts[pool.part].table[1][super().candidates(owner, epoch, turns)]
                 yield pool.part, blocks.astype(np.int64), turns // pool.size
 
     def in_visits(self, epoch: int, parts: Ints, blocks: Ints, repeats: Ints) -> Ints:
@@ -99,7 +99,7 @@ class BlockSlots(Slots):
         return np.concatenate(slots)[np.concatenate(visits).argsort(kind="stable")]
 
 
-class Route:
+class BlockRoute:
     """One epoch's visits in a row: home after home, or `in_rounds` of one window from each home.
 
     The `homes` are equally large. A visit has the same one in every epoch, so that a rank finds its blobs in its disk

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from packlake._derive.feed import Wanted
-from packlake._derive.origin import Origin
-from packlake._derive.outputs import Storing
-from packlake._derive.stale import StoredValues
-from packlake._derive.worker import Done, failure
+from packlake._derive.function.feed import KeyRecords
+from packlake._derive.function.inputs import FunctionInputs
+from packlake._derive.function.outputs import ColumnRules
+from packlake._derive.function.stored_values import StoredValues
+from packlake._derive.function.worker import TaskResult, function_error
 from packlake._errors import PacklakeError
 from packlake._lake.derived.lookup import EntryLookup
 from packlake._lake.derived.writer import CacheWriter, PackedEntries
@@ -34,7 +34,7 @@ _RENAMED_AT_ONCE, _RENAME_SECONDS = 1 << 21, 600
 _WORK_PER_COMMIT = 10
 
 
-class Target(Protocol):
+class ResultTarget(Protocol):
     """It commits what is left when the stack that it was given unwinds."""
 
     needs: RequiredKeys
@@ -53,13 +53,13 @@ class Target(Protocol):
     @property
     def columns(self) -> Sequence[str]: ...
 
-    def lacking(self) -> Iterator[Wanted]:
+    def lacking(self) -> Iterator[KeyRecords]:
         """Yield, in blocks, what this rank's share lacked at the start."""
 
-    def add(self, done: Done) -> None: ...
+    def add(self, done: TaskResult) -> None: ...
 
 
-def share(needs: Wanted, own: RankCoordinates) -> Wanted:
+def keys_of_rank(needs: KeyRecords, own: RankCoordinates) -> KeyRecords:
     """Return a rank's needs. They go by key, so ranks agree whatever each has seen of the others' commits."""
     return needs[needs["high"] % own.world_size == own.rank]
 
@@ -68,7 +68,13 @@ class CacheTarget:
     columns, passed_over = (), 0
 
     def __init__(
-        self, origin: Origin, parts: list[int], own: RankCoordinates, storing: Storing, revision: str, stack: ExitStack
+        self,
+        origin: FunctionInputs,
+        parts: list[int],
+        own: RankCoordinates,
+        storing: ColumnRules,
+        revision: str,
+        stack: ExitStack,
     ) -> None:
         self.needs, self._own = RequiredKeys(origin.plan, parts, origin.keys), own
         self.stored = self.lost = 0
@@ -83,10 +89,10 @@ class CacheTarget:
         self._due = 0.0
         stack.callback(self._commit)
 
-    def lacking(self) -> Iterator[Wanted]:
-        return (share(block, self._own) for block in self.needs.blocks(self._lookup))
+    def lacking(self) -> Iterator[KeyRecords]:
+        return (keys_of_rank(block, self._own) for block in self.needs.blocks(self._lookup))
 
-    def add(self, done: Done) -> None:
+    def add(self, done: TaskResult) -> None:
         self._waiting += done.packs
         if time.monotonic() >= self._due:
             self._commit()
@@ -98,7 +104,7 @@ class CacheTarget:
             self.stored, self.lost = self.stored + stored, self.lost + sum(len(one.rows) for one in packs) - stored
             self._due = time.monotonic() + _WORK_PER_COMMIT * (time.monotonic() - started)
 
-    def _rename_released(self, origin: Origin, lookup: EntryLookup) -> None:
+    def _rename_released(self, origin: FunctionInputs, lookup: EntryLookup) -> None:
         """Give today's keys to the entries of the first release that are still right."""
         released, waiting = ReleasedEntries(origin.plan, origin.keys, lookup), list[pa.Table]()
         due = time.monotonic() + _RENAME_SECONDS
@@ -118,13 +124,19 @@ class ColumnTarget:
     lost = 0
 
     def __init__(
-        self, origin: Origin, parts: list[int], own: RankCoordinates, storing: Storing, revision: str, stack: ExitStack
+        self,
+        origin: FunctionInputs,
+        parts: list[int],
+        own: RankCoordinates,
+        storing: ColumnRules,
+        revision: str,
+        stack: ExitStack,
     ) -> None:
         index, name = IndexWriter(origin.plan.storage(parts[0])), storing.name
         self._results = stack.enter_context(Results(index, "derive", name, revision, fill=storing.fill))
         self.needs, self._origin, self._own = RequiredKeys(origin.plan, parts, origin.keys), origin, own
         with StoredValues(origin, index, name, revision) as stored:
-            self._is_lacking = [~stored.are_right(share(block, own)) for block in self.needs.blocks()]
+            self._is_lacking = [~stored.are_right(keys_of_rank(block, own)) for block in self.needs.blocks()]
         self.changed = stored.changed
         if storing.fill is not None:
             self._keep_to_empty(index.snapshot, checked_fill(index.snapshot.schema, storing.fill, name), name)
@@ -136,13 +148,13 @@ class ColumnTarget:
             keys = (np.frombuffer(b"".join(text_keys(ids.to_pylist())), ">u8")[::2] for ids in pieces)
             return np.sort(np.concatenate([np.empty(0, np.uint64), *keys]))
 
-        def are_among(needs: Wanted, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        def are_among(needs: KeyRecords, keys: NDArray[np.uint64]) -> NDArray[np.bool_]:
             found: NDArray[np.bool_] = keys.searchsorted(needs["high"]) < keys.searchsorted(needs["high"], "right")
             return found
 
         found = list(fillable(lake, column, name))
         allowed, emptied = (sorted_keys(pair[side] for pair in found) for side in (0, 1))
-        shares = (share(block, self._own) for block in self.needs.blocks())
+        shares = (keys_of_rank(block, self._own) for block in self.needs.blocks())
         self._is_lacking = [
             (is_lacking & are_among(needs, allowed)) | are_among(needs, emptied)
             for needs, is_lacking in zip(shares, self._is_lacking, strict=True)
@@ -160,15 +172,15 @@ class ColumnTarget:
     def columns(self) -> list[str]:
         return self._results.columns
 
-    def lacking(self) -> Iterator[Wanted]:
+    def lacking(self) -> Iterator[KeyRecords]:
         blocks = zip(self.needs.blocks(), self._is_lacking, strict=True)
-        return (share(block, self._own)[is_lacking] for block, is_lacking in blocks)
+        return (keys_of_rank(block, self._own)[is_lacking] for block, is_lacking in blocks)
 
-    def add(self, done: Done) -> None:
+    def add(self, done: TaskResult) -> None:
         for samples, columns in done.columns:
             try:
                 self._results.add(samples, columns, *done.column_packs)
             except PacklakeError as error:
-                raise failure(
+                raise function_error(
                     samples["id"].to_pylist(), self._origin, f"gave values that were not stored: {error}"
                 ) from None

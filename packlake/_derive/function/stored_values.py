@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from packlake._derive.feed import Wanted
-from packlake._derive.origin import Origin
+from packlake._derive.function.feed import KeyRecords
+from packlake._derive.function.inputs import FunctionInputs
 from packlake._lake.derived.history import changed_since, versions_computed_in
 from packlake._lake.edit.computed import finished_rows, private_column, receipt_column
 from packlake._lake.edit.results import Results
@@ -35,7 +35,7 @@ class StoredValues(ExitStack):
     against it, and it gets today's fingerprint, at the latest when the `with` block ends.
     """
 
-    def __init__(self, origin: Origin, index: IndexWriter, name: str, revision: str) -> None:
+    def __init__(self, origin: FunctionInputs, index: IndexWriter, name: str, revision: str) -> None:
         super().__init__()
         self.changed = Counter[str]()
         self._origin, self._lake, self._name, self._revision = origin, index.snapshot, name, revision
@@ -43,7 +43,7 @@ class StoredValues(ExitStack):
         self._stored: dict[int, NDArray[np.uint8]] = {}
         self._edited: dict[int, pa.Array] = {}
 
-    def are_right(self, needs: Wanted) -> NDArray[np.bool_]:
+    def are_right(self, needs: KeyRecords) -> NDArray[np.bool_]:
         """Say which of these samples need not be computed."""
         right, (plan, keys) = np.zeros(len(needs), bool), (self._origin.plan, self._origin.keys)
         for number in set(needs["part"].tolist()) if receipt_column(self._name) in self._lake.schema.names else ():

@@ -14,9 +14,9 @@ from typing import Any
 import pyarrow as pa
 import torch
 
-from packlake._derive.feed import About, Feed, Wanted
-from packlake._derive.origin import Origin
-from packlake._derive.outputs import Storing, as_blobs, as_column, as_entries, column_fields, kind_of
+from packlake._derive.function.feed import BatchFacts, BatchFeed, KeyRecords
+from packlake._derive.function.inputs import FunctionInputs
+from packlake._derive.function.outputs import ColumnRules, as_blobs, as_column, as_entries, column_fields, kind_of
 from packlake._errors import PacklakeError, listed
 from packlake._lake.derived.table import CACHE_SCHEMA
 from packlake._lake.derived.writer import PackedEntries
@@ -39,7 +39,7 @@ class CroppedInput(PacklakeError):
 
 
 @dataclass
-class Done:
+class TaskResult:
     """All that a task finished, also if it then met an error."""
 
     packs: list[PackedEntries] = field(default_factory=list)
@@ -58,11 +58,11 @@ class Done:
 
 @dataclass(frozen=True)
 class Computation:
-    origin: Origin
+    origin: FunctionInputs
     function: Function | type[Any]
     name: str
     device: str | int | torch.device
-    storing: Storing
+    storing: ColumnRules
 
     def instance(self) -> Function:
         if not isinstance(self.function, type):
@@ -72,20 +72,20 @@ class Computation:
         except Exception as error:
             raise PacklakeError(f"{self.function.__name__}() raised {_spelled(error)}") from error
 
-    def cost(self, needs: Wanted) -> int:
+    def cost(self, needs: KeyRecords) -> int:
         """What time and output roughly grow with."""
         shape = self.origin.schedule.buckets[needs["bucket"][0]]
         return len(needs) * (1 if self.origin.is_text else max(1, shape.width * shape.height * shape.frames))
 
 
-class Worker:
+class DeriveWorker:
     """With a `feed` that runs through the batches of all tasks, decoding goes on between them."""
 
     def __init__(
         self,
         computation: Computation,
         instance: Callable[[], Function],
-        feed: Feed | None = None,
+        feed: BatchFeed | None = None,
         advance: Callable[[int], None] | None = None,
     ) -> None:
         self._computation, self._feed, self._advance = computation, feed, advance
@@ -94,12 +94,12 @@ class Worker:
         self._kinds = {field.lower(): kind for field, kind in computation.storing.kinds.items()}
         self._function = instance()
 
-    def __call__(self, task: list[Wanted]) -> Done:
-        done, started, origin = Done(), time.monotonic(), self._computation.origin
+    def __call__(self, task: list[KeyRecords]) -> TaskResult:
+        done, started, origin = TaskResult(), time.monotonic(), self._computation.origin
         packer = _Packer(origin.plan.storage(task[0]["part"][0]), self._computation.name, done)
         try:
             with ExitStack() as stack:
-                feed = self._feed or stack.enter_context(closing(Feed(origin, iter(task), self._device)))
+                feed = self._feed or stack.enter_context(closing(BatchFeed(origin, iter(task), self._device)))
                 for needs in task:
                     self._compute(*feed.next(), done, packer)
                     done.rows, done.cost = done.rows + len(needs), done.cost + self._computation.cost(needs)
@@ -114,7 +114,7 @@ class Worker:
         done.seconds = time.monotonic() - started
         return done
 
-    def _compute(self, batch: Batch, about: About, done: Done, packer: _Packer) -> None:
+    def _compute(self, batch: Batch, about: BatchFacts, done: TaskResult, packer: _Packer) -> None:
         done.failed |= about.failed
         if not about.ids:
             return
@@ -124,7 +124,7 @@ class Worker:
                 returned = self._function(batch)
         except Exception as error:
             hint = origin.why_not_given(error.args[0]) if isinstance(error, KeyError) and error.args else ""
-            raise failure(about.ids, origin, f"raised {_spelled(error)}", hint) from error
+            raise function_error(about.ids, origin, f"raised {_spelled(error)}", hint) from error
         try:
             if not origin.keys.is_cache:
                 self._store_columns(column_fields(returned, rows, self._computation.storing), about, packer)
@@ -133,14 +133,16 @@ class Worker:
             if fields != (self._fields or fields):
                 raise ValueError(f"returned the fields {fields}, and before that {self._fields}")
         except ValueError as error:
-            raise failure(about.ids, origin, str(error)) from None
+            raise function_error(about.ids, origin, str(error)) from None
         except RuntimeError as error:  # such as a sparse tensor, or a device's fault, which shows only at the copy
-            raise failure(about.ids, origin, f"returned something that cannot be stored: {_spelled(error)}") from error
+            raise function_error(
+                about.ids, origin, f"returned something that cannot be stored: {_spelled(error)}"
+            ) from error
         self._fields = fields
         if packer.add(entries, about) >= packs.PACK_BYTES:
             packer.seal(fields)
 
-    def _store_columns(self, fields: dict[str, Any], about: About, packer: _Packer) -> None:
+    def _store_columns(self, fields: dict[str, Any], about: BatchFacts, packer: _Packer) -> None:
         origin, planned = self._computation.origin, about.planned
         is_framed = origin.keys.follows_crop and not origin.plan.by_shape
         width, height = (planned.crops[0, 4:6] + planned.bars[0]).tolist()
@@ -160,14 +162,14 @@ class Worker:
 
 
 class _Packer:
-    def __init__(self, storage: Storage, name: str, done: Done) -> None:
+    def __init__(self, storage: Storage, name: str, done: TaskResult) -> None:
         self._storage, self._name, self._done = storage, name, done
         self._pack = PackWriter(storage)
         self._rows: list[dict[str, Any]] = []
         self._column_packs = ColumnPacks(storage)
         self._columns: list[tuple[pa.Table, dict[str, Any]]] = []
 
-    def add_columns(self, about: About, columns: dict[str, Any]) -> None:
+    def add_columns(self, about: BatchFacts, columns: dict[str, Any]) -> None:
         """Keep a batch's columns until `finish`. Those that are lists of blobs go to a pack."""
         before = self._column_packs.size
         for name, blobs in columns.items():
@@ -190,7 +192,7 @@ class _Packer:
             arrays = {name: locator_column(v) if isinstance(v, list) else v for name, v in columns.items()}
             self._done.columns.append((samples, arrays))
 
-    def add(self, entries: list[bytes], about: About) -> int:
+    def add(self, entries: list[bytes], about: BatchFacts) -> int:
         """Returns the size of the pack."""
         rows = zip(key_bytes(about.needs), about.ids, about.hashes, about.fingerprints, strict=True)
         for entry, (key, sample_id, digest, fingerprint) in zip(entries, rows, strict=True):
@@ -210,7 +212,7 @@ class _Packer:
             self._done.packs.append(PackedEntries(sealed, pa.Table.from_pylist(rows, _ENTRIES), fields))
 
 
-def failure(ids: list[str], origin: Origin, what: str, hint: str = "") -> PacklakeError:
+def function_error(ids: list[str], origin: FunctionInputs, what: str, hint: str = "") -> PacklakeError:
     names = listed(json.dumps(name, ensure_ascii=False) for name in dict.fromkeys(ids))
     return PacklakeError(
         f"For {'captions of ' if origin.is_text else ''}{names}, the function {what.rstrip('.')}.{hint} "

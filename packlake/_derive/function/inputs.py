@@ -15,10 +15,10 @@ from packlake._load.dataset import Dataset
 from packlake._load.plan.plan import Plan
 from packlake._load.stages.finish import Batch
 from packlake._load.stages.pipeline import OutputSettings
-from packlake._plan.order import Schedule
+from packlake._plan.order.schedule import Schedule
 
 
-class Origin(NamedTuple):
+class FunctionInputs(NamedTuple):
     """What a function's batches are made from. The plan reads only what the function is given."""
 
     plan: Plan
@@ -35,7 +35,7 @@ class Origin(NamedTuple):
         """Whether it fills a cache from captions alone."""
         return self.keys.is_cache and self.keys.is_caption_alone
 
-    def uncropped(self) -> Origin:
+    def uncropped(self) -> FunctionInputs:
         """Return the origin whose pictures are whole, as a function that returns pictures needs them."""
         return self._replace(plan=self.plan.uncropped()) if self.keys.follows_crop and not self.plan.by_shape else self
 
@@ -67,14 +67,14 @@ class _GuardedBatch(dict[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401 (this is `get`)
 
 
-def origin_of(
+def choose_inputs(
     dataset: Dataset,
     on: str | Sequence[str],
     inputs: Sequence[str] | None,
     name: str,
     revision: str,
     fill: str | None = None,
-) -> Origin:
+) -> FunctionInputs:
     """Check `derive`'s arguments, and return what they ask for."""
     if not isinstance(dataset, Dataset):
         raise PacklakeError(f"derive takes a packlake.Dataset, not a {type(dataset).__name__}.")
@@ -105,7 +105,7 @@ def origin_of(
     plan = plan.with_columns(given).reading_only(given)
     dataset._choose_batch_sizes(plan)
     keys = KeyMaker(plan, describe_inputs(plan, output.pixel_format, given, is_cache=is_cache))
-    return Origin(plan, output, dataset._schedule(plan), keys, withheld, frozenset(unasked))
+    return FunctionInputs(plan, output, dataset._schedule(plan), keys, withheld, frozenset(unasked))
 
 
 def _checked_names(option: str, names: object, plan: Plan, offered: list[str]) -> set[str]:

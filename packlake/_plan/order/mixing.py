@@ -13,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import Bucket
 from packlake._plan.draws import hash64, permute
 
 FIRST_FRACTION_CLASS = 1 << 24
 
 
-class Pool(NamedTuple):
+class CandidatePool(NamedTuple):
     """`size` entries from `start` in a part's list of entries, which ask for `demand` slots per epoch together."""
 
     bucket: Bucket
@@ -53,7 +54,7 @@ def apportion(total: int, demands: Sequence[float]) -> list[int]:
     return shares.tolist()
 
 
-def quotas(pools: Sequence[Pool], weights: Sequence[float] | None, epoch_size: int | None) -> list[int]:
+def pool_quotas(pools: Sequence[CandidatePool], weights: Sequence[float] | None, epoch_size: int | None) -> list[int]:
     """Slots per epoch for each pool. `pools` is sorted by part, and every part has one."""
     parts = [list(own) for _, own in groupby(pools, key=lambda pool: pool.part)]
     totals = [max(1, round(sum(pool.demand for pool in part))) for part in parts]
@@ -63,7 +64,7 @@ def quotas(pools: Sequence[Pool], weights: Sequence[float] | None, epoch_size: i
     return [quota for part, total in zip(parts, totals, strict=True) for quota in _quotas_of_part(part, total, is_free)]
 
 
-def _quotas_of_part(pools: Sequence[Pool], total: int, is_free: bool) -> list[int]:
+def _quotas_of_part(pools: Sequence[CandidatePool], total: int, is_free: bool) -> list[int]:
     """Share out one part's slots. If it `is_free`, no weight or epoch size holds it to exactly that total."""
     demands = np.array([pool.demand for pool in pools])
     _, groups, sizes = np.unique([pool.group for pool in pools], return_inverse=True, return_counts=True)
@@ -78,11 +79,11 @@ def _quotas_of_part(pools: Sequence[Pool], total: int, is_free: bool) -> list[in
     return shares.tolist()
 
 
-class Slots:
+class BucketSlots:
     """One bucket's slots, over all epochs. If they are `by_part`, other parts have their own in the same bucket."""
 
     def __init__(
-        self, pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
+        self, pools: Sequence[CandidatePool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
     ) -> None:
         self.bucket, self.part = pools[0].bucket, pools[0].part if by_part else None
         self.name = bucket_name(self.bucket, self.part)
@@ -101,11 +102,11 @@ class Slots:
         for owner in set(owners.tolist()):
             pool, mine = self.pools[owner], owners == owner
             picks[mine, 0] = pool.part
-            picks[mine, 1] = self.entries(owner, epoch, turns[mine])
+            picks[mine, 1] = self.candidates(owner, epoch, turns[mine])
             picks[mine, 2] = turns[mine] // pool.size
         return picks
 
-    def entries(self, owner: int, epoch: int, turns: Ints) -> Ints:
+    def candidates(self, owner: int, epoch: int, turns: Ints) -> Ints:
         """Epoch e takes positions e·q to (e+1)·q, cyclically, from one fixed permutation of the pool."""
         pool, quota = self.pools[owner], self.quotas[owner]
         positions = (epoch * quota % pool.size + turns) % pool.size
@@ -115,13 +116,13 @@ class Slots:
 
 
 def bucket_slots(
-    pools: Sequence[Pool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
-) -> list[Slots]:
+    pools: Sequence[CandidatePool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
+) -> list[BucketSlots]:
     """The pools gathered by bucket, in the buckets' order, and `by_part` within a bucket too."""
     pairs = sorted(zip(pools, quotas, strict=True))
     groups = [list(group) for _, group in groupby(pairs, key=lambda pair: (pair[0].bucket, by_part and pair[0].part))]
     return [
-        Slots([p for p, _ in group], [q for _, q in group], seed=seed, shuffle=shuffle, by_part=by_part)
+        BucketSlots([p for p, _ in group], [q for _, q in group], seed=seed, shuffle=shuffle, by_part=by_part)
         for group in groups
     ]
 

@@ -23,7 +23,7 @@ _meetings = Counter[str]()
 
 
 @contextmanager
-def together(own: RankCoordinates, topic: str) -> Iterator[None]:
+def leave_together(own: RankCoordinates, topic: str) -> Iterator[None]:
     store = _store(own)
     if store is None:
         yield

@@ -8,22 +8,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packlake._plan.buckets import Ints
-from packlake._plan.continued.rounds import Counts, Queue, turns_per_round
-from packlake._plan.mixing import Slots
+from packlake._plan.arrays import Ints
+from packlake._plan.order.continued.rounds import TurnCounts, TurnQueue, turns_per_round
+from packlake._plan.order.mixing import BucketSlots
 
 # An epoch that repeats a part many times leaves its rows unevenly used. A lead or lag of more rounds is forgiven.
 _MOST_ROUNDS_APART = 4
 
 
-class Progress(NamedTuple):
+class RoundProgress(NamedTuple):
     """The turns that a part's entries have had. Rounds before `first` are over, and those not listed have not begun."""
 
     first: int
-    had: dict[int, Counts]
+    had: dict[int, TurnCounts]
 
 
-def open_rounds(queues: Sequence[Queue], marks: Sequence[int], inherited_until: int) -> range:
+def open_rounds(queues: Sequence[TurnQueue], marks: Sequence[int], inherited_until: int) -> range:
     """Return the rounds that are under way when the queues stand at these marks.
 
     Rounded quotas let a part's buckets drift apart. A bucket that is far from the others counts as in the nearest of
@@ -36,23 +36,25 @@ def open_rounds(queues: Sequence[Queue], marks: Sequence[int], inherited_until: 
     return range(first, max(inherited_until, min(begun, first + 2)))
 
 
-def round_within(rounds: range, queue: Queue, mark: int) -> int:
+def round_within(rounds: range, queue: TurnQueue, mark: int) -> int:
     """Return the round that a queue counts as being in."""
     return min(max(mark // queue.size, rounds.start), max(rounds.start + 1, rounds.stop - 1))
 
 
-def queued_progress(queues: Sequence[Queue], marks: Sequence[int], rounds: range) -> Progress:
+def queued_progress(queues: Sequence[TurnQueue], marks: Sequence[int], rounds: range) -> RoundProgress:
     """Return the progress of queues that stand at these marks, in the rounds that `open_rounds` gave."""
-    had = {number: np.empty(max(queue.entries.stop for queue in queues), np.int32) for number in rounds}
+    had = {number: np.empty(max(queue.candidates.stop for queue in queues), np.int32) for number in rounds}
     for queue, mark in zip(queues, marks, strict=True):
         current = round_within(rounds, queue, mark)
         for number in rounds:
             reached = divmod(mark, queue.size) if number == current else (number, queue.size * (number < current))
-            had[number][queue.entries] = queue.had_by(*reached)
-    return Progress(rounds.start, {number: _narrowed(turns) for number, turns in had.items()})
+            had[number][queue.candidates] = queue.had_by(*reached)
+    return RoundProgress(rounds.start, {number: _narrowed(turns) for number, turns in had.items()})
 
 
-def turns_before_epoch(buckets: Sequence[Slots], part: int, rounds: Sequence[Slots], epoch: int) -> tuple[int, Counts]:
+def turns_before_epoch(
+    buckets: Sequence[BucketSlots], part: int, rounds: Sequence[BucketSlots], epoch: int
+) -> tuple[int, TurnCounts]:
     """Return a round, and the turns that a paced part's entries have had since it began, if the run never changed."""
     pools = [(slots, owner) for slots in buckets for owner, pool in enumerate(slots.pools) if pool.part == part]
     per_round = {pool.start: quota for slots in rounds for pool, quota in zip(slots.pools, slots.quotas, strict=True)}
@@ -66,21 +68,23 @@ def turns_before_epoch(buckets: Sequence[Slots], part: int, rounds: Sequence[Slo
             began = (began + pool.size // 2) // pool.size * pool.size
         passes, more = divmod(reached - began, pool.size)
         turns[pool.start : pool.start + pool.size] += passes
-        turns[slots.entries(owner, 0, began + np.arange(more))] += 1
+        turns[slots.candidates(owner, 0, began + np.arange(more))] += 1
     return number - 1, turns
 
 
-def counted_progress(first: int, turns: Counts, rounds: Sequence[Slots]) -> Progress:
+def counted_progress(first: int, turns: TurnCounts, rounds: Sequence[BucketSlots]) -> RoundProgress:
     """Return the progress of a paced part whose entries have had these turns since the round `first` began."""
     each, is_whole = turns_per_round(rounds)
     finished = (turns // each)[is_whole if is_whole.any() else slice(None)]
     middle = int(np.median(finished))
     over = max(int(finished.min()), middle - _MOST_ROUNDS_APART)
     begun = min(int((-(-turns // each)).max()), middle + _MOST_ROUNDS_APART + 1)
-    return Progress(first + over, {first + n: _narrowed((turns - n * each).clip(0, each)) for n in range(over, begun)})
+    return RoundProgress(
+        first + over, {first + n: _narrowed((turns - n * each).clip(0, each)) for n in range(over, begun)}
+    )
 
 
-def draw_fairly(queues: Sequence[Queue], places: Sequence[int], rounds: range, samples: int) -> list[int]:
+def share_among_queues(queues: Sequence[TurnQueue], places: Sequence[int], rounds: range, samples: int) -> list[int]:
     """Return how many of some samples each of a part's queues gives, so that all finish each round together."""
     marks = [queue.mark_of(place) for queue, place in zip(queues, places, strict=True)]
     # The round that each queue has to finish when the part finishes its first one; then the next, and so on.
@@ -100,10 +104,10 @@ def draw_fairly(queues: Sequence[Queue], places: Sequence[int], rounds: range, s
             sizes = offered - taken
             break
         taken = offered
-    return (taken + split(samples - int(taken.sum()), sizes.tolist())).tolist()
+    return (taken + split_in_proportion(samples - int(taken.sum()), sizes.tolist())).tolist()
 
 
-def split(total: int, shares: Sequence[int]) -> list[int]:
+def split_in_proportion(total: int, shares: Sequence[int]) -> list[int]:
     """Split `total` in proportion to `shares`. No piece is a whole sample off, and a piece may be 0."""
     whole, reached, edges = max(1, sum(shares)), 0, [0]
     for share in shares:
@@ -126,5 +130,5 @@ def match_windows(rows: Ints, windows: Ints, old_rows: Ints, old_windows: Ints) 
     return np.where(old_rows[earlier] == rows, earlier, np.where(old_rows[later] == rows, later, -1))
 
 
-def _narrowed(turns: Counts) -> Counts:
+def _narrowed(turns: TurnCounts) -> TurnCounts:
     return turns.astype(np.min_scalar_type(turns.max()))

@@ -23,7 +23,7 @@ from packlake._load.stages.collate import as_tensor
 
 
 @dataclass(frozen=True)
-class Storing:
+class ColumnRules:
     """What is known in advance about how a function's fields are to be stored as columns."""
 
     name: str
@@ -34,7 +34,7 @@ class Storing:
     """The field that holds captions, which are kept under `name`."""
 
 
-def column_fields(returned: object, rows: int, storing: Storing) -> dict[str, Any]:
+def column_fields(returned: object, rows: int, storing: ColumnRules) -> dict[str, Any]:
     """Return each column's values, as the function gave them."""
     fields, name = _fields(returned, rows, storing.name), storing.name
     if storing.fill is None:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 from packlake._plan.draws import hash64, hashes, permute
-from packlake._plan.mixing import Pool, Slots, bucket_slots, quotas
+from packlake._plan.order.mixing import BucketSlots, CandidatePool, bucket_slots, pool_quotas
 
-Counts = NDArray[Any]
+TurnCounts = NDArray[Any]
 """A number of turns for each entry of a part, in any type of whole numbers."""
 
 # A use's draws follow from its turn. These keep the turns of different rounds, and of different changes, apart.
@@ -24,7 +24,7 @@ _TURNS_PER_ROUND, _TURNS_PER_CHANGE = 1 << 20, 1 << 40
 _KEPT_LISTS = 3
 
 
-class Shuffling(NamedTuple):
+class RoundOrder(NamedTuple):
     """What decides the order within a part's rounds."""
 
     seed: int
@@ -37,12 +37,12 @@ class Shuffling(NamedTuple):
     """The table of `arrange_blocks`, if a round goes block by block."""
 
 
-def round_slots(pools: Sequence[Pool], *, seed: int, shuffle: bool) -> list[Slots]:
+def round_slots(pools: Sequence[CandidatePool], *, seed: int, shuffle: bool) -> list[BucketSlots]:
     """Return the slots of one round of a part, for each of its buckets."""
-    return bucket_slots(pools, quotas(pools, None, None), seed=seed, shuffle=shuffle)
+    return bucket_slots(pools, pool_quotas(pools, None, None), seed=seed, shuffle=shuffle)
 
 
-def turns_per_round(rounds: Sequence[Slots]) -> tuple[Counts, NDArray[np.bool_]]:
+def turns_per_round(rounds: Sequence[BucketSlots]) -> tuple[TurnCounts, NDArray[np.bool_]]:
     """Return the most turns that a round gives each entry, and whether every round gives it that many."""
     pools = sorted(
         (pool.start, pool.size, quota)
@@ -53,27 +53,29 @@ def turns_per_round(rounds: Sequence[Slots]) -> tuple[Counts, NDArray[np.bool_]]
     return (-(-shares // sizes)).astype(np.int32).repeat(sizes), (shares % sizes == 0).repeat(sizes)
 
 
-def make_queues(pools: Sequence[Pool], shuffling: Shuffling, had: Mapping[int, Counts]) -> list[Queue]:
+def make_queues(
+    pools: Sequence[CandidatePool], shuffling: RoundOrder, had: Mapping[int, TurnCounts]
+) -> list[TurnQueue]:
     """Return a part's queues in the order of its buckets. `had` holds, by round, the turns from before the change."""
     in_order = shuffling.blocks is not None or not shuffling.shuffle
-    return [Queue(slots, shuffling, had) for slots in round_slots(pools, seed=shuffling.seed, shuffle=not in_order)]
+    return [TurnQueue(slots, shuffling, had) for slots in round_slots(pools, seed=shuffling.seed, shuffle=not in_order)]
 
 
-class Queue:
+class TurnQueue:
     """The turns of one part's entries in one bucket.
 
     A *place* counts the turns in the queue. A *mark* is round * size + the place within that round, and so stays right
     when the turns that earlier rounds lacked have been forgotten.
     """
 
-    def __init__(self, slots: Slots, shuffling: Shuffling, had: Mapping[int, Counts]) -> None:
+    def __init__(self, slots: BucketSlots, shuffling: RoundOrder, had: Mapping[int, TurnCounts]) -> None:
         self.bucket, self.size = slots.bucket, slots.size
         self._slots, self._shuffling, self._had = slots, shuffling, had
-        self.entries = slice(slots.pools[0].start, slots.pools[-1].start + slots.pools[-1].size)
+        self.candidates = slice(slots.pools[0].start, slots.pools[-1].start + slots.pools[-1].size)
         """Of the part's entries, those in this bucket."""
         self._sizes = np.array([pool.size for pool in slots.pools])
         self._whole, self._extra = np.divmod(slots.quotas, self._sizes)
-        self._lists: dict[int | None, tuple[Counts, Counts]] = {}
+        self._lists: dict[int | None, tuple[TurnCounts, TurnCounts]] = {}
         self._lacking = {number: self.size - int(self._due(number).sum()) for number in sorted(had)}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -88,29 +90,29 @@ class Queue:
     def take(self, places: Ints) -> tuple[Ints, Ints]:
         """Return the entry at each place, and a turn that none of its other uses in the epoch has."""
         rounds, within = np.divmod(self._marks(places), self.size)
-        entries, turns, order = np.empty_like(places), np.empty_like(places), rounds.argsort(kind="stable")
+        candidates, turns, order = np.empty_like(places), np.empty_like(places), rounds.argsort(kind="stable")
         numbers, firsts = np.unique(rounds[order], return_index=True)
         for number, own in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False):
-            entries[own], turns[own] = self._in_round(number, within[own])
+            candidates[own], turns[own] = self._in_round(number, within[own])
             if number in self._had:
-                seen = self._had[number][entries[own]] > 0
+                seen = self._had[number][candidates[own]] > 0
                 turns[own] += seen * (1 + self._shuffling.salt % 4096) * _TURNS_PER_CHANGE
-        return entries, turns + rounds * _TURNS_PER_ROUND * self._shuffling.paced
+        return candidates, turns + rounds * _TURNS_PER_ROUND * self._shuffling.paced
 
-    def had_by(self, number: int, count: int) -> Counts:
+    def had_by(self, number: int, count: int) -> TurnCounts:
         """Return the turns that each entry has had in a round, once up to `count` of its places are taken."""
-        before = self._had[number][self.entries] if number in self._had else 0
+        before = self._had[number][self.candidates] if number in self._had else 0
         if count >= self.size - self._lacking.get(number, 0):
             return before + self._due(number)
-        entries = self._in_round(number, np.arange(count))[0] - self.entries.start
-        return before + np.bincount(entries, minlength=self._sizes.sum())
+        candidates = self._in_round(number, np.arange(count))[0] - self.candidates.start
+        return before + np.bincount(candidates, minlength=self._sizes.sum())
 
     def _marks(self, places: Ints) -> Ints:
         for number, lacking in self._lacking.items():
             places = places + lacking * (places >= (number + 1) * self.size - lacking)
         return places
 
-    def _in_round(self, number: int, places: Ints) -> tuple[Counts, Counts]:
+    def _in_round(self, number: int, places: Ints) -> tuple[TurnCounts, TurnCounts]:
         shuffling = self._shuffling
         is_usual = number not in self._had and not self._extra.any() and shuffling.blocks is None
         name = None if is_usual else number
@@ -122,36 +124,38 @@ class Queue:
             places = permute(places, len(found[0]), key)
         return found[0][places], found[1][places]
 
-    def _list(self, number: int) -> tuple[Counts, Counts]:
+    def _list(self, number: int) -> tuple[TurnCounts, TurnCounts]:
         """Return the entries and turns of a round: block by block, or else as an unshuffled epoch has them."""
         due, shuffling = self._due(number), self._shuffling
-        entries = np.arange(self.entries.start, self.entries.stop, dtype=np.uint32).repeat(due)
-        turns = np.zeros(len(entries), np.uint8)
+        candidates = np.arange(self.candidates.start, self.candidates.stop, dtype=np.uint32).repeat(due)
+        turns = np.zeros(len(candidates), np.uint8)
         if due.max() > 1:
-            turns = (np.arange(len(entries)) - (due.cumsum() - due).repeat(due)).astype(np.min_scalar_type(due.max()))
+            turns = (np.arange(len(candidates)) - (due.cumsum() - due).repeat(due)).astype(
+                np.min_scalar_type(due.max())
+            )
         if shuffling.blocks is not None:
             blocks = np.empty(len(due), np.int64)
-            blocks[shuffling.blocks[0, self.entries] - self.entries.start] = shuffling.blocks[1, self.entries]
+            blocks[shuffling.blocks[0, self.candidates] - self.candidates.start] = shuffling.blocks[1, self.candidates]
             visits = turns.astype(np.int64) << 32 | blocks.repeat(due)
             order = hashes(visits, hash64(shuffling.seed, "round", shuffling.salt, number)).argsort(kind="stable")
         elif not shuffling.shuffle:
             order = np.lexsort((turns, np.arange(len(self._sizes)).repeat(self._sizes).repeat(due)))
         else:
-            return entries, turns
-        return entries[order], turns[order]
+            return candidates, turns
+        return candidates[order], turns[order]
 
-    def _due(self, number: int) -> Counts:
+    def _due(self, number: int) -> TurnCounts:
         """Return the turns that a round has for each entry. What a pool has had counts towards its fractions."""
-        had = self._had[number][self.entries] if number in self._had else np.zeros(self._sizes.sum(), np.uint8)
+        had = self._had[number][self.candidates] if number in self._had else np.zeros(self._sizes.sum(), np.uint8)
         whole = self._whole.astype(np.int32).repeat(self._sizes)
         due = (whole - had.astype(np.int32)).clip(min=0)
         for owner in np.flatnonzero(self._extra).tolist():
             pool, quota = self._slots.pools[owner], self._slots.quotas[owner]
-            own = slice(pool.start - self.entries.start, pool.start - self.entries.start + pool.size)
-            chosen = self._slots.entries(owner, number, np.arange(self._extra[owner]))
+            own = slice(pool.start - self.candidates.start, pool.start - self.candidates.start + pool.size)
+            chosen = self._slots.candidates(owner, number, np.arange(self._extra[owner]))
             if self._shuffling.blocks is not None:
                 chosen = self._shuffling.blocks[0][chosen].astype(np.int64)
-            chosen -= self.entries.start
+            chosen -= self.candidates.start
             room = max(0, quota - int(had[own].sum()) - int(due[own].sum()))
             due[chosen[had[chosen] <= whole[chosen]][:room]] += 1
         return due

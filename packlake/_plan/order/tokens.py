@@ -12,10 +12,11 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from packlake._errors import PacklakeError, check_whole
-from packlake._plan.buckets import Bucket, Ints
+from packlake._plan.arrays import Ints
+from packlake._plan.buckets import Bucket
 from packlake._plan.draws import hash64, permute
-from packlake._plan.order import Chunk, Packed, Position, Schedule, Share, Step
-from packlake._plan.packing import pack
+from packlake._plan.order.schedule import PackingProgress, Position, RankShare, Schedule, SlotChunk, Step
+from packlake._plan.order.token_packing import choose_patterns
 
 _MOST_TOKENS = 1 << 24
 _FULL = 0.95
@@ -85,7 +86,7 @@ class _Packing:
 
     def __init__(self, sizes: tuple[int, ...], costs: tuple[int, ...], parts: tuple[int, ...], budget: int) -> None:
         of_parts = [np.where(np.equal(parts, part), sizes, 0).tolist() for part in sorted(set(parts))] or [list(sizes)]
-        patterns = [pattern for own in of_parts for pattern in pack(own, costs, budget)]
+        patterns = [pattern for own in of_parts for pattern in choose_patterns(own, costs, budget)]
         self.rows = [np.array(sorted(pattern.rows.items())) for pattern in patterns]
         """By pattern: (n, 2) buckets, each with its number of samples."""
         self.count = sum(pattern.batches for pattern in patterns)
@@ -149,21 +150,21 @@ class TokenSchedule(Schedule):
             stop = min(first + self.world_size, packing.count)
             cursors += packing.taken(packing.patterns(np.arange(first, stop), self._order(epoch)))
             after = Position(epoch, tuple(cursors.tolist()), packed=packed._replace(batches=stop))
-            yield Step([Chunk(0, 0, first, stop - first)], after)
+            yield Step([SlotChunk(0, 0, first, stop - first)], after)
 
     def step_at(self, epoch: int, number: int) -> Step:
         (packing, packed), passed = self._resumed(self.start_of(epoch)), number * self.world_size
         cursors = packing.taken(_all_patterns(packing, self._order(epoch))[:passed])
         return next(self.steps(Position(epoch, tuple(cursors.tolist()), packed=packed._replace(batches=passed))))
 
-    def share(self, step: Step, rank: int) -> Share:
+    def share(self, step: Step, rank: int) -> RankShare:
         (_, _, first, count), after = step.chunks[0], step.after
         packing = self._resumed(after)[0]
         from_own_on = packing.patterns(np.arange(first + rank % count, first + count), self._order(after.epoch))
         cursors, rows = np.array(after.cursors) - packing.taken(from_own_on), packing.rows[from_own_on[0]].tolist()
         buckets = tuple(bucket for bucket, samples in rows for _ in range(samples))
         slots = tuple(slot for bucket, samples in rows for slot in range(cursors[bucket], cursors[bucket] + samples))
-        return Share(after.epoch, buckets[0], 0, 1, len(slots), len(slots) * (rank < count), slots, buckets)
+        return RankShare(after.epoch, buckets[0], 0, 1, len(slots), len(slots) * (rank < count), slots, buckets)
 
     def padding(self, epoch: int) -> int:
         packing = self._resumed(self.start_of(epoch))[0]
@@ -178,10 +179,10 @@ class TokenSchedule(Schedule):
     def _order(self, epoch: int) -> int | None:
         return hash64(self.seed, "tokens", epoch) if self.shuffle else None
 
-    def _resumed(self, position: Position) -> tuple[_Packing, Packed]:
+    def _resumed(self, position: Position) -> tuple[_Packing, PackingProgress]:
         """Return the packing that goes on from a position, and how far it has come."""
         packed = position.packed
         if packed is None or packed.digest != self._digest:
-            packed = Packed(self._digest, position.cursors if any(position.cursors) else (), 0)
+            packed = PackingProgress(self._digest, position.cursors if any(position.cursors) else (), 0)
         left = np.subtract(self.sizes, packed.cursors or 0).tolist()
         return _packing(tuple(left), self.costs, tuple(self.parts), self.tokens.tokens), packed

@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 from packlake._plan.buckets import Bucket
 from packlake._plan.draws import uniform
-from packlake._plan.mixing import bucket_name
+from packlake._plan.order.mixing import bucket_name
 
 REMAINDERS = ("short", "pad", "drop")
 
 
-class Leg(NamedTuple):
+class EpochLeg(NamedTuple):
     """Some steps of an epoch in blocks, with the settings that decided what they held."""
 
     world_size: int
@@ -32,7 +32,7 @@ class Leg(NamedTuple):
     steps: int
 
 
-class Packed(NamedTuple):
+class PackingProgress(NamedTuple):
     """How far an epoch with a budget of tokens has come."""
 
     digest: str
@@ -47,20 +47,20 @@ class Position(NamedTuple):
 
     epoch: int
     cursors: tuple[int, ...]
-    legs: tuple[Leg, ...] = ()
+    legs: tuple[EpochLeg, ...] = ()
     """In place of the cursors, with `shuffle="blocks"`."""
-    packed: Packed | None = None
+    packed: PackingProgress | None = None
     """Beside the cursors, with `Tokens`."""
 
 
-class Chunk(NamedTuple):
+class SlotChunk(NamedTuple):
     key: float
     bucket: int
     start: int
     rows: int
 
 
-class Share(NamedTuple):
+class RankShare(NamedTuple):
     """One rank's batch: `rows` slots from `start`, `stride` apart. All but the first `fresh` are padding."""
 
     epoch: int
@@ -95,7 +95,7 @@ class Share(NamedTuple):
 class Step(NamedTuple):
     """What all ranks do together, and the position once it is delivered."""
 
-    chunks: list[Chunk]
+    chunks: list[SlotChunk]
     after: Position
 
 
@@ -162,7 +162,7 @@ class Schedule:
             cursors[chunk.bucket] += chunk.rows
         return next(self.steps(Position(epoch, tuple(cursors))))
 
-    def share(self, step: Step, rank: int) -> Share:
+    def share(self, step: Step, rank: int) -> RankShare:
         if self.same_bucket:
             _, bucket, start, rows = step.chunks[0]
             start, stride, fresh = start + rank, self.world_size, len(range(rank, rows, self.world_size))
@@ -172,7 +172,7 @@ class Schedule:
             stride, fresh = 1, rows if rank < len(step.chunks) else 0
         if self.remainder == "pad":
             rows = self.batch_sizes[bucket]
-        return Share(step.after.epoch, bucket, start, stride, rows, fresh)
+        return RankShare(step.after.epoch, bucket, start, stride, rows, fresh)
 
     def last_step(self, epoch: int) -> Step:
         """The final step of an epoch that began at its start, found from the buckets' ends."""
@@ -211,9 +211,9 @@ class Schedule:
     def _starts(self, bucket: int, cursor: int) -> range:
         return range(cursor, self.sizes[bucket] - self.dropped(bucket, cursor), self.chunk_rows(bucket))
 
-    def _chunks(self, epoch: int, bucket: int, cursor: int) -> Iterator[Chunk]:
+    def _chunks(self, epoch: int, bucket: int, cursor: int) -> Iterator[SlotChunk]:
         size, name, full = self.sizes[bucket], self.name(bucket), self.chunk_rows(bucket)
         for start in self._starts(bucket, cursor):
             rows = min(full, size - start)
             jitter = uniform(self.seed, epoch, name, start) if self.shuffle else 0.0
-            yield Chunk((start + jitter * rows) / size, bucket, start, rows)
+            yield SlotChunk((start + jitter * rows) / size, bucket, start, rows)

@@ -9,40 +9,42 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._plan.blocks import BlockSlots, PartBlocks
-from packlake._plan.buckets import Ints
-from packlake._plan.continued.rounds import Queue
+from packlake._plan.arrays import Ints
 from packlake._plan.draws import hash64, hashes
-from packlake._plan.mixing import Slots
+from packlake._plan.order.blocks.route import BlockSlots, PartBlocks
+from packlake._plan.order.continued.rounds import TurnQueue
+from packlake._plan.order.mixing import BucketSlots
 
 # Each run of this many slots holds the parts in proportion, in a random order.
 _GROUP_SLOTS = 256
 _AT_ONCE = 1 << 20
 
 
-class Draw(NamedTuple):
+class QueueSpan(NamedTuple):
     """What an epoch takes from one part's queue: `samples` turns from the place `first`."""
 
     part: int
-    queue: Queue
+    queue: TurnQueue
     first: int
     samples: int
 
 
-def draws_by_bucket(
-    buckets: Sequence[Slots], queues: Sequence[Sequence[Queue]], spans: Sequence[tuple[Sequence[int], Sequence[int]]]
-) -> list[list[Draw]]:
+def spans_by_bucket(
+    buckets: Sequence[BucketSlots],
+    queues: Sequence[Sequence[TurnQueue]],
+    part_spans: Sequence[tuple[Sequence[int], Sequence[int]]],
+) -> list[list[QueueSpan]]:
     """Return the draws of each bucket. A part's span holds each queue's first mark, and its number of samples."""
     numbers = {(slots.bucket, slots.part): number for number, slots in enumerate(buckets)}
-    draws: list[list[Draw]] = [[] for _ in buckets]
-    for part, (own, span) in enumerate(zip(queues, spans, strict=True)):
-        for queue, mark, samples in zip(own, *span, strict=True):
+    spans: list[list[QueueSpan]] = [[] for _ in buckets]
+    for part, (own, part_span) in enumerate(zip(queues, part_spans, strict=True)):
+        for queue, mark, samples in zip(own, *part_span, strict=True):
             number = numbers[queue.bucket, None if buckets[0].part is None else part]
-            draws[number].append(Draw(part, queue, queue.place_of(mark), samples))
-    return draws
+            spans[number].append(QueueSpan(part, queue, queue.place_of(mark), samples))
+    return spans
 
 
-class QueueSlots(Slots):
+class QueueSlots(BucketSlots):
     """One bucket's slots in one epoch. They take each queue in its order, so a cursor says how far each has come.
 
     Args:
@@ -50,13 +52,13 @@ class QueueSlots(Slots):
         key: seeds the order of the parts; with None they follow one another.
     """
 
-    def __init__(self, usual: Slots, draws: Sequence[Draw], key: int | None) -> None:
+    def __init__(self, usual: BucketSlots, spans: Sequence[QueueSpan], key: int | None) -> None:
         self.bucket, self.part, self.name = usual.bucket, usual.part, usual.name
-        self.draws, self.size, self._key = draws, sum(draw.samples for draw in draws), key
+        self.spans, self.size, self._key = spans, sum(span.samples for span in spans), key
 
     def picks(self, epoch: int, slots: Ints) -> Ints:
         owners, offsets = np.zeros_like(slots), slots.copy()
-        for group in set((slots // _GROUP_SLOTS).tolist()) if len(self.draws) > 1 else ():
+        for group in set((slots // _GROUP_SLOTS).tolist()) if len(self.spans) > 1 else ():
             before, labels = self._group(group)
             earlier = labels.argsort(kind="stable").argsort() - np.sort(labels).searchsorted(labels)
             own = slots // _GROUP_SLOTS == group
@@ -64,9 +66,9 @@ class QueueSlots(Slots):
             offsets[own] = (before[labels] + earlier)[slots[own] % _GROUP_SLOTS]
         picks = np.empty((len(slots), 3), np.int64)
         for owner in set(owners.tolist()):
-            draw, own = self.draws[owner], owners == owner
-            picks[own, 0] = draw.part
-            picks[own, 1], picks[own, 2] = draw.queue.take(draw.first + offsets[own])
+            span, own = self.spans[owner], owners == owner
+            picks[own, 0] = span.part
+            picks[own, 1], picks[own, 2] = span.queue.take(span.first + offsets[own])
         return picks
 
     def taken(self, cursor: int) -> Ints:
@@ -84,34 +86,34 @@ class QueueSlots(Slots):
 
     def _before(self, slots: int) -> Ints:
         counts, total = [], self.size
-        for draw in self.draws:
+        for span in self.spans:
             if self._key is None or not total:
-                counts.append(min(slots, draw.samples))
+                counts.append(min(slots, span.samples))
             else:
-                counts.append((slots * draw.samples + hash64(self._key, "phase", draw.part) % total) // total)
-            slots, total = slots - counts[-1], total - draw.samples
+                counts.append((slots * span.samples + hash64(self._key, "phase", span.part) % total) // total)
+            slots, total = slots - counts[-1], total - span.samples
         return np.array(counts, np.int64)
 
 
 class QueueBlockSlots(BlockSlots):
     """One bucket's slots in one epoch with `shuffle="blocks"`. They are listed by visit when first they are needed."""
 
-    def __init__(self, usual: Slots, draws: Sequence[Draw], parts: Sequence[PartBlocks]) -> None:
+    def __init__(self, usual: BucketSlots, spans: Sequence[QueueSpan], parts: Sequence[PartBlocks]) -> None:
         self.bucket, self.part, self.name = usual.bucket, usual.part, usual.name
-        self.draws, self.size, self.parts = draws, sum(draw.samples for draw in draws), parts
+        self.spans, self.size, self.parts = spans, sum(span.samples for span in spans), parts
         self._first_blocks = np.cumsum([0, *(part.count for part in parts)])
 
     def picks(self, epoch: int, slots: Ints) -> Ints:
-        visits, entries, turns = self._listed
-        return np.column_stack([self._parts_of(visits[slots]), entries[slots].astype(np.int64), turns[slots]])
+        visits, candidates, turns = self._listed
+        return np.column_stack([self._parts_of(visits[slots]), candidates[slots].astype(np.int64), turns[slots]])
 
     def visits(self, epoch: int, *, only_last: bool = False) -> Iterator[tuple[int, Ints, Ints]]:
         for first in range(0, self.size, _AT_ONCE):
             visits = self._listed[0][first : first + _AT_ONCE]
             parts, (repeats, blocks) = self._parts_of(visits), np.divmod(visits, self._first_blocks[-1])
-            for draw in self.draws:
-                own = parts == draw.part
-                yield draw.part, blocks[own] - self._first_blocks[draw.part], repeats[own]
+            for span in self.spans:
+                own = parts == span.part
+                yield span.part, blocks[own] - self._first_blocks[span.part], repeats[own]
 
     def in_visits(self, epoch: int, parts: Ints, blocks: Ints, repeats: Ints) -> Ints:
         wanted = self._visit(parts, blocks, repeats)
@@ -129,15 +131,15 @@ class QueueBlockSlots(BlockSlots):
     def _listed(self) -> tuple[Ints, NDArray[np.uint32], Ints]:
         """Each slot's visit, entry and turn, sorted by visit."""
         pieces = []
-        for part, queue, first, samples in self.draws:
-            entries, turns = queue.take(np.arange(first, first + samples))
-            order = entries.argsort(kind="stable")
-            entries, table = entries[order], self.parts[part].table[:, queue.entries]
+        for part, queue, first, samples in self.spans:
+            candidates, turns = queue.take(np.arange(first, first + samples))
+            order = candidates.argsort(kind="stable")
+            candidates, table = candidates[order], self.parts[part].table[:, queue.candidates]
             blocks = np.empty(table.shape[1], np.int64)
-            blocks[table[0] - queue.entries.start] = table[1]
-            repeats = np.arange(samples) - entries.searchsorted(entries)
-            visits = self._visit(part, blocks[entries - queue.entries.start], repeats)
-            pieces.append((visits, entries.astype(np.uint32), turns[order]))
-        visits, all_entries, turns = map(np.concatenate, zip(*pieces, strict=True))
+            blocks[table[0] - queue.candidates.start] = table[1]
+            repeats = np.arange(samples) - candidates.searchsorted(candidates)
+            visits = self._visit(part, blocks[candidates - queue.candidates.start], repeats)
+            pieces.append((visits, candidates.astype(np.uint32), turns[order]))
+        visits, all_candidates, turns = map(np.concatenate, zip(*pieces, strict=True))
         order = visits.argsort(kind="stable")
-        return visits[order], all_entries[order], turns[order]
+        return visits[order], all_candidates[order], turns[order]

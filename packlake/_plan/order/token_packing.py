@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from packlake._plan.buckets import Ints
+from packlake._plan.arrays import Ints
 
 # Evenly mixed batches are preferred, unless they are more than one in this many too numerous.
 _SPARE_ONE_IN = 100
@@ -23,7 +23,7 @@ _SPARE_ONE_IN = 100
 _MOST_BUCKETS, _MOST_PIVOTS, _MOST_PRICED = 200, 1000, 1 << 25
 
 
-class Pattern(NamedTuple):
+class BatchPattern(NamedTuple):
     """What some batches hold."""
 
     rows: dict[int, int]
@@ -31,7 +31,7 @@ class Pattern(NamedTuple):
     batches: int
 
 
-def pack(sizes: Sequence[int], costs: Sequence[int], budget: int) -> list[Pattern]:
+def choose_patterns(sizes: Sequence[int], costs: Sequence[int], budget: int) -> list[BatchPattern]:
     """Return patterns that together hold `sizes[b]` samples of each bucket b. No cost may exceed the budget."""
     left = {bucket: sizes[bucket] for bucket in sorted(range(len(sizes)), key=lambda b: -costs[b]) if sizes[bucket]}
     least = -(-sum(size * cost for size, cost in zip(sizes, costs, strict=True)) // budget)
@@ -43,16 +43,16 @@ def pack(sizes: Sequence[int], costs: Sequence[int], budget: int) -> list[Patter
     return _spread_nearly(left, costs, budget, _count(tight)) or tight
 
 
-def _count(patterns: list[Pattern]) -> int:
+def _count(patterns: list[BatchPattern]) -> int:
     return sum(pattern.batches for pattern in patterns)
 
 
-def _spread_nearly(sizes: dict[int, int], costs: Sequence[int], budget: int, batches: int) -> list[Pattern] | None:
+def _spread_nearly(sizes: dict[int, int], costs: Sequence[int], budget: int, batches: int) -> list[BatchPattern] | None:
     """Spread the samples over so many batches or a few more."""
     return _spread(sizes, costs, budget, batches) or _spread(sizes, costs, budget, batches + batches // _SPARE_ONE_IN)
 
 
-def _spread(sizes: dict[int, int], costs: Sequence[int], budget: int, batches: int) -> list[Pattern] | None:
+def _spread(sizes: dict[int, int], costs: Sequence[int], budget: int, batches: int) -> list[BatchPattern] | None:
     """Put each sample, the dearest first, into the emptiest of so many batches. Return None if one does not fit."""
     order = count()
     heap = [(0, next(order), batches, dict[int, int]())]  # the batches that are alike stay together
@@ -66,10 +66,10 @@ def _spread(sizes: dict[int, int], costs: Sequence[int], budget: int, batches: i
                 alike = left
             rows[bucket], left = rows.get(bucket, 0) + 1, left - alike
             heapq.heappush(heap, (load + costs[bucket], next(order), alike, rows))
-    return [Pattern(rows, alike) for _, _, alike, rows in sorted(heap, reverse=True) if rows]
+    return [BatchPattern(rows, alike) for _, _, alike, rows in sorted(heap, reverse=True) if rows]
 
 
-def _pack_tightly(sizes: dict[int, int], costs: Sequence[int], budget: int) -> list[Pattern]:
+def _pack_tightly(sizes: dict[int, int], costs: Sequence[int], budget: int) -> list[BatchPattern]:
     """Return the fewest batches that are found, without regard to how well they are mixed."""
     simple = _fill_one_by_one(dict(sizes), costs, budget)
     if len(sizes) > _MOST_BUCKETS:
@@ -78,7 +78,9 @@ def _pack_tightly(sizes: dict[int, int], costs: Sequence[int], budget: int) -> l
     return min(simple, best + _fill_one_by_one(left, costs, budget), key=_count)
 
 
-def _best_patterns(sizes: dict[int, int], costs: Sequence[int], budget: int) -> tuple[list[Pattern], dict[int, int]]:
+def _best_patterns(
+    sizes: dict[int, int], costs: Sequence[int], budget: int
+) -> tuple[list[BatchPattern], dict[int, int]]:
     """Solve the packing as if batches came in fractions, and return the whole ones and the few samples left over.
 
     This is the simplex method, with a knapsack to find each next pattern. It sums in a fixed order and calls no linear
@@ -101,7 +103,7 @@ def _best_patterns(sizes: dict[int, int], costs: Sequence[int], budget: int) -> 
     found, left = [], np.array(list(sizes.values()))
     for rows, amount in zip(patterns, batches.tolist(), strict=True):
         if whole := min(int(amount + 1e-6), int((left[rows > 0] // rows[rows > 0]).min())):
-            found.append(Pattern({bucket: n for bucket, n in zip(sizes, rows.tolist(), strict=True) if n}, whole))
+            found.append(BatchPattern({bucket: n for bucket, n in zip(sizes, rows.tolist(), strict=True) if n}, whole))
             left -= rows * whole
     return found, {bucket: n for bucket, n in zip(sizes, left.tolist(), strict=True) if n}
 
@@ -122,7 +124,7 @@ def _worthiest(costs: Ints, prices: NDArray[np.float64], budget: int) -> tuple[I
     return rows, float(worth[budget])
 
 
-def _fill_one_by_one(left: dict[int, int], costs: Sequence[int], budget: int) -> list[Pattern]:
+def _fill_one_by_one(left: dict[int, int], costs: Sequence[int], budget: int) -> list[BatchPattern]:
     """Make the fullest batch that holds the dearest sample, as often as the samples allow, until none is left."""
     patterns = []
     while left:
@@ -131,7 +133,7 @@ def _fill_one_by_one(left: dict[int, int], costs: Sequence[int], budget: int) ->
         rows = Counter([dearest]) + _fullest(left, costs, budget - costs[dearest])
         left[dearest] += 1
         batches = min(left[bucket] // taken for bucket, taken in rows.items())
-        patterns.append(Pattern(dict(rows), batches))
+        patterns.append(BatchPattern(dict(rows), batches))
         for bucket, taken in rows.items():
             left[bucket] -= taken * batches
             if not left[bucket]:

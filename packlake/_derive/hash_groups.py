@@ -29,7 +29,7 @@ _GREY_NOISE, _GREY_SHARE_OF_RANGE, _MOST_GREY, _MOST_COLOUR = 3, 0.06, 12, 8
 _SECONDS, _SHARE_OF_SECONDS = 0.1, 0.03
 
 
-class Fingerprints(NamedTuple):
+class PictureHashes(NamedTuple):
     """Of n pictures, or of n videos."""
 
     hashes: NDArray[np.uint64]
@@ -41,7 +41,7 @@ class Fingerprints(NamedTuple):
     """The checksum of each one's file. Different ranges of one file may look alike, and are no copies of each other."""
 
 
-def leaders(prints: Fingerprints) -> Numbers:
+def group_leaders(prints: PictureHashes) -> Numbers:
     """For each row, the leader of its group: its first row. So give the rows best first."""
     count = len(prints.hashes)
     leader = np.arange(count)
@@ -89,7 +89,7 @@ def _close_to_next(hashes: NDArray[np.uint64], places: Numbers) -> Numbers:
 
 
 def _join(
-    prints: Fingerprints, leader: Numbers, links: Numbers, left: Numbers, right: Numbers, *, settling: bool
+    prints: PictureHashes, leader: Numbers, links: Numbers, left: Numbers, right: Numbers, *, settling: bool
 ) -> None:
     """In each run of linked neighbours, the best takes in those that resemble it."""
     starts = np.flatnonzero(np.diff(links, prepend=-2) > 1)
@@ -105,12 +105,12 @@ def _join(
     leader[moved] = np.where(_similar(prints, moved, new), new, moved)
 
 
-def _similar(prints: Fingerprints, one: Numbers, other: Numbers) -> NDArray[np.bool_]:
+def _similar(prints: PictureHashes, one: Numbers, other: Numbers) -> NDArray[np.bool_]:
     verdicts = np.zeros(len(one), dtype=bool)
     for start in range(0, len(one), _PAIRS_AT_ONCE):
         part = slice(start, start + _PAIRS_AT_ONCE)
         first, second = (
-            Fingerprints._make(values.take(rows[part], axis=0) for values in prints) for rows in (one, other)
+            PictureHashes._make(values.take(rows[part], axis=0) for values in prints) for rows in (one, other)
         )
         set_bits = _set_bits(first.hashes) + _set_bits(second.hashes)
         same_shapes = _set_bits(first.hashes ^ second.hashes) <= np.minimum(

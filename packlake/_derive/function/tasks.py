@@ -1,0 +1,51 @@
+"""Cutting the work of `derive` into batches, and those into tasks that each end in a commit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from packlake._derive.function.feed import KeyRecords
+from packlake._derive.function.inputs import FunctionInputs
+from packlake._derive.function.targets import ResultTarget
+from packlake._derive.function.worker import Computation, TaskResult
+from packlake._lake.store import packs
+from packlake._load.caches.required import REQUIRED_KEY
+from packlake._tasks import cut_into_tasks
+
+# A kill loses the task in hand. The first ones are short, so that the time of the next can be told.
+_TASK_SECONDS, _FIRST_BATCHES, _GROWTH = 30.0, 4, 32
+_TASK_ROWS, _COLUMN_BYTES = 32768, 32 << 20
+
+
+def lacking_batches(origin: FunctionInputs, target: ResultTarget) -> Iterator[KeyRecords]:
+    """Only the last of a bucket is short."""
+    sizes, rest = origin.schedule.batch_sizes, np.empty(0, REQUIRED_KEY)
+    for block in target.lacking():
+        needs = np.concatenate([rest, block])
+        for same in np.split(needs, np.flatnonzero(np.diff(needs["bucket"])) + 1) if len(needs) else ():
+            size = max(sizes) if origin.is_text else sizes[same["bucket"][0]]
+            ends_block = same["bucket"][0] == needs["bucket"][-1]
+            stop = len(same) - len(same) % size if ends_block else len(same)
+            yield from (same[first : first + size] for first in range(0, stop, size))
+            rest = same[stop:]
+    if len(rest):
+        yield rest
+
+
+class TaskSizer:
+    """Cuts batches into tasks that take about half a minute, or fill a pack."""
+
+    def __init__(self, computation: Computation) -> None:
+        self._computation, self._cost = computation, 0.0
+
+    def learn(self, done: TaskResult) -> None:
+        room = min(_COLUMN_BYTES / (done.column_bytes or 1), 0.95 * packs.PACK_BYTES / (done.size_bytes or 1))
+        self._cost = done.cost * min(_GROWTH, _TASK_SECONDS / (done.seconds or 1e-9), room)
+
+    def tasks(self, batches: Iterator[KeyRecords]) -> Iterator[list[KeyRecords]]:
+        def is_full(task: list[KeyRecords], cost: int, rows: int) -> bool:
+            return rows >= _TASK_ROWS or (cost >= self._cost if self._cost else len(task) >= _FIRST_BATCHES)
+
+        return cut_into_tasks(batches, lambda batch: (self._computation.cost(batch), len(batch)), is_full)
