@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 import packlake
 from packlake._derive.dedupe import dedupe
 from packlake._derive.measure import measure, sketch_column
-from packlake._lake.edit.computed import computed_field, receipt_column, receipts
+from packlake._lake.edit.computations.columns import computed_field, receipt_column, receipts
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.new_table import create_lake
 from packlake._lake.store.storage import Storage

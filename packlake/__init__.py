@@ -8,7 +8,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from packlake._version import __version__ as __version__
+from packlake._common.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from packlake._api.lake import Lake, open
@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from packlake._export.export import export
     from packlake._ingest.ingest import ingest
     from packlake._ingest.sync import sync
-    from packlake._lake.selection import Selection, mix
+    from packlake._lake.selections.mix import mix
+    from packlake._lake.selections.selection import Selection
     from packlake._load.column import Column
     from packlake._load.dataset import Dataset
     from packlake._load.loader import Loader

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from packlake._tasks import cut_into_tasks
+from packlake._common.tasks import cut_into_tasks
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from packlake._derive.embed import EmbedReport
     from packlake._derive.measure import MeasureReport
     from packlake._derive.shots import ShotsReport
-    from packlake._lake.selection import Selection
+    from packlake._lake.selections.selection import Selection
     from packlake._plan.buckets import Size
     from packlake._search.cluster import ClusterReport
     from packlake._search.nearest import NearestReport
@@ -96,7 +96,7 @@ class Lake(BaseLake):
             still_share: the share of the duration that they take together.
         """
         from packlake._derive.measure import measure
-        from packlake._spread import Cluster
+        from packlake._ray.spread import Cluster
 
         return measure(self._writable(), prefix=prefix, threads=threads, cluster=None if ray is None else Cluster(ray))
 
@@ -128,7 +128,7 @@ class Lake(BaseLake):
             NAME: the locator of the sample's copy, or NULL if it has none. By default it is called `small`.
         """
         from packlake._derive.shrink import shrink
-        from packlake._spread import Cluster
+        from packlake._ray.spread import Cluster
 
         return shrink(
             self._writable(),
@@ -170,7 +170,7 @@ class Lake(BaseLake):
             shots: in a video that has been cut, the number of shots that were found.
         """
         from packlake._derive.shots import shots
-        from packlake._spread import Cluster
+        from packlake._ray.spread import Cluster
 
         return shots(
             self._writable(),

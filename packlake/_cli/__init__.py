@@ -13,10 +13,10 @@ from typing import Any
 import click
 
 from packlake._cli import commands
-from packlake._cli.output import harmless
+from packlake._cli.output import escape_controls
+from packlake._common.version import __version__
+from packlake._common.without_pandas import go_without_pandas
 from packlake._errors import PacklakeError, PacklakeWarning
-from packlake._pandas import go_without_pandas
-from packlake._version import __version__
 
 _SECTIONS = {
     "Bring data in and out": ("ingest", "sync", "convert", "export", "draw"),
@@ -48,7 +48,7 @@ class _Group(click.Group):
 
         def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
             if issubclass(category, PacklakeWarning):
-                click.echo(f"Warning: {harmless(str(message))}", err=True)
+                click.echo(f"Warning: {escape_controls(str(message))}", err=True)
             else:
                 show_others(message, category, *where)
 
@@ -56,14 +56,14 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except PacklakeError as error:
-            raise click.ClickException(harmless(str(error))) from None
+            raise click.ClickException(escape_controls(str(error))) from None
         except MemoryError:
             raise click.ClickException("The memory ran out. What was committed is safe.") from None
         except OSError as error:
             if error.errno == errno.EPIPE:  # as after `| head`, which click ends quietly
                 raise
             place = f"{error.filename}: " if error.filename else ""
-            raise click.ClickException(harmless(f"{place}{error.strerror or error}.")) from None
+            raise click.ClickException(escape_controls(f"{place}{error.strerror or error}.")) from None
         finally:
             warnings.showwarning = show_others
 

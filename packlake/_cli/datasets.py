@@ -13,7 +13,8 @@ from packlake._cli.options import params_option, tables_option, version_option
 from packlake._cli.output import pairs
 
 if TYPE_CHECKING:
-    from packlake._lake.selection import Mix, Selection
+    from packlake._lake.selections.mix import Mix
+    from packlake._lake.selections.selection import Selection
     from packlake._load.base_dataset import BaseDataset
     from packlake._load.dataset import Dataset
 
@@ -96,7 +97,7 @@ def _build(
 
 
 def _only_tensors(selection: Selection | Mix) -> bool:
-    from packlake._lake.selection import Selection
+    from packlake._lake.selections.selection import Selection
     from packlake._load.catalog.counts import count_kind
 
     return isinstance(selection, Selection) and count_kind(selection, "media", "tensor") == len(selection) > 0

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from packlake._common.replacing import replacing
 from packlake._errors import PacklakeError
-from packlake._replacing import replacing
 
 
 class CsvListing:

@@ -15,12 +15,12 @@ _CELL_CHARACTERS = 300
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def harmless(text: str) -> str:
+def escape_controls(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def say(text: str) -> None:
-    click.echo(harmless(text))
+    click.echo(escape_controls(text))
 
 
 def say_some(title: str, lines: Sequence[object]) -> None:
@@ -64,7 +64,7 @@ def print_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for place, name in enumerate(names):
         numeric = any(hasattr(row[place], "as_integer_ratio") for row in rows)
-        table.add_column(Text(harmless(name)), justify="right" if numeric else "left", overflow="fold")
+        table.add_column(Text(escape_controls(name)), justify="right" if numeric else "left", overflow="fold")
     for row in rows:
         table.add_row(*(Text("NULL", "dim") if value is None else Text(_cell(value)) for value in row))
     console = Console()
@@ -75,7 +75,7 @@ def print_table(names: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         for row in rows:
             for name, value in zip(names, row, strict=True):
                 table.add_row(
-                    Text(harmless(name), "bold"), Text("NULL", "dim") if value is None else Text(_cell(value))
+                    Text(escape_controls(name), "bold"), Text("NULL", "dim") if value is None else Text(_cell(value))
                 )
             table.add_row()
     console.print(table)
@@ -85,7 +85,7 @@ def _cell(value: Any) -> str:
     text = (
         f"{value:.6g}" if isinstance(value, float) else to_json(value) if isinstance(value, list | dict) else str(value)
     )
-    return harmless(text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…")
+    return escape_controls(text if len(text) <= _CELL_CHARACTERS else text[: _CELL_CHARACTERS - 1] + "…")
 
 
 def pairs(option: str, given: Iterable[str]) -> dict[str, str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packlake._common.replacing import replacing
 from packlake._convert.conversion import MADE_BY, Conversion
 from packlake._convert.sources import MEDIA_FIELD
 from packlake._errors import PacklakeError, check_flag, check_number, listed
@@ -17,7 +18,6 @@ from packlake._ingest.sources import RowsOfFolder
 from packlake._lake.index.log import log_name
 from packlake._lake.lake import BaseLake
 from packlake._lake.store.storage import PathLike, Storage
-from packlake._replacing import replacing
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from packlake._convert.sources import TrainerSource
-from packlake._lake.sql.engine import literal
+from packlake._lake.sql.quoting import literal
 from packlake._plan.buckets import Buckets, assign_buckets, parse_size
 from packlake._plan.clips import Clips
 

@@ -13,7 +13,7 @@ from packlake._convert.recipe_part import RecipePart, SampleFacts, size_text
 from packlake._convert.sd_buckets import SdBucketing, fit_buckets
 from packlake._convert.sources import IMAGES, TrainerSource
 from packlake._errors import PacklakeError, counted
-from packlake._lake.sql.engine import literal
+from packlake._lake.sql.quoting import literal
 from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._load.recipes.toml import read_text
 from packlake._plan.buckets import MAX_SIDE

@@ -13,11 +13,13 @@ from numpy.typing import NDArray
 from packlake._derive.hash_groups import Numbers, PictureHashes, group_leaders
 from packlake._derive.measure import PREFIX_REMEDY, measure, sketch_column
 from packlake._errors import PacklakeError, check_number, counted, warn
-from packlake._lake.edit.computed import checked_column, open_index, unfinished
-from packlake._lake.edit.results import Results
+from packlake._lake.column_names import find_column
+from packlake._lake.edit.computations.columns import checked_column, open_index, unfinished
+from packlake._lake.edit.computations.writer import ComputedWriter
+from packlake._lake.index.arrays import has_text
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.rows import BATCH_ROWS, has_text
-from packlake._lake.schema import CAPTION_COLUMNS, SHOTS, find_column, has_shots, locator_fields
+from packlake._lake.schema import CAPTION_COLUMNS, SHOTS, has_shots, locator_fields
+from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
 from packlake._search.extra import faiss_threads
@@ -74,7 +76,7 @@ def dedupe(
     ids, is_best = samples["id"].cast(pa.large_string()).combine_chunks(), leader == np.arange(len(leader))
     report.samples, report.duplicates = len(leader), int((~is_best).sum())
     report.groups = int(np.count_nonzero(np.bincount(leader[~is_best])))
-    with Results(index, "dedupe", name, None, PREFIX_REMEDY) as results:
+    with ComputedWriter(index, "dedupe", name, None, PREFIX_REMEDY) as results:
         for first in range(0, len(samples), BATCH_ROWS):
             own = slice(first, first + BATCH_ROWS)
             results.add(samples[own], {group: ids.take(leader[own]), best: pa.array(is_best[own])})

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from packlake._common.progress import progress_bar
 from packlake._derive.function.feed import BatchFeed
 from packlake._derive.function.inputs import FunctionInputs, choose_inputs
 from packlake._derive.function.outputs import ColumnRules
@@ -20,16 +21,15 @@ from packlake._derive.function.targets import CacheTarget, ColumnTarget, ResultT
 from packlake._derive.function.tasks import TaskSizer, lacking_batches
 from packlake._derive.function.worker import Computation, CroppedInput, DeriveWorker, Function
 from packlake._errors import PacklakeError, check_flag, check_number, counted, warn
-from packlake._lake.edit.computed import columns_of
-from packlake._lake.edit.picture_columns import stored_kind
+from packlake._lake.edit.annotating.picture_columns import stored_kind
+from packlake._lake.edit.computations.columns import columns_of
 from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.store.storage import Storage
 from packlake._load.caches.bound import checked_cache_name, checked_revision
 from packlake._load.dataset import Dataset
 from packlake._load.device.choice import checked_device
 from packlake._load.plan.ranks import RankCoordinates
-from packlake._progress import progress_bar
-from packlake._spread import Cluster, workers
+from packlake._ray.spread import Cluster, workers
 
 _ATTEMPTS = 10
 

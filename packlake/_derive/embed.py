@@ -14,13 +14,17 @@ import torch
 from packlake._derive.derive import DeriveReport, derive
 from packlake._derive.function.rank_barrier import leave_together
 from packlake._errors import PacklakeError, PacklakeWarning, check_whole, did_you_mean, listed
-from packlake._lake.edit.computed import checked_column, columns_of, receipt_column
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list, is_text
+from packlake._lake.edit.computations.columns import checked_column, columns_of, receipt_column
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.schema import CAPTION_COLUMNS, find_column, is_list, is_text, visible
-from packlake._lake.selection import Mix, Selection
-from packlake._lake.sql.engine import connect, literal, quote
-from packlake._lake.sql.fits import digest_column, digest_sql, fitted_columns
+from packlake._lake.schema import CAPTION_COLUMNS, visible
+from packlake._lake.selections.mix import Mix
+from packlake._lake.selections.selection import Selection
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import literal, quote
+from packlake._lake.sql.views.caption_fits import digest_column, digest_sql, fitted_columns
 from packlake._lake.store.storage import Storage
 from packlake._load.column import Column
 from packlake._load.dataset import Dataset

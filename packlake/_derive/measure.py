@@ -9,10 +9,12 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from packlake._common.progress import Advance, progress_bar
+from packlake._common.tasks import cut_into_tasks
 from packlake._derive.row_threads import CodecThreads, Row, map_rows, until_stopped
 from packlake._errors import BadSample, check_whole
-from packlake._lake.edit.computed import checked_column, open_index, private_column, unfinished
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.columns import checked_column, open_index, private_column, unfinished
+from packlake._lake.edit.computations.writer import ComputedWriter
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.store.blobs import read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
@@ -24,9 +26,7 @@ from packlake._media.footage.thumbnails import thumbnails
 from packlake._media.measures import REVISION, measure_image, measure_video
 from packlake._media.video.decode.decoder import DecoderEffort
 from packlake._media.video.index import FrameIndex
-from packlake._progress import Advance, progress_bar
-from packlake._spread import Cluster, workers
-from packlake._tasks import cut_into_tasks
+from packlake._ray.spread import Cluster, workers
 
 PREFIX_REMEDY = "Give the new columns other names with --prefix, such as --prefix my_."
 _TYPES = {
@@ -67,7 +67,7 @@ def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Clus
     threads = None if threads is None else check_whole("--threads", threads)
     with (
         progress_bar("Measuring", lambda: sum(snapshot.files.values()), None) as advance,
-        Results(index, "measure", name, REVISION, PREFIX_REMEDY) as results,
+        ComputedWriter(index, "measure", name, REVISION, PREFIX_REMEDY) as results,
         workers(partial(_start, storage, threads, None if cluster else advance), cluster, storage) as run,
     ):
         for outcomes in run(_tasks(snapshot, name, report, advance)):

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
 from packlake._errors import BadSample
 from packlake._lake.local.threads import RequestThreads, SizedCall
 from packlake._lake.store.blobs import will_read

@@ -14,14 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
+from packlake._common.progress import Advance, progress_bar
+from packlake._common.tasks import cut_into_tasks
 from packlake._derive.row_threads import CodecThreads, Row, map_rows, until_stopped
 from packlake._errors import BadSample, PacklakeError, check_flag, check_number, check_whole
 from packlake._lake import schema
-from packlake._lake.edit import results
-from packlake._lake.edit.computed import open_index, unfinished
-from packlake._lake.edit.curation import matching_ids
-from packlake._lake.edit.shots import RECORD_TYPE, SHOT_ID, Cut, Shot, check_columns, follow_videos, store_shots
+from packlake._lake.edit.computations import writer as results
+from packlake._lake.edit.computations.columns import open_index, unfinished
+from packlake._lake.edit.locating import matching_ids
+from packlake._lake.edit.shots import RECORD_TYPE, SHOT_ID, Shot, VideoShots, check_columns, follow_videos, store_shots
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
@@ -33,9 +35,7 @@ from packlake._media.footage.shots import video_shots
 from packlake._media.video.index import FrameIndex
 from packlake._plan.arrays import Floats
 from packlake._plan.clips import follow_frames
-from packlake._progress import Advance, progress_bar
-from packlake._spread import Cluster, workers
-from packlake._tasks import cut_into_tasks
+from packlake._ray.spread import Cluster, workers
 
 _TASK_FRAMES_PER_CORE, _FRAMES_PER_OPENING = 10_000, 30
 _MOST_WAITING_SHOTS = 100_000
@@ -93,7 +93,7 @@ def shots(
     def frames() -> int:
         return sum(pc.sum(table["frames"]).as_py() or 0 for table in wanted(ShotsReport()))
 
-    waiting, due = dict[str, Cut](), time.monotonic() + results.COMMIT_SECONDS
+    waiting, due = dict[str, VideoShots](), time.monotonic() + results.COMMIT_SECONDS
     with (
         progress_bar("Finding shots, in frames", frames, None) as advance,
         workers(partial(_start, storage, least, most, threads, None if cluster else advance), cluster, storage) as run,
@@ -105,7 +105,7 @@ def shots(
                     if isinstance(found, str):
                         report.failed[row["id"]] = found
                     else:
-                        waiting[row["id"]] = Cut(row["hash"], found[0])
+                        waiting[row["id"]] = VideoShots(row["hash"], found[0])
                         report.too_short += found[1]
                         report.without_shots += [] if found[0] else [row["id"]]
                 if time.monotonic() >= due or sum(len(cut.shots) for cut in waiting.values()) >= _MOST_WAITING_SHOTS:
@@ -117,7 +117,9 @@ def shots(
     return report
 
 
-def _commit(index: IndexWriter, cuts: dict[str, Cut], lengths: dict[str, float | None], report: ShotsReport) -> None:
+def _commit(
+    index: IndexWriter, cuts: dict[str, VideoShots], lengths: dict[str, float | None], report: ShotsReport
+) -> None:
     counts = Counter[str]()
 
     def prepare(edit: IndexEdit) -> None:

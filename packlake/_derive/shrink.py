@@ -8,21 +8,21 @@ from itertools import chain
 
 import pyarrow as pa
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
+from packlake._common.progress import Advance, progress_bar
 from packlake._derive.copies.images import ImageCopier, image_tasks, quality_cells, sample_keys
 from packlake._derive.copies.settings import CopyResult, CopySettings, ShrinkReport
 from packlake._derive.copies.videos import VideoCopier, VideoTask, video_tasks
 from packlake._derive.row_threads import Row
 from packlake._errors import PacklakeError, check_flag, check_number, check_whole
-from packlake._lake.edit.computed import checked_column, open_index
-from packlake._lake.edit.curation import matching_ids
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.columns import checked_column, open_index
+from packlake._lake.edit.computations.writer import ComputedWriter
+from packlake._lake.edit.locating import matching_ids
 from packlake._lake.schema import FRAME_INDEX, LOCATOR
 from packlake._lake.store.storage import Storage
 from packlake._load.catalog.borders import border_columns
 from packlake._plan.buckets import Size, parse_size
-from packlake._progress import Advance, progress_bar
-from packlake._spread import Cluster, workers
+from packlake._ray.spread import Cluster, workers
 
 _REMEDY = "Choose another --name."
 
@@ -51,8 +51,8 @@ def shrink(
     settings, dropped = CopySettings(column, parse_size(size), quality, borders, ids), 0
     with (
         progress_bar("Shrinking", lambda: sum(snapshot.files.values()) if ids is None else len(ids), None) as advance,
-        Results(index, "shrink", column, None, _REMEDY) as results,
-        Results(index, "shrink", column, None, _REMEDY, is_partial=True) as recognised,
+        ComputedWriter(index, "shrink", column, None, _REMEDY) as results,
+        ComputedWriter(index, "shrink", column, None, _REMEDY, is_partial=True) as recognised,
         workers(
             partial(_start, storage, column, quality, threads, None if cluster else advance), cluster, storage
         ) as run,

@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import xxhash
 
+from packlake._common.progress import Advance
 from packlake._errors import PacklakeError, listed, warn
+from packlake._lake.column_types import is_list, is_text
 from packlake._lake.derived.table import CACHE_SCHEMA, Revision, cache_name_of, cache_table_folders
 from packlake._lake.derived.writer import CacheWriter, PackedEntries
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.schema import BUILT_IN, is_list, is_text, visible
-from packlake._lake.selection import Selection
-from packlake._lake.sql.engine import literal, quote
+from packlake._lake.schema import BUILT_IN, visible
+from packlake._lake.selections.selection import Selection
+from packlake._lake.sql.quoting import literal, quote
 from packlake._lake.sql.references import connect_table
 from packlake._lake.store import packs
 from packlake._lake.store.blobs import Blob
 from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.packs import PackWriter
 from packlake._lake.store.storage import Storage
-from packlake._progress import Advance
 
 ENTRY_COLUMNS = pa.schema(map(CACHE_SCHEMA.field, ("key", "id", "hash", "tensors", "fingerprint")))
 _ROWS_AT_ONCE, _PACK_ROWS = 16384, 100_000

@@ -13,8 +13,8 @@ import tomlkit
 
 from packlake._errors import PacklakeError, warn
 from packlake._export.caches import ENTRY_COLUMNS, CacheEntries
-from packlake._lake.schema import find_column
-from packlake._lake.selection import Selection
+from packlake._lake.column_names import find_column
+from packlake._lake.selections.selection import Selection
 from packlake._lake.store.locators import locator_at
 from packlake._load.caches.bound import BoundCache
 from packlake._load.caches.keys import as_bytes

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
+from packlake._common.progress import progress_bar
 from packlake._errors import PacklakeError, check_choice, check_flag
 from packlake._export.caches import CacheEntries, copy_entries, entries_of_samples, warn_of_released_keys
 from packlake._export.destination import draft_folder
@@ -20,9 +21,9 @@ from packlake._export.writers.lake import forget_locations, write_lake
 from packlake._export.writers.parquet import write_parquet
 from packlake._export.writers.webdataset import write_webdataset
 from packlake._lake.lake import BaseLake
-from packlake._lake.selection import Mix, Selection
+from packlake._lake.selections.mix import Mix
+from packlake._lake.selections.selection import Selection
 from packlake._lake.store.storage import PathLike, Storage
-from packlake._progress import progress_bar
 
 if TYPE_CHECKING:
     from packlake._export.dataset import ExportedDataset

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from packlake._export.files import ExportFolder
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._lake.store.storage import Storage
 
 _FILE = ".packlake-origin.json"

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, listed, warn
 from packlake._export.samples import columns_to_export
+from packlake._lake.column_types import is_list
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.index.subsets import save_subset
-from packlake._lake.schema import BUILT_IN, is_list, is_locator
-from packlake._lake.selection import Selection, open_subset
+from packlake._lake.schema import BUILT_IN, is_locator
+from packlake._lake.selections.selection import Selection, open_subset
 from packlake._lake.store.storage import Storage
 
 

@@ -7,8 +7,10 @@ import pyarrow as pa
 
 from packlake._export.samples import SampleReader
 from packlake._lake import schema as rules
-from packlake._lake.edit.computed import columns_of, private_column, receipt_column
-from packlake._lake.sql.engine import STORED, connect, quote
+from packlake._lake.edit.computations.columns import columns_of, private_column, receipt_column
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import quote
+from packlake._lake.sql.views.samples import STORED
 
 
 def receipt_columns(samples: SampleReader) -> list[str]:

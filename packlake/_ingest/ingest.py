@@ -10,7 +10,8 @@ from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
+from packlake._common.progress import progress_bar
 from packlake._errors import PacklakeError, check_flag, check_number, check_whole, listed
 from packlake._ingest.commit.dry_run import DryRunWriter
 from packlake._ingest.commit.ledger import Ledger
@@ -22,13 +23,12 @@ from packlake._ingest.report import IngestReport
 from packlake._ingest.run import IngestRun
 from packlake._ingest.source_notes import remember
 from packlake._ingest.sources import GivenSources, OpenedSource, are_paths, paths_or_rows
+from packlake._lake.column_names import clean_name, user_column
 from packlake._lake.index.new_table import check_usable
 from packlake._lake.local import cache_folder
-from packlake._lake.schema import clean_name, user_column
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._media.text import check_encoding
-from packlake._progress import progress_bar
-from packlake._spread import Cluster, workers
+from packlake._ray.spread import Cluster, workers
 
 _OF_ONE_RUN = ("lake", "sources", "prune", "undelete", "dry_run", "storage_options", "threads", "ray", "progress")
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field, replace
 from itertools import chain, groupby, pairwise, tee
 from typing import Any, NamedTuple, cast
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
+from packlake._common.tasks import cut_into_tasks
 from packlake._errors import BadSample, PacklakeError
 from packlake._ingest.check.checking import WantedItem, check_items, group_by_file, record_outcome
 from packlake._ingest.commit.blobs import DEDUPLICATED_ROWS, StoredBlobs
@@ -28,7 +29,6 @@ from packlake._ingest.report import IngestReport, printable
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.packs import PACK_BYTES
 from packlake._lake.store.storage import Storage, is_local
-from packlake._tasks import cut_into_tasks
 
 # A task makes a pack. The first are small, so that a small job is spread too, and they grow with the work done.
 _FIRST_TASK_BYTES, _TASK_SHARE = 8 << 20, 32

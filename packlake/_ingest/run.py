@@ -8,6 +8,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from packlake._common.progress import Advance
 from packlake._errors import BadSample, PacklakeError, counted, listed
 from packlake._ingest.check.checking import WantedItem, check_items, record_outcome
 from packlake._ingest.check.samples import CheckedSample, stamp_of
@@ -24,7 +25,6 @@ from packlake._ingest.on_ray import IngestDriver
 from packlake._ingest.report import IngestReport
 from packlake._ingest.sources import GivenSources, OpenedSource
 from packlake._ingest.triage import Triage
-from packlake._progress import Advance
 
 # A slow run commits after 2, 4, … and then every 128 seconds: a kill loses little, and a long run makes few packs.
 _FIRST_COMMIT_SECONDS, _LONGEST_COMMIT_SECONDS = 2.0, 128.0

@@ -20,7 +20,8 @@ import xxhash
 from packlake._errors import without_url_secrets
 from packlake._ingest.commit.missing import is_list_of_samples
 from packlake._ingest.sources import OpenedSource
-from packlake._lake.schema import CAPTION_COLUMNS, find_column
+from packlake._lake.column_names import find_column
+from packlake._lake.schema import CAPTION_COLUMNS
 from packlake._lake.store.storage import Storage
 
 _FOLDER = "sources"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 
+from packlake._common.progress import Advance
 from packlake._errors import BadSample
 from packlake._ingest.check.checking import StoredInput, WantedItem
 from packlake._ingest.check.samples import stamp_of
@@ -17,7 +18,6 @@ from packlake._ingest.commit.overlap import SourceOverlap
 from packlake._ingest.commit.writer import LakeWriter
 from packlake._ingest.find.items import Item, Settings, Source
 from packlake._ingest.report import IngestReport, printable
-from packlake._progress import Advance
 
 _OTHER_KEYS = 'rename one, or choose other keys, as with --key "{shard}/{key}", or "{row}" within a Parquet file'
 

@@ -14,7 +14,8 @@ from packlake._lake.frames import to_frame
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.remote.disk_cache import checked_size
-from packlake._lake.selection import Selection, bind, bind_all, open_subset
+from packlake._lake.selections.binding import bind_for_selection, bind_sql
+from packlake._lake.selections.selection import Selection, open_subset
 from packlake._lake.store.blobs import read_blob
 from packlake._lake.store.storage import PathLike, Storage
 
@@ -22,8 +23,8 @@ if TYPE_CHECKING:
     import polars as pl
 
     from packlake._lake.derived.entries import Entry
-    from packlake._lake.edit.annotate import AnnotateReport
-    from packlake._lake.edit.curation import DeleteReport
+    from packlake._lake.edit.annotating.writing import AnnotateReport
+    from packlake._lake.edit.deleting import DeleteReport
     from packlake._lake.edit.undoable.calls import RetagReport, UndoReport
     from packlake._lake.sql.params import Params
     from packlake._lake.upkeep.compact import CompactReport
@@ -73,7 +74,7 @@ class BaseLake:
                 column `id`).
             params: values for the SQL's placeholders: a dict for `$name`, or a list for `?`. Text stays text.
         """
-        return Selection(self._snapshot, *bind(sql, tables, params))
+        return Selection(self._snapshot, *bind_for_selection(sql, tables, params))
 
     def sql(self, sql: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> pl.DataFrame:
         """Run any SELECT over `samples`, and return its result. It cannot write, or read other files.
@@ -177,8 +178,9 @@ class BaseLake:
             params: values for the placeholders of `set` and `where`, as in `select`.
             drop: columns to remove.
         """
-        from packlake._lake.edit import curation
-        from packlake._lake.edit.annotate import annotate
+        from packlake._lake.edit.annotating.dropping import drop_columns
+        from packlake._lake.edit.annotating.from_sql import set_columns
+        from packlake._lake.edit.annotating.from_table import annotate
 
         storage = self._writable()
         if (table is not None) + (set is not None) + bool(drop) != 1:
@@ -186,12 +188,12 @@ class BaseLake:
         if set is not None:
             if not isinstance(set, Mapping):
                 set = {}
-            (*values, where), named = bind_all([*set.values(), where], tables, params)
-            return curation.set_columns(storage, dict(zip(set, values, strict=True)), where, named)
+            (*values, where), named = bind_sql([*set.values(), where], tables, params)
+            return set_columns(storage, dict(zip(set, values, strict=True)), where, named)
         if where is not None or tables or params:
             raise PacklakeError("where=, tables= and params= (--where, --table, --param) go with set= (--set) only.")
         named_pictures = [pictures] if isinstance(pictures, str) else list(pictures)
-        return curation.drop_columns(storage, drop) if drop else annotate(storage, table, on, encoding, named_pictures)
+        return drop_columns(storage, drop) if drop else annotate(storage, table, on, encoding, named_pictures)
 
     def delete(
         self, where: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None
@@ -205,9 +207,9 @@ class BaseLake:
             tables: further tables for the SQL, as in `Lake.select`.
             params: values for its placeholders, as in `Lake.select`.
         """
-        from packlake._lake.edit.curation import delete
+        from packlake._lake.edit.deleting import delete
 
-        (where,), named = bind_all([where], tables, params)
+        (where,), named = bind_sql([where], tables, params)
         return delete(self._writable(), where, named)
 
     def retag(
@@ -247,7 +249,7 @@ class BaseLake:
         if not check_flag("dry_run", dry_run):
             self._writable()
         change = checked_change(add, remove, replace, first, text, separator)
-        (where,), named = bind_all([where], tables, params)
+        (where,), named = bind_sql([where], tables, params)
         return retag(self._snapshot, change, column, where, named, dry_run=dry_run)
 
     def edits(self, *, limit: int | None = None) -> pl.DataFrame:
@@ -373,6 +375,6 @@ class BaseLake:
     def _query(self, sql: str, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> pa.Table:
         from packlake._lake.sql.querying import stream_query
 
-        (sql,), named = bind_all([sql], tables, params)
+        (sql,), named = bind_sql([sql], tables, params)
         with stream_query(self._snapshot, sql, named) as reader:
             return reader.read_all()

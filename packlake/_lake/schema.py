@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
 
-from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake.column_types import is_float_list, is_list
 
 FORMAT_VERSION = 3
 """The highest stored format that this release knows. A lake has the lowest that its locators allow."""
@@ -124,41 +122,6 @@ def locator_fields(column: str, *names: str) -> pa.Field:
     return pa.field(column, pa.struct(map(LOCATOR.field, names)))
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
-
-
-def is_string(kind: pa.DataType) -> bool:
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
-
-
-def is_text(kind: pa.DataType) -> bool:
-    """True for what can serve as a caption."""
-    return is_string(kind.value_type if is_list(kind) else kind)
-
-
-def is_named_as_caption(name: str) -> bool:
-    """Tell whether a column of text with this name is taken for a caption where people look and search."""
-    return bool(re.search(r"(?i)caption|prompt|description|^(text|txt|tags)$", name))
-
-
-def caption_columns(schema: pa.Schema) -> list[str]:
-    """Return the columns of text that look like captions by their names, the usual two first."""
-    named = [name for name in visible(schema) if is_text(schema.field(name).type) and is_named_as_caption(name)]
-    return sorted(named, key=lambda name: name not in CAPTION_COLUMNS)
-
-
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
-def holds_floats(kind: pa.DataType) -> bool:
-    """True for a floating-point type, and for lists and structs of stored types that have one inside."""
-    if pa.types.is_list(kind) or pa.types.is_struct(kind):
-        return any(holds_floats(kind.field(number).type) for number in range(kind.num_fields))
-    return pa.types.is_floating(kind)
-
-
 def has_mark(field: pa.Field, mark: bytes) -> bool:
     return mark in (field.metadata or {})
 
@@ -171,10 +134,6 @@ def has_shots(schema: pa.Schema) -> bool:
 def is_vector(field: pa.Field) -> bool:
     """True for a stored column whose locators stand for lists of numbers."""
     return has_mark(field, VECTOR) and field.type == LOCATOR and field.metadata[VECTOR] in (b"float", b"double")
-
-
-def is_float_list(kind: pa.DataType) -> bool:
-    return kind in (pa.list_(pa.float32()), pa.list_(pa.float64()))
 
 
 def as_seen(field: pa.Field) -> pa.Field:
@@ -215,83 +174,10 @@ def with_column(schema: pa.Schema, name: str, kind: pa.DataType) -> pa.Schema:
     return schema.append(pa.field(name, kind, metadata={BLOB: b"true"} if is_locator(kind) else None))
 
 
-def find_column(name: str, names: Iterable[str]) -> str | None:
-    """The existing spelling of a name. Delta and DuckDB both ignore letter case."""
-    return next((other for other in names if other.lower() == name.lower()), None)
-
-
-def find_plain_column(name: object, schema: pa.Schema) -> str:
-    """Return the spelling of a column that holds one text, number, flag or date for each row. Others are refused."""
-    plain = [one for one in visible(schema) if not pa.types.is_nested(schema.field(one).type)]
-    if found := find_column(str(name), plain):
-        return found
-    raise PacklakeError(
-        f'"{name}" is no column with one value for each row.{did_you_mean(str(name), plain)} '
-        f"Those are: {listed(plain, 40)}."
-    )
-
-
-def clean_name(name: str) -> str:
-    """Without the backtick, which breaks Delta's own SQL, and without control characters or outer spaces."""
-    return re.sub(r"[`\x00-\x1f]", "_", unicodedata.normalize("NFC", name).strip())
-
-
-def user_column(name: str) -> str:
-    """The column that a user's field of this name goes to."""
-    if name.lower() in CAPTION_COLUMNS:
-        return name.lower()
-    taken = name.lower() in BUILT_IN or name.lower() == ROW_NUMBER
-    return f"meta_{name}" if taken or not name or name.startswith("_") else name
-
-
-def storable(name: str, kind: pa.DataType) -> pa.DataType:
-    """The type in which Delta can hold these values."""
-    types = pa.types
-    if types.is_dictionary(kind):
-        return storable(name, kind.value_type)
-    if is_list(kind):
-        return pa.list_(storable(name, kind.value_type))
-    if types.is_struct(kind) and kind.num_fields:
-        return pa.struct([(field.name, storable(name, field.type)) for field in kind])
-    for matches, stored in (
-        (is_string, pa.string()),
-        (types.is_integer, pa.int64()),
-        (types.is_float16, pa.float32()),
-        (types.is_decimal, pa.float64()),
-        (types.is_date, pa.date32()),
-        (types.is_timestamp, pa.timestamp("us", tz="UTC")),
-        (types.is_large_binary, pa.binary()),
-        (types.is_binary_view, pa.binary()),
-    ):
-        if matches(kind):
-            return stored
-    if kind in (pa.null(), pa.bool_(), pa.float32(), pa.float64(), pa.binary()):
-        return kind
-    raise PacklakeError(f'Column "{name}" has the type {kind}, which a lake cannot hold. Cast it to a number or text.')
-
-
-def is_unknown(kind: pa.DataType) -> bool:
-    """True for the type of nothing but nulls and empty lists."""
-    return is_unknown(kind.value_type) if is_list(kind) else pa.types.is_null(kind)
-
-
-def common_type(first: pa.DataType, second: pa.DataType) -> pa.DataType | None:
-    """A type that holds the values of both without changing their meaning."""
-    if first == second or pa.types.is_null(second):
-        return first
-    if pa.types.is_null(first):
-        return second
-    if is_number(first) and is_number(second):
-        return pa.float64()
-    if is_list(first) and is_list(second) and (inner := common_type(first.value_type, second.value_type)):
-        return pa.list_(inner)
-    return None
-
-
-def describe(kind: pa.DataType) -> str:
+def describe_type(kind: pa.DataType) -> str:
     """A type in the words of a message."""
     if is_list(kind):
-        return f"list of {describe(kind.value_type)}"
+        return f"list of {describe_type(kind.value_type)}"
     if kind == LOCATOR:
         return "blob"
     plain = {"int64": "integer", "double": "number", "float": "number", "bool": "true/false", "string": "text"}

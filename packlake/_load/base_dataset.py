@@ -15,7 +15,8 @@ from packlake._errors import (
     counted,
     warn,
 )
-from packlake._lake.selection import Mix, Selection
+from packlake._lake.selections.mix import Mix
+from packlake._lake.selections.selection import Selection
 from packlake._load.caches.bound import checked_derived
 from packlake._load.column import Column, checked_columns
 from packlake._load.explain.accounting import count_uncaptioned, explain, left_out_warning

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from packlake._errors import NoLength, PacklakeError, check_choice, check_whole
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._load.changes.course import Course
 from packlake._load.changes.resume import ON_CHANGE, restore_run
 from packlake._load.dataset import Dataset

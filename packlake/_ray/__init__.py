@@ -1,1 +1,1 @@
-"""Running tasks on a Ray cluster. Only `_spread` imports this, and only when it is given a cluster."""
+"""Running tasks here or on a Ray cluster. Other rooms use `spread.py`, which imports Ray only for a cluster."""

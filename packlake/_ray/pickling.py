@@ -7,9 +7,9 @@ from typing import Any
 
 from ray import cloudpickle
 
+from packlake._common.pickled_errors import PortableError
 from packlake._errors import PacklakeError
 from packlake._lake.remote.secrets import StorageOptions
-from packlake._pickled_errors import PortableError
 
 
 def pickled(value: object, what: str) -> bytes:

@@ -17,12 +17,12 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from packlake._common.version import __version__
 from packlake._errors import PacklakeError, check_number, counted
 from packlake._lake.store.storage import PROBE_PREFIX, Storage
 from packlake._ray.modules import user_modules
 from packlake._ray.pickling import pickled
 from packlake._ray.worker import PickledWork, RayWorker, TaskReply
-from packlake._version import __version__
 
 # Threads of one process share the GIL, so a large machine gets several workers.
 _CPUS_PER_WORKER = 4
@@ -89,7 +89,7 @@ def plan_placements(nodes: Iterable[Mapping[str, Any]], gpus: float) -> list[Pla
 class WorkerPool:
     """Runs tasks on a cluster. Its workers start at the first task, and end with the `with` block.
 
-    The arguments are those of `_spread.workers`.
+    The arguments are those of `spread.workers`.
     """
 
     def __init__(self, start: Callable[[], Any], gpus: float, lake: Storage | None) -> None:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import ray
 
-from packlake._cores import keep_to
+from packlake._common.cores import keep_to
+from packlake._common.version import __version__
 from packlake._errors import PacklakeError
 from packlake._lake.store.storage import Storage
 from packlake._ray.modules import UserModules, make_importable
 from packlake._ray.pickling import pickled
-from packlake._version import __version__
 
 
 class PickledWork(NamedTuple):

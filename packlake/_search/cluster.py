@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from packlake._common.progress import progress_bar
 from packlake._errors import PacklakeError, check_whole, counted
-from packlake._lake.edit.computed import checked_column, open_index
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.columns import checked_column, open_index
+from packlake._lake.edit.computations.writer import ComputedWriter
 from packlake._lake.store.storage import Storage
-from packlake._progress import progress_bar
 from packlake._search.extra import faiss_threads, import_extra
 from packlake._search.nearest import NAME_REMEDY
 from packlake._search.vectors import Matrix, Vectors
@@ -43,7 +43,7 @@ def cluster(storage: Storage, by: str, k: int | None, name: str, seed: int) -> C
     columns = [
         checked_column(index.snapshot.schema, column, str(name), NAME_REMEDY) for column in (name, f"{name}_similarity")
     ]
-    with faiss_threads(), Results(index, "cluster", name, None, NAME_REMEDY) as results:
+    with faiss_threads(), ComputedWriter(index, "cluster", name, None, NAME_REMEDY) as results:
         vectors = Vectors(index.snapshot, by)
         k = k or math.isqrt(len(vectors))
         if k > len(vectors):

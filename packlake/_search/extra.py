@@ -9,7 +9,7 @@ from typing import Any
 
 from threadpoolctl import threadpool_limits
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
 from packlake._errors import PacklakeError, check_whole
 
 

@@ -9,10 +9,13 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake.edit.computed import owner_of, receipt_column
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list, is_number, is_string
+from packlake._lake.edit.computations.columns import owner_of, receipt_column
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import find_column, is_list, is_number, is_string, seen_schema, visible
-from packlake._lake.sql.engine import connect, quote
+from packlake._lake.schema import seen_schema, visible
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import quote
 
 
 class ModelLabel(NamedTuple):

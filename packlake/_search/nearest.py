@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from packlake._common.progress import progress_bar
 from packlake._errors import PacklakeError, counted
-from packlake._lake.edit.computed import checked_column, open_index
-from packlake._lake.edit.results import Results
-from packlake._lake.selection import Selection
+from packlake._lake.edit.computations.columns import checked_column, open_index
+from packlake._lake.edit.computations.writer import ComputedWriter
+from packlake._lake.selections.selection import Selection
 from packlake._lake.store.storage import Storage
-from packlake._progress import progress_bar
 from packlake._search.extra import faiss_threads
 from packlake._search.labels import model_column
 from packlake._search.neighbours import EXACT_TARGETS, NeighbourIndex
@@ -44,7 +44,7 @@ def nearest(storage: Storage, to: Selection, by: str, name: str) -> NearestRepor
     index = open_index(storage)
     checked_column(pa.schema([]), name, str(name), NAME_REMEDY)
     columns = [checked_column(index.snapshot.schema, name + end, name, NAME_REMEDY) for end in ("_id", "_similarity")]
-    with faiss_threads(), Results(index, "nearest", name, None, NAME_REMEDY) as results:
+    with faiss_threads(), ComputedWriter(index, "nearest", name, None, NAME_REMEDY) as results:
         vectors, targets = Vectors(index.snapshot, by), _targets(to, by)
         _check_comparable(vectors, targets)
         order = targets.in_order_of_ids()

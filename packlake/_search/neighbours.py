@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from packlake._progress import progress_bar
+from packlake._common.progress import progress_bar
 from packlake._search.extra import import_extra
 from packlake._search.vectors import Matrix, VectorNumbers, Vectors
 

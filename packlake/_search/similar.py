@@ -11,9 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, check_whole
+from packlake._lake.column_names import find_column
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import find_column, has_shots
-from packlake._lake.selection import Selection
+from packlake._lake.schema import has_shots
+from packlake._lake.selections.selection import Selection
 from packlake._lake.sql.selecting import with_cut_videos
 from packlake._search.labels import ModelLabel, model_column
 from packlake._search.vectors import Matrix, Vectors, unit_rows

@@ -12,14 +12,14 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
+from packlake._common.progress import progress_bar
 from packlake._errors import PacklakeError
-from packlake._lake.edit.computed import unfinished
+from packlake._lake.edit.computations.columns import unfinished
 from packlake._lake.index.later import refuse_if_added_later
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.vectors import read_vectors
 from packlake._lake.local import cache_folder
 from packlake._lake.schema import as_seen, is_vector
-from packlake._progress import progress_bar
 from packlake._search.labels import recorded_model, vector_column
 
 Matrix = NDArray[np.float32]

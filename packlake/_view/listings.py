@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from packlake._lake.browse.bounded import Runner
+from packlake._lake.browse.bounded import QueryRunner
 from packlake._lake.browse.histograms import Histogram, histograms
-from packlake._lake.browse.listing import Table, read_listing, write_listing
+from packlake._lake.browse.listing import TextTable, read_listing, write_listing
 from packlake._lake.browse.query import Query
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.subsets import read_subset_rows
-from packlake._lake.selection import open_subset
-from packlake._lake.sql.engine import literal
+from packlake._lake.selections.selection import open_subset
+from packlake._lake.sql.quoting import literal
 from packlake._lake.sql.selecting import with_cut_videos
 from packlake._view.search import MOST_SIMILAR, Search
 from packlake._view.text import python_string
@@ -64,13 +64,13 @@ class _Scope(NamedTuple):
 class Listings:
     """Runs queries within their limits, and remembers the last few answers. Threads may share it."""
 
-    def __init__(self, versions: Versions, runner: Runner, folder: Path) -> None:
+    def __init__(self, versions: Versions, runner: QueryRunner, folder: Path) -> None:
         self._versions, self._runner, self._folder = versions, runner, folder
         self._search = Search(versions)
         self._answers: OrderedDict[object, Any] = OrderedDict()
         self._lock = threading.Lock()
 
-    def listing(self, version: int, query: Query, unwanted: Unwanted) -> Listing | Table:
+    def listing(self, version: int, query: Query, unwanted: Unwanted) -> Listing | TextTable:
         """Return the rows that a query gives."""
         if query == Query():
             code = f"{self._opening(version)}selection = lake.select()\n"
@@ -88,19 +88,19 @@ class Listings:
 
         return self._remembered("histograms", version, query.candidates(), count)
 
-    def _selected(self, version: int, query: Query, unwanted: Unwanted) -> Listing | Table:
+    def _selected(self, version: int, query: Query, unwanted: Unwanted) -> Listing | TextTable:
         scope, path = self._scope(version, query), self._folder / f"{os.urandom(8).hex()}.arrow"
         order = None if scope.within is None else scope.within["id"]
         inherited = [] if scope.within is None else scope.within.column_names[1:]
         try:
             job = write_listing, scope.query, path, order, inherited
             found = self._runner.run(scope.snapshot, *job, within=scope.within, unwanted=unwanted)
-            rows: Any = None if isinstance(found, Table) else read_listing(path)
+            rows: Any = None if isinstance(found, TextTable) else read_listing(path)
         finally:
             with suppress(OSError):  # a mapped file needs no name; on Windows it stays until the viewer ends
                 path.unlink()
         subset = f"lake.subset({python_string(query.subset)})"
-        if isinstance(found, Table):
+        if isinstance(found, TextTable):
             lake, arguments = "lake", python_string(found.sql)
             if scope.within is not None:
                 lake, inner = self._opened(version), found.sql.rstrip("; ").replace("main.samples", "rows", 1)
@@ -112,9 +112,9 @@ class Listings:
             return Listing(rows, f"{scope.opening}selection = lake{narrowing or '.select()'}\n", found)
         return Listing(rows, f"{scope.opening}selection = {subset}{narrowing}\n", None)
 
-    def _similar(self, version: int, query: Query, unwanted: Unwanted) -> Listing | Table:
+    def _similar(self, version: int, query: Query, unwanted: Unwanted) -> Listing | TextTable:
         among = self.listing(version, query.candidates(), unwanted)
-        if isinstance(among, Table):
+        if isinstance(among, TextTable):
             return among
         total = len(self._versions.samples(version).ids)
         found = self._search.find(version, query, None if len(among.rows) == total else among.rows["id"])

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from packlake._errors import BadSample
-from packlake._lake.show.thumbnails import whole
+from packlake._lake.show.thumbnails import crop_to_fit
 from packlake._media.image.planes import decode_alpha, decode_grey, decode_numbers
 from packlake._view.media import Blob
 
@@ -30,7 +30,7 @@ def read_mask(blob: Blob) -> Mask | None:
     locator = blob.locator
     if locator == blob.row["media"] or locator["kind"] != "image" or locator["format"] == "jpeg":
         return None
-    data, crop = blob.read(0, locator["size"]), whole(locator, (locator["width"] or 1, locator["height"] or 1))
+    data, crop = blob.read(0, locator["size"]), crop_to_fit(locator, (locator["width"] or 1, locator["height"] or 1))
     try:
         numbers = decode_numbers(data, crop)
     except BadSample:

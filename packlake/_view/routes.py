@@ -13,7 +13,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
 from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Filter, Query
 from packlake._lake.show.thumbnails import as_jpeg, poster_frame

@@ -10,7 +10,7 @@ import pyarrow as pa
 from packlake._errors import PacklakeError
 from packlake._lake.browse.query import Query
 from packlake._lake.schema import COMPUTED_WITH, is_vector, visible
-from packlake._lake.sql.engine import literal, quote
+from packlake._lake.sql.quoting import literal, quote
 from packlake._search.labels import model_column
 from packlake._search.similar import most_similar, sample_vector, text_vector
 from packlake._search.vectors import Vectors

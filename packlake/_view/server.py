@@ -18,7 +18,7 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from packlake._errors import PacklakeError
-from packlake._lake.browse.bounded import Limits
+from packlake._lake.browse.bounded import QueryLimits
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._view.edit.editing import Editing
 from packlake._view.routes import Reply, Request, answer, page_file
@@ -51,7 +51,7 @@ def serving(
     recipe: PathLike | None = None,
     linked: bool = False,
     edit: bool = False,
-    limits: Limits = Limits(),  # noqa: B008
+    limits: QueryLimits = QueryLimits(),  # noqa: B008
 ) -> Iterator[Server]:
     """A server that listens, and answers once `serve_forever` runs. Edits that are waiting are saved at its end."""
     with ExitStack() as stack:

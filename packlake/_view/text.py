@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from packlake._lake.schema import is_list
+from packlake._lake.column_types import is_list
 
 _MOST_CHARACTERS = 50_000
 

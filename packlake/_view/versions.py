@@ -6,7 +6,7 @@ import threading
 from functools import lru_cache
 from typing import Any
 
-from packlake._lake.browse.samples import Samples
+from packlake._lake.browse.samples import SampleLookup
 from packlake._lake.index.log import log_name
 from packlake._lake.index.snapshot import SUBSET_TAG, Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
@@ -26,7 +26,7 @@ class Versions:
         self._newest = read_snapshot(storage)
         self._commit = self._stat(self._newest.version)
         self._snapshots = lru_cache(_KEPT_VERSIONS)(lambda _, number: read_snapshot(storage, number))
-        self._samples = lru_cache(_KEPT_VERSIONS)(lambda _, number: Samples(self.snapshot(number)))
+        self._samples = lru_cache(_KEPT_VERSIONS)(lambda _, number: SampleLookup(self.snapshot(number)))
 
     def newest(self) -> Snapshot:
         """Return the newest version as it is stored now. While nothing changes, that takes a look at two files."""
@@ -42,7 +42,7 @@ class Versions:
         newest = self._newest
         return newest if number == newest.version else self._snapshots(self.generation, number)
 
-    def samples(self, number: int) -> Samples:
+    def samples(self, number: int) -> SampleLookup:
         return self._samples(self.generation, number)
 
     def listed(self, shown: int) -> list[dict[str, Any]]:

@@ -11,22 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake.browse.bounded import Limits, Runner
-from packlake._lake.browse.listing import TABLE_ROWS, Table
+from packlake._lake.browse.bounded import QueryLimits, QueryRunner
+from packlake._lake.browse.listing import TABLE_ROWS, TextTable
 from packlake._lake.browse.query import Query, as_written
+from packlake._lake.column_names import caption_columns, find_column
+from packlake._lake.column_types import is_list, is_number
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
-from packlake._lake.schema import (
-    BUILT_IN,
-    as_seen,
-    caption_columns,
-    describe,
-    find_column,
-    is_list,
-    is_locator,
-    is_number,
-    visible,
-)
+from packlake._lake.schema import BUILT_IN, as_seen, describe_type, is_locator, visible
 from packlake._lake.show.thumbnails import first_caption
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.storage import PathLike, Storage
@@ -55,7 +47,7 @@ class Viewer:
     def __init__(
         self,
         storage: Storage,
-        limits: Limits,
+        limits: QueryLimits,
         *,
         recipe: PathLike | None = None,
         linked: bool = False,
@@ -69,7 +61,7 @@ class Viewer:
 
             self.recipe = recipes.Recipe(recipe, self.versions)
         self._scratch = tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder(), ignore_cleanup_errors=True)
-        self._runner = Runner(Path(self._scratch.name), limits)
+        self._runner = QueryRunner(Path(self._scratch.name), limits)
         self._listings = Listings(self.versions, self._runner, Path(self._scratch.name))
 
     def close(self) -> None:
@@ -97,7 +89,7 @@ class Viewer:
             "version": number,
             "versions": self.versions.listed(number),
             "columns": [
-                {"name": name, "sql": as_written(name), "type": describe(kind), "numeric": is_number(kind)}
+                {"name": name, "sql": as_written(name), "type": describe_type(kind), "numeric": is_number(kind)}
                 for name, kind in ((field.name, field.type) for field in fields)
             ],
             **searchable_columns(schema),
@@ -111,7 +103,7 @@ class Viewer:
     def page(self, version: int, query: Query, page: int, epoch: int, unwanted: Unwanted) -> Answer:
         """Pages count from 1. Past the end is the last."""
         listing = self.listing(version, query, unwanted)
-        if isinstance(listing, Table):
+        if isinstance(listing, TextTable):
             return listing._asdict() | {
                 "rows": listing.rows[:TABLE_ROWS],
                 "more": len(listing.rows) > TABLE_ROWS,
@@ -218,7 +210,7 @@ class Viewer:
         """Return `job(db, *arguments)`, which runs within the limits of any query."""
         return self._runner.run(snapshot, job, *arguments, unwanted=unwanted)
 
-    def listing(self, version: int, query: Query, unwanted: Unwanted) -> Listing | Table:
+    def listing(self, version: int, query: Query, unwanted: Unwanted) -> Listing | TextTable:
         """Return the rows that a query gives. The last few answers are remembered."""
         return self._listings.listing(version, query, unwanted)
 

@@ -19,7 +19,7 @@ def test_exit_codes_of_ingest(cli, tmp_path):
 
 
 def test_a_file_that_appears_during_an_ingest_is_not_replaced_by_its_listing(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("packlake._cli.commands.data.ingest._print", lambda *_: write(tmp_path, {"r.csv": "mine"}))
+    monkeypatch.setattr("packlake._cli.commands.transfer.ingest._print", lambda *_: write(tmp_path, {"r.csv": "mine"}))
     cli("ingest", tmp_path / "lake", write(tmp_path / "in", {"a.jpg": 1}), "--rejected", tmp_path / "r.csv", code=1)
     assert [path.read_text() for path in tmp_path.iterdir() if path.is_file()] == ["mine"]
 

@@ -11,7 +11,7 @@ from video_fixtures import encode_video, moving_frames
 import packlake
 from packlake import PacklakeError
 from packlake._derive import measure, shrink
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.writer import ComputedWriter
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_motion_follows_time_and_not_frames(tmp_path, run):
 
 def test_it_resumes_names_bad_samples_and_follows_edits(tmp_path, run, monkeypatch):
     lake, _ = lake_of(tmp_path, {f"{n}.jpg": n for n in range(5)})
-    real = Results.add
+    real = ComputedWriter.add
 
     def then_stop(*arguments):
         real(*arguments)
@@ -76,7 +76,7 @@ def test_it_resumes_names_bad_samples_and_follows_edits(tmp_path, run, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(measure, "_TASK_IMAGES", 2)
-        patch.setattr(Results, "add", then_stop)
+        patch.setattr(ComputedWriter, "add", then_stop)
         measure.measure(lake._storage, prefix="", threads=1)
     damage(tmp_path / "lake", "in/3.jpg")
     report = run(code=1)

@@ -11,7 +11,7 @@ from video_fixtures import encode_video, moving_frames, plain_decode
 import packlake
 from packlake import Clips, Dataset, PacklakeError
 from packlake._derive import shots
-from packlake._lake.edit import results
+from packlake._lake.edit.computations import writer as results
 from packlake._lake.index.commits import IndexWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")

@@ -5,9 +5,9 @@ import pytest
 from fixtures import column, encoded, lake_of, picture
 
 from packlake import PacklakeError
-from packlake._lake.edit import results as results_module
-from packlake._lake.edit.computed import finished_rows, unfinished
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations import writer as results_module
+from packlake._lake.edit.computations.columns import finished_rows, unfinished
+from packlake._lake.edit.computations.writer import ComputedWriter
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.packs import SealedPack
 
@@ -36,7 +36,7 @@ def left(lake, revision="v1"):
 
 
 def job(lake, revision="v1", name="job"):
-    return Results(IndexWriter(lake._storage), "derive", name, revision)
+    return ComputedWriter(IndexWriter(lake._storage), "derive", name, revision)
 
 
 def test_null_counts_as_done_until_the_media_the_revision_or_the_value_changes(lake, tmp_path):

@@ -26,7 +26,7 @@ COMMANDS = {
 # For step 0, 1, …, a child runs the command on a copy of the lake and fails at that step, until one gets through.
 FAIL_AT_EACH_STEP = """
 import itertools, os, resource, shutil, sys
-import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.edit.curation, packlake._lake.upkeep.compact
+import pyarrow.dataset, packlake, packlake._ingest.ingest, packlake._lake.edit.deleting, packlake._lake.upkeep.compact
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.pack_file import PackFile
 from packlake._lake.store.storage import Storage

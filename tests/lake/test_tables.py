@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from packlake._errors import BadSample, PacklakeError
 from packlake._lake.edit.delimited import guard_formula, read_delimited
-from packlake._lake.edit.numbers import typed
+from packlake._lake.edit.numbers import typed_cells
 from packlake._lake.edit.tables import read_table
 from packlake._media.json_text import json_values, parse_json
 from packlake._media.text import decode_text
@@ -44,10 +44,10 @@ def test_nothing_is_dropped_or_retyped_in_silence(tmp_path, content, message):
 
 def test_a_point_that_may_mark_thousands():
     notes = []
-    assert typed("n", pa.chunked_array([["1.200", "5.125"]]), notes).to_pylist() == [1.2, 5.125] and not notes
-    assert typed("n", pa.chunked_array([["1.234", "3"]]), notes).to_pylist() == [1.234, 3] and "1.234" in notes[0]
+    assert typed_cells("n", pa.chunked_array([["1.200", "5.125"]]), notes).to_pylist() == [1.2, 5.125] and not notes
+    assert typed_cells("n", pa.chunked_array([["1.234", "3"]]), notes).to_pylist() == [1.234, 3] and "1.234" in notes[0]
     with pytest.raises(PacklakeError, match="decimals or thousands"):
-        typed("n", pa.chunked_array([["1.200", "3"]]), notes)
+        typed_cells("n", pa.chunked_array([["1.200", "3"]]), notes)
 
 
 @given(st.lists(st.tuples(CELLS, CELLS), max_size=4), st.sampled_from(",;\t"), st.sampled_from(["utf-8-sig", "utf-16"]))
@@ -86,9 +86,9 @@ def test_any_bytes_are_read_or_refused(data):
 def test_odd_cells_among_numbers(cells, expected):
     if isinstance(expected, str):
         with pytest.raises(PacklakeError, match=expected):
-            typed("n", pa.chunked_array([cells]), [])
+            typed_cells("n", pa.chunked_array([cells]), [])
     else:
-        assert typed("n", pa.chunked_array([cells]), []).to_pylist() == expected
+        assert typed_cells("n", pa.chunked_array([cells]), []).to_pylist() == expected
 
 
 def test_text_among_the_numbers_of_json():

@@ -9,7 +9,7 @@ from PIL import Image
 from packlake import Buckets, Dataset, Loader, PacklakeError
 from packlake._derive import shrink
 from packlake._derive.copies import images
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.writer import ComputedWriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is no caption")
 
@@ -67,25 +67,25 @@ def test_a_copy_cannot_outlive_its_original(lake, run, tmp_path, monkeypatch):
     run("--size", 200)
     lake_of(tmp_path, {"wide.jpg": encoded(picture(9, 900, 600))})
     assert sizes(lake)["wide.jpg"] is None
-    real = Results.commit
+    real = ComputedWriter.commit
 
     def edited_meanwhile(*arguments):
         lake_of(tmp_path, {"wide.jpg": encoded(picture(10, 900, 600))})
         real(*arguments)
 
-    monkeypatch.setattr(Results, "commit", edited_meanwhile)
+    monkeypatch.setattr(ComputedWriter, "commit", edited_meanwhile)
     assert run("--size", 200)["made"] == 0 and sizes(lake)["wide.jpg"] is None
 
 
 def test_an_interrupted_run_continues(lake, run, monkeypatch):
-    real = Results.add
+    real = ComputedWriter.add
 
     def then_stop(*arguments):
         real(*arguments)
         raise PacklakeError("stopped")
 
     with monkeypatch.context() as patch, pytest.raises(PacklakeError, match="stopped"):
-        patch.setattr(Results, "add", then_stop)
+        patch.setattr(ComputedWriter, "add", then_stop)
         patch.setattr(images, "_tasks", lambda rows, most: ([row] for row in rows if row["id"] != "in/clear.png"))
         shrink.shrink(lake._storage, size=200, name="small", quality=90, threads=1)
     report = run("--size", 200)

@@ -9,7 +9,8 @@ import torch
 from batches import plain
 from fixtures import run_python
 
-from packlake import Buckets, Dataset, Loader, PacklakeError, _cores
+from packlake import Buckets, Dataset, Loader, PacklakeError
+from packlake._common import cores as _cores
 from packlake._load.run.cores import ranks_on_this_machine
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")

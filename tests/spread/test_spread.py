@@ -12,7 +12,7 @@ from fixtures import write
 
 from packlake import PacklakeError
 from packlake._lake.store.storage import Storage
-from packlake._spread import Cluster, workers
+from packlake._ray.spread import Cluster, workers
 
 pytestmark = pytest.mark.xdist_group("ray")
 
@@ -32,7 +32,7 @@ class Model:
     def __call__(self, task):
         import ray
         import beside_the_model
-        from packlake._cores import usable_cores
+        from packlake._common.cores import usable_cores
 
         if task == "odd":
             raise Odd(task, "odd") from KeyError("cause")

@@ -11,7 +11,7 @@ from fixtures import encoded, photo_folder, picture, write
 from view.client import HOSTILE_NAME, TOGETHER, viewing
 
 import packlake
-from packlake._lake.browse.bounded import Limits
+from packlake._lake.browse.bounded import QueryLimits
 from packlake._lake.index.arrays import patch
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.store.blobs import checksum
@@ -124,9 +124,9 @@ def test_files_outside_the_lake_are_read_only_on_request(tmp_path):
 
 
 def test_time_and_memory_are_bounded(lake):
-    with viewing(lake, limits=Limits(seconds=0.3)) as client:
+    with viewing(lake, limits=QueryLimits(seconds=0.3)) as client:
         assert "stopped after 0.3 s" in client.error("/page", sql=ENDLESS)
-    with viewing(lake, limits=Limits(megabytes=300)) as client:
+    with viewing(lake, limits=QueryLimits(megabytes=300)) as client:
         assert "more than 300 MB" in client.error("/page", sql="SELECT len(list(range)) FROM range(1_000_000_000)")
         if sys.platform == "linux":  # DuckDB's own limit does not count this
             assert "more than 300 MB" in client.error("/page", sql="SELECT md5(repeat('x', 2_000_000_000))")

@@ -13,11 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from PIL import Image, JpegImagePlugin
 
+from packlake._common.progress import Advance
+from packlake._common.tasks import cut_into_tasks
 from packlake._derive.copies.settings import CopyResult, CopySettings, ShrinkReport
 from packlake._derive.row_threads import Row, map_rows
 from packlake._errors import BadSample
-from packlake._lake.edit.computed import private_column, unfinished
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.columns import private_column, unfinished
+from packlake._lake.edit.computations.writer import ComputedWriter
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
@@ -27,8 +29,6 @@ from packlake._lake.store.packs import PACK_BYTES, PackWriter
 from packlake._lake.store.storage import Storage
 from packlake._media.image import decode_image
 from packlake._media.resample import Pixels
-from packlake._progress import Advance
-from packlake._tasks import cut_into_tasks
 
 # A task becomes one pack. On a cluster tasks are smaller, so that a modest lake keeps every worker busy.
 _TASK_ROWS, _CLUSTER_TASK_ROWS, _TASK_ORIGINAL_BYTES = 4096, 512, 4 << 30
@@ -39,7 +39,7 @@ def image_tasks(
     snapshot: Snapshot,
     settings: CopySettings,
     report: ShrinkReport,
-    recognised: Results,
+    recognised: ComputedWriter,
     advance: Advance,
     *,
     on_cluster: bool,
@@ -50,7 +50,7 @@ def image_tasks(
 
 
 def sample_keys(rows: list[Row]) -> pa.Table:
-    """Return the columns by which `Results` finds these rows again."""
+    """Return the columns by which `ComputedWriter` finds these rows again."""
     return pa.table({key: [row[key] for row in rows] for key in ("id", "hash", "_file")})
 
 
@@ -67,7 +67,7 @@ def _tasks(rows: Iterator[Row], most: int) -> Iterator[list[Row]]:
 
 
 def _wanted(
-    snapshot: Snapshot, settings: CopySettings, report: ShrinkReport, recognised: Results, advance: Advance
+    snapshot: Snapshot, settings: CopySettings, report: ShrinkReport, recognised: ComputedWriter, advance: Advance
 ) -> Iterator[Row]:
     own = [pa.field(settings.column, LOCATOR), pa.field(private_column(settings.column), pa.binary())]
     for table, _ in unfinished(snapshot, settings.column, None, ["kind", "media", *own, *settings.borders]):
@@ -91,7 +91,7 @@ def _wanted(
                 advance()
 
 
-def _recognise(storage: Storage, settings: CopySettings, rows: list[Row], recognised: Results) -> None:
+def _recognise(storage: Storage, settings: CopySettings, rows: list[Row], recognised: ComputedWriter) -> None:
     """Tell the quality of copies by the tables in their headers, since the first release did not record it."""
     tables = _quantization(_encode(np.zeros((8, 8, 3), np.uint8), settings.quality))
 

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from packlake._common.progress import Advance
+from packlake._common.tasks import cut_into_tasks
 from packlake._derive.copies.settings import CopyResult, CopySettings, ShrinkReport
 from packlake._derive.row_threads import CodecThreads, Row, map_rows, until_stopped
 from packlake._errors import BadSample
-from packlake._lake.edit.computed import private_column
+from packlake._lake.edit.computations.columns import private_column
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
-from packlake._lake.sql.engine import connect, quote
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import quote
 from packlake._lake.store.blobs import Blob, Locator, read_byte_range
 from packlake._lake.store.packs import PACK_BYTES, PackWriter, SealedPack
 from packlake._lake.store.storage import Storage
@@ -30,8 +33,6 @@ from packlake._media.video.decode.decoder import DecoderEffort
 from packlake._media.video.encode.smaller_copy import encode_copy, index_of_copy, is_transparent
 from packlake._media.video.probe.file import probe_video
 from packlake._plan.crop import Crop
-from packlake._progress import Advance
-from packlake._tasks import cut_into_tasks
 
 _PIXELS_PER_BYTE, _MOST_TASK_ROWS = 40, 4096
 

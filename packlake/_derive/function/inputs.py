@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake.column_names import find_column
 from packlake._lake.derived.table import read_cache, stored_revision
-from packlake._lake.schema import find_column, visible
+from packlake._lake.schema import visible
 from packlake._load.caches.inputs import describe_inputs
 from packlake._load.caches.keys import KeyMaker
 from packlake._load.column import BATCH_KEYS, MASK_KEY

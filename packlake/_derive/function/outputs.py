@@ -13,9 +13,10 @@ import torch
 from PIL import Image
 
 from packlake._errors import BadSample, counted
+from packlake._lake.column_names import find_column
 from packlake._lake.derived.table import LONE_FIELD
 from packlake._lake.edit.pictures import Size, is_matrix, is_wide, picture_blob, picture_size, tensor_blob
-from packlake._lake.schema import TEXT_DIGEST_PREFIX, find_column
+from packlake._lake.schema import TEXT_DIGEST_PREFIX
 from packlake._lake.store.blobs import Blob
 from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._load.caches.entries import DTYPES, encode_entry

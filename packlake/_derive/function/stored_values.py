@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from packlake._derive.function.feed import KeyRecords
 from packlake._derive.function.inputs import FunctionInputs
 from packlake._lake.derived.history import changed_since, versions_computed_in
-from packlake._lake.edit.computed import finished_rows, private_column, receipt_column
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.columns import finished_rows, private_column, receipt_column
+from packlake._lake.edit.computations.writer import ComputedWriter
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.local import cache_folder
 from packlake._load.caches.keys import as_bytes, changed_facets
@@ -39,7 +39,7 @@ class StoredValues(ExitStack):
         super().__init__()
         self.changed = Counter[str]()
         self._origin, self._lake, self._name, self._revision = origin, index.snapshot, name, revision
-        self._adopted = self.enter_context(Results(index, "derive", name, None, is_partial=True))
+        self._adopted = self.enter_context(ComputedWriter(index, "derive", name, None, is_partial=True))
         self._stored: dict[int, NDArray[np.uint8]] = {}
         self._edited: dict[int, pa.Array] = {}
 

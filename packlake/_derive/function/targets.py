@@ -21,8 +21,8 @@ from packlake._derive.function.worker import TaskResult, function_error
 from packlake._errors import PacklakeError
 from packlake._lake.derived.lookup import EntryLookup
 from packlake._lake.derived.writer import CacheWriter, PackedEntries
-from packlake._lake.edit.filling import checked_fill, fillable
-from packlake._lake.edit.results import Results
+from packlake._lake.edit.computations.filling import checked_fill, fillable
+from packlake._lake.edit.computations.writer import ComputedWriter
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.snapshot import Snapshot
 from packlake._load.caches.keys import as_bytes, text_keys
@@ -133,7 +133,7 @@ class ColumnTarget:
         stack: ExitStack,
     ) -> None:
         index, name = IndexWriter(origin.plan.storage(parts[0])), storing.name
-        self._results = stack.enter_context(Results(index, "derive", name, revision, fill=storing.fill))
+        self._results = stack.enter_context(ComputedWriter(index, "derive", name, revision, fill=storing.fill))
         self.needs, self._origin, self._own = RequiredKeys(origin.plan, parts, origin.keys), origin, own
         with StoredValues(origin, index, name, revision) as stored:
             self._is_lacking = [~stored.are_right(keys_of_rank(block, own)) for block in self.needs.blocks()]

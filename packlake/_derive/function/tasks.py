@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from packlake._common.tasks import cut_into_tasks
 from packlake._derive.function.feed import KeyRecords
 from packlake._derive.function.inputs import FunctionInputs
 from packlake._derive.function.targets import ResultTarget
 from packlake._derive.function.worker import Computation, TaskResult
 from packlake._lake.store import packs
 from packlake._load.caches.required import REQUIRED_KEY
-from packlake._tasks import cut_into_tasks
 
 # A kill loses the task in hand. The first ones are short, so that the time of the next can be told.
 _TASK_SECONDS, _FIRST_BATCHES, _GROWTH = 30.0, 4, 32

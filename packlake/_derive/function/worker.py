@@ -20,7 +20,7 @@ from packlake._derive.function.outputs import ColumnRules, as_blobs, as_column, 
 from packlake._errors import PacklakeError, listed
 from packlake._lake.derived.table import CACHE_SCHEMA
 from packlake._lake.derived.writer import PackedEntries
-from packlake._lake.edit.computed import private_column
+from packlake._lake.edit.computations.columns import private_column
 from packlake._lake.edit.pictures import ColumnPacks, locator_column
 from packlake._lake.store import packs
 from packlake._lake.store.blobs import Blob, checksum

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._export.files import ExportFolder
-from packlake._lake.schema import is_list
+from packlake._lake.column_types import is_list
 
 Feature = dict[str, Any]
 

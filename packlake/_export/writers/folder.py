@@ -9,7 +9,8 @@ from packlake._export.samples import SampleReader
 from packlake._export.values import as_list, to_json
 from packlake._export.writers.card import Feature, blob_feature, json_feature, write_card
 from packlake._export.writers.names import UniqueNames, extension_of, safe_name, safe_path
-from packlake._lake.schema import find_column, is_list
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list
 
 
 def write_folder(samples: SampleReader, folder: ExportFolder) -> None:

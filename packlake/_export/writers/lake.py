@@ -14,6 +14,8 @@ from packlake._export.receipts import read_receipts, receipt_columns
 from packlake._export.samples import ExportedSample, LoadedBlob, SampleReader, cut_into_shards, naming_damage, video_key
 from packlake._export.values import as_list, to_json
 from packlake._lake import schema as rules
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_unknown, storable_type
 from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.edit.widening import with_room_for
 from packlake._lake.index.arrays import mean_length
@@ -21,7 +23,7 @@ from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.log import INDEX, log_name
 from packlake._lake.index.new_table import create_lake
-from packlake._lake.sql.fits import fitted_columns, with_digests
+from packlake._lake.sql.views.caption_fits import fitted_columns, with_digests
 from packlake._lake.store.blobs import Blob, Locator, digest_and_checksum
 from packlake._lake.store.byte_ranges import is_absent
 from packlake._lake.store.packs import PackWriter
@@ -44,7 +46,7 @@ def write_lake(parts: Sequence[SampleReader], folder: ExportFolder) -> None:
                 edit.schema = schema
                 for name in set(schema.names) & set(table.schema.names):
                     edit.settle_lists(name, mean_length([table[name]]))
-            table = table.rename_columns([rules.find_column(n, edit.schema.names) or n for n in table.schema.names])
+            table = table.rename_columns([find_column(n, edit.schema.names) or n for n in table.schema.names])
             edit.append(edit.store_vectors(table.select(["id"]), with_digests(table, edit.schema)))
 
         index.transact("export", prepare)
@@ -77,7 +79,7 @@ def _joined_schemas(schema: pa.Schema, other: pa.Schema) -> pa.Schema:
         '"{column}" is {old} in one part and {new} in another. Leave it out of one, with SELECT * EXCLUDE ({column}).'
     )
     for field in other:
-        if (name := rules.find_column(field.name, schema.names)) is None:
+        if (name := find_column(field.name, schema.names)) is None:
             schema = schema.append(field)
         else:
             schema = with_room_for(schema, name, rules.as_seen(field).type, refusal)
@@ -90,8 +92,8 @@ def _schema(samples: SampleReader) -> pa.Schema:
     kept |= {digest for *columns, digest in fitted_columns(samples.snapshot.schema) if kept.issuperset(columns)}
     schema = pa.schema([field for field in samples.snapshot.schema if field.name in kept])
     for field in (*samples.plain, *map(samples.schema.field, samples.blob_columns)):
-        if field.name not in rules.SCHEMA.names and not rules.is_unknown(field.type):
-            schema = rules.with_column(schema, field.name, rules.storable(field.name, field.type))
+        if field.name not in rules.SCHEMA.names and not is_unknown(field.type):
+            schema = rules.with_column(schema, field.name, storable_type(field.name, field.type))
     return schema
 
 

@@ -14,7 +14,8 @@ from packlake._export.files import ExportFolder
 from packlake._export.samples import ExportedSample, LoadedBlob, SampleReader, cut_into_shards
 from packlake._export.writers.card import write_card
 from packlake._export.writers.names import safe_name, safe_path
-from packlake._lake.schema import find_column, is_list
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list
 from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 
 _FILE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])

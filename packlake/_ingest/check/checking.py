@@ -8,6 +8,7 @@ from itertools import chain
 from operator import methodcaller
 from typing import Any, NamedTuple, TypeVar
 
+from packlake._common.tasks import cut_into_tasks
 from packlake._errors import BadSample
 from packlake._ingest.check.contents import ContentReader
 from packlake._ingest.check.samples import PROBED_COLUMNS, CheckedSample, UncheckedSample, check_sample, read_sample
@@ -16,7 +17,6 @@ from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.link.costs import count_costs
 from packlake._ingest.report import IngestReport
 from packlake._lake.local.threads import RequestThreads, SizedCall
-from packlake._tasks import cut_into_tasks
 
 T = TypeVar("T")
 

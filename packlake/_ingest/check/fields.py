@@ -24,7 +24,8 @@ from packlake._ingest.find.field_names import (
 from packlake._ingest.find.items import Item, Settings
 from packlake._ingest.find.lake_files import StoredVector
 from packlake._ingest.find.sidecars import MAX_SIDECAR_BYTES, read_sidecar_fields, read_sidecar_text
-from packlake._lake.schema import BUILT_IN, clean_name, user_column
+from packlake._lake.column_names import clean_name, user_column
+from packlake._lake.schema import BUILT_IN
 
 MAX_FIELDS = 200
 

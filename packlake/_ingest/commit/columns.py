@@ -13,7 +13,8 @@ from packlake._errors import BadSample
 from packlake._ingest.check.fields import ImpliedName
 from packlake._ingest.find.field_names import NestedName
 from packlake._lake import schema as rules
-from packlake._lake.edit.computed import owner_of
+from packlake._lake.column_types import common_type, is_list, is_number, is_unknown
+from packlake._lake.edit.computations.columns import owner_of
 from packlake._lake.edit.numbers import number_in
 from packlake._lake.index.edit import IndexEdit
 
@@ -93,7 +94,7 @@ class ColumnFitter:
                 self._huge.add(column)
             if column in self._types:
                 types[column] = self._widened(name, column, kind, value)
-            elif rules.is_unknown(kind):
+            elif is_unknown(kind):
                 continue
             elif not rules.is_locator(kind) and (room <= 0 or self._is_crowded(field)):
                 left_over[column] = value
@@ -141,7 +142,7 @@ class ColumnFitter:
         """Tell whether the column, as it is or as the samples' own fields will make it, can hold the value."""
         if column not in self._types:
             return not (isinstance(value, str) and self._numbers_expected(column))
-        return self._types[column] == pa.string() or bool(rules.common_type(self._types[column], _type_of(value)))
+        return self._types[column] == pa.string() or bool(common_type(self._types[column], _type_of(value)))
 
     def _numbers_expected(self, column: str) -> int:
         kinds = self._kinds[column.lower()]
@@ -150,7 +151,7 @@ class ColumnFitter:
     def _among_numbers(self, column: str, text: str) -> Any:
         """Read a text for a column of numbers: "5.5" is one and "n/a" is null. A word among fractions is refused."""
         numbers, kinds = self._numbers_expected(column), self._kinds[column.lower()]
-        if not (rules.is_number(self._types[column]) if column in self._types else numbers):
+        if not (is_number(self._types[column]) if column in self._types else numbers):
             return text
         try:
             return number_in(column, text)
@@ -173,21 +174,22 @@ class ColumnFitter:
     def _widened(self, name: str, column: str, kind: pa.DataType, value: Any) -> pa.DataType:
         """Return the type that a column needs for one more value, or raise `BadSample`. `name` is the sample's."""
         have = self._types[column]
-        merged = rules.common_type(have, kind)
+        merged = common_type(have, kind)
         if merged and not (merged == pa.float64() and column in self._huge):
             return merged
         if have == _TEXTS and kind == pa.string():
             return have
-        can_be_text = have == pa.string() or (column in self.created and not rules.is_list(have))
+        can_be_text = have == pa.string() or (column in self.created and not is_list(have))
         if not can_be_text or rules.is_locator(have) or rules.is_locator(kind):
             raise BadSample(
-                f'its field "{column}" is {rules.describe(kind)}, and in the lake it is {rules.describe(have)}; '
+                f'its field "{column}" is {rules.describe_type(kind)}, '
+                f"and in the lake it is {rules.describe_type(have)}; "
                 "mend the value, or store the field elsewhere with --rename"
             )
         self.notes.setdefault(
             column,
-            f'"{column}" is stored as text, because it is {rules.describe(kind)} in {name} '
-            f"({_converted(value, pa.string())[:40]}) and {rules.describe(have)} in other samples.",
+            f'"{column}" is stored as text, because it is {rules.describe_type(kind)} in {name} '
+            f"({_converted(value, pa.string())[:40]}) and {rules.describe_type(have)} in other samples.",
         )
         return pa.string()
 

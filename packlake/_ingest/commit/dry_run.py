@@ -85,7 +85,7 @@ class DryRunWriter(LakeWriter):
             self._admit(added)
         self._added.clear()
         fields = [field for field in self._columns.schema if field.name in self._filled]
-        self._report.columns = {field.name: schema.describe(schema.as_seen(field).type) for field in fields}
+        self._report.columns = {field.name: schema.describe_type(schema.as_seen(field).type) for field in fields}
         for note in self._columns.notes.values():
             self._report._note(note)
         return []

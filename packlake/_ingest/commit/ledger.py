@@ -28,11 +28,11 @@ from packlake._ingest.commit.lookup import (
 )
 from packlake._ingest.commit.supplied import SUPPLIED
 from packlake._ingest.find.items import Source
-from packlake._lake.index.arrays import take_rows
+from packlake._lake.column_types import is_string, is_text
+from packlake._lake.index.arrays import has_text, take_rows
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.rows import has_text
-from packlake._lake.schema import blob_fields, is_string, is_text, locators_in
+from packlake._lake.schema import blob_fields, locators_in
 from packlake._lake.store.suspects import clear_suspicion, ends_of_packs, suspect_packs
 
 _TABLES = """

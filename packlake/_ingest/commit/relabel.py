@@ -77,7 +77,7 @@ def _patched(edit: IndexEdit, name: str, rows: dict[int, dict[str, Any]]) -> pa.
 
 def _out_of_namesake_groups(table: pa.Table, renamed: list[int]) -> pa.Table:
     """Ungroup each duplicate that has got the id which its group is named by. SQL would take it for a demoted best."""
-    from packlake._lake.sql.duplicates import dedupe_columns  # which loads DuckDB
+    from packlake._lake.sql.views.duplicates import dedupe_columns  # which loads DuckDB
 
     for group, best in dedupe_columns(table.schema):
         rows = take_rows(table.select(["id", group, best]), renamed)

@@ -29,20 +29,12 @@ from packlake._ingest.commit.supplied import (
     record_text,
 )
 from packlake._ingest.commit.unrecorded import RecordInference
+from packlake._lake.column_types import is_float_list
 from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.vectors import read_vectors
-from packlake._lake.schema import (
-    COMPUTED,
-    FILLS,
-    as_seen,
-    has_mark,
-    is_float_list,
-    is_locator,
-    is_vector,
-    needed_frame_indexes,
-)
+from packlake._lake.schema import COMPUTED, FILLS, as_seen, has_mark, is_locator, is_vector, needed_frame_indexes
 
 
 @dataclass

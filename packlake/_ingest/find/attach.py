@@ -25,7 +25,7 @@ from packlake._ingest.find.names import (
     split_name,
 )
 from packlake._ingest.report import IngestReport, shown
-from packlake._lake.schema import clean_name, user_column
+from packlake._lake.column_names import clean_name, user_column
 from packlake._lake.store.storage import PathLike
 
 _EXTENSIONS = MEDIA_EXTENSIONS | TENSOR_EXTENSIONS | set(CAPTION_EXTENSIONS)

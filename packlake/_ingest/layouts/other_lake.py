@@ -16,8 +16,9 @@ from packlake._ingest.find.items import Item
 from packlake._ingest.find.lake_files import StoredFile, StoredVector
 from packlake._ingest.find.scan import SourceScan
 from packlake._lake import schema as rules
+from packlake._lake.column_types import storable_type
 from packlake._lake.derived.table import cache_table_folders
-from packlake._lake.edit.computed import owner_of, receipt_column
+from packlake._lake.edit.computations.columns import owner_of, receipt_column
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.ranges import FrameRange
@@ -99,7 +100,7 @@ class OtherLakeReader:
     def _column(self, field: pa.Field) -> pa.Field:
         """Return the column that a stored one goes to. Under another name it is no longer a computation's."""
         seen = rules.as_seen(field)
-        seen = seen.with_type(rules.storable(seen.name, seen.type))
+        seen = seen.with_type(storable_type(seen.name, seen.type))
         name = None if field.name.startswith("_") else renamed(field.name, self._scan.settings.rename)
         return pa.field(name, seen.type) if name else seen
 

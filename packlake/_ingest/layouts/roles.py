@@ -11,7 +11,7 @@ from packlake._ingest.find.field_names import plain_name, renamed, whole_charact
 from packlake._ingest.find.files import File
 from packlake._ingest.find.names import IMAGE_EXTENSIONS, VIDEO_EXTENSIONS, split_name
 from packlake._ingest.find.scan import SourceScan
-from packlake._lake.schema import clean_name, user_column
+from packlake._lake.column_names import clean_name, user_column
 
 # What layouts call the media, best first. A picture beside a video is its thumbnail or first frame.
 _PICTURE_NAMES = ("image", "img", "output_image", "jpg", "jpeg", "png", *sorted(IMAGE_EXTENSIONS))

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
+from packlake._common.without_pandas import go_without_pandas
 from packlake._errors import PacklakeError
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local.child_process import ChildProcess
 from packlake._lake.sql.engine import connect
-from packlake._pandas import go_without_pandas
 
 T = TypeVar("T")
 
@@ -35,19 +35,19 @@ _SPILL_LIMIT = "8GB"
 _REMEDY = "Narrow it, or run it with `packlake query`, which has no limit."
 
 
-class Limits(NamedTuple):
+class QueryLimits(NamedTuple):
     seconds: float = 30
     megabytes: int = 2000
 
 
-class Runner:
+class QueryRunner:
     """Safe to call from many threads."""
 
-    def __init__(self, folder: Path, limits: Limits) -> None:
+    def __init__(self, folder: Path, limits: QueryLimits) -> None:
         self._folder, self._limits = folder, limits
         self._turns = threading.Semaphore(_PROCESSES)
-        self._workers: set[_Worker] = set()
-        self._idle: list[_Worker] = []
+        self._workers: set[_QueryProcess] = set()
+        self._idle: list[_QueryProcess] = []
 
     def prepare(self) -> None:
         """Start a process ahead of the first query."""
@@ -86,20 +86,20 @@ class Runner:
         while self._workers:
             self._workers.pop().end()
 
-    def _take(self) -> _Worker:
+    def _take(self) -> _QueryProcess:
         try:
             return self._idle.pop()
         except IndexError:
             return self._start()
 
-    def _start(self) -> _Worker:
-        worker = _Worker(self._folder / os.urandom(8).hex(), self._limits)
+    def _start(self) -> _QueryProcess:
+        worker = _QueryProcess(self._folder / os.urandom(8).hex(), self._limits)
         self._workers.add(worker)
         return worker
 
 
-class _Worker:
-    def __init__(self, spill: Path, limits: Limits) -> None:
+class _QueryProcess:
+    def __init__(self, spill: Path, limits: QueryLimits) -> None:
         self._spill, self._limits, self._ready = spill, limits, False
         self._child = ChildProcess(_work, spill, limits, name="packlake-query", start_method="spawn")
 
@@ -135,11 +135,11 @@ class _Worker:
         return (int(resident) - int(shared)) * mmap.PAGESIZE / 1e6
 
 
-def _too_large(limits: Limits) -> PacklakeError:
+def _too_large(limits: QueryLimits) -> PacklakeError:
     return PacklakeError(f"The query was stopped because it needs more than {limits.megabytes:,} MB. {_REMEDY}")
 
 
-def _work(pipe: Pipe, spill: Path, limits: Limits) -> None:
+def _work(pipe: Pipe, spill: Path, limits: QueryLimits) -> None:
     settings = {
         "memory_limit": f"{limits.megabytes // 2}MB",  # from here on, sorts and joins spill to disk
         "temp_directory": str(spill),

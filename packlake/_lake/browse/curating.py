@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from packlake._lake.edit.undoable.tags import SECTION_BREAK
-from packlake._lake.sql.engine import Connection, guarded, quote
+from packlake._lake.sql.engine import Connection
+from packlake._lake.sql.quoting import guarded, quote
 from packlake._lake.sql.syntax import as_statement
 
 _MOST_TAGS, _TAG_CHARACTERS = 20_000, 60

@@ -11,9 +11,11 @@ from decimal import ROUND_FLOOR, Decimal
 from itertools import pairwise
 from typing import Any
 
-from packlake._lake.browse.query import Query, Source, as_written, is_numeric
-from packlake._lake.schema import BUILT_IN, is_named_as_caption
-from packlake._lake.sql.engine import Connection, guarded
+from packlake._lake.browse.query import QueriedRows, Query, as_written, is_numeric
+from packlake._lake.column_names import is_named_as_caption
+from packlake._lake.schema import BUILT_IN
+from packlake._lake.sql.engine import Connection
+from packlake._lake.sql.quoting import guarded
 from packlake._lake.sql.selecting import hide_cut_videos
 from packlake._lake.sql.syntax import as_statement, parse
 
@@ -31,9 +33,9 @@ Histogram = dict[str, Any]
 
 def histograms(db: Connection, query: Query, of_subset: bool) -> list[Histogram]:
     """Each has `column`, `counts` and `missing`; and `values`, or `edges` (one more than counts) and their `unit`."""
-    source = Source(db, query.sql)
+    source = QueriedRows(db, query.sql)
     if not source.has_ids:  # the filters then choose the samples that the SQL reads
-        source = Source(db, "")
+        source = QueriedRows(db, "")
     elif not of_subset:
         hide_cut_videos(db, parse(db, as_statement(db, source.narrowed(query))))
     filtered = [source.find(one.column) for one in query.filters]
@@ -64,7 +66,7 @@ def histograms(db: Connection, query: Query, of_subset: bool) -> list[Histogram]
     return sorted(found, key=lambda one: "values" in one)
 
 
-def _columns(source: Source, filtered: Sequence[str]) -> list[str]:
+def _columns(source: QueriedRows, filtered: Sequence[str]) -> list[str]:
     """First what the SQL computes, then fractions, which are mostly scores."""
     theirs = [name for name in source.types if name.lower() not in BUILT_IN]
     usable = [name for name, kind in source.types.items() if is_numeric(kind) or kind in (*_TEXT_KINDS, "BOOLEAN")]

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, listed
-from packlake._lake.browse.query import Query, Source, is_numeric
-from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.schema import find_column
-from packlake._lake.sql.engine import Connection, guarded, quote
+from packlake._lake.browse.query import QueriedRows, Query, is_numeric
+from packlake._lake.column_names import find_column
+from packlake._lake.selections.rows import BATCH_ROWS
+from packlake._lake.sql.engine import Connection
+from packlake._lake.sql.quoting import guarded, quote
 from packlake._lake.sql.repeatable import is_plain_filter, repeatable_sql
 from packlake._lake.sql.selecting import check_unique, hide_cut_videos, keep_order
 from packlake._lake.sql.syntax import as_statement, parse, walk
@@ -24,7 +25,7 @@ TABLE_ROWS = 500
 _CELL_CHARACTERS, _COMPUTED_COLUMNS = 1000, 16
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     sql: str
     columns: list[str]
     numeric: list[bool]
@@ -36,7 +37,7 @@ class Table(NamedTuple):
 
 def write_listing(
     db: Connection, query: Query, path: Path, order: pa.ChunkedArray | None = None, inherited: Sequence[str] = ()
-) -> str | Table:
+) -> str | TextTable:
     """Write `id` and, as text, the columns that the SQL computes. Return the selection's SQL.
 
     SQL that gives no `id` writes nothing, and its first rows are returned.
@@ -45,11 +46,11 @@ def write_listing(
         order: if `samples` is a subset, its ids in order.
         inherited: the columns that were computed for that subset.
     """
-    source = Source(db, query.sql)
+    source = QueriedRows(db, query.sql)
     if not source.has_ids:
         return _table(db, source, source.over_filtered_samples(query))
     if query.clusters:
-        source = Source(db, sql := source.typical_of_clusters(query))
+        source = QueriedRows(db, sql := source.typical_of_clusters(query))
     else:
         sql = source.narrowed(query)
     tree = parse(db, as_statement(db, sql))
@@ -77,7 +78,7 @@ def read_listing(path: Path) -> pa.Table:
     return pa.ipc.open_file(pa.memory_map(str(path)).read_buffer()).read_all()
 
 
-def _computed(source: Source) -> list[str]:
+def _computed(source: QueriedRows) -> list[str]:
     """The columns that are not simply the lake's."""
     given = set()
     for node in walk(source.tree):
@@ -96,10 +97,10 @@ def _check_ids(db: Connection, rows: pa.Table) -> None:
         raise PacklakeError(f"Some of these ids are no samples of this lake: {listed(row[0] for row in strays)}.")
 
 
-def _table(db: Connection, source: Source, sql: str) -> Table:
+def _table(db: Connection, source: QueriedRows, sql: str) -> TextTable:
     cells = ", ".join(map(_as_text, source.own))
     rows = db.execute(f"SELECT {cells} FROM {guarded(as_statement(db, sql))} LIMIT {TABLE_ROWS + 1}").fetchall()
-    return Table(sql, list(source.own), list(map(is_numeric, source.own.values())), rows)
+    return TextTable(sql, list(source.own), list(map(is_numeric, source.own.values())), rows)
 
 
 def _as_text(column: str) -> str:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 import duckdb
 
 from packlake._errors import PacklakeError, did_you_mean
-from packlake._lake.schema import find_column
-from packlake._lake.sql.engine import Connection, guarded, literal, quote
+from packlake._lake.column_names import find_column
+from packlake._lake.sql.engine import Connection
+from packlake._lake.sql.quoting import guarded, literal, quote
 from packlake._lake.sql.repeatable import sort_by_id
 from packlake._lake.sql.syntax import as_statement, parse, parses, to_sql, without_where
 
@@ -85,7 +86,7 @@ def is_numeric(kind: str) -> bool:
     return bool(_NUMBER.fullmatch(kind))
 
 
-class Source:
+class QueriedRows:
     """The rows of the SQL box. Each also has the lake's columns that the SQL leaves out."""
 
     def __init__(self, db: Connection, sql: str) -> None:
@@ -170,7 +171,7 @@ class Source:
         name, closeness = (as_written(self.find(query.clusters + ending)) for ending in ("", "_similarity"))
         among = f"{name} IS NOT NULL"
         if sql := self.narrowed(query.candidates()):
-            among += f" AND id IN (SELECT id FROM {Source(self._db, sql).table(())})"
+            among += f" AND id IN (SELECT id FROM {QueriedRows(self._db, sql).table(())})"
         return (
             f"SELECT id, {name} AS {name}, count(*) OVER (PARTITION BY {name}) AS {CLUSTER_SIZE} FROM samples\n"
             f"WHERE {among}\n"
@@ -180,7 +181,7 @@ class Source:
 
     def over_filtered_samples(self, query: Query) -> str:
         """Return SQL that gives no ids, such as a GROUP BY, reading only what passes the search and the filters."""
-        conditions = [*query.conditions_on_id(), *map(Source(self._db, "").condition, query.filters)]
+        conditions = [*query.conditions_on_id(), *map(QueriedRows(self._db, "").condition, query.filters)]
         if not conditions:
             return self._sql
         filtered = f"SELECT * FROM main.samples WHERE {' AND '.join(conditions)}"

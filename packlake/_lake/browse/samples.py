@@ -9,11 +9,11 @@ from typing import Any
 from packlake._errors import PacklakeError
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import has_shots
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._lake.sql.selecting import with_cut_videos
 
 
-class Samples:
+class SampleLookup:
     """All samples of one version, mapped and sorted by id. They are the same files that `lake.select()` uses."""
 
     def __init__(self, snapshot: Snapshot) -> None:

@@ -7,12 +7,15 @@ from collections.abc import Iterable, Sequence
 
 import pyarrow as pa
 
-from packlake._lake.edit.computed import columns_of
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list
+from packlake._lake.edit.computations.columns import columns_of
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.schema import find_column, is_list, is_locator, visible
-from packlake._lake.sql.engine import connect, quote
+from packlake._lake.schema import is_locator, visible
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import quote
 
 
 def versions_filled_from(cache: Snapshot, revision: str) -> list[int]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from packlake._lake.derived.table import Revision
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
-from packlake._lake.rows import BATCH_ROWS
+from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.store.locators import Locators, blank_locators
 
 # A key has 128 bits. Its high halves lie in a file of their own, so that a search touches few pages.
@@ -94,7 +94,7 @@ class EntryLookup:
 
     def _write(self, folder: Path) -> dict[str, Any]:
         """Write the sorted arrays into a folder of the cache folder, and return the facts that go with them."""
-        from packlake._lake.sql.engine import literal  # a rank that finds the files needs no DuckDB
+        from packlake._lake.sql.quoting import literal  # a rank that finds the files needs no DuckDB
         from packlake._lake.sql.references import connect_table
 
         of_revision = f"FROM samples WHERE revision = {literal(self.revision)}"

@@ -124,7 +124,9 @@ class CellSurvey:
         )
 
 
-def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers: bool = False) -> pa.ChunkedArray:
+def typed_cells(
+    name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers: bool = False
+) -> pa.ChunkedArray:
     """Return a column of text as whole numbers, numbers or true/false if it holds those, and else as it is."""
     survey = CellSurvey(name)
     survey.see(cells)
@@ -139,7 +141,7 @@ def typed(name: str, cells: pa.ChunkedArray, notes: list[str], *, expect_numbers
 def number_in(name: str, text: str) -> int | float | None:
     """Return the number that a field of numbers gives as text, or None for "n/a" and the like. Raises BadSample."""
     try:
-        (value,) = typed(name, pa.chunked_array([[text.strip()]]), [], expect_numbers=True).to_pylist()
+        (value,) = typed_cells(name, pa.chunked_array([[text.strip()]]), [], expect_numbers=True).to_pylist()
     except PacklakeError:
         value = text
     if isinstance(value, str | bool):

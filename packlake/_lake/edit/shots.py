@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
 from packlake._lake import schema
-from packlake._lake.edit.computed import check_command, checked_column, computed_field
+from packlake._lake.edit.computations.columns import check_command, checked_column, computed_field
 from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
@@ -41,7 +41,7 @@ class Shot(NamedTuple):
     """The frames that go with it of each video attached to the row, by that one's `checksum` and `start_frame`."""
 
 
-class Cut(NamedTuple):
+class VideoShots(NamedTuple):
     """All shots of a video."""
 
     hash: str
@@ -57,7 +57,7 @@ def check_columns(known: pa.Schema) -> None:
             raise PacklakeError(f'The column "{spelling}" is in the way. {_REMEDY.replace("NAME", spelling)}')
 
 
-def store_shots(edit: IndexEdit, cuts: Mapping[str, Cut], lengths: Mapping[str, float | None]) -> Counter[str]:
+def store_shots(edit: IndexEdit, cuts: Mapping[str, VideoShots], lengths: Mapping[str, float | None]) -> Counter[str]:
     """Make these the shots of the videos with these ids, unless a video has changed or gone meanwhile.
 
     A shot that is there already stays as it is, and the video's other shots are removed. None is added that shares a

@@ -13,8 +13,9 @@ import numpy as np
 import pyarrow as pa
 
 from packlake._errors import BadSample, PacklakeError, did_you_mean, listed
+from packlake._lake.column_names import clean_name
 from packlake._lake.index.arrays import without_nan
-from packlake._lake.schema import MAX_COLUMNS, clean_name
+from packlake._lake.schema import MAX_COLUMNS
 from packlake._lake.store.storage import locate
 from packlake._media.json_text import json_values
 from packlake._media.text import check_encoding, decode_text
@@ -36,7 +37,7 @@ class UserTable:
 
 def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
     """The `tables=` of a query. A plain list or set becomes a table with the one column `id`."""
-    from packlake._lake.edit.numbers import typed
+    from packlake._lake.edit.numbers import typed_cells
 
     if tables is not None and not isinstance(tables, Mapping):
         raise PacklakeError('tables must be a dict of names and tables, such as {"ignored": ["photos/1.jpg"]}.')
@@ -51,7 +52,7 @@ def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
         if read.arrays:
             raise PacklakeError(f"The table {name} has pictures or matrices in {listed(read.arrays)}. Leave those out.")
         columns = {
-            column: typed(column, read.table[column], [])
+            column: typed_cells(column, read.table[column], [])
             if read.untyped and column.lower() not in ("id", "key", "source", "hash")
             else without_nan(read.table[column])
             for column in read.table.schema.names

@@ -5,7 +5,8 @@ from __future__ import annotations
 import pyarrow as pa
 
 from packlake._errors import PacklakeError
-from packlake._lake.schema import MAX_COLUMNS, as_seen, common_type, describe, with_column
+from packlake._lake.column_types import common_type
+from packlake._lake.schema import MAX_COLUMNS, as_seen, describe_type, with_column
 
 
 def widened_type(column: str, old: pa.DataType, new: pa.DataType, refusal: str) -> pa.DataType:
@@ -14,7 +15,7 @@ def widened_type(column: str, old: pa.DataType, new: pa.DataType, refusal: str) 
     Where there is none, `refusal` is raised, with {column}, {old} and {new} filled in.
     """
     if (kind := common_type(old, new)) is None:
-        raise PacklakeError(refusal.format(column=column, old=describe(old), new=describe(new)))
+        raise PacklakeError(refusal.format(column=column, old=describe_type(old), new=describe_type(new)))
     return kind
 
 

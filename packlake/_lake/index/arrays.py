@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from packlake._lake.schema import holds_floats
+from packlake._lake.column_types import holds_floats, is_list
 
 # Arrow's `take` joins the chunks of a column into one array, which cannot hold 2 GiB of text.
 _JOINED_BYTES = 1 << 30
@@ -90,3 +90,15 @@ def _take(column: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.ChunkedArray:
         return wanted.take(places)
     halves = (_take(wanted, half) for half in np.array_split(places, 2))
     return pa.chunked_array([chunk for half in halves for chunk in half.chunks], column.type)
+
+
+def has_text(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> NDArray[np.bool_]:
+    """Per row: whether any of these columns of text, or of lists of text, holds more than white space."""
+    found = np.zeros(len(rows), dtype=bool)
+    for name in columns:
+        listed = is_list(rows[name].type)
+        texts = pc.list_flatten(rows[name]) if listed else rows[name]
+        filled = pc.and_(pc.greater(pc.binary_length(texts), 0), pc.invert(pc.utf8_is_space(texts)))
+        mask = pc.fill_null(filled, False).to_numpy(zero_copy_only=False)
+        found[np.asarray(pc.list_parent_indices(rows[name]))[mask] if listed else mask] = True
+    return found

@@ -14,6 +14,7 @@ from deltalake.transaction import AddAction
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
+from packlake._lake.column_types import is_float_list
 from packlake._lake.index.arrays import conform, patch, take_rows
 from packlake._lake.index.checksums import new_name
 from packlake._lake.index.files import encode, read_index_file
@@ -23,7 +24,6 @@ from packlake._lake.schema import (
     VECTOR_LENGTH,
     as_seen,
     has_same_columns,
-    is_float_list,
     is_vector,
     locators_in,
     with_start_frames,

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from packlake._errors import PacklakeError
+from packlake._lake.column_names import find_column
 from packlake._lake.index.log import INDEX
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.schema import find_column, visible
+from packlake._lake.schema import visible
 
 
 def refuse_if_added_later(snapshot: Snapshot, column: object) -> None:

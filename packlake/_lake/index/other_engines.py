@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packlake._errors import listed
-from packlake._lake.schema import BLOB, LOCATOR, ROW_NUMBER, SCHEMA, describe, is_list, is_locator
+from packlake._lake.column_types import is_list
+from packlake._lake.schema import BLOB, LOCATOR, ROW_NUMBER, SCHEMA, describe_type, is_locator
 
 if TYPE_CHECKING:
     from deltalake import DeltaTable
@@ -53,7 +54,7 @@ def why_unreadable(table: DeltaTable, files: Iterable[str], schema: pa.Schema, i
         if field.name not in schema.names:
             return f'has lost its column "{field.name}"'
         if schema.field(field.name).type != field.type:
-            return f'has its column "{field.name}" in another type than {describe(field.type)}'
+            return f'has its column "{field.name}" in another type than {describe_type(field.type)}'
     if taken := [name for name in schema.names if name.lower() in _PLACE_COLUMNS]:
         return f'has a column "{taken[0]}", a name that packlake reserves'
     return None

@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
+from packlake._lake.column_types import holds_floats
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.vectors import read_vectors
 from packlake._lake.local.threads import RequestThreads, SizedCall
-from packlake._lake.schema import as_seen, holds_floats, is_vector
+from packlake._lake.schema import as_seen, is_vector
 
 RowsByFile = Iterable[tuple[str, NDArray[Any]]]
 """Index files, each with some of its row numbers in rising order."""

@@ -22,9 +22,9 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
+from packlake._common.version import __version__
 from packlake._errors import StorageFailure
 from packlake._lake.local import eviction
-from packlake._version import __version__
 
 Facts = dict[str, Any]
 """What the writer of a result tells its readers beside the files. It is stored as JSON."""

@@ -14,12 +14,14 @@ import pyarrow.compute as pc
 from rich.filesize import decimal
 
 from packlake._errors import PacklakeError, counted, listed
+from packlake._lake.column_names import caption_columns
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local.threads import RequestThreads
-from packlake._lake.rows import Rows
-from packlake._lake.schema import BUILT_IN, as_seen, caption_columns, describe, visible
+from packlake._lake.schema import BUILT_IN, as_seen, describe_type, visible
+from packlake._lake.selections.rows import Rows
 from packlake._lake.show.thumbnails import as_jpeg, first_caption, thumbnail
-from packlake._lake.sql.engine import connect, quote
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import quote
 from packlake._lake.store.storage import Storage
 
 _THUMBNAILS, _BOX, _CAPTION_CHARACTERS = 12, (256, 128), 200
@@ -96,7 +98,7 @@ def _page(
     columns: Sequence[str],
     rows: list[dict[str, Any]],
 ) -> str:
-    own = [f"{name} ({describe(as_seen(schema.field(name)).type)})" for name in columns if name not in BUILT_IN]
+    own = [f"{name} ({describe_type(as_seen(schema.field(name)).type)})" for name in columns if name not in BUILT_IN]
     lines = "".join(f"<div>{_text(line)}</div>" for line in [*facts, *([f"Columns: {listed(own, 30)}"] if own else [])])
     captions = caption_columns(schema)
     with RequestThreads(4) as pool:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _POSTER_FRAMES = 12
 
 
-def whole(locator: Locator, box: tuple[int, int]) -> Crop:
+def crop_to_fit(locator: Locator, box: tuple[int, int]) -> Crop:
     """All of a picture, made to fit in this width and height but never enlarged."""
     width, height = locator["width"] or 1, locator["height"] or 1
     scale = min(1, box[0] / width, box[1] / height)
@@ -34,7 +34,7 @@ def whole(locator: Locator, box: tuple[int, int]) -> Crop:
 
 def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) -> Image.Image:
     """Pillow does the resizing here, which spares the seconds that importing torch takes."""
-    crop = whole(locator, box)
+    crop = crop_to_fit(locator, box)
     stored = decode_stored(read_blob(storage, locator), crop, preview=True)
     width, height = displayed_size(crop.width, crop.height, stored.orientation)
     # A JPEG that is decoded smaller may end in part of a pixel.
@@ -73,7 +73,7 @@ def thumbnail(storage: Storage, row: Mapping[str, Any], locator: Locator, box: t
     if locator["kind"] != "video":
         raise BadSample(f"it is a {locator['kind']}, and no picture")
     index = open_video(storage, row, locator)
-    return video_frame(storage, locator, index, poster_frame(index), whole(locator, box))
+    return video_frame(storage, locator, index, poster_frame(index), crop_to_fit(locator, box))
 
 
 def as_jpeg(picture: Image.Image, quality: int = 85) -> bytes:

@@ -24,7 +24,7 @@ class _Token(NamedTuple):
     text: str
 
 
-def complete(texts: Sequence[Any], params: Params | None, selections: Collection[str]) -> list[Any]:
+def complete_sql(texts: Sequence[Any], params: Params | None, selections: Collection[str]) -> list[Any]:
     """Return pieces of SQL with DuckDB's own literal for each `$name`, `$1` and `?`. What is no text stays as it is.
 
     `selections` names the tables for which `IN (FROM name)` means their ids.

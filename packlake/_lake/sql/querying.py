@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.schema import BUILT_IN, as_seen, describe, visible
-from packlake._lake.sql.engine import connect, guarded, quote
+from packlake._lake.schema import BUILT_IN, as_seen, describe_type, visible
+from packlake._lake.selections.rows import BATCH_ROWS
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import guarded, quote
 from packlake._lake.sql.syntax import as_statement, parse
 from packlake._lake.store.compressed import FILE_SQL
 
@@ -45,7 +46,7 @@ def summarise(snapshot: Snapshot) -> dict[str, Any]:
     columns = [
         {
             "name": name,
-            "type": describe(as_seen(snapshot.schema.field(name)).type),
+            "type": describe_type(as_seen(snapshot.schema.field(name)).type),
             "filled": filled[name],
             "built_in": name in BUILT_IN,
         }

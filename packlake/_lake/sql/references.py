@@ -8,9 +8,11 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from packlake._lake.column_types import is_list
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import SCHEMA, blob_fields, is_list
-from packlake._lake.sql.engine import Connection, connect, literal, quote
+from packlake._lake.schema import SCHEMA, blob_fields
+from packlake._lake.sql.engine import Connection, connect
+from packlake._lake.sql.quoting import literal, quote
 from packlake._lake.store.byte_ranges import ABSENT
 
 

@@ -14,8 +14,9 @@ from typing import NoReturn
 import duckdb
 
 from packlake._errors import PacklakeError
-from packlake._lake.sql.engine import STORED, Connection
+from packlake._lake.sql.engine import Connection
 from packlake._lake.sql.syntax import Node, function_name, output_columns, parse, to_sql, walk
+from packlake._lake.sql.views.samples import STORED
 
 _CLOCK_KEYWORDS = {"current_date", "current_time", "current_timestamp", "localtime", "localtimestamp"}
 _CLOCK_REMEDY = "Write the moment out, as in TIMESTAMP '2026-01-31'."

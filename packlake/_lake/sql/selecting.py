@@ -11,34 +11,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packlake._cores import usable_cores
-from packlake._errors import PacklakeError, counted, listed
+from packlake._common.cores import usable_cores
+from packlake._errors import PacklakeError, listed
+from packlake._lake.column_names import find_column
 from packlake._lake.index.files import count_rows
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local.flat_columns import is_flat
-from packlake._lake.rows import BATCH_ROWS, write_rows
-from packlake._lake.schema import SHOTS, find_column, has_shots, seen_schema, visible
-from packlake._lake.sql.engine import (
-    PLACED,
-    SHOWS_CUT_VIDEOS,
-    STORED,
-    Connection,
-    computed_on_reading,
-    connect,
-    guarded,
-    quote,
-)
+from packlake._lake.schema import SHOTS, has_shots, seen_schema, visible
+from packlake._lake.selections.row_writer import write_rows
+from packlake._lake.selections.rows import BATCH_ROWS
+from packlake._lake.sql.engine import Connection, connect
 from packlake._lake.sql.lineage import unchanged_columns
 from packlake._lake.sql.memory import batch_rows, may_limit_memory
+from packlake._lake.sql.quoting import guarded, quote
 from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql, sort_by_default
 from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql, walk
+from packlake._lake.sql.views.samples import PLACED, SHOWS_CUT_VIDEOS, STORED, computed_on_reading
 
 _FOR_THE_LOADER = ("_frame_index",)
 # A sort of more ids than this holds goes on in the cache folder.
 _SORT_MB, _SORT_MB_PER_CORE = 2000, 250
 
 
-class Within(NamedTuple):
+class BaseRows(NamedTuple):
     """The rows that a selection narrows, which its SQL sees as `samples`."""
 
     rows: pa.Table
@@ -50,7 +45,7 @@ class Within(NamedTuple):
 
 
 def write_selection(
-    folder: Path, snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table], within: Within | None = None
+    folder: Path, snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table], within: BaseRows | None = None
 ) -> dict[str, Any]:
     """Write the selected ids, where their rows lie in the index, and the columns that are not to be found there.
 
@@ -104,7 +99,7 @@ def write_selection(
     }
 
 
-def _still_given(columns: list[str], tree: Node, known: list[str], within: Within) -> list[str]:
+def _still_given(columns: list[str], tree: Node, known: list[str], within: BaseRows) -> list[str]:
     """Take out the columns that only a `*` has brought back, after the SQL of the wider selection left them out."""
     items = [item for node in walk(tree) for item in node.get("select_list", ())]
     named = {(item["alias"] or item.get("column_names", [""])[-1]).lower() for item in items}
@@ -183,37 +178,3 @@ def check_unique(db: Connection, rows: pa.Table) -> None:
             f"The selection holds some samples more than once, such as {listed(row[0] for row in twice)}. "
             "Make its ids unique (WHERE id IN (…) in place of a join); to repeat rows on purpose, use .repeat()."
         )
-
-
-def explain_empty(
-    snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table], within: Within | None = None
-) -> str:
-    """What each condition of the WHERE clause keeps by itself."""
-    if within and not len(within.rows):
-        return "The subset or selection that it was made from has no samples."
-    with connect(snapshot, tables, within=within and within.rows) as db:
-        total = _count(db, parse(db, "FROM samples"))
-        if not total:
-            return f"The lake {snapshot.storage.root} has no samples at version {snapshot.version}."
-        tree = parse(db, as_statement(db, sql))
-        if not within and has_shots(snapshot.schema) and (found := _count(db, tree)):
-            return (
-                f"The SQL keeps only {counted(found, 'video')} that packlake shots has cut, and a selection has the "
-                'shots in place of those. For such videos themselves, name their column "shots", as in "shots > 0".'
-            )
-        where = tree.get("where_clause")
-        if not where:
-            return f"The lake has {counted(total, 'sample')}, and the joins or limits of this SQL keep none: {sql}"
-        findings = []
-        for term in where["children"] if where["type"] == "CONJUNCTION_AND" else [where]:
-            text = to_sql(db, parse(db, "SELECT 1") | {"select_list": [term]}).removeprefix("SELECT ")
-            unknown = parse(db, f"SELECT ({text}) IS NULL")["select_list"][0]
-            kept, nulls = (
-                _count(db, tree | {"where_clause": test, "modifiers": [], "qualify": None}) for test in (term, unknown)
-            )
-            findings.append(f"{text} keeps {kept:,}" + (f" (it is NULL for {nulls:,})" if nulls else ""))
-        return f"Of {counted(total, 'sample')}, " + "; ".join(findings) + "; the whole SQL keeps none."
-
-
-def _count(db: Connection, tree: Node) -> int:
-    return db.execute(f"SELECT count(*) FROM {guarded(to_sql(db, tree))}").fetchall()[0][0]

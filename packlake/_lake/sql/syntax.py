@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from packlake._errors import PacklakeError
-from packlake._lake.sql.engine import Connection, guarded
+from packlake._lake.sql.engine import Connection
+from packlake._lake.sql.quoting import guarded
 from packlake._lake.sql.slips import describe_slip
 
 Node = dict[str, Any]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from packlake._common.tasks import cut_into_tasks
 from packlake._errors import PacklakeError
 from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.index.checksums import checksum_in
@@ -32,7 +33,6 @@ from packlake._lake.store.suspects import leave_damage_note
 from packlake._lake.upkeep.descriptions import DESCRIPTION, description_sql, is_outdated, read_descriptions
 from packlake._lake.upkeep.moves import IDENTITY, repoint
 from packlake._lake.upkeep.prune import prune
-from packlake._tasks import cut_into_tasks
 
 # One commit moves this much. A kill loses no more, and each commit rewrites the index files that it touches.
 _ROUND_BYTES, _ROUND_BLOBS = 16 << 30, 400_000

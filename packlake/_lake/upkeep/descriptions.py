@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, COMPUTED, has_mark, is_locator, visible
-from packlake._lake.sql.engine import quote
+from packlake._lake.sql.quoting import quote
 from packlake._lake.store.checked_reads import Row
 from packlake._lake.store.storage import Storage
 

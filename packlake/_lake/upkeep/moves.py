@@ -8,11 +8,12 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from packlake._lake.column_types import is_list
 from packlake._lake.index.arrays import with_items
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.files import read_index_file
-from packlake._lake.schema import LOCATOR, blob_fields, is_list, locators_in
-from packlake._lake.sql.engine import literal
+from packlake._lake.schema import LOCATOR, blob_fields, locators_in
+from packlake._lake.sql.quoting import literal
 from packlake._lake.sql.references import connect_table, references_sql
 from packlake._lake.store.byte_ranges import ABSENT
 

@@ -12,13 +12,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from packlake._errors import PacklakeError, StorageFailure, listed
+from packlake._lake.column_types import storable_type
 from packlake._lake.edit.undoable.records import record_of
 from packlake._lake.index.arrays import conform
 from packlake._lake.index.files import open_index_file
 from packlake._lake.index.log import INDEX, Commit, commits_back_from, table_in_words
 from packlake._lake.index.snapshot import SUBSETS_FOLDER, Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.schema import SCHEMA, blob_fields, locators_in, storable
+from packlake._lake.schema import SCHEMA, blob_fields, locators_in
 from packlake._lake.store.byte_ranges import is_in_lake
 from packlake._lake.store.compressed import files_of
 from packlake._lake.store.storage import Stat, Storage
@@ -157,7 +158,9 @@ def packs_of_stray_files(storage: Storage, files: Iterable[str]) -> set[str]:
 
 def _packs_in(parquet: pq.ParquetFile) -> _PacksOfFile:
     """Return the packs that a file points to, by its own columns: it may have one that the lake has dropped."""
-    blobs = [pa.field(column.name, storable(column.name, column.type)) for column in blob_fields(parquet.schema_arrow)]
+    blobs = [
+        pa.field(column.name, storable_type(column.name, column.type)) for column in blob_fields(parquet.schema_arrow)
+    ]
     schema, named = pa.schema([*blobs, SCHEMA.field("_deleted")]), set[str]()
 
     def live_locators() -> Iterator[pa.StructArray]:

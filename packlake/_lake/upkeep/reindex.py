@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from packlake._cores import usable_cores
+from packlake._common.cores import usable_cores
+from packlake._common.progress import progress_bar
 from packlake._errors import BadSample, PacklakeError
-from packlake._lake.edit.annotate import by_file
+from packlake._lake.column_names import find_column
+from packlake._lake.edit.locating import rows_by_file
 from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.local.threads import RequestThreads
-from packlake._lake.rows import BATCH_ROWS
-from packlake._lake.schema import find_column
+from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import connect
 from packlake._lake.store.blobs import Blob, read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
@@ -25,7 +26,6 @@ from packlake._lake.store.videos import frame_index_of
 from packlake._media.file_bytes import HELD_BYTES, FileBytes
 from packlake._media.video import FrameIndex, probe_video
 from packlake._media.video.index import with_audio_of
-from packlake._progress import progress_bar
 
 _VIDEOS_PER_COMMIT = 2000
 
@@ -110,7 +110,7 @@ def _write(sounds: dict[int, _Sound], column: str, changed: list[int], edit: Ind
     wanted = {"_videos": pa.table({"checksum": pa.array(sounds, pa.int64())})}
     with connect(edit.snapshot, wanted, reveal=("_file", "_row"), frugal=True) as db:
         found = db.sql("SELECT _file, _row FROM samples WHERE media.checksum IN (FROM _videos) ORDER BY _file")
-        for name, places in by_file(found.to_arrow_reader(BATCH_ROWS)):
+        for name, places in rows_by_file(found.to_arrow_reader(BATCH_ROWS)):
             table, numbers = edit.read(name), places["_row"].to_numpy()
             rows = take_rows(table.select(["media", "_frame_index"]), numbers).to_pylist()
             for row in rows:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
+from packlake._common.progress import progress_bar
 from packlake._errors import counted
 from packlake._lake.derived.table import cache_table_folders
 from packlake._lake.edit.undoable.records import record_of
@@ -21,7 +22,6 @@ from packlake._lake.store.byte_ranges import ABSENT
 from packlake._lake.store.checked_reads import read_checked
 from packlake._lake.store.compressed import FILE_SQL, file_of
 from packlake._lake.store.suspects import leave_damage_note
-from packlake._progress import progress_bar
 
 
 class Damage(NamedTuple):

@@ -12,13 +12,16 @@ from typing import Any
 import pyarrow as pa
 
 from packlake._errors import PacklakeError, listed
+from packlake._lake.column_types import common_type, is_list
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.log import commits_back_from
 from packlake._lake.index.snapshot import SUBSET_TAG, TAGS, Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.schema import VIDEO_FLAGS, common_type, is_list, is_locator, visible
-from packlake._lake.sql.engine import NO_VIDEO_FLAG, connect, literal, quote
+from packlake._lake.schema import VIDEO_FLAGS, is_locator, visible
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import literal, quote
+from packlake._lake.sql.views.samples import NO_VIDEO_FLAG
 from packlake._lake.store.storage import Storage
 
 _HISTORY = pa.schema(

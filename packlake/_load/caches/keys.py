@@ -18,7 +18,9 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from packlake._lake.schema import LOCATOR, find_column, is_list, is_locator, is_string
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list, is_string
+from packlake._lake.schema import LOCATOR, is_locator
 from packlake._lake.store.locators import Locators, locators_from_arrow
 from packlake._load.catalog.counts import count_kind
 from packlake._load.plan.batch_plan import BatchPlan, choose_copies

@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from packlake._common.progress import progress_bar
 from packlake._errors import BadSample
 from packlake._lake.derived.lookup import EntryLookup
 from packlake._lake.local.threads import RequestThreads
@@ -33,7 +34,6 @@ from packlake._plan.arrays import Ints
 from packlake._plan.buckets import Buckets, assign_buckets
 from packlake._plan.clips import frame_step
 from packlake._plan.crop import Crops, covering_crops, each_crop
-from packlake._progress import progress_bar
 
 _LOCATOR_FIELDS = set(LOCATOR.names)
 _AT_ONCE, _LOCAL_THREADS = 1024, 16

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from packlake._common.progress import progress_bar
 from packlake._errors import PacklakeError
 from packlake._lake.derived.lookup import EntryLookup, map_array
 from packlake._lake.local import cache_folder
@@ -21,7 +22,6 @@ from packlake._load.plan.sample_planner import SamplePlanner
 from packlake._plan.arrays import Ints
 from packlake._plan.options import Options
 from packlake._plan.variants import count_views, endless_captions, endless_views
-from packlake._progress import progress_bar
 
 _KEY = [("high", "<u8"), ("low", "<u8")]
 REQUIRED_KEY = np.dtype(

@@ -10,9 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import BadSample
+from packlake._lake.column_types import is_list
 from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
-from packlake._lake.schema import is_list
 from packlake._lake.store.blobs import Locator
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import open_video

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from packlake._lake.local import cache_folder
 from packlake._lake.schema import locator_fields
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._lake.store.byte_ranges import is_remote
 from packlake._lake.store.compressed import files_of, starts_in_files
 from packlake._load.catalog.catalog import Catalog

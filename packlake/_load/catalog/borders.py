@@ -9,8 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_number
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import COMPUTED_WITH, find_column, is_number
+from packlake._lake.schema import COMPUTED_WITH
 from packlake._media.borders import Borders
 from packlake._plan.arrays import Ints
 from packlake._plan.borders import inner_sizes

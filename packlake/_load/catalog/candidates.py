@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
-from packlake._lake.selection import MAX_REPEAT
+from packlake._lake.selections.selection import MAX_REPEAT
 from packlake._load.catalog.borders import borders_of
 from packlake._plan.arrays import Ints
 from packlake._plan.borders import inner_sizes

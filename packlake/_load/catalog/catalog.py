@@ -11,10 +11,10 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
+from packlake._lake.index.arrays import has_text
 from packlake._lake.local import cache_folder
-from packlake._lake.rows import has_text
 from packlake._lake.schema import locator_fields
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._load.catalog.attached_videos import early_ends
 from packlake._load.catalog.borders import border_columns
 from packlake._load.catalog.candidates import Candidates, find_candidates

@@ -9,9 +9,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from packlake._lake.column_types import is_list
 from packlake._lake.local import cache_folder
-from packlake._lake.schema import LOCATOR, is_list, locator_fields
-from packlake._lake.selection import Selection
+from packlake._lake.schema import LOCATOR, locator_fields
+from packlake._lake.selections.selection import Selection
 from packlake._lake.store.byte_ranges import ABSENT
 
 

@@ -16,7 +16,7 @@ from packlake._errors import BadSample
 from packlake._lake.local import cache_folder
 from packlake._lake.local.threads import RequestThreads
 from packlake._lake.remote.options import CONNECTIONS
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._lake.store.blobs import Locator, read_byte_range
 from packlake._load.catalog.candidates import Candidates, repeats_of
 from packlake._load.catalog.catalog import Catalog

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
-from packlake._lake.schema import find_column, find_plain_column
-from packlake._lake.selection import Selection
+from packlake._lake.column_names import find_column, find_plain_column
+from packlake._lake.selections.selection import Selection
 from packlake._plan.arrays import Ints
 
 MAX_VALUES = 50_000

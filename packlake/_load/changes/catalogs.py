@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from packlake._errors import PacklakeError, StorageFailure
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._load.catalog.blocks import Blocks
 from packlake._load.catalog.catalog import Catalog
 from packlake._load.catalog.shapes import ShapeCatalog

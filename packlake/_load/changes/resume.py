@@ -11,7 +11,7 @@ import xxhash
 
 from packlake._errors import PacklakeError, counted, listed, warn
 from packlake._lake.local import cache_folder
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._load.changes.catalogs import LostRows, describe_plan, is_at_hand
 from packlake._load.changes.change import Change
 from packlake._load.changes.course import Course

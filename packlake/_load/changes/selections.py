@@ -13,7 +13,7 @@ import xxhash
 from packlake._errors import PacklakeError
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.selection import Selection, open_subset
+from packlake._lake.selections.selection import Selection, open_subset
 from packlake._lake.store.storage import Storage
 
 Described = dict[str, Any]

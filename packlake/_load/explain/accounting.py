@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from packlake._errors import counted, listed
-from packlake._lake.rows import has_text
+from packlake._lake.index.arrays import has_text
 from packlake._load.catalog.values import count_by_value
 from packlake._load.explain.explanation import Explanation
 from packlake._load.explain.requests import advise_blocks, estimate_requests

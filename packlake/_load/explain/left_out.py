@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packlake._lake.selection import Selection
+from packlake._lake.selections.selection import Selection
 from packlake._lake.sql.querying import stream_query
 from packlake._load.explain.accounting import DROPPED, candidate_uses, row_uses
 from packlake._load.plan.plan import Plan

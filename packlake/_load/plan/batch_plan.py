@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from packlake._lake.schema import find_column
+from packlake._lake.column_names import find_column
 from packlake._lake.store.locators import Locators, locators_from_arrow
 from packlake._load.catalog.borders import borders_of
 from packlake._load.plan.parts import PlannedPart

@@ -17,7 +17,9 @@ from packlake._errors import (
     did_you_mean,
     listed,
 )
-from packlake._lake.schema import BUILT_IN, find_column, is_list, is_locator, is_number, visible
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list, is_number
+from packlake._lake.schema import BUILT_IN, is_locator, visible
 from packlake._load.catalog.catalog import Catalog
 from packlake._load.catalog.counts import count_kind
 from packlake._load.column import Column

@@ -10,18 +10,10 @@ import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from packlake._errors import PacklakeError, did_you_mean, listed
-from packlake._lake.schema import (
-    COMPUTED,
-    COMPUTED_WITH,
-    LOCATOR,
-    find_column,
-    has_mark,
-    is_locator,
-    is_text,
-    seen_schema,
-    visible,
-)
-from packlake._lake.selection import Selection
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_text
+from packlake._lake.schema import COMPUTED, COMPUTED_WITH, LOCATOR, has_mark, is_locator, seen_schema, visible
+from packlake._lake.selections.selection import Selection
 from packlake._load.catalog.catalog import Catalog
 from packlake._load.catalog.counts import count_kind
 from packlake._load.catalog.folds import with_rare_buckets_folded

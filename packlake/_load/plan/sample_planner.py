@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from packlake._errors import PacklakeError, counted
-from packlake._lake.schema import LOCATOR, find_column
+from packlake._lake.column_names import find_column
+from packlake._lake.schema import LOCATOR
 from packlake._lake.store.byte_ranges import GET_ABSENT
 from packlake._lake.store.storage import Storage
 from packlake._load.catalog.counts import count_absent

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from packlake._lake.selection import Mix
+from packlake._lake.selections.mix import Mix
 from packlake._load.catalog.counts import count_kind
 from packlake._load.column import Column
 from packlake._load.plan.layout import OrderSettings

@@ -12,7 +12,9 @@ from typing import Any
 from packlake._errors import PacklakeError, PacklakeWarning, check_choice, check_number, did_you_mean, listed
 from packlake._lake.edit.tables import named_tables
 from packlake._lake.lake import BaseLake
-from packlake._lake.selection import MIX_PER, Mix, Selection, bind, mix
+from packlake._lake.selections.binding import bind_for_selection
+from packlake._lake.selections.mix import MIX_PER, Mix, mix
+from packlake._lake.selections.selection import Selection
 from packlake._load.base_dataset import BaseDataset
 from packlake._load.catalog.counts import count_kind
 from packlake._load.recipes.toml import TomlTable, read_text
@@ -117,7 +119,7 @@ class _Selector:
 
     @cached_property
     def _shared_tables(self) -> dict[str, Any]:
-        return _tables(self._recipe) | dict(bind(None, self._settings.get("tables"), None)[1])
+        return _tables(self._recipe) | dict(bind_for_selection(None, self._settings.get("tables"), None)[1])
 
     def _lake(self, part: TomlTable) -> BaseLake:
         given: dict[str, Any] = {}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from packlake._cores import cores_per_rank
+from packlake._common.cores import cores_per_rank
 from packlake._load.plan.ranks import launcher_coordinates
 
 

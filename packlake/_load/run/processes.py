@@ -18,13 +18,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from packlake._common.pickled_errors import PortableError
 from packlake._errors import PacklakeError
 from packlake._lake.local.child_process import ChildProcess
 from packlake._load.run.passes import RankPass
 from packlake._load.run.prefetch import AHEAD_BYTES, ThreadedBatches, batch_bytes
 from packlake._load.stages.buffers import Buffers
 from packlake._load.stages.pipeline import BatchResult
-from packlake._pickled_errors import PortableError
 
 # Smaller arrays go through the pipe, so that keeping one of them does not keep a whole batch's memory.
 _SHARED_FROM_BYTES = 32 << 10

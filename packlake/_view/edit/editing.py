@@ -14,16 +14,18 @@ import xxhash
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake import schema
 from packlake._lake.browse.curating import common_tags, duplicate_groups
+from packlake._lake.column_names import caption_columns
+from packlake._lake.column_types import is_list, is_text
 from packlake._lake.edit.undoable.actions import UserEdit
 from packlake._lake.edit.undoable.calls import preview_retag
 from packlake._lake.edit.undoable.cells import as_cells, editable_columns, holds_captions, text_columns
 from packlake._lake.edit.undoable.saving import Editor
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.selection import Selection
-from packlake._lake.sql.duplicates import dedupe_columns
-from packlake._lake.sql.engine import computed_on_reading
+from packlake._lake.selections.selection import Selection
 from packlake._lake.sql.selecting import with_cut_videos
+from packlake._lake.sql.views.duplicates import dedupe_columns
+from packlake._lake.sql.views.samples import computed_on_reading
 from packlake._view.edit.reading import EditReader, Json, part, texts
 from packlake._view.edit.unsaved import UnsavedEdits
 from packlake._view.viewer import Answer, Unwanted, Viewer
@@ -112,7 +114,7 @@ class Editing:
     def _tags(self, request: _Request) -> Answer:
         newest = request.newest
         names = text_columns(newest.schema, request.body.get("column"))
-        columns = [(name, schema.is_list(newest.schema.field(name).type)) for name in names]
+        columns = [(name, is_list(newest.schema.field(name).type)) for name in names]
         return {"tags": self._viewer.run(newest, common_tags, columns, unwanted=request.unwanted)}
 
     def _preview(self, request: _Request) -> Answer:
@@ -174,14 +176,14 @@ class Editing:
 
 def _columns(columns: pa.Schema) -> list[Answer]:
     """Describe the editable columns, the captions first."""
-    captions = schema.caption_columns(columns)
+    captions = caption_columns(columns)
     fields = sorted(editable_columns(columns), key=lambda field: [*captions, field.name].index(field.name))
     return [
         {
             "name": field.name,
-            "type": schema.describe(field.type),
-            "list": schema.is_list(field.type),
-            "text": schema.is_text(field.type),
+            "type": schema.describe_type(field.type),
+            "list": is_list(field.type),
+            "text": is_text(field.type),
             "caption": field.name in captions,
             "sentences": holds_captions(field.name),
             "typed": field.name not in computed_on_reading(columns),  # or else SQL may see another value

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError
-from packlake._lake.browse.listing import Table
+from packlake._lake.browse.listing import TextTable
 from packlake._lake.edit.undoable.actions import Action, BringBack, Reject, Retag, SetValue, Undo, UserEdit
 from packlake._lake.edit.undoable.calls import retag_title
 from packlake._lake.edit.undoable.cells import Cell, as_cells, editable_columns, from_cells, text_columns
@@ -81,7 +81,7 @@ class EditReader:
         query = part(given, "query", dict)
         fields = {name: part(query, name, str) for name in query}
         listing = self._viewer.listing(self._newest.resolve(version), query_of(fields), self._unwanted)
-        if isinstance(listing, Table):
+        if isinstance(listing, TextTable):
             raise PacklakeError("This SQL gives a table. To edit samples, select their id.")
         return listing
 

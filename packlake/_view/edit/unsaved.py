@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from packlake._errors import PacklakeError, StorageFailure, counted
-from packlake._lake.edit.undoable.actions import Outcome, UserEdit
+from packlake._lake.edit.undoable.actions import EditOutcome, UserEdit
 from packlake._lake.edit.undoable.saving import Editor
 
 # Edits are saved after a pause in the work, or when the oldest has waited long enough. A commit rewrites index files,
@@ -24,7 +24,7 @@ class Progress(NamedTuple):
     """How far saving has got, at one moment."""
 
     edits: list[UserEdit]
-    outcomes: dict[str, Outcome]
+    outcomes: dict[str, EditOutcome]
     """Of those edits that were asked about and are saved."""
     failure: str | None
     """Why the last attempt to save failed. Another will follow."""
@@ -36,7 +36,7 @@ class UnsavedEdits:
     def __init__(self, editor: Editor) -> None:
         self.editor = editor
         self._edits: dict[str, UserEdit] = {}
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, EditOutcome] = {}
         self._failure: str | None = None
         self._first_added = self._last_added = self._not_before = 0.0
         self._is_urgent = self._is_closed = False
@@ -107,7 +107,7 @@ class UnsavedEdits:
             self._attempt(edits)
 
     def _attempt(self, edits: list[UserEdit]) -> None:
-        started, outcomes, failure = time.monotonic(), dict[str, Outcome](), None
+        started, outcomes, failure = time.monotonic(), dict[str, EditOutcome](), None
         try:
             outcomes = self.editor.save(edits)[1]
         except PacklakeError as error:

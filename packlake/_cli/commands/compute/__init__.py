@@ -1,1 +1,1 @@
-"""Commands that add columns, copies and caches."""
+"""Commands that compute columns, shots and copies without a model."""

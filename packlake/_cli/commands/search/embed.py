@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 import packlake
-from packlake._cli.commands.compute.derive import comma_separated, take_own_gpu
 from packlake._cli.commands.compute.measure import refuse_failures
+from packlake._cli.commands.train.derive import comma_separated, take_own_gpu
 from packlake._cli.files import sql_text
 from packlake._cli.options import json_option, ray_option
 from packlake._cli.output import say, say_some, to_json

@@ -6,7 +6,7 @@ import re
 import click
 
 import packlake
-from packlake._cli.commands.data.query import format_option, print_rows
+from packlake._cli.commands.look.query import format_option, print_rows
 from packlake._cli.files import sql_text
 from packlake._cli.options import by_option, version_option
 

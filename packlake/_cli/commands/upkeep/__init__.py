@@ -1,1 +1,1 @@
-"""Commands for versions, deleting and maintenance."""
+"""Commands that keep a lake small and sound."""

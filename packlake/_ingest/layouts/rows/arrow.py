@@ -22,7 +22,7 @@ from packlake._ingest.layouts.rows.time_ranges import RANGE_LIST_NAMES
 from packlake._ingest.layouts.rows.waiting import one_per_picture
 from packlake._ingest.layouts.unused import NOT_LINKED
 from packlake._ingest.link.parquet import RowGroupLinks
-from packlake._lake.schema import is_list, is_number
+from packlake._lake.column_types import is_list, is_number
 from packlake._media.tensors import encode_tensors
 
 BATCH_BYTES = 4 << 20

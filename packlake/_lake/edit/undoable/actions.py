@@ -86,7 +86,7 @@ class Clash:
 
 
 @dataclass
-class Outcome:
+class EditOutcome:
     """What an edit has done."""
 
     changed: int = 0

@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake import schema
-from packlake._lake.edit.curation import tombstone_values
-from packlake._lake.edit.undoable.actions import BringBack, Clash, Outcome, Reject, Retag, SetValue, UserEdit
+from packlake._lake.column_types import common_type, is_list, is_text
+from packlake._lake.edit.deleting import tombstone_values
+from packlake._lake.edit.undoable.actions import BringBack, Clash, EditOutcome, Reject, Retag, SetValue, UserEdit
 from packlake._lake.edit.undoable.cells import Cell, as_cells, editable_columns, from_cells, holds_captions
 from packlake._lake.edit.undoable.records import REJECTED, RETURNED, SET
 from packlake._lake.edit.undoable.tags import TagChange, has_words, undone_in_caption, undone_in_list
@@ -35,12 +36,12 @@ def retagged(rows: pa.Table, columns: Sequence[str], change: TagChange) -> Itera
     values = [rows[column].to_pylist() for column in columns]
     is_blank = [not any(map(has_words, texts)) for texts in zip(*values, strict=True)] if change.add else []
     for column, olds in zip(columns, values, strict=True):
-        is_list, changes = schema.is_list(rows[column].type), {}
+        holds_lists, changes = is_list(rows[column].type), {}
         of_captions = holds_captions(column)
         for row, old in enumerate(olds):
             may_add = bool(is_blank) and (column == columns[0] if is_blank[row] else has_words(old))
             if old or may_add:
-                if is_list:
+                if holds_lists:
                     new: Any = change.of_list(old or [], holds_captions=of_captions, may_add=may_add)
                 else:
                     new = change.of_caption(old or "", may_add=may_add)
@@ -61,9 +62,9 @@ class EditedRows:
         """The rows for the record, by edit."""
         self._ids = rows["id"].combine_chunks()
         self._editable = {field.name: field for field in editable_columns(rows.schema)}
-        self._name, self._outcome, self._changed = "", Outcome(), set[int]()
+        self._name, self._outcome, self._changed = "", EditOutcome(), set[int]()
 
-    def apply(self, edit: UserEdit, outcome: Outcome) -> None:
+    def apply(self, edit: UserEdit, outcome: EditOutcome) -> None:
         """Apply an edit to those of its samples that are among these rows, and add to its outcome."""
         self.records[edit.name] = []
         self._name, self._outcome, self._changed = edit.name, outcome, set()
@@ -118,7 +119,7 @@ class EditedRows:
                 continue
             elif now == old:
                 changes[place] = new
-            elif may_merge and schema.is_text(field.type) and (merged := _merged(field, new, old, now)):
+            elif may_merge and is_text(field.type) and (merged := _merged(field, new, old, now)):
                 changes |= {place: merged} if merged != now else {}
             else:
                 self._clash(place, f'Its "{column}" has been changed meanwhile.', column, now, new)
@@ -152,7 +153,7 @@ class EditedRows:
 
     def _retag(self, action: Retag) -> None:
         places = self._live(self._places(action.ids))
-        columns = [name for name in action.columns if name in self._editable and schema.is_text(self.rows[name].type)]
+        columns = [name for name in action.columns if name in self._editable and is_text(self.rows[name].type)]
         if len(columns) < len(action.columns):
             self._outcome.refusal = "A column that it was to change has been dropped."
         elif places:
@@ -234,14 +235,14 @@ def _fits(recorded: pa.Schema, field: pa.Field) -> bool:
     if field.name not in recorded.names:
         return False
     old = recorded.field(field.name)
-    return schema.is_vector(old) == schema.is_vector(field) and schema.common_type(field.type, old.type) == field.type
+    return schema.is_vector(old) == schema.is_vector(field) and common_type(field.type, old.type) == field.type
 
 
 def _merged(field: pa.Field, before: Cell, after: Cell, now: Cell) -> Cell:
     """Return the text or list `now` without one earlier edit, or None if that cannot be told apart from later ones."""
     if not (after and now):
         return None
-    if not schema.is_list(field.type):
+    if not is_list(field.type):
         merged = undone_in_caption((before or [""])[0] or "", after[0] or "", now[0] or "")
         return [merged] if merged else None
     if (entries := undone_in_list(before or [], after, now)) is not None or not before:

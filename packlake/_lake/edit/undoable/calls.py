@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from packlake._errors import PacklakeError
-from packlake._lake.edit.curation import Tables, matching_ids
+from packlake._lake.edit.locating import ArrowTables, matching_ids
 from packlake._lake.edit.undoable.actions import Clash, Retag, Undo, UserEdit
 from packlake._lake.edit.undoable.applying import retagged
 from packlake._lake.edit.undoable.cells import text_columns
@@ -101,7 +101,7 @@ def preview_retag(
 
 
 def retag(
-    snapshot: Snapshot, change: TagChange, column: object, where: str | None, tables: Tables, *, dry_run: bool
+    snapshot: Snapshot, change: TagChange, column: object, where: str | None, tables: ArrowTables, *, dry_run: bool
 ) -> RetagReport:
     columns = text_columns(snapshot.schema, column)
     ids = matching_ids(snapshot, "true" if where is None else where, tables)["id"].cast(pa.string())

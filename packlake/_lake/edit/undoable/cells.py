@@ -11,6 +11,8 @@ import pyarrow.compute as pc
 
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import schema
+from packlake._lake.column_names import find_column, is_named_as_caption
+from packlake._lake.column_types import is_list, is_string, is_text
 from packlake._lake.index.arrays import without_nan
 
 Cell = list[str | None] | None
@@ -34,10 +36,10 @@ def text_columns(columns: pa.Schema, wanted: object) -> tuple[str, ...]:
     """Return the lake's spelling of one or several columns of text. None stands for the two that datasets read."""
     if wanted is None:
         return schema.CAPTION_COLUMNS
-    known = [field.name for field in editable_columns(columns) if schema.is_text(field.type)]
+    known = [field.name for field in editable_columns(columns) if is_text(field.type)]
     found = []
     for name in map(str, wanted if isinstance(wanted, list | tuple) and wanted else [wanted]):
-        if (column := schema.find_column(name, known)) is None:
+        if (column := find_column(name, known)) is None:
             raise PacklakeError(
                 f'"{name}" is no column of text that can be edited.{did_you_mean(name, known)} '
                 f"Those are: {listed(known, 40)}."
@@ -48,17 +50,17 @@ def text_columns(columns: pa.Schema, wanted: object) -> tuple[str, ...]:
 
 def holds_captions(column: str) -> bool:
     """Tell by a list column's name whether its entries are whole captions, and not single tags."""
-    return schema.is_named_as_caption(column) and "tag" not in column.lower()
+    return is_named_as_caption(column) and "tag" not in column.lower()
 
 
 def as_cells(values: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
     """Return a `Cell` for each value. `from_cells` gives the same values again."""
     cells = []
     for chunk in values.chunks if isinstance(values, pa.ChunkedArray) else [values]:
-        is_list = schema.is_list(chunk.type)
-        lengths = pc.list_value_length(chunk).fill_null(0) if is_list else chunk.is_valid().cast(pa.int32())
+        holds_lists = is_list(chunk.type)
+        lengths = pc.list_value_length(chunk).fill_null(0) if holds_lists else chunk.is_valid().cast(pa.int32())
         offsets = pa.array(np.concatenate([[0], np.cumsum(lengths.to_numpy())]), pa.int32())
-        texts = _as_text(chunk.flatten() if is_list else chunk.drop_null())
+        texts = _as_text(chunk.flatten() if holds_lists else chunk.drop_null())
         cells.append(pa.ListArray.from_arrays(offsets, texts, mask=chunk.is_null()))
     return pa.chunked_array(cells, CELL)
 
@@ -66,7 +68,7 @@ def as_cells(values: pa.Array | pa.ChunkedArray) -> pa.ChunkedArray:
 def from_cells(cells: Sequence[Cell], field: pa.Field) -> pa.Array | pa.ChunkedArray:
     """Return the values of a column, or raise an error that says what the column holds."""
     try:
-        if schema.is_list(field.type):
+        if is_list(field.type):
             lists = pa.array(cells, CELL)
             items = _from_text(lists.flatten(), field.type.value_type)
             return without_nan(pa.ListArray.from_arrays(lists.offsets, items, field.type, mask=lists.is_null()))
@@ -76,7 +78,7 @@ def from_cells(cells: Sequence[Cell], field: pa.Field) -> pa.Array | pa.ChunkedA
     except (pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
         typed = ", ".join(str(entry) for entry in cells[0] or ())[:80]
         raise PacklakeError(
-            f'"{typed}" does not fit the column "{field.name}", whose type is {schema.describe(field.type)}.'
+            f'"{typed}" does not fit the column "{field.name}", whose type is {schema.describe_type(field.type)}.'
         ) from None
 
 
@@ -88,7 +90,7 @@ def _as_text(values: pa.Array) -> pa.Array:
 
 
 def _from_text(texts: pa.Array, kind: pa.DataType) -> pa.Array:
-    if schema.is_string(kind):
+    if is_string(kind):
         return texts.cast(kind)
     if not pa.types.is_nested(kind):
         return pc.utf8_trim_whitespace(texts).cast(kind)

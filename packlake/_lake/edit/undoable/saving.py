@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, StorageFailure
-from packlake._lake.edit.undoable.actions import BringBack, Clash, Outcome, Reject, Retag, SetValue, UserEdit
+from packlake._lake.edit.undoable.actions import BringBack, Clash, EditOutcome, Reject, Retag, SetValue, UserEdit
 from packlake._lake.edit.undoable.applying import REJECTED_IN, EditedRows
 from packlake._lake.edit.undoable.cells import editable_columns
 from packlake._lake.edit.undoable.records import REJECTED, RETURNED, EditLog, RecordWriter
@@ -40,10 +40,10 @@ class Editor:
         self._ids: dict[str, pa.ChunkedArray] = {}
         self._reads: dict[tuple[str, bytes, pa.Schema], pa.Table] = {}
 
-    def save(self, edits: Sequence[UserEdit]) -> tuple[Snapshot, dict[str, Outcome]]:
+    def save(self, edits: Sequence[UserEdit]) -> tuple[Snapshot, dict[str, EditOutcome]]:
         """Commit these edits in order, on whatever version is the latest. Return the new one, and outcomes by name."""
         index = IndexWriter(self._storage)
-        outcomes: dict[str, Outcome] = {}
+        outcomes: dict[str, EditOutcome] = {}
         records: list[RecordWriter] = []
 
         def prepare(commit: IndexEdit) -> None:
@@ -52,7 +52,7 @@ class Editor:
                 records.pop().discard()
             if commit.snapshot.table_id != self.table_id:
                 raise PacklakeError(f"Another lake has taken the place of {self._storage.root}, so nothing was saved.")
-            batch = _Batch(self.log, commit.snapshot, edits)
+            batch = _EditGroup(self.log, commit.snapshot, edits)
             if any(isinstance(action, Reject) for edit in batch.edits for action in edit.actions):
                 commit.schema = with_column(commit.schema, REJECTED_IN, pa.string())
             record = RecordWriter(self._storage, commit.schema)
@@ -78,7 +78,7 @@ class Editor:
             pieces.append(piece)
         for key in list(self._reads)[:-_KEPT_READS]:
             self._reads.pop(key, None)
-        return _Batch(self.log, snapshot, unsaved).apply(pa.concat_tables(pieces)).rows
+        return _EditGroup(self.log, snapshot, unsaved).apply(pa.concat_tables(pieces)).rows
 
     def read(self, snapshot: Snapshot, ids: pa.ChunkedArray, columns: Sequence[str]) -> Iterator[pa.Table]:
         """Yield `id` and some columns of any number of samples, in pieces. Deleted ones are left out."""
@@ -100,7 +100,7 @@ class Editor:
         inside = np.split(hits, np.searchsorted(hits, starts[1:-1]))
         return [(file, rows - start) for file, rows, start in zip(by_file, inside, starts, strict=False) if len(rows)]
 
-    def _write(self, commit: IndexEdit, batch: _Batch, record: RecordWriter) -> None:
+    def _write(self, commit: IndexEdit, batch: _EditGroup, record: RecordWriter) -> None:
         found, columns, counts = [], set[str](), {REJECTED: 0, RETURNED: 0}
         wanted = pa.chunked_array([chunk for ids in batch.ids.values() for chunk in ids.chunks], pa.string())
         for file, places in self.find(commit.snapshot, wanted):
@@ -134,13 +134,13 @@ def _replace_in_pieces(commit: IndexEdit, file: str, rows: pa.Table) -> None:
         commit.replace(file, rows.slice(start, stop - start))
 
 
-class _Batch:
+class _EditGroup:
     """Edits to apply to one version. Those that it has already, or that it refuses, only have outcomes."""
 
     def __init__(self, log: EditLog, snapshot: Snapshot, edits: Sequence[UserEdit]) -> None:
         since = min((edit.since for edit in edits), default=snapshot.version)
         saved = {edit.name: edit.samples for edit in log.newest_first(snapshot, since)}
-        self.outcomes = {edit.name: Outcome(changed=saved.get(edit.name, 0)) for edit in edits}
+        self.outcomes = {edit.name: EditOutcome(changed=saved.get(edit.name, 0)) for edit in edits}
         self.edits: list[UserEdit] = []
         self.ids: dict[str, pa.ChunkedArray] = {}
         """By edit, the samples that it is about. An undo of another of these edits has none of its own."""

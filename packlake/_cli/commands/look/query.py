@@ -43,11 +43,11 @@ def query(
       packlake query lake "SELECT bucket(width, height, 512) AS b, count(*) FROM samples GROUP BY b"
     """
     import packlake
-    from packlake._lake.selection import bind_all
+    from packlake._lake.selections.binding import bind_sql
     from packlake._lake.sql.querying import stream_query
 
     snapshot = packlake.open(lake, version=version)._snapshot
-    (sql,), named = bind_all([sql_text(sql)], pairs("--table", tables), pairs("--param", params) or None)
+    (sql,), named = bind_sql([sql_text(sql)], pairs("--table", tables), pairs("--param", params) or None)
     with stream_query(snapshot, sql, named) as reader:
         names = reader.schema.names
         rows = (row for batch in reader for row in zip(*(column.to_pylist() for column in batch.columns), strict=True))

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from packlake._cli.commands.data.ingest import as_plain, print_report
+from packlake._cli.commands.transfer.ingest import as_plain, print_report
 from packlake._cli.options import json_option, ray_option, threads_option
 from packlake._cli.output import say, to_json
 from packlake._errors import PacklakeError, listed

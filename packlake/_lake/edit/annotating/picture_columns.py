@@ -13,7 +13,9 @@ import pyarrow as pa
 from PIL import Image
 
 from packlake._errors import BadSample, PacklakeError, listed
-from packlake._lake.edit.computed import receipt_column
+from packlake._lake.column_names import find_column, user_column
+from packlake._lake.column_types import is_list
+from packlake._lake.edit.computations.columns import receipt_column
 from packlake._lake.edit.pictures import (
     ColumnPacks,
     Size,
@@ -26,8 +28,9 @@ from packlake._lake.edit.pictures import (
 )
 from packlake._lake.edit.tables import UserTable
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.schema import LOCATOR, find_column, is_list, seen_schema, user_column
-from packlake._lake.sql.engine import connect, literal, quote
+from packlake._lake.schema import LOCATOR, seen_schema
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import literal, quote
 from packlake._lake.store.blobs import Blob
 from packlake._lake.store.pack_file import MAX_BLOB_BYTES
 from packlake._lake.store.packs import SealedPack

@@ -13,7 +13,7 @@ import click
 
 from packlake._cli.datasets import dataset_options, make_dataset
 from packlake._cli.options import json_option, ray_option
-from packlake._cli.output import harmless, say, say_some, to_json
+from packlake._cli.output import escape_controls, say, say_some, to_json
 from packlake._errors import PacklakeError, counted, listed
 
 
@@ -161,4 +161,4 @@ def _show_own_code(error: PacklakeError) -> None:
     # A traceback from one of Ray's workers comes as a note.
     notes = [note for one in (error.__cause__, error) for note in getattr(one, "__notes__", ())]
     if text := "".join([*traceback.format_list(own), *notes]):
-        click.echo(harmless(text.rstrip()), err=True)
+        click.echo(escape_controls(text.rstrip()), err=True)

@@ -7,8 +7,8 @@ import click
 
 from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, make_dataset
 from packlake._cli.output import say
+from packlake._common.replacing import replacing
 from packlake._errors import PacklakeError
-from packlake._replacing import replacing
 
 _MARK = ("Software", "packlake preview")
 

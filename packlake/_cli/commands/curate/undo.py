@@ -5,7 +5,7 @@ from dataclasses import asdict
 import click
 
 from packlake._cli.options import confirm, json_option, yes_option
-from packlake._cli.output import harmless, print_table, say, say_some, to_json
+from packlake._cli.output import escape_controls, print_table, say, say_some, to_json
 from packlake._errors import counted
 
 
@@ -42,7 +42,9 @@ def undo(lake: str, edit: str | None, only_list: bool, redo: bool, yes: bool, as
     found = find_edit(EditLog(snapshot.storage), snapshot, edit, redo=redo).edit
     if not yes:
         confirm(
-            harmless(f"{'Redo' if redo else 'Undo'} this edit of {counted(found.samples, 'sample')}: {found.title}?")
+            escape_controls(
+                f"{'Redo' if redo else 'Undo'} this edit of {counted(found.samples, 'sample')}: {found.title}?"
+            )
         )
     report = opened.undo(found.name, redo=redo)
     if as_json:

@@ -3,7 +3,7 @@ from __future__ import annotations
 import click
 
 from packlake._cli.options import confirm, json_option, params_option, tables_option, yes_option
-from packlake._cli.output import harmless, pairs, say, to_json
+from packlake._cli.output import escape_controls, pairs, say, to_json
 from packlake._errors import counted, listed
 
 
@@ -22,15 +22,15 @@ def delete(lake: str, where: str, tables: tuple[str, ...], params: tuple[str, ..
       packlake delete lake --where "width < 256"
     """
     import packlake
-    from packlake._lake.edit.curation import matching_ids
-    from packlake._lake.selection import bind_all
+    from packlake._lake.edit.locating import matching_ids
+    from packlake._lake.selections.binding import bind_sql
 
     opened = packlake.open(lake)
-    (where,), named = bind_all([where], pairs("--table", tables), pairs("--param", params) or None)
+    (where,), named = bind_sql([where], pairs("--table", tables), pairs("--param", params) or None)
     ids = matching_ids(opened._snapshot, where, named)
     if len(ids) and not yes:
         total = opened._query("SELECT count(*) AS n FROM samples")["n"][0].as_py()
-        examples = harmless(listed(ids["id"][:3].to_pylist()))
+        examples = escape_controls(listed(ids["id"][:3].to_pylist()))
         confirm(f"Delete {len(ids):,} of {counted(total, 'sample')}, such as {examples}?")
     report = opened.delete("SELECT id FROM shown", tables={"shown": ids})  # not what matches by now
     if as_json:

@@ -25,12 +25,14 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake import schema
+from packlake._lake.column_names import clean_name, find_column, user_column
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import is_lake, read_snapshot
-from packlake._lake.rows import BATCH_ROWS, Rows
-from packlake._lake.sql.engine import connect, quote
+from packlake._lake.selections.rows import BATCH_ROWS, Rows
+from packlake._lake.sql.engine import connect
+from packlake._lake.sql.quoting import quote
 from packlake._lake.store.storage import Storage
 
 
@@ -46,9 +48,9 @@ def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "C
         return private_column(name)
     if isinstance(column, str) and column.startswith(schema.TEXT_DIGEST_PREFIX) and column.endswith(name):
         return column
-    if not isinstance(column, str) or schema.user_column(schema.clean_name(column)) != column:
+    if not isinstance(column, str) or user_column(clean_name(column)) != column:
         raise PacklakeError(f"{column!r} is packlake's own name, or not allowed as that of a column. {remedy}")
-    spelling = schema.find_column(column, known.names)
+    spelling = find_column(column, known.names)
     if spelling is None:
         return column
     owner = owner_of(known.field(spelling))

@@ -7,89 +7,26 @@ those copies.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-from packlake._errors import PacklakeError
 from packlake._lake.index.arrays import take_rows
 from packlake._lake.index.row_reader import RowsByFile, read_chosen_rows
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
 from packlake._lake.local.flat_columns import ColumnWriter, map_column
-from packlake._lake.schema import is_list
+from packlake._lake.selections.row_writer import PICKED
 
 BATCH_ROWS = 65536
 
 Columns = Iterable[str | pa.Field]
 """Names of columns. A field may ask for less of one, as those of `locator_fields` do."""
-
-_PICKED = "picked"
-
-
-def write_rows(
-    folder: Path, reader: pa.RecordBatchReader, schema: pa.Schema, files: dict[str, int]
-) -> cache_folder.Facts:
-    """Write a selection's own entry, and return its facts. Their `digest` is that of the ids.
-
-    Args:
-        reader: `id` and the other columns that the index lacks, and last each row's place there, if it has one.
-        schema: all columns of the selection.
-        files: each index file with its rows, in the order that places count them.
-    """
-    writers = {
-        field.name: ColumnWriter(folder / str(number), field.type)
-        for number, field in enumerate(list(reader.schema)[:-1])
-    }
-    picked, text, lengths = np.zeros(sum(files.values()), bool), xxhash.xxh3_128(), xxhash.xxh3_128()
-    places: list[pa.Array] = []
-    for batch in filter(len, reader):
-        needed = batch["media"] if "media" in writers else batch.columns[-1]
-        if batch["id"].null_count or needed.null_count:
-            stray = batch["id"].filter(needed.is_null()).to_pylist()[:1]
-            raise PacklakeError(f"The selection has a row that is no sample of this lake (id {stray or None}).")
-        for writer, values in zip(writers.values(), batch.columns, strict=False):
-            writer.append(values)
-        places.append(batch.columns[-1].cast(pa.uint32()))
-        picked[places[-1].drop_null().to_numpy()] = True
-        ids = batch["id"].cast(pa.large_string())
-        offsets = np.frombuffer(ids.buffers()[1], np.int64)[ids.offset : ids.offset + len(ids) + 1]
-        text.update(memoryview(ids.buffers()[2])[offsets[0] : offsets[-1]])
-        lengths.update(np.diff(offsets).astype("<i8").tobytes())
-    slots, counted = ColumnWriter(folder / "slots", pa.int64()), picked.cumsum(dtype=np.uint32)
-    for piece in places:
-        slots.append(pc.subtract(pa.array(counted).take(piece), pa.scalar(1, pa.int64())))
-    (folder / _PICKED).write_bytes(np.packbits(picked).data)
-    starts = np.cumsum([0, *files.values()]).tolist()
-    return {
-        "digest": xxhash.xxh3_128_hexdigest(text.digest() + lengths.digest()),
-        "schema": schema.serialize().hex().decode(),
-        "own": {name: writer.finish() for name, writer in writers.items()},
-        "slots": slots.finish(),
-        "has_distinct_places": int(picked.sum()) == sum(map(len, places)),
-        "files": list(files),
-        "first_places": starts,
-        "first_slots": [int(counted[start - 1]) if start else 0 for start in starts],
-    }
-
-
-def has_text(rows: pa.Table | pa.RecordBatch, columns: Sequence[str]) -> NDArray[np.bool_]:
-    """Per row: whether any of these columns of text, or of lists of text, holds more than white space."""
-    found = np.zeros(len(rows), dtype=bool)
-    for name in columns:
-        listed = is_list(rows[name].type)
-        texts = pc.list_flatten(rows[name]) if listed else rows[name]
-        filled = pc.and_(pc.greater(pc.binary_length(texts), 0), pc.invert(pc.utf8_is_space(texts)))
-        mask = pc.fill_null(filled, False).to_numpy(zero_copy_only=False)
-        found[np.asarray(pc.list_parent_indices(rows[name]))[mask] if listed else mask] = True
-    return found
 
 
 class _Mapped(NamedTuple):
@@ -112,7 +49,7 @@ class Rows:
         self._snapshot, self._entries, self._series = snapshot, [entry], series
         self.facts, files = cache_folder.fill_and_map(entry, write)
         self.schema: pa.Schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.facts["schema"])))
-        self._picked = np.frombuffer(files[_PICKED], np.uint8)
+        self._picked = np.frombuffer(files[PICKED], np.uint8)
         self._slots = map_column(files, self.facts["slots"], pa.int64())
         self._columns = {
             name: _Mapped(map_column(files, layout, self.schema.field(name).type), by_slot=False)

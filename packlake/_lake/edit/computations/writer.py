@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError
 from packlake._lake import schema
-from packlake._lake.edit.annotate import by_file
-from packlake._lake.edit.computed import (
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_list, is_unknown, storable_type
+from packlake._lake.edit.computations.columns import (
     check_command,
     checked_column,
     columns_of,
@@ -28,14 +29,15 @@ from packlake._lake.edit.computed import (
     receipt_column,
     receipts,
 )
-from packlake._lake.edit.filling import checked_fill, filled
+from packlake._lake.edit.computations.filling import checked_fill, filled_column
+from packlake._lake.edit.locating import rows_by_file
 from packlake._lake.edit.widening import widened_type, with_room_for
 from packlake._lake.index.arrays import conform, mean_length, patch, take_rows, without_nan
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
-from packlake._lake.rows import BATCH_ROWS
+from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import connect
 from packlake._lake.store.packs import SealedPack
 
@@ -56,7 +58,7 @@ def next_commit(started: float) -> float:
     return now + max(COMMIT_SECONDS, _WORK_PER_COMMIT * (now - started)) if COMMIT_SECONDS else now
 
 
-class Results:
+class ComputedWriter:
     """One process's results of the computation `name`. Any number of ranks may each have one at the same time.
 
     Leaving the `with` block commits the rest, also after an error. Samples that have changed or gone meanwhile are
@@ -137,7 +139,7 @@ class Results:
             if self._loose_bytes >= _PIECE_BYTES or len(self._loose) >= _PIECE_TABLES:
                 self._set_aside()
         # A column of nothing but empty lists has no type yet.
-        if time.monotonic() >= self._due and not any(map(schema.is_unknown, self._types.values())):
+        if time.monotonic() >= self._due and not any(map(is_unknown, self._types.values())):
             self.commit()
 
     def commit(self) -> None:
@@ -181,17 +183,17 @@ class Results:
         types, admitted = dict(self._types), dict[str, pa.Array]()
         for given, cells in values.items():
             column = checked_column(known, given, self._name, self._remedy)
-            column = schema.find_column(column, types) or column
+            column = find_column(column, types) or column
             if column in admitted:
                 raise PacklakeError(f'Two results would both be stored as "{column}". Rename one.')
             if len(cells) != rows:
                 raise PacklakeError(f'"{column}" has {len(cells):,} values for {rows:,} samples.')
             if pa.types.is_null(cells.type):
                 continue
-            kind = widened_type(column, types.get(column, pa.null()), schema.storable(column, cells.type), _OTHER_TYPE)
+            kind = widened_type(column, types.get(column, pa.null()), storable_type(column, cells.type), _OTHER_TYPE)
             old = known.field(column).type if column in known.names else pa.null()
             types[column] = widened_type(column, old, kind, _OTHER_TYPE)
-            if _has_gap(types[column]) and not schema.is_unknown(types[column]):
+            if _has_gap(types[column]) and not is_unknown(types[column]):
                 raise PacklakeError(f'"{column}" has a field without any value, whose type is unknown: {cells.type}.')
             try:
                 admitted[column] = without_nan(cells.cast(types[column]))
@@ -244,9 +246,9 @@ class Results:
             given, rows = [take_rows(pieces[number], own) for number, own in parts], found["_row"].to_numpy()
             old = edit.read(file)
             values = pa.concat_tables(conform(piece, layout) for piece in given)
-            if self._fill and (copy := schema.find_column(self._name, layout.names)):
+            if self._fill and (copy := find_column(self._name, layout.names)):
                 before = take_rows(old.select(list({self._fill, copy, "captions"})), rows)
-                values = values.append_column(self._fill, filled(before, self._fill, copy, values[copy]))
+                values = values.append_column(self._fill, filled_column(before, self._fill, copy, values[copy]))
             new, names = edit.patched(old, rows, values), values.schema.names
             if self._has_indexes:
                 new = _with_frame_indexes(new, rows, pa.concat_tables(piece.select([_INDEXES]) for piece in given))
@@ -287,7 +289,7 @@ class Results:
                 "SELECT _file, _row, _piece, _place FROM samples JOIN _given USING (id, hash) "
                 "ORDER BY _file, _piece, _place"
             )
-            yield from by_file(found.to_arrow_reader(BATCH_ROWS))
+            yield from rows_by_file(found.to_arrow_reader(BATCH_ROWS))
 
 
 def _with_frame_indexes(table: pa.Table, rows: NDArray[Any], added: pa.Table) -> pa.Table:
@@ -305,4 +307,4 @@ def _has_gap(kind: pa.DataType) -> bool:
 
 def _settled(kind: pa.DataType) -> pa.DataType:
     """Lists that were all empty become lists of text."""
-    return pa.list_(_settled(kind.value_type)) if schema.is_list(kind) else pa.string() if kind == pa.null() else kind
+    return pa.list_(_settled(kind.value_type)) if is_list(kind) else pa.string() if kind == pa.null() else kind

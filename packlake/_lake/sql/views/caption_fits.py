@@ -11,7 +11,8 @@ from collections.abc import Iterator
 import duckdb
 import pyarrow as pa
 
-from packlake._lake.schema import COMPUTED_BY, TEXT_DIGEST_PREFIX, is_list
+from packlake._lake.column_types import is_list
+from packlake._lake.schema import COMPUTED_BY, TEXT_DIGEST_PREFIX
 
 
 def digest_column(fit: str, captions: str) -> str:

@@ -10,7 +10,7 @@ from packlake._cli.output import pairs, say, to_json
 from packlake._errors import counted, listed
 
 if TYPE_CHECKING:
-    from packlake._lake.selection import Selection
+    from packlake._lake.selections.selection import Selection
 
 
 @click.command(short_help="Write samples out as a lake, Parquet, WebDataset or files.")

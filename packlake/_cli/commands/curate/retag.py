@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from packlake._cli.options import confirm, json_option, params_option, tables_option, yes_option
-from packlake._cli.output import harmless, pairs, say, to_json
+from packlake._cli.output import escape_controls, pairs, say, to_json
 from packlake._errors import counted
 
 _SHOWN_CHARACTERS = 300
@@ -37,12 +37,12 @@ def retag(lake: str, where: str | None, dry_run: bool, yes: bool, as_json: bool,
       packlake retag lake --text --replace "The image shows a" "A" --where "source = 'web'"
     """
     import packlake
-    from packlake._lake.edit.curation import matching_ids
-    from packlake._lake.selection import bind_all
+    from packlake._lake.edit.locating import matching_ids
+    from packlake._lake.selections.binding import bind_sql
 
     opened = packlake.open(lake)
     tables, params = pairs("--table", options.pop("tables")), pairs("--param", options.pop("params"))
-    (condition,), named = bind_all(["true" if where is None else where], tables, params or None)
+    (condition,), named = bind_sql(["true" if where is None else where], tables, params or None)
     ids = matching_ids(opened._snapshot, condition, named)
     options |= {"replace": dict(options["replace"]), "column": options["column"] or None}
     options |= {"where": "SELECT id FROM shown", "tables": {"shown": ids}}  # not what matches after the question
@@ -50,7 +50,7 @@ def retag(lake: str, where: str | None, dry_run: bool, yes: bool, as_json: bool,
     if report.dry_run and not (dry_run and as_json):
         for example in report.examples:
             lines = [f"{example.id}, {example.column}:", _line("-", example.before), _line("+", example.after)]
-            click.echo(harmless("\n".join(lines)), err=not dry_run)
+            click.echo(escape_controls("\n".join(lines)), err=not dry_run)
     counts = f"{report.changed:,} of {counted(report.matched, 'sample')}"
     if report.changed and report.dry_run and not dry_run:
         confirm(f"Change {counts}?")

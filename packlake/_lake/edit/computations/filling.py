@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from packlake._errors import PacklakeError, did_you_mean, listed
 from packlake._lake import schema
+from packlake._lake.column_names import find_column
+from packlake._lake.column_types import is_string
+from packlake._lake.index.arrays import has_text
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.rows import has_text
 
 
 def checked_fill(known: pa.Schema, column: object, name: str) -> str:
@@ -21,11 +23,9 @@ def checked_fill(known: pa.Schema, column: object, name: str) -> str:
     texts = [
         field.name
         for field in map(known.field, schema.visible(known))
-        if field.name not in schema.BUILT_IN
-        and schema.is_string(field.type)
-        and not schema.has_mark(field, schema.COMPUTED)
+        if field.name not in schema.BUILT_IN and is_string(field.type) and not schema.has_mark(field, schema.COMPUTED)
     ]
-    if not (found := schema.find_column(str(column), texts)):
+    if not (found := find_column(str(column), texts)):
         raise PacklakeError(
             f"fill={column!r} names no column of text that can be filled.{did_you_mean(str(column), texts)} "
             f"Those are: {listed(texts)}."
@@ -37,7 +37,7 @@ def checked_fill(known: pa.Schema, column: object, name: str) -> str:
 
 def fillable(lake: Snapshot, column: str, copy: str) -> Iterator[tuple[pa.ChunkedArray, pa.ChunkedArray]]:
     """Yield for each index file the ids of the samples that may be filled, and of those emptied since they were."""
-    copy = schema.find_column(copy, lake.schema.names) or copy
+    copy = find_column(copy, lake.schema.names) or copy
     layout = pa.schema([*map(lake.schema.field, ("id", "captions", column)), pa.field(copy, pa.string())])
     for file in lake.files:
         rows = read_index_file(lake, file, layout)
@@ -48,7 +48,7 @@ def fillable(lake: Snapshot, column: str, copy: str) -> Iterator[tuple[pa.Chunke
         )
 
 
-def filled(rows: pa.Table, column: str, copy: str, texts: pa.ChunkedArray) -> pa.ChunkedArray:
+def filled_column(rows: pa.Table, column: str, copy: str, texts: pa.ChunkedArray) -> pa.ChunkedArray:
     """Return the column of some stored rows, with new texts where it is empty or still holds the earlier ones."""
     takes_text = _is_empty(rows, column) & has_text(pa.table({"text": texts}), ["text"])
     return pc.if_else(takes_text | _is_filled(rows, column, copy), texts, rows[column])

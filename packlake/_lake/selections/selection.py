@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import copy
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,24 +13,23 @@ import xxhash
 
 from packlake._errors import (
     PacklakeError,
-    check_choice,
     check_flag,
     check_number,
-    check_whole,
     counted,
     did_you_mean,
     listed,
 )
-from packlake._lake.edit.tables import named_tables
+from packlake._lake.column_names import find_column, find_plain_column
+from packlake._lake.column_types import is_number
 from packlake._lake.frames import to_frame
 from packlake._lake.index.later import refuse_if_added_later
 from packlake._lake.index.snapshot import SUBSETS, Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.local import cache_folder
-from packlake._lake.rows import Rows
-from packlake._lake.schema import find_column, find_plain_column, is_number, seen_schema, visible
+from packlake._lake.schema import seen_schema, visible
+from packlake._lake.selections.binding import Tables, bind_for_selection, tables_as_arrow
+from packlake._lake.selections.rows import Rows
 from packlake._lake.sql.memory import with_enough_memory
-from packlake._lake.sql.ready_made import spelled_out
 from packlake._plan.options import checked_options
 from packlake._plan.order.balance import Balance
 
@@ -40,12 +37,10 @@ if TYPE_CHECKING:
     import polars as pl
 
     from packlake._lake.sql.params import Params
-    from packlake._lake.sql.selecting import Within
+    from packlake._lake.sql.selecting import BaseRows
+
 
 MAX_REPEAT = 1_000_000
-MIX_PER = ("sample", "batch")
-
-Tables = Mapping[str, "pa.Table | Selection"]
 
 
 class _Subset(NamedTuple):
@@ -110,7 +105,7 @@ class Selection:
             tables: further tables for the SQL, as in `Lake.select`.
             params: values for its placeholders, as in `Lake.select`.
         """
-        narrowed = Selection(self._snapshot, *bind(sql, tables, params), base=self)
+        narrowed = Selection(self._snapshot, *bind_for_selection(sql, tables, params), base=self)
         return narrowed._used_as(self)
 
     def __sub__(self, other: object) -> Selection:
@@ -209,28 +204,28 @@ class Selection:
 
         return write_selection(folder, *self._query())
 
-    def _query(self) -> tuple[Snapshot, str | None, dict[str, pa.Table], Within | None]:
+    def _query(self) -> tuple[Snapshot, str | None, dict[str, pa.Table], BaseRows | None]:
         """Return all that running the SQL takes."""
         from packlake._lake.index.subsets import read_subset_rows
-        from packlake._lake.sql.selecting import Within
+        from packlake._lake.sql.selecting import BaseRows
 
         if isinstance(base := self._base, _Subset):
-            within = Within(
+            within = BaseRows(
                 read_subset_rows(base.listed_in, base.name), base.record["columns"], base.record["excluded"]
             )
             return self._snapshot, self._sql, {}, within
         return (
             self._snapshot,
             self._sql,
-            _as_arrow(self._sql, self._tables),
+            tables_as_arrow(self._sql, self._tables),
             None if base is None else base._as_within(),
         )
 
-    def _as_within(self) -> Within:
-        from packlake._lake.sql.selecting import Within
+    def _as_within(self) -> BaseRows:
+        from packlake._lake.sql.selecting import BaseRows
 
         computed = self._rows.read(["id", *self._facts["computed"]])
-        return Within(computed, self._facts["columns"], self._facts["excluded"])
+        return BaseRows(computed, self._facts["columns"], self._facts["excluded"])
 
     def _all_sql(self) -> str | None:
         """Return the SQL of every step that led to these rows, for people to read."""
@@ -277,7 +272,7 @@ class Selection:
         return self._base._is_of_subset() if isinstance(self._base, Selection) else self._base is not None
 
     def _why_empty(self) -> str:
-        from packlake._lake.sql.selecting import explain_empty
+        from packlake._lake.selections.why_empty import explain_empty
 
         return explain_empty(*self._query())
 
@@ -293,87 +288,6 @@ def open_subset(snapshot: Snapshot, name: str) -> Selection:
     subset._repeat, subset._repeat_column = record["repeat"], record["repeat_column"]
     subset._balance = record["balance"] and Balance(*record["balance"])
     return subset
-
-
-def bind(sql: Any, tables: Mapping[str, Any] | None, params: Params | None) -> tuple[Any, Tables]:
-    """Return users' SQL with its `params` written in, and their `tables` as Arrow or as selections."""
-    (sql,), named = _bound([sql], tables, params)
-    return sql, named
-
-
-def bind_all(
-    texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Params | None
-) -> tuple[list[Any], dict[str, pa.Table]]:
-    """As `bind`, for several pieces of SQL that run at once. All tables come as Arrow."""
-    texts, named = _bound(texts, tables, params)
-    return texts, _as_arrow("\n".join(map(str, texts)), named)
-
-
-def _bound(texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Params | None) -> tuple[list[Any], Tables]:
-    given = tables if isinstance(tables, Mapping) else {}
-    selections = {name: table for name, table in given.items() if isinstance(table, Selection)}
-    texts = [spelled_out(sql) for sql in texts]
-    read = named_tables({name: [] if name in selections else one for name, one in given.items()} or tables)
-    if params is not None or selections:
-        from packlake._lake.sql.params import complete
-
-        texts = complete(texts, params, selections)
-    return list(texts), read | selections
-
-
-def _as_arrow(sql: str | None, tables: Tables) -> dict[str, pa.Table]:
-    """Return the tables that `bind` gave, with each selection as those of its columns that the SQL may use."""
-    text = re.sub(r"\(\s*\*\s*\)|^\s*select\s+\*\s+from\s+samples\s+where\b", "", str(sql).lower())
-    has_star = re.search(
-        r"\*|\b(columns|natural|describe|summarize|(un)?pivot|table)\b|(^|\(|\bwith\b[\s\S]*\))\s*from\b", text
-    )
-    takes_all = has_star or len(re.findall(r"\bfrom\b", text)) > len(re.findall(r"\bselect\b", text))
-
-    def columns(selection: Selection) -> list[str]:
-        given = selection._facts["columns"]
-        named = [name for name in visible(selection._rows.schema) if name.lower().replace('"', '""') in text]
-        return [*given, *named] if takes_all else ["id", *named]
-
-    return {name: one._rows.read(columns(one)) if isinstance(one, Selection) else one for name, one in tables.items()}
-
-
-@dataclass(frozen=True)
-class Mix:
-    """Several selections that form one epoch. `mix` makes it, and `Dataset` and `export` take it."""
-
-    parts: tuple[Selection, ...]
-    """The selections, in order."""
-    weights: tuple[float, ...] | None = None
-    """The weight of each part; None if the parts are concatenated."""
-    epoch_size: int | None = None
-    """The samples of an epoch; None for what the parts hold together."""
-    per: str = "sample"
-    """Whether each "sample" or each "batch" is of one part."""
-
-
-def mix(
-    parts: Iterable[Selection | tuple[Selection, float]], *, epoch_size: int | None = None, per: str = "sample"
-) -> Mix:
-    """Join selections, also of different lakes. Bare ones are concatenated; with weights, each is a share of an epoch.
-
-    Args:
-        parts: selections, or (selection, weight) pairs.
-        epoch_size: samples per epoch; by default what the parts hold together. A part that has more rows than its
-            share goes on in the next epoch, and one that has fewer repeats them.
-        per: "sample" lets the parts share batches. With "batch" each batch is of one part, and with the dataset's
-            `same_bucket` each step of all ranks. Weights are shares of the samples either way.
-    """
-    check_choice("per", per, MIX_PER)
-    given: list[Any] = list(parts) if isinstance(parts, Iterable) else []
-    size = None if epoch_size is None else check_whole("epoch_size", epoch_size)
-    if given and all(isinstance(part, Selection) for part in given):
-        return Mix(tuple(given), None, size, per)
-    if not given or not all(isinstance(p, tuple | list) and len(p) == 2 and isinstance(p[0], Selection) for p in given):
-        raise PacklakeError("mix takes a list of selections, or a list of (selection, weight) pairs, and not both.")
-    weights = tuple(check_number("A weight in a mix", weight) for _, weight in given)
-    if not all(weights):
-        raise PacklakeError("A weight in a mix must be above 0. To use none of a part, leave it out.")
-    return Mix(tuple(part for part, _ in given), weights, size, per)
 
 
 def _columns(snapshot: Snapshot) -> list[str]:

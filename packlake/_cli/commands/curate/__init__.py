@@ -1,0 +1,1 @@
+"""Commands that change captions and columns, and choose samples."""

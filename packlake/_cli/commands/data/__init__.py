@@ -1,1 +1,0 @@
-"""Commands that bring data in and out, and look at it."""

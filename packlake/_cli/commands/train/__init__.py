@@ -1,0 +1,1 @@
+"""Commands that prepare a training run: they check a dataset, and keep its caches."""

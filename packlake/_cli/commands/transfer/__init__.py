@@ -1,0 +1,1 @@
+"""Commands that bring data into a lake and out of it."""

@@ -1,0 +1,56 @@
+"""Dropping columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake import schema
+from packlake._lake.column_names import find_column
+from packlake._lake.edit.annotating.writing import AnnotateReport
+from packlake._lake.index.arrays import patch
+from packlake._lake.index.commits import IndexWriter
+from packlake._lake.index.edit import IndexEdit
+from packlake._lake.store.storage import Storage
+
+
+def drop_columns(storage: Storage, names: str | Sequence[str]) -> AnnotateReport:
+    index, report = IndexWriter(storage), AnnotateReport()
+
+    def prepare(edit: IndexEdit) -> None:
+        own = [name for name in schema.visible(edit.schema) if name not in schema.SCHEMA.names]
+        report.columns = list(
+            dict.fromkeys(_droppable(name, own) for name in ([names] if isinstance(names, str) else names))
+        )
+        edit.schema = pa.schema([field for field in edit.schema if field.name not in report.columns])
+        if any(schema.is_locator(edit.snapshot.schema.field(name).type) for name in report.columns):
+            for name in edit.snapshot.files:
+                edit.replace(name, _without_stray_frame_indexes(edit.read(name)))
+        edit.summary = {"dropped": report.columns}
+
+    index.transact("annotate", prepare)
+    report.version = index.snapshot.version
+    return report
+
+
+def _droppable(name: object, own: list[str]) -> str:
+    if column := find_column(str(name), own):
+        return column
+    if str(name).lower() in schema.CAPTION_COLUMNS:
+        raise PacklakeError(f'Every lake has the column "{name}". To empty it, set it to NULL (--set {name}=NULL).')
+    raise PacklakeError(
+        f'"{name}" is not a column that can be dropped.{did_you_mean(str(name), own)} Those are: {listed(own, 40)}.'
+    )
+
+
+def _without_stray_frame_indexes(table: pa.Table) -> pa.Table:
+    """A dropped column of videos takes their frame indexes with it."""
+    places = pc.indices_nonzero(table["_frame_index"].is_valid())
+    if not len(places):
+        return table
+    rows = table.select([field.name for field in schema.blob_fields(table.schema)]).take(places).to_pylist()
+    kept = [schema.needed_frame_indexes(row.pop("_frame_index"), row.values()) for row in rows]
+    return patch(table, places.to_numpy(), pa.table({"_frame_index": pa.array(kept, table["_frame_index"].type)}))

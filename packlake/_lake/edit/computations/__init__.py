@@ -1,0 +1,1 @@
+"""The columns that a computation, such as `measure` or `derive`, owns and fills."""

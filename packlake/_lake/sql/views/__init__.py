@@ -1,0 +1,1 @@
+"""The view `samples`: the index files, with the values that are computed whenever they are read."""
