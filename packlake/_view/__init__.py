@@ -1,1 +1,1 @@
-"""Looking at data: contact sheets, and the web page of `packlake view`."""
+"""Looking at data: the web page of `packlake view`, contact sheets, and drawn pictures to practise on."""

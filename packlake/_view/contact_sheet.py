@@ -1,4 +1,4 @@
-"""A page of real batches, with their final captions."""
+"""Drawing the contact sheet of `packlake preview`: real batches, with their final captions."""
 
 from __future__ import annotations
 
@@ -32,11 +32,13 @@ _OTHER_FONTS = ("DejaVuSans.ttf", "NotoSans-Regular.ttf", "Arial Unicode.ttf", "
 
 
 class _Tile(NamedTuple):
+    """One sample on the sheet."""
+
     title: str
-    """Of its batch, on the first tile of each."""
+    """The title of its batch on a batch's first tile, and empty on the others."""
     picture: Image.Image
     lines: list[tuple[str, str]]
-    """Text and colour."""
+    """The lines under the picture, each as its text and its colour."""
 
     @property
     def width(self) -> int:
@@ -48,7 +50,10 @@ class _Tile(NamedTuple):
 
 
 def preview_sheet(dataset: Dataset, epoch: int, count: int | None) -> Image.Image:
-    """An epoch's first batches, from a uint8 dataset. Of a large batch only the first samples are decoded."""
+    """Draw the first `count` batches of an epoch, or without a count enough to fill a page.
+
+    The dataset must give uint8. Of a large batch only the first samples are decoded.
+    """
     plan, schedule = dataset._plan, dataset._schedule()
     # Left unfinished, levels stay uint8, and a depth map keeps its numbers.
     output = replace(dataset._output, pixel_format=PixelFormat(torch.float32))
@@ -79,9 +84,9 @@ def _shape(pixels: torch.Tensor) -> str:
 def _tiles(batch: Batch, title: str, columns: Sequence[str]) -> Iterator[_Tile]:
     for place, (pixels, caption) in enumerate(zip(batch["pixels"], batch["caption"], strict=True)):
         is_clip = pixels.ndim == 4 and pixels.shape[1] > 1
-        further = [one for name in columns for one in _pictures(batch[name][place], pixels.ndim)]
+        further = [tensor for name in columns for tensor in _pictures(batch[name][place], pixels.ndim)]
         height = _FRAME_HEIGHT if is_clip else _PICTURE_HEIGHT
-        picture = _joined([_strip(one, height) for one in (pixels, *further)], across=not is_clip)
+        picture = _joined([_strip(tensor, height) for tensor in (pixels, *further)], across=not is_clip)
         picture.thumbnail((_WIDTH - 2 * _GAP, picture.height))
         width = max(picture.width, _LEAST_WIDTH)
         lines = [(line, "black") for line in _wrapped(caption, width, _LINES)] or [("(empty caption)", "grey")]
@@ -95,7 +100,7 @@ def _tiles(batch: Batch, title: str, columns: Sequence[str]) -> Iterator[_Tile]:
 
 
 def _pictures(value: Any, axes: int) -> list[torch.Tensor]:
-    """A column may hold none, one or several."""
+    """Return the pictures that a sample has in a column, which may be none, one or several."""
     if value is None:
         return []
     return [value] if isinstance(value, torch.Tensor) and value.ndim == axes else list(value)
@@ -110,7 +115,7 @@ def as_levels(pixels: torch.Tensor) -> torch.Tensor:
 
 
 def _strip(pixels: torch.Tensor, height: int) -> Image.Image:
-    """A picture, or frames from a clip's first to its last."""
+    """Draw a picture, or a few frames from a clip's first to its last, side by side."""
     frames = as_levels(pixels if pixels.ndim == 4 else pixels[:, None])
     chosen = np.linspace(0, frames.shape[1] - 1, min(_FRAMES, frames.shape[1])).round().astype(int)
     size = min(_WIDTH, max(1, round(height * frames.shape[3] / frames.shape[2]))), height
@@ -118,8 +123,8 @@ def _strip(pixels: torch.Tensor, height: int) -> Image.Image:
 
 
 def _joined(pictures: Sequence[Image.Image], *, across: bool) -> Image.Image:
-    starts = np.cumsum([0, *((one.width if across else one.height) + _SEAM for one in pictures)]).tolist()
-    length, breadth = starts[-1] - _SEAM, max(one.height if across else one.width for one in pictures)
+    starts = np.cumsum([0, *((picture.width if across else picture.height) + _SEAM for picture in pictures)]).tolist()
+    length, breadth = starts[-1] - _SEAM, max(picture.height if across else picture.width for picture in pictures)
     joined = Image.new("RGB", (length, breadth) if across else (breadth, length), "white")
     for picture, start in zip(pictures, starts, strict=False):
         joined.paste(picture, (start, 0) if across else (0, start))
@@ -127,6 +132,7 @@ def _joined(pictures: Sequence[Image.Image], *, across: bool) -> Image.Image:
 
 
 def _page(tiles: Sequence[_Tile]) -> Image.Image:
+    """Lay the tiles out in rows, and draw them with their text."""
     places, x, y, bottom = [], _GAP, _GAP, 0
     for tile in tiles:
         if x + tile.width + _GAP > _WIDTH:
@@ -166,6 +172,7 @@ def _length(text: str) -> int:
 
 
 def _wrapped(text: str, width: int, most: int) -> list[str]:
+    """Break a text into at most `most` lines of `width` pixels. Dots stand for the rest."""
     text, lines = " ".join(text[:4000].split()), list[str]()
     while text and len(lines) < most:
         fits = max(1, bisect_right(range(1, len(text) + 1), width, key=lambda n: _length(text[:n])))

@@ -74,27 +74,32 @@ def landscape(draws: random.Random, size: tuple[int, int], light: str, place: st
 
 
 def blend(first: Colour, second: Colour, share: float) -> Colour:
+    """Return the colour that lies this share of the way from the first to the second."""
     return tuple(round(a + (b - a) * share) for a, b in zip(first, second, strict=True))
 
 
 def peaks(draws: random.Random, width: int, base: float, reach: float) -> Outline:
+    """Return a jagged skyline that rises up to `reach` above `base`."""
     count = draws.randint(7, 11)
     heights = (draws.uniform(0.5, 1) if n % 2 else draws.uniform(0, 0.35) for n in range(count + 1))
     return [(width * (n - 0.5) / (count - 1), base - reach * rise) for n, rise in enumerate(heights)]
 
 
 def slopes(draws: random.Random, width: int, base: float, reach: float) -> Outline:
+    """Return a wavy skyline that stays within `reach` of `base`."""
     waves, phase = draws.uniform(4, 8), draws.uniform(0, 7)
     return [(width * n / 80, base + reach * math.sin(phase + waves * n / 80)) for n in range(81)]
 
 
 def pine(draw: ImageDraw.ImageDraw, x: float, y: float, tall: float, colour: Colour) -> None:
+    """Draw a pine that stands at (x, y)."""
     for tier in range(3):
         foot, half = y + tall * (0.1 - 0.3 * tier), tall * (0.3 - 0.07 * tier)
         draw.polygon([(x - half, foot), (x + half, foot), (x, foot - tall * 0.6)], colour)
 
 
 def boat(draw: ImageDraw.ImageDraw, x: float, y: float, half: float, hull: Colour, sail: Colour) -> None:
+    """Draw a sailing boat that reaches `half` to either side of (x, y)."""
     draw.polygon(
         [(x - half, y), (x + half, y), (x + half * 0.6, y + half * 0.4), (x - half * 0.7, y + half * 0.4)], hull
     )

@@ -1,4 +1,7 @@
-"""The rows of a view in their order, and Python code that selects the same."""
+"""Listing the rows of a view in their order, with Python code that selects the same.
+
+A view is what the page's search, SQL, filters and order give, on all its pages.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +25,10 @@ from packlake._lake.index.subsets import read_subset_rows
 from packlake._lake.selections.selection import open_subset
 from packlake._lake.sql.quoting import literal
 from packlake._lake.sql.selecting import with_cut_videos
-from packlake._view.search import MOST_SIMILAR, Search
+from packlake._view.messages import Unwanted
+from packlake._view.search import MOST_SIMILAR, VectorSearch
 from packlake._view.text import python_string
 from packlake._view.versions import Versions
-
-Unwanted = Callable[[], bool]
 
 _KEPT_ANSWERS = 12
 
@@ -66,7 +68,7 @@ class Listings:
 
     def __init__(self, versions: Versions, runner: QueryRunner, folder: Path) -> None:
         self._versions, self._runner, self._folder = versions, runner, folder
-        self._search = Search(versions)
+        self._search = VectorSearch(versions)
         self._answers: OrderedDict[object, Any] = OrderedDict()
         self._lock = threading.Lock()
 
@@ -89,48 +91,50 @@ class Listings:
         return self._remembered("histograms", version, query.candidates(), count)
 
     def _selected(self, version: int, query: Query, unwanted: Unwanted) -> Listing | TextTable:
+        """Run a query's SQL, search, filters and order."""
         scope, path = self._scope(version, query), self._folder / f"{os.urandom(8).hex()}.arrow"
         order = None if scope.within is None else scope.within["id"]
         inherited = [] if scope.within is None else scope.within.column_names[1:]
         try:
             job = write_listing, scope.query, path, order, inherited
-            found = self._runner.run(scope.snapshot, *job, within=scope.within, unwanted=unwanted)
-            rows: Any = None if isinstance(found, TextTable) else read_listing(path)
+            selected = self._runner.run(scope.snapshot, *job, within=scope.within, unwanted=unwanted)
+            rows: Any = None if isinstance(selected, TextTable) else read_listing(path)
         finally:
             with suppress(OSError):  # a mapped file needs no name; on Windows it stays until the viewer ends
                 path.unlink()
         subset = f"lake.subset({python_string(query.subset)})"
-        if isinstance(found, TextTable):
-            lake, arguments = "lake", python_string(found.sql)
+        if isinstance(selected, TextTable):
+            lake, arguments = "lake", python_string(selected.sql)
             if scope.within is not None:
-                lake, inner = self._opened(version), found.sql.rstrip("; ").replace("main.samples", "rows", 1)
+                lake, inner = self._opened(version), selected.sql.rstrip("; ").replace("main.samples", "rows", 1)
                 arguments = python_string(f"WITH samples AS (FROM rows)\nSELECT * FROM ({inner}\n)")
                 arguments += f', tables={{"rows": {subset}.to_polars()}}'
-            return found._replace(python=f"{scope.opening}frame = {lake}.sql({arguments})\n")
-        narrowing = f".select({python_string(found)})" if found else ""
+            return selected._replace(python=f"{scope.opening}frame = {lake}.sql({arguments})\n")
+        narrowing = f".select({python_string(selected)})" if selected else ""
         if scope.within is None:
-            return Listing(rows, f"{scope.opening}selection = lake{narrowing or '.select()'}\n", found)
+            return Listing(rows, f"{scope.opening}selection = lake{narrowing or '.select()'}\n", selected)
         return Listing(rows, f"{scope.opening}selection = {subset}{narrowing}\n", None)
 
     def _similar(self, version: int, query: Query, unwanted: Unwanted) -> Listing | TextTable:
+        """Rank a query's candidates by their likeness to its sample or text."""
         among = self.listing(version, query.candidates(), unwanted)
         if isinstance(among, TextTable):
             return among
         total = len(self._versions.samples(version).ids)
-        found = self._search.find(version, query, None if len(among.rows) == total else among.rows["id"])
+        similar = self._search.find(version, query, None if len(among.rows) == total else among.rows["id"])
         if among.selecting is None:
             code = (
-                f"{among.python}ranked = {self._opened(version)}.similar({found.arguments}, k={total})\n"
+                f"{among.python}ranked = {self._opened(version)}.similar({similar.arguments}, k={total})\n"
                 f'selection = ranked.select("id IN (FROM rows) LIMIT {MOST_SIMILAR}", tables={{"rows": selection}})\n'
             )
         else:
             where = f", where={python_string(among.selecting)}" if among.selecting else ""
-            code = f"{self._opening(version)}selection = lake.similar({found.arguments}, k={MOST_SIMILAR}{where})\n"
-        cosines = pa.array([f"{cosine:.4f}" for cosine in found.rows["similarity"].to_pylist()], pa.string())
-        return Listing(pa.table({"id": found.rows["id"], "similarity": cosines}), code, None)
+            code = f"{self._opening(version)}selection = lake.similar({similar.arguments}, k={MOST_SIMILAR}{where})\n"
+        cosines = pa.array([f"{cosine:.4f}" for cosine in similar.rows["similarity"].to_pylist()], pa.string())
+        return Listing(pa.table({"id": similar.rows["id"], "similarity": cosines}), code, None)
 
     def _scope(self, version: int, query: Query) -> _Scope:
-        """At any other version than its own, a subset is a condition on `id`."""
+        """Return what a query runs on. At any other version than its own, a subset is a condition on `id`."""
         newest = self._versions.newest() if query.subset else None
         if newest is None or newest.find_subset(query.subset)["version"] != version:
             return _Scope(self._versions.snapshot(version), query, None, self._opening(version))
@@ -138,12 +142,15 @@ class Listings:
         return _Scope(snapshot, query._replace(subset=""), rows, self._opening(newest.version))
 
     def _opening(self, version: int) -> str:
+        """Return the first lines of a script, which open this version as `lake`."""
         return f"import packlake\n\nlake = {self._opened(version)}\n"
 
     def _opened(self, version: int) -> str:
+        """Return the Python expression that opens this version."""
         return f"packlake.open({python_string(self._versions.snapshot(version).storage.root)}, version={version})"
 
     def _remembered(self, kind: str, version: int, query: Query, find: Callable[[], Any]) -> Any:
+        """Return the remembered answer of this kind to a query, or else call `find` and remember that."""
         # A subset may be saved again under its name.
         saved_as = query.subset and self._versions.newest().find_subset(query.subset)["file"]
         key = kind, self._versions.generation, version, query, saved_as

@@ -20,7 +20,7 @@ from packlake._view.versions import Versions
 MOST_SIMILAR = 1000
 
 
-class Found(NamedTuple):
+class SimilarRows(NamedTuple):
     """The `id` and `similarity` of the closest samples, and the first arguments of `lake.similar` for them."""
 
     rows: pa.Table
@@ -39,8 +39,8 @@ def searchable_columns(schema: pa.Schema) -> dict[str, list[str]]:
     }
 
 
-class Search:
-    """Keeps the vectors of the columns that were last searched. Threads may share it."""
+class VectorSearch:
+    """Searches by vectors, and keeps those of the columns that were last searched. Threads may share it."""
 
     def __init__(self, versions: Versions) -> None:
         self._versions = versions
@@ -48,15 +48,15 @@ class Search:
         self._examples: dict[tuple[int, str, str], tuple[int, Any]] = {}
         """The version and the vector of each sample that was searched by. Edits may go on to delete it."""
 
-    def find(self, version: int, query: Query, among: pa.Array | None) -> Found:
+    def find(self, version: int, query: Query, among: pa.Array | None) -> SimilarRows:
         """Return what is most like the query's sample, or else its text. `among` are the ids that may be found."""
         generation, column = self._versions.generation, query.like_by if query.like else query.search_by
         vectors: Vectors = self._vectors(generation, version, column)
         wanted, key = python_string(query.like or query.search), (generation, column, query.like)
         if not query.like:
             vector = text_vector(vectors, query.search)
-        elif (own := sample_vector(vectors, query.like)) is not None:
-            vector, self._examples[key] = own, (version, own)
+        elif (stored := sample_vector(vectors, query.like)) is not None:
+            vector, self._examples[key] = stored, (version, stored)
         elif key in self._examples:
             earlier, vector = self._examples[key]
             sql = python_string(f"SELECT {quote(column)} FROM samples WHERE id = {literal(query.like)}")
@@ -65,4 +65,4 @@ class Search:
             )
         else:
             raise PacklakeError(f'Version {version} has no sample "{query.like}" to compare with. Remove that filter.')
-        return Found(most_similar(vectors, vector, MOST_SIMILAR, among), f"{wanted}, by={python_string(column)}")
+        return SimilarRows(most_similar(vectors, vector, MOST_SIMILAR, among), f"{wanted}, by={python_string(column)}")

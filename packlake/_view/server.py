@@ -21,12 +21,15 @@ from packlake._errors import PacklakeError
 from packlake._lake.browse.bounded import QueryLimits
 from packlake._lake.store.storage import PathLike, Storage
 from packlake._view.edit.editing import Editing
-from packlake._view.routes import Reply, Request, answer, page_file
-from packlake._view.viewer import Viewer, sentence
+from packlake._view.messages import Reply, Request
+from packlake._view.page_files import page_file
+from packlake._view.routes import answer
+from packlake._view.text import error_sentence
+from packlake._view.viewer import Viewer
 
 _ADDRESS, _USUAL_PORT = "127.0.0.1", 8642
 # Any port, since SSH may forward from another. A name that merely resolves to loopback is some site's, and is refused.
-_OWN_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
+_LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d{1,5})?", re.IGNORECASE)
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; media-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
@@ -53,7 +56,11 @@ def serving(
     edit: bool = False,
     limits: QueryLimits = QueryLimits(),  # noqa: B008
 ) -> Iterator[Server]:
-    """A server that listens, and answers once `serve_forever` runs. Edits that are waiting are saved at its end."""
+    """Yield a server that listens, and answers once its `serve_forever` runs.
+
+    Edits that are still waiting are saved when the block ends. Without a `port` it takes the usual one, or else any
+    that is free.
+    """
     with ExitStack() as stack:
         viewer = Viewer(Storage.at(lake), limits, recipe=recipe, linked=linked, edit=edit)
         stack.callback(viewer.close)
@@ -73,6 +80,8 @@ def _listen(viewer: Viewer, port: int | None) -> Server:
 
 
 class Server(ThreadingHTTPServer):
+    """An HTTP server on loopback for one viewer, with a token that is new for each run."""
+
     request_queue_size = 128
     editing: Editing | None = None
 
@@ -83,6 +92,7 @@ class Server(ThreadingHTTPServer):
 
     @property
     def url(self) -> str:
+        """The address to print, which holds the token."""
         return f"http://{_ADDRESS}:{self.server_address[1]}/?token={self.token}"
 
     def url_for_one_visit(self) -> str:
@@ -99,28 +109,30 @@ class Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Checks who is asking, and sends the replies of one connection."""
+
     server: Server
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     error_content_type, error_message_format = "text/plain; charset=utf-8", "%(code)d %(explain)s\n"
 
     def do_GET(self) -> None:
+        """Answer the page, which is all that may ask. Another site may only link to it."""
         address = urlsplit(self.path)
         fields = dict(parse_qsl(address.query))
-        hosts = self.headers.get_all("Host") or ()
         foreign = self.headers.get("Sec-Fetch-Site", "none") not in ("none", "same-origin")
-        if len(hosts) != 1 or not _OWN_HOST.fullmatch(hosts[0]):
+        if not self._names_loopback():
             self._fail(HTTPStatus.FORBIDDEN, f"This viewer answers only as localhost. {_USE_PRINTED_ADDRESS}")
         elif foreign and (address.path != "/" or self.headers.get("Sec-Fetch-Dest") != "document"):
             self._fail(HTTPStatus.FORBIDDEN, "This viewer answers only its own page.")
         elif self._takes_ticket(fields.get("ticket", "")):
             self._begin(HTTPStatus.SEE_OTHER, "text/plain", 0, {"Location": f"/?token={self.server.token}"})
         else:
-            has_token = secrets.compare_digest(fields.get("token", "").encode(), self.server.token.encode())
+            has_token = self._is_token(fields.get("token", ""))
             self._answer(Request(address.path, fields, self._hung_up), has_token=has_token)
 
     def do_POST(self) -> None:
-        """Edits. The token comes in a header, which no form can send, and no other site's script without consent."""
+        """Take an edit. Its token is in a header, which no form can send, and no other site's script unasked."""
         size = self.headers.get("Content-Length", "")
         if refusal := self._why_not_allowed_to_edit():
             self.close_connection = True
@@ -131,16 +143,21 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._send(partial(self._edit, self.rfile.read(int(size))), has_token=True)
 
-    def _why_not_allowed_to_edit(self) -> str | None:
+    def _names_loopback(self) -> bool:
         hosts = self.headers.get_all("Host") or ()
+        return len(hosts) == 1 and bool(_LOOPBACK_HOST.fullmatch(hosts[0]))
+
+    def _is_token(self, text: str) -> bool:
+        return secrets.compare_digest(text.encode(), self.server.token.encode())
+
+    def _why_not_allowed_to_edit(self) -> str | None:
         if (
-            len(hosts) != 1
-            or not _OWN_HOST.fullmatch(hosts[0])
-            or self.headers.get_all("Origin") != [f"http://{hosts[0]}"]
+            not self._names_loopback()
+            or self.headers.get_all("Origin") != [f"http://{self.headers['Host']}"]
             or self.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin"
         ):
             return "This viewer takes edits only from its own page."
-        if not secrets.compare_digest(self.headers.get("X-Packlake-Token", "").encode(), self.server.token.encode()):
+        if not self._is_token(self.headers.get("X-Packlake-Token", "")):
             return f"This viewer needs its token. {_USE_PRINTED_ADDRESS}"
         return None if self.server.editing else "This viewer is read-only. To edit, start it with --edit."
 
@@ -149,13 +166,14 @@ class _Handler(BaseHTTPRequestHandler):
             body = json.loads(posted)
         except (ValueError, RecursionError):
             raise PacklakeError("The page has sent something that is not JSON. Reload it.") from None
-        found = self.server.editing and self.server.editing.answer(self.path, body, self._hung_up)
-        return None if found is None else Reply.of("application/json", json.dumps(found).encode())
+        result = self.server.editing.answer(self.path, body, self._hung_up) if self.server.editing else None
+        return None if result is None else Reply.of_json(result)
 
     def log_message(self, format: str, *arguments: Any) -> None:
         pass
 
     def _takes_ticket(self, ticket: str) -> bool:
+        """Tell whether this is a ticket of `url_for_one_visit`, and use it up."""
         try:
             self.server.tickets.remove(ticket)
         except KeyError:
@@ -163,13 +181,14 @@ class _Handler(BaseHTTPRequestHandler):
         return True
 
     def _answer(self, request: Request, *, has_token: bool) -> None:
-        """The page's own files say nothing of the lake, so they need no token, and a bookmark needs none either."""
+        """Send a file of the page, or data. The files say nothing of the lake, so a bookmark needs no token."""
         self._send(
             lambda: page_file(request.path) or (answer(self.server.viewer, request) if has_token else None),
             has_token=has_token,
         )
 
     def _send(self, find_reply: Callable[[], Reply | None], *, has_token: bool) -> None:
+        """Send a reply, or the byte range of it that was asked for, or the error that finding it raises."""
         try:
             reply = find_reply()
             if reply is None and has_token:
@@ -178,11 +197,11 @@ class _Handler(BaseHTTPRequestHandler):
             if reply is None:
                 self._fail(HTTPStatus.FORBIDDEN, f"This viewer needs its token. {_USE_PRINTED_ADDRESS}")
                 return
-            wanted = _wanted_range(self.headers.get("Range"), reply.size)
+            wanted = _wanted_byte_range(self.headers.get("Range"), reply.size)
             start, stop = wanted or (0, reply.size)
             first = reply.read(start, min(stop - start, _CHUNK_BYTES)) if start < stop else b""
         except PacklakeError as error:
-            self._fail(HTTPStatus.BAD_REQUEST, sentence(error))
+            self._fail(HTTPStatus.BAD_REQUEST, error_sentence(error))
             return
         except ConnectionError:
             raise
@@ -214,8 +233,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _begin(self, status: HTTPStatus, kind: str, size: int, headers: dict[str, str]) -> None:
         self.send_response(status)
         policy = _PAGE_POLICY if kind.startswith("text/html") else _DATA_POLICY
-        own = {"Content-Type": kind, "Content-Length": str(size), "Content-Security-Policy": policy}
-        for name, value in (_HEADERS | own | headers).items():
+        of_body = {"Content-Type": kind, "Content-Length": str(size), "Content-Security-Policy": policy}
+        for name, value in (_HEADERS | of_body | headers).items():
             self.send_header(name, value)
         self.end_headers()
 
@@ -226,11 +245,14 @@ class _Handler(BaseHTTPRequestHandler):
             return True
 
 
-def _wanted_range(header: str | None, size: int) -> tuple[int, int] | None:
-    """Start and stop. Anything but a single range asks for the whole, as HTTP allows."""
-    found = re.fullmatch(r"bytes=(\d{0,20})-(\d{0,20})", header or "")
-    if not found or not (found[1] or found[2]):
+def _wanted_byte_range(header: str | None, size: int) -> tuple[int, int] | None:
+    """Return the start and stop that a Range header asks for.
+
+    Anything but a single byte range gives None, which stands for the whole, as HTTP allows.
+    """
+    match = re.fullmatch(r"bytes=(\d{0,20})-(\d{0,20})", header or "")
+    if not match or not (match[1] or match[2]):
         return None
-    if not found[1]:
-        return max(0, size - int(found[2])), size
-    return int(found[1]), min(size, int(found[2]) + 1) if found[2] else size
+    if not match[1]:
+        return max(0, size - int(match[2])), size
+    return int(match[1]), min(size, int(match[2]) + 1) if match[2] else size

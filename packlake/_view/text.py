@@ -1,4 +1,4 @@
-"""Values as the text that the page shows."""
+"""Turning values and errors into the text that the page shows."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from packlake._errors import BadSample, PacklakeError
 from packlake._lake.column_types import is_list
 
 _MOST_CHARACTERS = 50_000
@@ -47,3 +48,8 @@ def python_string(text: str) -> str:
     if text.replace("\n", "").isprintable() and not re.search(r'\\|"""|"$', text):
         return f'"""{text}"""' if re.search(r'["\n]', text) else f'"{text}"'
     return repr(text)
+
+
+def error_sentence(error: PacklakeError) -> str:
+    """Return an error as a whole sentence. A `BadSample` holds only a reason."""
+    return f"This cannot be shown: {error}." if isinstance(error, BadSample) else str(error)

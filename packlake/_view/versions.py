@@ -39,10 +39,12 @@ class Versions:
             return self._newest
 
     def snapshot(self, number: int) -> Snapshot:
+        """Return a version of the lake by its number."""
         newest = self._newest
         return newest if number == newest.version else self._snapshots(self.generation, number)
 
     def samples(self, number: int) -> SampleLookup:
+        """Return a version's samples, to look up by id."""
         return self._samples(self.generation, number)
 
     def listed(self, shown: int) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ import pytest
 from fixtures import ROOT, photo_lake
 
 import packlake
-from packlake._view.routes import query_of
+from packlake._view.queries import query_of
 
 SQL = (ROOT / "sql/split_validation.sql").read_text()
 

@@ -58,7 +58,7 @@ def test_a_bad_edit_is_refused_alone(tab, editable):
         return tab.edit({"kind": "set", "id": sample(1), "column": column, "seen": ["1"], "value": value})
 
     bad = [setting("n", ["one"]), setting("width", ["1"]), setting("caption", ["\ud800"]), tab.edit(), tab.reject(999)]
-    bad += [tab.edit({"kind": "reject", "query": {"sql": "nonsense"}, "ranges": []}), tab.edit({"kind": 3})]
+    bad += [tab.edit({"kind": "reject", "query": {"sql": "nonsense"}, "runs": []}), tab.edit({"kind": 3})]
     *refused, good = tab.save(*bad, setting("n", [" 7"]))
     assert all(outcome["refusal"] for outcome in refused) and "integer" in refused[0]["refusal"]
     assert good["changed"] == 1 and editable.diff(tab.version).rows() == [(sample(1), "changed", ["n"])]

@@ -48,7 +48,7 @@ def test_a_video_that_was_cut_takes_no_place_among_the_similar(footage):
 def test_edits_of_shots_and_ranges_outlast_a_sync_and_another_cut(footage, cli):
     lake = footage.lake
     tab, before = Tab(footage.port, footage.server.token, lake), column(lake, "caption", by="id")
-    marked = {"query": {"sql": "shots > 0"}, "ranges": [{"start": 0, "stop": 1}]}
+    marked = {"query": {"sql": "shots > 0"}, "runs": [{"start": 0, "stop": 1}]}
     assert tab.post("subset", name="films", ids=None, **marked) == (200, {"rows": 1})
 
     _, first_shot, second_shot, first_range, second_range = sorted(before)

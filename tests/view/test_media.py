@@ -49,18 +49,18 @@ def test_any_frame_of_a_video(client):
 
 
 @pytest.mark.parametrize(
-    ("header", "part"),
+    ("header", "wanted"),
     [("bytes=10-19", slice(10, 20)), ("bytes=100-", slice(100, None)), ("bytes=-7", slice(-7, None))],
 )
-def test_ranges_of_a_video(client, lake, header, part):
+def test_byte_ranges_of_a_video(client, lake, header, wanted):
     whole = lake.read("odd/plays.mp4")
     reply = client.get("/blob", {"Range": header}, id="odd/plays.mp4")
-    start, stop, _ = part.indices(len(whole))
-    assert (reply.status, reply.body) == (206, whole[part])
+    start, stop, _ = wanted.indices(len(whole))
+    assert (reply.status, reply.body) == (206, whole[wanted])
     assert reply.headers["Content-Range"] == f"bytes {start}-{stop - 1}/{len(whole)}"
 
 
-def test_a_range_ends_with_its_blob(client, lake, monkeypatch):
+def test_a_byte_range_ends_with_its_blob(client, lake, monkeypatch):
     monkeypatch.setattr("packlake._view.server._CHUNK_BYTES", 500)
     whole = lake.read("odd/plays.mp4")
     assert client.get("/blob", {"Range": "bytes=1-99999999"}, id="odd/plays.mp4").body == whole[1:]
@@ -69,19 +69,19 @@ def test_a_range_ends_with_its_blob(client, lake, monkeypatch):
 
 
 @pytest.mark.parametrize(("h264", "kind"), [({"h264": 1}, "video/mp4"), ({}, "video/webm")])
-def test_converted_parts_hold_every_frame_on_time(client, h264, kind):
+def test_converted_segments_hold_every_frame_on_time(client, h264, kind):
     frames = []
-    for part in (0, 1):
-        reply = client.get("/blob", id="odd/converted.ts", part=part, **h264)
+    for segment in (0, 1):
+        reply = client.get("/blob", id="odd/converted.ts", segment=segment, **h264)
         assert reply.headers["Content-Type"] == kind
         with av.open(io.BytesIO(reply.body)) as file:
-            frames += [(10 * part + one.time, grey_number(one.to_ndarray(format="rgb24"))) for one in file.decode()]
+            frames += [(10 * segment + one.time, grey_number(one.to_ndarray(format="rgb24"))) for one in file.decode()]
     assert np.allclose(frames, [(n / 8, n) for n in range(110)], atol=[0.002, 1])
-    assert "ends before" in client.error("/blob", id="odd/converted.ts", part=2)
+    assert "ends before" in client.error("/blob", id="odd/converted.ts", segment=2)
 
 
 def test_an_animation_of_odd_size_is_converted(client):
-    with av.open(io.BytesIO(client.get("/blob", id="odd/animated.gif", part=0, h264=1).body)) as file:
+    with av.open(io.BytesIO(client.get("/blob", id="odd/animated.gif", segment=0, h264=1).body)) as file:
         assert [grey_number(frame.to_ndarray(format="rgb24")) for frame in file.decode()] == list(range(10))
 
 

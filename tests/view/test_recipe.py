@@ -6,7 +6,7 @@ from fixtures import psnr, write
 from view.client import TOGETHER, viewing
 
 import packlake
-from packlake._view.crops import Crops
+from packlake._view.recipe.plan import RecipePlan
 
 pytestmark = [TOGETHER, pytest.mark.filterwarnings("ignore:Each epoch leaves out", "ignore:There is no caption")]
 GEOMETRY = ("resized_width", "resized_height", "left", "top", "flipped")
@@ -48,12 +48,12 @@ def test_rows_that_are_left_out_say_why(recipe_client):
 
 def test_a_recipe_of_another_lake_is_refused(recipe, photos):
     with pytest.raises(packlake.PacklakeError, match="View that lake instead"):
-        Crops(packlake.Dataset.from_config(recipe), photos._snapshot)
+        RecipePlan(packlake.Dataset.from_config(recipe), photos._snapshot)
 
 
 def test_a_recipe_without_a_size_is_refused(lake):
     with pytest.raises(packlake.PacklakeError, match="no crop to draw"):
-        Crops(packlake.Dataset(lake.select("kind = 'tensor'")), lake._snapshot)
+        RecipePlan(packlake.Dataset(lake.select("kind = 'tensor'")), lake._snapshot)
 
 
 def test_a_recipe_is_shown_before_its_cache_is_filled(photos, tmp_path):

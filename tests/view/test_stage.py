@@ -100,7 +100,7 @@ def test_a_mask_lies_on_its_sample_as_in_a_batch(folder, staged, key, size, fram
         alone, over = (staged.picture(**fields, aligned=how, frame=frame, size="full") for how in ("alone", "over"))
         assert psnr(alone[:, :, :1], mask[frame]) > 40 and psnr(over, 0.45 * pixels[frame] + 0.55 * mask[frame]) > 38
     if frames > 1:
-        played = frames_in(staged.get("/blob", **fields, aligned="over", part=0, h264=1))
+        played = frames_in(staged.get("/blob", **fields, aligned="over", segment=0, h264=1))
         assert psnr(played, 0.45 * pixels + 0.55 * mask) > 38
 
 
@@ -113,7 +113,7 @@ def test_every_frame_of_a_use_is_that_of_its_batch(folder, cropped):
             for name, key in (("pixels", {}), ("mask", {"key": "mask"})):
                 made = batch[name][0, :, frame].expand(3, -1, -1).permute(1, 2, 0).numpy()
                 assert np.array_equal(cropped.picture(**fields, **key, frame=frame), made), (fields, name)
-    played = frames_in(cropped.get("/blob", id="in/c.mp4", use=1, part=0, h264=1))
+    played = frames_in(cropped.get("/blob", id="in/c.mp4", use=1, segment=0, h264=1))
     assert list(map(grey_number, played)) == pytest.approx(range(10, 28, 2), abs=1)
 
 
@@ -185,18 +185,18 @@ def test_the_player_and_the_slider_share_their_frame(page, name, converted):
     page.until(f"window.first && {GREEN}() >= 36 && Math.abs({GREEN}() - 10 - 2 * {box}.value) <= 3")
 
 
-def test_a_converted_video_plays_through_its_parts_and_starts_over(page):
+def test_a_converted_video_plays_through_its_segments_and_starts_over(page):
     page.open(sql="false", id="odd/converted.ts")
     page.run(
-        """window.parts = [];
+        """window.segments = [];
         document.addEventListener('playing', ({ target }) => {
-            const part = new URL(target.src).searchParams.get('part');
-            if (parts.at(-1) !== part) parts.push(part);
+            const segment = new URL(target.src).searchParams.get('segment');
+            if (segments.at(-1) !== segment) segments.push(segment);
             target.playbackRate = 8;
         }, true)"""
     )
     page.press(" ", " ")
-    page.until("parts.join('').includes('010')")
+    page.until("segments.join('').includes('010')")
 
 
 def test_zoom_shows_every_pixel_of_a_large_picture(page, staged):
@@ -234,7 +234,7 @@ def test_a_range_has_its_own_frames_and_sound_and_no_others(ranged, h264):
     assert grey_number(ranged.picture(card["id"])) in range(15, 40)
     assert [grey_number(ranged.picture(card["id"], frame=frame)) for frame in (0, 24)] == [15, 39]
     assert "has 25 frames" in ranged.error("/picture", id=card["id"], frame=25)
-    reply = ranged.get("/blob", id=card["id"], part=0, **h264)
+    reply = ranged.get("/blob", id=card["id"], segment=0, **h264)
     played = list(map(grey_number, frames_in(reply)))
     assert played == pytest.approx(range(15, 40), abs=1) and played[0] == 15
     with av.open(io.BytesIO(reply.body)) as file:

@@ -21,11 +21,11 @@ _KEPT_OUTCOMES = 10_000
 
 
 class Progress(NamedTuple):
-    """How far saving has got, at one moment."""
+    """How far saving has got at one moment, with the `edits` that are still waiting."""
 
     edits: list[UserEdit]
     outcomes: dict[str, EditOutcome]
-    """Of those edits that were asked about and are saved."""
+    """The outcomes of the edits that were asked about and are saved, by name."""
     failure: str | None
     """Why the last attempt to save failed. Another will follow."""
 
@@ -49,6 +49,7 @@ class UnsavedEdits:
             return name in self._edits or name in self._outcomes
 
     def add(self, edit: UserEdit) -> None:
+        """Queue an edit, unless one of its name is already waiting or saved."""
         with self._changed:
             if self._is_closed:
                 raise StorageFailure("The viewer is stopping. Start it again, and open its new address.")
@@ -59,6 +60,7 @@ class UnsavedEdits:
                 self._changed.notify_all()
 
     def progress(self, names: Iterable[str] = ()) -> Progress:
+        """Return how far saving has got, with the outcomes of the edits of these names."""
         with self._changed:
             outcomes = {name: self._outcomes[name] for name in names if name in self._outcomes}
             return Progress(list(self._edits.values()), outcomes, self._failure)
@@ -91,6 +93,7 @@ class UnsavedEdits:
                 self._changed.notify_all()
 
     def _seconds_to_wait(self) -> float | None:
+        """Return the time until the next commit is due, or None if no edit is waiting."""
         if not self._edits:
             return None
         due = max(min(self._last_added + _PAUSE_SECONDS, self._first_added + _LONGEST_WAIT_SECONDS), self._not_before)
@@ -107,6 +110,7 @@ class UnsavedEdits:
             self._attempt(edits)
 
     def _attempt(self, edits: list[UserEdit]) -> None:
+        """Try to commit these edits, and note their outcomes or the failure."""
         started, outcomes, failure = time.monotonic(), dict[str, EditOutcome](), None
         try:
             outcomes = self.editor.save(edits)[1]

@@ -95,6 +95,7 @@ export function showBoxes(state) {
   markUnrun();
 }
 
+/** Fills in what depends on the lake alone: its name, its versions and subsets, and its columns. */
 export function showLake({ root, versions, columns, recipe, subsets }) {
   const name = root.split("/").at(-1);
   document.title = `${name} · packlake`;
@@ -105,8 +106,8 @@ export function showLake({ root, versions, columns, recipe, subsets }) {
     const words = [`Version ${value}`, ...tags, command, when];
     return make("option", { value, title: changes }, words.filter(Boolean).join(" · "));
   };
-  const saved = (one) =>
-    make("option", { value: SUBSET + one.name }, `Subset ${one.name} · ${counted(one.rows, "sample")}`);
+  const saved = (subset) =>
+    make("option", { value: SUBSET + subset.name }, `Subset ${subset.name} · ${counted(subset.rows, "sample")}`);
   fill(
     byId("version"),
     subsets.length > 0 && make("optgroup", { label: "Subsets" }, subsets.map(saved)),

@@ -4,7 +4,7 @@ export const clamp = (value, least, most) => Math.min(Math.max(value, least), mo
 
 export const byId = (id) => document.getElementById(id);
 
-/** `kind` is a tag with classes, as in "p.faint". Among the attributes, "on…" are listeners and "--…" styles. */
+/** Makes an element. `kind` has its classes, as in "p.faint". Attributes "on…" are listeners and "--…" styles. */
 export function make(kind, attributes = {}, ...children) {
   const [tag, ...classes] = kind.split(".");
   const drawn = ["svg", "path", "rect"].includes(tag);

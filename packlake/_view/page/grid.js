@@ -11,6 +11,7 @@ const results = byId("results");
 let pictures = new Map();
 let shownView = null;
 
+/** Shows a page's answer. Another version of the same view keeps the scroll position, the focus and the pictures. */
 export function showResults(answer, version) {
   const view = addressWith({ version: null, id: null });
   const [stays, top] = [view === shownView, results.scrollTop];
@@ -33,9 +34,11 @@ export function showResults(answer, version) {
   before.forEach(stopLoading);
   results.scrollTo(0, stays ? top : 0);
   const tiles = allTiles();
-  if (stays && focused >= 0) focus(tiles.find((one) => one.dataset.id === focusedId) ?? tiles[focused] ?? tiles.at(-1));
+  if (!stays || focused < 0) return;
+  focus(tiles.find((tile) => tile.dataset.id === focusedId) ?? tiles[focused] ?? tiles.at(-1));
 }
 
+/** Empties the grid after an error. */
 export function showFailure() {
   shownView = null;
   stopLoading(results);
@@ -77,14 +80,14 @@ function grid({ samples, page, pages }, version, kept) {
     const key = JSON.stringify([sample.id, sample.stamp]);
     const known = kept.get(key);
     pictures.set(key, known?.naturalWidth ? known : thumbnail({ version, id: sample.id }, sample));
-    return tile(sample, pictures.get(key));
+    return makeTile(sample, pictures.get(key));
   });
   tiles[0].tabIndex = 0;
   const next = page < pages && make("button.more", { onclick: () => go({ page: page + 1 }) }, "Next page");
   return [make("div.grid", {}, withClusterHeadings(samples, tiles)), next];
 }
 
-function tile(card, picture) {
+function makeTile(card, picture) {
   const { id, caption } = card;
   const onclick = (event) => {
     if (event.ctrlKey || event.metaKey || event.shiftKey) return;
@@ -110,7 +113,7 @@ function tile(card, picture) {
   return element;
 }
 
-/** Lays out a tile for what the recipe, if there is one, makes of its sample: a crop, or the reason that it has none. */
+/** Lays out a tile for what a recipe makes of its sample: a crop, or the reason that it has none. */
 function showRecipeOn(element, card) {
   const { width, height, recipe } = card;
   const [use, frame] = [recipe?.uses[0], element.firstChild];
@@ -138,22 +141,23 @@ const allTiles = () => [...results.querySelectorAll(".tile")];
 /** Only one tile is a stop for Tab; the arrows lead to the others. */
 function focus(target) {
   if (!target) return;
-  for (const one of allTiles()) one.tabIndex = one === target ? 0 : -1;
+  for (const tile of allTiles()) tile.tabIndex = tile === target ? 0 : -1;
   target.focus({ preventScroll: true });
   target.scrollIntoView({ block: "nearest" });
 }
 
-export const focusSample = (id) => focus(allTiles().find((one) => one.dataset.id === id));
+export const focusSample = (id) => focus(allTiles().find((tile) => tile.dataset.id === id));
 
+/** Moves the focus to the tile that an arrow key points to. */
 export function moveFocus(key) {
   const tiles = allTiles();
   const at = tiles.indexOf(document.activeElement);
-  if (at < 0) return focus(tiles.find((one) => one.tabIndex === 0));
+  if (at < 0) return focus(tiles.find((tile) => tile.tabIndex === 0));
   const step = key === "ArrowLeft" || key === "ArrowUp" ? -1 : 1;
   if (key === "ArrowLeft" || key === "ArrowRight") return focus(tiles[at + step]);
   const here = tiles[at];
-  const beyond = tiles.filter((one) => (one.offsetTop - here.offsetTop) * step > 0);
-  const row = beyond.filter((one) => one.offsetTop === beyond.at(step > 0 ? 0 : -1).offsetTop);
-  const distance = (one) => Math.abs(2 * (one.offsetLeft - here.offsetLeft) + one.offsetWidth - here.offsetWidth);
+  const beyond = tiles.filter((tile) => (tile.offsetTop - here.offsetTop) * step > 0);
+  const row = beyond.filter((tile) => tile.offsetTop === beyond.at(step > 0 ? 0 : -1).offsetTop);
+  const distance = (tile) => Math.abs(2 * (tile.offsetLeft - here.offsetLeft) + tile.offsetWidth - here.offsetWidth);
   focus(row.sort((first, second) => distance(first) - distance(second))[0]);
 }

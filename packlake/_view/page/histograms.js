@@ -8,15 +8,16 @@ const panel = byId("histograms");
 /** A column has one filter at most. Choosing the one that is set takes it off. */
 function toggle(column, filter) {
   const { filters } = readState();
-  const others = filters.filter((one) => one.column !== column);
+  const others = filters.filter((active) => active.column !== column);
   const wanted = { column, ...filter };
-  const isSet = filters.some((one) => JSON.stringify(one) === JSON.stringify(wanted));
+  const isSet = filters.some((active) => JSON.stringify(active) === JSON.stringify(wanted));
   narrow({ filters: isSet ? others : [...others, wanted] });
 }
 
-const isRange = (filter) => typeof filter?.low === "number" && typeof filter.high === "number";
+const isInterval = (filter) => typeof filter?.low === "number" && typeof filter.high === "number";
 /** The values that a filter lets through, where null is a missing one. */
-const valuesOf = (filter) => (!filter || isRange(filter) ? [] : Array.isArray(filter.values) ? filter.values : [null]);
+const valuesOf = (filter) =>
+  !filter || isInterval(filter) ? [] : Array.isArray(filter.values) ? filter.values : [null];
 const isMissing = (filter) => valuesOf(filter).includes(null);
 const label = (value) => (value === "" ? "(empty)" : String(value ?? "missing"));
 
@@ -27,18 +28,20 @@ function chooseValue(column, filter, value, { shiftKey }) {
   toggle(column, { values: values.length ? values : chosen });
 }
 
+/** Lists the filters that are set, each as a button that removes it. */
 export function showChips({ filters, like, subset }, columns) {
   const remover = (text, changes) =>
     make("button", { title: `Remove: ${text}`, onclick: () => narrow(changes) }, make("span", {}, text), "\u2002✕");
   const chip = (filter) => {
     const { column, low, high } = filter;
     const values = valuesOf(filter);
-    const type = columns.find((one) => one.name === column)?.type;
+    const type = columns.find(({ name }) => name === column)?.type;
     const measured = /^(text|list)/.test(type) ? `length(${column})` : column;
     const set = `${column} is ${values.map(label).join(" or ")}`;
     const isOne = type === "integer" && Number.isInteger(low) && high === low + 1;
-    const range = isRange(filter) && (isOne ? `${column} is ${low}` : `${number(low)} ≤ ${measured} < ${number(high)}`);
-    return remover(range || set, { filters: filters.filter((other) => other !== filter) });
+    const interval =
+      isInterval(filter) && (isOne ? `${column} is ${low}` : `${number(low)} ≤ ${measured} < ${number(high)}`);
+    return remover(interval || set, { filters: filters.filter((other) => other !== filter) });
   };
   fill(
     byId("chips"),
@@ -51,20 +54,21 @@ export function showChips({ filters, like, subset }, columns) {
 export function showHistograms(histograms, { filters }) {
   const focused = panel.contains(document.activeElement) && document.activeElement.dataset.key;
   const section = (histogram) => {
-    const filter = filters.find((one) => one.column === histogram.column);
+    const filter = filters.find((active) => active.column === histogram.column);
     const readout = make("output");
     const unit = histogram.unit && make("span.faint", {}, histogram.unit);
     return make(
       filter ? "section.histogram.filtered" : "section.histogram",
       { "data-column": histogram.column },
       make("h3", {}, make("span", {}, histogram.column), unit, readout),
-      histogram.values ? choices(histogram, filter) : ranges(histogram, filter, readout),
+      histogram.values ? choices(histogram, filter) : intervals(histogram, filter, readout),
     );
   };
   fill(panel, histograms.map(section));
-  [...panel.querySelectorAll("button")].find((one) => one.dataset.key === focused)?.focus();
+  [...panel.querySelectorAll("button")].find((button) => button.dataset.key === focused)?.focus();
 }
 
+/** Draws a histogram of listed values. */
 function choices({ column, values, counts, missing, more }, filter) {
   const most = Math.max(1, missing, ...counts);
   const choice = (value, count) =>
@@ -86,15 +90,16 @@ function choices({ column, values, counts, missing, more }, filter) {
   ];
 }
 
-function ranges({ column, edges, counts, missing, whole }, filter, readout) {
+/** Draws a histogram of numbers, whose bars can be clicked or dragged over. */
+function intervals({ column, edges, counts, missing, whole }, filter, readout) {
   const most = Math.max(1, ...counts);
   const upTo = (at) => (whole && Number.isInteger(edges[at + 1]) ? edges[at + 1] - 1 : edges[at + 1]);
   const span = (at) => (upTo(at) === edges[at] ? number(edges[at]) : `${number(edges[at])}–${number(upTo(at))}`);
-  const mark = (low, high) => bars.forEach((one, at) => (one.ariaPressed = edges[at] < high && edges[at + 1] > low));
+  const mark = (low, high) => bars.forEach((bar, at) => (bar.ariaPressed = edges[at] < high && edges[at + 1] > low));
   const between = (from, to) => ({ low: edges[Math.min(from, to)], high: edges[Math.max(from, to) + 1] });
-  const choose = (range, event) => {
-    const widen = event.shiftKey && isRange(filter);
-    toggle(column, widen ? { low: Math.min(range.low, filter.low), high: Math.max(range.high, filter.high) } : range);
+  const choose = ({ low, high }, event) => {
+    const widen = event.shiftKey && isInterval(filter);
+    toggle(column, widen ? { low: Math.min(low, filter.low), high: Math.max(high, filter.high) } : { low, high });
   };
 
   const bars = counts.map((count, at) => {
@@ -117,7 +122,7 @@ function ranges({ column, edges, counts, missing, whole }, filter, readout) {
       make("i"),
     );
   });
-  const restore = () => mark(...(isRange(filter) ? [filter.low, filter.high] : [0, -Infinity]));
+  const restore = () => mark(...(isInterval(filter) ? [filter.low, filter.high] : [0, -Infinity]));
   restore();
 
   // The row holds on to the pointer, so that a drag may end anywhere: it then counts as on the nearest bar.

@@ -1,12 +1,12 @@
 // Draws the page from its address whenever that changes, and routes the keys.
 
 import { copyAsPython, showBoxes, showControls, showLake, turnPage } from "./controls.js";
-import { detailActionFor, showDetail } from "./detail.js";
 import { byId, fill, make } from "./dom.js";
 import { moveFocus, showFailure, showResults } from "./grid.js";
 import { showChips, showHistograms } from "./histograms.js";
 import { runHooks } from "./hooks.js";
 import { showNotice } from "./notice.js";
+import { detailActionFor, showDetail } from "./sample/detail.js";
 import { moreLike, showSimilar } from "./similar.js";
 import { address, channel, go, pageAddress, pinVersion, queryFields, readState } from "./state.js";
 
@@ -69,7 +69,7 @@ function clearResults(lake) {
   showNotice(null);
 }
 
-/** After the samples, which are what people wait for. */
+/** Draws the histograms. They are asked for after the samples, which are what people wait for. */
 async function drawHistograms(url, state, turn) {
   const panel = byId("histograms");
   panel.classList.add("stale");

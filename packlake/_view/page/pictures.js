@@ -7,7 +7,7 @@ export const THUMBNAIL = devicePixelRatio > 1.3 ? "sharp" : "small";
 // The browser keeps pictures only until the page is loaded again, since their files may have gone by then.
 const VISIT = Date.now().toString(36);
 
-/** `place` has `version` and `id`. A blob without a column is the sample's media. */
+/** The address of a blob. `place` has `version` and `id`, and a blob without a column is the sample's media. */
 export function blobAddress(path, place, blob, more = {}) {
   const column = blob.column === "media" ? null : blob.column;
   return address(path, { ...place, column, at: blob.at, stamp: blob.stamp, visit: VISIT, ...more });

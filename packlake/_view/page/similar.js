@@ -29,6 +29,7 @@ export function moreLikeButtons(id) {
   );
 }
 
+/** Offers search by meaning and the clusters, where the lake has them. */
 export function showSimilar(state, answer) {
   lake = answer;
   const texts = [...new Set([...lake.texts, state.search_by].filter(Boolean))];
@@ -50,7 +51,7 @@ export function showSimilar(state, answer) {
   fill(byId("clusters"), columns.map(button)).hidden = !columns.length;
 }
 
-const without = ({ filters }, column) => filters.filter((one) => one.column !== column);
+const without = ({ filters }, column) => filters.filter((filter) => filter.column !== column);
 
 const unranked = ({ search_by: by }) => ({
   like: null,

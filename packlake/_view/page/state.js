@@ -1,6 +1,6 @@
 // All that the page shows follows from its address, so that Back, reloading and bookmarks work.
 
-// The token moves from the printed address into storage. Unlike a cookie, that is not sent to this machine's other ports.
+// The token moves from the printed address into storage. Unlike a cookie, that does not go to other ports.
 const printed = new URL(location);
 if (printed.searchParams.has("token")) {
   localStorage.setItem("token", printed.searchParams.get("token"));
@@ -20,6 +20,7 @@ export function pinVersion({ version, newest }) {
   history.replaceState({ showsNewest: named === String(newest) }, "", addressWith({ version: named }));
 }
 
+/** The fields of the page's address, with `filters` as a list. */
 export function readState() {
   const state = Object.fromEntries(new URLSearchParams(location.search));
   let filters = [];
@@ -31,7 +32,7 @@ export function readState() {
   return { ...state, filters };
 }
 
-/** Empty values are left out. Every address but the page's own carries the token. */
+/** Makes an address from fields, leaving out empty ones. Every address but the page's own carries the token. */
 export function address(path, fields) {
   const search = new URLSearchParams();
   for (const [name, value] of Object.entries(fields)) {
@@ -44,6 +45,7 @@ export function address(path, fields) {
 
 export const addressWith = (changes) => address("/", { ...readState(), ...changes });
 
+/** Changes some fields of the address, and so has the page drawn again. */
 export function go(changes, { replace = false } = {}) {
   const next = addressWith(changes);
   const same = next === location.pathname + location.search;
@@ -84,6 +86,7 @@ export const pageAddress = (state, version) =>
 /** Shows another version in place: the page, the scroll position and the open sample stay. */
 export const follow = (version) => go({ version }, { replace: true });
 
+/** Fetches the server's answer. A failure is thrown as an error whose message is for people. */
 export async function ask(url, signal) {
   let reply;
   try {

@@ -1,4 +1,4 @@
-// Completing the tag at the caret from the lake's tags, the commonest first.
+// Completing the caption tag at the caret from those that the lake has, the commonest first.
 
 import { fill, make, number } from "../dom.js";
 import { post, store } from "./store.js";
@@ -14,17 +14,17 @@ let offer = null;
 function tagsOf(column) {
   const key = USUAL.includes(column) ? null : column;
   if (!known.has(key)) known.set(key, { tags: [], typed: new Map(), asked: -Infinity });
-  const entry = known.get(key);
-  if (entry.version !== store.newest && performance.now() - entry.asked > (entry.slow ? STALE_MS : 0)) {
-    Object.assign(entry, { version: store.newest, asked: performance.now() });
+  const columnTags = known.get(key);
+  if (columnTags.version !== store.newest && performance.now() - columnTags.asked > (columnTags.slow ? STALE_MS : 0)) {
+    Object.assign(columnTags, { version: store.newest, asked: performance.now() });
     const take = ({ tags }) => {
-      entry.slow = performance.now() - entry.asked > 1000;
-      entry.tags = tags.map(([tag, count]) => [tag, count, tag.toLowerCase()]);
-      if (entry.wanted === document.activeElement) entry.wanted.dispatchEvent(new Event("tags"));
+      columnTags.slow = performance.now() - columnTags.asked > 1000;
+      columnTags.tags = tags.map(([tag, count]) => [tag, count, tag.toLowerCase()]);
+      if (columnTags.wanted === document.activeElement) columnTags.wanted.dispatchEvent(new Event("tags"));
     };
-    post("tags", { column: key }).then(take, () => (entry.slow = true));
+    post("tags", { column: key }).then(take, () => (columnTags.slow = true));
   }
-  return entry;
+  return columnTags;
 }
 
 export const loadTags = (column) => void tagsOf(column);

@@ -1,10 +1,10 @@
 // The list of edits, saving a subset, and the question before a large rejection.
 
 import { counted, fill, make } from "../dom.js";
-import { hints, keyButton, makeDialog } from "./parts.js";
 import { messageActionFor, say } from "./status.js";
 import { post, settled, takeBack, viewQuery } from "./store.js";
 import { marks, refresh, view } from "./view.js";
+import { hints, keyButton, makeDialog } from "./widgets.js";
 
 const LISTED = 50;
 const edits = make("div.edits", { onkeydown: moveInHistory });
@@ -124,6 +124,7 @@ const question = makeDialog(
 );
 let agreed;
 
+/** Asks before rejecting more than is on show. `words` say which samples, and `then` rejects them. */
 export function askToReject(words, then) {
   questionHeading.textContent = `Reject ${words}?`;
   agreed = then;

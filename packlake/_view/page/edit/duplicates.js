@@ -2,10 +2,11 @@
 
 import { byteSize, clock, counted, fill, make, number } from "../dom.js";
 import { blobAddress, picture, stopLoading, thumbnail } from "../pictures.js";
-import { firstCaption, hints, makeDialog } from "./parts.js";
+import { holdKeys } from "./keys.js";
 import { messageActionFor, say, statusLine } from "./status.js";
 import { edit, isRejected, listeners, post, sampleOf, settled, store, undo, viewQuery, watch } from "./store.js";
-import { holdKeys, refresh } from "./view.js";
+import { refresh } from "./view.js";
+import { firstCaption, hints, makeDialog } from "./widgets.js";
 
 const WATCHED_GROUPS = 10;
 const heading = make("h2", {}, "Duplicates");
@@ -27,7 +28,8 @@ let found = { count: 0, groups: [] };
 let [at, chosen, kept] = [0, 0, new Set()];
 
 const group = () => found.groups[at]?.[1] ?? [];
-const largeAddress = (one) => blobAddress("/picture", { version: store.version, id: one.id }, one, { size: "large" });
+const largeAddress = (member) =>
+  blobAddress("/picture", { version: store.version, id: member.id }, member, { size: "large" });
 
 dialog.addEventListener("close", () => {
   stopLoading(members);
@@ -109,13 +111,15 @@ function goTo(wanted) {
   members.style.setProperty("--across", Math.min(group().length, group().length > 8 ? 6 : 4));
   fill(members, group().map(figure));
   showStates();
-  for (const one of found.groups[at + 1]?.[1] ?? []) if (one.kind !== "tensor") new Image().src = largeAddress(one);
+  for (const member of found.groups[at + 1]?.[1] ?? []) {
+    if (member.kind !== "tensor") new Image().src = largeAddress(member);
+  }
 }
 
-function figure(one, place) {
-  const { id, width, height, bytes, format, duration, best } = one;
+function figure(member, place) {
+  const { id, width, height, bytes, format, duration, best } = member;
   const facts = [width && `${width}×${height}`, duration && clock(duration), format, byteSize(bytes)].filter(Boolean);
-  const shown = one.kind === "tensor" ? thumbnail({}, one) : picture(largeAddress(one));
+  const shown = member.kind === "tensor" ? thumbnail({}, member) : picture(largeAddress(member));
   const onclick = () => choose(place);
   return make(
     "figure",

@@ -1,13 +1,14 @@
 // The open sample's captions and columns as fields. They are drawn from what the page holds, so no step waits.
 
-import { stepSample } from "../detail.js";
 import { byId, fill, make } from "../dom.js";
+import { stepSample } from "../sample/detail.js";
 import { go } from "../state.js";
 import { addCompletion, learnTags } from "./completion.js";
-import { hints } from "./parts.js";
+import { holdKeys } from "./keys.js";
 import { messageActionFor, noteTyping, say } from "./status.js";
 import { sampleOf, setValue, settled, store } from "./store.js";
-import { cards, holdKeys, view } from "./view.js";
+import { cards, view } from "./view.js";
+import { hints } from "./widgets.js";
 
 const PATTERNS = {
   integer: /^-?\d{1,18}$/,
@@ -35,24 +36,24 @@ const isChanged = (row) => inputsOf(row).some((input) => input.value !== input.d
 const hasTypedText = () => [...shown.rows.values()].some(isChanged);
 const focusedRow = () => [...shown.rows.values()].find(({ section }) => section.contains(document.activeElement));
 
-/** A list of plain tags or numbers is typed as one line with commas. Any other has a field for each entry. */
+/** A list of plain tags or numbers is typed as one line with commas. Any other has a field for each item. */
 const isOneLine = ({ list, sentences }, cell) =>
-  !list || (!sentences && (cell ?? []).every((entry) => entry && entry === entry.trim() && !/[,\n]/.test(entry)));
+  !list || (!sentences && (cell ?? []).every((item) => item && item === item.trim() && !/[,\n]/.test(item)));
 
 function typedCell(row) {
   const { column, seen } = row;
   const inputs = inputsOf(row);
-  let entries;
+  let items;
   if (column.list && isOneLine(column, seen))
-    entries = inputs[0].value
+    items = inputs[0].value
       .split(",")
-      .map((entry) => entry.trim())
+      .map((item) => item.trim())
       .filter(Boolean);
   else {
-    const entry = (input, at) => (input.value === input.drawnValue ? seen?.[at] : input.value.trim() || undefined);
-    entries = inputs.map(entry).filter((text) => text !== undefined);
+    const item = (input, at) => (input.value === input.drawnValue ? seen?.[at] : input.value.trim() || undefined);
+    items = inputs.map(item).filter((text) => text !== undefined);
   }
-  return entries.length ? entries : null;
+  return items.length ? items : null;
 }
 
 /** Sends what has been typed. False if it does not fit the column, and stays in its field. */
@@ -61,7 +62,7 @@ function commit(row) {
   const { column, id, seen } = row;
   const cell = typedCell(row);
   const type = column.type.replace(/^list of /, "");
-  const misfit = cell?.find((entry) => PATTERNS[type]?.test(entry) === false);
+  const misfit = cell?.find((item) => PATTERNS[type]?.test(item) === false);
   row.section.classList.toggle("misfit", misfit !== undefined);
   if (misfit !== undefined) {
     say(`"${misfit}" does not fit "${column.name}", whose type is ${column.type}.`);
@@ -84,7 +85,7 @@ function fit(inputs) {
 }
 
 const allInputs = () =>
-  [...panel.querySelectorAll("textarea")].filter((one) => computed.open || !computed.contains(one));
+  [...panel.querySelectorAll("textarea")].filter((input) => computed.open || !computed.contains(input));
 
 function leave() {
   carried = null;

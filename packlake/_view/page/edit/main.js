@@ -9,12 +9,13 @@ import { loadTags } from "./completion.js";
 import { askToReject, openHistory, openSubset } from "./dialogs.js";
 import { openDuplicates } from "./duplicates.js";
 import { hideRepeats, showFields, startTyping, stepOn } from "./fields.js";
-import { firstCaption, keyButton } from "./parts.js";
+import { holdKeys } from "./keys.js";
 import { followRecipe } from "./recipe.js";
 import { openRetag } from "./retag.js";
 import { messageActionFor, saveNow, say, statusLine } from "./status.js";
 import { begin, edit, isRejected, listeners, sampleOf, store, undo, unsavedCount, unsavedIds, watch } from "./store.js";
-import { beforeDrawing, cards, drawing, holdKeys, marks, noteDrawn, placeOf, refresh, view } from "./view.js";
+import { beforeDrawing, cards, drawing, marks, noteDrawn, placeOf, refresh, view } from "./view.js";
+import { firstCaption, keyButton } from "./widgets.js";
 
 const KEYS = [
   ["x", "Reject the sample and go on, or bring it back. With marks, reject those"],
@@ -109,7 +110,7 @@ function advance(id, step) {
   return turned;
 }
 
-/** `column` is the one being typed in, if any. */
+/** Rejects the marked samples, or else this one, or brings it back. `column` is the one being typed in, if any. */
 function reject(id, column) {
   if (marks.count() && !isOpen()) return rejectMarked();
   if (id === undefined) return null;

@@ -1,13 +1,13 @@
 // Keeps a recipe's crops, final captions and reasons true while the lake is edited.
 //
-// An edit hides what the recipe made of its samples. After each commit the server reads the recipe again, since a change
-// to one sample can move others too, and the new results take the place of the old ones.
+// An edit hides what the recipe made of its samples. After each commit the server reads the recipe again, since a
+// change to one sample can move others too, and the new results take the place of the old ones.
 
-import { reloadDetail } from "../detail.js";
 import { byId } from "../dom.js";
 import { showRecipeResults } from "../grid.js";
 import { hooks } from "../hooks.js";
 import { showNotice } from "../notice.js";
+import { reloadDetail } from "../sample/detail.js";
 import { address, ask, pageAddress, readState } from "../state.js";
 import { listeners, mayBeUnsaved, store } from "./store.js";
 import { cards, view } from "./view.js";
@@ -31,7 +31,9 @@ function isOutdated(sample) {
 function hideOutdated() {
   if (!lake?.recipe) return;
   const outdated = new Set(cards().flatMap((card) => (isOutdated(card) ? [card.id] : [])));
-  for (const tile of document.querySelectorAll(".tile")) tile.classList.toggle("outdated", outdated.has(tile.dataset.id));
+  for (const tile of document.querySelectorAll(".tile")) {
+    tile.classList.toggle("outdated", outdated.has(tile.dataset.id));
+  }
   byId("detail").classList.toggle("outdated", Boolean(openSample) && isOutdated(openSample));
 }
 

@@ -2,9 +2,10 @@
 
 import { counted, fill, make, number } from "../dom.js";
 import { addCompletion } from "./completion.js";
-import { difference, hints, keyButton, makeDialog } from "./parts.js";
+import { difference } from "./difference.js";
 import { say } from "./status.js";
 import { asSamples, edit, idsInView, post, settled, store } from "./store.js";
+import { hints, keyButton, makeDialog } from "./widgets.js";
 
 const TYPING_MS = 150;
 const input = (name) => make("input", { name, autocomplete: "off", spellcheck: false, dir: "auto" });
@@ -46,7 +47,7 @@ export function openRetag(samples, words) {
   heading.textContent = `Change tags in ${words}`;
   const chosen = column.value;
   const others = store.columns
-    .filter((one) => one.text)
+    .filter((editable) => editable.text)
     .map(({ name }) => make("option", { value: name }, `In ${name}`));
   fill(column, make("option", { value: "" }, "In caption and captions"), others).value = chosen;
   if (column.selectedIndex < 0) column.value = "";

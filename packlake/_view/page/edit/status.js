@@ -1,9 +1,10 @@
 // The line that says what is saved, and the messages about clashes.
 
 import { byId, counted, fill, make } from "../dom.js";
-import { difference, keyButton } from "./parts.js";
+import { difference } from "./difference.js";
 import { listeners, sampleOf, setValue, edit, settled, store, unsavedCount } from "./store.js";
 import { view } from "./view.js";
+import { keyButton } from "./widgets.js";
 
 const SHOWN_CLASHES = 3;
 const NOTE_MS = 4000;

@@ -6,7 +6,7 @@ const [BUSY_MS, IDLE_MS, HURRY_MS] = [500, 2000, 60];
 const KEPT_UNDOS = 1000;
 const NO_ANSWER = "The viewer does not answer. Start `packlake view --edit` again and open its new address.";
 
-/** Each is a list of functions. `samples` and `status` follow any change; `outcome` gets a saved edit and its outcome. */
+/** Lists of functions. `samples` and `status` follow any change; `outcome` gets a saved edit and its outcome. */
 export const listeners = { samples: [], status: [], outcome: [] };
 const tell = (name, ...values) => listeners[name].forEach((listener) => listener(...values));
 
@@ -34,7 +34,7 @@ export const mayBeUnsaved = (id) =>
   store.elsewhere > 0 || unsaved.some(({ name }) => effects.get(name)?.ids?.has(id) ?? true);
 export const idsInView = () => [...new Set([...inView.page, ...inView.dialog])];
 
-/** Undefined until the server has told. */
+/** A sample's cells with all edits: null if it is rejected, and undefined until the server has told. */
 export function sampleOf(id) {
   const edit = unsent.findLast(({ name }) => effects.get(name)?.after.has(id));
   return edit ? effects.get(edit.name).after.get(id) : stored.get(id);
@@ -42,6 +42,7 @@ export function sampleOf(id) {
 
 export const isRejected = (id) => sampleOf(id) === null;
 
+/** Turns the server's pairs of id and cells into a Map of id → sample. */
 export function asSamples(pairs) {
   const named = (cells) => cells && new Map(store.columns.map(({ name }, at) => [name, cells[at]]));
   return new Map(pairs.map(([id, cells]) => [id, named(cells)]));
@@ -79,6 +80,7 @@ function remember() {
   }
 }
 
+/** Names the samples that the "page" or the "dialog" shows, so that the server tells of their cells. */
 export function watch(place, ids) {
   if (JSON.stringify(inView[place]) === JSON.stringify(ids)) return;
   inView[place] = ids;
@@ -88,9 +90,10 @@ export function watch(place, ids) {
 /** The ids that actions are about, or undefined if only the server knows them all. */
 function idsOf(actions) {
   if (actions[0].kind === "undo") return effects.get(actions[0].of)?.ids;
-  return actions.some(({ ranges }) => ranges) ? undefined : new Set(actions.flatMap(({ id, ids }) => ids ?? [id]));
+  return actions.some(({ runs }) => runs) ? undefined : new Set(actions.flatMap(({ id, ids }) => ids ?? [id]));
 }
 
+/** Queues an edit for the server, shows it at once, and returns its name. */
 function send(title, actions, after) {
   const name = [...crypto.getRandomValues(new Uint8Array(5))]
     .map((byte) => byte.toString(16).padStart(2, "0"))
@@ -108,7 +111,7 @@ function send(title, actions, after) {
   return name;
 }
 
-/** `after` maps the ids in view to their samples with this edit. `place` is what `undo` hands back. */
+/** Makes an undoable edit. `after` maps the ids in view to their samples with it, and `undo` hands `place` back. */
 export function edit(title, actions, after, place) {
   done = [...done.slice(-KEPT_UNDOS), { name: send(title, actions, after), title, place }];
   undone = [];
@@ -124,7 +127,7 @@ export function takeBack(name, title) {
   const { before = new Map(), after } = effects.get(name) ?? {};
   const asText = (sample) => JSON.stringify(sample && [...sample]);
   const unchanged = [...before].filter(([id]) => asText(sampleOf(id)) === asText(after.get(id)));
-  [done, undone] = [done, undone].map((edits) => edits.filter((one) => one.name !== name));
+  [done, undone] = [done, undone].map((edits) => edits.filter((past) => past.name !== name));
   return send(title, [{ kind: "undo", of: name }], new Map(unchanged));
 }
 
@@ -158,11 +161,11 @@ async function sync() {
   } catch (error) {
     store.trouble = error.message;
   }
-  for (const one of asked) {
-    if (one.saved && (unsaved.length || store.elsewhere)) {
-      if (store.trouble) one.reject(new Error(store.trouble));
-      else waiting.push(one);
-    } else one.resolve();
+  for (const waiter of asked) {
+    if (waiter.saved && (unsaved.length || store.elsewhere)) {
+      if (store.trouble) waiter.reject(new Error(store.trouble));
+      else waiting.push(waiter);
+    } else waiter.resolve();
   }
   hurry = waiting.some(({ saved }) => saved);
   tell("status");
@@ -173,11 +176,12 @@ async function sync() {
 const poll = () => (document.hidden && !unsaved.length && !waiting.length && !again ? null : sync());
 document.addEventListener("visibilitychange", () => document.hidden || sync());
 
+/** Takes in the server's answer to the edits that were `sent`. */
 function take(answer, sent) {
   const finished = sent.filter(({ name }) => answer.outcomes[name]);
   const isRefused = finished.some(({ name }) => answer.outcomes[name].refusal);
-  unsaved = unsaved.filter((one) => !finished.includes(one));
-  unsent = unsent.filter((one) => !sent.includes(one));
+  unsaved = unsaved.filter((edit) => !finished.includes(edit));
+  unsent = unsent.filter((edit) => !sent.includes(edit));
   const elsewhere = answer.unsaved - sent.length + finished.length;
   Object.assign(store, { newest: answer.newest, onlyEdits: answer.only_edits, elsewhere, trouble: answer.failure });
   stamp = answer.stamp;
@@ -187,10 +191,10 @@ function take(answer, sent) {
   }
   if (answer.samples || isRefused) tell("samples");
   const idle = new Set();
-  for (const one of finished) {
-    const outcome = answer.outcomes[one.name];
-    if (!outcome.changed) idle.add(one.name);
-    if (!idle.has(one.actions[0].of)) tell("outcome", one, outcome);
+  for (const edit of finished) {
+    const outcome = answer.outcomes[edit.name];
+    if (!outcome.changed) idle.add(edit.name);
+    if (!idle.has(edit.actions[0].of)) tell("outcome", edit, outcome);
   }
   // An edit that has changed nothing leaves nothing to undo.
   [done, undone] = [done, undone].map((edits) => edits.filter(({ name }) => !idle.has(name)));

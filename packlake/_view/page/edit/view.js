@@ -1,13 +1,14 @@
-// Which rows are on show while they are edited, which of them are marked, and keys that are pressed ahead of them.
+// Which rows are on show while they are edited, and which of them are marked.
 //
 // The page stays at its version while people work through it, so that no sample moves or slips to another page. What
 // has changed since is laid over it. Another query, or a refresh, moves on to the newest version.
 
 import { byId } from "../dom.js";
 import { addressWith, follow, readState } from "../state.js";
+import { holdKeys } from "./keys.js";
 import { settled, store, viewQuery } from "./store.js";
 
-/** `page` is the server's answer for the grid. `editable` is false for a table, and for a version picked as an old one. */
+/** What is on show. `page` is the grid's answer, and `editable` is false for a table or a version picked as old. */
 export const view = { page: null, editable: false, isOld: false };
 /** The versions that were the newest when the page came to them. */
 const followed = new Set();
@@ -15,8 +16,11 @@ let shown = {};
 let afterDrawing = [];
 
 const queryText = () => JSON.stringify(viewQuery());
+/** The samples of the page, as the server has described them for their tiles. */
 export const cards = () => view.page?.samples ?? [];
+/** The place of a sample of this page in the whole view, from 0. */
 export const placeOf = (id) => view.page.first + cards().findIndex((card) => card.id === id);
+/** Resolves after the page's next drawing. */
 export const drawing = () => new Promise((resolve) => afterDrawing.push(resolve));
 
 byId("version").addEventListener("change", ({ target }) => followed.delete(Number(target.value)), true);
@@ -35,6 +39,7 @@ export async function beforeDrawing({ version, page, id }) {
   history.replaceState(history.state, "", addressWith({ version: store.newest }));
 }
 
+/** Runs after each drawing. Marks do not outlast their query or their version. */
 export function noteDrawn(state, lake, page) {
   if (lake.version === lake.newest) followed.add(lake.version);
   if (queryText() !== shown.query || lake.version !== shown.version) marks.clear();
@@ -77,58 +82,5 @@ export const marks = {
     marks.set(Math.min(marks.anchor, place), Math.max(marks.anchor, place) + 1, true);
   },
   /** The marked samples as the server takes them, or else all of the view. */
-  target: () => ({ query: viewQuery(), ranges: marks.count() ? marks.runs : [{ start: 0, stop: view.page.count }] }),
+  target: () => ({ query: viewQuery(), runs: marks.count() ? marks.runs : [{ start: 0, stop: view.page.count }] }),
 };
-
-const LONGEST_HOLD_MS = 30_000;
-const held = [];
-let holds = 0;
-let replaying = false;
-
-/** Keeps the keys that are pressed until the promise ends, and then plays them. None lands on the wrong sample. */
-export async function holdKeys(promise) {
-  holds += 1;
-  const tooLate = new Promise((resolve) => setTimeout(resolve, LONGEST_HOLD_MS, true));
-  if (
-    await Promise.race([
-      promise.then(
-        () => false,
-        () => true,
-      ),
-      tooLate,
-    ])
-  )
-    held.length = 0;
-  while (holds === 1 && held.length) {
-    play(held.shift());
-    await new Promise((resolve) => setTimeout(resolve));
-  }
-  holds -= 1;
-}
-
-function play(pressed) {
-  const target = document.activeElement;
-  const { key, code, shiftKey, ctrlKey, altKey, metaKey } = pressed;
-  const options = { key, code, shiftKey, ctrlKey, altKey, metaKey, bubbles: true, cancelable: true };
-  replaying = true;
-  const isPlain = target.dispatchEvent(new KeyboardEvent("keydown", options));
-  replaying = false;
-  if (!isPlain || metaKey || (ctrlKey && !altKey)) return;
-  // Browsers act on real keys only.
-  if (!target.matches("textarea, input")) {
-    if (key === "Enter") target.click();
-    if (key === "Escape") target.closest("dialog")?.close();
-  } else if (key === "Backspace") document.execCommand("delete");
-  else if ([...key].length === 1) document.execCommand("insertText", false, key);
-}
-
-function hold(event) {
-  if (!holds || replaying || event.target.closest("header, #controls")) return;
-  const isForBrowser = event.metaKey || (event.ctrlKey && !event.altKey) || /^F\d+$/.test(event.key);
-  if (isForBrowser && !["Enter", "a", "s", "z", "Z"].includes(event.key)) return;
-  event.preventDefault();
-  event.stopImmediatePropagation();
-  if (!event.repeat) held.push(event);
-}
-
-addEventListener("keydown", hold, true);

@@ -1,4 +1,4 @@
-"""Attached grey pictures, such as masks, class maps and depths, made visible without hiding what they hold."""
+"""Making attached grey pictures, such as masks, class maps and depths, visible without hiding what they hold."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from PIL import Image
 from packlake._errors import BadSample
 from packlake._lake.show.thumbnails import crop_to_fit
 from packlake._media.image.planes import decode_alpha, decode_grey, decode_numbers
-from packlake._view.media import Blob
+from packlake._view.media.blobs import SampleBlob
 
 _LEAST_VISIBLE = 0.25
 
@@ -22,7 +22,7 @@ class Mask(NamedTuple):
     note: str
 
 
-def read_mask(blob: Blob) -> Mask | None:
+def read_mask(blob: SampleBlob) -> Mask | None:
     """Return an attached picture as `Column(mode="L")` gives it, but brighter if that looks black.
 
     None is for a sample's own media, and for colours and JPEGs, which are shown like any picture.

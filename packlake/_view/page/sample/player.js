@@ -1,21 +1,24 @@
 // A video with one position for playing, stepping and the slider. While it rests, the loader's own frame is shown.
 
-import { clamp, fill, make, number } from "./dom.js";
-import { broken, picture } from "./pictures.js";
-import { ask } from "./state.js";
+import { clamp, fill, make, number } from "../dom.js";
+import { broken, picture } from "../pictures.js";
+import { ask } from "../state.js";
 
 const PLAYS_H264 = make("video").canPlayType('video/mp4; codecs="avc1.42c01f"') !== "";
 const SLACK_SECONDS = 0.002;
 let hasSound = false;
 
 /**
- * `film` has `frames`; their common `step` or each one's `seconds`; `partSeconds`; `aspect`; `sound`; `stored`, the
- * address of a file that a browser may play, if any; and `still(frame)` and `part(fields)`, which give addresses.
+ * Makes the player of a video, and returns its controls.
+ *
+ * `film` has `frames`; their common `step` or each one's `seconds`; `segmentSeconds`; `aspect`; `sound`; `stored`, the
+ * address of a file that a browser may play, if any; and `still(frame)` and `segment(fields)`, which give addresses.
+ * A segment is a few seconds that the server converts at a time.
  * `screen` is the element to show it in. Playing that starts within `first` and `last` repeats those frames.
  */
 export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
   const timeOf = (at) => film.seconds?.[at] ?? at * film.step;
-  const partOf = (at) => Math.floor(timeOf(at) / film.partSeconds);
+  const segmentOf = (at) => Math.floor(timeOf(at) / film.segmentSeconds);
   let [frame, playing, loop, stored] = [first, false, [first, last], film.stored];
   let [video, loading, ended] = [null, false, false];
 
@@ -67,22 +70,22 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
     showStill();
   }
 
-  function playFrom(at, part = partOf(at)) {
-    const url = stored ?? film.part({ part, h264: PLAYS_H264 && 1 });
+  function playFrom(at, segment = segmentOf(at)) {
+    const url = stored ?? film.segment({ segment, h264: PLAYS_H264 && 1 });
     playing = true;
     tell(at);
     if (!screen.querySelector("video")) screen.classList.add("stale");
-    if (video?.getAttribute("src") !== url) video = load(url, stored ? null : part);
+    if (video?.getAttribute("src") !== url) video = load(url, stored ? null : segment);
     else if (video.readyState) video.dispatchEvent(new Event("loadedmetadata"));
   }
 
-  /** `part` is null for the stored file. The last picture stays until the new video has one. */
-  function load(url, part) {
+  /** `segment` is null for the stored file. The last picture stays until the new video has one. */
+  function load(url, segment) {
     const before = video;
     const element = make("video", { playsinline: "", preload: "auto", src: url });
     const on = (event, listener) => element.addEventListener(event, () => element === video && !ended && listener());
     /** The sample's time at which the element's own is 0. */
-    let origin = part === null ? null : part * film.partSeconds;
+    let origin = segment === null ? null : segment * film.segmentSeconds;
     const follow = (_, { mediaTime }) => {
       if (element !== video || ended) return;
       element.requestVideoFrameCallback(follow);
@@ -92,7 +95,7 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
       else tell(at);
     };
     const fail = async () => {
-      if (part === null) {
+      if (segment === null) {
         stored = null;
         return playing ? playFrom(frame) : tell(frame);
       }
@@ -108,13 +111,13 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
     on("loadedmetadata", () => {
       // A browser may play the sound alone, another track, or the picture without its crop or turn.
       const aspect = element.videoWidth / element.videoHeight;
-      if (part === null && !(Math.abs(Math.log(aspect / film.aspect)) < 0.01)) return fail();
+      if (segment === null && !(Math.abs(Math.log(aspect / film.aspect)) < 0.01)) return fail();
       origin ??= -element.currentTime;
       element.muted = !hasSound;
       if (!playing) return;
       element.currentTime = Math.max(0, timeOf(frame) - origin + SLACK_SECONDS / 2);
-      if (part !== null && part < partOf(loop[1])) {
-        const next = film.part({ part: part + 1, h264: PLAYS_H264 && 1 });
+      if (segment !== null && segment < segmentOf(loop[1])) {
+        const next = film.segment({ segment: segment + 1, h264: PLAYS_H264 && 1 });
         fetch(next, { headers: { Range: "bytes=0-0" } }).catch(() => {}); // so that it is converted by then
       }
     });
@@ -127,8 +130,8 @@ export function makePlayer(film, screen, [first, last] = [0, film.frames - 1]) {
     });
     on("ended", () => {
       if (!playing) return;
-      if (part === null || part >= partOf(loop[1])) playFrom(loop[0]);
-      else playFrom(frameAt((part + 1) * film.partSeconds - SLACK_SECONDS), part + 1);
+      if (segment === null || segment >= segmentOf(loop[1])) playFrom(loop[0]);
+      else playFrom(frameAt((segment + 1) * film.segmentSeconds - SLACK_SECONDS), segment + 1);
     });
     element.requestVideoFrameCallback(follow);
     return element;

@@ -1,4 +1,4 @@
-"""What the page can show large: a blob as it is stored, or an attached one as it lies on its sample."""
+"""Pictures and videos that the viewer can draw: a blob as it is stored, or an attached one laid on its sample."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ from packlake._media.image import inherited_orientation
 from packlake._plan.arrays import Floats
 from packlake._plan.clips import follow_frames
 from packlake._plan.crop import Crop
-from packlake._view.masks import read_mask
-from packlake._view.media import Blob
+from packlake._view.media.blobs import SampleBlob
+from packlake._view.media.masks import read_mask
 
 Size = tuple[int, int]
 Emit = Callable[[Image.Image], object]
@@ -28,19 +28,20 @@ Sound = NDArray[np.float32]
 
 SOUND_RATE = 48000
 FRAMES_AT_ONCE = 50
-"""How many decoded frames a view may hold."""
+"""How many decoded frames a drawable may hold."""
 _OVERLAY_SHARE = 0.55
 
 
-class View(Hashable, Protocol):
-    """A picture or a video that can be drawn at any size. Equal views give equal pixels."""
+class Drawable(Hashable, Protocol):
+    """A picture or a video that can be drawn at any size. Equal drawables give equal pixels."""
 
     @property
-    def size(self) -> Size: ...
+    def size(self) -> Size:
+        """The full width and height."""
 
     @property
     def seconds(self) -> Floats:
-        """When each frame is shown. A still has one."""
+        """The time of each frame. A still has one frame."""
 
     def draw(self, numbers: Sequence[int], size: Size, emit: Emit) -> None:
         """Call `emit` with each of these frames, whose numbers must not go back."""
@@ -55,13 +56,14 @@ def fitted(size: Size, box: Size) -> Size:
     return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
 
 
-def frames_of(view: View, numbers: Sequence[int], size: Size) -> list[Image.Image]:
+def frames_of(drawable: Drawable, numbers: Sequence[int], size: Size) -> list[Image.Image]:
+    """Return some frames of a drawable, at one size."""
     frames: list[Image.Image] = []
-    view.draw(numbers, size, frames.append)
+    drawable.draw(numbers, size, frames.append)
     return frames
 
 
-def sound_of(video: Blob, start: float, stop: float) -> Sound | None:
+def sound_of(video: SampleBlob, start: float, stop: float) -> Sound | None:
     """Return a video's sound between two times of its file, or None if it has none that can be decoded."""
     from packlake._media.video.decode.audio import decode_audio_into
 
@@ -76,10 +78,10 @@ def sound_of(video: Blob, start: float, stop: float) -> Sound | None:
 
 
 @dataclass(frozen=True)
-class StoredView:
+class StoredMedia:
     """An image or a video by itself. Of a range of a video, it has only the range's frames."""
 
-    blob: Blob
+    blob: SampleBlob
 
     @property
     def size(self) -> Size:
@@ -117,11 +119,11 @@ class StoredView:
 
 
 @dataclass(frozen=True)
-class AlignedView:
+class AlignedMedia:
     """An attached picture or video as the loader fits it to its sample: stretched, turned, and frame by frame."""
 
-    attached: StoredView
-    sample: StoredView
+    attached: StoredMedia
+    sample: StoredMedia
     is_overlay: bool
     """Whether the sample shows through."""
 
@@ -144,10 +146,10 @@ class AlignedView:
 
     def draw(self, numbers: Sequence[int], size: Size, emit: Emit) -> None:
         for first in range(0, len(numbers), FRAMES_AT_ONCE):
-            some = numbers[first : first + FRAMES_AT_ONCE]
-            layers = self._layers(some, size)
+            chunk = numbers[first : first + FRAMES_AT_ONCE]
+            layers = self._layers(chunk, size)
             if self.is_overlay:
-                frames = frames_of(self.sample, some, size)
+                frames = frames_of(self.sample, chunk, size)
                 layers = [Image.blend(*pair, _OVERLAY_SHARE) for pair in zip(frames, layers, strict=True)]
             for layer in layers:
                 emit(layer)
@@ -156,6 +158,7 @@ class AlignedView:
         return self.sample.sound(start, stop)
 
     def _layers(self, numbers: Sequence[int], size: Size) -> list[Image.Image]:
+        """Return the attached blob's frames that go with these frames of the sample. A turned still gives one."""
         if self.orientation != 1:
             (stored,) = frames_of(self.attached, [0], size[::-1])
             return [Image.fromarray(as_displayed(np.asarray(stored), self.orientation, False))]

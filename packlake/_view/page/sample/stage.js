@@ -1,6 +1,6 @@
 // One blob, large: a picture, a video, or the list of a file's tensors.
 
-import { byId, byteSize, counted, fill, make, number } from "./dom.js";
+import { byId, byteSize, counted, fill, make, number } from "../dom.js";
 import {
   THUMBNAIL,
   blank,
@@ -12,9 +12,9 @@ import {
   placed,
   stopLoading,
   useFields,
-} from "./pictures.js";
+} from "../pictures.js";
 import { makePlayer } from "./player.js";
-import { ask } from "./state.js";
+import { ask } from "../state.js";
 import { isZoomed, setSheet, stepZoom, toggleZoom, zoomButton, zoomTo } from "./zoom.js";
 
 const stage = byId("stage");
@@ -51,7 +51,7 @@ const isPicture = (blob) => !blob.error && (blob.kind === "image" || blob.kind =
 const sizeOf = ({ width, height }) => `${width}×${height}`;
 
 /**
- * `shown` has the sample's `place`, the `blob` to show, the sample's own blob as `media`, `partSeconds`, and with a
+ * `shown` has the sample's `place`, the `blob` to show, the sample's own blob as `media`, `segmentSeconds`, and with a
  * recipe one `use`, with its `number` and `epoch`. `frame` is where a video is to rest; without it, it plays.
  */
 export function showBlob(shown, frame) {
@@ -87,9 +87,9 @@ function showTensors({ tensors = [] }) {
   return {};
 }
 
-/** What the choices come to: the `source` blob and `fields` to ask for, and whose `shape` and frames the answer has. */
-function viewOf({ blob, media, use }) {
-  const column = use?.columns.find((one) => one.column === blob.column && one.at === (blob.at ?? 0));
+/** How a blob is shown with the ticked choices: the `asked` blob and its `fields`, and the answer's `shape`. */
+function presentationOf({ blob, media, use }) {
+  const column = use?.columns.find(({ column: name, at }) => name === blob.column && at === (blob.at ?? 0));
   const offers = {
     overlay: blob !== media && isPicture(media),
     batch: Boolean(use) && isPicture(media) && (blob === media || Boolean(column)),
@@ -100,24 +100,25 @@ function viewOf({ blob, media, use }) {
     const shape = { width: size.width, height: size.height, frames: use.frames, step: 1 / (use.fps || 1) };
     shape.sound = use.sound && media.sound;
     const isFilm = use.frames > 1 && blob.kind === "video";
-    return { offers: { batch: true }, source: media, fields, shape, isFilm, isLoose: size === blob };
+    return { offers: { batch: true }, asked: media, fields, shape, isFilm, isLoose: size === blob };
   }
   const aligned = offers.overlay && (wanted.overlay ? "over" : column?.aligned && "alone");
   const shape = aligned ? media : blob;
   const isFilm = shape.kind === "video" && (aligned !== "alone" || blob.kind === "video");
-  return { offers, source: blob, fields: { aligned }, shape, isFilm, use: shape === media ? use : undefined };
+  return { offers, asked: blob, fields: { aligned }, shape, isFilm, use: shape === media ? use : undefined };
 }
 
 function showPicture(shown, frame) {
-  const { place, blob, media, partSeconds } = shown;
-  const { offers, source, fields, shape, isFilm, isLoose, use } = viewOf(shown);
-  const at = (path, more) => blobAddress(path, place, source, { ...fields, ...more });
+  const { place, blob, media, segmentSeconds } = shown;
+  const { offers, asked, fields, shape, isFilm, isLoose, use } = presentationOf(shown);
+  const at = (path, more) => blobAddress(path, place, asked, { ...fields, ...more });
   const still = (number) => at("/picture", { size: isZoomed() ? "full" : "large", frame: number });
   const isPlain = !fields.aligned && fields.use === undefined;
   // The browser has the thumbnail already, so something is there at once.
   const early = isPlain && make("img", { alt: "", src: at("/picture", { size: THUMBNAIL }) });
   const screen = placed(make(isLoose ? "div.screen.loose" : "div.screen", {}, early), shape, use);
-  const element = make(fields.use === undefined ? "div.sheet" : "div.sheet.batch", {}, screen, use && cropOver(shape, use));
+  const element = make("div.sheet", {}, screen, use && cropOver(shape, use));
+  element.classList.toggle("batch", fields.use !== undefined);
   const showStill = () => {
     const image = picture(still());
     screen.append(image);
@@ -131,11 +132,11 @@ function showPicture(shown, frame) {
     const stored = isPlain && blob.playable ? at("/blob") : null;
     const film = {
       ...shape,
-      partSeconds,
+      segmentSeconds,
       aspect: shape.width / shape.height,
       stored,
       still,
-      part: (more) => at("/blob", more),
+      segment: (more) => at("/blob", more),
     };
     player = makePlayer(film, screen, use?.last_frame === undefined ? undefined : [use.start_frame, use.last_frame]);
     player.start(frame);
@@ -146,7 +147,7 @@ function showPicture(shown, frame) {
     const onchange = ({ target }) => {
       const hadFocus = document.activeElement === target;
       wanted[name] = target.checked;
-      showBlob(shown, viewOf(shown).shape === shape ? player?.resting() : undefined);
+      showBlob(shown, presentationOf(shown).shape === shape ? player?.resting() : undefined);
       if (hadFocus) tools.querySelector(`input[name=${name}]`).focus();
     };
     const box = make("input", { type: "checkbox", name, checked: wanted[name] ? "" : null, onchange });

@@ -1,12 +1,12 @@
 // One sample: its blobs, all its captions and columns, and what a recipe makes of it.
 
-import { byId, counted, fill, make, number, valueOrNull } from "./dom.js";
-import { focusSample } from "./grid.js";
-import { runHooks } from "./hooks.js";
-import { blobAddress, broken, picture, shapeOf, thumbnail, useFields } from "./pictures.js";
-import { moreLikeButtons } from "./similar.js";
+import { byId, counted, fill, make, number, valueOrNull } from "../dom.js";
+import { focusSample } from "../grid.js";
+import { runHooks } from "../hooks.js";
+import { blobAddress, broken, picture, shapeOf, thumbnail, useFields } from "../pictures.js";
+import { moreLikeButtons } from "../similar.js";
+import { address, ask, go, readState } from "../state.js";
 import { clearStage, showBlob, stageActionFor } from "./stage.js";
-import { address, ask, go, readState } from "./state.js";
 import { resetZoom } from "./zoom.js";
 
 const dialog = byId("detail");
@@ -23,7 +23,7 @@ dialog.addEventListener("close", () => dialog.open || (readState().id !== undefi
 byId("previous-sample").addEventListener("click", () => stepSample(-1));
 byId("next-sample").addEventListener("click", () => stepSample(1));
 
-/** `page` is the grid's answer, if there is one. */
+/** Opens the sample that the state names, or closes the open one. `page` is the grid's answer, if there is one. */
 export async function showDetail({ id, epoch }, version, page) {
   if (id === undefined) {
     if (dialog.open) dialog.close();
@@ -33,7 +33,7 @@ export async function showDetail({ id, epoch }, version, page) {
     return;
   }
   const url = address("/sample", { version, id, epoch });
-  const at = page?.samples?.findIndex((one) => one.id === id) ?? -1;
+  const at = page?.samples?.findIndex((card) => card.id === id) ?? -1;
   const same = shown.url === url && dialog.open;
   const sameSample = shown.id === id && dialog.open;
   shown = { url, id, epoch, version, page, at };
@@ -114,14 +114,14 @@ function empty() {
 function render(sample, place, epoch, computed) {
   const { blobs, captions, columns, recipe } = sample;
   const media = blobs.find((blob) => blob.column === "media");
-  const uses = (recipe?.uses ?? []).map((one, at) => ({ ...one, number: at, epoch }));
+  const uses = (recipe?.uses ?? []).map((shownUse, at) => ({ ...shownUse, number: at, epoch }));
   const isChosen = (blob) => blob.column === chosenBlob.column && blob.at === chosenBlob.at;
   let use = uses[0];
   const select = (blob = blobs.find(isChosen) ?? media) => {
     blobButtons.forEach((button, at) => (button.ariaPressed = blobs[at] === blob));
     useButtons.forEach((button, at) => (button.ariaPressed = uses[at] === use));
     const same = JSON.stringify([blob, media, { ...use, caption: null }]);
-    if (same !== staged) showBlob({ place, blob, media, use, partSeconds: sample.part_seconds });
+    if (same !== staged) showBlob({ place, blob, media, use, segmentSeconds: sample.segment_seconds });
     staged = same;
   };
   const blobButtons = blobs.map((blob) => {
@@ -129,24 +129,24 @@ function render(sample, place, epoch, computed) {
     const frame = make("div.frame", {}, blobs.length > 1 && thumbnail(place, blob));
     return make("button", { title: name, onclick: () => select((chosenBlob = blob)) }, frame, name);
   });
-  const useButtons = uses.map((one) => {
+  const useButtons = uses.map((shownUse) => {
     const result = (title, more) =>
-      picture(blobAddress("/picture", place, media, { ...useFields(one), size: "sharp", ...more }), { title });
-    const further = one.columns.map(({ key, at, mode }) => result(`${key}, in mode ${mode}`, { key, nth: at }));
+      picture(blobAddress("/picture", place, media, { ...useFields(shownUse), size: "sharp", ...more }), { title });
+    const further = shownUse.columns.map(({ key, at, mode }) => result(`${key}, in mode ${mode}`, { key, nth: at }));
     const onclick = () => {
-      use = one;
+      use = shownUse;
       select();
     };
     return make(
       "button.use",
       { onclick },
       !media.error && make("div", {}, result("pixels"), further),
-      describeUse(one),
+      describeUse(shownUse),
     );
   });
   fill(byId("blobs"), blobButtons).hidden = blobs.length < 2;
   const paragraph = (text) => make("p", { dir: "auto" }, valueOrNull(text));
-  const texts = ([name, entries]) => make("section", { "data-column": name }, heading(name), entries.map(paragraph));
+  const texts = ([name, items]) => make("section", { "data-column": name }, heading(name), items.map(paragraph));
   fill(
     facts,
     captions.length ? captions.map(texts) : [heading("caption"), make("p.faint", {}, "None")],

@@ -1,6 +1,6 @@
 // Fitting the open picture into the stage, zooming into it, and dragging it about.
 
-import { byId, clamp, make } from "./dom.js";
+import { byId, clamp, make } from "../dom.js";
 
 const stage = byId("stage");
 const MOST_SCALE = 32;

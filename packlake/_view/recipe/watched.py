@@ -1,4 +1,4 @@
-"""The viewer's recipe, read again whenever it or its lake has changed."""
+"""Reading the viewer's recipe again whenever it or its lake has changed."""
 
 from __future__ import annotations
 
@@ -12,32 +12,32 @@ from packlake._errors import PacklakeError
 from packlake._lake.store.storage import PathLike
 from packlake._load.dataset import Dataset
 from packlake._load.recipes.toml import read_toml
-from packlake._view.crops import Crops
+from packlake._view.recipe.plan import RecipePlan
 from packlake._view.versions import Versions
 
 
-class Recipe:
-    """What a run that started now would make of the lake. Threads may share it."""
+class WatchedRecipe:
+    """A recipe's file, and the plan that a run that started now would have. Threads may share it."""
 
     def __init__(self, path: PathLike, versions: Versions) -> None:
         self._path, self._versions, self._lock = Path(path).expanduser(), versions, threading.Lock()
         self.name = self._path.name
         self._read_at: object = None
-        self.crops: Crops | None = None
+        self.plan: RecipePlan | None = None
         """None while the recipe cannot be used."""
         self.refresh()
 
     def refresh(self) -> None:
-        """Read the recipe again if that could give another result. An error leaves no crops."""
+        """Read the recipe again if that could give another result. An error leaves no plan."""
         with self._lock:
             newest = self._versions.newest()
             state = self._versions.generation, newest.version, self.stamp()
-            if state != self._read_at or not self.crops or self.crops.reads_other_lakes:
-                crops = None
+            if state != self._read_at or not self.plan or self.plan.reads_other_lakes:
+                plan = None
                 try:  # people look at the crops before they fill a cache with them
-                    crops = Crops(Dataset.from_config(self._path, derived=None), newest)
+                    plan = RecipePlan(Dataset.from_config(self._path, derived=None), newest)
                 finally:
-                    self.crops = crops
+                    self.plan = plan
                 self._read_at = state
 
     def stamp(self) -> str:

@@ -1,44 +1,18 @@
-// Pieces that the editing dialogs share.
+// Showing how two texts differ, word by word.
 
 import { make } from "../dom.js";
 
+/** How many characters stay at each end of a long equal stretch. */
 const AROUND = 70;
 
-export const keyButton = (label, key, onclick, kind = "") =>
-  make(`button.keyed${kind}`, { type: "button", onclick }, label, make("kbd", {}, key));
-
-/** A modal dialog with a heading. It gives the focus back to where it was. */
-export function makeDialog(id, heading, ...children) {
-  const close = make("button.quiet", { "aria-label": "Close", tabindex: -1, onclick: () => dialog.close() }, "✕");
-  const dialog = make("dialog.editing", { id, "aria-labelledby": `${id}-title` });
-  heading.id = `${id}-title`;
-  dialog.append(make("div.head", {}, heading, close), ...children);
-  document.body.append(dialog);
-  return dialog;
-}
-
-export const hints = (...pairs) =>
-  make(
-    "p.hints",
-    {},
-    pairs.map(([keys, text]) =>
-      make(
-        "span",
-        {},
-        keys.split(" ").map((key) => make("kbd", {}, key)),
-        text,
-      ),
-    ),
-  );
-
-/** Two texts as lists of nodes, in which the words that the other lacks stand out, and long equal parts are cut. */
+/** Two texts as lists of nodes, in which the words that the other lacks stand out, and long equal stretches are cut. */
 export function difference(before, after) {
   const [old, next] = [before, after].map((text) => text.match(/[^\s,]+[\s,]*|[\s,]+/g) ?? []);
   const [keptOld, keptNext] = inCommon(...[old, next].map((words) => words.map((word) => /[^\s,]*/.exec(word)[0])));
   return [marked(old, keptOld, "del"), marked(next, keptNext, "ins")];
 }
 
-/** For both lists, which entries belong to a longest run in common. Very long middles count as changed throughout. */
+/** For both lists, which words belong to a longest run in common. Very long middles count as changed throughout. */
 function inCommon(old, next) {
   const kept = [old.map(() => false), next.map(() => false)];
   const keep = (at, other) => (kept[0][at] = kept[1][other] = true);
@@ -66,15 +40,9 @@ function marked(words, kept, tag) {
   if (!words.length) return [make("span.faint", {}, "(empty)")];
   const runs = [];
   words.forEach((word, at) => (at && kept[at] === kept[at - 1] ? runs.at(-1).push(word) : runs.push([kept[at], word])));
-  return runs.map(([isKept, ...parts]) => {
-    const text = parts.join("");
+  return runs.map(([isKept, ...run]) => {
+    const text = run.join("");
     if (!isKept) return make(tag, {}, text);
     return text.length > 2 * AROUND + 9 ? `${text.slice(0, AROUND)} … ${text.slice(-AROUND)}` : text;
   });
-}
-
-/** A sample's first caption, as its tile has it. */
-export function firstCaption(sample, columns) {
-  const texts = columns.filter(({ caption }) => caption).flatMap(({ name }) => sample.get(name) ?? []);
-  return texts.find((text) => text?.trim()) ?? "";
 }

@@ -22,8 +22,12 @@ _MOST_TENSOR_HEADER_BYTES = 1 << 20
 VIDEO_TYPES = {"mp4": "video/mp4", "mov": "video/mp4", "webm": "video/webm", "mkv": "video/webm"}
 
 
-class Blob:
-    """A blob of a row that was read from the index itself, and never from the result of a user's SQL."""
+class SampleBlob:
+    """A blob that the viewer may read: one inside the lake, or with `linked` also one that the lake links to.
+
+    Its row must have been read from the index itself, and never from the result of a user's SQL. Making one for any
+    other blob raises `BadSample`.
+    """
 
     def __init__(self, storage: Storage, row: Mapping[str, Any], locator: Locator, *, linked: bool) -> None:
         self.storage, self.row, self.locator = storage, row, locator
@@ -35,10 +39,10 @@ class Blob:
         return hash((self.storage, *self.locator.values()))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Blob) and (self.storage, self.locator) == (other.storage, other.locator)
+        return isinstance(other, SampleBlob) and (self.storage, self.locator) == (other.storage, other.locator)
 
     def read(self, offset: int, size: int) -> bytes:
-        """All of a blob is compared with its checksum."""
+        """Return a byte range of the blob. If that is all of it, it is compared with its checksum."""
         if size == self.locator["size"]:
             return read_blob(self.storage, self.locator)
         return read_byte_range(self.storage, self.locator, offset, size)
@@ -49,6 +53,7 @@ class Blob:
             self.read(size - 1, 1)
 
     def frame_index(self) -> FrameIndex:
+        """Return the frame index of this video."""
         return open_video(self.storage, self.row, self.locator)
 
     def plays_as_stored(self) -> bool:
@@ -69,7 +74,10 @@ class Blob:
 
 
 def _check_inside(storage: Storage, locator: Locator, linked: bool) -> None:
-    """The index may come from anyone, and so may the symbolic links in a lake's folder."""
+    """Raise `BadSample` unless a locator points into the lake's packs, or is linked and that is allowed.
+
+    The index may come from anyone, and so may the symbolic links in a lake's folder.
+    """
     pack, numbers = locator["pack"], (locator["offset"], locator["size"])
     if not pack or None in numbers or min(numbers) < 0:
         raise BadSample("the index does not say where its bytes are")

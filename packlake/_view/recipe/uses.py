@@ -27,8 +27,8 @@ from packlake._plan.arrays import Floats
 from packlake._plan.clips import clip_rate, source_frames
 from packlake._plan.crop import Crop, each_crop
 from packlake._view.contact_sheet import as_levels
-from packlake._view.media import Blob
-from packlake._view.views import FRAMES_AT_ONCE, Emit, Size, Sound, sound_of
+from packlake._view.media.blobs import SampleBlob
+from packlake._view.media.drawables import FRAMES_AT_ONCE, Emit, Size, Sound, sound_of
 
 _MOST_PICTURES = 8
 
@@ -43,6 +43,7 @@ class Use:
 
     @property
     def crop(self) -> Crop:
+        """The resize, box and flip of this use."""
         return each_crop(self.plan.crops, self.plan.originals)[0]
 
     @property
@@ -65,24 +66,24 @@ class Use:
         crop, (across, down) = self.crop, self.plan.bars[0].tolist()
         # With bars, the output reaches beyond the crop.
         box = crop.left - across // 2, crop.top - down // 2, crop.width + across, crop.height + down
-        found: dict[str, Any] = dict(zip(Crop._fields, (*crop[:2], *box, crop.flipped), strict=False))
-        found |= {"caption": self.plan.captions[0], "frames": int(self.plan.frames[0]), "fps": self.fps}
-        found["sound"] = self.has_sound
-        found["columns"] = [
+        facts: dict[str, Any] = dict(zip(Crop._fields, (*crop[:2], *box, crop.flipped), strict=False))
+        facts |= {"caption": self.plan.captions[0], "frames": int(self.plan.frames[0]), "fps": self.fps}
+        facts["sound"] = self.has_sound
+        facts["columns"] = [
             {"key": key, "column": bound.name, "at": at, "aligned": bound.column.align, "mode": bound.column.mode}
             for key, bound in self.columns.items()
             for at in range(min(len(blobs_of(self.plan, bound)[0]) or bound.column.default is not None, _MOST_PICTURES))
         ]
         if across or down:
-            found["bars"] = {"inside": crop[2:6], "colour": "#{:02x}{:02x}{:02x}".format(*self.output.background)}
+            facts["bars"] = {"inside": crop[2:6], "colour": "#{:02x}{:02x}{:02x}".format(*self.output.background)}
         if self.fps and seconds is not None:
             first, last = self.frame_numbers(seconds)[[0, -1]].tolist()
-            found |= {"start_frame": first, "last_frame": last, "start_seconds": float(seconds[first])}
-        return found
+            facts |= {"start_frame": first, "last_frame": last, "start_seconds": float(seconds[first])}
+        return facts
 
 
 @dataclass(frozen=True)
-class UseView:
+class BatchMedia:
     """The `pixels` of a use, or with `key` one picture of a further column, before any transform."""
 
     use: Use
@@ -106,9 +107,9 @@ class UseView:
         if numbers[-1] >= len(self.seconds):
             raise BadSample(f"frame {numbers[-1]} is wanted, but the clip has {len(self.seconds)}")
         for first in range(0, len(numbers), FRAMES_AT_ONCE):
-            some = numbers[first : first + FRAMES_AT_ONCE]
-            frames = self._own_frames(some) if self.key is None else self._column_frames(some)
-            for frame in np.broadcast_to(frames, (3, len(some), *frames.shape[2:])).transpose(1, 2, 3, 0):
+            chunk = numbers[first : first + FRAMES_AT_ONCE]
+            frames = self._sample_frames(chunk) if self.key is None else self._column_frames(chunk)
+            for frame in np.broadcast_to(frames, (3, len(chunk), *frames.shape[2:])).transpose(1, 2, 3, 0):
                 emit(Image.fromarray(np.ascontiguousarray(frame)).resize(size, Image.Resampling.BICUBIC))
 
     def sound(self, start: float, stop: float) -> Sound | None:
@@ -118,8 +119,8 @@ class UseView:
         first, end, _ = clip_span(self.use.plan, 0).in_file(video.frame_index())
         return sound_of(video, first + start, min(first + stop, end))
 
-    def _own_frames(self, numbers: Sequence[int]) -> NDArray[np.uint8]:
-        """Return (3, T, H, W) levels."""
+    def _sample_frames(self, numbers: Sequence[int]) -> NDArray[np.uint8]:
+        """Return some frames of the sample's pixels, as (3, T, H, W) levels."""
         plan, crop, background = self.use.plan, self.use.crop, self.use.output.background
         frames = np.empty((3, len(numbers), crop.height, crop.width), np.uint8)
         if window := self._window(numbers):
@@ -162,7 +163,7 @@ class UseView:
         index = video.frame_index()
         return VideoWindow(video.read, index, self.use.frame_numbers(index.seconds)[list(numbers)])
 
-    def _blob(self, locators: Locators, number: int) -> Blob:
+    def _blob(self, locators: Locators, number: int) -> SampleBlob:
         """Return a blob of the plan, or raise BadSample if the viewer may not read it."""
         storage, locator = locator_at(locators, number)
-        return Blob(storage, {"_frame_index": self.use.plan.frame_indexes[0]}, locator, linked=self.linked)
+        return SampleBlob(storage, {"_frame_index": self.use.plan.frame_indexes[0]}, locator, linked=self.linked)

@@ -1,0 +1,1 @@
+"""A sample's blobs for the viewer: reading, describing, drawing and converting them."""
