@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test benchmark
+.PHONY: demo test docs reference benchmark
 
 demo: .venv/installed
 	$(BIN)/python tools/demo.py $(if $(SOURCE),"$(SOURCE)")
@@ -11,6 +11,12 @@ test: .venv/installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+docs: reference
+	$(BIN)/mkdocs build --strict
+
+reference: .venv/installed
+	$(BIN)/python tools/reference.py
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/images.py --chart docs/pictures/images.png
