@@ -44,7 +44,7 @@ def rank(lake, shuffle, stage, state):
     worked = time.process_time()
     count = sum(len(batch["id"]) for batch in islice(batches, 100))
     found["each"] = (time.process_time() - worked) / count * 1e6
-    epochs, position = loader._run(), loader._position
+    epochs, position = loader._run_epochs(), loader._position
     step = next(islice(epochs[0].steps(position), epochs.steps_left(position) // 2, None))
     return found | {"state": epochs.state(step.after)}
 

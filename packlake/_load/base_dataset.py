@@ -93,8 +93,8 @@ class BaseDataset:
         check_choice("remainder", remainder, REMAINDERS)
         self._remainder, self._same_bucket = remainder, check_flag("same_bucket", same_bucket)
         self._batch_size, self._endless = batch_size, check_flag("endless", endless)
-        self._given = ranks.checked_coordinates(rank, world_size)
-        self._parents = ranks.RankCoordinates(0, 1)
+        self._given_coordinates = ranks.checked_coordinates(rank, world_size)
+        self._parent_coordinates = ranks.RankCoordinates(0, 1)
         self._epoch = SharedEpoch()
         self._compared_by: set[str] = set()
         self._warned = False
@@ -117,22 +117,22 @@ class BaseDataset:
             refuse_beside_tokens(remainder, same_bucket, shuffle)
         options = checked_options({"size": size, "crop": crop, "flip": flip, "captions": captions, "clips": clips})
         options |= checked_options({"trim_borders": trim_borders})
-        further = checked_columns(columns)
+        further_columns = checked_columns(columns)
         settings = PlanSettings(
             selection if isinstance(selection, Mix) else Mix((selection,)),
             Options(**options),
-            further,
+            further_columns,
             media,
             check_whole("seed", seed, least=0),
             checked_shuffle(shuffle),
             checked_colour(background),
             checked_variants(variants),
-            checked_derived(derived, further),
+            checked_derived(derived, further_columns),
             frozen=check_flag("frozen", frozen),
         )
         self._batch_sizes: dict[Bucket, int] = {}
-        self._use(Plan(settings))
-        self._versions = self._plan.versions  # as selected, whatever a state moves the plan to
+        self._use_plan(Plan(settings))
+        self._selected_versions = self._plan.versions  # as selected, whatever a state moves the plan to
         self._schedule()
         if lacking := count_uncaptioned(self._plan):
             warn(f"There is no caption for {counted(lacking, 'selected row')}; they get the empty string.")
@@ -146,7 +146,7 @@ class BaseDataset:
             epoch: counted from 0.
         """
         self._epoch.set(check_whole("epoch", epoch, least=0))
-        self._begin(self._schedule().start_of(epoch))
+        self._check_before_reading(self._schedule().start_of(epoch))
 
     def explain(self, *, epoch: int | None = None, by: str | None = None) -> Explanation:
         """Say what an epoch does with every selected row. It reads no media, and its result prints as a summary.
@@ -162,24 +162,24 @@ class BaseDataset:
         ranks.refuse_second_sharding(self._coordinates)
         # A spawned worker has no process group, and a lambda cannot be pickled: both are resolved by now.
         fixed = None if callable(self._batch_size) else self._batch_size
-        return vars(self) | {"_parents": self._coordinates, "_batch_size": fixed}
+        return vars(self) | {"_parent_coordinates": self._coordinates, "_batch_size": fixed}
 
     @property
     def _coordinates(self) -> ranks.RankCoordinates:
-        """Looked up on each use: trainers often start the process group after the dataset is built."""
-        if self._given:
-            return self._given
-        return (
-            self._parents
-            if ranks.dataloader_worker() and self._parents.world_size > 1
-            else ranks.launcher_coordinates()
-        )
+        """This process's rank, looked up each time: a trainer may start the process group after building a dataset."""
+        if self._given_coordinates:
+            return self._given_coordinates
+        if ranks.dataloader_worker() and self._parent_coordinates.world_size > 1:
+            return self._parent_coordinates
+        return ranks.launcher_coordinates()
 
-    def _use(self, plan: Plan) -> None:
+    def _use_plan(self, plan: Plan) -> None:
+        """Follow this plan from now on. A saved state may need one on earlier versions of the lakes."""
         self._choose_batch_sizes(plan)
         self._plan = plan
 
     def _choose_batch_sizes(self, plan: Plan) -> None:
+        """Give each of a plan's buckets a batch size. A user's function is asked once for each bucket."""
         buckets = [slots.bucket for slots in plan.buckets]
         sizes = [part.catalog.options.size for part in plan.parts]
         if self._single_rows and (len(buckets) > 1 or any(isinstance(size, Buckets) for size in sizes)):
@@ -196,12 +196,13 @@ class BaseDataset:
             self._batch_sizes[bucket] = 1 if self._single_rows else check_whole(what, wanted)
 
     def _schedule(self, plan: Plan | None = None) -> Schedule:
+        """Return how the epochs of a plan, by default the dataset's, are cut into steps for today's world size."""
         plan = plan or self._plan
         buckets = [slots.bucket for slots in plan.buckets]
-        kind: Callable[..., Schedule] = (
+        make_schedule: Callable[..., Schedule] = (
             partial(BlockSchedule, lane_planner=plan.lane_planner) if plan.lane_planner else Schedule
         )
-        schedule = (partial(TokenSchedule, tokens=self._tokens) if self._tokens else kind)(
+        schedule = (partial(TokenSchedule, tokens=self._tokens) if self._tokens else make_schedule)(
             buckets,
             [slots.size for slots in plan.buckets],
             [self._batch_sizes[bucket] for bucket in buckets],
@@ -222,8 +223,8 @@ class BaseDataset:
             warn(warning)
         return schedule
 
-    def _layout(self) -> dict[str, Any]:
-        """What decides how an epoch is cut into steps."""
+    def _step_settings(self) -> dict[str, Any]:
+        """Return the settings that decide how an epoch is cut into steps, as JSON values."""
         sizes: Sequence[object] = [repr(tokens)] if (tokens := self._tokens) else self._schedule().batch_sizes
         return {
             "world_size": self._coordinates.world_size,
@@ -232,11 +233,18 @@ class BaseDataset:
             "same_bucket": self._same_bucket,
         }
 
-    def _begin(self, position: Position, reader: str = "dataset", order_digest: int | None = None) -> None:
-        """The checks before reading starts. A Loader has a position of its own to compare."""
+    def _check_before_reading(
+        self, position: Position, reader: str = "dataset", order_digest: int | None = None
+    ) -> None:
+        """Check that no trainer shards the dataset again, and that all ranks are about to read the same.
+
+        Args:
+            reader: the ranks compare once for each, since a Loader has a position of its own.
+            order_digest: that of the run's `ContinuedOrder`, if its dataset has changed.
+        """
         ranks.refuse_second_sharding(self._coordinates)
         self._plan.keep_cached()
         if reader not in self._compared_by and not ranks.dataloader_worker() and self._coordinates.world_size > 1:
             self._compared_by.add(reader)
             saved = state.save(self._plan, position) | {"course": order_digest}
-            check_agreement(self._coordinates, saved, self._layout())
+            check_agreement(self._coordinates, saved, self._step_settings())

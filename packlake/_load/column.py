@@ -1,4 +1,4 @@
-"""How a further column enters the batch."""
+"""`packlake.Column`, which says how a further column of the lake enters the batch."""
 
 from __future__ import annotations
 
@@ -15,13 +15,14 @@ from packlake._plan.buckets import Buckets, Size, refuse_min_rows
 from packlake._plan.options import checked_options
 
 BATCH_KEYS = ("pixels", "caption", "id", "geometry", "padding", "failed", "part", "position")
+"""The keys that a batch has by itself, and that no column, cache or transform may take."""
 MASK_KEY = "pixels_mask"
-"""A batch has this too with `crop="pad"`."""
+"""The key of the mask that a batch has with `crop="pad"`."""
 
 
 @dataclass(frozen=True, init=False, eq=False)
 class Column:
-    """A further column of the batch.
+    """A Column says how a further column of the lake enters the batch.
 
     Args:
         name: the lake's column. Without one, every row gets `default`.
@@ -73,10 +74,12 @@ class Column:
 
 
 def checked_columns(columns: Iterable[str | Column] | Mapping[str, str | Column] | None) -> dict[str, Column]:
-    """Output name → Column."""
+    """Return a Dataset's `columns`, in any of its forms, as a `Column` for each key of the batch."""
     if isinstance(columns, str | Column):
         columns = [columns]
-    pairs = columns.items() if isinstance(columns, Mapping) else ((None, one) for one in columns or ())
+    pairs = (
+        columns.items() if isinstance(columns, Mapping) else ((None, listed_column) for listed_column in columns or ())
+    )
     checked = {}
     for key, given in pairs:
         column = given if isinstance(given, Column) else Column(given)

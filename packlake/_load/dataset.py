@@ -1,4 +1,4 @@
-"""`packlake.Dataset`."""
+"""`packlake.Dataset`: batches on the calling thread. Its arguments are checked and planned in `base_dataset.py`."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from packlake._plan.order.schedule import RankShare
 
 
 class Dataset(BaseDataset, IterableDataset[Any]):
-    """Finished batches on the CPU, by itself or inside `DataLoader(dataset, batch_size=None, num_workers=n)`.
+    """A Dataset gives finished batches on the CPU, alone or in `DataLoader(dataset, batch_size=None, num_workers=n)`.
 
     `Loader` gives the same batches faster. A finished pass is followed by the next epoch, unless `set_epoch` chooses.
 
@@ -106,7 +106,7 @@ class Dataset(BaseDataset, IterableDataset[Any]):
             return cls(selection, **settings)
 
     def __len__(self) -> int:
-        """Steps per epoch: the same on every rank and in every epoch."""
+        """Return the steps of an epoch, which are the same on every rank and in every epoch."""
         let_lightning_set_epochs(self, sys._getframe().f_back)
         if self._endless:
             raise NoLength("An endless Dataset has no length. explain().steps gives the steps of one epoch.")
@@ -114,23 +114,23 @@ class Dataset(BaseDataset, IterableDataset[Any]):
         return schedule.steps_left(schedule.start_of(0))
 
     def __getitem__(self, index: int) -> Any:
-        """This rank's batch at one step of the next pass, or with `batch_size=None` its sample.
+        """Return this rank's batch at one step of the next pass, or with `batch_size=None` its sample.
 
         `torch.utils.data.Subset(dataset, range(len(dataset)))` is a map-style dataset, which takes any sampler.
 
         Args:
             index: the step. A negative one counts from the end.
         """
-        if not self._given:
+        if not self._given_coordinates:
             ranks.refuse_indexing(self._coordinates)
         epoch, schedule = self._plan.settings.drawn_as(self._epoch.current), self._schedule()
         step = schedule.step_at(epoch, checked_index(index, schedule.steps_left(schedule.start_of(epoch))))
         return self._batch_of(self._plan, schedule.share(step, self._coordinates.rank))
 
     def __iter__(self) -> Iterator[Any]:
-        turn = self._epoch.begin_pass()
-        self._begin(self._schedule().start_of(turn.epoch))
-        return DatasetIterator(self, turn, self._output, self._delivered)
+        workers_pass = self._epoch.begin_pass()
+        self._check_before_reading(self._schedule().start_of(workers_pass.epoch))
+        return DatasetIterator(self, workers_pass, self._output, self._delivered)
 
     def batch_at(self, position: Mapping[str, Any]) -> Any:
         """Make an earlier batch again, of whichever rank, with the captions that it had then.

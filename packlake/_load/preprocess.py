@@ -63,12 +63,14 @@ def preprocess(
     refuse_min_rows(size, "preprocess")
     if options.size is None:
         raise PacklakeError('preprocess needs a size, such as 512, "832x480" or packlake.Buckets(512).')
-    form, colour = PixelFormat.of(checked_number_format(dtype, normalize)), checked_colour(background)
+    pixel_format, colour = PixelFormat.of(checked_number_format(dtype, normalize)), checked_colour(background)
     name = "The file" if isinstance(file, bytes) else str(file)
     try:
         data = file if isinstance(file, bytes) else _bytes_of(file)
         trims = check_flag("trim_borders", trim_borders)
-        return first_row(_batch_of(data, options.size, options.clips, form, colour, pads=crop == "pad", trims=trims))
+        return first_row(
+            _batch_of(data, options.size, options.clips, pixel_format, colour, pads=crop == "pad", trims=trims)
+        )
     except (BadSample, OSError) as error:
         raise PacklakeError(f"{name} cannot be used: {getattr(error, 'strerror', None) or error}.") from None
 
@@ -79,8 +81,8 @@ def _bytes_of(file: PathLike) -> Bytes:
 
     filesystem, path = locate(file)
     size = os.path.getsize(path) if is_local(filesystem) else 0
-    if size > HELD_BYTES and is_video((parts := FileBytes(partial(read_local, path), size))[:1024]):
-        return parts
+    if size > HELD_BYTES and is_video((long_file := FileBytes(partial(read_local, path), size))[:1024]):
+        return long_file
     return filesystem.cat_file(path)
 
 
@@ -88,7 +90,7 @@ def _batch_of(
     data: Bytes,
     size: Buckets | tuple[int, int],
     clips: Clips | None,
-    form: PixelFormat,
+    pixel_format: PixelFormat,
     background: Colour,
     *,
     pads: bool,
@@ -108,12 +110,12 @@ def _batch_of(
         numbers = source_frames(*span[:4], index.seconds)
         windows[0] = VideoWindow(lambda offset, count: data[offset : offset + count], index, numbers)
         locators[["kind", "width", "height"]] = "video", info.width, info.height
-        found = measure_video(windows[0].read, index, info.width, info.height).borders if trims else Borders()
+        measured = measure_video(windows[0].read, index, info.width, info.height).borders if trims else Borders()
     else:
         numbers = np.zeros(1, np.int64)
         locators[["kind", "width", "height"]] = "image", *probe_image(data[:])[1:]
-        found = measure_image(data[:], *locators[["width", "height"]].item()).borders if trims else Borders()
-    sizes, borders = np.stack([locators["width"], locators["height"]], axis=1), np.array([found])
+        measured = measure_image(data[:], *locators[["width", "height"]].item()).borders if trims else Borders()
+    sizes, borders = np.stack([locators["width"], locators["height"]], axis=1), np.array([measured])
     inner = inner_sizes(sizes, borders)
     (width,), (height,) = assign_buckets(size, *inner.T)
     if not width:
@@ -121,12 +123,12 @@ def _batch_of(
     crops = in_whole_pictures((fitting_crops if pads else covering_crops)(inner, (width, height)), sizes, borders)
     bars, levels = (width, height) - crops[:, 4:6], np.empty((1, 3, len(numbers), height, width), np.uint8)
     canvases = inside_bars(levels, crops, bars, background)
-    held = b"" if windows else data[:]
-    blobs = BlobBuffer(np.frombuffer(held, np.uint8), [0, len(held)], windows, {})
+    image_bytes = b"" if windows else data[:]
+    blobs = BlobBuffer(np.frombuffer(image_bytes, np.uint8), [0, len(image_bytes)], windows, {})
     decode(PictureField(locators, blobs, each_crop(crops, locators), background, canvases.__getitem__), CPU_DECODERS)
     if blobs.faults:
         raise blobs.faults[0]
-    pixels = form.convert(torch.from_numpy(levels if clips else levels[:, :, 0]), 1)
+    pixels = pixel_format.convert(torch.from_numpy(levels if clips else levels[:, :, 0]), 1)
     batch = {"pixels": pixels, "geometry": geometry_of(locators, crops, bars, numbers[:1], [rate] if clips else [])}
     if clips and (audio := clips._audio_format):
         batch |= collate_audio(

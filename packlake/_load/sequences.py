@@ -86,6 +86,7 @@ def patchify(
 
 
 def _patches(tensor: torch.Tensor, patch_size: int, layout: str | None, patch_frames: int | None) -> torch.Tensor:
+    """Cut one tensor, which may be a batch, into patches."""
     size = check_whole("patch_size", patch_size)
     letters = _checked_layout(layout, tensor.shape)
     batch, channels, frames, groups, span, rows, columns = grid = _grid(tensor.shape, letters, size, patch_frames)
@@ -132,6 +133,7 @@ def unpatchify(
 
 
 def _joined(patches: torch.Tensor, shape: Sequence[int], layout: str | None, patch_frames: int | None) -> torch.Tensor:
+    """Put the patches of one tensor, which may be a batch, together again."""
     if not isinstance(shape, Sequence):
         raise PacklakeError(f"shape must be that of the tensor that was cut, such as video.shape, not {shape!r}.")
     shape = tuple(check_whole("Each number of shape", length, least=0) for length in shape)
@@ -161,7 +163,7 @@ def pad(sequences: Iterable[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
     Args:
         sequences: the tensors, which agree in all axes but the first.
     """
-    tensors = [_checked_tensor(one) for one in sequences] if isinstance(sequences, Iterable) else []
+    tensors = [_checked_tensor(sequence) for sequence in sequences] if isinstance(sequences, Iterable) else []
     if not tensors:
         raise PacklakeError("pad takes a list of one or more tensors.")
     if any(not tensor.ndim for tensor in tensors) or len({tensor.shape[1:] for tensor in tensors}) > 1:
@@ -187,6 +189,7 @@ def _checked_list(tensors: Sequence[object], layout: str | None) -> list[torch.T
 
 
 def _checked_layout(layout: str | None, shape: Sequence[int]) -> str:
+    """Return `layout`, unless it is missing or has another number of axes than `shape`."""
     fitting = [letters for letters in _LAYOUTS if len(letters) == len(shape)]
     if not fitting:
         raise PacklakeError(f"The shape {tuple(shape)} has none of the layouts {listed(_LAYOUTS)}.")
@@ -200,6 +203,7 @@ def _checked_layout(layout: str | None, shape: Sequence[int]) -> str:
 
 
 def _grid(shape: Sequence[int], layout: str, size: int, patch_frames: int | None) -> _PatchGrid:
+    """Return how a tensor of this shape and layout divides into patches."""
     sides = dict(zip(layout, shape, strict=True))
     if min(sides["H"], sides["W"]) < size:
         raise PacklakeError(f"A patch of {size} does not fit into {sides['W']}x{sides['H']}. Choose a smaller one.")
@@ -210,5 +214,5 @@ def _grid(shape: Sequence[int], layout: str, size: int, patch_frames: int | None
 
 
 def _copied(tensor: torch.Tensor) -> torch.Tensor:
-    """Always a copy: reshape would return a view of the input for some shapes only."""
+    """Return a contiguous copy. `reshape` would return a view of the input for some shapes only."""
     return tensor.clone(memory_format=torch.contiguous_format)

@@ -43,7 +43,7 @@ class Run:
         loader = Loader(dataset, on_change="continue")
         if state:
             loader.load_state_dict(json.loads(json.dumps(state)))
-        self.epochs, self.position, self.state = loader._run(), loader._position, loader.state_dict()
+        self.epochs, self.position, self.state = loader._run_epochs(), loader._position, loader.state_dict()
         self.ids = [
             part.catalog.selection._rows.ids().take(part.catalog.candidates["row"]) for part in loader._plan.parts
         ]

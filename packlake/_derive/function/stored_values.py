@@ -51,7 +51,7 @@ class StoredValues(ExitStack):
             first = plan_required(plan, needs[rows[:1]])
             if number not in self._stored:
                 self._stored[number] = self._read(number, keys.fingerprints(first).shape[1])
-            stored = self._stored[number][plan.parts[number].catalog.candidates["row"][needs["entry"][rows]]]
+            stored = self._stored[number][plan.parts[number].catalog.candidates["row"][needs["candidate"][rows]]]
             self.changed += Counter(inputs=int((stored[:, 0] == _OTHER_INPUTS).sum()))
             if (has_print := stored[:, 0] == _FINGERPRINTED).any():
                 now, before = keys.fingerprints(plan_required(plan, needs[rows[has_print]])), stored[has_print, 1:]

@@ -1,1 +1,1 @@
-"""Cached tensors: their keys, and finding the entries that a dataset needs."""
+"""Training from caches: the keys of their entries, and checking that a dataset finds every entry that it needs."""

@@ -35,30 +35,34 @@ DTYPES = {
     "F64": torch.float64,
     "C64": torch.complex64,
 }
+"""The dtypes that an entry can hold, by their names in safetensors."""
 _LISTED = "listed"
 _BYTE = np.dtype(np.uint8)
 
 
 def encode_entry(tensors: Mapping[str, torch.Tensor], listed_fields: Collection[str]) -> bytes:
-    """The tensors are on the CPU. `listed_fields` came in a list, and so may differ in length from entry to entry."""
+    """Return an entry's bytes, from tensors on the CPU.
+
+    `listed_fields` came in a list, and so may differ in length from entry to entry.
+    """
     from safetensors.torch import save
 
-    own = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
-    return save(own, {_LISTED: json.dumps(sorted(listed_fields))} if listed_fields else None)
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    return save(copies, {_LISTED: json.dumps(sorted(listed_fields))} if listed_fields else None)
 
 
 def blank_entries(
-    name: str, layouts: Sequence[TensorHeader], allocate: Allocate, *, of_text: bool
+    name: str, headers: Sequence[TensorHeader], allocate: Allocate, *, of_text: bool
 ) -> tuple[dict[str, Any], list[list[memoryview]]]:
-    """What the batch gets, with only the padding filled in; and for each entry, where its header and fields go.
+    """Return a cache's keys of the batch, with only the padding filled in, and where each entry's bytes are to go.
 
     Whether a field has a mask does not depend on the batch, so a batch of equal lengths has the same keys.
     """
-    distinct = list({layout.header: layout for layout in layouts}.values())
-    ragged = {key for text in {layout.metadata.get(_LISTED) for layout in distinct} if text for key in json.loads(text)}
+    distinct = list({header.header: header for header in headers}.values())
+    ragged = {key for text in {header.metadata.get(_LISTED) for header in distinct} if text for key in json.loads(text)}
     stacked, rows = dict[str, torch.Tensor](), dict[str, list[memoryview]]()
-    for key, field in layouts[0].fields.items():
-        shapes = {layout.fields[key].shape for layout in distinct}
+    for key, field in headers[0].fields.items():
+        shapes = {header.fields[key].shape for header in distinct}
         pads = all(shapes) and (of_text or key in ragged)
         if len({shape[pads:] for shape in shapes}) > 1:
             raise PacklakeError(
@@ -66,43 +70,45 @@ def blank_entries(
                 f"{listed(sorted(shapes), 3)} in one batch. Only a first axis is padded, and only if the function "
                 "returned a list of tensors. Derive a new revision that does."
             )
-        stacked[key], rows[key] = _blank([layout.fields[key] for layout in layouts], max(shapes), allocate)
-        if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in layouts[0].fields:
-            stacked[f"{key}_mask"] = length_mask([layout.fields[key].shape[0] for layout in layouts])
-    return _named(name, stacked, layouts, rows)
+        stacked[key], rows[key] = _blank_field([header.fields[key] for header in headers], max(shapes), allocate)
+        if pads and (key in ragged or len(field.shape) > 1) and f"{key}_mask" not in headers[0].fields:
+            stacked[f"{key}_mask"] = length_mask([header.fields[key].shape[0] for header in headers])
+    return _with_destinations(name, stacked, headers, rows)
 
 
 def blank_lists(
-    name: str, layouts: Sequence[TensorHeader], allocate: Allocate
+    name: str, headers: Sequence[TensorHeader], allocate: Allocate
 ) -> tuple[dict[str, Any], list[list[memoryview]]]:
     """Do what `blank_entries` does, with a list of the entries' own tensors for each field. Nothing is padded."""
     lists, rows = dict[str, list[torch.Tensor]](), dict[str, list[memoryview]]()
-    for key, first in layouts[0].fields.items():
-        fields, dtype = [layout.fields[key] for layout in layouts], DTYPES[first.dtype]
+    for key, first in headers[0].fields.items():
+        fields, dtype = [header.fields[key] for header in headers], DTYPES[first.dtype]
         ends = list(accumulate((field.size for field in fields), initial=0))
         out = allocate((ends[-1],), _BYTE)
         rows[key] = [out.data[start:stop] for start, stop in pairwise(ends)]
         flat = torch.from_numpy(out).view(dtype) if len(out) else torch.empty(0, dtype=dtype)
         pieces = flat.split([field.size // dtype.itemsize for field in fields])
         lists[key] = [piece.view(field.shape) for piece, field in zip(pieces, fields, strict=True)]
-    return _named(name, lists, layouts, rows)
+    return _with_destinations(name, lists, headers, rows)
 
 
-def _named(
-    name: str, stacked: Mapping[str, Any], layouts: Sequence[TensorHeader], rows: Mapping[str, list[memoryview]]
+def _with_destinations(
+    name: str, stacked: Mapping[str, Any], headers: Sequence[TensorHeader], rows: Mapping[str, list[memoryview]]
 ) -> tuple[dict[str, Any], list[list[memoryview]]]:
+    """Return the fields under the cache's name, and for each entry the memory for its header and then its fields."""
     targets = [
-        [memoryview(bytearray(len(layout.header))), *(rows[key][place] for key in layout.order)]
-        for place, layout in enumerate(layouts)
+        [memoryview(bytearray(len(header.header))), *(rows[key][place] for key in header.order)]
+        for place, header in enumerate(headers)
     ]
     if LONE_FIELD in stacked:
         return {name + key.removeprefix(LONE_FIELD): tensor for key, tensor in stacked.items()}, targets
     return {name: stacked}, targets
 
 
-def _blank(
+def _blank_field(
     fields: list[TensorInfo], shape: tuple[int, ...], allocate: Allocate
 ) -> tuple[torch.Tensor, list[memoryview]]:
+    """Return one field's tensor for all entries, with zeros as padding, and the memory that each entry fills."""
     dtype, count = DTYPES[fields[0].dtype], len(fields)
     each = math.prod(shape) * dtype.itemsize
     out = allocate((count, each), _BYTE)

@@ -31,7 +31,7 @@ from packlake._plan.clips import frame_steps
 from packlake._plan.crop import Crops
 
 Facets = dict[str, NDArray[np.int64]]
-"""By the words that name a facet in messages: (samples, words)."""
+"""A (samples, words) array for each facet, by the phrase that names the facet in messages."""
 Fingerprints = NDArray[np.uint8]
 """(samples, bytes): the first half of the key, two bytes for the facets' names, and two for each facet."""
 
@@ -41,11 +41,12 @@ _NULL_IN_LIST = np.iinfo(np.int64).min
 
 
 def text_keys(texts: Iterable[str]) -> list[bytes]:
+    """Return the 16-byte key of each text."""
     return list(map(xxhash.xxh3_128_digest, map(str.encode, texts)))
 
 
 class KeyMaker:
-    """Makes the keys of a plan's samples for a function with these `inputs`, from metadata alone.
+    """A KeyMaker makes the keys of a plan's samples for a function with these `inputs`, from metadata alone.
 
     The plan need not have the function's columns or its smaller copies: those are looked up in the selections.
     """
@@ -61,9 +62,9 @@ class KeyMaker:
         self.is_framed = "pixels" in self.given or "geometry" in self.given
         """Whether the function gets the sample's own picture or geometry."""
         self.follows_crop = self.is_framed or any(self.columns[key]["align"] for key in self.pictures)
-        self.hears = "audio" in inputs
+        self.gets_audio = "audio" in inputs
         self.follows_window = (
-            self.is_framed or self.hears or any(self._holds(self.columns[key], "video") for key in self.pictures)
+            self.is_framed or self.gets_audio or any(self._holds(self.columns[key], "video") for key in self.pictures)
         )
         self.gets_tensors = any(self._holds(column, "tensor") for column in self.columns.values())
         self._caches = [key for key in self.given if key in plan.settings.derived and not self.is_cache]
@@ -90,8 +91,8 @@ class KeyMaker:
     def facets(self, planned: BatchPlan) -> Facets:
         """Return the facets of samples that are all of one part. Which facets there are depends only on `inputs`."""
         columns = self.values(planned) if self.columns else {}
-        facets = self._view(planned, columns) if self.is_framed or self.hears or columns else {}
-        if self.hears:
+        facets = self._view(planned, columns) if self.is_framed or self.gets_audio or columns else {}
+        if self.gets_audio:
             facets["audio rate or channels"] = np.tile(self.inputs["audio"], (len(planned), 1))
         for key, texts in (("caption", planned.captions), ("id", planned.ids)):
             if key in self.given:
@@ -110,7 +111,7 @@ class KeyMaker:
         rows = part.rows(planned.candidates, filter(None, names.values())) if any(names.values()) else {}
         return {key: rows[name] if name else pa.nulls(len(planned)) for key, name in names.items()}
 
-    def sources(self, planned: BatchPlan) -> Locators:
+    def pixel_blobs(self, planned: BatchPlan) -> Locators:
         """Return the blobs that the function's `pixels` are decoded from, for samples of one part."""
         part, wanted = self.parts[planned.parts[0]], self.inputs["media"]
         if wanted == part.media.lower():
@@ -124,20 +125,23 @@ class KeyMaker:
     def _view(self, planned: BatchPlan, columns: dict[str, pa.Array]) -> Facets:
         """Return the facets that shape pictures. Each is zero wherever it has no effect on what is given."""
         count, is_video = len(planned), planned.originals["kind"] == "video"
-        media, window, length = np.full((3, count), self.is_framed or self.hears)  # whether each counts
-        crop, backed = np.full(planned.crops.shape, self.is_framed), np.zeros(count, bool)
+        media, window, length = np.full((3, count), self.is_framed or self.gets_audio)  # whether each counts
+        crop, has_background = np.full(planned.crops.shape, self.is_framed), np.zeros(count, bool)
         read, has_bars = np.zeros(count, _WORD), planned.bars.any(axis=1)
         if "pixels" in self.given:
-            sources = self.sources(planned)
-            backed, read = (sources["format"] != "jpeg") | has_bars, sources["checksum"] ^ planned.originals["checksum"]
+            pixel_blobs = self.pixel_blobs(planned)
+            has_background, read = (
+                (pixel_blobs["format"] != "jpeg") | has_bars,
+                pixel_blobs["checksum"] ^ planned.originals["checksum"],
+            )
         for key in self.pictures:
             column, (rows, blobs) = self.columns[key], attached_blobs(planned, columns[key])
             following, missing = rows[blobs["kind"] == "video"], np.bincount(rows, minlength=count) == 0
             length[:] = media[following] = window[following] = True
-            backed[rows[blobs["format"] != "jpeg"]] |= column["mode"] == "RGB"
+            has_background[rows[blobs["format"] != "jpeg"]] |= column["mode"] == "RGB"
             crop[missing, 4:6] |= not isinstance(column["size"], list)  # a default has the sample's output size
             if column["align"]:
-                crop[has_bars], backed[has_bars & (column["mode"] == "RGB")] = True, True
+                crop[has_bars], has_background[has_bars & (column["mode"] == "RGB")] = True, True
                 crop[rows] = media[rows[may_be_turned(blobs, planned.originals[rows])]] = True
         frames = np.zeros((count, 3), _WORD)
         if clips := self.parts[planned.parts[0]].catalog.options.clips:
@@ -150,11 +154,12 @@ class KeyMaker:
             "smaller copy": read[:, None],
             "size, crop or flip": crop_words(planned) * crop,
             "frames": frames,
-            "background": backed[:, None] * (1 + int.from_bytes(self.background)),
+            "background": has_background[:, None] * (1 + int.from_bytes(self.background)),
             "dtype or normalize": self._constant("", planned),
         }
 
     def _constant(self, key: str, planned: BatchPlan) -> NDArray[np.int64]:
+        """Return the hash of a column's settings for each sample, or with "" that of the number format."""
         return np.full((len(planned), 1), self._settings[key])
 
     def _holds_pictures(self, column: dict[str, Any]) -> bool:
@@ -166,6 +171,7 @@ class KeyMaker:
         return any(count_kind(selection, name, kind) for selection, name in self._blob_columns(column))
 
     def _blob_columns(self, column: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+        """Yield each selection in which a described column holds blobs, with the column's name there."""
         for selection in (part.catalog.selection for part in self.parts):
             schema = selection._rows.schema
             if (name := find_column(column["name"] or "", schema.names)) and is_locator(schema.field(name).type):
@@ -198,8 +204,8 @@ def changed_facets(now: Fingerprints, before: Fingerprints, names: list[str]) ->
 
 def as_bytes(rows: NDArray[Any]) -> list[bytes]:
     """Return the bytes of each row of a two-dimensional array."""
-    found: list[bytes] = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist()
-    return found
+    each: list[bytes] = np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist()
+    return each
 
 
 def _value_words(values: pa.Array) -> NDArray[np.int64]:
@@ -235,13 +241,16 @@ def _first_bytes(words: NDArray[np.int64], count: int) -> Fingerprints:
 
 
 def _words(digests: Iterable[bytes]) -> NDArray[np.int64]:
+    """Return 16-byte digests as (N, 2) words."""
     return np.frombuffer(b"".join(digests), _WORD).reshape(-1, 2)
 
 
 def _digest(settings: object) -> int:
+    """Return a hash of JSON-able settings, as one word."""
     return int(_words(text_keys([json.dumps(settings, sort_keys=True)]))[0, 0])
 
 
 Inputs = dict[str, Any]
-"""Has `on` and `given`, the sorted names in the batch. Where they matter: `dtype`, `normalize`, `media`, `columns`
-and `audio`."""
+"""What `describe_inputs` returns: `on`, and `given`, the sorted keys of the batch. Where they matter, also `dtype`,
+`normalize`, `media`, `columns` and `audio`.
+"""

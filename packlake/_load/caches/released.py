@@ -43,14 +43,14 @@ def released_keys(keys: KeyMaker, planned: BatchPlan) -> list[bytes]:
     """Return the keys that the first release gave to the pixels of these samples, which are of one part."""
     media, colour = planned.originals, bytes(keys.background).hex()
     columns = [values.to_pylist() for key, values in keys.values(planned).items() if keys.columns[key]["name"]]
-    whens = ["1" if keys.has_clips else ""] * len(planned)
+    windows = ["1" if keys.has_clips else ""] * len(planned)
     for row in np.flatnonzero(media["kind"] == "video").tolist():
         clips = planned.clips[row]
         rate = f"@{clips.fps!r}" if clips.fps else f"/{frame_step(clips, planned.fps[row])}"
-        whens[row] = f"{planned.starts[row]}+{planned.frames[row]}{rate}"
-    unders = ["" if name == "jpeg" and not columns else colour for name in media["format"].tolist()]
+        windows[row] = f"{planned.starts[row]}+{planned.frames[row]}{rate}"
+    backgrounds = ["" if name == "jpeg" and not columns else colour for name in media["format"].tolist()]
     hashes = keys.parts[planned.parts[0]].hashes(planned.candidates)
-    fields = hashes, media["checksum"].tolist(), *crop_words(planned).T.tolist(), whens, unders
+    fields = hashes, media["checksum"].tolist(), *crop_words(planned).T.tolist(), windows, backgrounds
     texts = list(map("{} {} {}x{} {},{} {}x{} {} {} {}".format, *fields))
     if columns:
         rows = zip(texts, *columns, strict=True)
@@ -59,7 +59,7 @@ def released_keys(keys: KeyMaker, planned: BatchPlan) -> list[bytes]:
 
 
 class ReleasedEntries:
-    """Finds the entries that the first release left in one lake's cache, and that are what it would compute today."""
+    """The entries that the first release left in one lake's cache, checked against what would be computed today."""
 
     def __init__(self, plan: SamplePlanner, keys: KeyMaker, lookup: EntryLookup) -> None:
         self._plan, self._keys, self._lookup = plan, keys, lookup
@@ -68,26 +68,27 @@ class ReleasedEntries:
     def check(
         self, lacking: Callable[[], Iterator[NDArray[Any]]]
     ) -> Iterator[tuple[NDArray[Any], NDArray[np.bool_], list[bytes]]]:
-        """Yield the lacking needs a few at a time, with which of them have such an entry, and those entries' keys."""
+        """Yield the lacking keys a few at a time, with which of them have a usable entry, and those entries' keys."""
         total = sum(map(len, lacking()))
         with progress_bar("Checking earlier entries", lambda: total, None if total > _AT_ONCE else False) as advance:
             for block in lacking():
-                for needs in (block[first : first + _AT_ONCE] for first in range(0, len(block), _AT_ONCE)):
-                    yield needs, *self._find(needs)
-                    advance(len(needs))
+                for required in (block[first : first + _AT_ONCE] for first in range(0, len(block), _AT_ONCE)):
+                    yield required, *self._find(required)
+                    advance(len(required))
 
-    def _find(self, needs: NDArray[Any]) -> tuple[NDArray[np.bool_], list[bytes]]:
-        found, old_keys = np.zeros(len(needs), bool), np.empty(len(needs), "V16")
-        for number in set(needs["part"].tolist()):
-            rows = np.flatnonzero(needs["part"] == number)
-            planned = plan_required(self._plan, needs[rows])
+    def _find(self, required: NDArray[Any]) -> tuple[NDArray[np.bool_], list[bytes]]:
+        is_usable, old_keys = np.zeros(len(required), bool), np.empty(len(required), "V16")
+        for number in set(required["part"].tolist()):
+            rows = np.flatnonzero(required["part"] == number)
+            planned = plan_required(self._plan, required[rows])
             old_keys[rows] = released_keys(self._keys, planned)
             if (stored := self._lookup.locators(old_keys[rows].tolist())["size"] > 0).any():
                 planned = planned[stored]
-                found[rows[stored]] = ~self._has_new_copy(planned) & ~is_decoded_otherwise(self._keys, planned)
-        return found, old_keys[found].tolist()
+                is_usable[rows[stored]] = ~self._has_new_copy(planned) & ~is_decoded_otherwise(self._keys, planned)
+        return is_usable, old_keys[is_usable].tolist()
 
     def _has_new_copy(self, planned: BatchPlan) -> NDArray[np.bool_]:
+        """Say for which samples of one part the smaller copy has changed since the cache was filled."""
         if (column := self._keys.inputs["media"]) == "media":
             return np.zeros(len(planned), bool)
         lake = self._plan.parts[planned.parts[0]].catalog.selection._snapshot
@@ -100,8 +101,9 @@ class ReleasedEntries:
 
 
 def is_among(planned: BatchPlan, ids: pa.Array) -> NDArray[np.bool_]:
-    found: NDArray[np.bool_] = pc.is_in(pa.array(planned.ids, pa.string()), ids).to_numpy(zero_copy_only=False)
-    return found
+    """Say which of some planned samples have one of these ids."""
+    among: NDArray[np.bool_] = pc.is_in(pa.array(planned.ids, pa.string()), ids).to_numpy(zero_copy_only=False)
+    return among
 
 
 def is_decoded_otherwise(keys: KeyMaker, planned: BatchPlan) -> NDArray[np.bool_]:
@@ -112,17 +114,18 @@ def is_decoded_otherwise(keys: KeyMaker, planned: BatchPlan) -> NDArray[np.bool_
     """
     differs = np.zeros(len(planned), bool)
     if "pixels" in keys.given:
-        differs = _differ(planned, np.arange(len(planned)), keys.sources(planned), planned.crops, "RGB")
+        differs = _differ(planned, np.arange(len(planned)), keys.pixel_blobs(planned), planned.crops, "RGB")
     for key, values in keys.values(planned).items():
         if key in keys.pictures:
             column, (rows, blobs) = keys.columns[key], attached_blobs(planned, values)
-            crops = planned.crops[rows] if column["align"] else _own_crops(blobs, column["size"])
+            crops = planned.crops[rows] if column["align"] else _unaligned_crops(blobs, column["size"])
             is_turned = may_be_turned(blobs, planned.originals[rows]) & column["align"]
             differs[rows[is_turned | _differ(planned, rows, blobs, crops, column["mode"])]] = True
     return differs
 
 
 def _differ(planned: BatchPlan, rows: Ints, blobs: Locators, crops: Crops, mode: str) -> NDArray[np.bool_]:
+    """Say which of these blobs, which belong to these rows of `planned`, are now decoded to other pixels."""
     is_video, is_jpeg, is_finer = blobs["kind"] == "video", blobs["format"] == "jpeg", is_decoded_finer(blobs, crops)
 
     def is_changed(number: int) -> bool:
@@ -154,7 +157,8 @@ def _is_video_changed(video: Locators, frame_indexes: NDArray[Any]) -> bool:
     return bool(blobs.faults or pixel_revision(blobs.windows[0].read, blobs.windows[0].frame_index))
 
 
-def _own_crops(blobs: Locators, size: Any) -> Crops:
+def _unaligned_crops(blobs: Locators, size: Any) -> Crops:
+    """Return the crops of attached pictures that have a described `size` of their own, or none."""
     sizes = outputs = np.stack([blobs["width"], blobs["height"]], axis=1).clip(min=1)
     if size and len(blobs):
         outputs = np.stack(assign_buckets(Buckets(**size) if isinstance(size, dict) else tuple(size), *sizes.T), axis=1)
@@ -162,10 +166,11 @@ def _own_crops(blobs: Locators, size: Any) -> Crops:
 
 
 def _content(value: Any) -> Any:
+    """Return a column's value as the first release hashed it: a blob counts by its size and checksum."""
     if isinstance(value, dict):
         if value.keys() == _LOCATOR_FIELDS:
             return [value["size"], value["checksum"]]
-        return {key: _content(entry) for key, entry in value.items()}
+        return {key: _content(inner) for key, inner in value.items()}
     if isinstance(value, list):
         return list(map(_content, value))
     return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -1,4 +1,4 @@
-"""How much of each video its attached videos last for. Windows are planned on that part alone."""
+"""Finding how much of each video its attached videos last for. Windows are planned within that stretch alone."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ def early_ends(storage: Storage, batch: pa.RecordBatch, columns: Sequence[str]) 
         blobs = [blob for name in columns for blob in (row[name] if isinstance(row[name], list) else [row[name]])]
         try:
             seconds = seconds_of(row["media"])
-            shared = min(followed_frames(seconds, seconds_of(b)) for b in blobs if b and b["kind"] == "video")
+            shared = min(
+                followed_frames(seconds, seconds_of(blob)) for blob in blobs if blob and blob["kind"] == "video"
+            )
         except BadSample:
             return None  # it is reported when the sample is read
         return (shared, float(seconds[shared])) if shared < len(seconds) else None
@@ -45,8 +47,8 @@ def early_ends(storage: Storage, batch: pa.RecordBatch, columns: Sequence[str]) 
         run = pool.map if storage.is_remote else map
         for first in range(0, len(uneven), _AT_ONCE):
             some = uneven[first : first + _AT_ONCE]
-            found = zip(some, run(end_of, wanted.take(some).to_pylist()), strict=True)
-            ends |= {row: end for row, end in found if end}
+            results = zip(some, run(end_of, wanted.take(some).to_pylist()), strict=True)
+            ends |= {row: end for row, end in results if end}
     return ends
 
 

@@ -29,7 +29,7 @@ _SAMPLED_FILES, _SAMPLED_CANDIDATES = 8, 256
 
 
 class Blocks(MappedArray):
-    """One part's blocks. Built once per machine from metadata, and mapped by every rank.
+    """One part's candidates, grouped into blocks of neighbours in storage.
 
     Args:
         column: the blobs that are read. Where one is NULL, the row's media counts. None if only caches are read.
@@ -54,7 +54,7 @@ class Blocks(MappedArray):
         if self._column is None:
             stored, sizes = np.arange(len(rows)), np.full(len(rows), _CACHED_ENTRY_BYTES)
         else:
-            pieces = map(_numbers, _locators(self._catalog.selection, self._column))
+            pieces = map(_places, _locators(self._catalog.selection, self._column))
             files, starts, sizes = (np.concatenate(arrays)[rows] for arrays in zip(*pieces, strict=True))
             stored = _stored_order(files, starts)
             del files, starts
@@ -65,22 +65,26 @@ class Blocks(MappedArray):
 
 
 def sample_blocks(catalog: Catalog, column: str | None) -> tuple[Ints, Ints]:
-    """Return the candidates of a few blocks, and the block of each, without sorting all rows. Local files give none."""
+    """Return the candidates of a few blocks and the block of each, without sorting all rows. Local files give none."""
     selection, rows = catalog.selection, catalog.candidates["row"]
     storage, spread = selection._snapshot.storage, np.linspace(0, len(rows) - 1, _SAMPLED_FILES).astype(np.int64)
     if column is None:
         candidates = np.unique((spread[:, None] + np.arange(_SAMPLED_CANDIDATES)).clip(max=len(rows) - 1))
         candidates = candidates if storage.is_remote else candidates[:0]
         return candidates, candidates // (BLOCK_BYTES // _CACHED_ENTRY_BYTES)
-    files = files_of(_either(selection._rows.take_batch(rows[spread], _read(column)), column)["pack"]).unique()
+    files = files_of(
+        _column_or_media(selection._rows.take_batch(rows[spread], _locator_columns(column)), column)["pack"]
+    ).unique()
 
     def write(_: Path) -> dict[str, Any]:
         inside = [pc.is_in(files_of(piece["pack"]), files) for piece in _locators(selection, column)]
         candidates = np.flatnonzero(np.asarray(pa.concat_arrays(inside))[rows])
-        numbers, starts, sizes = _numbers(_either(selection._rows.take_batch(rows[candidates], _read(column)), column))
+        numbers, starts, sizes = _places(
+            _column_or_media(selection._rows.take_batch(rows[candidates], _locator_columns(column)), column)
+        )
         stored = _stored_order(numbers, starts)
         by_file = np.split(stored, np.flatnonzero(np.diff(numbers[stored])) + 1)
-        chosen = np.concatenate([own[: _SAMPLED_FILES * _SAMPLED_CANDIDATES // len(files)] for own in by_file])
+        chosen = np.concatenate([in_file[: _SAMPLED_FILES * _SAMPLED_CANDIDATES // len(files)] for in_file in by_file])
         return {"candidates": candidates[chosen].tolist(), "blocks": block_numbers(sizes[chosen]).tolist()}
 
     if not any(is_remote(storage, file) for file in files.to_pylist()):
@@ -90,19 +94,19 @@ def sample_blocks(catalog: Catalog, column: str | None) -> tuple[Ints, Ints]:
 
 
 def _stored_order(files: NDArray[np.uint64], starts: Ints) -> Ints:
-    """Sort by file and start. Files go in order of first sight, since the names of packs are random."""
+    """Return the order of blobs by file and start. Files go by first sight, since the names of packs are random."""
     return np.lexsort((starts, pa.array(files).dictionary_encode().indices.to_numpy()))
 
 
-def _read(column: str) -> list[pa.Field]:
+def _locator_columns(column: str) -> list[pa.Field]:
     return [locator_fields(name, *_FIELDS) for name in ("media", column)]
 
 
 def _locators(selection: Selection, column: str) -> Iterator[pa.RecordBatch]:
-    return (_either(batch, column) for batch in selection._rows.batches(_read(column)))
+    return (_column_or_media(batch, column) for batch in selection._rows.batches(_locator_columns(column)))
 
 
-def _either(rows: pa.RecordBatch, column: str) -> pa.RecordBatch:
+def _column_or_media(rows: pa.RecordBatch, column: str) -> pa.RecordBatch:
     """Return the fields of the column's locators, and of the media's where it has none."""
     fields = {
         name: pc.coalesce(*(pc.struct_field(rows[blobs], name) for blobs in (column, "media"))) for name in _FIELDS
@@ -110,7 +114,7 @@ def _either(rows: pa.RecordBatch, column: str) -> pa.RecordBatch:
     return pa.record_batch(fields)
 
 
-def _numbers(locators: pa.RecordBatch) -> tuple[NDArray[np.uint64], Ints, Ints]:
+def _places(locators: pa.RecordBatch) -> tuple[NDArray[np.uint64], Ints, Ints]:
     """Return a number for each blob's file, its start in that file, and the size that counts for its block."""
     files = files_of(locators["pack"]).dictionary_encode()
     numbers = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in files.dictionary.to_pylist()], np.uint64)

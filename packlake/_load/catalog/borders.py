@@ -20,16 +20,16 @@ from packlake._plan.borders import inner_sizes
 
 def border_columns(snapshot: Snapshot, seen: pa.Schema) -> list[str]:
     """Return those of the `seen` columns that hold the four borders, with the prefix that `measure` was given."""
-    measured = (one.name for one in snapshot.schema if (one.metadata or {}).get(COMPUTED_WITH) == b"measure")
+    measured = (column.name for column in snapshot.schema if (column.metadata or {}).get(COMPUTED_WITH) == b"measure")
     prefix = next((name.removesuffix("border_left") for name in measured if name.endswith("border_left")), "")
     numbers = [field.name for field in seen if is_number(field.type)]
-    found = [name for side in Borders._fields if (name := find_column(f"{prefix}border_{side}", numbers))]
-    if len(found) < len(Borders._fields):
+    names = [name for side in Borders._fields if (name := find_column(f"{prefix}border_{side}", numbers))]
+    if len(names) < len(Borders._fields):
         raise PacklakeError(
             f"Trimming borders needs the columns {prefix}border_left, _top, _right and _bottom, which this version of "
             f"the lake lacks. To fill them: packlake measure {snapshot.storage.root}"
         )
-    return found
+    return names
 
 
 def borders_of(rows: pa.RecordBatch, columns: Sequence[str], sizes: Ints) -> Ints:

@@ -1,4 +1,8 @@
-"""Which entries some rows give, and why the others give none. An entry is a row with one window, in one bucket."""
+"""Finding the candidates that some rows give, and why the other rows give none.
+
+A *candidate* is what an epoch can put into a slot: a row with one window, in one bucket. An image gives one, and a
+video one for each of its windows.
+"""
 
 from __future__ import annotations
 
@@ -22,18 +26,22 @@ from packlake._plan.options import Options
 
 
 class Candidates(NamedTuple):
-    """The entries of some rows."""
+    """The candidates of some rows. Each array has one element for each candidate."""
 
     row: Ints
+    """Its place among those rows."""
     start: Ints
-    """A window's first frame; if that is drawn, `RANDOM_START` minus the frames at the end that it must stay out of."""
+    """Its window's first frame. If that is drawn: `RANDOM_START`, minus the frames at the end that it must avoid."""
     shape: Ints
-    """(entries, 3): width, height, frames."""
+    """(N, 3): its output's width, height and frames."""
     repeat: NDArray[np.float64]
+    """How often an epoch uses it, by the selection's repeat column."""
     cropped: NDArray[np.float64]
+    """The share of its picture that overhangs its output."""
     upscaled: int
+    """How many of the rows are smaller than their output."""
     left_out: dict[str, Ints]
-    """Reason → the rows that have no entry because of it."""
+    """Reason → the rows that have no candidate because of it."""
 
 
 def find_candidates(
@@ -44,9 +52,11 @@ def find_candidates(
     folds: Folds = (),
     borders: Sequence[str] = (),
 ) -> Candidates:
-    """`ends` holds, by row, the frames and seconds to which a video's windows are confined.
+    """Return the candidates of a batch of rows that are pictures or videos.
 
-    `borders` names the columns of the borders that are left out, if any are.
+    Args:
+        ends: by row, the frames and seconds to which a video's windows are confined.
+        borders: the columns of the borders that are left out, if any are.
     """
     assert options.size is not None
     media = batch["media"]
@@ -97,6 +107,7 @@ def find_candidates(
 def _windows(
     batch: pa.RecordBatch, clips: Clips, videos: Ints, frames: Ints, ends: Mapping[int, tuple[int, float]]
 ) -> tuple[Ints, Ints, Ints]:
+    """Return the row, start and length of each window of the rows `videos`."""
     fps, duration = (batch[name].cast(pa.float64()).to_numpy(zero_copy_only=False) for name in ("fps", "duration"))
     whole = usable = available_frames(clips, frames[videos], fps[videos], duration[videos])
     if ends:
@@ -109,6 +120,7 @@ def _windows(
 
 
 def repeats_of(batch: pa.RecordBatch, column: str | None) -> NDArray[np.float64]:
+    """Return each row's repeat from this column: 1 for NULL, or without a column."""
     if column is None:
         return np.ones(len(batch))
     repeats = pc.fill_null(batch[column].cast(pa.float64(), safe=False), 1.0).to_numpy()

@@ -1,4 +1,4 @@
-"""One part's entries, sorted into pools. Built once per machine from metadata, and mapped by every rank."""
+"""The catalog of one part: all its candidates, sorted into pools. `candidates.py` says what a candidate is."""
 
 from __future__ import annotations
 
@@ -29,18 +29,23 @@ from packlake._plan.options import Options
 from packlake._plan.order.balance import Balance, balanced_repeats
 from packlake._plan.order.mixing import FIRST_FRACTION_CLASS, CandidatePool, repeat_classes
 
-# Per entry: its row in the selection, and the first frame of its window.
 _CANDIDATE = np.dtype([("row", "<u4"), ("start", "<i4")])
 
 
 class Catalog(MappedArray):
+    """One part's candidates, sorted into pools: by bucket, then by the group of `balance`, then by repeat.
+
+    Args:
+        video_columns: the attached videos that must last for each window.
+        folds: the rare buckets whose candidates lie in others.
+    """
+
     largest_bytes = 0
-    """Of a row's tensors, where those decide its bucket."""
+    """The most bytes that a row's tensors take, where their shapes decide its bucket."""
 
     def __init__(
         self, selection: Selection, options: Options, video_columns: Sequence[str] = (), folds: Folds = ()
     ) -> None:
-        """`video_columns` are the columns whose videos must last for each window."""
         self.selection, self.options, self.video_columns = selection, options, sorted(video_columns)
         self.folds = folds
         trims = options.trim_borders and options.size
@@ -53,7 +58,7 @@ class Catalog(MappedArray):
         self._pools = self._facts["pools"]
 
     def with_folds(self, folds: Folds) -> Catalog:
-        """Return the catalog in which the entries of some buckets lie in others."""
+        """Return the catalog in which the candidates of some buckets lie in others."""
         return Catalog(self.selection, self.options, self.video_columns, folds)
 
     @property
@@ -63,7 +68,7 @@ class Catalog(MappedArray):
 
     @property
     def columns(self) -> list[str | pa.Field]:
-        """Those that `find` needs."""
+        """The columns that `find` needs."""
         repeats = self.repeat_columns
         times = ["fps", "duration"] if self.options.clips else []
         others = [*times, *repeats, *(["id", *self.borders] if self.borders else [])]
@@ -73,15 +78,17 @@ class Catalog(MappedArray):
 
     @property
     def repeat_columns(self) -> list[str]:
-        """Those that decide how often a row is used, with the id by which to name a wrong value."""
+        """The columns that decide how often a row is used, with the id by which to name a wrong value."""
         column, balance = self.selection._repeat_column, self.selection._balance
         return [*(["id", column] if column else []), *([balance.column] if balance else [])]
 
     def find(self, batch: pa.RecordBatch) -> Candidates:
+        """Return the candidates of some rows, which have `columns`."""
         ends = early_ends(self.selection._snapshot.storage, batch, self.video_columns) if self.video_columns else {}
         return find_candidates(batch, self.options, self.selection._repeat_column, ends, self.folds, self.borders)
 
     def pools(self, part: int) -> list[CandidatePool]:
+        """Return the pools, labelled with this number of a part."""
         times = self.selection._repeat
         return [
             CandidatePool(
@@ -91,10 +98,11 @@ class Catalog(MappedArray):
         ]
 
     def cropped(self) -> list[float]:
-        """Per pool: the mean share of a picture that overhangs its output, which is also that of an output's bars."""
+        """Return for each pool the mean share of a picture that overhangs its output, or of an output that is bars."""
         return [pool["cropped"] / pool["size"] for pool in self._pools]
 
     def count_uncaptioned(self, columns: Sequence[str]) -> int:
+        """Return the number of rows that have no text in any of these columns."""
         return count_rows(
             self.selection, "uncaptioned", columns, lambda batch: len(batch) - has_text(batch, columns).sum()
         )
@@ -105,6 +113,7 @@ class Catalog(MappedArray):
         return lacking and max(0, lacking - count_kind(self.selection, "media", "tensor"))
 
     def count_null(self, column: str) -> int:
+        """Return the number of rows in which a column is NULL."""
         return count_rows(self.selection, "null", [column], lambda batch: batch[column].null_count)
 
     def _bucket(self, key: list[int]) -> Bucket:
@@ -130,28 +139,31 @@ class Catalog(MappedArray):
 
 
 def _sort_into_pools(catalog: Catalog) -> tuple[NDArray[Any], cache_folder.Facts]:
+    """Go through a catalog's rows once, and return its candidates in the order of their pools, with its facts."""
     left_out: Counter[str] = Counter()
     labels: dict[tuple[int, ...], int] = {}  # (width, height, frames, group, class of repeat) → label, by first sight
-    sums: list[NDArray[np.float64]] = []  # per label: entries, repeats, cropped share
+    sums: list[NDArray[np.float64]] = []  # per label: candidates, repeats, cropped share
     pieces, piece_labels, first_row, upscaled = [np.empty(0, _CANDIDATE)], [np.empty(0, np.uint32)], 0, 0
     balance = catalog.selection._balance
     values = ValueNumbers(balance.column) if balance else None
     for batch in catalog.selection._rows.batches(catalog.columns):
-        found = catalog.find(batch)
-        left_out.update({reason: len(rows) for reason, rows in found.left_out.items()})
-        groups = values.of(batch)[found.row] if values else np.zeros_like(found.row)
-        keys, local = _distinct(found.shape, groups, repeat_classes(found.repeat))
-        totals = np.stack([np.bincount(local, weights) for weights in (None, found.repeat, found.cropped)], axis=1)
+        listed = catalog.find(batch)
+        left_out.update({reason: len(rows) for reason, rows in listed.left_out.items()})
+        groups = values.of(batch)[listed.row] if values else np.zeros_like(listed.row)
+        keys, key_numbers = _distinct(listed.shape, groups, repeat_classes(listed.repeat))
+        totals = np.stack(
+            [np.bincount(key_numbers, weights) for weights in (None, listed.repeat, listed.cropped)], axis=1
+        )
         for key, total in zip(keys, totals, strict=True):
             if labels.setdefault(key, len(labels)) == len(sums):
                 sums.append(np.zeros(3))
             sums[labels[key]] += total
-        piece = np.empty(len(local), _CANDIDATE)
-        piece["row"], piece["start"] = first_row + found.row, found.start
+        piece = np.empty(len(key_numbers), _CANDIDATE)
+        piece["row"], piece["start"] = first_row + listed.row, listed.start
         pieces.append(piece)
-        piece_labels.append(np.array([labels[key] for key in keys], np.uint32)[local])
+        piece_labels.append(np.array([labels[key] for key in keys], np.uint32)[key_numbers])
         first_row += len(batch)
-        upscaled += found.upscaled
+        upscaled += listed.upscaled
     places = np.empty(len(labels), np.min_scalar_type(len(labels)))  # small integers sort in linear time
     places[[labels[key] for key in sorted(labels)]] = np.arange(len(labels))
     candidates = np.concatenate(pieces)
@@ -165,7 +177,10 @@ def _sort_into_pools(catalog: Catalog) -> tuple[NDArray[Any], cache_folder.Facts
 
 
 def _pools(sums: dict[tuple[int, ...], NDArray[np.float64]]) -> list[dict[str, Any]]:
-    """A pool gets at least one slot, so neighbouring fractions share one until together they ask for that much."""
+    """Return the pools, from the sums for each (width, height, frames, group, class of repeat).
+
+    A pool gets at least one slot, so neighbouring fractions share one until together they ask for that much.
+    """
     pools: list[dict[str, Any]] = []
     start, after_fraction = 0, False
     for key, (size, repeats, cropped) in sorted((key, total.tolist()) for key, total in sums.items()):
@@ -180,7 +195,7 @@ def _pools(sums: dict[tuple[int, ...], NDArray[np.float64]]) -> list[dict[str, A
 
 
 def _apply_balance(pools: list[dict[str, Any]], balance: Balance) -> None:
-    """Scale the pools' repeats. It goes by the entries, so rows that are left out do not count, and windows do."""
+    """Scale the pools' repeats. It goes by the candidates, so rows that are left out do not count, and windows do."""
     _, groups = np.unique([pool["group"] for pool in pools], return_inverse=True)
     counts = np.bincount(groups, [pool["repeats"] for pool in pools]).astype(np.float64)
     for pool, times in zip(pools, balanced_repeats(counts, balance)[groups].tolist(), strict=True):
@@ -188,7 +203,7 @@ def _apply_balance(pools: list[dict[str, Any]], balance: Balance) -> None:
 
 
 def _distinct(shapes: Ints, groups: Ints, classes: Ints) -> tuple[list[tuple[int, ...]], Ints]:
-    """As np.unique over rows of (shape, group, class), which is many times slower."""
+    """Return the distinct (shape, group, class), and which each candidate has. `np.unique` on rows is far slower."""
     _, by_shape = np.unique(shapes @ [1 << 40, 1 << 20, 1], return_inverse=True)
     _, first, inverse = np.unique(
         (by_shape * MAX_VALUES + groups) << 25 | classes, return_index=True, return_inverse=True

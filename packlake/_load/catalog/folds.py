@@ -33,21 +33,22 @@ def with_rare_buckets_folded(catalogs: Sequence[Catalog]) -> list[Catalog]:
 
 
 def _count(catalog: Catalog) -> cache_folder.Facts:
-    """Return, column by column, each bucket's shape, its entries, and the least width and height of their pictures."""
+    """Return, column by column, each bucket's shape, its candidates, and the least width and height among those."""
 
     def write(_: Path) -> cache_folder.Facts:
         pieces = []
         for batch in catalog.selection._rows.batches(catalog.columns):
-            found = catalog.find(batch)
-            shapes = dict(zip(_SHAPE, found.shape.T, strict=True))
-            sides = {f"least_{side}": pc.struct_field(batch["media"], side).take(found.row) for side in _SHAPE[:2]}
-            pieces.append(_merged([pa.table(shapes | {"rows": np.ones_like(found.row)} | sides)]))
+            candidates = catalog.find(batch)
+            shapes = dict(zip(_SHAPE, candidates.shape.T, strict=True))
+            sides = {f"least_{side}": pc.struct_field(batch["media"], side).take(candidates.row) for side in _SHAPE[:2]}
+            pieces.append(_merged([pa.table(shapes | {"rows": np.ones_like(candidates.row)} | sides)]))
         return _merged(pieces).to_pydict()
 
     return cache_folder.fill(cache_folder.result_path(catalog.key, "rows of each bucket"), write)
 
 
 def _merged(counts: list[pa.Table]) -> pa.Table:
+    """Add up tables that `_count` made, into one row for each bucket."""
     totals = [("rows", "sum"), ("least_width", "min"), ("least_height", "min")]
     merged = (
         pa.concat_tables(counts).group_by(_SHAPE).aggregate(totals).sort_by([(name, "ascending") for name in _SHAPE])

@@ -30,7 +30,10 @@ _AT_ONCE = 4096
 
 @dataclass(frozen=True, order=True)
 class TensorBucket(Bucket):
-    """Width, height and frames are those of its first tensor, taken as (H, W), (C, H, W) or (C, T, H, W)."""
+    """A bucket of rows whose tensors have the same shapes and dtypes, which `shapes` spells out.
+
+    Its width, height and frames are those of its first tensor, taken as (H, W), (C, H, W) or (C, T, H, W).
+    """
 
     shapes: str = ""
     largest: Sequence[int] = field(default=(), compare=False)
@@ -38,6 +41,7 @@ class TensorBucket(Bucket):
 
     @property
     def grid(self) -> tuple[int, int, int]:
+        """The width, height and frames from which tokens are counted; zeros for fewer than three axes."""
         frames, height, width = (1, *self.largest[1:])[-3:] if len(self.largest) > 2 else (0, 0, 0)
         return width, height, frames
 
@@ -46,8 +50,11 @@ class TensorBucket(Bucket):
 
 
 class ShapeCatalog(Catalog):
-    """`columns` holds (the name in the batch, the lake's column, whether it is padded). Shapes are in no index, so
-    this reads the header of each of their blobs."""
+    """A catalog whose buckets are the shapes of its rows' tensors. No index has those, so it reads each blob's header.
+
+    Args:
+        columns: for each column of tensors, its key in the batch, its name in the lake, and whether it is padded.
+    """
 
     def __init__(self, selection: Selection, options: Options, columns: Sequence[tuple[str, str, bool]]) -> None:
         self.tensor_columns = list(columns)
@@ -66,7 +73,7 @@ class ShapeCatalog(Catalog):
         return ["id", *self.repeat_columns, *(name for _, name, _ in self.tensor_columns)]
 
     def find(self, batch: pa.RecordBatch) -> Candidates:
-        """In place of a shape, an entry has the number of its bucket, in order of first sight."""
+        """Return the candidates of some rows. In place of frames each has its bucket's number, by first sight."""
         column = self.selection._repeat_column
         repeats, labels = repeats_of(batch, column), np.full(len(batch), -1)
         for place, (bucket, size) in enumerate(self._buckets(batch)):
@@ -94,20 +101,21 @@ class ShapeCatalog(Catalog):
         return candidates, facts | {"largest": self.largest_bytes, "buckets": buckets, "unreadable": self._unreadable}
 
     def _buckets(self, batch: pa.RecordBatch) -> Iterator[tuple[TensorBucket | None, int]]:
-        """Of each row, with the bytes of its tensors."""
+        """Yield what `_bucket_of` says of each row, and note the rows that cannot be read."""
         for first in range(0, len(batch), _AT_ONCE):
             some = batch.slice(first, _AT_ONCE)
             columns = [some[name].to_pylist() for _, name, _ in self.tensor_columns]
             rows = list(zip(*columns, strict=True)) if columns else [()] * len(some)
-            found = self._buckets_of(rows)
-            self._unreadable += [row for row, (bucket, _) in zip(rows, found, strict=True) if bucket is None]
-            yield from found
+            buckets = self._buckets_of(rows)
+            self._unreadable += [row for row, (bucket, _) in zip(rows, buckets, strict=True) if bucket is None]
+            yield from buckets
 
     def _buckets_of(self, rows: Sequence[Sequence[Locator | None]]) -> list[tuple[TensorBucket | None, int]]:
         with RequestThreads(CONNECTIONS, "packlake-fetch") as pool:
             return list((pool.map if self.selection._snapshot.storage.is_remote else map)(self._bucket_of, rows))
 
     def _bucket_of(self, locators: Sequence[Locator | None]) -> tuple[TensorBucket | None, int]:
+        """Return the bucket of a row with these blobs, or None if one is unreadable; and the bytes of its tensors."""
         storage, words, shapes, size = self.selection._snapshot.storage, [], [], 0
         unpadded: list[tuple[int, ...]] = [()]
         for (key, _, padded), locator in zip(self.tensor_columns, locators, strict=True):

@@ -43,14 +43,14 @@ def count_by_value(
     column: str, selections: Sequence[Selection], uses: Iterable[NDArray[np.float64]]
 ) -> dict[Any, dict[str, int]]:
     """Return each value's `rows` and `samples`, given how often each row of each selection is used."""
-    having = [one for one in selections if find_column(str(column), one._rows.schema.names)]
-    names = {id(one): [find_plain_column(column, one._rows.schema)] for one in having or selections}
+    having = [selected for selected in selections if find_column(str(column), selected._rows.schema.names)]
+    names = {id(selected): [find_plain_column(column, selected._rows.schema)] for selected in having or selections}
     values, totals = ValueNumbers(column), np.zeros((2, MAX_VALUES))
     for selection, by_row in zip(selections, uses, strict=True):
         first = 0
         for batch in selection._rows.batches(names.get(id(selection), [])):
-            numbers, own, first = values.of(batch), by_row[first : first + len(batch)], first + len(batch)
-            totals += [np.bincount(numbers, weights, MAX_VALUES) for weights in (None, own)]
+            numbers, batch_uses, first = values.of(batch), by_row[first : first + len(batch)], first + len(batch)
+            totals += [np.bincount(numbers, weights, MAX_VALUES) for weights in (None, batch_uses)]
     rows, samples = totals.astype(np.int64).tolist()
     ranked = sorted(values.numbers.items(), key=lambda pair: -rows[pair[1]])
     return {value: {"rows": rows[number], "samples": samples[number]} for value, number in ranked}

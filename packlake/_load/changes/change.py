@@ -1,4 +1,4 @@
-"""One change of a run's dataset: from the stage that the run leaves to the course that it takes."""
+"""One change of a run's dataset: from the stage that the run leaves to the order in which it continues."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from packlake._load.changes.catalogs import describe_plan
-from packlake._load.changes.course import course_record, load_queues, queue_record, usual_slots
-from packlake._load.changes.heirs import Heirs
-from packlake._load.changes.selections import Described
-from packlake._load.changes.stages import History, Source, Stage, is_scattered, pace
+from packlake._load.changes.continued_order import load_queues, order_record, queue_record, usual_slots
+from packlake._load.changes.history import EarlierPart, RunHistory, RunStage, is_scattered, pace
+from packlake._load.changes.matching import PartMatching
+from packlake._load.changes.selections import Description
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import hash64
 from packlake._plan.order.continued.progress import share_among_queues, split_in_proportion
@@ -19,8 +19,8 @@ from packlake._plan.order.continued.rounds import TurnQueue
 _MOST_RESTING = 8
 
 
-class Change:
-    """Works out how a run goes on.
+class DatasetChange:
+    """One change of a run's dataset, from which follows how the run goes on.
 
     Args:
         plan: that of the new dataset.
@@ -29,7 +29,7 @@ class Change:
         history: gains the stage.
     """
 
-    def __init__(self, plan: Plan, stage: Stage, resting: Sequence[Source], history: History) -> None:
+    def __init__(self, plan: Plan, stage: RunStage, resting: Sequence[EarlierPart], history: RunHistory) -> None:
         self._plan, self._stage, self._history = plan, stage, history
         self._epoch, self._number = stage["epoch"], stage["change"] + 1
         described = describe_plan(plan)
@@ -38,32 +38,32 @@ class Change:
         self._is_rest = bool(stage["is_rest"] or any(stage["cursors"]) or stage["legs"])
         self._olds, self._resting = self._add_stage(), list(resting)
 
-    def course(self) -> dict[str, Any] | None:
-        """Return what `Course` takes as `saved`, or None if the new dataset's usual order is right."""
+    def record(self) -> dict[str, Any] | None:
+        """Return what `ContinuedOrder` takes as `saved`, or None if the new dataset's usual order is right."""
         is_paced = any(pace(part, self._ordering)[0] for part in self._parts) and not self._ordering["frozen"]
         if not self._is_rest and not (is_paced and any(map(self._has_turns, [*self._olds, *self._resting]))):
             return None
         active, resting = (list(filter(self._has_turns, olds)) for olds in (self._olds, self._resting))
         recent = active + [old for old in resting if old["epoch"] == self._epoch and self._is_rest]
-        heirs = Heirs(self._plan, active, resting, recent, self._history)
-        pairs, moved = heirs.pairs, [list(heirs.moved_from(number)) for number in range(len(self._parts))]
+        matching = PartMatching(self._plan, active, resting, recent, self._history)
+        pairs, moved = matching.pairs, [list(matching.moved_from(number)) for number in range(len(self._parts))]
         samples, records = self._samples(pairs), []
         for number, full in enumerate(usual_slots(self._plan)):
-            part, queues, start = self._queues(number, heirs, moved[number])
-            record = queue_record(part, queues, self._epoch, start, full, [0] * len(full))
+            part, queues, start = self._queues(number, matching, moved[number])
+            queued = queue_record(part, queues, self._epoch, start, full, [0] * len(full))
             places = [queue.place_of(mark) for queue, mark in zip(queues, start, strict=True)]
-            if self._is_rest and record["paced"]:
-                full = share_among_queues(queues, places, range(*record["rounds"]), samples[number])
+            if self._is_rest and queued["paced"]:
+                full = share_among_queues(queues, places, range(*queued["rounds"]), samples[number])
             elif self._is_rest:
                 ends = [queue.place_of((self._epoch + 1) * queue.size) for queue in queues]
                 full = [end - place for end, place in zip(ends, places, strict=True)]
-            records.append(record | {"slots": full, "left": sum(full)})
+            records.append(queued | {"slots": full, "left": sum(full)})
         # A paced part whose rows go on in another would come back with a round that is long over.
         gone = [*pairs.values(), *(old for olds in moved for old in olds if old["paced"])]
         resting = [old for old in active + resting if old not in gone][:_MOST_RESTING]
-        return course_record(self._number, self._is_rest, records, resting, self._history.stages)
+        return order_record(self._number, self._is_rest, records, resting, self._history.stages)
 
-    def _add_stage(self) -> list[Source]:
+    def _add_stage(self) -> list[EarlierPart]:
         """Put the stage into the history, part by part where those can be forgotten singly, and return its parts."""
         stage, olds = self._stage, []
         for number, part in enumerate(stage["parts"]):
@@ -83,29 +83,31 @@ class Change:
             olds.append({"stage": name, "part": place, "epoch": self._epoch, "paced": pace(part, stage["ordering"])[0]})
         return olds
 
-    def _has_turns(self, old: Source) -> bool:
+    def _has_turns(self, old: EarlierPart) -> bool:
         """Return whether an old part may be in the middle of a round."""
         if self._is_rest or (old["paced"] and "queues" in self._history.part(old)):
             return True
         return bool(old["paced"] and (old in self._resting or (self._epoch and not self._stage["ordering"]["frozen"])))
 
-    def _queues(self, number: int, heirs: Heirs, moved: list[Source]) -> tuple[Described, list[TurnQueue], list[int]]:
+    def _queues(
+        self, number: int, matching: PartMatching, moved: list[EarlierPart]
+    ) -> tuple[Description, list[TurnQueue], list[int]]:
         """Return a part with its record so far, its queues, and the marks at which they stand."""
         part, catalog, history = self._parts[number], self._catalogs[number], self._history
-        (paced, repeat), own = pace(part, self._ordering), heirs.pairs.get(number)
-        if own and not moved and self._goes_on_as_it_is(own, part):
-            saved = history.part(own)["queues"]
+        (paced, repeat), partner = pace(part, self._ordering), matching.pairs.get(number)
+        if partner and not moved and self._goes_on_as_it_is(partner, part):
+            saved = history.part(partner)["queues"]
             part = part | {"queues": saved | {"drawn_from": saved["rounds"][0]}}
             return part, load_queues(catalog, part, self._ordering, history), saved["reached"]
-        olds = [own, *moved] if own else moved
+        olds = [partner, *moved] if partner else moved
         first = history.progress(olds[0]).first if paced and olds else self._epoch
-        sources = heirs.sources(number, olds, first, paced=paced) if paced or self._is_rest else []
+        predecessors = matching.predecessors(number, olds, first, paced=paced) if paced or self._is_rest else []
         salt = hash64(self._number, number) >> 32
-        record = {"salt": salt, "paced": paced, "repeat": repeat, "drawn_from": first, "sources": sources}
+        record = {"salt": salt, "paced": paced, "repeat": repeat, "drawn_from": first, "sources": predecessors}
         queues = load_queues(catalog, part := part | {"queues": record}, self._ordering, history)
         return part, queues, [queue.mark_of(queue.place_of(first * queue.size)) for queue in queues]
 
-    def _goes_on_as_it_is(self, old: Source, part: Described) -> bool:
+    def _goes_on_as_it_is(self, old: EarlierPart, part: Description) -> bool:
         """Return whether a part can keep its queues, as when only weights or other parts have changed."""
         stage, before = self._history.stages[old["stage"]], self._history.part(old)
         return (
@@ -115,7 +117,7 @@ class Change:
             and pace(before, {}) == pace(part, self._ordering)
         )
 
-    def _samples(self, pairs: dict[int, Source]) -> list[int]:
+    def _samples(self, pairs: dict[int, EarlierPart]) -> list[int]:
         """Return what the rest of the epoch takes from each paced part: as large a share as was left of the old one."""
         stage, full = self._stage, [part["samples"] for part in self._parts]
         if not self._is_rest or not any(pace(part, self._ordering)[0] for part in self._parts):
@@ -140,5 +142,6 @@ class Change:
 
 
 def _shares(ordering: dict[str, Any], parts: int) -> list[float | None]:
+    """Return each part's share of a mix's weights, or None for each if it has none."""
     weights = ordering["weights"]
     return [round(weight / sum(weights), 9) for weight in weights] if weights else [None] * parts

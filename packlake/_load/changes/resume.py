@@ -13,10 +13,10 @@ from packlake._errors import PacklakeError, counted, listed, warn
 from packlake._lake.local import cache_folder
 from packlake._lake.selections.selection import Selection
 from packlake._load.changes.catalogs import LostRows, describe_plan, is_at_hand
-from packlake._load.changes.change import Change
-from packlake._load.changes.course import Course
-from packlake._load.changes.selections import Described, SelectionFinder, versions_read
-from packlake._load.changes.stages import History, pace
+from packlake._load.changes.change import DatasetChange
+from packlake._load.changes.continued_order import ContinuedOrder
+from packlake._load.changes.history import RunHistory, pace
+from packlake._load.changes.selections import Description, SelectionFinder, versions_read
 from packlake._load.plan import state
 from packlake._load.plan.plan import Plan
 from packlake._plan.order.schedule import Position
@@ -25,22 +25,22 @@ ON_CHANGE = ("error", "continue", "next_epoch")
 _NAMED_SETTINGS = ("size", "clips", "repeat", "repeat_column", "balance")
 
 
-class Resumed(NamedTuple):
-    """Where a run goes on."""
+class ResumePoint(NamedTuple):
+    """Where a run goes on: its plan, its order if the dataset has ever changed, and its position."""
 
     plan: Plan
-    course: Course | None
+    continued_order: ContinuedOrder | None
     position: Position
 
 
-def save_run(plan: Plan, course: Course | None, position: Position, *, has_ended: bool) -> state.State:
-    """Return a run's state. If its epoch `has_ended`, its course is described as at the start of the next."""
+def save_run(plan: Plan, continued_order: ContinuedOrder | None, position: Position, *, has_ended: bool) -> state.State:
+    """Return a run's state. If its epoch `has_ended`, its order is described as at the start of the next."""
     at = Position(position.epoch + 1, (0,) * len(plan.buckets)) if has_ended else position
-    if has_ended and course and course.covers(position.epoch):
+    if has_ended and continued_order and continued_order.covers(position.epoch):
         position = _end_of(plan, position.epoch)
     run = {"ended": has_ended, "dataset": describe_plan(plan)}
-    if course and course.covers(at.epoch):
-        run["course"] = course.describe(at)
+    if continued_order and continued_order.covers(at.epoch):
+        run["course"] = continued_order.describe(at)
     # One text that every state has: some checkpoint formats load only the keys that a new Loader's state has too.
     saved, text = state.save(plan, position), json.dumps(run, separators=(",", ":"))
     return saved | {"run": f"{_checksum(saved, text)} {text}"}
@@ -64,7 +64,7 @@ def _checksum(saved: Mapping[str, Any], text: str) -> str:
     return xxhash.xxh3_64_hexdigest(f"{saved.get('buckets')} {text}".encode())
 
 
-def restore_run(plan: Plan, saved: Mapping[str, Any], on_change: str, earlier: Sequence[Selection] = ()) -> Resumed:
+def restore_run(plan: Plan, saved: Mapping[str, Any], on_change: str, earlier: Sequence[Selection] = ()) -> ResumePoint:
     """Return the plan to go on with, and the place in it. `earlier` helps to find the rows of earlier stages."""
     position, changes = state.read(plan, saved := unpacked(saved))
     finder = SelectionFinder([*plan.settings.mix.parts, *earlier])
@@ -95,19 +95,24 @@ def restore_run(plan: Plan, saved: Mapping[str, Any], on_change: str, earlier: S
         )
     epoch = position.epoch + (any(position.cursors) or bool(position.legs) or saved.get("course", {}).get("is_rest", 0))
     warn(f"The saved state does not fit this dataset, so the run starts epoch {epoch} afresh: {'; '.join(changes)}.")
-    return Resumed(plan, None, Position(epoch, (0,) * len(plan.buckets)))
+    return ResumePoint(plan, None, Position(epoch, (0,) * len(plan.buckets)))
 
 
-def _resume(plan: Plan, saved: Mapping[str, Any], position: Position, finder: SelectionFinder) -> Resumed:
-    course = None
+def _resume(plan: Plan, saved: Mapping[str, Any], position: Position, finder: SelectionFinder) -> ResumePoint:
+    """Return where a run goes on whose dataset is that of its state."""
+    continued_order = None
     if "course" in saved:
-        history = History(saved["course"]["stages"], finder)
-        course = Course(plan, position.epoch + saved["ended"], saved["course"], history)
-    state.check_fit(course.plan(position.epoch) if course and course.covers(position.epoch) else plan, position)
-    return Resumed(plan, course, position)
+        history = RunHistory(saved["course"]["stages"], finder)
+        continued_order = ContinuedOrder(plan, position.epoch + saved["ended"], saved["course"], history)
+    state.check_fit(
+        continued_order.plan(position.epoch) if continued_order and continued_order.covers(position.epoch) else plan,
+        position,
+    )
+    return ResumePoint(plan, continued_order, position)
 
 
-def _continue(plan: Plan, saved: Mapping[str, Any], position: Position, finder: SelectionFinder) -> Resumed:
+def _continue(plan: Plan, saved: Mapping[str, Any], position: Position, finder: SelectionFinder) -> ResumePoint:
+    """Return where a run goes on whose dataset has changed, and warn of what differs."""
     if "dataset" not in saved:
         saved = _with_description(plan, saved, position)
     has_ended, changes = saved["ended"], _changes(plan, saved)
@@ -123,15 +128,15 @@ def _continue(plan: Plan, saved: Mapping[str, Any], position: Position, finder: 
         part["queues"] = record
 
     def write(_: Path) -> cache_folder.Facts:
-        return {"course": Change(plan, stage, before["resting"], History(before["stages"], finder)).course()}
+        return {"course": DatasetChange(plan, stage, before["resting"], RunHistory(before["stages"], finder)).record()}
 
     key = json.dumps([stage, before, describe_plan(plan)]), [part.catalog.key for part in plan.parts]
     record = cache_folder.fill(cache_folder.result_path("change", *key), write)["course"]
-    course = record and Course(plan, stage["epoch"], record, History(record["stages"], finder))
+    continued_order = record and ContinuedOrder(plan, stage["epoch"], record, RunHistory(record["stages"], finder))
     outlook = _outlook(plan, stage["epoch"], record)
     warn(f"The dataset has changed since this state was saved: {'; '.join(changes)}. {outlook}")
     start = _end_of(plan, position.epoch) if has_ended else Position(position.epoch, (0,) * len(plan.buckets))
-    return Resumed(plan, course, start)
+    return ResumePoint(plan, continued_order, start)
 
 
 def _with_description(plan: Plan, saved: Mapping[str, Any], position: Position) -> state.State:
@@ -161,12 +166,14 @@ def _changes(plan: Plan, saved: Mapping[str, Any]) -> list[str]:
     if len(now["parts"]) == len(then["parts"]):
         for ours, theirs in zip(now["parts"], then["parts"], strict=True):
             named += _differing(ours["settings"], theirs["settings"], _NAMED_SETTINGS)
-    found = state.differences(state.identity(plan), saved, "before")
-    vague = [text for text in found if named and text.startswith("the same rows have other")]
-    return [text for text in dict.fromkeys(named + found) if text not in vague]
+    reasons = state.differences(state.identity(plan), saved, "before")
+    vague = [text for text in reasons if named and text.startswith("the same rows have other")]
+    return [text for text in dict.fromkeys(named + reasons) if text not in vague]
 
 
-def _differing(ours: Described, theirs: Described, names: Sequence[str]) -> list[str]:
+def _differing(ours: Description, theirs: Description, names: Sequence[str]) -> list[str]:
+    """Return in words which of these settings differ between two descriptions."""
+
     def spell(name: str, value: Any) -> str:
         if isinstance(value, dict):
             arguments = ", ".join(f"{key}={given!r}" for key, given in value.items())
@@ -189,7 +196,7 @@ def _outlook(plan: Plan, epoch: int, record: Mapping[str, Any] | None) -> str:
     if not record or not record["is_rest"]:
         text = f"The run goes on with the whole of epoch {epoch}."
     else:
-        left = counted(sum(own["left"] for own in record["queues"]), "sample")
+        left = counted(sum(queues["left"] for queues in record["queues"]), "sample")
         text = f"Epoch {epoch} goes on with the {left} left of it."
     needed: dict[str, set[int]] = {}
     for stage in record["stages"].values() if record else ():

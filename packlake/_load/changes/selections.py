@@ -16,15 +16,16 @@ from packlake._lake.index.snapshot_reader import read_snapshot
 from packlake._lake.selections.selection import Selection, open_subset
 from packlake._lake.store.storage import Storage
 
-Described = dict[str, Any]
+Description = dict[str, Any]
+"""JSON values that describe a selection, a part or a whole dataset in a state."""
 # Longer SQL and longer lists of ids are named by a digest, and have to be found among the selections at hand.
 _MOST_CHARACTERS = 2000
 
 
-def describe_selection(selection: Selection, within: Snapshot | None = None) -> Described:
+def describe_selection(selection: Selection, within: Snapshot | None = None) -> Description:
     """Return the steps that made a selection. Its lake and version are left out where they are those of `within`."""
     snapshot, sql, base = selection._snapshot, selection._sql, selection._base
-    described: Described = {}
+    described: Description = {}
     if within is None or (within.table_id, within.version) != (snapshot.table_id, snapshot.version):
         described = {"lake": snapshot.table_id, "root": snapshot.storage.root, "version": snapshot.version}
     if sql is not None:
@@ -41,16 +42,16 @@ def describe_selection(selection: Selection, within: Snapshot | None = None) -> 
     return described
 
 
-def same_steps(one: Described, other: Described) -> bool:
+def same_steps(first: Description, second: Description) -> bool:
     """Return whether two selections ask the same of the same lake, whatever its version and their tables hold."""
-    if any(one.get(key) != other.get(key) for key in ("lake", "sql", "long_sql")):
+    if any(first.get(key) != second.get(key) for key in ("lake", "sql", "long_sql")):
         return False
-    if "base" in one and "base" in other:
-        return same_steps(one["base"], other["base"])
-    return ("base" in one, one.get("subset", [])[:1]) == ("base" in other, other.get("subset", [])[:1])
+    if "base" in first and "base" in second:
+        return same_steps(first["base"], second["base"])
+    return ("base" in first, first.get("subset", [])[:1]) == ("base" in second, second.get("subset", [])[:1])
 
 
-def versions_read(described: Described, root: str = "") -> Iterator[tuple[str, int]]:
+def versions_read(described: Description, root: str = "") -> Iterator[tuple[str, int]]:
     """Yield each lake and version that making a selection again may read, also for its tables and its subset's file."""
     if "lake" in described:
         root = described["root"]
@@ -63,22 +64,22 @@ def versions_read(described: Described, root: str = "") -> Iterator[tuple[str, i
 
 
 class SelectionFinder:
-    """Makes described selections again, with the lakes, SQL and tables of some that are at hand."""
+    """A finder makes described selections again, with the lakes, SQL and tables of some that are at hand."""
 
     def __init__(self, at_hand: Sequence[Selection]) -> None:
         self._at_hand = [inner for selection in at_hand for inner in _with_inner(selection)]
 
-    def candidates(self, described: Described, ids: str) -> Iterator[Selection]:
+    def with_ids(self, described: Description, ids: str) -> Iterator[Selection]:
         """Yield the selections whose ids have this digest. Those that need no earlier version come first."""
         yield from (selection for selection in self._at_hand if selection._facts["digest"] == ids)
-        made = self._make(described, None)
-        if made._facts["digest"] != ids:
+        remade = self._make(described, None)
+        if remade._facts["digest"] != ids:
             raise PacklakeError(
                 "Its SQL and tables no longer give the same rows. Pass that selection as Loader(earlier=[selection])."
             )
-        yield made
+        yield remade
 
-    def _make(self, described: Described, within: Snapshot | None) -> Selection:
+    def _make(self, described: Description, within: Snapshot | None) -> Selection:
         storage = self._storage(described) if "lake" in described or within is None else within.storage
         if "subset" in described:
             name, listed_at, file = described["subset"]
@@ -94,10 +95,10 @@ class SelectionFinder:
         }
         return Selection(snapshot, self._sql(described), tables, base)
 
-    def _storage(self, described: Described) -> Storage:
-        """A lake on object storage is opened only with the options of one at hand in the same bucket."""
+    def _storage(self, described: Description) -> Storage:
+        """Return a described lake's storage. A remote one needs the options of a lake at hand in the same bucket."""
         snapshots, root = [selection._snapshot for selection in self._at_hand], described["root"]
-        same = [one.storage for one in snapshots if one.table_id == described["lake"]]
+        same = [at_hand.storage for at_hand in snapshots if at_hand.table_id == described["lake"]]
         if same:
             return next((storage for storage in same if storage.root == root), same[0])
         if "://" not in root:
@@ -107,7 +108,7 @@ class SelectionFinder:
                 return replace(storage, root=root)
         raise PacklakeError("The dataset no longer reads that lake. Pass a selection of it as Loader(earlier=[…]).")
 
-    def _sql(self, described: Described) -> str | None:
+    def _sql(self, described: Description) -> str | None:
         if "long_sql" not in described:
             return described.get("sql")
         for selection in self._at_hand:
@@ -115,8 +116,8 @@ class SelectionFinder:
                 return selection._sql
         raise PacklakeError("Its SQL was too long for a state. Pass that selection as Loader(earlier=[selection]).")
 
-    def _table(self, name: str, described: Described) -> pa.Table:
-        """A table that has only grown at its end serves too. If it has not, the selection's ids will show that."""
+    def _table(self, name: str, described: Description) -> pa.Table:
+        """Return a described table. One that has only grown at its end serves too; the ids will show if it has not."""
         if "values" in described:
             return pa.table({key: pa.array(texts, pa.string()) for key, texts in described["values"].items()})
         tables = [
@@ -135,13 +136,15 @@ class SelectionFinder:
 
 
 def _with_inner(selection: Selection) -> Iterator[Selection]:
+    """Yield a selection, and all those that it was made from."""
     yield selection
     for inner in (selection._base, *selection._tables.values()):
         if isinstance(inner, Selection):
             yield from _with_inner(inner)
 
 
-def _table(selection: Selection, name: str) -> Described:
+def _table(selection: Selection, name: str) -> Description:
+    """Describe one of a selection's tables by a digest, and by its values too if they are a little text."""
     table: pa.Table = selection._tables[name]
     described = {"digest": _table_digest(selection, name), "rows": len(table)}
     is_text = all(pa.types.is_string(kind) or pa.types.is_large_string(kind) for kind in table.schema.types)

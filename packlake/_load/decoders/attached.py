@@ -53,17 +53,17 @@ def decode_attached(
         return True
 
     def decode_video(pictures: PictureField, number: int) -> bool:
-        def on(background: Colour) -> Pixels:
+        def decode_on(background: Colour) -> Pixels:
             canvas = pictures.canvas(number)
             VIDEOS.decode(pictures._replace(background=background, canvas=lambda _: canvas), number)
             return canvas
 
         if mode == "RGB":
-            decoded[number] = on(pictures.background)
+            decoded[number] = decode_on(pictures.background)
         elif mode == "L":
-            decoded[number] = planes.luma(np.moveaxis(on(planes.BLACK), 0, -1))[None]
+            decoded[number] = planes.luma(np.moveaxis(decode_on(planes.BLACK), 0, -1))[None]
         else:  # the opacity is what a change of background does not change
-            clear = on(WHITE)[1:2].astype(np.int16) - on(planes.BLACK)[1:2]
+            clear = decode_on(WHITE)[1:2].astype(np.int16) - decode_on(planes.BLACK)[1:2]
             decoded[number] = (255 - clear.clip(0, 255)).astype(np.uint8)
         return True
 
@@ -72,6 +72,7 @@ def decode_attached(
 
 
 def _levels(values: NDArray[Any]) -> Pixels:
+    """Return numbers from 0 to 1 as uint8 levels, or raise BadSample for others."""
     scaled = np.rint(values * 255)
     if not ((scaled >= 0) & (scaled <= 255)).all():
         raise BadSample(

@@ -1,4 +1,4 @@
-"""The sound of clips, which is always that of the original video: a smaller copy has none."""
+"""Decoding the sound of clips, which is always that of the original video: a smaller copy has none."""
 
 from __future__ import annotations
 
@@ -22,14 +22,14 @@ if TYPE_CHECKING:
 
 
 class ClipSpan(NamedTuple):
-    """Which part of its video a clip is."""
+    """The stretch of its video that a clip covers."""
 
     clips: Clips
     start: int
     length: int
     fps: float
     duration: float
-    """Like `fps`, that of the whole sample, which may be a range."""
+    """The seconds of the whole sample, which may be a range. `fps` is the whole sample's too."""
 
     def in_file(self, index: FrameIndex) -> tuple[float, float, float]:
         """Return when in the file the clip starts, when its sound ends, and when it ends itself, which may be later."""
@@ -45,7 +45,11 @@ def clip_span(samples: BatchPlan, row: int) -> ClipSpan:
 
 
 def read_audio(
-    samples: BatchPlan, opened: Mapping[int, VideoWindow], form: AudioFormat, work: WorkTally, fetched: PrefetchedBytes
+    samples: BatchPlan,
+    opened: Mapping[int, VideoWindow],
+    audio_format: AudioFormat,
+    work: WorkTally,
+    fetched: PrefetchedBytes,
 ) -> tuple[list[torch.Tensor], dict[int, BadSample]]:
     """Return each sample's (channels, samples), and what failed. `opened` has the windows that pixels came from."""
     is_original = samples.read_from["checksum"] == samples.originals["checksum"]
@@ -58,16 +62,16 @@ def read_audio(
     blobs = read(samples.originals[rows], samples.frame_indexes[rows], choose, work, fetched)
     windows |= {int(rows[number]): window for number, window in blobs.windows.items()}
     faults = {int(rows[number]): error for number, error in blobs.faults.items()}
-    sounds = [torch.zeros(form.channels, 0)] * len(samples)
+    sounds = [torch.zeros(audio_format.channels, 0)] * len(samples)
     for row, window in windows.items():
         try:
-            sounds[row] = decode_clip_audio(window, clip_span(samples, row), form)
+            sounds[row] = decode_clip_audio(window, clip_span(samples, row), audio_format)
         except BadSample as error:
             faults[row] = error
     return sounds, faults
 
 
-def decode_clip_audio(window: VideoWindow, span: ClipSpan, form: AudioFormat) -> torch.Tensor:
+def decode_clip_audio(window: VideoWindow, span: ClipSpan, audio_format: AudioFormat) -> torch.Tensor:
     """Return the sound of one clip: zeros wherever its video has none."""
     from packlake._media.video.decode.audio import decode_audio_into  # image runs need not load FFmpeg
 
@@ -76,15 +80,17 @@ def decode_clip_audio(window: VideoWindow, span: ClipSpan, form: AudioFormat) ->
         raise PacklakeError(f"A video's has_audio was not set by packlake. Drop that column. {REINDEX}")
     start, end, stop = span.in_file(index)
     # All clips of one length get the same count, also where that lies half-way between two numbers.
-    sound = np.zeros((form.channels, int((stop - start) * form.rate + 0.501)), np.float32)
+    sound = np.zeros((audio_format.channels, int((stop - start) * audio_format.rate + 0.501)), np.float32)
     if index.header.get("audio"):
-        decode_audio_into(window.read, index, start, end, form.rate, sound)
+        decode_audio_into(window.read, index, start, end, audio_format.rate, sound)
     return torch.from_numpy(sound)
 
 
 def collate_audio(sounds: Sequence[Any]) -> dict[str, torch.Tensor]:
     """Return a batch's `audio`, filled with zeros to its longest clip, with `audio_length` and `silent`."""
-    if not all(isinstance(one, torch.Tensor) and one.ndim == 2 and len(one) == len(sounds[0]) for one in sounds):
+    if not all(
+        isinstance(tensor, torch.Tensor) and tensor.ndim == 2 and len(tensor) == len(sounds[0]) for tensor in sounds
+    ):
         raise PacklakeError('A transform must keep "audio" as a tensor of (channels, samples). Add others by new keys.')
     lengths = [sound.shape[1] for sound in sounds]
     channels = pad_to_longest([channel for sound in sounds for channel in sound.float()])

@@ -6,3 +6,4 @@ from packlake._load.decoders.image import IMAGES
 from packlake._load.decoders.video import VIDEOS
 
 CPU_DECODERS = (IMAGES, VIDEOS)
+"""A new decoder for `pixels` joins this tuple. Those for a GPU come before it, in `DeviceChoice.pipeline`."""

@@ -33,5 +33,6 @@ def _decode_for_device(pictures: PictureField, number: int) -> bool:
 
 
 IMAGES = Decoder(_is_image, _decode)
+"""The decoder that finishes a still image on the CPU."""
 IMAGES_FOR_DEVICE = Decoder(_is_image, _decode_for_device)
-"""Leaves the resize, the crop and the flip to the device."""
+"""The decoder that leaves an image's resize, crop and flip to the device."""

@@ -29,6 +29,7 @@ Limits = Mapping[str, tuple[range, range]]
 
 @cache
 def library() -> Any:
+    """Return PyNvVideoCodec, or raise an error that says how to install it."""
     try:
         import PyNvVideoCodec
     except (ImportError, OSError, RuntimeError) as error:
@@ -40,14 +41,16 @@ def library() -> Any:
 
 
 def nvdec_decoder(gpu: int) -> Decoder:
-    """Return the CPU's part: it chooses the windows that this GPU can take, and reads their packets."""
+    """Return the decoder that runs on the CPU: it chooses the clips that this GPU can take, and reads their packets."""
     codecs, limits = library(), {}
     for name in _CODECS:
-        can = codecs.GetDecoderCaps(gpuid=gpu, codec=getattr(codecs.cudaVideoCodec, name.upper()))  # 8 bits, 4:2:0
-        if can["supported"]:
+        capabilities = codecs.GetDecoderCaps(
+            gpuid=gpu, codec=getattr(codecs.cudaVideoCodec, name.upper())
+        )  # 8 bits, 4:2:0
+        if capabilities["supported"]:
             limits[name] = (
-                range(can["width_min"], can["width_max"] + 1),
-                range(can["height_min"], can["height_max"] + 1),
+                range(capabilities["width_min"], capabilities["width_max"] + 1),
+                range(capabilities["height_min"], capabilities["height_max"] + 1),
             )
     return Decoder(is_video, partial(_hand_over, limits))
 
@@ -63,23 +66,25 @@ def _hand_over(limits: Limits, pictures: PictureField, number: int) -> bool:
         or 1.5 * video["width"] * video["height"] * len(numbers) > MOST_DEVICE_BYTES
     ):
         return False
-    window = coded_clip(read, index, numbers.tolist())
-    if not window or window.width not in limits[window.codec][0] or window.height not in limits[window.codec][1]:
+    clip = coded_clip(read, index, numbers.tolist())
+    if not clip or clip.width not in limits[clip.codec][0] or clip.height not in limits[clip.codec][1]:
         return False
-    pictures.parcel.add_video(number, window)
+    pictures.parcel.add_video(number, clip)
     return True
 
 
 class NvDec:
-    """The device's part. Each thread needs one of its own, made while its device and stream are current."""
+    """The half of NVDEC decoding that runs on the device. Each thread makes one while its device and stream are
+    current.
+    """
 
     def __init__(self, gpu: int, stream: int) -> None:
         self._decoder = lru_cache(_KEPT_DECODERS)(partial(_new_decoder, gpu, stream))
 
-    def decode(self, window: CodedClip, out: torch.Tensor) -> bool:
-        """Fill (T, H · 3/2, W) with the window's NV12 frames. Returns False if the hardware gives other frames."""
+    def decode(self, clip: CodedClip, out: torch.Tensor) -> bool:
+        """Fill (T, H · 3/2, W) with the clip's NV12 frames. Returns False if the hardware gives other frames."""
         try:
-            if self._decode(window, out):
+            if self._decode(clip, out):
                 return True
         except torch.OutOfMemoryError:
             raise
@@ -88,9 +93,9 @@ class NvDec:
         self._decoder.cache_clear()  # one of them is in the middle of a stream
         return False
 
-    def _decode(self, window: CodedClip, out: torch.Tensor) -> bool:
-        decoder, first = self._decoder(window.codec, window.width, window.height), 0
-        for packets, wanted in window.runs:
+    def _decode(self, clip: CodedClip, out: torch.Tensor) -> bool:
+        decoder, first = self._decoder(clip.codec, clip.width, clip.height), 0
+        for packets, wanted in clip.runs:
             places: dict[int, list[int]] = {}
             for place, frame_number in enumerate(wanted, first):
                 places.setdefault(frame_number, []).append(place)
@@ -112,7 +117,7 @@ class NvDec:
 
 
 def _new_decoder(gpu: int, stream: int, codec: str, width: int, height: int) -> Any:
-    """The decoder works on the caller's stream, so that copies of its frames come before it overwrites them."""
+    """Make a decoder on the caller's stream, so that copies of its frames come before it overwrites them."""
     codecs = library()
     return codecs.CreateDecoder(
         gpuid=gpu,

@@ -42,11 +42,12 @@ def _hand_over(pictures: PictureField, number: int) -> bool:
 
 
 NVJPEG = Decoder(_accepts, _hand_over)
-"""The CPU's part: it chooses the files that `NvJpeg` can take."""
+"""The decoder that runs on the CPU: it chooses the files that `NvJpeg` can take."""
 
 
 @cache
 def library() -> ctypes.CDLL:
+    """Return the nvJPEG library, or raise an error that says how to install it."""
     try:
         files = metadata.files("nvidia-nvjpeg") or ()
         return ctypes.CDLL(str(next(file for file in files if file.name.startswith("libnvjpeg.so")).locate()))
@@ -57,7 +58,7 @@ def library() -> ctypes.CDLL:
 
 
 class NvJpeg:
-    """The device's part. Each thread needs one of its own, made while its device is current."""
+    """The half of JPEG decoding that runs on the device. Each thread makes one while its device is current."""
 
     def __init__(self, device: torch.device, stream: int) -> None:
         self._library, self._stream = library(), ctypes.c_void_p(stream)
@@ -68,7 +69,7 @@ class NvJpeg:
                 status = self._library.nvjpegJpegStateCreate(self._handle, ctypes.byref(self._state))
                 weakref.finalize(self, _destroy, self._library, self._handle, self._state).atexit = False
                 break
-        if status != _SUCCESS or not self._decodes_a_sound_file(device):
+        if status != _SUCCESS or not self._decodes_a_known_file(device):
             raise PacklakeError(f'nvJPEG does not work on {device} (status {status}). Use decode="cpu".')
 
     def decode(self, files: Ints, sizes: Ints, targets: Ints, widths: Ints) -> list[int]:
@@ -88,6 +89,7 @@ class NvJpeg:
         return before + [middle + number for number in after]
 
     def _call(self, files: Ints, sizes: Ints, targets: Ints, widths: Ints) -> bool:
+        """Decode some files in one call to nvJPEG, and return whether it took them all."""
         images = np.zeros((len(files), 8), np.int64)  # nvjpegImage_t: four pointers, then four pitches
         images[:, 0], images[:, 4] = targets, 3 * widths
         arrays = [np.ascontiguousarray(array, np.int64) for array in (files, sizes, images)]
@@ -103,8 +105,8 @@ class NvJpeg:
             raise torch.OutOfMemoryError('nvJPEG has run out of memory. Use a smaller batch, or decode="cpu".')
         return bool(status == _SUCCESS)
 
-    def _decodes_a_sound_file(self, device: torch.device) -> bool:
-        """A decoder that works for no file must not pass for one that refuses each of them."""
+    def _decodes_a_known_file(self, device: torch.device) -> bool:
+        """Try a file that is known to be good, so that a broken decoder cannot pass for one that refuses each file."""
         colour, file = (200, 60, 30), io.BytesIO()
         Image.new("RGB", (64, 64), colour).save(file, "jpeg")
         data, out = np.frombuffer(file.getvalue(), np.uint8), torch.empty((64, 64, 3), dtype=torch.uint8, device=device)

@@ -16,3 +16,4 @@ def _decode(pictures: PictureField, number: int) -> bool:
 
 
 VIDEOS = Decoder(is_video, _decode)
+"""The decoder that finishes a clip on the CPU."""

@@ -17,25 +17,25 @@ from packlake._load.stages.pipeline import OutputSettings, Pipeline
 
 
 def checked_device(device: str | int | torch.device) -> torch.device:
-    """A bare "cuda" stays bare: trainers often choose the GPU after the loader is built."""
+    """Return a device that exists. A bare "cuda" stays bare: trainers often choose the GPU later."""
     try:
-        found = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        torch_device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     except (RuntimeError, TypeError):
         raise PacklakeError(f'{device!r} is not a device. Use a name such as "cpu", "cuda:1" or "mps".') from None
-    backend = getattr(torch, found.type, None)
-    if found.type != "cpu" and backend is not None and hasattr(backend, "is_available"):
+    backend = getattr(torch, torch_device.type, None)
+    if torch_device.type != "cpu" and backend is not None and hasattr(backend, "is_available"):
         present = backend.device_count() if backend.is_available() else 0
-        if (found.index or 0) >= present:
+        if (torch_device.index or 0) >= present:
             raise PacklakeError(
-                f'There is no device "{found}": this PyTorch finds {present} of the kind {found.type}. '
+                f'There is no device "{torch_device}": this PyTorch finds {present} of the kind {torch_device.type}. '
                 'Check the driver and the PyTorch build, or use device="cpu".'
             )
-    return found
+    return torch_device
 
 
 @dataclass(frozen=True)
 class DeviceChoice:
-    """A Loader's `device`, `resize` and `decode`."""
+    """A Loader's `device`, and whether that `resizes` and `decodes` the pictures."""
 
     device: torch.device
     resizes: bool = False
@@ -50,9 +50,10 @@ class DeviceChoice:
         plan: Plan,
         output: OutputSettings,
     ) -> DeviceChoice:
+        """Return what a Loader's arguments ask for, as far as the device and the dataset allow it."""
         check_choice("decode", decode, ("cpu", "gpu"))
         check_choice("resize", resize := resize or decode, ("cpu", "gpu"))
-        found = checked_device("cpu" if device is None else device)
+        torch_device = checked_device("cpu" if device is None else device)
         if resize == "cpu" and decode == "gpu":
             raise PacklakeError('decode="gpu" leaves the pictures on the device, so it cannot go with resize="cpu".')
         if resize == "gpu" and device is None:
@@ -61,16 +62,18 @@ class DeviceChoice:
             raise PacklakeError(
                 'A transform gets cropped pixels on the CPU, so it needs resize="cpu" and decode="cpu".'
             )
-        is_interpreted = found.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
-        resizes = resize == "gpu" and plan.reads_pixels and (found.type == "cuda" or is_interpreted)
-        return cls(found, resizes, resizes and decode == "gpu")
+        is_interpreted = torch_device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+        resizes = resize == "gpu" and plan.reads_pixels and (torch_device.type == "cuda" or is_interpreted)
+        return cls(torch_device, resizes, resizes and decode == "gpu")
 
     def current_device(self) -> torch.device:
+        """Return the device, with the GPU that is current in place of a bare "cuda"."""
         if self.device.type == "cuda" and self.device.index is None:
             return torch.device("cuda", torch.cuda.current_device())
         return self.device
 
     def pipeline(self, plan: Plan, output: OutputSettings) -> Pipeline:
+        """Return the pipeline for this device, with the decoders that the plan's media need on it."""
         decoders: list[Decoder] = []
         if self.decodes and _holds(plan, "image"):
             nvjpeg.library()  # a missing extra shows now, and not at the first JPEG

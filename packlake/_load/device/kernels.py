@@ -38,7 +38,7 @@ def _level(value):
 
 
 @triton.jit
-def resize_down(source, middle, layouts, grids, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def resize_down(memory, middle, layouts, grids, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """Bring each plane to its crop's height, in just those columns that the crop needs."""
     layout, grid = layouts + tl.program_id(0) * 7, grids + tl.program_id(0) * 4
     width, height = tl.load(layout + 3), tl.load(layout + 6)
@@ -46,7 +46,7 @@ def resize_down(source, middle, layouts, grids, ROWS: tl.constexpr, COLUMNS: tl.
         rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
         columns = tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         inside = (rows < height) & (columns < width)
-        lines = source + tl.load(layout) + columns * tl.load(layout + 1)
+        lines = memory + tl.load(layout) + columns * tl.load(layout + 1)
         stride, count = tl.load(layout + 2), tl.load(layout + 4)
         values = _sampled(lines, stride, count, tl.load(grid + 1), tl.load(grid + 3), rows, inside)
         tl.store(middle + tl.load(layout + 5) + rows * width + columns, _level(values).to(tl.uint8), mask=inside)

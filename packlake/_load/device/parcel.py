@@ -27,7 +27,7 @@ _UNTURNED, _NO_MATRIX = (False, False, False), (0.0, 0.0, False)
 
 
 class PictureForm(IntEnum):
-    """What a source is, and so how it lies in the device's memory."""
+    """The form in which a picture is handed over, and so how it lies in the device's memory."""
 
     FINISHED = 0
     """(3, T, H, W), which the CPU has already resized, cropped and flipped."""
@@ -51,32 +51,35 @@ PICTURE = np.dtype(
         ("matrix", np.float64, 3),  # of YUV: the shares of red and blue in luma, and whether the range is full
     ]
 )
+"""The record of one picture in a parcel."""
 
 
 class SealedParcel(NamedTuple):
     """The pictures of one piece of a batch. It holds only arrays and packets, so it can leave a subprocess."""
 
-    sources: NDArray[Any]
+    records: NDArray[Any]
+    """A `PICTURE` for each."""
     room_bytes: int
+    """How much of the device's memory they take, once all are decoded."""
     pixels: NDArray[np.uint8]
     """What the CPU decoded, as it is to lie at the start of the parcel's room."""
     files: NDArray[np.uint8]
     videos: dict[int, CodedClip]
-    """By row."""
+    """The packets of the clips, by row of the batch."""
 
 
 class Parcels(NamedTuple):
-    """Stands in for a batch's `pixels` until the device has made them."""
+    """All parcels of a batch. They stand in for its `pixels` until the device has made those."""
 
     layout: PixelLayout
     crops: Crops
     bars: Ints
     sealed: list[SealedParcel]
-    """Of several sources for one row, the last counts: it is that of a stand-in."""
+    """Of several records for one row, the last counts: it is that of a stand-in."""
 
 
 class Parcel:
-    """Collects the pictures of the rows from `first_row` on. Each is to become its crop, of so many `frames`."""
+    """A parcel collects the pictures of the rows from `first_row` on. Each is to become its crop, with `frames`."""
 
     def __init__(self, first_row: int, crops: list[Crop], frames: int) -> None:
         self._first_row, self._crops, self._frames = first_row, crops, frames
@@ -92,8 +95,9 @@ class Parcel:
         return pixels
 
     def add_decoded(self, number: int, stored: StoredPicture) -> None:
+        """Add an image that the CPU has decoded, and the device is to resize."""
         size, extent = stored.pixels.shape[1::-1], (stored.width / stored.shrink, stored.height / stored.shrink)
-        source = [
+        record = [
             number,
             PictureForm.DECODED,
             0,
@@ -103,11 +107,12 @@ class Parcel:
             EXIF_ORIENTATIONS[stored.orientation],
             _NO_MATRIX,
         ]
-        self._decoded.append((source, stored.pixels))
+        self._decoded.append((record, stored.pixels))
 
     def add_jpeg(self, number: int, start: int, stop: int, header: JpegHeader) -> None:
+        """Add a JPEG for the device to decode. It lies from `start` to `stop` in the buffer that `seal` gets."""
         size = header.width, header.height
-        source = [
+        record = [
             number,
             PictureForm.JPEG,
             0,
@@ -117,23 +122,24 @@ class Parcel:
             EXIF_ORIENTATIONS[header.orientation],
             _NO_MATRIX,
         ]
-        self._coded.append((source, 3 * header.width * header.height))
+        self._coded.append((record, 3 * header.width * header.height))
 
-    def add_video(self, number: int, window: CodedClip) -> None:
-        size, matrix = (window.width, window.height), (window.red_share, window.blue_share, window.full_range)
-        source = [number, PictureForm.VIDEO, 0, (0, 0), size, size, tuple(window.orientation), matrix]
-        self._coded.append((source, self._frames * window.width * window.height * 3 // 2))
-        self._videos[self._first_row + number] = window
+    def add_video(self, number: int, clip: CodedClip) -> None:
+        """Add the packets of a clip for the device to decode."""
+        size, matrix = (clip.width, clip.height), (clip.red_share, clip.blue_share, clip.full_range)
+        record = [number, PictureForm.VIDEO, 0, (0, 0), size, size, tuple(clip.orientation), matrix]
+        self._coded.append((record, self._frames * clip.width * clip.height * 3 // 2))
+        self._videos[self._first_row + number] = clip
 
     def seal(self, files: NDArray[np.uint8], allocate: Allocate) -> SealedParcel:
-        """`files` is the buffer that the piece was read into."""
-        sources = np.array([tuple(source) for source, _ in (*self._decoded, *self._coded)], PICTURE)
+        """Return the pictures as a few arrays. `files` is the buffer that the piece was read into."""
+        records = np.array([tuple(record) for record, _ in (*self._decoded, *self._coded)], PICTURE)
         sizes = np.array([pixels.size for _, pixels in self._decoded] + [size for _, size in self._coded], np.int64)
         starts = np.concatenate([[0], np.cumsum(-(-sizes // _ALIGNMENT) * _ALIGNMENT)])
-        sources["row"] += self._first_row
-        sources["at"] = starts[:-1]
+        records["row"] += self._first_row
+        records["at"] = starts[:-1]
         packed = allocate((int(starts[len(self._decoded)]),), np.dtype(np.uint8))
         for (_, pixels), start in zip(self._decoded, starts.tolist(), strict=False):
             packed[start : start + pixels.size].reshape(pixels.shape)[:] = pixels
         has_jpegs = len(self._coded) > len(self._videos)
-        return SealedParcel(sources, int(starts[-1]), packed, files if has_jpegs else files[:0], self._videos)
+        return SealedParcel(records, int(starts[-1]), packed, files if has_jpegs else files[:0], self._videos)

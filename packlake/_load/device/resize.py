@@ -23,22 +23,22 @@ _launching = threading.Lock()  # neither Triton's first compilation nor its inte
 def resize_into(
     out: torch.Tensor,
     memory: torch.Tensor,
-    sources: NDArray[Any],
+    records: NDArray[Any],
     parcels: Parcels,
-    form: PixelFormat,
+    pixel_format: PixelFormat,
     upload: Callable[[torch.Tensor], torch.Tensor],
 ) -> None:
-    """Fill the sources' crops in `out`, which is a batch's flat memory, from the bytes in `memory`."""
+    """Fill these pictures' crops in `out`, which is a batch's flat memory, from the bytes in `memory`."""
     from packlake._load.device import kernels  # Triton comes only with the builds of torch that have a use for it
 
-    crops, bars = parcels.crops[sources["row"]], parcels.bars[sources["row"]]
-    row_starts, frames, out_heights, out_widths = parcels.layout.places()[sources["row"]].T
+    crops, bars = parcels.crops[records["row"]], parcels.bars[records["row"]]
+    row_starts, frames, out_heights, out_widths = parcels.layout.places()[records["row"]].T
     (lefts, tops), (widths, heights) = corners_in_outputs(crops, bars).T, crops[:, 4:6].T
-    starts, frame_bytes, strides, sizes, extents = _planes(sources, frames[:, None])
-    swap, reverse = sources["turn"][:, None, :1], sources["turn"][:, None, 1:]
+    starts, frame_bytes, strides, sizes, extents = _planes(records, frames[:, None])
+    swap, reverse = records["turn"][:, None, :1], records["turn"][:, None, 1:]
     strides, sizes, extents = (np.where(swap, pairs[..., ::-1], pairs) for pairs in (strides, sizes, extents))
     unchanged = crops[:, [4, 5, 2, 3, 4, 5, 6]] * (1, 1, 0, 0, 1, 1, 0)
-    crops = np.where((sources["kind"] == PictureForm.FINISHED)[:, None], unchanged, crops)
+    crops = np.where((records["kind"] == PictureForm.FINISHED)[:, None], unchanged, crops)
 
     # (N, 3, 2): where each plane's first output pixel begins, and how far apart they are, across and down
     steps = extents / crops[:, None, :2]
@@ -53,7 +53,7 @@ def resize_into(
     columns = np.minimum(np.maximum(origins[..., 0], ends) + reach + 1, sizes[..., 0]).astype(np.int64) - first
     origins[..., 0] -= first
 
-    owners = np.arange(len(sources)).repeat(frames)  # of each frame
+    owners = np.arange(len(records)).repeat(frames)  # of each frame
     numbers = np.arange(len(owners)) - (frames.cumsum() - frames)[owners]
     # Per frame and plane: its first byte, its strides across and down, its columns and rows, its place in `middle`
     # and its rows there; and its origins and steps.
@@ -63,7 +63,7 @@ def resize_into(
     middle_bytes = layouts[..., 3] * layouts[..., 6]
     layouts[..., 5] = middle_bytes.cumsum().reshape(middle_bytes.shape) - middle_bytes
     grids, colours = (
-        table[owners].astype(np.float32) for table in (np.dstack([origins, steps]), _colours(sources, form))
+        table[owners].astype(np.float32) for table in (np.dstack([origins, steps]), _colours(records, pixel_format))
     )
     # Per frame: the place of its crop in `out`, the strides from row to row and from channel to channel, and its size.
     areas = out_heights * out_widths
@@ -81,30 +81,32 @@ def resize_into(
         kernels.resize_across[across_grid](middle, out, *tables, **TILE)
 
 
-def _planes(sources: NDArray[Any], frames: Ints) -> tuple[Ints, Ints, Ints, Ints, Floats]:
-    """Return how the sources lie in memory, in their stored axes.
+def _planes(records: NDArray[Any], frames: Ints) -> tuple[Ints, Ints, Ints, Ints, Floats]:
+    """Return how the pictures lie in memory, in their stored axes.
 
     That is each plane's first byte (N, 3), the bytes from frame to frame (N,), and each plane's strides, size and
     extent (N, 3, 2).
     """
-    is_planar, is_nv12 = (sources["kind"][:, None] == kind for kind in (PictureForm.FINISHED, PictureForm.VIDEO))
-    width, area, plane = sources["size"][:, :1], sources["size"].prod(axis=1, keepdims=True), np.arange(3)
+    is_planar, is_nv12 = (records["kind"][:, None] == kind for kind in (PictureForm.FINISHED, PictureForm.VIDEO))
+    width, area, plane = records["size"][:, :1], records["size"].prod(axis=1, keepdims=True), np.arange(3)
     halving = np.where(is_nv12 & (plane > 0), 2, 1)
     starts = np.where(is_planar, plane * frames * area, np.where(is_nv12, (plane > 0) * (area + plane - 1), plane))
     across = np.where(is_planar | is_nv12, halving, 3)
     strides = np.dstack([across, across * width // halving])
     frame_bytes = np.where(is_nv12, area * 3 // 2, area)[:, 0]
-    sizes, extents = sources["size"][:, None] // halving[..., None], sources["extent"][:, None] / halving[..., None]
-    return sources["at"][:, None] + starts, frame_bytes, strides, sizes, extents
+    sizes, extents = records["size"][:, None] // halving[..., None], records["extent"][:, None] / halving[..., None]
+    return records["at"][:, None] + starts, frame_bytes, strides, sizes, extents
 
 
-def _colours(sources: NDArray[Any], form: PixelFormat) -> Floats:
-    """Return (N, 3, 6): for red, green and blue the shares of the three planes, an offset, and `form`'s two factors."""
-    colours = np.zeros((len(sources), 3, 6))
+def _colours(records: NDArray[Any], pixel_format: PixelFormat) -> Floats:
+    """Return (N, 3, 6): for red, green and blue the shares of the three planes, an offset, the scale and the shift."""
+    colours = np.zeros((len(records), 3, 6))
     colours[..., :3] = np.eye(3)
-    colours[..., 4], colours[..., 5] = (1, 0) if form.dtype == torch.uint8 else (form.scale, form.shift)
-    for number in np.flatnonzero(sources["kind"] == PictureForm.VIDEO).tolist():
-        red, blue, full_range = sources["matrix"][number].tolist()
+    colours[..., 4], colours[..., 5] = (
+        (1, 0) if pixel_format.dtype == torch.uint8 else (pixel_format.scale, pixel_format.shift)
+    )
+    for number in np.flatnonzero(records["kind"] == PictureForm.VIDEO).tolist():
+        red, blue, full_range = records["matrix"][number].tolist()
         luma = np.array([red, 1 - red - blue, blue])
         to_yuv = np.array([luma, ((0, 0, 1) - luma) / (2 - 2 * blue), ((1, 0, 0) - luma) / (2 - 2 * red)])
         to_rgb = np.linalg.inv(to_yuv) * (1 if full_range else (255 / 219, 255 / 224, 255 / 224))

@@ -33,25 +33,25 @@ _log = logging.getLogger("packlake")
 
 
 class DeviceStage:
-    """`run` works on the calling thread's own stream; `hand_over` gives its result to the training thread."""
+    """The stage that finishes batches on a device. `run` works on the calling thread's own stream."""
 
     def __init__(self, device: torch.device, pipeline: Pipeline) -> None:
-        self._device, self._conversion = device, pipeline.conversion
+        self._device, self._picture_formats = device, pipeline.picture_formats
         self._on_cpu = replace(pipeline, device_decoders=())
         self._per_thread = threading.local()
         self._video_threads = ThreadPoolExecutor(_VIDEO_THREADS, "packlake-nvdec")
 
-    def run(self, made: BatchResult) -> BatchResult:
-        """Returns when the batch is finished: only then may its host memory be reused."""
-        with made.work.timing("device"), self._on_stream():
-            batch = made.batch
+    def run(self, result: BatchResult) -> BatchResult:
+        """Move a batch to the device and finish it. It returns once that is done and the host memory may be reused."""
+        with result.work.timing("device"), self._on_stream():
+            batch = result.batch
             if isinstance(batch.get("pixels"), Parcels):
                 share = share_of(batch["position"])
                 pixels = self._pixels(batch, share)
                 if pixels is None:
-                    made = plan_and_make_batch(self._on_cpu, share)._replace(after=made.after, work=made.work)
-                batch = made.batch if pixels is None else batch | {"pixels": pixels}
-            return made._replace(batch=self._conversion.apply(map_tensors(batch, self._upload)))
+                    result = plan_and_make_batch(self._on_cpu, share)._replace(after=result.after, work=result.work)
+                batch = result.batch if pixels is None else batch | {"pixels": pixels}
+            return result._replace(batch=self._picture_formats.apply(map_tensors(batch, self._upload)))
 
     def apply(self, function: Callable[[Batch], Any], batch: Batch) -> Any:
         """Call a function on a batch that `run` has finished, and bring the tensors that it adds to the device too."""
@@ -59,6 +59,7 @@ class DeviceStage:
             return map_tensors(function(batch), self._upload)
 
     def hand_over(self, batch: Batch) -> Batch:
+        """Give a finished batch to the calling thread, whose stream will use its tensors."""
         if self._device.type != "cuda":
             return batch
         stream = torch.cuda.current_stream(self._device)
@@ -70,22 +71,26 @@ class DeviceStage:
         return map_tensors(batch, claim)
 
     def close(self) -> None:
+        """End the threads that decode videos."""
         self._video_threads.shutdown(cancel_futures=True)
 
     def _pixels(self, batch: Batch, share: RankShare) -> torch.Tensor | list[torch.Tensor] | None:
-        """Return None if a sample that the hardware refuses is unreadable on the CPU too, and so needs a stand-in."""
+        """Decode and resize a batch's parcels, and return its `pixels`.
+
+        Return None if a sample that the hardware refuses is unreadable on the CPU too, and so needs a stand-in.
+        """
         parcels: Parcels = batch["pixels"]
-        form, layout = self._conversion.pixels, parcels.layout
-        out = torch.empty(layout.size, dtype=form.dtype, device=self._device)
+        pixel_format, layout = self._picture_formats.pixels, parcels.layout
+        out = torch.empty(layout.size, dtype=pixel_format.dtype, device=self._device)
         if parcels.bars.any():
             levels = torch.tensor(self._on_cpu.output.background, dtype=torch.uint8, device="cpu")
-            background = form.convert(self._upload(levels).view(3, 1, 1, 1), 0)
+            background = pixel_format.convert(self._upload(levels).view(3, 1, 1, 1), 0)
             for run in layout.runs:
                 layout.block(out, run.rows.start, len(run.rows)).copy_(background)
         pixels, frames = layout.pixels(out), layout.places()[:, 1].tolist()
         for group in _in_groups(_without_replaced(parcels.sealed)):
-            memory, sources, refused = self._decode(group, frames)
-            resize_into(out, memory, sources, parcels, form, self._upload)
+            memory, records, refused = self._decode(group, frames)
+            resize_into(out, memory, records, parcels, pixel_format, self._upload)
             for row in refused:
                 _log.info('The GPU did not decode "%s", so the CPU does.', batch["id"][row])
                 alone = plan_and_make_batch(
@@ -93,31 +98,31 @@ class DeviceStage:
                 ).batch
                 if alone["id"][0] != batch["id"][row]:
                     return None
-                pixels[row].copy_(form.convert(self._upload(alone["pixels"][0]), 0))
+                pixels[row].copy_(pixel_format.convert(self._upload(alone["pixels"][0]), 0))
         return pixels
 
     def _decode(self, group: Sequence[SealedParcel], frames: list[int]) -> tuple[torch.Tensor, NDArray[Any], list[int]]:
-        """Return the memory that holds some parcels' pictures, their sources in it, and the rows that were refused."""
-        counts = [len(parcel.sources) for parcel in group]
+        """Return the memory that holds some parcels' pictures, their records, and the rows that were refused."""
+        counts = [len(parcel.records) for parcel in group]
         starts = np.cumsum([0, *(parcel.room_bytes for parcel in group)])
-        sources = np.concatenate([parcel.sources for parcel in group])
-        sources["at"] += starts[:-1].repeat(counts)
+        records = np.concatenate([parcel.records for parcel in group])
+        records["at"] += starts[:-1].repeat(counts)
         # The decoders write from streams of their own, and kernels queued on ours may still read this memory.
         self._wait()
         memory = torch.empty(int(starts[-1]), dtype=torch.uint8, device=self._device)
-        windows = {row: window for parcel in group for row, window in parcel.videos.items()}
+        clips = {row: clip for parcel in group for row, clip in parcel.videos.items()}
         videos = {}
-        for row, at in sources[sources["kind"] == PictureForm.VIDEO][["row", "at"]].tolist():
-            shape = frames[row], windows[row].height * 3 // 2, windows[row].width
+        for row, at in records[records["kind"] == PictureForm.VIDEO][["row", "at"]].tolist():
+            shape = frames[row], clips[row].height * 3 // 2, clips[row].width
             target = memory[at : at + shape[0] * shape[1] * shape[2]].view(shape)
-            videos[row] = self._video_threads.submit(self._decode_video, windows[row], target)
+            videos[row] = self._video_threads.submit(self._decode_video, clips[row], target)
         for parcel, start in zip(group, starts.tolist(), strict=False):
             if len(parcel.pixels):
                 memory[start : start + len(parcel.pixels)].copy_(torch.from_numpy(parcel.pixels), non_blocking=True)
         refused = []
-        if (is_jpeg := sources["kind"] == PictureForm.JPEG).any():
+        if (is_jpeg := records["kind"] == PictureForm.JPEG).any():
             jpegs, buffers = (
-                sources[is_jpeg],
+                records[is_jpeg],
                 np.repeat([parcel.files.ctypes.data for parcel in group], counts)[is_jpeg],
             )
             if not hasattr(self._per_thread, "nvjpeg"):
@@ -127,14 +132,14 @@ class DeviceStage:
             refused = jpegs["row"][
                 self._per_thread.nvjpeg.decode(buffers + first, stop - first, targets, widths)
             ].tolist()
-        return memory, sources, refused + [row for row, decoding in videos.items() if not decoding.result()]
+        return memory, records, refused + [row for row, decoding in videos.items() if not decoding.result()]
 
-    def _decode_video(self, window: Any, target: torch.Tensor) -> bool:
+    def _decode_video(self, clip: Any, target: torch.Tensor) -> bool:
         with self._on_stream():
             if not hasattr(self._per_thread, "nvdec"):
                 self._wait()  # a thread's first call to CUDA makes the device's context its current one
                 self._per_thread.nvdec = NvDec(self._device.index or 0, self._stream_address())
-            return self._per_thread.nvdec.decode(window, target)
+            return self._per_thread.nvdec.decode(clip, target)
 
     @contextmanager
     def _on_stream(self) -> Iterator[None]:
@@ -183,21 +188,22 @@ def _work_beside_graph_capture() -> None:
 
 
 def _without_replaced(parcels: list[SealedParcel]) -> list[SealedParcel]:
-    last = {row: number for number, parcel in enumerate(parcels) for row in parcel.sources["row"].tolist()}
-    if len(last) == sum(len(parcel.sources) for parcel in parcels):
+    """Return the parcels without the pictures for which a stand-in has come later."""
+    last = {row: number for number, parcel in enumerate(parcels) for row in parcel.records["row"].tolist()}
+    if len(last) == sum(len(parcel.records) for parcel in parcels):
         return parcels
-    kept = ([last[row] == number for row in parcel.sources["row"].tolist()] for number, parcel in enumerate(parcels))
-    return [parcel._replace(sources=parcel.sources[rows]) for parcel, rows in zip(parcels, kept, strict=True)]
+    kept = ([last[row] == number for row in parcel.records["row"].tolist()] for number, parcel in enumerate(parcels))
+    return [parcel._replace(records=parcel.records[rows]) for parcel, rows in zip(parcels, kept, strict=True)]
 
 
 def _in_groups(parcels: list[SealedParcel]) -> Iterator[list[SealedParcel]]:
-    """A batch of web photos is one group. One of camera photos or clips would fill the device's memory."""
+    """Yield the parcels in groups that fit `MOST_DEVICE_BYTES`. Web photos make one; camera photos or clips, more."""
     group, size_bytes = list[SealedParcel](), 0
     for parcel in parcels:
         if group and size_bytes + parcel.room_bytes > MOST_DEVICE_BYTES:
             yield group
             group, size_bytes = [], 0
-        if len(parcel.sources):
+        if len(parcel.records):
             group.append(parcel)
             size_bytes += parcel.room_bytes
     if group:

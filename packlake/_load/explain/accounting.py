@@ -1,4 +1,4 @@
-"""Accounting for every selected row, from metadata alone."""
+"""Accounting for every selected row in one epoch, from metadata alone."""
 
 from __future__ import annotations
 
@@ -22,35 +22,36 @@ from packlake._plan.order.tokens import TokenSchedule
 from packlake._plan.zoom import Zoom
 
 DROPPED = 'in a last, short batch, with remainder="drop"'
-_BLOCK = 1 << 20
+_AT_ONCE = 1 << 20
 _MEASURED_ZOOMS = 4096
 
 
 def candidate_uses(
     plan: Plan, schedule: Schedule, epoch: int
 ) -> tuple[list[NDArray[np.int32]], list[NDArray[np.int32]]]:
-    """Per part and entry: how often the epoch plans to use it, and how often it does without the dropped batches."""
+    """Return for each part how often an epoch uses each candidate: as planned, and without the dropped batches."""
     epoch = plan.settings.drawn_as(epoch)
     planned = [np.zeros(len(part.catalog.candidates), dtype=np.int32) for part in plan.parts]
     for slots in plan.buckets:
         for owner, (pool, quota) in enumerate(zip(slots.pools, slots.quotas, strict=True)):
             rounds, rest = divmod(quota, pool.size)
             planned[pool.part][pool.start : pool.start + pool.size] = rounds
-            for first in range(0, rest, _BLOCK):
-                planned[pool.part][slots.candidates(owner, epoch, np.arange(first, min(first + _BLOCK, rest)))] += 1
+            for first in range(0, rest, _AT_ONCE):
+                planned[pool.part][slots.candidates(owner, epoch, np.arange(first, min(first + _AT_ONCE, rest)))] += 1
     delivered = [uses.copy() for uses in planned]
     for number, slots in enumerate(plan.buckets):
-        for part, entry, _ in slots.picks(epoch, schedule.dropped_slots(epoch, number)).tolist():
-            delivered[part][entry] -= 1
+        for part, candidate, _ in slots.picks(epoch, schedule.dropped_slots(epoch, number)).tolist():
+            delivered[part][candidate] -= 1
     return planned, delivered
 
 
 def row_uses(part: PlannedPart, uses: NDArray[np.int32]) -> NDArray[np.float64]:
-    """From uses per entry to uses per row of the selection."""
+    """Add up the uses of a part's candidates for each row of its selection."""
     return np.bincount(part.catalog.candidates["row"], uses, len(part.catalog.selection)).astype(np.float64, copy=False)
 
 
 def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -> Explanation:
+    """Return the account of one epoch over all ranks. `by` names a column whose values are counted too."""
     catalogs = [part.catalog for part in plan.parts]
     planned, delivered = candidate_uses(plan, schedule, epoch)
 
@@ -101,7 +102,7 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
         advice=None if packed else advise_blocks(plan, requests),
         by={}
         if by is None
-        else count_by_value(by, [one.selection for one in catalogs], map(row_uses, plan.parts, delivered)),
+        else count_by_value(by, [catalog.selection for catalog in catalogs], map(row_uses, plan.parts, delivered)),
         _fuller=f"; a budget of {fuller.tokens.tokens:,} would fill {fuller.filled:.1%}" if fuller else "",
         _by_column=by,
         frozen=plan.settings.frozen,
@@ -113,42 +114,44 @@ def explain(plan: Plan, schedule: Schedule, epoch: int, by: str | None = None) -
 
 
 def _zoomed_away(plan: Plan, pools: Sequence[CandidatePool], epoch: int) -> list[float]:
-    """Plan some entries of each pool of a part, and return the mean share of their pictures that is cut away."""
+    """Plan some candidates of each pool of a part, and return the mean share of their pictures that is cut away."""
     total, shares = sum(pool.size for pool in pools), []
     for pool in pools:
         count = min(pool.size, 1 + _MEASURED_ZOOMS * pool.size // total)
-        entries, bucket = pool.start + np.arange(count) * pool.size // count, pool.bucket
+        candidates, bucket = pool.start + np.arange(count) * pool.size // count, pool.bucket
         shapes = np.tile((bucket.width, bucket.height, bucket.frames), (count, 1))
         crops = plan.samples(
-            SamplePicks(np.full(count, pool.part), entries, shapes, np.zeros_like(entries), epoch)
+            SamplePicks(np.full(count, pool.part), candidates, shapes, np.zeros_like(candidates), epoch)
         ).crops
         shares.append(1 - float((crops[:, 4:6] / crops[:, :2]).prod(axis=1).mean()))
     return shares
 
 
 def _caption_shares(plan: Plan, delivered: list[NDArray[np.int32]]) -> dict[str, float]:
+    """Return `Explanation.captions`, given how often each candidate is delivered."""
     samples: dict[str, float] = defaultdict(float)
     for part, uses in zip(plan.parts, delivered, strict=True):
         by_row, first, kept = row_uses(part, uses), 0, 1 - part.captions.dropout
         samples["(dropout)"] += part.captions.dropout * by_row.sum()
         for batch in part.catalog.selection._rows.batches(part.caption_columns.values()):
-            own, first = by_row[first : first + len(batch)] * kept, first + len(batch)
+            captioned, first = by_row[first : first + len(batch)] * kept, first + len(batch)
             weights = {
                 name: part.captions.weights[name] * has_text(batch, [column])
                 for name, column in part.caption_columns.items()
             }
             total = sum(weights.values(), np.zeros(len(batch)))
-            samples["(trigger only)" if part.captions.trigger else "(none)"] += own[total == 0].sum()
+            samples["(trigger only)" if part.captions.trigger else "(none)"] += captioned[total == 0].sum()
             for name, weight in weights.items():
-                samples[name] += (own * weight / np.where(total, total, 1)).sum()
+                samples[name] += (captioned * weight / np.where(total, total, 1)).sum()
     whole = sum(samples.values())
     return {name: float(count / whole) for name, count in sorted(samples.items(), key=lambda pair: -pair[1]) if count}
 
 
 def count_uncaptioned(plan: Plan) -> int:
+    """Return the number of selected rows whose caption is always empty."""
     return sum(
         part.catalog.count_uncaptioned(
-            [own for name, own in part.caption_columns.items() if part.captions.weights[name]]
+            [column for name, column in part.caption_columns.items() if part.captions.weights[name]]
         )
         for part in plan.parts
         if not part.captions.trigger
@@ -156,6 +159,7 @@ def count_uncaptioned(plan: Plan) -> int:
 
 
 def left_out_warning(plan: Plan, schedule: Schedule) -> str | None:
+    """Return the warning that a dataset gives if its epochs leave out selected rows, or None."""
     reasons = _never_used(plan) + Counter({DROPPED: sum(map(schedule.dropped, range(len(plan.buckets))))})
     if not reasons:
         return None
@@ -169,4 +173,5 @@ def left_out_warning(plan: Plan, schedule: Schedule) -> str | None:
 
 
 def _never_used(plan: Plan) -> Counter[str]:
+    """Count by reason the rows that have no candidate."""
     return sum((Counter(part.catalog.left_out) for part in plan.parts), Counter[str]())

@@ -14,7 +14,7 @@ _VALUES_SHOWN = 40
 
 @dataclass(frozen=True, repr=False)
 class Explanation:
-    """One epoch over all ranks. `selected` = `used` + `resting` + the sum of `left_out`."""
+    """An Explanation accounts for one epoch over all ranks. `selected` = `used` + `resting` + the sum of `left_out`."""
 
     epoch: int
     """The epoch that is described."""
@@ -74,7 +74,7 @@ class Explanation:
         return self._text({})
 
     def _text(self, examples: Mapping[str, Sequence[str]]) -> str:
-        """`examples` has some ids for each reason."""
+        """Return the printed summary. `examples` has some ids for each reason to leave rows out."""
         which = "Every epoch" if self.frozen else f"Epoch {self.epoch}"
         lines = [
             f"{which}: {counted(self.steps, 'step')} on {counted(self.world_size, 'rank')}, "

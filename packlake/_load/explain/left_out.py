@@ -1,4 +1,4 @@
-"""The ids behind an explanation's counts."""
+"""Listing the ids of the rows that an epoch leaves out, which an explanation only counts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ UNSELECTED = "not selected by the SQL"
 
 
 class LeftOut(NamedTuple):
-    """Some rows with one reason. The same reason may come again."""
+    """Some rows that are left out for one reason. The same reason may come again."""
 
     reason: str
     part: int | None
@@ -26,19 +26,19 @@ class LeftOut(NamedTuple):
 
 
 def left_out(plan: Plan, schedule: Schedule, epoch: int) -> Iterator[LeftOut]:
-    """Every row that the epoch leaves out, except those that only wait for their turn."""
+    """Yield every row that an epoch leaves out, except those that only wait for their turn."""
     for number, (part, *uses) in enumerate(zip(plan.parts, *candidate_uses(plan, schedule, epoch), strict=True)):
-        planned, delivered = (row_uses(part, one) > 0 for one in uses)
+        planned, delivered = (row_uses(part, counts) > 0 for counts in uses)
         usable = np.zeros_like(planned)
         usable[part.catalog.candidates["row"]] = True
         first = 0
         for batch in part.catalog.selection._rows.batches(["id", *part.catalog.columns]):
-            own, first = slice(first, first + len(batch)), first + len(batch)
-            if not usable[own].all():
-                unusable = batch.filter(~usable[own])
+            in_batch, first = slice(first, first + len(batch)), first + len(batch)
+            if not usable[in_batch].all():
+                unusable = batch.filter(~usable[in_batch])
                 for reason, rows in part.catalog.find(unusable).left_out.items():
                     yield LeftOut(reason, number, unusable["id"].take(rows))
-            if (dropped := planned[own] & ~delivered[own]).any():
+            if (dropped := planned[in_batch] & ~delivered[in_batch]).any():
                 yield LeftOut(DROPPED, number, batch["id"].filter(dropped))
     by_lake: dict[tuple[str, int], list[Selection]] = {}
     for selection in plan.settings.mix.parts:
@@ -48,7 +48,7 @@ def left_out(plan: Plan, schedule: Schedule, epoch: int) -> Iterator[LeftOut]:
 
 
 def _unselected(selections: list[Selection]) -> Iterator[LeftOut]:
-    """Of one version of one lake."""
+    """Yield the rows of one version of one lake that none of these selections of it has."""
     if any(selection._all_sql() is None for selection in selections):
         return
     chosen = pa.concat_tables(

@@ -21,7 +21,7 @@ _WORTHWHILE_SAVING, _LEAST_REQUESTS = 4, 1000
 
 
 class RequestCounts(NamedTuple):
-    """Of one epoch over all ranks, without a disk cache."""
+    """The requests of one epoch over all ranks, without a disk cache: under the default shuffle, and in blocks."""
 
     singly: int
     in_blocks: int
@@ -34,14 +34,16 @@ def estimate_requests(plan: Plan) -> RequestCounts:
         for pool, quota in zip(slots.pools, slots.quotas, strict=True):
             samples[pool.part] += quota
     for number, part in enumerate(plan.parts):
-        entries, blocks = sample_blocks(part.catalog, plan.stored_in(part))
-        if not len(entries):
+        candidates, blocks = sample_blocks(part.catalog, plan.stored_in(part))
+        if not len(candidates):
             continue
         pools = part.catalog.pools(number)
         shapes = np.array([(pool.bucket.width, pool.bucket.height, pool.bucket.frames) for pool in pools])
-        shapes = shapes[np.searchsorted([pool.start for pool in pools], entries, "right") - 1]
-        planned = plan.samples(SamplePicks(np.full_like(entries, number), entries, shapes, np.zeros_like(entries), 0))
-        total += np.array(_count(plan, planned, blocks)) * samples[number] / len(entries)
+        shapes = shapes[np.searchsorted([pool.start for pool in pools], candidates, "right") - 1]
+        planned = plan.samples(
+            SamplePicks(np.full_like(candidates, number), candidates, shapes, np.zeros_like(candidates), 0)
+        )
+        total += np.array(_count(plan, planned, blocks)) * samples[number] / len(candidates)
     return RequestCounts(*map(round, total.tolist()))
 
 
@@ -59,7 +61,7 @@ def advise_blocks(plan: Plan, requests: RequestCounts) -> str | None:
 
 def _count(plan: Plan, samples: BatchPlan, blocks: Ints) -> tuple[int, int]:
     """Return the requests of some samples, singly and in these blocks. A clip takes two either way."""
-    fields = [*media_of(plan, samples), *((list(range(len(samples))), one) for one in samples.cached.values())]
+    fields = [*media_of(plan, samples), *((list(range(len(samples))), entries) for entries in samples.cached.values())]
     for_clips, blobs, by_block = 0, 0, dict[int, list[ByteRange]]()
     for rows, locators in fields:
         remote = where_remote(locators)

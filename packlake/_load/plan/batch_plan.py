@@ -27,17 +27,18 @@ Objects = NDArray[np.object_]
 
 
 class SamplePicks(NamedTuple):
-    """Which entries of the parts' catalogs some samples are. Each array has one row for each sample."""
+    """Which candidates of which parts some samples are. Each array has one row for each sample."""
 
     parts: Ints
     candidates: Ints
     shapes: Ints
     """(N, 3): the output's width, height and frames."""
     turns: Ints
-    """How often the epoch has used the entry before. Without an epoch: which of the entry's fixed views is meant."""
+    """How often the epoch has used the candidate before. Without an epoch: which of its fixed views is meant."""
     epoch: int | None
 
     def where(self, chosen: NDArray[Any]) -> SamplePicks:
+        """Return the picks that a mask or some indexes choose."""
         return SamplePicks(
             self.parts[chosen], self.candidates[chosen], self.shapes[chosen], self.turns[chosen], self.epoch
         )
@@ -54,8 +55,9 @@ class BatchPlan:
     draws: Objects
     """Each sample's `Draws`, for its transform and its stand-ins."""
     originals: Locators
+    """Each row's `media`."""
     read_from: Locators
-    """What is read for `pixels`: the original, or a smaller copy that is large enough."""
+    """The blob that is read for `pixels`: the original, or a smaller copy that is large enough."""
     crops: Crops
     bars: Ints
     """(N, 2): by how much each output is wider and higher than its crop, with `crop="pad"`."""
@@ -64,14 +66,16 @@ class BatchPlan:
     starts: Ints
     """The first frame of each window, counted after `fps` or `frame_step`."""
     frames: Ints
+    """The length of each window; 1 for an image."""
     fps: Floats
+    """The rate of each whole video, as `durations` is its seconds. Both are 0 without clips."""
     durations: Floats
     frame_indexes: Objects
     """The row's `_frame_index`, which says where the frame index of each of its videos lies."""
     values: dict[str, Objects]
     """The lake's further columns. One that a part's lake lacks is None."""
     cached: dict[str, Locators]
-    """Each cache's entry."""
+    """By the name of a cache, where each sample's entry lies."""
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -81,10 +85,13 @@ class BatchPlan:
 
 
 def concatenate(plans: Sequence[BatchPlan]) -> BatchPlan:
+    """Return one plan with the samples of all these, in order."""
     return plans[0] if len(plans) == 1 else _combined(plans, np.concatenate)
 
 
 def _combined(plans: Sequence[BatchPlan], combine: Callable[[list[Any]], Any]) -> BatchPlan:
+    """Return the plan in which each array is what `combine` makes of that array of all the plans."""
+
     def field(values: Sequence[Any]) -> Any:
         if isinstance(values[0], dict):
             return {name: combine([value[name] for value in values]) for name in values[0]}
@@ -97,7 +104,7 @@ def plan_part(settings: PlanSettings, part: PlannedPart, picks: SamplePicks, col
     """Plan samples that are all of one part, with the values of these further columns but without cached entries."""
     catalog, options, count = part.catalog, part.catalog.options, len(picks.candidates)
     selection, starts = catalog.selection, catalog.candidates["start"][picks.candidates].astype(np.int64)
-    starts, barred = starts.clip(min=RANDOM_START), (RANDOM_START - starts).clip(min=0)  # see Found.start
+    starts, barred = starts.clip(min=RANDOM_START), (RANDOM_START - starts).clip(min=0)  # see Candidates
     spelled = {name: find_column(name, selection._rows.schema.names) for name in columns}
     rows = part.rows(picks.candidates, part.planned_from(columns))
 
@@ -171,7 +178,7 @@ def _variants(settings: PlanSettings, ids: list[str], draws: list[Draws], name: 
 
 
 def _objects(values: Sequence[Any]) -> Objects:
-    """np.array would make further axes of values that are lists."""
+    """Return a one-dimensional array of objects. `np.array` would make further axes of values that are lists."""
     return np.fromiter(values, object, len(values))
 
 

@@ -12,6 +12,7 @@ from packlake._load.plan.plan import Plan
 
 
 def is_video(locators: Locators) -> NDArray[np.bool_]:
+    """Return which of these blobs are videos."""
     return locators["kind"] == "video"
 
 
@@ -26,5 +27,5 @@ def blobs_of(plan: BatchPlan, bound: BoundColumn) -> tuple[list[int], Locators]:
 
 def media_of(plan: Plan, samples: BatchPlan) -> list[tuple[list[int], Locators]]:
     """Return `blobs_of` for each field that is read: the samples' own pictures, and then the columns of blobs."""
-    own = [(list(range(len(samples))), samples.read_from)] if plan.reads_pixels else []
-    return own + [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds_blobs]
+    pixels = [(list(range(len(samples))), samples.read_from)] if plan.reads_pixels else []
+    return pixels + [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds_blobs]

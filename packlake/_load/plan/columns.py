@@ -30,19 +30,23 @@ class BoundColumn(NamedTuple):
 
     column: Column
     name: str | None
+    """The lake's spelling of its name, or None if every row gets the default."""
     holds: str
-    """One of: value, whole, real (also lists of those two), tensor, image, video (perhaps mixed with images)."""
+    """"whole" or "real" (numbers or lists of them), "tensor", "image", "video" (perhaps with images) or any "value"."""
     is_list: bool
+    """Whether a row has a list of blobs."""
     collate: str | None
     default_length: int | None = None
     """How often a default that is one number is repeated, where it stands for a list."""
 
     @property
     def is_picture(self) -> bool:
+        """Whether it holds images or videos."""
         return self.holds in ("image", "video")
 
     @property
     def holds_blobs(self) -> bool:
+        """Whether its values have to be read from storage."""
         return self.holds in ("image", "video", "tensor")
 
     @property
@@ -52,7 +56,10 @@ class BoundColumn(NamedTuple):
 
 
 def bind_column(key: str, column: Column, catalogs: Sequence[Catalog]) -> BoundColumn:
-    """Whatever could fail at some later batch for lack of a value fails here instead."""
+    """Find out what a column holds in these parts. What could fail at a later batch for lack of a value fails here.
+
+    `key` is the column's name in the batch.
+    """
     schemas = [catalog.selection._rows.schema for catalog in catalogs]
     spellings = [find_column(column.name, visible(schema)) if column.name else None for schema in schemas]
     having = [(catalog, name) for catalog, name in zip(catalogs, spellings, strict=True) if name]
@@ -131,6 +138,7 @@ def _check_picture_default(key: str, column: Column) -> None:
 
 
 def _holds(key: str, types: list[pa.DataType], having: list[tuple[Catalog, str]]) -> str:
+    """Return `BoundColumn.holds` for a column that has these types in the parts that are `having` it."""
     if not any(map(is_locator, types)):
         scalars = [kind.value_type if is_list(kind) else kind for kind in types]
         if not all(is_number(kind) or pa.types.is_boolean(kind) for kind in scalars):
@@ -140,7 +148,7 @@ def _holds(key: str, types: list[pa.DataType], having: list[tuple[Catalog, str]]
         kinds = [
             kind
             for kind in ("tensor", "video", "image")
-            if any(count_kind(c.selection, name, kind) for c, name in having)
+            if any(count_kind(catalog.selection, name, kind) for catalog, name in having)
         ]
         if "tensor" not in kinds or len(kinds) == 1:
             return next(iter(kinds), "image")

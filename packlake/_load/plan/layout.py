@@ -1,4 +1,4 @@
-"""The slots of a dataset's epochs: which entry of which part sits in each slot of each bucket."""
+"""The slots of a dataset's epochs: which candidate of which part sits in each slot of each bucket."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from packlake._plan.order.mixing import BucketSlots, bucket_slots, pool_quotas
 
 
 class OrderSettings(NamedTuple):
-    """The settings of a dataset and its mix that put the entries of its catalogs in order."""
+    """The settings of a dataset and its mix that put its candidates in order. A state stores them by these names."""
 
     weights: Sequence[float] | None
     epoch_size: int | None
@@ -30,11 +30,12 @@ class SlotLayout(NamedTuple):
     """The slots that some catalogs fill."""
 
     buckets: list[BucketSlots]
-    """With `per="batch"`, each part has buckets of its own."""
+    """The slots of each bucket. With `per="batch"`, each part has buckets of its own."""
     blocks: list[Blocks]
-    """Of each part, with `shuffle="blocks"`."""
+    """The blocks of each part, with `shuffle="blocks"`."""
     lane_planner: LanePlanner | None
     digest: str
+    """A hash of the candidates and of how often each is used, by which a state knows its dataset."""
 
 
 def lay_out_slots(catalogs: Sequence[Catalog], ordering: OrderSettings, stored_in: Sequence[str | None]) -> SlotLayout:

@@ -1,4 +1,4 @@
-"""A dataset's settings, and each part of its mix with its catalog and its caption and media columns."""
+"""The parts of a dataset's mix, each with its catalog and the columns of its captions and its media."""
 
 from __future__ import annotations
 
@@ -25,6 +25,8 @@ from packlake._plan.variants import fixed_captions
 
 
 class PlannedPart(NamedTuple):
+    """One selection of a mix, with all that is needed to plan its samples."""
+
     catalog: Catalog
     captions: Captions
     caption_columns: dict[str, str]
@@ -33,12 +35,12 @@ class PlannedPart(NamedTuple):
     """The column of smaller copies to read, or "media"."""
 
     def rows(self, candidates: ArrayLike, columns: Iterable[str] = ()) -> pa.RecordBatch:
-        """Return the id, the caption columns and these further columns of the rows of some entries."""
+        """Return the id, the caption columns and these further columns of the rows of some candidates."""
         wanted = list(dict.fromkeys(["id", *self.caption_columns.values(), *columns]))
         return self.catalog.selection._rows.take_batch(self.catalog.candidates["row"][np.asarray(candidates)], wanted)
 
     def hashes(self, candidates: ArrayLike) -> list[str]:
-        """Return the `hash` of the rows of some entries. Training on pixels alone never needs it."""
+        """Return the `hash` of the rows of some candidates. Training on pixels alone never needs it."""
         rows = self.catalog.selection._rows.take_batch(self.catalog.candidates["row"][np.asarray(candidates)], ["hash"])
         hashes: list[str] = rows["hash"].to_pylist()
         return hashes
@@ -51,7 +53,7 @@ class PlannedPart(NamedTuple):
         return ["id", *self.caption_columns.values(), "media", self.media, *spelled, *video, *self.catalog.borders]
 
     def fixed_captions(self, candidates: ArrayLike, variants: int | None) -> list[list[str]]:
-        """Return all the captions that each of some entries can get, but for dropout."""
+        """Return all the captions that each of some candidates can get, but for dropout."""
         rows = self.rows(candidates)
         pairs = zip(rows["id"].to_pylist(), self.texts(rows), strict=True)
         return [fixed_captions(self.captions, variants, name, texts) for name, texts in pairs]
@@ -65,8 +67,12 @@ class PlannedPart(NamedTuple):
 
 
 def make_parts(settings: PlanSettings, by_shapes_of: Mapping[str, Column] | None) -> list[PlannedPart]:
-    """`by_shapes_of` holds the columns whose tensors decide the buckets, where there are no pictures to do so."""
-    catalogs = [_catalog(settings, number, by_shapes_of) for number in range(len(settings.mix.parts))]
+    """Return the parts of a dataset, with their caption and media columns checked.
+
+    Args:
+        by_shapes_of: the columns whose tensors decide the buckets, where there are no pictures to do so.
+    """
+    catalogs = [_catalog_of_part(settings, number, by_shapes_of) for number in range(len(settings.mix.parts))]
     catalogs = catalogs if by_shapes_of is not None else with_rare_buckets_folded(catalogs)
     copies = list(dict.fromkeys(name for catalog in catalogs for name in _media_columns(catalog)))
     if settings.media is not None and not (isinstance(settings.media, str) and find_column(settings.media, copies)):
@@ -75,10 +81,10 @@ def make_parts(settings: PlanSettings, by_shapes_of: Mapping[str, Column] | None
             "To make smaller copies: packlake shrink LAKE --size 512 --name small. "
             "Attached pictures go in columns=."
         )
-    return [_part(settings, catalog, catalogs) for catalog in catalogs]
+    return [_planned_part(settings, catalog, catalogs) for catalog in catalogs]
 
 
-def _part(settings: PlanSettings, catalog: Catalog, catalogs: list[Catalog]) -> PlannedPart:
+def _planned_part(settings: PlanSettings, catalog: Catalog, catalogs: list[Catalog]) -> PlannedPart:
     captions = catalog.options.captions or Captions()
     # The dataset's own weights may name columns that only some lakes of a mix have.
     sharing = [other for other in catalogs if other.options.captions is catalog.options.captions]
@@ -90,29 +96,31 @@ def _part(settings: PlanSettings, catalog: Catalog, catalogs: list[Catalog]) -> 
                 f'Caption column "{name}" is not in this lake, or holds no text.{did_you_mean(name, choices)} '
                 f"Text columns: {listed(choices)}."
             )
-    spelled = {name: found for name in captions.weights if (found := find_column(name, _text_columns(catalog)))}
+    spelled = {name: column for name in captions.weights if (column := find_column(name, _text_columns(catalog)))}
     return PlannedPart(
         catalog, captions, spelled, find_column(settings.media or "media", _media_columns(catalog)) or "media"
     )
 
 
-def _shaped(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[str, str, bool]]:
+def _shaping_columns(selection: Selection, columns: Mapping[str, Column]) -> list[tuple[str, str, bool]]:
+    """Return the columns whose tensors decide a row's bucket, in the form that `ShapeCatalog` takes."""
     schema = selection._rows.schema
     blobs = [field.name for field in schema if field.type == LOCATOR]
     return [
-        (key, found, column.collate == "pad")
+        (key, name, column.collate == "pad")
         for key, column in columns.items()
-        if column.collate != "list" and (found := find_column(column.name or "", blobs))
+        if column.collate != "list" and (name := find_column(column.name or "", blobs))
     ]
 
 
 def _video_columns(selection: Selection, columns: Mapping[str, Column]) -> list[str]:
+    """Return the lake's names of those further columns that hold a video in some selected row."""
     blobs = [field.name for field in selection._rows.schema if is_locator(field.type) and field.name != "media"]
-    named = {found for column in columns.values() if (found := find_column(column.name or "", blobs))}
+    named = {spelled for column in columns.values() if (spelled := find_column(column.name or "", blobs))}
     return [name for name in named if count_kind(selection, name, "video")]
 
 
-def _catalog(settings: PlanSettings, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
+def _catalog_of_part(settings: PlanSettings, number: int, by_shapes_of: Mapping[str, Column] | None) -> Catalog:
     selection = settings.mix.parts[number]
     options = settings.options._replace(**selection._options)
     what = "The selection" if len(settings.mix.parts) == 1 else f"Part {number} of the mix"
@@ -126,7 +134,7 @@ def _catalog(settings: PlanSettings, number: int, by_shapes_of: Mapping[str, Col
     if by_shapes_of is None:
         catalog = Catalog(selection, options, _video_columns(selection, settings.columns) if options.clips else ())
     else:
-        catalog = ShapeCatalog(selection, options, _shaped(selection, by_shapes_of))
+        catalog = ShapeCatalog(selection, options, _shaping_columns(selection, by_shapes_of))
     if not len(catalog.candidates):
         reasons = "; ".join(f"{count:,}: {reason}" for reason, count in catalog.left_out.items())
         raise PacklakeError(f"{what} gives no samples, because every row is left out ({reasons}).")
@@ -134,7 +142,7 @@ def _catalog(settings: PlanSettings, number: int, by_shapes_of: Mapping[str, Col
 
 
 def _media_columns(catalog: Catalog) -> list[str]:
-    """Only a copy shows the same picture, so that the original can stand in for it."""
+    """Return the columns that `media=` may name: the media, and copies that show the same picture."""
     schema = seen_schema(catalog.selection._snapshot.schema)
     computed = [field for field in schema if field.type == LOCATOR and has_mark(field, COMPUTED)]
     return ["media", *(field.name for field in computed if field.metadata.get(COMPUTED_WITH) != b"derive")]

@@ -53,11 +53,13 @@ class Plan(SamplePlanner):
         return plan
 
     def at_versions(self, versions: Sequence[int]) -> Plan:
+        """Return the plan of the same dataset on these versions of its parts' lakes."""
         mix = self.settings.mix
         parts = tuple(part._at_version(version) for part, version in zip(mix.parts, versions, strict=True))
         return Plan(replace(self.settings, mix=replace(mix, parts=parts)))
 
     def keep_cached(self) -> None:
+        """Note that the plan's results in the cache folder are in use, so that others are removed before them."""
         for part in self.settings.mix.parts:
             part._rows.keep_cached()
         for bound in self.caches:
@@ -66,7 +68,7 @@ class Plan(SamplePlanner):
 
     @property
     def tensor_bytes(self) -> int:
-        """The most that a sample's cached or ready-made tensors take."""
+        """The most bytes that a sample's cached or ready-made tensors take."""
         cached = sum(max(lookup.largest_bytes for lookup in bound.lookups.values()) for bound in self.caches)
         return cached + max(part.catalog.largest_bytes for part in self.parts)
 

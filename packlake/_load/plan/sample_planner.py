@@ -41,8 +41,8 @@ class SamplePlanner:
         columns = dict(settings.columns)
         if self.by_shape and settings.media and all((c.name or "").lower() != "media" for c in columns.values()):
             columns.setdefault("tensor", Column("media"))
-        followed = replace(settings, columns={**columns_behind_caches, **settings.columns})
-        self.parts = make_parts(followed, columns if self.by_shape else None)
+        with_all_columns = replace(settings, columns={**columns_behind_caches, **settings.columns})
+        self.parts = make_parts(with_all_columns, columns if self.by_shape else None)
         catalogs = [part.catalog for part in self.parts]
         self.has_clips = any(catalog.options.clips for catalog in catalogs)
         self.pads = not self.by_shape and any(catalog.options.crop == "pad" for catalog in catalogs)
@@ -60,19 +60,22 @@ class SamplePlanner:
 
     @property
     def versions(self) -> list[int]:
+        """The version of its lake that each part reads."""
         return [part._snapshot.version for part in self.settings.mix.parts]
 
     def stored_in(self, part: PlannedPart) -> str | None:
         """Return the column whose blobs say where a part's samples lie, or None if only caches are read."""
         schema = part.catalog.selection._rows.schema
-        found = (find_column(bound.name or "", schema.names) for bound in self.columns.values())
-        attached = (name for name in found if name and schema.field(name).type == LOCATOR)
+        names = (find_column(bound.name or "", schema.names) for bound in self.columns.values())
+        attached = (name for name in names if name and schema.field(name).type == LOCATOR)
         return part.media if self.reads_pixels else next(attached, None)
 
     def storage(self, part: int) -> Storage:
+        """Return the storage of a part's lake."""
         return self.settings.mix.parts[part]._snapshot.storage
 
     def parts_by_lake(self) -> list[list[int]]:
+        """Return the numbers of the parts, in one list for each lake."""
         lakes: dict[Storage, list[int]] = {}
         for number in range(len(self.parts)):
             lakes.setdefault(self.storage(number), []).append(number)
@@ -87,7 +90,7 @@ class SamplePlanner:
         return [planned[stop - share.rows : stop] for share, stop in zip(shares, stops, strict=True)]
 
     def picks(self, shares: Sequence[RankShare]) -> Ints:
-        """Return the part, entry and turn of each row of some batches of one epoch."""
+        """Return the part, candidate and turn of each row of some batches of one epoch."""
         buckets = np.concatenate([share.row_buckets() for share in shares])
         slots = np.concatenate([share.slots(self.buckets[share.bucket].size) for share in shares])
         return self._picks(shares[0].epoch, buckets, slots)
@@ -105,8 +108,8 @@ class SamplePlanner:
 
     def in_slots(self, epoch: int, bucket: int, slots: Ints, shape: Bucket) -> BatchPlan:
         """Plan what sits in these slots of a bucket, cut to any shape."""
-        parts, entries, turns = self.buckets[bucket].picks(epoch, slots).T
-        return self.samples(SamplePicks(parts, entries, np.tile(_shape(shape), (len(slots), 1)), turns, epoch))
+        parts, candidates, turns = self.buckets[bucket].picks(epoch, slots).T
+        return self.samples(SamplePicks(parts, candidates, np.tile(_shape(shape), (len(slots), 1)), turns, epoch))
 
     def samples(self, picks: SamplePicks) -> BatchPlan:
         """Plan some samples of any parts, in their order."""
@@ -126,6 +129,7 @@ class SamplePlanner:
         return list(hashes)
 
     def _refuse_absent(self, column: str) -> None:
+        """Raise if an export has left out a selected row's blob in this column."""
         for selection in self.settings.mix.parts:
             name = find_column(column, selection._rows.schema.names)
             if name and (count := count_absent(selection, name)):
@@ -135,6 +139,7 @@ class SamplePlanner:
                 )
 
     def _bind(self, columns: Mapping[str, Column]) -> dict[str, BoundColumn]:
+        """Return these further columns bound to the parts, unless one cannot go with the dataset's settings."""
         catalogs = [part.catalog for part in self.parts]
         bound = {name: bind_column(name, column, catalogs) for name, column in columns.items()}
         for name in {column.name for column in bound.values() if column.name and column.is_picture}:

@@ -15,10 +15,11 @@ from packlake._plan.options import Options
 
 @dataclass(frozen=True)
 class PlanSettings:
-    """What a plan is made from."""
+    """Those of a Dataset's arguments that decide which samples its epochs hold, and what is read of them."""
 
     mix: Mix
     options: Options
+    """The dataset's options, which a part's own replace."""
     columns: Mapping[str, Column]
     media: str | None
     seed: int
@@ -26,11 +27,12 @@ class PlanSettings:
     background: Colour
     variants: int | None = None
     derived: Mapping[str, str] = field(default_factory=dict)
-    """Cache → revision."""
+    """The name of each cache → its revision."""
     frozen: bool = False
 
     @property
     def ordering(self) -> OrderSettings:
+        """The settings that put the candidates in order."""
         return OrderSettings(self.mix.weights, self.mix.epoch_size, self.mix.per, self.seed, self.shuffle, self.frozen)
 
     def drawn_as(self, epoch: int) -> int:
@@ -39,8 +41,8 @@ class PlanSettings:
 
     @property
     def by_shape(self) -> bool:
-        """Without a size, rows are batched by the shapes of their tensors: if they are tensors, or no media is read."""
+        """Whether rows are batched by the shapes of their tensors: without a size, if they are tensors or unread."""
         parts = self.mix.parts
-        if any(options.size or options.clips for options in (self.options._replace(**p._options) for p in parts)):
+        if any(options.size or options.clips for options in (self.options._replace(**part._options) for part in parts)):
             return False
         return self.media is None or all(count_kind(part, "media", "tensor") == len(part) for part in parts)

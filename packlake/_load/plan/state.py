@@ -19,7 +19,7 @@ _digests: WeakKeyDictionary[Plan, str] = WeakKeyDictionary()
 
 
 def identity(plan: Plan) -> State:
-    """What decides the order, and the versions it came from."""
+    """Return the values that decide a plan's order, and the versions of the lakes that it reads."""
     parts = [
         {"version": part._snapshot.version, "rows": len(part), "ids": part._facts["digest"]}
         for part in plan.settings.mix.parts
@@ -41,36 +41,37 @@ def unusual_order(per: str, *, frozen: bool) -> State:
 
 
 def differences(ours: Mapping[str, Any], theirs: Mapping[str, Any], there: str) -> list[str]:
-    """Why two identities give different orders, in words. Versions alone do not."""
-    found = [
+    """Return in words why two identities give different orders. Versions alone do not. `there` names `theirs`."""
+    reasons = [
         f"{name} is {ours[key]!r} here and {theirs[key]!r} {there}"
         for key, name in (("order", "packlake's order version"), ("seed", "seed"), ("shuffle", "shuffle"))
         if ours[key] != theirs[key]
     ]
-    found += [
+    reasons += [
         f"{key} is {ours.get(key, usual)!r} here and {theirs.get(key, usual)!r} {there}"
         for key, usual in (("per", "sample"), ("frozen", False))
         if ours.get(key) != theirs.get(key)
     ]
     if len(ours["parts"]) != len(theirs["parts"]):
-        return [*found, f"the mix has {counted(len(ours['parts']), 'part')} here and {len(theirs['parts'])} {there}"]
+        return [*reasons, f"the mix has {counted(len(ours['parts']), 'part')} here and {len(theirs['parts'])} {there}"]
     other_rows = []
-    for number, (own, other) in enumerate(zip(ours["parts"], theirs["parts"], strict=True)):
-        if own["ids"] != other["ids"]:
+    for number, (our_part, their_part) in enumerate(zip(ours["parts"], theirs["parts"], strict=True)):
+        if our_part["ids"] != their_part["ids"]:
             what = f"part {number}" if len(ours["parts"]) > 1 else "the selection"
-            alike = " other ids, or another order:" if own["rows"] == other["rows"] else ""
+            alike = " other ids, or another order:" if our_part["rows"] == their_part["rows"] else ""
             other_rows.append(
-                f"{what} has{alike} {own['rows']:,} rows of lake version {own['version']} here and "
-                f"{other['rows']:,} rows of version {other['version']} {there}"
+                f"{what} has{alike} {our_part['rows']:,} rows of lake version {our_part['version']} here and "
+                f"{their_part['rows']:,} rows of version {their_part['version']} {there}"
             )
     if not other_rows and ours["buckets"] != theirs["buckets"]:
-        found.append(f"the same rows have other buckets, windows, repeats, balance or mix weights than {there}")
-    if not (found or other_rows) and ours.get("blocks") != theirs.get("blocks"):
-        found.append(f"the same rows form other blocks than {there}, as other files are read or they were compacted")
-    return found + other_rows
+        reasons.append(f"the same rows have other buckets, windows, repeats, balance or mix weights than {there}")
+    if not (reasons or other_rows) and ours.get("blocks") != theirs.get("blocks"):
+        reasons.append(f"the same rows form other blocks than {there}, as other files are read or they were compacted")
+    return reasons + other_rows
 
 
 def save(plan: Plan, position: Position) -> State:
+    """Return a plan's identity and a position in it, as JSON values."""
     legs = [leg._asdict() | {"batch_sizes": list(leg.batch_sizes)} for leg in position.legs]
     place = {"epoch": position.epoch, "cursors": list(position.cursors)}
     if packed := position.packed:
@@ -93,6 +94,7 @@ def read(plan: Plan, state: Mapping[str, Any]) -> tuple[Position, list[str]]:
 
 
 def not_a_state() -> PacklakeError:
+    """Return the error for a value that is no state, or a damaged one."""
     return PacklakeError("This is not a packlake state. Pass what state_dict() returned, unchanged.")
 
 
@@ -102,6 +104,7 @@ def at_saved_versions(plan: Plan, state: Mapping[str, Any]) -> Plan | None:
 
 
 def check_fit(plan: Plan, position: Position) -> None:
+    """Raise if a saved position cannot be one in this plan's buckets."""
     if not _fits(plan, position):
         raise PacklakeError("The cursors of this state do not fit its buckets. Pass what state_dict() returned.")
 
@@ -111,7 +114,7 @@ def _versions(state: Mapping[str, Any]) -> list[int]:
 
 
 def describe_share(plan: Plan, share: RankShare) -> State:
-    """It names slots and not a step, so it means the same for any rank, world size or batch size."""
+    """Return a batch's `position`. It names slots and no step, so it holds for any rank, world size or batch size."""
     fields = share._asdict()
     for name in ("listed", "buckets"):
         if numbers := fields.pop(name):
@@ -122,27 +125,28 @@ def describe_share(plan: Plan, share: RankShare) -> State:
 
 
 def share_of(position: Mapping[str, Any]) -> RankShare:
-    """Undo `describe_share`."""
+    """Return the slots that a batch's `position` names. This undoes `describe_share`."""
     epoch, bucket, start, stride, rows, fresh = (int(position[name]) for name in RankShare._fields[:6])
     listed, buckets = (tuple(map(int, position.get(name, ()))) for name in ("listed", "buckets"))
-    picks = tuple((int(part), int(entry), int(turn)) for part, entry, turn in position.get("picks", ()))
+    picks = tuple((int(part), int(candidate), int(turn)) for part, candidate, turn in position.get("picks", ()))
     return RankShare(epoch, bucket, start, stride, rows, fresh, listed, buckets, picks)
 
 
 def find_share(plan: Plan, position: Mapping[str, Any]) -> tuple[Plan, RankShare]:
-    """On the versions that the batch came from, so that its captions are the same too."""
+    """Return the plan and slots of a batch's `position`, on its versions if possible, so that its captions stay."""
     try:
         share = share_of(position)
         versions, digest = [int(version) for version in position["versions"]], position["digest"]
     except (KeyError, TypeError, ValueError):
         raise PacklakeError('This is not a position. Pass batch["position"], unchanged.') from None
-    for candidate in (_at_versions(plan, versions), plan):
-        if candidate and _order_digest(candidate) == digest and 0 <= share.bucket < len(candidate.buckets):
-            return candidate, share
+    for possible in (_at_versions(plan, versions), plan):
+        if possible and _order_digest(possible) == digest and 0 <= share.bucket < len(possible.buckets):
+            return possible, share
     raise PacklakeError("This position is from a dataset with other rows, buckets or seed. Build it as that run did.")
 
 
 def read_leg(saved: Mapping[str, Any]) -> EpochLeg:
+    """Return one of the `legs` of a state, or raise ValueError."""
     world_size, batch_sizes, same_bucket, drops, steps = (saved[name] for name in EpochLeg._fields)
     leg = EpochLeg(int(world_size), tuple(map(int, batch_sizes)), bool(same_bucket), bool(drops), int(steps))
     if min(leg.world_size, leg.steps, *leg.batch_sizes) < 1:
@@ -168,17 +172,21 @@ def _fits(plan: Plan, position: Position) -> bool:
 
 
 def _order_digest(plan: Plan) -> str:
+    """Return a hash of a plan's identity without its versions. Each plan's is computed once."""
     if plan not in _digests:
         _digests[plan] = _digest(plan)
     return _digests[plan]
 
 
 def _digest(plan: Plan) -> str:
-    own = identity(plan)
-    return xxhash.xxh3_64_hexdigest(json.dumps(own | {"parts": [part["ids"] for part in own["parts"]]}).encode())
+    described = identity(plan)
+    return xxhash.xxh3_64_hexdigest(
+        json.dumps(described | {"parts": [part["ids"] for part in described["parts"]]}).encode()
+    )
 
 
 def _at_versions(plan: Plan, versions: list[int]) -> Plan | None:
+    """Return the plan on other versions, or None if they are its own or it cannot be built there."""
     if versions == plan.versions or len(versions) != len(plan.versions):
         return None
     try:

@@ -1,4 +1,4 @@
-"""From a recipe to a selection or a mix, and a Dataset's arguments."""
+"""Reading a recipe into a selection or a mix, and the other arguments of a Dataset."""
 
 from __future__ import annotations
 
@@ -23,15 +23,18 @@ from packlake._plan.buckets import Bucket
 from packlake._plan.options import Options
 from packlake._plan.order.tokens import Tokens
 
-_OPENING = tuple(parameters_of(BaseLake))
-_ROWS = ("subset", "sql", "tables", "params", "repeat", "balance")
-SELECTING = (*_OPENING, *_ROWS)
+_LAKE_KEYS = tuple(parameters_of(BaseLake))
+_ROW_KEYS = ("subset", "sql", "tables", "params", "repeat", "balance")
+SELECTING = (*_LAKE_KEYS, *_ROW_KEYS)
 """The keys that choose a lake, its rows and their repeats."""
-_PART = (*SELECTING, "weight", *Options._fields, "buckets", "batch_size")
+_PART_KEYS = (*SELECTING, "weight", *Options._fields, "buckets", "batch_size")
 
 
 def read_recipe(recipe: TomlTable, settings: Mapping[str, Any]) -> tuple[Selection | Mix, dict[str, Any]]:
-    """`settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too."""
+    """Return the selection or mix that a recipe describes, and the keyword arguments of its Dataset.
+
+    `settings` are Python values. Each replaces the recipe's key of that name, in the parts of a mix too.
+    """
     known = [*SELECTING, "epoch_size", "per", *parameters_of(BaseDataset)]
     for name in settings:
         if name not in known:
@@ -45,51 +48,58 @@ def read_recipe(recipe: TomlTable, settings: Mapping[str, Any]) -> tuple[Selecti
             raise table.error("where", "In a recipe this key is called sql.")
     recipe.only(top)
     for part in parts:
-        part.only(_PART, at_the_top=top)
+        part.only(_PART_KEYS, at_the_top=top)
     for name in ("subset", "sql", "params", "repeat", "balance"):
         if parts and (name in recipe.values or name in settings):
             raise recipe.error(name, f"In a mix each part has its own {name}: write it under that part's [[mix]].")
     recipe, *parts = (_without(table, settings) for table in (recipe, *parts))
-    found = dataset_settings(recipe) | {name: settings[name] for name in parameters_of(BaseDataset) if name in settings}
-    own = [dataset_settings(part) for part in parts]
-    selector = _Selector(recipe, settings)
+    arguments = dataset_settings(recipe) | {
+        name: settings[name] for name in parameters_of(BaseDataset) if name in settings
+    }
+    of_parts = [dataset_settings(part) for part in parts]
+    selector = _RecipeSelector(recipe, settings)
     selections = [selector.select(part) for part in parts or [recipe]]
-    unsized = not parts and found.get("size") is None and found.get("media", "media") is not None
+    unsized = not parts and arguments.get("size") is None and arguments.get("media", "media") is not None
     if unsized and len(selections[0]) and not count_kind(selections[0], "media", "tensor"):
         if recipe.file is None:
             raise PacklakeError("A bare lake needs a size: give --size or --buckets, or a recipe in its place.")
         raise recipe.error("size", "Pictures need a size, as in size = 512, or buckets = 512.")
-    sizes = [options.pop("batch_size", None) for options in own]
-    for number, options in enumerate(own):
+    sizes = [options.pop("batch_size", None) for options in of_parts]
+    for number, options in enumerate(of_parts):
         selections[number] = selections[number].options(**options)
-    if any(sizes) and isinstance(found.get("batch_size"), Tokens):
+    if any(sizes) and isinstance(arguments.get("batch_size"), Tokens):
         raise recipe.error("batch_size", "All parts share the batches of a budget of tokens. Remove their batch_size.")
     if any(sizes):
-        found["batch_size"] = _batch_size_by_part(parts, selections, sizes, found)
+        arguments["batch_size"] = _batch_size_by_part(parts, selections, sizes, arguments)
     epoch_size = settings.get("epoch_size", recipe.values.get("epoch_size"))
     per = settings.get("per", recipe.values.get("per", "sample"))
     with recipe.at("per"):
         check_choice("per", per, MIX_PER)
     if not parts and epoch_size is None:
-        return selections[0], found
+        return selections[0], arguments
     weighted = _weighted(parts, selections)
     with recipe.at("epoch_size"):
-        return mix(weighted or selections, epoch_size=epoch_size, per=per), found
+        return mix(weighted or selections, epoch_size=epoch_size, per=per), arguments
 
 
 def _without(table: TomlTable, settings: Mapping[str, Any]) -> TomlTable:
+    """Return a table without the keys that `settings` replace."""
     replaced = {*settings, *(["buckets"] if "size" in settings else [])}
     return replace(table, values={key: value for key, value in table.values.items() if key not in replaced})
 
 
-class _Selector:
-    """Opens each lake once. A part that names no lake has the recipe's, at the recipe's version."""
+class _RecipeSelector:
+    """A selector makes the selections of one recipe, and opens each lake once.
+
+    A part that names no lake has the recipe's, at the recipe's version.
+    """
 
     def __init__(self, recipe: TomlTable, settings: Mapping[str, Any]) -> None:
         self._recipe, self._settings = recipe, settings
         self._lakes: dict[str, BaseLake] = {}
 
     def select(self, part: TomlTable) -> Selection:
+        """Return the selection of one part, or of a recipe without parts, with its balance and repeat."""
         lake = self._lake(part)
         tables = self._shared_tables | (_tables(part) if part is not self._recipe else {})
         with part.at("subset"):
@@ -127,14 +137,14 @@ class _Selector:
             if "lake" in table.values:
                 given.pop("version", None)
                 given["lake"], owner = table.path("lake"), table
-            given |= {name: table.values[name] for name in _OPENING[1:] if name in table.values}
+            given |= {name: table.values[name] for name in _LAKE_KEYS[1:] if name in table.values}
             table.table("storage_options")
-        given |= {name: self._settings[name] for name in _OPENING if name in self._settings}
+        given |= {name: self._settings[name] for name in _LAKE_KEYS if name in self._settings}
         if "lake" not in given:
             raise part.error("lake", 'This key is needed, as in lake = "path/of/the/lake".')
         if (key := repr(sorted(given.items()))) not in self._lakes:
             with (self._recipe if "lake" in self._settings else owner).at("lake"):
-                self._lakes[key] = BaseLake(**{name: one for name, one in given.items() if name != "version"})
+                self._lakes[key] = BaseLake(**{name: value for name, value in given.items() if name != "version"})
             if given.get("version") is not None:
                 with (part if "version" in part.values else self._recipe).at("version"):
                     self._lakes[key] = BaseLake(**given)
@@ -142,15 +152,17 @@ class _Selector:
 
 
 def _tables(table: TomlTable) -> dict[str, Any]:
+    """Read the files under a table's `tables`, and return them by their names in SQL."""
     tables = table.table("tables")
-    found: dict[str, Any] = {}
+    by_name: dict[str, Any] = {}
     for name, value in tables.values.items():
         with tables.at(name):
-            found |= named_tables({name: tables.path(name) if isinstance(value, str) else value})
-    return found
+            by_name |= named_tables({name: tables.path(name) if isinstance(value, str) else value})
+    return by_name
 
 
 def _weighted(parts: list[TomlTable], selections: list[Selection]) -> list[tuple[Selection, float]]:
+    """Return each selection with its part's weight, or nothing if no part has one."""
     if not any("weight" in part.values for part in parts):
         return []
     weights = []
@@ -165,7 +177,7 @@ def _weighted(parts: list[TomlTable], selections: list[Selection]) -> list[tuple
 def _batch_size_by_part(
     parts: list[TomlTable], selections: list[Selection], sizes: list[Any], settings: Mapping[str, Any]
 ) -> Callable[[Bucket], int]:
-    """Batches are made by bucket, so one that several parts fill gets the smallest of their sizes."""
+    """Return a `batch_size` function from the parts' own. A bucket that several parts fill gets the smallest."""
     wanted = [size or settings.get("batch_size") or 1 for size in sizes]
     sized = settings.get("size") or any(selection._options.get("size") for selection in selections)
     shaping = {

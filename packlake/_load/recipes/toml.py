@@ -31,7 +31,7 @@ _SLIPS = (
 
 
 def read_text(path: Path, limit: int = MAX_BYTES, encoding: str | None = None) -> str:
-    """`encoding` is given by commands that have the option --encoding."""
+    """Return the text of a file of at most `limit` bytes. `encoding` is given by commands that have --encoding."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -47,6 +47,7 @@ def read_text(path: Path, limit: int = MAX_BYTES, encoding: str | None = None) -
 
 
 def read_toml(path: PathLike) -> TomlTable:
+    """Return the top table of a TOML file. A syntax error shows its line, and the remedy for a common slip."""
     if not isinstance(path, str | os.PathLike):
         raise PacklakeError(f"Give the path of a TOML file, not {path!r}.")
     file = Path(path).expanduser()
@@ -71,28 +72,30 @@ def _quoted(line: str, text: str) -> str:
 
 
 class TomlError(PacklakeError):
-    """An error that already says where it is."""
+    """An error whose message already names its file and key."""
 
 
 @dataclass(frozen=True)
 class TomlTable:
-    """A TOML table that knows where it stands."""
+    """A TOML table that knows its file and its place in it, so that its errors can name them."""
 
     values: dict[str, Any]
     file: Path | None = None
     place: str = ""
-    """Such as "mix[1].captions"; empty at the top."""
+    """The keys that lead to it, such as "mix[1].captions"; empty at the top."""
 
     def where(self, key: str = "") -> str:
+        """Return the whole name of one of its keys, or its own."""
         return ".".join(filter(None, (self.place, key)))
 
     def error(self, key: str, message: str) -> PacklakeError:
+        """Return an error about one of its keys, or with "" about the table."""
         origin = ", ".join(filter(None, (str(self.file), self.where(key)))) if self.file else ""
         return TomlError(f"{origin}: {message}" if origin else message)
 
     @contextmanager
     def at(self, key: str = "") -> Iterator[None]:
-        """Errors raised inside are about this key."""
+        """Make the errors that are raised in the block name this key."""
         try:
             yield
         except (TomlError, StorageFailure):
@@ -101,7 +104,7 @@ class TomlTable:
             raise self.error(key, str(error)) from None
 
     def table(self, key: str) -> TomlTable:
-        """An absent table is an empty one."""
+        """Return the table under a key. An absent table is an empty one."""
         value = self.values.get(key, {})
         if not isinstance(value, dict):
             shown = "" if key == "storage_options" else f", not {value!r}"
@@ -109,12 +112,14 @@ class TomlTable:
         return TomlTable(value, self.file, self.where(key))
 
     def tables(self, key: str) -> list[TomlTable]:
+        """Return the tables under a heading with two brackets."""
         values = self.values.get(key, [])
         if not isinstance(values, list) or not all(isinstance(value, dict) for value in values):
             raise self.error(key, f"Each of these is a table, under a heading with two brackets: [[{key}]].")
         return [TomlTable(value, self.file, f"{self.where(key)}[{number}]") for number, value in enumerate(values)]
 
     def only(self, known: Collection[str], *, at_the_top: Collection[str] = ()) -> None:
+        """Raise for a key that is not `known`. One that is known `at_the_top` of the file gets that hint."""
         for key in self.values:
             if key not in known:
                 hint = did_you_mean(key, known)
@@ -123,7 +128,7 @@ class TomlTable:
                 raise self.error(key, f"This key is not known here.{hint} Keys: {listed(known, 40)}.")
 
     def path(self, key: str, start: Path | None = None) -> str:
-        """A URL as it is, or a path that starts at the file's folder."""
+        """Return a key's value as a place: a URL as it is, or a path from `start`, by default the file's folder."""
         value = self.values[key]
         if not isinstance(value, str) or not value.strip():
             raise self.error(key, f"This must be a path in quotes, not {value!r}.")

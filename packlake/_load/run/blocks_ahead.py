@@ -1,4 +1,4 @@
-"""With `shuffle="blocks"`: fetching each window of a rank's lane whole, before its batches are made."""
+"""With `shuffle="blocks"`: fetching each shuffle window of a rank's lane whole, before its batches are made."""
 
 from __future__ import annotations
 
@@ -15,14 +15,17 @@ from packlake._plan.order.schedule import Step
 
 
 class BlocksAhead:
-    """Serves one epoch of one process, which makes `every` n-th step of its rank. Dropping it drops what it holds."""
+    """The blobs that are fetched ahead in one epoch, by a process that makes `every` n-th step of its rank.
+
+    Dropping the object drops what it holds.
+    """
 
     def __init__(self, plan: Plan, schedule: BlockSchedule, rank: int, every: int) -> None:
         self._plan, self._schedule, self._rank, self._every = plan, schedule, rank, every
         self._held, self._opened = HeldBlobs(), 0
 
     def reach(self, step: Step) -> None:
-        """Start fetching the windows that open by this step."""
+        """Start fetching the shuffle windows that open by this step."""
         lane, number = self._schedule.lane(step, self._rank)
         for window in lane.open_windows(number, self._every):
             if window >= self._opened:

@@ -13,7 +13,10 @@ from packlake._load.plan.ranks import launcher_coordinates
 
 
 def ranks_on_this_machine() -> int:
-    """Where the launcher does not say (Lightning's own, mp.spawn), one rank per GPU is assumed."""
+    """Return how many ranks share this machine.
+
+    Where the launcher does not say (Lightning's own, mp.spawn), one rank per GPU is assumed.
+    """
     stated = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("SLURM_NTASKS_PER_NODE") or ""
     if stated.isdecimal():
         return max(1, int(stated))
@@ -26,7 +29,7 @@ _MOST_THREADS = 16
 
 
 def default_threads(processes: int = 0) -> int:
-    """For each process."""
+    """Return how many decoding threads each of a rank's `processes` gets, or the rank itself if it has none."""
     return min(-(-cores_per_rank(ranks_on_this_machine()) // max(1, processes)), _MOST_THREADS)
 
 

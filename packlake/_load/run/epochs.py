@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from packlake._load.changes.course import Course
+from packlake._load.changes.continued_order import ContinuedOrder
 from packlake._load.changes.resume import save_run
 from packlake._load.plan.plan import Plan
 from packlake._load.plan.state import State
@@ -25,6 +25,7 @@ class RunEpoch:
     """Whether its slots are those of a run whose dataset never changed."""
 
     def start(self) -> Position:
+        """Return the position before the epoch's first step."""
         return self.schedule.start_of(self.number)
 
     def steps(self, position: Position) -> Iterator[Step]:
@@ -32,6 +33,7 @@ class RunEpoch:
         return self.schedule.steps(position._replace(epoch=self.plan.settings.drawn_as(self.number)))
 
     def steps_left(self, position: Position) -> int:
+        """Return how many of the epoch's steps follow a position."""
         return self.schedule.steps_left(position._replace(epoch=self.plan.settings.drawn_as(self.number)))
 
     def shares(self, steps: Sequence[Step], rank: int) -> list[RankShare]:
@@ -49,24 +51,24 @@ class RunEpoch:
 
 @dataclass(frozen=True)
 class RunEpochs:
-    """All epochs of a run, by their numbers. The `course` has those that follow a change of its dataset."""
+    """All epochs of a run, by their numbers. `continued_order` has those that follow a change of its dataset."""
 
     plan: Plan
     schedule: Schedule
-    course: Course | None = None
+    continued_order: ContinuedOrder | None = None
 
     def __getitem__(self, number: int) -> RunEpoch:
-        if not (self.course and self.course.covers(number)):
+        if not (self.continued_order and self.continued_order.covers(number)):
             return RunEpoch(number, self.plan, self.schedule)
-        plan = self.course.plan(number)
-        schedule = replace(self.schedule, sizes=[slots.size for slots in plan.buckets], seed=self.course.seed)
+        plan = self.continued_order.plan(number)
+        schedule = replace(self.schedule, sizes=[slots.size for slots in plan.buckets], seed=self.continued_order.seed)
         if isinstance(schedule, BlockSchedule) and plan.lane_planner:
             schedule = replace(schedule, lane_planner=plan.lane_planner)
         return RunEpoch(number, plan, schedule, is_usual=False)
 
     def state(self, position: Position) -> State:
         """Return the state of the run at a position."""
-        return save_run(self.plan, self.course, position, has_ended=not self.steps_left(position))
+        return save_run(self.plan, self.continued_order, position, has_ended=not self.steps_left(position))
 
     def steps_left(self, position: Position) -> int:
         """Return how many steps follow a position in its epoch."""

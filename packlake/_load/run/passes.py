@@ -29,10 +29,10 @@ class RankPass:
     start: Position
     end: int | None
 
-    def orders(self, first: int = 0, every: int = 1) -> Iterator[BatchJob]:
-        """Of several processes, each takes its own `first` and then `every` n-th."""
+    def jobs(self, first: int = 0, every: int = 1) -> Iterator[BatchJob]:
+        """Yield the pass's batches to make. Of several processes, each takes its own `first` and then `every` n-th."""
         for epoch, steps in groupby(islice(self._steps(), first, None, every), itemgetter(0)):
-            yield from _orders_of(epoch, self.rank, map(itemgetter(1), steps), every)
+            yield from _jobs_of(epoch, self.rank, map(itemgetter(1), steps), every)
 
     def _steps(self) -> Iterator[tuple[RunEpoch, Step]]:
         start = self.start
@@ -42,22 +42,22 @@ class RankPass:
             yield from ((epoch, step) for step in epoch.steps(start if number == start.epoch else epoch.start()))
 
 
-def _orders_of(epoch: RunEpoch, rank: int, steps: Iterator[Step], every: int) -> Iterator[BatchJob]:
+def _jobs_of(epoch: RunEpoch, rank: int, steps: Iterator[Step], every: int) -> Iterator[BatchJob]:
     """Plan the batches of some steps of an epoch, which are `every` n-th of their rank."""
     plan, schedule = epoch.plan, epoch.schedule
     at_once = max(1, _PLANNED_TOGETHER_ROWS // max(schedule.batch_sizes))
-    windows = BlocksAhead(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
+    blocks_ahead = BlocksAhead(plan, schedule, rank, every) if isinstance(schedule, BlockSchedule) else None
     while some := list(islice(steps, at_once)):
         shares = epoch.shares(some, rank)
         for planned, share, step in zip(plan.batches(shares), shares, some, strict=True):
-            if windows:
-                windows.reach(step)
-            yield BatchJob(planned, share, epoch.after(step), windows)
+            if blocks_ahead:
+                blocks_ahead.reach(step)
+            yield BatchJob(planned, share, epoch.after(step), blocks_ahead)
 
 
-def make_batch(pipeline: Pipeline, order: BatchJob, buffers: Buffers) -> BatchResult:
+def make_batch(pipeline: Pipeline, job: BatchJob, buffers: Buffers) -> BatchResult:
     """Make a batch on the calling thread."""
-    maker = BatchMaker(pipeline, order, buffers.take)
+    maker = BatchMaker(pipeline, job, buffers.take)
     for piece in maker.pieces(threads=1):
         piece()
     return maker.finish()

@@ -28,33 +28,36 @@ _UNRESIZED_GROWTH = 4
 
 
 class BatchSupplier(Protocol):
+    """Anything that makes the batches of one pass ahead, and hands them over in order."""
+
     def next(self) -> BatchResult | None:
         """Return the next batch, or None at the end of the pass."""
 
     def close(self) -> None:
-        """May be called while another thread waits in `next`, which then raises."""
+        """Stop making batches. It may be called while another thread waits in `next`, which then raises."""
 
 
 def batch_bytes(pipeline: Pipeline, bucket: int, rows: int) -> int:
     """Return about how much memory a batch holds while it waits for the training loop."""
     plan, shape = pipeline.plan, pipeline.plan.buckets[bucket].bucket
-    each = 1 if pipeline.finished_on_device else pipeline.output.pixel_format.storage.itemsize
+    value_bytes = 1 if pipeline.finished_on_device else pipeline.output.pixel_format.storage.itemsize
     pictures = plan.reads_pixels + sum(bound.is_picture for bound in plan.columns.values())
     values = pictures * 3 * shape.frames * shape.height * shape.width
-    return rows * (values * (_UNRESIZED_GROWTH if pipeline.device_decoders else each) + plan.tensor_bytes)
+    return rows * (values * (_UNRESIZED_GROWTH if pipeline.device_decoders else value_bytes) + plan.tensor_bytes)
 
 
-class _Task:
+class _BatchTask:
     """A batch in the making. Any number of threads may `work` on it, and whoever does the last piece finishes it."""
 
     def __init__(self, maker: BatchMaker, threads: int, rows: int, size_bytes: int, plan_seconds: float) -> None:
-        self.rows, self.size_bytes, self.workers = rows, size_bytes, 0
+        self.rows, self.size_bytes, self.threads_assigned = rows, size_bytes, 0
         self.result = Future[BatchResult]()
         self.pieces = deque(maker.pieces(threads) or [lambda: None])
         self._maker: BatchMaker | None = maker
         self._unfinished, self._plan_seconds, self._lock = len(self.pieces), plan_seconds, threading.Lock()
 
     def work(self) -> None:
+        """Do pieces of the batch until none is left."""
         try:
             while piece := self._next_piece():
                 piece()
@@ -62,14 +65,14 @@ class _Task:
                     self._unfinished -= 1
                     maker = None if self._unfinished else self._maker
                 if maker:
-                    made = maker.finish()
-                    made.work["plan"] += self._plan_seconds
-                    self.end(made)
+                    result = maker.finish()
+                    result.work["plan"] += self._plan_seconds
+                    self.end(result)
         except BaseException as error:
             self.end(error)
 
     def end(self, outcome: BatchResult | BaseException) -> None:
-        """Only the first outcome counts."""
+        """Give the batch its result or its error, and drop the pieces that are left. Only the first outcome counts."""
         with self._lock:
             self.pieces.clear()
             is_first, self._maker = self._maker is not None, None
@@ -84,37 +87,41 @@ class _Task:
 
 
 class ThreadedBatches:
-    """One thread plans, and the others share each batch's pieces, so the first batch comes as soon as it can."""
+    """A `BatchSupplier` on threads. One plans, and the others share each batch's pieces, so the first comes early.
+
+    Args:
+        ahead_bytes: how much memory the batches that wait for the training loop may hold.
+    """
 
     def __init__(
-        self, pipeline: Pipeline, orders: Iterator[BatchJob], buffers: Buffers, threads: int, ahead_bytes: int
+        self, pipeline: Pipeline, jobs: Iterator[BatchJob], buffers: Buffers, threads: int, ahead_bytes: int
     ) -> None:
-        self._pipeline, self._orders, self._buffers = pipeline, orders, buffers
+        self._pipeline, self._jobs, self._buffers = pipeline, jobs, buffers
         self._threads, self._ahead_bytes = threads, ahead_bytes
         self._planner = RequestThreads(1, "packlake-plan", initializer=keep_torch_on_this_thread)
         self._decoders = RequestThreads(threads, "packlake-decode", initializer=keep_torch_on_this_thread)
-        self._in_order = SimpleQueue[_Task | BaseException | None]()
-        self._tasks = deque[_Task]()  # the planner's own list of those that have not been handed over
+        self._in_order = SimpleQueue[_BatchTask | BaseException | None]()
+        self._tasks = deque[_BatchTask]()  # the planner's own list of those that have not been handed over
         self._upcoming: BatchJob | None = None
         self._ended = False
         self._planner.submit(self._top_up, handed_over=0)
 
     def next(self) -> BatchResult | None:
         task = self._in_order.get()
-        if not isinstance(task, _Task):
+        if not isinstance(task, _BatchTask):
             self._in_order.put(task)
             if task is None:
                 return None
             raise task
-        made = wait_for(task.result)  # a wait without end can miss a Ctrl-C that comes as it begins
+        result = wait_for(task.result)  # a wait without end can miss a Ctrl-C that comes as it begins
         self._planner.submit(self._top_up, handed_over=1)
-        return made
+        return result
 
     def close(self) -> None:
         self._ended = True
         self._decoders.shutdown(wait=False, cancel_futures=True)  # this also ends requests that are being repeated
         self._planner.shutdown(cancel_futures=True)
-        self._orders, self._upcoming = iter(()), None  # with whatever they have fetched ahead
+        self._jobs, self._upcoming = iter(()), None  # with whatever they have fetched ahead
         for task in self._tasks:
             task.end(CancelledError())
         self._in_order.put(CancelledError())
@@ -122,6 +129,7 @@ class ThreadedBatches:
         self._decoders.shutdown()
 
     def _top_up(self, handed_over: int) -> None:
+        """Start as many batches as there is room for. It runs on the planning thread, like all that it calls."""
         if handed_over:
             self._tasks.popleft()
         try:
@@ -133,17 +141,18 @@ class ThreadedBatches:
             self._in_order.put(error)
 
     def _start_next(self) -> bool:
+        """Plan and queue the next batch. Return False at the end of the pass, or if there is no room for it yet."""
         started = time.perf_counter()
-        order = self._upcoming = self._upcoming or next(self._orders, None)
-        if order is None:
+        job = self._upcoming = self._upcoming or next(self._jobs, None)
+        if job is None:
             self._ended = True
             self._in_order.put(None)
             return False
-        rows, size_bytes = order.share.rows, sum(batch_bytes(self._pipeline, *run) for run in order.share.runs())
+        rows, size_bytes = job.share.rows, sum(batch_bytes(self._pipeline, *run) for run in job.share.runs())
         if self._tasks and not self._has_room(size_bytes):
             return False
-        maker, self._upcoming = BatchMaker(self._pipeline, order, self._buffers.take), None
-        task = _Task(maker, self._threads, rows, size_bytes, time.perf_counter() - started)
+        maker, self._upcoming = BatchMaker(self._pipeline, job, self._buffers.take), None
+        task = _BatchTask(maker, self._threads, rows, size_bytes, time.perf_counter() - started)
         self._tasks.append(task)
         if maker.is_light:
             task.work()
@@ -157,9 +166,10 @@ class ThreadedBatches:
         return len(self._tasks) < _AHEAD_BATCHES or samples < _AHEAD_SAMPLES_PER_THREAD * self._threads
 
     def _assign_threads(self) -> None:
+        """Give each unfinished batch all threads, or just one while enough batches are ready."""
         ready = next((n for n, task in enumerate(self._tasks) if not task.result.done()), len(self._tasks))
         wanted = 1 if ready >= _COMFORTABLE_LEAD else self._threads
         for task in self._tasks:
-            for _ in range(min(wanted - task.workers, len(task.pieces))):
-                task.workers += 1
+            for _ in range(min(wanted - task.threads_assigned, len(task.pieces))):
+                task.threads_assigned += 1
                 self._decoders.submit(task.work)

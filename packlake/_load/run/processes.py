@@ -33,19 +33,21 @@ _BYTE = np.dtype(np.uint8)
 
 
 class SubprocessBatches:
-    def __init__(self, job: RankPass, buffers: Buffers, processes: int, threads: int) -> None:
+    """A `BatchSupplier` that takes its batches from some subprocesses in turn, each with `threads` threads."""
+
+    def __init__(self, rank_pass: RankPass, buffers: Buffers, processes: int, threads: int) -> None:
         self._buffers = buffers
         self._children: list[ChildProcess] = []
         self._shared_memory: list[Any] = []
         self._receiving = threading.Lock()
-        batch_sizes = job.epochs.schedule.batch_sizes
-        largest = max(batch_bytes(job.pipeline, bucket, rows) for bucket, rows in enumerate(batch_sizes))
+        batch_sizes = rank_pass.epochs.schedule.batch_sizes
+        largest = max(batch_bytes(rank_pass.pipeline, bucket, rows) for bucket, rows in enumerate(batch_sizes))
         try:
             for number in range(processes):
                 # Unlinked as soon as it is mapped, so that no way of ending leaves it behind.
                 shared = multiprocessing.RawArray("B", largest + 4096)
                 self._shared_memory.append(shared)
-                self._children.append(_start(job, number, processes, threads, shared))
+                self._children.append(_start(rank_pass, number, processes, threads, shared))
         except BaseException:
             self.close()
             raise
@@ -60,8 +62,8 @@ class SubprocessBatches:
                     raise EOFError
                 pickled, spans = child.pipe.recv()
                 size = max((stop for _, stop in spans), default=0)
-                own = self._buffers.take((size,), _BYTE)
-                np.copyto(own, np.frombuffer(self._shared_memory[number], _BYTE, size))
+                received = self._buffers.take((size,), _BYTE)
+                np.copyto(received, np.frombuffer(self._shared_memory[number], _BYTE, size))
                 child.pipe.send_bytes(b"free")
             except (EOFError, OSError):
                 child.process.join(5)
@@ -69,7 +71,7 @@ class SubprocessBatches:
                     f"A loader process ended with code {child.process.exitcode}. "
                     "If the system killed it for lack of memory, use fewer processes or a smaller batch."
                 ) from None
-        answer = pickle.loads(pickled, buffers=[own[start:stop] for start, stop in spans])
+        answer = pickle.loads(pickled, buffers=[received[start:stop] for start, stop in spans])
         if isinstance(answer, BaseException):
             raise answer
         return answer
@@ -93,21 +95,24 @@ def _start(*arguments: Any) -> ChildProcess:
         ) from error
 
 
-def _make_batches(pipe: Connection, job: RankPass, number: int, processes: int, threads: int, shared: Any) -> None:
+def _make_batches(
+    pipe: Connection, rank_pass: RankPass, number: int, processes: int, threads: int, shared: Any
+) -> None:
+    """Be subprocess `number`: make its batches, and hand each over once the parent has freed the shared memory."""
     torch.set_num_threads(1)
     np.random.seed()  # or a transform's global draws would be alike in every forked process and pass
-    orders = job.orders(number, processes)
-    with closing(ThreadedBatches(job.pipeline, orders, Buffers(), threads, AHEAD_BYTES // processes)) as source:
+    jobs = rank_pass.jobs(number, processes)
+    with closing(ThreadedBatches(rank_pass.pipeline, jobs, Buffers(), threads, AHEAD_BYTES // processes)) as supplier:
         in_use = False
         while True:
             answer: BatchResult | PortableError | None
             try:
-                pickled, arrays = _pickle(answer := source.next(), len(shared))
+                pickled, arrays = _pickle(answer := supplier.next(), len(shared))
             except Exception as error:
                 pickled, arrays = _pickle(answer := PortableError(error, "In the loader process"), 0)
             if in_use:
                 pipe.recv_bytes()
-            spans = _lay_out(arrays)
+            spans = _aligned_spans(arrays)
             for array, (start, stop) in zip(arrays, spans, strict=True):
                 np.copyto(np.frombuffer(shared, _BYTE)[start:stop], array)
             pipe.send((pickled, spans))
@@ -117,8 +122,10 @@ def _make_batches(pipe: Connection, job: RankPass, number: int, processes: int, 
 
 
 class _Pickler(pickle.Pickler):
+    """A pickler that can leave the bytes of tensors out of the pickle."""
+
     def reducer_override(self, value: Any) -> Any:
-        """torch pickles a copy of its bytes, where numpy can leave them out of the pickle."""
+        """Pickle a tensor as a NumPy array: torch would pickle a copy of its bytes."""
         if not isinstance(value, torch.Tensor) or not value.numel():
             return NotImplemented
         flat = value.detach().contiguous().as_strided((value.numel(),), (1,))  # a lone element may have any stride
@@ -130,7 +137,7 @@ def _tensor(content: NDArray[np.uint8], dtype: torch.dtype, shape: torch.Size) -
 
 
 def _pickle(answer: object, room: int) -> tuple[bytes, list[NDArray[np.uint8]]]:
-    """The pickle, and the arrays that it leaves out. What does not fit into `room` stays in."""
+    """Return a pickle, and the arrays that it leaves out. What does not fit into `room` bytes stays in."""
     arrays: list[NDArray[np.uint8]] = []
 
     def stays_in(buffer: pickle.PickleBuffer) -> bool:
@@ -147,7 +154,8 @@ def _pickle(answer: object, room: int) -> tuple[bytes, list[NDArray[np.uint8]]]:
     return file.getvalue(), arrays
 
 
-def _lay_out(arrays: list[NDArray[np.uint8]]) -> list[tuple[int, int]]:
+def _aligned_spans(arrays: list[NDArray[np.uint8]]) -> list[tuple[int, int]]:
+    """Return where each array starts and stops in the shared memory."""
     spans, start = [], 0
     for array in arrays:
         spans.append((start, start + len(array)))

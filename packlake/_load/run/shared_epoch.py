@@ -16,7 +16,7 @@ from packlake._plan.draws import hash64
 _MOST_WORKERS = 1024
 
 
-class _Cell(ctypes.Structure):
+class _SharedCounters(ctypes.Structure):
     """Memory that a process shares with its workers."""
 
     _fields_ = (
@@ -28,28 +28,28 @@ class _Cell(ctypes.Structure):
 
 
 class WorkersPass:
-    """One worker's part in one pass. Without workers, the training process is worker 0 of 1."""
+    """One pass as one worker goes through it. Without workers, the training process is worker 0 of 1."""
 
-    def __init__(self, cell: _Cell, epoch: int, choices: int, passes: int) -> None:
+    def __init__(self, counters: _SharedCounters, epoch: int, choices: int, passes: int) -> None:
         info = dataloader_worker()
         self.worker, self.workers, seed = (info.id, info.num_workers, info.seed - info.id) if info else (0, 1, 0)
         if self.workers > _MOST_WORKERS:
             raise PacklakeError(f"A Dataset takes at most {_MOST_WORKERS:,} DataLoader workers. Use fewer.")
-        self.epoch, self._cell, self._choices, self._pass = epoch, cell, choices, (seed, passes)
-        cell.finished[self.worker] = 0
+        self.epoch, self._counters, self._choices, self._pass = epoch, counters, choices, (seed, passes)
+        counters.finished[self.worker] = 0
 
     def resume(self, epoch: int) -> None:
-        """The pass goes on from a saved state of this epoch."""
-        self.epoch, self._cell.finished[self.worker] = epoch, 0
-        if not self._cell.is_chosen:
-            self._cell.epoch = epoch
+        """Note that the pass goes on from a saved state of this epoch."""
+        self.epoch, self._counters.finished[self.worker] = epoch, 0
+        if not self._counters.is_chosen:
+            self._counters.epoch = epoch
 
     def finish(self) -> None:
-        """The last worker to finish moves the dataset to the next epoch, unless set_epoch has been called meanwhile."""
-        cell, token = self._cell, hash64(*self._pass, self.epoch)
-        cell.finished[self.worker] = token
-        if cell.choices == self._choices and set(cell.finished[: self.workers]) == {token}:
-            cell.epoch, cell.is_chosen = max(cell.epoch, self.epoch + 1), False
+        """Note that this worker is done. The last one moves to the next epoch, unless `set_epoch` has chosen since."""
+        counters, token = self._counters, hash64(*self._pass, self.epoch)
+        counters.finished[self.worker] = token
+        if counters.choices == self._choices and set(counters.finished[: self.workers]) == {token}:
+            counters.epoch, counters.is_chosen = max(counters.epoch, self.epoch + 1), False
 
 
 class SharedEpoch:
@@ -59,46 +59,49 @@ class SharedEpoch:
         self.chosen = 0
         """What `set` was last given."""
         self._passes = 0
-        self._new_cell(0, is_chosen=False)
+        self._new_counters(0, is_chosen=False)
 
     def set(self, epoch: int) -> None:
-        cell = self._own_cell()
-        self.chosen, cell.choices, cell.epoch, cell.is_chosen = epoch, cell.choices + 1, epoch, True
+        """Choose the epoch of the next pass, for this process and its workers."""
+        counters = self._own_counters()
+        self.chosen, counters.choices, counters.epoch, counters.is_chosen = epoch, counters.choices + 1, epoch, True
 
     @property
     def current(self) -> int:
         """The epoch that the training process has reached by now, also as seen from a worker."""
-        return int(self._own_cell().epoch)
+        return int(self._own_counters().epoch)
 
     def begin_pass(self) -> WorkersPass:
-        cell, is_new_worker = self._own_cell(), dataloader_worker() and not self._passes
+        """Begin a pass in this process, which may be a worker."""
+        counters, is_new_worker = self._own_counters(), dataloader_worker() and not self._passes
         self._passes += bool(dataloader_worker())
-        epoch, choices = self._handed_over if is_new_worker else (cell.epoch, cell.choices)
-        return WorkersPass(cell, epoch, choices, self._passes)
+        epoch, choices = self._handed_over if is_new_worker else (counters.epoch, counters.choices)
+        return WorkersPass(counters, epoch, choices, self._passes)
 
     def prepare_for_worker(self) -> None:
-        """Called before this process is forked, or the dataset pickled."""
-        cell = self._own_cell()
-        self._handed_over: tuple[int, int] = cell.epoch, cell.choices
+        """Remember the epoch that a new worker starts from. It is called before a fork, and before pickling."""
+        counters = self._own_counters()
+        self._handed_over: tuple[int, int] = counters.epoch, counters.choices
 
     def __getstate__(self) -> dict[str, Any]:
         self.prepare_for_worker()
-        return vars(self) if get_spawning_popen() else vars(self) | {"_cell": None}
+        return vars(self) if get_spawning_popen() else vars(self) | {"_counters": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         _in_use.add(self)
-        if state["_cell"] is None:
-            self._new_cell(self._handed_over[0], is_chosen=False)
+        if state["_counters"] is None:
+            self._new_counters(self._handed_over[0], is_chosen=False)
 
-    def _own_cell(self) -> _Cell:
+    def _own_counters(self) -> _SharedCounters:
+        """Return the counters of this rank. A forked process that is no worker gets new ones."""
         if self._owner != os.getpid() and not dataloader_worker():  # a rank must not move the other ranks' epochs
-            self._new_cell(self._handed_over[0], is_chosen=self._cell.is_chosen)
-        return self._cell
+            self._new_counters(self._handed_over[0], is_chosen=self._counters.is_chosen)
+        return self._counters
 
-    def _new_cell(self, epoch: int, *, is_chosen: bool) -> None:
+    def _new_counters(self, epoch: int, *, is_chosen: bool) -> None:
         # Its file is unlinked as soon as it is mapped, so nothing is left behind however the process ends.
-        self._cell: _Cell = multiprocessing.RawValue(_Cell, epoch, 0, is_chosen)
+        self._counters: _SharedCounters = multiprocessing.RawValue(_SharedCounters, epoch, 0, is_chosen)
         self._owner, self._handed_over = os.getpid(), (epoch, 0)
         _in_use.add(self)
 

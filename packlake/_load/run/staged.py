@@ -17,53 +17,56 @@ COLLATED = "collated"
 
 
 class StagedBatches:
-    """Keeps the next batches of another source ready, on the device if there is a stage.
+    """A `BatchSupplier` that keeps another's next batches ready, on the device if there is a stage.
 
     Two are in flight, each on a thread and a stream of its own, so one's decoding overlaps the other's launches. A
     user's `collate` then gets them in order, on one more thread: tokenisers must not be called from two at once.
     """
 
-    def __init__(self, source: BatchSupplier, stage: DeviceStage | None, collate: Collate | None = None) -> None:
-        self._source, self._stage, self._collate, self._ended = source, stage, collate, False
+    def __init__(self, supplier: BatchSupplier, stage: DeviceStage | None, collate: Collate | None = None) -> None:
+        self._supplier, self._stage, self._collate, self._ended = supplier, stage, collate, False
         self._collator = RequestThreads(1, "packlake-collate", initializer=keep_torch_on_this_thread)
         self._taker = ThreadPoolExecutor(1, "packlake-take")
-        self._lanes = RequestThreads(_IN_FLIGHT, "packlake-device", initializer=keep_torch_on_this_thread)
+        self._device_threads = RequestThreads(_IN_FLIGHT, "packlake-device", initializer=keep_torch_on_this_thread)
         self._ready = deque(self._start() for _ in range((_IN_FLIGHT if stage else 1) + bool(collate)))
 
     def next(self) -> BatchResult | None:
-        made = wait_for(self._ready[0])
-        if made is None:
+        result = wait_for(self._ready[0])
+        if result is None:
             return None
         self._ready.popleft()
         self._ready.append(self._start())
-        return made._replace(batch=self._stage.hand_over(made.batch)) if self._stage else made
+        return result._replace(batch=self._stage.hand_over(result.batch)) if self._stage else result
 
     def close(self) -> None:
-        self._source.close()
+        self._supplier.close()
         self._taker.shutdown(cancel_futures=True)
-        self._lanes.shutdown(cancel_futures=True)
+        self._device_threads.shutdown(cancel_futures=True)
         self._collator.shutdown(cancel_futures=True)
         if self._stage:
             self._stage.close()
 
     def _start(self) -> Future[BatchResult | None]:
+        """Send the next batch on its way: from the supplier, through the device, to the user's `collate`."""
         taken, stage = self._taker.submit(self._take), self._stage
-        finished = self._lanes.submit(lambda: (made := taken.result()) and stage.run(made)) if stage else taken
+        finished = (
+            self._device_threads.submit(lambda: (result := taken.result()) and stage.run(result)) if stage else taken
+        )
         if not self._collate:
             return finished
-        return self._collator.submit(lambda: (made := finished.result()) and self._collated(made))
+        return self._collator.submit(lambda: (result := finished.result()) and self._collated(result))
 
-    def _collated(self, made: BatchResult) -> BatchResult:
+    def _collated(self, result: BatchResult) -> BatchResult:
         """Return the batch with only its `id`, its `position`, and under `COLLATED` what the function makes of it."""
         assert self._collate is not None
-        known = {"id": list(made.batch["id"]), "position": dict(made.batch["position"])}
-        with made.work.timing("collate"):
-            result = self._stage.apply(self._collate, made.batch) if self._stage else self._collate(made.batch)
-        return made._replace(batch=known | {COLLATED: result})
+        known = {"id": list(result.batch["id"]), "position": dict(result.batch["position"])}
+        with result.work.timing("collate"):
+            collated = self._stage.apply(self._collate, result.batch) if self._stage else self._collate(result.batch)
+        return result._replace(batch=known | {COLLATED: collated})
 
     def _take(self) -> BatchResult | None:
-        """Never asks the source again once it has ended or raised."""
+        """Return the supplier's next batch. It is never asked again once it has ended or raised."""
         is_open, self._ended = not self._ended, True
-        made = self._source.next() if is_open else None
-        self._ended = made is None
-        return made
+        result = self._supplier.next() if is_open else None
+        self._ended = result is None
+        return result

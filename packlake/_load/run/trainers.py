@@ -23,7 +23,7 @@ _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 class ResumableLoader(Protocol):
     """What this module needs of a `Loader`."""
 
-    _epochs: int | None
+    _epochs_per_pass: int | None
 
     def __len__(self) -> int: ...
 
@@ -43,7 +43,7 @@ def prepare_lightning_pass(loader: ResumableLoader, caller: FrameType | None) ->
             loader.reset()  # the sanity check and limit_val_batches leave a pass unfinished
             return
         if module.endswith(".fit_loop") and caller.f_code.co_name == "setup_data":
-            if loader._epochs != 1:
+            if loader._epochs_per_pass != 1:
                 raise PacklakeError(
                     "Lightning counts the epochs, and would lose or repeat batches of a Loader that counts them too. "
                     "Leave epochs= out of the Loader and endless= out of the Dataset, and give the Trainer "
@@ -86,7 +86,7 @@ def _stay_in_epoch(dataset: BaseDataset, _training_epoch: int) -> None:
 
 
 def _align_fit_loop(loader: ResumableLoader, loop: Any) -> None:
-    """Lightning ends epochs by its own count of steps. After a resume, make that count fit the loader's position."""
+    """Make Lightning's count of steps, by which it ends epochs, fit the loader's position after a resume."""
     batches, epochs = loop.epoch_loop.batch_progress, loop.epoch_progress
     unloaded = loop._combined_loader_states_to_load
     if unloaded and not batches.is_last_batch:  # it takes an epoch that max_steps cut short for finished

@@ -15,7 +15,7 @@ from packlake._load.stages.read import whole_reads
 
 
 def may_wait_for_a_store(plan: Plan, samples: BatchPlan) -> bool:
-    """Whether anything of these samples is remote. Frame indexes may be read for a clip's times alone."""
+    """Return whether any blob of these samples is remote. Frame indexes may be read for a clip's times alone."""
     return any(map(any_remote, _blobs(plan, samples))) or (plan.has_clips and any_remote(samples.read_from))
 
 
@@ -24,8 +24,10 @@ def fetch_ahead(plan: Plan, samples: BatchPlan, room_bytes: int) -> ClipsAhead |
     clips, fetching = None, []
     if plan.has_clips:
         attached = [blobs_of(samples, bound) for bound in plan.columns.values() if bound.holds == "video"]
-        hears = bool(plan.audio)
-        clips = ClipsAhead(samples, attached, decodes_own=plan.reads_pixels, hears=hears, room_bytes=room_bytes)
+        decodes_audio = bool(plan.audio)
+        clips = ClipsAhead(
+            samples, attached, decodes_pixels=plan.reads_pixels, decodes_audio=decodes_audio, room_bytes=room_bytes
+        )
         fetching = [row for row in range(len(samples)) if row in clips]
     for locators in _blobs(plan, samples, but_videos_of=fetching):
         announce_blobs(locators)

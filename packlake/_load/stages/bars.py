@@ -1,4 +1,4 @@
-"""For `crop="pad"`: filling the bars around a picture that is smaller than its output."""
+"""Filling the bars around a picture that is smaller than its output, for `crop="pad"`."""
 
 from __future__ import annotations
 

@@ -48,30 +48,33 @@ _PACKETS_AHEAD_BYTES = 256 << 20
 
 
 class BatchMaker:
-    """Makes one batch. Run all of `pieces()`, in any order and on any threads, and then `finish()`."""
+    """A BatchMaker makes one batch. Run all of `pieces()`, in any order and on any threads, and then `finish()`."""
 
-    def __init__(self, pipeline: Pipeline, order: BatchJob, allocate: Allocate) -> None:
-        self._pipeline, self._order, self._allocate = pipeline, order, allocate
-        self._plan, self._output, self._samples = pipeline.plan, pipeline.output, order.plan
+    def __init__(self, pipeline: Pipeline, job: BatchJob, allocate: Allocate) -> None:
+        self._pipeline, self._job, self._allocate = pipeline, job, allocate
+        self._plan, self._output, self._samples = pipeline.plan, pipeline.output, job.samples
         self._format = RAW if pipeline.finished_on_device else self._output.pixel_format
-        count, self._is_packed = len(order.plan), bool(order.share.buckets)
-        self._runs = [(self._plan.buckets[bucket].bucket, rows) for bucket, rows in order.share.runs()]
+        count, self._is_packed = len(job.samples), bool(job.share.buckets)
+        self._runs = [(self._plan.buckets[bucket].bucket, rows) for bucket, rows in job.share.runs()]
         self._layout = PixelLayout(self._runs, has_clips=self._plan.has_clips, is_list=self._is_packed)
         on_cpu = self._plan.reads_pixels and not pipeline.device_decoders
         self._pixels = allocate((self._layout.size,), self._format.storage) if on_cpu else None
         self._parcels: list[SealedParcel] = []
-        self._captions, self._first_frames = order.plan.captions.copy(), np.zeros(count, np.int64)
+        self._captions, self._first_frames = job.samples.captions.copy(), np.zeros(count, np.int64)
         self._values = np.full(count, {})  # per row: the further columns, and what a transform adds
         self._cached: Batch = {}
         self._faults: dict[int, BadSample] = {}
-        self._works: list[WorkTally] = []
+        self._tallies: list[WorkTally] = []
         self._clips: ClipsAhead | None = None
         pictures = self._plan.reads_pixels + sum(bound.is_picture for bound in self._plan.columns.values())
-        stored = order.plan.read_from["width"] @ order.plan.read_from["height"] // count if pictures else 0
-        self._pixels_each = [pictures * b.frames * (int(stored) + b.width * b.height) for b, _ in self._runs]
+        stored = job.samples.read_from["width"] @ job.samples.read_from["height"] // count if pictures else 0
+        self._pixels_each = [
+            pictures * run_bucket.frames * (int(stored) + run_bucket.width * run_bucket.height)
+            for run_bucket, _ in self._runs
+        ]
         is_small = max(self._pixels_each) < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
         is_plain = not (self._output.transform or self._plan.audio)
-        self.is_light = is_small and is_plain and not may_wait_for_a_store(self._plan, order.plan)
+        self.is_light = is_small and is_plain and not may_wait_for_a_store(self._plan, job.samples)
         """Whether the batch is best made on one thread, since it waits for neither a decoder nor a network."""
 
     def pieces(self, threads: int) -> list[Callable[[], None]]:
@@ -86,22 +89,26 @@ class BatchMaker:
             for (rows, _, _), pixels in zip(self._layout.runs, self._pixels_each, strict=True):
                 step = max(1, min(-(-count // threads), piece_pixels // (pixels or 1)))
                 pieces = (slice(first, min(first + step, rows.stop)) for first in rows[::step])
-                fills += [partial(self._fill, samples if n == slice(0, count) else samples[n], n.start) for n in pieces]
+                fills += [
+                    partial(self._fill, samples if piece == slice(0, count) else samples[piece], piece.start)
+                    for piece in pieces
+                ]
         return [self._read_caches, *fills] if plan.caches else list(fills)
 
     def finish(self) -> BatchResult:
-        failures = self._mend() if self._faults else {}
+        """Deal with the samples that could not be read, and put the batch together."""
+        failures = self._replace_failed() if self._faults else {}
         work = WorkTally()
-        for piece in self._works:
+        for piece in self._tallies:
             work.add(piece)
         work.add({"batches": 1, "samples": len(self._samples), "failed": len(failures)})
         with work.timing("collate"):
             batch = self._collate(list(failures) if self._output.faults else []) if len(self._samples) else {}
-        return BatchResult(batch, self._order.after, work, failures)
+        return BatchResult(batch, self._job.after, work, failures)
 
     def _fill(self, samples: BatchPlan, first: int) -> None:
         """Read, decode and finish the rows from `first` on, which hold these samples and are of one bucket."""
-        self._works.append(work := WorkTally())
+        self._tallies.append(work := WorkTally())
         rows, plan = slice(first, first + len(samples)), self._plan
         levels = None
         with work.timing("decode"):
@@ -111,13 +118,15 @@ class BatchMaker:
                 levels = target if is_raw else np.empty(target.shape, np.uint8)
             with work.timing("read"):
                 fetched = self._clips.take(range(first, first + len(samples))) if self._clips else {}
-            windows, faults = self._media(samples, first, levels, work, fetched)
+            windows, faults = self._decode_media(samples, first, levels, work, fetched)
             if plan.columns or plan.pads:
-                faults = self._columns(samples, rows, windows, work, fetched) | faults
+                faults = self._read_columns(samples, rows, windows, work, fetched) | faults
             if plan.audio:
-                sounds, unheard = read_audio(samples, windows, plan.audio, work, fetched)
-                self._values[rows] = [row | {"audio": one} for row, one in zip(self._values[rows], sounds, strict=True)]
-                faults = unheard | faults
+                sounds, audio_faults = read_audio(samples, windows, plan.audio, work, fetched)
+                self._values[rows] = [
+                    row | {"audio": sound} for row, sound in zip(self._values[rows], sounds, strict=True)
+                ]
+                faults = audio_faults | faults
             if self._output.transform:
                 with work.timing("transform"):
                     for row in sorted(set(range(len(samples))) - faults.keys()):
@@ -127,7 +136,7 @@ class BatchMaker:
         work["decode"] -= work["read"] + work["transform"]
         self._faults |= {first + row: error for row, error in faults.items()}
 
-    def _columns(
+    def _read_columns(
         self,
         samples: BatchPlan,
         rows: slice,
@@ -144,7 +153,7 @@ class BatchMaker:
         self._values[rows] = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         return reader.faults
 
-    def _media(
+    def _decode_media(
         self, samples: BatchPlan, first: int, levels: Pixels | None, work: WorkTally, fetched: PrefetchedBytes
     ) -> tuple[dict[int, VideoWindow], dict[int, BadSample]]:
         """Decode the samples' own pictures, if those are wanted. Return their videos' windows, and what failed."""
@@ -184,6 +193,7 @@ class BatchMaker:
         return windows, {int(rows[number]): error for number, error in blobs.faults.items()}
 
     def _transform(self, samples: BatchPlan, row: int, place: int, levels: Pixels | None) -> None:
+        """Apply the user's transform to one `row` of `samples`, which has this `place` in the batch."""
         assert self._output.transform is not None
         sample_id, caption = samples.ids[row], samples.captions[row]
         pixels = None if levels is None else levels if self._plan.has_clips else levels[:, 0]
@@ -196,18 +206,19 @@ class BatchMaker:
         self._captions[place], self._values[place] = values.pop("caption"), values
 
     def _read_caches(self) -> None:
-        self._works.append(work := WorkTally())
+        """Read the entries of all samples from each cache."""
+        self._tallies.append(work := WorkTally())
         with work.timing("read"):
             for bound in self._plan.caches:
                 locators = self._samples.cached[bound.name]
-                buckets = self._order.share.row_buckets()[: len(locators)]  # only a batch of one bucket loses rows
+                buckets = self._job.share.row_buckets()[: len(locators)]  # only a batch of one bucket loses rows
                 as_lists = self._is_packed and bound.is_ragged
                 stacked, faults = read_entries(bound, locators, buckets, self._allocate, as_lists=as_lists)
                 self._cached |= stacked
                 self._faults |= faults
                 work["bytes_read"] += sum(locators["size"].tolist())
 
-    def _mend(self) -> dict[int, list[FailedSample]]:
+    def _replace_failed(self) -> dict[int, list[FailedSample]]:
         """Send the rows that failed back to the plan, for stand-ins or to be left out, until none fails."""
         policy, failures = self._output.faults, dict[int, list[FailedSample]]()
         stand_ins: dict[int, Iterator[BatchPlan]] = {}
@@ -220,21 +231,23 @@ class BatchMaker:
                 for row in faults:
                     linked = self._has_linked_files(self._samples[[row]])
                     policy.check_replaceable(self._plan, failures[row][-1], is_linked=linked)
-                    share = self._order.share._replace(bucket=self._order.share.row_buckets()[row])
-                    others = stand_ins.setdefault(row, policy.stand_ins(self._plan, share, self._order.plan[[row]]))
-                    other = policy.next_stand_in(others, failures[row])
-                    self._samples = concatenate([self._samples[:row], other, self._samples[row + 1 :]])
-                    self._captions[row], self._values[row], self._first_frames[row] = other.captions[0], {}, 0
-                    self._fill(other, row)
+                    share = self._job.share._replace(bucket=self._job.share.row_buckets()[row])
+                    stand_ins_of_row = stand_ins.setdefault(
+                        row, policy.stand_ins(self._plan, share, self._job.samples[[row]])
+                    )
+                    stand_in = policy.next_stand_in(stand_ins_of_row, failures[row])
+                    self._samples = concatenate([self._samples[:row], stand_in, self._samples[row + 1 :]])
+                    self._captions[row], self._values[row], self._first_frames[row] = stand_in.captions[0], {}, 0
+                    self._fill(stand_in, row)
             else:
                 kept = np.delete(np.arange(len(self._samples)), list(faults))
-                self._keep(kept)
+                self._keep_rows(kept)
                 planned_rows = planned_rows[kept]
             if len(self._samples):
                 self._read_caches()
         return failures
 
-    def _keep(self, rows: Ints) -> None:
+    def _keep_rows(self, rows: Ints) -> None:
         """Leave the other rows out of a batch of one shape."""
         if self._pixels is not None:
             self._pixels = self._layout.block(self._pixels, 0, len(self._samples))[rows].ravel()
@@ -246,7 +259,13 @@ class BatchMaker:
         return any(is_linked(pack) for _, locators in media_of(self._plan, samples) for pack in locators["pack"])
 
     def _collate(self, replaced: list[int]) -> Batch:
-        plan, samples, share, conversion = self._plan, self._samples, self._order.share, self._pipeline.conversion
+        """Return the batch, in which these rows are marked as stand-ins."""
+        plan, samples, share, picture_formats = (
+            self._plan,
+            self._samples,
+            self._job.share,
+            self._pipeline.picture_formats,
+        )
         batch: Batch = {}
         if self._pixels is not None:
             batch["pixels"] = self._layout.pixels(torch.from_numpy(self._pixels).view(self._format.dtype))
@@ -270,5 +289,5 @@ class BatchMaker:
             lengths = [tokens_of(tokens, bucket) for bucket, count in self._runs for _ in range(count)]
             batch["cu_seqlens"] = torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32))
             batch["max_seqlen"] = max(lengths)
-        batch |= collate_rows(self._values.tolist(), plan, conversion, is_packed=self._is_packed)
-        return batch if self._pipeline.finished_on_device else conversion.apply(batch)
+        batch |= collate_rows(self._values.tolist(), plan, picture_formats, is_packed=self._is_packed)
+        return batch if self._pipeline.finished_on_device else picture_formats.apply(batch)

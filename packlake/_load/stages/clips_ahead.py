@@ -23,14 +23,14 @@ from packlake._plan.clips import follow_frames, source_frames
 
 
 class ClipsAhead:
-    """Fetches the videos of each row that has a remote one, on the threads of `read_ahead`.
+    """The requests for the videos of each row that has a remote one, which run on the threads of `read_ahead`.
 
     Whatever is left out here, or turns out damaged, the read stage fetches and reports by itself.
 
     Args:
         attached: for each column of videos, what `blobs_of` returned.
-        decodes_own: whether the samples' own videos are decoded. If not, they only say which frames the others follow.
-        hears: whether the sound of the original videos is decoded.
+        decodes_pixels: whether the samples' own videos are decoded. If not, they only give the others' frames.
+        decodes_audio: whether the sound of the original videos is decoded.
         room_bytes: for the packets of each row.
     """
 
@@ -39,21 +39,21 @@ class ClipsAhead:
         samples: BatchPlan,
         attached: Sequence[tuple[list[int], Locators]],
         *,
-        decodes_own: bool,
-        hears: bool,
+        decodes_pixels: bool,
+        decodes_audio: bool,
         room_bytes: int,
     ) -> None:
         self._futures: dict[int, Future[PrefetchedBytes]] = {}
         owners = np.concatenate([np.arange(len(samples)), *(np.array(rows, np.int64) for rows, _ in attached)])
         blobs = np.concatenate([samples.read_from, *(locators for _, locators in attached)])
         is_read = is_video(blobs)
-        if not (decodes_own or attached):  # only a choice by time needs the frame index
+        if not (decodes_pixels or attached):  # only a choice by time needs the frame index
             is_read[: len(samples)] &= [bool(clips and clips.fps) for clips in samples.clips]
         rows = owners[is_read][where_remote(blobs[is_read])]
         for row in sorted(set(rows.tolist())):
-            arguments = samples[row : row + 1], blobs[owners == row], decodes_own, room_bytes
+            arguments = samples[row : row + 1], blobs[owners == row], decodes_pixels, room_bytes
             self._futures[row] = read_ahead().submit(_fetch_row, *arguments)
-        heard = np.flatnonzero(is_video(samples.originals) & hears)
+        heard = np.flatnonzero(is_video(samples.originals) & decodes_audio)
         self._sounds = {
             row: read_ahead().submit(_fetch_sound, samples[row : row + 1], room_bytes)
             for row in heard[where_remote(samples.originals[heard])].tolist()
@@ -68,7 +68,7 @@ class ClipsAhead:
         return {key: data for future in futures for key, data in (result_or_none(future) or {}).items()}
 
 
-def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes: int) -> PrefetchedBytes:
+def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_pixels: bool, room_bytes: int) -> PrefetchedBytes:
     """Fetch the videos among one sample's blobs, of which the first is its own."""
     from packlake._media.video import planned_reads  # image runs need not load FFmpeg
 
@@ -82,7 +82,7 @@ def _fetch_row(sample: BatchPlan, blobs: Locators, decodes_own: bool, room_bytes
             if not number:
                 window = sample.clips[0], sample.starts[0], sample.frames[0], sample.fps[0]
                 followed, times = source_frames(*window, index.times), index.times
-            frames = follow_frames(followed, times, index.times) if number else followed if decodes_own else None
+            frames = follow_frames(followed, times, index.times) if number else followed if decodes_pixels else None
             for offset, size in () if frames is None else planned_reads(index, frames.tolist()):
                 if (room_bytes := room_bytes - size) >= 0:
                     fetched[video["checksum"], offset, size] = read_byte_range(storage, video, offset, size)
@@ -105,5 +105,6 @@ def _fetch_sound(sample: BatchPlan, room_bytes: int) -> PrefetchedBytes:
 
 
 def _fetch_index_part(storage: Storage, stored: Locator, fetched: PrefetchedBytes, offset: int, size: int) -> bytes:
+    """Read a byte range of a frame index, and keep it in `fetched`."""
     data = fetched[stored["checksum"], offset, size] = read_index_part(storage, stored, offset, size)
     return data

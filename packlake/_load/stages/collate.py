@@ -1,4 +1,4 @@
-"""From one value per sample to the batch's entry."""
+"""Collating one value for each sample into a stacked tensor, a padded one, or a list."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from packlake._load.stages.finish import Batch, PictureFormats
 from packlake._load.stages.ragged import length_mask, pad_to_longest
 
 
-def collate_rows(rows: Sequence[dict[str, Any]], plan: Plan, conversion: PictureFormats, *, is_packed: bool) -> Batch:
-    """Return a batch's entries for the values of its rows: further columns, masks, sound and what a transform adds."""
+def collate_rows(rows: Sequence[dict[str, Any]], plan: Plan, formats: PictureFormats, *, is_packed: bool) -> Batch:
+    """Return a batch's keys for the values of its rows: further columns, masks, sound and what a transform adds."""
     batch: Batch = {}
     for name in dict.fromkeys(name for row in rows for name in row):
         bound, values = plan.columns.get(name), [row.get(name) for row in rows]
         if name == "audio" and plan.audio:
             batch |= collate_audio(values)
         elif bound:
-            values = conversion.evened(name, values) if bound.column.mode == "L" else values
+            values = formats.of_one_dtype(name, values) if bound.column.mode == "L" else values
             batch |= collate(name, values, bound.collate, is_ragged=is_packed and bound.is_ragged)
         else:
             batch |= collate(name, values, None, is_ragged=is_packed)
@@ -31,7 +31,7 @@ def collate_rows(rows: Sequence[dict[str, Any]], plan: Plan, conversion: Picture
 
 
 def collate(name: str, values: Sequence[Any], how: str | None, *, is_ragged: bool = False) -> dict[str, Any]:
-    """Return `name`, and for "pad" also `name_mask`.
+    """Return the batch's key `name` for these values, and for "pad" also `name_mask`.
 
     With `how=None`, whatever is numeric is stacked; but if it `is_ragged`, arrays of several axes are listed.
     """
@@ -58,7 +58,7 @@ def collate(name: str, values: Sequence[Any], how: str | None, *, is_ragged: boo
 
 
 def as_tensor(value: Any) -> torch.Tensor:
-    """A copy. Python's floats and float64 arrays become float32, which every device has."""
+    """Return a copy of a value as a tensor. Floats and float64 arrays become float32, which every device has."""
     if isinstance(value, torch.Tensor):
         return value.clone()
     array = np.array(value)
@@ -77,6 +77,7 @@ def _tensor(name: str, value: Any) -> torch.Tensor:
 
 
 def _pad(name: str, tensors: list[torch.Tensor]) -> dict[str, Any]:
+    """Return the key `name` with these tensors padded along their first axis, and `name_mask`."""
     filled = [tensor for tensor in tensors if tensor.numel()] or tensors
     if any(tensor.ndim == 0 for tensor in tensors) or len({tensor.shape[1:] for tensor in filled}) > 1:
         raise PacklakeError(

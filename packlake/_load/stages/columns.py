@@ -1,4 +1,4 @@
-"""The further columns of some samples: plain values as they are, and blobs through the read and decode stages."""
+"""Reading the further columns of some samples: plain values as they are, and blobs through read and decode."""
 
 from __future__ import annotations
 
@@ -37,11 +37,11 @@ _NUMBER_TYPES = {"P": np.int64, "F": np.float32}
 
 
 class ColumnReader:
-    """Gives the values of further columns for some samples. `windows` are those of the samples' own videos."""
+    """A reader of the further columns of some samples. `windows` are those of the samples' own videos, by row."""
 
     def __init__(
         self,
-        plan: BatchPlan,
+        samples: BatchPlan,
         windows: dict[int, VideoWindow],
         background: Colour,
         dtype: torch.dtype,
@@ -49,40 +49,41 @@ class ColumnReader:
         work: WorkTally,
         fetched: PrefetchedBytes,
     ) -> None:
-        self._plan, self._windows, self._work, self._fetched = plan, windows, work, fetched
+        self._samples, self._windows, self._work, self._fetched = samples, windows, work, fetched
         self._background, self._dtype, self._has_clips = background, dtype, has_clips
         self.faults: dict[int, BadSample] = {}
-        """By row."""
-        self._has_bars = plan.bars.sum(axis=1) > 0
+        """The rows that cannot be used, and why."""
+        self._has_bars = samples.bars.sum(axis=1) > 0
 
     def values(self, bound: BoundColumn) -> Sequence[Any]:
         """Return one value for each row. Pictures of 8-bit levels come as uint8 tensors, and others finished."""
-        plan, default = self._plan, bound.column.default
+        samples, default = self._samples, bound.column.default
         if not bound.holds_blobs:
-            stored = plan.values[bound.name].tolist() if bound.name else [None] * len(plan)
+            stored = samples.values[bound.name].tolist() if bound.name else [None] * len(samples)
             default = default if bound.default_length is None else [default] * bound.default_length
             values = [default if value is None else value for value in stored]
             is_numeric = bound.holds in ("real", "whole") and bound.collate != "list"
             return self._numbers(values, bound) if is_numeric else list(map(_plain, values))
-        rows, locators = blobs_of(plan, bound)
+        rows, locators = blobs_of(samples, bound)
         blobs = read(
             locators,
-            plan.frame_indexes[rows],
+            samples.frame_indexes[rows],
             lambda n, times: self._follow(bound, rows[n], times),
             self._work,
             self._fetched,
         )
         decoded = self._pictures(bound, rows, locators, blobs) if bound.is_picture else _tensors(blobs)
         self.faults = {rows[number]: error for number, error in blobs.faults.items()} | self.faults
-        lists: list[list[Any]] = [[] for _ in range(len(plan))]
+        lists: list[list[Any]] = [[] for _ in range(len(samples))]
         for row, value in zip(rows, decoded, strict=True):
             lists[row].append(value)
         return [
-            self._missing(bound, row) if not found else found if bound.is_list else found[0]
-            for row, found in enumerate(lists)
+            self._missing(bound, row) if not of_row else of_row if bound.is_list else of_row[0]
+            for row, of_row in enumerate(lists)
         ]
 
     def _numbers(self, values: list[Any], bound: BoundColumn) -> Sequence[torch.Tensor]:
+        """Return a tensor for each row of a numeric column, with NaN for NULL."""
         default = bound.column.default
         is_real = bound.holds == "real" or np.asarray(0 if default is None else default).dtype.kind == "f"
         values = [math.nan if value is None else value for value in values]
@@ -101,6 +102,7 @@ class ColumnReader:
         return list(map(tensor, values))
 
     def _follow(self, bound: BoundColumn, row: int, seconds: Times) -> Ints:
+        """Return the frames of an attached video, with these times, that go with a row's window."""
         window = self._windows.get(row)
         followed, times = (window.numbers, window.frame_index.times) if window else STILL
         numbers = follow_frames(followed, times, seconds)
@@ -111,8 +113,9 @@ class ColumnReader:
     def _pictures(
         self, bound: BoundColumn, rows: list[int], locators: Locators, blobs: BlobBuffer
     ) -> list[torch.Tensor]:
+        """Decode a column's blobs, which belong to these rows. One that fails gives a black picture."""
         sizes = np.stack([locators["width"], locators["height"]], axis=1).clip(min=1)
-        planned_for = self._plan.originals[rows] if bound.column.align else None
+        planned_for = self._samples.originals[rows] if bound.column.align else None
         crops = each_crop(self._crops(bound, rows, sizes), planned_for)
         shapes = [(self._frames(bound, row), crop.height, crop.width) for row, crop in zip(rows, crops, strict=True)]
 
@@ -126,11 +129,11 @@ class ColumnReader:
             self._tensor(bound, rows[number], decoded[number] if number in decoded else _filled(mode, 0), shape)
             for number, shape in enumerate(shapes)
         ]
-        return [t.to(self._dtype) if mode == "L" and t.is_floating_point() else t for t in tensors]
+        return [tensor.to(self._dtype) if mode == "L" and tensor.is_floating_point() else tensor for tensor in tensors]
 
     def _orientations(self, rows: list[int], locators: Locators, blobs: BlobBuffer) -> dict[int, int]:
         """Return the turn that each picture takes from its photo, if it was drawn on that photo's stored pixels."""
-        photos, orientations = self._plan.originals[rows], {}
+        photos, orientations = self._samples.originals[rows], {}
         for number in set(np.flatnonzero(may_be_turned(locators, photos)).tolist()) - blobs.faults.keys():
             try:
                 with self._work.timing("read"):
@@ -146,7 +149,7 @@ class ColumnReader:
         default = bound.column.default
         if not bound.is_picture or (default is None and bound.collate != "pad"):
             return [] if default is None and bound.is_list else _plain(default)
-        (crop,) = each_crop(self._crops(bound, [row], self._plan.crops[[row], 4:6] + self._plan.bars[[row]]))
+        (crop,) = each_crop(self._crops(bound, [row], self._samples.crops[[row], 4:6] + self._samples.bars[[row]]))
         shape = self._frames(bound, row), crop.height, crop.width
         picture = self._tensor(bound, row, _filled(bound.column.mode, default or 0), shape)
         if default is None:
@@ -154,8 +157,9 @@ class ColumnReader:
         return [picture] if bound.is_list else picture
 
     def _crops(self, bound: BoundColumn, rows: list[int], sizes: Ints) -> Crops:
+        """Return the crops of a column's pictures, which belong to these rows and have these (N, 2) sizes."""
         if bound.column.align:
-            return self._plan.crops[rows]
+            return self._samples.crops[rows]
         outputs = sizes if bound.column.size is None else np.stack(assign_buckets(bound.column.size, *sizes.T), axis=1)
         return covering_crops(sizes, np.where(outputs > 0, outputs, sizes))
 
@@ -170,7 +174,7 @@ class ColumnReader:
         if bound.column.align and self._has_bars[row]:
             fill = self._background if bound.column.mode == "RGB" else [0]
             inside = np.broadcast_to(values, (len(values), *shape))
-            values = with_bars(inside, self._plan.crops[[row]], self._plan.bars[[row]], fill)
+            values = with_bars(inside, self._samples.crops[[row]], self._samples.bars[[row]], fill)
         elif values.shape[1:] != shape or not (values.flags.owndata and values.flags.c_contiguous):
             values = np.broadcast_to(values, (len(values), *shape)).copy()
         return torch.from_numpy(values if self._has_clips else values[:, 0])
@@ -184,6 +188,7 @@ def _filled(mode: str, value: float) -> NDArray[Any]:
 
 
 def _tensors(blobs: BlobBuffer) -> list[Any]:
+    """Decode blobs that are safetensors files. One that fails gives None, and joins `blobs.faults`."""
     decoded: list[Any] = [None] * (len(blobs.offsets) - 1)
     for number in set(range(len(decoded))) - blobs.faults.keys():
         try:

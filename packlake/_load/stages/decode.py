@@ -18,7 +18,7 @@ from packlake._plan.crop import Crop
 
 
 class PictureField(NamedTuple):
-    """The images and videos of one field of some samples, and where their pixels go."""
+    """The images and videos of one field of some samples, such as `pixels`, and where their pixels go."""
 
     locators: Locators
     blobs: BlobBuffer
@@ -31,8 +31,10 @@ class PictureField(NamedTuple):
 
 
 class Decoder(NamedTuple):
+    """A way to decode pictures, as two functions. Both are called on many threads at once."""
+
     accepts: Callable[[Locators], NDArray[np.bool_]]
-    """Says from metadata which pictures are worth a try."""
+    """Says from their locators which pictures are worth a try."""
     decode: Callable[[PictureField, int], bool]
     """Decodes the picture of this number, or returns False to leave it to the next decoder. Raises BadSample."""
 

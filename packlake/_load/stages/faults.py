@@ -23,6 +23,8 @@ _REMEDY = "`packlake verify` names all such samples. Ingest their sources again,
 
 
 class FailedSample(NamedTuple):
+    """A sample that could not be read, and why."""
+
     sample_id: str
     reason: str
 
@@ -31,7 +33,7 @@ class FailedSample(NamedTuple):
 
 
 class FaultPolicy:
-    """Chooses stand-ins, and logs each unreadable sample once per process."""
+    """The limits on unreadable samples. It also chooses their stand-ins, and logs each once in a process."""
 
     def __init__(self, most_in_a_row: int, most_share: float) -> None:
         self.most_in_a_row, self.most_share = most_in_a_row, most_share
@@ -69,19 +71,20 @@ class FaultPolicy:
                 f"A sample cannot be read, and with shuffle=False no other stands in for it: {failure}. {_REMEDY}"
             )
 
-    def next_stand_in(self, others: Iterator[BatchPlan], failures: Sequence[FailedSample]) -> BatchPlan:
-        """`failures` are those of one row so far."""
-        other = next(others, None) if len(failures) <= self.most_in_a_row else None
-        if other is None:
+    def next_stand_in(self, stand_ins: Iterator[BatchPlan], failures: Sequence[FailedSample]) -> BatchPlan:
+        """Return the next stand-in for a row that has had these `failures` so far, or raise if there is none."""
+        stand_in = next(stand_ins, None) if len(failures) <= self.most_in_a_row else None
+        if stand_in is None:
             raise self.too_many(failures)
         with _log_lock:
             is_new = failures[-1].sample_id not in self._logged
             self._logged.add(failures[-1].sample_id)
         if is_new:
             _log.warning('The sample "%s" cannot be read, so another stands in for it: %s.', *failures[-1])
-        return other
+        return stand_in
 
     def too_many(self, streak: Sequence[FailedSample]) -> PacklakeError:
+        """Return the error for too many unreadable samples in a row."""
         return PacklakeError(
             f"{len(streak)} samples in a row could not be read (max_failures={self.most_in_a_row}). The last: "
             f"{streak[-1]}. {_REMEDY}"
@@ -89,7 +92,7 @@ class FaultPolicy:
 
 
 class FaultCount:
-    """Counts one reader's failures, in the order of delivery, and raises when they pass the policy's limits."""
+    """One reader's count of unreadable samples, in the order of delivery. It raises when they pass the limits."""
 
     def __init__(self, policy: FaultPolicy | None, plan: Plan) -> None:
         self._policy, self._selected = policy, sum(map(len, plan.settings.mix.parts))
@@ -98,6 +101,7 @@ class FaultCount:
         self._read = 0
 
     def add(self, rows: int, failures: Mapping[int, Sequence[FailedSample]]) -> None:
+        """Count a delivered batch of so many rows, with its failures by row."""
         self._read += rows
         if not failures or not self._policy:
             self._streak = []

@@ -20,7 +20,7 @@ from packlake._plan.crop import Crops
 
 Batch = dict[str, Any]
 
-_BLOCK_PIXELS = 1 << 16
+_PIECE_PIXELS = 1 << 16
 _GEOMETRY = ("original_width", "original_height", "resized_width", "resized_height", "left", "top")
 # numpy has no bfloat16, so a batch's memory holds both kinds of half as their 16 bits.
 _STORAGE = {torch.uint8: np.uint8, torch.float32: np.float32, torch.float16: np.uint16, torch.bfloat16: np.uint16}
@@ -28,7 +28,7 @@ _STORAGE = {torch.uint8: np.uint8, torch.float32: np.float32, torch.float16: np.
 
 @dataclass(frozen=True)
 class PixelFormat:
-    """value = level · scale + shift per channel, computed in float32."""
+    """A `NumberFormat` that converts tensors: value = level · scale + shift per channel, computed in float32."""
 
     dtype: torch.dtype
     scale: tuple[float, ...] = (1 / 255,)
@@ -41,16 +41,17 @@ class PixelFormat:
 
     @property
     def storage(self) -> np.dtype[Any]:
+        """The NumPy dtype of a batch's memory."""
         return np.dtype(_STORAGE[self.dtype])
 
     def write(self, levels: NDArray[np.uint8], out: NDArray[Any]) -> None:
-        """Convert (N, 3, T, H, W) into a `storage` array, in blocks that stay in the CPU's cache between the steps."""
-        source, target = torch.from_numpy(levels), torch.from_numpy(out).view(self.dtype)
+        """Convert (N, 3, T, H, W) into a `storage` array, in pieces that stay in the CPU's cache between the steps."""
+        from_tensor, to_tensor = torch.from_numpy(levels), torch.from_numpy(out).view(self.dtype)
         count, _, frames, height, width = levels.shape
-        step = max(1, _BLOCK_PIXELS // (height * width))
+        step = max(1, _PIECE_PIXELS // (height * width))
         for first, frame in product(range(0, count, step), range(frames)):
-            block = slice(first, first + step), slice(None), frame
-            self.convert(source[block], 1, target[block])
+            piece = slice(first, first + step), slice(None), frame
+            self.convert(from_tensor[piece], 1, to_tensor[piece])
 
     def convert(self, levels: torch.Tensor, channel_axis: int, out: torch.Tensor | None = None) -> torch.Tensor:
         """Convert a uint8 tensor, on any device."""
@@ -76,22 +77,25 @@ RAW = PixelFormat(torch.uint8)
 
 
 class PictureFormats(NamedTuple):
-    """The formats of a batch's pictures."""
+    """The number formats of a batch's `pixels`, and of its columns of pictures."""
 
     pixels: PixelFormat
     columns: dict[str, PixelFormat]
     has_clips: bool
 
     def apply(self, batch: Batch) -> Batch:
-        """Convert those that are still uint8, on whichever device they are."""
+        """Return a batch with those pictures converted that are still uint8, on whichever device they are."""
 
-        def convert(form: PixelFormat, tensor: torch.Tensor) -> torch.Tensor:
-            return form.convert(tensor, -4 if self.has_clips else -3) if tensor.dtype == torch.uint8 else tensor
+        def convert(pixel_format: PixelFormat, tensor: torch.Tensor) -> torch.Tensor:
+            return pixel_format.convert(tensor, -4 if self.has_clips else -3) if tensor.dtype == torch.uint8 else tensor
 
-        forms = self.columns | {"pixels": self.pixels}
-        return {key: map_tensors(v, partial(convert, forms[key])) if key in forms else v for key, v in batch.items()}
+        formats = self.columns | {"pixels": self.pixels}
+        return {
+            key: map_tensors(value, partial(convert, formats[key])) if key in formats else value
+            for key, value in batch.items()
+        }
 
-    def evened(self, name: str, values: list[Any]) -> list[Any]:
+    def of_one_dtype(self, name: str, values: list[Any]) -> list[Any]:
         """Return a column's values, converted now if some are uint8 and some are not, so that they can be stacked."""
         tensors = [tensor for value in values for tensor in (value if isinstance(value, list) else [value])]
         is_mixed = len({tensor.dtype for tensor in tensors if isinstance(tensor, torch.Tensor)}) > 1
@@ -105,12 +109,12 @@ def map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> A
     if isinstance(value, str | int):
         return value
     if isinstance(value, list | tuple):
-        entries = [map_tensors(entry, change) for entry in value]
-        return getattr(type(value), "_make", type(value))(entries)
+        changed_items = [map_tensors(item, change) for item in value]
+        return getattr(type(value), "_make", type(value))(changed_items)
     if isinstance(value, MutableMapping):  # a tokeniser's result is one
         changed = copy.copy(value)
-        for key, entry in value.items():
-            changed[key] = map_tensors(entry, change)
+        for key, item in value.items():
+            changed[key] = map_tensors(item, change)
         return changed
     if is_dataclass(value) and not isinstance(value, type):
         value = copy.copy(value)
@@ -136,6 +140,6 @@ def first_row(batch: Batch) -> Batch:
     """Return a batch of one without its batch axis."""
 
     def first(value: Any) -> Any:
-        return {key: first(entry) for key, entry in value.items()} if isinstance(value, dict) else value[0]
+        return {key: first(inner) for key, inner in value.items()} if isinstance(value, dict) else value[0]
 
     return {key: value if key == "position" else first(value) for key, value in batch.items()}

@@ -25,42 +25,47 @@ class OutputSettings:
     background: Colour
     transform: SeededTransform | None
     faults: FaultPolicy | None
-    """Without one, a sample that cannot be read is left out of its batch."""
+    """The policy for stand-ins. Without one, a sample that cannot be read is left out of its batch."""
     tokens: Tokens | None = None
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """What all batches of a pass are made with."""
+    """The plan, the settings and the decoders with which all batches of a pass are made."""
 
     plan: Plan
     output: OutputSettings
     finished_on_device: bool = False
     """Whether pictures stay uint8, for a `DeviceStage` to finish."""
     device_decoders: tuple[Decoder, ...] = ()
-    """These come before the CPU's, and leave work on `pixels` to the device."""
+    """Decoders that are tried before the CPU's, and that leave work on `pixels` to the device."""
 
     @property
-    def conversion(self) -> PictureFormats:
-        form = self.output.pixel_format
+    def picture_formats(self) -> PictureFormats:
+        """The number formats of `pixels` and of each column of pictures."""
+        pixels = self.output.pixel_format
         pictures = {name: bound.column for name, bound in self.plan.columns.items() if bound.is_picture}
-        columns = {name: form if column.mode == "RGB" else PixelFormat(form.dtype) for name, column in pictures.items()}
-        return PictureFormats(form, columns, self.plan.has_clips)
+        columns = {
+            name: pixels if column.mode == "RGB" else PixelFormat(pixels.dtype) for name, column in pictures.items()
+        }
+        return PictureFormats(pixels, columns, self.plan.has_clips)
 
 
 class BatchJob(NamedTuple):
     """A batch to make, and the run's position once it is delivered."""
 
-    plan: BatchPlan
+    samples: BatchPlan
     share: RankShare
     after: Position
     holder: object = None
-    """Keeps the blobs that were fetched for the batch with their block, for as long as the order exists."""
+    """An object that keeps the blobs fetched with the batch's block, for as long as the job exists."""
 
 
 class BatchResult(NamedTuple):
+    """A batch that has been made, with the run's position once it is delivered, and what making it took."""
+
     batch: Batch
     after: Position
     work: WorkTally
     failures: dict[int, list[FailedSample]]
-    """By planned row: its own sample, and then each stand-in that could not be read either."""
+    """The samples that could not be read, by planned row: its own, and then each stand-in that failed too."""

@@ -16,18 +16,18 @@ from packlake._plan.buckets import Bucket
 Flat = TypeVar("Flat", NDArray[Any], torch.Tensor)
 
 
-class Run(NamedTuple):
-    """Neighbouring rows of one shape."""
+class ShapeRun(NamedTuple):
+    """Neighbouring rows of a batch that have one shape."""
 
     rows: range
     shape: tuple[int, int, int, int]
-    """(3, T, H, W)."""
+    """The shape of each row: (3, T, H, W)."""
     start: int
     """The place of its first value in the batch's memory."""
 
 
 class PixelLayout:
-    """A batch's memory is one flat array, in which its samples follow one another.
+    """The layout of a batch's memory: one flat array, in which its samples follow one another.
 
     Args:
         counts: the buckets of the rows in order, each with the number of rows that follow one another in it.
@@ -36,11 +36,11 @@ class PixelLayout:
     """
 
     def __init__(self, counts: Iterable[tuple[Bucket, int]], *, has_clips: bool, is_list: bool = False) -> None:
-        self.runs: list[Run] = []
+        self.runs: list[ShapeRun] = []
         self._has_clips, self._is_list, self.size, first = has_clips, is_list, 0, 0
         for bucket, count in counts:
             shape = 3, bucket.frames, bucket.height, bucket.width
-            self.runs.append(Run(range(first, first + count), shape, self.size))
+            self.runs.append(ShapeRun(range(first, first + count), shape, self.size))
             first, self.size = first + count, self.size + count * math.prod(shape)
 
     def block(self, flat: Flat, first: int, count: int) -> Flat:

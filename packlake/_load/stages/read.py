@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 ChooseFrames = Callable[[int, Times], Ints]
 """From a blob's number and the times of all its frames to the numbers of the frames that are wanted."""
 PrefetchedBytes = dict[tuple[int, int, int], bytes]
-"""Parts of videos, and frame indexes, that have been fetched ahead: by their blob's checksum, their offset and size."""
+"""Byte ranges of videos and frame indexes that were fetched ahead, by their blob's checksum, offset and size."""
 STILL: tuple[Ints, Times] = np.zeros(1, dtype=np.int64), np.zeros(1)
 """An image's frame numbers and times."""
 
@@ -48,10 +48,12 @@ class BlobBuffer(NamedTuple):
     offsets: list[int]
     """Where each blob starts, and where the last ends."""
     windows: dict[int, VideoWindow]
+    """The wanted frames of each video, by the number of its blob."""
     faults: dict[int, BadSample]
     """The blobs that cannot be used. The decoders add to it."""
 
     def bytes_of(self, number: int) -> bytes:
+        """Return a copy of one blob's bytes."""
         return self.buffer[self.offsets[number] : self.offsets[number + 1]].tobytes()
 
 
@@ -82,7 +84,13 @@ def read(
     work: WorkTally,
     fetched: PrefetchedBytes,
 ) -> BlobBuffer:
-    """`frame_indexes` holds the `_frame_index` of each blob's row."""
+    """Read and check some blobs, and open those that are videos. A damaged one joins the result's `faults`.
+
+    Args:
+        frame_indexes: the `_frame_index` of each blob's row.
+        choose: says which frames of each video are wanted.
+        work: gains the seconds and the bytes.
+    """
     with work.timing("read"):
         wanted, faults = whole_reads(locators, frame_indexes)
         offsets = list(accumulate(wanted["size"].tolist(), initial=0))
@@ -124,7 +132,7 @@ def _fill(wanted: Locators, destinations: list[memoryview], fetched: PrefetchedB
 def _read_index(
     storage: Storage, stored: Locator, whole: bytes, work: WorkTally, fetched: PrefetchedBytes, offset: int, size: int
 ) -> bytes:
-    """Return a part of a frame index. `whole` is all of it if that has been read, and else empty."""
+    """Return a byte range of a frame index. `whole` is all of it if that has been read, and else empty."""
     if whole:
         return whole
     work["bytes_read"] += size

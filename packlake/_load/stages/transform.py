@@ -49,7 +49,7 @@ class SeededTransform:
 
 
 class SeededTorchRandom(TorchFunctionMode):
-    """On this thread, torch's random functions draw from a generator of these draws, and leave the model's alone."""
+    """A context in which, on this thread, torch's random functions follow these draws and not the global generator."""
 
     def __init__(self, draws: Draws) -> None:
         self._draws, self._generators = draws, dict[torch.device, torch.Generator]()
@@ -107,6 +107,7 @@ def check_beside_caches(result: dict[str, Any], sample_id: str, caption: str, ca
 
 
 def _check_result(result: object, sample_id: str, shape: torch.Size | None) -> None:
+    """Raise unless a transform has returned a sample whose `pixels` still have this shape."""
     if result is None:
         raise PacklakeError(
             f'The transform returned None for the sample "{sample_id}". End it with `return sample`. A transform '

@@ -14,8 +14,15 @@ import numpy as np
 from packlake._lake.local import cache_folder
 from packlake._load.catalog.catalog import Catalog
 from packlake._load.changes.catalogs import describe_plan
-from packlake._load.changes.selections import Described
-from packlake._load.changes.stages import History, Source, first_needed, needed_stages, part_queues, sources_of
+from packlake._load.changes.history import (
+    EarlierPart,
+    RunHistory,
+    first_needed,
+    needed_stages,
+    part_queues,
+    predecessors_of,
+)
+from packlake._load.changes.selections import Description
 from packlake._load.plan.plan import Plan
 from packlake._plan.draws import hash64
 from packlake._plan.order.blocks.schedule import LanePlanner
@@ -27,7 +34,7 @@ from packlake._plan.order.schedule import Position
 _KEPT_EPOCHS = 3
 
 
-class Course:
+class ContinuedOrder:
     """The order of a changed run from one epoch on.
 
     Args:
@@ -38,12 +45,14 @@ class Course:
             mix, in case they come back, and `stages` holds the history.
     """
 
-    def __init__(self, plan: Plan, epoch: int, saved: Mapping[str, Any], history: History) -> None:
+    def __init__(self, plan: Plan, epoch: int, saved: Mapping[str, Any], history: RunHistory) -> None:
         self.first_epoch, self._plan, self._saved = epoch, plan, saved
         self.seed = hash64(plan.settings.seed, "change", saved["change"])
         self.digest = hash64(json.dumps(saved["queues"], sort_keys=True))
         described = describe_plan(plan)
-        self._parts = [part | {"queues": own} for part, own in zip(described["parts"], saved["queues"], strict=True)]
+        self._parts = [
+            part | {"queues": record} for part, record in zip(described["parts"], saved["queues"], strict=True)
+        ]
         self._queues = [
             load_queues(planned.catalog, part, described["ordering"], history)
             for planned, part in zip(plan.parts, self._parts, strict=True)
@@ -83,11 +92,11 @@ class Course:
             for draw, count in zip(slots.spans, counts, strict=True):
                 taken[draw.part].append(count)
         records = [
-            queue_record(part, queues, epoch, *span, own)
-            for part, queues, span, own in zip(self._parts, self._queues, spans, taken, strict=True)
+            queue_record(part, queues, epoch, *span, part_taken)
+            for part, queues, span, part_taken in zip(self._parts, self._queues, spans, taken, strict=True)
         ]
-        resting = [source for source in self._saved["resting"] if source["paced"] or source["epoch"] == epoch]
-        return course_record(
+        resting = [old for old in self._saved["resting"] if old["paced"] or old["epoch"] == epoch]
+        return order_record(
             self._saved["change"],
             self._saved["is_rest"] and epoch == self.first_epoch,
             records,
@@ -114,11 +123,11 @@ def usual_slots(plan: Plan) -> list[list[int]]:
     for number, slots in enumerate(plan.buckets):
         for pool, quota in zip(slots.pools, slots.quotas, strict=True):
             counts[pool.part][number] = counts[pool.part].get(number, 0) + quota
-    return [list(own.values()) for own in counts]
+    return [list(by_bucket.values()) for by_bucket in counts]
 
 
 def queue_record(
-    part: Described, queues: Sequence[TurnQueue], epoch: int, start: list[int], slots: list[int], taken: Sequence[int]
+    part: Description, queues: Sequence[TurnQueue], epoch: int, start: list[int], slots: list[int], taken: Sequence[int]
 ) -> dict[str, Any]:
     """Return a part's record for an epoch that began to draw at the marks `start`, and has `taken` some samples."""
     saved = part["queues"]
@@ -128,7 +137,9 @@ def queue_record(
     if saved["paced"]:
         drawn_from = min(mark // queue.size for queue, mark in zip(queues, start, strict=True))
         rounds = open_rounds(
-            queues, reached, max((one["until"] for one in sources_of(part, drawn_from)), default=drawn_from)
+            queues,
+            reached,
+            max((predecessor["until"] for predecessor in predecessors_of(part, drawn_from)), default=drawn_from),
         )
     return {name: saved[name] for name in ("salt", "paced", "repeat")} | {
         "start": list(start),
@@ -137,35 +148,39 @@ def queue_record(
         "left": sum(slots) - sum(taken),
         "drawn_from": drawn_from,
         "rounds": [rounds.start, rounds.stop],
-        "sources": sources_of(part, drawn_from),
+        "sources": predecessors_of(part, drawn_from),
     }
 
 
-def course_record(
-    change: int, is_rest: bool, records: list[dict[str, Any]], resting: list[Source], stages: Mapping[str, Any]
+def order_record(
+    change: int, is_rest: bool, records: list[dict[str, Any]], resting: list[EarlierPart], stages: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Return what `Course` takes as `saved`. It shares nothing with its arguments."""
-    wanted = [(source, record["drawn_from"]) for record in records for source in record["sources"]]
-    kept = needed_stages(stages, wanted + [(source | {"shift": 0}, -(1 << 62)) for source in resting])
+    """Return what `ContinuedOrder` takes as `saved`. It shares nothing with its arguments."""
+    wanted = [(predecessor, record["drawn_from"]) for record in records for predecessor in record["sources"]]
+    kept = needed_stages(stages, wanted + [(predecessor | {"shift": 0}, -(1 << 62)) for predecessor in resting])
     whole = {"change": change, "is_rest": is_rest, "queues": records, "resting": resting, "stages": kept}
     return json.loads(json.dumps(whole))
 
 
-def load_queues(catalog: Catalog, part: Described, ordering: Mapping[str, Any], history: History) -> list[TurnQueue]:
+def load_queues(
+    catalog: Catalog, part: Description, ordering: Mapping[str, Any], history: RunHistory
+) -> list[TurnQueue]:
     """Return a part's queues. One process on each machine goes through the history, and the others map its result."""
     first = first_needed(part, whole_epoch=True)
-    sources = sources_of(part, first)
+    predecessors = predecessors_of(part, first)
 
     def write(folder: Path) -> cache_folder.Facts:
-        had = history.had(catalog, sources, first)
+        had = history.had(catalog, predecessors, first)
         for number, turns in had.items():
             np.save(folder / f"{number}.npy", turns)
         return {"rounds": list(had)}
 
     had: dict[int, TurnCounts] = {}
-    if sources:
-        stages = needed_stages(history.stages, [(source, first) for source in sources])
-        entry = cache_folder.result_path("turns", catalog.key, first, json.dumps([sources, stages], sort_keys=True))
-        numbers = cache_folder.fill(entry, write)["rounds"]
-        had = {number: np.asarray(np.load(entry / f"{number}.npy", mmap_mode="r")) for number in numbers}
+    if predecessors:
+        stages = needed_stages(history.stages, [(predecessor, first) for predecessor in predecessors])
+        result = cache_folder.result_path(
+            "turns", catalog.key, first, json.dumps([predecessors, stages], sort_keys=True)
+        )
+        numbers = cache_folder.fill(result, write)["rounds"]
+        had = {number: np.asarray(np.load(result / f"{number}.npy", mmap_mode="r")) for number in numbers}
     return part_queues(catalog, part, ordering, had)
