@@ -148,8 +148,8 @@ class PythonReference:
             else:
                 words.append(parameter.name + ("" if parameter.default is None else f"={self.default_of(parameter)}"))
         text = f"{spelling}({', '.join(words)})"
-        if len(text) > 90:
-            lines = textwrap.wrap(", ".join(word.replace(" ", "\0") for word in words), 86, break_long_words=False)
+        if len(text) > 80:
+            lines = textwrap.wrap(", ".join(word.replace(" ", "\0") for word in words), 74, break_long_words=False)
             text = "\n    ".join([f"{spelling}(", *lines]).replace("\0", " ") + "\n)"
         return f"```text\n{text}\n```"
 

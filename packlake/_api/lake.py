@@ -117,8 +117,8 @@ class Lake(BaseLake):
 
         Args:
             size: each copy just covers this: 512, or "832x480".
-            name: of the column of the copies.
-            quality: from 1 to 100: that of a JPEG. For a video, 90 is x264's CRF 18.
+            name: the column that gets the copies.
+            quality: the JPEG quality of the copies, from 1 to 100. For a video, 90 is x264's CRF 18.
             where: SQL that keeps the samples to copy, such as "kind = 'image'"; by default all.
             trim_borders: make the part inside the black borders cover `size`, for `Dataset(trim_borders=True)`.
             threads: how many samples are copied at once; by default one per core.
@@ -162,7 +162,7 @@ class Lake(BaseLake):
             where: SQL that keeps the videos to cut; by default all.
             redo: also cut again the videos that were cut with other lengths. Shots that are not found again are
                 removed, with their captions and scores.
-            threads: for decoding; by default one per core.
+            threads: how many threads decode; by default one per core.
             ray: the address of a Ray cluster to spread the work over, such as "auto".
 
         Columns:
@@ -224,7 +224,7 @@ class Lake(BaseLake):
         Args:
             model: a Hugging Face vision or CLIP-like model: its name, "name@revision", or its folder. By default the
                 one that the column was begun with, or else "facebook/dinov2-small".
-            name: of the column of vectors. `NAME_model` records the model, and `NAME_caption_fit` has the fits.
+            name: the column that gets the vectors. The names of the other columns begin with it.
             where: SQL for the samples to embed, as `select` takes it; by default all.
             captions: the columns of text that get a column of fits; by default `caption`, `captions` and those that
                 have one already.
@@ -232,7 +232,7 @@ class Lake(BaseLake):
             batch_size: how many pictures the model is given at once.
             device: where the model runs; by default on a GPU if there is one.
             ray: the address of a Ray cluster to spread the work over, such as "auto".
-            gpus: for each worker on that cluster.
+            gpus: how many GPUs each worker on that cluster gets; 0.5 puts two workers on each.
             progress: show a bar; by default on a terminal, on rank 0.
 
         Columns:
@@ -298,7 +298,7 @@ class Lake(BaseLake):
         Args:
             by: the column of vectors.
             k: how many clusters; by default the square root of the number of vectors.
-            name: of the column of clusters. `NAME_similarity` has each sample's cosine with its cluster's centre.
+            name: the column that gets the clusters' numbers.
             seed: the same seed and samples give the same clusters.
 
         Columns:

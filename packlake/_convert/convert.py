@@ -60,9 +60,9 @@ def convert(
         out: the recipe to write, for `Dataset.from_config`.
         root: where the paths in `config` start; by default the working folder, and then that of `config`.
         fps: the model's frame rate, which musubi-tuner's `source_fps` needs.
-        encoding: of caption and metadata files; by default UTF-8.
+        encoding: how to read caption and metadata files; by default UTF-8.
         overwrite: replace a recipe that `convert` wrote, and bring the lake's sources of the same names up to date.
-        storage_options: for a lake in object storage. They are not written into the recipe.
+        storage_options: endpoint and credentials for a lake in object storage. They are not written into the recipe.
         threads: how many files are read at once; by default one per core.
     """
     lake, recipe, overwrite = os.fspath(lake), Path(out), check_flag("overwrite", overwrite)

@@ -36,7 +36,7 @@ class DedupeReport:
     samples: int = 0
     """How many samples were compared."""
     groups: int = 0
-    """Of two or more."""
+    """How many groups have two or more samples."""
     duplicates: int = 0
     """Samples that are not the best of their group."""
     measured: int = 0

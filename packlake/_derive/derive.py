@@ -73,7 +73,7 @@ def derive(
         dataset: the rows, sizes, clips, captions, `variants` and batch size. Its order and seed play no part.
         function: `fn(batch)`, which returns a dict of fields, each a tensor or a list with one value per sample. A
             class is instantiated once in each worker, and the instance is called.
-        name: of the cache, or of the computation that owns the columns.
+        name: the name of the cache, or of the computation that owns the columns.
         revision: stands for the function and its weights. Change it whenever they change.
         on: "sample" stores each field as a column. "pixels", "caption", a column's name or several of those fill a
             cache of tensors for `Dataset(derived=…)`, with an entry for each such input that training can draw.
@@ -87,7 +87,7 @@ def derive(
         device: where the batches' tensors go; by default the CPU.
         progress: show a bar; by default on a terminal, on rank 0.
         ray: the address of a Ray cluster to spread the work over, such as "auto".
-        gpus: for each worker on that cluster.
+        gpus: how many GPUs each worker on that cluster gets; 0.5 puts two workers on each.
     """
     checked_revision(revision)
     if on != "sample":

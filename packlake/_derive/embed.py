@@ -50,7 +50,7 @@ class EmbedReport:
     """What `Lake.embed` did on this rank."""
 
     model: str
-    """As it is recorded, with its revision."""
+    """The model's name as it is recorded, with its revision."""
     computed: int = 0
     """Samples that got a vector in this run."""
     done_before: int = 0

@@ -48,7 +48,7 @@ class MeasureReport:
     done_before: int = 0
     """Samples that had been measured already."""
     tensors: int = 0
-    """Left alone, for they have no pixels."""
+    """Samples that were left alone, since they are tensors."""
     failed: dict[str, str] = field(default_factory=dict)
     """The id of each sample that could not be read, and why."""
     columns: list[str] = field(default_factory=list)

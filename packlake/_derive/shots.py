@@ -47,7 +47,7 @@ class ShotsReport:
     """What `Lake.shots` did."""
 
     videos: int = 0
-    """Cut by this run."""
+    """Videos that this run has cut."""
     added: int = 0
     """Shots that are new samples."""
     kept: int = 0

@@ -71,7 +71,7 @@ def export(
         media: False leaves pictures and videos out of the new lake, but for the further columns that a dataset reads.
             It then trains from its caches, with `Dataset(media=None, derived=…)`.
         overwrite: replace an earlier export in `destination`. No other file is ever deleted.
-        storage_options: for a destination in object storage.
+        storage_options: endpoint and credentials for a destination in object storage.
         progress: show a progress bar; by default only on a terminal.
     """
     check_choice("to", to, ["lake", *_WRITERS])

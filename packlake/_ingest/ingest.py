@@ -86,7 +86,7 @@ def ingest(
         root: the folder that a manifest's paths start from; by default its own.
         kohya: read a folder name such as 10_dog as `repeats` and `class_tokens`.
         link: leave loose files, Parquet, zips and uncompressed tars where they are, and only index them.
-        encoding: of all text files without a byte-order mark; by default UTF-8.
+        encoding: how to read all text files without a byte-order mark; by default UTF-8.
         caption_per_line: each line of a caption file is a caption of its own; they go to `captions`.
         animations: take animated GIF, WebP and PNG files as videos, and not as their first frame.
         frame_folders_fps: take each innermost folder of images as one video of this rate.
@@ -94,8 +94,8 @@ def ingest(
         prune: remove the samples whose files are gone from their source.
         undelete: take in samples again that were deleted from the lake.
         dry_run: write nothing; the report says what would be done, and has `columns` and the first `rows`.
-        storage_options: for a lake or sources in object storage.
-        threads: by default one per core; on Ray, of each worker.
+        storage_options: endpoint and credentials for a lake or sources in object storage.
+        threads: how many files are read at once, here or in each Ray worker; by default one per core.
         ray: the address of a Ray cluster, such as "auto", whose workers read, check and pack. A dry run stays here.
         progress: show a progress bar; by default only on a terminal.
 

@@ -35,7 +35,7 @@ class IngestReport:
     missing: int = 0
     """Samples of the lake whose file is no longer in its source. They stay in the lake unless pruned."""
     pruned: int = 0
-    """Those of the missing that were removed."""
+    """The missing samples that were removed."""
     deleted: int = 0
     """Inputs that were passed over because their sample had been deleted from the lake."""
     rejected: list[Finding] = field(default_factory=list)
@@ -59,9 +59,9 @@ class IngestReport:
     version: int | None = None
     """The lake's version afterwards; None if there is no lake, because nothing could be read."""
     columns: dict[str, str] = field(default_factory=dict)
-    """Of a dry run: the columns that the samples would fill, with their types."""
+    """After a dry run, the columns that the samples would fill, with their types."""
     rows: list[dict[str, Any]] = field(default_factory=list)
-    """Of a dry run: the first rows."""
+    """After a dry run, the first rows."""
 
     def _reject(self, name: str, reason: object) -> None:
         self.rejected.append(Finding(shown(name), shown(str(reason))))

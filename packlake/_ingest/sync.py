@@ -60,7 +60,7 @@ class SyncReport:
     missing: int = 0
     """Samples whose file is no longer in its source, the `pruned` among them."""
     pruned: int = 0
-    """Those of the missing that were removed."""
+    """The missing samples that were removed."""
     version: int = 0
     """The lake's version afterwards."""
 
@@ -88,8 +88,8 @@ def sync(
             samples stay, and the next `ingest` of it is remembered again.
         prune: remove the samples whose files are gone from a source that is still there. It is never remembered.
         dry_run: write nothing; the report says what would be done.
-        storage_options: for a lake or sources in object storage. They are never remembered.
-        threads: by default one per core; on Ray, of each worker.
+        storage_options: endpoint and credentials for a lake or sources in object storage. They are never remembered.
+        threads: how many files are read at once, here or in each Ray worker; by default one per core.
         ray: the address of a Ray cluster, such as "auto", whose workers read, check and pack.
         progress: show a progress bar; by default only on a terminal.
     """

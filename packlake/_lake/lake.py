@@ -137,7 +137,7 @@ class BaseLake:
         """Look up an entry of a cache: a tensor, or a dict of them, on the CPU and without a batch axis.
 
         Args:
-            name: of the cache.
+            name: the cache's name.
             revision: needed only if the cache has several.
             caption: gives the entry of this text, in a cache of captions. That of "" is always there.
             id: gives a list of the entries of this sample's media, in a cache of pixels: one for each crop and window.
@@ -169,7 +169,7 @@ class BaseLake:
             table: a Polars, Arrow or pandas table, a dict of lists, a list of dicts, or the path of a CSV, TSV, JSON,
                 JSON Lines or Parquet file. In Python a value may also be a Pillow image, an array or a tensor.
             on: the column, in both the table and the lake, that says which sample a row belongs to.
-            encoding: of a text file without a byte-order mark; by default UTF-8.
+            encoding: how to read a text file without a byte-order mark; by default UTF-8.
             pictures: the table's columns whose arrays, bytes or paths are pictures, such as depths or masks. Pillow
                 images, and arrays of their samples' own size, are so without it.
             set: column → a SQL expression, such as {"pixels": "width * height"}.

@@ -143,7 +143,7 @@ class BaseDataset:
         """Choose the epoch of the next pass, also in persistent workers.
 
         Args:
-            epoch: counted from 0.
+            epoch: its number, counted from 0.
         """
         self._epoch.set(check_whole("epoch", epoch, least=0))
         self._check_before_reading(self._schedule().start_of(epoch))
@@ -152,7 +152,7 @@ class BaseDataset:
         """Say what an epoch does with every selected row. It reads no media, and its result prints as a summary.
 
         Args:
-            epoch: by default that of `set_epoch`, or 0.
+            epoch: the epoch to describe; by default that of `set_epoch`, or 0.
             by: a column, to count the rows and samples of each of its values.
         """
         chosen = self._epoch.chosen if epoch is None else check_whole("epoch", epoch, least=0)

@@ -35,23 +35,23 @@ class Dataset(BaseDataset, IterableDataset[Any]):
     `Loader` gives the same batches faster. A finished pass is followed by the next epoch, unless `set_epoch` chooses.
 
     Args:
-        selection: from `Lake.select` or `mix`.
-        batch_size: per rank: a number, a function of the `Bucket`, or `Tokens` for batches of different shapes. None
-            yields single rows for PyTorch to batch.
+        selection: the rows to load, from `Lake.select` or `mix`.
+        batch_size: the samples of one rank's batch: a number, a function of the `Bucket`, or `Tokens` for batches of
+            different shapes. None yields single rows for PyTorch to batch.
         size: 512, "832x480" or `Buckets`. A picture is scaled to cover it and then cropped. Samples that are tensors
             take no size, and are batched by their shapes.
         crop: "center" or "random"; `Zoom()` for a random scale and aspect; or "pad", which keeps the whole picture,
             fills the rest of the output with `background`, and adds `pixels_mask`.
         trim_borders: leave out the black borders that `measure` has found. Buckets and crops go by what is inside.
         flip: mirror half of the samples.
-        captions: by default an even choice between `caption` and `captions`, as they are.
-        clips: which frames of videos to use.
+        captions: a `Captions`; by default an even choice between `caption` and `captions`, as they are.
+        clips: a `Clips`, which says what frames of videos to use. Without it, videos are left out.
         columns: further columns: a list of names, or a dict of output name → `Column`.
         transform: `fn(sample, rng)`, called on each cropped uint8 sample, which it returns. `rng` and torch's random
             functions are seeded for that sample.
         collate: `fn(batch)`, called on each finished batch, to tokenise or to make a tuple. The loop gets what it
             returns. A `Loader` calls it on a thread of its own, in order, with the tensors already on the device.
-        dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels. The name does too, as in a recipe.
+        dtype: torch.float32, float16 or bfloat16; torch.uint8 gives raw levels. A name such as "uint8" will do too.
         normalize: (mean, std), each one number or three; None gives values from 0 to 1.
         background: the colour of bars and under transparent pixels: a name, "#rrggbb" or (r, g, b).
         media: the column of smaller copies to read (see `packlake shrink`), wherever the copy is large enough. None
@@ -60,7 +60,7 @@ class Dataset(BaseDataset, IterableDataset[Any]):
         variants: limit each row's random crops, flips, windows and caption augmentations to this many fixed draws.
         shuffle: False keeps the selection's order within each bucket. "blocks" is for small samples on object storage:
             it deals runs of neighbours to the ranks, to be read by one request each, and mixes them within a window.
-        seed: the same on every rank.
+        seed: decides the order and every random draw. It must be the same on every rank.
         frozen: every epoch has the same order, crops and captions, as validation needs.
         endless: a pass goes on from epoch to epoch without end, and the dataset has no length.
         remainder: a bucket's last batch is "short", filled with marked repeats ("pad"), or dropped ("drop").

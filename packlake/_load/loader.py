@@ -44,9 +44,9 @@ class Loader:
         device: where the batches' tensors go; by default the CPU.
         resize: "gpu" leaves the resize, crop and flip to the device. It is the default with `decode="gpu"`.
         decode: "gpu" decodes plain JPEGs and videos on an NVIDIA GPU too; the rest still goes through the CPU.
-        threads: for decoding, in each process; by default this rank's share of the cores, at most 16 per process.
+        threads: how many threads decode in each process; by default this rank's share of the cores, at most 16.
         processes: run the threads in this many subprocesses, away from the training loop's GIL.
-        epochs: per pass; None is endless, as is a Loader of an endless dataset.
+        epochs: how many epochs a pass runs; None is endless, as is a Loader of an endless dataset.
         on_change: what `load_state_dict` does with a state of other rows, sizes or weights: "error"; "continue", which
             goes on with what the run has not seen; or "next_epoch", which gives up the rest of the saved epoch.
         earlier: selections that the run had before a change, where a state cannot describe them: those with long SQL,
@@ -162,7 +162,7 @@ class Loader:
         """Go to the start of an epoch. With the current epoch it keeps the position, so it is safe after a resume.
 
         Args:
-            epoch: counted from 0.
+            epoch: its number, counted from 0.
         """
         if check_whole("epoch", epoch, least=0) != self._position.epoch:
             if self._continued_order and epoch < self._position.epoch and epoch <= self._continued_order.first_epoch:
@@ -212,7 +212,7 @@ class Loader:
             batches: how many were delivered.
             samples: how many they held.
             failed: how many of those stood in for an unreadable sample.
-            bytes_read: from disks and stores.
+            bytes_read: how much was read from disks and stores.
             samples_per_second: the rate of delivery.
             threads: how many decode.
         """

@@ -115,8 +115,8 @@ def unpatchify(
 
     Args:
         patches: what `patchify` returned, or a model's output of that shape.
-        shape: of the tensor that was cut. For a list that was cut, a list of its shapes; the result is then a list.
-        layout: of `shape` and of the result, as for `patchify`.
+        shape: the shape of the tensor that was cut. For a list that was cut, give its shapes, and get a list.
+        layout: the order of the axes in `shape` and in the result, as for `patchify`.
         patch_frames: as it was given to `patchify`. The frames that were added in front are dropped.
     """
     if not (isinstance(shape, Sequence) and shape and all(isinstance(sides, list | tuple) for sides in shape)):

@@ -46,7 +46,7 @@ class Clips:
         short: a video shorter than every length is left out ("skip"), or cut to `multiple`·k + 1 frames ("trim").
         multiple: with "full" and "trim": a clip has `multiple`·k + 1 frames, as video VAEs need.
         audio: a rate in Hz, such as 16000, to get each clip's sound as `batch["audio"]`.
-        channels: of that sound: 1 or 2. Others are mixed down, and mono is copied to both.
+        channels: how many channels that sound has, 1 or 2. Others are mixed down, and mono is copied to both.
     """
 
     frames: tuple[int, ...]

@@ -24,11 +24,11 @@ class ShrinkReport:
     done_before: int = 0
     """Samples that an earlier run had dealt with."""
     not_smaller: int = 0
-    """Left alone, since a copy would not be smaller."""
+    """Samples that were left alone, since a copy would not be smaller."""
     transparent: int = 0
-    """Left alone, since their background is chosen when they are loaded."""
+    """Samples that were left alone, since their background is chosen when they are loaded."""
     tensors: int = 0
-    """Left alone, since they have no pixels."""
+    """Samples that were left alone, since they are tensors."""
     failed: dict[str, str] = field(default_factory=dict)
     """The id of each sample that could not be read, and why."""
     original_bytes: int = 0

@@ -160,7 +160,7 @@ class Selection:
         The epoch keeps its length: the rows of rare values repeat, and those of common ones take turns.
 
         Args:
-            column: of text, numbers, flags or dates. NULL counts as one more value.
+            column: a column of text, numbers, flags or dates. NULL counts as one more value.
             power: from 0, which gives all values the same share, to 1, which changes nothing.
             max_repeat: no row is used more than this many times as often as without the balance.
         """

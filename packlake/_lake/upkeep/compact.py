@@ -54,7 +54,7 @@ class CompactReport:
     index_files_written: int = 0
     """How many took their place."""
     cache_entries_dropped: int = 0
-    """Made from media that the lake no longer has, or made twice."""
+    """Entries that were made from media that the lake no longer has, or made twice."""
     damaged: list[str] = field(default_factory=list)
     """Samples whose bytes could not be read, and so were left where they are."""
     version: int = 0

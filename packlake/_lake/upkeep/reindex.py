@@ -35,7 +35,7 @@ class ReindexReport:
     """What `reindex` did."""
 
     samples: int = 0
-    """Those whose sound is now known."""
+    """The samples whose sound is now known."""
     failed: dict[str, str] = field(default_factory=dict)
     """Id → why its video could not be read."""
     version: int = 0

@@ -41,7 +41,7 @@ class VacuumReport:
     bytes: int = 0
     """The size of those files."""
     oldest_version: int = 0
-    """Of the versions before it, only the tagged remain."""
+    """The oldest version that is kept. Of those before it, only the tagged remain."""
     dry_run: bool = False
     """Whether this was a dry run, which removes nothing."""
 

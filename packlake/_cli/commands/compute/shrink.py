@@ -12,7 +12,9 @@ from packlake._errors import PacklakeError, counted
 @click.argument("lake")
 @click.option("--size", metavar="SIZE", required=True, help="Each copy just covers this: 512, or 832x480.")
 @click.option("--name", metavar="COLUMN", default="small", show_default=True, help="The column of the copies.")
-@click.option("--quality", type=int, metavar="1-100", default=90, show_default=True, help="Of the copies.")
+@click.option(
+    "--quality", type=int, metavar="1-100", default=90, show_default=True, help="The JPEG quality of the copies."
+)
 @click.option("--where", metavar="SQL", help="Copy only the samples that this condition keeps.")
 @click.option("--trim-borders", is_flag=True, help="Make the part inside the black borders cover the size.")
 @threads_option

@@ -13,7 +13,7 @@ from packlake._errors import counted, listed
 @click.argument("lake")
 @click.argument("file", required=False)
 @click.option("--on", default="id", show_default=True, metavar="COLUMN", help="Says which sample a row belongs to.")
-@click.option("--encoding", metavar="NAME", help="Of a text file without a byte-order mark. [default: UTF-8]")
+@click.option("--encoding", metavar="NAME", help="How to read a text file without a byte-order mark. [default: UTF-8]")
 @click.option("--picture", "pictures", metavar="COLUMN", multiple=True, help="A column of FILE with paths of pictures.")
 @click.option("--set", "expressions", metavar="COLUMN=SQL", multiple=True, help="Compute a column, in place of FILE.")
 @click.option("--where", metavar="SQL", help="The samples that --set applies to. [default: all]")

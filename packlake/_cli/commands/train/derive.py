@@ -21,7 +21,7 @@ from packlake._errors import PacklakeError, counted, listed
 @dataset_options
 @click.argument("function", metavar="MODULE:FUNCTION")
 @click.option(
-    "--name", metavar="NAME", required=True, help="Of the cache, or of the computation that owns the columns."
+    "--name", metavar="NAME", required=True, help="The name of the cache, or of the computation that owns the columns."
 )
 @click.option("--revision", required=True, help="Stands for the function and its weights: change it with them.")
 @click.option(

@@ -19,7 +19,7 @@ from packlake._errors import counted
 @click.option("--root", type=click.Path(path_type=Path), metavar="FOLDER", help="Where CONFIG's paths start.")
 @click.option("--fps", type=click.FloatRange(0.001, 1000), metavar="FPS", help="The model's rate, for source_fps.")
 @click.option("--overwrite", is_flag=True, help="Replace its recipe, and the lake's sources of the same names.")
-@click.option("--encoding", metavar="NAME", help="Of caption and metadata files. [default: UTF-8]")
+@click.option("--encoding", metavar="NAME", help="How to read caption and metadata files. [default: UTF-8]")
 @threads_option
 def convert(
     lake: str,

@@ -31,7 +31,7 @@ class AnnotateReport:
     matched: int = 0
     """Samples that a row of the table belongs to."""
     changed: int = 0
-    """Those of them that got a different value."""
+    """The matched samples that got a different value."""
     unmatched: list[Any] = field(default_factory=list)
     """The `on` value of each row that belongs to no sample."""
     columns: list[str] = field(default_factory=list)

@@ -53,7 +53,7 @@ class RetagReport:
     matched: int = 0
     """The samples that were selected."""
     changed: int = 0
-    """Those of them that get other text."""
+    """The selected samples that get other text."""
     examples: list[Example] = field(default_factory=list)
     """Up to five changes, each with `id`, `column`, `before` and `after`."""
     edit: str | None = None
