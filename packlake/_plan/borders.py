@@ -1,4 +1,4 @@
-"""Crops that leave a picture's black borders out. They are planned for the part inside, and then moved."""
+"""Crops that leave a picture's black borders out. Each is planned for the inside, and then moved."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ def inner_sizes(sizes: Ints, borders: Ints) -> Ints:
 
 
 def in_whole_pictures(crops: Crops, sizes: Ints, borders: Ints) -> Crops:
-    """Turn crops of the parts inside the borders into crops of the whole pictures, whose `sizes` are given.
+    """Turn crops of what lies inside the borders into crops of the whole pictures, whose `sizes` are given.
 
     Decoders, attached masks and cache keys then need to know nothing of borders. No output pixel lies on a border:
     where an edge falls between two, the picture is scaled by a pixel more.
@@ -22,10 +22,10 @@ def in_whole_pictures(crops: Crops, sizes: Ints, borders: Ints) -> Crops:
     before, after, inner, wanted = borders[:, :2], borders[:, 2:], inner_sizes(sizes, borders), crops[:, :2]
     # An enlarged picture's outermost pixels would be blended with the border, unless they start further in.
     inset = np.ceil((wanted / inner - 1.25) / 2).clip(min=0).astype(np.int64)
-    lead, trail = inset * (before > 0), inset * (after > 0)
-    resized = -(-sizes * (wanted + lead + trail) // inner)
+    inset_before, inset_after = inset * (before > 0), inset * (after > 0)
+    resized = -(-sizes * (wanted + inset_before + inset_after) // inner)
     while True:
-        first, stop = -(-before * resized // sizes) + lead, (sizes - after) * resized // sizes - trail
+        first, stop = -(-before * resized // sizes) + inset_before, (sizes - after) * resized // sizes - inset_after
         if not (is_short := stop - first < wanted).any():
             break
         resized += is_short

@@ -1,4 +1,4 @@
-"""Output sizes, and which of them a picture gets."""
+"""Buckets: the output sizes that a dataset offers, and which of them each picture gets."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from packlake._errors import PacklakeError, check_choice, check_flag, check_numb
 from packlake._plan.arrays import Ints
 
 Size = int | str
+"""A size as users give it: the side of a square, or "WIDTHxHEIGHT"."""
 
 MAX_SIDE = 16384
 _RULES = ("nearest", "musubi", "hunyuan")
@@ -44,18 +45,18 @@ class Bucket:
 
 
 def parse_size(size: object) -> tuple[int, int]:
-    """(width, height) of an int or a "WIDTHxHEIGHT" string."""
+    """Return the (width, height) of an int or a "WIDTHxHEIGHT" string, and refuse anything else."""
     if isinstance(size, tuple | list) and len(size) == 2 and all(isinstance(n, numbers.Integral) for n in size):
         raise PacklakeError(
             f"The size {size!r} could mean width first or height first. "
             f'Write it as "WIDTHxHEIGHT": "{size[0]}x{size[1]}" or "{size[1]}x{size[0]}".'
         )
-    found = None
+    sides = None
     if isinstance(size, numbers.Integral | str):
-        found = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?", str(size))
-    if not found:
+        sides = re.fullmatch(r"\s*(\d{1,9})\s*(?:[xX×]\s*(\d{1,9})\s*)?", str(size))
+    if not sides:
         raise PacklakeError(f'{size!r} is not a size. Give a number such as 512, or "WIDTHxHEIGHT" such as "832x480".')
-    width, height = int(found[1]), int(found[2] or found[1])
+    width, height = int(sides[1]), int(sides[2] or sides[1])
     if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
         raise PacklakeError(f"Each side of a size must be from 1 to {MAX_SIDE}, not {size!r}.")
     return width, height
@@ -95,10 +96,10 @@ class Buckets:
     ) -> None:
         check_choice("rule", rule, _RULES)
         spelled: str | tuple[str, ...]
-        if isinstance(size, list) or (isinstance(size, tuple) and all(isinstance(one, str) for one in size)):
+        if isinstance(size, list) or (isinstance(size, tuple) and all(isinstance(listed, str) for listed in size)):
             if not size or step is not None or max_aspect is not None or rule != "nearest":
                 raise PacklakeError("Buckets with a list needs at least one size, and no step, max_aspect or rule.")
-            spelled = tuple(dict.fromkeys(_spell(one) for one in size))
+            spelled = tuple(dict.fromkeys(_spell(listed) for listed in size))
         else:
             spelled = _spell(size)
             step = _default_step(*parse_size(size), rule) if step is None else check_whole("step", step)
@@ -136,52 +137,54 @@ def _default_step(width: int, height: int, rule: str) -> int:
 
 @lru_cache(maxsize=64)
 def bucket_sizes(buckets: Buckets) -> Ints:
-    """(K, 2) widths and heights, in the order in which the rule breaks ties."""
+    """Return the (K, 2) widths and heights of all buckets, in the order in which their rule breaks ties."""
     if isinstance(buckets.size, tuple):
         return np.array(sorted(map(parse_size, buckets.size), key=lambda size: (-size[0] * size[1], size)))
     width, height = parse_size(buckets.size)
     step = buckets.step or 1
     limit = buckets.max_aspect or (math.inf if buckets.rule == "musubi" else 4)
-    found = {"nearest": _own_shapes, "musubi": _musubi_shapes, "hunyuan": _hunyuan_shapes}[buckets.rule](
+    sizes = {"nearest": _default_sizes, "musubi": _musubi_sizes, "hunyuan": _hunyuan_sizes}[buckets.rule](
         width * height, step
     )
-    kept = [size for size in found if 0 < max(size) <= min(limit * min(size), MAX_SIDE) and min(size) > 0]
+    kept = [size for size in sizes if 0 < max(size) <= min(limit * min(size), MAX_SIDE) and min(size) > 0]
     return np.array(kept, dtype=np.int64).reshape(-1, 2)
 
 
-def _own_shapes(area: int, step: int) -> list[tuple[int, int]]:
-    """For each long side, the largest short side that stays within the area; both ways round."""
-    found = set()
+def _default_sizes(area: int, step: int) -> list[tuple[int, int]]:
+    """Return, for each long side, the largest short side that stays within the area; both ways round."""
+    sizes = set()
     for long in range(math.isqrt(area) // step * step or step, min(area // step, MAX_SIDE) + 1, step):
         short = min(long, area // long // step * step)
-        found |= {(long, short), (short, long)}
-    return sorted(found)
+        sizes |= {(long, short), (short, long)}
+    return sorted(sizes)
 
 
-def _musubi_shapes(area: int, step: int) -> list[tuple[int, int]]:
+def _musubi_sizes(area: int, step: int) -> list[tuple[int, int]]:
+    """Return musubi-tuner's sizes, whose short sides run from half the square's side to all of it."""
     side = math.isqrt(area)
-    found = set()
+    sizes = set()
     for width in range(max(step, side // 2 // step * step), side + step, step):
         height = area // width // step * step
-        found |= {(width, height), (height, width)}
-    return sorted(found)
+        sizes |= {(width, height), (height, width)}
+    return sorted(sizes)
 
 
-def _hunyuan_shapes(area: int, step: int) -> list[tuple[int, int]]:
+def _hunyuan_sizes(area: int, step: int) -> list[tuple[int, int]]:
+    """Return HunyuanVideo's sizes, which go from the widest to the tallest by one step at a time."""
     patches = round(area / step**2)
-    found = []
+    sizes = []
     across, down = min(patches, MAX_SIDE // step), 1
     while across > 0:
-        found.append((across * step, down * step))
+        sizes.append((across * step, down * step))
         if (down + 1) * across <= patches and down * step <= MAX_SIDE:
             down += 1
         else:
             across -= 1
-    return found
+    return sizes
 
 
 def assign_buckets(size: Buckets | tuple[int, int], widths: Ints, heights: Ints) -> tuple[Ints, Ints]:
-    """Each picture's output width and height; 0 where it fits no bucket."""
+    """Return each picture's output width and height, which are 0 where it fits no bucket."""
     if isinstance(size, tuple):
         return np.full(len(widths), size[0]), np.full(len(widths), size[1])
     if isinstance(size.size, tuple):
@@ -191,35 +194,36 @@ def assign_buckets(size: Buckets | tuple[int, int], widths: Ints, heights: Ints)
     if size.upscale:
         return out_widths, out_heights
     step = size.step or 1
-    own_widths, own_heights = (np.maximum(side // step * step, step) for side in (widths, heights))
+    rounded_widths, rounded_heights = (np.maximum(side // step * step, step) for side in (widths, heights))
     if size.rule != "musubi":
-        out_widths, out_heights = np.minimum(out_widths, own_widths), np.minimum(out_heights, own_heights)
+        out_widths, out_heights = np.minimum(out_widths, rounded_widths), np.minimum(out_heights, rounded_heights)
     small = widths * heights <= math.prod(parse_size(size.size))
-    return np.where(small, own_widths, out_widths), np.where(small, own_heights, out_heights)
+    return np.where(small, rounded_widths, out_widths), np.where(small, rounded_heights, out_heights)
 
 
 def _nearest(buckets: Buckets, widths: Ints, heights: Ints) -> Ints:
+    """Return, for each picture, the place in `bucket_sizes` of the bucket with the nearest aspect."""
     ratios, first = np.unique(np.divide(*bucket_sizes(buckets).T), return_index=True)
-    own = widths / heights
-    above = np.searchsorted(ratios, own).clip(max=len(ratios) - 1)
+    aspects = widths / heights
+    above = np.searchsorted(ratios, aspects).clip(max=len(ratios) - 1)
     below = (above - 1).clip(min=0)
     if buckets.rule == "nearest":
         # Quotients order as differences of logarithms do, and unlike log() they round alike on every machine.
-        to_below, to_above = own / ratios[below], ratios[above] / own
+        to_below, to_above = aspects / ratios[below], ratios[above] / aspects
     else:
-        to_below, to_above = np.abs(own - ratios[below]), np.abs(ratios[above] - own)
+        to_below, to_above = np.abs(aspects - ratios[below]), np.abs(ratios[above] - aspects)
     take_below = (to_below < to_above) | ((to_below == to_above) & (first[below] < first[above]))
     return np.where(take_below, first[below], first[above])
 
 
 def _assign_listed(buckets: Buckets, widths: Ints, heights: Ints) -> tuple[Ints, Ints]:
-    """The nearest ratio; among sizes of that ratio the largest that the picture fills, else the smallest."""
-    own = widths / heights
+    """Give each picture the nearest aspect; among its sizes the largest that it fills, else the smallest."""
+    aspects = widths / heights
     best = np.full(len(widths), np.inf)
     filled = np.zeros(len(widths), dtype=bool)
     out_widths, out_heights = np.zeros_like(widths), np.zeros_like(heights)
     for width, height in bucket_sizes(buckets).tolist():  # largest first
-        distance = np.maximum(own / (width / height), (width / height) / own)
+        distance = np.maximum(aspects / (width / height), (width / height) / aspects)
         fills = (widths >= width) & (heights >= height)
         better = (distance < best) | ((distance == best) & ~filled)
         if not buckets.upscale:

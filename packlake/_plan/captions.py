@@ -1,4 +1,4 @@
-"""Which caption a sample gets, and how it is augmented."""
+"""Captions: which text a sample gets, and how that text is augmented."""
 
 from __future__ import annotations
 
@@ -30,13 +30,13 @@ class Captions:
 
     Args:
         weights: column → weight, or one or several column names of equal weight. The weights are renormalised over
-            the columns that a row has text in. From a column that holds a list, one entry is drawn evenly.
+            the columns that a row has text in. From a column that holds a list, one text is drawn evenly.
         prefix_rate: the chance that a short caption gets a prefix; a dict sets it per column (others get 0).
         prefixes: the prefixes to draw from; each is put in front exactly as given.
         prefix_max_words: a caption is short if it has fewer words than this. None means every caption; a dict sets it
             per column.
         dropout: the chance of the empty caption.
-        shuffle_tags: shuffle the parts between `tag_separator`s.
+        shuffle_tags: shuffle the caption tags, which are the pieces between `tag_separator`s.
         keep_tags: this many leading tags are neither shuffled nor dropped.
         keep_separator: where a caption holds this text (often "|||"), what precedes it is kept in front, and what
             follows a second one is kept at the end. It then replaces `keep_tags`.
@@ -123,6 +123,7 @@ def _checked_weights(weights: Mapping[str, float] | Sequence[str] | str) -> dict
 
 
 def _per_column(option: str, value: Any, columns: Mapping[str, float], others: Any) -> dict[str, Any]:
+    """Return an option's value for each column. Those that a dict does not name get `others`."""
     if not isinstance(value, Mapping):
         return dict.fromkeys(columns, value)
     for name in value:
@@ -132,13 +133,17 @@ def _per_column(option: str, value: Any, columns: Mapping[str, float], others: A
 
 
 def draw_caption(captions: Captions, row: Mapping[str, Any], draws: Draws, variant: Draws | None = None) -> str:
-    """The final caption for one use of one row. `variant` decides what is done to the chosen text."""
+    """Return the final caption for one use of one row.
+
+    `draws` decide the dropout and the choice of text. The augmentation follows `variant`, if there is one.
+    """
     if draws.chance(captions.dropout, "caption dropout"):
         return ""
     return augment_caption(captions, *_choose(captions, row, draws), variant or draws)
 
 
 def augment_caption(captions: Captions, column: str, text: str, draws: Draws) -> str:
+    """Return a column's text after wildcards, shuffled and dropped tags, a prefix and the trigger word."""
     if captions.wildcards:
         text = _fill_wildcards(text, draws)
     if captions.shuffle_tags or captions.tag_dropout or captions.keep_separator:
@@ -153,7 +158,7 @@ def augment_caption(captions: Captions, column: str, text: str, draws: Draws) ->
 
 
 def caption_offers(captions: Captions, row: Mapping[str, Any]) -> list[tuple[str, float, list[str]]]:
-    """The columns that can be chosen, each with its weight and texts."""
+    """Return the columns that a row's caption can be drawn from, each with its weight and its texts."""
     offers = []
     for column, weight in captions.weights.items():
         value = row.get(column)
@@ -169,6 +174,7 @@ def caption_offers(captions: Captions, row: Mapping[str, Any]) -> list[tuple[str
 
 
 def _choose(captions: Captions, row: Mapping[str, Any], draws: Draws) -> tuple[str, str]:
+    """Draw a column by weight and one of its texts evenly, and return both. They are empty if there is none."""
     offers = caption_offers(captions, row)
     if not offers:
         return "", ""
@@ -180,11 +186,11 @@ def _choose(captions: Captions, row: Mapping[str, Any], draws: Draws) -> tuple[s
 
 
 def _fill_wildcards(text: str, draws: Draws) -> str:
-    """Innermost first, so that they can nest. Braces without a bar are ordinary text."""
+    """Replace each `{a|b}` by a choice, innermost first so that they nest. Braces without a bar stay."""
     numbers = count()
 
-    def choose(found: re.Match[str]) -> str:
-        choices = found[1].split("|")
+    def choose(wildcard: re.Match[str]) -> str:
+        choices = wildcard[1].split("|")
         return choices[draws.below(len(choices), "wildcard", next(numbers))]
 
     replaced = 1
@@ -194,8 +200,10 @@ def _fill_wildcards(text: str, draws: Draws) -> str:
 
 
 def _rearrange_tags(captions: Captions, text: str, draws: Draws) -> str:
-    def tags(part: str) -> list[str]:
-        return [tag.strip() for tag in part.split(captions.tag_separator) if tag.strip()]
+    """Drop and shuffle a caption's tags, except those that are kept in front or at the end."""
+
+    def tags(piece: str) -> list[str]:
+        return [tag.strip() for tag in piece.split(captions.tag_separator) if tag.strip()]
 
     if captions.keep_separator and captions.keep_separator in text:
         first, middle, *last = text.split(captions.keep_separator)

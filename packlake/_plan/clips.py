@@ -1,6 +1,6 @@
-"""Which frames of a video become samples.
+"""Clips: which frames of a video become samples.
 
-Lengths and starts count the frames that remain after `fps` or `frame_step`.
+A *window* is a start and a length. Both count the frames that remain after `fps` or `frame_step`.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from packlake._errors import PacklakeError, check_choice, check_number, check_wh
 from packlake._plan.arrays import Floats, Ints
 
 RANDOM_START = -1
+"""Stands for the start of a window that is drawn anew in each epoch."""
 MAX_FRAMES = 65535
 _WINDOWS = ("head", "middle", "random", "chunk", "slide", "uniform", "full")
 # Matroska rounds timestamps to milliseconds, so a frame may be stamped a little after the moment it belongs to.
@@ -22,7 +23,7 @@ _TIMESTAMP_SLACK_SECONDS = 0.0011
 
 
 class AudioFormat(NamedTuple):
-    """What the sound of every clip is converted to."""
+    """The rate in Hz and the number of channels that the sound of every clip is converted to."""
 
     rate: int
     channels: int
@@ -85,9 +86,9 @@ class Clips:
         check_choice("window", window, _WINDOWS)
         check_choice("lengths", lengths, ("longest", "all"))
         check_choice("short", short, ("skip", "trim"))
-        for option, value, owner in (("stride", stride, "slide"), ("count", count, "uniform")):
-            if (value is None) == (window == owner):
-                raise PacklakeError(f'window="{owner}" and {option}= go together: give both or neither.')
+        for option, value, its_window in (("stride", stride, "slide"), ("count", count, "uniform")):
+            if (value is None) == (window == its_window):
+                raise PacklakeError(f'window="{its_window}" and {option}= go together: give both or neither.')
         if fps is not None and frame_step != 1:
             raise PacklakeError("fps and frame_step both choose frames: give one of them.")
         if frame_step_min_fps and frame_step == 1:
@@ -117,7 +118,7 @@ class Clips:
 
 
 class Times(Protocol):
-    """When each frame of a video is shown, in seconds: an array, or something that reads only the rows it needs."""
+    """The seconds at which a video's frames are shown: an array, or an object that reads only the rows it needs."""
 
     def __len__(self) -> int: ...
 
@@ -127,7 +128,7 @@ class Times(Protocol):
 
 
 class Windows(NamedTuple):
-    """Per window: the video it belongs to, its first frame (or `RANDOM_START`) and its length."""
+    """The windows of some videos. Each has its video's number, its first frame or `RANDOM_START`, and a length."""
 
     video: Ints
     start: Ints
@@ -135,24 +136,26 @@ class Windows(NamedTuple):
 
 
 def available_frames(clips: Clips, frames: Ints, fps: Floats, duration: Floats) -> Ints:
-    """How many frames each video has after `fps` or `frame_step`."""
+    """Return how many frames each video has after `fps` or `frame_step`."""
     if clips.fps is not None:
         return np.ceil((duration - _TIMESTAMP_SLACK_SECONDS) * clips.fps).astype(np.int64).clip(min=1)
     return -(-frames // frame_steps(clips, fps))
 
 
 def frame_steps(clips: Clips, fps: Floats) -> Ints:
+    """Return the step between the frames that are taken, for videos of these mean rates."""
     # A mean rate from rounded timestamps can read 49.998 for 50.
     return np.where(fps >= clips.frame_step_min_fps - 0.01, clips.frame_step, 1)
 
 
 def frame_step(clips: Clips, fps: float) -> int:
+    """Return what `frame_steps` does, for one video."""
     return int(frame_steps(clips, np.array(fps)))
 
 
 def plan_windows(clips: Clips, frames: Ints) -> Windows:
-    """All windows of videos with these `available_frames` frames, by video, then length, then start."""
-    video, length = _lengths(clips, frames)
+    """Return all windows of videos with these `available_frames`, by video, then length, then start."""
+    video, length = _lengths(clips, frames)  # each pair of these gives one window or more
     spare = frames[video] - length
     if clips.window in ("head", "full"):
         return Windows(video, np.zeros_like(spare), length)
@@ -163,13 +166,14 @@ def plan_windows(clips: Clips, frames: Ints) -> Windows:
     stride = length if clips.stride is None else np.full_like(length, clips.stride)
     # A video with fewer possible starts than `count` gives each once, rather than some twice.
     counts = spare // stride + 1 if clips.count is None else np.minimum(clips.count, spare + 1)
-    owner = np.repeat(np.arange(len(video)), counts)
-    nth = np.arange(len(owner)) - np.repeat(np.cumsum(counts) - counts, counts)
-    start = nth * stride[owner] if clips.count is None else nth * spare[owner] // np.maximum(counts - 1, 1)[owner]
-    return Windows(video[owner], start, length[owner])
+    pair = np.repeat(np.arange(len(video)), counts)
+    nth = np.arange(len(pair)) - np.repeat(np.cumsum(counts) - counts, counts)
+    start = nth * stride[pair] if clips.count is None else nth * spare[pair] // np.maximum(counts - 1, 1)[pair]
+    return Windows(video[pair], start, length[pair])
 
 
 def _lengths(clips: Clips, frames: Ints) -> tuple[Ints, Ints]:
+    """Return the pairs of a video's number and a clip length that it gives, as two arrays."""
     trimmed = (np.minimum(frames, clips.frames[-1]) - 1) // clips.multiple * clips.multiple + 1
     if clips.window == "full":
         return np.arange(len(frames)), trimmed
@@ -184,7 +188,7 @@ def _lengths(clips: Clips, frames: Ints) -> tuple[Ints, Ints]:
 
 
 def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Times) -> Ints:
-    """The numbers of a window's frames in its video. With `fps`, each is the frame on show at its moment."""
+    """Return the numbers of a window's frames in its video. With `fps`, each is that on show at its moment."""
     wanted = start + np.arange(length)
     if clips.fps is None:
         return wanted * frame_steps(clips, np.array(fps))
@@ -192,7 +196,7 @@ def source_frames(clips: Clips, start: int, length: int, fps: float, seconds: Ti
 
 
 def clip_seconds(clips: Clips, start: int, length: int, fps: float, seconds: Times, end: float) -> tuple[float, float]:
-    """When a window begins and ends, in a video that ends at `end`. Its last frame may last beyond that."""
+    """Return when a window begins and ends, in a video that ends at `end`. Its last frame may last longer."""
     if clips.fps is not None:
         return start / clips.fps, (start + length) / clips.fps
     first, after = (number * frame_step(clips, fps) for number in (start, start + length))
@@ -200,19 +204,20 @@ def clip_seconds(clips: Clips, start: int, length: int, fps: float, seconds: Tim
 
 
 def first_frame(clips: Clips, start: int, fps: float) -> int:
-    """As `source_frames` gives it if the video's rate is steady."""
+    """Return a window's first frame without timestamps. For a steady rate it is that of `source_frames`."""
     return int((start / clips.fps + _TIMESTAMP_SLACK_SECONDS) * fps) if clips.fps else start * frame_step(clips, fps)
 
 
 def clip_rate(clips: Clips, fps: float) -> float:
-    """Frames per second of the clip, for a video of this mean rate."""
+    """Return the frames per second of a clip, for a video of this mean rate."""
     return clips.fps or fps / frame_step(clips, fps)
 
 
 def follow_frames(numbers: Ints, target_seconds: Times, seconds: Times) -> Ints | None:
-    """The frames of a second video that go with these frames of its target; None if it ends too soon.
+    """Return the frames of an attached video that go with these frames of its sample, or None if it ends too soon.
 
-    Videos of equally many frames go frame by frame, whatever their rates say. Others go by time.
+    `target_seconds` are the times of the sample's own video, and `seconds` those of the attached one. Videos of equally
+    many frames go frame by frame, whatever their rates say. Others go by time.
     """
     if len(seconds) == len(target_seconds):
         return numbers
@@ -222,7 +227,7 @@ def follow_frames(numbers: Ints, target_seconds: Times, seconds: Times) -> Ints 
 
 
 def followed_frames(target_seconds: Times, seconds: Times) -> int:
-    """How many of its target's first frames a second video lasts for. One of a single frame stands for all."""
+    """Return how many of its sample's first frames an attached video lasts for. A still lasts for all."""
     if len(seconds) in (1, len(target_seconds)):
         return len(target_seconds)
     end_seconds = 2 * seconds[len(seconds) - 1] - seconds[len(seconds) - 2]

@@ -1,6 +1,7 @@
-"""Randomness as a pure function of its coordinates.
+"""Random numbers and permutations that are hashes of their *coordinates*, such as the seed, the epoch and an id.
 
-Checkpoints rely on these values: any change to them needs a new `ORDER_VERSION`.
+So any rank can repeat any draw, in any order, without keeping a state. Checkpoints rely on these values: any change to
+them needs a new `ORDER_VERSION`.
 """
 
 from __future__ import annotations
@@ -23,13 +24,13 @@ _REMEMBERED = 256
 
 
 def hash64(*coordinates: int | str) -> int:
-    """64 bits that depend on every coordinate and on their order."""
+    """Return 64 bits that depend on every coordinate and on their order."""
     text = "\x1f".join(map(str, coordinates))
     return int.from_bytes(blake2b(text.encode(), digest_size=8).digest(), "little")
 
 
 def uniform(*coordinates: int | str) -> float:
-    """A number in [0, 1)."""
+    """Return a number in [0, 1) that depends on every coordinate."""
     return (hash64(*coordinates) >> 11) / (1 << 53)
 
 
@@ -43,15 +44,19 @@ class Draws:
         self._prefix = b""  # hashed at the first draw, since many samples draw nothing
 
     def uniform(self, name: str, index: int = 0) -> float:
+        """Return a number in [0, 1). `index` tells apart several draws of one name."""
         return (int.from_bytes(self.digest(f"{name}\x1f{index}".encode()), "little") >> 11) / (1 << 53)
 
     def chance(self, rate: float, name: str, index: int = 0) -> bool:
+        """Return True with the probability `rate`."""
         return rate > 0 and self.uniform(name, index) < rate
 
     def below(self, count: int, name: str, index: int = 0) -> int:
+        """Return a whole number from 0 to `count` - 1."""
         return int(self.uniform(name, index) * count) if count > 1 else 0
 
     def generator(self, name: str) -> np.random.Generator:
+        """Return a numpy generator, for code that needs any number of draws."""
         return np.random.Generator(np.random.PCG64(int.from_bytes(self.digest(name.encode()), "little")))
 
     def digest(self, text: bytes) -> bytes:
@@ -78,7 +83,7 @@ def hashes(names: NDArray[np.int64], key: int) -> NDArray[np.uint64]:
 
 
 def permute(positions: NDArray[np.int64], size: int, key: int) -> NDArray[np.int64]:
-    """The values at `positions` of the permutation of range(size) that `key` names.
+    """Return the values at `positions` of the permutation of range(size) that `key` names.
 
     A large permutation is never built, so the cost follows the number of positions and not `size`.
     """
@@ -99,7 +104,10 @@ def _small_permutation(size: int, key: int) -> NDArray[np.int64]:
 
 @lru_cache(maxsize=_REMEMBERED)
 def _round_tables(size: int, key: int) -> list[NDArray[np.int32]]:
-    """In turn: what each column adds to the row, and what each row adds to the column."""
+    """Return the round functions of a Feistel network over a rectangle of at least `size` cells.
+
+    They alternate: what each column adds to the row, and what each row adds to the column.
+    """
     rows = math.isqrt(size - 1) + 1
     sides = -(-size // rows), rows
     tables = []
@@ -119,7 +127,7 @@ def _feistel(values: NDArray[np.int64], rounds: list[NDArray[np.int32]]) -> NDAr
 
 
 def _scramble(values: NDArray[np.uint64], key: int | NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's output function, over a counter that starts at `key`."""
+    """Return SplitMix64's output function, over a counter that starts at `key`."""
     mixed = values * np.uint64(0x9E3779B97F4A7C15) + np.asarray(key, np.uint64)
     mixed = (mixed ^ (mixed >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     mixed = (mixed ^ (mixed >> 27)) * np.uint64(0x94D049BB133111EB)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from packlake._plan.arrays import Ints
 
 Folds = tuple[tuple[int, int, int, int, int], ...]
-"""For each bucket that is given up: its width, height and frames, and the width and height that its rows get."""
+"""The buckets that are given up: each one's width, height and frames, and the width and height that its rows get."""
 
 
 def choose_folds(shapes: Ints, rows: Ints, room: Ints, min_rows: int) -> Folds:
@@ -16,30 +16,31 @@ def choose_folds(shapes: Ints, rows: Ints, room: Ints, min_rows: int) -> Folds:
 
     Args:
         shapes: (buckets, 3): the width, height and frames of each.
-        rows: (buckets,)
+        rows: (buckets,): how many selected rows each has.
         room: (buckets, 2): the greatest width and height that all of a bucket's rows may be given.
+        min_rows: the fewest rows with which a bucket stays.
     """
     rows, room, homes = rows.copy(), room.copy(), np.arange(len(shapes))
     aspects, areas = shapes[:, 0] / shapes[:, 1], (shapes[:, 0] * shapes[:, 1]).astype(np.float64)
     is_open = np.ones(len(shapes), bool)
     while len(rare := np.flatnonzero(is_open & (rows < min_rows))):
-        own = rare[np.argmin(rows[rare])]
-        is_open[own] = False
-        fits = (rows > 0) & (shapes[:, 2] == shapes[own, 2]) & (shapes[:, :2] <= room[own]).all(axis=1)
-        fits[own] = False
+        emptiest = rare[np.argmin(rows[rare])]
+        is_open[emptiest] = False
+        fits = (rows > 0) & (shapes[:, 2] == shapes[emptiest, 2]) & (shapes[:, :2] <= room[emptiest]).all(axis=1)
+        fits[emptiest] = False
         if fits.any():
             # Quotients and square roots, unlike logarithms, round alike on every machine.
-            distance = _apart(aspects, aspects[own]) * np.sqrt(_apart(areas, areas[own]))
+            distance = _apart(aspects, aspects[emptiest]) * np.sqrt(_apart(areas, areas[emptiest]))
             home = np.argmin(np.where(fits, distance, np.inf))
-            homes[homes == own] = home
-            rows[home], rows[own] = rows[home] + rows[own], 0
-            room[home] = np.minimum(room[home], room[own])
+            homes[homes == emptiest] = home
+            rows[home], rows[emptiest] = rows[home] + rows[emptiest], 0
+            room[home] = np.minimum(room[home], room[emptiest])
     moved = np.flatnonzero(homes != np.arange(len(shapes)))
     return tuple(map(tuple, np.column_stack([shapes[moved], shapes[homes[moved], :2]]).tolist()))
 
 
 def folded_sizes(folds: Folds, widths: Ints, heights: Ints, frames: Ints) -> tuple[Ints, Ints]:
-    """Return the widths and heights that entries of these buckets have after folding."""
+    """Return the widths and heights that samples of these buckets have after folding."""
     if not folds:
         return widths, heights
     table = np.array(sorted(folds))
@@ -49,5 +50,6 @@ def folded_sizes(folds: Folds, widths: Ints, heights: Ints, frames: Ints) -> tup
     return np.where(is_folded, table[place, 3], widths), np.where(is_folded, table[place, 4], heights)
 
 
-def _apart(values: NDArray[np.float64], other: float) -> NDArray[np.float64]:
-    return np.maximum(values / other, other / values)
+def _apart(values: NDArray[np.float64], reference: float) -> NDArray[np.float64]:
+    """Return the factor, of 1 or more, by which each value differs from the reference."""
+    return np.maximum(values / reference, reference / values)

@@ -1,4 +1,4 @@
-"""The settings that a dataset has and that each part of a mix may override."""
+"""The options that shape samples, which a dataset sets and each part of a mix may override."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from packlake._plan.zoom import Zoom
 
 
 class Options(NamedTuple):
+    """The checked options of one part. `Dataset` explains each."""
+
     size: Buckets | tuple[int, int] | None
     crop: str | Zoom
     flip: bool
@@ -22,6 +24,7 @@ class Options(NamedTuple):
 
 
 def checked_shuffle(shuffle: object) -> bool | str:
+    """Return `shuffle` if it is True, False or "blocks", and refuse anything else."""
     if not isinstance(shuffle, str):
         return check_flag("shuffle", shuffle)
     if shuffle != "blocks":
@@ -30,7 +33,7 @@ def checked_shuffle(shuffle: object) -> bool | str:
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Any of the settings, in the form that `Options` holds."""
+    """Check some options as users give them, and return them in the form that `Options` holds."""
     checked = dict(options)
     for name, value in options.items():
         if name == "size":

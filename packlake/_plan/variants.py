@@ -1,6 +1,7 @@
-"""A few fixed draws for each row, so that all which training can ask for can be computed beforehand.
+"""Variants: a few fixed draws for each row, so that all which training can ask for can be computed beforehand.
 
-They depend on the id alone. So one cache serves every seed, and more variants only add to fewer.
+They depend on the id alone. So one cache serves every seed, and more variants only add to fewer. A *view* is a sample's
+crop, flip and window together.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ MAX_VARIANTS = 1000
 
 
 def checked_variants(variants: object) -> int | None:
+    """Return the option `variants` as a number or None, and refuse anything else."""
     count = None if variants is None else check_whole("variants", variants)
     if count and count > MAX_VARIANTS:
         raise PacklakeError(f"variants can be at most {MAX_VARIANTS:,}. For a fresh draw each time, leave it out.")
@@ -30,6 +32,7 @@ def checked_variants(variants: object) -> int | None:
 
 
 def variant_draws(sample_id: str, number: int) -> Draws:
+    """Return the draws of a row's variant with this number."""
     return Draws(0, 0, sample_id, "variant", number)
 
 
@@ -61,18 +64,21 @@ def count_views(options: Options, variants: int | None) -> int:
 
 
 def fixed_captions(captions: Captions, variants: int | None, sample_id: str, texts: Mapping[str, Any]) -> list[str]:
-    """All that a row can get, but for dropout. Those of the heaviest column come first."""
+    """Return every caption that a row can get, but for dropout. Those of the heaviest column come first."""
     offers = sorted(caption_offers(captions, texts), key=lambda offer: -offer[1]) or [("", 0, [""])]
     draws = [
         variant_draws(sample_id, number) for number in range(variants if variants and endless_captions(captions) else 1)
     ]
     return [
-        augment_caption(captions, column, text, own) for column, _, listed in offers for text in listed for own in draws
+        augment_caption(captions, column, text, draw)
+        for column, _, choices in offers
+        for text in choices
+        for draw in draws
     ]
 
 
 def endless_views(options: Options) -> str | None:
-    """The setting that draws afresh in every epoch, unless there are variants."""
+    """Return the setting that gives a fresh view in every epoch unless there are variants, or None."""
     if isinstance(options.crop, Zoom):
         return "crop=Zoom()"
     if options.crop == "random":
@@ -81,6 +87,7 @@ def endless_views(options: Options) -> str | None:
 
 
 def endless_captions(captions: Captions) -> str | None:
+    """Return the setting that gives a fresh caption in every epoch unless there are variants, or None."""
     if any(captions.prefix_rate.values()):
         return "prefix_rate"
     return next((name for name in ("shuffle_tags", "tag_dropout", "wildcards") if getattr(captions, name)), None)

@@ -1,4 +1,4 @@
-"""Evening out a column's values: the share of an epoch that each gets."""
+"""Evening out the values of a column, by repeating the samples of rare ones and thinning those of common ones."""
 
 from __future__ import annotations
 

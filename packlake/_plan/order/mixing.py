@@ -1,7 +1,10 @@
-"""Which entry sits in each slot of a bucket, given the parts of a mix and their repeats.
+"""Mixing: which candidate sits in each slot of a bucket, given the parts of a mix and their repeats.
 
-An entry is a row, or one window of a video row. A pool holds the entries of one part that share a bucket and a repeat.
-Each pool has a fixed quota per epoch, so the length of an epoch never drifts.
+- A *candidate* is something that can become a sample: a row with one window, in one bucket.
+- A *pool* holds the candidates of one part that share a bucket and a repeat.
+- A *slot* is the room for one sample in an epoch. Each pool has a fixed *quota* of slots, so the length of an epoch
+  never drifts.
+- A *turn* is one use of a candidate.
 """
 
 from __future__ import annotations
@@ -21,7 +24,7 @@ FIRST_FRACTION_CLASS = 1 << 24
 
 
 class CandidatePool(NamedTuple):
-    """`size` entries from `start` in a part's list of entries, which ask for `demand` slots per epoch together."""
+    """A pool: `size` candidates from `start` in their part's list, which ask for `demand` slots per epoch."""
 
     bucket: Bucket
     part: int
@@ -29,13 +32,14 @@ class CandidatePool(NamedTuple):
     size: int
     demand: float
     group: int = 0
-    """Stands for the entries' value in the column that their part is balanced by."""
+    """A number for the candidates' value in the column that their part is balanced by."""
 
 
 def repeat_classes(repeats: NDArray[np.float64]) -> Ints:
-    """A label per positive repeat. Whole numbers stay apart; fractions within 2% of each other may share one.
+    """Return a label for each positive repeat, by which candidates are sorted into pools.
 
-    The labels of fractions start at `FIRST_FRACTION_CLASS`, and rise with their value.
+    Whole numbers stay apart, and fractions within 2% of each other may share a label. The labels of fractions start at
+    `FIRST_FRACTION_CLASS`, and rise with their value.
     """
     mantissa, exponent = np.frexp(repeats)
     coarse = (exponent.clip(-60, 60) + 60) * 128 + (mantissa * 128).astype(np.int64)
@@ -55,8 +59,8 @@ def apportion(total: int, demands: Sequence[float]) -> list[int]:
 
 
 def pool_quotas(pools: Sequence[CandidatePool], weights: Sequence[float] | None, epoch_size: int | None) -> list[int]:
-    """Slots per epoch for each pool. `pools` is sorted by part, and every part has one."""
-    parts = [list(own) for _, own in groupby(pools, key=lambda pool: pool.part)]
+    """Return the slots per epoch of each pool. `pools` is sorted by part, and every part has one."""
+    parts = [list(part_pools) for _, part_pools in groupby(pools, key=lambda pool: pool.part)]
     totals = [max(1, round(sum(pool.demand for pool in part))) for part in parts]
     is_free = weights is None and epoch_size is None
     if not is_free:
@@ -74,13 +78,17 @@ def _quotas_of_part(pools: Sequence[CandidatePool], total: int, is_free: bool) -
     # First among the groups, so that rounding in many small buckets cannot add up to another share.
     shares = np.empty(len(pools), np.int64)
     members = np.split(groups.argsort(kind="stable"), sizes.cumsum()[:-1])
-    for own, slots in zip(members, apportion(total, np.bincount(groups, demands).tolist()), strict=True):
-        shares[own] = apportion(slots, demands[own].tolist())
+    for in_group, slots in zip(members, apportion(total, np.bincount(groups, demands).tolist()), strict=True):
+        shares[in_group] = apportion(slots, demands[in_group].tolist())
     return shares.tolist()
 
 
 class BucketSlots:
-    """One bucket's slots, over all epochs. If they are `by_part`, other parts have their own in the same bucket."""
+    """One bucket's slots, and the candidate that each holds in any epoch.
+
+    Before shuffling, the pools fill the slots one after another, each with its quota. With `by_part`, the pools are of
+    one part, and other parts have their own slots in the same bucket.
+    """
 
     def __init__(
         self, pools: Sequence[CandidatePool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
@@ -93,36 +101,41 @@ class BucketSlots:
         self._seed, self._shuffle = seed, shuffle
 
     def picks(self, epoch: int, slots: Ints) -> Ints:
-        """Return each slot's part, its entry of that part, and how many earlier turns that entry has in this epoch."""
+        """Return (slots, 3): each slot's part, its candidate, and that one's earlier turns in this epoch."""
         if self._shuffle:
             slots = permute(slots, self.size, hash64(self._seed, "epoch", epoch, self.name))
-        owners = np.searchsorted(self._firsts, slots, side="right") - 1
-        turns = slots - self._firsts[owners]
+        pool_numbers = np.searchsorted(self._firsts, slots, side="right") - 1
+        turns = slots - self._firsts[pool_numbers]
         picks = np.empty((len(slots), 3), dtype=np.int64)
-        for owner in set(owners.tolist()):
-            pool, mine = self.pools[owner], owners == owner
-            picks[mine, 0] = pool.part
-            picks[mine, 1] = self.candidates(owner, epoch, turns[mine])
-            picks[mine, 2] = turns[mine] // pool.size
+        for pool_number in set(pool_numbers.tolist()):
+            pool, in_pool = self.pools[pool_number], pool_numbers == pool_number
+            picks[in_pool, 0] = pool.part
+            picks[in_pool, 1] = self.candidates(pool_number, epoch, turns[in_pool])
+            picks[in_pool, 2] = turns[in_pool] // pool.size
         return picks
 
-    def candidates(self, owner: int, epoch: int, turns: Ints) -> Ints:
-        """Epoch e takes positions e·q to (e+1)·q, cyclically, from one fixed permutation of the pool."""
-        pool, quota = self.pools[owner], self.quotas[owner]
+    def candidates(self, pool_number: int, epoch: int, turns: Ints) -> Ints:
+        """Return the candidates that take these of a pool's turns in an epoch.
+
+        With a quota of q, epoch e takes positions e·q to (e+1)·q, cyclically, from one fixed permutation of the pool.
+        """
+        pool, quota = self.pools[pool_number], self.quotas[pool_number]
         positions = (epoch * quota % pool.size + turns) % pool.size
         if self._shuffle and quota % pool.size:  # a quota of whole rounds takes every entry, in any order
-            positions = permute(positions, pool.size, hash64(self._seed, "pool", self.name, owner))
+            positions = permute(positions, pool.size, hash64(self._seed, "pool", self.name, pool_number))
         return pool.start + positions
 
 
 def bucket_slots(
     pools: Sequence[CandidatePool], quotas: Sequence[int], *, seed: int, shuffle: bool, by_part: bool = False
 ) -> list[BucketSlots]:
-    """The pools gathered by bucket, in the buckets' order, and `by_part` within a bucket too."""
+    """Gather pools into the slots of each bucket, in the buckets' order. `by_part` keeps the parts apart."""
     pairs = sorted(zip(pools, quotas, strict=True))
     groups = [list(group) for _, group in groupby(pairs, key=lambda pair: (pair[0].bucket, by_part and pair[0].part))]
     return [
-        BucketSlots([p for p, _ in group], [q for _, q in group], seed=seed, shuffle=shuffle, by_part=by_part)
+        BucketSlots(
+            [pool for pool, _ in group], [quota for _, quota in group], seed=seed, shuffle=shuffle, by_part=by_part
+        )
         for group in groups
     ]
 

@@ -1,7 +1,7 @@
-"""The order of an epoch: which slots of which bucket each rank takes at each step.
+"""The schedule of an epoch: which slots of which bucket each rank takes at each step.
 
-A bucket with n rows in an epoch has slots 0 … n-1, and its cursor counts the slots already delivered. Which row sits
-in a slot is the business of `mixing`.
+A bucket with n samples in an epoch has the slots 0 … n-1, and its *cursor* counts those already delivered. `mixing`
+says which candidate sits in a slot.
 """
 
 from __future__ import annotations
@@ -23,45 +23,57 @@ REMAINDERS = ("short", "pad", "drop")
 
 
 class EpochLeg(NamedTuple):
-    """Some steps of an epoch in blocks, with the settings that decided what they held."""
+    """Some steps of an epoch with `shuffle="blocks"` that ran under one set of settings, which decided what they held.
+
+    A resume with other ranks or batch sizes begins a new leg. Checkpoints store these fields by name.
+    """
 
     world_size: int
     batch_sizes: tuple[int, ...]
     same_bucket: bool
     drops: bool
+    """Whether `remainder` was "drop"."""
     steps: int
 
 
 class PackingProgress(NamedTuple):
-    """How far an epoch with a budget of tokens has come."""
+    """How far an epoch with a budget of tokens has come. Checkpoints store these fields by name."""
 
     digest: str
-    """Of the settings that decide what its batches hold."""
+    """A hash of the settings that decide what the batches hold."""
     cursors: tuple[int, ...]
-    """Those from which the rest of the epoch was packed; empty at its start."""
+    """The cursors from which the rest of the epoch was packed; empty at its start."""
     batches: int
+    """How many batches of that packing have been delivered."""
 
 
 class Position(NamedTuple):
-    """All there is to know about how far a run has come; the same on every rank."""
+    """All there is to know about how far a run has come. It is the same on every rank."""
 
     epoch: int
     cursors: tuple[int, ...]
+    """How many slots of each bucket have been delivered."""
     legs: tuple[EpochLeg, ...] = ()
-    """In place of the cursors, with `shuffle="blocks"`."""
+    """The progress with `shuffle="blocks"`, in place of the cursors."""
     packed: PackingProgress | None = None
-    """Beside the cursors, with `Tokens`."""
+    """The progress with `Tokens`, beside the cursors."""
 
 
 class SlotChunk(NamedTuple):
+    """`rows` consecutive slots of a bucket: one rank's batch, or with `same_bucket` the batches of all ranks."""
+
     key: float
+    """When the chunk is due, from 0 to 1 through the epoch."""
     bucket: int
     start: int
     rows: int
 
 
 class RankShare(NamedTuple):
-    """One rank's batch: `rows` slots from `start`, `stride` apart. All but the first `fresh` are padding."""
+    """One rank's share of a step, which becomes its batch: `rows` slots from `start`, `stride` apart.
+
+    All but the first `fresh` are padding. A batch's `position` holds these fields by name.
+    """
 
     epoch: int
     bucket: int
@@ -70,13 +82,14 @@ class RankShare(NamedTuple):
     rows: int
     fresh: int
     listed: tuple[int, ...] = ()
-    """If there are any, `start` and `stride` count among these slots."""
+    """The slots among which `start` and `stride` count. If empty, they count among all of the bucket's."""
     buckets: tuple[int, ...] = ()
     """With `Tokens`, the bucket of each listed slot."""
     picks: tuple[tuple[int, int, int], ...] = ()
-    """Each row's part, entry and turn, where a change of the dataset has put other entries into the slots."""
+    """Each row's part, candidate and turn, where a change of the dataset has put others into the slots."""
 
     def slots(self, bucket_size: int) -> NDArray[np.int64]:
+        """Return the slot of each row. Padding wraps round to the start."""
         numbers = self.start + self.stride * np.arange(self.rows, dtype=np.int64)
         slots = np.take(self.listed, numbers, mode="wrap") if self.listed else numbers
         return slots if self.buckets else slots % bucket_size
@@ -93,7 +106,7 @@ class RankShare(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What all ranks do together, and the position once it is delivered."""
+    """One step of all ranks: the chunks that they take, and the position once those are delivered."""
 
     chunks: list[SlotChunk]
     after: Position
@@ -101,8 +114,14 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
+    """Cuts each bucket's slots into batches, spreads those evenly over an epoch, and deals them to the ranks.
+
+    This is the default order. `BlockSchedule` and `TokenSchedule` answer the same questions for theirs.
+    """
+
     buckets: Sequence[Bucket]
     sizes: Sequence[int]
+    """How many slots each bucket has in an epoch."""
     batch_sizes: Sequence[int]
     world_size: int = 1
     same_bucket: bool = False
@@ -113,16 +132,19 @@ class Schedule:
     """The part that fills each bucket, where each batch is of one part."""
 
     def name(self, bucket: int) -> str:
+        """Return the name of the bucket with this number, as draws and checkpoints spell it."""
         return bucket_name(self.buckets[bucket], self.parts[bucket] if self.parts else None)
 
     def start_of(self, epoch: int) -> Position:
+        """Return the position before an epoch's first step."""
         return Position(epoch, (0,) * len(self.buckets))
 
     def chunk_rows(self, bucket: int) -> int:
+        """Return the slots in a full chunk of a bucket."""
         return self.batch_sizes[bucket] * (self.world_size if self.same_bucket else 1)
 
     def dropped(self, bucket: int, cursor: int = 0) -> int:
-        """The slots at the bucket's end that no step takes."""
+        """Return how many slots at the bucket's end no step takes."""
         return (self.sizes[bucket] - cursor) % self.chunk_rows(bucket) if self.remainder == "drop" else 0
 
     def dropped_slots(self, epoch: int, bucket: int) -> NDArray[np.int64]:
@@ -130,11 +152,12 @@ class Schedule:
         return np.arange(self.sizes[bucket] - self.dropped(bucket), self.sizes[bucket])
 
     def steps_left(self, position: Position) -> int:
+        """Return how many steps the position's epoch still has."""
         chunks = sum(len(self._starts(bucket, cursor)) for bucket, cursor in enumerate(position.cursors))
         return -(-chunks // self._chunks_per_step)
 
     def steps(self, position: Position) -> Iterator[Step]:
-        """The rest of the position's epoch.
+        """Yield the remaining steps of the position's epoch.
 
         Keys rise within a bucket, so merging the buckets sorts the chunks without ever holding them all.
         """
@@ -163,6 +186,7 @@ class Schedule:
         return next(self.steps(Position(epoch, tuple(cursors))))
 
     def share(self, step: Step, rank: int) -> RankShare:
+        """Return the slots that a rank takes at a step. A rank for which none are left gets padding."""
         if self.same_bucket:
             _, bucket, start, rows = step.chunks[0]
             start, stride, fresh = start + rank, self.world_size, len(range(rank, rows, self.world_size))
@@ -175,7 +199,7 @@ class Schedule:
         return RankShare(step.after.epoch, bucket, start, stride, rows, fresh)
 
     def last_step(self, epoch: int) -> Step:
-        """The final step of an epoch that began at its start, found from the buckets' ends."""
+        """Return the final step of an epoch that began at its start, found from the buckets' ends."""
         start = self.start_of(epoch)
         total = sum(len(self._starts(bucket, 0)) for bucket in range(len(self.buckets)))
         count = (total - 1) % self._chunks_per_step + 1
@@ -189,7 +213,7 @@ class Schedule:
         return Step(sorted(ends)[-count:], after)
 
     def padding(self, epoch: int) -> int:
-        """How many rows of the epoch, over all ranks, are repeats that fill a batch or a step."""
+        """Return how many samples of the epoch, over all ranks, are repeats that fill a batch or a step."""
         rests = [size % self.chunk_rows(bucket) for bucket, size in enumerate(self.sizes)]
         filling = 0
         if self.remainder == "pad":
@@ -209,6 +233,7 @@ class Schedule:
         return 1 if self.same_bucket else self.world_size
 
     def _starts(self, bucket: int, cursor: int) -> range:
+        """Return the first slot of each chunk that a bucket has from a cursor on."""
         return range(cursor, self.sizes[bucket] - self.dropped(bucket, cursor), self.chunk_rows(bucket))
 
     def _chunks(self, epoch: int, bucket: int, cursor: int) -> Iterator[SlotChunk]:

@@ -24,10 +24,10 @@ _MOST_BUCKETS, _MOST_PIVOTS, _MOST_PRICED = 200, 1000, 1 << 25
 
 
 class BatchPattern(NamedTuple):
-    """What some batches hold."""
+    """A mixture of buckets that fills a batch, and the number of batches that have it."""
 
     rows: dict[int, int]
-    """Bucket → samples."""
+    """How many samples of each bucket one such batch holds."""
     batches: int
 
 
@@ -40,15 +40,15 @@ def choose_patterns(sizes: Sequence[int], costs: Sequence[int], budget: int) -> 
     if even := _spread_nearly(left, costs, budget, least):
         return even
     tight = _pack_tightly(left, costs, budget)
-    return _spread_nearly(left, costs, budget, _count(tight)) or tight
+    return _spread_nearly(left, costs, budget, _count_batches(tight)) or tight
 
 
-def _count(patterns: list[BatchPattern]) -> int:
+def _count_batches(patterns: list[BatchPattern]) -> int:
     return sum(pattern.batches for pattern in patterns)
 
 
 def _spread_nearly(sizes: dict[int, int], costs: Sequence[int], budget: int, batches: int) -> list[BatchPattern] | None:
-    """Spread the samples over so many batches or a few more."""
+    """Spread the samples over so many batches or a few more. Return None if they do not fit."""
     return _spread(sizes, costs, budget, batches) or _spread(sizes, costs, budget, batches + batches // _SPARE_ONE_IN)
 
 
@@ -75,7 +75,7 @@ def _pack_tightly(sizes: dict[int, int], costs: Sequence[int], budget: int) -> l
     if len(sizes) > _MOST_BUCKETS:
         return simple
     best, left = _best_patterns(sizes, costs, budget)
-    return min(simple, best + _fill_one_by_one(left, costs, budget), key=_count)
+    return min(simple, best + _fill_one_by_one(left, costs, budget), key=_count_batches)
 
 
 def _best_patterns(
@@ -86,29 +86,31 @@ def _best_patterns(
     This is the simplex method, with a knapsack to find each next pattern. It sums in a fixed order and calls no linear
     algebra library, so that every machine rounds alike.
     """
-    own = np.array([costs[bucket] for bucket in sizes])
-    patterns = np.diag(budget // own)  # one in each row
-    inverse, prices = np.diag(1 / (budget // own)), 1 / (budget // own)
+    bucket_costs = np.array([costs[bucket] for bucket in sizes])
+    patterns = np.diag(budget // bucket_costs)  # one in each row
+    inverse, prices = np.diag(1 / (budget // bucket_costs)), 1 / (budget // bucket_costs)
     batches = np.array(list(sizes.values())) * prices
     for _ in range(min(_MOST_PIVOTS, _MOST_PRICED // budget)):
-        rows, worth = _worthiest(own, prices, budget)
+        rows, worth = _most_valuable_batch(bucket_costs, prices, budget)
         if worth < 1.001:
             break
-        instead = sum((inverse[:, b] * rows[b] for b in np.flatnonzero(rows)), np.zeros(len(own)))
-        leaving = int(np.where(instead > 1e-9, batches / instead.clip(min=1e-9), np.inf).argmin())
-        pivot, amount = inverse[leaving] / instead[leaving], batches[leaving] / instead[leaving]
-        inverse, batches = inverse - instead[:, None] * pivot, (batches - instead * amount).clip(min=0)
+        direction = sum((inverse[:, b] * rows[b] for b in np.flatnonzero(rows)), np.zeros(len(bucket_costs)))
+        leaving = int(np.where(direction > 1e-9, batches / direction.clip(min=1e-9), np.inf).argmin())
+        pivot, amount = inverse[leaving] / direction[leaving], batches[leaving] / direction[leaving]
+        inverse, batches = inverse - direction[:, None] * pivot, (batches - direction * amount).clip(min=0)
         patterns[leaving], inverse[leaving], batches[leaving] = rows, pivot, amount
         prices = prices + (1 - worth) * pivot
-    found, left = [], np.array(list(sizes.values()))
+    whole_patterns, left = [], np.array(list(sizes.values()))
     for rows, amount in zip(patterns, batches.tolist(), strict=True):
         if whole := min(int(amount + 1e-6), int((left[rows > 0] // rows[rows > 0]).min())):
-            found.append(BatchPattern({bucket: n for bucket, n in zip(sizes, rows.tolist(), strict=True) if n}, whole))
+            whole_patterns.append(
+                BatchPattern({bucket: n for bucket, n in zip(sizes, rows.tolist(), strict=True) if n}, whole)
+            )
             left -= rows * whole
-    return found, {bucket: n for bucket, n in zip(sizes, left.tolist(), strict=True) if n}
+    return whole_patterns, {bucket: n for bucket, n in zip(sizes, left.tolist(), strict=True) if n}
 
 
-def _worthiest(costs: Ints, prices: NDArray[np.float64], budget: int) -> tuple[Ints, float]:
+def _most_valuable_batch(costs: Ints, prices: NDArray[np.float64], budget: int) -> tuple[Ints, float]:
     """Return the samples of each bucket in the batch of the highest price, and that price. The costs are falling."""
     worth = np.zeros(budget + 1)  # by room
     for cost, price in zip(costs[::-1].tolist(), prices[::-1].tolist(), strict=True):

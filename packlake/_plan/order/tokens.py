@@ -86,9 +86,9 @@ class _Packing:
 
     def __init__(self, sizes: tuple[int, ...], costs: tuple[int, ...], parts: tuple[int, ...], budget: int) -> None:
         of_parts = [np.where(np.equal(parts, part), sizes, 0).tolist() for part in sorted(set(parts))] or [list(sizes)]
-        patterns = [pattern for own in of_parts for pattern in choose_patterns(own, costs, budget)]
+        patterns = [pattern for part_sizes in of_parts for pattern in choose_patterns(part_sizes, costs, budget)]
         self.rows = [np.array(sorted(pattern.rows.items())) for pattern in patterns]
-        """By pattern: (n, 2) buckets, each with its number of samples."""
+        """For each pattern, (n, 2): its buckets, each with its number of samples."""
         self.count = sum(pattern.batches for pattern in patterns)
         self._ends, self._buckets = np.cumsum([pattern.batches for pattern in patterns]), len(sizes)
 
@@ -114,9 +114,10 @@ def _all_patterns(packing: _Packing, key: int | None) -> Ints:
 
 @dataclass(frozen=True)
 class TokenSchedule(Schedule):
-    """A step has one chunk, whose `start` and `rows` count batches. `batch_sizes` are those of batches of one bucket.
+    """The schedule of `Tokens`, whose batches mix buckets up to a budget.
 
-    A position that was reached with another budget, or without one, has the rest of its epoch packed anew.
+    A step has one chunk, whose `start` and `rows` count batches. `batch_sizes` say how many samples of one bucket alone
+    would fit. A position that was reached with another budget, or without one, has the rest of its epoch packed anew.
     """
 
     tokens: Tokens = field(kw_only=True)
@@ -134,10 +135,12 @@ class TokenSchedule(Schedule):
 
     def fuller(self) -> TokenSchedule | None:
         """If batches are less than 95% full, return the schedule of a near budget that fills so much, if any does."""
-        own = self.tokens
-        near = sorted({own.tokens * sixteenths // 16 for sixteenths in range(8, 49)}, key=lambda n: abs(n - own.tokens))
+        given = self.tokens
+        near = sorted(
+            {given.tokens * sixteenths // 16 for sixteenths in range(8, 49)}, key=lambda n: abs(n - given.tokens)
+        )
         budgets = (budget for budget in near if max(self.costs) <= budget <= _MOST_TOKENS)
-        others = (replace(self, tokens=replace(own, tokens=budget)) for budget in budgets)
+        others = (replace(self, tokens=replace(given, tokens=budget)) for budget in budgets)
         return next((other for other in others if other.filled >= _FULL), None) if self.filled < _FULL else None
 
     def steps_left(self, position: Position) -> int:
@@ -160,8 +163,11 @@ class TokenSchedule(Schedule):
     def share(self, step: Step, rank: int) -> RankShare:
         (_, _, first, count), after = step.chunks[0], step.after
         packing = self._resumed(after)[0]
-        from_own_on = packing.patterns(np.arange(first + rank % count, first + count), self._order(after.epoch))
-        cursors, rows = np.array(after.cursors) - packing.taken(from_own_on), packing.rows[from_own_on[0]].tolist()
+        from_this_rank_on = packing.patterns(np.arange(first + rank % count, first + count), self._order(after.epoch))
+        cursors, rows = (
+            np.array(after.cursors) - packing.taken(from_this_rank_on),
+            packing.rows[from_this_rank_on[0]].tolist(),
+        )
         buckets = tuple(bucket for bucket, samples in rows for _ in range(samples))
         slots = tuple(slot for bucket, samples in rows for slot in range(cursors[bucket], cursors[bucket] + samples))
         return RankShare(after.epoch, buckets[0], 0, 1, len(slots), len(slots) * (rank < count), slots, buckets)
@@ -177,6 +183,7 @@ class TokenSchedule(Schedule):
         return f"{hash64(self.tokens.tokens, *self.costs, *self.sizes, *self.parts):016x}"
 
     def _order(self, epoch: int) -> int | None:
+        """Return the key that shuffles an epoch's batches, or None if they stay in order."""
         return hash64(self.seed, "tokens", epoch) if self.shuffle else None
 
     def _resumed(self, position: Position) -> tuple[_Packing, PackingProgress]:

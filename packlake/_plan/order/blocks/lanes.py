@@ -1,7 +1,7 @@
-"""For `shuffle="blocks"`: dealing an epoch's route to the ranks, and mixing each rank's lane within windows.
+"""Dividing an epoch's route among the ranks. Each rank's piece is its *lane*, which it mixes within shuffle windows.
 
 An epoch has as many batches of each bucket as in the default order. A run that resumes with other ranks or batch sizes
-works out what its earlier legs have delivered, and deals the rest anew.
+works out what its earlier legs have delivered, and divides the rest anew.
 """
 
 from __future__ import annotations
@@ -20,27 +20,27 @@ from packlake._plan.order.schedule import EpochLeg
 
 
 class ShuffleWindow(NamedTuple):
-    """The samples of one window of a lane. Each array has one row for each."""
+    """The samples of a lane that a rank fetches together and mixes. Each array has one row for each sample."""
 
     buckets: Ints
     slots: Ints
     steps: Ints
-    """The step of the leg that delivers it."""
+    """The step of the leg that delivers each sample."""
 
 
-class _Taken(NamedTuple):
+class _TakenRuns(NamedTuple):
     """The runs of one bucket's places that a leg has delivered or drops, in order."""
 
     starts: Ints
     totals: Ints
-    """The places in the first 0, 1, 2, … runs."""
+    """How many places the first 0, 1, 2, … runs hold together."""
 
-    def restored(self, other: _Taken) -> _Taken:
-        """Return another's runs, which count only the places that these leave, as runs of all places."""
-        ends = other.starts + np.diff(other.totals)
-        edges = np.unique(np.concatenate([other.starts, ends, self.starts - self.totals[:-1]]))
-        is_inside = np.diff(other.left_before(edges)) == 0
-        return _Taken(self.places_of(edges[:-1][is_inside]), np.append(0, np.diff(edges)[is_inside].cumsum()))
+    def in_all_places(self, later: _TakenRuns) -> _TakenRuns:
+        """Return later runs, which count only the places that these leave, as runs of all places."""
+        ends = later.starts + np.diff(later.totals)
+        edges = np.unique(np.concatenate([later.starts, ends, self.starts - self.totals[:-1]]))
+        is_inside = np.diff(later.left_before(edges)) == 0
+        return _TakenRuns(self.places_of(edges[:-1][is_inside]), np.append(0, np.diff(edges)[is_inside].cumsum()))
 
     def left_before(self, places: Ints) -> Ints:
         """Return how many of the places before each of these are left."""
@@ -54,12 +54,18 @@ class _Taken(NamedTuple):
 
 
 class LaneDivision:
-    """What earlier legs have left of an epoch, cut into a lane for each rank.
+    """What earlier legs have left of an epoch's route, divided into a lane for each rank of the next leg.
 
-    A place counts those slots of a bucket along the route that are left, and that this leg does not drop.
+    A *place* counts those slots of a bucket along the route that are left, and that this leg does not drop.
+
+    Args:
+        route: the epoch's route.
+        key: seeds the dropped slots, the times of the batches and the order within shuffle windows.
+        earlier: for each earlier leg and each bucket, the places that it delivered.
+        leg: the settings to divide by. Its `steps` play no part.
     """
 
-    def __init__(self, route: BlockRoute, key: int, earlier: Sequence[Sequence[_Taken]], leg: EpochLeg) -> None:
+    def __init__(self, route: BlockRoute, key: int, earlier: Sequence[Sequence[_TakenRuns]], leg: EpochLeg) -> None:
         self._route, self.key, self._earlier, self.leg = route, key, earlier, leg
         before = route.before
         for delivered in earlier:
@@ -68,7 +74,7 @@ class LaneDivision:
         chunk_rows = self.batch_sizes * (leg.world_size if leg.same_bucket else 1)
         # These are drawn anew in each epoch. The end of the route would give the same rows again and again.
         self._dropped = [
-            _Taken(np.sort(permute(np.arange(rest), size or 1, hash64(key, "drop", bucket))), np.arange(rest + 1))
+            _TakenRuns(np.sort(permute(np.arange(rest), size or 1, hash64(key, "drop", bucket))), np.arange(rest + 1))
             for bucket, (size, rest) in enumerate(
                 np.stack([before[:, -1], before[:, -1] % chunk_rows * leg.drops]).T.tolist()
             )
@@ -85,31 +91,34 @@ class LaneDivision:
         self._lane: tuple[int, RankLane] | None = None
 
     def lane(self, rank: int) -> RankLane:
-        found = self._lane
-        if found is None or found[0] != rank:
-            found = self._lane = rank, self._lockstep_lane(rank) if self.leg.same_bucket else self._free_lane(rank)
-        return found[1]
+        """Return a rank's lane. The last one is kept, since a process asks for its own again and again."""
+        kept = self._lane
+        if kept is None or kept[0] != rank:
+            kept = self._lane = rank, self._lockstep_lane(rank) if self.leg.same_bucket else self._free_lane(rank)
+        return kept[1]
 
     def slots(self, bucket: int, places: Ints) -> Ints:
+        """Return the slots at these places of a bucket."""
         return self._slots_left(bucket, self._dropped[bucket].places_of(places))
 
     def dropped_slots(self, bucket: int) -> Ints:
+        """Return the slots of a bucket that this leg leaves out, with `remainder="drop"`."""
         return self._slots_left(bucket, self._dropped[bucket].starts)
 
     def _slots_left(self, bucket: int, places: Ints) -> Ints:
-        """Here `places` count the dropped slots too."""
+        """Return the slots at these places of a bucket, where the places count dropped slots too."""
         for delivered in reversed(self._earlier):
             places = delivered[bucket].places_of(places)
         return self._route.slots(bucket, places)
 
     def followed_by(self, steps: int, leg: EpochLeg) -> LaneDivision:
-        """Return the deal of what is left after some steps of this one."""
+        """Return the division, for another leg, of what is left after some steps of this one."""
         of_ranks = [self.lane(rank).delivered(steps) for rank in range(self.leg.world_size)]
         delivered = []
         for dropped, *runs in zip(self._dropped, *of_ranks, strict=True):
             starts, lengths = np.concatenate(runs, axis=1)
             order = np.flatnonzero(lengths)[starts[lengths > 0].argsort()]
-            delivered.append(dropped.restored(_Taken(starts[order], np.append(0, lengths[order].cumsum()))))
+            delivered.append(dropped.in_all_places(_TakenRuns(starts[order], np.append(0, lengths[order].cumsum()))))
         return LaneDivision(self._route, hash64(self.key), [*self._earlier, delivered], leg)
 
     def _free_lane(self, rank: int) -> RankLane:
@@ -134,11 +143,11 @@ class LaneDivision:
     def _times(self, edges: Ints, chunk_rows: Ints) -> list[NDArray[np.float64]]:
         """Return for each bucket and chunk how many windows have passed when its last row comes, with some jitter."""
         times = []
-        for bucket, (own, rows) in enumerate(zip(edges, chunk_rows.tolist(), strict=True)):
-            lasts = np.minimum(np.arange(own[0], own[-1], rows) + rows, own[-1]) - 1
-            window = own.searchsorted(lasts, "right") - 1
+        for bucket, (bucket_edges, rows) in enumerate(zip(edges, chunk_rows.tolist(), strict=True)):
+            lasts = np.minimum(np.arange(bucket_edges[0], bucket_edges[-1], rows) + rows, bucket_edges[-1]) - 1
+            window = bucket_edges.searchsorted(lasts, "right") - 1
             jitter = (hashes(lasts, hash64(self.key, "jitter", bucket)) >> 40) / (1 << 24)
-            times.append(window + (lasts - own[window] + jitter) / np.diff(own)[window])
+            times.append(window + (lasts - bucket_edges[window] + jitter) / np.diff(bucket_edges)[window])
         return times
 
     def _cut(self, chunks: int) -> tuple[int, Ints]:
@@ -154,16 +163,17 @@ class LaneDivision:
 
 
 class RankLane:
-    """One rank's batches in one deal.
+    """One rank's lane: its batches in order, and the shuffle windows that they come from.
 
     Args:
+        division: the division that the lane is of.
         edges: (buckets, windows + 1): how many rows the rank has before each window, and in all.
         starts: (buckets, windows): the first place of each window.
         times: per bucket and batch: how many windows the rank has passed when that batch is due. They rise.
     """
 
-    def __init__(self, deal: LaneDivision, edges: Ints, starts: Ints, times: Sequence[NDArray[np.float64]]) -> None:
-        self._deal, self._edges, self._starts = deal, edges, starts
+    def __init__(self, division: LaneDivision, edges: Ints, starts: Ints, times: Sequence[NDArray[np.float64]]) -> None:
+        self._division, self._edges, self._starts = division, edges, starts
         self._first_batches = np.cumsum([0, *map(len, times)])
         self._batches = np.concatenate(times).argsort(kind="stable")  # by step
         self._steps = self._batches.argsort()  # by batch
@@ -176,7 +186,7 @@ class RankLane:
     def batch(self, step: int) -> tuple[int, list[int]]:
         """Return the bucket and the slots of a step. With `same_bucket`, a bucket's last step may have none."""
         bucket = int(self._first_batches.searchsorted(self._batches[step], "right")) - 1
-        edges, rows = self._edges[bucket], self._deal.leg.batch_sizes[bucket]
+        edges, rows = self._edges[bucket], self._division.leg.batch_sizes[bucket]
         row = int(self._batches[step] - self._first_batches[bucket]) * rows
         stop, slots = min(row + rows, edges[-1]), list[int]()
         while row < stop:
@@ -197,11 +207,12 @@ class RankLane:
         return range(first, min(int(ahead) + 1, self._edges.shape[1] - 1))
 
     def window(self, number: int) -> ShuffleWindow:
+        """Return the samples of the shuffle window with this number."""
         counts = self._edges[:, number + 1] - self._edges[:, number]
         slots, steps = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
         for bucket in np.flatnonzero(counts).tolist():
             edges = self._edges[bucket]
-            batches = np.arange(edges[number], edges[number + 1]) // self._deal.batch_sizes[bucket]
+            batches = np.arange(edges[number], edges[number + 1]) // self._division.batch_sizes[bucket]
             slots.append(self._slots_in(bucket, number))
             steps.append(self._steps[self._first_batches[bucket] + batches])
         return ShuffleWindow(np.arange(len(counts)).repeat(counts), np.concatenate(slots), np.concatenate(steps))
@@ -211,7 +222,7 @@ class RankLane:
         runs = []
         for bucket, edges in enumerate(self._edges):
             batches = self._steps[self._first_batches[bucket] : self._first_batches[bucket + 1]].searchsorted(steps)
-            rows = min(batches * self._deal.batch_sizes[bucket], edges[-1])
+            rows = min(batches * self._division.batch_sizes[bucket], edges[-1])
             window = int(edges.searchsorted(rows, "right")) - 1
             singles = self._mixed(bucket, window)[: rows - edges[window]] if rows > edges[window] else edges[:0]
             whole = [self._starts[bucket, :window], np.diff(edges[: window + 1])]
@@ -221,7 +232,7 @@ class RankLane:
     def _mixed(self, bucket: int, window: int) -> Ints:
         """Return a bucket's places in a window, in the order of their delivery."""
         places = self._starts[bucket, window] + np.arange(self._edges[bucket, window + 1] - self._edges[bucket, window])
-        return places[hashes(places, hash64(self._deal.key, "window", bucket)).argsort()]
+        return places[hashes(places, hash64(self._division.key, "window", bucket)).argsort()]
 
     def _list_slots(self, bucket: int, window: int) -> Ints:
-        return self._deal.slots(bucket, self._mixed(bucket, window))
+        return self._division.slots(bucket, self._mixed(bucket, window))

@@ -1,7 +1,7 @@
-"""For `shuffle="blocks"`: runs of entries that are stored side by side, and the route that an epoch takes through them.
+"""Blocks, which are runs of candidates that are stored side by side, and the route that an epoch takes through them.
 
-An epoch visits a block once for each repeat of its entries. The route lists those visits, and so puts the slots of each
-bucket in a row. Which rank takes which part of it is the business of `lanes`.
+An epoch *visits* a block once for each repeat of its candidates. The *route* lists those visits, and so puts the slots
+of each bucket in a row. A *stretch* is a fixed number of visits along it. `lanes` divides the route among the ranks.
 
 Checkpoints rely on these values: any change to them needs a new `ORDER_VERSION`.
 """
@@ -22,7 +22,7 @@ BLOCK_BYTES = 4 << 20
 MOST_BLOCK_CANDIDATES = 64
 # The route counts each bucket's slots once for this many visits, and lists them only on demand.
 STRETCH_VISITS = 32
-# A rank mixes the samples of this many stretches at a time.
+# A rank mixes the samples of this many stretches at a time. They are its shuffle window.
 WINDOW_STRETCHES = 4
 _AT_ONCE = 1 << 20
 
@@ -34,24 +34,26 @@ class PartBlocks(Protocol):
 
     @property
     def table(self) -> NDArray[np.uint32]:
-        """What `arrange_blocks` returned."""
+        """The table that `arrange_blocks` returned for the part."""
 
 
 def block_numbers(sizes: Ints) -> Ints:
-    """Cut a row of entries with these sizes into blocks, and return the number of each one's block."""
+    """Cut a row of candidates with these sizes in bytes into blocks, and return each one's block."""
     weights = sizes.clip(BLOCK_BYTES // MOST_BLOCK_CANDIDATES, BLOCK_BYTES)
     return (np.cumsum(weights) - weights) // BLOCK_BYTES
 
 
 def arrange_blocks(stored: Ints, sizes: Ints, pools: Sequence[CandidatePool], seed: int) -> NDArray[np.uint32]:
-    """Cut a part's entries into blocks, which are numbered at random.
+    """Cut a part's candidates into blocks, which are numbered at random.
 
     Args:
-        stored: the entries, in the order in which they are stored.
+        stored: the candidates, in the order in which they are stored.
         sizes: their bytes, in the same order.
+        pools: the part's pools.
+        seed: decides the numbers of the blocks, and the order within each.
 
     Returns:
-        (2, entries): the entries of each pool sorted by block, in the pool's own place; and the block of each.
+        (2, candidates): the candidates of each pool sorted by block, in the pool's own place; and the block of each.
     """
     runs = block_numbers(sizes)
     count, blocks = int(runs[-1]) + 1, np.empty(len(stored), np.uint32)
@@ -59,40 +61,53 @@ def arrange_blocks(stored: Ints, sizes: Ints, pools: Sequence[CandidatePool], se
     del runs
     table = np.empty((2, len(stored)), np.uint32)
     for pool in pools:
-        own = slice(pool.start, pool.start + pool.size)
-        order = _grouped_at_random(blocks[own], np.arange(pool.size), hash64(seed, "in a block"))
-        table[0, own], table[1, own] = pool.start + order, blocks[own][order]
+        in_pool = slice(pool.start, pool.start + pool.size)
+        order = _grouped_at_random(blocks[in_pool], np.arange(pool.size), hash64(seed, "in a block"))
+        table[0, in_pool], table[1, in_pool] = pool.start + order, blocks[in_pool][order]
     return table
 
 
 class BlockSlots(BucketSlots):
-    """One bucket's slots, which are not shuffled here. A pool whose entries take turns goes on from block to block."""
+    """One bucket's slots, which the route shuffles.
+
+    A pool whose candidates cannot all have a turn in one epoch goes on from block to block.
+    """
 
     def __init__(self, slots: BucketSlots, parts: Sequence[PartBlocks]) -> None:
         super().__init__(slots.pools, slots.quotas, seed=0, shuffle=False, by_part=slots.part is not None)
         self.parts = parts
 
-    def candidates(self, owner: int, epoch: int, turns: Ints) -> Ints:
-        return self.parts[self.pools[owner].part].table[0][super().candidates(owner, epoch, turns)].astype(np.int64)
+    def candidates(self, pool_number: int, epoch: int, turns: Ints) -> Ints:
+        return (
+            self.parts[self.pools[pool_number].part]
+            .table[0][super().candidates(pool_number, epoch, turns)]
+            .astype(np.int64)
+        )
 
     def visits(self, epoch: int, *, only_last: bool = False) -> Iterator[tuple[int, Ints, Ints]]:
-        """Yield a part with the block and the repeat of some slots, until all are given, or the last of each entry."""
-        for owner, (pool, quota) in enumerate(zip(self.pools, self.quotas, strict=True)):
+        """Yield the visit of every slot, in pieces: a part, with the blocks and the repeats of some of its slots.
+
+        With `only_last`, each candidate's last turn is all that is given.
+        """
+        for pool_number, (pool, quota) in enumerate(zip(self.pools, self.quotas, strict=True)):
             for first in range(max(0, quota - pool.size) if only_last else 0, quota, _AT_ONCE):
                 turns = np.arange(first, min(first + _AT_ONCE, quota))
-                blocks = self.parts[pool.part].table[1][super().candidates(owner, epoch, turns)]
+                blocks = self.parts[pool.part].table[1][super().candidates(pool_number, epoch, turns)]
                 yield pool.part, blocks.astype(np.int64), turns // pool.size
 
     def in_visits(self, epoch: int, parts: Ints, blocks: Ints, repeats: Ints) -> Ints:
         """Return the slots that some visits fill, in the order of the visits."""
         visits, slots = [], []
         for pool, quota, first_slot in zip(self.pools, self.quotas, self._firsts.tolist(), strict=True):
-            own, of_pool = np.flatnonzero(parts == pool.part), self.parts[pool.part].table[1][pool.start :][: pool.size]
-            wanted = blocks[own].astype(np.uint32)  # or numpy would convert all that it searches
+            of_part, of_pool = (
+                np.flatnonzero(parts == pool.part),
+                self.parts[pool.part].table[1][pool.start :][: pool.size],
+            )
+            wanted = blocks[of_part].astype(np.uint32)  # or numpy would convert all that it searches
             starts = of_pool.searchsorted(wanted)
             counts = of_pool.searchsorted(wanted, "right") - starts
             places = np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
-            visit = own.repeat(counts)
+            visit = of_part.repeat(counts)
             turns = repeats[visit] * pool.size + (places - epoch * quota % pool.size) % pool.size
             visits.append(visit[turns < quota])
             slots.append(first_slot + turns[turns < quota])
@@ -100,10 +115,11 @@ class BlockSlots(BucketSlots):
 
 
 class BlockRoute:
-    """One epoch's visits in a row: home after home, or `in_rounds` of one window from each home.
+    """The route of one epoch: all its visits to blocks, in a row.
 
-    The `homes` are equally large. A visit has the same one in every epoch, so that a rank finds its blobs in its disk
-    cache. Within a home, each epoch has an order of its own.
+    The visits are divided into equally large `homes`, one for each rank. A visit has the same home in every epoch, so
+    that a rank finds its blobs in its disk cache. Within a home, each epoch has an order of its own. The route goes
+    home after home, or `in_rounds` of one shuffle window from each.
     """
 
     before: Ints

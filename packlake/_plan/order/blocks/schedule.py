@@ -19,43 +19,50 @@ _AT_ONCE = 1 << 20
 
 
 class LanePlanner:
-    """Makes the deals of a dataset, and keeps the last two: the planner is an epoch ahead for a moment."""
+    """Works out the routes of a dataset's epochs, and their division into lanes.
+
+    `division` keeps the last two, since batches are planned ahead and so come from two epochs for a moment.
+    """
 
     def __init__(self, buckets: Sequence[BlockSlots], seed: int) -> None:
         self._buckets, self._seed = buckets, seed
-        self.deal = lru_cache(2)(self._deal)
+        self.division = lru_cache(2)(self._divide)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LanePlanner, (self._buckets, self._seed)
 
     def delivered(self, epoch: int, legs: tuple[EpochLeg, ...]) -> Iterator[Ints]:
         """Yield for each bucket the slots that some legs of an epoch have delivered."""
-        rest = self._deal(epoch, legs, legs[-1]._replace(drops=False))
+        rest = self._divide(epoch, legs, legs[-1]._replace(drops=False))
         for number, slots in enumerate(self._buckets):
             is_delivered, left = np.ones(slots.size, bool), int(rest.sizes[number])
             for first in range(0, left, _AT_ONCE):
                 is_delivered[rest.slots(number, np.arange(first, min(first + _AT_ONCE, left)))] = False
             yield np.flatnonzero(is_delivered)
 
-    def _deal(self, epoch: int, earlier: tuple[EpochLeg, ...], leg: EpochLeg) -> LaneDivision:
+    def _divide(self, epoch: int, earlier: tuple[EpochLeg, ...], leg: EpochLeg) -> LaneDivision:
+        """Return the division of an epoch for a leg, given the legs that came before it."""
         legs = (*earlier, leg)
         route = BlockRoute(self._buckets, self._seed, epoch, legs[0].world_size, in_rounds=legs[0].same_bucket)
-        deal = LaneDivision(route, hash64(self._seed, "deal", epoch), [], legs[0])
+        division = LaneDivision(route, hash64(self._seed, "deal", epoch), [], legs[0])
         for later in legs[1:]:
-            deal = deal.followed_by(deal.leg.steps, later)
-        return deal
+            division = division.followed_by(division.leg.steps, later)
+        return division
 
 
 @dataclass(frozen=True)
 class BlockSchedule(Schedule):
-    """A position's `legs` say how far the epoch has come. Its cursors stay at 0, unless the epoch was given up."""
+    """The schedule of `shuffle="blocks"`, in which each rank follows its own lane.
+
+    A position's `legs` say how far the epoch has come. Its cursors stay at 0, unless the epoch was given up.
+    """
 
     lane_planner: LanePlanner = field(kw_only=True)
 
     def steps_left(self, position: Position) -> int:
         earlier, done = self._progress(position)
         if earlier:
-            return max(0, self._deal(position).steps - done)
+            return max(0, self._division(position).steps - done)
         return max(0, super().steps_left(position) - done)
 
     def steps(self, position: Position) -> Iterator[Step]:
@@ -81,10 +88,10 @@ class BlockSchedule(Schedule):
 
     def lane(self, step: Step, rank: int) -> tuple[RankLane, int]:
         """Return a rank's lane, and the number that a step has in it."""
-        return self._deal(step.after).lane(rank), step.after.legs[-1].steps - 1
+        return self._division(step.after).lane(rank), step.after.legs[-1].steps - 1
 
     def dropped_slots(self, epoch: int, bucket: int) -> Ints:
-        return self._deal(self.start_of(epoch)).dropped_slots(bucket) if self.dropped(bucket) else np.arange(0)
+        return self._division(self.start_of(epoch)).dropped_slots(bucket) if self.dropped(bucket) else np.arange(0)
 
     def _idle_rows(self, epoch: int) -> int:
         chunks = sum(len(self._starts(bucket, 0)) for bucket in range(len(self.buckets)))
@@ -92,7 +99,7 @@ class BlockSchedule(Schedule):
 
     @property
     def _spare_bucket(self) -> int:
-        """A rank whose lane is a step shorter than others ends with repeats from the fullest bucket."""
+        """The fullest bucket. A rank whose lane is a step shorter than others ends with repeats from it."""
         return int(np.argmax(self.sizes))
 
     @property
@@ -108,5 +115,5 @@ class BlockSchedule(Schedule):
         legs = position.legs
         return (legs[:-1], legs[-1].steps) if legs and legs[-1] == self._leg(legs[-1].steps) else (legs, 0)
 
-    def _deal(self, position: Position) -> LaneDivision:
-        return self.lane_planner.deal(position.epoch, self._progress(position)[0], self._leg(0))
+    def _division(self, position: Position) -> LaneDivision:
+        return self.lane_planner.division(position.epoch, self._progress(position)[0], self._leg(0))

@@ -1,4 +1,4 @@
-"""How far a part has come through its rounds when its dataset changes, and what the rest of that epoch takes."""
+"""Counting how far a part has come through its rounds when its dataset changes, and what that epoch still takes."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ _MOST_ROUNDS_APART = 4
 
 
 class RoundProgress(NamedTuple):
-    """The turns that a part's entries have had. Rounds before `first` are over, and those not listed have not begun."""
+    """The turns that a part's candidates have had, by round.
+
+    The rounds before `first` are over, and later ones that `had` does not list have not begun.
+    """
 
     first: int
     had: dict[int, TurnCounts]
@@ -55,25 +58,29 @@ def queued_progress(queues: Sequence[TurnQueue], marks: Sequence[int], rounds: r
 def turns_before_epoch(
     buckets: Sequence[BucketSlots], part: int, rounds: Sequence[BucketSlots], epoch: int
 ) -> tuple[int, TurnCounts]:
-    """Return a round, and the turns that a paced part's entries have had since it began, if the run never changed."""
-    pools = [(slots, owner) for slots in buckets for owner, pool in enumerate(slots.pools) if pool.part == part]
+    """Return a round, and the turns that a paced part's candidates have had since it began, if the run never changed."""
+    pools = [
+        (slots, pool_number) for slots in buckets for pool_number, pool in enumerate(slots.pools) if pool.part == part
+    ]
     per_round = {pool.start: quota for slots in rounds for pool, quota in zip(slots.pools, slots.quotas, strict=True)}
-    number, rest = divmod(epoch * sum(slots.quotas[owner] for slots, owner in pools), sum(per_round.values()))
+    number, rest = divmod(
+        epoch * sum(slots.quotas[pool_number] for slots, pool_number in pools), sum(per_round.values())
+    )
     share = rest / sum(per_round.values())
     turns = turns_per_round(rounds)[0]  # counted from the round before, which some pools may have yet to finish
-    for slots, owner in pools:
-        pool, reached = slots.pools[owner], epoch * slots.quotas[owner]
+    for slots, pool_number in pools:
+        pool, reached = slots.pools[pool_number], epoch * slots.quotas[pool_number]
         began = max(0, reached - round(share * per_round[pool.start]))
         if per_round[pool.start] % pool.size == 0:
             began = (began + pool.size // 2) // pool.size * pool.size
         passes, more = divmod(reached - began, pool.size)
         turns[pool.start : pool.start + pool.size] += passes
-        turns[slots.candidates(owner, 0, began + np.arange(more))] += 1
+        turns[slots.candidates(pool_number, 0, began + np.arange(more))] += 1
     return number - 1, turns
 
 
 def counted_progress(first: int, turns: TurnCounts, rounds: Sequence[BucketSlots]) -> RoundProgress:
-    """Return the progress of a paced part whose entries have had these turns since the round `first` began."""
+    """Return the progress of a paced part whose candidates have had these turns since the round `first` began."""
     each, is_whole = turns_per_round(rounds)
     finished = (turns // each)[is_whole if is_whole.any() else slice(None)]
     middle = int(np.median(finished))
@@ -117,7 +124,7 @@ def split_in_proportion(total: int, shares: Sequence[int]) -> list[int]:
 
 
 def match_windows(rows: Ints, windows: Ints, old_rows: Ints, old_windows: Ints) -> Ints:
-    """Return the old entry of the same row that each entry stands for, or -1.
+    """Return the old candidate of the same row that each candidate stands for, or -1.
 
     A window is a number that sorts by start and then by length. It stands for the same window, or else for the last
     one before it, or else for the row's first.
@@ -131,4 +138,5 @@ def match_windows(rows: Ints, windows: Ints, old_rows: Ints, old_windows: Ints) 
 
 
 def _narrowed(turns: TurnCounts) -> TurnCounts:
+    """Return counts of turns in the smallest type that holds them."""
     return turns.astype(np.min_scalar_type(turns.max()))

@@ -1,7 +1,7 @@
-"""A part's samples as endless queues, one for each bucket, from which a changed run draws in order.
+"""A part's samples as endless queues, one for each bucket, from which a changed run takes them in order.
 
-A *round* gives each entry its repeats once, in an order of its own. A queue is round after round, less the turns that
-its entries had before the change. So one number says how far a queue has come, whatever the weights have been.
+A *round* gives each candidate its repeats once, in an order of its own. A queue is round after round, less the turns
+that its candidates had before the change. So one number says how far a queue has come, whatever the weights have been.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from packlake._plan.draws import hash64, hashes, permute
 from packlake._plan.order.mixing import BucketSlots, CandidatePool, bucket_slots, pool_quotas
 
 TurnCounts = NDArray[Any]
-"""A number of turns for each entry of a part, in any type of whole numbers."""
+"""A number of turns for each candidate of a part, in any type of whole numbers."""
 
 # A use's draws follow from its turn. These keep the turns of different rounds, and of different changes, apart.
 _TURNS_PER_ROUND, _TURNS_PER_CHANGE = 1 << 20, 1 << 40
@@ -25,12 +25,12 @@ _KEPT_LISTS = 3
 
 
 class RoundOrder(NamedTuple):
-    """What decides the order within a part's rounds."""
+    """The settings that decide the order within a part's rounds."""
 
     seed: int
     shuffle: bool
     salt: int
-    """Tells these rounds from those of the other parts, and from those before the change."""
+    """A number that tells these rounds from those of the other parts, and from those before the change."""
     paced: bool
     """Whether weights or a fractional repeat set the part's pace. If not, each epoch is exactly one round."""
     blocks: NDArray[np.uint32] | None = None
@@ -43,7 +43,7 @@ def round_slots(pools: Sequence[CandidatePool], *, seed: int, shuffle: bool) -> 
 
 
 def turns_per_round(rounds: Sequence[BucketSlots]) -> tuple[TurnCounts, NDArray[np.bool_]]:
-    """Return the most turns that a round gives each entry, and whether every round gives it that many."""
+    """Return the most turns that a round gives each candidate, and whether every round gives it that many."""
     pools = sorted(
         (pool.start, pool.size, quota)
         for slots in rounds
@@ -62,7 +62,7 @@ def make_queues(
 
 
 class TurnQueue:
-    """The turns of one part's entries in one bucket.
+    """The turns of one part's candidates in one bucket.
 
     A *place* counts the turns in the queue. A *mark* is round * size + the place within that round, and so stays right
     when the turns that earlier rounds lacked have been forgotten.
@@ -72,7 +72,7 @@ class TurnQueue:
         self.bucket, self.size = slots.bucket, slots.size
         self._slots, self._shuffling, self._had = slots, shuffling, had
         self.candidates = slice(slots.pools[0].start, slots.pools[-1].start + slots.pools[-1].size)
-        """Of the part's entries, those in this bucket."""
+        """Which of the part's candidates are in this bucket."""
         self._sizes = np.array([pool.size for pool in slots.pools])
         self._whole, self._extra = np.divmod(slots.quotas, self._sizes)
         self._lists: dict[int | None, tuple[TurnCounts, TurnCounts]] = {}
@@ -82,25 +82,27 @@ class TurnQueue:
         return vars(self) | {"_lists": {}}
 
     def place_of(self, mark: int) -> int:
+        """Return the place in the queue that a mark stands for."""
         return mark - sum(lacking for number, lacking in self._lacking.items() if number < mark // self.size)
 
     def mark_of(self, place: int) -> int:
+        """Return the mark that stands for a place in the queue."""
         return int(self._marks(np.array(place)))
 
     def take(self, places: Ints) -> tuple[Ints, Ints]:
-        """Return the entry at each place, and a turn that none of its other uses in the epoch has."""
+        """Return the candidate at each place, and a turn that none of its other uses in the epoch has."""
         rounds, within = np.divmod(self._marks(places), self.size)
         candidates, turns, order = np.empty_like(places), np.empty_like(places), rounds.argsort(kind="stable")
         numbers, firsts = np.unique(rounds[order], return_index=True)
-        for number, own in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False):
-            candidates[own], turns[own] = self._in_round(number, within[own])
+        for number, in_round in zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False):
+            candidates[in_round], turns[in_round] = self._in_round(number, within[in_round])
             if number in self._had:
-                seen = self._had[number][candidates[own]] > 0
-                turns[own] += seen * (1 + self._shuffling.salt % 4096) * _TURNS_PER_CHANGE
+                seen = self._had[number][candidates[in_round]] > 0
+                turns[in_round] += seen * (1 + self._shuffling.salt % 4096) * _TURNS_PER_CHANGE
         return candidates, turns + rounds * _TURNS_PER_ROUND * self._shuffling.paced
 
     def had_by(self, number: int, count: int) -> TurnCounts:
-        """Return the turns that each entry has had in a round, once up to `count` of its places are taken."""
+        """Return the turns that each candidate has had in a round, once up to `count` of its places are taken."""
         before = self._had[number][self.candidates] if number in self._had else 0
         if count >= self.size - self._lacking.get(number, 0):
             return before + self._due(number)
@@ -113,19 +115,20 @@ class TurnQueue:
         return places
 
     def _in_round(self, number: int, places: Ints) -> tuple[TurnCounts, TurnCounts]:
+        """Return the candidates and turns at these places of a round."""
         shuffling = self._shuffling
         is_usual = number not in self._had and not self._extra.any() and shuffling.blocks is None
         name = None if is_usual else number
-        if (found := self._lists.get(name)) is None:
-            found = self._list(number)
-            self._lists = dict([*self._lists.items(), (name, found)][-_KEPT_LISTS:])
+        if (listed := self._lists.get(name)) is None:
+            listed = self._list(number)
+            self._lists = dict([*self._lists.items(), (name, listed)][-_KEPT_LISTS:])
         if shuffling.shuffle and shuffling.blocks is None:
             key = hash64(shuffling.seed, "round", shuffling.salt, number, self._slots.name)
-            places = permute(places, len(found[0]), key)
-        return found[0][places], found[1][places]
+            places = permute(places, len(listed[0]), key)
+        return listed[0][places], listed[1][places]
 
     def _list(self, number: int) -> tuple[TurnCounts, TurnCounts]:
-        """Return the entries and turns of a round: block by block, or else as an unshuffled epoch has them."""
+        """Return the candidates and turns of a round: block by block, or else as an unshuffled epoch has them."""
         due, shuffling = self._due(number), self._shuffling
         candidates = np.arange(self.candidates.start, self.candidates.stop, dtype=np.uint32).repeat(due)
         turns = np.zeros(len(candidates), np.uint8)
@@ -145,17 +148,17 @@ class TurnQueue:
         return candidates[order], turns[order]
 
     def _due(self, number: int) -> TurnCounts:
-        """Return the turns that a round has for each entry. What a pool has had counts towards its fractions."""
+        """Return the turns that a round has for each candidate. What a pool has had counts towards its fractions."""
         had = self._had[number][self.candidates] if number in self._had else np.zeros(self._sizes.sum(), np.uint8)
         whole = self._whole.astype(np.int32).repeat(self._sizes)
         due = (whole - had.astype(np.int32)).clip(min=0)
-        for owner in np.flatnonzero(self._extra).tolist():
-            pool, quota = self._slots.pools[owner], self._slots.quotas[owner]
-            own = slice(pool.start - self.candidates.start, pool.start - self.candidates.start + pool.size)
-            chosen = self._slots.candidates(owner, number, np.arange(self._extra[owner]))
+        for pool_number in np.flatnonzero(self._extra).tolist():
+            pool, quota = self._slots.pools[pool_number], self._slots.quotas[pool_number]
+            in_pool = slice(pool.start - self.candidates.start, pool.start - self.candidates.start + pool.size)
+            chosen = self._slots.candidates(pool_number, number, np.arange(self._extra[pool_number]))
             if self._shuffling.blocks is not None:
                 chosen = self._shuffling.blocks[0][chosen].astype(np.int64)
             chosen -= self.candidates.start
-            room = max(0, quota - int(had[own].sum()) - int(due[own].sum()))
+            room = max(0, quota - int(had[in_pool].sum()) - int(due[in_pool].sum()))
             due[chosen[had[chosen] <= whole[chosen]][:room]] += 1
         return due

@@ -1,4 +1,4 @@
-"""The slots of an epoch that draws from queues."""
+"""The slots of an epoch after a change, which are filled from the parts' queues."""
 
 from __future__ import annotations
 
@@ -34,11 +34,14 @@ def spans_by_bucket(
     queues: Sequence[Sequence[TurnQueue]],
     part_spans: Sequence[tuple[Sequence[int], Sequence[int]]],
 ) -> list[list[QueueSpan]]:
-    """Return the draws of each bucket. A part's span holds each queue's first mark, and its number of samples."""
+    """Return, for each bucket, the spans of the queues that fill it in one epoch.
+
+    `part_spans` has a pair of lists for each part: the first mark of each of its queues, and their numbers of samples.
+    """
     numbers = {(slots.bucket, slots.part): number for number, slots in enumerate(buckets)}
     spans: list[list[QueueSpan]] = [[] for _ in buckets]
-    for part, (own, part_span) in enumerate(zip(queues, part_spans, strict=True)):
-        for queue, mark, samples in zip(own, *part_span, strict=True):
+    for part, (part_queues, part_span) in enumerate(zip(queues, part_spans, strict=True)):
+        for queue, mark, samples in zip(part_queues, *part_span, strict=True):
             number = numbers[queue.bucket, None if buckets[0].part is None else part]
             spans[number].append(QueueSpan(part, queue, queue.place_of(mark), samples))
     return spans
@@ -49,6 +52,7 @@ class QueueSlots(BucketSlots):
 
     Args:
         usual: the bucket's slots in a run without changes.
+        spans: what each part's queue gives.
         key: seeds the order of the parts; with None they follow one another.
     """
 
@@ -57,27 +61,27 @@ class QueueSlots(BucketSlots):
         self.spans, self.size, self._key = spans, sum(span.samples for span in spans), key
 
     def picks(self, epoch: int, slots: Ints) -> Ints:
-        owners, offsets = np.zeros_like(slots), slots.copy()
+        span_numbers, offsets = np.zeros_like(slots), slots.copy()
         for group in set((slots // _GROUP_SLOTS).tolist()) if len(self.spans) > 1 else ():
             before, labels = self._group(group)
             earlier = labels.argsort(kind="stable").argsort() - np.sort(labels).searchsorted(labels)
-            own = slots // _GROUP_SLOTS == group
-            owners[own] = labels[slots[own] % _GROUP_SLOTS]
-            offsets[own] = (before[labels] + earlier)[slots[own] % _GROUP_SLOTS]
+            chosen = slots // _GROUP_SLOTS == group
+            span_numbers[chosen] = labels[slots[chosen] % _GROUP_SLOTS]
+            offsets[chosen] = (before[labels] + earlier)[slots[chosen] % _GROUP_SLOTS]
         picks = np.empty((len(slots), 3), np.int64)
-        for owner in set(owners.tolist()):
-            span, own = self.spans[owner], owners == owner
-            picks[own, 0] = span.part
-            picks[own, 1], picks[own, 2] = span.queue.take(span.first + offsets[own])
+        for span_number in set(span_numbers.tolist()):
+            span, chosen = self.spans[span_number], span_numbers == span_number
+            picks[chosen, 0] = span.part
+            picks[chosen, 1], picks[chosen, 2] = span.queue.take(span.first + offsets[chosen])
         return picks
 
     def taken(self, cursor: int) -> Ints:
-        """Return how many of the first slots each draw fills."""
+        """Return how many of the slots before a cursor each span fills."""
         before, labels = self._group(cursor // _GROUP_SLOTS)
         return before + np.bincount(labels[: cursor % _GROUP_SLOTS], minlength=len(before))
 
     def _group(self, number: int) -> tuple[Ints, Ints]:
-        """Return how many slots each draw fills before a group, and the draw of each slot in it."""
+        """Return how many slots each span fills before a group, and the span of each slot in it."""
         before, after = (self._before(min(group * _GROUP_SLOTS, self.size)) for group in (number, number + 1))
         labels = np.arange(len(before)).repeat(after - before)
         if self._key is not None:
@@ -85,6 +89,7 @@ class QueueSlots(BucketSlots):
         return before, labels
 
     def _before(self, slots: int) -> Ints:
+        """Return how many slots each span fills among so many first ones, which end at a group's edge."""
         counts, total = [], self.size
         for span in self.spans:
             if self._key is None or not total:
@@ -112,8 +117,8 @@ class QueueBlockSlots(BlockSlots):
             visits = self._listed[0][first : first + _AT_ONCE]
             parts, (repeats, blocks) = self._parts_of(visits), np.divmod(visits, self._first_blocks[-1])
             for span in self.spans:
-                own = parts == span.part
-                yield span.part, blocks[own] - self._first_blocks[span.part], repeats[own]
+                of_part = parts == span.part
+                yield span.part, blocks[of_part] - self._first_blocks[span.part], repeats[of_part]
 
     def in_visits(self, epoch: int, parts: Ints, blocks: Ints, repeats: Ints) -> Ints:
         wanted = self._visit(parts, blocks, repeats)
@@ -122,6 +127,7 @@ class QueueBlockSlots(BlockSlots):
         return np.arange(counts.sum()) + np.repeat(starts - (counts.cumsum() - counts), counts)
 
     def _visit(self, parts: Ints | int, blocks: Ints, repeats: Ints) -> Ints:
+        """Return one number for each visit, made of its repeat, part and block."""
         return repeats * self._first_blocks[-1] + self._first_blocks[parts] + blocks
 
     def _parts_of(self, visits: Ints) -> Ints:
@@ -129,7 +135,7 @@ class QueueBlockSlots(BlockSlots):
 
     @cached_property
     def _listed(self) -> tuple[Ints, NDArray[np.uint32], Ints]:
-        """Each slot's visit, entry and turn, sorted by visit."""
+        """Each slot's visit, candidate and turn, sorted by visit."""
         pieces = []
         for part, queue, first, samples in self.spans:
             candidates, turns = queue.take(np.arange(first, first + samples))
