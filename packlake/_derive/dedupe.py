@@ -1,4 +1,4 @@
-"""Marking groups of near-duplicates, and the best of each."""
+"""`Lake.dedupe`: marking groups of near-duplicates, and the best sample of each."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from packlake._derive.hash_groups import Numbers, PictureHashes, group_leaders
+from packlake._derive.hash_groups import PictureHashes, group_leaders
 from packlake._derive.measure import PREFIX_REMEDY, measure, sketch_column
 from packlake._errors import PacklakeError, check_number, counted, warn
 from packlake._lake.column_names import find_column
@@ -22,6 +22,7 @@ from packlake._lake.schema import CAPTION_COLUMNS, SHOTS, has_shots, locator_fie
 from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
+from packlake._plan.arrays import Ints
 from packlake._search.extra import faiss_threads
 from packlake._search.neighbours import vector_leaders
 from packlake._search.vectors import Vectors
@@ -40,7 +41,7 @@ class DedupeReport:
     duplicates: int = 0
     """Samples that are not the best of their group."""
     measured: int = 0
-    """How many had to be measured first."""
+    """How many samples had to be measured first."""
     failed: dict[str, str] = field(default_factory=dict)
     """The id of each sample that could not be read, and why."""
     without_vector: int = 0
@@ -66,7 +67,7 @@ def dedupe(
         measured = measure(storage, prefix=prefix, threads=threads)
         report.measured, report.failed = measured.measured, measured.failed
         index.refresh()
-        if not (files := _read(index.snapshot, name, prefix)):
+        if not (files := _read_hashes(index.snapshot, name, prefix)):
             return report
         samples = pa.concat_tables(files)
         leader = _hash_leaders(samples)
@@ -78,8 +79,8 @@ def dedupe(
     report.groups = int(np.count_nonzero(np.bincount(leader[~is_best])))
     with ComputedWriter(index, "dedupe", name, None, PREFIX_REMEDY) as results:
         for first in range(0, len(samples), BATCH_ROWS):
-            own = slice(first, first + BATCH_ROWS)
-            results.add(samples[own], {group: ids.take(leader[own]), best: pa.array(is_best[own])})
+            rows = slice(first, first + BATCH_ROWS)
+            results.add(samples[rows], {group: ids.take(leader[rows]), best: pa.array(is_best[rows])})
     if report.without_vector:
         warn(
             f'{counted(report.without_vector, "sample")} without a vector in "{by}" could be grouped only with '
@@ -88,7 +89,8 @@ def dedupe(
     return report
 
 
-def _read(snapshot: Snapshot, name: str, prefix: str) -> list[pa.Table]:
+def _read_hashes(snapshot: Snapshot, name: str, prefix: str) -> list[pa.Table]:
+    """Return the samples with the columns that `_hash_leaders` needs, as a table for each file of the index."""
     phash = pa.field(find_column(f"{prefix}phash", snapshot.schema.names) or f"{prefix}phash", pa.string())
     columns = ["width", "height", "bytes", "duration", phash, pa.field(sketch_column(prefix), pa.binary())]
     columns.append(locator_fields("media", "checksum"))
@@ -98,6 +100,7 @@ def _read(snapshot: Snapshot, name: str, prefix: str) -> list[pa.Table]:
 
 
 def _for_trimming(snapshot: Snapshot) -> list[str]:
+    """Return the columns that `_trimmed` needs."""
     return [*CAPTION_COLUMNS, *[SHOTS] * has_shots(snapshot.schema)]
 
 
@@ -111,7 +114,7 @@ def _trimmed(table: pa.Table) -> pa.Table:
     return table.drop_columns(list(CAPTION_COLUMNS)).append_column("_lacks_caption", lacks_caption)
 
 
-def _identical_files(table: pa.Table) -> tuple[Numbers, Numbers]:
+def _identical_files(table: pa.Table) -> tuple[Ints, Ints]:
     """Return one row for each distinct file, in the order of their hashes, and for each row that of its file.
 
     Among identical files it is the first id that has a caption.
@@ -126,13 +129,13 @@ def _identical_files(table: pa.Table) -> tuple[Numbers, Numbers]:
     return distinct, leader
 
 
-def _best_first(table: pa.Table, rows: Numbers) -> Numbers:
+def _best_first(table: pa.Table, rows: Ints) -> Ints:
     """Sort some rows by the most pixels, and then the most bytes."""
     width, height, size = (pc.fill_null(table[name], 0).to_numpy()[rows] for name in ("width", "height", "bytes"))
     return rows[np.lexsort((-size, -width * height))]
 
 
-def _vector_leaders(snapshot: Snapshot, by: str, threshold: float) -> tuple[pa.Table, Numbers, int]:
+def _vector_leaders(snapshot: Snapshot, by: str, threshold: float) -> tuple[pa.Table, Ints, int]:
     """Return all samples, the row of each one's best, and how many pictures have no vector. Kinds are kept apart."""
     columns = ["kind", "width", "height", "bytes", locator_fields("media", "checksum"), *_for_trimming(snapshot)]
     vectors = Vectors(snapshot, by, columns=columns, trim=_trimmed)
@@ -150,7 +153,7 @@ def _vector_leaders(snapshot: Snapshot, by: str, threshold: float) -> tuple[pa.T
     return table.select(["id", "hash", "_file"]), near[leader], int(lacking.sum())
 
 
-def _hash_leaders(table: pa.Table) -> Numbers:
+def _hash_leaders(table: pa.Table) -> Ints:
     """Return the row of each sample's best, going by the columns of `measure`."""
     distinct, leader = _identical_files(table)
     seconds = pc.fill_null(table["duration"], 0).to_numpy()
@@ -164,24 +167,27 @@ def _hash_leaders(table: pa.Table) -> Numbers:
             rows = _best_first(table, rows)
             chosen = lengths == length
             places = (np.cumsum(chosen) - 1)[rows]
-            prints = PictureHashes(
+            pictures = PictureHashes(
                 _unhex(table["phash"].filter(chosen), HASH_BYTES).view("<u8").take(places, axis=0),
-                np.concatenate([_bytes(chunk) for chunk in table["sketch"].filter(chosen).chunks if len(chunk)])
+                np.concatenate([_joined_bytes(chunk) for chunk in table["sketch"].filter(chosen).chunks if len(chunk)])
                 .reshape(-1, length)
                 .take(places, axis=0),
                 seconds[rows].astype(np.float32),
                 pc.struct_field(table["media"], "checksum").to_numpy()[rows],
             )
-            near[rows] = rows[group_leaders(prints)]
+            near[rows] = rows[group_leaders(pictures)]
     return near[leader]
 
 
 def _unhex(texts: pa.ChunkedArray, size: int) -> NDArray[np.uint8]:
-    pieces = [np.frombuffer(binascii.unhexlify(_bytes(chunk).data), np.uint8) for chunk in texts.chunks if len(chunk)]
+    """Return texts in hexadecimal as (texts, size) bytes."""
+    pieces = [
+        np.frombuffer(binascii.unhexlify(_joined_bytes(chunk).data), np.uint8) for chunk in texts.chunks if len(chunk)
+    ]
     return np.concatenate(pieces).reshape(-1, size)
 
 
-def _bytes(values: pa.Array) -> NDArray[np.uint8]:
-    """All the values of text or binary, end to end."""
+def _joined_bytes(values: pa.Array) -> NDArray[np.uint8]:
+    """Return all values of an array of text or binary end to end, without a copy."""
     offsets = np.frombuffer(values.buffers()[1], np.int32)
     return np.frombuffer(values.buffers()[2], np.uint8)[offsets[values.offset] : offsets[values.offset + len(values)]]

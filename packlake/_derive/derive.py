@@ -1,4 +1,4 @@
-"""`packlake.derive`."""
+"""`packlake.derive`: running a user's function over a dataset, and storing its results as columns or in a cache."""
 
 from __future__ import annotations
 
@@ -96,19 +96,20 @@ def derive(
         raise PacklakeError(f"derive takes a function fn(batch), or a class whose instances are one; not {function!r}.")
     if check_number("gpus", gpus) and ray is None:
         raise PacklakeError('gpus= (--gpus) goes with ray= (--ray). On this machine, use device="cuda".')
-    named = [pictures] if isinstance(pictures, str) else list(pictures)
-    if on != "sample" and (named or fill is not None):
+    picture_fields = [pictures] if isinstance(pictures, str) else list(pictures)
+    if on != "sample" and (picture_fields or fill is not None):
         raise PacklakeError('pictures= and fill= store columns, so they go with on="sample".')
-    origin = choose_inputs(dataset, on, inputs, name, revision, fill)
-    storing = ColumnRules(name, _stored_kinds(origin, name, revision) | dict.fromkeys(map(str, named), "image"), fill)
-    origin = origin.uncropped() if "image" in storing.kinds.values() else origin
-    computation = Computation(origin, function, name, "cpu" if device is None else device, storing)
-    own = dataset._coordinates
-    shown = (False if own.rank else None) if progress is None else check_flag("progress", progress)
-    run = _Run(computation, own, None if ray is None else Cluster(ray, gpus), shown)
-    with leave_together(own, f"{name}/{revision}"):
-        for parts in computation.origin.plan.parts_by_lake():
-            run.fill_with_any_result(parts, revision)
+    given = choose_inputs(dataset, on, inputs, name, revision, fill)
+    kinds = _stored_kinds(given, name, revision) | dict.fromkeys(map(str, picture_fields), "image")
+    rules = ColumnRules(name, kinds, fill)
+    given = given.uncropped() if "image" in rules.kinds.values() else given
+    computation = Computation(given, function, name, "cpu" if device is None else device, rules)
+    coordinates = dataset._coordinates
+    shown = (False if coordinates.rank else None) if progress is None else check_flag("progress", progress)
+    run = _DeriveRun(computation, coordinates, None if ray is None else Cluster(ray, gpus), shown)
+    with leave_together(coordinates, f"{name}/{revision}"):
+        for parts in given.plan.parts_by_lake():
+            run.fill_lake(parts, revision)
     report = run.report
     if report.failed:
         sample, reason = next(iter(report.failed.items()))
@@ -119,52 +120,56 @@ def derive(
     return report
 
 
-def _stored_kinds(origin: FunctionInputs, name: str, revision: str) -> dict[str, str]:
+def _stored_kinds(inputs: FunctionInputs, name: str, revision: str) -> dict[str, str]:
     """Return what the columns of a computation hold so far: lists, or the kind of blob that this revision stored."""
     kinds = {}
-    for parts in () if origin.keys.is_cache else origin.plan.parts_by_lake():
-        lake = read_snapshot(origin.plan.storage(parts[0]))
+    for parts in () if inputs.keys.is_cache else inputs.plan.parts_by_lake():
+        lake = read_snapshot(inputs.plan.storage(parts[0]))
         for column in columns_of(lake.schema, str(name)):
             if kind := stored_kind(lake, column, computed_as=(name, revision)):
                 kinds[column] = kind
     return kinds
 
 
-class _Run:
+class _DeriveRun:
+    """One call of `derive` on one rank. It hands out the tasks, passes their results on, and keeps the report."""
+
     def __init__(
-        self, computation: Computation, own: RankCoordinates, cluster: Cluster | None, shown: bool | None
+        self, computation: Computation, coordinates: RankCoordinates, cluster: Cluster | None, shown: bool | None
     ) -> None:
         self.report = DeriveReport()
-        self._computation, self._own, self._cluster, self._shown = computation, own, cluster, shown
+        self._computation, self._coordinates, self._cluster, self._shown = computation, coordinates, cluster, shown
         self._device = None if cluster else checked_device(computation.device)
         self._instance = cache(computation.instance)  # for this process: one for all lakes, and none if all is done
 
-    def fill_with_any_result(self, parts: list[int], revision: str) -> None:
-        """Do what `fill` does, and begin again on uncropped samples if the function turns out to return pictures."""
+    def fill_lake(self, parts: list[int], revision: str) -> None:
+        """Compute and store what one lake lacks. `parts` are the parts of the dataset that are in that lake.
+
+        If the function turns out to return pictures, the work begins again on uncropped samples.
+        """
         before = copy.deepcopy(self.report)
         try:
-            self.fill(parts, revision)
+            self._fill(parts, revision)
         except CroppedInput:
             self.report = before
-            self._computation = replace(self._computation, origin=self._computation.origin.uncropped())
-            self.fill(parts, revision)
+            self._computation = replace(self._computation, inputs=self._computation.inputs.uncropped())
+            self._fill(parts, revision)
 
-    def fill(self, parts: list[int], revision: str) -> None:
-        """The parts are of one lake."""
-        origin, name, report = self._computation.origin, self._computation.name, self.report
+    def _fill(self, parts: list[int], revision: str) -> None:
+        """Compute and store what a lake lacks, and again whatever a vacuum took before it was committed."""
+        inputs, name, report = self._computation.inputs, self._computation.name, self.report
         for attempt in range(_ATTEMPTS):
             with ExitStack() as stack:
-                target = (CacheTarget if origin.keys.is_cache else ColumnTarget)(
-                    origin, parts, self._own, self._computation.storing, revision, stack
+                target = (CacheTarget if inputs.keys.is_cache else ColumnTarget)(
+                    inputs, parts, self._coordinates, self._computation.rules, revision, stack
                 )
                 total = sum(map(len, target.lacking()))
                 if not attempt:
-                    report.done_before += (
-                        sum(len(keys_of_rank(block, self._own)) for block in target.needs.blocks()) - total
-                    )
+                    shares = (keys_of_rank(block, self._coordinates) for block in target.required.blocks())
+                    report.done_before += sum(map(len, shares)) - total
                 if total:
                     with progress_bar(f"Deriving {name}", partial(int, total), self._shown) as advance:
-                        self._compute(target, origin.plan.storage(parts[0]), advance)
+                        self._compute(target, inputs.plan.storage(parts[0]), advance)
             report.computed += target.stored
             report.columns = sorted({*report.columns, *target.columns})
             report.changed = dict(Counter(report.changed) + target.changed)
@@ -178,17 +183,18 @@ class _Run:
         raise PacklakeError("A vacuum keeps removing the newest results. Run derive again after it.")
 
     def _compute(self, target: ResultTarget, lake: Storage, advance: Callable[[int], None]) -> None:
-        computation, pace = self._computation, TaskSizer(self._computation)
-        batches = partial(lacking_batches, computation.origin, target)
+        """Run the tasks for all that a target lacks, in this process or on the cluster."""
+        computation, sizer = self._computation, TaskSizer(self._computation)
+        batches = partial(lacking_batches, computation.inputs, target)
         with ExitStack() as stack:
             start = partial(DeriveWorker, computation, computation.instance)
             if self._device:
-                feed = stack.enter_context(closing(BatchFeed(computation.origin, batches(), self._device)))
+                feed = stack.enter_context(closing(BatchFeed(computation.inputs, batches(), self._device)))
                 start = partial(DeriveWorker, computation, self._instance, feed, advance)
-            for done in stack.enter_context(workers(start, self._cluster, lake))(pace.tasks(batches())):
-                target.add(done)
-                self.report.failed |= done.failed
-                if done.error:
-                    raise done.error
-                pace.learn(done)
-                advance(done.rows if self._cluster else 0)
+            for result in stack.enter_context(workers(start, self._cluster, lake))(sizer.tasks(batches())):
+                target.add(result)
+                self.report.failed |= result.failed
+                if result.error:
+                    raise result.error
+                sizer.learn(result)
+                advance(result.rows if self._cluster else 0)

@@ -1,4 +1,4 @@
-"""Storing a model's vector for each picture and video, and how well each caption fits it, by way of `derive`."""
+"""`Lake.embed`: storing a model's vector for each sample, and how well each caption fits it, by way of `derive`."""
 
 from __future__ import annotations
 
@@ -84,16 +84,19 @@ def embed(
     if device is None and (gpus if ray else torch.cuda.is_available()):
         device = "cuda"
     chosen = _chosen_rows(snapshot, where)
-    found = EmbeddingModel(_label(snapshot, name, model))
-    fits = _fit_columns(snapshot, name, captions, found)
-    job = _Job(
-        storage, found, name, chosen, batch_size, {"device": device, "ray": ray, "gpus": gpus, "progress": progress}
+    embedder = EmbeddingModel(_label(snapshot, name, model))
+    fits = _fit_columns(snapshot, name, captions, embedder)
+    run = _EmbedRun(
+        storage, embedder, name, chosen, batch_size, {"device": device, "ray": ray, "gpus": gpus, "progress": progress}
     )
-    report = EmbedReport(str(found.label))
-    for done in (job.embed_images(media), job.embed_videos(media)):
-        report.computed, report.done_before = report.computed + done.computed, report.done_before + done.done_before
-        report.failed |= done.failed
-    report.fits_computed = sum(job.fit_captions(column, fit).computed for column, fit in fits.items())
+    report = EmbedReport(str(embedder.label))
+    for derived in (run.embed_images(media), run.embed_videos(media)):
+        report.computed, report.done_before = (
+            report.computed + derived.computed,
+            report.done_before + derived.done_before,
+        )
+        report.failed |= derived.failed
+    report.fits_computed = sum(run.fit_captions(column, fit).computed for column, fit in fits.items())
     schema = read_snapshot(storage).schema
     report.columns = [column for owner in (name, *fits.values()) for column in columns_of(schema, owner)]
     return report
@@ -145,7 +148,7 @@ def _fit_columns(
 
 
 @dataclass
-class _Job:
+class _EmbedRun:
     """The calls of `derive` that make up one `embed`. Each sees what the earlier ones have committed."""
 
     storage: Storage
@@ -156,11 +159,12 @@ class _Job:
     options: dict[str, Any]
 
     def embed_images(self, media: str) -> DeriveReport:
-        """Images have a call of their own: in a dataset with clips they would count as changed."""
+        """Embed the images, in a call of their own: in a dataset with clips they would count as changed."""
         images = self._select(read_snapshot(self.storage), "kind = 'image'")
         return self._embed([images] if len(images) else [], media, self.batch_size)
 
     def embed_videos(self, media: str) -> DeriveReport:
+        """Embed the videos, as a mix with one part for each spacing of frames."""
         snapshot, parts = read_snapshot(self.storage), []
         with connect(snapshot) as db:
             spacings = db.sql(f"SELECT DISTINCT {_SPACING} FROM samples WHERE kind = 'video' ORDER BY 1").fetchall()
@@ -189,7 +193,7 @@ class _Job:
         return self._derive(list(filter(len, parts)), settings, function, fit, list(columns))
 
     def _embed(self, parts: list[Selection], media: str, batch_size: int) -> DeriveReport:
-        """The model's own preprocessing gets whole pictures that are a little larger than it needs."""
+        """Embed some selections. The model's preprocessing gets whole pictures, a little larger than it needs."""
         size = Buckets(-(-self.model.side * 3 // 2 // 32) * 32, step=32)
         settings = {"media": media, "size": size, "dtype": torch.uint8, "batch_size": batch_size}
         return self._derive(parts, settings, _PictureEmbedder.bound(self), self.name, ["pixels"])
@@ -232,8 +236,9 @@ class _ModelFunction:
         self.model = EmbeddingModel(self.label)
 
     @classmethod
-    def bound(cls, job: _Job, **more: str) -> type[Any]:
-        known = {"label": job.model.label, "name": job.name, "device": job.options["device"] or "cpu"}
+    def bound(cls, run: _EmbedRun, **more: str) -> type[Any]:
+        """Return a subclass that knows a run's model, name and device, and these further attributes."""
+        known = {"label": run.model.label, "name": run.name, "device": run.options["device"] or "cpu"}
         return type(cls.__name__, (cls,), known | more)
 
 
@@ -257,11 +262,11 @@ class _CaptionFitter(_ModelFunction):
     def __call__(self, batch: Batch) -> dict[str, Any]:
         values = list(map(json.loads, batch["texts"]))
         lists = [value if isinstance(value, list) else [value] for value in values]
-        texts = list(dict.fromkeys(text for own in lists for text in own if text and text.strip()))
+        texts = list(dict.fromkeys(text for sample_texts in lists for text in sample_texts if text and text.strip()))
         embedded: Any = self.model.embed_texts(texts, checked_device(self.device)).cpu() if texts else []
         by_text, fits = dict(zip(texts, embedded, strict=True)), list[Any]()
-        for value, own, vector in zip(values, lists, batch["vector"], strict=True):
+        for value, sample_texts, vector in zip(values, lists, batch["vector"], strict=True):
             picture = torch.as_tensor(vector).float().cpu()
-            cosines = [float(by_text[text] @ picture) if text in by_text else None for text in own]
+            cosines = [float(by_text[text] @ picture) if text in by_text else None for text in sample_texts]
             fits.append(cosines if isinstance(value, list) else cosines[0])
         return {self.fit: fits, self.digest: batch["digest"]}

@@ -1,4 +1,4 @@
-"""Filling the columns of the built-in measures."""
+"""`Lake.measure`: filling the columns of sharpness, brightness, motion, perceptual hashes, borders and stills."""
 
 from __future__ import annotations
 
@@ -56,10 +56,12 @@ class MeasureReport:
 
 
 def sketch_column(prefix: str) -> str:
+    """Return the name of the hidden column that holds each sample's sketch, which `dedupe` compares."""
     return private_column(f"{prefix}measure")
 
 
 def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Cluster | None = None) -> MeasureReport:
+    """Measure the samples that lack their values, as `Lake.measure` describes."""
     index, name = open_index(storage), f"{prefix}measure"
     snapshot = index.snapshot
     columns = {what: checked_column(snapshot.schema, prefix + what, name, PREFIX_REMEDY) for what in _TYPES}
@@ -68,23 +70,25 @@ def measure(storage: Storage, *, prefix: str, threads: int | None, cluster: Clus
     with (
         progress_bar("Measuring", lambda: sum(snapshot.files.values()), None) as advance,
         ComputedWriter(index, "measure", name, REVISION, PREFIX_REMEDY) as results,
-        workers(partial(_start, storage, threads, None if cluster else advance), cluster, storage) as run,
+        workers(partial(_start_worker, storage, threads, None if cluster else advance), cluster, storage) as run,
     ):
         for outcomes in run(_tasks(snapshot, name, report, advance)):
             advance(len(outcomes) if cluster else 0)
             report.failed |= {row["id"]: reason for row, reason in outcomes if isinstance(reason, str)}
-            good = [(row, found) for row, found in outcomes if isinstance(found, dict)]
+            good = [(row, measured) for row, measured in outcomes if isinstance(measured, dict)]
             values = {
-                column: pa.array([found.get(what) for _, found in good], _TYPES[what])
+                column: pa.array([measured.get(what) for _, measured in good], _TYPES[what])
                 for what, column in columns.items()
             }
-            values[sketch_column(prefix)] = pa.array([found["sketch"] for _, found in good], pa.binary())
+            values[sketch_column(prefix)] = pa.array([measured["sketch"] for _, measured in good], pa.binary())
             results.add(pa.Table.from_pylist([row for row, _ in good]), values)
     report.measured = results.stored
     return report
 
 
 def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advance) -> Iterator[list[Row]]:
+    """Yield the unmeasured rows in tasks of about equal work, for which a video counts as several images."""
+
     def in_images(row: Row) -> list[int]:
         return [_IMAGES_PER_VIDEO + row["media"]["frames"] // _FRAMES_PER_IMAGE if row["kind"] == "video" else 1]
 
@@ -93,6 +97,7 @@ def _tasks(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advanc
 
 
 def _unmeasured(snapshot: Snapshot, name: str, report: MeasureReport, advance: Advance) -> Iterator[Row]:
+    """Yield the rows that are still to be measured, and count the others in the report."""
     for table, done in unfinished(snapshot, name, REVISION, ["kind", "duration", "media", "_frame_index"]):
         pictures = table.filter(pc.not_equal(table["kind"], "tensor"))
         report.done_before += done
@@ -101,14 +106,18 @@ def _unmeasured(snapshot: Snapshot, name: str, report: MeasureReport, advance: A
         yield from (row for batch in pictures.to_batches(4096) for row in batch.to_pylist())
 
 
-def _start(
+def _start_worker(
     storage: Storage, threads: int | None, advance: Advance | None
 ) -> Callable[[list[Row]], list[tuple[Row, Row | str]]]:
+    """Return the function that does a task. It gives each row's keys with its values, or why it has none."""
+
     def run(rows: list[Row]) -> list[tuple[Row, Row | str]]:
         outcomes: list[tuple[Row, Row | str]] = []
-        for row, found in map_rows(partial(_measure, storage, CodecThreads(rows, threads)), rows, storage, threads):
+        for row, measured in map_rows(
+            partial(_measure_sample, storage, CodecThreads(rows, threads)), rows, storage, threads
+        ):
             names = {key: row[key] for key in ("id", "hash", "_file")}
-            outcomes.append((names, str(found) if isinstance(found, BadSample) else found))
+            outcomes.append((names, str(measured) if isinstance(measured, BadSample) else measured))
             if advance:
                 advance()
         return outcomes
@@ -116,22 +125,20 @@ def _start(
     return run
 
 
-def _measure(storage: Storage, shares: CodecThreads, row: Row) -> Row:
+def _measure_sample(storage: Storage, codec_threads: CodecThreads, row: Row) -> Row:
     """Return a sample's values, by their names in `_TYPES`, and its sketch."""
     media, stills = row["media"], dict[str, object]()
     if row["kind"] == "image":
-        found = measure_image(read_blob(storage, media), media["width"], media["height"])
+        measured = measure_image(read_blob(storage, media), media["width"], media["height"])
     else:
-        read, index = (
-            until_stopped(partial(read_byte_range, storage, media)),
-            open_video(storage, row, media),
-        )
-        found = measure_video(read, index, media["width"], media["height"])
-        stills = _stills(read, index, row["duration"], shares.of(row))
-    return found._asdict() | {f"border_{side}": width for side, width in found.borders._asdict().items()} | stills
+        read, index = until_stopped(partial(read_byte_range, storage, media)), open_video(storage, row, media)
+        measured = measure_video(read, index, media["width"], media["height"])
+        stills = _stills(read, index, row["duration"], codec_threads.of(row))
+    return measured._asdict() | {f"border_{side}": width for side, width in measured.borders._asdict().items()} | stills
 
 
 def _stills(read: ReadBytes, index: FrameIndex, duration: float, threads: int) -> Row:
+    """Return a video's values for the columns about stretches in which nothing moves."""
     stills = find_stills(thumbnails(read, index, DecoderEffort(threads)), index.seconds, duration)
     lengths = [stop - start for start, stop in stills]
     return {

@@ -16,17 +16,18 @@ from packlake._lake.store.byte_ranges import BytesLost
 from packlake._lake.store.storage import Storage
 
 Row = dict[str, Any]
+"""A row of the index, by column."""
 Result = TypeVar("Result")
 
 Arguments = ParamSpec("Arguments")
 
 _ROWS_PER_THREAD = 16
 _MOST_THREADS_PER_VIDEO = 16
-_worker = threading.local()
+_this_thread = threading.local()
 
 
 class CodecThreads:
-    """Divides the threads among the rows of a task by their frames, so that one long video does not run on one core."""
+    """Divides a task's threads among its videos by their frames, so that a long one does not run on one core."""
 
     def __init__(self, rows: Sequence[Row], threads: int | None) -> None:
         self._per_frame = (threads or usable_cores()) / max(1, sum(row["media"]["frames"] or 1 for row in rows))
@@ -37,8 +38,11 @@ class CodecThreads:
 
 
 def until_stopped(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Wrap what long work under `map_rows` calls often, so that the work ends once its result is no longer wanted."""
-    stopped: threading.Event = _worker.stopped
+    """Wrap a function so that it raises once the result of the current row is no longer wanted.
+
+    Long work under `map_rows` wraps something that it calls often, and so ends soon after an interrupt.
+    """
+    stopped: threading.Event = _this_thread.stopped
 
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         if stopped.is_set():
@@ -56,12 +60,15 @@ def map_rows(
     *,
     uses_torch: bool = True,
 ) -> Iterator[tuple[Row, Result | BadSample]]:
-    """Each row in order, with its result or with what is wrong with it."""
+    """Run a function over rows on threads, and yield each row in order with its result or with what is wrong with it.
+
+    With `uses_torch`, torch is kept from starting further threads under these.
+    """
 
     stopped = threading.Event()
 
     def attempt(row: Row) -> tuple[Row, Result | BadSample]:
-        _worker.stopped = stopped
+        _this_thread.stopped = stopped
         try:
             return row, function(row)
         except BadSample as error:
@@ -71,9 +78,9 @@ def map_rows(
 
     def calls() -> Iterator[SizedCall[tuple[Row, Result | BadSample]]]:
         for start in range(0, len(rows), at_once):
-            some = rows[start : start + at_once]
-            will_read(storage, [row["media"] for row in some if row["media"]["kind"] == "image"])
-            yield from (SizedCall(partial(attempt, row)) for row in some)
+            group = rows[start : start + at_once]
+            will_read(storage, [row["media"] for row in group if row["media"]["kind"] == "image"])
+            yield from (SizedCall(partial(attempt, row)) for row in group)
 
     threads = threads or usable_cores()
     at_once = threads * _ROWS_PER_THREAD

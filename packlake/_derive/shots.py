@@ -1,4 +1,4 @@
-"""Cutting a lake's videos into shots, each a sample that is a range of its video's frames."""
+"""`Lake.shots`: cutting a lake's videos into shots, each a sample that is a range of its video's frames."""
 
 from __future__ import annotations
 
@@ -59,11 +59,11 @@ class ShotsReport:
     too_short: int = 0
     """Shots that were not added, since they are shorter than `min_seconds`."""
     without_shots: list[str] = field(default_factory=list)
-    """The videos that gave none."""
+    """The ids of the videos that gave no shot."""
     done_before: int = 0
     """Videos that had been cut already."""
     other_lengths: int = 0
-    """Those of `done_before` that were cut with other lengths."""
+    """Those videos of `done_before` that were cut with another `min_seconds` or `max_seconds`."""
     failed: dict[str, str] = field(default_factory=dict)
     """The videos that could not be read, each with the reason."""
 
@@ -78,7 +78,7 @@ def shots(
     threads: int | None,
     cluster: Cluster | None = None,
 ) -> ShotsReport:
-    """Do what `Lake.shots` describes. Workers only read, and this process commits about once a minute."""
+    """Cut videos as `Lake.shots` describes. Workers only read, and this process commits about once a minute."""
     least = check_number("--min-seconds", min_seconds)
     most = None if max_seconds in (None, math.inf) else check_number("--max-seconds", max_seconds, least=0.001)
     if most is not None and most < least:
@@ -87,7 +87,9 @@ def shots(
     index, report, lengths = open_index(storage), ShotsReport(), {"min_seconds": least, "max_seconds": most}
     check_columns(index.snapshot.schema)
     index.transact("shots", lambda edit: setattr(report, "removed", follow_videos(edit)))
-    videos = partial(_videos, index.snapshot, None if where is None else matching_ids(index.snapshot, where, {})["id"])
+    videos = partial(
+        _whole_videos, index.snapshot, None if where is None else matching_ids(index.snapshot, where, {})["id"]
+    )
     wanted = partial(_to_cut, videos, lengths, check_flag("redo", redo))
 
     def frames() -> int:
@@ -96,18 +98,20 @@ def shots(
     waiting, due = dict[str, VideoShots](), time.monotonic() + results.COMMIT_SECONDS
     with (
         progress_bar("Finding shots, in frames", frames, None) as advance,
-        workers(partial(_start, storage, least, most, threads, None if cluster else advance), cluster, storage) as run,
+        workers(
+            partial(_start_worker, storage, least, most, threads, None if cluster else advance), cluster, storage
+        ) as run,
     ):
         try:
             for outcomes in run(_tasks(wanted(report), 1 if cluster else threads or usable_cores())):
-                for row, found in outcomes:
+                for row, outcome in outcomes:
                     advance(row["frames"] if cluster else 0)
-                    if isinstance(found, str):
-                        report.failed[row["id"]] = found
+                    if isinstance(outcome, str):
+                        report.failed[row["id"]] = outcome
                     else:
-                        waiting[row["id"]] = VideoShots(row["hash"], found[0])
-                        report.too_short += found[1]
-                        report.without_shots += [] if found[0] else [row["id"]]
+                        waiting[row["id"]] = VideoShots(row["hash"], outcome[0])
+                        report.too_short += outcome[1]
+                        report.without_shots += [] if outcome[0] else [row["id"]]
                 if time.monotonic() >= due or sum(len(cut.shots) for cut in waiting.values()) >= _MOST_WAITING_SHOTS:
                     started, cuts, waiting = time.monotonic(), waiting, {}
                     _commit(index, cuts, lengths, report)
@@ -120,6 +124,7 @@ def shots(
 def _commit(
     index: IndexWriter, cuts: dict[str, VideoShots], lengths: dict[str, float | None], report: ShotsReport
 ) -> None:
+    """Store the shots of some videos, by their ids, and count them in the report."""
     counts = Counter[str]()
 
     def prepare(edit: IndexEdit) -> None:
@@ -132,11 +137,15 @@ def _commit(
         setattr(report, what, getattr(report, what) + count)
 
 
-def _videos(snapshot: Snapshot, ids: pa.ChunkedArray | None) -> Iterator[pa.Table]:
+def _whole_videos(snapshot: Snapshot, ids: pa.ChunkedArray | None) -> Iterator[pa.Table]:
     """Yield the videos that are no shots themselves, with their attached blobs."""
     blobs = [field for field in schema.blob_fields(snapshot.schema) if not schema.has_mark(field, schema.COMPUTED)]
-    own = pa.schema([(schema.PARENT, pa.string()), (schema.SHOTS, pa.int64()), (schema.SHOTS_RECORD, RECORD_TYPE)])
-    for table, _ in unfinished(snapshot, schema.SHOTS, None, ["kind", "frames", "fps", "duration", *blobs, *own]):
+    shot_columns = pa.schema(
+        [(schema.PARENT, pa.string()), (schema.SHOTS, pa.int64()), (schema.SHOTS_RECORD, RECORD_TYPE)]
+    )
+    for table, _ in unfinished(
+        snapshot, schema.SHOTS, None, ["kind", "frames", "fps", "duration", *blobs, *shot_columns]
+    ):
         is_shot = pc.or_(table[schema.PARENT].is_valid(), pc.match_substring_regex(table["id"], SHOT_ID))
         videos = table.filter(pc.and_not(pc.equal(table["kind"], "video"), is_shot))
         yield videos if ids is None else videos.filter(pc.is_in(videos["id"], ids))
@@ -166,48 +175,53 @@ def _tasks(tables: Iterator[pa.Table], cores: int) -> Iterator[list[Row]]:
     )
 
 
-def _start(
+def _start_worker(
     storage: Storage, least: float, most: float | None, threads: int | None, advance: Advance | None
 ) -> Callable[[list[Row]], list[tuple[Row, tuple[list[Shot], int] | str]]]:
-    def cut(shares: CodecThreads, row: Row) -> tuple[list[Shot], int]:
+    """Return the function that does a task. It gives each row's keys with its shots, or why it has none."""
+
+    def cut(codec_threads: CodecThreads, row: Row) -> tuple[list[Shot], int]:
         """Return a video's shots, and the number of those that were too short."""
         index = open_video(storage, row, row["media"])
         read = until_stopped(partial(read_byte_range, storage, row["media"]))
-        whole = video_shots(read, index, row["fps"], shares.of(row), advance or (lambda _: None))
+        whole = video_shots(read, index, row["fps"], codec_threads.of(row), advance or (lambda _: None))
         edges = np.append(index.seconds, row["duration"])
-        found = [within_lengths(shot, edges, least, most) for shot in whole]
-        return _described(storage, row, index, [part for parts in found for part in parts]), found.count([])
+        split = [within_lengths(shot, edges, least, most) for shot in whole]
+        return _described(storage, row, index, [piece for pieces in split for piece in pieces]), split.count([])
 
     def run(rows: list[Row]) -> list[tuple[Row, tuple[list[Shot], int] | str]]:
         outcomes = map_rows(partial(cut, CodecThreads(rows, threads)), rows, storage, threads, uses_torch=False)
         return [
-            ({key: row[key] for key in ("id", "hash", "frames")}, str(found) if isinstance(found, BadSample) else found)
-            for row, found in outcomes
+            (
+                {key: row[key] for key in ("id", "hash", "frames")},
+                str(outcome) if isinstance(outcome, BadSample) else outcome,
+            )
+            for row, outcome in outcomes
         ]
 
     return run
 
 
 def within_lengths(shot: range, edges: Floats, least: float, most: float | None) -> list[range]:
-    """Return a shot as the fewest equal parts that last at most `most` seconds, without those under `least`.
+    """Return a shot as the fewest equal pieces that last at most `most` seconds, without those under `least`.
 
-    `edges` holds when each frame of the video starts, and when the last ends. Where equal parts would all be too
-    short, the parts are as long as they may be, and the rest is left. A part has at least one frame.
+    `edges` holds when each frame of the video starts, and when the last ends. Where equal pieces would all be too
+    short, the pieces are as long as they may be, and the rest is left. A piece has at least one frame.
     """
     times = edges[shot.start : shot.stop + 1]
     bounds = [0]
-    while bounds[-1] < len(shot):  # the longest parts, which are the fewest
+    while bounds[-1] < len(shot):  # the longest pieces, which are the fewest
         reach = np.searchsorted(times, times[bounds[-1]] + (most or math.inf) + _ROUNDING_SECONDS, "right") - 1
         bounds.append(max(bounds[-1] + 1, int(reach)))
     equal = np.searchsorted(times, np.linspace(times[0], times[-1], len(bounds)) - 1e-6)
     seconds = np.diff(times[equal])
     if seconds.min() > max(0, least - _ROUNDING_SECONDS) and seconds.max() <= (most or math.inf) + _ROUNDING_SECONDS:
         bounds = equal.tolist()
-    parts = (pair for pair in pairwise(bounds) if times[pair[1]] - times[pair[0]] >= least - _ROUNDING_SECONDS)
-    return [shot[first:stop] for first, stop in parts]
+    pieces = (pair for pair in pairwise(bounds) if times[pair[1]] - times[pair[0]] >= least - _ROUNDING_SECONDS)
+    return [shot[first:stop] for first, stop in pieces]
 
 
-def _described(storage: Storage, row: Row, index: FrameIndex, found: list[range]) -> list[Shot]:
+def _described(storage: Storage, row: Row, index: FrameIndex, frame_ranges: list[range]) -> list[Shot]:
     """Return shots with their columns, and with the frames that the loader would take of each attached video."""
     cells = (cell for name, cell in row.items() if name not in ("media", "_frame_index"))
     blobs = (blob for cell in cells for blob in (cell if isinstance(cell, list) else [cell]) if isinstance(blob, dict))
@@ -217,7 +231,7 @@ def _described(storage: Storage, row: Row, index: FrameIndex, found: list[range]
         if blob.get("kind") == "video"
     }
     video, described = row["media"] | {"fps": row["fps"], "duration": row["duration"]}, []
-    for frames in found:
+    for frames in frame_ranges:
         ends = np.array([frames[0], frames[-1]])
         followed = {key: follow_frames(ends, index.seconds, seconds) for key, seconds in attached.items()}
         ranges = {key: range(int(pair[0]), int(pair[1]) + 1) for key, pair in followed.items() if pair is not None}

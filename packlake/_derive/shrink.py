@@ -1,4 +1,4 @@
-"""Training-size copies of large images and videos, stored beside the originals."""
+"""`Lake.shrink`: storing training-size copies of large images and videos beside the originals."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ def shrink(
     trim_borders: bool = False,
     cluster: Cluster | None = None,
 ) -> ShrinkReport:
-    """Each copy is the whole picture, upright and in sRGB, scaled to just cover `size`, as a JPEG or as H.264."""
+    """Copy the samples that are larger than `size`, as `Lake.shrink` describes.
+
+    Each copy is the whole picture, upright and in sRGB, scaled to just cover `size`, as a JPEG or as H.264.
+    """
     index, report = open_index(storage), ShrinkReport()
     snapshot = index.snapshot
     column = checked_column(snapshot.schema, name, name, _REMEDY)
@@ -54,34 +57,35 @@ def shrink(
         ComputedWriter(index, "shrink", column, None, _REMEDY) as results,
         ComputedWriter(index, "shrink", column, None, _REMEDY, is_partial=True) as recognised,
         workers(
-            partial(_start, storage, column, quality, threads, None if cluster else advance), cluster, storage
+            partial(_start_worker, storage, column, quality, threads, None if cluster else advance), cluster, storage
         ) as run,
     ):
 
-        def store(made: CopyResult) -> None:
+        def store(copied: CopyResult) -> None:
             nonlocal dropped
-            for what, count in made.counts.items():
+            for what, count in copied.counts.items():
                 setattr(report, what, getattr(report, what) + count)
-            report.failed |= made.failed
-            dropped += sum(not row["copy"] for row in made.rows)
-            cells = {column: pa.array([row["copy"] for row in made.rows], LOCATOR)}
-            indexes = pa.array([row.get("indexes") for row in made.rows], pa.list_(FRAME_INDEX))
-            samples = sample_keys(made.rows).append_column("_frame_index", indexes)
-            results.add(samples, cells | quality_cells(settings, len(made.rows)), made.pack)
+            report.failed |= copied.failed
+            dropped += sum(not row["copy"] for row in copied.rows)
+            cells = {column: pa.array([row["copy"] for row in copied.rows], LOCATOR)}
+            indexes = pa.array([row.get("indexes") for row in copied.rows], pa.list_(FRAME_INDEX))
+            samples = sample_keys(copied.rows).append_column("_frame_index", indexes)
+            results.add(samples, cells | quality_cells(settings, len(copied.rows)), copied.pack)
 
         images = image_tasks(snapshot, settings, report, recognised, advance, on_cluster=bool(cluster))
         videos = video_tasks(snapshot, settings, report, store, advance, 1 if cluster else threads or usable_cores())
-        for made in run(chain[list[Row] | VideoTask](images, videos)):
-            left_alone = made.counts["transparent"] + made.counts["not_smaller"] + len(made.failed)
-            advance(sum(bool(row["copy"]) for row in made.rows) + left_alone if cluster else 0)
-            store(made)
+        for copied in run(chain[list[Row] | VideoTask](images, videos)):
+            left_alone = copied.counts["transparent"] + copied.counts["not_smaller"] + len(copied.failed)
+            advance(sum(bool(row["copy"]) for row in copied.rows) + left_alone if cluster else 0)
+            store(copied)
     report.made = max(0, results.stored - dropped)
     return report
 
 
-def _start(
+def _start_worker(
     storage: Storage, column: str, quality: int, threads: int | None, advance: Advance | None
 ) -> Callable[[list[Row] | VideoTask], CopyResult]:
+    """Return the function that does a task, of images or of videos."""
     arguments = storage, column, quality, threads, advance or (lambda done=1: None)
     images, videos = ImageCopier(*arguments), VideoCopier(*arguments)
     return lambda task: videos(task) if isinstance(task, VideoTask) else images(task)

@@ -187,6 +187,31 @@ def test_a_cache_of_sound_follows_the_window_and_not_the_crop(tmp_path):
         packlake.derive(other, lambda batch: batch["audio"][..., :50], name="sound", revision="1", on="audio")
 
 
+def test_derive_never_pads_a_sound_to_its_neighbours_length(tmp_path):
+    files = {
+        name: sounding_video(stamps=range(0, 50, step), frames=50 // step)
+        for name, step in (("a.mp4", 1), ("b.mp4", 2), ("c.mp4", 1))
+    }
+    lake, _ = lake_of(tmp_path, captioned(files))
+    settings = {"size": 16, "clips": Clips(10, audio=8000), "batch_size": 3}
+    dataset = Dataset(lake.select(), **settings)
+
+    def lengths(batch):
+        assert len(batch["pixels"]) == len(batch["geometry"]["start_frame"]) == len(batch["id"])
+        return {"heard": [batch["audio"].shape[-1]] * len(batch["id"]), "seen": batch["id"]}
+
+    packlake.derive(dataset, lengths, name="lengths", revision="1")
+    assert column(lake, "heard", by="seen") == {"in/a.mp4": 3200, "in/b.mp4": 6400, "in/c.mp4": 3200}
+    assert all(name == seen for name, seen in column(lake, "seen", by="id").items())
+
+    packlake.derive(dataset, lambda batch: list(batch["audio"][:, 0]), name="sound", revision="1", on="audio")
+    (batch,) = Dataset(lake.select(), derived={"sound": "1"}, **settings)
+    assert torch.equal(batch["sound"], batch["audio"][:, 0])
+    assert torch.equal(batch["sound_mask"].sum(1), batch["audio_length"])
+    with pytest.raises(PacklakeError, match=r"differ in length.*fps="):
+        packlake.derive(dataset, lambda batch: batch["audio"], name="sound", revision="2", on="audio")
+
+
 def test_reindex_gives_sound_to_videos_of_the_first_release(tmp_path, monkeypatch, cli):
     def without_sound(header, seconds, columns):
         kept = [{name: one for name, one in part.items() if "audio" not in name} for part in (header, columns)]

@@ -1,4 +1,4 @@
-"""The part of `shrink` that copies images."""
+"""Making the smaller copies of images, as JPEGs."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ def image_tasks(
     on_cluster: bool,
 ) -> Iterator[list[Row]]:
     """Yield the images that need a copy. Those whose copy proves to have this quality go to `recognised`."""
-    wanted = _wanted(snapshot, settings, report, recognised, advance)
+    wanted = _images_without_copy(snapshot, settings, report, recognised, advance)
     return _tasks(wanted, _CLUSTER_TASK_ROWS if on_cluster else _TASK_ROWS)
 
 
@@ -60,17 +60,20 @@ def quality_cells(settings: CopySettings, rows: int) -> dict[str, pa.Array]:
 
 
 def _tasks(rows: Iterator[Row], most: int) -> Iterator[list[Row]]:
+    """Yield rows in tasks of at most `most`, whose copies about fill one pack."""
+
     def is_full(task: list[Row], original_bytes: int, pixels: int) -> bool:
         return len(task) == most or original_bytes >= _TASK_ORIGINAL_BYTES or pixels >= PACK_BYTES * _PIXELS_PER_BYTE
 
     return cut_into_tasks(rows, lambda row: (row["media"]["size"], row["crop"].width * row["crop"].height), is_full)
 
 
-def _wanted(
+def _images_without_copy(
     snapshot: Snapshot, settings: CopySettings, report: ShrinkReport, recognised: ComputedWriter, advance: Advance
 ) -> Iterator[Row]:
-    own = [pa.field(settings.column, LOCATOR), pa.field(private_column(settings.column), pa.binary())]
-    for table, _ in unfinished(snapshot, settings.column, None, ["kind", "media", *own, *settings.borders]):
+    """Yield the images that need a copy, each with the copy's `crop`. Count the others in the report."""
+    copy_columns = [pa.field(settings.column, LOCATOR), pa.field(private_column(settings.column), pa.binary())]
+    for table, _ in unfinished(snapshot, settings.column, None, ["kind", "media", *copy_columns, *settings.borders]):
         table = table.rename_columns(["id", "hash", "kind", "media", "copy", "quality", *settings.borders, "_file"])
         table = table if settings.ids is None else table.filter(pc.is_in(table["id"], settings.ids))
         tensors = len(table.filter(pc.equal(table["kind"], "tensor")))
@@ -81,7 +84,7 @@ def _wanted(
             if unrecorded := [row for row in rows if row["copy"] and not row["quality"]]:
                 _recognise(snapshot.storage, settings, unrecorded, recognised)
             for row in rows:
-                if (crop := settings.whole(row)).width >= row["media"]["width"]:
+                if (crop := settings.copy_crop(row)).width >= row["media"]["width"]:
                     report.not_smaller += 1
                 elif settings.has_copy(row, crop):
                     report.done_before += 1
@@ -118,19 +121,19 @@ class ImageCopier:
     advance: Advance
 
     def __call__(self, rows: list[Row]) -> CopyResult:
-        made = CopyResult([], None, Counter(), {})
+        result = CopyResult([], None, Counter(), {})
         with PackWriter(self.storage) as pack:
             for row, copy in map_rows(self._copy, rows, self.storage, self.threads):
                 self.advance()
                 if isinstance(copy, Blob):
-                    made.rows.append(row | {"copy": pack.add(copy, id=row["id"], column=self.column)})
-                    made.counts.update(original_bytes=row["media"]["size"], copy_bytes=len(copy.data))
+                    result.rows.append(row | {"copy": pack.add(copy, id=row["id"], column=self.column)})
+                    result.counts.update(original_bytes=row["media"]["size"], copy_bytes=len(copy.data))
                 elif isinstance(copy, BadSample):
-                    made.failed[row["id"]] = str(copy)
+                    result.failed[row["id"]] = str(copy)
                 else:
-                    made.counts[copy] += 1
-                    made.rows.extend([row | {"copy": None}] if row["copy"] else [])  # it was made otherwise
-            return made._replace(pack=pack.seal())
+                    result.counts[copy] += 1
+                    result.rows.extend([row | {"copy": None}] if row["copy"] else [])  # it was made otherwise
+            return result._replace(pack=pack.seal())
 
     def _copy(self, row: Row) -> Blob | str:
         """Return the copy, or the name of the count that the sample belongs to."""

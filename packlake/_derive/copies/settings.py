@@ -38,10 +38,10 @@ class ShrinkReport:
 
 
 class CopyResult(NamedTuple):
-    """What one task has done."""
+    """The copies that one task of `shrink` has made, for the caller to commit."""
 
     rows: list[Row]
-    """Those that got a `copy`, or lose the one that they had. A video also has the `indexes` of its copy."""
+    """The rows that got a `copy`, or lose the one that they had. A video also has the `indexes` of its copy."""
     pack: SealedPack | None
     counts: Counter[str]
     """What to add to the report's fields of these names."""
@@ -49,7 +49,7 @@ class CopyResult(NamedTuple):
 
 
 class CopySettings(NamedTuple):
-    """Which copies are wanted."""
+    """The settings of one `shrink`: which samples get a copy, in which column, and how large and good it is."""
 
     column: str
     size: tuple[int, int]
@@ -59,7 +59,7 @@ class CopySettings(NamedTuple):
     ids: pa.ChunkedArray | None
     """The samples to copy, or None for all."""
 
-    def whole(self, row: Row) -> Crop:
+    def copy_crop(self, row: Row) -> Crop:
         """Return the crop that is all of a sample's picture, at the size that a dataset would scale it to."""
         sizes = np.array([[row["media"]["width"], row["media"]["height"]]])
         borders = np.array([[max(0, int(row[name] or 0)) for name in self.borders] or [0] * 4])

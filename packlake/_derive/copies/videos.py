@@ -1,4 +1,4 @@
-"""The part of `shrink` that copies videos. All samples that are ranges of one file share one copy of it."""
+"""Making the smaller copies of videos, as H.264. All samples that are ranges of one file share one copy of it."""
 
 from __future__ import annotations
 
@@ -47,11 +47,11 @@ def video_tasks(
     snapshot: Snapshot,
     settings: CopySettings,
     report: ShrinkReport,
-    share: Callable[[CopyResult], None],
+    store: Callable[[CopyResult], None],
     advance: Advance,
     cores: int,
 ) -> Iterator[VideoTask]:
-    """Yield the files that need a copy. The samples of a file that has one already go to `share`."""
+    """Yield the files that need a copy. The samples of a file that has one already go to `store`."""
 
     def sizes_of(file: Row) -> tuple[int, int]:
         return file["media"]["frames"] * file["crop"].width * file["crop"].height, len(file["samples"])
@@ -59,7 +59,7 @@ def video_tasks(
     def is_full(files: list[Row], pixels: int, rows: int) -> bool:
         return len(files) >= cores and (pixels >= PACK_BYTES * _PIXELS_PER_BYTE or rows >= _MOST_TASK_ROWS)
 
-    files = _files_without_copy(snapshot, settings, report, share, advance)
+    files = _files_without_copy(snapshot, settings, report, store, advance)
     return map(VideoTask, cut_into_tasks(files, sizes_of, is_full))
 
 
@@ -67,19 +67,19 @@ def _files_without_copy(
     snapshot: Snapshot,
     settings: CopySettings,
     report: ShrinkReport,
-    share: Callable[[CopyResult], None],
+    store: Callable[[CopyResult], None],
     advance: Advance,
 ) -> Iterator[Row]:
     for samples in _samples_by_file(snapshot, settings):
         media = samples[0]["media"]
-        crop = max(map(settings.whole, samples))
+        crop = max(map(settings.copy_crop, samples))
         fitting = [row for row in samples if settings.has_copy(row, crop)]
         if crop.width >= media["width"]:
             report.not_smaller += len(samples)
         elif fitting:
             report.done_before += len(fitting)
             if lacking := [row for row in samples if not settings.has_copy(row, crop)]:
-                share(_sharing(fitting[0], lacking))
+                store(_with_shared_copy(fitting[0], lacking))
         else:
             # The file's own length is in its frame index. Its ranges tell the least that it can be.
             frames = max((row["media"]["start_frame"] or 0) + row["media"]["frames"] for row in samples)
@@ -99,16 +99,16 @@ def _samples_by_file(snapshot: Snapshot, settings: CopySettings) -> Iterator[lis
     listing = ", ".join(["id, hash, _file, media, _frame_index", *map(quote, settings.borders)])
     tables = {} if settings.ids is None else {"_chosen": pa.table({"id": settings.ids})}
     with connect(snapshot, tables, reveal=[*hidden, "_file"], frugal=True, as_stored=True) as db:
-        found = db.sql(
+        videos = db.sql(
             f"SELECT {listing}, {copy} AS copy, {quality} AS quality FROM samples WHERE kind = 'video'"
             f" {'AND id IN (FROM _chosen)' if tables else ''} ORDER BY media.pack, media.offset, id"
         )
-        rows = (row for batch in found.to_arrow_reader(_MOST_TASK_ROWS) for row in batch.to_pylist())
+        rows = (row for batch in videos.to_arrow_reader(_MOST_TASK_ROWS) for row in batch.to_pylist())
         for _, samples in groupby(rows, lambda row: (row["media"]["checksum"], row["media"]["width"])):
             yield list(samples)
 
 
-def _sharing(owner: Row, samples: Sequence[Row]) -> CopyResult:
+def _with_shared_copy(owner: Row, samples: Sequence[Row]) -> CopyResult:
     """Give samples the copy that another range of their file has."""
     copy = owner["copy"]
     # Its pack is as old as can be, so that a vacuum in the meantime stops the commit.
@@ -137,7 +137,7 @@ class VideoCopier:
     advance: Advance
 
     def __call__(self, task: VideoTask) -> CopyResult:
-        made = CopyResult([], None, Counter(), {})
+        result = CopyResult([], None, Counter(), {})
         placed: list[tuple[list[Row], Locator, Locator]] = []
         with PackWriter(self.storage) as pack, tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder()) as folder:
             copy = partial(self._copy, Path(folder), CodecThreads(task.files, self.threads))
@@ -145,31 +145,29 @@ class VideoCopier:
                 samples = file["samples"]
                 self.advance(len(samples))
                 if isinstance(blobs, BadSample):
-                    made.failed.update({row["id"]: str(blobs) for row in samples})
+                    result.failed.update({row["id"]: str(blobs) for row in samples})
                 elif blobs is None:
-                    made.counts["transparent"] += len(samples)
-                    made.rows.extend(row | {"copy": None} for row in samples if row["copy"])
+                    result.counts["transparent"] += len(samples)
+                    result.rows.extend(row | {"copy": None} for row in samples if row["copy"])
                 else:
                     video, index = pack.add(blobs[0], column=self.column), pack.add(blobs[1], column="_frame_index")
                     placed.append((samples, video, index))
-                    made.counts.update(original_bytes=file["media"]["size"], copy_bytes=video["size"])
+                    result.counts.update(original_bytes=file["media"]["size"], copy_bytes=video["size"])
             sealed = pack.seal()  # which gives the locators their offsets
-        made.rows.extend(row for copied in placed for row in _with_copy(*copied))
-        return made._replace(pack=sealed)
+        result.rows.extend(row for copied in placed for row in _with_copy(*copied))
+        return result._replace(pack=sealed)
 
-    def _copy(self, folder: Path, shares: CodecThreads, file: Row) -> tuple[Blob, Blob] | None:
+    def _copy(self, folder: Path, codec_threads: CodecThreads, file: Row) -> tuple[Blob, Blob] | None:
         """Return a file's copy, which lies in the folder, and its frame index; or None if the file is transparent."""
-        index, read = (
-            open_video(self.storage, file, file["media"]),
-            partial(read_byte_range, self.storage, file["media"]),
-        )
+        index = open_video(self.storage, file, file["media"])
+        read = partial(read_byte_range, self.storage, file["media"])
         crop: Crop = file["crop"]
         if is_transparent(until_stopped(read), index):
             return None
-        pictures = clip_pictures(read, index, crop, effort=DecoderEffort(shares.of(file)))
-        each: Iterator[Any] = map(until_stopped(lambda picture: picture), pictures)
+        pictures = clip_pictures(read, index, crop, effort=DecoderEffort(codec_threads.of(file)))
+        stoppable: Iterator[Any] = map(until_stopped(lambda picture: picture), pictures)
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as written:
-            encode_copy(each, index.seconds, written, self.quality)
+            encode_copy(stoppable, index.seconds, written, self.quality)
         data = FileBytes(partial(_read_file, written.name), Path(written.name).stat().st_size)
         frame_index = index_of_copy(probe_video(data).frame_index, index, crop.width, crop.height)
         video = Blob.of(data, "video", "mp4", crop.width, crop.height, index.frames)

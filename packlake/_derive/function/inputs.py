@@ -20,27 +20,29 @@ from packlake._plan.order.schedule import Schedule
 
 
 class FunctionInputs(NamedTuple):
-    """What a function's batches are made from. The plan reads only what the function is given."""
+    """The inputs of a function, and how its batches are made. The plan reads only what the function is given."""
 
     plan: Plan
     output: OutputSettings
     schedule: Schedule
     keys: KeyMaker
+    """Hashes each sample's inputs, into the key of a cache's entry or the fingerprint of a column's value."""
     withheld: frozenset[str]
-    """What the dataset's own batches have, and the function's do not."""
+    """The keys that the dataset's own batches have, and the function's do not."""
     unasked: frozenset[str]
-    """The columns among those that were left out by default, and not by the caller's choice."""
+    """The columns among `withheld` that were left out by default, and not by the caller's choice."""
 
     @property
     def is_text(self) -> bool:
-        """Whether it fills a cache from captions alone."""
+        """Whether the function fills a cache from captions alone, so that no blob is read."""
         return self.keys.is_cache and self.keys.is_caption_alone
 
     def uncropped(self) -> FunctionInputs:
-        """Return the origin whose pictures are whole, as a function that returns pictures needs them."""
+        """Return these inputs with whole pictures, as a function that returns pictures needs them."""
         return self._replace(plan=self.plan.uncropped()) if self.keys.follows_crop and not self.plan.by_shape else self
 
-    def given_of(self, batch: Batch) -> Batch:
+    def batch_for_function(self, batch: Batch) -> Batch:
+        """Return a batch without the keys that the function is not given."""
         given = {key: value for key, value in batch.items() if key != "position" and key not in self.withheld}
         return _GuardedBatch(given, self.unasked) if self.unasked else given
 
@@ -110,6 +112,7 @@ def choose_inputs(
 
 
 def _checked_names(option: str, names: object, plan: Plan, offered: list[str]) -> set[str]:
+    """Return the names that `on` or `inputs` gives, and refuse those that no batch can have."""
     names = [names] if isinstance(names, str) else names
     if not isinstance(names, list | tuple | set) or not all(isinstance(name, str) for name in names):
         raise PacklakeError(f'{option} takes a name or a list of names, as in ["caption", "control"]; not {names!r}.')
@@ -136,4 +139,4 @@ def _given_before(plan: Plan, name: str, revision: str) -> set[str]:
     """Return what the function was given when this revision of a cache was begun."""
     caches = (read_cache(plan.storage(parts[0]), name) for parts in plan.parts_by_lake())
     stored = (stored_revision(cache, revision) for cache in caches if cache)
-    return {key for found in stored if found for key in found.described["given"]}
+    return {key for begun in stored if begun for key in begun.described["given"]}

@@ -1,4 +1,7 @@
-"""From what a function returns to what is stored. A ValueError here says what is wrong with it."""
+"""Turning what a function returns into what is stored: columns, pictures, tensors or a cache's entries.
+
+A ValueError here says what is wrong with the result, in words that follow "the function".
+"""
 
 from __future__ import annotations
 
@@ -28,26 +31,26 @@ class ColumnRules:
     """What is known in advance about how a function's fields are to be stored as columns."""
 
     name: str
-    """The computation's, which is also that of a result that is no dict."""
+    """The name of the computation, which is also the column of a result that is no dict."""
     kinds: Mapping[str, str]
-    """Field → "image", "tensor" or "lists", as asked for or as the lake holds it."""
+    """How each known field is stored: as "image", "tensor" or "lists", as asked for or as the lake holds it."""
     fill: str | None
     """The field that holds captions, which are kept under `name`."""
 
 
-def column_fields(returned: object, rows: int, storing: ColumnRules) -> dict[str, Any]:
+def column_fields(returned: object, rows: int, rules: ColumnRules) -> dict[str, Any]:
     """Return each column's values, as the function gave them."""
-    fields, name = _fields(returned, rows, storing.name), storing.name
-    if storing.fill is None:
+    fields, name = _fields(returned, rows, rules.name), rules.name
+    if rules.fill is None:
         if caption := find_column("caption", fields):
             raise ValueError(
                 f'returned "{caption}". To fill the empty captions with it, use fill="caption" (--fill); for a '
                 "further column, give it another name"
             )
         return fields
-    given = [field for field in fields if field.lower() in (storing.fill.lower(), name.lower())]
+    given = [field for field in fields if field.lower() in (rules.fill.lower(), name.lower())]
     if len(given) != 1 or not all(text is None or isinstance(text, str) for text in fields[given[0]]):
-        raise ValueError(f'must return one text for each sample, as a list or as the field "{storing.fill}"')
+        raise ValueError(f'must return one text for each sample, as a list or as the field "{rules.fill}"')
     fields[name] = [None if text is None else str(text) for text in fields.pop(given[0])]
     return fields
 
@@ -76,6 +79,7 @@ def as_blobs(field: str, values: Any, kind: str, sizes: Sequence[Size | None]) -
 
 
 def as_column(field: str, values: Any) -> pa.Array:
+    """Return a field's plain values, such as numbers, texts and lists, as an Arrow array."""
     try:
         return _column(values)
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
@@ -83,24 +87,38 @@ def as_column(field: str, values: Any) -> pa.Array:
 
 
 def as_entries(returned: object, rows: int) -> tuple[list[bytes], str]:
-    """A safetensors file for each row, and the fields' names and dtypes as JSON."""
+    """Return a safetensors file for each row, and the fields' names and dtypes as JSON."""
     fields = _fields(returned, rows, LONE_FIELD)
     listed = [field for field, values in fields.items() if isinstance(values, list | tuple)]
     tensors, dtypes = {}, {}
     for field, values in fields.items():
-        tensors[field] = [_tensor(field, one) for one in values] if field in listed else _tensor(field, values).unbind()
-        found = {tensor.dtype for tensor in tensors[field]}
-        if len(found) > 1 or not found <= set(DTYPES.values()):
-            names = " and ".join(sorted(map(str, found)))
-            raise ValueError(f"returned {names}{_as(field)}, and a field has one dtype that safetensors can hold")
-        dtypes[field] = str(found.pop()).removeprefix("torch.")
-    each = [dict(zip(tensors, own, strict=True)) for own in zip(*tensors.values(), strict=True)]
-    if (size := max(sum(tensor.nbytes for tensor in own.values()) for own in each)) > MAX_BLOB_BYTES - (1 << 20):
+        tensors[field] = (
+            [_tensor(field, value) for value in values] if field in listed else _tensor(field, values).unbind()
+        )
+        field_dtypes = {tensor.dtype for tensor in tensors[field]}
+        if len(field_dtypes) > 1 or not field_dtypes <= set(DTYPES.values()):
+            names = " and ".join(sorted(map(str, field_dtypes)))
+            raise ValueError(f"returned {names}{_as_field(field)}, and a field has one dtype that safetensors can hold")
+        dtypes[field] = str(field_dtypes.pop()).removeprefix("torch.")
+    entries = [dict(zip(tensors, entry, strict=True)) for entry in zip(*tensors.values(), strict=True)]
+    if (size := max(sum(tensor.nbytes for tensor in entry.values()) for entry in entries)) > MAX_BLOB_BYTES - (1 << 20):
         raise ValueError(f"returned {size >> 20:,} MiB for one sample, and the limit is {(MAX_BLOB_BYTES >> 20) - 1:,}")
-    return [encode_entry(own, listed) for own in each], json.dumps(dtypes, sort_keys=True)
+    return [encode_entry(entry, listed) for entry in entries], json.dumps(dtypes, sort_keys=True)
+
+
+def unpadded_shapes(returned: object, rows: int, *, of_text: bool) -> dict[str, tuple[int, ...]]:
+    """Return, for each field of a first entry, the axes in which the entries of one training batch must agree.
+
+    Training pads the first axis of a field that came as a list, and of any field if the cache is `of_text`.
+    """
+    return {
+        field: tuple(_tensor(field, values[0]).shape[of_text or isinstance(values, list | tuple) :])
+        for field, values in _fields(returned, rows, LONE_FIELD).items()
+    }
 
 
 def _fields(returned: object, rows: int, lone: str) -> dict[str, Any]:
+    """Return a result as fields with one value for each row. One that is no dict becomes the field `lone`."""
     if isinstance(returned, tuple):  # with as many members as the batch has rows, it would pass for one value each
         raise ValueError('returned a tuple. Name its members in a dict, as in {"embeds": …, "mask": …}')
     fields: dict[str, Any] = dict(returned) if isinstance(returned, Mapping) else {lone: returned}
@@ -110,7 +128,7 @@ def _fields(returned: object, rows: int, lone: str) -> dict[str, Any]:
         is_reserved = str(field).startswith("_") and not str(field).startswith(TEXT_DIGEST_PREFIX)
         if not isinstance(field, str) or not field or (is_reserved and isinstance(returned, Mapping)):
             raise ValueError(f"returned the field {field!r}. A field's name is text that does not start with _")
-        what = _as(field) if isinstance(returned, Mapping) else ""
+        what = _as_field(field) if isinstance(returned, Mapping) else ""
         if not isinstance(values, list | tuple) and not getattr(values, "ndim", 0):
             got = "a single number" if hasattr(values, "ndim") else "None" if values is None else type(values).__name__
             raise ValueError(f"returned {got}{what}, in place of a tensor or list with one value for each sample")
@@ -119,7 +137,8 @@ def _fields(returned: object, rows: int, lone: str) -> dict[str, Any]:
     return fields
 
 
-def _as(field: str) -> str:
+def _as_field(field: str) -> str:
+    """Return the words that name a field in a message, which are none for a result that was no dict."""
     return "" if field == LONE_FIELD else f' as "{field}"'
 
 
@@ -130,13 +149,13 @@ def _tensor(field: str, value: object) -> torch.Tensor:
         return value.detach().cpu() if isinstance(value, torch.Tensor) else as_tensor(value)
     except (TypeError, ValueError):
         raise ValueError(
-            f'returned something that is no tensor{_as(field)}. Text and the like go in columns, with on="sample"'
+            f'returned something that is no tensor{_as_field(field)}. Text and the like go in columns, with on="sample"'
         ) from None
 
 
 def _column(values: Any) -> pa.Array:
     if isinstance(values, list | tuple):
-        return pa.array([_cell(one) for one in values])
+        return pa.array([_cell(value) for value in values])
     array = _array(values)
     column = pa.array(array.reshape(-1))
     for length in reversed(array.shape[1:]):
@@ -146,7 +165,7 @@ def _column(values: Any) -> pa.Array:
 
 def _cell(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _cell(entry) for key, entry in value.items()}
+        return {key: _cell(member) for key, member in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_cell, value))
     if not isinstance(value, torch.Tensor | np.ndarray):
@@ -156,7 +175,7 @@ def _cell(value: Any) -> Any:
 
 
 def _array(value: Any) -> np.ndarray:
-    """A copy. No column is narrower than float32, which holds every bfloat16."""
+    """Return a copy as a numpy array. No column is narrower than float32, which holds every bfloat16."""
     if isinstance(value, torch.Tensor):
         narrow = value.is_floating_point() and value.element_size() < 4
         value = (value.float() if narrow else value).detach().cpu().numpy()

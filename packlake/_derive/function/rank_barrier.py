@@ -1,6 +1,7 @@
 """Letting ranks leave `derive` together, so that each can train from the cache at once.
 
-They meet in the launcher's store. A collective would time out on uneven shares, and hang if one rank had failed.
+They signal through the launcher's key-value store. A collective would time out on uneven shares, and hang if one rank
+had failed.
 """
 
 from __future__ import annotations
@@ -19,23 +20,27 @@ from packlake._errors import PacklakeError, listed, warn
 from packlake._load.plan.ranks import RankCoordinates, launcher_coordinates
 
 _BEAT_SECONDS, _PATIENCE_SECONDS = 2.0, 120.0
-_meetings = Counter[str]()
+_calls = Counter[str]()
 
 
 @contextmanager
-def leave_together(own: RankCoordinates, topic: str) -> Iterator[None]:
-    store = _store(own)
+def leave_together(coordinates: RankCoordinates, topic: str) -> Iterator[None]:
+    """Wait at the end of the block until every rank has finished its own, and raise if one of them failed.
+
+    `topic` names the work, and is the same on all ranks. During the block, a thread shows that this rank is alive.
+    """
+    store = _shared_store(coordinates)
     if store is None:
         yield
         return
-    _meetings[topic] += 1
-    prefix = f"packlake/derive/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}/{_meetings[topic]}"
-    over, outcome = threading.Event(), "failed"
+    _calls[topic] += 1
+    prefix = f"packlake/derive/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{topic}/{_calls[topic]}"
+    has_ended, outcome = threading.Event(), "failed"
 
     def beat() -> None:
         with suppress(RuntimeError):
-            while not over.wait(_BEAT_SECONDS):
-                store.add(f"{prefix}/{own.rank}/alive", 1)
+            while not has_ended.wait(_BEAT_SECONDS):
+                store.add(f"{prefix}/{coordinates.rank}/alive", 1)
 
     heart = threading.Thread(target=beat, name="packlake-beat", daemon=True)
     heart.start()
@@ -43,17 +48,17 @@ def leave_together(own: RankCoordinates, topic: str) -> Iterator[None]:
         yield
         outcome = "done"
     finally:
-        over.set()
+        has_ended.set()
         heart.join()
         with suppress(RuntimeError):
-            store.set(f"{prefix}/{own.rank}/outcome", outcome)
+            store.set(f"{prefix}/{coordinates.rank}/outcome", outcome)
     with suppress(RuntimeError):  # the rank that holds the store has ended
-        _wait(store, prefix, own)
+        _wait_for_others(store, prefix, coordinates)
 
 
-def _store(own: RankCoordinates) -> Any:
-    """The process group's, or without one torchrun's own."""
-    if not dist.is_available() or not 1 < own.world_size <= launcher_coordinates().world_size:
+def _shared_store(coordinates: RankCoordinates) -> Any:
+    """Return the process group's store, or without one torchrun's own. None means that no rank is waited for."""
+    if not dist.is_available() or not 1 < coordinates.world_size <= launcher_coordinates().world_size:
         return None
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store()
@@ -62,9 +67,9 @@ def _store(own: RankCoordinates) -> Any:
     return None
 
 
-def _wait(store: Any, prefix: str, own: RankCoordinates) -> None:
-    """For as long as the others show signs of life."""
-    heard = {rank: (0, time.monotonic()) for rank in range(own.world_size) if rank != own.rank}
+def _wait_for_others(store: Any, prefix: str, coordinates: RankCoordinates) -> None:
+    """Wait for the outcome of every other rank, for as long as they show signs of life."""
+    heard = {rank: (0, time.monotonic()) for rank in range(coordinates.world_size) if rank != coordinates.rank}
     pause = 0.01
     while True:
         for rank, (beats, _) in list(heard.items()):
@@ -79,6 +84,6 @@ def _wait(store: Any, prefix: str, own: RankCoordinates) -> None:
         time.sleep(pause := min(2 * pause, 1.0))
     if heard:
         warn(
-            f"Rank {own.rank} has done its share of derive, but there is no sign of rank {listed(heard)}. Call derive "
-            "on every rank; a dataset that one rank derives by itself needs world_size=1."
+            f"Rank {coordinates.rank} has done its share of derive, but there is no sign of rank {listed(heard)}. "
+            "Call derive on every rank; a dataset that one rank derives by itself needs world_size=1."
         )

@@ -35,36 +35,41 @@ class StoredValues(ExitStack):
     against it, and it gets today's fingerprint, at the latest when the `with` block ends.
     """
 
-    def __init__(self, origin: FunctionInputs, index: IndexWriter, name: str, revision: str) -> None:
+    def __init__(self, inputs: FunctionInputs, index: IndexWriter, name: str, revision: str) -> None:
         super().__init__()
         self.changed = Counter[str]()
-        self._origin, self._lake, self._name, self._revision = origin, index.snapshot, name, revision
+        """Each input that has changed since a value was stored, and for how many of them."""
+        self._inputs, self._lake, self._name, self._revision = inputs, index.snapshot, name, revision
         self._adopted = self.enter_context(ComputedWriter(index, "derive", name, None, is_partial=True))
-        self._stored: dict[int, NDArray[np.uint8]] = {}
+        self._stored_by_part: dict[int, NDArray[np.uint8]] = {}
         self._edited: dict[int, pa.Array] = {}
 
-    def are_right(self, needs: KeyRecords) -> NDArray[np.bool_]:
+    def are_right(self, records: KeyRecords) -> NDArray[np.bool_]:
         """Say which of these samples need not be computed."""
-        right, (plan, keys) = np.zeros(len(needs), bool), (self._origin.plan, self._origin.keys)
-        for number in set(needs["part"].tolist()) if receipt_column(self._name) in self._lake.schema.names else ():
-            rows = np.flatnonzero(needs["part"] == number)
-            first = plan_required(plan, needs[rows[:1]])
-            if number not in self._stored:
-                self._stored[number] = self._read(number, keys.fingerprints(first).shape[1])
-            stored = self._stored[number][plan.parts[number].catalog.candidates["row"][needs["candidate"][rows]]]
+        right, (plan, keys) = np.zeros(len(records), bool), (self._inputs.plan, self._inputs.keys)
+        if receipt_column(self._name) not in self._lake.schema.names:
+            return right
+        for part_number in set(records["part"].tolist()):
+            rows = np.flatnonzero(records["part"] == part_number)
+            first = plan_required(plan, records[rows[:1]])
+            if part_number not in self._stored_by_part:
+                self._stored_by_part[part_number] = self._read(part_number, keys.fingerprints(first).shape[1])
+            selected_rows = plan.parts[part_number].catalog.candidates["row"][records["candidate"][rows]]
+            stored = self._stored_by_part[part_number][selected_rows]
             self.changed += Counter(inputs=int((stored[:, 0] == _OTHER_INPUTS).sum()))
-            if (has_print := stored[:, 0] == _FINGERPRINTED).any():
-                now, before = keys.fingerprints(plan_required(plan, needs[rows[has_print]])), stored[has_print, 1:]
-                right[rows[has_print]] = (now == before).all(axis=1)
+            if (has_fingerprint := stored[:, 0] == _FINGERPRINTED).any():
+                now = keys.fingerprints(plan_required(plan, records[rows[has_fingerprint]]))
+                before = stored[has_fingerprint, 1:]
+                right[rows[has_fingerprint]] = (now == before).all(axis=1)
                 changed = changed_facets(now, before, list(keys.facets(first)))
                 self.changed += Counter({name: int(differs.sum()) for name, differs in changed.items()})
             if len(released := rows[stored[:, 0] == _RELEASED]):
-                right[released] = self._adopt(plan_required(plan, needs[released]))
+                right[released] = self._adopt(plan_required(plan, records[released]))
         return right
 
-    def _read(self, number: int, width: int) -> NDArray[np.uint8]:
+    def _read(self, part_number: int, width: int) -> NDArray[np.uint8]:
         """Return, for each row of a part's selection, what it holds and then its fingerprint. They lie on disk."""
-        rows = self._origin.plan.parts[number].catalog.selection._rows
+        rows = self._inputs.plan.parts[part_number].catalog.selection._rows
         with tempfile.TemporaryFile(dir=cache_folder.scratch_folder()) as file:
             stored = np.memmap(file, np.uint8, "w+", shape=(len(rows), 1 + width))
         for places, fingerprints in finished_rows(rows, self._lake, self._name, self._revision):
@@ -76,24 +81,25 @@ class StoredValues(ExitStack):
 
     def _adopt(self, planned: BatchPlan) -> NDArray[np.bool_]:
         """Say which of these values of the first release are right, and give those their fingerprints."""
-        keys, number = self._origin.keys, int(planned.parts[0])
-        if number not in self._edited:
-            part = self._origin.plan.parts[number]
+        keys, part_number = self._inputs.keys, int(planned.parts[0])
+        if part_number not in self._edited:
+            part = self._inputs.plan.parts[part_number]
             columns = [column["name"] for column in keys.columns.values() if column["name"]]
             columns += part.caption_columns.values() if "caption" in keys.given else ()
             columns += [part.media] * ("pixels" in keys.given and part.media != "media")
             lake, receipt = part.catalog.selection._snapshot, receipt_column(self._name)
-            self._edited[number] = changed_since(lake, self._versions, columns, receipt)
-        is_edited, is_decoded_anew = is_among(planned, self._edited[number]), is_decoded_otherwise(keys, planned)
+            self._edited[part_number] = changed_since(lake, self._versions, columns, receipt)
+        is_edited, is_decoded_anew = is_among(planned, self._edited[part_number]), is_decoded_otherwise(keys, planned)
         self.changed += Counter(
             {"caption, column or copy": int(is_edited.sum()), "decoder": int(is_decoded_anew.sum())}
         )
         right: NDArray[np.bool_] = ~is_edited & ~is_decoded_anew
         if len(kept := planned[right]):
-            samples = pa.table({"id": kept.ids.tolist(), "hash": self._origin.plan.hashes(kept)})
+            samples = pa.table({"id": kept.ids.tolist(), "hash": self._inputs.plan.hashes(kept)})
             self._adopted.add(samples, {private_column(self._name): pa.array(as_bytes(keys.fingerprints(kept)))})
         return right
 
     @cached_property
     def _versions(self) -> list[int]:
+        """The versions of the lake in which this computation stored values."""
         return versions_computed_in(self._lake, self._name)

@@ -121,7 +121,7 @@ class BucketSlots:
         """
         pool, quota = self.pools[pool_number], self.quotas[pool_number]
         positions = (epoch * quota % pool.size + turns) % pool.size
-        if self._shuffle and quota % pool.size:  # a quota of whole rounds takes every entry, in any order
+        if self._shuffle and quota % pool.size:  # a quota of whole rounds takes every candidate, in any order
             positions = permute(positions, pool.size, hash64(self._seed, "pool", self.name, pool_number))
         return pool.start + positions
 

@@ -58,7 +58,7 @@ def queued_progress(queues: Sequence[TurnQueue], marks: Sequence[int], rounds: r
 def turns_before_epoch(
     buckets: Sequence[BucketSlots], part: int, rounds: Sequence[BucketSlots], epoch: int
 ) -> tuple[int, TurnCounts]:
-    """Return a round, and the turns that a paced part's candidates have had since it began, if the run never changed."""
+    """Return a round, and the turns that a paced part's candidates have had since then, if the run never changed."""
     pools = [
         (slots, pool_number) for slots in buckets for pool_number, pool in enumerate(slots.pools) if pool.part == part
     ]
