@@ -48,3 +48,4 @@ def test_a_misspelled_name_is_refused_and_other_sql_is_left_alone(lake):
     with pytest.raises(packlake.PacklakeError, match=r'no ready-made query "by-score". Did you mean "by_score"'):
         lake.select("@by-score")
     assert len(lake.select("@width > 0")) == 24  # DuckDB's absolute value
+    assert lake.annotate(set={"size": "@width"}).changed == len(lake.select("size = width")) == 24

@@ -20,6 +20,7 @@ def ids(samples):
             {"sql": "where n < 9 OR n > 100 -- ends", "filters": [SCORES]},
             f"(n < 9 OR n > 100) AND {IN_SCORES} ORDER BY id",
         ),
+        ({"sql": "@split_train", "sort": "width"}, "NOT holdout(hash, 0.1) ORDER BY width, id"),
         ({"sql": "n < 50;", "sort": "score", "descending": 1}, "n < 50 ORDER BY score DESC, id"),
         ({"sort": "_shuffled", "filters": [{"column": "even", "values": [True]}]}, "even ORDER BY shuffle(id)"),
         ({"sql": "n > 3 ORDER BY n DESC LIMIT 20", "filters": [SCORES]}, f"n >= 90 AND {IN_SCORES} ORDER BY n DESC"),

@@ -28,7 +28,7 @@ def bind_for_selection(sql: Any, tables: Mapping[str, Any] | None, params: Param
 def bind_sql(
     texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Params | None
 ) -> tuple[list[Any], dict[str, pa.Table]]:
-    """As `bind`, for several pieces of SQL that run at once. All tables come as Arrow."""
+    """As `bind_for_selection`, for several pieces of SQL that run at once. All tables come as Arrow."""
     texts, named = _bound(texts, tables, params)
     return texts, tables_as_arrow("\n".join(map(str, texts)), named)
 
@@ -36,7 +36,7 @@ def bind_sql(
 def _bound(texts: Sequence[Any], tables: Mapping[str, Any] | None, params: Params | None) -> tuple[list[Any], Tables]:
     given = tables if isinstance(tables, Mapping) else {}
     selections = {name: table for name, table in given.items() if hasattr(table, "_as_within")}
-    texts = [spelled_out(sql) for sql in texts]
+    texts = [*texts[:-1], spelled_out(texts[-1])]  # those before the last are expressions, in which @x is abs(x)
     read = named_tables({name: [] if name in selections else one for name, one in given.items()} or tables)
     if params is not None or selections:
         from packlake._lake.sql.params import complete_sql
