@@ -189,3 +189,10 @@ def test_preprocess_equals_training(photos):
         alone = packlake.preprocess(photos.read(batch["id"][place]), size=Buckets(32), dtype=torch.bfloat16)
         assert torch.equal(alone["pixels"], batch["pixels"][place])
         assert alone["geometry"] == {name: values[place] for name, values in batch["geometry"].items()}
+
+
+def test_a_dtype_may_be_given_by_its_name(photos):
+    named, usual = (Dataset(photos.select(), size=8, dtype=dtype)[0]["pixels"] for dtype in ("float16", torch.float16))
+    assert named.dtype == torch.float16 and torch.equal(named, usual)
+    with pytest.raises(PacklakeError, match=r"dtype=torch\.float64 is not known.*torch\.bfloat16"):
+        Dataset(photos.select(), size=8, dtype=torch.float64)

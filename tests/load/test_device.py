@@ -131,7 +131,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from packlake._load.device import kernels
 
-types = {"source": "*u8", "middle": "*u8", "out": "*bf16", "layouts": "*i64", "targets": "*i64", "grids": "*fp32"}
+types = {"memory": "*u8", "middle": "*u8", "out": "*bf16", "layouts": "*i64", "targets": "*i64", "grids": "*fp32"}
 types |= {"colours": "*fp32", "ROWS": "constexpr", "COLUMNS": "constexpr"}
 for kernel in (kernels.resize_down, kernels.resize_across):
     signature = {name: types[name] for name in kernel.arg_names}

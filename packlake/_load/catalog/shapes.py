@@ -70,6 +70,7 @@ class ShapeCatalog(Catalog):
 
     @property
     def columns(self) -> list[str | pa.Field]:
+        """The columns that `find` needs."""
         return ["id", *self.repeat_columns, *(name for _, name, _ in self.tensor_columns)]
 
     def find(self, batch: pa.RecordBatch) -> Candidates:

@@ -36,36 +36,36 @@ class DatasetChange:
         self._parts, self._ordering = described["parts"], described["ordering"]
         self._catalogs = [part.catalog for part in plan.parts]
         self._is_rest = bool(stage["is_rest"] or any(stage["cursors"]) or stage["legs"])
-        self._olds, self._resting = self._add_stage(), list(resting)
+        self._old_parts, self._resting = self._add_stage(), list(resting)
 
     def record(self) -> dict[str, Any] | None:
         """Return what `ContinuedOrder` takes as `saved`, or None if the new dataset's usual order is right."""
         is_paced = any(pace(part, self._ordering)[0] for part in self._parts) and not self._ordering["frozen"]
-        if not self._is_rest and not (is_paced and any(map(self._has_turns, [*self._olds, *self._resting]))):
+        if not self._is_rest and not (is_paced and any(map(self._has_turns, [*self._old_parts, *self._resting]))):
             return None
-        active, resting = (list(filter(self._has_turns, olds)) for olds in (self._olds, self._resting))
+        active, resting = (list(filter(self._has_turns, old_parts)) for old_parts in (self._old_parts, self._resting))
         recent = active + [old for old in resting if old["epoch"] == self._epoch and self._is_rest]
         matching = PartMatching(self._plan, active, resting, recent, self._history)
         pairs, moved = matching.pairs, [list(matching.moved_from(number)) for number in range(len(self._parts))]
         samples, records = self._samples(pairs), []
-        for number, full in enumerate(usual_slots(self._plan)):
+        for number, slots in enumerate(usual_slots(self._plan)):
             part, queues, start = self._queues(number, matching, moved[number])
-            queued = queue_record(part, queues, self._epoch, start, full, [0] * len(full))
+            queued = queue_record(part, queues, self._epoch, start, slots, [0] * len(slots))
             places = [queue.place_of(mark) for queue, mark in zip(queues, start, strict=True)]
             if self._is_rest and queued["paced"]:
-                full = share_among_queues(queues, places, range(*queued["rounds"]), samples[number])
+                slots = share_among_queues(queues, places, range(*queued["rounds"]), samples[number])
             elif self._is_rest:
                 ends = [queue.place_of((self._epoch + 1) * queue.size) for queue in queues]
-                full = [end - place for end, place in zip(ends, places, strict=True)]
-            records.append(queued | {"slots": full, "left": sum(full)})
+                slots = [end - place for end, place in zip(ends, places, strict=True)]
+            records.append(queued | {"slots": slots, "left": sum(slots)})
         # A paced part whose rows go on in another would come back with a round that is long over.
-        gone = [*pairs.values(), *(old for olds in moved for old in olds if old["paced"])]
+        gone = [*pairs.values(), *(old for old_parts in moved for old in old_parts if old["paced"])]
         resting = [old for old in active + resting if old not in gone][:_MOST_RESTING]
         return order_record(self._number, self._is_rest, records, resting, self._history.stages)
 
     def _add_stage(self) -> list[EarlierPart]:
         """Put the stage into the history, part by part where those can be forgotten singly, and return its parts."""
-        stage, olds = self._stage, []
+        stage, old_parts = self._stage, []
         for number, part in enumerate(stage["parts"]):
             if is_scattered(stage):
                 name, place, kept = str(stage["change"]), number, stage
@@ -80,8 +80,10 @@ class DatasetChange:
                     "parts": [part | {"queues": record}],
                 }
             self._history.stages[name] = kept
-            olds.append({"stage": name, "part": place, "epoch": self._epoch, "paced": pace(part, stage["ordering"])[0]})
-        return olds
+            old_parts.append(
+                {"stage": name, "part": place, "epoch": self._epoch, "paced": pace(part, stage["ordering"])[0]}
+            )
+        return old_parts
 
     def _has_turns(self, old: EarlierPart) -> bool:
         """Return whether an old part may be in the middle of a round."""
@@ -99,9 +101,9 @@ class DatasetChange:
             saved = history.part(partner)["queues"]
             part = part | {"queues": saved | {"drawn_from": saved["rounds"][0]}}
             return part, load_queues(catalog, part, self._ordering, history), saved["reached"]
-        olds = [partner, *moved] if partner else moved
-        first = history.progress(olds[0]).first if paced and olds else self._epoch
-        predecessors = matching.predecessors(number, olds, first, paced=paced) if paced or self._is_rest else []
+        old_parts = [partner, *moved] if partner else moved
+        first = history.progress(old_parts[0]).first if paced and old_parts else self._epoch
+        predecessors = matching.predecessors(number, old_parts, first, paced=paced) if paced or self._is_rest else []
         salt = hash64(self._number, number) >> 32
         record = {"salt": salt, "paced": paced, "repeat": repeat, "drawn_from": first, "sources": predecessors}
         queues = load_queues(catalog, part := part | {"queues": record}, self._ordering, history)
@@ -124,7 +126,7 @@ class DatasetChange:
             return full
         before = [part["samples"] for part in stage["parts"]]
         planned = [part["queues"]["left"] if "queues" in part else part["samples"] for part in stage["parts"]]
-        paired = {number: self._olds.index(old) for number, old in pairs.items() if old in self._olds}
+        paired = {number: self._old_parts.index(old) for number, old in pairs.items() if old in self._old_parts}
         weights, old_weights = _shares(self._ordering, len(full)), _shares(stage["ordering"], len(before))
         is_same_mix = len(paired) == len(full) == len(before) and all(
             weights[number] == old_weights[old] for number, old in paired.items()
@@ -132,7 +134,7 @@ class DatasetChange:
         if not is_scattered(stage):
             left = planned
         elif is_same_mix or stage["legs"]:
-            delivered = self._history.delivered(self._olds[0]["stage"])
+            delivered = self._history.delivered(self._old_parts[0]["stage"])
             left = [slots - taken for slots, taken in zip(planned, delivered, strict=True)]
         else:
             left = [sum(planned) - sum(stage["cursors"])]

@@ -74,11 +74,11 @@ class ContinuedOrder:
             plan, usual = copy.copy(self._plan), self._plan.buckets
             pairs = list(zip(usual, spans_by_bucket(usual, self._queues, self._spans(epoch)), strict=True))
             if plan.blocks:
-                in_blocks = [QueueBlockSlots(slots, draws, plan.blocks) for slots, draws in pairs]
+                in_blocks = [QueueBlockSlots(slots, spans, plan.blocks) for slots, spans in pairs]
                 plan.buckets, plan.lane_planner = list(in_blocks), LanePlanner(in_blocks, plan.settings.seed)
             else:
                 key = partial(hash64, self.seed, epoch) if plan.settings.shuffle else lambda _: None
-                plan.buckets = [QueueSlots(slots, draws, key(slots.name)) for slots, draws in pairs]
+                plan.buckets = [QueueSlots(slots, spans, key(slots.name)) for slots, spans in pairs]
             self._plans = dict([*self._plans.items(), (epoch, plan)][-_KEPT_EPOCHS:])
         return plan
 
@@ -89,8 +89,8 @@ class ContinuedOrder:
         for slots, cursor in zip(self.plan(epoch).buckets, position.cursors, strict=True):
             assert isinstance(slots, QueueSlots | QueueBlockSlots)
             counts = slots.taken(cursor).tolist() if isinstance(slots, QueueSlots) else [0] * len(slots.spans)
-            for draw, count in zip(slots.spans, counts, strict=True):
-                taken[draw.part].append(count)
+            for queue_span, count in zip(slots.spans, counts, strict=True):
+                taken[queue_span.part].append(count)
         records = [
             queue_record(part, queues, epoch, *span, part_taken)
             for part, queues, span, part_taken in zip(self._parts, self._queues, spans, taken, strict=True)

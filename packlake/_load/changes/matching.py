@@ -73,7 +73,9 @@ class PartMatching:
             ):
                 yield old
 
-    def predecessors(self, number: int, olds: Sequence[EarlierPart], first: int, *, paced: bool) -> list[EarlierPart]:
+    def predecessors(
+        self, number: int, old_parts: Sequence[EarlierPart], first: int, *, paced: bool
+    ) -> list[EarlierPart]:
         """Return the predecessors of a part whose round `first` is to be the one that each of some old parts is in.
 
         Beside those parts, they are the older ones with turns of rows that left the dataset and have now come back.
@@ -85,18 +87,18 @@ class PartMatching:
             until = first + (rounds if paced else min(rounds, 1))
             return {"stage": old["stage"], "part": old["part"], "shift": progress.first - first, "until": until}
 
-        direct, active = [as_predecessor(old) for old in olds], list(self._in_same_lake(number, self._active))
+        direct, active = [as_predecessor(old) for old in old_parts], list(self._in_same_lake(number, self._active))
         with_past = [old for old in active if self._history.part(old).get("queues", {}).get("sources")]
-        with_past += [old for old in olds if old not in active]
+        with_past += [old for old in old_parts if old not in active]
         older = []
-        if with_past and not self._is_intact(number) and len(rows := self._rows_in_none(number, [*olds, *active])):
+        if with_past and not self._is_intact(number) and len(rows := self._rows_in_none(number, [*old_parts, *active])):
             older = self._older_predecessors(number, rows, list(map(as_predecessor, with_past)), first)
         return [predecessor for predecessor in direct if predecessor["until"] > first] + older
 
-    def _rows_in_none(self, number: int, olds: Sequence[EarlierPart]) -> Ints:
+    def _rows_in_none(self, number: int, old_parts: Sequence[EarlierPart]) -> Ints:
         """Return the rows of a part that had no candidate in any of these old parts."""
         is_new = np.ones(len(self._catalogs[number].selection), bool)
-        for old in {(old["stage"], old["part"]): old for old in olds}.values():
+        for old in {(old["stage"], old["part"]): old for old in old_parts}.values():
             catalog = self._history.catalog(old)
             has_candidate = np.zeros(len(catalog.selection) + 1, bool)
             has_candidate[catalog.candidates["row"]] = True
@@ -134,6 +136,6 @@ class PartMatching:
         before, part = self._history.part(old), self._parts[number]
         return bool(before["ids"] == part["ids"] and (before["entries"] == part["entries"] or "left_out" not in before))
 
-    def _in_same_lake(self, number: int, olds: Sequence[EarlierPart]) -> Iterator[EarlierPart]:
+    def _in_same_lake(self, number: int, old_parts: Sequence[EarlierPart]) -> Iterator[EarlierPart]:
         lake = self._parts[number]["selection"]["lake"]
-        return (old for old in olds if self._history.part(old)["selection"]["lake"] == lake)
+        return (old for old in old_parts if self._history.part(old)["selection"]["lake"] == lake)

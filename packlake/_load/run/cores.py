@@ -11,6 +11,9 @@ import torch
 from packlake._common.cores import cores_per_rank
 from packlake._load.plan.ranks import launcher_coordinates
 
+# Past this, threads mostly wait for the GIL.
+_MOST_THREADS = 16
+
 
 def ranks_on_this_machine() -> int:
     """Return how many ranks share this machine.
@@ -22,10 +25,6 @@ def ranks_on_this_machine() -> int:
         return max(1, int(stated))
     world_size = launcher_coordinates().world_size
     return min(world_size, torch.cuda.device_count() or world_size) if world_size > 1 else 1
-
-
-# Past this, threads mostly wait for the GIL.
-_MOST_THREADS = 16
 
 
 def default_threads(processes: int = 0) -> int:

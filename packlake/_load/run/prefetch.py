@@ -107,6 +107,7 @@ class ThreadedBatches:
         self._planner.submit(self._top_up, handed_over=0)
 
     def next(self) -> BatchResult | None:
+        """Return the next batch, or None at the end of the pass."""
         task = self._in_order.get()
         if not isinstance(task, _BatchTask):
             self._in_order.put(task)
@@ -118,6 +119,7 @@ class ThreadedBatches:
         return result
 
     def close(self) -> None:
+        """End the threads. A `next` that is waiting raises."""
         self._ended = True
         self._decoders.shutdown(wait=False, cancel_futures=True)  # this also ends requests that are being repeated
         self._planner.shutdown(cancel_futures=True)

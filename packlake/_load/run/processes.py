@@ -54,6 +54,7 @@ class SubprocessBatches:
         self._turns = cycle(range(processes))
 
     def next(self) -> BatchResult | None:
+        """Return the next batch, or None at the end of the pass."""
         with self._receiving:
             number = next(self._turns)
             child = self._children[number]
@@ -77,6 +78,7 @@ class SubprocessBatches:
         return answer
 
     def close(self) -> None:
+        """End the processes. A `next` that is waiting raises."""
         for child in self._children:
             child.process.kill()  # they hold nothing that needs to be put away
         with self._receiving:

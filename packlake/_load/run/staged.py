@@ -31,6 +31,7 @@ class StagedBatches:
         self._ready = deque(self._start() for _ in range((_IN_FLIGHT if stage else 1) + bool(collate)))
 
     def next(self) -> BatchResult | None:
+        """Return the next batch, or None at the end of the pass."""
         result = wait_for(self._ready[0])
         if result is None:
             return None
@@ -39,6 +40,7 @@ class StagedBatches:
         return result._replace(batch=self._stage.hand_over(result.batch)) if self._stage else result
 
     def close(self) -> None:
+        """End the threads. A `next` that is waiting raises."""
         self._supplier.close()
         self._taker.shutdown(cancel_futures=True)
         self._device_threads.shutdown(cancel_futures=True)

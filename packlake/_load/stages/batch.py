@@ -69,8 +69,7 @@ class BatchMaker:
         pictures = self._plan.reads_pixels + sum(bound.is_picture for bound in self._plan.columns.values())
         stored = job.samples.read_from["width"] @ job.samples.read_from["height"] // count if pictures else 0
         self._pixels_each = [
-            pictures * run_bucket.frames * (int(stored) + run_bucket.width * run_bucket.height)
-            for run_bucket, _ in self._runs
+            pictures * shape.frames * (int(stored) + shape.width * shape.height) for shape, _ in self._runs
         ]
         is_small = max(self._pixels_each) < _LIGHT_PIXELS and self._plan.tensor_bytes < _LIGHT_TENSOR_BYTES
         is_plain = not (self._output.transform or self._plan.audio)
@@ -99,8 +98,8 @@ class BatchMaker:
         """Deal with the samples that could not be read, and put the batch together."""
         failures = self._replace_failed() if self._faults else {}
         work = WorkTally()
-        for piece in self._tallies:
-            work.add(piece)
+        for tally in self._tallies:
+            work.add(tally)
         work.add({"batches": 1, "samples": len(self._samples), "failed": len(failures)})
         with work.timing("collate"):
             batch = self._collate(list(failures) if self._output.faults else []) if len(self._samples) else {}
