@@ -1,1 +1,1 @@
-"""The public handle to a lake, which may call on every room above it."""
+"""The public `Lake`, whose methods may call on every room above it."""

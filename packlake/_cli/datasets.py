@@ -9,8 +9,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from packlake._cli.options import params_option, tables_option, version_option
-from packlake._cli.output import pairs
+from packlake._cli.options import (
+    params_option,
+    tables_option,
+    version_option,
+)
 
 if TYPE_CHECKING:
     from packlake._lake.selections.mix import Mix
@@ -43,7 +46,7 @@ _OPTIONS = (
 
 
 def dataset_options(command: _Command) -> _Command:
-    """The command takes `source` and `**flags`, and hands both to `make_dataset`."""
+    """Give a command the argument `source` and the flags of a dataset, which it hands to `make_dataset`."""
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
@@ -89,7 +92,7 @@ def _build(
         recipe = TomlTable({"lake": source, **(defaults or {})})
     selection, arguments = read_recipe(recipe, given)
     if defaults and recipe.file is None and _only_tensors(selection):  # they take no size and no clips
-        arguments = {name: one for name, one in arguments.items() if name in given or name not in ("size", "clips")}
+        arguments = {name: value for name, value in arguments.items() if name in given or name not in ("size", "clips")}
     with recipe.at(), warnings.catch_warnings():
         if quiet:
             warnings.filterwarnings("ignore", "Each epoch leaves out|There is no caption")
@@ -104,24 +107,21 @@ def _only_tensors(selection: Selection | Mix) -> bool:
 
 
 def _settings(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the keys of a recipe that the flags replace."""
     from packlake._plan.buckets import Buckets
     from packlake._plan.captions import Captions
     from packlake._plan.clips import Clips
 
-    given = {name: value for name, value in flags.items() if value not in (None, ())}
+    given = {name: value for name, value in flags.items() if value is not None}
     if "size" in given and "buckets" in given:
         raise click.UsageError("--size and --buckets both set the size: give one of them.")
     if "fps" in given and "frames" not in given:
         raise click.UsageError("--fps goes with --frames.")
     settings: dict[str, Any] = {
-        name: given[name] for name in ("version", "subset", "size", "batch_size") if name in given
+        name: given[name] for name in ("version", "subset", "tables", "params", "size", "batch_size") if name in given
     }
     if "where" in given:
         settings["sql"] = given["where"]
-    if "tables" in given:
-        settings["tables"] = pairs("--table", given["tables"])
-    if "params" in given:
-        settings["params"] = pairs("--param", given["params"])
     if "buckets" in given:
         settings["size"] = Buckets(given["buckets"])
     if "frames" in given:
@@ -140,7 +140,7 @@ def _lengths(text: str) -> list[int]:
 
 def _weights(text: str) -> dict[str, float]:
     try:
-        named = (one.partition("=") for one in text.split(","))
+        named = (piece.partition("=") for piece in text.split(","))
         return {name.strip(): float(weight) if equals else 1.0 for name, equals, weight in named}
     except ValueError:
         raise click.UsageError(

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from packlake._common.replacing import replacing
-from packlake._errors import PacklakeError
+from packlake._errors import BadSample, PacklakeError
 
 
 class CsvListing:
-    """The CSV file that an option names, if it was given. Another file at that path is refused as this is made."""
+    """The CSV file that an option names, if it was given. Making one refuses a path that holds any other file."""
 
     def __init__(self, option: str, path: str | None, header: Sequence[str]) -> None:
         self._option, self._path, self._header = option, path, header
@@ -42,11 +42,10 @@ class CsvListing:
 
 def sql_text(sql: str) -> str:
     """Return the SQL that an argument holds, or that of the .sql file that it names."""
-    from packlake._errors import BadSample
-    from packlake._media.text import decode_text
-
     if not sql.lower().endswith(".sql"):
         return sql
+    from packlake._media.text import decode_text
+
     try:
         return decode_text(Path(sql).read_bytes())
     except (OSError, BadSample) as error:

@@ -19,7 +19,7 @@ from packlake._lake.edit.computations.writer import ComputedWriter
 from packlake._lake.index.arrays import has_text
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.schema import CAPTION_COLUMNS, SHOTS, has_shots, locator_fields
-from packlake._lake.selections.rows import BATCH_ROWS
+from packlake._lake.sql.memory import BATCH_ROWS
 from packlake._lake.store.storage import Storage
 from packlake._media.measures import HASH_BYTES, SKETCH_BYTES, VIDEO_FRAMES
 from packlake._plan.arrays import Ints

@@ -17,9 +17,9 @@ from packlake._export.values import as_list
 from packlake._lake.column_types import is_list, is_string
 from packlake._lake.local.threads import RequestThreads, SizedCall
 from packlake._lake.schema import BUILT_IN, CAPTION_COLUMNS, is_locator, visible
-from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.selections.selection import Selection
 from packlake._lake.sql.engine import connect
+from packlake._lake.sql.memory import BATCH_ROWS
 from packlake._lake.sql.references import connect_table, references_sql
 from packlake._lake.store.blobs import Locator, digest_and_checksum, open_blob
 from packlake._lake.store.byte_ranges import ABSENT, is_absent

@@ -2,8 +2,11 @@ import csv
 import io
 import json
 import os
+import re
 
-from fixtures import AWKWARD, column, lake_of, photo_folder, run_python, write
+from fixtures import AWKWARD, ROOT, column, lake_of, photo_folder, run_python, write
+
+from packlake._cli.commands import FOLDER_OF
 
 
 def test_exit_codes_of_ingest(cli, tmp_path):
@@ -19,7 +22,9 @@ def test_exit_codes_of_ingest(cli, tmp_path):
 
 
 def test_a_file_that_appears_during_an_ingest_is_not_replaced_by_its_listing(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("packlake._cli.commands.transfer.ingest._print", lambda *_: write(tmp_path, {"r.csv": "mine"}))
+    monkeypatch.setattr(
+        "packlake._cli.commands.transfer.ingest.print_report", lambda *_: write(tmp_path, {"r.csv": "mine"})
+    )
     cli("ingest", tmp_path / "lake", write(tmp_path / "in", {"a.jpg": 1}), "--rejected", tmp_path / "r.csv", code=1)
     assert [path.read_text() for path in tmp_path.iterdir() if path.is_file()] == ["mine"]
 
@@ -93,6 +98,25 @@ main(["shots", lake], standalone_mode=False)
 print("torch" in sys.modules)
 """
     assert run_python(script, tmp_path / "lake", AWKWARD / "images", AWKWARD / "videos").endswith("False\n")
+
+
+def test_a_plain_query_imports_only_what_it_runs(tmp_path):
+    lake_of(tmp_path, {"a.jpg": 0})
+    script = """
+import sys
+from packlake._cli import main
+main(["query", sys.argv[1], "SELECT count(*) FROM samples"], standalone_mode=False)
+print({"fsspec", "asyncio", "filelock", "pyarrow.compute", "pyarrow.parquet", "PIL", "polars"} & set(sys.modules))
+"""
+    script = "from packlake._cli.process import prepare_process; prepare_process('query')" + script
+    assert run_python(script, tmp_path / "lake").endswith("set()\n")
+
+
+def test_help_lists_every_command_under_the_task_of_its_folder(cli):
+    files = (ROOT / "packlake/_cli/commands").glob("*/[a-z]*.py")
+    assert {file.stem: file.parent.name for file in files} == FOLDER_OF
+    assert re.findall(r"^  (\w+) +[A-Z]", cli("--help").stdout, re.MULTILINE) == list(FOLDER_OF)
+    assert "query" in cli("qeury", code=2).stderr
 
 
 def test_short_commands_go_without_pandas(tmp_path):

@@ -20,9 +20,9 @@ from PIL import Image
 import packlake
 from packlake._ingest.find.files import File
 from packlake._ingest.link.parquet import RowGroupLinks
+from packlake._lake.local.filesystem import DISK
 from packlake._lake.store.byte_ranges import ByteRange, cut_from_span, stored_byte_range
 from packlake._lake.store.compressed import _varint
-from packlake._lake.store.storage import DISK
 
 ENCODINGS = ("PLAIN", "DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY")
 CODECS = ("none", "snappy", "zstd", "gzip", "brotli", "lz4")

@@ -77,7 +77,7 @@ def test_a_selection_replaces_those_of_earlier_versions_unless_they_are_in_use(t
     for number in range(3):
         lake.annotate(set={"n": str(number)})
         lake.select()
-    assert len(selections(folder)) == 2 and in_use._entry.exists()
+    assert len(selections(folder)) == 2 and in_use._result_path.exists()
 
 
 def test_the_least_recently_used_entries_go_when_there_are_too_many(folder, monkeypatch):

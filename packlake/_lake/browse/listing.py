@@ -14,8 +14,8 @@ import pyarrow as pa
 from packlake._errors import PacklakeError, listed
 from packlake._lake.browse.query import QueriedRows, Query, is_numeric
 from packlake._lake.column_names import find_column
-from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection
+from packlake._lake.sql.memory import BATCH_ROWS
 from packlake._lake.sql.quoting import guarded, quote
 from packlake._lake.sql.repeatable import is_plain_filter, repeatable_sql
 from packlake._lake.sql.selecting import check_unique, hide_cut_videos, keep_order

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from packlake._lake.derived.table import Revision
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
-from packlake._lake.selections.rows import BATCH_ROWS
+from packlake._lake.sql.memory import BATCH_ROWS
 from packlake._lake.store.locators import Locators, blank_locators
 
 # A key has 128 bits. Its high halves lie in a file of their own, so that a search touches few pages.

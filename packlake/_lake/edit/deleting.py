@@ -10,9 +10,8 @@ from packlake._lake.edit.locating import ArrowTables, as_condition, rows_by_file
 from packlake._lake.index.arrays import patch
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
-from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import connect
-from packlake._lake.sql.memory import with_enough_memory
+from packlake._lake.sql.memory import BATCH_ROWS, with_enough_memory
 from packlake._lake.store.storage import Storage
 
 # All else of a deleted sample is emptied, so that a later compact and vacuum leave only what ingest knows it again by.

@@ -10,16 +10,17 @@ import re
 import time
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import xxhash
 
 from packlake._errors import StorageFailure
 from packlake._lake.local import cache_folder
 from packlake._lake.local.retry import from_disk
+
+if TYPE_CHECKING:
+    from pyarrow.parquet import ColumnChunkMetaData
 
 OUR_FILE = re.compile(r"part-[0-9a-f]{32}(?:-(?P<checksum>[0-9a-f]{16}))?\.parquet")
 """The name of an index file that packlake wrote. Those of the first release have no checksum."""
@@ -96,6 +97,8 @@ def _check_pages(path: str, rows: int | None, with_statistics: bool) -> None:
 
     No checksum covers the footer, so that is compared with itself and with the values.
     """
+    import pyarrow.parquet as pq
+
     with pa.OSFile(path) as file:
         parquet, found = pq.ParquetFile(file, page_checksum_verification=True), 0
         for number in range(parquet.num_row_groups):
@@ -113,8 +116,10 @@ def _check_pages(path: str, rows: int | None, with_statistics: bool) -> None:
             raise DamagedFile("it does not hold the rows that it was written with")
 
 
-def _bounds_hold(chunk: pq.ColumnChunkMetaData, rows: pa.Table) -> bool:
+def _bounds_hold(chunk: ColumnChunkMetaData, rows: pa.Table) -> bool:
     """Tell whether a plain column's statistics cover its values. DuckDB leaves out whole row groups by them."""
+    import pyarrow.compute as pc
+
     stated = chunk.statistics
     if stated is None:
         return True

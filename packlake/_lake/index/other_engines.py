@@ -7,8 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 from packlake._errors import listed
 from packlake._lake.column_types import is_list
@@ -86,6 +84,9 @@ def why_unwritable(table: DeltaTable, schema: pa.Schema) -> str | None:
 
 def why_not_samples(paths: Iterable[str]) -> str | None:
     """Return what is wrong with the rows of these index files as samples. Delta keeps no column unique."""
+    import pyarrow.compute as pc
+    import pyarrow.parquet as pq
+
     ids: list[pa.Array] = []
     for path in paths:
         with pa.OSFile(path) as file:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from packlake._lake.index import checksums
 from packlake._lake.local import cache_folder
-from packlake._lake.store.byte_ranges import ByteRange, BytesLost, fetch
 from packlake._lake.store.storage import Storage
 
 REQUEST_BYTES = 16 << 20
@@ -59,6 +58,8 @@ class TableFile(NamedTuple):
         return cache_folder.result_path("index file", self.table_id, self.name)
 
     def _download(self, folder: Path) -> cache_folder.Facts:
+        from packlake._lake.store.byte_ranges import ByteRange, BytesLost, fetch
+
         copy = folder / self.name
         copy.parent.mkdir(parents=True, exist_ok=True)
         try:

@@ -20,7 +20,6 @@ from typing import Any
 
 import pyarrow as pa
 import xxhash
-from filelock import FileLock
 
 from packlake._common.version import __version__
 from packlake._errors import StorageFailure
@@ -101,6 +100,8 @@ def unusable(error: OSError) -> StorageFailure:
 
 
 def _fill(path: Path, write: Callable[[Path], Facts]) -> _Manifest:
+    from filelock import FileLock
+
     try:
         if (manifest := _read(path, may_read_all=False)) is None:
             with FileLock(path.with_suffix(".lock")):

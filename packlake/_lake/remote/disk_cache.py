@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
-from filelock import FileLock
 
 from packlake._errors import PacklakeError
 from packlake._lake.local import cache_folder
@@ -70,6 +69,8 @@ class DiskCache:
 
     def put(self, key: object, data: bytes) -> None:
         """Store `data` under `key`. Failures are ignored: a cache that cannot be written costs only speed."""
+        from filelock import FileLock
+
         path, size = self._path(key), _CHECK_BYTES + len(data)
         if size > self._limit:
             return

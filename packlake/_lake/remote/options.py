@@ -6,8 +6,6 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-import fsspec
-
 from packlake._errors import PacklakeError, did_you_mean, listed, without_url_secrets
 from packlake._lake.remote.secrets import redact
 
@@ -61,6 +59,8 @@ def store_of(url: str) -> str:
 
 def client_for(url: str, options: Options) -> tuple[Any, str]:
     """Return this process's fsspec client for a URL, and the URL's path in it. The options are for `STORES` only."""
+    import fsspec
+
     protocol = protocol_of(url)
     try:
         if protocol in STORES or protocol == HUB:
@@ -85,6 +85,8 @@ def client_for(url: str, options: Options) -> tuple[Any, str]:
 
 def _store_client(protocol: str, options: Options) -> Any:
     """Return the client for these options and the present AWS variables, which is made at the first call."""
+    import fsspec
+
     settings = _s3fs_settings(options) if protocol.startswith("s3") else dict(options)
     variables = sorted((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
     key = (os.getpid(), protocol, repr((settings, variables)))

@@ -22,8 +22,7 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
 from packlake._lake.local.flat_columns import ColumnWriter, map_column
 from packlake._lake.selections.row_writer import PICKED
-
-BATCH_ROWS = 65536
+from packlake._lake.sql.memory import BATCH_ROWS
 
 Columns = Iterable[str | pa.Field]
 """Names of columns. A field may ask for less of one, as those of `locator_fields` do."""

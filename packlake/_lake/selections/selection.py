@@ -1,15 +1,10 @@
-"""Selections and mixes of them."""
+"""Selections: rows of a lake that can be narrowed, repeated, balanced, and saved as a named subset."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import pyarrow as pa
-import xxhash
+from typing import TYPE_CHECKING, Any
 
 from packlake._errors import (
     PacklakeError,
@@ -25,11 +20,9 @@ from packlake._lake.frames import to_frame
 from packlake._lake.index.later import refuse_if_added_later
 from packlake._lake.index.snapshot import SUBSETS, Snapshot
 from packlake._lake.index.snapshot_reader import read_snapshot
-from packlake._lake.local import cache_folder
-from packlake._lake.schema import seen_schema, visible
-from packlake._lake.selections.binding import Tables, bind_for_selection, tables_as_arrow
-from packlake._lake.selections.rows import Rows
-from packlake._lake.sql.memory import with_enough_memory
+from packlake._lake.schema import visible
+from packlake._lake.selections.binding import bind_for_selection
+from packlake._lake.selections.selected_rows import SavedSubset, SelectedRows
 from packlake._plan.options import checked_options
 from packlake._plan.order.balance import Balance
 
@@ -37,50 +30,22 @@ if TYPE_CHECKING:
     import polars as pl
 
     from packlake._lake.sql.params import Params
-    from packlake._lake.sql.selecting import BaseRows
 
 
 MAX_REPEAT = 1_000_000
 
 
-class _Subset(NamedTuple):
-    """A named subset, as the base of a selection."""
-
-    name: str
-    listed_in: Snapshot
-    record: dict[str, Any]
-
-
-class Selection:
+class Selection(SelectedRows):
     """Some rows of one version of a lake, in a fixed order. Made by `Lake.select` or `Lake.subset`.
 
     `a - b` has the rows of `a` whose ids are not in `b`.
     """
 
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        sql: str | None,
-        tables: Tables,
-        base: Selection | _Subset | None = None,
-    ) -> None:
-        if sql is not None and not isinstance(sql, str):
-            raise PacklakeError(f"A selection is SQL text or None, not {sql!r}.")
-        self._snapshot, self._sql, self._tables, self._base = snapshot, sql, tables, base
-        self._repeat: float = 1.0
-        self._repeat_column: str | None = None
-        self._balance: Balance | None = None
-        self._options: dict[str, Any] = {}
-        inputs = [(name, _digest(table)) for name, table in sorted(tables.items())]
-        inputs += [("samples", _digest(base))] if base is not None else []
-        if "subset" in (sql or "").lower():
-            inputs += [(f"subset {name}", entry["file"]) for name, entry in snapshot.subsets.items()]
-        # Copies of a lake share their table id and may each go their own way, but never with the same file names.
-        self._key = ("selection", snapshot.table_id, sorted(snapshot.files), _columns(snapshot), sql, inputs)
-        self._rows  # noqa: B018 (mapped now, so that emptying the cache cannot hurt this process)
-
-    def __len__(self) -> int:
-        return len(self._rows)
+    # How a dataset uses the rows. The methods below set these on a copy, and never change them in place.
+    _repeat: float = 1.0
+    _repeat_column: str | None = None
+    _balance: Balance | None = None
+    _options: dict[str, Any] = {}  # noqa: RUF012
 
     def __repr__(self) -> str:
         lake = f"{self._snapshot.storage.root} at version {self._snapshot.version}"
@@ -127,7 +92,9 @@ class Selection:
 
         if self._options:
             raise PacklakeError("A subset holds rows, and no options of a dataset. Save it before calling .options().")
-        save_subset(self._snapshot, name, self._as_within().rows, self._subset_record(), check_flag("replace", replace))
+        save_subset(
+            self._snapshot, name, self._as_base_rows().rows, self._subset_record(), check_flag("replace", replace)
+        )
         return open_subset(read_snapshot(self._snapshot.storage), name)
 
     def repeat(self, times: float | str) -> Selection:
@@ -187,66 +154,10 @@ class Selection:
         changed._options = self._options | checked_options(options)
         return changed
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_rows"}
-
-    @cached_property
-    def _rows(self) -> Rows:
-        # After unpickling, this may be another machine. The same SQL on a later version replaces this entry.
-        series = self._snapshot.table_id, self._all_sql()
-        self._entry: Path = cache_folder.result_path(*self._key, series=series)
-        rows = with_enough_memory(Rows, self._snapshot, self._entry, self._write, series)
-        self._facts: cache_folder.Facts = rows.facts
-        return rows
-
-    def _write(self, folder: Path) -> dict[str, Any]:
-        from packlake._lake.sql.selecting import write_selection  # a rank that finds the file needs no DuckDB
-
-        return write_selection(folder, *self._query())
-
-    def _query(self) -> tuple[Snapshot, str | None, dict[str, pa.Table], BaseRows | None]:
-        """Return all that running the SQL takes."""
-        from packlake._lake.index.subsets import read_subset_rows
-        from packlake._lake.sql.selecting import BaseRows
-
-        if isinstance(base := self._base, _Subset):
-            within = BaseRows(
-                read_subset_rows(base.listed_in, base.name), base.record["columns"], base.record["excluded"]
-            )
-            return self._snapshot, self._sql, {}, within
-        return (
-            self._snapshot,
-            self._sql,
-            tables_as_arrow(self._sql, self._tables),
-            None if base is None else base._as_within(),
-        )
-
-    def _as_within(self) -> BaseRows:
-        from packlake._lake.sql.selecting import BaseRows
-
-        computed = self._rows.read(["id", *self._facts["computed"]])
-        return BaseRows(computed, self._facts["columns"], self._facts["excluded"])
-
-    def _all_sql(self) -> str | None:
-        """Return the SQL of every step that led to these rows, for people to read."""
-        if isinstance(self._base, _Subset):
-            return "\n".join(filter(None, [f"-- The subset {self._base.name}", self._base.record["sql"]]))
-        steps = [None if self._base is None else self._base._all_sql(), self._sql]
-        text = "\n-- Of those:\n".join(filter(None, steps))
-        for name, table in self._tables.items():
-            if isinstance(table, Selection):
-                text += f"\n-- {name}: " + (table._all_sql() or "all samples").replace("\n", "\n--   ")
-        return text or None
-
     def _subset_record(self) -> dict[str, Any]:
         """Return what a subset of these rows keeps beside them."""
         record = {"sql": self._all_sql(), "columns": self._facts["columns"], "excluded": self._facts["excluded"]}
         return record | {"repeat": self._repeat, "repeat_column": self._repeat_column, "balance": self._balance}
-
-    def _recorded(self) -> dict[str, Any]:
-        """Return where these rows came from, as JSON values."""
-        subset = {"subset": self._base.name} if isinstance(self._base, _Subset) else {}
-        return {"version": self._snapshot.version, "sql": self._all_sql(), **subset}
 
     def _used_as(self, other: Selection) -> Selection:
         """Take on the repeats, balance and options of another selection, and return this one."""
@@ -260,21 +171,17 @@ class Selection:
             return self
 
         def moved(table: Any) -> Any:
-            if isinstance(table, Selection) and not table._is_of_subset() and _same(table._snapshot, self._snapshot):
+            if (
+                isinstance(table, Selection)
+                and not table._is_of_subset()
+                and _is_same_version(table._snapshot, self._snapshot)
+            ):
                 return table._at_version(version)
             return table
 
         tables = {name: moved(table) for name, table in self._tables.items()}
         base = self._base._at_version(version) if isinstance(self._base, Selection) else self._base
         return Selection(read_snapshot(self._snapshot.storage, version), self._sql, tables, base)._used_as(self)
-
-    def _is_of_subset(self) -> bool:
-        return self._base._is_of_subset() if isinstance(self._base, Selection) else self._base is not None
-
-    def _why_empty(self) -> str:
-        from packlake._lake.selections.why_empty import explain_empty
-
-        return explain_empty(*self._query())
 
 
 def open_subset(snapshot: Snapshot, name: str) -> Selection:
@@ -284,26 +191,11 @@ def open_subset(snapshot: Snapshot, name: str) -> Selection:
     record = read_subset_record(snapshot, name)
     saved_at = read_snapshot(snapshot.storage, snapshot.subsets[name]["version"])
     saved_at.properties[SUBSETS] = snapshot.properties[SUBSETS]  # SQL that narrows it may name a younger subset
-    subset = Selection(saved_at, None, {}, _Subset(name, snapshot, record))
+    subset = Selection(saved_at, None, {}, SavedSubset(name, snapshot, record))
     subset._repeat, subset._repeat_column = record["repeat"], record["repeat_column"]
     subset._balance = record["balance"] and Balance(*record["balance"])
     return subset
 
 
-def _columns(snapshot: Snapshot) -> list[str]:
-    return [f"{field.name} {field.type}" for field in seen_schema(snapshot.schema)]
-
-
-def _same(one: Snapshot, other: Snapshot) -> bool:
-    return (one.storage.root, one.version) == (other.storage.root, other.version)
-
-
-def _digest(table: pa.Table | Selection | _Subset) -> str:
-    if isinstance(table, Selection):
-        return xxhash.xxh3_128_hexdigest(repr(table._key).encode())
-    if isinstance(table, _Subset):
-        return str(table.listed_in.subsets[table.name]["file"])
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table.combine_chunks())
-    return xxhash.xxh3_128_hexdigest(memoryview(sink.getvalue()))
+def _is_same_version(first: Snapshot, second: Snapshot) -> bool:
+    return (first.storage.root, first.version) == (second.storage.root, second.version)

@@ -4,11 +4,28 @@ from __future__ import annotations
 
 import re
 
-from packlake._errors import did_you_mean, listed
+from packlake._errors import PacklakeError, did_you_mean, listed
+from packlake._lake.index.later import refuse_if_added_later
+from packlake._lake.index.snapshot import Snapshot
+from packlake._lake.sql.memory import OutOfMemory
 
 _UNKNOWN_COLUMN = re.compile(
     r'(?:Referenced column|does not have a column named|Column) "?([^"\n]+?)"?(?: not found|\n|$)'
 )
+
+
+def is_disk_full(error: Exception) -> bool:
+    """Tell whether DuckDB has failed for want of room to spill to."""
+    return bool(re.search("No space left|quota exceeded|max_temp_directory_size", str(error)))
+
+
+def as_our_error(error: Exception, snapshot: Snapshot, columns: list[str]) -> PacklakeError:
+    """Return the error to raise in place of DuckDB's. `columns` are all that the SQL could have named."""
+    message = str(error)
+    if (unknown := _UNKNOWN_COLUMN.search(message)) and unknown[1] not in columns:
+        refuse_if_added_later(snapshot, unknown[1])
+    is_memory = re.search("Out of Memory Error|maximum total string size", message)
+    return (OutOfMemory if is_memory else PacklakeError)(_reword(message, columns))
 
 
 def _reword(message: str, columns: list[str]) -> str:

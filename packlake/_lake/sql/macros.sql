@@ -33,7 +33,7 @@ CREATE MACRO holdout(id, fraction) AS
 CREATE MACRO shuffle(id, seed := 0) AS
     ('0x' || left(md5('shuffle ' || seed::VARCHAR || ' ' || id::VARCHAR), 13))::BIGINT / 4503599627370496;
 
--- The two that follow depend on the lake, so engine.py creates them.
+-- The two that follow depend on the lake, so functions.py creates them.
 
 -- mentions(id, words)
 -- True if one of the sample's captions holds this text, in any letter case. It looks in every column of text whose name

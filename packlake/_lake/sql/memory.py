@@ -11,6 +11,8 @@ from packlake._errors import PacklakeError
 P = ParamSpec("P")
 T = TypeVar("T")
 
+BATCH_ROWS = 65536
+"""How many rows of the index are handled at a time, as a rule."""
 may_limit_memory = ContextVar("may_limit_memory", default=True)
 # So many fields of the largest size that ingest takes still fit into one Arrow array.
 _FEW_ROWS = 256

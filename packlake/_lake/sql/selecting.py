@@ -19,10 +19,9 @@ from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local.flat_columns import is_flat
 from packlake._lake.schema import SHOTS, has_shots, seen_schema, visible
 from packlake._lake.selections.row_writer import write_rows
-from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection, connect
 from packlake._lake.sql.lineage import unchanged_columns
-from packlake._lake.sql.memory import batch_rows, may_limit_memory
+from packlake._lake.sql.memory import BATCH_ROWS, batch_rows, may_limit_memory
 from packlake._lake.sql.quoting import guarded, quote
 from packlake._lake.sql.repeatable import is_row_by_row, repeatable_sql, sort_by_default
 from packlake._lake.sql.syntax import Node, as_statement, excluded_columns, output_columns, parse, to_sql, walk

@@ -1,4 +1,7 @@
-"""The files of one lake, in a folder or in object storage."""
+"""The files of one lake, in a folder or in object storage.
+
+A lake in a folder needs only `os`. fsspec, which brings asyncio and ssl with it, is imported where it is first used.
+"""
 
 from __future__ import annotations
 
@@ -10,14 +13,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from packlake._errors import PacklakeError, StorageFailure
 from packlake._lake.local import cache_folder
-from packlake._lake.local.disk import DISK, files_below
+from packlake._lake.local.disk import files_below, open_for_reading
 from packlake._lake.local.retry import from_disk
-from packlake._lake.remote.delta import ask_delta, delta_options
-from packlake._lake.remote.filesystem import filesystem_at
 from packlake._lake.remote.options import STORES, Options, protocol_of
 from packlake._lake.remote.secrets import StorageOptions, redact
 
@@ -35,13 +37,20 @@ def locate(path: object, storage_options: Options | None = None) -> tuple[Any, s
 
     Whatever is not a local file is behind a `RemoteFileSystem`, which retries its requests.
     """
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-        raise PacklakeError(f"Expected a path, not {path!r}.")
-    text = os.fspath(path)
-    if "://" not in text:
-        return DISK, os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
+    from packlake._lake.local.filesystem import DISK
+    from packlake._lake.remote.filesystem import filesystem_at
+
+    if "://" not in (text := _absolute(path)):
+        return DISK, text
     filesystem, path = filesystem_at(text, storage_options)
     return DISK if is_local(filesystem) else filesystem, path
+
+
+def _absolute(path: object) -> str:
+    """Return a local path in its absolute form, and a URL as it is."""
+    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+        raise PacklakeError(f"Expected a path, not {path!r}.")
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
 
 
 def is_local(filesystem: Any) -> bool:
@@ -77,7 +86,7 @@ class Storage:
         options = StorageOptions.of(storage_options)
         if protocol_of(str(lake)) != "file":
             return cls(_checked_url(str(lake)), options)
-        _, root = locate(lake)
+        root = locate(lake)[1] if "://" in str(lake) else _absolute(lake)
         if re.search(rf"/({'|'.join(STORES)}):/", root):
             raise PacklakeError(f"{lake} looks like a URL that has lost a slash. Pass it as text, not as a Path.")
         if found := re.search(r"\\|%[0-9a-fA-F]{2}", os.path.realpath(root).replace(os.sep, "/")):
@@ -92,15 +101,26 @@ class Storage:
     @property
     def filesystem(self) -> Any:
         """The lake's fsspec filesystem, under the retry policy."""
+        from packlake._lake.local.filesystem import DISK
+        from packlake._lake.remote.filesystem import filesystem_at
+
         return filesystem_at(self.root, self.options)[0] if self.is_remote else DISK
 
     def delta_options(self) -> dict[str, str] | None:
         """Return the `storage_options` that deltalake needs for this lake at this moment."""
-        return delta_options(self.root, self.options) if self.is_remote else None
+        if not self.is_remote:
+            return None
+        from packlake._lake.remote.delta import delta_options
+
+        return delta_options(self.root, self.options)
 
     def ask_delta(self, call: Callable[[], T]) -> T:
         """Run a call of deltalake, and repeat it while the store fails. Errors that are not the store's pass."""
-        return ask_delta(self.root, self.options, call) if self.is_remote else call()
+        if not self.is_remote:
+            return call()
+        from packlake._lake.remote.delta import ask_delta
+
+        return ask_delta(self.root, self.options, call)
 
     def redact(self, text: object) -> str:
         """Return a message without the credentials that it may quote."""
@@ -139,6 +159,8 @@ class Storage:
     def names(self, folder: str = "") -> list[str]:
         """Return the names of what a folder holds; none if it does not exist."""
         try:
+            if not self.is_remote:
+                return self.ask(lambda: os.listdir(self.path(folder)))
             paths = self.ask(partial(self.filesystem.ls, self.path(folder), detail=False))
         except FileNotFoundError:
             return []
@@ -156,11 +178,13 @@ class Storage:
 
     def open(self, name: str) -> BinaryIO:
         """Open a file for reading. On a store, each read is a request for exactly its bytes."""
-        return self.filesystem.open(self.path(name), "rb", **({"cache_type": "none"} if self.is_remote else {}))
+        path = self.path(name)
+        return self.filesystem.open(path, "rb", cache_type="none") if self.is_remote else open_for_reading(path)
 
     def read(self, name: str) -> bytes:
         """Return a whole file. Raises `FileNotFoundError` if it is missing."""
-        return self.ask(partial(self.filesystem.cat_file, self.path(name)))
+        path = self.path(name)
+        return self.ask(partial(self.filesystem.cat_file, path) if self.is_remote else Path(path).read_bytes)
 
     def draft(self, name: str) -> str:
         """Return where on this machine a new file lies until `sync`."""

@@ -18,8 +18,8 @@ from packlake._lake.index.arrays import patch, take_rows
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.local.threads import RequestThreads
-from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import connect
+from packlake._lake.sql.memory import BATCH_ROWS
 from packlake._lake.store.blobs import Blob, read_blob, read_byte_range
 from packlake._lake.store.storage import Storage
 from packlake._lake.store.videos import frame_index_of

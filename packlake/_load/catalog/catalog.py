@@ -122,7 +122,7 @@ class Catalog(MappedArray):
     def _result_key(self) -> tuple[object, ...]:
         selection, options = self.selection, self.options
         return (
-            selection._entry.name,
+            selection._result_path.name,
             ORDER_VERSION,
             options.size,
             options.clips,

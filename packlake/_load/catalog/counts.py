@@ -45,4 +45,4 @@ def count_rows(
         pa.default_memory_pool().release_unused()
         return {"count": total}
 
-    return cache_folder.fill(cache_folder.result_path(selection._entry.name, key, list(columns)), write)["count"]
+    return cache_folder.fill(cache_folder.result_path(selection._result_path.name, key, list(columns)), write)["count"]

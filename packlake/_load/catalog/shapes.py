@@ -94,7 +94,7 @@ class ShapeCatalog(Catalog):
     def _result_key(self) -> tuple[object, ...]:
         selection = self.selection
         settings = self.tensor_columns, selection._repeat_column, selection._balance, self._repairs
-        return selection._entry.name, ORDER_VERSION, *settings
+        return selection._result_path.name, ORDER_VERSION, *settings
 
     def _compute(self) -> tuple[NDArray[Any], cache_folder.Facts]:
         candidates, facts = super()._compute()

@@ -1,11 +1,12 @@
+"""The command `packlake dedupe`."""
+
 from __future__ import annotations
 
 import click
 
 import packlake
-from packlake._cli.commands.compute.measure import prefix_option, refuse_failures
-from packlake._cli.options import json_option, threads_option
-from packlake._cli.output import say, say_some, to_json
+from packlake._cli.options import json_option, prefix_option, threads_option
+from packlake._cli.output import fail_if_unreadable, print_json, say, say_unreadable
 from packlake._errors import counted
 
 
@@ -31,11 +32,11 @@ def dedupe(lake: str, by: str | None, threshold: float | None, prefix: str, thre
     """
     report = packlake.open(lake).dedupe(by=by, threshold=threshold, prefix=prefix, threads=threads)
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
-        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        say_unreadable(report.failed)
         first = f"{counted(report.measured, 'sample')} measured. " if report.measured else ""
         found = f"{counted(report.duplicates, 'duplicate')} in {counted(report.groups, 'group')}"
         hint = f' To leave them out, select "{report.columns[1]}".' if report.duplicates else ""
         say(f"{first}{found}, among {counted(report.samples, 'sample')}.{hint}")
-    refuse_failures(report.failed)
+    fail_if_unreadable(report.failed)

@@ -1,20 +1,18 @@
+"""The command `packlake measure`."""
+
 from __future__ import annotations
 
 import click
 
 import packlake
-from packlake._cli.options import json_option, ray_option, threads_option
-from packlake._cli.output import say, say_some, to_json
-from packlake._errors import PacklakeError, counted, listed
-
-prefix_option = click.option(
-    "--prefix", default="", metavar="TEXT", help="Put this before the new columns' names, if yours have the same."
+from packlake._cli.options import (
+    json_option,
+    prefix_option,
+    ray_option,
+    threads_option,
 )
-
-
-def refuse_failures(failed: dict[str, str]) -> None:
-    if failed:
-        raise PacklakeError(f"{counted(len(failed), 'sample')} could not be read. Run packlake verify.")
+from packlake._cli.output import fail_if_unreadable, print_json, say, say_unreadable
+from packlake._errors import counted, listed
 
 
 @click.command(short_help="Add sharpness, brightness, motion, borders and a perceptual hash.")
@@ -36,11 +34,11 @@ def measure(lake: str, prefix: str, threads: int | None, ray: str | None, as_jso
     """
     report = packlake.open(lake).measure(prefix=prefix, threads=threads, ray=ray)
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
-        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        say_unreadable(report.failed)
         before = f", {report.done_before:,} done before" if report.done_before else ""
         tensors = f", {counted(report.tensors, 'tensor')} left alone" if report.tensors else ""
         columns = f" Columns: {listed(report.columns)}." if report.measured or report.done_before else ""
         say(f"{counted(report.measured, 'sample')} measured{before}{tensors}.{columns}")
-    refuse_failures(report.failed)
+    fail_if_unreadable(report.failed)

@@ -1,11 +1,16 @@
+"""The command `packlake shots`."""
+
 from __future__ import annotations
 
 import click
 
 import packlake
-from packlake._cli.commands.compute.measure import refuse_failures
-from packlake._cli.options import json_option, ray_option, threads_option
-from packlake._cli.output import say, say_some, to_json
+from packlake._cli.options import (
+    json_option,
+    ray_option,
+    threads_option,
+)
+from packlake._cli.output import fail_if_unreadable, print_json, say, say_some, say_unreadable
 from packlake._errors import counted
 
 
@@ -42,9 +47,9 @@ def shots(
         where=where, min_seconds=min_seconds, max_seconds=max_seconds, redo=redo, threads=threads, ray=ray
     )
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
-        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        say_unreadable(report.failed)
         say_some(f"Left out of selections, for want of a shot of {min_seconds:g} s", report.without_shots)
         others = {"kept": report.kept, "removed": report.removed, f"under {min_seconds:g} s left out": report.too_short}
         others["left out as deleted before"] = report.deleted
@@ -53,4 +58,4 @@ def shots(
         say(f"{counted(report.videos, 'video')} cut: {counted(report.added, 'shot')} added{counts}.{before}")
         if report.other_lengths:
             say(f"{report.other_lengths:,} of those had other lengths. To replace their shots, add --redo.")
-    refuse_failures(report.failed)
+    fail_if_unreadable(report.failed)

@@ -1,11 +1,17 @@
+"""The command `packlake shrink`."""
+
 from __future__ import annotations
 
 import click
 
 import packlake
-from packlake._cli.options import json_option, ray_option, threads_option
-from packlake._cli.output import say, say_some, to_json
-from packlake._errors import PacklakeError, counted
+from packlake._cli.options import (
+    json_option,
+    ray_option,
+    threads_option,
+)
+from packlake._cli.output import fail_if_unreadable, print_json, say, say_unreadable
+from packlake._errors import counted
 
 
 @click.command(short_help="Store training-size copies of large images and videos.")
@@ -46,14 +52,13 @@ def shrink(
         size, name=name, quality=quality, where=where, trim_borders=trim_borders, threads=threads, ray=ray
     )
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
-        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        say_unreadable(report.failed)
         others = ("done_before", "not_smaller", "transparent", "tensors")
         counts = "".join(
             f", {getattr(report, what):,} {what.replace('_', ' ')}" for what in others if getattr(report, what)
         )
         sizes = f" ({decimal(report.original_bytes)} → {decimal(report.copy_bytes)})" if report.made else ""
         say(f'{counted(report.made, "copy", "copies")} made{sizes}{counts}. Use them with Dataset(…, media="{name}").')
-    if report.failed:
-        raise PacklakeError(f"{counted(len(report.failed), 'sample')} could not be read. Run packlake verify.")
+    fail_if_unreadable(report.failed)

@@ -1,11 +1,20 @@
+"""The command `packlake annotate`."""
+
 from __future__ import annotations
 
 from typing import Any
 
 import click
 
-from packlake._cli.options import json_option, params_option, tables_option
-from packlake._cli.output import pairs, say, say_some, to_json
+import packlake
+from packlake._cli.options import (
+    NamedValues,
+    json_option,
+    params_option,
+    parse_pairs,
+    tables_option,
+)
+from packlake._cli.output import print_json, say, say_some
 from packlake._errors import counted, listed
 
 
@@ -25,8 +34,8 @@ def annotate(
     lake: str,
     file: str | None,
     expressions: tuple[str, ...],
-    tables: tuple[str, ...],
-    params: tuple[str, ...],
+    tables: NamedValues,
+    params: NamedValues,
     drop: tuple[str, ...],
     as_json: bool,
     **options: Any,
@@ -39,18 +48,17 @@ def annotate(
       packlake annotate lake --set "caption=trim(caption)" --where "source = 'web'"
       packlake annotate lake --drop old_score
     """
-    import packlake
 
     report = packlake.open(lake).annotate(
         file,
-        set=pairs("--set", expressions) or None,
-        tables=pairs("--table", tables),
-        params=pairs("--param", params) or None,
+        set=parse_pairs("--set", expressions) or None,
+        tables=tables,
+        params=params,
         drop=drop,
         **options,
     )
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
         return
     if drop:
         say(f"Dropped {listed(report.columns)}. The lake is at version {report.version}.")

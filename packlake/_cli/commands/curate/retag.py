@@ -1,11 +1,20 @@
+"""The command `packlake retag`."""
+
 from __future__ import annotations
 
 from typing import Any
 
 import click
 
-from packlake._cli.options import confirm, json_option, params_option, tables_option, yes_option
-from packlake._cli.output import escape_controls, pairs, say, to_json
+import packlake
+from packlake._cli.options import (
+    confirm,
+    json_option,
+    params_option,
+    tables_option,
+    yes_option,
+)
+from packlake._cli.output import escape_controls, print_json, say, to_json
 from packlake._errors import counted
 
 _SHOWN_CHARACTERS = 300
@@ -36,13 +45,12 @@ def retag(lake: str, where: str | None, dry_run: bool, yes: bool, as_json: bool,
       packlake retag lake --add ohwx --first --remove "watermark, signature"
       packlake retag lake --text --replace "The image shows a" "A" --where "source = 'web'"
     """
-    import packlake
     from packlake._lake.edit.locating import matching_ids
     from packlake._lake.selections.binding import bind_sql
 
     opened = packlake.open(lake)
-    tables, params = pairs("--table", options.pop("tables")), pairs("--param", options.pop("params"))
-    (condition,), named = bind_sql(["true" if where is None else where], tables, params or None)
+    tables, params = options.pop("tables"), options.pop("params")
+    (condition,), named = bind_sql(["true" if where is None else where], tables, params)
     ids = matching_ids(opened._snapshot, condition, named)
     options |= {"replace": dict(options["replace"]), "column": options["column"] or None}
     options |= {"where": "SELECT id FROM shown", "tables": {"shown": ids}}  # not what matches after the question
@@ -56,7 +64,7 @@ def retag(lake: str, where: str | None, dry_run: bool, yes: bool, as_json: bool,
         confirm(f"Change {counts}?")
         report = opened.retag(**options)
     if as_json:
-        click.echo(to_json(vars(report) | {"examples": [one._asdict() for one in report.examples]}, indent=2))
+        print_json(vars(report) | {"examples": [example._asdict() for example in report.examples]})
     elif report.edit:
         say(f"{counted(report.changed, 'sample')} changed. The lake is at version {report.version}.")
         say(f"To take it back: packlake undo {lake} {report.edit}")

@@ -1,10 +1,18 @@
+"""The command `packlake subset`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.files import sql_text
-from packlake._cli.options import params_option, tables_option, version_option
-from packlake._cli.output import pairs, print_table, say
+from packlake._cli.options import (
+    NamedValues,
+    params_option,
+    tables_option,
+    version_option,
+)
+from packlake._cli.output import print_table, say
 from packlake._errors import counted
 
 
@@ -21,8 +29,8 @@ def subset(
     lake: str,
     name: str | None,
     where: str | None,
-    tables: tuple[str, ...],
-    params: tuple[str, ...],
+    tables: NamedValues,
+    params: NamedValues,
     version: str | None,
     replace: bool,
     remove: bool,
@@ -34,7 +42,6 @@ def subset(
       packlake subset lake train-v3 --where "aesthetic >= 5 AND NOT holdout(id, 0.1)"
       packlake query lake "id IN (FROM subset('train-v3'))"
     """
-    import packlake
     from packlake._lake.index.subsets import list_subsets
 
     if name is None and (where is not None or remove):
@@ -43,9 +50,7 @@ def subset(
         raise click.UsageError("--table, --param and --replace go with --where, and --remove without it.")
     opened = packlake.open(lake, version=version)
     if name is not None and where is not None:
-        chosen = opened.select(
-            sql_text(where), tables=pairs("--table", tables), params=pairs("--param", params) or None
-        )
+        chosen = opened.select(sql_text(where), tables=tables, params=params)
         saved = chosen.save(name, replace=replace)
         say(f'The subset "{name}" has {counted(len(saved), "sample")} of version {saved._snapshot.version}.')
     elif name is not None and remove:

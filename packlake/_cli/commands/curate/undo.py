@@ -1,11 +1,24 @@
+"""The command `packlake undo`."""
+
 from __future__ import annotations
 
 from dataclasses import asdict
 
 import click
 
-from packlake._cli.options import confirm, json_option, yes_option
-from packlake._cli.output import escape_controls, print_table, say, say_some, to_json
+import packlake
+from packlake._cli.options import (
+    confirm,
+    json_option,
+    yes_option,
+)
+from packlake._cli.output import (
+    escape_controls,
+    print_json,
+    print_table,
+    say,
+    say_some,
+)
 from packlake._errors import counted
 
 
@@ -24,7 +37,6 @@ def undo(lake: str, edit: str | None, only_list: bool, redo: bool, yes: bool, as
       packlake undo lake --list
       packlake undo lake
     """
-    import packlake
     from packlake._lake.edit.undoable.calls import find_edit, list_edits
     from packlake._lake.edit.undoable.records import EditLog
 
@@ -33,7 +45,7 @@ def undo(lake: str, edit: str | None, only_list: bool, redo: bool, yes: bool, as
     if only_list:
         rows = [row | {"time": f"{row['time']:%Y-%m-%d %H:%M:%S}"} for row in list_edits(snapshot, None).to_pylist()]
         if as_json:
-            click.echo(to_json(rows, indent=2))
+            print_json(rows)
         elif rows:
             print_table(list(rows[0]), [list(row.values()) for row in rows])
         else:
@@ -48,7 +60,7 @@ def undo(lake: str, edit: str | None, only_list: bool, redo: bool, yes: bool, as
         )
     report = opened.undo(found.name, redo=redo)
     if as_json:
-        click.echo(to_json(asdict(report), indent=2))
+        print_json(asdict(report))
         return
     say_some("Left as they are", [f"{clash.id}: {clash.reason}" for clash in report.clashes])
     left = f", {report.clashed:,} left" if report.clashed else ""

@@ -1,9 +1,12 @@
+"""The command `packlake info`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import version_option
-from packlake._cli.output import print_table, say, to_json
+from packlake._cli.output import print_json, print_table, say
 from packlake._errors import counted
 
 
@@ -20,17 +23,16 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
     """
     from rich.filesize import decimal
 
-    import packlake
     from packlake._export.origin import read_origin
     from packlake._lake.derived.table import list_caches
-    from packlake._lake.sql.querying import summarise
+    from packlake._lake.show.summary import summarise
 
     snapshot = packlake.open(lake, version=version)._snapshot
     summary = summarise(snapshot)
     summary["caches"] = list_caches(snapshot.storage)
     summary["exported_from"] = read_origin(snapshot.storage)
     if as_json:
-        click.echo(to_json(summary, indent=2))
+        print_json(summary)
         return
     files = {"pack": summary["packs"] - summary["linked_files"], "linked file": summary["linked_files"]}
     holders = " and ".join(counted(count, noun) for noun, count in files.items() if count) or "0 packs"
@@ -52,8 +54,10 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
         ),
     )
     say("")
-    own = [column for column in summary["columns"] if not column["built_in"]]
-    print_table(["column", "type", "filled"], ((column["name"], column["type"], column["filled"]) for column in own))
+    users_columns = [column for column in summary["columns"] if not column["built_in"]]
+    print_table(
+        ["column", "type", "filled"], ((column["name"], column["type"], column["filled"]) for column in users_columns)
+    )
     say("\nBuilt in: " + ", ".join(column["name"] for column in summary["columns"] if column["built_in"]))
     if summary["caches"]:
         say("")
@@ -67,5 +71,5 @@ def info(lake: str, version: str | None, as_json: bool) -> None:
 
 
 def _fields(dtypes: dict[str, str]) -> str:
-    """The one field of a function that returned no dict has no name of the user's."""
+    """Describe a cache's fields. The one field of a function that returned no dict has no name of the user's."""
     return ", ".join(dtype if name.startswith("_") else f"{name} ({dtype})" for name, dtype in dtypes.items())

@@ -1,3 +1,5 @@
+"""The command `packlake queries`."""
+
 from __future__ import annotations
 
 import click

@@ -1,3 +1,5 @@
+"""The command `packlake view`."""
+
 from __future__ import annotations
 
 import os
@@ -49,6 +51,6 @@ def view(lake: str, edit: bool, recipe: str | None, port: int | None, linked: bo
 
 
 def _has_desktop() -> bool:
-    """Over SSH a browser would open on the wrong screen, or take over the terminal."""
+    """Tell whether to open a browser. Over SSH it would open on the wrong screen, or take over the terminal."""
     screen = sys.platform in ("darwin", "win32") or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     return bool(screen) and sys.stdout.isatty() and "SSH_CONNECTION" not in os.environ

@@ -1,10 +1,12 @@
+"""The command `packlake cluster`."""
+
 from __future__ import annotations
 
 import click
 
 import packlake
 from packlake._cli.options import by_option, json_option
-from packlake._cli.output import say, to_json
+from packlake._cli.output import print_json, say
 from packlake._errors import counted, listed
 
 
@@ -24,7 +26,7 @@ def cluster(lake: str, by: str, k: int | None, name: str, seed: int, as_json: bo
     """
     report = packlake.open(lake).cluster(by, k=k, name=name, seed=seed)
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
         lacking = f"; {report.without_vector:,} without a vector got NULL" if report.without_vector else ""
         say(

@@ -1,3 +1,5 @@
+"""The command `packlake embed`."""
+
 from __future__ import annotations
 
 import warnings
@@ -6,11 +8,10 @@ from typing import Any
 import click
 
 import packlake
-from packlake._cli.commands.compute.measure import refuse_failures
-from packlake._cli.commands.train.derive import comma_separated, take_own_gpu
 from packlake._cli.files import sql_text
-from packlake._cli.options import json_option, ray_option
-from packlake._cli.output import say, say_some, to_json
+from packlake._cli.models import take_own_gpu
+from packlake._cli.options import comma_separated, json_option, ray_option
+from packlake._cli.output import fail_if_unreadable, print_json, say, say_unreadable
 from packlake._errors import counted, listed
 
 
@@ -55,10 +56,10 @@ def embed(
         warnings.filterwarnings("ignore", ".* could not be read and got no result")
         report = opened.embed(model, captions=columns, device=device, where=where and sql_text(where), **flags)
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
-        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        say_unreadable(report.failed)
         fits = f", {counted(report.fits_computed, 'caption fit')} computed" if report.fits_computed else ""
         say(f"{counted(report.computed, 'sample')} embedded, {report.done_before:,} done before{fits}.")
         say(f"Model: {report.model}. Columns: {listed(report.columns)}.")
-    refuse_failures(report.failed)
+    fail_if_unreadable(report.failed)

@@ -1,3 +1,5 @@
+"""The command `packlake nearest`."""
+
 from __future__ import annotations
 
 import click
@@ -5,7 +7,7 @@ import click
 import packlake
 from packlake._cli.files import sql_text
 from packlake._cli.options import by_option, json_option
-from packlake._cli.output import say, to_json
+from packlake._cli.output import print_json, say
 from packlake._errors import counted, listed
 
 
@@ -28,7 +30,7 @@ def nearest(lake: str, to: str | None, to_lake: str | None, by: str, name: str, 
         raise click.UsageError("Say what to compare with: --to SQL, --to-lake LAKE, or both.")
     report = packlake.open(lake).nearest(packlake.open(to_lake or lake).select(to and sql_text(to)), by=by, name=name)
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
         lacking = f"; {report.without_vector:,} without a vector got NULL" if report.without_vector else ""
         say(

@@ -1,3 +1,5 @@
+"""The command `packlake similar`."""
+
 from __future__ import annotations
 
 import json
@@ -6,9 +8,9 @@ import re
 import click
 
 import packlake
-from packlake._cli.commands.look.query import format_option, print_rows
 from packlake._cli.files import sql_text
 from packlake._cli.options import by_option, version_option
+from packlake._cli.rows import format_option, print_rows
 
 
 @click.command(short_help="List the samples that are most like one sample, vector or text.")

@@ -1,19 +1,17 @@
+"""The command `packlake derive`."""
+
 from __future__ import annotations
 
-import importlib
-import os
-import sys
-import traceback
 import warnings
-from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import click
 
+import packlake
 from packlake._cli.datasets import dataset_options, make_dataset
-from packlake._cli.options import json_option, ray_option
-from packlake._cli.output import escape_controls, say, say_some, to_json
+from packlake._cli.models import import_function, print_users_traceback, take_own_gpu
+from packlake._cli.options import comma_separated, json_option, ray_option
+from packlake._cli.output import fail_if_unreadable, print_json, say, say_unreadable, to_json
 from packlake._errors import PacklakeError, counted, listed
 
 
@@ -77,13 +75,12 @@ def derive(
     dataset = make_dataset(source, flags, defaults=defaults, **settings)
     if takes_pixels and not (dataset._plan.reads_pixels or dataset._plan.by_shape):
         dataset = make_dataset(source, flags, quiet=True, media="media", **settings)
-    import packlake
 
     take_own_gpu(device)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* could not be read and got no result")
-            found = _imported(module, attribute)
+            found = import_function(module, attribute)
             report = packlake.derive(
                 dataset,
                 found,
@@ -98,67 +95,16 @@ def derive(
                 gpus=gpus,
             )
     except PacklakeError as error:
-        _show_own_code(error)
+        print_users_traceback(error)
         raise
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
-        say_some("Could not be read", [f"{sample}: {reason}" for sample, reason in report.failed.items()])
+        say_unreadable(report.failed)
         noun = ("sample",) if on == "sample" else ("entry", "entries")
         use = f"Use them with Dataset(…, derived={to_json({name: revision})})."
         use = f"Columns: {listed(report.columns)}." if on == "sample" else use
         if report.changed:
             say(f"Changed since the last run: {'; '.join(f'{what} ({n:,})' for what, n in report.changed.items())}.")
         say(f"{counted(report.computed, *noun)} computed, {report.done_before:,} done before. {use}")
-    if report.failed:
-        raise PacklakeError(f"{counted(len(report.failed), 'sample')} could not be read. Run packlake verify.")
-
-
-def take_own_gpu(device: str | None) -> None:
-    """Under torchrun, make "cuda" mean this rank's GPU."""
-    import torch
-
-    if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdecimal() and torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-
-
-def comma_separated(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
-def _imported(module: str, attribute: str) -> Any:
-    """`module` is a name, looked for in the working folder first, or the path of a file."""
-    folder, name = (Path(module).parent, Path(module).stem) if module.endswith(".py") else (Path(), module)
-    file = folder / f"{name}.py"
-    if module.endswith(".py") and not file.is_file():
-        raise PacklakeError(f"There is no file {module}.")
-    sys.path.insert(0, str(folder.absolute()))
-    try:
-        found = importlib.import_module(name)
-    except Exception as error:
-        if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
-            raise PacklakeError(f'There is no module "{module}" here or on the PYTHONPATH.') from None
-        raise PacklakeError(f'Importing "{module}" raised {error!r}.') from error
-    origin = getattr(found, "__file__", None) or "built in"
-    if file.is_file() and file.resolve() != Path(origin).resolve():
-        raise PacklakeError(f'Python already has another module "{name}" ({origin}). Give {file} another name.')
-    try:
-        return reduce(getattr, attribute.split("."), found)
-    except AttributeError:
-        own = [key for key, value in vars(found).items() if getattr(value, "__module__", None) == name]
-        raise PacklakeError(f'The module {name} ({origin}) has no "{attribute}". It defines: {listed(own)}.') from None
-
-
-def _show_own_code(error: PacklakeError) -> None:
-    """A fault in the user's function cannot be found without its traceback."""
-    package = str(Path(__file__).parents[3])
-    frames = traceback.extract_tb(error.__cause__.__traceback__) if error.__cause__ else []
-    own = [
-        frame
-        for frame in frames
-        if not frame.filename.startswith((package, "<frozen")) and "importlib" not in frame.filename
-    ]
-    # A traceback from one of Ray's workers comes as a note.
-    notes = [note for one in (error.__cause__, error) for note in getattr(one, "__notes__", ())]
-    if text := "".join([*traceback.format_list(own), *notes]):
-        click.echo(escape_controls(text.rstrip()), err=True)
+    fail_if_unreadable(report.failed)

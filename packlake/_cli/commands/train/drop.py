@@ -1,7 +1,10 @@
+"""The command `packlake drop`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import confirm, yes_option
 from packlake._cli.output import say
 from packlake._errors import PacklakeError, counted, listed
@@ -21,7 +24,6 @@ def drop(lake: str, cache: str, revision: str | None, yes: bool) -> None:
     """
     from rich.filesize import decimal
 
-    import packlake
     from packlake._lake.derived.table import drop_cache, list_caches, revisions_named
 
     opened = packlake.open(lake)

@@ -1,3 +1,5 @@
+"""The command `packlake explain`."""
+
 from __future__ import annotations
 
 from collections import Counter
@@ -8,7 +10,7 @@ import click
 from packlake._cli.datasets import FIRST_LOOK, dataset_options, epoch_option, plan_dataset
 from packlake._cli.files import CsvListing
 from packlake._cli.options import json_option
-from packlake._cli.output import say, to_json
+from packlake._cli.output import print_json, say
 from packlake._errors import counted
 
 _SHOWN = 3
@@ -50,7 +52,7 @@ def explain(
     if as_json:
         fields = {name: value for name, value in vars(explanation).items() if not name.startswith("_")}
         fields["by"] = [{"value": value} | counts for value, counts in explanation.by.items()]
-        click.echo(to_json(fields | {"not_selected": counts[UNSELECTED]}, indent=2))
+        print_json(fields | {"not_selected": counts[UNSELECTED]})
         return
     say(explanation._text(examples))
     if counts[UNSELECTED]:

@@ -1,3 +1,5 @@
+"""The command `packlake preview`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -54,6 +56,7 @@ def preview(source: str, out: str, batches: int | None, epoch: int, **flags: Any
 
 
 def _check_free(out: Path) -> None:
+    """Refuse a path that is no PNG's, or at which lies anything but an earlier preview."""
     from PIL import Image
 
     if out.suffix.lower() != ".png":

@@ -1,3 +1,5 @@
+"""The command `packlake convert`."""
+
 from __future__ import annotations
 
 import os

@@ -1,12 +1,21 @@
+"""The command `packlake export`."""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
 import click
 
+import packlake
 from packlake._cli.files import sql_text
-from packlake._cli.options import json_option, params_option, tables_option, version_option
-from packlake._cli.output import pairs, say, to_json
+from packlake._cli.options import (
+    NamedValues,
+    json_option,
+    params_option,
+    tables_option,
+    version_option,
+)
+from packlake._cli.output import print_json, say
 from packlake._errors import counted, listed
 
 if TYPE_CHECKING:
@@ -47,7 +56,6 @@ def export(
       packlake export lake best --where "aesthetic >= 6" --to webdataset
       packlake export train.toml latents --to lake --no-media
     """
-    import packlake
     from packlake._export.samples import columns_to_export
     from packlake._lake.schema import BUILT_IN, visible
 
@@ -59,7 +67,7 @@ def export(
         source if selection is None else selection, destination, to=to, caches=caches, media=media, overwrite=overwrite
     )
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
         return
     entries = f" and {counted(report.cache_entries, 'cache entry', 'cache entries')}" * bool(caches or report.subsets)
     say(f"{counted(report.samples, 'sample')}{entries} ({report.bytes / 1e6:,.1f} MB) written to {destination}.")
@@ -75,14 +83,13 @@ def _selected(
     path: str,
     where: str | None,
     subset: str | None,
-    tables: tuple[str, ...],
-    params: tuple[str, ...],
+    tables: NamedValues,
+    params: NamedValues,
     version: str | None,
 ) -> Selection:
-    import packlake
 
     lake = packlake.open(path, version=version)
-    given: dict[str, Any] = {"tables": pairs("--table", tables), "params": pairs("--param", params) or None}
+    given: dict[str, Any] = {"tables": tables, "params": params}
     if subset is None:
         return lake.select(where and sql_text(where), **given)
     return lake.subset(subset) if where is None else lake.subset(subset).select(sql_text(where), **given)

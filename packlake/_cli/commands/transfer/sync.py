@@ -1,3 +1,5 @@
+"""The command `packlake sync`."""
+
 from __future__ import annotations
 
 import warnings
@@ -5,9 +7,14 @@ from typing import Any
 
 import click
 
-from packlake._cli.commands.transfer.ingest import as_plain, print_report
-from packlake._cli.options import json_option, ray_option, threads_option
-from packlake._cli.output import say, to_json
+import packlake
+from packlake._cli.ingest_report import as_plain, print_report
+from packlake._cli.options import (
+    json_option,
+    ray_option,
+    threads_option,
+)
+from packlake._cli.output import print_json, say
 from packlake._errors import PacklakeError, listed
 
 
@@ -29,15 +36,14 @@ def sync(lake: str, source: tuple[str, ...], as_json: bool, **options: Any) -> N
     Example:
       packlake sync lake
     """
-    import packlake
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* could not be synced")
         report = packlake.sync(lake, source=source or None, **options)
     if as_json:
-        lists = {name: [one._asdict() for one in getattr(report, name)] for name in ("failed", "without_files")}
-        lists["synced"] = [one._asdict() | {"report": as_plain(one.report)} for one in report.synced]
-        click.echo(to_json(vars(report) | lists, indent=2))
+        lists = {name: [finding._asdict() for finding in getattr(report, name)] for name in ("failed", "without_files")}
+        lists["synced"] = [finding._asdict() | {"report": as_plain(finding.report)} for finding in report.synced]
+        print_json(vars(report) | lists)
     else:
         for synced in report.synced:
             say(f"From {synced.location}:")

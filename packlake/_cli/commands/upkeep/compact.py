@@ -1,9 +1,12 @@
+"""The command `packlake compact`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import json_option
-from packlake._cli.output import say, to_json
+from packlake._cli.output import print_json, say
 from packlake._errors import PacklakeError, counted, listed
 
 
@@ -22,11 +25,10 @@ def compact(lake: str, rewrite_all: bool, adopt: bool, as_json: bool) -> None:
     Example:
       packlake compact lake
     """
-    import packlake
 
     report = packlake.open(lake).compact(rewrite_all=rewrite_all, adopt=adopt)
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     elif report.packs_written or report.index_files_written or report.cache_entries_dropped:
         if report.cache_entries_dropped:
             say(

@@ -1,9 +1,12 @@
+"""The command `packlake reindex`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import json_option
-from packlake._cli.output import say, say_some, to_json
+from packlake._cli.output import print_json, say, say_unreadable
 from packlake._errors import counted
 
 
@@ -17,13 +20,12 @@ def reindex(lake: str, as_json: bool) -> None:
     Example:
       packlake reindex lake
     """
-    import packlake
 
     report = packlake.open(lake).reindex()
     if as_json:
-        click.echo(to_json(vars(report), indent=2))
+        print_json(vars(report))
     else:
-        say_some("Could not be read", [f"{name}: {reason}" for name, reason in report.failed.items()])
+        say_unreadable(report.failed)
         say(f"{counted(report.samples, 'sample')} reindexed. The lake is at version {report.version}.")
     if report.failed:
         raise SystemExit(1)

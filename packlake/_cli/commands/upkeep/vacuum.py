@@ -1,9 +1,16 @@
+"""The command `packlake vacuum`."""
+
 from __future__ import annotations
 
 import click
 
-from packlake._cli.options import confirm, json_option, yes_option
-from packlake._cli.output import say, say_some, to_json
+import packlake
+from packlake._cli.options import (
+    confirm,
+    json_option,
+    yes_option,
+)
+from packlake._cli.output import print_json, say, say_some
 from packlake._errors import counted
 
 
@@ -29,7 +36,6 @@ def vacuum(lake: str, keep_days: float, dry_run: bool, yes: bool, as_json: bool)
     """
     from rich.filesize import decimal
 
-    import packlake
     from packlake._lake.upkeep.vacuum import abort_leftover_uploads
     from packlake._lake.upkeep.vacuum import vacuum as remove
 
@@ -51,7 +57,7 @@ def vacuum(lake: str, keep_days: float, dry_run: bool, yes: bool, as_json: bool)
     elif not dry_run:
         abort_leftover_uploads(opened._storage, keep_days)
     if as_json:
-        click.echo(to_json(vars(report) | {"dry_run": dry_run}, indent=2))
+        print_json(vars(report) | {"dry_run": dry_run})
     elif not report.files:
         say(f"There is nothing to remove: tagged versions and those of the last {keep_days:g} days are kept.")
     elif dry_run:

@@ -1,9 +1,12 @@
+"""The command `packlake verify`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import json_option, version_option
-from packlake._cli.output import say, to_json
+from packlake._cli.output import print_json, say
 from packlake._errors import PacklakeError, counted
 
 
@@ -20,14 +23,12 @@ def verify(lake: str, version: str | None, as_json: bool) -> None:
     """
     from rich.filesize import decimal
 
-    import packlake
-
     report = packlake.open(lake, version=version).verify()
     if as_json:
-        click.echo(to_json(vars(report) | {"damaged": [one._asdict() for one in report.damaged]}, indent=2))
+        print_json(vars(report) | {"damaged": [blob._asdict() for blob in report.damaged]})
     else:
-        for one in report.damaged:
-            say(f"{one.id}{'' if one.column == 'media' else f' ({one.column})'}: {one.reason}")
+        for blob in report.damaged:
+            say(f"{blob.id}{'' if blob.column == 'media' else f' ({blob.column})'}: {blob.reason}")
         for file, fault in report.damaged_files.items():
             say(f"{file}: {fault}")
         for note in report.notes:
@@ -36,8 +37,10 @@ def verify(lake: str, version: str | None, as_json: bool) -> None:
         checked = f"{counted(report.samples, 'sample')}{cached} ({decimal(report.bytes)}) of version {report.version}"
         say(f"Checked {checked}{'.' if report.damaged or report.damaged_files else ': all are sound.'}")
     if report.damaged:
-        count = len({one.id for one in report.damaged})
-        cures = {"run derive" if one.column.startswith("derived/") else "ingest the sources" for one in report.damaged}
+        count = len({blob.id for blob in report.damaged})
+        cures = {
+            "run derive" if blob.column.startswith("derived/") else "ingest the sources" for blob in report.damaged
+        }
         raise PacklakeError(
             f"{counted(count, 'sample is', 'samples are')} damaged. To heal, {' and '.join(sorted(cures))} again."
         )

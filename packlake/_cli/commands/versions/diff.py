@@ -1,9 +1,12 @@
+"""The command `packlake diff`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import json_option
-from packlake._cli.output import say, say_some, to_json
+from packlake._cli.output import print_json, say, say_some
 
 
 @click.command(short_help="Show what differs between two versions.")
@@ -18,11 +21,10 @@ def diff(lake: str, old: str, new: str | None, as_json: bool) -> None:
     Example:
       packlake diff lake before-cleanup
     """
-    import packlake
 
     changes = packlake.open(lake, version=new).diff(old)
     if as_json:
-        click.echo(to_json(changes.to_dicts(), indent=2))
+        print_json(changes.to_dicts())
         return
     groups = {change: changes.filter(change=change) for change in ("added", "removed", "changed")}
     for change, rows in groups.items():

@@ -1,9 +1,12 @@
+"""The command `packlake history`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.options import json_option, version_option
-from packlake._cli.output import print_table, to_json
+from packlake._cli.output import print_json, print_table
 
 
 @click.command(short_help="List a lake's versions.")
@@ -18,11 +21,10 @@ def history(lake: str, limit: int | None, version: str | None, as_json: bool) ->
     Example:
       packlake history lake --limit 10
     """
-    import packlake
 
     rows = packlake.open(lake, version=version).history(limit=limit).to_dicts()
     if as_json:
-        click.echo(to_json([row | {"time": row["time"].isoformat()} for row in rows], indent=2))
+        print_json([row | {"time": row["time"].isoformat()} for row in rows])
         return
     print_table(
         ["version", "time (UTC)", "command", "changes", "tags"],

@@ -1,7 +1,10 @@
+"""The command `packlake restore`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.output import say
 
 
@@ -15,7 +18,6 @@ def restore(lake: str, version: str) -> None:
     Example:
       packlake restore lake before-cleanup
     """
-    import packlake
 
     number = packlake.open(lake).restore(version)
     say(f"The lake is at version {number}, with the samples and columns of {version}.")

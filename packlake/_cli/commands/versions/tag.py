@@ -1,7 +1,10 @@
+"""The command `packlake tag`."""
+
 from __future__ import annotations
 
 import click
 
+import packlake
 from packlake._cli.output import print_table, say
 
 
@@ -17,7 +20,6 @@ def tag(lake: str, name: str | None, version: str | None, remove: bool) -> None:
     Example:
       packlake tag lake before-cleanup
     """
-    import packlake
 
     opened = packlake.open(lake, version=version)
     if name is not None:

@@ -18,9 +18,8 @@ from packlake._lake.edit.computations.columns import owner_of
 from packlake._lake.edit.locating import rows_by_file
 from packlake._lake.edit.widening import with_room_for
 from packlake._lake.index.edit import IndexEdit
-from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import Connection
-from packlake._lake.sql.memory import batch_rows
+from packlake._lake.sql.memory import BATCH_ROWS, batch_rows
 from packlake._lake.sql.quoting import quote
 
 

@@ -30,8 +30,9 @@ from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.files import read_index_file
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.index.snapshot_reader import is_lake, read_snapshot
-from packlake._lake.selections.rows import BATCH_ROWS, Rows
+from packlake._lake.selections.rows import Rows
 from packlake._lake.sql.engine import connect
+from packlake._lake.sql.memory import BATCH_ROWS
 from packlake._lake.sql.quoting import quote
 from packlake._lake.store.storage import Storage
 

@@ -37,8 +37,8 @@ from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
 from packlake._lake.local import cache_folder
-from packlake._lake.selections.rows import BATCH_ROWS
 from packlake._lake.sql.engine import connect
+from packlake._lake.sql.memory import BATCH_ROWS
 from packlake._lake.store.packs import SealedPack
 
 COMMIT_SECONDS = 60.0

@@ -6,15 +6,14 @@ import glob
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 
-import duckdb
 import pyarrow as pa
-from duckdb.func import FunctionNullHandling, PythonUDFType
+from duckdb import DuckDBPyConnection
 
 from packlake._lake.column_types import holds_floats
 from packlake._lake.index.checksums import checksum_in
 from packlake._lake.index.snapshot import Snapshot
-from packlake._lake.index.vectors import read_vectors
 from packlake._lake.schema import SHOTS, VIDEO_FLAGS, as_seen, has_shots, is_vector, visible
+from packlake._lake.sql.functions import create_function
 from packlake._lake.sql.quoting import literal, quote
 from packlake._lake.sql.views.caption_fits import digest_sql, fitted_columns
 from packlake._lake.sql.views.duplicates import dedupe_columns, find_successors
@@ -35,7 +34,7 @@ def computed_on_reading(schema: pa.Schema) -> list[str]:
 
 
 def create_samples_view(
-    db: duckdb.DuckDBPyConnection,
+    db: DuckDBPyConnection,
     view: str,
     snapshot: Snapshot,
     reveal: Sequence[str],
@@ -94,20 +93,20 @@ def create_samples_view(
     return list(dict.fromkeys([*paths, *patterns]))
 
 
-def _vector_reader(db: duckdb.DuckDBPyConnection, function: str, snapshot: Snapshot, stored: pa.Field) -> str:
+def _vector_reader(db: DuckDBPyConnection, function: str, snapshot: Snapshot, stored: pa.Field) -> str:
     """Create the function that reads a column's vectors, and return the SQL of that column.
 
     DuckDB leaves out the calls whose results no part of a query uses.
     """
+    from packlake._lake.index.vectors import read_vectors
+
     field = as_seen(stored)
     locator, result = db.from_arrow(pa.schema([stored, field.with_name("_seen")]).empty_table()).types
 
     def read(locators: pa.ChunkedArray) -> pa.ChunkedArray:
         return read_vectors(snapshot.storage, field, locators)
 
-    db.create_function(
-        function, read, [locator], result, type=PythonUDFType.ARROW, null_handling=FunctionNullHandling.SPECIAL
-    )
+    create_function(db, function, read, [locator], result)
     return f"{function}({quote(field.name)}) AS {quote(field.name)}"
 
 
