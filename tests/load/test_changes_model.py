@@ -185,7 +185,7 @@ def test_under_any_weights_no_row_comes_again_before_the_rest(select, data, in_b
             unchecked += given
             # An unchanged epoch shuffles its turns, and so does one in blocks.
             if shuffle != "blocks" or unpacked(step[2])["ended"]:
-                turns.check(unchecked if run.epochs.course else {})
+                turns.check(unchecked if run.epochs.continued_order else {})
                 unchecked = Counter()
             assert list(islice(Run(dataset, step[2]), 3)) == taken[count : count + 3]
         state = taken[steps - 1][2] if steps else run.state
