@@ -57,8 +57,8 @@ class Run:
                 samples = []
                 for rank in range(epoch.schedule.world_size):
                     (share,) = epoch.shares([step], rank)
-                    for part, entry, turn in epoch.plan.picks([share])[: share.fresh].tolist():
-                        samples.append((part, self.ids[part][entry].as_py(), turn))
+                    for part, candidate, turn in epoch.plan.picks([share])[: share.fresh].tolist():
+                        samples.append((part, self.ids[part][candidate].as_py(), turn))
                 yield epoch.number, samples, self.epochs.state(epoch.after(step))
             position = self.epochs[position.epoch + 1].start()
 
