@@ -74,29 +74,32 @@ def listed(names: Iterable[object], most: int = 12) -> str:
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    """`1 row`, `2,000 rows`."""
+    """Return a count with its noun, as in "1 row" and "2,000 rows"."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that suggests the closest known name, with a space in front; empty if none is close."""
+    """Return a sentence that suggests the closest known name, with a space in front, or "" if none is close."""
     by_lower = {other.lower(): other for other in known}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1, cutoff=0.7)
     return f' Did you mean "{by_lower[close[0]]}"?' if close else ""
 
 
 def check_choice(option: str, value: object, choices: Sequence[object]) -> None:
+    """Refuse an option's value unless it is one of `choices`."""
     if value not in choices:
         raise PacklakeError(f"{option}={value!r} is not known. Use one of: {listed(map(repr, choices))}.")
 
 
 def check_flag(option: str, value: object) -> bool:
+    """Return an option's value if it is True or False, and refuse any other."""
     if not isinstance(value, bool):
         raise PacklakeError(f"{option} must be True or False, not {value!r}.")
     return value
 
 
 def check_whole(option: str, value: object, least: int = 1) -> int:
+    """Return an option's value as an int, and refuse any but a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise PacklakeError(f"{option} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
@@ -114,6 +117,7 @@ def checked_index(index: Any, steps: int) -> int:
 
 
 def check_number(option: str, value: object, least: float = 0, most: float = math.inf) -> float:
+    """Return an option's value as a float, and refuse any but a finite number from `least` to `most`."""
     number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
     if not (math.isfinite(number) and least <= number <= most):
         span = f"from {least:g} to {most:g}" if math.isfinite(most) else f"of at least {least:g}"

@@ -41,7 +41,7 @@ _OPTIONS = (
     click.option("--frames", metavar="N,...", help="Clip lengths, as in 1,33,81. Images join when 1 is among them."),
     click.option("--fps", type=float, metavar="FPS", help="With --frames: pick frames at this rate."),
     click.option("--captions", metavar="COLUMN[=WEIGHT],...", help="As in long=0.7,caption=0.3."),
-    click.option("--batch-size", type=click.IntRange(1), metavar="N", help="Per rank."),
+    click.option("--batch-size", type=click.IntRange(1), metavar="N", help="The samples in a batch of each rank."),
 )
 
 

@@ -9,12 +9,14 @@ from typing import Protocol
 
 
 class Advance(Protocol):
+    """The function that moves a progress bar on by some items."""
+
     def __call__(self, done: int = 1) -> None: ...
 
 
 @contextmanager
 def progress_bar(title: str, count: Callable[[], int | None], shown: bool | None) -> Iterator[Advance]:
-    """Yields a function to call after each item, or with a number after several.
+    """Show a bar, and yield the function to call after each item, or with a number after several.
 
     With `shown=None` there is a bar only on a terminal.
     """

@@ -19,5 +19,6 @@ class _PandasRefuser:
     """An import finder that finds nothing, and ends the search for pandas."""
 
     def find_spec(self, name: str, *_: object) -> None:
+        """Raise for pandas, and leave every other module to the next finder."""
         if name == "pandas":
             raise ModuleNotFoundError(name=name)

@@ -25,13 +25,13 @@ def caption_columns(schema: pa.Schema) -> list[str]:
 
 
 def find_column(name: str, names: Iterable[str]) -> str | None:
-    """The existing spelling of a name. Delta and DuckDB both ignore letter case."""
+    """Return the spelling that a name has among `names`, if any. Delta and DuckDB both ignore letter case."""
     return next((other for other in names if other.lower() == name.lower()), None)
 
 
 def find_plain_column(name: object, schema: pa.Schema) -> str:
     """Return the spelling of a column that holds one text, number, flag or date for each row. Others are refused."""
-    plain = [one for one in visible(schema) if not pa.types.is_nested(schema.field(one).type)]
+    plain = [column for column in visible(schema) if not pa.types.is_nested(schema.field(column).type)]
     if found := find_column(str(name), plain):
         return found
     raise PacklakeError(
@@ -41,12 +41,12 @@ def find_plain_column(name: object, schema: pa.Schema) -> str:
 
 
 def clean_name(name: str) -> str:
-    """Without the backtick, which breaks Delta's own SQL, and without control characters or outer spaces."""
+    """Return a name without the backtick, which breaks Delta's SQL, and without control characters or outer spaces."""
     return re.sub(r"[`\x00-\x1f]", "_", unicodedata.normalize("NFC", name).strip())
 
 
 def user_column(name: str) -> str:
-    """The column that a user's field of this name goes to."""
+    """Return the column that a user's field of this name goes to."""
     if name.lower() in CAPTION_COLUMNS:
         return name.lower()
     taken = name.lower() in BUILT_IN or name.lower() == ROW_NUMBER

@@ -13,7 +13,10 @@ if TYPE_CHECKING:
 
 
 def to_frame(table: pa.Table) -> pl.DataFrame:
-    """Convert on the calling thread. Given a table, Polars uses its pool of threads, and hangs in a forked child."""
+    """Return an Arrow table as a Polars frame.
+
+    Convert on the calling thread. Given a table, Polars uses its pool of threads, and hangs in a forked child.
+    """
     import polars as pl
 
     for field in table.schema:

@@ -1,4 +1,4 @@
-"""The columns of the stored format, and the rules for users' columns."""
+"""The columns of the stored format, and the marks by which a column holds blobs, vectors or computed values."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ FILLS = b"packlake.fills"
 VECTOR = b"packlake.vector"
 """A column of locators with this mark is one of lists of numbers, which lie in packs. It is "float" or "double"."""
 TEXT_DIGEST_PREFIX = "_digest_of_"
-"""Begins the name of a hidden column that tells which text a computed value was made from; see sql/fits.py."""
+"""Begins the name of a hidden column that tells which text a computed value was made from; see caption_fits.py."""
 VECTOR_LENGTH = 64
 """A new column's lists of floats go to packs if they are this long on average."""
 
@@ -89,11 +89,12 @@ ROW_NUMBER = "file_row_number"
 
 
 def visible(schema: pa.Schema) -> list[str]:
+    """Return the names of the columns that users see. Hidden ones begin with an underscore."""
     return [name for name in schema.names if not name.startswith("_")]
 
 
 def is_locator(kind: pa.DataType) -> bool:
-    """True for a locator and for a list of them, in whichever of Arrow's equivalent types an engine has stored it."""
+    """Tell whether a type is a locator or a list of them, in whichever equivalent type an engine has stored it."""
     item = kind.value_type if is_list(kind) else kind
     return pa.types.is_struct(item) and {"start_frame", *item.names} == set(LOCATOR.names)
 
@@ -123,16 +124,17 @@ def locator_fields(column: str, *names: str) -> pa.Field:
 
 
 def has_mark(field: pa.Field, mark: bytes) -> bool:
+    """Tell whether a column's metadata has this key, such as `COMPUTED`."""
     return mark in (field.metadata or {})
 
 
 def has_shots(schema: pa.Schema) -> bool:
-    """True if the column `shots` is that of the command, so that a row with a value in it has been cut."""
+    """Tell whether the column `shots` is that of the command, so that a row with a value in it has been cut."""
     return SHOTS in schema.names and (schema.field(SHOTS).metadata or {}).get(COMPUTED_WITH) == SHOTS.encode()
 
 
 def is_vector(field: pa.Field) -> bool:
-    """True for a stored column whose locators stand for lists of numbers."""
+    """Tell whether a stored column's locators stand for lists of numbers."""
     return has_mark(field, VECTOR) and field.type == LOCATOR and field.metadata[VECTOR] in (b"float", b"double")
 
 
@@ -145,6 +147,7 @@ def as_seen(field: pa.Field) -> pa.Field:
 
 
 def seen_schema(schema: pa.Schema) -> pa.Schema:
+    """Return a stored schema with each column `as_seen`."""
     return pa.schema(map(as_seen, schema))
 
 
@@ -156,17 +159,17 @@ def with_vectors(schema: pa.Schema, name: str) -> pa.Schema:
 
 
 def is_long_list(value: object) -> bool:
-    """True for a value in Python that a column of vectors may hold. Packs do not repeat it beside the media."""
-    return isinstance(value, list) and len(value) >= VECTOR_LENGTH and any(isinstance(one, float) for one in value)
+    """Tell whether a column of vectors may hold this Python value. Packs do not repeat it beside the media."""
+    return isinstance(value, list) and len(value) >= VECTOR_LENGTH and any(isinstance(item, float) for item in value)
 
 
 def has_same_columns(first: pa.Schema, second: pa.Schema) -> bool:
-    """Compare names and types, both as they are stored and as they are seen."""
+    """Tell whether two schemas have the same names and types, both as stored and as seen."""
     return bool(first == second and seen_schema(first) == seen_schema(second))
 
 
 def with_column(schema: pa.Schema, name: str, kind: pa.DataType) -> pa.Schema:
-    """The schema with this column added, or with the type changed that it is seen in."""
+    """Return the schema with this column added, or with another type for it to be seen in."""
     if name in schema.names:
         old = schema.field(name)
         schema = schema.set(schema.get_field_index(name), as_seen(old).with_type(kind))
@@ -175,7 +178,7 @@ def with_column(schema: pa.Schema, name: str, kind: pa.DataType) -> pa.Schema:
 
 
 def describe_type(kind: pa.DataType) -> str:
-    """A type in the words of a message."""
+    """Return a type in the words of a message."""
     if is_list(kind):
         return f"list of {describe_type(kind.value_type)}"
     if kind == LOCATOR:
@@ -185,12 +188,12 @@ def describe_type(kind: pa.DataType) -> str:
 
 
 def blob_fields(schema: pa.Schema) -> list[pa.Field]:
-    """The columns that hold locators."""
+    """Return the columns that hold locators."""
     return [field for field in schema if is_locator(field.type) or field.name == "_frame_index"]
 
 
 def locators_in(table: pa.Table) -> Iterator[pa.StructArray]:
-    """All that a table holds, in pieces."""
+    """Yield all locators that a table holds, in pieces."""
     for field in blob_fields(table.schema):
         for chunk in table[field.name].chunks:
             values = chunk.flatten() if is_list(field.type) else chunk
@@ -198,6 +201,9 @@ def locators_in(table: pa.Table) -> Iterator[pa.StructArray]:
 
 
 def needed_frame_indexes(indexes: Iterable[dict[str, Any]], held: Iterable[Any]) -> list[dict[str, Any]] | None:
-    """Those that belong to a video among the values of a row's locator columns; of two for one video, the later."""
-    videos = {one["checksum"] for value in held for one in (value if isinstance(value, list) else [value]) if one}
-    return list({one["video"]: one for one in indexes if one["video"] in videos}.values()) or None
+    """Return those frame indexes of a row whose video is among `held`, the values of its locator columns.
+
+    Of two for one video the later counts.
+    """
+    videos = {blob["checksum"] for value in held for blob in (value if isinstance(value, list) else [value]) if blob}
+    return list({index["video"]: index for index in indexes if index["video"] in videos}.values()) or None

@@ -56,7 +56,7 @@ def test_null_counts_as_done_until_the_media_the_revision_or_the_value_changes(l
 
 def test_types_settle_and_widen_and_a_new_revision_leaves_nothing_of_the_old(lake, monkeypatch):
     monkeypatch.setattr(results_module, "COMMIT_SECONDS", 0)
-    monkeypatch.setattr(results_module, "_PIECE_TABLES", 1)
+    monkeypatch.setattr("packlake._lake.edit.computations.pending._PIECE_TABLES", 1)
     rows = not_done(lake)
     with job(lake) as results:
         results.add(rows[:1], {"a": pa.array([1], pa.uint8()), "boxes": pa.array([[]])})

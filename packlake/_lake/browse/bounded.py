@@ -36,22 +36,24 @@ _REMEDY = "Narrow it, or run it with `packlake query`, which has no limit."
 
 
 class QueryLimits(NamedTuple):
+    """The time and memory that one query may take."""
+
     seconds: float = 30
     megabytes: int = 2000
 
 
 class QueryRunner:
-    """Safe to call from many threads."""
+    """A few processes that run queries within limits. Many threads may call it at once."""
 
     def __init__(self, folder: Path, limits: QueryLimits) -> None:
         self._folder, self._limits = folder, limits
         self._turns = threading.Semaphore(_PROCESSES)
-        self._workers: set[_QueryProcess] = set()
+        self._processes: set[_QueryProcess] = set()
         self._idle: list[_QueryProcess] = []
 
     def prepare(self) -> None:
         """Start a process ahead of the first query."""
-        if not self._workers:
+        if not self._processes:
             self._idle.append(self._start())
 
     def run(
@@ -70,21 +72,22 @@ class QueryRunner:
         with self._turns:
             if unwanted():
                 raise ConnectionAbortedError
-            worker = self._take()
+            process = self._take()
             try:
-                answer = worker.ask((snapshot, within, job, arguments), unwanted)
+                answer = process.ask((snapshot, within, job, arguments), unwanted)
             except BaseException:
-                self._workers.discard(worker)
-                worker.end()
+                self._processes.discard(process)
+                process.end()
                 raise
-            self._idle.append(worker)
+            self._idle.append(process)
         if isinstance(answer, PacklakeError):
             raise answer
         return answer
 
     def close(self) -> None:
-        while self._workers:
-            self._workers.pop().end()
+        """End all processes."""
+        while self._processes:
+            self._processes.pop().end()
 
     def _take(self) -> _QueryProcess:
         try:
@@ -93,17 +96,20 @@ class QueryRunner:
             return self._start()
 
     def _start(self) -> _QueryProcess:
-        worker = _QueryProcess(self._folder / os.urandom(8).hex(), self._limits)
-        self._workers.add(worker)
-        return worker
+        process = _QueryProcess(self._folder / os.urandom(8).hex(), self._limits)
+        self._processes.add(process)
+        return process
 
 
 class _QueryProcess:
+    """One child process that runs queries, with the folder that they spill to."""
+
     def __init__(self, spill: Path, limits: QueryLimits) -> None:
         self._spill, self._limits, self._ready = spill, limits, False
         self._child = ChildProcess(_work, spill, limits, name="packlake-query", start_method="spawn")
 
     def ask(self, request: object, unwanted: Callable[[], bool]) -> Any:
+        """Send a request, and wait for its answer while it keeps to the limits and is wanted."""
         try:
             self._ready = self._ready or self._child.pipe.recv()
             self._child.pipe.send(request)
@@ -123,11 +129,12 @@ class _QueryProcess:
         raise ConnectionAbortedError
 
     def end(self) -> None:
+        """Kill the process, and remove what it has spilled."""
         self._child.end()
         shutil.rmtree(self._spill, ignore_errors=True)
 
     def _megabytes(self) -> float:
-        """Without mapped files. Only Linux tells; elsewhere DuckDB's own limit is all there is."""
+        """Return the process's memory without mapped files. Only Linux tells; elsewhere DuckDB's limit is all."""
         try:
             _, resident, shared, *_ = Path(f"/proc/{self._child.process.pid}/statm").read_text().split()
         except OSError:
@@ -140,6 +147,7 @@ def _too_large(limits: QueryLimits) -> PacklakeError:
 
 
 def _work(pipe: Pipe, spill: Path, limits: QueryLimits) -> None:
+    """Answer requests in the child process, each on a new connection, until the pipe closes."""
     settings = {
         "memory_limit": f"{limits.megabytes // 2}MB",  # from here on, sorts and joins spill to disk
         "temp_directory": str(spill),

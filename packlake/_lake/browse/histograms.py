@@ -32,30 +32,33 @@ Histogram = dict[str, Any]
 
 
 def histograms(db: Connection, query: Query, of_subset: bool) -> list[Histogram]:
-    """Each has `column`, `counts` and `missing`; and `values`, or `edges` (one more than counts) and their `unit`."""
-    source = QueriedRows(db, query.sql)
-    if not source.has_ids:  # the filters then choose the samples that the SQL reads
-        source = QueriedRows(db, "")
+    """Return the histograms of the columns in which a query's rows differ, or by which they are filtered.
+
+    Each has `column`, `counts` and `missing`; and `values`, or `edges` (one more than counts) and their `unit`.
+    """
+    queried = QueriedRows(db, query.sql)
+    if not queried.has_ids:  # the filters then choose the samples that the SQL reads
+        queried = QueriedRows(db, "")
     elif not of_subset:
-        hide_cut_videos(db, parse(db, as_statement(db, source.narrowed(query))))
-    filtered = [source.find(one.column) for one in query.filters]
-    columns = _columns(source, filtered)
-    values = [f"({source.condition(one)}) AS kept{n}" for n, one in enumerate(query.filters)]
+        hide_cut_videos(db, parse(db, as_statement(db, queried.narrowed(query))))
+    filtered = [queried.find(chosen.column) for chosen in query.filters]
+    columns = _columns(queried, filtered)
+    values = [f"({queried.condition(chosen)}) AS kept{n}" for n, chosen in enumerate(query.filters)]
     for n, column in enumerate(columns):
-        name, kind = as_written(column), source.types[column]
+        name, kind = as_written(column), queried.types[column]
         if kind != "BOOLEAN":
             finite = f"isfinite({name})" if kind in ("FLOAT", "DOUBLE") else "true"
-            values.append(f"CASE WHEN {finite} THEN {source.measure(column)} END AS number{n}")
+            values.append(f"CASE WHEN {finite} THEN {queried.measure(column)} END AS number{n}")
         if kind in ("BOOLEAN", "VARCHAR"):
             short = "true" if kind == "BOOLEAN" or column in _LABELS else f"strlen({name}) <= {_CHOICE_CHARACTERS}"
             values.append(f"CASE WHEN {short} THEN {name} END AS label{n}")
-    rows = f"SELECT {', '.join(values)} FROM {source.table([*columns, *filtered])}"
+    rows = f"SELECT {', '.join(values)} FROM {queried.table([*columns, *filtered])}"
     rows += f" WHERE {' AND '.join(['true', *query.conditions_on_id()])}"
     db.execute(f"CREATE TEMP TABLE _values AS FROM {guarded(rows)}")
     found = []
     for n, column in enumerate(columns):
         others = " AND ".join(["true", *(f"kept{at}" for at, other in enumerate(filtered) if other != column)])
-        kind = source.types[column]
+        kind = queried.types[column]
         if kind == "BOOLEAN" or column in _LABELS or (kind == "VARCHAR" and _holds_labels(db, n, column)):
             counted = _count_values(db, f"label{n}", others)
         else:
@@ -63,18 +66,18 @@ def histograms(db: Connection, query: Query, of_subset: bool) -> list[Histogram]
             counted = _count_ranges(db, f"number{n}", others, column) | {"unit": unit}
         if counted.pop("varies") or column in filtered:
             found.append({"column": column, **counted})
-    return sorted(found, key=lambda one: "values" in one)
+    return sorted(found, key=lambda histogram: "values" in histogram)
 
 
-def _columns(source: QueriedRows, filtered: Sequence[str]) -> list[str]:
-    """First what the SQL computes, then fractions, which are mostly scores."""
-    theirs = [name for name in source.types if name.lower() not in BUILT_IN]
-    usable = [name for name, kind in source.types.items() if is_numeric(kind) or kind in (*_TEXT_KINDS, "BOOLEAN")]
-    numbers = [name for name in theirs if is_numeric(source.types[name]) and not name.lower().endswith("_id")]
-    numbers = sorted(numbers, key=lambda name: (name in source.lake, "INT" in source.types[name]))[:_NUMBER_COLUMNS]
-    theirs.sort(key=lambda name: name in source.lake)
-    flags = [name for name in theirs if source.types[name] == "BOOLEAN"][:_FLAG_COLUMNS]
-    texts = [name for name in theirs if source.types[name] in _TEXT_KINDS][:_TEXT_COLUMNS]
+def _columns(queried: QueriedRows, filtered: Sequence[str]) -> list[str]:
+    """Return the columns to draw: first what the SQL computes, then fractions, which are mostly scores."""
+    theirs = [name for name in queried.types if name.lower() not in BUILT_IN]
+    usable = [name for name, kind in queried.types.items() if is_numeric(kind) or kind in (*_TEXT_KINDS, "BOOLEAN")]
+    numbers = [name for name in theirs if is_numeric(queried.types[name]) and not name.lower().endswith("_id")]
+    numbers = sorted(numbers, key=lambda name: (name in queried.lake, "INT" in queried.types[name]))[:_NUMBER_COLUMNS]
+    theirs.sort(key=lambda name: name in queried.lake)
+    flags = [name for name in theirs if queried.types[name] == "BOOLEAN"][:_FLAG_COLUMNS]
+    texts = [name for name in theirs if queried.types[name] in _TEXT_KINDS][:_TEXT_COLUMNS]
     return [name for name in dict.fromkeys([*numbers, *_SHAPES, *flags, *_LABELS, *texts, *filtered]) if name in usable]
 
 
@@ -97,7 +100,7 @@ def _count_values(db: Connection, value: str, others: str) -> Histogram:
     missing, shown = counts.pop(None, 0), list(counts)[:_CHOICES]
     return {
         "values": shown,
-        "counts": [counts[one] for one in shown],
+        "counts": [counts[label] for label in shown],
         "missing": missing,
         "more": len(counts) > _CHOICES,
         "varies": len(rows) > 1,
@@ -127,7 +130,7 @@ def _count_ranges(db: Connection, value: str, others: str, column: str) -> Histo
 
 
 def _edges(least: Decimal, most: Decimal, mean: float, whole: bool, column: str) -> list[float]:
-    """Round numbers, from at most `least` to above `most`. None for numbers so large that they are names."""
+    """Return round numbers from at most `least` to above `most`, or none for numbers so large that they are names."""
     if max(-least, most) >= _LARGEST:
         return []
     aspects = list(map(Decimal, _ASPECT_EDGES.split()))
@@ -138,7 +141,9 @@ def _edges(least: Decimal, most: Decimal, mean: float, whole: bool, column: str)
         edges = [Decimal(0), *(Decimal(step).scaleb(power) for power in range(first, 16) for step in (1, 2, 5))]
     else:
         wanted = max((most - least) / _BARS, abs(most) / 10**5 if not whole else Decimal(1), Decimal("1e-30"))
-        step = next(one for digit in (1, 2, 5, 10) if (one := Decimal(digit).scaleb(wanted.adjusted())) >= wanted)
+        step = next(
+            candidate for digit in (1, 2, 5, 10) if (candidate := Decimal(digit).scaleb(wanted.adjusted())) >= wanted
+        )
         start = (least / step).to_integral_value(ROUND_FLOOR) * step
         edges = [start + step * n for n in range(math.floor((most - start) / step) + 2)]
     kept = [pair for pair in pairwise(edges) if pair[1] > least and pair[0] <= most]
@@ -146,7 +151,7 @@ def _edges(least: Decimal, most: Decimal, mean: float, whole: bool, column: str)
 
 
 def _bar_of(value: str, edges: Sequence[float], first: int, stop: int) -> str:
-    """A binary search."""
+    """Return SQL for the number of the bar that a value lies in, found by a binary search."""
     if stop - first == 1:
         return str(first)
     middle = (first + stop) // 2

@@ -26,6 +26,8 @@ _CELL_CHARACTERS, _COMPUTED_COLUMNS = 1000, 16
 
 
 class TextTable(NamedTuple):
+    """The first rows of SQL that gives no ids, with each cell as text."""
+
     sql: str
     columns: list[str]
     numeric: list[bool]
@@ -46,20 +48,20 @@ def write_listing(
         order: if `samples` is a subset, its ids in order.
         inherited: the columns that were computed for that subset.
     """
-    source = QueriedRows(db, query.sql)
-    if not source.has_ids:
-        return _table(db, source, source.over_filtered_samples(query))
+    queried = QueriedRows(db, query.sql)
+    if not queried.has_ids:
+        return _table(db, queried, queried.over_filtered_samples(query))
     if query.clusters:
-        source = QueriedRows(db, sql := source.typical_of_clusters(query))
+        queried = QueriedRows(db, sql := queried.typical_of_clusters(query))
     else:
-        sql = source.narrowed(query)
+        sql = queried.narrowed(query)
     tree = parse(db, as_statement(db, sql))
     if order is None:
         hide_cut_videos(db, tree)
     else:
         keep_order(db, tree, order)
     statement = repeatable_sql(db, tree, keep_memory_limit=True)
-    computed = dict.fromkeys([*_computed(source), *(name for name in inherited if name in source.own)])
+    computed = dict.fromkeys([*_computed(queried), *(name for name in inherited if name in queried.given)])
     columns = ", ".join(["id::VARCHAR AS id", *map(_as_text, computed)])
     # More rows than the lake has are repeats or strays, and one of those is enough for the error.
     most = db.execute("SELECT count(*) + 1 FROM samples").fetchall()[0][0]
@@ -69,25 +71,26 @@ def write_listing(
             writer.write_batch(batch)
             if (most := most - batch.num_rows) <= 0:
                 break
-    if not is_plain_filter(source.tree):
+    if not is_plain_filter(queried.tree):
         _check_ids(db, read_listing(path))
     return sql
 
 
 def read_listing(path: Path) -> pa.Table:
+    """Map what `write_listing` has written."""
     return pa.ipc.open_file(pa.memory_map(str(path)).read_buffer()).read_all()
 
 
-def _computed(source: QueriedRows) -> list[str]:
-    """The columns that are not simply the lake's."""
+def _computed(queried: QueriedRows) -> list[str]:
+    """Return the columns of the SQL that are not simply the lake's."""
     given = set()
-    for node in walk(source.tree):
-        given |= {node.get("alias"), *(one.get("key") for one in node.get("replace_list") or ())}
+    for node in walk(queried.tree):
+        given |= {node.get("alias"), *(replaced.get("key") for replaced in node.get("replace_list") or ())}
     aliases = [name for name in given if isinstance(name, str)]
     return [
         name
-        for name in source.own
-        if name.lower() not in ("id", "media") and (find_column(name, aliases) or not find_column(name, source.lake))
+        for name in queried.given
+        if name.lower() not in ("id", "media") and (find_column(name, aliases) or not find_column(name, queried.lake))
     ][:_COMPUTED_COLUMNS]
 
 
@@ -97,10 +100,10 @@ def _check_ids(db: Connection, rows: pa.Table) -> None:
         raise PacklakeError(f"Some of these ids are no samples of this lake: {listed(row[0] for row in strays)}.")
 
 
-def _table(db: Connection, source: QueriedRows, sql: str) -> TextTable:
-    cells = ", ".join(map(_as_text, source.own))
+def _table(db: Connection, queried: QueriedRows, sql: str) -> TextTable:
+    cells = ", ".join(map(_as_text, queried.given))
     rows = db.execute(f"SELECT {cells} FROM {guarded(as_statement(db, sql))} LIMIT {TABLE_ROWS + 1}").fetchall()
-    return TextTable(sql, list(source.own), list(map(is_numeric, source.own.values())), rows)
+    return TextTable(sql, list(queried.given), list(map(is_numeric, queried.given.values())), rows)
 
 
 def _as_text(column: str) -> str:

@@ -57,6 +57,7 @@ class Query(NamedTuple):
 
     @property
     def asks_for_similar(self) -> bool:
+        """Whether the rows are found by their vectors."""
         return bool(self.like or (self.search_by and self.search))
 
     def candidates(self) -> Query:
@@ -83,27 +84,32 @@ def _keywords() -> set[str]:
 
 
 def is_numeric(kind: str) -> bool:
+    """Tell whether DuckDB's name of a type is that of numbers."""
     return bool(_NUMBER.fullmatch(kind))
 
 
 class QueriedRows:
-    """The rows of the SQL box. Each also has the lake's columns that the SQL leaves out."""
+    """The rows that the SQL box gives. Each also has the lake's columns that the SQL leaves out.
+
+    `given` has the columns of the SQL, `lake` those of `samples` and `types` both, each with its type.
+    """
 
     def __init__(self, db: Connection, sql: str) -> None:
         self._db, self._sql = db, sql.strip()
         self._statement = as_statement(db, self._sql)
         self.tree = parse(db, self._statement)
-        self.own = self._describe(guarded(self._statement))
+        self.given = self._describe(guarded(self._statement))
         self.lake = self._describe("samples")
-        self.types = self.own | {name: kind for name, kind in self.lake.items() if not find_column(name, self.own)}
+        self.types = self.given | {name: kind for name, kind in self.lake.items() if not find_column(name, self.given)}
         """Column → DuckDB's name of its type."""
 
     @property
     def has_ids(self) -> bool:
-        return find_column("id", self.own) is not None
+        """Whether the SQL gives samples, and not some other table."""
+        return find_column("id", self.given) is not None
 
     def measure(self, column: str) -> str:
-        """The number that a histogram shows for this column."""
+        """Return SQL for the number that a histogram shows for this column."""
         kind = self.types[column]
         if is_numeric(kind):
             return as_written(column)
@@ -111,23 +117,25 @@ class QueriedRows:
             return f"length({as_written(column)})"
         raise PacklakeError(f'Column "{column}" holds no numbers or text, so it has no range. Remove that filter.')
 
-    def condition(self, one: Filter) -> str:
-        column = self.find(one.column)
+    def condition(self, chosen: Filter) -> str:
+        """Return a filter as SQL."""
+        column = self.find(chosen.column)
         name = as_written(column)
-        if one.low is not None and one.high is not None:
-            return f"{self.measure(column)} >= {one.low!r} AND {self.measure(column)} < {one.high!r}"
+        if chosen.low is not None and chosen.high is not None:
+            return f"{self.measure(column)} >= {chosen.low!r} AND {self.measure(column)} < {chosen.high!r}"
         texts = [
             literal(value) if isinstance(value, str) else str(value).lower()
-            for value in one.values
+            for value in chosen.values
             if value is not None
         ]
         tests = [f"{name} IN ({', '.join(texts)})" if texts[1:] else f"{name} = {texts[0]}"] if texts else []
-        if None in one.values:
+        if None in chosen.values:
             is_real = self.types[column] in ("FLOAT", "DOUBLE")
             tests.append(f"isfinite({name}) IS NOT true" if is_real else f"{name} IS NULL")
         return f"({' OR '.join(tests)})" if tests[1:] else tests[0]
 
     def find(self, column: str) -> str:
+        """Return the spelling of a column to filter or sort by, or refuse it."""
         if found := find_column(column, self.types):
             return found
         raise PacklakeError(
@@ -136,15 +144,15 @@ class QueriedRows:
         )
 
     def table(self, needed: Iterable[str], statement: str | None = None) -> str:
-        """What follows FROM, with at least these columns."""
-        lacking = [as_written(name) for name in dict.fromkeys(needed) if name not in self.own]
+        """Return these rows as what follows FROM, with at least the `needed` columns."""
+        lacking = [as_written(name) for name in dict.fromkeys(needed) if name not in self.given]
         joined = f"\nJOIN (SELECT id, {', '.join(lacking)} FROM samples) USING (id)" if lacking else ""
         return self._as_subquery(statement or self._statement) + joined
 
     def narrowed(self, query: Query) -> str:
-        """The user's own text stays as it is wherever it can."""
+        """Return the SQL with the query's search, filters and order. The user's text stays as it is where it can."""
         conditions = [*query.conditions_on_id(), *map(self.condition, query.filters)]
-        needed = [self.find(one.column) for one in query.filters]
+        needed = [self.find(chosen.column) for chosen in query.filters]
         order = ""
         if query.sort == SHUFFLED:
             order = "\nORDER BY shuffle(id)"
@@ -158,7 +166,7 @@ class QueriedRows:
             conditions[:0] = [_bracketed(without_where(self._sql).strip())] if self._sql else []
             if not order:
                 return " AND ".join(conditions)
-        elif order or not any(one["type"].startswith("ORDER") for one in self.tree.get("modifiers", ())):
+        elif order or not any(node["type"].startswith("ORDER") for node in self.tree.get("modifiers", ())):
             start = f"SELECT * FROM {self.table(needed)}"
         else:  # a selection is sorted by id unless its outermost query says otherwise
             tree = sort_by_id(self._db, parse(self._db, self._statement))

@@ -26,9 +26,10 @@ class SampleLookup:
         self.ids = self.rows.ids()
 
     def take(self, ids: Sequence[str], columns: Sequence[str]) -> list[dict[str, Any]]:
+        """Return some columns of these samples. It is quickest for ids that follow each other."""
         places: list[int] = []
-        for one in ids:
-            places.append(self._place(one, places[-1] + 1 if places else 0))
+        for sample_id in ids:
+            places.append(self._place(sample_id, places[-1] + 1 if places else 0))
         return self.rows.take(places, columns) if places else []
 
     def whole(self, sample_id: str) -> dict[str, Any]:

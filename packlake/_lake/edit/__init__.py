@@ -1,1 +1,1 @@
-"""Changing the index's columns and rows. No pack is touched."""
+"""Changing the index's columns and rows. Stored media is never rewritten."""

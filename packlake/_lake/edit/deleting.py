@@ -1,4 +1,4 @@
-"""Deleting samples, setting columns from SQL, and dropping columns. No pack is touched."""
+"""Deleting samples. Each leaves a tombstone, by which ingest knows not to take it in again."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ def tombstone_values(columns: pa.Schema, count: int) -> pa.Table:
 
 
 def delete(storage: Storage, where: str, tables: ArrowTables) -> DeleteReport:
+    """Make tombstones of the samples that a condition or a SELECT keeps, in one commit."""
     index, report = IndexWriter(storage), DeleteReport()
 
     def prepare(edit: IndexEdit) -> None:

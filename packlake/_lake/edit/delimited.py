@@ -24,12 +24,16 @@ _FILE_NAME = re.compile(r'[^"]*\w\.[a-zA-Z][a-zA-Z\d]{1,4}\s*')
 
 
 class NoSuchColumn(BadSample):
+    """No row of a delimited file has the wanted name. `names` are those of its likely header."""
+
     def __init__(self, names: list[str]) -> None:
         super().__init__(f"its columns are {listed(names)}")
         self.names = names
 
 
 class Header(NamedTuple):
+    """The header row of a delimited file, and the delimiter under which it was found."""
+
     delimiter: str
     names: list[str]
     line: int
@@ -37,7 +41,7 @@ class Header(NamedTuple):
 
 
 def guard_formula(text: str) -> str:
-    """An apostrophe in front keeps a spreadsheet from running the text. `read_delimited` takes it off again."""
+    """Put an apostrophe before text that a spreadsheet would run. `read_delimited` takes it off again."""
     return "'" + text if re.match(_FORMULA, text) else text
 
 
@@ -51,7 +55,7 @@ def read_delimited(text: str, header_has: Collection[str] | None) -> pa.Table:
 
 
 def find_header(lines: Iterable[str | None], header_has: Collection[str] | None) -> Header:
-    """Of the delimiters under which a row has one of the names `header_has`, take the one that gives most columns."""
+    """Return the first row with one of the names `header_has`, under the delimiter that gives most columns."""
     head = [(line or "")[: 1 << 20] for line in islice(lines, _HEADER_WITHIN_LINES)]
     wanted = {_plain(name) for name in header_has or ()}
     found = []
@@ -127,7 +131,7 @@ def split_rows(lines: Iterable[str | None], delimiter: str) -> Iterator[tuple[in
 
 
 class _Quotes:
-    """Splits the lines that have quotes."""
+    """A splitter for the lines that have quotes."""
 
     def __init__(self, delimiter: str) -> None:
         self._delimiter, end = delimiter, re.escape(delimiter)

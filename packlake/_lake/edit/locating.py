@@ -18,6 +18,7 @@ ArrowTables = Mapping[str, pa.Table]
 
 
 def matching_ids(snapshot: Snapshot, where: str, tables: ArrowTables) -> pa.Table:
+    """Return the sorted ids of the samples that a condition or a SELECT keeps."""
     with connect(snapshot, tables, frugal=True) as db:
         return db.sql(f"SELECT id FROM samples WHERE {as_condition(db, where)} ORDER BY id").to_arrow_table()
 
@@ -36,7 +37,7 @@ def as_condition(db: Connection, where: object) -> str:
 
 
 def rows_by_file(changes: pa.RecordBatchReader) -> Iterator[tuple[str, pa.Table]]:
-    """Gather a stream that is sorted by `_file`."""
+    """Yield each index file's name with its rows, from a stream that is sorted by `_file`."""
     current = ""
     pieces: list[pa.RecordBatch] = []
     for batch in changes:

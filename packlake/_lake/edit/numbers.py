@@ -1,4 +1,4 @@
-"""Which columns of text hold numbers or true/false, and their values."""
+"""Telling which columns of text hold numbers or true/false, and converting them."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ _FORMS = {
 
 
 class CellSurvey:
-    """Sees a column's cells a batch at a time, and then settles on one type for all of them."""
+    """A survey of a column's cells, which sees them a batch at a time and then settles on one type for all."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -46,6 +46,7 @@ class CellSurvey:
         self.type, self._form = pa.string(), ""
 
     def see(self, cells: pa.ChunkedArray) -> None:
+        """Count the forms that these cells are written in."""
         self._counts["filled"] += len(cells) - cells.null_count
         cells = cells.drop_null()
         # Only short cells can be numbers, and captions are not worth a dozen searches.
@@ -100,7 +101,10 @@ class CellSurvey:
         return numbers, {place: not_a_number(self._name, cells[place].as_py()) for place in misfits}
 
     def _question_thousands(self, form: str, notes: list[str]) -> None:
-        """Beside whole numbers, 1.234 may be a German 1234. 1.200 is no usual decimal there: that is written 1.2."""
+        """Refuse or note numbers whose comma or point could mark thousands.
+
+        Beside whole numbers, 1.234 may be a German 1234. 1.200 is no usual decimal there: that is written 1.2.
+        """
         counts = self._counts
         if form == "whole" or counts["small"] + counts["grouped"] + counts[f"thousands by {form}"] < counts[form]:
             return
@@ -150,6 +154,7 @@ def number_in(name: str, text: str) -> int | float | None:
 
 
 def not_a_number(name: str, cell: str) -> str:
+    """Return the reason for refusing a cell in a column of numbers."""
     return f'"{name}" holds numbers, and {cell[:60]!r} is not written like them; mend or empty that cell'
 
 
@@ -167,6 +172,6 @@ def _tidied(cells: pa.ChunkedArray) -> tuple[pa.ChunkedArray, int]:
 
 
 def _as_numbers(values: pa.ChunkedArray, form: str, kind: pa.DataType) -> pa.ChunkedArray:
-    """Values of another form become null."""
+    """Convert the values that are written in this form. Those of another become null."""
     fitting = pc.if_else(pc.match_substring_regex(values, _FORMS[form]), values, None)
     return pc.replace_substring(pc.utf8_ltrim(fitting, "+"), ",", ".").cast(kind)

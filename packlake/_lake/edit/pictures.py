@@ -76,13 +76,14 @@ def tensor_blob(value: Any) -> Blob:
 
 
 class ColumnPacks:
-    """Puts the blobs of columns into packs. Equal bytes are stored once."""
+    """The packs for the pictures and tensors of columns. Equal bytes are stored once."""
 
     def __init__(self, storage: Storage) -> None:
         self._packs, self._placed = PackWriter(storage, splits=True), dict[bytes, Locator]()
 
     @property
     def size(self) -> int:
+        """The bytes that have been added to the packs."""
         return self._packs.size
 
     def add(self, blob: Blob | None, column: str, sample_id: str | None = None) -> Locator | None:
@@ -97,6 +98,7 @@ class ColumnPacks:
         return self._packs.sealed
 
     def discard(self) -> None:
+        """Remove the packs, when no commit will name them."""
         self._packs.discard()
 
 
@@ -141,7 +143,10 @@ def _colours(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _in_ratio_of(picture: Image.Image, size: Size) -> Image.Image:
-    """Lengthen one side. Grey levels that are whole numbers may be classes, so they are not blended."""
+    """Return a picture in the ratio of `size`.
+
+    Lengthen one side. Grey levels that are whole numbers may be classes, so they are not blended.
+    """
     stretch = picture.width * size[1] / (picture.height * size[0])
     if 1 / _MOST_STRETCH <= stretch <= _MOST_STRETCH and not has_swapped_ratio(picture.size, size):
         return picture

@@ -124,8 +124,8 @@ def follow_videos(edit: IndexEdit) -> int:
     videos, staying = pa.concat_tables(cut).combine_chunks(), pa.concat_arrays([*deleted, rejoined])
     for file, rows in _index_rows(edit.snapshot):
         # Other shots came with an export or from another lake, and their video need not have come too.
-        is_own = pc.or_(rows["cut_as"].is_valid(), pc.and_not(rows["is_deleted"], rows["is_ingested"]))
-        shots = rows.filter(pc.and_(rows["of"].is_valid(), is_own))
+        was_cut_here = pc.or_(rows["cut_as"].is_valid(), pc.and_not(rows["is_deleted"], rows["is_ingested"]))
+        shots = rows.filter(pc.and_(rows["of"].is_valid(), was_cut_here))
         owners = videos["id"].take(pc.index_in(shots["of"], videos["cut_as"]))
         is_gone = pc.and_not(owners.is_null(), pc.is_in(shots["of"], staying))
         changes.removed[file] += shots["row"].filter(is_gone).to_pylist()
@@ -173,6 +173,7 @@ class _Changes:
         self.removed: dict[str, list[int]] = defaultdict(list)
 
     def write(self, edit: IndexEdit) -> None:
+        """Rewrite the index files that have changes."""
         for file in (file for file in edit.snapshot.files if self.values[file] or self.removed[file]):
             table, values = edit.read(file), self.values[file]
             for names in {tuple(row) for row in values.values()}:
@@ -213,7 +214,7 @@ def _shot_row(known: pa.Schema, video: Row, shot: Shot) -> Row:
         elif is_copy or field.name == "media":
             row[field.name] = _narrowed(value, shot.frames)
         elif isinstance(value, list):
-            row[field.name] = [blob for one in value if one and (blob := _attached(one, shot))] or None
+            row[field.name] = [blob for attached in value if attached and (blob := _attached(attached, shot))] or None
         else:
             row[field.name] = _attached(value, shot)
     suffix = f"#shot-{shot.frames.start:06}-{shot.frames.stop:06}"
@@ -237,4 +238,5 @@ def _attached(blob: Row, shot: Shot) -> Row | None:
 
 
 def _narrowed(video: Row, frames: range) -> Row:
+    """Return the locator of these frames of a video, which may itself be a range."""
     return video | {"start_frame": (video["start_frame"] or 0) + frames.start, "frames": len(frames)}

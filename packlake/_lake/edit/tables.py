@@ -23,6 +23,8 @@ from packlake._media.text import check_encoding, decode_text
 
 @dataclass
 class UserTable:
+    """A user's table as Arrow, with what Arrow cannot say about it."""
+
     table: pa.Table
     untyped: bool = False
     """True for a delimited file, whose cells are all still text."""
@@ -36,7 +38,7 @@ class UserTable:
 
 
 def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
-    """The `tables=` of a query. A plain list or set becomes a table with the one column `id`."""
+    """Read the `tables=` of a query. A plain list or set becomes a table with the one column `id`."""
     from packlake._lake.edit.numbers import typed_cells
 
     if tables is not None and not isinstance(tables, Mapping):
@@ -45,7 +47,7 @@ def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
     for name, given in (tables or {}).items():
         if not isinstance(name, str) or not re.fullmatch(r"[^\W\d_]\w*", name) or name.lower() == "samples":
             raise PacklakeError(f'{name!r} cannot name a table. Use letters, digits and "_", and not "samples".')
-        if isinstance(given, list | tuple | set | frozenset) and not any(isinstance(one, Mapping) for one in given):
+        if isinstance(given, list | tuple | set | frozenset) and not any(isinstance(row, Mapping) for row in given):
             values = sorted(given, key=str) if isinstance(given, set | frozenset) else list(given)
             given = {"id": values or pa.array([], pa.string())}
         read = read_table(given)
@@ -62,7 +64,7 @@ def named_tables(tables: Mapping[str, Any] | None) -> dict[str, pa.Table]:
 
 
 def read_table(given: Any, *, header_has: str | None = None, encoding: str | None = None) -> UserTable:
-    """`header_has` names a column, which tells a delimited file's header from any title above it."""
+    """Read a table from memory or from a file. The column `header_has` tells a header from any title above it."""
     check_encoding(encoding)
     path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     try:
@@ -75,6 +77,7 @@ def read_table(given: Any, *, header_has: str | None = None, encoding: str | Non
 
 
 def check_names(given: Iterable[str]) -> list[str]:
+    """Return the names of columns cleaned. Raises `BadSample` if two are the same in any letter case."""
     names = [clean_name(column) for column in given]
     for column, count in Counter(column.lower() for column in names).items():
         if count > 1:
@@ -83,7 +86,7 @@ def check_names(given: Iterable[str]) -> list[str]:
 
 
 def records_in(values: list[Any]) -> list[Any]:
-    """The rows of a JSON file: objects one after another, an array (perhaps wrapped), or an object of arrays."""
+    """Return the rows of a JSON file: objects in a row, an array (perhaps wrapped), or an object of arrays."""
     if len(values) != 1 or not isinstance(values[0], list | dict):
         return values
     if isinstance(document := values[0], list):
@@ -165,7 +168,7 @@ def _column(name: str, values: Iterable[Any]) -> pa.Array:
 
 
 def _as_number(name: str, value: Any, row_number: int) -> Any:
-    """Among numbers, "5.5" is a number and "n/a" is null."""
+    """Return a value of a column of numbers, in which "5.5" is a number and "n/a" is null."""
     from packlake._lake.edit.numbers import number_in
 
     try:

@@ -19,7 +19,7 @@ PICKED = "picked"
 def write_rows(
     folder: Path, reader: pa.RecordBatchReader, schema: pa.Schema, files: dict[str, int]
 ) -> cache_folder.Facts:
-    """Write a selection's own entry, and return its facts. Their `digest` is that of the ids.
+    """Write a selection's result, and return its facts. Their `digest` is that of the ids.
 
     Args:
         reader: `id` and the other columns that the index lacks, and last each row's place there, if it has one.

@@ -1,6 +1,6 @@
 """A selection's rows. Each column is copied to this machine's cache folder when it is first read, and then mapped.
 
-The selection's own entry holds the ids, the columns that its SQL computes, and where in the index each row lies. The
+The selection's result holds the ids, the columns that its SQL computes, and where in the index each row lies. The
 other columns are copied in the order of the index, so nothing but ids is ever sorted. A row's *slot* is its place in
 those copies.
 """
@@ -28,30 +28,32 @@ Columns = Iterable[str | pa.Field]
 """Names of columns. A field may ask for less of one, as those of `locator_fields` do."""
 
 
-class _Mapped(NamedTuple):
+class _MappedColumn(NamedTuple):
+    """A column in the cache folder. Its values lie in the order of the slots, or else in that of the rows."""
+
     values: pa.Array | None
     """In a type that casts to the column's. None if all are null."""
     by_slot: bool
 
 
 class Rows:
-    """Opening costs the same for any number of rows. Threads may share it.
+    """The rows of a selection, by their numbers. Opening costs the same for any number, and threads may share it.
 
     Args:
-        entry: the selection's own, which `write` fills by way of `write_rows` if this machine lacks it.
+        result: the selection's folder, which `write` fills by way of `write_rows` if this machine lacks it.
         series: names the selection whatever the lake's version, so that a later one's columns replace these.
     """
 
     def __init__(
-        self, snapshot: Snapshot, entry: Path, write: Callable[[Path], cache_folder.Facts], series: object
+        self, snapshot: Snapshot, result: Path, write: Callable[[Path], cache_folder.Facts], series: object
     ) -> None:
-        self._snapshot, self._entries, self._series = snapshot, [entry], series
-        self.facts, files = cache_folder.fill_and_map(entry, write)
+        self._snapshot, self._results, self._series = snapshot, [result], series
+        self.facts, files = cache_folder.fill_and_map(result, write)
         self.schema: pa.Schema = pa.ipc.read_schema(pa.py_buffer(bytes.fromhex(self.facts["schema"])))
         self._picked = np.frombuffer(files[PICKED], np.uint8)
         self._slots = map_column(files, self.facts["slots"], pa.int64())
         self._columns = {
-            name: _Mapped(map_column(files, layout, self.schema.field(name).type), by_slot=False)
+            name: _MappedColumn(map_column(files, layout, self.schema.field(name).type), by_slot=False)
             for name, layout in self.facts["own"].items()
         }
 
@@ -65,8 +67,8 @@ class Rows:
 
     def keep_cached(self) -> None:
         """Note that the columns are still in use, for the processes that have yet to map them."""
-        for entry in self._entries:
-            cache_folder.touch(entry)
+        for result in self._results:
+            cache_folder.touch(result)
 
     def batches(self, columns: Columns, size: int = BATCH_ROWS) -> Iterator[pa.RecordBatch]:
         """Yield all rows in order."""
@@ -102,11 +104,12 @@ class Rows:
             if values is None:
                 arrays.append(pa.nulls(len(rows), field.type))
             else:
-                taken = _only(values, field.type).take(slots if by_slot else rows)
+                taken = _with_fields_of(values, field.type).take(slots if by_slot else rows)
                 arrays.append(taken if taken.type == field.type else taken.cast(field.type))
         return pa.record_batch(arrays, schema=pa.schema(fields)) if fields else pa.record_batch({"": rows}).select([])
 
     def take(self, numbers: ArrayLike, columns: Columns) -> list[dict[str, Any]]:
+        """Return these rows, in this order, as dicts."""
         return self.take_batch(numbers, columns).to_pylist()
 
     def read(self, columns: Iterable[str], numbers: ArrayLike | None = None) -> pa.Table:
@@ -122,20 +125,20 @@ class Rows:
             found = dict(zip(direct.names, table.columns, strict=True))
         rest = [field for field in fields if field.name not in found]
         batches = [self.take_batch(rows[at : at + BATCH_ROWS], rest) for at in range(0, len(rows), BATCH_ROWS)]
-        found |= {field.name: pa.chunked_array([one[field.name] for one in batches], field.type) for field in rest}
+        found |= {field.name: pa.chunked_array([batch[field.name] for batch in batches], field.type) for field in rest}
         return pa.table([found[field.name] for field in fields], schema=pa.schema(fields))
 
     def _fields(self, columns: Columns) -> list[pa.Field]:
         fields = (self.schema.field(column) if isinstance(column, str) else column for column in columns)
         return list({field.name: field for field in fields}.values())
 
-    def _column(self, name: str) -> _Mapped:
+    def _column(self, name: str) -> _MappedColumn:
         if name not in self._columns:
             field = self.schema.field(name)
-            entry = cache_folder.result_path(self._entries[0].name, name, series=(self._series, name))
-            layout, files = cache_folder.fill_and_map(entry, partial(self._copy, field))
-            self._entries.append(entry)
-            self._columns[name] = _Mapped(map_column(files, layout, field.type) if layout else None, by_slot=True)
+            result = cache_folder.result_path(self._results[0].name, name, series=(self._series, name))
+            layout, files = cache_folder.fill_and_map(result, partial(self._copy, field))
+            self._results.append(result)
+            self._columns[name] = _MappedColumn(map_column(files, layout, field.type) if layout else None, by_slot=True)
         return self._columns[name]
 
     def _copy(self, field: pa.Field, folder: Path) -> cache_folder.Facts:
@@ -165,7 +168,7 @@ class Rows:
                 yield name, rows
 
 
-def _only(values: pa.Array, kind: pa.DataType) -> pa.Array:
+def _with_fields_of(values: pa.Array, kind: pa.DataType) -> pa.Array:
     """Leave out the fields of a struct that `kind` lacks, without reading any."""
     if not pa.types.is_struct(kind) or kind.num_fields == values.type.num_fields:
         return values
@@ -176,6 +179,6 @@ def _only(values: pa.Array, kind: pa.DataType) -> pa.Array:
 def _slice(values: pa.Array, first: int, count: int, kind: pa.DataType) -> pa.Array:
     """Return a run of a mapped column. A cast would work on all that a nested column holds, so that is taken first."""
     if kind.num_fields:
-        return _only(values, kind).take(np.arange(first, first + count)).cast(kind)
+        return _with_fields_of(values, kind).take(np.arange(first, first + count)).cast(kind)
     piece = values.slice(first, count)
     return piece if pa.types.is_large_string(piece.type) or pa.types.is_large_binary(piece.type) else piece.cast(kind)

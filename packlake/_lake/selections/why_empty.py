@@ -18,7 +18,7 @@ from packlake._lake.sql.syntax import Node, as_statement, parse, to_sql
 def explain_empty(
     snapshot: Snapshot, sql: str | None, tables: Mapping[str, pa.Table], within: BaseRows | None = None
 ) -> str:
-    """What each condition of the WHERE clause keeps by itself."""
+    """Return a sentence on why SQL gives no rows, such as what each of its conditions keeps by itself."""
     if within and not len(within.rows):
         return "The subset or selection that it was made from has no samples."
     with connect(snapshot, tables, within=within and within.rows) as db:

@@ -31,6 +31,7 @@ _FAINT = "opacity:.65"
 
 
 def lake_html(snapshot: Snapshot) -> str:
+    """Return the HTML for a lake: its totals, its columns and a few thumbnails."""
     stored_rows = sum(snapshot.files.values())
     small = not snapshot.storage.is_remote or sum(snapshot.sizes.values()) <= _DOWNLOADED_BYTES
     if small and stored_rows <= _COUNTED_ROWS:
@@ -50,6 +51,7 @@ def lake_html(snapshot: Snapshot) -> str:
 
 
 def selection_html(snapshot: Snapshot, sql: str | None, rows: Rows, columns: Sequence[str]) -> str:
+    """Return the HTML for a selection: its SQL, its totals, its columns and its first thumbnails."""
     title = f"<b>Selection</b> from {_where(snapshot)}"
     if sql:
         title += f'<pre style="margin:4px 0;white-space:pre-wrap">{_text(sql.strip()[:2000])}</pre>'
@@ -61,7 +63,9 @@ def selection_html(snapshot: Snapshot, sql: str | None, rows: Rows, columns: Seq
             media["size"] = pc.if_else(media["start_frame"].is_null(), media["size"], table["bytes"])
         groups = pa.table({"source": table["source"], **media}).group_by(["source", "kind"])
         totals = groups.aggregate([([], "count_all"), ("size", "sum")]).to_pylist()
-        facts = _totals([(one["source"], one["kind"], one["count_all"], one["size_sum"] or 0) for one in totals])
+        facts = _totals(
+            [(group["source"], group["kind"], group["count_all"], group["size_sum"] or 0) for group in totals]
+        )
     first = rows.read(_shown_columns(rows.schema), range(min(len(rows), _THUMBNAILS))).to_pylist()
     return _page(title, facts, snapshot.storage, rows.schema, columns, first)
 
@@ -75,7 +79,7 @@ def _shown_columns(schema: pa.Schema) -> list[str]:
 
 
 def _totals(groups: Sequence[tuple[Any, ...]]) -> list[str]:
-    """From rows of source, kind, samples and bytes."""
+    """Return the lines that sum up some rows of source, kind, samples and bytes."""
     kinds: Counter[str] = Counter()
     sources: Counter[str] = Counter()
     for source, kind, samples, _ in groups:
@@ -98,8 +102,13 @@ def _page(
     columns: Sequence[str],
     rows: list[dict[str, Any]],
 ) -> str:
-    own = [f"{name} ({describe_type(as_seen(schema.field(name)).type)})" for name in columns if name not in BUILT_IN]
-    lines = "".join(f"<div>{_text(line)}</div>" for line in [*facts, *([f"Columns: {listed(own, 30)}"] if own else [])])
+    users_columns = [
+        f"{name} ({describe_type(as_seen(schema.field(name)).type)})" for name in columns if name not in BUILT_IN
+    ]
+    lines = "".join(
+        f"<div>{_text(line)}</div>"
+        for line in [*facts, *([f"Columns: {listed(users_columns, 30)}"] if users_columns else [])]
+    )
     captions = caption_columns(schema)
     with RequestThreads(4) as pool:
         tiles = "".join(pool.map(lambda row: _tile(storage, row, first_caption(row, captions)), rows))
@@ -131,5 +140,5 @@ def _tile(storage: Storage, row: dict[str, Any], caption: str) -> str:
 
 
 def _text(text: str) -> str:
-    """Some notebooks look for formulas whatever the class says, but not across elements."""
+    """Escape text. Some notebooks look for formulas whatever the class says, but not across elements."""
     return escape(text).replace("$", "<span>$</span>")

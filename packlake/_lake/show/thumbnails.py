@@ -25,7 +25,7 @@ _POSTER_FRAMES = 12
 
 
 def crop_to_fit(locator: Locator, box: tuple[int, int]) -> Crop:
-    """All of a picture, made to fit in this width and height but never enlarged."""
+    """Return the crop that shows all of a picture within this width and height. It never enlarges."""
     width, height = locator["width"] or 1, locator["height"] or 1
     scale = min(1, box[0] / width, box[1] / height)
     width, height = max(1, round(width * scale)), max(1, round(height * scale))
@@ -33,7 +33,7 @@ def crop_to_fit(locator: Locator, box: tuple[int, int]) -> Crop:
 
 
 def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) -> Image.Image:
-    """Pillow does the resizing here, which spares the seconds that importing torch takes."""
+    """Return an image within `box`. Pillow resizes it, which spares the seconds that importing torch takes."""
     crop = crop_to_fit(locator, box)
     stored = decode_stored(read_blob(storage, locator), crop, preview=True)
     width, height = displayed_size(crop.width, crop.height, stored.orientation)
@@ -45,6 +45,7 @@ def image_thumbnail(storage: Storage, locator: Locator, box: tuple[int, int]) ->
 
 
 def video_frame(storage: Storage, locator: Locator, index: FrameIndex, number: int, crop: Crop) -> Image.Image:
+    """Return one frame of a video, cropped."""
     from packlake._media.video import decode_clip
 
     found: list[Image.Image] = []
@@ -57,7 +58,10 @@ def video_frame(storage: Storage, locator: Locator, index: FrameIndex, number: i
 
 
 def poster_frame(index: FrameIndex) -> int:
-    """Many videos fade in from black. A keyframe near the middle, or else an early frame, is quick to reach."""
+    """Return the number of the frame that stands for a video.
+
+    Many videos fade in from black. A keyframe near the middle, or else an early frame, is quick to reach.
+    """
     middle = index.frames // 2
     if index.kind != "stream":
         return min(middle, _POSTER_FRAMES)
@@ -67,7 +71,7 @@ def poster_frame(index: FrameIndex) -> int:
 
 
 def thumbnail(storage: Storage, row: Mapping[str, Any], locator: Locator, box: tuple[int, int]) -> Image.Image:
-    """Of one of a row's blobs."""
+    """Return a small picture of one of a row's blobs. Raises `BadSample` if that is no image or video."""
     if locator["kind"] == "image":
         return image_thumbnail(storage, locator, box)
     if locator["kind"] != "video":
@@ -77,12 +81,13 @@ def thumbnail(storage: Storage, row: Mapping[str, Any], locator: Locator, box: t
 
 
 def as_jpeg(picture: Image.Image, quality: int = 85) -> bytes:
+    """Return a picture as a JPEG file with its colours at full resolution."""
     file = io.BytesIO()
     picture.save(file, "jpeg", quality=quality, subsampling="4:4:4")
     return file.getvalue()
 
 
 def first_caption(row: Mapping[str, Any], columns: Iterable[str]) -> str:
-    """The first text in these columns of text, or of lists of text."""
+    """Return a row's first text in these columns of text, or of lists of text."""
     texts = (text for name in columns for text in (row[name] if isinstance(row[name], list) else [row[name]]))
     return next((text for text in texts if text and text.strip()), "")

@@ -16,6 +16,8 @@ _SPREADING = ("unnest", "unlist")
 
 
 class _Table(NamedTuple):
+    """What is known of the columns of a table or a subquery."""
+
     unchanged: frozenset[str] = frozenset()
     """The columns that hold the values of the sample that `id` names. That is one of them, unless there are none."""
     columns: frozenset[str] | None = None
@@ -55,7 +57,10 @@ def _in_query(query: Node, scope: dict[str, _Table]) -> frozenset[str]:
 
 
 def _in_select_list(items: list[Node], source: _From) -> set[str]:
-    """Of two columns with one name the first counts, so this stops at an item whose names are not all known."""
+    """Return the unchanged columns that a SELECT list passes on.
+
+    Of two columns with one name the first counts, so this stops at an item whose names are not all known.
+    """
     found, taken = set[str](), set[str]()
     offers = {(): source.bare, (source.alias,): source.qualified}
     for item in items:

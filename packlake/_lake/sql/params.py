@@ -19,6 +19,8 @@ Params = Mapping[str, Any] | Sequence[Any]
 
 
 class _Token(NamedTuple):
+    """A word or sign of the SQL, as DuckDB splits it."""
+
     start: int
     """Counted in bytes of UTF-8."""
     text: str

@@ -39,7 +39,7 @@ _MEMORY_MB, _MEMORY_BYTES_PER_ROW = 2000, 1000
 
 
 def repeatable_sql(db: Connection, tree: Node, *, keep_memory_limit: bool = False) -> str:
-    """As `with_ties_settled`, for a statement that uses neither chance nor the clock. Others are refused."""
+    """Do what `with_ties_settled` does, but refuse a statement that uses chance or the clock."""
     _refuse_unstable(tree)
     return with_ties_settled(db, tree, keep_memory_limit=keep_memory_limit)
 
@@ -103,7 +103,7 @@ def sort_by_default(db: Connection, tree: Node, key: str) -> None:
 
 
 def is_plain_filter(tree: Node) -> bool:
-    """True for SELECT * FROM samples WHERE …, which cannot repeat a row."""
+    """Tell whether a statement is SELECT * FROM samples WHERE …, which cannot repeat a row."""
     table, columns = tree.get("from_table") or {}, tree.get("select_list") or []
     return (
         str(table.get("table_name")).lower() == "samples"
@@ -115,17 +115,17 @@ def is_plain_filter(tree: Node) -> bool:
 
 
 def ties_can_choose_rows(tree: Node) -> bool:
-    """False if it is certain that the order of rows cannot change which of them the statement keeps."""
+    """Tell whether the order of rows might change which of them the statement keeps."""
     return not _tests_each_row_alone(tree) or _modifier(tree, "LIMIT") is not None
 
 
 def is_row_by_row(tree: Node) -> bool:
-    """True if it is certain that neither the order of rows nor the number of threads can change the result."""
+    """Tell whether it is certain that neither the order of rows nor the number of threads can change the result."""
     return _tests_each_row_alone(tree) and tree["from_table"]["table_name"].lower() == "samples"
 
 
 def _tests_each_row_alone(tree: Node) -> bool:
-    """True for a filter of a table, perhaps sorted and limited, whose subqueries only test membership in a filter."""
+    """Tell whether a statement filters a table, perhaps sorted and limited, with no subquery but IN (a filter)."""
     if not _is_filter(tree):
         return False
     if any(column["alias"].lower() == "id" for column in tree["select_list"]):  # it may not settle ties
@@ -141,7 +141,7 @@ def _tests_each_row_alone(tree: Node) -> bool:
 
 
 def _is_filter(query: Node, of_function: str | None = None) -> bool:
-    """True for a SELECT from one table that has no groups. Beside a bare column, no aggregate is allowed then."""
+    """Tell whether a query selects from one table without groups. Beside a bare column it can have no aggregate."""
     return (
         query["type"] == "SELECT_NODE"
         and (
@@ -183,7 +183,7 @@ def _unstable_functions() -> dict[str, bool]:
 
 
 def _extend_if_valid(db: Connection, tree: Node, orders: list[Node], extra: Node) -> None:
-    """Where `id` is out of scope, or the order is already total (ORDER BY ALL), the query stays as it is."""
+    """Add a sort key, unless `id` is out of scope there or the order is already total (ORDER BY ALL)."""
     orders.append(extra["orders"][0])
     try:
         output_columns(db, tree)

@@ -77,7 +77,7 @@ def write_selection(
         in_index = _as_in_index(snapshot, schema) - set(computed)
 
         pairs = zip(given, spelled, strict=True)
-        own = [f"chosen.{quote(one)} AS {quote(name)}" for one, name in pairs if name not in in_index]
+        from_sql = [f"chosen.{quote(as_given)} AS {quote(name)}" for as_given, name in pairs if name not in in_index]
         added = [quote(name) for name in others if name not in in_index]
         if can_tell_places and (placed := _with_places(db, statement, [*added, "_place"])):
             source, rest = "chosen", f"{guarded(placed)} AS chosen"
@@ -85,7 +85,7 @@ def write_selection(
             source = "samples"
             rest = f"(SELECT *, row_number() OVER () AS _turn FROM {guarded(statement)}) AS chosen"
             rest += f" LEFT JOIN {PLACED} AS samples USING (id) ORDER BY _turn"
-        listing = ", ".join([*own, *(f"{source}.{name}" for name in added), f"{source}._place"])
+        listing = ", ".join([*from_sql, *(f"{source}.{name}" for name in added), f"{source}._place"])
         reader = db.sql(f"SELECT {listing} FROM {rest}").to_arrow_reader(batch_rows(BATCH_ROWS))
         facts = write_rows(folder, reader, schema, files)
         if not facts["has_distinct_places"]:
@@ -170,6 +170,7 @@ def _with_places(db: Connection, statement: str, columns: list[str]) -> str | No
 
 
 def check_unique(db: Connection, rows: pa.Table) -> None:
+    """Refuse rows in which an id occurs twice."""
     db.register("_selected", rows.select(["id"]))
     twice = db.execute("SELECT id FROM _selected GROUP BY id HAVING count(*) > 1 ORDER BY id LIMIT 3").fetchall()
     if twice:

@@ -25,6 +25,7 @@ _READ_ONLY = "SQL here can only read: give one SELECT statement. To change a lak
 
 
 def parse(db: Connection, sql: str) -> Node:
+    """Return the tree of one statement. Refuse one that does not parse, or that could do more than read tables."""
     answer = _serialise(db, sql)
     if answer["error"] and answer.get("error_type") == "parser":
         written = sql.removeprefix(_FILTERING)  # as the user wrote it, if it is a condition
@@ -49,7 +50,7 @@ def parse(db: Connection, sql: str) -> Node:
 
 
 def as_statement(db: Connection, sql: str | None) -> str:
-    """A whole statement as it is, and a condition as the WHERE clause of one."""
+    """Return a whole statement as it is, and a condition as the WHERE clause of one."""
     if sql is not None and not isinstance(sql, str):
         raise PacklakeError(f"SQL must be text, not {sql!r}.")
     if sql and re.search(r"[\ud800-\udfff]", sql):  # how Python keeps the bytes that a locale has no letters for
@@ -63,10 +64,12 @@ def as_statement(db: Connection, sql: str | None) -> str:
 
 
 def without_where(condition: str) -> str:
+    """Return a condition without the word WHERE, which people often put in front."""
     return re.sub(r"(?i)^\s*where\b", "", condition)
 
 
 def parses(db: Connection, sql: str) -> bool:
+    """Tell whether text is SQL by its syntax, whatever it names."""
     return _serialise(db, sql).get("error_type") != "parser"
 
 
@@ -75,11 +78,13 @@ def _serialise(db: Connection, sql: str) -> Node:
 
 
 def to_sql(db: Connection, tree: Node) -> str:
+    """Return the text of a tree."""
     document = json.dumps({"error": False, "statements": [{"node": tree}]})
     return db.execute("SELECT json_deserialize_sql(?)", [document]).fetchall()[0][0]
 
 
 def output_columns(db: Connection, tree: Node) -> list[str]:
+    """Return the names of the columns that a statement gives, without running it."""
     return [row[0] for row in db.execute(f"DESCRIBE FROM {guarded(to_sql(db, tree))}").fetchall()]
 
 
@@ -92,6 +97,7 @@ def excluded_columns(tree: Node) -> set[str]:
 
 
 def walk(tree: object) -> Iterator[Node]:
+    """Yield every node of a tree, each before its children."""
     if isinstance(tree, dict):
         yield tree
     if isinstance(tree, dict | list):
@@ -100,4 +106,5 @@ def walk(tree: object) -> Iterator[Node]:
 
 
 def function_name(node: Node) -> str:
+    """Return the name, in lower case, of the function that a node calls, or "" if it calls none."""
     return str(node.get("function_name", "")).lower()

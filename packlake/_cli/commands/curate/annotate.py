@@ -21,7 +21,9 @@ from packlake._errors import counted, listed
 @click.command(short_help="Set columns from a table or SQL, or drop them.")
 @click.argument("lake")
 @click.argument("file", required=False)
-@click.option("--on", default="id", show_default=True, metavar="COLUMN", help="Says which sample a row belongs to.")
+@click.option(
+    "--on", default="id", show_default=True, metavar="COLUMN", help="The column that names each row's sample."
+)
 @click.option("--encoding", metavar="NAME", help="How to read a text file without a byte-order mark. [default: UTF-8]")
 @click.option("--picture", "pictures", metavar="COLUMN", multiple=True, help="A column of FILE with paths of pictures.")
 @click.option("--set", "expressions", metavar="COLUMN=SQL", multiple=True, help="Compute a column, in place of FILE.")

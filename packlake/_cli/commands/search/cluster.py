@@ -13,7 +13,7 @@ from packlake._errors import counted, listed
 @click.command(short_help="Sort the samples into clusters of like vectors.")
 @click.argument("lake")
 @by_option
-@click.option("-k", "--k", type=int, metavar="N", help="How many. [default: the square root of the samples]")
+@click.option("-k", "--k", type=int, metavar="N", help="How many clusters. [default: the square root of the samples]")
 @click.option("--name", metavar="COLUMN", default="cluster", show_default=True, help="The column of clusters.")
 @click.option("--seed", type=int, metavar="N", default=0, show_default=True, help="Another gives other clusters.")
 @json_option

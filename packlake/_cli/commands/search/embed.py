@@ -26,10 +26,10 @@ from packlake._errors import counted, listed
 @click.option("--where", metavar="SQL", help="Embed only these samples.")
 @click.option("--captions", metavar="NAMES", help="The columns of text to compare. [default: caption,captions]")
 @click.option("--media", metavar="COLUMN", default="media", help="Read these smaller copies, made by shrink.")
-@click.option("--batch-size", type=int, metavar="N", default=32, show_default=True, help="Pictures at once.")
+@click.option("--batch-size", type=int, metavar="N", default=32, show_default=True, help="Pictures in each batch.")
 @click.option("--device", metavar="DEVICE", help="Such as cpu or cuda. [default: a GPU if there is one]")
 @ray_option
-@click.option("--gpus", type=float, default=0, metavar="N", help="With --ray: for each worker.")
+@click.option("--gpus", type=float, default=0, metavar="N", help="With --ray: the GPUs of each worker.")
 @json_option
 def embed(
     lake: str,

@@ -16,7 +16,9 @@ from packlake._errors import counted, listed
 @click.option("--to", metavar="SQL", help="The samples to compare with. [default with --to-lake: all]")
 @click.option("--to-lake", metavar="LAKE", help="The lake that has them. [default: LAKE]")
 @by_option
-@click.option("--name", metavar="NAME", default="nearest", show_default=True, help="Begins the columns' names.")
+@click.option(
+    "--name", metavar="NAME", default="nearest", show_default=True, help="What the new columns' names begin with."
+)
 @json_option
 def nearest(lake: str, to: str | None, to_lake: str | None, by: str, name: str, as_json: bool) -> None:
     """Fill LAKE's columns NAME_id and NAME_similarity with the most similar of some samples, and its cosine.

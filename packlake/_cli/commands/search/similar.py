@@ -17,7 +17,7 @@ from packlake._cli.rows import format_option, print_rows
 @click.argument("lake")
 @click.argument("query")
 @by_option
-@click.option("-k", "--k", type=int, metavar="N", default=50, show_default=True, help="How many.")
+@click.option("-k", "--k", type=int, metavar="N", default=50, show_default=True, help="How many samples to list.")
 @click.option("--where", metavar="SQL", help="Search only these samples.")
 @format_option
 @version_option

@@ -37,7 +37,7 @@ from packlake._errors import PacklakeError, counted, listed
     "--device", metavar="DEVICE", help="Where the batches go, such as cuda. Under torchrun each rank takes its own GPU."
 )
 @ray_option
-@click.option("--gpus", type=float, default=0, metavar="N", help="With --ray: for each worker.")
+@click.option("--gpus", type=float, default=0, metavar="N", help="With --ray: the GPUs of each worker.")
 @json_option
 def derive(
     source: str,

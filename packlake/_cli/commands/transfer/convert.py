@@ -17,7 +17,9 @@ from packlake._errors import counted
 @click.command(short_help="Turn a musubi-tuner or sd-scripts dataset into a lake and a recipe.")
 @click.argument("lake")
 @click.argument("config", type=click.Path(path_type=Path))
-@click.option("--out", type=click.Path(path_type=Path), default="recipe.toml", show_default=True, help="The recipe.")
+@click.option(
+    "--out", type=click.Path(path_type=Path), default="recipe.toml", show_default=True, help="The recipe to write."
+)
 @click.option("--root", type=click.Path(path_type=Path), metavar="FOLDER", help="Where CONFIG's paths start.")
 @click.option("--fps", type=click.FloatRange(0.001, 1000), metavar="FPS", help="The model's rate, for source_fps.")
 @click.option("--overwrite", is_flag=True, help="Replace its recipe, and the lake's sources of the same names.")

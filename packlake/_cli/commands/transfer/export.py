@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 @click.command(short_help="Write samples out as a lake, Parquet, WebDataset or files.")
 @click.argument("source", metavar="LAKE|RECIPE")
 @click.argument("destination", metavar="DEST")
-@click.option("--to", required=True, type=click.Choice(["lake", "parquet", "webdataset", "folder"]), help="The layout.")
+@click.option(
+    "--to", required=True, type=click.Choice(["lake", "parquet", "webdataset", "folder"]), help="The layout to write."
+)
 @click.option("--where", metavar="SQL", help="A condition or a whole SELECT. [default: every sample]")
 @click.option("--subset", metavar="NAME", help="A named subset, which --where then narrows.")
 @tables_option

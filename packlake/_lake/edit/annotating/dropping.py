@@ -18,12 +18,13 @@ from packlake._lake.store.storage import Storage
 
 
 def drop_columns(storage: Storage, names: str | Sequence[str]) -> AnnotateReport:
+    """Remove some of the user's columns from the schema, in one commit."""
     index, report = IndexWriter(storage), AnnotateReport()
 
     def prepare(edit: IndexEdit) -> None:
-        own = [name for name in schema.visible(edit.schema) if name not in schema.SCHEMA.names]
+        allowed = [name for name in schema.visible(edit.schema) if name not in schema.SCHEMA.names]
         report.columns = list(
-            dict.fromkeys(_droppable(name, own) for name in ([names] if isinstance(names, str) else names))
+            dict.fromkeys(_droppable(name, allowed) for name in ([names] if isinstance(names, str) else names))
         )
         edit.schema = pa.schema([field for field in edit.schema if field.name not in report.columns])
         if any(schema.is_locator(edit.snapshot.schema.field(name).type) for name in report.columns):
@@ -36,18 +37,19 @@ def drop_columns(storage: Storage, names: str | Sequence[str]) -> AnnotateReport
     return report
 
 
-def _droppable(name: object, own: list[str]) -> str:
-    if column := find_column(str(name), own):
+def _droppable(name: object, allowed: list[str]) -> str:
+    if column := find_column(str(name), allowed):
         return column
     if str(name).lower() in schema.CAPTION_COLUMNS:
         raise PacklakeError(f'Every lake has the column "{name}". To empty it, set it to NULL (--set {name}=NULL).')
     raise PacklakeError(
-        f'"{name}" is not a column that can be dropped.{did_you_mean(str(name), own)} Those are: {listed(own, 40)}.'
+        f'"{name}" is not a column that can be dropped.{did_you_mean(str(name), allowed)} '
+        f"Those are: {listed(allowed, 40)}."
     )
 
 
 def _without_stray_frame_indexes(table: pa.Table) -> pa.Table:
-    """A dropped column of videos takes their frame indexes with it."""
+    """Return the rows without the frame indexes of videos that went with a dropped column."""
     places = pc.indices_nonzero(table["_frame_index"].is_valid())
     if not len(places):
         return table

@@ -23,6 +23,7 @@ from packlake._lake.store.storage import Storage
 
 
 def set_columns(storage: Storage, expressions: Any, where: str | None, tables: ArrowTables) -> AnnotateReport:
+    """Set columns to SQL expressions for the samples that `where` keeps, or for all, in one commit."""
     if not (isinstance(expressions, Mapping) and expressions) or not all(
         isinstance(part, str) and part.strip() for pair in expressions.items() for part in pair
     ):
@@ -65,7 +66,7 @@ def set_columns(storage: Storage, expressions: Any, where: str | None, tables: A
 
 
 def _expression(db: Connection, sql: str) -> str:
-    """One value per sample."""
+    """Return a user's expression in brackets, having checked that it gives one value for each sample."""
     text = f"({sql}\n)"
     if len(output_columns(db, parse(db, f"SELECT {text} FROM samples"))) != 1:
         raise PacklakeError(f"{quote(sql)} must give one value for each sample. Use a list for several.")

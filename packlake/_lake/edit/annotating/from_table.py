@@ -1,4 +1,4 @@
-"""Setting columns from a table. Only the index files that hold a changed sample are rewritten."""
+"""Setting columns from a user's table."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ from packlake._lake.store.storage import Storage
 def annotate(
     storage: Storage, table: Any, on: str, encoding: str | None, pictures: Sequence[str] = ()
 ) -> AnnotateReport:
+    """Set the columns of a table for the samples that its rows name, in one commit. See `Lake.annotate`."""
     index = IndexWriter(storage)
     known = schema.visible(index.snapshot.schema)
     column = find_column(on.strip(), known) if isinstance(on, str) else None
@@ -73,6 +74,7 @@ def annotate(
 
 
 def _prepare(edit: IndexEdit, given: UserTable, on: str, report: AnnotateReport) -> None:
+    """Write the table's values into one attempt at the commit."""
     keys, names = keys_in(given, on, edit.schema), given.table.schema.names
     others = [name for name in names if name.lower() != on.lower()]
     others = [name for name in others if name in given.packed or not _repeats_the_lake(edit, given, name, keys, on)]
@@ -95,7 +97,7 @@ def _prepare(edit: IndexEdit, given: UserTable, on: str, report: AnnotateReport)
 
 
 def _repeats_the_lake(edit: IndexEdit, given: UserTable, name: str, keys: pa.ChunkedArray, on: str) -> bool:
-    """True for a built-in column that came along from a query and says nothing new."""
+    """Tell whether a column is a built-in one that came along from a query, and says nothing new."""
     column = find_column(name, schema.BUILT_IN & set(schema.visible(edit.schema)))
     if column is None:
         return False
@@ -139,7 +141,7 @@ def _values(
 
 
 def _as_lists(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A cell is a JSON list of text, as `query --format csv` writes it, or else a single entry."""
+    """Read each cell as a JSON list of text, as `query --format csv` writes it, or else as a list of one."""
 
     def entries(cell: str) -> list[str]:
         try:

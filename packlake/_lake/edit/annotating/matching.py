@@ -22,9 +22,9 @@ _SHARED_ON_PURPOSE = ("hash", "source")
 def keys_in(given: UserTable, on: str, known: pa.Schema) -> pa.ChunkedArray:
     """Return the table's column that says which sample a row belongs to, as the lake holds such values."""
     names = given.table.schema.names
-    if (own := find_column(on, names)) is None:
+    if (spelling := find_column(on, names)) is None:
         raise PacklakeError(f'The table has no column "{on}". Its columns are {listed(names)}; on= names one of them.')
-    return _keys(given.table[own], on, schema.as_seen(known.field(on)).type)
+    return _keys(given.table[spelling], on, schema.as_seen(known.field(on)).type)
 
 
 def _keys(values: pa.ChunkedArray, on: str, kind: pa.DataType) -> pa.ChunkedArray:
@@ -40,12 +40,14 @@ def _keys(values: pa.ChunkedArray, on: str, kind: pa.DataType) -> pa.ChunkedArra
 
 
 def _as_stored(names: pa.Array) -> pa.Array:
-    """Most need no change, and a copy of millions of them would count."""
+    """Return names as ingest stores them. Most need no change, and a copy of millions of them would count."""
     plain = pc.replace_substring_regex(pc.replace_substring(pc.utf8_normalize(names, "NFC"), "\\", "/"), r"^\./", "")
     return names if plain.equals(names) else plain
 
 
 def match_rows(db: Connection, on: str, report: AnnotateReport) -> None:
+    """Fill in the report's `matched` and `unmatched` for the table `_given`. Refuse a match that is unclear."""
+
     def column(sql: str) -> list[Any]:
         return db.sql(sql).to_arrow_table().column(0).to_pylist()
 

@@ -90,6 +90,7 @@ def _spelled(name: object, names: list[str]) -> str:
 
 
 def _kind_of(name: str, values: list[Any], lake: Snapshot, keys: pa.Table) -> str:
+    """Decide how a column of arrays is stored: as "image", as "tensor" or as "lists"."""
     if any(isinstance(value, Image.Image) for value in values):
         return "image"
     if (stored := stored_kind(lake, user_column(name))) in ("lists", "image", "tensor"):

@@ -44,7 +44,7 @@ class AnnotateReport:
 def write_changes(
     edit: IndexEdit, db: Connection, values: Mapping[str, str], join: str, report: AnnotateReport
 ) -> None:
-    """`values` gives each column's new value, as SQL over `samples` and what `join` adds to it."""
+    """Rewrite the index files in which a value changes. `values` are SQL over `samples` and what `join` adds."""
     # Vectors are compared by their checksums, so the old ones need not be read, nor even be readable.
     vectors = [name for name in values if schema.is_vector(edit.schema.field(name))]
     tests = [
@@ -77,11 +77,12 @@ def write_changes(
 
 
 def old_value_sql(edit: IndexEdit, column: str) -> str:
+    """Return SQL for what a column holds before the edit, which may be adding it."""
     return f"samples.{quote(column)}" if column in edit.snapshot.schema.names else "NULL"
 
 
 def column_for(edit: IndexEdit, name: str, taken: Collection[str], notes: list[str]) -> str:
-    """The lake's name for a user's column."""
+    """Return the lake's name for a user's column, and refuse one that is `taken` by another of the same table."""
     column = user_column(name)
     if column.lower() != name.lower():
         notes.append(f'"{name}" is a name of packlake\'s own, so that column is stored as "{column}".')
@@ -94,7 +95,7 @@ def column_for(edit: IndexEdit, name: str, taken: Collection[str], notes: list[s
 def admit_column(
     edit: IndexEdit, name: str, column: str, given: pa.DataType, notes: list[str], *, takes_blobs: bool = False
 ) -> bool:
-    """Add or widen a column of the edit's schema for values of this type. False for a new one without values."""
+    """Add or widen a column of the edit's schema for this type. Return False for a new one without values."""
     old = schema.as_seen(edit.schema.field(column)).type if column in edit.schema.names else None
     kind = storable_type(name, given)
     if not takes_blobs and (schema.is_locator(kind) or (old is not None and schema.is_locator(old))):

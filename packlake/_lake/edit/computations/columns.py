@@ -3,12 +3,12 @@
 A computation has a `name`, and owns the columns that it adds. With a `revision` it also leaves a receipt in each row,
 so that a NULL that it gave counts as done. To run one:
 
-    index = Index(storage)
-    wanted = unfinished(index.snapshot, "aesthetic", "v2")        # or finished_rows(…), for a selection
-    with Results(index, "derive", "aesthetic", "v2") as results:  # in results.py
+    index = IndexWriter(storage)
+    wanted = unfinished(index.snapshot, "aesthetic", "v2")  # or finished_rows(…), for a selection
+    with ComputedWriter(index, "derive", "aesthetic", "v2") as writer:
         for ...:
-            results.add(pa.table({"id": ids, "hash": hashes}), {"aesthetic": pa.array(scores)})
-    results.stored, results.passed_over, results.columns
+            writer.add(pa.table({"id": ids, "hash": hashes}), {"aesthetic": pa.array(scores)})
+    writer.stored, writer.passed_over, writer.columns
 """
 
 from __future__ import annotations
@@ -38,13 +38,14 @@ from packlake._lake.store.storage import Storage
 
 
 def open_index(storage: Storage) -> IndexWriter:
+    """Return the writer of a lake that exists. A computation never makes one."""
     if not is_lake(storage):
         read_snapshot(storage)  # says how to make one
     return IndexWriter(storage)
 
 
 def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "Choose another name.") -> str:
-    """The lake's spelling of a column that is new, or already belongs to the computation `name`."""
+    """Return the lake's spelling of a column that is new or belongs to the computation `name`. Refuse any other."""
     if column == private_column(name):
         return private_column(name)
     if isinstance(column, str) and column.startswith(schema.TEXT_DIGEST_PREFIX) and column.endswith(name):
@@ -62,45 +63,50 @@ def checked_column(known: pa.Schema, column: object, name: str, remedy: str = "C
 
 
 def check_command(known: pa.Schema, name: str, command: str, remedy: str) -> None:
-    """A computation empties those of its columns that it gives no value, so two commands must not share its name."""
+    """Refuse the name of a computation if another command has used it.
+
+    A computation empties those of its columns that it gives no value, so two commands must not share its name.
+    """
     for column in columns_of(known, name):
         if (other := known.field(column).metadata.get(schema.COMPUTED_WITH, b"").decode()) not in ("", command):
             raise PacklakeError(f'The name "{name}" is taken: under it, {other} fills the column "{column}". {remedy}')
 
 
 def owner_of(field: pa.Field) -> str | None:
-    """The name of the computation that fills a column."""
+    """Return the name of the computation that fills a column, or None if it is not computed."""
     if not schema.has_mark(field, schema.COMPUTED):
         return None
     return field.metadata.get(schema.COMPUTED_BY, field.name.encode()).decode()
 
 
 def columns_of(known: pa.Schema, name: str) -> list[str]:
-    """The visible columns of a computation."""
+    """Return the visible columns of a computation."""
     return [column for column in owned_by(known, name) if not column.startswith("_")]
 
 
 def owned_by(known: pa.Schema, name: str) -> list[str]:
-    """With the hidden ones."""
+    """Return all columns of a computation, the hidden ones too."""
     return [field.name for field in known if (owner_of(field) or "").lower() == name.lower()]
 
 
 def computed_field(column: str, kind: pa.DataType, name: str, command: str) -> pa.Field:
+    """Return the field of a new column, marked as that of the computation `name`."""
     marks = {schema.COMPUTED: b"true", schema.COMPUTED_BY: name.encode(), schema.COMPUTED_WITH: command.encode()}
     return pa.field(column, kind, metadata=marks | ({schema.BLOB: b"true"} if schema.is_locator(kind) else {}))
 
 
 def receipt_column(name: str) -> str:
+    """Return the name of the hidden column that holds a computation's receipts."""
     return f"_computed_{name.lower()}"
 
 
 def private_column(name: str) -> str:
-    """The one hidden column that a computation may fill for its own use."""
+    """Return the name of the one hidden column that a computation may fill for its own use."""
     return f"_private_{name.lower()}"
 
 
 def receipts(revision: str, values: Mapping[str, pa.Array], rows: int) -> pa.Array:
-    """Per row, a JSON list: the revision, and then the columns that got a value."""
+    """Return each row's receipt: a JSON list of the revision, and then the columns that got a value."""
     listings = [pc.if_else(cells.is_valid(), "," + json.dumps(column), "") for column, cells in sorted(values.items())]
     return pc.binary_join_element_wise(pa.repeat("[" + json.dumps(revision), rows), *listings, "]", "")
 
@@ -108,12 +114,14 @@ def receipts(revision: str, values: Mapping[str, pa.Array], rows: int) -> pa.Arr
 def unfinished(
     snapshot: Snapshot, name: str, revision: str | None, columns: Sequence[pa.Field | str] = ()
 ) -> Iterator[tuple[pa.Table, int]]:
-    """For each index file: the samples that are still to be computed, and how many others are done.
+    """Yield for each index file the samples that are still to be computed, and how many others are done.
 
-    The tables have `id`, `hash`, `_file` and `columns`. Hand them to `Results.add` as they are, in slices: `_file`
-    spares it a search. Without a revision, no sample counts as done.
+    The tables have `id`, `hash`, `_file` and `columns`. Hand them to `ComputedWriter.add` as they are, in slices:
+    `_file` spares it a search. Without a revision, no sample counts as done.
     """
-    layout = pa.schema(snapshot.schema.field(one) if isinstance(one, str) else one for one in ("id", "hash", *columns))
+    layout = pa.schema(
+        snapshot.schema.field(column) if isinstance(column, str) else column for column in ("id", "hash", *columns)
+    )
     for file in snapshot.files:
         live, done = _state(snapshot, file, name, revision)
         wanted = live & ~done
@@ -156,16 +164,16 @@ def finished_rows(rows: Rows, snapshot: Snapshot, name: str, revision: str) -> I
 def _state(
     snapshot: Snapshot, file: str, name: str, revision: str | None
 ) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Which rows are samples, and which are done: a value that has since been emptied or dropped voids its receipt."""
+    """Return which rows are samples, and which are done. A value that was emptied or dropped voids its receipt."""
     receipt = receipt_column(name)
     table = read_index_file(snapshot, file, pa.schema([("_deleted", pa.bool_()), (receipt, pa.string())]))
     live, done = ~pc.fill_null(table["_deleted"], False).to_numpy(), np.zeros(len(table), dtype=bool)
     texts = pc.unique(table[receipt]).drop_null().to_pylist()
     current = {text: listed[1:] for text in texts if (listed := json.loads(text))[0] == revision}
     if current:
-        own = [column for column in owned_by(snapshot.schema, name) if column != receipt]
-        values = read_index_file(snapshot, file, pa.schema(map(snapshot.schema.field, own)))
-        filled = {column.lower(): values[column].is_valid().to_numpy() for column in own}
+        owned = [column for column in owned_by(snapshot.schema, name) if column != receipt]
+        values = read_index_file(snapshot, file, pa.schema(map(snapshot.schema.field, owned)))
+        filled = {column.lower(): values[column].is_valid().to_numpy() for column in owned}
         which = pc.fill_null(pc.index_in(table[receipt], pa.array(list(current))), -1).to_numpy()
         for number, columns in enumerate(current.values()):
             done |= reduce(np.logical_and, (filled.get(column.lower(), False) for column in columns), which == number)

@@ -55,10 +55,11 @@ def filled_column(rows: pa.Table, column: str, copy: str, texts: pa.ChunkedArray
 
 
 def _is_empty(rows: pa.Table, column: str) -> NDArray[np.bool_]:
-    """A sample with a list of captions has a caption."""
+    """Tell which rows have no text in a column. A sample with a list of captions has a caption."""
     return ~has_text(rows, schema.CAPTION_COLUMNS if column == "caption" else [column])
 
 
 def _is_filled(rows: pa.Table, column: str, copy: str) -> NDArray[np.bool_]:
+    """Tell which rows still hold the text that the computation gave them."""
     is_same: NDArray[np.bool_] = pc.equal(rows[column], rows[copy]).fill_null(False).to_numpy(zero_copy_only=False)
     return is_same

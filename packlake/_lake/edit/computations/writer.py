@@ -1,11 +1,9 @@
-"""Gathering the values of computed columns, and committing them every so often. See computed.py for an example."""
+"""Committing the values of computed columns every so often. `columns.py` has an example."""
 
 from __future__ import annotations
 
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from types import TracebackType
 from typing import Any, Self
@@ -19,7 +17,7 @@ from numpy.typing import NDArray
 from packlake._errors import PacklakeError
 from packlake._lake import schema
 from packlake._lake.column_names import find_column
-from packlake._lake.column_types import is_list, is_unknown, storable_type
+from packlake._lake.column_types import is_list, is_unknown
 from packlake._lake.edit.computations.columns import (
     check_command,
     checked_column,
@@ -27,12 +25,12 @@ from packlake._lake.edit.computations.columns import (
     computed_field,
     owned_by,
     receipt_column,
-    receipts,
 )
 from packlake._lake.edit.computations.filling import checked_fill, filled_column
+from packlake._lake.edit.computations.pending import FRAME_INDEXES, OTHER_TYPE, PendingValues
 from packlake._lake.edit.locating import rows_by_file
-from packlake._lake.edit.widening import widened_type, with_room_for
-from packlake._lake.index.arrays import conform, mean_length, patch, take_rows, without_nan
+from packlake._lake.edit.widening import with_room_for
+from packlake._lake.index.arrays import conform, mean_length, patch, take_rows
 from packlake._lake.index.commits import IndexWriter
 from packlake._lake.index.edit import IndexEdit
 from packlake._lake.index.snapshot import Snapshot
@@ -44,12 +42,6 @@ from packlake._lake.store.packs import SealedPack
 COMMIT_SECONDS = 60.0
 # A commit rewrites each index file that it touches. Where that takes long, commits become rarer.
 _WORK_PER_COMMIT = 20
-_PIECE_BYTES, _PIECE_TABLES = 32 << 20, 1024
-_INDEXES = "_frame_index"
-_OTHER_TYPE = (
-    '"{column}" holds {old}, and the new values are {new}. '
-    "Choose another name, or first drop the column: packlake annotate LAKE --drop {column}"
-)
 
 
 def next_commit(started: float) -> float:
@@ -59,7 +51,7 @@ def next_commit(started: float) -> float:
 
 
 class ComputedWriter:
-    """One process's results of the computation `name`. Any number of ranks may each have one at the same time.
+    """Stores one process's values of the computation `name`. Any number of ranks may each have one at once.
 
     Leaving the `with` block commits the rest, also after an error. Samples that have changed or gone meanwhile are
     passed over. What waits for a commit lies on disk, so memory stays flat.
@@ -90,61 +82,58 @@ class ComputedWriter:
         self._index, self._command, self._name, self._revision, self._remedy = index, command, name, revision, remedy
         self._before, self._is_partial = index.snapshot, is_partial
         self._fill = None if fill is None else checked_fill(index.snapshot.schema, fill, name)
-        self._types: dict[str, pa.DataType] = {}
-        self._has_indexes = False
+        self._pending = PendingValues(name, revision, remedy)
+        self._packs: list[SealedPack] = []
+        self._hints: set[str] = set()
+        """The index files that held the pending samples when they were read."""
         self._renamed: dict[str, str] = {}
         """An index file as `unfinished` named it → the one that has replaced it."""
         self._due = time.monotonic() + COMMIT_SECONDS
-        self._scratch = ExitStack()
-        self._begin()
 
     @property
     def columns(self) -> list[str]:
-        """Those that the lake has of this computation."""
+        """The visible columns that the lake has of this computation."""
         return columns_of(self._index.snapshot.schema, self._name)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        with self._scratch:
-            try:
-                self.commit()
-            except PacklakeError as second:
-                if error is None:
-                    raise
-                error.add_note(f"The newest results could not be committed either: {second}")
+        try:
+            self.commit()
+        except PacklakeError as second:
+            if error is None:
+                raise
+            error.add_note(f"The newest results could not be committed either: {second}")
+        finally:
+            self._clear()
 
     def add(self, samples: pa.Table, values: Mapping[str, pa.Array], *packs: SealedPack | None) -> None:
-        """Commits when it is time. Values that cannot be stored raise PacklakeError here, and the earlier ones stay.
+        """Take values, and commit if it is time. Those that cannot be stored raise here, and the earlier ones stay.
 
         Args:
             samples: `id` and `hash` as they were when the media was read, and perhaps `_file`. Of two rows for one
                 sample, the later counts. Where the values are videos, `_frame_index` has their frame indexes.
-            values: column → one value per sample, of any type that `schema.storable` takes, or locators. The
+            values: column → one value per sample, of any type that `storable_type` takes, or locators. The
                 computation's other columns become NULL for these samples.
             packs: all that those locators point into, begun after this object was made.
         """
         if len(samples):
-            cells = self._admit(values, len(samples))
-            if self._revision is not None:
-                cells[receipt_column(self._name)] = receipts(self._revision, cells, len(samples))
-            if _INDEXES in samples.schema.names:
-                cells[_INDEXES], self._has_indexes = samples[_INDEXES], True
-            self._loose.append(pa.table({"id": samples["id"], "hash": samples["hash"], **cells}))
-            self._loose_bytes += self._loose[-1].nbytes
+            self._pending.add(self._index.snapshot.schema, samples, values)
             self._packs += filter(None, packs)
             if "_file" in samples.schema.names:
                 self._hints.update(pc.unique(samples["_file"]).to_pylist())
-            if self._loose_bytes >= _PIECE_BYTES or len(self._loose) >= _PIECE_TABLES:
-                self._set_aside()
+            try:
+                self._pending.set_aside()
+            except OSError:
+                self.commit()
         # A column of nothing but empty lists has no type yet.
-        if time.monotonic() >= self._due and not any(map(is_unknown, self._types.values())):
+        if time.monotonic() >= self._due and not any(map(is_unknown, self._pending.types.values())):
             self.commit()
 
     def commit(self) -> None:
         """Store all that was added."""
-        pieces, started, stored, renamed = [*self._pieces, *self._joined()], time.monotonic(), 0, dict[str, str]()
+        pieces, started, stored, renamed = self._pending.pieces(), time.monotonic(), 0, dict[str, str]()
         if not pieces:
             return
 
@@ -158,79 +147,23 @@ class ComputedWriter:
 
         try:
             # Ranks that end together would each redo their commit as often as another wins.
-            with FileLock(cache_folder.result_path("commit", self._before.table_id).with_suffix(".lock")):
+            with FileLock(cache_folder.lock_file("commit", self._before.table_id)):
                 self._index.transact(self._command, prepare)
         except Exception:
-            self._begin()
+            self._clear()
             raise
         self._renamed = renamed | {first: renamed.get(last, last) for first, last in self._renamed.items()}
         self.stored += stored
         self.passed_over += sum(map(len, pieces)) - stored
-        self._begin()
+        self._clear()
         self._due = next_commit(started)
 
-    def _begin(self) -> None:
-        self._pieces: list[pa.Table] = []
-        self._loose: list[pa.Table] = []
-        self._loose_bytes = 0
-        self._packs: list[SealedPack] = []
-        self._hints: set[str] = set()
-        self._scratch.close()
-
-    def _admit(self, values: Mapping[str, pa.Array], rows: int) -> dict[str, pa.Array]:
-        """The values under their names and types in the lake."""
-        known = schema.seen_schema(self._index.snapshot.schema)
-        types, admitted = dict(self._types), dict[str, pa.Array]()
-        for given, cells in values.items():
-            column = checked_column(known, given, self._name, self._remedy)
-            column = find_column(column, types) or column
-            if column in admitted:
-                raise PacklakeError(f'Two results would both be stored as "{column}". Rename one.')
-            if len(cells) != rows:
-                raise PacklakeError(f'"{column}" has {len(cells):,} values for {rows:,} samples.')
-            if pa.types.is_null(cells.type):
-                continue
-            kind = widened_type(column, types.get(column, pa.null()), storable_type(column, cells.type), _OTHER_TYPE)
-            old = known.field(column).type if column in known.names else pa.null()
-            types[column] = widened_type(column, old, kind, _OTHER_TYPE)
-            if _has_gap(types[column]) and not is_unknown(types[column]):
-                raise PacklakeError(f'"{column}" has a field without any value, whose type is unknown: {cells.type}.')
-            try:
-                admitted[column] = without_nan(cells.cast(types[column]))
-                for earlier in (*self._pieces, *self._loose) if types[column] != self._types.get(column) else ():
-                    if column in earlier.schema.names:
-                        earlier[column].cast(types[column])
-            except pa.ArrowException as error:
-                raise PacklakeError(f'"{column}" cannot be stored without changing a value: {error}') from None
-        if len({*known.names, *types}) >= schema.MAX_COLUMNS:
-            raise PacklakeError(f"A lake holds at most {schema.MAX_COLUMNS} columns. Put many numbers in one list.")
-        self._types = types
-        return admitted
-
-    def _joined(self) -> list[pa.Table]:
-        texts = ["id", "hash", *([] if self._revision is None else [receipt_column(self._name)])]
-        layout = pa.schema(dict.fromkeys(texts, pa.string()) | self._types)
-        layout = layout.append(schema.SCHEMA.field(_INDEXES)) if self._has_indexes else layout
-        tables = [table if table.schema == layout else conform(table, layout) for table in self._loose]
-        return [pa.concat_tables(tables).combine_chunks()] if tables else []
-
-    def _set_aside(self) -> None:
-        (piece,) = self._joined()
-        try:
-            folder = self._scratch.enter_context(
-                tempfile.TemporaryDirectory(dir=cache_folder.scratch_folder(), ignore_cleanup_errors=True)
-            )
-            with pa.ipc.new_file(f"{folder}/piece", piece.schema) as writer:
-                writer.write_table(piece)
-        except OSError:
-            self.commit()
-            return
-        with pa.memory_map(f"{folder}/piece") as file:
-            self._pieces.append(pa.ipc.open_file(file).read_all())
-        self._loose, self._loose_bytes = [], 0
+    def _clear(self) -> None:
+        self._pending.clear()
+        self._packs, self._hints = [], set()
 
     def _write(self, edit: IndexEdit, pieces: list[pa.Table]) -> tuple[int, dict[str, str]]:
-        """Returns how many rows were stored, and the new names of the index files."""
+        """Write the values into the index files. Return how many rows were stored, and the files' new names."""
         spellings = self._extend(edit)
         written = spellings.values() if self._is_partial else owned_by(edit.schema, self._name)
         layout = schema.seen_schema(pa.schema(map(edit.schema.field, written)))
@@ -243,15 +176,15 @@ class ComputedWriter:
             numbers, places = found["_piece"].to_numpy(), found["_place"].to_numpy()
             starts = np.flatnonzero(np.diff(numbers, prepend=-1))
             parts = zip(numbers[starts], np.split(places, starts[1:]), strict=True)
-            given, rows = [take_rows(pieces[number], own) for number, own in parts], found["_row"].to_numpy()
+            given, rows = [take_rows(pieces[number], in_piece) for number, in_piece in parts], found["_row"].to_numpy()
             old = edit.read(file)
             values = pa.concat_tables(conform(piece, layout) for piece in given)
             if self._fill and (copy := find_column(self._name, layout.names)):
                 before = take_rows(old.select(list({self._fill, copy, "captions"})), rows)
                 values = values.append_column(self._fill, filled_column(before, self._fill, copy, values[copy]))
             new, names = edit.patched(old, rows, values), values.schema.names
-            if self._has_indexes:
-                new = _with_frame_indexes(new, rows, pa.concat_tables(piece.select([_INDEXES]) for piece in given))
+            if self._pending.has_frame_indexes:
+                new = _with_frame_indexes(new, rows, pa.concat_tables(piece.select([FRAME_INDEXES]) for piece in given))
             if edit.schema != edit.snapshot.schema or not new.select(names).equals(old.select(names)):
                 edit.replace(file, new)
                 renamed[file] = edit.added[-1].path
@@ -259,13 +192,13 @@ class ComputedWriter:
         return stored, renamed
 
     def _extend(self, edit: IndexEdit) -> dict[str, str]:
-        """Add or widen the columns, as another writer may just have done. Returns the lake's spellings."""
+        """Add or widen the columns, as another writer may just have done, and return the lake's spellings."""
         spellings = {}
         receipt = {} if self._revision is None else {receipt_column(self._name): pa.string()}
-        for given, kind in (self._types | receipt).items():
+        for given, kind in (self._pending.types | receipt).items():
             column = given if given in receipt else checked_column(edit.schema, given, self._name, self._remedy)
             if column in edit.schema.names:
-                edit.schema = with_room_for(edit.schema, column, kind, _OTHER_TYPE)
+                edit.schema = with_room_for(edit.schema, column, kind, OTHER_TYPE)
             else:
                 field = computed_field(column, _settled(kind), self._name, self._command)
                 fills = {schema.FILLS: self._fill} if self._fill and column == self._name else {}
@@ -274,7 +207,7 @@ class ComputedWriter:
         return spellings
 
     def _find(self, snapshot: Snapshot, pieces: list[pa.Table]) -> Iterator[tuple[str, pa.Table]]:
-        """Each index file that holds some of the unchanged samples, with their `_row`, `_piece` and `_place`."""
+        """Yield each index file that holds some of the unchanged samples, with their `_row`, `_piece` and `_place`."""
         given = pa.concat_tables(
             piece.select(["id", "hash"])
             .append_column("_piece", pa.repeat(pa.scalar(number, pa.int32()), len(piece)))
@@ -294,17 +227,13 @@ class ComputedWriter:
 
 def _with_frame_indexes(table: pa.Table, rows: NDArray[Any], added: pa.Table) -> pa.Table:
     """Give some rows of an index file these further frame indexes, and drop those whose video they no longer hold."""
-    have_videos = table[_INDEXES].is_valid().to_numpy()[rows]
+    have_videos = table[FRAME_INDEXES].is_valid().to_numpy()[rows]
     rows, blobs = rows[have_videos], table.select([field.name for field in schema.blob_fields(table.schema)])
-    pairs = zip(take_rows(blobs, rows).to_pylist(), added[_INDEXES].filter(have_videos).to_pylist(), strict=True)
-    kept = [schema.needed_frame_indexes([*row.pop(_INDEXES), *(new or ())], row.values()) for row, new in pairs]
-    return patch(table, rows, pa.table({_INDEXES: pa.array(kept, table[_INDEXES].type)})) if kept else table
-
-
-def _has_gap(kind: pa.DataType) -> bool:
-    return pa.types.is_null(kind) or any(_has_gap(kind.field(number).type) for number in range(kind.num_fields))
+    pairs = zip(take_rows(blobs, rows).to_pylist(), added[FRAME_INDEXES].filter(have_videos).to_pylist(), strict=True)
+    kept = [schema.needed_frame_indexes([*row.pop(FRAME_INDEXES), *(new or ())], row.values()) for row, new in pairs]
+    return patch(table, rows, pa.table({FRAME_INDEXES: pa.array(kept, table[FRAME_INDEXES].type)})) if kept else table
 
 
 def _settled(kind: pa.DataType) -> pa.DataType:
-    """Lists that were all empty become lists of text."""
+    """Return the type to store, in which lists that were all empty become lists of text."""
     return pa.list_(_settled(kind.value_type)) if is_list(kind) else pa.string() if kind == pa.null() else kind

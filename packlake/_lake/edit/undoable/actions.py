@@ -65,6 +65,7 @@ class UserEdit:
 
     @property
     def undoes(self) -> str | None:
+        """The name of the edit that this one takes back, if it is an undo."""
         return next((action.of for action in self.actions if isinstance(action, Undo)), None)
 
 
@@ -82,7 +83,6 @@ class Clash:
     """With a `column`, the value that stays."""
     yours: Cell = None
     """With a `column`, the value that the edit would have set."""
-    """With a `column`, the value that was not set."""
 
 
 @dataclass
@@ -98,6 +98,7 @@ class EditOutcome:
     """Why it did nothing at all."""
 
     def add_clash(self, clash: Clash) -> None:
+        """Count a clash, and keep it if it is among the first."""
         self.clashed += 1
         if len(self.clashes) < _LISTED_CLASHES:
             self.clashes.append(clash)

@@ -51,7 +51,9 @@ def retagged(rows: pa.Table, columns: Sequence[str], change: TagChange) -> Itera
 
 
 class EditedRows:
-    """Rows with distinct ids, tombstones too. They need `id`, `hash`, `_deleted` and `REJECTED_IN`.
+    """Some rows of the index, to which edits are applied in turn. Tombstones are among them.
+
+    Their ids are distinct, and they need `id`, `hash`, `_deleted` and `REJECTED_IN`.
 
     `saved_record` returns the rows that the saved edit of a name has in its record.
     """
@@ -132,6 +134,7 @@ class EditedRows:
             self._set(column, list(changes), values)
 
     def _set(self, column: str, places: list[int], values: pa.Array | pa.ChunkedArray) -> None:
+        """Set values, and record what they replace."""
         if places:
             old = take_rows(self.rows.select(["id", column]), places)
             cells = {
@@ -148,6 +151,7 @@ class EditedRows:
         self._changed.update(places)
 
     def _live(self, places: pa.Array | pa.ChunkedArray) -> list[int]:
+        """Return those of these rows that are no tombstones, in rising order."""
         numbers = np.unique(places.drop_null().to_numpy())
         return list(numbers[~self.rows["_deleted"].fill_null(False).to_numpy()[numbers]].tolist())
 
@@ -232,6 +236,7 @@ class EditedRows:
 
 
 def _fits(recorded: pa.Schema, field: pa.Field) -> bool:
+    """Tell whether a record has a column whose values this field can still hold."""
     if field.name not in recorded.names:
         return False
     old = recorded.field(field.name)

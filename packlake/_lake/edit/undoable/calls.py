@@ -103,6 +103,7 @@ def preview_retag(
 def retag(
     snapshot: Snapshot, change: TagChange, column: object, where: str | None, tables: ArrowTables, *, dry_run: bool
 ) -> RetagReport:
+    """Change the tags of the samples that `where` keeps, as one edit. See `Lake.retag`."""
     columns = text_columns(snapshot.schema, column)
     ids = matching_ids(snapshot, "true" if where is None else where, tables)["id"].cast(pa.string())
     editor, action = Editor(snapshot), Retag(ids, columns, change)
@@ -118,11 +119,13 @@ def retag(
 
 
 def retag_title(action: Retag) -> str:
+    """Return a change of tags in words, for the list of edits."""
     columns: Sequence[str] = () if action.columns == ("caption", "captions") else action.columns
     return action.change.in_words() + (f" in {', '.join(columns)}" if columns else "")
 
 
 def list_edits(snapshot: Snapshot, limit: int | None) -> pa.Table:
+    """Return the table of `Lake.edits`."""
     rows = [
         (edit.name, edit.version, datetime.fromtimestamp(edit.time_ms / 1000, UTC), edit.title, edit.samples, is_undone)
         for edit, is_undone, _ in islice(EditLog(snapshot.storage).listed(snapshot), limit)
@@ -135,15 +138,15 @@ def find_edit(log: EditLog, snapshot: Snapshot, name: str | None, *, redo: bool)
     verb, listed = "redo" if redo else "undo", log.listed(snapshot)
     if name is None:
         # Edits are undone from the newest back, so they are made again in the opposite order of their undos.
-        candidates = {one.last: one for one in listed if one.is_undone} if redo else {}
+        candidates = {candidate.last: candidate for candidate in listed if candidate.is_undone} if redo else {}
         redone = (candidates[edit.name] for edit in log.newest_first(snapshot) if edit.name in candidates)
-        found = next(redone if redo else (one for one in listed if not one.is_undone), None)
+        found = next(redone if redo else (candidate for candidate in listed if not candidate.is_undone), None)
         if found is None:
             raise PacklakeError(
                 f"There is no edit to {verb}. Only those of the viewer and of retag count, back to the last version "
                 "that a vacuum has kept. To take back anything else, use restore."
             )
-    elif (found := next((one for one in listed if one.edit.name == name), None)) is None:
+    elif (found := next((candidate for candidate in listed if candidate.edit.name == name), None)) is None:
         raise PacklakeError(
             f'The lake has no edit "{name}" to {verb}. lake.edits() and packlake undo --list name them.'
         )
@@ -154,6 +157,7 @@ def find_edit(log: EditLog, snapshot: Snapshot, name: str | None, *, redo: bool)
 
 
 def undo(snapshot: Snapshot, name: str | None, *, redo: bool) -> UndoReport:
+    """Take back an edit, or make it again. See `Lake.undo`."""
     editor = Editor(snapshot)
     target, _, last = find_edit(editor.log, snapshot, name, redo=redo)
     edit = UserEdit(target.title, (Undo(last),), snapshot.version)

@@ -42,6 +42,8 @@ _AT_ONCE, _BATCH_ROWS = 32, 16384
 
 
 class SavedEdit(NamedTuple):
+    """An edit that has been committed, and the record `file` that holds its rows."""
+
     name: str
     title: str
     samples: int
@@ -67,7 +69,7 @@ def record_of(commit: Commit) -> str | None:
 
 
 class RecordWriter:
-    """Writes one record, which is begun with its first rows."""
+    """The writer of one record. Its file is begun with its first rows."""
 
     def __init__(self, storage: Storage, columns: pa.Schema) -> None:
         self.name = uuid.uuid4().hex
@@ -77,6 +79,7 @@ class RecordWriter:
         self._open = ExitStack()
 
     def append(self, pieces: Iterable[pa.Table]) -> None:
+        """Write further rows, which may lack columns."""
         rows = pa.concat_tables(conform(piece, self._schema) for piece in pieces)
         with self._storage.writing():
             if self._writer is None:
@@ -93,6 +96,7 @@ class RecordWriter:
         self._storage.sync(self._path)
 
     def discard(self) -> None:
+        """Remove the record, when no commit will name it."""
         with suppress(OSError):
             self._open.close()
         if self._writer is not None:
@@ -163,7 +167,7 @@ class EditLog:
                 self._commands[commit.version], self._by_version[commit.version] = commit.command, edits
 
     def _edits_of(self, commit: Commit) -> list[SavedEdit]:
-        """Return none for a lost or damaged record: the lake is whole without it, and other edits can be undone."""
+        """Return a commit's edits, or none if its record is lost or damaged: the lake is whole without it."""
         if (name := record_of(commit)) is None:
             return []
         try:

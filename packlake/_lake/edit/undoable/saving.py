@@ -32,7 +32,7 @@ _PIECE_ROWS = 32768  # smaller files would be merged again on the side
 
 
 class Editor:
-    """Edits one lake. It remembers the ids of the index files that it has read, and one thread at a time may save."""
+    """The editor of one lake. It remembers the ids in the index files it has read. One thread at a time may save."""
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.log, self.table_id = EditLog(snapshot.storage), snapshot.table_id
@@ -52,17 +52,17 @@ class Editor:
                 records.pop().discard()
             if commit.snapshot.table_id != self.table_id:
                 raise PacklakeError(f"Another lake has taken the place of {self._storage.root}, so nothing was saved.")
-            batch = _EditGroup(self.log, commit.snapshot, edits)
-            if any(isinstance(action, Reject) for edit in batch.edits for action in edit.actions):
+            group = _EditGroup(self.log, commit.snapshot, edits)
+            if any(isinstance(action, Reject) for edit in group.edits for action in edit.actions):
                 commit.schema = with_column(commit.schema, REJECTED_IN, pa.string())
             record = RecordWriter(self._storage, commit.schema)
             try:
-                self._write(commit, batch, record)
+                self._write(commit, group, record)
             except BaseException:
                 record.discard()
                 raise
             records.append(record)
-            outcomes = batch.outcomes
+            outcomes = group.outcomes
 
         index.transact("edit", prepare)
         return index.snapshot, outcomes
@@ -100,16 +100,16 @@ class Editor:
         inside = np.split(hits, np.searchsorted(hits, starts[1:-1]))
         return [(file, rows - start) for file, rows, start in zip(by_file, inside, starts, strict=False) if len(rows)]
 
-    def _write(self, commit: IndexEdit, batch: _EditGroup, record: RecordWriter) -> None:
+    def _write(self, commit: IndexEdit, group: _EditGroup, record: RecordWriter) -> None:
         found, columns, counts = [], set[str](), {REJECTED: 0, RETURNED: 0}
-        wanted = pa.chunked_array([chunk for ids in batch.ids.values() for chunk in ids.chunks], pa.string())
+        wanted = pa.chunked_array([chunk for ids in group.ids.values() for chunk in ids.chunks], pa.string())
         for file, places in self.find(commit.snapshot, wanted):
             table = commit.read(file)
             rows = take_rows(table, places)
             found += rows["id"].chunks
             if REJECTED_IN not in rows.schema.names:
                 rows = rows.append_column(REJECTED_IN, pa.nulls(len(rows), pa.string()))
-            edited = batch.apply(rows)
+            edited = group.apply(rows)
             if pieces := [piece for pieces in edited.records.values() for piece in pieces]:
                 record.append(pieces)
                 _replace_in_pieces(commit, file, patch(table, places, edited.rows.select(table.schema.names)))
@@ -120,9 +120,11 @@ class Editor:
                     columns.add(piece["_column"][0].as_py())
             del table, rows, edited, pieces
             pa.default_memory_pool().release_unused()
-        batch.note_missing(pa.chunked_array(found, pa.string()))
-        if done := [edit for edit in batch.edits if batch.outcomes[edit.name].changed]:
-            record.finish([(one.name, one.title, batch.outcomes[one.name].changed, one.undoes) for one in done])
+        group.note_missing(pa.chunked_array(found, pa.string()))
+        if done := [edit for edit in group.edits if group.outcomes[edit.name].changed]:
+            record.finish(
+                [(saved.name, saved.title, group.outcomes[saved.name].changed, saved.undoes) for saved in done]
+            )
             summary = {"edits": len(done), "columns": sorted(columns), **counts, "record": record.name}
             commit.summary = {key: value for key, value in summary.items() if value}
 
@@ -166,6 +168,7 @@ class _EditGroup:
             self.edits.append(edit)
 
     def apply(self, rows: pa.Table) -> EditedRows:
+        """Apply all edits to these rows, and add to their outcomes."""
         edited = EditedRows(rows, self._record)
         for edit in self.edits:
             edited.apply(edit, self.outcomes[edit.name])

@@ -30,6 +30,8 @@ class TagChange:
     separator: str = ","
 
     def in_words(self) -> str:
+        """Describe this change, as in 'Remove "a"; add "b" in front'."""
+
         def quoted(words: Iterable[str]) -> str:
             return listed((f'"{word}"' for word in words), 5)
 
@@ -105,7 +107,7 @@ class TagChange:
             for part in parts:
                 if (tag := part.strip()) not in replacements:
                     kept.append(part)
-                elif new := [one for one in self._tags_in(replacements[tag]) if one not in present]:
+                elif new := [new_tag for new_tag in self._tags_in(replacements[tag]) if new_tag not in present]:
                     kept.append(part.replace(tag, self._joint(caption).join(new), 1))
                     present.update(new)
             if kept != parts:

@@ -82,7 +82,7 @@ def create_samples_view(
         rows = f"FROM ({rows}) SEMI JOIN _within USING (id)"
     vectors = [] if as_stored else [field for field in snapshot.schema if is_vector(field) and field.name in values]
     if readers := [
-        _vector_reader(db, f"_{view}_vectors_{number}", snapshot, one) for number, one in enumerate(vectors)
+        _vector_reader(db, f"_{view}_vectors_{number}", snapshot, stored) for number, stored in enumerate(vectors)
     ]:
         rows = f"SELECT * REPLACE ({', '.join(readers)}) FROM ({rows})"
     if within is not None and len(within.schema) > 1:
