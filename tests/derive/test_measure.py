@@ -88,7 +88,7 @@ def test_it_resumes_names_bad_samples_and_follows_edits(tmp_path, run, monkeypat
     version = lake.version
     assert run()["done_before"] == 5 and lake.version == version
     packlake.export(lake.select(), tmp_path / "copy", to="lake")
-    assert measure.measure(packlake.open(tmp_path / "copy")._storage, prefix="", threads=1).measured == 5
+    assert measure.measure(packlake.open(tmp_path / "copy")._storage, prefix="", threads=1).done_before == 5
 
 
 def test_a_missing_pack_costs_only_its_samples(tmp_path, run):
