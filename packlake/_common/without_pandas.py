@@ -1,7 +1,7 @@
 """Keeping pandas out of a process that has no use for it.
 
 Where pandas is installed, pyarrow imports it at the first `pa.array`, merely to ask whether the values are a Series.
-That takes about as long as all the rest of a short command, as benchmarks/commands.py shows. pyarrow has no setting
+That adds more than half to the time of a short command, as benchmarks/commands.py shows. pyarrow has no setting
 for it, and it crashes on Python's own way to block an import, `sys.modules["pandas"] = None`.
 """
 
