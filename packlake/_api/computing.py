@@ -107,7 +107,7 @@ class ComputingMethods(BaseLake):
 
         Args:
             min_seconds: shorter shots are left out.
-            max_seconds: longer shots are split into equal parts. By default none is.
+            max_seconds: longer shots are split into equal pieces. By default none is.
             where: SQL that keeps the videos to cut; by default all.
             redo: also cut again the videos that were cut with other lengths. Shots that are not found again are
                 removed, with their captions and scores.

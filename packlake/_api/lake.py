@@ -27,7 +27,7 @@ def open(
     storage_options: Mapping[str, Any] | None = None,
     cache_size: int | str | None = None,
 ) -> Lake:
-    """Open a lake: at `version` for good, or else following its latest version.
+    """Open a lake, which stays at `version` if that is given, and otherwise always reads its latest version.
 
     Args:
         lake: a folder, or a URL such as "s3://bucket/lake".

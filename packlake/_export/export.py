@@ -64,7 +64,7 @@ def export(
     Args:
         selection: what `Lake.select` or `mix` gives, a whole lake, a `Dataset`, or the path of a recipe. A lake that
             is made from one of the last two gives the same batches, and gets a copy of the recipe.
-        destination: a new or empty folder.
+        destination: a new or empty folder, or its URL.
         to: "lake", "parquet", "webdataset" or "folder". The last three make one subfolder per source.
         caches: copy cached tensors into the new lake: those that a dataset's `derived` can draw, or else all that were
             made from these samples. By default it does so for such a dataset, and with `media=False`.

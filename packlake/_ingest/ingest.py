@@ -67,7 +67,7 @@ def ingest(
     The lake remembers where each source lay and its options, for `sync`.
 
     Args:
-        lake: the lake's folder.
+        lake: the lake's folder or URL.
         sources: paths, URLs or globs of folders, media files, shards (tar, zip, Parquet), manifests and other lakes;
             or dicts, or an Arrow, Polars or Hugging Face table.
         source: the first part of these samples' ids; by default the name of the folder or manifest.
@@ -88,7 +88,7 @@ def ingest(
         link: leave loose files, Parquet, zips and uncompressed tars where they are, and only index them.
         encoding: how to read all text files without a byte-order mark; by default UTF-8.
         caption_per_line: each line of a caption file is a caption of its own; they go to `captions`.
-        animations: take animated GIF, WebP and PNG files as videos, and not as their first frame.
+        animations: take animated GIF, WebP, PNG and AVIF files as videos, and not as their first frame.
         frame_folders_fps: take each innermost folder of images as one video of this rate.
         decode_all: check a video by decoding every frame; by default all of it is demuxed and a little is decoded.
         prune: remove the samples whose files are gone from their source.

@@ -33,8 +33,8 @@ class Column:
         size: a picture's own output size, to which it is scaled and centre-cropped. With `align=False` and no size it
             stays as it is.
         mode: "RGB" gives three channels, normalised like `pixels`. The others give one: "L" the brightness from 0 to 1,
-            where clear is 0; "A" the opacity from 0 to 1; "P" class numbers as int64, resized by the nearest pixel; and
-            "F" a grey picture's own numbers, such as depths, as float32.
+            where transparent is 0; "A" the opacity from 0 to 1; "P" class numbers as int64, resized by the nearest
+            pixel; and "F" a grey picture's own numbers, such as depths, as float32.
         collate: "stack" makes one tensor; "pad" does so for tensors of different lengths, and adds `NAME_mask`; "list"
             gives a list. By default numbers, tensors and pictures of a common size are stacked, and the rest is listed.
     """

@@ -59,7 +59,7 @@ class Dataset(BaseDataset, IterableDataset[Any]):
         derived: caches to read, each with its revision, as in {"vae": "v1"}; see `derive`.
         variants: limit each row's random crops, flips, windows and caption augmentations to this many fixed draws.
         shuffle: False keeps the selection's order within each bucket. "blocks" is for small samples on object storage:
-            it deals runs of neighbours to the ranks, to be read by one request each, and mixes them within a window.
+            it deals runs of neighbours to the ranks, to be read by one request each, and mixes those in memory.
         seed: decides the order and every random draw. It must be the same on every rank.
         frozen: every epoch has the same order, crops and captions, as validation needs.
         endless: a pass goes on from epoch to epoch without end, and the dataset has no length.

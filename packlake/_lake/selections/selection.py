@@ -61,7 +61,7 @@ class Selection(SelectedRows):
         return to_frame(self._rows.read(self._facts["columns"]))
 
     def select(self, sql: str, *, tables: Mapping[str, Any] | None = None, params: Params | None = None) -> Selection:
-        """Narrow this selection: as `Lake.select`, with these rows and their computed columns as `samples`.
+        """Narrow this selection: as `Lake.select`, with these rows and the columns of its SQL as `samples`.
 
         The rows keep their order unless the SQL has an ORDER BY, and they keep their repeats, balance and options.
 
@@ -81,8 +81,8 @@ class Selection(SelectedRows):
     def save(self, name: str, *, replace: bool = False) -> Selection:
         """Record these rows in the lake, for `Lake.subset` and for `subset('name')` in SQL. Returns the subset.
 
-        It keeps their order, version, computed columns, repeats and balance, and the SQL that chose them. No vacuum
-        removes what it needs.
+        It keeps their order, version, repeats and balance, the SQL that chose them, and the columns that it computed.
+        No vacuum removes what it needs.
 
         Args:
             name: letters, digits and . _ + -, as in "train-v3".

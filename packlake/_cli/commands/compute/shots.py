@@ -18,7 +18,7 @@ from packlake._errors import counted
 @click.argument("lake")
 @click.option("--where", metavar="SQL", help="Cut only the videos that this condition keeps.")
 @click.option("--min-seconds", type=float, default=1.0, show_default=True, help="Shorter shots are left out.")
-@click.option("--max-seconds", type=float, help="Longer shots are split into equal parts. By default none is.")
+@click.option("--max-seconds", type=float, help="Longer shots are split into equal pieces. By default none is.")
 @click.option("--redo", is_flag=True, help="Also cut again the videos that were cut with other lengths.")
 @threads_option
 @ray_option

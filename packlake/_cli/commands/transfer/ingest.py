@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 @click.option("--link", is_flag=True, help="Index files, Parquet, zips and plain tars where they lie; copy nothing.")
 @click.option("--encoding", metavar="NAME", help="How to read text files without a byte-order mark. [default: UTF-8]")
 @click.option("--caption-per-line", is_flag=True, help="Each line of a caption file is a caption of its own.")
-@click.option("--animations", is_flag=True, help="Take animated GIF, WebP and PNG files as videos.")
+@click.option("--animations", is_flag=True, help="Take animated GIF, WebP, PNG and AVIF files as videos.")
 @click.option("--frame-folders-fps", type=float, metavar="FPS", help="Take each innermost folder of images as a video.")
 @click.option("--decode-all", is_flag=True, help="Check videos by decoding every frame.")
 @click.option("--prune", is_flag=True, help="Remove the samples whose files are gone from their source.")

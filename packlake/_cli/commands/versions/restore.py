@@ -12,7 +12,7 @@ from packlake._cli.output import say
 @click.argument("lake")
 @click.argument("version")
 def restore(lake: str, version: str) -> None:
-    """Give LAKE the samples and columns of VERSION, a number or tag. That is a new version, so it can be undone.
+    """Give LAKE the samples and columns of VERSION, a number or tag. Another restore can take that back.
 
     \b
     Example:
