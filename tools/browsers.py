@@ -10,6 +10,7 @@ packet. No switch or policy turns it off: `IPv6ReachabilityOverrideEnabled` only
 import os
 import shutil
 import tempfile
+import time
 from contextlib import contextmanager
 
 PROGRAMS = {
@@ -20,6 +21,11 @@ CHROMIUM_FLAGS = [
     *("--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server", "--hide-scrollbars"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-dev-shm-usage"),
     "--force-prefers-reduced-motion",  # without a GPU, animations keep a core busy
+    # These save the processes that every page load would else start.
+    *("--process-per-site", "--disable-extensions", "--disable-component-extensions-with-background-pages"),
+    "--disable-features=SpareRendererForSitePerProcess,BackForwardCache,RenderDocument,Translate,OptimizationHints,"
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI",
+    "--disable-software-rasterizer",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
 FIREFOX_SWITCHED_OFF = """
@@ -30,9 +36,14 @@ FIREFOX_SWITCHED_OFF = """
     dom.ipc.processPrelaunch.enabled extensions.getAddons.cache.enabled extensions.systemAddon.update.enabled
     extensions.update.enabled media.gmp-manager.updateEnabled network.captive-portal-service.enabled
     network.connectivity-service.enabled toolkit.telemetry.enabled toolkit.telemetry.unified
+    browser.newtabpage.enabled fission.autostart places.history.enabled
 """
 FIREFOX_PREFERENCES = dict.fromkeys(FIREFOX_SWITCHED_OFF.split(), False) | {
     "app.update.disabledForTesting": True,
+    "browser.sessionhistory.max_total_viewers": 0,
+    "dom.ipc.keepProcessesAlive.web": 1,
+    "dom.ipc.processCount": 1,
+    "layout.frame_rate": 20,  # every frame is painted by the CPU
     "network.dns.disabled": True,
     "network.proxy.type": 0,
     "network.trr.mode": 5,
@@ -113,12 +124,14 @@ def take_errors(driver):
 
 
 def until(driver, expression, seconds=40):
-    """Return the value of a JavaScript expression, once it is true."""
-    from selenium.webdriver.support.wait import WebDriverWait
-
-    return WebDriverWait(driver, seconds, 0.05).until(
-        lambda _: driver.execute_script(f"return {expression}"), expression
-    )
+    """Return the value of a JavaScript expression, once it is true. Asking costs CPU, so it asks ever more rarely."""
+    deadline, pause = time.monotonic() + seconds, 0.03
+    while not (value := driver.execute_script(f"return {expression}")):
+        if time.monotonic() > deadline:
+            raise TimeoutError(expression)
+        time.sleep(pause)
+        pause = min(1.4 * pause, 0.25)
+    return value
 
 
 def settle(driver, histograms=True):

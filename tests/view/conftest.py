@@ -1,5 +1,7 @@
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, closing
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +13,29 @@ from view.editing import editable, editor, original  # noqa: F401 (fixtures)
 from view.page import SIZE, Page, tools
 
 import packlake
+from packlake._lake.browse.bounded import QueryLimits
+from packlake._view import viewer
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_query_processes(tmp_path_factory):
+    """Lets a file's viewers with the usual limits share their query processes, which take a second each to start."""
+    runner_class, environment = viewer.QueryRunner, _storage_environment()
+    shared = runner_class(tmp_path_factory.mktemp("queries"), QueryLimits())
+    lent = SimpleNamespace(prepare=lambda: None, run=shared.run, close=lambda: None)
+
+    def runner(folder, limits):
+        # A process keeps the environment that it started with, and without a test's endpoint it would address Amazon.
+        is_usual = limits == QueryLimits() and _storage_environment() == environment
+        return lent if is_usual else runner_class(folder, limits)
+
+    with closing(shared), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(viewer, "QueryRunner", runner)
+        yield
+
+
+def _storage_environment():
+    return {name: value for name, value in os.environ.items() if name.startswith(("AWS_", "PACKLAKE_"))}
 
 
 @pytest.fixture(scope="session")
