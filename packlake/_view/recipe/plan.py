@@ -48,7 +48,7 @@ class RecipePlan:
         self._parts = [number for number, snapshot in enumerate(snapshots) if snapshot.table_id == lake.table_id]
         if not self._parts:
             others = listed(dict.fromkeys(snapshot.storage.root for snapshot in snapshots))
-            raise PacklakeError(f"The recipe reads {others}, and not {lake.storage.root}. Drawable that lake instead.")
+            raise PacklakeError(f"The recipe reads {others}, and not {lake.storage.root}. View that lake instead.")
         if any(part.catalog.options.size is None for part in self._plan.parts):
             raise PacklakeError("The recipe has no size, so there is no crop to draw. Leave --recipe out.")
         self.version = snapshots[self._parts[0]].version
