@@ -194,5 +194,5 @@ def test_torchdata(photos, workers):
         with pytest.raises(PacklakeError, match=r"use packlake\.Loader"):
             list(other)
         for worker in set(multiprocessing.active_children()) - earlier:  # torchdata leaves them when a resume fails
-            worker.terminate()
+            worker.kill()  # one that has only just been forked may still have a trainer's handler for SIGTERM
             worker.join()
