@@ -5,7 +5,7 @@ import tarfile
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from video_fixtures import Video, encode_animation, grey_frames, grey_number, moving_frames, plain_crop, psnr
 
 from packlake._errors import BadSample, PacklakeError
@@ -44,6 +44,19 @@ def test_an_animation_is_cropped_and_flipped(kind):
     crop = covering_crop((96, 64), 33, 41, x=0.9, flipped=True)
     for picture, frame in zip(Video(encode_animation(FRAMES, kind)).clip(range(2, 6), crop), FRAMES[2:], strict=True):
         assert psnr(picture, plain_crop(frame, crop)) >= 50
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 7])
+@pytest.mark.parametrize("kind", ["webp", "png"])
+def test_an_animation_is_turned_as_its_still_would_be(kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    rest = list(map(Image.fromarray, FRAMES[1:]))
+    video = Video(saved(FRAMES[0], kind, save_all=True, append_images=rest, duration=40, lossless=True, exif=exif))
+    upright = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(saved(FRAMES[2], exif=exif)))))
+    assert (video.info.height, video.info.width) == upright.shape[:2]
+    crop = covering_crop((video.info.width, video.info.height), 33, 41, x=0.9, flipped=True)
+    assert psnr(video.clip([2], crop)[0], plain_crop(upright, crop)) >= 50
 
 
 @pytest.mark.parametrize("kind", KINDS)

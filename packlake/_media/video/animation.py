@@ -15,9 +15,10 @@ from PIL import Image
 from packlake._errors import BadSample
 from packlake._media.colour import flatten, from_coded, is_deep, needs_conversion, to_srgb
 from packlake._media.file_bytes import ReadBytes
-from packlake._media.geometry import box_for_pillow, stored_axes
+from packlake._media.geometry import as_displayed, box_for_pillow, displayed_size, stored_axes
 from packlake._media.image import image_format, png
 from packlake._media.image.box_fields import coded_colours
+from packlake._media.image.opening import stated_orientations
 from packlake._media.image.plugins import opener_of
 from packlake._media.video.extents import extent_columns, extent_of, read_extents, stored_extents
 from packlake._media.video.index import FrameIndex, build_index
@@ -63,6 +64,9 @@ def probe_animation(data: bytes) -> VideoInfo:
             image.load()
             delay = Fraction(image.info.get("duration") or 0).limit_denominator(65535)
             delays.append((delay if delay > _IGNORED_DELAY_MS else Fraction(_DEFAULT_DELAY_MS)) / 1000)
+    by_exif, by_other_tags = stated_orientations(data)
+    if (orientation := by_exif or by_other_tags) > 1:
+        header["exif_orientation"], (width, height) = orientation, displayed_size(width, height, orientation)
     timing = _timing(delays)
     index = build_index(header, timing.seconds, extent_columns([extent_of(data, 0, len(data))]))
     return VideoInfo(kind, width, height, len(delays), timing.fps, timing.duration, kind, False, index)
@@ -80,7 +84,7 @@ def animation_pictures(
             image.seek(first + number)
             image.load()
             pixels, profile = flatten(from_coded(image, *coded) if coded else image, background)
-            flat = Image.fromarray(pixels)
+            flat = Image.fromarray(as_displayed(pixels, index.header.get("exif_orientation", 1), flipped=False))
             box = box_for_pillow(*stored_axes(crop, *flat.size), *flat.size)
             resized = flat.resize((crop.width, crop.height), Image.Resampling.BICUBIC, box)
             picture = to_srgb(np.asarray(resized), profile)

@@ -260,7 +260,7 @@ def _column_places(blob: bytes | memoryview, header: Mapping[str, Any]) -> Itera
 
 
 def _version_needed(header: Mapping[str, Any]) -> int:
-    """Return the version to write: 2 for the few videos that a reader of 1 would show wrongly, cropped or paletted."""
+    """Return the version to write: 2 for the few videos that a reader of 1 would show wrongly."""
     frame = header.get("first_frame")
     is_cropped = frame and header["visible"] != [0, 0, frame["width"], frame["height"]]
-    return 2 if is_cropped or "palettes" in header else 1
+    return 2 if is_cropped or "palettes" in header or "exif_orientation" in header else 1
