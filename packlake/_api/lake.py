@@ -7,17 +7,15 @@ options and makes one call. It imports what it calls only then, so that opening 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from packlake._api.computing import ComputingMethods
 from packlake._api.editing import EditingMethods
 from packlake._api.searching import SearchingMethods
 from packlake._api.upkeep import UpkeepMethods
 from packlake._api.versions import VersionMethods
+from packlake._lake.lake import storage_of
 from packlake._lake.store.storage import PathLike
-
-if TYPE_CHECKING:
-    pass
 
 
 def open(
@@ -35,7 +33,7 @@ def open(
         storage_options: endpoint and credentials; by default from the usual environment variables and files.
         cache_size: keep up to this much remote media on this machine's disk, as in "200GB". By default none.
     """
-    return Lake(lake, version=version, storage_options=storage_options, cache_size=cache_size)
+    return Lake(storage_of(lake, storage_options, cache_size), version)
 
 
 class Lake(SearchingMethods, ComputingMethods, UpkeepMethods, VersionMethods, EditingMethods):

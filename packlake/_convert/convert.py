@@ -16,7 +16,7 @@ from packlake._ingest.ingest import ingest
 from packlake._ingest.report import IngestReport
 from packlake._ingest.sources import RowsOfFolder
 from packlake._lake.index.log import log_name
-from packlake._lake.lake import BaseLake
+from packlake._lake.lake import open_for_reading
 from packlake._lake.store.storage import PathLike, Storage
 
 
@@ -84,7 +84,7 @@ def convert(
     try:
         if not Storage.at(lake, storage_options).stat(log_name(0)):
             raise PacklakeError(f"{config} gives no samples.")
-        text = conversion.recipe(BaseLake(lake, storage_options=storage_options), _seen_from(recipe, lake))
+        text = conversion.recipe(open_for_reading(lake, storage_options=storage_options), _seen_from(recipe, lake))
     except PacklakeError as error:  # no report will tell why there are no samples
         rejected = [f"{name}: {reason}" for report in ingested.values() for name, reason in report.rejected]
         reasons = [f"Rejected: {listed(rejected, 5)}."] if rejected else []
@@ -107,7 +107,7 @@ def _check_free(
     _check_recipe(out, overwrite)
     if not overwrite and Storage.at(lake, storage_options).stat(log_name(0)):
         present = set(
-            BaseLake(lake, storage_options=storage_options).sql("SELECT DISTINCT source FROM samples")["source"]
+            open_for_reading(lake, storage_options=storage_options).sql("SELECT DISTINCT source FROM samples")["source"]
         )
         if taken := [source.name for source in conversion.sources if source.name in present]:
             raise PacklakeError(

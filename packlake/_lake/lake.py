@@ -25,24 +25,32 @@ if TYPE_CHECKING:
     from packlake._lake.sql.params import Params
 
 
+def open_for_reading(
+    lake: PathLike,
+    *,
+    version: int | str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_size: int | str | None = None,
+) -> BaseLake:
+    """Open a lake as `packlake.open` does, for the rooms that may not import the public `Lake`."""
+    return BaseLake(storage_of(lake, storage_options, cache_size), version)
+
+
+def storage_of(lake: PathLike, storage_options: Mapping[str, Any] | None, cache_size: int | str | None) -> Storage:
+    """Return the storage that these arguments of `packlake.open` describe."""
+    cache_bytes = 0 if cache_size is None else checked_size(cache_size)
+    return replace(Storage.at(lake, storage_options), cache_bytes=cache_bytes)
+
+
 class BaseLake:
     """A handle that follows a lake's latest version, or stays at one, and reads from it.
 
     It is all that recipes, exports and conversions need. The public `Lake`, in `_api`, adds the methods that write.
     """
 
-    def __init__(
-        self,
-        lake: PathLike,
-        *,
-        version: int | str | None = None,
-        storage_options: Mapping[str, Any] | None = None,
-        cache_size: int | str | None = None,
-    ) -> None:
-        cache_bytes = 0 if cache_size is None else checked_size(cache_size)
-        self._storage = replace(Storage.at(lake, storage_options), cache_bytes=cache_bytes)
-        self._pinned = version is not None
-        self._seen = read_snapshot(self._storage, version)
+    def __init__(self, storage: Storage, version: int | str | None) -> None:
+        self._storage, self._pinned = storage, version is not None
+        self._seen = read_snapshot(storage, version)
 
     def __repr__(self) -> str:
         return f"<Lake {self._storage.root} at version {self.version}>"

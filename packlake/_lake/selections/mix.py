@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from packlake._errors import (
     PacklakeError,
@@ -13,9 +13,6 @@ from packlake._errors import (
     check_whole,
 )
 from packlake._lake.selections.selection import Selection
-
-if TYPE_CHECKING:
-    pass
 
 MIX_PER = ("sample", "batch")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from packlake._errors import PacklakeError, PacklakeWarning, check_choice, check_number, did_you_mean, listed
 from packlake._lake.edit.tables import named_tables
-from packlake._lake.lake import BaseLake
+from packlake._lake.lake import BaseLake, open_for_reading
 from packlake._lake.selections.binding import bind_for_selection
 from packlake._lake.selections.mix import MIX_PER, Mix, mix
 from packlake._lake.selections.selection import Selection
@@ -23,7 +23,7 @@ from packlake._plan.buckets import Bucket
 from packlake._plan.options import Options
 from packlake._plan.order.tokens import Tokens
 
-_LAKE_KEYS = tuple(parameters_of(BaseLake))
+_LAKE_KEYS = tuple(parameters_of(open_for_reading))
 _ROW_KEYS = ("subset", "sql", "tables", "params", "repeat", "balance")
 SELECTING = (*_LAKE_KEYS, *_ROW_KEYS)
 """The keys that choose a lake, its rows and their repeats."""
@@ -144,10 +144,12 @@ class _RecipeSelector:
             raise part.error("lake", 'This key is needed, as in lake = "path/of/the/lake".')
         if (key := repr(sorted(given.items()))) not in self._lakes:
             with (self._recipe if "lake" in self._settings else owner).at("lake"):
-                self._lakes[key] = BaseLake(**{name: value for name, value in given.items() if name != "version"})
+                self._lakes[key] = open_for_reading(
+                    **{name: value for name, value in given.items() if name != "version"}
+                )
             if given.get("version") is not None:
                 with (part if "version" in part.values else self._recipe).at("version"):
-                    self._lakes[key] = BaseLake(**given)
+                    self._lakes[key] = open_for_reading(**given)
         return self._lakes[key]
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -12,9 +12,6 @@ from packlake._cli.ingest_report import as_plain, print_report
 from packlake._cli.options import parse_pairs, ray_option, threads_option
 from packlake._cli.output import print_json
 from packlake._errors import PacklakeError, counted
-
-if TYPE_CHECKING:
-    pass
 
 
 @click.command(short_help="Pack media and captions into a lake.")
