@@ -6,10 +6,12 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/python tools/demo.py $(if $(SOURCE),"$(SOURCE)")
 
+# Many tests start processes, so the source is compiled once for all, even where Python is told to keep no bytecode.
 test: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/python -m compileall -q packlake
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 docs: reference
