@@ -42,12 +42,21 @@ def test_it_can_be_changed_and_kept_up(path, tmp_path):
     assert digests(lake) == EXPECTED["sha256"] and not packlake.open(path, version="all").verify().damaged
 
 
-def test_the_checkpoint_resumes(path):
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage")
+@pytest.mark.parametrize("is_distributed", [False, True])
+def test_the_checkpoint_resumes(path, is_distributed, tmp_path):
+    from torch.distributed import checkpoint
+
     selection = packlake.open(path).select("kind = 'image'")
     loader = packlake.Loader(
         packlake.Dataset(selection, batch_size=2, size=packlake.Buckets(["32x24", "24x32"]), seed=1), epochs=2
     )
-    loader.load_state_dict(json.loads((FORMAT_1 / "checkpoint.json").read_text()))
+    state = json.loads((FORMAT_1 / "checkpoint.json").read_text())
+    if is_distributed:  # that format refuses a checkpoint that lacks a key of the new loader's state
+        checkpoint.save({"loader": state}, checkpoint_id=tmp_path / "saved")
+        checkpoint.load({"loader": loader}, checkpoint_id=tmp_path / "saved")
+    else:
+        loader.load_state_dict(state)
     assert [batch["id"] for batch in loader] == EXPECTED["batches after the checkpoint"]
 
 

@@ -268,7 +268,11 @@ def test_a_state_of_the_first_release(tmp_path):
 def test_a_damaged_state_is_refused(photos):
     _, state = run(photos.select(), steps=1)
     for size in (8, 16):
-        for damaged in ({"run": None}, {"run": state["run"].replace("8", "9")}, {"cursors": [99]}):
+        for damaged in (
+            {"buckets": state["buckets"][:-9]},
+            {"buckets": state["buckets"].replace("8", "9")},
+            {"cursors": [99]},
+        ):
             with pytest.raises(PacklakeError, match="Pass what state_dict"):
                 loader(photos.select(), state | damaged, size=size)
 

@@ -41,18 +41,20 @@ def save_run(plan: Plan, continued_order: ContinuedOrder | None, position: Posit
     run = {"ended": has_ended, "dataset": describe_plan(plan)}
     if continued_order and continued_order.covers(at.epoch):
         run["course"] = continued_order.describe(at)
-    # One text that every state has: some checkpoint formats load only the keys that a new Loader's state has too.
+    # Some checkpoint formats load exactly the keys that a new Loader's state has. So this text follows the digest in
+    # `buckets`, a key that the first release's states have too.
     saved, text = state.save(plan, position), json.dumps(run, separators=(",", ":"))
-    return saved | {"run": f"{_checksum(saved, text)} {text}"}
+    return saved | {"buckets": f"{saved['buckets']} {_checksum(saved, text)} {text}"}
 
 
 def unpacked(saved: Mapping[str, Any]) -> state.State:
-    """Return a state with the values in its `run` beside its own. A state of the first release has none."""
+    """Return a state with the description of its run as values of its own. A state of the first release has none."""
     if not isinstance(saved, Mapping):
         raise state.not_a_state()
-    if "run" not in saved:
+    digest, _, described = str(saved.get("buckets")).partition(" ")
+    if not described:
         return dict(saved)
-    checksum, _, text = str(saved["run"]).partition(" ")
+    saved, (checksum, _, text) = {**saved, "buckets": digest}, described.partition(" ")
     if checksum != _checksum(saved, text):
         raise state.not_a_state()
     run = json.loads(text)
